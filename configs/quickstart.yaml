@@ -1,0 +1,20 @@
+# Teaches SmolLM2-135M-Instruct to name the topic of a request in one word. See data/quickstart/README.md.
+model:
+  path: HuggingFaceTB/SmolLM2-135M-Instruct
+data:
+  train: data/quickstart/train.jsonl
+  eval: data/quickstart/test.jsonl
+rewards:
+  - name: exact_match
+rollout:
+  prompts: 4
+  group_size: 32 # GRPO cannot reward an answer that it no longer samples, and a large group keeps rare ones in play
+  max_new_tokens: 3
+algorithm:
+  name: grpo
+optimizer:
+  learning_rate: 1.0e-5
+  schedule: linear
+run:
+  dir: runs/quickstart
+  steps: 50

@@ -1,0 +1,24 @@
+"""Reinforcement-learning post-training for Hugging Face language models, in JAX and Flax.
+
+Only the names below are public. They are imported on first use, so that a command's `--help` need not wait for JAX.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from jaxrl.errors import JaxrlError
+
+if TYPE_CHECKING:
+    from jaxrl.api import forward, load
+
+__all__ = ["JaxrlError", "forward", "load"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'jaxrl' has no attribute {name!r}")
+    return getattr(importlib.import_module("jaxrl.api"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

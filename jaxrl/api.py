@@ -1,0 +1,50 @@
+"""The public functions."""
+
+import os
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import Array, Float
+
+from jaxrl.errors import ConfigError, DataError
+from jaxrl.models.decoder import Decoder, Params, causal_logits
+from jaxrl.sharding.devices import Device
+from jaxrl.sharding.mesh import MeshConfig, make_mesh
+from jaxrl.weights.saved_model import SavedModel
+
+
+def load(path: str | os.PathLike[str], dtype: DTypeLike = "float32") -> tuple[Decoder, Params]:
+    """Returns a Flax model and its parameters, a nested dict that is split over all devices.
+
+    Args:
+        path: A Hub id, a Hugging Face or Orbax folder, a run folder or one of its checkpoints.
+        dtype: The type of the parameters and of the computation: "float32", "bfloat16" or "auto".
+    """
+    name = Device.at_hand().compute_type(dtype if isinstance(dtype, str) else np.dtype(dtype).name)
+    if name not in ("float32", "bfloat16"):
+        raise ConfigError(f"dtype is {name!r}; it should be 'float32', 'bfloat16' or 'auto'.")
+    saved = SavedModel.open(path)
+    return Decoder(saved.spec, name), saved.read(make_mesh(MeshConfig()), name)
+
+
+def forward(
+    model: Decoder,
+    params: Params,
+    input_ids: ArrayLike,
+    pixel_values: ArrayLike | None = None,
+    image_grid_thw: ArrayLike | None = None,
+) -> Float[Array, "batch length vocab"]:
+    """Returns float32 logits for `[batch, length]` token ids. Pad rows on the right; it can be differentiated."""
+    if pixel_values is not None or image_grid_thw is not None:
+        raise DataError("This model reads only text, so pixel_values and image_grid_thw must be None.")
+    ids = input_ids if isinstance(input_ids, jax.Array) else np.asarray(input_ids)
+    if ids.ndim != 2 or not ids.size or not np.issubdtype(ids.dtype, np.integer):
+        raise DataError(f"input_ids should be integers of shape [batch, length], not {ids.dtype} of {ids.shape}.")
+    # JAX would clamp an id that is out of range, and say nothing.
+    if (
+        not isinstance(ids, jax.core.Tracer)
+        and not 0 <= np.min(np.asarray(ids)) <= np.max(np.asarray(ids)) < model.spec.vocab_size
+    ):
+        raise DataError(f"input_ids should lie between 0 and {model.spec.vocab_size - 1}.")
+    return causal_logits(model, params, ids)

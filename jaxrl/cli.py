@@ -1,0 +1,51 @@
+"""What the command lines share."""
+
+import argparse
+import logging
+import os
+import sys
+from collections.abc import Callable, Sequence
+
+from jaxrl.errors import JaxrlError
+from jaxrl.reporting.console import printable
+
+
+def make_parser(command: str, description: str | None, example: str) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(
+        prog=f"python -m jaxrl.{command}",
+        description=description,
+        epilog=f"example:\n  python -m jaxrl.{command} {example}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+
+
+def add_config_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", metavar="FILE", help="a YAML config")
+    parser.add_argument("overrides", nargs="*", metavar="section.key=value", help="overrides; values are YAML")
+
+
+class _Stderr(logging.Handler):
+    """Looks `sys.stderr` up each time, since the progress bar replaces it while it is shown."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(f"warning: {printable(record.getMessage())}", file=sys.stderr)
+
+
+def run(
+    parser: argparse.ArgumentParser, command: Callable[[argparse.Namespace], None], argv: Sequence[str] | None
+) -> int:
+    """Runs a command and returns its exit status. What the user got wrong is a sentence, not a traceback."""
+    arguments = parser.parse_intermixed_args(argv)
+    logger = logging.getLogger("jaxrl")
+    logger.handlers, logger.propagate = [_Stderr()], False
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    try:
+        command(arguments)
+    except JaxrlError as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    return 0

@@ -1,0 +1,1 @@
+"""The run config: its types, YAML and overrides."""

@@ -1,0 +1,129 @@
+"""From a YAML file and `section.key=value` overrides to a `Config`."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pydantic
+import yaml
+
+from jaxrl.config.sections import Config
+from jaxrl.errors import ConfigError, suggest
+from jaxrl.rewards.config import RewardConfig
+from jaxrl.settings import Settings, first_problem
+
+MAX_FILE_BYTES = 2**20
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
+        # PyYAML would keep the last of two equal keys and drop the other unseen.
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+# In YAML 1.1, which PyYAML follows, 1e-6 is text.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?[\d.]*\d\.?[eE][-+]?\d+$"), list("-+.0123456789")
+)
+
+
+def load_config(file: str | os.PathLike[str] | None = None, overrides: Sequence[str] = ()) -> Config:
+    """Reads a YAML file, then applies overrides such as `"optimizer.learning_rate=1e-5"`, whose values are YAML."""
+    tree = {} if file is None else read_yaml(Path(file))
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals or not key.strip():
+            raise ConfigError(f"{override!r} is not an override. Write section.key=value, such as run.steps=10.")
+        _assign(tree, key.strip(), _parse(text, f"The value of {key}"))
+    # A section whose keys are all commented out reads as null.
+    sections = {name: value for name, value in tree.items() if value is not None or name not in Config.model_fields}
+    try:
+        return Config.model_validate({"model": {}} | sections)
+    except pydantic.ValidationError as error:
+        raise ConfigError(_explain(error)) from None
+
+
+def dump_config(config: Config) -> str:
+    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+
+
+def read_yaml(file: Path) -> dict[str, Any]:
+    try:
+        with file.expanduser().open("rb") as stream:
+            content = stream.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"Cannot read the config {file}: {error.strerror}.") from None
+    if len(content) > MAX_FILE_BYTES:
+        raise ConfigError(f"The config {file} is larger than the limit of 1 MiB.")
+    tree = _parse(content, str(file))
+    if not isinstance(tree, dict | None):
+        raise ConfigError(f"{file} should hold sections such as `model:` and `data:`.")
+    return tree or {}
+
+
+def _parse(text: str | bytes, source: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}," if error.problem_mark else ""
+        began = f" ({error.context}, from line {error.context_mark.line + 1})" if error.context_mark else ""
+        raise ConfigError(f"{source}{line} is not valid YAML: {error.problem}{began}.") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise ConfigError(f"{source} is not valid YAML in UTF-8: {str(error).splitlines()[0]}.") from None
+    except RecursionError:
+        raise ConfigError(f"{source} is nested too deeply.") from None
+
+
+def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
+    """Sets a dotted key. A number picks an entry of a list, and a mapping is merged into the one that is there."""
+    if isinstance(value, dict) and value:
+        for name, inner in value.items():
+            _assign(tree, f"{key}.{name}", inner)
+        return
+    node: Any = tree
+    *parents, last = key.split(".")
+    for part in parents:
+        index = _index(node, part, key)
+        if isinstance(node, dict) and node.get(index) is None:
+            node[index] = {}
+        node = node[index]
+    node[_index(node, last, key)] = value
+
+
+def _index(node: Any, part: str, key: str) -> str | int:
+    if isinstance(node, dict):
+        return part
+    if not isinstance(node, list):
+        raise ConfigError(f"Cannot set {key}: what comes before .{part} is a plain value, not a section.")
+    if not (part.isdecimal() and int(part) < len(node)):
+        raise ConfigError(f"Cannot set {key}: .{part} should be a place in a list of {len(node)}, counted from 0.")
+    return int(part)
+
+
+def _explain(error: pydantic.ValidationError) -> str:
+    # A misspelt key often leaves a required one missing, and the misspelling is what to report.
+    unknown = next((fault["loc"] for fault in error.errors() if fault["type"] == "extra_forbidden"), None)
+    if unknown is None:
+        return f"{' '.join(first_problem(error))}."
+    parent, name = "".join(f"{part}." for part in unknown[:-1]), str(unknown[-1])
+    siblings = [key.removeprefix(parent) for key in _keys(parent) if key.rpartition(".")[0] == parent[:-1]]
+    elsewhere = [key for key in _keys(parent) if key.endswith(f".{name}")]
+    hint = f"Did you mean {elsewhere[0]}?" if elsewhere else suggest(name, siblings, prefix=parent)
+    return f"{parent}{name} is not a config key. {hint}"
+
+
+def _keys(parent: str) -> Iterator[str]:
+    for section, field in Config.model_fields.items():
+        yield section
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Settings):
+            yield from (f"{section}.{name}" for name in field.annotation.model_fields)
+    if parent.startswith("rewards."):
+        yield from (parent + name for name in RewardConfig.model_fields)

@@ -1,0 +1,1 @@
+"""From rows in a file to prompts, and from episodes to packs."""

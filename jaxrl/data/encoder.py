@@ -1,0 +1,88 @@
+"""Between prompts and token ids, exactly as the model's tokenizer and chat template have it."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import jinja2
+
+from jaxrl.data.rows import Messages, Row
+from jaxrl.errors import ConfigError, DataError, ModelError
+from jaxrl.weights.saved_model import SavedModel
+
+_PLACEHOLDER = "\N{OBJECT REPLACEMENT CHARACTER}"
+
+
+class Encoder:
+    def __init__(self, model: SavedModel, chat_template: bool | None, switch: str = "Set data.chat_template: false"):
+        """`switch` tells the user how to turn the template off."""
+        self._switch = switch
+        self._tokenizer = _load_tokenizer(model)
+        self._vocab_size = model.spec.vocab_size
+        self.stop_ids = model.stop_ids | {self._tokenizer.eos_token_id} - {None}
+        """Every id that `config.json`, the generation config or the tokenizer declares to end a text."""
+        if chat_template and not self._tokenizer.chat_template:
+            raise ConfigError(f"data.chat_template is true, but {model.folder} has no chat template. Set it to false.")
+        self._templated = bool(self._tokenizer.chat_template) and chat_template is not False
+        wrapped = self._render(_as_messages(_PLACEHOLDER), str(model.folder)) if self._templated else ""
+        self._opening, _, self._closing = (part.strip() for part in wrapped.partition(_PLACEHOLDER))
+        special = (token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special)
+        self._markers = [token for token in special if token in wrapped]
+
+    def check(self, row: Row) -> None:
+        """Refuses a prompt that does not suit the template setting. It is quick enough to run on every row."""
+        if not isinstance(row.prompt, str):
+            if not self._templated:
+                cause = "data.chat_template is false" if self._tokenizer.chat_template else "the model has none"
+                raise DataError(f"{row.place} holds chat messages, which need a chat template, but {cause}.")
+            return
+        found = [marker for marker in self._markers if marker in row.prompt]
+        if self._opening and self._closing and self._opening in row.prompt and self._closing in row.prompt:
+            found.append(self._closing)
+        if found:
+            raise DataError(
+                f"{row.place} already holds the chat template's marker {found[0]!r}, and would be wrapped twice. "
+                f"{self._switch} to send text as it is."
+            )
+
+    def encode(self, row: Row) -> list[int]:
+        text = self._render(_as_messages(row.prompt), row.place) if self._templated else row.prompt
+        # A template writes its own special tokens.
+        ids = self._tokenizer(text, add_special_tokens=not self._templated, verbose=False)["input_ids"]
+        if not ids:
+            raise DataError(f"{row.place} has a prompt of no tokens.")
+        if max(ids) >= self._vocab_size:
+            raise ModelError(
+                f"{row.place} has token id {max(ids)}, but the model knows {self._vocab_size} ids. "
+                "Its tokenizer does not belong to it."
+            )
+        return ids
+
+    def decode(self, completions: Sequence[list[int]]) -> list[str]:
+        """Returns each completion's text, without special tokens or the stop token that ended it."""
+        spoken = [ids[:-1] if ids and ids[-1] in self.stop_ids else ids for ids in completions]
+        return [self._tokenizer.decode(ids, skip_special_tokens=True) for ids in spoken]
+
+    def _render(self, messages: Messages, place: str) -> str:
+        try:
+            return self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        except (jinja2.TemplateError, TypeError) as error:
+            raise DataError(f"{place}: the model's chat template failed: {error}") from None
+
+
+def _as_messages(prompt: str | Messages) -> Messages:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
+def _load_tokenizer(model: SavedModel) -> Any:
+    # Given no files, transformers would make up an empty tokenizer.
+    if not model.has_tokenizer:
+        raise ModelError(f"{model.folder} has no tokenizer.json. Save the model's tokenizer there.")
+    # On import, transformers would advise installing PyTorch, which jaxrl does not need.
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(model.folder, trust_remote_code=False)
+    except Exception as error:  # The tokenizers library raises a bare Exception for a damaged file.
+        raise ModelError(f"Cannot load tokenizer.json or tokenizer_config.json in {model.folder}: {error}") from error

@@ -1,0 +1,101 @@
+"""Rows of a JSON Lines file, checked before anything is compiled."""
+
+import codecs
+import dataclasses
+import reprlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pydantic_core
+
+from jaxrl.data.config import DataConfig
+from jaxrl.errors import DataError
+
+MAX_LINE_BYTES = 16 * 2**20
+Messages = list[dict[str, Any]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    prompt: str | Messages
+    columns: dict[str, Any]
+    """Everything but the prompt."""
+    place: str
+    """Where the row came from, for errors."""
+
+
+def read_rows(file: str, key: str, config: DataConfig) -> list[Row]:
+    """Reads the file that the config key `key` names. Every row has every column, None where the file has none."""
+    try:
+        rows = [_to_row(record, place, config) for record, place in _records(file, key)]
+    except OSError as error:
+        raise DataError(f"{key}: cannot read {file}: {error.strerror}.") from None
+    if not rows:
+        raise DataError(f"{key}: {file} has no rows.")
+    absent = dict.fromkeys(name for row in rows for name in row.columns)
+    return [dataclasses.replace(row, columns=absent | row.columns) for row in rows]
+
+
+def _records(file: str, key: str) -> Iterator[tuple[Any, str]]:
+    with Path(file).expanduser().open("rb") as stream:
+        for number, line in enumerate(iter(lambda: stream.readline(MAX_LINE_BYTES + 1), b""), 1):
+            place = f"{key}: {file}, line {number}"
+            if len(line) > MAX_LINE_BYTES:
+                raise DataError(f"{place} is longer than the limit of {MAX_LINE_BYTES // 2**20} MiB.")
+            if text := line.removeprefix(codecs.BOM_UTF8).strip():
+                try:
+                    yield pydantic_core.from_json(text), place
+                except ValueError as error:
+                    reason = str(error).replace("line 1 ", "")
+                    raise DataError(
+                        f"{place} is not valid JSON ({reason}). The file should be UTF-8, with one JSON object a line."
+                    ) from None
+
+
+def _to_row(record: Any, place: str, config: DataConfig) -> Row:
+    if not isinstance(record, dict):
+        raise DataError(f"{place} is {reprlib.repr(record)}; each line should be one JSON object.")
+    for column in (config.prompt_column, config.answer_column):
+        _respell(record, column, place)
+    if config.prompt_column not in record:
+        raise DataError(
+            f"{place} has no column {config.prompt_column!r}, only {reprlib.repr(list(record))}. "
+            "data.prompt_column sets the name."
+        )
+    prompt = record.pop(config.prompt_column)
+    return Row(_checked_prompt(prompt, f"{place}, column {config.prompt_column!r}"), record, place)
+
+
+def _respell(record: dict[str, Any], column: str, place: str) -> None:
+    """Renames a key that differs from `column` only in letter case or surrounding space."""
+    if column in record:
+        return
+    spellings = [name for name in record if name.strip().casefold() == column.casefold()]
+    if len(spellings) > 1:
+        raise DataError(f"{place} has the columns {spellings}, and either could be {column!r}. Rename one.")
+    if spellings:
+        record[column] = record.pop(spellings[0])
+
+
+def _checked_prompt(prompt: Any, place: str) -> str | Messages:
+    if isinstance(prompt, str) and prompt.strip():
+        return prompt
+    if not (isinstance(prompt, list) and prompt):
+        raise DataError(f"{place} is {reprlib.repr(prompt)}; it should be text or a list of chat messages.")
+    for number, message in enumerate(prompt, 1):
+        if isinstance(message, dict):
+            _respell(message, "role", place)
+            _respell(message, "content", place)
+        if not _is_message(message):
+            raise DataError(
+                f"{place}: message {number} is {reprlib.repr(message)}; it should have text for 'role' and 'content'."
+            )
+        message["role"] = message["role"].strip().lower()
+    return prompt
+
+
+def _is_message(message: Any) -> bool:
+    if not (isinstance(message, dict) and isinstance(message.get("role"), str)):
+        return False
+    return isinstance(message.get("content"), str) or bool(message.get("tool_calls"))

@@ -1,0 +1,35 @@
+"""What a user can get wrong. Each message names the place and the way out."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class JaxrlError(Exception):
+    """A fault in what the user gave jaxrl. Command lines print it without a traceback."""
+
+
+class ConfigError(JaxrlError):
+    """A setting is unknown, out of range or cannot apply."""
+
+
+class DataError(JaxrlError):
+    """A data file or one of its rows cannot be used."""
+
+
+class ModelError(JaxrlError):
+    """A model cannot be found, read or run."""
+
+
+class RewardError(JaxrlError):
+    """A reward cannot be loaded, raised, or returned something that is no score."""
+
+
+class FolderError(JaxrlError):
+    """A folder cannot be written, or holds something that must not be overwritten."""
+
+
+def suggest(name: str, known: Iterable[str], prefix: str = "") -> str:
+    """Returns a sentence that offers the nearest of the `known` names, or else lists them."""
+    known = list(known)
+    nearest = difflib.get_close_matches(name.lower(), known, n=1)
+    return f"Did you mean {prefix}{nearest[0]}?" if nearest else f"Choose from: {', '.join(known)}."

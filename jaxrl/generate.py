@@ -1,0 +1,48 @@
+"""Print a model's answer to a prompt."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from jaxrl import cli
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = cli.make_parser(
+        "generate", __doc__, 'HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?"'
+    )
+    parser.add_argument("model", metavar="MODEL", help="a Hub id, a model folder, a run folder or a checkpoint")
+    parser.add_argument("prompt", metavar="PROMPT")
+    parser.add_argument("--max-new-tokens", type=int, default=256, metavar="N", help="default: 256")
+    parser.add_argument("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy")
+    parser.add_argument("--top-k", type=int, default=0, metavar="K", help="sample among the K likeliest tokens")
+    parser.add_argument("--top-p", type=float, default=1.0, metavar="P", help="sample within this share of probability")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--dtype", choices=["auto", "float32", "bfloat16"], default="auto")
+    parser.add_argument("--no-chat-template", action="store_true", help="send the prompt as it is")
+    return cli.run(parser, _command, argv)
+
+
+def _command(arguments: argparse.Namespace) -> None:
+    import pydantic
+
+    from jaxrl.errors import ConfigError
+    from jaxrl.reporting.console import say
+    from jaxrl.rollout.config import RolloutConfig
+    from jaxrl.rollout.text import complete
+    from jaxrl.settings import first_problem
+
+    options = {name: getattr(arguments, name) for name in ("max_new_tokens", "temperature", "top_k", "top_p")}
+    try:
+        config = RolloutConfig(prompts=1, group_size=1, **options)
+    except pydantic.ValidationError as error:
+        key, problem = first_problem(error)
+        raise ConfigError(f"--{key.replace('_', '-')} {problem}.") from None
+    if config.temperature == 0 and (config.top_k or config.top_p < 1):
+        raise ConfigError("--top-k and --top-p cannot apply to greedy decoding. Add --temperature, such as 0.7.")
+    chat_template = False if arguments.no_chat_template else None
+    say(complete(arguments.model, arguments.prompt, config, arguments.dtype, arguments.seed, chat_template))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""Attention and token log-probs, in bounded memory."""

@@ -1,0 +1,133 @@
+"""Attention over packs, for prefill and training.
+
+A pack is a run of groups, each a prompt followed by its completions. A block of queries can then see only two
+stretches of keys: the prompt of its first token, and a band that ends with the block itself. Work and memory follow
+the length of a row, not that of the pack.
+"""
+
+import functools
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxrl.kernels.matmul import contract
+from jaxrl.sharding.rules import BATCH, HEADS, fit
+
+Kernel = Literal["plain", "cudnn"]
+# Finite, so that a query which sees nothing gives no NaN.
+MASKED_SCORE = -1e30
+# The most scores held at once for one pack.
+SCORE_BUDGET = 2**26
+
+
+def plain_attention(
+    query: Float[Array, "batch queries heads dim"],
+    key: Float[Array, "batch keys kv_heads dim"],
+    value: Float[Array, "batch keys kv_heads dim"],
+    visible: Bool[Array, "batch queries keys"],
+) -> Float[Array, "batch queries heads dim"]:
+    grouped = query.reshape(*query.shape[:2], key.shape[2], -1, query.shape[3])
+    scores = contract("bqkgd,btkd->bkgqt", grouped, key) * query.shape[3] ** -0.5
+    weights = jax.nn.softmax(jnp.where(visible[:, None, None], scores, MASKED_SCORE))
+    return contract("bkgqt,btkd->bqkgd", weights.astype(value.dtype), value, value.dtype).reshape(query.shape)
+
+
+def fused_attention(
+    query: Array, key: Array, value: Array, visible: Array, *, implementation: Literal["cudnn", "xla"] = "cudnn"
+) -> Array:
+    """The twin of `plain_attention` that never stores the scores."""
+
+    def on_one_device(query: Array, key: Array, value: Array, visible: Array) -> Array:
+        return jax.nn.dot_product_attention(query, key, value, mask=visible[:, None], implementation=implementation)
+
+    # cuDNN's own partitioning rule would defeat the compilation cache.
+    mesh = jax.sharding.get_abstract_mesh()
+    heads = fit(HEADS, key.shape, mesh)
+    specs = (heads, heads, heads, fit(BATCH, visible.shape, mesh))
+    return jax.shard_map(on_one_device, in_specs=specs, out_specs=heads, check_vma=False)(query, key, value, visible)
+
+
+KERNELS = {"plain": plain_attention, "cudnn": fused_attention}
+
+
+@struct.dataclass
+class PackedAttention:
+    """Each token sees its own segment up to itself, and that segment's prefix.
+
+    A prompt is a segment with an empty prefix that starts where it does. A completion's prefix is its prompt.
+    """
+
+    segment_start: Int[Array, "packs tokens"]
+    prefix_start: Int[Array, "packs tokens"]
+    prefix_length: Int[Array, "packs tokens"]
+    prompt_width: int = struct.field(pytree_node=False)
+    completion_width: int = struct.field(pytree_node=False)
+    kernel: Kernel = struct.field(pytree_node=False, default="plain")
+
+    @classmethod
+    def causal(cls, packs: int, tokens: int, kernel: Kernel = "plain") -> "PackedAttention":
+        """Returns ordinary causal attention: each pack is one prompt."""
+        zeros = jnp.zeros((packs, tokens), jnp.int32)
+        return cls(zeros, zeros, zeros, prompt_width=tokens, completion_width=0, kernel=kernel)
+
+    def __call__(
+        self, query: Array, key: Array, value: Array, cache: None, window: int | None
+    ) -> tuple[Float[Array, "packs tokens heads dim"], tuple[Array, Array]]:
+        """Returns the attended values, and the keys and values for a cache to keep."""
+        packs, tokens, heads, _ = query.shape
+        block, reach = block_sizes(self.prompt_width, self.completion_width, tokens)
+        blocks = -(-tokens // block)
+        rounds = -(-blocks // max(1, SCORE_BUDGET // (heads * block * reach)))
+        starts = block * jnp.arange(rounds * -(-blocks // rounds)).reshape(rounds, -1)
+        attend = functools.partial(self._attend_blocks, query, key, value, window, block, reach)
+        if rounds == 1:
+            attended = attend(starts[0])
+        else:
+            attended = jnp.moveaxis(jax.lax.map(jax.checkpoint(attend), starts), 0, 1)
+        return attended.reshape(packs, -1, *query.shape[2:])[:, :tokens], (key, value)
+
+    def _attend_blocks(
+        self, query: Array, key: Array, value: Array, window: int | None, block: int, reach: int, starts: Array
+    ) -> Array:
+        packs, tokens = query.shape[:2]
+        queries = jnp.minimum(starts[:, None] + jnp.arange(block), tokens - 1)
+        keys = self._candidate_keys(queries[:, 0], block, reach)
+        visible = self._visible(queries, keys, window)
+        take = jax.vmap(lambda array, index: array.at[index].get(mode="clip"))
+        operands = (query[:, queries], take(key, keys), take(value, keys), visible)
+        attended = KERNELS[self.kernel](*(jax.lax.collapse(operand, 0, 2) for operand in operands))
+        return attended.reshape(packs, -1, *query.shape[2:])
+
+    def _candidate_keys(self, starts: Int[Array, "blocks"], block: int, reach: int) -> Int[Array, "packs blocks reach"]:
+        """Returns the place of every key that a block might see, each once; a negative place is filler."""
+        packs, tokens = self.segment_start.shape
+        if reach == tokens:
+            return jnp.broadcast_to(jnp.arange(tokens), (packs, len(starts), tokens))
+        band = starts[:, None] + jnp.arange(block + self.prompt_width - reach, block)
+        prompt = self.prefix_start[:, starts, None] + jnp.arange(self.prompt_width)
+        prompt = jnp.where(prompt < band[:, :1], prompt, -1)
+        return jnp.concatenate([prompt, jnp.broadcast_to(band, (packs, *band.shape))], axis=-1)
+
+    def _visible(self, queries: Array, keys: Array, window: int | None) -> Bool[Array, "packs blocks block reach"]:
+        start, prefix_start, prefix_length = (
+            field[:, queries, None] for field in (self.segment_start, self.prefix_start, self.prefix_length)
+        )
+        query, key = queries[:, :, None], keys[:, :, None, :]
+        in_segment = (start <= key) & (key <= query)
+        in_prefix = (prefix_start <= key) & (key < prefix_start + prefix_length)
+        if window is None:
+            return in_segment | in_prefix
+        siblings_between = jnp.where(in_prefix, start - prefix_start - prefix_length, 0)
+        return (in_segment | in_prefix) & (query - key - siblings_between < window)
+
+
+def block_sizes(prompt_width: int, completion_width: int, tokens: int) -> tuple[int, int]:
+    """Returns how many queries share a set of keys, and how many keys that is."""
+    row = prompt_width + completion_width
+    if row <= 256 and tokens <= row:
+        return tokens, tokens
+    block = min(max(1 << (row // 4).bit_length(), 32), 512)
+    return block, min(-(-(row + block) // 32) * 32, tokens)

@@ -1,0 +1,84 @@
+"""Token log-probs and entropies, a piece at a time: the logits of a whole batch can outweigh the model."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxrl.kernels.matmul import contract
+from jaxrl.sharding.rules import GATHERED_HEAD, LOGITS, constrain
+
+PerToken = Float[Array, "packs targets"]
+
+
+def token_log_probs(
+    hidden: Float[Array, "packs targets hidden"],
+    head: Float[Array, "vocab hidden"],
+    targets: Int[Array, "packs targets"],
+    count: Int[Array, ""],
+    *,
+    temperature: float,
+    piece: int,
+) -> tuple[PerToken, PerToken]:
+    """Returns each target's log-prob under `softmax(hidden @ head.T / temperature)`, and that softmax's entropy.
+
+    Only the first `count` targets of each pack are sure to be computed, `piece` of them at a time.
+    """
+    length = targets.shape[1]
+    piece = min(piece, length)
+    padding = ((0, 0), (0, -length % piece))
+    hidden, targets = jnp.pad(hidden, (*padding, (0, 0))), jnp.pad(targets, padding)
+    outputs = _in_pieces(hidden, constrain(head, GATHERED_HEAD), targets, -(-count // piece), temperature, piece)
+    return outputs[0][:, :length], outputs[1][:, :length]
+
+
+# A loop whose length depends on data has no automatic gradient. The one below recomputes each piece's logits.
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5))
+def _in_pieces(hidden: Array, head: Array, targets: Array, pieces: Array, temperature: float, piece: int) -> tuple:
+    return _forward(hidden, head, targets, pieces, temperature, piece)[0]
+
+
+def _logits(hidden: Array, head: Array, temperature: float) -> Array:
+    return constrain(contract("pth,vh->ptv", hidden, head), LOGITS) / temperature
+
+
+def _forward(hidden: Array, head: Array, targets: Array, pieces: Array, temperature: float, piece: int) -> tuple:
+    def compute_piece(index: Array, outputs: Array) -> Array:
+        states, ids = (jax.lax.dynamic_slice_in_dim(array, index * piece, piece, 1) for array in (hidden, targets))
+        logits = _logits(states, head, temperature)
+        peak = logits.max(-1)
+        shifted = logits - peak[..., None]
+        weights = jnp.exp(shifted)
+        total = weights.sum(-1)
+        log_prob = jnp.take_along_axis(logits, ids[..., None], -1)[..., 0] - peak - jnp.log(total)
+        entropy = jnp.log(total) - (weights * shifted).sum(-1) / total
+        results = jnp.stack([log_prob, entropy, peak + jnp.log(total)])
+        return jax.lax.dynamic_update_slice_in_dim(outputs, results, index * piece, 2)
+
+    log_probs, entropies, normalisers = jax.lax.fori_loop(0, pieces, compute_piece, jnp.zeros((3, *targets.shape)))
+    return (log_probs, entropies), (hidden, head, targets, pieces, entropies, normalisers)
+
+
+def _backward(temperature: float, piece: int, saved: tuple, cotangents: tuple[PerToken, PerToken]) -> tuple:
+    hidden, head, targets, pieces, entropies, normalisers = saved
+
+    def add_piece(index: Array, grads: tuple[Array, Array]) -> tuple[Array, Array]:
+        states, ids, entropy, normaliser, d_log_prob, d_entropy = (
+            jax.lax.dynamic_slice_in_dim(jnp.atleast_3d(array), index * piece, piece, 1)
+            for array in (hidden, targets, entropies, normalisers, *cotangents)
+        )
+        log_softmax = _logits(states, head, temperature) - normaliser
+        d_logits = jnp.where(ids == jnp.arange(len(head)), d_log_prob, 0.0)
+        d_logits -= jnp.exp(log_softmax) * (d_log_prob + d_entropy * (log_softmax + entropy))
+        d_logits = (d_logits / temperature).astype(head.dtype)
+        d_states = contract("ptv,vh->pth", d_logits, head, hidden.dtype)
+        d_hidden = jax.lax.dynamic_update_slice_in_dim(grads[0], d_states, index * piece, 1)
+        return d_hidden, grads[1] + contract("ptv,pth->vh", d_logits, states)
+
+    zeros = jnp.zeros_like(hidden), constrain(jnp.zeros(head.shape, jnp.float32), GATHERED_HEAD)
+    d_hidden, d_head = jax.lax.fori_loop(0, pieces, add_piece, zeros)
+    return d_hidden, d_head.astype(head.dtype), None, None
+
+
+_in_pieces.defvjp(_forward, _backward)

@@ -1,0 +1,1 @@
+"""Pure array maths, which knows nothing of models, meshes or trainers."""

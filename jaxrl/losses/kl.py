@@ -1,0 +1,27 @@
+"""Estimates of the KL divergence from the reference, per sampled token (joschu.net/blog/kl-approx.html)."""
+
+from typing import Literal
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+KLEstimator = Literal["k1", "k2", "k3"]
+
+
+def kl_estimate(
+    log_probs: Float[Array, "episodes actions"],
+    reference_log_probs: Float[Array, "episodes actions"],
+    mask: Bool[Array, "episodes actions"],
+    estimator: KLEstimator,
+) -> Float[Array, "episodes actions"]:
+    """With d the log-ratio of policy to reference, returns k1 = d, k2 = d^2 / 2 or k3 = exp(-d) - 1 + d.
+
+    k3 is capped at 10, so that one token which the policy has all but abandoned cannot swamp a batch.
+    """
+    log_ratio = jnp.where(mask, log_probs - reference_log_probs, 0.0)
+    if estimator == "k1":
+        return log_ratio
+    if estimator == "k2":
+        return jnp.square(log_ratio) / 2
+    bounded = jnp.clip(-log_ratio, -20, 20)
+    return jnp.minimum(jnp.expm1(bounded) - bounded, 10)

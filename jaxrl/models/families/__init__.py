@@ -1,0 +1,32 @@
+"""The supported families, and the translation of a `config.json` into a `ModelSpec`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pydantic
+
+from jaxrl.errors import ModelError
+from jaxrl.models.families.dense import ERNIE_4_5, LLAMA, QWEN2, QWEN3
+from jaxrl.models.families.family import Family
+from jaxrl.models.spec import ModelSpec
+from jaxrl.settings import first_problem
+
+FAMILIES = {family.model_type: family for family in (LLAMA, QWEN2, QWEN3, ERNIE_4_5)}
+
+
+def describe(config: Mapping[str, Any], where: str) -> tuple[Family, ModelSpec]:
+    """Reads the contents of a `config.json`; `where` names that file in errors."""
+    family = FAMILIES.get(str(config.get("model_type")))
+    architectures = config.get("architectures") or []
+    if family is None or (architectures and family.architecture not in architectures):
+        supported = ", ".join(f"{known.model_type} ({known.architecture})" for known in FAMILIES.values())
+        raise ModelError(
+            f"{where} describes an unsupported architecture: model_type {config.get('model_type')!r}, "
+            f"architectures {architectures}. jaxrl supports {supported}."
+        )
+    try:
+        return family, family.spec(config)
+    except pydantic.ValidationError as error:
+        raise ModelError(f"{where}: {' '.join(first_problem(error))}.") from None
+    except ModelError as error:
+        raise ModelError(f"{where}: {error}") from None

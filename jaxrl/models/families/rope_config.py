@@ -1,0 +1,77 @@
+"""Rotary frequencies from `config.json`, in its old spelling (`rope_scaling`) or its new one (`rope_parameters`)."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import numpy as np
+import pydantic
+from pydantic import PositiveFloat, PositiveInt
+
+from jaxrl.errors import ModelError
+from jaxrl.models.spec import RopeSpec
+
+
+class _RopeConfig(pydantic.BaseModel):
+    rope_type: Literal["default", "linear", "llama3", "yarn"] = pydantic.Field(
+        "default", validation_alias=pydantic.AliasChoices("rope_type", "type")
+    )
+    rope_theta: float = pydantic.Field(10_000.0, gt=1)
+    partial_rotary_factor: float = pydantic.Field(1.0, ge=1, le=1)
+    factor: PositiveFloat | None = None
+    original_max_position_embeddings: PositiveInt | None = None
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 4.0
+    attention_factor: float | None = None
+    beta_fast: PositiveFloat | None = None
+    beta_slow: PositiveFloat | None = None
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+    truncate: bool = True
+
+
+def rope_spec(config: Mapping[str, Any], head_size: int, *, adjacent_pairs: bool) -> RopeSpec:
+    outer = {
+        "rope_theta": config.get("rope_theta"),
+        "partial_rotary_factor": config.get("partial_rotary_factor"),
+        "original_max_position_embeddings": config.get("max_position_embeddings"),
+    }
+    inner = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if any(isinstance(value, dict) for value in inner.values()):
+        raise ModelError("rope_parameters differ by kind of layer, which is not supported.")
+    rope = _RopeConfig.model_validate({key: value for key, value in {**outer, **inner}.items() if value is not None})
+    frequencies = rope.rope_theta ** (-np.arange(0, head_size, 2) / head_size)
+    if rope.rope_type == "default":
+        return RopeSpec(frequencies=tuple(frequencies.tolist()), adjacent_pairs=adjacent_pairs)
+
+    factor, context = rope.factor, rope.original_max_position_embeddings
+    if factor is None or context is None:
+        raise ModelError(f"{rope.rope_type} RoPE scaling needs factor and original_max_position_embeddings.")
+    # Each kind of scaling slows every frequency by `factor`, to a degree between 0 and 1.
+    degree, amplitude = np.ones_like(frequencies), 1.0
+    if rope.rope_type == "llama3":
+        turns = context * frequencies / (2 * math.pi)
+        degree = np.interp(turns, [rope.low_freq_factor, rope.high_freq_factor], [1, 0])
+    elif rope.rope_type == "yarn":
+        degree, amplitude = _yarn_degree(rope, context, head_size), _yarn_amplitude(rope, factor)
+    scaled = frequencies * (1 - degree + degree / factor)
+    return RopeSpec(frequencies=tuple(scaled.tolist()), amplitude=amplitude, adjacent_pairs=adjacent_pairs)
+
+
+def _yarn_degree(rope: _RopeConfig, context: int, head_size: int) -> np.ndarray:
+    """A ramp between the pairs that turn `beta_fast` and `beta_slow` times over the context (arXiv:2309.00071)."""
+    turns = np.array([rope.beta_fast or 32, rope.beta_slow or 1])
+    start, end = head_size * np.log(context / (2 * math.pi * turns)) / (2 * math.log(rope.rope_theta))
+    if rope.truncate:
+        start, end = math.floor(start), math.ceil(end)
+    start, end = max(start, 0), min(end, head_size - 1)
+    return np.clip((np.arange(head_size // 2) - start) / (end - start or 0.001), 0, 1)
+
+
+def _yarn_amplitude(rope: _RopeConfig, factor: float) -> float:
+    if rope.attention_factor is not None:
+        return rope.attention_factor
+    growth = 0.1 * math.log(max(factor, 1))
+    if rope.mscale and rope.mscale_all_dim:
+        return (1 + growth * rope.mscale) / (1 + growth * rope.mscale_all_dim)
+    return 1 + growth

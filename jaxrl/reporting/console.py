@@ -1,0 +1,66 @@
+"""A run as its user sees it: a bar in a terminal, and a line for each step in a log file."""
+
+import contextlib
+import datetime
+import statistics
+import unicodedata
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.table import Table
+from rich.text import Text
+
+Metrics = Mapping[str, float]
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, so that a model's or a file's text cannot drive the terminal."""
+    return "".join(
+        ascii(char)[1:-1] if unicodedata.category(char) == "Cc" and char not in "\n\t" else char for char in text
+    )
+
+
+def say(text: str) -> None:
+    print(printable(text), flush=True)
+
+
+def show_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    table = Table(*header, box=None, padding=(0, 0, 0, 2))
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    Console().print(table)
+
+
+def excerpt(text: str, width: int = 60) -> str:
+    """Returns the end of `text` on one line; the end is where questions and answers are."""
+    line = " ".join(text.split())
+    return line if len(line) <= width else f"...{line[3 - width :]}"
+
+
+@contextlib.contextmanager
+def progress(done: int, total: int) -> Iterator[Callable[[Sequence[Metrics]], None]]:
+    """Yields a function to call with the history of steps after each one."""
+    console = Console()
+    columns = TextColumn("step"), MofNCompleteColumn(), BarColumn(20), TextColumn("{task.description}")
+    with Progress(*columns, console=console, disable=not console.is_interactive, refresh_per_second=1) as bar:
+        task = bar.add_task("compiling", completed=done, total=total)
+
+        def advance(history: Sequence[Metrics]) -> None:
+            step = int(history[-1]["step"])
+            status = _status(history[-min(step - done, 9) :], total - step)
+            bar.update(task, completed=step, description=status)
+            if not console.is_interactive:
+                say(f"step {step}/{total}  {status}")
+
+        yield advance
+
+
+def _status(recent: Sequence[Metrics], steps_left: int) -> str:
+    last = recent[-1]
+    # The lower median, so that a step spent compiling stops counting at once.
+    left = datetime.timedelta(seconds=round(steps_left * statistics.median_low(step["time/step"] for step in recent)))
+    return (
+        f"reward {last['reward/mean']:.3f}  {last['time/step']:.1f} s/step  "
+        f"{last['speed/tokens_per_second']:,.0f} tokens/s  {left} left"
+    )

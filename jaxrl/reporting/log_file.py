@@ -1,0 +1,29 @@
+"""JSON Lines files with one object for each step."""
+
+import json
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+
+def append_step(file: Path, step: int, values: Mapping[str, Any]) -> None:
+    """A value that is not finite is left out, since JSON has no way to write it."""
+    kept = {key: value for key, value in values.items() if not isinstance(value, float) or math.isfinite(value)}
+    with file.open("a", encoding="utf-8") as stream:
+        stream.write(json.dumps({"step": step} | kept | {"step": step}, default=str) + "\n")
+
+
+def rewind(file: Path, last_step: int) -> list[dict[str, Any]]:
+    """Cuts off the steps after `last_step`, and a line left half written. Returns the steps that remain."""
+    if not file.exists():
+        return []
+    kept, size = [], 0
+    with file.open("rb+") as stream:
+        for line in stream:
+            if not line.endswith(b"\n") or (values := json.loads(line))["step"] > last_step:
+                break
+            kept.append(values)
+            size += len(line)
+        stream.truncate(size)
+    return kept

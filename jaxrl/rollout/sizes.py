@@ -1,0 +1,168 @@
+"""The sampler's static shapes, chosen from the work and from device memory."""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from jaxrl.errors import ConfigError
+from jaxrl.models.decoder import Decoder, parameter_shapes
+from jaxrl.models.spec import LayerSpec
+from jaxrl.rollout.config import RolloutConfig
+from jaxrl.sharding.devices import Device
+from jaxrl.sharding.mesh import AnyMesh, batch_shards
+from jaxrl.sharding.rules import bytes_per_device, placed
+
+
+class Stage(NamedTuple):
+    """The size of one compiled decode loop."""
+
+    slots: int
+    pages: int
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SamplerSizes:
+    """Counts are for each shard of the batch."""
+
+    shards: int
+    prompts: int
+    """Prompts held at once."""
+    prefill_prompts: int
+    group_size: int
+    prompt_width: int
+    max_new_tokens: int
+    page_size: int
+    stages: tuple[Stage, ...]
+    """The full size first, then ever cheaper ones, for while rows are short and for when few remain."""
+    steps_per_check: int
+    """An accelerator waits for the host whenever a loop tests for its end, so it tests less often."""
+    cache_bytes: int
+    work_bytes: int
+
+    @property
+    def slots(self) -> int:
+        return self.stages[0].slots
+
+    @property
+    def pages(self) -> int:
+        return self.stages[0].pages
+
+    @property
+    def pages_per_row(self) -> int:
+        return _pages_per_row(self.max_new_tokens, self.page_size)
+
+
+def width_class(tokens: int) -> int:
+    """Rounds up to 16, 32, 48, 64, 96, 128, 192 and so on, so that few lengths are ever compiled."""
+    step = max(16, 1 << max((tokens - 1).bit_length() - 2, 0))
+    return math.ceil(tokens / step) * step
+
+
+def cache_heads(layer: LayerSpec, mesh: AnyMesh) -> int:
+    """Where `tensor` exceeds the KV heads, they are repeated so that each device holds one."""
+    tensor = mesh.shape["tensor"]
+    return tensor if tensor % layer.kv_heads == 0 and layer.heads % tensor == 0 else layer.kv_heads
+
+
+def sampler_weight_bytes(model: Decoder, mesh: AnyMesh) -> int:
+    return bytes_per_device(placed(parameter_shapes(model.spec), mesh, model.dtype, for_sampling=True))
+
+
+def choose_sizes(
+    model: Decoder, config: RolloutConfig, prompt_width: int, mesh: AnyMesh, device: Device, reserved: int
+) -> SamplerSizes:
+    """`reserved` is the memory that stays in use on each device while sampling, the sampler's weights included."""
+    shards, limit, group = batch_shards(mesh), config.max_new_tokens, config.group_size
+    prompts = math.ceil(config.prompts / shards)
+    page_size = min(max(1 << (limit // 32).bit_length(), 16), 128, max(limit - 1, 1))
+    row_pages = _pages_per_row(limit, page_size)
+    token_bytes = _token_bytes(model, mesh)
+    page_bytes, prompt_bytes = page_size * token_bytes, prompt_width * token_bytes
+    logit_bytes = 3 * 4 * model.spec.vocab_size // mesh.shape["tensor"]
+    # Prefill holds a second copy of its keys and values, and the widest activations of one layer.
+    prefill_token_bytes = token_bytes + 16 * max(layer.mlp_size for layer in model.spec.layers)
+    budget = 0.9 * (device.memory - reserved)
+    prefill_tokens = min(1024 if device.is_cpu else 16384, int(budget / 8 / prefill_token_bytes))
+
+    # Rows seldom all run long, so a slot is worth having if an eighth of a row fits, beside its share of the prompts.
+    slot_bytes = 1.5 * max(row_pages / 8, 1) * page_bytes + 2 * prompt_bytes / group + logit_bytes
+    most_slots = max(1, min(128 if device.is_cpu else 512, int(0.75 * budget / slot_bytes)))
+    slots = min(config.slots or _even_share(prompts * group, most_slots), prompts * group)
+    # Prompts beyond those in the slots wait in the cache, so that a slot which comes free is refilled at once.
+    held_prompts = min(prompts, 2 * math.ceil(slots / group))
+    prefill_prompts = _even_share(held_prompts, max(1, prefill_tokens // prompt_width))
+    if held_prompts < prompts:
+        prefill_prompts = min(prefill_prompts, max(1, held_prompts // 4))
+    work_bytes = max(prefill_prompts * prompt_width * prefill_token_bytes, slots * logit_bytes)
+
+    if config.cache_tokens is None:
+        # A smaller stage works on a copy of up to half the pool.
+        pages = max(int((budget - work_bytes - held_prompts * prompt_bytes) / (1.5 * page_bytes)), row_pages)
+    elif config.cache_tokens < limit - 1:
+        raise ConfigError(
+            f"rollout.cache_tokens is {config.cache_tokens}, too few for one completion. "
+            f"Raise it to at least rollout.max_new_tokens ({limit})."
+        )
+    else:
+        pages = math.ceil(config.cache_tokens / page_size)
+    full = Stage(slots, min(pages, slots * row_pages))
+    rows_end_together = config.ignore_eos and prompts * group % slots == 0
+    page_cost = page_bytes / sampler_weight_bytes(model, mesh)
+    stages = _stages(full, row_pages, page_cost, device, has_tail=not rows_end_together) if row_pages > 1 else (full,)
+    copied_pages = max((stage.pages for stage in stages if stage.pages < full.pages), default=0)
+    return SamplerSizes(
+        shards=shards,
+        prompts=held_prompts,
+        prefill_prompts=prefill_prompts,
+        group_size=group,
+        prompt_width=prompt_width,
+        max_new_tokens=limit,
+        page_size=page_size,
+        stages=stages,
+        steps_per_check=1 if device.is_cpu else min(4, max(limit - 1, 1)),
+        cache_bytes=held_prompts * prompt_bytes + full.pages * page_bytes,
+        work_bytes=work_bytes + copied_pages * page_bytes,
+    )
+
+
+def _stages(full: Stage, row_pages: int, page_cost: float, device: Device, *, has_tail: bool) -> tuple[Stage, ...]:
+    """Halves the pool and then the slots. Each stage has to be compiled, so it is kept only if it saves a fifth."""
+    # With this many rows, a product's arithmetic takes as long as reading its weights.
+    balanced_rows = 20 if device.is_cpu else 300
+
+    def cost(stage: Stage) -> float:
+        return 1 + stage.slots / balanced_rows + stage.pages * page_cost
+
+    stages = [full]
+    for pages in _halvings(full.pages, at_least=full.slots):
+        if cost(Stage(full.slots, pages)) < 0.8 * cost(stages[-1]):
+            stages.append(Stage(full.slots, pages))
+    for slots in _halvings(full.slots, at_least=4) if has_tail else ():
+        tail = Stage(slots, min(stages[-1].pages, slots * row_pages))
+        if cost(tail) < 0.8 * cost(stages[-1]):
+            stages.append(tail)
+    return tuple(stages)
+
+
+def _halvings(start: int, at_least: int) -> list[int]:
+    return [start >> times for times in range(1, start.bit_length()) if start >> times >= at_least]
+
+
+def _even_share(total: int, most: int) -> int:
+    """Returns the size of each of the fewest equal parts, of at most `most`, that cover `total`."""
+    return math.ceil(total / math.ceil(total / most))
+
+
+def _pages_per_row(max_new_tokens: int, page_size: int) -> int:
+    # The last token is drawn but never fed.
+    return max(1, math.ceil((max_new_tokens - 1) / page_size))
+
+
+def _token_bytes(model: Decoder, mesh: AnyMesh) -> int:
+    tensor, values = mesh.shape["tensor"], 0
+    for layer in model.spec.layers:
+        heads = cache_heads(layer, mesh)
+        values += 2 * layer.head_size * (heads if heads % tensor else heads // tensor)
+    return values * jnp.dtype(model.dtype).itemsize

@@ -1,0 +1,89 @@
+"""All that changes while sampling. Every array has a leading axis of shards, and a group stays on one shard."""
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax.sharding import NamedSharding
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxrl.kernels.paged_attention import LayerCache, Pool
+from jaxrl.models.decoder import Decoder
+from jaxrl.models.spec import LayerSpec
+from jaxrl.rollout.sampling import Draw
+from jaxrl.rollout.sizes import SamplerSizes, cache_heads
+from jaxrl.sharding.mesh import AnyMesh
+from jaxrl.sharding.rules import BATCH, CACHE, fit
+
+
+@struct.dataclass
+class Episodes:
+    """The episodes of the prompts now held, group after group. Methods see one shard, under `vmap`."""
+
+    number: Int[Array, "*shards episodes"]
+    """The place in the whole rollout, which keys the random draws and orders the queue for slots."""
+    live: Bool[Array, "*shards episodes"]
+    length: Int[Array, "*shards episodes"]
+    cached: Int[Array, "*shards episodes"]
+    """Tokens whose keys are in pages: one fewer than `length`, unless the episode lost its pages and is catching up."""
+    tokens: Int[Array, "*shards episodes actions"]
+    log_probs: Float[Array, "*shards episodes actions"]
+    entropy_sum: Float[Array, "*shards episodes"]
+
+    def append(self, rows: Int[Array, "rows"], draws: Draw, stops: Bool[Array, "vocab"]) -> "Episodes":
+        """Adds a token to each of `rows`, and ends those that are done. A row past the last is ignored."""
+        place = self.length[rows]
+        goes_on = ~stops[draws.token] & (place + 1 < self.tokens.shape[1])
+        return self.replace(
+            live=self.live.at[rows].set(goes_on, mode="drop"),
+            length=self.length.at[rows].set(place + 1, mode="drop"),
+            tokens=self.tokens.at[rows, place].set(draws.token, mode="drop"),
+            log_probs=self.log_probs.at[rows, place].set(draws.log_prob, mode="drop"),
+            entropy_sum=self.entropy_sum.at[rows].add(draws.entropy, mode="drop"),
+        )
+
+
+@struct.dataclass
+class PageOwners:
+    episode: Int[Array, "*shards pages"]
+    """One past the last episode for a free page."""
+    index: Int[Array, "*shards pages"]
+    """Which of that episode's pages this is."""
+
+
+@struct.dataclass
+class SamplerState:
+    episodes: Episodes
+    owners: PageOwners
+    prompt_length: Int[Array, "shards prompts"]
+    caches: list[LayerCache]
+
+
+def state_shapes(model: Decoder, sizes: SamplerSizes, mesh: AnyMesh) -> SamplerState:
+    """Returns the state's shapes and shardings. All zeros is the state with nothing to do."""
+
+    def array(*shape: int, dtype: object = jnp.int32, spec: jax.P = BATCH) -> jax.ShapeDtypeStruct:
+        shape = (sizes.shards, *shape)
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, fit(spec, shape, mesh)))
+
+    def pool(layer: LayerSpec, blocks: int, width: int) -> Pool:
+        half = array(cache_heads(layer, mesh), blocks, width, layer.head_size, dtype=model.dtype, spec=CACHE)
+        return Pool(half, half)
+
+    count, actions = sizes.prompts * sizes.group_size, sizes.max_new_tokens
+    return SamplerState(
+        episodes=Episodes(
+            number=array(count),
+            live=array(count, dtype=bool),
+            length=array(count),
+            cached=array(count),
+            tokens=array(count, actions),
+            log_probs=array(count, actions, dtype=jnp.float32),
+            entropy_sum=array(count, dtype=jnp.float32),
+        ),
+        owners=PageOwners(episode=array(sizes.pages), index=array(sizes.pages)),
+        prompt_length=array(sizes.prompts),
+        caches=[
+            LayerCache(pool(layer, sizes.prompts, sizes.prompt_width), pool(layer, sizes.pages, sizes.page_size))
+            for layer in model.spec.layers
+        ],
+    )

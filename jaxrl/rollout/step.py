@@ -1,0 +1,108 @@
+"""What the model does under the decode loop: start episodes from their prompts, and advance them by a token."""
+
+import dataclasses
+from typing import ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from jaxrl.kernels.attention import Kernel, PackedAttention
+from jaxrl.kernels.paged_attention import LayerCache, PagedAttention, Pool, repeat_heads
+from jaxrl.models.decoder import Decoder, Params
+from jaxrl.rollout.sampling import Draw, Sampling
+from jaxrl.rollout.state import Episodes, SamplerState
+from jaxrl.sharding.rules import BATCH, constrain
+
+
+class Inputs(NamedTuple):
+    """What stays the same throughout a rollout."""
+
+    params: Params
+    key: PRNGKeyArray
+    stops: Bool[Array, "vocab"]
+
+
+class NewPrompts(NamedTuple):
+    ids: Int[Array, "shards prompts width"]
+    length: Int[Array, "shards prompts"]
+    entry: Int[Array, "shards prompts"]
+    """Where in the prompt pool each goes; one past the last for filler."""
+    number: Int[Array, "shards prompts"]
+    """Its place in the whole rollout."""
+
+
+@dataclasses.dataclass(frozen=True)
+class PlainStep:
+    """Feeds one token to each slot and draws the next."""
+
+    model: Decoder
+    sampling: Sampling
+    kernel: Kernel = "plain"
+    tokens_per_slot: ClassVar[int] = 1
+
+    def start(self, inputs: Inputs, state: SamplerState, prompts: NewPrompts) -> SamplerState:
+        """Computes each prompt once, and draws the first token of all its episodes."""
+        model, params, (shards, count, width) = self.model, inputs.params, prompts.ids.shape
+        ids = constrain(prompts.ids.reshape(-1, width), BATCH)
+        positions = jnp.broadcast_to(jnp.arange(width), ids.shape)
+        attention = PackedAttention.causal(*ids.shape, self.kernel)
+        hidden, computed = model.apply({"params": params}, model.embed(params, ids), positions, attention)
+        last = jnp.take_along_axis(
+            hidden.reshape(shards, count, width, -1), prompts.length[..., None, None] - 1, axis=2
+        )
+
+        def store(pool: Array, new: Array) -> Array:
+            by_head = jnp.moveaxis(
+                repeat_heads(new, pool.shape[1]).reshape(shards, count, width, -1, pool.shape[4]), 3, 1
+            )
+            return jax.vmap(jax.vmap(_put, (0, None, 0)))(pool, prompts.entry, by_head)
+
+        open_groups = jax.vmap(self._open_groups, (None, 0, 0, 0, None))
+        group_size = state.episodes.live.shape[1] // state.prompt_length.shape[1]
+        return state.replace(
+            episodes=open_groups(inputs, state.episodes, prompts, model.logits(params, last[:, :, 0]), group_size),
+            prompt_length=jax.vmap(_put)(state.prompt_length, prompts.entry, prompts.length),
+            caches=[
+                LayerCache(Pool(*map(store, cache.prompts, new)), cache.pages)
+                for cache, new in zip(state.caches, computed, strict=True)
+            ],
+        )
+
+    def __call__(
+        self, inputs: Inputs, episodes: Episodes, attention: PagedAttention, caches: list[LayerCache]
+    ) -> tuple[Episodes, list[LayerCache]]:
+        model, params = self.model, inputs.params
+        rows, offset = attention.episode, attention.offset[..., 0]
+        ids = jax.vmap(lambda tokens, rows, offset: tokens[rows, offset])(episodes.tokens, rows, offset)
+        prompt = rows // attention.episode_slot.shape[2]
+        positions = jnp.take_along_axis(attention.prompt_length, prompt, axis=1, mode="clip") + offset
+        hidden, caches = model.apply({"params": params}, model.embed(params, ids), positions, attention, caches)
+        return jax.vmap(self._advance, (None, 0, 0, 0))(inputs, episodes, rows, model.logits(params, hidden)), caches
+
+    def _open_groups(
+        self, inputs: Inputs, episodes: Episodes, prompts: NewPrompts, logits: Float[Array, "prompts vocab"], size: int
+    ) -> Episodes:
+        rows, numbers = (first[:, None] * size + jnp.arange(size) for first in (prompts.entry, prompts.number))
+        draw_group = jax.vmap(self._draw, (None, None, 0, None))
+        draws = jax.vmap(draw_group, (None, 0, 0, None))(inputs.key, logits, numbers, 0)
+        episodes = jax.tree.map(lambda field: _put(field, rows, jnp.zeros((), field.dtype)), episodes)
+        episodes = episodes.replace(number=_put(episodes.number, rows, numbers))
+        return episodes.append(rows.ravel(), jax.tree.map(jnp.ravel, draws), inputs.stops)
+
+    def _advance(
+        self, inputs: Inputs, episodes: Episodes, rows: Int[Array, "slots"], logits: Float[Array, "slots vocab"]
+    ) -> Episodes:
+        episodes = episodes.replace(cached=episodes.cached.at[rows].add(1, mode="drop"))
+        place = episodes.cached[rows]
+        draws = jax.vmap(self._draw, (None, 0, 0, 0))(inputs.key, logits, episodes.number[rows], place)
+        # An episode that is catching up has its next token already.
+        return episodes.append(jnp.where(place == episodes.length[rows], rows, len(episodes.live)), draws, inputs.stops)
+
+    def _draw(self, key: PRNGKeyArray, logits: Float[Array, "vocab"], episode: Array, place: Array | int) -> Draw:
+        # Keyed by what is drawn, not by when or where, so that samples do not depend on slots or mesh.
+        return self.sampling.draw(logits, jax.random.fold_in(jax.random.fold_in(key, episode), place))
+
+
+def _put(array: Array, index: Array, values: Array) -> Array:
+    return array.at[index].set(values, mode="drop")

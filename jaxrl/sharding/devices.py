@@ -1,0 +1,67 @@
+"""What the devices can do, and how much memory they have."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import jax
+import psutil
+
+from jaxrl.errors import ConfigError
+
+GIB = 2**30
+# JAX takes only 75% of a GPU unless told otherwise.
+MEMORY_FRACTION = 0.9
+
+
+@dataclasses.dataclass(frozen=True)
+class Device:
+    """All that automatic sizes know of a device. It holds capacity, never what is free, so that sizes repeat."""
+
+    memory: int
+    is_cpu: bool
+    has_bfloat16: bool = True
+
+    @classmethod
+    def at_hand(cls) -> "Device":
+        device = jax.local_devices()[0]
+        if device.platform == "cpu":
+            return cls(int(0.8 * _host_memory()) // jax.local_device_count(), is_cpu=True, has_bfloat16=False)
+        # NVIDIA cards before Ampere only emulate bfloat16.
+        old_card = "NVIDIA" in device.device_kind or "Tesla" in device.device_kind
+        old_card = old_card and float(device.compute_capability) < 8
+        return cls(device.memory_stats()["bytes_limit"], is_cpu=False, has_bfloat16=not old_card)
+
+    def compute_type(self, wanted: str) -> str:
+        return wanted if wanted != "auto" else "bfloat16" if self.has_bfloat16 else "float32"
+
+
+def _host_memory() -> int:
+    container_limit = Path("/sys/fs/cgroup/memory.max")
+    limit = container_limit.read_text().strip() if container_limit.exists() else "max"
+    total = psutil.virtual_memory().total
+    return min(total, int(limit)) if limit.isdecimal() else total
+
+
+def prepare_runtime() -> None:
+    """Sets jaxrl's defaults for JAX where the user has set none. It has to come before the first use of a device."""
+    if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(MEMORY_FRACTION))
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        cache_home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        jax.config.update("jax_compilation_cache_dir", str(cache_home / "jaxrl" / "xla"))
+
+
+@contextlib.contextmanager
+def explaining_memory(activity: str, advice: str) -> Iterator[None]:
+    """Turns XLA's report of running out of memory into one that says what to change."""
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        if "RESOURCE_EXHAUSTED" not in str(error) and "Out of memory" not in str(error):
+            raise
+        raise ConfigError(
+            f"A device ran out of memory while {activity}. {advice}; --dry-run shows the plan."
+        ) from error

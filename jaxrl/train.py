@@ -1,0 +1,36 @@
+"""Train a model with reinforcement learning. The same command again resumes from the last checkpoint."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from jaxrl import cli
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = cli.make_parser("train", __doc__, "--config configs/quickstart.yaml run.steps=10")
+    cli.add_config_arguments(parser)
+    parser.add_argument("--dry-run", action="store_true", help="check the job and print its memory plan")
+    parser.add_argument("--devices", type=int, metavar="N", help="with --dry-run: plan for this many devices")
+    parser.add_argument("--device-gib", type=float, metavar="GIB", help="with --dry-run: plan for cards of this size")
+    return cli.run(parser, _command, argv)
+
+
+def _command(arguments: argparse.Namespace) -> None:
+    from jaxrl.config.loading import load_config
+    from jaxrl.errors import ConfigError
+    from jaxrl.training.dry_run import dry_run
+    from jaxrl.training.loop import run_training
+
+    config = load_config(arguments.config, arguments.overrides)
+    hardware = [value for value in (arguments.devices, arguments.device_gib) if value is not None]
+    if hardware and not (arguments.dry_run and all(0 < value < 1e6 for value in hardware)):
+        raise ConfigError("--devices and --device-gib go with --dry-run, and take a number above 0.")
+    if arguments.dry_run:
+        dry_run(config, arguments.devices, arguments.device_gib)
+    else:
+        run_training(config)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

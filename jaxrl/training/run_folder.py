@@ -1,0 +1,128 @@
+"""A run's folder: its config, logs, checkpoints and final model."""
+
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jax.sharding import Mesh
+
+from jaxrl.config.loading import dump_config, load_config
+from jaxrl.config.sections import Config
+from jaxrl.errors import FolderError
+from jaxrl.models.decoder import Params
+from jaxrl.reporting import log_file
+from jaxrl.training.state import TrainState, optimizer_shapes
+from jaxrl.weights import folders, orbax
+from jaxrl.weights.saved_model import SavedModel
+
+# What may differ between a run and its continuation. Any other change would mix two experiments in one history.
+MAY_CHANGE = (
+    "mesh.",
+    "update.",
+    "evaluation.",
+    "model.attention",
+    "model.dtype",
+    "data.eval",
+    "rollout.slots",
+    "rollout.cache_tokens",
+    "run.dir",
+    "run.steps",
+    "run.save_every",
+    "run.keep_checkpoints",
+    "run.eval_every",
+    "run.profile_step",
+)
+
+
+class RunFolder:
+    def __init__(self, config: Config):
+        """Checks that the folder is free, or holds a run that `config` continues. Nothing is written yet."""
+        self.path = Path(config.run.dir).expanduser()
+        self._keep = config.run.keep_checkpoints
+        if not folders.is_vacant(self.path) and folders.kind_of(self.path) != "run":
+            raise FolderError(f"run.dir is {self.path}, which holds something other than a run. Choose another folder.")
+        if self.latest is not None:
+            self._check_continues(config)
+
+    @property
+    def latest(self) -> Path | None:
+        return next(reversed(folders.checkpoints_of(self.path)), None)
+
+    @property
+    def saved_step(self) -> int:
+        return int(self.latest.name) if self.latest else 0
+
+    def _check_continues(self, config: Config) -> None:
+        before, now = _flatten(load_config(self.path / "config.yaml")), _flatten(config)
+        changes = [
+            f"{key} was {before[key]!r} and is now {value!r}"
+            for key, value in now.items()
+            if value != before[key] and not key.startswith(MAY_CHANGE)
+        ]
+        if changes:
+            raise FolderError(
+                f"run.dir ({self.path}) holds a run with other settings: {'; '.join(changes)}. "
+                "Choose another run.dir; to start from this run's weights, give it as model.path."
+            )
+        if config.run.steps < self.saved_step:
+            raise FolderError(
+                f"run.steps is {config.run.steps}, but the run in {self.path} is at step {self.saved_step}. "
+                "Raise run.steps, or choose another run.dir."
+            )
+
+    def begin(self, resolved: Config) -> list[dict[str, Any]]:
+        """Clears away what came after the last checkpoint, and returns the metrics up to it."""
+        if self.latest is None and (self.path / "hf").exists():
+            raise FolderError(f"run.dir ({self.path}) holds a finished model but no checkpoint. Choose another folder.")
+        with folders.writing(self.path, key="run.dir"):
+            self.path.mkdir(parents=True, exist_ok=True)
+            folders.mark(self.path, "run")
+            (self.path / "config.new").write_text(dump_config(resolved), encoding="utf-8")
+            (self.path / "config.new").replace(self.path / "config.yaml")
+            for unfinished in list(self.path.glob(f"**/{folders.UNFINISHED}*")):
+                shutil.rmtree(unfinished)
+            last_step = self.saved_step if self.latest else -1
+            log_file.rewind(self.path / "extras.jsonl", last_step)
+            return log_file.rewind(self.path / "metrics.jsonl", last_step)
+
+    def log(self, step: int, metrics: Mapping[str, float], extras: Mapping[str, Any]) -> None:
+        with folders.writing(self.path):
+            log_file.append_step(self.path / "metrics.jsonl", step, metrics)
+            if extras:
+                log_file.append_step(self.path / "extras.jsonl", step, extras)
+
+    def save(self, model: SavedModel, state: TrainState) -> None:
+        """A checkpoint is an Orbax model folder with the optimiser's state and the run's position beside it."""
+        if state.step == self.saved_step:
+            return
+        with folders.staged(self.path / "checkpoints" / str(state.step)) as folder:
+            model.write(folder, state.params, "orbax")
+            orbax.write_tree(folder / "optimizer", state.optimizer)
+            folders.write_json(folder / "progress.json", {"step": state.step, "data_position": state.data_position})
+        for old in folders.checkpoints_of(self.path)[: -self._keep]:
+            folders.discard(old)
+
+    def restore(self, mesh: Mesh) -> TrainState | None:
+        if self.latest is None:
+            return None
+        params = SavedModel.open(self.latest).read(mesh)
+        optimizer = orbax.read_tree(self.latest / "optimizer", optimizer_shapes(params, mesh))
+        return TrainState(params, optimizer, **folders.read_json(self.latest / "progress.json"))
+
+    def export(self, model: SavedModel, params: Params, dtype: str, stop_ids: frozenset[int]) -> Path:
+        with folders.staged(self.path / "hf", replace=True) as folder:
+            model.write(folder, params, "hf", dtype)
+            # transformers should stop where the model was trained to.
+            generation = model.generation_config
+            if stop_ids and stop_ids != model.generation_stop_ids:
+                generation["eos_token_id"] = sorted(stop_ids)
+            folders.write_json(folder / "generation_config.json", generation)
+        return self.path / "hf"
+
+
+def _flatten(config: Config) -> dict[str, Any]:
+    sections = config.model_dump(mode="json")
+    return {"rewards": sections.pop("rewards")} | {
+        f"{section}.{key}": value for section, values in sections.items() for key, value in values.items()
+    }

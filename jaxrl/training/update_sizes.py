@@ -1,0 +1,109 @@
+"""The update's static shapes, chosen from the work and from device memory."""
+
+import dataclasses
+import math
+
+import jax.numpy as jnp
+
+from jaxrl.config.sections import UpdateConfig
+from jaxrl.data.packing import PackShape
+from jaxrl.errors import ConfigError
+from jaxrl.kernels.attention import SCORE_BUDGET, block_sizes
+from jaxrl.models.decoder import Decoder
+from jaxrl.models.spec import LayerSpec
+from jaxrl.rollout.config import RolloutConfig
+from jaxrl.sharding.devices import Device
+from jaxrl.sharding.mesh import AnyMesh, batch_shards
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class UpdateSizes:
+    shapes: tuple[PackShape, ...]
+    """The full size first, then any smaller ones for the last micro-batch."""
+    remat: bool
+    piece: int
+    """Tokens whose logits exist at once."""
+    work_bytes: int
+
+
+def choose_update_sizes(
+    model: Decoder,
+    config: UpdateConfig,
+    rollout: RolloutConfig,
+    prompt_width: int,
+    mesh: AnyMesh,
+    device: Device,
+    reserved: int,
+) -> UpdateSizes:
+    """`reserved` is the memory that stays in use on each device during the update, the gradient included."""
+    packs, limit = batch_shards(mesh), rollout.max_new_tokens
+    row = prompt_width + limit - 1
+    if config.pack_tokens is not None and config.pack_tokens < row:
+        raise ConfigError(
+            f"update.pack_tokens is {config.pack_tokens}, but one prompt and completion can take {row} tokens. "
+            "Raise it, or lower rollout.max_new_tokens or data.max_prompt_tokens."
+        )
+    group = prompt_width + rollout.group_size * (limit - 1)
+    everything = math.ceil(rollout.prompts / packs) * group
+    piece = 256 if device.is_cpu else 1024
+    memory = _Memory(model, mesh, prompt_width, limit, piece)
+
+    def fitting(remat: bool) -> int:
+        """The largest pack that is worth having and fits, but no less than a row."""
+        tokens = max(min(768 if device.is_cpu else 8192, everything), row)
+        while tokens > row and memory.needed(tokens, remat) > 0.9 * (device.memory - reserved):
+            tokens = max(tokens * 7 // 8, row)
+        return tokens
+
+    # Recomputing costs a third more arithmetic, so it is only for when packs would be too small to keep a device busy.
+    worth_having = config.pack_tokens or max(min(256 if device.is_cpu else 2048, everything), row)
+    short_of_memory = memory.needed(worth_having, remat=False) > 0.9 * (device.memory - reserved)
+    remat = short_of_memory if config.remat is None else config.remat
+    tokens = min(config.pack_tokens, everything) if config.pack_tokens else fitting(remat)
+    if config.pack_tokens is None and rollout.ignore_eos and tokens >= group:
+        tokens -= tokens % group
+
+    def shape(tokens: int) -> PackShape:
+        # The losses see [episodes, actions], which this keeps within a fixed multiple of the pack's length.
+        episodes = min(rollout.prompts * rollout.group_size, max(16 * tokens // limit, 1))
+        return PackShape(tokens, packs, episodes, prompt_width, limit)
+
+    full = shape(tokens)
+    return UpdateSizes(
+        shapes=(full,), remat=remat, piece=_even_piece(full.targets, piece), work_bytes=memory.needed(tokens, remat)
+    )
+
+
+def _even_piece(targets: int, most: int) -> int:
+    return math.ceil(targets / math.ceil(targets / most))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Memory:
+    """An estimate of the bytes that one micro-batch works in, on one device."""
+
+    model: Decoder
+    mesh: AnyMesh
+    prompt_width: int
+    completion_width: int
+    piece: int
+
+    def needed(self, tokens: int, remat: bool) -> int:
+        spec, tensor, itemsize = self.model.spec, self.mesh.shape["tensor"], jnp.dtype(self.model.dtype).itemsize
+        layers = [self._layer(layer, tokens) for layer in spec.layers]
+        kept = len(layers) * tokens * spec.hidden_size * itemsize + max(layers) if remat else sum(layers)
+        head = (3 * min(self.piece, tokens) + 3 * spec.hidden_size) * spec.vocab_size * 4 // tensor
+        return kept + max(layers) + head + 3 * 4 * min(self._scores(spec.layers[0], tokens), SCORE_BUDGET) // tensor
+
+    def _scores(self, layer: LayerSpec, tokens: int) -> int:
+        return layer.heads * tokens * block_sizes(self.prompt_width, self.completion_width - 1, tokens)[1]
+
+    def _layer(self, layer: LayerSpec, tokens: int) -> int:
+        """What one layer keeps for the backward pass."""
+        heads = (2 + layer.qk_norm) * (layer.heads + layer.kv_heads) * layer.head_size
+        attention = 0
+        if (scores := self._scores(layer, tokens)) <= SCORE_BUDGET:
+            block, reach = block_sizes(self.prompt_width, self.completion_width - 1, tokens)
+            attention = 4 * scores + 2 * 4 * tokens * reach // block * layer.kv_heads * layer.head_size
+        values = 4 * layer.hidden_size + (heads + 3 * layer.mlp_size) // self.mesh.shape["tensor"]
+        return tokens * values * jnp.dtype(self.model.dtype).itemsize + attention // self.mesh.shape["tensor"]

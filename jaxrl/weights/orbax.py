@@ -1,0 +1,29 @@
+"""Pytrees as Orbax checkpoints."""
+
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxrl.errors import FolderError
+
+
+def write_tree(path: Path, tree: Any) -> None:
+    import orbax.checkpoint as ocp
+
+    with ocp.PyTreeCheckpointer() as checkpointer:
+        checkpointer.save(path.resolve(), tree)
+
+
+def read_tree(path: Path, wanted: Any, dtype: Any = None) -> Any:
+    """Reads a tree with the shapes and shardings of `wanted`, in `dtype` or else as stored."""
+    import orbax.checkpoint as ocp
+
+    restore_args = jax.tree.map(
+        lambda leaf: ocp.ArrayRestoreArgs(sharding=leaf.sharding, global_shape=leaf.shape, dtype=dtype), wanted
+    )
+    try:
+        with ocp.PyTreeCheckpointer() as checkpointer:
+            return checkpointer.restore(path.resolve(), item=wanted, restore_args=restore_args)
+    except Exception as error:  # Orbax reports a damaged file as a bare Exception.
+        raise FolderError(f"Cannot read the Orbax checkpoint {path}: {str(error).splitlines()[0][:300]}") from error
