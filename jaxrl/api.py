@@ -38,13 +38,17 @@ def forward(
     """Returns float32 logits for `[batch, length]` token ids. Pad rows on the right; it can be differentiated."""
     if pixel_values is not None or image_grid_thw is not None:
         raise DataError("This model reads only text, so pixel_values and image_grid_thw must be None.")
-    ids = input_ids if isinstance(input_ids, jax.Array) else np.asarray(input_ids)
+    return causal_logits(model, params, _checked_ids(input_ids, model.spec.vocab_size))
+
+
+def _checked_ids(input_ids: ArrayLike, vocab_size: int) -> np.ndarray | Array:
+    try:
+        ids = input_ids if isinstance(input_ids, jax.core.Tracer) else np.asarray(input_ids)
+    except ValueError:
+        raise DataError("The rows of input_ids differ in length. Pad them on the right.") from None
     if ids.ndim != 2 or not ids.size or not np.issubdtype(ids.dtype, np.integer):
         raise DataError(f"input_ids should be integers of shape [batch, length], not {ids.dtype} of {ids.shape}.")
     # JAX would clamp an id that is out of range, and say nothing.
-    if (
-        not isinstance(ids, jax.core.Tracer)
-        and not 0 <= np.min(np.asarray(ids)) <= np.max(np.asarray(ids)) < model.spec.vocab_size
-    ):
-        raise DataError(f"input_ids should lie between 0 and {model.spec.vocab_size - 1}.")
-    return causal_logits(model, params, ids)
+    if isinstance(ids, np.ndarray) and not 0 <= ids.min() <= ids.max() < vocab_size:
+        raise DataError(f"input_ids should lie between 0 and {vocab_size - 1}.")
+    return ids

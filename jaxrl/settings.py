@@ -9,7 +9,9 @@ import pydantic
 class Settings(pydantic.BaseModel):
     """Frozen and hashable, so that a section can be a static argument of `jax.jit`. Unknown keys are errors."""
 
-    model_config = pydantic.ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+    model_config = pydantic.ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, use_attribute_docstrings=True
+    )
 
     @pydantic.field_validator("*", mode="wrap")
     @classmethod

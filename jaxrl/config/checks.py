@@ -29,7 +29,7 @@ def check_for_training(config: Config) -> None:
         f"run.profile_step is {run.profile_step}, after the last of run.steps ({run.steps}). Lower it.": (
             (run.profile_step or 0) > run.steps
         ),
-        f"algorithm.kl_estimator is {algorithm.kl_estimator}, but there is no KL term. Set algorithm.kl_coef above 0.": (
+        f"algorithm.kl_estimator is {algorithm.kl_estimator}, but there is no KL term. Raise algorithm.kl_coef.": (
             algorithm.kl_coef == 0 and algorithm.kl_estimator != "k3"
         ),
     }

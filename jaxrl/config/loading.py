@@ -17,6 +17,10 @@ from jaxrl.settings import Settings, first_problem
 MAX_FILE_BYTES = 2**20
 
 
+class _Dumper(yaml.SafeDumper):
+    pass
+
+
 class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
         # PyYAML would keep the last of two equal keys and drop the other unseen.
@@ -29,9 +33,13 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-# In YAML 1.1, which PyYAML follows, 1e-6 is text.
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?[\d.]*\d\.?[eE][-+]?\d+$"), list("-+.0123456789")
+# In YAML 1.1, which PyYAML follows, 1e-6 is text. The dumper must know too, so as to quote text that looks like it.
+yaml.add_implicit_resolver(
+    "tag:yaml.org,2002:float",
+    re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"),
+    list("-+.0123456789"),
+    Loader=_Loader,
+    Dumper=_Dumper,
 )
 
 
@@ -52,7 +60,7 @@ def load_config(file: str | os.PathLike[str] | None = None, overrides: Sequence[
 
 
 def dump_config(config: Config) -> str:
-    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+    return yaml.dump(config.model_dump(mode="json"), Dumper=_Dumper, sort_keys=False)
 
 
 def read_yaml(file: Path) -> dict[str, Any]:

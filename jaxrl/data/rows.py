@@ -1,6 +1,5 @@
 """Rows of a JSON Lines file, checked before anything is compiled."""
 
-import codecs
 import dataclasses
 import reprlib
 from collections.abc import Iterator
@@ -12,7 +11,7 @@ import pydantic_core
 from jaxrl.data.config import DataConfig
 from jaxrl.errors import DataError
 
-MAX_LINE_BYTES = 16 * 2**20
+MAX_LINE_LENGTH = 16_000_000
 Messages = list[dict[str, Any]]
 
 
@@ -38,14 +37,15 @@ def read_rows(file: str, key: str, config: DataConfig) -> list[Row]:
 
 
 def _records(file: str, key: str) -> Iterator[tuple[Any, str]]:
-    with Path(file).expanduser().open("rb") as stream:
-        for number, line in enumerate(iter(lambda: stream.readline(MAX_LINE_BYTES + 1), b""), 1):
+    # Bytes that are not UTF-8 are carried along, so that the JSON parser refuses them on their own line.
+    with Path(file).expanduser().open(encoding="utf-8-sig", errors="surrogateescape") as stream:
+        for number, line in enumerate(iter(lambda: stream.readline(MAX_LINE_LENGTH + 1), ""), 1):
             place = f"{key}: {file}, line {number}"
-            if len(line) > MAX_LINE_BYTES:
-                raise DataError(f"{place} is longer than the limit of {MAX_LINE_BYTES // 2**20} MiB.")
-            if text := line.removeprefix(codecs.BOM_UTF8).strip():
+            if len(line) > MAX_LINE_LENGTH:
+                raise DataError(f"{place} is longer than the limit of {MAX_LINE_LENGTH:,} characters.")
+            if line.strip():
                 try:
-                    yield pydantic_core.from_json(text), place
+                    yield pydantic_core.from_json(line.strip().encode(errors="surrogateescape")), place
                 except ValueError as error:
                     reason = str(error).replace("line 1 ", "")
                     raise DataError(

@@ -5,7 +5,6 @@ stretches of keys: the prompt of its first token, and a band that ends with the 
 the length of a row, not that of the pack.
 """
 
-import functools
 from typing import Literal
 
 import jax
@@ -81,25 +80,22 @@ class PackedAttention:
         block, reach = block_sizes(self.prompt_width, self.completion_width, tokens)
         blocks = -(-tokens // block)
         rounds = -(-blocks // max(1, SCORE_BUDGET // (heads * block * reach)))
-        starts = block * jnp.arange(rounds * -(-blocks // rounds)).reshape(rounds, -1)
-        attend = functools.partial(self._attend_blocks, query, key, value, window, block, reach)
-        if rounds == 1:
-            attended = attend(starts[0])
-        else:
-            attended = jnp.moveaxis(jax.lax.map(jax.checkpoint(attend), starts), 0, 1)
-        return attended.reshape(packs, -1, *query.shape[2:])[:, :tokens], (key, value)
+        by_block = jnp.pad(query, ((0, 0), (0, -tokens % (rounds * block)), (0, 0), (0, 0)))
+        by_block = by_block.reshape(packs, rounds, -1, block, *query.shape[2:])
+        starts = block * jnp.arange(rounds * by_block.shape[2]).reshape(rounds, -1)
 
-    def _attend_blocks(
-        self, query: Array, key: Array, value: Array, window: int | None, block: int, reach: int, starts: Array
-    ) -> Array:
-        packs, tokens = query.shape[:2]
-        queries = jnp.minimum(starts[:, None] + jnp.arange(block), tokens - 1)
-        keys = self._candidate_keys(queries[:, 0], block, reach)
-        visible = self._visible(queries, keys, window)
-        take = jax.vmap(lambda array, index: array.at[index].get(mode="clip"))
-        operands = (query[:, queries], take(key, keys), take(value, keys), visible)
-        attended = KERNELS[self.kernel](*(jax.lax.collapse(operand, 0, 2) for operand in operands))
-        return attended.reshape(packs, -1, *query.shape[2:])
+        def attend(query: Float[Array, "packs blocks block heads dim"], starts: Int[Array, "blocks"]) -> Array:
+            queries = jnp.minimum(starts[:, None] + jnp.arange(block), tokens - 1)
+            keys = self._candidate_keys(queries[:, 0], block, reach)
+            operands = query, _take(key, keys), _take(value, keys), self._visible(queries, keys, window)
+            return KERNELS[self.kernel](*(jax.lax.collapse(operand, 0, 2) for operand in operands)).reshape(query.shape)
+
+        if rounds == 1:
+            attended = attend(by_block[:, 0], starts[0])
+        else:
+            attend_round = jax.checkpoint(lambda inputs: attend(*inputs))
+            attended = jax.lax.map(attend_round, (by_block.swapaxes(0, 1), starts)).swapaxes(0, 1)
+        return attended.reshape(packs, -1, *query.shape[2:])[:, :tokens], (key, value)
 
     def _candidate_keys(self, starts: Int[Array, "blocks"], block: int, reach: int) -> Int[Array, "packs blocks reach"]:
         """Returns the place of every key that a block might see, each once; a negative place is filler."""
@@ -122,6 +118,12 @@ class PackedAttention:
             return in_segment | in_prefix
         siblings_between = jnp.where(in_prefix, start - prefix_start - prefix_length, 0)
         return (in_segment | in_prefix) & (query - key - siblings_between < window)
+
+
+def _take(array: Float[Array, "packs tokens heads dim"], places: Int[Array, "packs blocks reach"]) -> Array:
+    if places.shape[2] == array.shape[1]:
+        return jnp.broadcast_to(array[:, None], (*places.shape, *array.shape[2:]))
+    return jax.vmap(lambda pack, at: pack.take(at, axis=0, mode="clip"))(array, places)
 
 
 def block_sizes(prompt_width: int, completion_width: int, tokens: int) -> tuple[int, int]:

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxrl.kernels.matmul import contract
-from jaxrl.sharding.rules import GATHERED_HEAD, LOGITS, constrain
+from jaxrl.kernels.matmul import contract, project
+from jaxrl.sharding.rules import GATHERED_TABLE, COLUMNS, constrain
 
 PerToken = Float[Array, "packs targets"]
 
@@ -29,7 +29,7 @@ def token_log_probs(
     piece = min(piece, length)
     padding = ((0, 0), (0, -length % piece))
     hidden, targets = jnp.pad(hidden, (*padding, (0, 0))), jnp.pad(targets, padding)
-    outputs = _in_pieces(hidden, constrain(head, GATHERED_HEAD), targets, -(-count // piece), temperature, piece)
+    outputs = _in_pieces(hidden, constrain(head, GATHERED_TABLE), targets, -(-count // piece), temperature, piece)
     return outputs[0][:, :length], outputs[1][:, :length]
 
 
@@ -40,7 +40,7 @@ def _in_pieces(hidden: Array, head: Array, targets: Array, pieces: Array, temper
 
 
 def _logits(hidden: Array, head: Array, temperature: float) -> Array:
-    return constrain(contract("pth,vh->ptv", hidden, head), LOGITS) / temperature
+    return constrain(project(hidden, head, jnp.float32), COLUMNS) / temperature
 
 
 def _forward(hidden: Array, head: Array, targets: Array, pieces: Array, temperature: float, piece: int) -> tuple:
@@ -71,12 +71,12 @@ def _backward(temperature: float, piece: int, saved: tuple, cotangents: tuple[Pe
         log_softmax = _logits(states, head, temperature) - normaliser
         d_logits = jnp.where(ids == jnp.arange(len(head)), d_log_prob, 0.0)
         d_logits -= jnp.exp(log_softmax) * (d_log_prob + d_entropy * (log_softmax + entropy))
-        d_logits = (d_logits / temperature).astype(head.dtype)
-        d_states = contract("ptv,vh->pth", d_logits, head, hidden.dtype)
+        d_logits = jax.lax.collapse((d_logits / temperature).astype(head.dtype), 0, 2)
+        d_states = contract("tv,vh->th", d_logits, head, hidden.dtype).reshape(states.shape)
         d_hidden = jax.lax.dynamic_update_slice_in_dim(grads[0], d_states, index * piece, 1)
-        return d_hidden, grads[1] + contract("ptv,pth->vh", d_logits, states)
+        return d_hidden, grads[1] + contract("tv,th->vh", d_logits, jax.lax.collapse(states, 0, 2))
 
-    zeros = jnp.zeros_like(hidden), constrain(jnp.zeros(head.shape, jnp.float32), GATHERED_HEAD)
+    zeros = jnp.zeros_like(hidden), constrain(jnp.zeros(head.shape, jnp.float32), GATHERED_TABLE)
     d_hidden, d_head = jax.lax.fori_loop(0, pieces, add_piece, zeros)
     return d_hidden, d_head.astype(head.dtype), None, None
 

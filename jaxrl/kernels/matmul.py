@@ -19,9 +19,11 @@ def project(
     inputs: Float[Array, "packs tokens in"], weight: Float[Array, "out in"], dtype: DTypeLike
 ) -> Float[Array, "packs tokens out"]:
     """Returns `inputs @ weight.T`."""
-    if jax.default_backend() == "cpu" and inputs.shape[0] * inputs.shape[1] <= _FEW_ROWS:
+    # With more than two axes, XLA copies an operand into transposed order for the gradient.
+    rows = jax.lax.collapse(inputs, 0, 2)
+    if jax.default_backend() == "cpu" and len(rows) <= _FEW_ROWS:
         # XLA repacks a product's right operand at every call, so the weights go on the left.
-        columns = jax.lax.optimization_barrier(jnp.moveaxis(inputs, 2, 0))
-        product = jax.lax.optimization_barrier(contract("oi,ipt->opt", weight, columns, dtype))
-        return jnp.moveaxis(product, 0, 2)
-    return contract("pti,oi->pto", inputs, weight, dtype)
+        product = jax.lax.optimization_barrier(contract("oi,ti->ot", weight, rows, dtype)).T
+    else:
+        product = contract("ti,oi->to", rows, weight, dtype)
+    return product.reshape(*inputs.shape[:2], -1)

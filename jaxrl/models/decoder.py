@@ -14,7 +14,7 @@ from jaxrl.kernels.matmul import project
 from jaxrl.models.layers import Attend, Hidden, Layer, RMSNorm, matrix_init
 from jaxrl.models.rope import Rotation
 from jaxrl.models.spec import LayerSpec, ModelSpec
-from jaxrl.sharding.rules import BATCH, LOGITS, constrain
+from jaxrl.sharding.rules import BATCH, COLUMNS, GATHERED_TABLE, constrain
 
 Params = dict[str, Any]
 
@@ -56,7 +56,7 @@ class Decoder(nn.Module):
 
     @nn.nowrap
     def embed(self, params: Params, ids: Int[Array, "packs tokens"]) -> Hidden:
-        return constrain(params["embed"]["weight"][ids].astype(self.dtype), BATCH)
+        return constrain(constrain(params["embed"]["weight"], GATHERED_TABLE)[ids].astype(self.dtype), BATCH)
 
     @nn.nowrap
     def head(self, params: Params) -> Float[Array, "vocab hidden"]:
@@ -64,7 +64,7 @@ class Decoder(nn.Module):
 
     @nn.nowrap
     def logits(self, params: Params, hidden: Hidden) -> Float[Array, "packs tokens vocab"]:
-        return constrain(project(hidden, self.head(params), jnp.float32), LOGITS)
+        return constrain(project(hidden, self.head(params), jnp.float32), COLUMNS)
 
 
 # Under `jit`, like layers are traced, differentiated and lowered once, however many there are.

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from jaxrl.kernels.matmul import project
 from jaxrl.models.rope import Rotation
 from jaxrl.models.spec import LayerSpec
-from jaxrl.sharding.rules import BATCH, HEADS, constrain
+from jaxrl.sharding.rules import BATCH, COLUMNS, HEADS, constrain
 
 Hidden = Float[Array, "packs tokens hidden"]
 matrix_init = nn.initializers.normal(0.02)
@@ -74,8 +74,7 @@ class MLP(nn.Module):
 
     @nn.compact
     def __call__(self, hidden: Hidden) -> Hidden:
-        gate = Linear(self.width, self.use_bias, name="gate")(hidden)
-        up = Linear(self.width, self.use_bias, name="up")(hidden)
+        gate, up = (constrain(Linear(self.width, self.use_bias, name=name)(hidden), COLUMNS) for name in ("gate", "up"))
         return Linear(hidden.shape[-1], self.use_bias, name="down")(nn.silu(gate) * up)
 
 

@@ -88,7 +88,7 @@ def _compiled(step: PlainStep, sizes: SamplerSizes, mesh: Mesh) -> dict[str | St
 
 
 def _choose_stage(sizes: SamplerSizes, live: np.ndarray, cached: np.ndarray) -> tuple[Stage, int]:
-    """Returns the cheapest stage that is sure to hold the next call's work, and the live count at which to look again."""
+    """Returns the cheapest stage sure to hold the next call's work, and the live count at which to choose again."""
     most_live = live.sum(1).max()
     pages = np.where(live, np.minimum(-(-(cached + STEPS_PER_CALL) // sizes.page_size), sizes.pages_per_row), 0)
     most_pages = np.sort(pages, axis=1)[:, -sizes.slots :].sum(1).max()

@@ -1,8 +1,12 @@
 """What the devices can do, and how much memory they have."""
 
 import contextlib
+import ctypes
 import dataclasses
+import importlib.metadata
+import importlib.util
 import os
+import platform
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -52,6 +56,23 @@ def prepare_runtime() -> None:
     if jax.config.values["jax_compilation_cache_dir"] is None:
         cache_home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(cache_home / "jaxrl" / "xla"))
+    if platform.libc_ver()[0] == "glibc" and "GLIBC_TUNABLES" not in os.environ and _is_cpu_only():
+        _keep_freed_memory()
+
+
+def _is_cpu_only() -> bool:
+    """Answers without starting JAX's backend, and with it the threads that would each claim a heap."""
+    has_plugin = importlib.metadata.entry_points(group="jax_plugins") or importlib.util.find_spec("libtpu")
+    return jax.config.values["jax_platforms"] == "cpu" or not has_plugin
+
+
+def _keep_freed_memory() -> None:
+    """XLA allocates its large buffers anew for each call. glibc would map each afresh, at a page fault every 4 KiB."""
+    libc = ctypes.CDLL(None)
+    trim_threshold, mmap_max, arena_max = -1, -4, -8
+    # Only the main arena can hold a large buffer without mapping it.
+    for parameter, value in ((arena_max, 1), (mmap_max, 0), (trim_threshold, -1)):
+        libc.mallopt(parameter, value)
 
 
 @contextlib.contextmanager

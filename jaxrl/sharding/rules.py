@@ -19,9 +19,9 @@ PARAMETER_RULES = (
 )
 BATCH = P(BATCH_AXES)  # [packs or shards, ...]
 HEADS = P(BATCH_AXES, None, "tensor")  # [packs, tokens, heads, dim]
-LOGITS = P(BATCH_AXES, None, "tensor")  # [packs, tokens, vocab]
+COLUMNS = P(BATCH_AXES, None, "tensor")  # [packs, tokens, MLP columns or vocab]
 CACHE = P(BATCH_AXES, "tensor")  # [shards, kv_heads, ...]
-GATHERED_HEAD = P("tensor")  # [vocab, hidden], gathered once rather than for each piece of logits
+GATHERED_TABLE = P("tensor")  # [vocab, hidden], the embedding or head while in use
 
 
 def path_name(path: jax.tree_util.KeyPath) -> str:

@@ -1,6 +1,4 @@
-"""AdamW, with clipping and a schedule."""
-
-import math
+"""AdamW and its schedule."""
 
 import jax
 import optax
@@ -26,13 +24,10 @@ def learning_rate_schedule(config: OptimizerConfig, total_steps: int) -> optax.S
 
 def make_optimizer(config: OptimizerConfig, total_steps: int) -> optax.GradientTransformation:
     """Every setting gives a state of the same structure, which checkpoints depend on."""
-    return optax.chain(
-        optax.clip_by_global_norm(config.max_grad_norm or math.inf),
-        optax.adamw(
-            learning_rate_schedule(config, total_steps),
-            *config.betas,
-            eps=config.eps,
-            weight_decay=config.weight_decay,
-            mask=lambda params: jax.tree.map(lambda leaf: leaf.ndim > 1, params),
-        ),
+    return optax.adamw(
+        learning_rate_schedule(config, total_steps),
+        *config.betas,
+        eps=config.eps,
+        weight_decay=config.weight_decay,
+        mask=lambda params: jax.tree.map(lambda leaf: leaf.ndim > 1, params),
     )

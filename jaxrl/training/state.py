@@ -38,26 +38,28 @@ gradient_norm = jax.jit(optax.tree.norm)
 
 
 def apply_gradient(
-    state: TrainState, grads: Params, config: OptimizerConfig, total_steps: int, mesh: Mesh
+    state: TrainState, grads: Params, norm: float, config: OptimizerConfig, total_steps: int, mesh: Mesh
 ) -> tuple[TrainState, float]:
     """Returns the new state and the learning rate that was used. The old state's arrays are given up."""
-    params, optimizer, rate = _step(config, total_steps, mesh, state.params, state.optimizer, grads)
+    # The norm is known, and Optax's clipping would read the whole gradient again to find it.
+    scale = 1.0 if config.max_grad_norm is None or norm <= config.max_grad_norm else config.max_grad_norm / norm
+    params, optimizer, rate = _step(config, total_steps, mesh, state.params, state.optimizer, grads, scale)
     return state.replace(params=params, optimizer=optimizer), float(rate)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=(3, 4))
 def _step(
-    config: OptimizerConfig, total_steps: int, mesh: Mesh, params: Params, optimizer: Any, grads: Params
+    config: OptimizerConfig, total_steps: int, mesh: Mesh, params: Params, optimizer: Any, grads: Params, scale: float
 ) -> tuple:
     (_, count), *_ = optax.tree_utils.tree_get_all_with_path(optimizer, "count")
-    updates, optimizer = make_optimizer(config, total_steps).update(grads, optimizer, params)
+    updates, optimizer = make_optimizer(config, total_steps).update(optax.tree.scale(scale, grads), optimizer, params)
     new = optax.apply_updates(params, updates), optimizer
     rate = learning_rate_schedule(config, total_steps)(count)
     return *jax.lax.with_sharding_constraint(new, parameter_shardings(new, mesh)), rate
 
 
 def compute_copy(params: Params, dtype: str, mesh: Mesh, *, for_sampling: bool = False) -> Params:
-    """Returns `params` in the compute type and in the layout of the sampler or the update; as they are if that is so."""
+    """Returns `params` in the compute type and the layout of the sampler or the update, copying only if need be."""
     is_ready = all(leaf.dtype == dtype for leaf in jax.tree.leaves(params))
     if is_ready and not (for_sampling and mesh.shape["fsdp"] > 1):
         return params

@@ -110,11 +110,11 @@ class Trainer:
     def _update(self, passes: Passes, rollout: Rollout, experience: Experience) -> dict[str, float]:
         config = self.job.config
         grads, metrics = passes.gradient(self._weights(), rollout, experience)
-        metrics["grad_norm"] = float(gradient_norm(grads))
+        metrics["grad_norm"] = norm = float(gradient_norm(grads))
         # Applying no gradient would still move the weights, by Adam's momentum.
-        if not (experience.mask.any() and math.isfinite(metrics["grad_norm"] + metrics["loss"])):
+        if not (experience.mask.any() and math.isfinite(norm + metrics["loss"])):
             return metrics | {"update/skipped": 1}
-        self.state, rate = apply_gradient(self.state, grads, config.optimizer, config.run.steps, self.job.mesh)
+        self.state, rate = apply_gradient(self.state, grads, norm, config.optimizer, config.run.steps, self.job.mesh)
         return metrics | {"update/skipped": 0, "learning_rate": rate}
 
     @property

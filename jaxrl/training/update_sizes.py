@@ -104,6 +104,6 @@ class _Memory:
         attention = 0
         if (scores := self._scores(layer, tokens)) <= SCORE_BUDGET:
             block, reach = block_sizes(self.prompt_width, self.completion_width - 1, tokens)
-            attention = 4 * scores + 2 * 4 * tokens * reach // block * layer.kv_heads * layer.head_size
-        values = 4 * layer.hidden_size + (heads + 3 * layer.mlp_size) // self.mesh.shape["tensor"]
+            attention = 2 * 4 * scores + 2 * 4 * tokens * reach // block * layer.kv_heads * layer.head_size
+        values = 4 * layer.hidden_size + (heads + 4 * layer.mlp_size) // self.mesh.shape["tensor"]
         return tokens * values * jnp.dtype(self.model.dtype).itemsize + attention // self.mesh.shape["tensor"]

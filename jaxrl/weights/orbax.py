@@ -22,8 +22,10 @@ def read_tree(path: Path, wanted: Any, dtype: Any = None) -> Any:
     restore_args = jax.tree.map(
         lambda leaf: ocp.ArrayRestoreArgs(sharding=leaf.sharding, global_shape=leaf.shape, dtype=dtype), wanted
     )
+    # Given the leaves themselves, Orbax would cast to their types.
+    structure = jax.tree.map(lambda _: object(), wanted)
     try:
         with ocp.PyTreeCheckpointer() as checkpointer:
-            return checkpointer.restore(path.resolve(), item=wanted, restore_args=restore_args)
+            return checkpointer.restore(path.resolve(), item=structure, restore_args=restore_args)
     except Exception as error:  # Orbax reports a damaged file as a bare Exception.
         raise FolderError(f"Cannot read the Orbax checkpoint {path}: {str(error).splitlines()[0][:300]}") from error

@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+CUDA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda12)
+
+.PHONY: quickstart test test-parity test-gpu lint
+
+quickstart: .venv/has-jaxrl
+	$(BIN)/python -m jaxrl.train --config configs/quickstart.yaml $(ARGS)
+
+test: .venv/has-dev
+	JAX_PLATFORMS=cpu $(BIN)/pytest -n 2 -m "not parity and not gpu" $(ARGS)
+
+test-parity: .venv/has-dev .venv/has-parity
+	JAX_PLATFORMS=cpu $(BIN)/pytest -m parity $(ARGS)
+
+test-gpu: .venv/has-dev
+	PYTHON=$(BIN)/python benchmarks/gpu.sh
+
+lint: .venv/has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/has-jaxrl: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable ".$(if $(CUDA),[$(CUDA)])"
+	@touch $@
+
+.venv/has-%: .venv/has-jaxrl
+	$(BIN)/pip install --quiet --editable ".[$*]"
+	@touch $@

@@ -1,0 +1,1 @@
+"""Times a GRPO step of jaxrl beside TRL's. Run `python -m benchmarks --help`."""

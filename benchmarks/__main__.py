@@ -1,0 +1,84 @@
+"""Runs one workload through jaxrl's trainer and through TRL's, in turn, and prints how they compare."""
+
+import argparse
+import dataclasses
+import multiprocessing
+import statistics
+import tempfile
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from benchmarks.floor import floor_seconds, measure_rates
+from benchmarks.sides import Timing, run_jaxrl, run_trl
+from benchmarks.workloads import WORKLOADS, write_inputs
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("overrides", nargs="*", metavar="section.key=value", help="for jaxrl's config")
+    parser.add_argument("--steps", type=int, default=4, help="in each run; the first is not counted (default: 4)")
+    parser.add_argument("--rounds", type=int, default=2, help="runs of each trainer, in turn (default: 2)")
+    parser.add_argument("--prompts", type=int, help="in place of the workload's number")
+    parser.add_argument("--trl", default="generate", choices=["generate", "continuous", "both", "none"])
+    parser.add_argument("--trl-micro-batch", type=int, default=8, metavar="ROWS")
+    arguments = parser.parse_intermixed_args()
+    if arguments.steps < 2 or arguments.rounds < 1:
+        parser.error("--steps must be at least 2, and --rounds at least 1")
+    workload = WORKLOADS[arguments.workload]
+    workload = dataclasses.replace(workload, prompts=arguments.prompts or workload.prompts)
+    engines = {"both": ["generate", "continuous"], "none": []}.get(arguments.trl, [arguments.trl])
+
+    runs: dict[str, list[Timing]] = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        job = workload, Path(scratch), arguments.steps
+        _in_own_process(write_inputs, workload, Path(scratch), workload.prompts * arguments.steps)
+        for _ in range(arguments.rounds):
+            sides = [(run_jaxrl, arguments.overrides), *((run_trl, one, arguments.trl_micro_batch) for one in engines)]
+            for side, *options in sides:
+                timing = _in_own_process(side, *job, *options)
+                runs.setdefault(timing.name, []).append(timing)
+    rates = _in_own_process(measure_rates, workload.dtype)
+
+    print(
+        f"\n{arguments.workload} with {workload.prompts} prompts, on {rates.device}; medians of steps after the first"
+    )
+    for name, timings in runs.items():
+        print(_summary(name, timings))
+    ours = runs.pop("jaxrl")
+    for name, timings in runs.items():
+        print(
+            f"jaxrl is {_median(timings, 'step_seconds') / _median(ours, 'step_seconds'):.2f} times as fast as {name}"
+        )
+    floor = floor_seconds(workload, ours[0].lengths[1:], rates)
+    print(
+        f"floor {floor:.2f} s, at {rates.flops / 1e9:,.0f} GFLOP/s and {rates.bytes_per_second / 1e9:,.0f} GB/s; "
+        f"jaxrl takes {_median(ours, 'step_seconds') / floor:.2f} times that"
+    )
+
+
+def _in_own_process(function: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def _median(timings: Sequence[Timing], field: str) -> float:
+    return statistics.median(value for timing in timings for value in getattr(timing, field)[1:])
+
+
+def _summary(name: str, timings: Sequence[Timing]) -> str:
+    step, sampling = _median(timings, "step_seconds"), _median(timings, "sampling_seconds")
+    tokens = statistics.mean(sum(lengths) for timing in timings for lengths in timing.lengths[1:])
+    steps = [seconds for timing in timings for seconds in timing.step_seconds[1:]]
+    return (
+        f"{name}: step {step:.2f} s ({min(steps):.2f} to {max(steps):.2f}), sampling {sampling:.2f} s, "
+        f"reference and update {step - sampling:.2f} s, {tokens:,.0f} new tokens, {tokens / step:,.0f} tokens/s, "
+        f"peak {max(timing.peak_bytes for timing in timings) / 2**30:.2f} GiB, "
+        f"first step done after {' and '.join(f'{timing.to_first_step:.0f} s' for timing in timings)}"
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,59 @@
+"""The least time that a step could take on this device."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from benchmarks.workloads import GROUP_SIZE, Workload
+
+
+class Rates(NamedTuple):
+    device: str
+    flops: float
+    bytes_per_second: float
+
+
+def measure_rates(dtype: str) -> Rates:
+    """Times one large matrix product, and one read of a large array."""
+    import jax
+    import jax.numpy as jnp
+
+    def best_seconds(function: Callable[[Any], Any], array: Any) -> float:
+        compiled, times = jax.jit(function), []
+        for _ in range(8):
+            start = time.perf_counter()
+            compiled(array).block_until_ready()
+            times.append(time.perf_counter() - start)
+        return min(times)
+
+    side, values = (2048, 2**27) if jax.default_backend() == "cpu" else (16384, 2**32)
+    square = jax.random.normal(jax.random.key(0), (side, side), dtype)
+    wide = jnp.ones((values // 4096, 4096), dtype)
+    flops = 2 * side**3 / best_seconds(lambda matrix: matrix @ matrix, square)
+    return Rates(jax.devices()[0].device_kind, flops, wide.nbytes / best_seconds(lambda rows: rows.sum(1), wide))
+
+
+def floor_seconds(workload: Workload, lengths_by_step: Sequence[Sequence[int]], rates: Rates) -> float:
+    """Sampling at the speed of memory, plus the reference pass and the update at the speed of arithmetic.
+
+    Prompts are shared, and only tokens that exist are read. Returns the median over the steps.
+    """
+    shape, prompt = workload.shape, workload.prompt_tokens
+    hidden, layers, heads = shape["hidden_size"], shape["num_hidden_layers"], shape["num_attention_heads"]
+    head_size = shape.get("head_dim", hidden // heads)
+    query, key = heads * head_size, shape["num_key_value_heads"] * head_size
+    body, head = layers * hidden * (2 * query + 2 * key + 3 * shape["intermediate_size"]), shape["vocab_size"] * hidden
+    itemsize = 4 if workload.dtype == "float32" else 2
+
+    def one_step(lengths: Sequence[int]) -> float:
+        groups = [lengths[start : start + GROUP_SIZE] for start in range(0, len(lengths), GROUP_SIZE)]
+        own_pairs = sum(length**2 / 2 for length in lengths)
+        cache_reads = own_pairs + prompt * sum(map(max, groups))
+        traffic = itemsize * (max(lengths) * (body + head) + cache_reads * 2 * key * layers)
+        pairs = own_pairs + prompt * sum(lengths) + len(groups) * prompt**2 / 2
+        # Two operations for each multiplication, in two forward passes and a backward pass of twice the cost.
+        products = (len(groups) * prompt + sum(lengths)) * body + sum(lengths) * head + 2 * pairs * query * layers
+        return traffic / rates.bytes_per_second + 8 * products / rates.flops
+
+    return statistics.median(map(one_step, lengths_by_step))

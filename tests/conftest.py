@@ -1,0 +1,39 @@
+import os
+import tempfile
+
+import hypothesis
+import pytest
+import yaml
+
+# Compiled programs go to a cache of the test run's own, which its subprocesses share.
+if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+    _cache = tempfile.TemporaryDirectory()
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = _cache.name
+
+from tests import tiny
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return tiny.write_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture
+def job(tiny_model, tmp_path, monkeypatch):
+    """A folder, made the current one, with `job.yaml` and all that it names."""
+    monkeypatch.chdir(tmp_path)
+    tiny.write_rows(tmp_path / "train.jsonl", tiny.ROWS)
+    tiny.write_rows(tmp_path / "eval.jsonl", tiny.ROWS[:6])
+    config = {
+        "model": {"path": str(tiny_model), "dtype": "float32"},
+        "data": {"train": "train.jsonl"},
+        "rewards": [{"name": "tests.tiny:share_of_vowels"}],
+        "rollout": {"prompts": 4, "group_size": 4, "max_new_tokens": 8, "temperature": 0.7},
+        "optimizer": {"learning_rate": 0.01},
+        "run": {"dir": "run", "steps": 3},
+    }
+    (tmp_path / "job.yaml").write_text(yaml.safe_dump(config))
+    return tmp_path

@@ -1,0 +1,61 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxrl.data.packing import Group, PackShape, lay_out
+from jaxrl.kernels import attention
+from jaxrl.kernels.attention import PackedAttention
+from jaxrl.sharding.mesh import MeshConfig, make_mesh
+
+# For each pack, its groups as (prompt length, completion lengths). Blocks of 32 straddle them in every way.
+LAYOUT = [[(24, [20, 1, 7, 20, 20, 13]), (3, [2, 20]), (17, [20, 20, 20])], [(1, [20, 20]), (24, [9])]]
+SHAPE = PackShape(tokens=210, packs=2, episodes=12, prompt_width=24, completion_width=20)
+
+
+def whole_rows():
+    """Yields each episode's pack, and the places of its prompt and completion there."""
+    for pack, groups in enumerate(LAYOUT):
+        at = 0
+        for prompt_length, lengths in groups:
+            prompt, at = np.arange(at, at + prompt_length), at + prompt_length
+            for length in lengths:
+                yield pack, np.r_[prompt, at : at + length - 1]
+                at += length - 1
+
+
+def row_by_row(query, key, value, window):
+    visible = np.zeros((SHAPE.packs, SHAPE.tokens, SHAPE.tokens), bool)
+    for pack, row in whole_rows():
+        distance = np.subtract.outer(np.arange(len(row)), np.arange(len(row)))
+        visible[pack, row[:, None], row] = (distance >= 0) & (distance < (window or len(row)))
+    return jax.nn.dot_product_attention(query, key, value, mask=visible[:, None])
+
+
+@pytest.mark.parametrize("window", [None, 6])
+@pytest.mark.parametrize("form", ["at once", "in rounds", "fused"])
+def test_packed_attention_equals_attention_over_whole_rows(monkeypatch, form, window):
+    if form == "in rounds":
+        monkeypatch.setattr(attention, "SCORE_BUDGET", 30_000)
+    # Without a GPU, XLA stands in for cuDNN behind the same call.
+    monkeypatch.setitem(attention.KERNELS, "cudnn", functools.partial(attention.fused_attention, implementation="xla"))
+    groups = [[Group([0] * p, dict(enumerate([0] * n for n in lengths))) for p, lengths in pack] for pack in LAYOUT]
+    packs = jax.tree.map(jnp.asarray, lay_out(groups, SHAPE))
+    kernel = "cudnn" if form == "fused" else "plain"
+    packed = PackedAttention(packs.segment_start, packs.prefix_start, packs.prefix_length, 24, 19, kernel)
+    rng = np.random.default_rng(0)
+    query, key, value, weights = (rng.normal(size=(2, 210, heads, 8)).astype(np.float32) for heads in (4, 2, 2, 4))
+    real = np.zeros((2, 210, 1, 1), bool)
+    for pack, row in whole_rows():
+        real[pack, row] = True
+
+    def value_and_gradients(attend):
+        output, backward = jax.vjp(lambda *inputs: jnp.where(real, attend(*inputs), 0), query, key, value)
+        return output, backward(jnp.asarray(weights))
+
+    with jax.set_mesh(make_mesh(MeshConfig())):
+        got = jax.jit(lambda: value_and_gradients(lambda *inputs: packed(*inputs, None, window)[0]))()
+    want = jax.jit(lambda: value_and_gradients(functools.partial(row_by_row, window=window)))()
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=2e-5), got, want)

@@ -1,0 +1,73 @@
+import json
+
+import jax
+import numpy as np
+import pytest
+
+import jaxrl
+from jaxrl.errors import DataError, ModelError
+from jaxrl.models.decoder import parameter_shapes
+from jaxrl.models.families import describe
+from tests import tiny
+
+
+@pytest.mark.parametrize("spelling", ["old", "new"])
+@pytest.mark.parametrize("case", tiny.CASES)
+def test_logits_match_transformers(tmp_path, case, spelling):
+    recorded = tiny.write_recorded(tmp_path, case, spelling)
+    logits = jaxrl.forward(*jaxrl.load(tmp_path), recorded["ids"])
+    np.testing.assert_allclose(logits, recorded["logits"], atol=1e-4, rtol=0)
+
+
+def test_bfloat16_stays_near_float32(tmp_path):
+    recorded = tiny.write_recorded(tmp_path, "qwen3_layer_types")
+    model, params = jaxrl.load(tmp_path, dtype="bfloat16")
+    logits = jaxrl.forward(model, params, recorded["ids"].tolist())
+    assert {str(leaf.dtype) for leaf in jax.tree.leaves(params)} == {"bfloat16"}
+    assert logits.dtype == np.float32
+    assert 1e-4 < np.abs(logits - recorded["logits"]).mean() < 0.05
+
+
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [
+        ("SmolLM2-135M-Instruct", 134_515_008),
+        ("Qwen2.5-0.5B-Instruct", 494_032_768),
+        ("Qwen2.5-1.5B-Instruct", 1_543_714_304),
+        ("Qwen3-0.6B", 596_049_920),
+        ("Qwen3-1.7B", 1_720_574_976),
+        ("Qwen3-8B", 8_190_735_360),
+        ("ERNIE-4.5-0.3B-PT", 360_748_032),
+    ],
+)
+def test_published_configs_give_the_published_parameter_counts(name, count):
+    file = tiny.ROOT.parent / "shared" / "configs" / f"{name}.json"
+    if not file.exists():
+        pytest.skip("the published configs are not part of the repository")
+    _, spec = describe(json.loads(file.read_text()), name)
+    assert sum(leaf.size for leaf in jax.tree.leaves(parameter_shapes(spec))) == count
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"model_type": "gpt2"}, "unsupported architecture.*gpt2"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "is 'dynamic'"),
+        ({"rope_scaling": {"rope_type": "yarn"}}, "needs factor"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"num_key_value_heads": 3}, "does not divide"),
+        ({"hidden_size": "wide"}, "hidden_size is 'wide'"),
+    ],
+)
+def test_what_is_not_supported_is_refused_by_name(change, named):
+    with pytest.raises(ModelError, match=f"config.json.*{named}"):
+        describe(tiny.CONFIG | change, "config.json")
+
+
+@pytest.mark.parametrize("ids", [[1, 2], [[1.5]], [[32]], [[-1]], [[]], [[1, 2], [3]]])
+def test_forward_refuses_what_are_not_token_ids(tiny_model, ids):
+    with pytest.raises(DataError, match="input_ids"):
+        jaxrl.forward(*jaxrl.load(tiny_model), ids)

@@ -1,0 +1,99 @@
+"""Live comparisons with transformers and TRL."""
+
+import json
+
+import numpy as np
+import pytest
+
+import jaxrl
+from jaxrl import convert, generate, train
+from jaxrl.data.config import DataConfig
+from jaxrl.data.encoder import Encoder
+from jaxrl.data.rows import Row, read_rows
+from jaxrl.rewards.config import RewardConfig
+from jaxrl.rewards.scorer import Scorer, TrainerState
+from jaxrl.weights.saved_model import SavedModel
+from tests import tiny
+from tests.recorded import record
+
+pytestmark = pytest.mark.parity
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def load_whole(folder):
+    from transformers import AutoModelForCausalLM
+
+    model, report = AutoModelForCausalLM.from_pretrained(folder, dtype="float32", output_loading_info=True)
+    assert not any(report.values()), report
+    return model
+
+
+def logits_of(model, ids):
+    import torch
+
+    with torch.no_grad():
+        return model(torch.tensor(ids)).logits.numpy()
+
+
+@pytest.mark.parametrize("case", record.CONFIGS)
+def test_the_recordings_are_current_and_transformers_loads_our_export(tmp_path, case):
+    recorded = tiny.write_recorded(tmp_path / "source", case)
+    _, live = record.run_transformers(record.SIZE | record.CONFIGS[case])
+    for name, array in live.items():
+        np.testing.assert_allclose(recorded[name], array, atol=2e-5)
+    assert convert.main([str(tmp_path / "source"), str(tmp_path / "export"), "--to", "hf"]) == 0
+    np.testing.assert_allclose(logits_of(load_whole(tmp_path / "export"), live["ids"]), live["logits"], atol=2e-5)
+
+
+def test_transformers_loads_a_trained_model_with_its_tokenizer(job):
+    from transformers import AutoTokenizer
+
+    assert train.main(["--config", "job.yaml"]) == 0
+    messages = [{"role": "user", "content": "a b c"}]
+    ids = AutoTokenizer.from_pretrained("run/hf").apply_chat_template([messages], add_generation_prompt=True)[
+        "input_ids"
+    ]
+    model = load_whole("run/hf")
+    assert model.generation_config.eos_token_id == [tiny.EOS, tiny.END]
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    np.testing.assert_allclose(jaxrl.forward(*jaxrl.load("run"), ids), logits_of(model, ids), atol=1e-4)
+
+
+def test_smollm2_gives_the_same_ids_logits_and_greedy_text(capsys):
+    from transformers import AutoTokenizer
+
+    model, tokenizer = load_whole(SMOLLM2), AutoTokenizer.from_pretrained(SMOLLM2)
+    rows = read_rows(str(tiny.ROOT / "data/quickstart/test.jsonl"), "data.eval", DataConfig())
+    encoder = Encoder(SavedModel.open(SMOLLM2), None)
+    ids = [encoder.encode(row) for row in rows]
+    assert ids == tokenizer.apply_chat_template([row.prompt for row in rows], add_generation_prompt=True)["input_ids"]
+    np.testing.assert_allclose(
+        jaxrl.forward(*jaxrl.load(SMOLLM2), ids[:1]), logits_of(model, ids[:1]), atol=1e-3, rtol=0
+    )
+
+    question = "Why is the sky blue?"
+    messages = [{"role": "user", "content": question}]
+    inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+    answer = model.generate(**inputs, max_new_tokens=48, do_sample=False)[0, inputs["input_ids"].shape[1] :]
+    assert generate.main([SMOLLM2, question, "--max-new-tokens", "48"]) == 0
+    assert capsys.readouterr().out == tokenizer.decode(answer, skip_special_tokens=True) + "\n"
+
+
+def test_smollm2_survives_a_round_trip_bit_for_bit(tmp_path):
+    assert convert.main([SMOLLM2, str(tmp_path / "orbax"), "--to", "orbax"]) == 0
+    assert convert.main([str(tmp_path / "orbax"), str(tmp_path / "back"), "--to", "hf"]) == 0
+    source = SavedModel.open(SMOLLM2)
+    assert tiny.bits(tiny.read_tensors(tmp_path / "back")) == tiny.bits(tiny.read_tensors(source.folder))
+    assert json.loads((tmp_path / "back/config.json").read_text()) == source.config
+
+
+def test_trls_own_rewards_run_unchanged(tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from trl.rewards import get_soft_overlong_punishment\n"
+        "overlong = get_soft_overlong_punishment(max_completion_len=4, soft_punish_cache=2)\n"
+    )
+    names = ["trl.rewards:think_format_reward", f"{tmp_path}/mine.py:overlong"]
+    scorer, rows = Scorer([RewardConfig(name=name) for name in names], "answer"), [Row([{}], {}, "")] * 2
+    scorer.check(rows)
+    scores = scorer(rows, ["<think>a</think>b", "b"], [[1], [1, 2, 3]], TrainerState())
+    assert scores.total.tolist() == [1.0, -0.5]

@@ -1,0 +1,113 @@
+import jax
+import numpy as np
+import pytest
+
+import jaxrl
+from jaxrl.models.decoder import Decoder
+from jaxrl.rollout.config import RolloutConfig
+from jaxrl.rollout.loop import trace_programs
+from jaxrl.rollout.sampler import sample
+from jaxrl.rollout.sampling import Sampling
+from jaxrl.rollout.sizes import choose_sizes, width_class
+from jaxrl.rollout.step import PlainStep
+from jaxrl.sharding.devices import GIB, Device
+from jaxrl.sharding.mesh import MeshConfig, make_mesh
+from jaxrl.sharding.programs import compile_all
+from jaxrl.models.families import describe
+from tests import tiny
+
+CPU, ACCELERATOR = Device(GIB, is_cpu=True), Device(GIB, is_cpu=False)
+PROMPTS = [np.random.default_rng(length).integers(128, size=length).tolist() for length in (1, 16, 7, 3, 12, 9, 5)]
+STOPS = {3, 50, 99, 120}
+
+
+def run(model, params, prompts, stops=STOPS, device=CPU, seed=0, **settings):
+    config = RolloutConfig(**{"prompts": len(prompts), "group_size": 3, "max_new_tokens": 70} | settings)
+    mesh = make_mesh(MeshConfig())
+    sizes = choose_sizes(model, config, 16, mesh, device, reserved=0)
+    step = PlainStep(model, Sampling(settings.get("temperature", 0.7)))
+    return sample(step, sizes, mesh, params, prompts, key=jax.random.key(seed), stop_ids=stops)
+
+
+@pytest.fixture(scope="module")
+def windowed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("windowed")
+    tiny.write_recorded(folder, "qwen2_window")
+    return jaxrl.load(folder)
+
+
+@pytest.fixture(scope="module")
+def rollout(windowed):
+    return run(*windowed, PROMPTS)
+
+
+@pytest.mark.parametrize("case", ["llama_tied_llama3", "qwen2_window", "qwen3_layer_types", "ernie_biases"])
+def test_greedy_tokens_match_transformers(tmp_path, case):
+    recorded = tiny.write_recorded(tmp_path, case)
+    settings = {"temperature": 0, "group_size": 1, "max_new_tokens": 24}
+    greedy = run(*jaxrl.load(tmp_path), recorded["prompts"].tolist(), stops=(), **settings)
+    np.testing.assert_array_equal(greedy.tokens, recorded["greedy"])
+
+
+def test_log_probs_and_entropy_match_a_full_forward_pass(windowed, rollout):
+    rows = [PROMPTS[episode // 3] + ids for episode, ids in enumerate(rollout.completions)]
+    logits = jaxrl.forward(*windowed, [row + [0] * (86 - len(row)) for row in rows])
+    for episode, (log_softmax, ids) in enumerate(
+        zip(np.asarray(jax.nn.log_softmax(logits / 0.7)), rollout.completions, strict=True)
+    ):
+        used = log_softmax[len(PROMPTS[episode // 3]) - 1 :][: len(ids)]
+        np.testing.assert_allclose(rollout.log_probs[episode, : len(ids)], used[range(len(ids)), ids], atol=1e-4)
+        np.testing.assert_allclose(rollout.entropy_sum[episode], -(np.exp(used) * used).sum(), rtol=1e-4)
+
+
+def test_any_stop_id_ends_a_completion_and_is_its_last_token(rollout):
+    stopped = [ids[-1] in STOPS for ids in rollout.completions]
+    assert len({ids[-1] for ids in rollout.completions} & STOPS) > 1
+    assert not any(STOPS.intersection(ids[:-1]) for ids in rollout.completions)
+    assert rollout.truncated.tolist() == [not ended for ended in stopped]
+    assert set(rollout.length[rollout.truncated]) == {70}
+    assert not rollout.tokens[~rollout.mask].any()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        pytest.param({"slots": 1}, id="one slot"),
+        pytest.param({"slots": 4}, id="slots refilled"),
+        pytest.param({"cache_tokens": 96}, id="cache runs out"),
+        pytest.param({"device": ACCELERATOR, "slots": 8, "cache_tokens": 250}, id="as on an accelerator"),
+    ],
+)
+def test_samples_do_not_depend_on_slots_or_cache(windowed, rollout, settings):
+    other = run(*windowed, PROMPTS, **settings)
+    np.testing.assert_array_equal(other.tokens, rollout.tokens)
+    np.testing.assert_allclose(other.log_probs, rollout.log_probs, atol=1e-4)
+    np.testing.assert_allclose(other.entropy_sum, rollout.entropy_sum, rtol=1e-4)
+
+
+def test_samples_differ_by_seed_and_by_episode(windowed):
+    runs = [run(*windowed, [PROMPTS[1]] * 7, stops=(), seed=seed) for seed in (0, 1)]
+    assert len({tuple(ids) for rollout in runs for ids in rollout.completions}) == 42
+
+
+def test_a_stop_token_at_the_limit_is_not_a_cut(windowed):
+    rollout = run(*windowed, PROMPTS, stops=range(64), max_new_tokens=1)
+    assert set(rollout.length) == {1}
+    assert set(rollout.truncated) == {True, False}
+    np.testing.assert_array_equal(rollout.truncated, rollout.tokens[:, 0] >= 64)
+
+
+def test_the_decode_loop_updates_its_cache_in_place():
+    model = Decoder(describe(tiny.CONFIG | {"head_dim": 128, "num_hidden_layers": 3}, "")[1])
+    mesh, config = make_mesh(MeshConfig()), RolloutConfig(prompts=2, max_new_tokens=2048)
+    sizes = choose_sizes(model, config, 16, mesh, CPU, reserved=0)
+    loop = trace_programs(PlainStep(model, Sampling()), sizes, mesh)[sizes.stages[0]]
+    memory = compile_all({"loop": loop})["loop"].memory_analysis()
+    assert memory.alias_size_in_bytes >= sizes.cache_bytes
+    assert memory.temp_size_in_bytes < sizes.cache_bytes / 6, "less than one layer's keys"
+
+
+def test_widths_fall_into_few_classes_and_waste_little():
+    widths = {tokens: width_class(tokens) for tokens in range(1, 1025)}
+    assert sorted(set(widths.values())) == [16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024]
+    assert all(tokens <= width for tokens, width in widths.items())

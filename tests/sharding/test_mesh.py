@@ -1,0 +1,49 @@
+import json
+
+import pytest
+
+from jaxrl import train
+from jaxrl.errors import ConfigError
+from jaxrl.sharding.mesh import MeshConfig, mesh_shape
+from tests import tiny
+
+COMPARED = ("reward/mean", "completion/length", "grad_norm", "loss", "kl", "entropy")
+
+
+def test_the_open_axis_takes_the_remaining_devices():
+    assert mesh_shape(MeshConfig(data=2, tensor=2), 16) == (2, 4, 2, 1)
+    with pytest.raises(ConfigError, match="needs 2 devices, but JAX sees 8"):
+        mesh_shape(MeshConfig(fsdp=2), 8)
+
+
+@pytest.mark.parametrize(
+    ("mesh", "prompts", "weight_share", "batch_share"),
+    [
+        pytest.param("{data: 2, fsdp: 2, tensor: 2}", 4, 1 / 4, 1 / 4, id="2x2x2"),
+        pytest.param("{tensor: 4}", 3, 1 / 8, 1 / 2, id="tensor above the KV heads, uneven prompts"),
+    ],
+)
+def test_eight_devices_split_the_arrays_and_agree_with_one(job, mesh, prompts, weight_share, batch_share):
+    settings = ["algorithm.kl_coef=0.1", f"rollout.prompts={prompts}", "optimizer.learning_rate=1e-3"]
+    result = tiny.python("-m", "tests.sharding.probe", *settings, f"mesh={mesh}", devices=8)
+    assert result.returncode == 0, result.stderr
+    assert "rematerialization" not in result.stderr, "XLA fell back to copying a whole array to every device"
+    report, single = json.loads(result.stdout), tiny.make_trainer(*settings, "run.dir=single")
+    for split in report["metrics"]:
+        alone = single.step()[0]
+        assert [split[key] for key in COMPARED] == pytest.approx([alone[key] for key in COMPARED], rel=1e-4, abs=1e-6)
+
+    for tree, matrices in (("params", 15), ("reference", 15), ("optimizer", 30)):
+        assert [share for path, share in report[tree].items() if path.endswith("weight")] == [weight_share] * matrices
+    assert set(report["cache"].values()) == {1 / 8}
+    assert report["packs"] == batch_share
+    assert not {"f32[32,32]", "f32[64,32]", "f32[32,64]", "f32[16,32]"} & set(report["gathered"]), "weights gathered"
+
+    # The checkpoint of eight devices goes on with one.
+    assert train.main(["--config", "job.yaml", *settings, "run.steps=4"]) == 0
+    assert tiny.read_metrics()[-1]["grad_norm"] == pytest.approx(single.step()[0]["grad_norm"], rel=1e-4)
+
+
+def test_an_expert_axis_needs_experts(job, capsys):
+    assert train.main(["--config", "job.yaml", "mesh.expert=2", "--dry-run"]) == 1
+    assert "has no experts" in capsys.readouterr().err

@@ -1,0 +1,128 @@
+"""Tiny real models, tokenizers and data, and short ways to run them."""
+
+import json
+import os
+import random
+import string
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import safetensors.numpy
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
+
+from jaxrl.config.loading import load_config
+from jaxrl.models.decoder import Decoder, random_params
+from jaxrl.training.job import Job
+from jaxrl.training.run_folder import RunFolder
+from jaxrl.training.trainer import Trainer
+from jaxrl.weights.huggingface import write_params
+from jaxrl.weights.saved_model import SavedModel
+
+ROOT = Path(__file__).parent.parent
+RECORDED = Path(__file__).parent / "recorded"
+CASES = sorted(file.stem for file in RECORDED.glob("*.json"))
+SPECIAL = ["<pad>", "<bos>", "<eos>", "<end>", "<user>", "<assistant>"]
+WORDS = [*SPECIAL, *string.ascii_lowercase]
+PAD, BOS, EOS, END, USER, ASSISTANT = range(6)
+TEMPLATE = (
+    "<bos>{% for m in messages %}{% if m.role not in ('user', 'assistant') %}{{ raise_exception('No such role') }}"
+    "{% endif %}<{{ m.role }}>{{ m.content }}<end>{% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}"
+)
+CONFIG = {
+    "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
+    "vocab_size": len(WORDS),
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "tie_word_embeddings": True,
+    "eos_token_id": EOS,
+    "torch_dtype": "float32",
+}
+_rng = random.Random(0)
+ROWS = [
+    {"prompt": " ".join(_rng.choices(string.ascii_lowercase, k=_rng.randint(1, 10))), "answer": "a", "id": index}
+    for index in range(22)
+]
+
+
+def share_of_vowels(completions, **_):
+    return [sum(word in "aeiou" for word in text.split()) / max(len(text.split()), 1) for text in completions]
+
+
+def write_rows(file, rows):
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return file
+
+
+def edit_json(file, **changes):
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def write_model(folder, template=TEMPLATE, **changes):
+    """A Llama whose words are the letters. Its tokenizer adds a BOS, and it has two stop ids."""
+    folder.mkdir(exist_ok=True)
+    words = Tokenizer(models.WordLevel({word: index for index, word in enumerate(WORDS)}, unk_token="<pad>"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    words.post_processor = processors.TemplateProcessing(single="<bos> $A", special_tokens=[("<bos>", BOS)])
+    words.add_special_tokens(SPECIAL)
+    words.save(str(folder / "tokenizer.json"))
+    tokens = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<eos>", "pad_token": "<pad>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(tokens))
+    if template:
+        (folder / "chat_template.jinja").write_text(template)
+    (folder / "config.json").write_text(json.dumps(CONFIG | changes))
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [EOS, END]}))
+    saved = SavedModel.open(folder, weights=False)
+    params = jax.jit(random_params, static_argnums=0)(Decoder(saved.spec), jax.random.key(0))
+    # At the usual scale, a model this small would hardly depend on its context.
+    write_params(folder, saved.family, jax.tree.map(lambda leaf: leaf * (4 if leaf.ndim == 2 else 1), params), None)
+    return folder
+
+
+def noise_tensors(shapes):
+    """Noise in every tensor: norms of 1 and biases of 0 would hide a wrong name. `RandomState` never changes."""
+    rng = np.random.RandomState(0)
+    return {
+        name: (rng.normal(size=shape) * 0.15 + ("norm" in name)).astype(np.float32)
+        for name, shape in sorted(shapes.items())
+    }
+
+
+def write_recorded(folder, case, spelling="old"):
+    """Writes the model that transformers ran for `recorded/`, without jaxrl's help. Returns what it gave."""
+    described = json.loads((RECORDED / f"{case}.json").read_text())
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(described[spelling]))
+    safetensors.numpy.save_file(noise_tensors(described["shapes"]), folder / "model.safetensors", {"format": "pt"})
+    return np.load(RECORDED / f"{case}.npz")
+
+
+def read_tensors(folder):
+    files = Path(folder).glob("*.safetensors")
+    return {name: tensor for file in files for name, tensor in safetensors.numpy.load_file(file).items()}
+
+
+def bits(tensors):
+    return {name: (tensor.dtype, tensor.shape, tensor.tobytes()) for name, tensor in tensors.items()}
+
+
+def make_trainer(*overrides):
+    config = load_config("job.yaml", overrides)
+    return Trainer(Job.open(config), RunFolder(config))
+
+
+def read_metrics(run="run", timings=True):
+    lines = [json.loads(line) for line in (Path(run) / "metrics.jsonl").read_text().splitlines()]
+    return [{k: v for k, v in line.items() if timings or not k.startswith(("time/", "speed/"))} for line in lines]
+
+
+def python(*arguments, devices=1):
+    """Runs Python in a process of its own, on simulated CPU devices."""
+    env = os.environ | {"PYTHONPATH": str(ROOT), "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+    return subprocess.run([sys.executable, *map(str, arguments)], env=env, capture_output=True, text=True, timeout=900)

@@ -1,0 +1,112 @@
+import json
+import re
+
+import jax
+import pytest
+
+from benchmarks.workloads import GROUP_SIZE, KL_COEF, QWEN3_1_7B, WORKLOADS
+from jaxrl import train
+from jaxrl.config.sections import Config
+from jaxrl.errors import ConfigError
+from jaxrl.models.decoder import Decoder
+from jaxrl.models.families import describe
+from jaxrl.rollout.loop import trace_programs
+from jaxrl.rollout.sampling import Sampling
+from jaxrl.sharding.devices import GIB, Device, explaining_memory
+from jaxrl.sharding.mesh import MeshConfig, make_abstract_mesh, make_mesh
+from jaxrl.sharding.programs import compile_all
+from jaxrl.training.gradient import Passes
+from jaxrl.training.plan import make_plan
+from jaxrl.training.policy import Policy
+from tests import tiny
+
+H100 = Device(int(0.9 * 79 * GIB), is_cpu=False)
+
+
+def plan_for(name, device=H100, mesh=None, layers=None):
+    workload = WORKLOADS[name]
+    shape = workload.shape | {"tie_word_embeddings": True} | ({"num_hidden_layers": layers} if layers else {})
+    model = Decoder(describe(shape, name)[1], workload.dtype)
+    rollout = {"prompts": workload.prompts, "group_size": GROUP_SIZE, "max_new_tokens": workload.new_tokens}
+    config = Config(model={"path": name}, rollout=rollout, algorithm={"kl_coef": KL_COEF})
+    return config, model, make_plan(config, model, workload.prompt_tokens, mesh or make_mesh(MeshConfig()), device)
+
+
+@pytest.mark.parametrize("name", ["uniform", "ragged", "long"])
+def test_the_gpu_workloads_are_planned_within_one_card_with_a_slot_for_every_row(name):
+    config, _, plan = plan_for(name)
+    assert plan.peak < H100.memory
+    assert plan.sampler.slots == config.rollout.prompts * GROUP_SIZE
+    assert len(plan.sampler.stages) <= 8
+
+
+def test_less_memory_gives_smaller_sizes_and_then_remat():
+    (*_, roomy), (*_, tight) = plan_for("ragged"), plan_for("ragged", Device(47 * GIB, is_cpu=False))
+    assert tight.peak < 47 * GIB
+    assert tight.sampler.pages < roomy.sampler.pages
+    assert (roomy.update.remat, tight.update.remat) == (False, True)
+
+
+@pytest.mark.parametrize(("platform", "kernel"), [("cuda", "plain"), ("cuda", "cudnn"), ("tpu", "plain")])
+def test_sampler_and_update_lower_for_accelerators(monkeypatch, platform, kernel):
+    monkeypatch.setattr(jax, "default_backend", lambda: platform)
+    # JAX asks the GPU for these while it traces.
+    monkeypatch.setattr("jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91300)
+    monkeypatch.setattr("jax._src.cudnn.fused_attention_stablehlo.is_cuda_compute_capability_equal", lambda it: it == "9.0")
+    mesh = make_abstract_mesh(MeshConfig(data=2, fsdp=2, tensor=2), 8)
+    config, model, plan = plan_for("long", mesh=mesh, layers=2)
+    policy = Policy(model, Sampling(0.7, 50, 0.9), kernel)
+    programs = trace_programs(policy.decode_step, plan.sampler, mesh)
+    programs |= Passes(policy, config.algorithm, plan.update, mesh).trace_programs()
+    texts = {key: program.lower(lowering_platforms=(platform,)).as_text() for key, program in programs.items()}
+    for key in ("start", ("add", plan.update.shapes[0])):
+        assert ("__cudnn$fmha" in texts[key]) == (kernel == "cudnn")
+
+
+def update_memory(shape, row_tokens, remat):
+    """Returns the compiled and the planned bytes that the update works in, for one row of this length."""
+    model, mesh = Decoder(describe(shape, "")[1]), make_mesh(MeshConfig())
+    rollout = {"prompts": 1, "group_size": 2, "max_new_tokens": row_tokens - 63}
+    config = Config(model={"path": "x"}, rollout=rollout, update={"pack_tokens": row_tokens, "remat": remat})
+    plan = make_plan(config, model, 64, mesh, H100)
+    programs = Passes(Policy(model, Sampling()), config.algorithm, plan.update, mesh).trace_programs()
+    compiled = compile_all({"add": programs["add", plan.update.shapes[0]]})["add"]
+    return compiled.memory_analysis().temp_size_in_bytes, plan.update.work_bytes
+
+
+def test_the_updates_memory_grows_linearly_with_the_row_and_as_planned():
+    shape = QWEN3_1_7B | {"num_hidden_layers": 4, "vocab_size": 4096}
+    (short, planned_short), (long, planned_long) = (update_memory(shape, tokens, False) for tokens in (4096, 16384))
+    assert 2 < long / short <= 4.2
+    assert 0.6 < short / planned_short < 1.1
+    assert 0.6 < long / planned_long < 1.1
+    assert update_memory(shape, 16384, True)[0] < 0.7 * long
+
+
+def test_dry_run_plans_a_mesh_that_is_not_at_hand_from_the_config_alone(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps(QWEN3_1_7B | {"tie_word_embeddings": True}))
+
+    def plan(*arguments):
+        assert train.main(["model.path=.", "--dry-run", *arguments]) == 0
+        printed = capsys.readouterr().out
+        return float(re.search(r"always +weights +([\d.]+)", printed)[1]), printed
+
+    (whole, small_card), (split, large_cards) = plan("--device-gib=16"), plan("mesh.fsdp=8", "--device-gib=80")
+    assert whole == pytest.approx(4 * 1_720_574_976 / GIB, abs=0.01)
+    assert split == pytest.approx(whole / 8, abs=0.01)
+    assert "does not fit" in small_card
+    assert "It fits" in large_cards
+    assert plan("--devices=8")[0] == split
+    assert [file.name for file in tmp_path.iterdir()] == ["config.json"]
+
+
+def test_dry_run_checks_the_data_too(job, capsys):
+    tiny.write_rows(job / "train.jsonl", [{"prompt": 7}])
+    assert train.main(["--config", "job.yaml", "--dry-run"]) == 1
+    assert "line 1" in capsys.readouterr().err
+
+
+def test_running_out_of_memory_says_what_to_lower():
+    with pytest.raises(ConfigError, match=r"while sampling. Lower this"), explaining_memory("sampling", "Lower this"):
+        jax.numpy.zeros((2**25, 2**25)).block_until_ready()

@@ -1,0 +1,177 @@
+"""Whole runs, through the command lines."""
+
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+
+import jaxrl
+from jaxrl import evaluate, generate, train
+from jaxrl.config.loading import load_config
+from tests import tiny
+
+# Fails once it is told to, as a reward with a bug or a process that is killed does.
+FRAGILE = """
+import os, pathlib, signal
+from tests.tiny import share_of_vowels
+
+def reward(completions, trainer_state, log_extra):
+    if trainer_state.global_step == 3 and pathlib.Path("raise").exists():
+        raise ValueError("the grader is down")
+    if trainer_state.global_step == 3 and pathlib.Path("kill").exists():
+        os.kill(os.getpid(), signal.SIGKILL)
+    log_extra("text", completions)
+    return share_of_vowels(completions)
+"""
+RESUMABLE = [
+    "rewards=[fragile.py:reward]",
+    "data.eval=eval.jsonl",
+    "algorithm.kl_coef=0.1",
+    "optimizer.schedule=linear",
+    "run={steps: 7, save_every: 2, eval_every: 5, keep_checkpoints: 2}",
+]
+
+
+def main(*arguments):
+    return train.main(["--config", "job.yaml", *arguments])
+
+
+def test_a_run_leaves_what_it_promises(job, capsys):
+    assert main("data.eval=eval.jsonl", "run.eval_every=2", "run.save_every=2", "run.profile_step=3") == 0
+    metrics, printed = tiny.read_metrics(), capsys.readouterr().out
+    assert [line["step"] for line in metrics] == [0, 1, 2, 3]
+    assert ["eval/accuracy" in line for line in metrics] == [True, False, True, True]
+    assert {"reward/mean", "loss", "grad_norm", "entropy", "time/step", "time/rollout", "time/update"} <= set(
+        metrics[1]
+    )
+    assert re.search(r"Before training.*step 3/3 +reward \d.*tokens/s.*left.*After training", printed, re.S)
+    assert load_config("run/config.yaml").rollout.slots == 16
+    assert list(job.glob("run/profile/**/*.xplane.pb"))
+    assert {"tokenizer.json", "chat_template.jinja", "generation_config.json"} <= {f.name for f in job.glob("run/hf/*")}
+    assert "lm_head.weight" not in tiny.read_tensors("run/hf")
+
+    names = "run/hf", "run", "run/checkpoints/3", "run/checkpoints/2"
+    final, *same, earlier = (jaxrl.forward(*jaxrl.load(name), [[7, 8]]) for name in names)
+    np.testing.assert_array_equal([final, final], same)
+    assert np.abs(final - earlier).max() > 1e-3
+
+    assert evaluate.main(["--config", "job.yaml", "model.path=run", "data.eval=eval.jsonl"]) == 0
+    assert f"accuracy {metrics[-1]['eval/accuracy']:.3f} on 6 prompts" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("fault", "saved"), [("raise", 3), ("kill", 2)])
+def test_a_resumed_run_equals_an_unbroken_one(job, capsys, fault, saved):
+    (job / "fragile.py").write_text(FRAGILE)
+    assert main(*RESUMABLE, "run.dir=unbroken") == 0
+    (job / fault).touch()
+    broken = tiny.python("-m", "jaxrl.train", "--config", "job.yaml", *RESUMABLE)
+    assert broken.returncode != 0
+    if fault == "raise":
+        assert re.fullmatch(r"error: rewards.0 .* raised ValueError: the grader is down .*\n", broken.stderr)
+    (job / fault).unlink()
+    with (job / "run/metrics.jsonl").open("a") as file:
+        file.write('{"step": 4, "half a li')
+    (job / "run/checkpoints/.unfinished-save").mkdir()
+
+    assert main(*RESUMABLE) == 0
+    assert f"Resuming from step {saved} of 7" in capsys.readouterr().out
+    assert tiny.read_metrics("run", timings=False) == tiny.read_metrics("unbroken", timings=False)
+    assert (job / "run/extras.jsonl").read_text() == (job / "unbroken/extras.jsonl").read_text()
+    assert tiny.bits(tiny.read_tensors("run/hf")) == tiny.bits(tiny.read_tensors("unbroken/hf"))
+    assert sorted(path.name for path in (job / "run/checkpoints").iterdir()) == ["6", "7"]
+
+
+def test_a_finished_run_can_be_extended_but_not_changed(job, capsys):
+    assert main() == 0
+    finished, weights = tiny.read_metrics(), tiny.bits(tiny.read_tensors("run/hf"))
+    assert main() == 0
+    assert main("rollout.temperature=1") == main("run.steps=2") == 1
+    assert re.search(r"temperature was 0.7 and is now 1.0.*is at step 3", capsys.readouterr().err, re.S)
+    assert (tiny.read_metrics(), tiny.bits(tiny.read_tensors("run/hf"))) == (finished, weights)
+    assert train.main(["--config", "run/config.yaml", "run.steps=5"]) == 0
+    assert [line["step"] for line in tiny.read_metrics()] == [1, 2, 3, 4, 5]
+    assert tiny.bits(tiny.read_tensors("run/hf")) != weights
+
+
+def test_a_damaged_checkpoint_is_named_and_kept(job, capsys):
+    assert main() == 0
+    shutil.rmtree(job / "run/checkpoints/3/optimizer/ocdbt.process_0")
+    assert main("run.steps=4") == 1
+    assert "checkpoints/3/optimizer" in capsys.readouterr().err
+    assert len(tiny.read_metrics()) == 3
+
+
+def test_the_export_stops_where_training_did(job):
+    model = tiny.write_model(job / "model", eos_token_id=tiny.END, torch_dtype="bfloat16")
+    (model / "generation_config.json").unlink()
+    assert main(f"model.path={model}") == 0
+    assert json.loads((job / "run/hf/generation_config.json").read_text()) == {"eos_token_id": [tiny.EOS, tiny.END]}
+    assert json.loads((job / "run/hf/config.json").read_text())["torch_dtype"] == "float32"
+
+
+def test_a_run_that_cannot_learn_says_so(job, capsys):
+    (job / "mine.py").write_text("def flat(prompts): return [1] * len(prompts)")
+    model = tiny.write_model(job / "model", eos_token_id=None)
+    (model / "generation_config.json").unlink()
+    tiny.edit_json(model / "tokenizer_config.json", eos_token=None)
+    assert main("rewards=[mine.py:flat]", f"model.path={model}", "run.steps=7") == 0
+    warnings = capsys.readouterr().err
+    assert warnings.count("cut off") == warnings.count("all rewards tie") == 1
+
+
+def test_a_kernel_that_cannot_run_falls_back_and_says_so(job, capsys):
+    assert main("model.attention=cudnn") == 0
+    assert "falling back to plain" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("rollout.group_sise=4", "Did you mean rollout.group_size?"),
+        ("data.train=absent.jsonl", "data.train: cannot read absent.jsonl"),
+        ("data.train=null", "data.train is missing"),
+        ("data.eval=broken.jsonl", "data.eval: broken.jsonl, line 2"),
+        ("model.path=.", "model.path: . is not a model folder: it has no config.json"),
+        ("model.path=./absent", "model.path: There is no folder ./absent"),
+        ("model.path=gpt", "unsupported architecture: model_type 'gpt2'"),
+        ("model.path=bare", "has no tokenizer.json"),
+        ("rollout.group_size=1", "rollout.group_size is 1"),
+        ("mesh.tensor=2", "mesh.tensor=2, mesh.expert=1) needs a multiple of 2 devices, but JAX sees 1"),
+        ("mesh.data=-1", "mesh.data and mesh.fsdp are each -1"),
+        ("update.pack_tokens=8", "update.pack_tokens is 8"),
+        ("rollout.cache_tokens=2", "rollout.cache_tokens is 2"),
+        ("data.max_prompt_tokens=2", "Every prompt is longer"),
+        ("run.dir=gpt", "run.dir is gpt, which holds something other than a run"),
+        ("run.dir=job.yaml/run", "Cannot write run.dir"),
+        ("--devices=8", "go with --dry-run"),
+    ],
+)
+def test_a_mistake_is_one_line_that_names_it(job, capsys, override, message):
+    (job / "broken.jsonl").write_text('{"prompt": "a"}\n{"prompt": \n')
+    for name, config in {"gpt": {"model_type": "gpt2"}, "bare": tiny.CONFIG}.items():
+        (job / name).mkdir()
+        (job / name / "config.json").write_text(json.dumps(config))
+    assert main(override) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert not (job / "run").exists()
+
+
+def test_generate_prints_the_greedy_answer(tmp_path, capsys):
+    tiny_model = tiny.write_model(tmp_path, tie_word_embeddings=False)
+    model, params = jaxrl.load(tiny_model)
+    ids = [tiny.BOS, tiny.USER, 7, 8, tiny.END, tiny.ASSISTANT]
+    while len(ids) < 12 and ids[-1] not in (tiny.EOS, tiny.END):
+        ids.append(int(jaxrl.forward(model, params, [ids + [0] * (12 - len(ids))])[0, len(ids) - 1].argmax()))
+    assert generate.main([str(tiny_model), "b c", "--max-new-tokens", "6"]) == 0
+    want = [tiny.WORDS[token] for token in ids[6:] if token >= len(tiny.SPECIAL)]
+    assert capsys.readouterr().out.split() == want != []
+    assert generate.main([str(tiny_model), "b c", "--top-p", "2"]) == 1
+    assert "--top-p is 2.0" in capsys.readouterr().err
+
+
+def test_importing_jaxrl_and_its_commands_loads_no_jax():
+    result = tiny.python("-c", "import sys, jaxrl.train, jaxrl.generate, jaxrl.convert; print('jax' in sys.modules)")
+    assert result.stdout == "False\n"

@@ -1,0 +1,126 @@
+import json
+import shutil
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import jaxrl
+from jaxrl import convert
+from jaxrl.errors import FolderError, ModelError
+from jaxrl.weights import folders, huggingface
+from jaxrl.weights.saved_model import SavedModel
+from tests import tiny
+
+EMBED, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+def rewrite(folder, change):
+    tensors = change({name: np.array(tensor) for name, tensor in tiny.read_tensors(folder).items()})
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+    return tensors
+
+
+def there_and_back(folder):
+    assert convert.main([str(folder / "source"), str(folder / "orbax"), "--to", "orbax"]) == 0
+    assert convert.main([str(folder / "orbax"), str(folder / "back"), "--to", "hf"]) == 0
+    return tiny.read_tensors(folder / "back")
+
+
+@pytest.mark.parametrize("case", ["llama_biases", "qwen2_window_off_yarn", "qwen3_layer_types", "ernie_defaults"])
+def test_a_round_trip_through_orbax_changes_no_bit(tmp_path, case):
+    tiny.write_recorded(tmp_path / "source", case)
+    dtypes = [np.float32, jnp.bfloat16, np.float16]
+    mixed = rewrite(tmp_path / "source", lambda old: {name: old[name].astype(dtypes[len(name) % 3]) for name in old})
+    assert tiny.bits(there_and_back(tmp_path)) == tiny.bits(mixed)
+
+
+def test_an_orbax_folder_loads_and_the_other_files_travel(tiny_model, tmp_path):
+    shutil.copytree(tiny_model, tmp_path / "source")
+    there_and_back(tmp_path)
+    logits = [jaxrl.forward(*jaxrl.load(tmp_path / name), [[7, 8, 9]]) for name in ("source", "orbax")]
+    np.testing.assert_array_equal(*logits)
+    assert {file.name for file in (tmp_path / "back").iterdir()} == {file.name for file in tiny_model.iterdir()}
+    assert json.loads((tmp_path / "back/config.json").read_text()) == tiny.CONFIG
+
+
+def test_weights_split_over_files_are_written_and_read(tmp_path):
+    recorded = tiny.write_recorded(tmp_path, "llama_biases")
+    family, (_, params) = SavedModel.open(tmp_path).family, jaxrl.load(tmp_path)
+    (tmp_path / "model.safetensors").unlink()
+    huggingface.write_params(tmp_path, family, params, None, file_bytes=60_000)
+    files = sorted(tmp_path.glob("*.safetensors"))
+    assert len(files) > 2
+    np.testing.assert_allclose(jaxrl.forward(*jaxrl.load(tmp_path), recorded["ids"]), recorded["logits"], atol=1e-4)
+    files[1].unlink()
+    with pytest.raises(ModelError, match=files[1].name):
+        jaxrl.load(tmp_path)
+
+
+@pytest.mark.parametrize("keep_embedding", [True, False])
+def test_a_tied_matrix_is_one_parameter_under_whichever_names(tmp_path, keep_embedding):
+    recorded = tiny.write_recorded(tmp_path, "llama_tied_llama3")
+    rewrite(tmp_path, lambda old: {HEAD: old[EMBED]} | {k: v for k, v in old.items() if k != EMBED or keep_embedding})
+    model, params = jaxrl.load(tmp_path)
+    assert "head" not in params
+    np.testing.assert_allclose(jaxrl.forward(model, params, recorded["ids"]), recorded["logits"], atol=1e-4)
+
+
+def test_a_head_of_its_own_is_kept_and_the_config_says_so(tmp_path):
+    tiny.write_recorded(tmp_path / "source", "llama_biases")
+    tiny.edit_json(tmp_path / "source/config.json", tie_word_embeddings=True)
+    assert tiny.bits(there_and_back(tmp_path)) == tiny.bits(tiny.read_tensors(tmp_path / "source"))
+    assert json.loads((tmp_path / "back/config.json").read_text())["tie_word_embeddings"] is False
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda old: {name: old[name] for name in old if name != HEAD}, f"1 missing, such as {HEAD}"),
+        (lambda old: old | {"score.weight": old[HEAD]}, "1 unexpected, such as score.weight"),
+        (lambda old: old | {HEAD: old[HEAD][:5]}, rf"{HEAD} has shape \(5, 48\)"),
+        (lambda old: old | {HEAD: old[HEAD].astype(np.int8)}, f"{HEAD} is I8"),
+    ],
+)
+def test_weights_that_do_not_match_the_config_are_named(tmp_path, change, message):
+    tiny.write_recorded(tmp_path, "llama_biases")
+    rewrite(tmp_path, change)
+    with pytest.raises(ModelError, match=message):
+        jaxrl.load(tmp_path)
+
+
+def test_damaged_files_are_named(tmp_path):
+    tiny.write_recorded(tmp_path, "llama_biases")
+    weights = tmp_path / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-100])
+    with pytest.raises(ModelError, match=r"model\.safetensors is missing or damaged"):
+        jaxrl.load(tmp_path)
+    weights.unlink()
+    (tmp_path / huggingface.INDEX_FILE).write_text(json.dumps({"weight_map": {HEAD: "../elsewhere.safetensors"}}))
+    with pytest.raises(ModelError, match="only files beside it"):
+        jaxrl.load(tmp_path)
+    (tmp_path / "config.json").write_text('{\n"a": 1,\n}')
+    with pytest.raises(ModelError, match=r"config\.json, line [23]"):
+        jaxrl.load(tmp_path)
+
+
+def test_convert_overwrites_nothing(tiny_model, tmp_path, capsys):
+    (tmp_path / "notes.txt").write_text("mine")
+    assert convert.main([str(tiny_model), str(tmp_path), "--to", "hf"]) == 1
+    assert "not empty" in capsys.readouterr().err
+    assert [file.name for file in tmp_path.iterdir()] == ["notes.txt"]
+
+
+def test_a_write_that_fails_leaves_the_old_folder_and_no_trace(tmp_path):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/old").touch()
+    with pytest.raises(FolderError, match="Cannot write"), folders.staged(tmp_path / "model", replace=True) as staging:
+        (staging / "no such folder/file").touch()
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["model", "old"]
+
+
+def test_a_newer_format_is_refused(tmp_path):
+    (tmp_path / "jaxrl.json").write_text('{"format": 2, "kind": "model"}')
+    with pytest.raises(FolderError, match=r"format 2.*Upgrade"):
+        jaxrl.load(tmp_path)
