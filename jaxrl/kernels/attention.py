@@ -5,7 +5,7 @@ stretches of keys: the prompt of its first token, and a band that ends with the 
 the length of a row, not that of the pack.
 """
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,16 +22,39 @@ MASKED_SCORE = -1e30
 SCORE_BUDGET = 2**26
 
 
+class Unnormalised(NamedTuple):
+    """Attention over some keys, in a form that can be joined with attention over others. All are float32."""
+
+    peak: Float[Array, "a b queries"]
+    total: Float[Array, "a b queries"]
+    values: Float[Array, "a b queries dim"]
+
+
+def attend_unnormalised(
+    query: Float[Array, "a b queries dim"],
+    key: Float[Array, "a b keys dim"],
+    value: Float[Array, "a b keys dim"],
+    visible: Bool[Array, "#a #b queries keys"],
+) -> Unnormalised:
+    scores = jnp.where(visible, contract("abqd,abtd->abqt", query, key) * query.shape[-1] ** -0.5, MASKED_SCORE)
+    peak = jax.lax.stop_gradient(scores.max(-1))
+    weights = jnp.exp(scores - peak[..., None])
+    return Unnormalised(peak, weights.sum(-1), contract("abqt,abtd->abqd", weights.astype(value.dtype), value))
+
+
 def plain_attention(
     query: Float[Array, "batch queries heads dim"],
     key: Float[Array, "batch keys kv_heads dim"],
     value: Float[Array, "batch keys kv_heads dim"],
     visible: Bool[Array, "batch queries keys"],
 ) -> Float[Array, "batch queries heads dim"]:
-    grouped = query.reshape(*query.shape[:2], key.shape[2], -1, query.shape[3])
-    scores = contract("bqkgd,btkd->bkgqt", grouped, key) * query.shape[3] ** -0.5
-    weights = jax.nn.softmax(jnp.where(visible[:, None, None], scores, MASKED_SCORE))
-    return contract("bkgqt,btkd->bqkgd", weights.astype(value.dtype), value, value.dtype).reshape(query.shape)
+    (batch, queries, heads, dim), kv_heads = query.shape, key.shape[2]
+    # With the batch axes first and one free axis, XLA multiplies without transposing the scores.
+    grouped = query.reshape(batch, queries, kv_heads, -1).swapaxes(1, 2).reshape(batch, kv_heads, -1, dim)
+    visible = jnp.repeat(visible, heads // kv_heads, axis=1)[:, None]
+    _, total, values = attend_unnormalised(grouped, key.swapaxes(1, 2), value.swapaxes(1, 2), visible)
+    attended = (values / total[..., None]).astype(query.dtype)
+    return attended.reshape(batch, kv_heads, queries, -1).swapaxes(1, 2).reshape(query.shape)
 
 
 def fused_attention(

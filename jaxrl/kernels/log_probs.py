@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxrl.kernels.matmul import contract, project
-from jaxrl.sharding.rules import GATHERED_TABLE, COLUMNS, constrain
+from jaxrl.sharding.rules import COLUMNS, GATHERED_TABLE, constrain
 
 PerToken = Float[Array, "packs targets"]
 

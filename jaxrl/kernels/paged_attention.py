@@ -11,8 +11,7 @@ import jax.numpy as jnp
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxrl.kernels.attention import MASKED_SCORE
-from jaxrl.kernels.matmul import contract
+from jaxrl.kernels.attention import MASKED_SCORE, Unnormalised, attend_unnormalised
 from jaxrl.sharding.rules import CACHE, constrain
 
 
@@ -26,14 +25,6 @@ class Pool(NamedTuple):
 class LayerCache(NamedTuple):
     prompts: Pool
     pages: Pool
-
-
-class _Partial(NamedTuple):
-    """Attention over one block, not yet normalised. The leading axes are [kv_heads, blocks, queries]."""
-
-    peak: Array
-    total: Array
-    values: Array
 
 
 @struct.dataclass
@@ -78,10 +69,11 @@ class PagedAttention:
         kv_heads, _, page_width, dim = cache.pages.key.shape
         by_slot = jnp.moveaxis(query.reshape(slots, new, kv_heads, -1, dim), 2, 0)
 
-        def attend(pool: Pool, readers: Int[Array, "blocks readers"], places: Array, filled: Array) -> _Partial:
+        def attend(pool: Pool, readers: Int[Array, "blocks readers"], places: Array, filled: Array) -> Unnormalised:
             distance = self.offset[readers][..., None] - places[:, None, None]
             visible = filled[:, None, None] & (distance >= 0) & (True if window is None else distance < window)
-            return _attend_block(by_slot[:, readers], pool, visible)
+            visible = jnp.repeat(jax.lax.collapse(visible, 1, 3), by_slot.shape[3], axis=1)
+            return attend_unnormalised(jax.lax.collapse(by_slot[:, readers], 2, 5), *pool, visible[None])
 
         # Places count from the start of the completion, so those of the prompt are negative.
         prompt_places = jnp.arange(cache.prompts.key.shape[2]) - self.prompt_length[:, None]
@@ -112,20 +104,7 @@ def repeat_heads(array: Float[Array, "*tokens heads dim"], heads: int) -> Array:
     return jnp.repeat(array, heads // array.shape[-2], axis=-2)
 
 
-def _attend_block(
-    query: Float[Array, "kv_heads blocks readers new grouped dim"],
-    pool: Pool,
-    visible: Bool[Array, "blocks readers new width"],
-) -> _Partial:
-    scores = contract("kbqd,kbtd->kbqt", jax.lax.collapse(query, 2, 5), pool.key) * query.shape[-1] ** -0.5
-    visible = jnp.repeat(jax.lax.collapse(visible, 1, 3), query.shape[4], axis=1)
-    scores = jnp.where(visible, scores, MASKED_SCORE)
-    peak = scores.max(-1)
-    weights = jnp.exp(scores - peak[..., None])
-    return _Partial(peak, weights.sum(-1), contract("kbqt,kbtd->kbqd", weights.astype(query.dtype), pool.value))
-
-
-def _join(parts: _Partial, held: Bool[Array, "slots parts"]) -> Float[Array, "kv_heads slots queries dim"]:
+def _join(parts: Unnormalised, held: Bool[Array, "slots parts"]) -> Float[Array, "kv_heads slots queries dim"]:
     peak = jnp.where(held[..., None], parts.peak, MASKED_SCORE)
     scale = jnp.exp(peak - peak.max(2, keepdims=True))
     return (scale[..., None] * parts.values).sum(2) / (scale * parts.total).sum(2)[..., None]

@@ -90,6 +90,10 @@ def parameter_shapes(spec: ModelSpec) -> Params:
     return jax.eval_shape(lambda: random_params(Decoder(spec), jax.random.key(0)))
 
 
+def parameter_count(spec: ModelSpec) -> int:
+    return sum(leaf.size for leaf in jax.tree.leaves(parameter_shapes(spec)))
+
+
 @functools.partial(jax.jit, static_argnums=0)
 def causal_logits(
     model: Decoder, params: Params, ids: Int[Array, "batch length"]

@@ -8,6 +8,7 @@ import jax
 from jaxrl.config.checks import check_for_training
 from jaxrl.config.sections import Config
 from jaxrl.errors import DataError, RewardError
+from jaxrl.models.decoder import parameter_count
 from jaxrl.reporting import console
 from jaxrl.reporting.health import HealthCheck
 from jaxrl.training.job import Job
@@ -71,7 +72,7 @@ def _evaluate(trainer: Trainer, title: str, *, samples: int) -> dict[str, float]
 
 def _introduce(trainer: Trainer) -> None:
     job, survey = trainer.job, trainer.stream.survey
-    size = sum(leaf.size for leaf in jax.tree.leaves(trainer.state.params))
+    size = parameter_count(trainer.model.spec)
     console.say(
         f"Training {job.config.model.path} ({size:,} parameters, {trainer.policy.model.dtype}) "
         f"on {len(job.train_rows):,} prompts, with {job.mesh.size} x {job.mesh.devices.flat[0].device_kind}."

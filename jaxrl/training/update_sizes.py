@@ -9,7 +9,7 @@ from jaxrl.config.sections import UpdateConfig
 from jaxrl.data.packing import PackShape
 from jaxrl.errors import ConfigError
 from jaxrl.kernels.attention import SCORE_BUDGET, block_sizes
-from jaxrl.models.decoder import Decoder
+from jaxrl.models.decoder import Decoder, parameter_count
 from jaxrl.models.spec import LayerSpec
 from jaxrl.rollout.config import RolloutConfig
 from jaxrl.sharding.devices import Device
@@ -63,19 +63,16 @@ def choose_update_sizes(
     if config.pack_tokens is None and rollout.ignore_eos and tokens >= group:
         tokens -= tokens % group
 
-    def shape(tokens: int) -> PackShape:
+    def shape(length: int) -> PackShape:
         # The losses see [episodes, actions], which this keeps within a fixed multiple of the pack's length.
         episodes = min(rollout.prompts * rollout.group_size, max(16 * tokens // limit, 1))
-        return PackShape(tokens, packs, episodes, prompt_width, limit)
+        return PackShape(length, packs, episodes, prompt_width, limit)
 
-    full = shape(tokens)
-    return UpdateSizes(
-        shapes=(full,), remat=remat, piece=_even_piece(full.targets, piece), work_bytes=memory.needed(tokens, remat)
-    )
-
-
-def _even_piece(targets: int, most: int) -> int:
-    return math.ceil(targets / math.ceil(targets / most))
+    # A CPU gets through few packs in a step, so padding in the last one counts, unless the model is very small.
+    has_tail = device.is_cpu and not rollout.ignore_eos and parameter_count(model.spec) * tokens > 1e10
+    shapes = tuple(shape(tokens * thirds // 3) for thirds in ((3, 2, 1) if has_tail else (3,)))
+    even_piece = math.ceil(shapes[0].targets / math.ceil(shapes[0].targets / piece))
+    return UpdateSizes(shapes=shapes, remat=remat, piece=even_piece, work_bytes=memory.needed(tokens, remat))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,6 +4,7 @@ import pytest
 
 import jaxrl
 from jaxrl.models.decoder import Decoder
+from jaxrl.models.families import describe
 from jaxrl.rollout.config import RolloutConfig
 from jaxrl.rollout.loop import trace_programs
 from jaxrl.rollout.sampler import sample
@@ -13,7 +14,6 @@ from jaxrl.rollout.step import PlainStep
 from jaxrl.sharding.devices import GIB, Device
 from jaxrl.sharding.mesh import MeshConfig, make_mesh
 from jaxrl.sharding.programs import compile_all
-from jaxrl.models.families import describe
 from tests import tiny
 
 CPU, ACCELERATOR = Device(GIB, is_cpu=True), Device(GIB, is_cpu=False)

@@ -27,7 +27,9 @@ if __name__ == "__main__":
     folder.begin(trainer.resolved_config)
     folder.save(trainer.model, trainer.state)
     loop = trace_programs(trainer.policy.decode_step, plan.sampler, job.mesh)[plan.sampler.stages[0]]
-    add = Passes(trainer.policy, job.config.algorithm, plan.update, job.mesh).trace_programs()["add", plan.update.shapes[0]]
+    add = Passes(trainer.policy, job.config.algorithm, plan.update, job.mesh).trace_programs()[
+        "add", plan.update.shapes[0]
+    ]
     loop, add = compile_all({"loop": loop, "add": add}).values()
     (_, _, packs, _, _), _ = add.input_shardings
     report = {

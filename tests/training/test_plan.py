@@ -52,7 +52,9 @@ def test_sampler_and_update_lower_for_accelerators(monkeypatch, platform, kernel
     monkeypatch.setattr(jax, "default_backend", lambda: platform)
     # JAX asks the GPU for these while it traces.
     monkeypatch.setattr("jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91300)
-    monkeypatch.setattr("jax._src.cudnn.fused_attention_stablehlo.is_cuda_compute_capability_equal", lambda it: it == "9.0")
+    monkeypatch.setattr(
+        "jax._src.cudnn.fused_attention_stablehlo.is_cuda_compute_capability_equal", lambda it: it == "9.0"
+    )
     mesh = make_abstract_mesh(MeshConfig(data=2, fsdp=2, tensor=2), 8)
     config, model, plan = plan_for("long", mesh=mesh, layers=2)
     policy = Policy(model, Sampling(0.7, 50, 0.9), kernel)
