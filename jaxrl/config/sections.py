@@ -72,11 +72,11 @@ class EvaluationConfig(Settings):
 
 
 class RunConfig(Settings):
-    dir: str = pydantic.Field("runs/default", min_length=1)
+    dir: str = pydantic.Field(default="runs/default", min_length=1)
     """Where the run is kept. A run that is there already is resumed."""
     steps: PositiveInt = 100
     """Rollouts to train on. The data repeats as needed."""
-    seed: int = pydantic.Field(0, ge=0, lt=2**32)
+    seed: int = pydantic.Field(default=0, ge=0, lt=2**32)
     """Decides the order of the data and every sample."""
     save_every: NonNegativeInt = 100
     """Steps between checkpoints. The last step is always saved; 0 saves only that."""
@@ -93,7 +93,7 @@ class Config(Settings):
 
     model: ModelConfig
     data: DataConfig = DataConfig()
-    rewards: tuple[RewardConfig, ...] = pydantic.Field((RewardConfig(name="exact_match"),), min_length=1)
+    rewards: tuple[RewardConfig, ...] = pydantic.Field(default=(RewardConfig(name="exact_match"),), min_length=1)
     rollout: RolloutConfig = RolloutConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
     optimizer: OptimizerConfig = OptimizerConfig()

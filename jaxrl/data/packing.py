@@ -1,11 +1,13 @@
 """Lays episodes out in packs of a fixed length. A pack holds each of its prompts once, then their completions.
 
 A completion's last token is a target but never an input, and the last state of a prompt predicts the first token of
-each of its completions.
+each of its completions. Equal completions of a prompt, which are common when answers are short, share their tokens.
 """
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from flax import struct
@@ -27,8 +29,7 @@ class PackShape:
         return min(self.tokens + self.episodes, self.episodes * self.completion_width)
 
 
-@struct.dataclass
-class Packs:
+class Packs(struct.PyTreeNode):
     """One micro-batch."""
 
     ids: Int[Array, "packs tokens"]
@@ -52,9 +53,17 @@ class Group:
     completions: Mapping[int, Sequence[int]]
     """By the episode's number in the rollout."""
 
+    @functools.cached_property
+    def distinct(self) -> dict[tuple[int, ...], list[int]]:
+        """Each different completion, with the episodes that sampled it."""
+        episodes: dict[tuple[int, ...], list[int]] = {}
+        for episode, ids in self.completions.items():
+            episodes.setdefault(tuple(ids), []).append(episode)
+        return episodes
+
     @property
     def tokens(self) -> int:
-        return len(self.prompt) + sum(len(ids) - 1 for ids in self.completions.values())
+        return len(self.prompt) + sum(len(ids) - 1 for ids in self.distinct)
 
 
 def micro_batches(groups: Sequence[Group], shapes: Sequence[PackShape]) -> Iterator[Packs]:
@@ -93,9 +102,9 @@ def _fill(waiting: Sequence[Group], shape: PackShape) -> tuple[list[Group], list
 def _split(group: Group, room: int, places: int) -> tuple[Group, Group]:
     part: dict[int, Sequence[int]] = {}
     room -= len(group.prompt)
-    for episode, ids in sorted(group.completions.items(), key=lambda item: -len(item[1])):
+    for ids in sorted(group.distinct, key=len, reverse=True):
         if len(ids) - 1 <= room and len(part) < places:
-            part[episode] = ids
+            part |= dict.fromkeys(group.distinct[ids][: places - len(part)], ids)
             room -= len(ids) - 1
     rest = {episode: ids for episode, ids in group.completions.items() if episode not in part}
     return Group(group.prompt, part), Group(group.prompt, rest)
@@ -122,11 +131,14 @@ def lay_out(contents: Sequence[Sequence[Group]], shape: PackShape) -> Packs:
         for group in groups:
             prompt = put(pack, token, group.prompt, prefix=range(token, token))
             token = prompt.stop
-            for number, completion in group.completions.items():
+            for completion, numbers in group.distinct.items():
                 inputs = put(pack, token, completion[:-1], prefix=prompt)
                 at = pack, slice(target, target + len(completion))
                 target_ids[at], target_source[at] = completion, [prompt[-1], *inputs]
-                episode[pack, place], first_target[pack, place], length[pack, place] = number, target, len(completion)
-                token, target, place = inputs.stop, target + len(completion), place + 1
+                at = pack, slice(place, place + len(numbers))
+                episode[at], first_target[at], length[at] = numbers, target, len(completion)
+                token, target, place = inputs.stop, target + len(completion), place + len(numbers)
     per_token = ids, positions, segment_start, prefix_start, prefix_length
-    return Packs(*per_token, target_ids, target_source, episode, first_target, length, shape)
+    # They stay on the host until a compiled program takes them to its devices.
+    arrays: Any = (*per_token, target_ids, target_source, episode, first_target, length)
+    return Packs(*arrays, shape=shape)  # type: ignore[misc]

@@ -57,7 +57,8 @@ class PromptStream:
     def take(self, position: int, count: int) -> tuple[Prompts, int]:
         """Returns the `count` prompts from `position` on, and the position after them."""
         stream = self._ahead.pop(position, None) or self._start(position, count)
-        rows, ids, end = [], [], position
+        rows: list[Row] = []
+        ids, end = [], position
         while len(rows) < count:
             row, row_ids = next(stream)
             end += 1

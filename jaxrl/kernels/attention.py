@@ -75,8 +75,7 @@ def fused_attention(
 KERNELS = {"plain": plain_attention, "cudnn": fused_attention}
 
 
-@struct.dataclass
-class PackedAttention:
+class PackedAttention(struct.PyTreeNode):
     """Each token sees its own segment up to itself, and that segment's prefix.
 
     A prompt is a segment with an empty prefix that starts where it does. A completion's prefix is its prompt.
@@ -90,10 +89,10 @@ class PackedAttention:
     kernel: Kernel = struct.field(pytree_node=False, default="plain")
 
     @classmethod
-    def causal(cls, packs: int, tokens: int, kernel: Kernel = "plain") -> "PackedAttention":
-        """Returns ordinary causal attention: each pack is one prompt."""
-        zeros = jnp.zeros((packs, tokens), jnp.int32)
-        return cls(zeros, zeros, zeros, prompt_width=tokens, completion_width=0, kernel=kernel)
+    def causal(cls, shape: tuple[int, ...], kernel: Kernel = "plain") -> "PackedAttention":
+        """Returns ordinary causal attention: each of the `[packs, tokens]` is one prompt."""
+        zeros = jnp.zeros(shape, jnp.int32)
+        return cls(zeros, zeros, zeros, prompt_width=shape[1], completion_width=0, kernel=kernel)
 
     def __call__(
         self, query: Array, key: Array, value: Array, cache: None, window: int | None

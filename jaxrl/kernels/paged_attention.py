@@ -27,8 +27,7 @@ class LayerCache(NamedTuple):
     pages: Pool
 
 
-@struct.dataclass
-class PagedAttention:
+class PagedAttention(struct.PyTreeNode):
     """Where the new tokens of one step go, and what each may read. Every field has a leading axis of shards.
 
     The tokens of a step are laid out `[slots, new]`. Episodes are numbered `prompt * group + member`.

@@ -68,6 +68,12 @@ class SelfAttention(nn.Module):
         return Linear(spec.hidden_size, spec.output_bias, name="output")(jax.lax.collapse(attended, 2)), cache
 
 
+# Recomputing this is cheaper than keeping its intermediate values, which are the widest in a layer.
+@jax.checkpoint
+def _swiglu(gate: Array, up: Array) -> Array:
+    return nn.silu(gate) * up
+
+
 class MLP(nn.Module):
     width: int
     use_bias: bool
@@ -75,7 +81,7 @@ class MLP(nn.Module):
     @nn.compact
     def __call__(self, hidden: Hidden) -> Hidden:
         gate, up = (constrain(Linear(self.width, self.use_bias, name=name)(hidden), COLUMNS) for name in ("gate", "up"))
-        return Linear(hidden.shape[-1], self.use_bias, name="down")(nn.silu(gate) * up)
+        return Linear(hidden.shape[-1], self.use_bias, name="down")(_swiglu(gate, up))
 
 
 class Layer(nn.Module):

@@ -8,8 +8,7 @@ from jaxtyping import Array, Float, Int
 from jaxrl.models.spec import RopeSpec
 
 
-@struct.dataclass
-class Rotation:
+class Rotation(struct.PyTreeNode):
     """The turn of each token's channels, computed once for all layers: (a, b) to (a cos - b sin, b cos + a sin)."""
 
     cos: Float[Array, "packs tokens 1 dim"]

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from jaxrl.errors import FolderError
+
 
 def append_step(file: Path, step: int, values: Mapping[str, Any]) -> None:
     """A value that is not finite is left out, since JSON has no way to write it."""
@@ -20,9 +22,15 @@ def rewind(file: Path, last_step: int) -> list[dict[str, Any]]:
         return []
     kept, size = [], 0
     with file.open("rb+") as stream:
-        for line in stream:
-            if not line.endswith(b"\n") or (values := json.loads(line))["step"] > last_step:
+        for number, line in enumerate(stream, 1):
+            if not line.endswith(b"\n"):
                 break
+            try:
+                values = json.loads(line)
+                if values["step"] > last_step:
+                    break
+            except (ValueError, KeyError, TypeError):
+                raise FolderError(f"{file}, line {number}, is not a step's record. Mend or remove that line.") from None
             kept.append(values)
             size += len(line)
         stream.truncate(size)

@@ -83,7 +83,7 @@ def _put_back(tree: Any, chosen: Array, part: Any) -> Any:
 def trace_programs(step: PlainStep, sizes: SamplerSizes, mesh: AnyMesh) -> dict[str | Stage, Traced]:
     """Returns all that a sampler runs: "empty", "start", and a decode loop for each stage. Nothing is allocated."""
 
-    def array(shape: tuple[int, ...], dtype: Any, spec: jax.P) -> jax.ShapeDtypeStruct:
+    def array(shape: tuple[int, ...], dtype: Any, spec: jax.P) -> Any:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(mesh, spec))
 
     model, state = step.model, state_shapes(step.model, sizes, mesh)

@@ -107,7 +107,7 @@ class _Desk:
         self.waiting = collections.deque(range(len(prompts)))
         self._held = np.full((sizes.shards, sizes.prompts), -1)
         groups = len(prompts), sizes.group_size
-        self._results = {
+        self._results: dict[str, np.ndarray] = {
             "tokens": np.zeros((*groups, sizes.max_new_tokens), np.int32),
             "log_probs": np.zeros((*groups, sizes.max_new_tokens), np.float32),
             "length": np.zeros(groups, np.int32),
@@ -128,7 +128,7 @@ class _Desk:
                 length[at], entry[at], number[at] = len(self._prompts[index]), free[shard][place], index
                 ids[at][: length[at]] = self._prompts[index]
                 self._held[shard, entry[at]] = index
-        return NewPrompts(ids, length, entry, number)
+        return NewPrompts._make([ids, length, entry, number])
 
     def collect(self, episodes: Episodes, live: np.ndarray) -> bool:
         """Fetches finished groups, if their entries are wanted or all is done. Returns whether it did."""

@@ -54,8 +54,13 @@ class SamplerSizes:
         return _pages_per_row(self.max_new_tokens, self.page_size)
 
 
-def width_class(tokens: int) -> int:
-    """Rounds up to 16, 32, 48, 64, 96, 128, 192 and so on, so that few lengths are ever compiled."""
+def width_class(tokens: int, usual: int = 0) -> int:
+    """Returns the width for prompts of up to `tokens`: that of the `usual` longest prompt, if they fit it.
+
+    Longer ones are rounded up to 16, 32, 48, 64, 96, 128, 192 and so on, so that few widths are ever compiled.
+    """
+    if tokens <= (snug := math.ceil(usual / 8) * 8):
+        return snug
     step = max(16, 1 << max((tokens - 1).bit_length() - 2, 0))
     return math.ceil(tokens / step) * step
 

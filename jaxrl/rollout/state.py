@@ -1,5 +1,7 @@
 """All that changes while sampling. Every array has a leading axis of shards, and a group stays on one shard."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -15,8 +17,7 @@ from jaxrl.sharding.mesh import AnyMesh
 from jaxrl.sharding.rules import BATCH, CACHE, fit
 
 
-@struct.dataclass
-class Episodes:
+class Episodes(struct.PyTreeNode):
     """The episodes of the prompts now held, group after group. Methods see one shard, under `vmap`."""
 
     number: Int[Array, "*shards episodes"]
@@ -42,16 +43,14 @@ class Episodes:
         )
 
 
-@struct.dataclass
-class PageOwners:
+class PageOwners(struct.PyTreeNode):
     episode: Int[Array, "*shards pages"]
     """One past the last episode for a free page."""
     index: Int[Array, "*shards pages"]
     """Which of that episode's pages this is."""
 
 
-@struct.dataclass
-class SamplerState:
+class SamplerState(struct.PyTreeNode):
     episodes: Episodes
     owners: PageOwners
     prompt_length: Int[Array, "shards prompts"]
@@ -61,7 +60,7 @@ class SamplerState:
 def state_shapes(model: Decoder, sizes: SamplerSizes, mesh: AnyMesh) -> SamplerState:
     """Returns the state's shapes and shardings. All zeros is the state with nothing to do."""
 
-    def array(*shape: int, dtype: object = jnp.int32, spec: jax.P = BATCH) -> jax.ShapeDtypeStruct:
+    def array(*shape: int, dtype: object = jnp.int32, spec: jax.P = BATCH) -> Any:
         shape = (sizes.shards, *shape)
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, fit(spec, shape, mesh)))
 

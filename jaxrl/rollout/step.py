@@ -1,7 +1,7 @@
 """What the model does under the decode loop: start episodes from their prompts, and advance them by a token."""
 
 import dataclasses
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -46,7 +46,8 @@ class PlainStep:
         model, params, (shards, count, width) = self.model, inputs.params, prompts.ids.shape
         ids = constrain(prompts.ids.reshape(-1, width), BATCH)
         positions = jnp.broadcast_to(jnp.arange(width), ids.shape)
-        attention = PackedAttention.causal(*ids.shape, self.kernel)
+        attention = PackedAttention.causal(ids.shape, self.kernel)
+        computed: Any
         hidden, computed = model.apply({"params": params}, model.embed(params, ids), positions, attention)
         last = jnp.take_along_axis(
             hidden.reshape(shards, count, width, -1), prompts.length[..., None, None] - 1, axis=2
@@ -77,8 +78,9 @@ class PlainStep:
         ids = jax.vmap(lambda tokens, rows, offset: tokens[rows, offset])(episodes.tokens, rows, offset)
         prompt = rows // attention.episode_slot.shape[2]
         positions = jnp.take_along_axis(attention.prompt_length, prompt, axis=1, mode="clip") + offset
-        hidden, caches = model.apply({"params": params}, model.embed(params, ids), positions, attention, caches)
-        return jax.vmap(self._advance, (None, 0, 0, 0))(inputs, episodes, rows, model.logits(params, hidden)), caches
+        written: Any
+        hidden, written = model.apply({"params": params}, model.embed(params, ids), positions, attention, caches)
+        return jax.vmap(self._advance, (None, 0, 0, 0))(inputs, episodes, rows, model.logits(params, hidden)), written
 
     def _open_groups(
         self, inputs: Inputs, episodes: Episodes, prompts: NewPrompts, logits: Float[Array, "prompts vocab"], size: int

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import dataclasses
-import importlib.metadata
 import importlib.util
 import os
 import platform
@@ -62,7 +61,7 @@ def prepare_runtime() -> None:
 
 def _is_cpu_only() -> bool:
     """Answers without starting JAX's backend, and with it the threads that would each claim a heap."""
-    has_plugin = importlib.metadata.entry_points(group="jax_plugins") or importlib.util.find_spec("libtpu")
+    has_plugin = any(importlib.util.find_spec(name) for name in ("jax_plugins", "libtpu"))
     return jax.config.values["jax_platforms"] == "cpu" or not has_plugin
 
 

@@ -11,7 +11,7 @@ from jaxrl.rollout.sizes import width_class
 from jaxrl.sharding.devices import GIB, MEMORY_FRACTION, Device, prepare_runtime
 from jaxrl.sharding.mesh import AXES, MeshConfig, make_abstract_mesh
 from jaxrl.training.job import Job, open_model
-from jaxrl.training.plan import Plan, make_plan
+from jaxrl.training.plan import Plan, check_plan, make_plan
 from jaxrl.weights.saved_model import SavedModel
 
 
@@ -23,12 +23,15 @@ def dry_run(config: Config, device_count: int | None = None, device_gib: float |
     device = Device(int(MEMORY_FRACTION * device_gib * GIB), is_cpu=False) if device_gib else Device.at_hand()
     saved = open_model(config, weights=False)
     model = Decoder(saved.spec, device.compute_type(config.model.dtype))
-    width = width_class(_longest_prompt(config, saved))
+    longest = _longest_prompt(config, saved)
+    width = width_class(longest, usual=longest)
     axes = ", ".join(f"{axis} {mesh.shape[axis]}" for axis in AXES)
     console.say(
         f"Plan for {mesh.size} {'CPU' if device.is_cpu else 'accelerator'} device(s) ({axes}) in {model.dtype}."
     )
-    _show(make_plan(config, model, width, mesh, device), device)
+    plan = make_plan(config, model, width, mesh, device)
+    check_plan(config, plan)
+    _show(plan, device)
 
 
 def _longest_prompt(config: Config, model: SavedModel) -> int:

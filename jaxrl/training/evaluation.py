@@ -48,7 +48,8 @@ def evaluate_greedily(
         group_size=1,
         **given.model_dump(include={"max_new_tokens", "ignore_eos", "slots", "cache_tokens"}),
     )
-    sizes = choose_sizes(policy.model, rollout_config, width_class(prompts.longest), job.mesh, job.device, reserved)
+    width = width_class(prompts.longest, usual=prompts.longest)
+    sizes = choose_sizes(policy.model, rollout_config, width, job.mesh, job.device, reserved)
     step = dataclasses.replace(policy, sampling=Sampling(temperature=0)).decode_step
     rollout = sample(step, sizes, job.mesh, params, prompts.ids, key=jax.random.key(0), stop_ids=job.stop_ids)
     texts = job.encoder.decode(rollout.completions)

@@ -13,8 +13,7 @@ from jaxrl.rewards.scorer import Scores, mean_score
 from jaxrl.rollout.sampler import Rollout
 
 
-@struct.dataclass
-class Experience:
+class Experience(struct.PyTreeNode):
     mask: Bool[np.ndarray, "episodes actions"]
     """The tokens that count in the loss."""
     advantages: Float[np.ndarray, "episodes actions"]

@@ -76,6 +76,6 @@ def open_model(config: Config, *, weights: bool = True) -> SavedModel:
         model = SavedModel.open(config.model.path, weights=weights)
     except ModelError as error:
         raise ModelError(f"model.path: {error}") from error
-    if config.mesh.expert not in (1, -1):
+    if config.mesh.expert != 1:
         raise ConfigError(f"mesh.expert is {config.mesh.expert}, but {config.model.path} has no experts. Set it to 1.")
     return model

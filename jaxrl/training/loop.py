@@ -15,59 +15,69 @@ from jaxrl.training.job import Job
 from jaxrl.training.run_folder import RunFolder
 from jaxrl.training.trainer import Trainer
 
+Metrics = dict[str, float]
+
 
 def run_training(config: Config) -> Path:
     """Trains to `run.steps`, from the last checkpoint if there is one. Returns the folder of the final model."""
     check_for_training(config)
     folder = RunFolder(config)
     trainer = Trainer(Job.open(config), folder)
-    run, history, check_health = config.run, folder.begin(trainer.resolved_config), HealthCheck(config.run.steps)
+    history = folder.begin(trainer.resolved_config)
     _introduce(trainer)
-    if trainer.eval_prompts and not history:
-        history.append(_evaluate(trainer, "Before training", samples=4))
-        folder.log(0, history[-1], {})
-
-    with console.progress(trainer.state.step, run.steps) as show_progress:
-        for step in range(trainer.state.step + 1, run.steps + 1):
-            try:
-                with (
-                    jax.profiler.trace(folder.path / "profile")
-                    if step == run.profile_step
-                    else contextlib.nullcontext()
-                ):
-                    metrics, extras = trainer.step()
-            except (DataError, RewardError):
-                # These come before the update, so the last whole step is still here to be kept.
-                folder.save(trainer.model, trainer.state)
-                raise
-            history.append(metrics | {"step": step})
-            show_progress(history)
-            check_health(history)
-            if trainer.eval_prompts and step == run.steps:
-                history[-1] |= _evaluate(trainer, "After training", samples=4)
-            elif trainer.eval_prompts and _is_due(step, run.eval_every):
-                history[-1] |= _evaluate(trainer, f"Step {step}", samples=0)
-            folder.log(step, history[-1], extras)
-            if step == run.steps or _is_due(step, run.save_every):
-                folder.save(trainer.model, trainer.state)
-
-    exported = folder.export(
-        trainer.model, trainer.state.params, trainer.policy.model.dtype, trainer.job.encoder.stop_ids
-    )
-    if accuracies := [entry["eval/accuracy"] for entry in history if "eval/accuracy" in entry]:
-        console.say(f"Accuracy went from {accuracies[0]:.3f} to {accuracies[-1]:.3f}.")
+    try:
+        _catch_up_evaluation(trainer, folder, history)
+        _take_steps(trainer, folder, history)
+    except (DataError, RewardError):
+        # These never come in the middle of an update, so the last whole step is still here to be kept.
+        folder.save(trainer.model, trainer.state)
+        raise
+    dtype, stop_ids = trainer.policy.model.dtype, trainer.job.encoder.stop_ids
+    exported = folder.export(trainer.model, trainer.state.params, dtype, stop_ids)
+    if history[0]["step"] == 0 and all("eval/accuracy" in history[end] for end in (0, -1)):
+        console.say(f"Accuracy went from {history[0]['eval/accuracy']:.3f} to {history[-1]['eval/accuracy']:.3f}.")
     console.say(f"The trained model is in {exported}")
     return exported
 
 
-def _is_due(step: int, every: int) -> bool:
-    return every > 0 and step % every == 0
+def _take_steps(trainer: Trainer, folder: RunFolder, history: list[Metrics]) -> None:
+    run = trainer.job.config.run
+    check_health = HealthCheck(run.steps)
+    with console.progress(trainer.state.step, run.steps) as show_progress:
+        for step in range(trainer.state.step + 1, run.steps + 1):
+            with jax.profiler.trace(folder.path / "profile") if step == run.profile_step else contextlib.nullcontext():
+                metrics, extras = trainer.step()
+            history.append(metrics | {"step": step})
+            show_progress(history)
+            check_health(history)
+            try:
+                history[-1] |= _evaluate_if_due(trainer)
+            finally:
+                folder.log(step, history[-1], extras)
+            if _is_due(step, run.save_every, run.steps):
+                folder.save(trainer.model, trainer.state)
 
 
-def _evaluate(trainer: Trainer, title: str, *, samples: int) -> dict[str, float]:
-    evaluation = trainer.evaluate()
-    evaluation.show(title, trainer.job.config.data.answer_column, samples)
+def _catch_up_evaluation(trainer: Trainer, folder: RunFolder, history: list[Metrics]) -> None:
+    """Gives the evaluation before the first step, or one that failed just before the run was saved."""
+    step = trainer.state.step
+    line = history[-1] if history and history[-1]["step"] == step else {"step": step}
+    if "eval/length" not in line and (metrics := _evaluate_if_due(trainer)):
+        history[:] = [*folder.rewind_metrics(step - 1), line | metrics]
+        folder.log(step, history[-1], {})
+
+
+def _evaluate_if_due(trainer: Trainer) -> Metrics:
+    config, step = trainer.job.config, trainer.state.step
+    if not (trainer.eval_prompts and _is_due(step, config.run.eval_every, config.run.steps)):
+        return {}
+    evaluation, title = trainer.evaluate(), {0: "Before training", config.run.steps: "After training"}.get(step)
+    evaluation.show(title or f"Step {step}", config.data.answer_column, samples=4 if title else 0)
     return evaluation.metrics
+
+
+def _is_due(step: int, every: int, last: int) -> bool:
+    return step in (0, last) or (every > 0 and step % every == 0)
 
 
 def _introduce(trainer: Trainer) -> None:

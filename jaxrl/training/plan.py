@@ -3,6 +3,7 @@
 import dataclasses
 
 from jaxrl.config.sections import Config
+from jaxrl.errors import ConfigError
 from jaxrl.models.decoder import Decoder, parameter_shapes
 from jaxrl.rollout.sizes import SamplerSizes, choose_sizes, sampler_weight_bytes
 from jaxrl.sharding.devices import Device
@@ -28,10 +29,14 @@ class Plan:
 def make_plan(config: Config, model: Decoder, prompt_width: int, mesh: AnyMesh, device: Device) -> Plan:
     shapes = parameter_shapes(model.spec)
     trained, computed = (bytes_per_device(placed(shapes, mesh, dtype)) for dtype in ("float32", model.dtype))
-    always = {"weights": trained, "optimiser": 2 * trained, "reference": computed if config.algorithm.kl_coef else 0}
-    is_cast = model.dtype != "float32"
-    sampling = {"sampler's weights": sampler_weight_bytes(model, mesh) if is_cast or mesh.shape["fsdp"] > 1 else 0}
-    updating = {"gradient": trained + computed, "cast weights": computed if is_cast else 0}
+    always = {
+        "weights": trained,
+        "optimiser": 2 * trained,
+        "cast weights": computed if model.dtype != "float32" else 0,
+        "reference": computed if config.algorithm.kl_coef else 0,
+    }
+    sampling = {"gathered weights": sampler_weight_bytes(model, mesh) if mesh.shape["fsdp"] > 1 else 0}
+    updating = {"gradient": trained + computed}
 
     resident = sum(always.values())
     sampler = choose_sizes(model, config.rollout, prompt_width, mesh, device, resident + sum(sampling.values()))
@@ -40,3 +45,13 @@ def make_plan(config: Config, model: Decoder, prompt_width: int, mesh: AnyMesh, 
     )
     sampling |= {"cache": sampler.cache_bytes, "sampler's work": sampler.work_bytes}
     return Plan(sampler, update, always, sampling, updating | {"activations": update.work_bytes})
+
+
+def check_plan(config: Config, plan: Plan) -> None:
+    """For the start of a run. A longer prompt that turns up later widens its step's packs, rather than stop the run."""
+    wanted, needed = config.update.pack_tokens, plan.update.shapes[0].tokens
+    if wanted is not None and wanted < needed:
+        raise ConfigError(
+            f"update.pack_tokens is {wanted}, but one prompt and completion can take {needed} tokens. "
+            "Raise it, or lower rollout.max_new_tokens or data.max_prompt_tokens."
+        )

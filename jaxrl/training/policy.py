@@ -44,7 +44,7 @@ class Policy:
             _gather(hidden, packs.target_source),
             model.head(params),
             packs.target_ids,
-            packs.length.sum(1).max(),
+            (packs.first_target + packs.length).max(),
             temperature=self.sampling.temperature,
             piece=piece,
         )

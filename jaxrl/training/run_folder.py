@@ -84,7 +84,10 @@ class RunFolder:
                 shutil.rmtree(unfinished)
             last_step = self.saved_step if self.latest else -1
             log_file.rewind(self.path / "extras.jsonl", last_step)
-            return log_file.rewind(self.path / "metrics.jsonl", last_step)
+            return self.rewind_metrics(last_step)
+
+    def rewind_metrics(self, last_step: int) -> list[dict[str, Any]]:
+        return log_file.rewind(self.path / "metrics.jsonl", last_step)
 
     def log(self, step: int, metrics: Mapping[str, float], extras: Mapping[str, Any]) -> None:
         with folders.writing(self.path):

@@ -14,8 +14,7 @@ from jaxrl.sharding.rules import parameter_shardings, placed
 from jaxrl.training.optimizer import learning_rate_schedule, make_optimizer
 
 
-@struct.dataclass
-class TrainState:
+class TrainState(struct.PyTreeNode):
     """Random keys follow from the seed and the step, so none is stored."""
 
     params: Params
@@ -58,15 +57,18 @@ def _step(
     return *jax.lax.with_sharding_constraint(new, parameter_shardings(new, mesh)), rate
 
 
-def compute_copy(params: Params, dtype: str, mesh: Mesh, *, for_sampling: bool = False) -> Params:
-    """Returns `params` in the compute type and the layout of the sampler or the update, copying only if need be."""
-    is_ready = all(leaf.dtype == dtype for leaf in jax.tree.leaves(params))
-    if is_ready and not (for_sampling and mesh.shape["fsdp"] > 1):
-        return params
-    return _cast(dtype, mesh, for_sampling, params)
+def cast(params: Params, dtype: str) -> Params:
+    return params if dtype == "float32" else _cast(params, dtype)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _cast(dtype: str, mesh: Mesh, for_sampling: bool, params: Params) -> Params:
-    cast = jax.tree.map(lambda leaf: leaf.astype(dtype), params)
-    return jax.lax.with_sharding_constraint(cast, parameter_shardings(cast, mesh, for_sampling=for_sampling))
+_cast = jax.jit(optax.tree.cast, static_argnums=1)
+
+
+def sampler_copy(params: Params, mesh: Mesh) -> Params:
+    """Returns `params` in the sampler's layout, which without `fsdp` is the one they have."""
+    return params if mesh.shape["fsdp"] == 1 else _gather(params, mesh)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _gather(params: Params, mesh: Mesh) -> Params:
+    return jax.lax.with_sharding_constraint(params, parameter_shardings(params, mesh, for_sampling=True))

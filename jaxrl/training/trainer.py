@@ -11,17 +11,18 @@ import jax
 
 from jaxrl.config.sections import Config
 from jaxrl.data.prompts import Prompts, PromptStream, encode_all
+from jaxrl.models.decoder import Params
 from jaxrl.rewards.scorer import Scores, TrainerState
 from jaxrl.rollout.sampler import Rollout, sample
-from jaxrl.rollout.sizes import sampler_weight_bytes, width_class
+from jaxrl.rollout.sizes import width_class
 from jaxrl.sharding.devices import explaining_memory
 from jaxrl.training.evaluation import Evaluation, evaluate_greedily
 from jaxrl.training.experience import Experience, make_experience, rollout_metrics
 from jaxrl.training.gradient import Passes
 from jaxrl.training.job import Job, open_model
-from jaxrl.training.plan import Plan, make_plan
+from jaxrl.training.plan import Plan, check_plan, make_plan
 from jaxrl.training.run_folder import RunFolder
-from jaxrl.training.state import apply_gradient, compute_copy, gradient_norm, initial_state
+from jaxrl.training.state import apply_gradient, cast, gradient_norm, initial_state, sampler_copy
 
 
 class Purpose(enum.IntEnum):
@@ -40,6 +41,7 @@ class Trainer:
         self.model = open_model(config)
         self.policy = job.policy(self.model)
         self.plan = self._plan_for(self.stream.survey)
+        check_plan(config, self.plan)
         with explaining_memory("loading the model", "Split it over more devices with mesh.fsdp"):
             self.state = folder.restore(job.mesh) or initial_state(self.model.read(job.mesh, "float32"), job.mesh)
             self.reference = self.model.read(job.mesh, self.policy.model.dtype) if config.algorithm.kl_coef else None
@@ -52,13 +54,14 @@ class Trainer:
             plan = self._plan_for(prompts)
             passes = Passes(self.policy, config.algorithm, plan.update, job.mesh)
             with _timed(times, "time/rollout"):
-                rollout = self._sample(prompts, plan)
+                weights = self._cast_weights()
+                rollout = self._sample(weights, prompts, plan)
             with _timed(times, "time/update"), explaining_memory("updating", _update_advice(plan)):
                 # The devices run the reference while the host scores.
                 reference = passes.start_log_probs(self.reference, rollout) if self.reference else lambda: None
                 with _timed(times, "time/reward"):
                     scores = self._score(prompts, rollout)
-                metrics = self._update(passes, rollout, make_experience(rollout, scores, reference()))
+                metrics = self._update(passes, weights, rollout, make_experience(rollout, scores, reference()))
             self.state = self.state.replace(step=self.state.step + 1, data_position=position)
         times["time/update"] -= times["time/reward"]
         return rollout_metrics(rollout, scores, ignore_eos=config.rollout.ignore_eos) | metrics | times | {
@@ -69,8 +72,8 @@ class Trainer:
 
     def evaluate(self) -> Evaluation:
         assert self.eval_prompts is not None
-        reserved = sum(self.plan.always.values()) + sampler_weight_bytes(self.policy.model, self.job.mesh)
-        params = self._weights(for_sampling=True)
+        reserved = sum(self.plan.always.values()) + self.plan.while_sampling["gathered weights"]
+        params = sampler_copy(self._cast_weights(), self.job.mesh)
         return evaluate_greedily(self.job, self.policy, params, self.eval_prompts, self._trainer_state, reserved)
 
     @property
@@ -87,14 +90,14 @@ class Trainer:
         return config.model_copy(update=sections)
 
     def _plan_for(self, prompts: Prompts) -> Plan:
-        width = width_class(max(prompts.longest, self.stream.survey.longest))
+        width = width_class(prompts.longest, usual=self.stream.survey.longest)
         return make_plan(self.job.config, self.policy.model, width, self.job.mesh, self.job.device)
 
-    def _weights(self, *, for_sampling: bool = False) -> Any:
-        return compute_copy(self.state.params, self.policy.model.dtype, self.job.mesh, for_sampling=for_sampling)
+    def _cast_weights(self) -> Params:
+        return cast(self.state.params, self.policy.model.dtype)
 
-    def _sample(self, prompts: Prompts, plan: Plan) -> Rollout:
-        job, params = self.job, self._weights(for_sampling=True)
+    def _sample(self, weights: Params, prompts: Prompts, plan: Plan) -> Rollout:
+        job, params = self.job, sampler_copy(weights, self.job.mesh)
         key = jax.random.fold_in(
             jax.random.fold_in(jax.random.key(job.config.run.seed), self.state.step), Purpose.ROLLOUT
         )
@@ -107,9 +110,9 @@ class Trainer:
         texts = self.job.encoder.decode(rollout.completions)
         return self.job.scorer(rows, texts, rollout.completions, self._trainer_state)
 
-    def _update(self, passes: Passes, rollout: Rollout, experience: Experience) -> dict[str, float]:
+    def _update(self, passes: Passes, weights: Params, rollout: Rollout, experience: Experience) -> dict[str, float]:
         config = self.job.config
-        grads, metrics = passes.gradient(self._weights(), rollout, experience)
+        grads, metrics = passes.gradient(weights, rollout, experience)
         metrics["grad_norm"] = norm = float(gradient_norm(grads))
         # Applying no gradient would still move the weights, by Adam's momentum.
         if not (experience.mask.any() and math.isfinite(norm + metrics["loss"])):

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 
 from jaxrl.config.sections import UpdateConfig
 from jaxrl.data.packing import PackShape
-from jaxrl.errors import ConfigError
 from jaxrl.kernels.attention import SCORE_BUDGET, block_sizes
 from jaxrl.models.decoder import Decoder, parameter_count
 from jaxrl.models.spec import LayerSpec
@@ -38,11 +37,6 @@ def choose_update_sizes(
     """`reserved` is the memory that stays in use on each device during the update, the gradient included."""
     packs, limit = batch_shards(mesh), rollout.max_new_tokens
     row = prompt_width + limit - 1
-    if config.pack_tokens is not None and config.pack_tokens < row:
-        raise ConfigError(
-            f"update.pack_tokens is {config.pack_tokens}, but one prompt and completion can take {row} tokens. "
-            "Raise it, or lower rollout.max_new_tokens or data.max_prompt_tokens."
-        )
     group = prompt_width + rollout.group_size * (limit - 1)
     everything = math.ceil(rollout.prompts / packs) * group
     piece = 256 if device.is_cpu else 1024
@@ -56,10 +50,10 @@ def choose_update_sizes(
         return tokens
 
     # Recomputing costs a third more arithmetic, so it is only for when packs would be too small to keep a device busy.
-    worth_having = config.pack_tokens or max(min(256 if device.is_cpu else 2048, everything), row)
+    worth_having = max(config.pack_tokens or min(256 if device.is_cpu else 2048, everything), row)
     short_of_memory = memory.needed(worth_having, remat=False) > 0.9 * (device.memory - reserved)
     remat = short_of_memory if config.remat is None else config.remat
-    tokens = min(config.pack_tokens, everything) if config.pack_tokens else fitting(remat)
+    tokens = min(worth_having, everything) if config.pack_tokens else fitting(remat)
     if config.pack_tokens is None and rollout.ignore_eos and tokens >= group:
         tokens -= tokens % group
 

@@ -114,7 +114,7 @@ def write_params(folder: Path, family: Family, params: Params, dtype: Any, file_
             files.append([])
         files[-1].append(name)
 
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, names in enumerate(files, 1):
         file = SINGLE_FILE if len(files) == 1 else f"model-{number:05}-of-{len(files):05}.safetensors"
         # Fetching a temporary copy keeps JAX from caching a host copy on the array that lives on.

@@ -1,8 +1,8 @@
 """From what a user names (a Hub id, a model folder, a run or a checkpoint) to a model folder."""
 
+import functools
 import os
 import re
-from collections.abc import Sequence
 from pathlib import Path
 
 from jaxrl.errors import ModelError
@@ -11,7 +11,7 @@ from jaxrl.weights.folders import checkpoints_of, kind_of
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
-def locate(name: str | os.PathLike[str], files: Sequence[str]) -> Path:
+def locate(name: str | os.PathLike[str], files: tuple[str, ...]) -> Path:
     """Returns the folder that holds `config.json`. From the Hub, only the `files` that match are fetched."""
     folder = Path(name).expanduser()
     if not folder.exists():
@@ -26,7 +26,8 @@ def locate(name: str | os.PathLike[str], files: Sequence[str]) -> Path:
     return folder
 
 
-def _download(name: str, files: Sequence[str]) -> Path:
+@functools.cache
+def _download(name: str, files: tuple[str, ...]) -> Path:
     import huggingface_hub
 
     if not _HUB_ID.fullmatch(name):

@@ -11,8 +11,10 @@ LENGTHS = st.lists(st.tuples(st.integers(1, 8), st.lists(st.integers(1, 10), max
 def test_every_episode_can_be_read_back_once_with_its_own_context(lengths, tokens, packs, places):
     ids, numbers = iter(range(1, 10_000)), iter(range(100))
     groups = [
-        Group([next(ids) for _ in range(prompt)], {next(numbers): [next(ids) for _ in range(n)] for n in completions})
+        Group([next(ids) for _ in range(prompt)], {next(numbers): pool[n] for n in completions})
         for prompt, completions in lengths
+        # Completions of one length are equal.
+        for pool in [{n: [next(ids) for _ in range(n)] for n in completions}]
     ]
     shapes = [PackShape(size, packs, places, 8, 10) for size in (tokens, tokens // 2)]
     found = []
@@ -27,6 +29,6 @@ def test_every_episode_can_be_read_back_once_with_its_own_context(lengths, token
             episode = batch.ids[pack, context].tolist(), batch.target_ids[pack, targets].tolist()
             found.append((batch.episode[pack, place], *episode))
         for pack in batch.ids:
-            assert len(set(pack[pack > 0])) == np.count_nonzero(pack), "a pack holds each prompt once"
+            assert len(set(pack[pack > 0])) == np.count_nonzero(pack), "a pack holds each prompt and completion once"
     want = [(n, [*group.prompt, *ids[:-1]], ids) for group in groups for n, ids in group.completions.items()]
     assert sorted(found) == want

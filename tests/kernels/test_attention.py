@@ -41,7 +41,7 @@ def test_packed_attention_equals_attention_over_whole_rows(monkeypatch, form, wi
         monkeypatch.setattr(attention, "SCORE_BUDGET", 30_000)
     # Without a GPU, XLA stands in for cuDNN behind the same call.
     monkeypatch.setitem(attention.KERNELS, "cudnn", functools.partial(attention.fused_attention, implementation="xla"))
-    groups = [[Group([0] * p, dict(enumerate([0] * n for n in lengths))) for p, lengths in pack] for pack in LAYOUT]
+    groups = [[Group([0] * p, {i: [i] * n for i, n in enumerate(lengths)}) for p, lengths in pack] for pack in LAYOUT]
     packs = jax.tree.map(jnp.asarray, lay_out(groups, SHAPE))
     kernel = "cudnn" if form == "fused" else "plain"
     packed = PackedAttention(packs.segment_start, packs.prefix_start, packs.prefix_length, 24, 19, kernel)

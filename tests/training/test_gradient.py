@@ -26,6 +26,7 @@ rng = np.random.default_rng(0)
 PROMPTS = [rng.integers(128, size=length).tolist() for length in (3, 16, 8)]
 # Few ids, so that 0, which pads, is also a real token.
 TOKENS = rng.integers(4, size=(12, 14)) * (np.arange(14) < LENGTHS[:, None])
+TOKENS[0], LENGTHS[0] = TOKENS[1], LENGTHS[1]  # Equal completions, with unequal rewards.
 ROLLOUT = Rollout(PROMPTS, TOKENS, np.zeros((12, 14), np.float32), LENGTHS, None, None)
 
 

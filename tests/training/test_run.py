@@ -83,6 +83,20 @@ def test_a_resumed_run_equals_an_unbroken_one(job, capsys, fault, saved):
     assert sorted(path.name for path in (job / "run/checkpoints").iterdir()) == ["6", "7"]
 
 
+def test_an_evaluation_that_fails_loses_no_step_and_is_made_up_for(job):
+    (job / "fragile.py").write_text(FRAGILE)
+    (job / "raise").touch()
+    settings = "rewards=[fragile.py:reward]", "data.eval=eval.jsonl"
+    assert main(*settings) == 1
+    trained = tiny.read_metrics()
+    (job / "raise").unlink()
+    assert main(*settings) == 0
+    *earlier, last = tiny.read_metrics()
+    assert earlier == trained[:3]
+    assert last.items() > trained[3].items()
+    assert "eval/accuracy" in last
+
+
 def test_a_finished_run_can_be_extended_but_not_changed(job, capsys):
     assert main() == 0
     finished, weights = tiny.read_metrics(), tiny.bits(tiny.read_tensors("run/hf"))

@@ -90,6 +90,6 @@ def test_after_the_first_step_fifty_of_varied_lengths_compile_nothing(job):
 def test_a_prompt_longer_than_any_surveyed_is_trained_on(job, monkeypatch):
     monkeypatch.setattr("jaxrl.data.prompts.SURVEY_ROWS", 1)
     tiny.write_rows(job / "train.jsonl", [{"prompt": "a"}, {"prompt": "b " * 40}])
-    (step,) = run(tiny.make_trainer(), 1)
+    (step,) = run(tiny.make_trainer("update.pack_tokens=24"), 1)
     assert step["data/dropped"] == 0
     assert step["sampler_gap"] < 1e-5

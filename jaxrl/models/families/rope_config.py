@@ -16,8 +16,8 @@ class _RopeConfig(pydantic.BaseModel):
     rope_type: Literal["default", "linear", "llama3", "yarn"] = pydantic.Field(
         "default", validation_alias=pydantic.AliasChoices("rope_type", "type")
     )
-    rope_theta: float = pydantic.Field(10_000.0, gt=1)
-    partial_rotary_factor: float = pydantic.Field(1.0, ge=1, le=1)
+    rope_theta: float = pydantic.Field(default=10_000.0, gt=1)
+    partial_rotary_factor: float = pydantic.Field(default=1.0, ge=1, le=1)
     factor: PositiveFloat | None = None
     original_max_position_embeddings: PositiveInt | None = None
     low_freq_factor: float = 1.0
