@@ -73,6 +73,7 @@ def write_model(folder, template=TEMPLATE, **changes):
     words.add_special_tokens(SPECIAL)
     words.save(str(folder / "tokenizer.json"))
     tokens = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<eos>", "pad_token": "<pad>"}
+    tokens["bos_token"] = "<bos>"
     (folder / "tokenizer_config.json").write_text(json.dumps(tokens))
     if template:
         (folder / "chat_template.jinja").write_text(template)

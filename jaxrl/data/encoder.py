@@ -7,10 +7,11 @@ from typing import Any
 import jinja2
 
 from jaxrl.data.rows import Messages, Row
-from jaxrl.errors import ConfigError, DataError, ModelError
+from jaxrl.errors import ConfigError, DataError, ModelError, suggest
 from jaxrl.weights.saved_model import SavedModel
 
 _PLACEHOLDER = "\N{OBJECT REPLACEMENT CHARACTER}"
+_ROLES = ("system", "user", "assistant", "tool")
 
 
 class Encoder:
@@ -35,6 +36,13 @@ class Encoder:
             if not self._templated:
                 cause = "data.chat_template is false" if self._tokenizer.chat_template else "the model has none"
                 raise DataError(f"{row.place} holds chat messages, which need a chat template, but {cause}.")
+            # Some templates pass over a role that they do not know, and with it the question.
+            for message in (message for message in row.prompt if message["role"] not in _ROLES):
+                if (message.get("content") or "").strip() not in self._render(row.prompt, row.place):
+                    raise DataError(
+                        f"{row.place} has the role {message['role']!r}, which the model's chat template leaves out. "
+                        f"{suggest(message['role'], _ROLES)}"
+                    )
             return
         found = [marker for marker in self._markers if marker in row.prompt]
         if self._opening and self._closing and self._opening in row.prompt and self._closing in row.prompt:
@@ -47,8 +55,9 @@ class Encoder:
 
     def encode(self, row: Row) -> list[int]:
         text = self._render(_as_messages(row.prompt), row.place) if self._templated else row.prompt
-        # A template writes its own special tokens.
-        ids = self._tokenizer(text, add_special_tokens=not self._templated, verbose=False)["input_ids"]
+        # A template writes its own special tokens, and so has one that was applied beforehand.
+        has_special = self._templated or text.startswith(self._tokenizer.bos_token or ())
+        ids = self._tokenizer(text, add_special_tokens=not has_special, verbose=False)["input_ids"]
         if not ids:
             raise DataError(f"{row.place} has a prompt of no tokens.")
         if max(ids) >= self._vocab_size:

@@ -25,6 +25,11 @@ class PackShape:
     completion_width: int
 
     @property
+    def row(self) -> int:
+        """The most tokens that one prompt and completion take."""
+        return self.prompt_width + self.completion_width - 1
+
+    @property
     def targets(self) -> int:
         return min(self.tokens + self.episodes, self.episodes * self.completion_width)
 

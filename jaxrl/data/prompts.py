@@ -6,6 +6,8 @@ One rule holds on both paths: a prompt above the limit is dropped and counted, n
 import dataclasses
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
 from jaxrl.data.encoder import Encoder
 from jaxrl.data.rows import Row
 from jaxrl.errors import DataError
@@ -23,6 +25,12 @@ class Prompts:
     @property
     def longest(self) -> int:
         return max(map(len, self.ids))
+
+    def usual_longest(self, count: int) -> int:
+        """Returns the longest prompt, outliers aside: none above twice the median longest among `count` prompts."""
+        lengths = [len(ids) for ids in self.ids]
+        typical = np.quantile(lengths, 0.5 ** (1 / count), method="lower")
+        return max(length for length in lengths if length <= 2 * typical)
 
 
 def encode_all(rows: Sequence[Row], encoder: Encoder, max_tokens: int) -> Prompts:

@@ -2,7 +2,7 @@
 
 A pack is a run of groups, each a prompt followed by its completions. A block of queries can then see only two
 stretches of keys: the prompt of its first token, and a band that ends with the block itself. Work and memory follow
-the length of a row, not that of the pack.
+the length that a row may have, not that of the pack.
 """
 
 from typing import Literal, NamedTuple

@@ -6,7 +6,7 @@ import statistics
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from rich.console import Console
+import rich
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 from rich.text import Text
@@ -29,7 +29,7 @@ def show_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     table = Table(*header, box=None, padding=(0, 0, 0, 2))
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
-    Console().print(table)
+    rich.get_console().print(table)
 
 
 def excerpt(text: str, width: int = 60) -> str:
@@ -41,7 +41,7 @@ def excerpt(text: str, width: int = 60) -> str:
 @contextlib.contextmanager
 def progress(done: int, total: int) -> Iterator[Callable[[Sequence[Metrics]], None]]:
     """Yields a function to call with the history of steps after each one."""
-    console = Console()
+    console = rich.get_console()
     columns = TextColumn("step"), MofNCompleteColumn(), BarColumn(20), TextColumn("{task.description}")
     with Progress(*columns, console=console, disable=not console.is_interactive, refresh_per_second=1) as bar:
         task = bar.add_task("compiling", completed=done, total=total)

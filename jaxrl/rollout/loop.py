@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jax.stages import Traced
 from jaxtyping import Array, Int
 
-from jaxrl.kernels.paged_attention import LayerCache
+from jaxrl.kernels.paged_attention import LayerCache, Pool
 from jaxrl.models.decoder import parameter_shapes
 from jaxrl.rollout.scheduler import release_unused, schedule
 from jaxrl.rollout.sizes import SamplerSizes, Stage
-from jaxrl.rollout.state import SamplerState, state_shapes
+from jaxrl.rollout.state import PageOwners, SamplerState, state_shapes
 from jaxrl.rollout.step import Inputs, NewPrompts, PlainStep
 from jaxrl.sharding.mesh import AnyMesh
 from jaxrl.sharding.rules import BATCH, placed
@@ -41,7 +41,14 @@ def decode(
 
 
 def _run(
-    step: PlainStep, sizes: SamplerSizes, slots: int, inputs: Inputs, state: SamplerState, enough: Array, *start: Any
+    step: PlainStep,
+    sizes: SamplerSizes,
+    slots: int,
+    inputs: Inputs,
+    state: SamplerState,
+    enough: Array,
+    owners: PageOwners,
+    pages: list[Pool],
 ) -> tuple:
     schedule_shards = jax.vmap(functools.partial(schedule, sizes, slots, step.tokens_per_slot))
 
@@ -59,7 +66,7 @@ def _run(
     def some_steps(loop: tuple) -> tuple:
         return loop[0] + sizes.steps_per_check, jax.lax.fori_loop(0, sizes.steps_per_check, one_step, loop[1])
 
-    return jax.lax.while_loop(goes_on, some_steps, (0, (state.episodes, *start)))[1]
+    return jax.lax.while_loop(goes_on, some_steps, (0, (state.episodes, owners, pages)))[1]
 
 
 def _over_pages(function: Any, array: Array, chosen: Int[Array, "shards pages"], *rest: Array) -> Array:

@@ -62,7 +62,7 @@ def sample(
     stops = np.isin(np.arange(step.model.spec.vocab_size), list(stop_ids))
     inputs = Inputs(params, *jax.device_put((key, stops), jax.NamedSharding(mesh, jax.P())))
     desk = _Desk(prompts, sizes)
-    advice = f"Lower rollout.cache_tokens from {sizes.pages * sizes.page_size}, or rollout.slots from {sizes.slots}"
+    advice = f"lower rollout.cache_tokens from {sizes.pages * sizes.page_size}, or rollout.slots from {sizes.slots}"
     with explaining_memory("sampling", advice):
         _serve(desk, _compiled(step, sizes, mesh), sizes, inputs)
     return desk.rollout(stops)

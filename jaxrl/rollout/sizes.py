@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 
 from jaxrl.errors import ConfigError
+from jaxrl.kernels.attention import SCORE_BUDGET
 from jaxrl.models.decoder import Decoder, parameter_shapes
 from jaxrl.models.spec import LayerSpec
 from jaxrl.rollout.config import RolloutConfig
@@ -86,8 +87,11 @@ def choose_sizes(
     token_bytes = _token_bytes(model, mesh)
     page_bytes, prompt_bytes = page_size * token_bytes, prompt_width * token_bytes
     logit_bytes = 3 * 4 * model.spec.vocab_size // mesh.shape["tensor"]
-    # Prefill holds a second copy of its keys and values, and the widest activations of one layer.
-    prefill_token_bytes = token_bytes + 16 * max(layer.mlp_size for layer in model.spec.layers)
+    # Prefill holds a second copy of its keys and values, and one layer's MLP activations and attention scores.
+    prefill_token_bytes = token_bytes + max(
+        16 * layer.mlp_size + 12 * min(layer.heads * prompt_width, SCORE_BUDGET // prompt_width)
+        for layer in model.spec.layers
+    )
     budget = 0.9 * (device.memory - reserved)
     prefill_tokens = min(1024 if device.is_cpu else 16384, int(budget / 8 / prefill_token_bytes))
 

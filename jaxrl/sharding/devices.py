@@ -33,9 +33,10 @@ class Device:
         if device.platform == "cpu":
             return cls(int(0.8 * _host_memory()) // jax.local_device_count(), is_cpu=True, has_bfloat16=False)
         # NVIDIA cards before Ampere only emulate bfloat16.
-        old_card = "NVIDIA" in device.device_kind or "Tesla" in device.device_kind
-        old_card = old_card and float(device.compute_capability) < 8
-        return cls(device.memory_stats()["bytes_limit"], is_cpu=False, has_bfloat16=not old_card)
+        old_card = "cuda" in device.client.platform_version.lower() and float(device.compute_capability) < 8
+        if not (memory := (device.memory_stats() or {}).get("bytes_limit")):
+            raise ConfigError("JAX does not report the device's memory. Unset XLA_PYTHON_CLIENT_ALLOCATOR.")
+        return cls(memory, is_cpu=False, has_bfloat16=not old_card)
 
     def compute_type(self, wanted: str) -> str:
         return wanted if wanted != "auto" else "bfloat16" if self.has_bfloat16 else "float32"
@@ -80,8 +81,10 @@ def explaining_memory(activity: str, advice: str) -> Iterator[None]:
     try:
         yield
     except (jax.errors.JaxRuntimeError, ValueError) as error:
-        if "RESOURCE_EXHAUSTED" not in str(error) and "Out of memory" not in str(error):
+        if not is_out_of_memory(error):
             raise
-        raise ConfigError(
-            f"A device ran out of memory while {activity}. {advice}; --dry-run shows the plan."
-        ) from error
+        raise ConfigError(f"A device ran out of memory while {activity}: {advice}.") from error
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error)

@@ -22,9 +22,12 @@ _CPU_OPTIONS: jax.stages.CompilerOptions = {
 def compile_all(programs: Mapping[Key, Traced]) -> dict[Key, Compiled]:
     options = _compiler_options()
     # One compilation keeps a few cores busy and takes much memory, so small machines do one at a time.
-    with ThreadPoolExecutor(max(1, (os.cpu_count() or 1) // 4)) as pool:
+    pool = ThreadPoolExecutor(max(1, (os.cpu_count() or 1) // 4))
+    try:
         futures = {key: pool.submit(program.lower().compile, options) for key, program in programs.items()}
         return {key: future.result() for key, future in futures.items()}
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
 
 
 @functools.cache

@@ -11,7 +11,7 @@ from jaxrl.rollout.sizes import width_class
 from jaxrl.sharding.devices import GIB, MEMORY_FRACTION, Device, prepare_runtime
 from jaxrl.sharding.mesh import AXES, MeshConfig, make_abstract_mesh
 from jaxrl.training.job import Job, open_model
-from jaxrl.training.plan import Plan, check_plan, make_plan
+from jaxrl.training.plan import SHRINK_THE_JOB, Plan, check_plan, make_plan
 from jaxrl.weights.saved_model import SavedModel
 
 
@@ -59,5 +59,5 @@ def _show(plan: Plan, device: Device) -> None:
         f"rollout.slots={sampler.slots} rollout.cache_tokens={sampler.pages * sampler.page_size} "
         f"update.pack_tokens={update.shapes[0].tokens} update.remat={str(update.remat).lower()}"
     )
-    verdict = "It fits." if plan.peak <= device.memory else "It does not fit: use more devices, or shorter rows."
+    verdict = "It fits." if plan.peak <= device.memory else f"It does not fit: {SHRINK_THE_JOB}."
     console.say(f"Estimated peak: {plan.peak / GIB:.2f} of {device.memory / GIB:.2f} GiB usable. {verdict}")

@@ -14,7 +14,7 @@ from jaxrl.rollout.config import RolloutConfig
 from jaxrl.rollout.sampler import sample
 from jaxrl.rollout.sampling import Sampling
 from jaxrl.rollout.sizes import choose_sizes, sampler_weight_bytes, width_class
-from jaxrl.training.job import Job, open_model
+from jaxrl.training.job import Job, naming_model_key, open_model
 from jaxrl.training.policy import Policy
 
 
@@ -70,5 +70,6 @@ def evaluate_saved_model(config: Config) -> Evaluation:
     prompts = encode_all(job.eval_rows, job.encoder, config.data.max_prompt_tokens)
     model = open_model(config)
     policy = job.policy(model)
-    params = model.read(job.mesh, policy.model.dtype, for_sampling=True)
+    with naming_model_key():
+        params = model.read(job.mesh, policy.model.dtype, for_sampling=True)
     return evaluate_greedily(job, policy, params, prompts, TrainerState(), sampler_weight_bytes(policy.model, job.mesh))

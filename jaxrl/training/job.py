@@ -1,7 +1,9 @@
 """Everything that a config names, opened and checked before any weights are read."""
 
+import contextlib
 import dataclasses
 import logging
+from collections.abc import Iterator
 
 import jax
 from jax.sharding import Mesh
@@ -42,7 +44,9 @@ class Job:
         train_rows = read_rows(data.train, "data.train", data) if data.train and training else []
         eval_rows = read_rows(data.eval, "data.eval", data) if data.eval else []
         scorer = Scorer(config.rewards, data.answer_column)
-        encoder = Encoder(open_model(config, weights=False), data.chat_template)
+        model = open_model(config, weights=False)
+        with naming_model_key():
+            encoder = Encoder(model, data.chat_template)
         for rows in filter(None, (train_rows, eval_rows)):
             scorer.check(rows)
             for row in rows:
@@ -72,10 +76,16 @@ class Job:
 
 
 def open_model(config: Config, *, weights: bool = True) -> SavedModel:
-    try:
+    with naming_model_key():
         model = SavedModel.open(config.model.path, weights=weights)
-    except ModelError as error:
-        raise ModelError(f"model.path: {error}") from error
     if config.mesh.expert != 1:
         raise ConfigError(f"mesh.expert is {config.mesh.expert}, but {config.model.path} has no experts. Set it to 1.")
     return model
+
+
+@contextlib.contextmanager
+def naming_model_key() -> Iterator[None]:
+    try:
+        yield
+    except ModelError as error:
+        raise ModelError(f"model.path: {error}") from error

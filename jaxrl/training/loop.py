@@ -7,13 +7,14 @@ import jax
 
 from jaxrl.config.checks import check_for_training
 from jaxrl.config.sections import Config
-from jaxrl.errors import DataError, RewardError
+from jaxrl.errors import ConfigError, DataError, RewardError
 from jaxrl.models.decoder import parameter_count
 from jaxrl.reporting import console
 from jaxrl.reporting.health import HealthCheck
 from jaxrl.training.job import Job
 from jaxrl.training.run_folder import RunFolder
 from jaxrl.training.trainer import Trainer
+from jaxrl.weights.folders import checkpoints_of, kind_of
 
 Metrics = dict[str, float]
 
@@ -21,6 +22,7 @@ Metrics = dict[str, float]
 def run_training(config: Config) -> Path:
     """Trains to `run.steps`, from the last checkpoint if there is one. Returns the folder of the final model."""
     check_for_training(config)
+    config = _with_fixed_start(config)
     folder = RunFolder(config)
     trainer = Trainer(Job.open(config), folder)
     history = folder.begin(trainer.resolved_config)
@@ -28,9 +30,10 @@ def run_training(config: Config) -> Path:
     try:
         _catch_up_evaluation(trainer, folder, history)
         _take_steps(trainer, folder, history)
-    except (DataError, RewardError):
-        # These never come in the middle of an update, so the last whole step is still here to be kept.
-        folder.save(trainer.model, trainer.state)
+    except (ConfigError, DataError, RewardError):
+        # The last whole step is still here to be kept, unless the optimiser was at work on it.
+        if not any(leaf.is_deleted() for leaf in jax.tree.leaves(trainer.state)):
+            folder.save(trainer.model, trainer.state)
         raise
     dtype, stop_ids = trainer.policy.model.dtype, trainer.job.encoder.stop_ids
     exported = folder.export(trainer.model, trainer.state.params, dtype, stop_ids)
@@ -38,6 +41,14 @@ def run_training(config: Config) -> Path:
         console.say(f"Accuracy went from {history[0]['eval/accuracy']:.3f} to {history[-1]['eval/accuracy']:.3f}.")
     console.say(f"The trained model is in {exported}")
     return exported
+
+
+def _with_fixed_start(config: Config) -> Config:
+    """Another run's folder stands for its newest checkpoint, which could be a different one when this run resumes."""
+    path = Path(config.model.path).expanduser()
+    if kind_of(path) != "run" or not (checkpoints := checkpoints_of(path)):
+        return config
+    return config.model_copy(update={"model": config.model.model_copy(update={"path": str(checkpoints[-1])})})
 
 
 def _take_steps(trainer: Trainer, folder: RunFolder, history: list[Metrics]) -> None:

@@ -11,6 +11,8 @@ from jaxrl.sharding.mesh import AnyMesh
 from jaxrl.sharding.rules import bytes_per_device, placed
 from jaxrl.training.update_sizes import UpdateSizes, choose_update_sizes
 
+SHRINK_THE_JOB = "use more devices, or lower rollout.max_new_tokens or data.max_prompt_tokens"
+
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
@@ -24,6 +26,14 @@ class Plan:
     @property
     def peak(self) -> int:
         return sum(self.always.values()) + max(sum(self.while_sampling.values()), sum(self.while_updating.values()))
+
+    @property
+    def update_advice(self) -> str:
+        """What to change if the update runs out of memory."""
+        shape = self.update.shapes[0]
+        ways = [f"lower update.pack_tokens from {shape.tokens}"] if shape.tokens >= shape.row + 8 else []
+        ways += [] if self.update.remat else ["set update.remat=true"]
+        return ", or ".join(ways or [SHRINK_THE_JOB])
 
 
 def make_plan(config: Config, model: Decoder, prompt_width: int, mesh: AnyMesh, device: Device) -> Plan:
@@ -49,7 +59,7 @@ def make_plan(config: Config, model: Decoder, prompt_width: int, mesh: AnyMesh, 
 
 def check_plan(config: Config, plan: Plan) -> None:
     """For the start of a run. A longer prompt that turns up later widens its step's packs, rather than stop the run."""
-    wanted, needed = config.update.pack_tokens, plan.update.shapes[0].tokens
+    wanted, needed = config.update.pack_tokens, plan.update.shapes[0].row
     if wanted is not None and wanted < needed:
         raise ConfigError(
             f"update.pack_tokens is {wanted}, but one prompt and completion can take {needed} tokens. "

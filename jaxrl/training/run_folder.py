@@ -1,5 +1,6 @@
 """A run's folder: its config, logs, checkpoints and final model."""
 
+import os
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -33,6 +34,8 @@ MAY_CHANGE = (
     "run.eval_every",
     "run.profile_step",
 )
+# What a new run's folder may hold already, such as the file that its output is sent to.
+HARMLESS = (".*", "lost+found", "*.log", "*.out", "*.err")
 
 
 class RunFolder:
@@ -40,10 +43,18 @@ class RunFolder:
         """Checks that the folder is free, or holds a run that `config` continues. Nothing is written yet."""
         self.path = Path(config.run.dir).expanduser()
         self._keep = config.run.keep_checkpoints
-        if not folders.is_vacant(self.path) and folders.kind_of(self.path) != "run":
+        self._config_text = dump_config(config)
+        with folders.writing(self.path, key="run.dir"):
+            others = [path for path in self.path.glob("*") if not any(map(path.match, HARMLESS))]
+            nearest = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            raise FolderError(f"Cannot write run.dir {self.path}: {nearest} is not a writable folder.")
+        if others and folders.kind_of(self.path) != "run":
             raise FolderError(f"run.dir is {self.path}, which holds something other than a run. Choose another folder.")
         if self.latest is not None:
-            self._check_continues(config)
+            self._check_continues(load_config(self.latest / "config.yaml"), config)
+        elif (self.path / "hf").exists():
+            raise FolderError(f"run.dir ({self.path}) holds a finished model but no checkpoint. Choose another folder.")
 
     @property
     def latest(self) -> Path | None:
@@ -53,8 +64,8 @@ class RunFolder:
     def saved_step(self) -> int:
         return int(self.latest.name) if self.latest else 0
 
-    def _check_continues(self, config: Config) -> None:
-        before, now = _flatten(load_config(self.path / "config.yaml")), _flatten(config)
+    def _check_continues(self, saved: Config, config: Config) -> None:
+        before, now = _flatten(saved), _flatten(config)
         changes = [
             f"{key} was {before[key]!r} and is now {value!r}"
             for key, value in now.items()
@@ -73,12 +84,11 @@ class RunFolder:
 
     def begin(self, resolved: Config) -> list[dict[str, Any]]:
         """Clears away what came after the last checkpoint, and returns the metrics up to it."""
-        if self.latest is None and (self.path / "hf").exists():
-            raise FolderError(f"run.dir ({self.path}) holds a finished model but no checkpoint. Choose another folder.")
+        self._config_text = dump_config(resolved)
         with folders.writing(self.path, key="run.dir"):
             self.path.mkdir(parents=True, exist_ok=True)
             folders.mark(self.path, "run")
-            (self.path / "config.new").write_text(dump_config(resolved), encoding="utf-8")
+            (self.path / "config.new").write_text(self._config_text, encoding="utf-8")
             (self.path / "config.new").replace(self.path / "config.yaml")
             for unfinished in list(self.path.glob(f"**/{folders.UNFINISHED}*")):
                 shutil.rmtree(unfinished)
@@ -96,11 +106,12 @@ class RunFolder:
                 log_file.append_step(self.path / "extras.jsonl", step, extras)
 
     def save(self, model: SavedModel, state: TrainState) -> None:
-        """A checkpoint is an Orbax model folder with the optimiser's state and the run's position beside it."""
+        """A checkpoint is an Orbax model folder with the optimiser's state, the config and the position beside it."""
         if state.step == self.saved_step:
             return
         with folders.staged(self.path / "checkpoints" / str(state.step)) as folder:
             model.write(folder, state.params, "orbax")
+            (folder / "config.yaml").write_text(self._config_text, encoding="utf-8")
             orbax.write_tree(folder / "optimizer", state.optimizer)
             folders.write_json(folder / "progress.json", {"step": state.step, "data_position": state.data_position})
         for old in folders.checkpoints_of(self.path)[: -self._keep]:
@@ -117,7 +128,7 @@ class RunFolder:
         with folders.staged(self.path / "hf", replace=True) as folder:
             model.write(folder, params, "hf", dtype)
             # transformers should stop where the model was trained to.
-            generation = model.generation_config
+            generation = dict(model.generation_config)
             if stop_ids and stop_ids != model.generation_stop_ids:
                 generation["eos_token_id"] = sorted(stop_ids)
             folders.write_json(folder / "generation_config.json", generation)

@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 
 from jaxrl.config.sections import OptimizerConfig
 from jaxrl.models.decoder import Params
+from jaxrl.sharding.devices import explaining_memory
 from jaxrl.sharding.rules import parameter_shardings, placed
 from jaxrl.training.optimizer import learning_rate_schedule, make_optimizer
 
@@ -58,7 +59,8 @@ def _step(
 
 
 def cast(params: Params, dtype: str) -> Params:
-    return params if dtype == "float32" else _cast(params, dtype)
+    with explaining_memory("casting the weights", "raise mesh.fsdp, with more devices"):
+        return params if dtype == "float32" else _cast(params, dtype)
 
 
 _cast = jax.jit(optax.tree.cast, static_argnums=1)
@@ -66,7 +68,8 @@ _cast = jax.jit(optax.tree.cast, static_argnums=1)
 
 def sampler_copy(params: Params, mesh: Mesh) -> Params:
     """Returns `params` in the sampler's layout, which without `fsdp` is the one they have."""
-    return params if mesh.shape["fsdp"] == 1 else _gather(params, mesh)
+    with explaining_memory("gathering the sampler's weights", "raise mesh.tensor"):
+        return params if mesh.shape["fsdp"] == 1 else _gather(params, mesh)
 
 
 @functools.partial(jax.jit, static_argnums=1)

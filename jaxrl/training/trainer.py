@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import logging
 import math
 import time
 from collections.abc import Iterator
@@ -15,14 +16,16 @@ from jaxrl.models.decoder import Params
 from jaxrl.rewards.scorer import Scores, TrainerState
 from jaxrl.rollout.sampler import Rollout, sample
 from jaxrl.rollout.sizes import width_class
-from jaxrl.sharding.devices import explaining_memory
+from jaxrl.sharding.devices import GIB, explaining_memory
 from jaxrl.training.evaluation import Evaluation, evaluate_greedily
 from jaxrl.training.experience import Experience, make_experience, rollout_metrics
 from jaxrl.training.gradient import Passes
-from jaxrl.training.job import Job, open_model
-from jaxrl.training.plan import Plan, check_plan, make_plan
+from jaxrl.training.job import Job, naming_model_key, open_model
+from jaxrl.training.plan import SHRINK_THE_JOB, Plan, check_plan, make_plan
 from jaxrl.training.run_folder import RunFolder
 from jaxrl.training.state import apply_gradient, cast, gradient_norm, initial_state, sampler_copy
+
+logger = logging.getLogger(__name__)
 
 
 class Purpose(enum.IntEnum):
@@ -38,11 +41,15 @@ class Trainer:
         limit = config.data.max_prompt_tokens
         self.stream = PromptStream(job.train_rows, job.encoder, max_tokens=limit, seed=config.run.seed)
         self.eval_prompts = encode_all(job.eval_rows, job.encoder, limit) if job.eval_rows else None
+        self._usual_longest = self.stream.survey.usual_longest(config.rollout.prompts)
         self.model = open_model(config)
         self.policy = job.policy(self.model)
         self.plan = self._plan_for(self.stream.survey)
         check_plan(config, self.plan)
-        with explaining_memory("loading the model", "Split it over more devices with mesh.fsdp"):
+        if self.plan.peak > job.device.memory:
+            sizes = self.plan.peak / GIB, job.device.memory / GIB
+            logger.warning("This needs about %.1f GiB a device, of %.1f; if it fails, %s.", *sizes, SHRINK_THE_JOB)
+        with naming_model_key(), explaining_memory("setting up the optimiser", "raise mesh.fsdp, with more devices"):
             self.state = folder.restore(job.mesh) or initial_state(self.model.read(job.mesh, "float32"), job.mesh)
             self.reference = self.model.read(job.mesh, self.policy.model.dtype) if config.algorithm.kl_coef else None
 
@@ -56,7 +63,7 @@ class Trainer:
             with _timed(times, "time/rollout"):
                 weights = self._cast_weights()
                 rollout = self._sample(weights, prompts, plan)
-            with _timed(times, "time/update"), explaining_memory("updating", _update_advice(plan)):
+            with _timed(times, "time/update"), explaining_memory("updating", plan.update_advice):
                 # The devices run the reference while the host scores.
                 reference = passes.start_log_probs(self.reference, rollout) if self.reference else lambda: None
                 with _timed(times, "time/reward"):
@@ -90,7 +97,7 @@ class Trainer:
         return config.model_copy(update=sections)
 
     def _plan_for(self, prompts: Prompts) -> Plan:
-        width = width_class(prompts.longest, usual=self.stream.survey.longest)
+        width = width_class(prompts.longest, usual=self._usual_longest)
         return make_plan(self.job.config, self.policy.model, width, self.job.mesh, self.job.device)
 
     def _cast_weights(self) -> Params:
@@ -114,7 +121,7 @@ class Trainer:
         config = self.job.config
         grads, metrics = passes.gradient(weights, rollout, experience)
         metrics["grad_norm"] = norm = float(gradient_norm(grads))
-        # Applying no gradient would still move the weights, by Adam's momentum.
+        # A step whose groups all tie is applied, as a gradient of zero. One without a single score is not.
         if not (experience.mask.any() and math.isfinite(norm + metrics["loss"])):
             return metrics | {"update/skipped": 1}
         self.state, rate = apply_gradient(self.state, grads, norm, config.optimizer, config.run.steps, self.job.mesh)
@@ -132,8 +139,3 @@ def _timed(times: dict[str, float], name: str) -> Iterator[None]:
     start = time.perf_counter()
     yield
     times[name] = time.perf_counter() - start
-
-
-def _update_advice(plan: Plan) -> str:
-    remat = "" if plan.update.remat else ", or set update.remat=true"
-    return f"Lower update.pack_tokens from {plan.update.shapes[0].tokens}{remat}"

@@ -60,7 +60,8 @@ def choose_update_sizes(
     def shape(length: int) -> PackShape:
         # The losses see [episodes, actions], which this keeps within a fixed multiple of the pack's length.
         episodes = min(rollout.prompts * rollout.group_size, max(16 * tokens // limit, 1))
-        return PackShape(length, packs, episodes, prompt_width, limit)
+        # cuDNN refuses odd lengths.
+        return PackShape(math.ceil(length / 8) * 8, packs, episodes, prompt_width, limit)
 
     # A CPU gets through few packs in a step, so padding in the last one counts, unless the model is very small.
     has_tail = device.is_cpu and not rollout.ignore_eos and parameter_count(model.spec) * tokens > 1e10

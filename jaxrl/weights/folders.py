@@ -51,12 +51,8 @@ def kind_of(folder: Path) -> Kind | None:
     return marker.get("kind")
 
 
-def is_vacant(folder: Path) -> bool:
-    return not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
-
-
 def require_vacant(folder: Path) -> None:
-    if not is_vacant(folder):
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise FolderError(f"{folder} exists and is not empty. Remove it, or choose another folder.")
 
 

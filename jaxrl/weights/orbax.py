@@ -6,6 +6,7 @@ from typing import Any
 import jax
 
 from jaxrl.errors import FolderError
+from jaxrl.sharding.devices import is_out_of_memory
 
 
 def write_tree(path: Path, tree: Any) -> None:
@@ -28,4 +29,6 @@ def read_tree(path: Path, wanted: Any, dtype: Any = None) -> Any:
         with ocp.PyTreeCheckpointer() as checkpointer:
             return checkpointer.restore(path.resolve(), item=structure, restore_args=restore_args)
     except Exception as error:  # Orbax reports a damaged file as a bare Exception.
+        if is_out_of_memory(error):
+            raise
         raise FolderError(f"Cannot read the Orbax checkpoint {path}: {str(error).splitlines()[0][:300]}") from error

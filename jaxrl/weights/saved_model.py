@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-import shutil
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,6 +11,7 @@ from jax.sharding import Mesh
 from jaxrl.models.decoder import Params, parameter_shapes
 from jaxrl.models.families import Family, describe
 from jaxrl.models.spec import ModelSpec
+from jaxrl.sharding.devices import explaining_memory
 from jaxrl.sharding.rules import placed
 from jaxrl.weights import huggingface, orbax
 from jaxrl.weights.folders import kind_of, mark, read_json, write_json
@@ -42,6 +42,9 @@ class SavedModel:
     """The contents of `config.json`."""
     family: Family
     spec: ModelSpec
+    generation_config: dict[str, Any]
+    side_files: dict[Path, bytes] = dataclasses.field(repr=False)
+    """Held here, since a checkpoint that a run starts from may be gone by the time that run is saved."""
 
     @classmethod
     def open(cls, name: str | os.PathLike[str], *, weights: bool = True) -> "SavedModel":
@@ -53,16 +56,14 @@ class SavedModel:
             folder = locate(name, ("config.json", *SIDE_FILES, "model*.safetensors", huggingface.INDEX_FILE))
             if spec.tied_head and huggingface.has_own_head(family, huggingface.list_tensors(folder)):
                 config, spec = config | {"tie_word_embeddings": False}, dataclasses.replace(spec, tied_head=False)
-        return cls(folder, config, family, spec)
+        generation = folder / "generation_config.json"
+        files = (file for pattern in SIDE_FILES for file in folder.glob(pattern) if file.is_file())
+        side_files = {file.relative_to(folder): file.read_bytes() for file in files}
+        return cls(folder, config, family, spec, read_json(generation) if generation.exists() else {}, side_files)
 
     @property
     def has_tokenizer(self) -> bool:
         return any((self.folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
-
-    @property
-    def generation_config(self) -> dict[str, Any]:
-        file = self.folder / "generation_config.json"
-        return read_json(file) if file.exists() else {}
 
     @property
     def stop_ids(self) -> frozenset[int]:
@@ -75,16 +76,16 @@ class SavedModel:
     def read(self, mesh: Mesh, dtype: Any = None, *, for_sampling: bool = False) -> Params:
         """Reads the parameters straight into their shards, in `dtype` or else as stored."""
         wanted = placed(parameter_shapes(self.spec), mesh, for_sampling=for_sampling)
-        if kind_of(self.folder) == "model":
-            return orbax.read_tree(self.folder / "params", wanted, dtype)
-        return huggingface.read_params(self.folder, self.family, wanted, dtype)
+        with explaining_memory("loading the model", "split it over more devices, or use a smaller one"):
+            if kind_of(self.folder) == "model":
+                return orbax.read_tree(self.folder / "params", wanted, dtype)
+            return huggingface.read_params(self.folder, self.family, wanted, dtype)
 
     def write(self, folder: Path, params: Params, form: Form, dtype: Any = None) -> None:
         """Fills `folder` with `params` and this model's other files. Only the Hugging Face form takes a `dtype`."""
-        for file in (file for pattern in SIDE_FILES for file in self.folder.glob(pattern) if file.is_file()):
-            copy = folder / file.relative_to(self.folder)
-            copy.parent.mkdir(exist_ok=True)
-            shutil.copyfile(file, copy)
+        for name, content in self.side_files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            (folder / name).write_bytes(content)
         stored = str(dtype or params["embed"]["weight"].dtype)
         spellings = [key for key in ("dtype", "torch_dtype") if key in self.config]
         write_json(folder / "config.json", self.config | dict.fromkeys(spellings, stored))

@@ -36,6 +36,12 @@ def test_overrides_are_yaml_and_reach_into_lists(tmp_path):
     assert (config.run.steps, config.run.save_every, config.run.dir) == (1000, 20, "2024")
 
 
+@pytest.mark.parametrize("rewards", ["", "rewards: [exact_match]"])
+def test_overrides_reach_the_default_reward_and_a_bare_name(tmp_path, rewards):
+    (reward,) = load(tmp_path, rewards, "model.path=x", "rewards.0.weight=2").rewards
+    assert (reward.name, reward.weight) == ("exact_match", 2)
+
+
 @pytest.mark.parametrize(
     "content",
     ["\ufeff" + COMPLETE, COMPLETE.replace("\n", "\r\n"), COMPLETE.encode("utf-16"), f"---\n{COMPLETE}update:\n"],

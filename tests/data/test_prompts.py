@@ -28,6 +28,7 @@ def test_the_template_gives_one_bos_and_opens_the_assistants_turn(tiny_model, pr
 def test_plain_text_gets_what_its_tokenizer_gives_it(tiny_model, tmp_path):
     bare = tiny.write_model(tmp_path, template=None)
     assert encoder(tiny_model, False).encode(row("a b")) == encoder(bare).encode(row("a b")) == [BOS, A, B]
+    assert encoder(tiny_model, False).encode(row("<bos><user>a")) == [BOS, USER, A]
     with pytest.raises(ConfigError, match="has no chat template"):
         encoder(bare, True)
     with pytest.raises(DataError, match=r"line 9 holds chat messages.*the model has none"):
@@ -46,6 +47,19 @@ def test_text_is_not_wrapped_twice(tiny_model, tmp_path):
 def test_a_template_that_refuses_a_row_names_it(tiny_model):
     with pytest.raises(DataError, match=r"line 9.*No such role"):
         encoder(tiny_model).encode(row([{"role": "narrator", "content": "a"}]))
+
+
+def test_a_role_that_the_template_would_leave_out_is_refused(tmp_path):
+    template = "{% for m in messages if m.role in ('user', 'critic') %}<user>{{ m.content }}{% endfor %}"
+    choosy = encoder(tiny.write_model(tmp_path, template=template))
+    choosy.check(row([{"role": "critic", "content": "a b"}]))
+    with pytest.raises(DataError, match=r"line 9 has the role 'usr'.*Did you mean user"):
+        choosy.check(row([{"role": "usr", "content": "a b"}]))
+
+
+def test_one_long_prompt_does_not_set_the_usual_width(tiny_model):
+    rows = [row("a " * length) for length in [*range(10, 30)] * 5 + [900]]
+    assert encode_all(rows, encoder(tiny_model), 1024).usual_longest(8) == 29 + 4
 
 
 def test_a_tokenizer_larger_than_its_model_is_refused(tmp_path):

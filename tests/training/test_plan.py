@@ -110,5 +110,5 @@ def test_dry_run_checks_the_data_too(job, capsys):
 
 
 def test_running_out_of_memory_says_what_to_lower():
-    with pytest.raises(ConfigError, match=r"while sampling. Lower this"), explaining_memory("sampling", "Lower this"):
+    with pytest.raises(ConfigError, match=r"while sampling: lower this"), explaining_memory("sampling", "lower this"):
         jax.numpy.zeros((2**25, 2**25)).block_until_ready()

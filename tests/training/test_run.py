@@ -104,9 +104,21 @@ def test_a_finished_run_can_be_extended_but_not_changed(job, capsys):
     assert main("rollout.temperature=1") == main("run.steps=2") == 1
     assert re.search(r"temperature was 0.7 and is now 1.0.*is at step 3", capsys.readouterr().err, re.S)
     assert (tiny.read_metrics(), tiny.bits(tiny.read_tensors("run/hf"))) == (finished, weights)
+    resolved = (job / "run/config.yaml").read_text()
+    (job / "run/config.yaml").write_text(resolved.replace("seed: 0", "seed: 1"))
+    assert train.main(["--config", "run/config.yaml", "run.steps=5"]) == 1
+    (job / "run/config.yaml").write_text(resolved)
     assert train.main(["--config", "run/config.yaml", "run.steps=5"]) == 0
     assert [line["step"] for line in tiny.read_metrics()] == [1, 2, 3, 4, 5]
     assert tiny.bits(tiny.read_tensors("run/hf")) != weights
+
+
+def test_a_run_that_starts_from_another_holds_on_to_that_checkpoint(job, capsys):
+    (job / "second").mkdir()
+    (job / "second/train.log").touch()
+    assert main() == main("model.path=run", "run.dir=second") == main("run.steps=4") == 0
+    assert main("model.path=run", "run.dir=second", "run.steps=4") == 1
+    assert "was 'run/checkpoints/3' and is now 'run/checkpoints/4'" in capsys.readouterr().err
 
 
 def test_a_damaged_checkpoint_is_named_and_kept(job, capsys):
