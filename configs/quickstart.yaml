@@ -7,7 +7,7 @@ data:
 rewards:
   - name: exact_match
 rollout:
-  prompts: 4
+  prompts: 8
   group_size: 32 # GRPO cannot reward an answer that it no longer samples, and a large group keeps rare ones in play
   max_new_tokens: 3
 algorithm:
@@ -17,4 +17,4 @@ optimizer:
   schedule: linear
 run:
   dir: runs/quickstart
-  steps: 50
+  steps: 60

@@ -1,17 +1,21 @@
-"""Lays episodes out in packs of a fixed length. A pack holds each of its prompts once, then their completions.
+"""Lays episodes out in packs of a fixed length, in which nothing that they share is repeated.
 
-A completion's last token is a target but never an input, and the last state of a prompt predicts the first token of
-each of its completions. Equal completions of a prompt, which are common when answers are short, share their tokens.
+A pack starts with the opening that all prompts have in common, such as a system prompt. Then comes the rest of each
+prompt, followed by its distinct completions; equal ones are common when answers are short. A completion's last token
+is a target but never an input, and the last state of a prompt predicts the first token of each of its completions.
 """
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from flax import struct
 from jaxtyping import Array, Int
+
+from jaxrl.kernels.attention import Kernel, PackedAttention
 
 
 @dataclasses.dataclass(frozen=True, order=True)
@@ -42,6 +46,7 @@ class Packs(struct.PyTreeNode):
     segment_start: Int[Array, "packs tokens"]
     prefix_start: Int[Array, "packs tokens"]
     prefix_length: Int[Array, "packs tokens"]
+    shared_length: Int[Array, "packs"]
     target_ids: Int[Array, "packs targets"]
     target_source: Int[Array, "packs targets"]
     """The token whose hidden state predicts each target."""
@@ -50,6 +55,10 @@ class Packs(struct.PyTreeNode):
     first_target: Int[Array, "packs episodes"]
     length: Int[Array, "packs episodes"]
     shape: PackShape = struct.field(pytree_node=False)
+
+    def attention(self, kernel: Kernel) -> PackedAttention:
+        layout = self.shared_length, self.segment_start, self.prefix_start, self.prefix_length, self.positions
+        return PackedAttention(*layout, self.shape.prompt_width, self.shape.completion_width - 1, kernel)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,22 +80,31 @@ class Group:
         return len(self.prompt) + sum(len(ids) - 1 for ids in self.distinct)
 
 
+def shared_opening(prompts: Sequence[Sequence[int]]) -> list[int]:
+    """Returns the tokens that all prompts start with, leaving each prompt at least one of its own."""
+    columns = zip(*(prompt[:-1] for prompt in prompts), strict=False)
+    return [column[0] for column in itertools.takewhile(lambda column: len(set(column)) == 1, columns)]
+
+
 def micro_batches(groups: Sequence[Group], shapes: Sequence[PackShape]) -> Iterator[Packs]:
     """Fills packs of the largest shape, then gives each micro-batch the smallest shape that holds it."""
     largest = max(shapes)
-    waiting = sorted((group for group in groups if group.completions), key=lambda group: -group.tokens)
+    groups = [group for group in groups if group.completions]
+    shared = shared_opening([group.prompt for group in groups])
+    waiting = [Group(group.prompt[len(shared) :], group.completions) for group in groups]
+    waiting.sort(key=lambda group: -group.tokens)
     while waiting:
         contents = []
         for _ in range(largest.packs):
-            content, waiting = _fill(waiting, largest)
+            content, waiting = _fill(waiting, largest.tokens - len(shared), largest.episodes)
             contents.append(content)
-        tokens = max(sum(group.tokens for group in content) for content in contents)
-        yield lay_out(contents, min(shape for shape in shapes if shape.tokens >= tokens))
+        tokens = len(shared) + max(sum(group.tokens for group in content) for content in contents)
+        yield lay_out(contents, min(shape for shape in shapes if shape.tokens >= tokens), shared)
 
 
-def _fill(waiting: Sequence[Group], shape: PackShape) -> tuple[list[Group], list[Group]]:
+def _fill(waiting: Sequence[Group], room: int, places: int) -> tuple[list[Group], list[Group]]:
     """Takes whole groups while they fit, then part of one more. Returns those taken and those left."""
-    taken, left, room, places = [], [], shape.tokens, shape.episodes
+    taken, left = [], []
     for group in waiting:
         if group.tokens <= room and len(group.completions) <= places:
             taken.append(group)
@@ -96,7 +114,7 @@ def _fill(waiting: Sequence[Group], shape: PackShape) -> tuple[list[Group], list
     if left:
         part, rest = _split(left[0], room, places)
         if not taken and not part.completions:
-            raise ValueError(f"An episode does not fit a pack of {shape.tokens} tokens.")
+            raise ValueError(f"An episode does not fit the {room} tokens of an empty pack.")
         # The part repeats its prompt, which has to pay for itself.
         if not taken or part.tokens >= 2 * len(part.prompt):
             taken.append(part)
@@ -115,8 +133,8 @@ def _split(group: Group, room: int, places: int) -> tuple[Group, Group]:
     return Group(group.prompt, part), Group(group.prompt, rest)
 
 
-def lay_out(contents: Sequence[Sequence[Group]], shape: PackShape) -> Packs:
-    """Returns the arrays for one list of groups a pack. Packs beyond `contents` are empty."""
+def lay_out(contents: Sequence[Sequence[Group]], shape: PackShape, shared: Sequence[int] = ()) -> Packs:
+    """Returns the arrays for one list of groups a pack, whose prompts are what follows `shared`."""
     ids, positions, segment_start, prefix_start, prefix_length = np.zeros((5, shape.packs, shape.tokens), np.int32)
     target_ids, target_source = np.zeros((2, shape.packs, shape.targets), np.int32)
     episode, first_target, length = np.zeros((3, shape.packs, shape.episodes), np.int32)
@@ -124,26 +142,28 @@ def lay_out(contents: Sequence[Sequence[Group]], shape: PackShape) -> Packs:
     segment_start[:] = prefix_start[:] = np.arange(shape.tokens)
     episode[:] = -1
 
-    def put(pack: int, start: int, segment: Sequence[int], prefix: range) -> range:
+    def put(pack: int, start: int, segment: Sequence[int], prefix: range, depth: int) -> range:
         span = range(start, start + len(segment))
         at = pack, slice(span.start, span.stop)
-        ids[at], positions[at] = segment, len(prefix) + np.arange(len(segment))
+        ids[at], positions[at] = segment, depth + np.arange(len(segment))
         segment_start[at], prefix_start[at], prefix_length[at] = start, prefix.start, len(prefix)
         return span
 
     for pack, groups in enumerate(contents):
-        token = target = place = 0
+        put(pack, 0, shared, prefix=range(0), depth=0)
+        token, target, place = len(shared), 0, 0
         for group in groups:
-            prompt = put(pack, token, group.prompt, prefix=range(token, token))
+            prompt = put(pack, token, group.prompt, prefix=range(token, token), depth=len(shared))
             token = prompt.stop
             for completion, numbers in group.distinct.items():
-                inputs = put(pack, token, completion[:-1], prefix=prompt)
+                inputs = put(pack, token, completion[:-1], prefix=prompt, depth=len(shared) + len(prompt))
                 at = pack, slice(target, target + len(completion))
                 target_ids[at], target_source[at] = completion, [prompt[-1], *inputs]
                 at = pack, slice(place, place + len(numbers))
                 episode[at], first_target[at], length[at] = numbers, target, len(completion)
                 token, target, place = inputs.stop, target + len(completion), place + len(numbers)
     per_token = ids, positions, segment_start, prefix_start, prefix_length
+    shared_length = np.full(shape.packs, len(shared), np.int32)
     # They stay on the host until a compiled program takes them to its devices.
-    arrays: Any = (*per_token, target_ids, target_source, episode, first_target, length)
+    arrays: Any = (*per_token, shared_length, target_ids, target_source, episode, first_target, length)
     return Packs(*arrays, shape=shape)  # type: ignore[misc]

@@ -1,8 +1,8 @@
 """Attention over packs, for prefill and training.
 
-A pack is a run of groups, each a prompt followed by its completions. A block of queries can then see only two
-stretches of keys: the prompt of its first token, and a band that ends with the block itself. Work and memory follow
-the length that a row may have, not that of the pack.
+A pack is the opening that all its prompts share, then a run of groups: the rest of a prompt, followed by its
+completions. A block of queries can then see only the prompt of its first token, and a band that ends with the block
+itself. Work and memory follow the length that a row may have, not that of the pack.
 """
 
 from typing import Literal, NamedTuple
@@ -76,23 +76,28 @@ KERNELS = {"plain": plain_attention, "cudnn": fused_attention}
 
 
 class PackedAttention(struct.PyTreeNode):
-    """Each token sees its own segment up to itself, and that segment's prefix.
+    """Each token sees the shared opening, its segment's prefix, and its own segment, all up to itself.
 
-    A prompt is a segment with an empty prefix that starts where it does. A completion's prefix is its prompt.
+    The rest of a prompt is a segment with an empty prefix that starts where it does, and is its completions' prefix.
     """
 
+    shared_length: Int[Array, "packs"]
     segment_start: Int[Array, "packs tokens"]
     prefix_start: Int[Array, "packs tokens"]
     prefix_length: Int[Array, "packs tokens"]
+    depth: Int[Array, "packs tokens"]
+    """Each token's place in its own row, for sliding windows."""
     prompt_width: int = struct.field(pytree_node=False)
     completion_width: int = struct.field(pytree_node=False)
     kernel: Kernel = struct.field(pytree_node=False, default="plain")
 
     @classmethod
-    def causal(cls, shape: tuple[int, ...], kernel: Kernel = "plain") -> "PackedAttention":
-        """Returns ordinary causal attention: each of the `[packs, tokens]` is one prompt."""
-        zeros = jnp.zeros(shape, jnp.int32)
-        return cls(zeros, zeros, zeros, prompt_width=shape[1], completion_width=0, kernel=kernel)
+    def causal(cls, packs: int, tokens: int) -> "PackedAttention":
+        """Returns ordinary causal attention: each pack is one prompt."""
+        zeros = jnp.zeros((packs, tokens), jnp.int32)
+        return cls(
+            zeros[:, 0], zeros, zeros, zeros, zeros + jnp.arange(tokens), prompt_width=tokens, completion_width=0
+        )
 
     def __call__(
         self, query: Array, key: Array, value: Array, cache: None, window: int | None
@@ -125,7 +130,8 @@ class PackedAttention(struct.PyTreeNode):
         if reach == tokens:
             return jnp.broadcast_to(jnp.arange(tokens), (packs, len(starts), tokens))
         band = starts[:, None] + jnp.arange(block + self.prompt_width - reach, block)
-        prompt = self.prefix_start[:, starts, None] + jnp.arange(self.prompt_width)
+        depth, shared = jnp.arange(self.prompt_width), self.shared_length[:, None, None]
+        prompt = jnp.where(depth < shared, depth, jnp.maximum(self.prefix_start[:, starts, None] - shared, 0) + depth)
         prompt = jnp.where(prompt < band[:, :1], prompt, -1)
         return jnp.concatenate([prompt, jnp.broadcast_to(band, (packs, *band.shape))], axis=-1)
 
@@ -134,12 +140,13 @@ class PackedAttention(struct.PyTreeNode):
             field[:, queries, None] for field in (self.segment_start, self.prefix_start, self.prefix_length)
         )
         query, key = queries[:, :, None], keys[:, :, None, :]
-        in_segment = (start <= key) & (key <= query)
+        in_shared = (key >= 0) & (key < self.shared_length[:, None, None, None])
         in_prefix = (prefix_start <= key) & (key < prefix_start + prefix_length)
+        visible = (in_shared | in_prefix | (start <= key)) & (key <= query)
         if window is None:
-            return in_segment | in_prefix
-        siblings_between = jnp.where(in_prefix, start - prefix_start - prefix_length, 0)
-        return (in_segment | in_prefix) & (query - key - siblings_between < window)
+            return visible
+        key_depth = jax.vmap(lambda depth, at: depth.take(at, mode="clip"))(self.depth, key)
+        return visible & (self.depth[:, queries, None] - key_depth < window)
 
 
 def _take(array: Float[Array, "packs tokens heads dim"], places: Int[Array, "packs blocks reach"]) -> Array:

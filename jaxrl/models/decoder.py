@@ -81,7 +81,7 @@ def _init_layer(spec: LayerSpec, key: Array, *inputs: Any) -> Any:
 
 def random_params(model: Decoder, key: Array) -> Params:
     embeddings = jnp.zeros((1, 1, model.spec.hidden_size))
-    return model.init(key, embeddings, jnp.zeros((1, 1), jnp.int32), PackedAttention.causal((1, 1)))["params"]
+    return model.init(key, embeddings, jnp.zeros((1, 1), jnp.int32), PackedAttention.causal(1, 1))["params"]
 
 
 @functools.cache
@@ -98,6 +98,6 @@ def parameter_count(spec: ModelSpec) -> int:
 def causal_logits(
     model: Decoder, params: Params, ids: Int[Array, "batch length"]
 ) -> Float[Array, "batch length vocab"]:
-    positions = jnp.broadcast_to(jnp.arange(ids.shape[1]), ids.shape)
-    hidden, _ = model.apply({"params": params}, model.embed(params, ids), positions, PackedAttention.causal(ids.shape))
+    attention = PackedAttention.causal(*ids.shape)
+    hidden, _ = model.apply({"params": params}, model.embed(params, ids), attention.depth, attention)
     return model.logits(params, hidden)

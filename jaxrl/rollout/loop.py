@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.stages import Traced
 from jaxtyping import Array, Int
 
+from jaxrl.data.packing import lay_out
 from jaxrl.kernels.paged_attention import LayerCache, Pool
 from jaxrl.models.decoder import parameter_shapes
 from jaxrl.rollout.scheduler import release_unused, schedule
@@ -100,7 +101,8 @@ def trace_programs(step: PlainStep, sizes: SamplerSizes, mesh: AnyMesh) -> dict[
         stops=array((model.spec.vocab_size,), bool, jax.P()),
     )
     per_prompt = array((sizes.shards, sizes.prefill_prompts), jnp.int32, BATCH)
-    prompts = NewPrompts(array((*per_prompt.shape, sizes.prompt_width), jnp.int32, BATCH), *[per_prompt] * 3)
+    packs = jax.tree.map(lambda leaf: array(leaf.shape, leaf.dtype, BATCH), lay_out([], sizes.prefill_shape))
+    prompts = NewPrompts(packs, array((*per_prompt.shape, sizes.prompt_width), jnp.int32, BATCH), *[per_prompt] * 3)
     jit = functools.partial(jax.jit, out_shardings=jax.tree.map(lambda leaf: leaf.sharding, state))
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         programs: dict[str | Stage, Traced] = {

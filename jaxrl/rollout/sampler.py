@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 from jax.stages import Compiled
 from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
+from jaxrl.data.packing import Group, lay_out, shared_opening
 from jaxrl.models.decoder import Params
 from jaxrl.rollout.loop import STEPS_PER_CALL, trace_programs
 from jaxrl.rollout.sizes import SamplerSizes, Stage
@@ -103,7 +104,7 @@ class _Desk:
     """Keeps track of which prompt is in which entry of the prompt pool, and of the groups that have come back."""
 
     def __init__(self, prompts: Sequence[Sequence[int]], sizes: SamplerSizes):
-        self._prompts, self._sizes = prompts, sizes
+        self._prompts, self._sizes, self._shared = prompts, sizes, shared_opening(prompts)
         self.waiting = collections.deque(range(len(prompts)))
         self._held = np.full((sizes.shards, sizes.prompts), -1)
         groups = len(prompts), sizes.group_size
@@ -116,19 +117,27 @@ class _Desk:
 
     def admit(self) -> NewPrompts | None:
         """Returns the next prompts to compute, unless too few entries are free to make that worth a call."""
-        sizes, free = self._sizes, [np.flatnonzero(held < 0) for held in self._held]
-        if not self.waiting or max(map(len, free)) < min(sizes.prefill_prompts, -(-len(self.waiting) // sizes.shards)):
+        sizes, shared, free = self._sizes, len(self._shared), [np.flatnonzero(held < 0) for held in self._held]
+        worth_a_call = min(sizes.prefill_tokens // sizes.prompt_width, -(-len(self.waiting) // sizes.shards))
+        if not self.waiting or max(map(len, free)) < worth_a_call:
             return None
         shape = sizes.shards, sizes.prefill_prompts
-        ids, number = np.zeros((*shape, sizes.prompt_width), np.int32), np.zeros(shape, np.int32)
+        places, number = np.zeros((*shape, sizes.prompt_width), np.int32), np.zeros(shape, np.int32)
         length, entry = np.ones(shape, np.int32), np.full(shape, sizes.prompts, np.int32)
-        for place, shard in np.ndindex(shape[::-1]):
-            if self.waiting and place < len(free[shard]):
-                at, index = (shard, place), self.waiting.popleft()
-                length[at], entry[at], number[at] = len(self._prompts[index]), free[shard][place], index
-                ids[at][: length[at]] = self._prompts[index]
-                self._held[shard, entry[at]] = index
-        return NewPrompts._make([ids, length, entry, number])
+        contents: list[list[Group]] = [[] for _ in free]
+        filled = [shared] * sizes.shards
+        for _, shard in np.ndindex(shape[::-1]):
+            if not self.waiting:
+                break
+            prompt, place = self._prompts[self.waiting[0]], len(contents[shard])
+            start, end = filled[shard], filled[shard] + len(prompt) - shared
+            if place < len(free[shard]) and end <= sizes.prefill_tokens:
+                at = shard, place
+                length[at], entry[at], number[at] = len(prompt), free[shard][place], self.waiting.popleft()
+                places[at][: len(prompt)] = np.r_[:shared, start:end]
+                contents[shard].append(Group(prompt[shared:], {}))
+                filled[shard], self._held[shard, entry[at]] = end, number[at]
+        return NewPrompts._make([lay_out(contents, sizes.prefill_shape, self._shared), places, length, entry, number])
 
     def collect(self, episodes: Episodes, live: np.ndarray) -> bool:
         """Fetches finished groups, if their entries are wanted or all is done. Returns whether it did."""

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
+from jaxrl.data.packing import PackShape
 from jaxrl.errors import ConfigError
 from jaxrl.kernels.attention import SCORE_BUDGET
 from jaxrl.models.decoder import Decoder, parameter_shapes
@@ -30,7 +31,9 @@ class SamplerSizes:
     shards: int
     prompts: int
     """Prompts held at once."""
+    prefill_tokens: int
     prefill_prompts: int
+    """The most prompts in one prefill pack."""
     group_size: int
     prompt_width: int
     max_new_tokens: int
@@ -49,6 +52,10 @@ class SamplerSizes:
     @property
     def pages(self) -> int:
         return self.stages[0].pages
+
+    @property
+    def prefill_shape(self) -> PackShape:
+        return PackShape(self.prefill_tokens, self.shards, 1, self.prompt_width, completion_width=1)
 
     @property
     def pages_per_row(self) -> int:
@@ -89,11 +96,11 @@ def choose_sizes(
     logit_bytes = 3 * 4 * model.spec.vocab_size // mesh.shape["tensor"]
     # Prefill holds a second copy of its keys and values, and one layer's MLP activations and attention scores.
     prefill_token_bytes = token_bytes + max(
-        16 * layer.mlp_size + 12 * min(layer.heads * prompt_width, SCORE_BUDGET // prompt_width)
+        16 * layer.mlp_size + 12 * min(layer.heads * 2 * prompt_width, SCORE_BUDGET // prompt_width)
         for layer in model.spec.layers
     )
     budget = 0.9 * (device.memory - reserved)
-    prefill_tokens = min(1024 if device.is_cpu else 16384, int(budget / 8 / prefill_token_bytes))
+    prefill_tokens = min(256 if device.is_cpu else 4096, int(budget / 8 / prefill_token_bytes))
 
     # Rows seldom all run long, so a slot is worth having if an eighth of a row fits, beside its share of the prompts.
     slot_bytes = 1.5 * max(row_pages / 8, 1) * page_bytes + 2 * prompt_bytes / group + logit_bytes
@@ -101,10 +108,11 @@ def choose_sizes(
     slots = min(config.slots or _even_share(prompts * group, most_slots), prompts * group)
     # Prompts beyond those in the slots wait in the cache, so that a slot which comes free is refilled at once.
     held_prompts = min(prompts, 2 * math.ceil(slots / group))
-    prefill_prompts = _even_share(held_prompts, max(1, prefill_tokens // prompt_width))
-    if held_prompts < prompts:
-        prefill_prompts = min(prefill_prompts, max(1, held_prompts // 4))
-    work_bytes = max(prefill_prompts * prompt_width * prefill_token_bytes, slots * logit_bytes)
+    at_once = held_prompts if held_prompts == prompts else max(1, held_prompts // 4)
+    widest_prompts = _even_share(at_once, max(1, prefill_tokens // prompt_width))
+    # Prompts that are short, or mostly alike, fit a pack in greater numbers.
+    prefill_prompts = min(held_prompts, 8 * widest_prompts)
+    work_bytes = widest_prompts * prompt_width * prefill_token_bytes + max(slots, prefill_prompts) * logit_bytes
 
     if config.cache_tokens is None:
         # A smaller stage works on a copy of up to half the pool.
@@ -124,6 +132,7 @@ def choose_sizes(
     return SamplerSizes(
         shards=shards,
         prompts=held_prompts,
+        prefill_tokens=widest_prompts * prompt_width,
         prefill_prompts=prefill_prompts,
         group_size=group,
         prompt_width=prompt_width,

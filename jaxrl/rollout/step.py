@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from jaxrl.kernels.attention import Kernel, PackedAttention
+from jaxrl.data.packing import Packs
+from jaxrl.kernels.attention import Kernel
 from jaxrl.kernels.paged_attention import LayerCache, PagedAttention, Pool, repeat_heads
 from jaxrl.models.decoder import Decoder, Params
 from jaxrl.rollout.sampling import Draw, Sampling
 from jaxrl.rollout.state import Episodes, SamplerState
-from jaxrl.sharding.rules import BATCH, constrain
 
 
 class Inputs(NamedTuple):
@@ -24,7 +24,10 @@ class Inputs(NamedTuple):
 
 
 class NewPrompts(NamedTuple):
-    ids: Int[Array, "shards prompts width"]
+    packs: Packs
+    """One for each shard, without completions."""
+    places: Int[Array, "shards prompts width"]
+    """Where in its pack each token of each prompt is."""
     length: Int[Array, "shards prompts"]
     entry: Int[Array, "shards prompts"]
     """Where in the prompt pool each goes; one past the last for filler."""
@@ -43,26 +46,24 @@ class PlainStep:
 
     def start(self, inputs: Inputs, state: SamplerState, prompts: NewPrompts) -> SamplerState:
         """Computes each prompt once, and draws the first token of all its episodes."""
-        model, params, (shards, count, width) = self.model, inputs.params, prompts.ids.shape
-        ids = constrain(prompts.ids.reshape(-1, width), BATCH)
-        positions = jnp.broadcast_to(jnp.arange(width), ids.shape)
-        attention = PackedAttention.causal(ids.shape, self.kernel)
+        model, params, packs = self.model, inputs.params, prompts.packs
         computed: Any
-        hidden, computed = model.apply({"params": params}, model.embed(params, ids), positions, attention)
-        last = jnp.take_along_axis(
-            hidden.reshape(shards, count, width, -1), prompts.length[..., None, None] - 1, axis=2
+        hidden, computed = model.apply(
+            {"params": params}, model.embed(params, packs.ids), packs.positions, packs.attention(self.kernel)
         )
+        last = jnp.take_along_axis(hidden, prompts.places.max(2, keepdims=True), axis=1)
 
         def store(pool: Array, new: Array) -> Array:
-            by_head = jnp.moveaxis(
-                repeat_heads(new, pool.shape[1]).reshape(shards, count, width, -1, pool.shape[4]), 3, 1
-            )
-            return jax.vmap(jax.vmap(_put, (0, None, 0)))(pool, prompts.entry, by_head)
+            def one_head(pool: Array, new: Float[Array, "tokens dim"], entry: Array, places: Array) -> Array:
+                return _put(pool, entry, new[places])
+
+            over_heads = jax.vmap(one_head, (0, 1, None, None))
+            return jax.vmap(over_heads)(pool, repeat_heads(new, pool.shape[1]), prompts.entry, prompts.places)
 
         open_groups = jax.vmap(self._open_groups, (None, 0, 0, 0, None))
         group_size = state.episodes.live.shape[1] // state.prompt_length.shape[1]
         return state.replace(
-            episodes=open_groups(inputs, state.episodes, prompts, model.logits(params, last[:, :, 0]), group_size),
+            episodes=open_groups(inputs, state.episodes, prompts, model.logits(params, last), group_size),
             prompt_length=jax.vmap(_put)(state.prompt_length, prompts.entry, prompts.length),
             caches=[
                 LayerCache(Pool(*map(store, cache.prompts, new)), cache.pages)

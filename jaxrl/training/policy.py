@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxrl.data.packing import Packs
-from jaxrl.kernels.attention import Kernel, PackedAttention
+from jaxrl.kernels.attention import Kernel
 from jaxrl.kernels.log_probs import token_log_probs
 from jaxrl.models.decoder import Decoder, Params
 from jaxrl.rollout.sampling import Sampling
@@ -29,17 +29,11 @@ class Policy:
     ) -> Float[Array, "episodes actions"]:
         """Returns a row for each place in `packs.episode`, flattened. Past its length, a row holds anything."""
         model, shape = self.model, packs.shape
-        attention = PackedAttention(
-            packs.segment_start,
-            packs.prefix_start,
-            packs.prefix_length,
-            prompt_width=shape.prompt_width,
-            completion_width=shape.completion_width - 1,
-            kernel=self.kernel,
-        )
         # A common token's gradient is a sum of thousands of terms, which bfloat16 would round away.
         embeddings = model.embed({"embed": jax.tree.map(jnp.float32, params["embed"])}, packs.ids)
-        hidden, _ = model.apply({"params": params}, embeddings, packs.positions, attention, remat=remat)
+        hidden, _ = model.apply(
+            {"params": params}, embeddings, packs.positions, packs.attention(self.kernel), remat=remat
+        )
         log_probs, _ = token_log_probs(
             _gather(hidden, packs.target_source),
             model.head(params),

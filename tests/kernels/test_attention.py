@@ -7,22 +7,22 @@ import pytest
 
 from jaxrl.data.packing import Group, PackShape, lay_out
 from jaxrl.kernels import attention
-from jaxrl.kernels.attention import PackedAttention
 from jaxrl.sharding.mesh import MeshConfig, make_mesh
 
 # For each pack, its groups as (prompt length, completion lengths). Blocks of 32 straddle them in every way.
 LAYOUT = [[(24, [20, 1, 7, 20, 20, 13]), (3, [2, 20]), (17, [20, 20, 20])], [(1, [20, 20]), (24, [9])]]
-SHAPE = PackShape(tokens=210, packs=2, episodes=12, prompt_width=24, completion_width=20)
+SHARED = 37
+SHAPE = PackShape(tokens=250, packs=2, episodes=12, prompt_width=SHARED + 24, completion_width=20)
 
 
 def whole_rows():
     """Yields each episode's pack, and the places of its prompt and completion there."""
     for pack, groups in enumerate(LAYOUT):
-        at = 0
+        at = SHARED
         for prompt_length, lengths in groups:
             prompt, at = np.arange(at, at + prompt_length), at + prompt_length
             for length in lengths:
-                yield pack, np.r_[prompt, at : at + length - 1]
+                yield pack, np.r_[:SHARED, prompt, at : at + length - 1]
                 at += length - 1
 
 
@@ -34,7 +34,7 @@ def row_by_row(query, key, value, window):
     return jax.nn.dot_product_attention(query, key, value, mask=visible[:, None])
 
 
-@pytest.mark.parametrize("window", [None, 6])
+@pytest.mark.parametrize("window", [None, 30])
 @pytest.mark.parametrize("form", ["at once", "in rounds", "fused"])
 def test_packed_attention_equals_attention_over_whole_rows(monkeypatch, form, window):
     if form == "in rounds":
@@ -42,12 +42,12 @@ def test_packed_attention_equals_attention_over_whole_rows(monkeypatch, form, wi
     # Without a GPU, XLA stands in for cuDNN behind the same call.
     monkeypatch.setitem(attention.KERNELS, "cudnn", functools.partial(attention.fused_attention, implementation="xla"))
     groups = [[Group([0] * p, {i: [i] * n for i, n in enumerate(lengths)}) for p, lengths in pack] for pack in LAYOUT]
-    packs = jax.tree.map(jnp.asarray, lay_out(groups, SHAPE))
+    packs = jax.tree.map(jnp.asarray, lay_out(groups, SHAPE, [0] * SHARED))
     kernel = "cudnn" if form == "fused" else "plain"
-    packed = PackedAttention(packs.segment_start, packs.prefix_start, packs.prefix_length, 24, 19, kernel)
+    packed = packs.attention(kernel)
     rng = np.random.default_rng(0)
-    query, key, value, weights = (rng.normal(size=(2, 210, heads, 8)).astype(np.float32) for heads in (4, 2, 2, 4))
-    real = np.zeros((2, 210, 1, 1), bool)
+    query, key, value, weights = (rng.normal(size=(2, 250, heads, 8)).astype(np.float32) for heads in (4, 2, 2, 4))
+    real = np.zeros((2, 250, 1, 1), bool)
     for pack, row in whole_rows():
         real[pack, row] = True
 

@@ -17,7 +17,7 @@ from jaxrl.sharding.programs import compile_all
 from tests import tiny
 
 CPU, ACCELERATOR = Device(GIB, is_cpu=True), Device(GIB, is_cpu=False)
-PROMPTS = [np.random.default_rng(length).integers(128, size=length).tolist() for length in (1, 16, 7, 3, 12, 9, 5)]
+PROMPTS = [[9, 8, *np.random.default_rng(n).integers(128, size=n).tolist()] for n in (1, 14, 7, 3, 12, 9, 5)]
 STOPS = {3, 50, 99, 120}
 
 

@@ -23,7 +23,7 @@ TEMPERATURE = 0.7
 LENGTHS = np.array([1, 9, 3, 14, 2, 7, 7, 12, 14, 14, 5, 1])
 REWARDS = np.array([1, 0, 0.5, 2, 0.1, 0.1, 0.1, 0.1, 3, np.nan, 1, 0])
 rng = np.random.default_rng(0)
-PROMPTS = [rng.integers(128, size=length).tolist() for length in (3, 16, 8)]
+PROMPTS = [[9, 8, *rng.integers(128, size=length).tolist()] for length in (1, 14, 6)]
 # Few ids, so that 0, which pads, is also a real token.
 TOKENS = rng.integers(4, size=(12, 14)) * (np.arange(14) < LENGTHS[:, None])
 TOKENS[0], LENGTHS[0] = TOKENS[1], LENGTHS[1]  # Equal completions, with unequal rewards.
