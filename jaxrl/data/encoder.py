@@ -54,7 +54,7 @@ class Encoder:
             )
 
     def encode(self, row: Row) -> list[int]:
-        text = self._render(_as_messages(row.prompt), row.place) if self._templated else row.prompt
+        text = self._render(_as_messages(row.prompt), row.place) if self._templated else str(row.prompt)
         # A template writes its own special tokens, and so has one that was applied beforehand.
         has_special = self._templated or text.startswith(self._tokenizer.bos_token or ())
         ids = self._tokenizer(text, add_special_tokens=not has_special, verbose=False)["input_ids"]

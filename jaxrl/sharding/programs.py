@@ -8,19 +8,19 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import jax
-from jax.stages import Compiled, Traced
+from jax.stages import Compiled, CompilerOptions, Traced
 
 logger = logging.getLogger(__name__)
 Key = TypeVar("Key")
 
 # By default XLA also hands reductions to YNNPACK, with the arithmetic that feeds them, which is several times slower.
-_CPU_OPTIONS: jax.stages.CompilerOptions = {
-    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
-}
+_CPU_OPTIONS: CompilerOptions = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
+# In JAX 0.10, this pass lets XLA undo rematerialisation on the CPU.
+_CPU_REMAT_OPTIONS: CompilerOptions = {"xla_disable_hlo_passes": "cse_barrier_expander"}
 
 
-def compile_all(programs: Mapping[Key, Traced]) -> dict[Key, Compiled]:
-    options = _compiler_options()
+def compile_all(programs: Mapping[Key, Traced], *, remat: bool = False) -> dict[Key, Compiled]:
+    options = _compiler_options(remat)
     # One compilation keeps a few cores busy and takes much memory, so small machines do one at a time.
     pool = ThreadPoolExecutor(max(1, (os.cpu_count() or 1) // 4))
     try:
@@ -31,12 +31,13 @@ def compile_all(programs: Mapping[Key, Traced]) -> dict[Key, Compiled]:
 
 
 @functools.cache
-def _compiler_options() -> jax.stages.CompilerOptions | None:
+def _compiler_options(remat: bool) -> CompilerOptions | None:
     if jax.default_backend() != "cpu":
         return None
+    options = _CPU_OPTIONS | (_CPU_REMAT_OPTIONS if remat else {})
     try:
-        jax.jit(lambda: 0).lower().compile(_CPU_OPTIONS)
+        jax.jit(lambda: 0).lower().compile(options)
     except jax.errors.JaxRuntimeError:
-        logger.warning("This JAX does not know the option %s, so steps on the CPU may be slower.", *_CPU_OPTIONS)
+        logger.warning("This JAX does not know the options %s, so steps on the CPU may be slower.", list(options))
         return None
-    return _CPU_OPTIONS
+    return options

@@ -102,7 +102,7 @@ class Passes:
 @functools.lru_cache(maxsize=16)
 def _compiled(passes: Passes) -> dict[Any, Compiled]:
     assert isinstance(passes.mesh, Mesh)
-    return compile_all(passes.trace_programs())
+    return compile_all(passes.trace_programs(), remat=passes.sizes.remat)
 
 
 def _add_up(shares: Sequence[dict[str, Any]]) -> dict[str, float]:

@@ -71,11 +71,9 @@ class Trainer:
                 metrics = self._update(passes, weights, rollout, make_experience(rollout, scores, reference()))
             self.state = self.state.replace(step=self.state.step + 1, data_position=position)
         times["time/update"] -= times["time/reward"]
-        return rollout_metrics(rollout, scores, ignore_eos=config.rollout.ignore_eos) | metrics | times | {
-            "data/dropped": prompts.dropped,
-            "data/epoch": self._trainer_state.epoch,
-            "speed/tokens_per_second": float(rollout.length.sum() / times["time/step"]),
-        }, scores.extras
+        metrics["data/dropped"], metrics["data/epoch"] = prompts.dropped, self._trainer_state.epoch
+        metrics["speed/tokens_per_second"] = float(rollout.length.sum() / times["time/step"])
+        return rollout_metrics(rollout, scores, ignore_eos=config.rollout.ignore_eos) | metrics | times, scores.extras
 
     def evaluate(self) -> Evaluation:
         assert self.eval_prompts is not None
@@ -105,12 +103,9 @@ class Trainer:
 
     def _sample(self, weights: Params, prompts: Prompts, plan: Plan) -> Rollout:
         job, params = self.job, sampler_copy(weights, self.job.mesh)
-        key = jax.random.fold_in(
-            jax.random.fold_in(jax.random.key(job.config.run.seed), self.state.step), Purpose.ROLLOUT
-        )
-        return sample(
-            self.policy.decode_step, plan.sampler, job.mesh, params, prompts.ids, key=key, stop_ids=job.stop_ids
-        )
+        step_key = jax.random.fold_in(jax.random.key(job.config.run.seed), self.state.step)
+        key, step = jax.random.fold_in(step_key, Purpose.ROLLOUT), self.policy.decode_step
+        return sample(step, plan.sampler, job.mesh, params, prompts.ids, key=key, stop_ids=job.stop_ids)
 
     def _score(self, prompts: Prompts, rollout: Rollout) -> Scores:
         rows = [row for row in prompts.rows for _ in range(rollout.group_size)]
@@ -129,9 +124,8 @@ class Trainer:
 
     @property
     def _trainer_state(self) -> TrainerState:
-        return TrainerState(
-            self.state.step, self.job.config.run.steps, self.state.data_position / len(self.stream.rows)
-        )
+        epoch = self.state.data_position / len(self.stream.rows)
+        return TrainerState(self.state.step, self.job.config.run.steps, epoch)
 
 
 @contextlib.contextmanager

@@ -55,7 +55,8 @@ def test_sampler_and_update_lower_for_accelerators(monkeypatch, platform, kernel
     monkeypatch.setattr(
         "jax._src.cudnn.fused_attention_stablehlo.is_cuda_compute_capability_equal", lambda it: it == "9.0"
     )
-    mesh = make_abstract_mesh(MeshConfig(data=2, fsdp=2, tensor=2), 8)
+    # cuDNN's call lowers only for devices that are at hand.
+    mesh = make_mesh(MeshConfig()) if kernel == "cudnn" else make_abstract_mesh(MeshConfig(data=2, tensor=2), 8)
     config, model, plan = plan_for("long", mesh=mesh, layers=2)
     policy = Policy(model, Sampling(0.7, 50, 0.9), kernel)
     programs = trace_programs(policy.decode_step, plan.sampler, mesh)
@@ -72,7 +73,7 @@ def update_memory(shape, row_tokens, remat):
     config = Config(model={"path": "x"}, rollout=rollout, update={"pack_tokens": row_tokens, "remat": remat})
     plan = make_plan(config, model, 64, mesh, H100)
     programs = Passes(Policy(model, Sampling()), config.algorithm, plan.update, mesh).trace_programs()
-    compiled = compile_all({"add": programs["add", plan.update.shapes[0]]})["add"]
+    compiled = compile_all({"add": programs["add", plan.update.shapes[0]]}, remat=remat)["add"]
     return compiled.memory_analysis().temp_size_in_bytes, plan.update.work_bytes
 
 
