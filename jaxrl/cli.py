@@ -1,6 +1,7 @@
 """What the command lines share."""
 
 import argparse
+import io
 import logging
 import os
 import sys
@@ -38,6 +39,9 @@ def run(
     arguments = parser.parse_intermixed_args(argv)
     logger = logging.getLogger("jaxrl")
     logger.handlers, logger.propagate = [_Stderr()], False
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A model can write characters that the terminal's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:

@@ -42,7 +42,9 @@ class ExactMatch:
 
     @staticmethod
     def _accepted(answer: Any) -> list[Any]:
-        return answer if isinstance(answer, list) else [] if answer is None else [answer]
+        # Exports write a gap as null, as blank text, or as NaN, which alone differs from itself.
+        answers = answer if isinstance(answer, list) else [answer]
+        return [one for one in answers if one is not None and one == one and str(one).strip()]
 
 
 def _normalise(text: str) -> str:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import jax
 from jax.sharding import Mesh
 
+from jaxrl.errors import ModelError
 from jaxrl.models.decoder import Params, parameter_shapes
 from jaxrl.models.families import Family, describe
 from jaxrl.models.spec import ModelSpec
@@ -67,11 +68,11 @@ class SavedModel:
 
     @property
     def stop_ids(self) -> frozenset[int]:
-        return self.generation_stop_ids.union(jax.tree.leaves(self.config.get("eos_token_id")))
+        return self.generation_stop_ids | _stop_ids(self.config, self.folder / "config.json")
 
     @property
     def generation_stop_ids(self) -> frozenset[int]:
-        return frozenset(jax.tree.leaves(self.generation_config.get("eos_token_id")))
+        return _stop_ids(self.generation_config, self.folder / "generation_config.json")
 
     def read(self, mesh: Mesh, dtype: Any = None, *, for_sampling: bool = False) -> Params:
         """Reads the parameters straight into their shards, in `dtype` or else as stored."""
@@ -94,3 +95,10 @@ class SavedModel:
         else:
             orbax.write_tree(folder / "params", params)
             mark(folder, "model")
+
+
+def _stop_ids(config: dict[str, Any], file: Path) -> frozenset[int]:
+    try:
+        return frozenset(map(int, jax.tree.leaves(config.get("eos_token_id"))))
+    except ValueError:
+        raise ModelError(f"{file}: eos_token_id is {config['eos_token_id']!r}; it should be token ids.") from None

@@ -72,6 +72,9 @@ def test_stop_ids_come_from_all_three_files(tmp_path):
     tiny.edit_json(folder / "generation_config.json", eos_token_id=END)
     assert encoder(folder).stop_ids == {A, END, EOS}
     assert encoder(folder).decode([[B, USER, B, A], [B, B]]) == ["b b", "b b"]
+    tiny.edit_json(folder / "generation_config.json", eos_token_id="<end>")
+    with pytest.raises(ModelError, match=r"generation_config\.json: eos_token_id"):
+        encoder(folder)
 
 
 def test_the_stream_reshuffles_each_pass_and_restarts_anywhere(tiny_model):

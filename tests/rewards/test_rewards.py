@@ -39,6 +39,8 @@ def score(tmp_path):
         ("in Paris", "paris", 0),
         ("", "paris", 0),
         ("none", None, None),
+        ("", " ", None),
+        ("nan", float("nan"), None),
     ],
 )
 def test_exact_match(completion, answer, want):
