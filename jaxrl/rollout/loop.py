@@ -16,6 +16,7 @@ from jaxrl.rollout.sizes import SamplerSizes, Stage
 from jaxrl.rollout.state import PageOwners, SamplerState, state_shapes
 from jaxrl.rollout.step import Inputs, NewPrompts, PlainStep
 from jaxrl.sharding.mesh import AnyMesh
+from jaxrl.sharding.programs import trace_zeros
 from jaxrl.sharding.rules import BATCH, placed
 
 # The loop returns to the host this often, to take in new prompts, to change size, and to notice Ctrl-C.
@@ -106,7 +107,7 @@ def trace_programs(step: PlainStep, sizes: SamplerSizes, mesh: AnyMesh) -> dict[
     jit = functools.partial(jax.jit, out_shardings=jax.tree.map(lambda leaf: leaf.sharding, state))
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         programs: dict[str | Stage, Traced] = {
-            "empty": jit(lambda: jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), state)).trace(),
+            "empty": trace_zeros(state),
             "start": jit(step.start, donate_argnums=1).trace(inputs, state, prompts),
         }
         for stage in sizes.stages:

@@ -5,9 +5,10 @@ import logging
 import os
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax.stages import Compiled, CompilerOptions, Traced
 
 logger = logging.getLogger(__name__)
@@ -17,6 +18,16 @@ Key = TypeVar("Key")
 _CPU_OPTIONS: CompilerOptions = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
 # In JAX 0.10, this pass lets XLA undo rematerialisation on the CPU.
 _CPU_REMAT_OPTIONS: CompilerOptions = {"xla_disable_hlo_passes": "cse_barrier_expander"}
+
+
+def trace_zeros(shapes: Any) -> Traced:
+    """Returns a program that makes zeros with the shapes, types and shardings of a tree."""
+    shardings = jax.tree.map(lambda leaf: leaf.sharding, shapes)
+
+    def zeros() -> Any:
+        return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
+
+    return jax.jit(zeros, out_shardings=shardings).trace()
 
 
 def compile_all(programs: Mapping[Key, Traced], *, remat: bool = False) -> dict[Key, Compiled]:

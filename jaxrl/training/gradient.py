@@ -16,7 +16,7 @@ from jaxrl.data.packing import Packs, PackShape, lay_out
 from jaxrl.models.decoder import Params, parameter_shapes
 from jaxrl.rollout.sampler import Rollout
 from jaxrl.sharding.mesh import AnyMesh
-from jaxrl.sharding.programs import compile_all
+from jaxrl.sharding.programs import compile_all, trace_zeros
 from jaxrl.sharding.rules import BATCH, placed
 from jaxrl.training.experience import Experience, pack_rollout
 from jaxrl.training.objective import objective
@@ -69,10 +69,7 @@ class Passes:
         log_probs = functools.partial(self.policy.log_probs, piece=self.sizes.piece)
         add = jax.jit(self._add_gradient, donate_argnums=1, out_shardings=(grad_shardings, whole))
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-            zeros = jax.jit(
-                lambda: jax.tree.map(lambda leaf: jnp.zeros(leaf.shape), grads), out_shardings=grad_shardings
-            )
-            programs: dict[Any, Traced] = {"zeros": zeros.trace()}
+            programs: dict[Any, Traced] = {"zeros": trace_zeros(grads)}
             for shape in self.sizes.shapes:
                 packs, batch = self._micro_batch_shapes(shape)
                 count = jax.ShapeDtypeStruct((), jnp.int32, sharding=whole)

@@ -1,6 +1,7 @@
 """How a step uses each device's memory, worked out from shapes alone."""
 
 import dataclasses
+import functools
 
 from jaxrl.config.sections import Config
 from jaxrl.errors import ConfigError
@@ -36,6 +37,8 @@ class Plan:
         return ", or ".join(ways or [SHRINK_THE_JOB])
 
 
+# Every step asks for its plan, and the answer changes only with the prompt width.
+@functools.lru_cache(maxsize=16)
 def make_plan(config: Config, model: Decoder, prompt_width: int, mesh: AnyMesh, device: Device) -> Plan:
     shapes = parameter_shapes(model.spec)
     trained, computed = (bytes_per_device(placed(shapes, mesh, dtype)) for dtype in ("float32", model.dtype))
