@@ -23,8 +23,7 @@ def dry_run(config: Config, device_count: int | None = None, device_gib: float |
     device = Device(int(MEMORY_FRACTION * device_gib * GIB), is_cpu=False) if device_gib else Device.at_hand()
     saved = open_model(config, weights=False)
     model = Decoder(saved.spec, device.compute_type(config.model.dtype))
-    longest = _longest_prompt(config, saved)
-    width = width_class(longest, usual=longest)
+    width = _prompt_width(config, saved)
     axes = ", ".join(f"{axis} {mesh.shape[axis]}" for axis in AXES)
     console.say(
         f"Plan for {mesh.size} {'CPU' if device.is_cpu else 'accelerator'} device(s) ({axes}) in {model.dtype}."
@@ -34,18 +33,18 @@ def dry_run(config: Config, device_count: int | None = None, device_gib: float |
     _show(plan, device)
 
 
-def _longest_prompt(config: Config, model: SavedModel) -> int:
+def _prompt_width(config: Config, model: SavedModel) -> int:
     """Checks data and rewards too. Given only a `config.json`, it assumes the longest prompt that is allowed."""
     limit = config.data.max_prompt_tokens
     if config.data.train is None or not model.has_tokenizer:
         console.say(f"Without both data.train and a tokenizer, prompts are taken to be {limit} tokens long.")
-        return limit
+        return width_class(limit, usual=limit)
     job = Job.open(config.model_copy(update={"mesh": MeshConfig()}))
     prompts = survey(job.train_rows, job.encoder, limit)
     console.say(
         f"{len(job.train_rows):,} prompts, of up to {prompts.longest} tokens; {prompts.dropped:,} dropped as too long."
     )
-    return prompts.longest
+    return width_class(prompts.longest, usual=prompts.usual_longest(config.rollout.prompts))
 
 
 def _show(plan: Plan, device: Device) -> None:
