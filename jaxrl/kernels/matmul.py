@@ -27,3 +27,8 @@ def project(
     else:
         product = contract("ti,oi->to", rows, weight, dtype)
     return product.reshape(*inputs.shape[:2], -1)
+
+
+def materialised(array: Array) -> Array:
+    """On the CPU, XLA would compute `array` again for each element that a gather or a broadcast makes of it."""
+    return jax.lax.optimization_barrier(array) if jax.default_backend() == "cpu" else array

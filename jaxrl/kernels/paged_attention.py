@@ -12,6 +12,7 @@ from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl.kernels.attention import MASKED_SCORE, Unnormalised, attend_unnormalised
+from jaxrl.kernels.matmul import materialised
 from jaxrl.sharding.rules import CACHE, constrain
 
 
@@ -66,13 +67,13 @@ class PagedAttention(struct.PyTreeNode):
     def _read(self, query: Float[Array, "tokens heads dim"], cache: LayerCache, window: int | None) -> Array:
         (slots, new), (prompts, group) = self.offset.shape, self.episode_slot.shape
         kv_heads, _, page_width, dim = cache.pages.key.shape
-        by_slot = jnp.moveaxis(query.reshape(slots, new, kv_heads, -1, dim), 2, 0)
+        by_slot = materialised(jnp.moveaxis(query.reshape(slots, new, kv_heads, -1, dim), 2, 0))
 
         def attend(pool: Pool, readers: Int[Array, "blocks readers"], places: Array, filled: Array) -> Unnormalised:
             distance = self.offset[readers][..., None] - places[:, None, None]
             visible = filled[:, None, None] & (distance >= 0) & (True if window is None else distance < window)
             visible = jnp.repeat(jax.lax.collapse(visible, 1, 3), by_slot.shape[3], axis=1)
-            return attend_unnormalised(jax.lax.collapse(by_slot[:, readers], 2, 5), *pool, visible[None])
+            return attend_unnormalised(jax.lax.collapse(by_slot[:, readers], 2, 5), *pool, materialised(visible[None]))
 
         # Places count from the start of the completion, so those of the prompt are negative.
         prompt_places = jnp.arange(cache.prompts.key.shape[2]) - self.prompt_length[:, None]

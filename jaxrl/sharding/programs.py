@@ -14,10 +14,12 @@ from jax.stages import Compiled, CompilerOptions, Traced
 logger = logging.getLogger(__name__)
 Key = TypeVar("Key")
 
-# By default XLA also hands reductions to YNNPACK, with the arithmetic that feeds them, which is several times slower.
-_CPU_OPTIONS: CompilerOptions = {"xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"}
-# In JAX 0.10, this pass lets XLA undo rematerialisation on the CPU.
-_CPU_REMAT_OPTIONS: CompilerOptions = {"xla_disable_hlo_passes": "cse_barrier_expander"}
+_CPU_OPTIONS: CompilerOptions = {
+    # By default XLA also hands reductions to YNNPACK, with the arithmetic that feeds them: several times slower.
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+    # This pass removes barriers before XLA fuses, which undoes rematerialisation and `materialised`.
+    "xla_disable_hlo_passes": "cse_barrier_expander",
+}
 
 
 def trace_zeros(shapes: Any) -> Traced:
@@ -30,8 +32,8 @@ def trace_zeros(shapes: Any) -> Traced:
     return jax.jit(zeros, out_shardings=shardings).trace()
 
 
-def compile_all(programs: Mapping[Key, Traced], *, remat: bool = False) -> dict[Key, Compiled]:
-    options = _compiler_options(remat)
+def compile_all(programs: Mapping[Key, Traced]) -> dict[Key, Compiled]:
+    options = _compiler_options()
     # One compilation keeps a few cores busy and takes much memory, so small machines do one at a time.
     pool = ThreadPoolExecutor(max(1, (os.cpu_count() or 1) // 4))
     try:
@@ -42,13 +44,12 @@ def compile_all(programs: Mapping[Key, Traced], *, remat: bool = False) -> dict[
 
 
 @functools.cache
-def _compiler_options(remat: bool) -> CompilerOptions | None:
+def _compiler_options() -> CompilerOptions | None:
     if jax.default_backend() != "cpu":
         return None
-    options = _CPU_OPTIONS | (_CPU_REMAT_OPTIONS if remat else {})
     try:
-        jax.jit(lambda: 0).lower().compile(options)
+        jax.jit(lambda: 0).lower().compile(_CPU_OPTIONS)
     except jax.errors.JaxRuntimeError:
-        logger.warning("This JAX does not know the options %s, so steps on the CPU may be slower.", list(options))
+        logger.warning("This JAX does not know the options %s, so steps on the CPU may be slower.", list(_CPU_OPTIONS))
         return None
-    return options
+    return _CPU_OPTIONS

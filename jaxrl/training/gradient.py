@@ -99,7 +99,7 @@ class Passes:
 @functools.lru_cache(maxsize=16)
 def _compiled(passes: Passes) -> dict[Any, Compiled]:
     assert isinstance(passes.mesh, Mesh)
-    return compile_all(passes.trace_programs(), remat=passes.sizes.remat)
+    return compile_all(passes.trace_programs())
 
 
 def _add_up(shares: Sequence[dict[str, Any]]) -> dict[str, float]:

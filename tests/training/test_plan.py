@@ -73,7 +73,7 @@ def update_memory(shape, row_tokens, remat):
     config = Config(model={"path": "x"}, rollout=rollout, update={"pack_tokens": row_tokens, "remat": remat})
     plan = make_plan(config, model, 64, mesh, H100)
     programs = Passes(Policy(model, Sampling()), config.algorithm, plan.update, mesh).trace_programs()
-    compiled = compile_all({"add": programs["add", plan.update.shapes[0]]}, remat=remat)["add"]
+    compiled = compile_all({"add": programs["add", plan.update.shapes[0]]})["add"]
     return compiled.memory_analysis().temp_size_in_bytes, plan.update.work_bytes
 
 
@@ -108,6 +108,12 @@ def test_dry_run_checks_the_data_too(job, capsys):
     tiny.write_rows(job / "train.jsonl", [{"prompt": 7}])
     assert train.main(["--config", "job.yaml", "--dry-run"]) == 1
     assert "line 1" in capsys.readouterr().err
+
+
+def test_dry_run_gives_the_sizes_that_training_takes_also_with_one_very_long_prompt(job, capsys):
+    tiny.write_rows(job / "train.jsonl", [*tiny.ROWS, {"prompt": "a " * 100}])
+    assert train.main(["--config", "job.yaml", "--dry-run"]) == 0
+    assert f"update.pack_tokens={tiny.make_trainer().resolved_config.update.pack_tokens} " in capsys.readouterr().out
 
 
 def test_running_out_of_memory_says_what_to_lower():
