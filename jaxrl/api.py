@@ -7,11 +7,15 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float
 
+from jaxrl.config.loading import load_config
 from jaxrl.errors import ConfigError, DataError
 from jaxrl.models.decoder import Decoder, Params, causal_logits
 from jaxrl.sharding.devices import Device
 from jaxrl.sharding.mesh import MeshConfig, make_mesh
+from jaxrl.training.loop import run_training
 from jaxrl.weights.saved_model import SavedModel
+
+__all__ = ["forward", "load", "load_config", "run_training"]
 
 
 def load(path: str | os.PathLike[str], dtype: DTypeLike = "float32") -> tuple[Decoder, Params]:

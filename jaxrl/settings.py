@@ -1,9 +1,15 @@
 """The base of every config section."""
 
 import reprlib
-from typing import Any
+from typing import Annotated, Any, TypeVar
 
 import pydantic
+
+_Item = TypeVar("_Item")
+# A list in a config, where one item alone will do.
+Several = Annotated[
+    tuple[_Item, ...], pydantic.BeforeValidator(lambda given: (given,) if isinstance(given, str | int) else given)
+]
 
 
 class Settings(pydantic.BaseModel):

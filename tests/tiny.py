@@ -13,9 +13,14 @@ import numpy as np
 import safetensors.numpy
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
+import jaxrl
+from jaxrl.config.checks import check_for_training
 from jaxrl.config.loading import load_config
-from jaxrl.models.decoder import Decoder, random_params
+from jaxrl.models.decoder import Decoder, causal_logits, random_params
+from jaxrl.sharding.mesh import MeshConfig, make_mesh
+from jaxrl.training.export import export as export_run
 from jaxrl.training.job import Job
+from jaxrl.training.objective import PolicyBatch, PolicyObjective
 from jaxrl.training.run_folder import RunFolder
 from jaxrl.training.trainer import Trainer
 from jaxrl.weights.huggingface import write_params
@@ -53,6 +58,26 @@ ROWS = [
 
 def share_of_vowels(completions, **_):
     return [sum(word in "aeiou" for word in text.split()) / max(len(text.split()), 1) for text in completions]
+
+
+def vowels_in_even_rows(completions, id):
+    return [share * (1 - number % 2) for share, number in zip(share_of_vowels(completions), id, strict=True)]
+
+
+def length(completion_ids):
+    return [len(ids) / 100 for ids in completion_ids]
+
+
+def running_count_of_even_ids(completion_ids):
+    return [np.cumsum([0, *(1 - id_ % 2 for id_ in ids)]) for ids in completion_ids]
+
+
+def nothing(completions):
+    return [0] * len(completions)
+
+
+def prompt_ids(text):
+    return [BOS, USER, *map(WORDS.index, text.split()), END, ASSISTANT]
 
 
 def write_rows(file, rows):
@@ -115,7 +140,41 @@ def bits(tensors):
 
 def make_trainer(*overrides):
     config = load_config("job.yaml", overrides)
+    check_for_training(config)
     return Trainer(Job.open(config), RunFolder(config))
+
+
+def metrics_of(steps, *overrides):
+    trainer = make_trainer(*overrides)
+    return [trainer.step().metrics for _ in range(steps)]
+
+
+def export(trainer):
+    return export_run(Path("exported"), trainer.job, trainer.networks, trainer.state)["trained model"]
+
+
+def trace_policy_gradient(config, passes):
+    """Of the largest shape, with a KL loss."""
+    values = np.zeros((1, config.rollout.max_new_tokens), np.float32)
+    weight = values[:, 0]
+    batch = PolicyBatch(values > 0, values > 0, values, values, None, values, weight, weight, None, weight)
+    return passes.trace_gradients(PolicyObjective.of(config), batch)[passes.sizes.shapes[0]]
+
+
+def flat(tree):
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
+
+
+def next_token_log_probs(folder, ids):
+    logits = jaxrl.forward(*jaxrl.load(folder), [ids + [0] * (24 - len(ids))])[0]
+    return np.asarray(jax.nn.log_softmax(logits))[range(len(ids) - 1), ids[1:]]
+
+
+def critic_values(folder, ids):
+    """The value after each token, through the plain forward pass."""
+    saved = SavedModel.open(folder, head_name="score")
+    padded = np.array([ids + [0] * (24 - len(ids))])
+    return np.array(causal_logits(Decoder(saved.spec), saved.read(make_mesh(MeshConfig())), padded))[0, : len(ids), 0]
 
 
 def read_metrics(run="run", timings=True):

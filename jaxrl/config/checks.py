@@ -1,30 +1,206 @@
-"""Settings that are each valid, but cannot be trained with."""
+"""Settings that are each valid, but cannot be trained with: those that cannot apply, and those that conflict."""
 
 import logging
+from collections.abc import Iterator
+from typing import Any
 
+from jaxrl.config.algorithm import (
+    GROUP_ESTIMATORS,
+    HYBRID_DISTILLATION,
+    STEPWISE_ESTIMATORS,
+)
 from jaxrl.config.sections import Config
 from jaxrl.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
+# An evaluation is greedy, so under `sft` nothing reads these.
+_SAMPLING_KEYS = ("rollout.group_size", "rollout.temperature", "rollout.top_k", "rollout.top_p", "rollout.min_p")
+_CLIPS = ("algorithm.clip_low", "algorithm.clip_high", "algorithm.dual_clip", "critic.value_clip")
+
 
 def check_for_training(config: Config) -> None:
-    rollout, algorithm, optimizer, run = config.rollout, config.algorithm, config.optimizer, config.run
-    if rollout.group_size == 1:
-        raise ConfigError("rollout.group_size is 1, but GRPO compares completions of one prompt. Set it to 8, say.")
-    if rollout.temperature == 0:
-        raise ConfigError("rollout.temperature is 0, so a group's completions would all be the same. Set it to 1, say.")
-    if rollout.top_k == 1:
-        raise ConfigError(
-            "rollout.top_k is 1, so a group's completions would all be the same. Raise it, or set it to 0."
+    changed = _changed(config)
+    for keys, applies, reason in _requirements(config):
+        if not applies and (key := next((key for key in changed if key.startswith(tuple(keys.split()))), None)):
+            raise ConfigError(f"{key} is {changed[key]!r}, but it cannot apply: {reason}.")
+    for is_fault, message in _conflicts(config):
+        if is_fault:
+            raise ConfigError(message)
+    for is_doubtful, message in _doubts(config, changed):
+        if is_doubtful:
+            logger.warning(message)
+
+
+def _changed(config: Config) -> dict[str, Any]:
+    """Returns the keys that differ both from their plain default and from the preset's."""
+    limit = {"max_new_tokens": config.rollout.max_new_tokens}
+    plain, preset = (
+        Config.model_validate(
+            {"model": {"path": "-"}, "rewards": config.rewards, "rollout": limit, "algorithm": {"name": name}}
+        ).by_key()
+        for name in ("grpo", config.algorithm.name)
+    )
+    return {key: value for key, value in config.by_key().items() if value not in (plain[key], preset[key])}
+
+
+def _requirements(config: Config) -> Iterator[tuple[str, Any, str]]:
+    """Yields the beginnings of some keys, whether they can apply, and what they need."""
+    algorithm, shaping, critic = config.algorithm, config.shaping, config.critic
+    estimator, loss = algorithm.estimator, algorithm.loss
+    for_sft = ("name", "sft_tokens", "aggregation", "aggregation_scope")
+    for_rl = " ".join(f"algorithm.{key}" for key in type(algorithm).model_fields if key not in for_sft)
+    for_rl += " shaping. trajectories. rollout.first_token_temperature"
+    yield for_rl, not algorithm.is_supervised, "algorithm.name is sft, which samples nothing"
+    yield "algorithm.sft_tokens", algorithm.is_supervised, "it needs algorithm.name sft"
+
+    yield (
+        "algorithm.scale_rewards",
+        estimator in ("group_norm", HYBRID_DISTILLATION),
+        "it needs algorithm.estimator group_norm",
+    )
+    yield "algorithm.group_eps", algorithm.divides_by_std, "this algorithm.estimator divides by no deviation"
+    yield "algorithm.cpgd_weight", estimator == "cpgd", "it needs algorithm.estimator cpgd"
+    yield "algorithm.gamma", estimator not in GROUP_ESTIMATORS, "an estimator that compares a group does not discount"
+    needs_critic = "algorithm.gae_lambda algorithm.bootstrap_truncated critic."
+    yield needs_critic, algorithm.has_critic, "there is no critic. Set algorithm.name ppo"
+    yield "algorithm.distill_coef teacher.", algorithm.has_teacher, "nothing is distilled. Set algorithm.name distill"
+    yield "algorithm.whiten_by_group", algorithm.whiten, "algorithm.whiten is false"
+    yield "algorithm.sequence_advantage", loss == "gspo", "it needs algorithm.loss gspo"
+    yield "algorithm.dual_clip", loss in ("ppo", "gspo"), "it needs algorithm.loss ppo or gspo"
+    yield "algorithm.importance_", algorithm.importance_level, "it needs algorithm.importance_level"
+    several = algorithm.updates_per_step > 1
+    yield "algorithm.early_stop", several, "with one update a rollout, nothing drifts. Raise algorithm.minibatches"
+    yield "algorithm.kl_ algorithm.reference_", algorithm.kl_coef, "there is no KL term. Raise algorithm.kl_coef"
+    yield "algorithm.kl_ratio_weighted", algorithm.kl_as == "loss", "it needs algorithm.kl_as loss"
+    yield "algorithm.kl_target_unit algorithm.kl_horizon", algorithm.kl_target, "it needs algorithm.kl_target"
+    yield "algorithm.reference_sync_mix", algorithm.reference_sync_every, "it needs algorithm.reference_sync_every"
+
+    of_scores = "shaping.dynamic shaping.zero shaping.overlong shaping.running shaping.reward_clip"
+    yield of_scores, algorithm.uses_scores, f"pure distillation only logs scores. Try {HYBRID_DISTILLATION}"
+    yield "shaping.dynamic_reward", shaping.dynamic_rounds, "it needs shaping.dynamic_rounds"
+    yield "shaping.overlong_penalty", shaping.overlong_buffer, "it needs shaping.overlong_buffer"
+    yield "shaping.running_norm_subtracts_mean", shaping.running_norm, "it needs shaping.running_norm"
+    yield "shaping.dense_delta", shaping.dense_rewards, "it needs shaping.dense_rewards"
+    yield "shaping.dense_rewards", estimator in STEPWISE_ESTIMATORS, "it needs algorithm.estimator gae or reinforce"
+    has_own_reward = any(":" in reward.name for reward in config.rewards)
+    yield "shaping.dense_rewards", has_own_reward, "no built-in reward scores each token. Name your own in rewards"
+    yield "critic.value_norm_", critic.value_norm == "exp", "it needs critic.value_norm exp"
+
+    on_stops = "rollout.stop_ rollout.min_new_tokens shaping.zero_truncated shaping.mask_truncated"
+    yield on_stops, not config.rollout.ignore_eos, "with rollout.ignore_eos, every completion runs to the limit"
+    falls = config.optimizer.schedule != "constant"
+    yield "optimizer.final_learning_rate", falls, "the rate is constant. Set optimizer.schedule"
+    yield "lora.", config.lora.is_on, "there are no adapters. Raise lora.rank"
+    yield "lora.targets model.freeze", not config.lora.adapter, "lora.adapter decides what is trained"
+    yield "pretrain.", config.pretrain.data, "it needs pretrain.data"
+    has_frozen = algorithm.has_teacher or (algorithm.kl_coef and not config.lora.is_on)
+    yield "update.offload_frozen", has_frozen, "there is no teacher, and no reference with weights of its own"
+    yield "trajectories.every trajectories.tokens", config.trajectories.save, "it needs trajectories.save"
+
+
+def _conflicts(config: Config) -> Iterator[tuple[Any, str]]:
+    rollout, algorithm, shaping, optimizer, run = (
+        config.rollout,
+        config.algorithm,
+        config.shaping,
+        config.optimizer,
+        config.run,
+    )
+    episodes, limit = rollout.prompts * rollout.group_size, rollout.max_new_tokens
+    if not algorithm.is_supervised:
+        compares = algorithm.estimator in GROUP_ESTIMATORS or shaping.dynamic_rounds
+        yield (
+            compares and rollout.group_size == 1,
+            "rollout.group_size is 1, but this algorithm compares completions of one prompt. Set it to 8, say.",
         )
-    if optimizer.schedule == "constant" and optimizer.final_learning_rate > 0:
-        raise ConfigError("optimizer.final_learning_rate cannot apply to a constant rate. Set optimizer.schedule.")
-    if optimizer.final_learning_rate > optimizer.learning_rate:
-        raise ConfigError("optimizer.final_learning_rate is above optimizer.learning_rate. Lower it.")
-    if (run.profile_step or 0) > run.steps:
-        raise ConfigError(f"run.profile_step is {run.profile_step}, but run.steps is {run.steps}. Lower it.")
-    if algorithm.kl_coef == 0 and algorithm.kl_estimator != "k3":
-        raise ConfigError("algorithm.kl_estimator is set, but there is no KL term. Raise algorithm.kl_coef above 0.")
-    if algorithm.kl_estimator == "k1":
-        logger.warning("As a loss, k1 has an expected gradient of zero. Prefer algorithm.kl_estimator k3 or k2.")
+        same = "so a prompt's completions would all be the same"
+        yield rollout.temperature == 0, f"rollout.temperature is 0, {same}. Set it to 1, say."
+        yield rollout.top_k == 1, f"rollout.top_k is 1, {same}. Raise it, or set it to 0."
+    yield (
+        episodes % algorithm.minibatches,
+        f"algorithm.minibatches is {algorithm.minibatches}, which does not divide a rollout's {episodes} completions.",
+    )
+    yield (
+        algorithm.has_teacher and not config.teacher.path,
+        "teacher.path is missing. Distillation needs a model that shares the policy's vocabulary.",
+    )
+    yield (
+        algorithm.estimator == "reinforce++" and not algorithm.whiten,
+        "algorithm.whiten is false, but reinforce++ always whitens. Set algorithm.estimator to reinforce.",
+    )
+    yield (
+        algorithm.estimator == "cpgd" and algorithm.has_kl_reward,
+        "algorithm.kl_as is reward, but the cpgd estimator has no place for it. Set it to loss.",
+    )
+    yield (
+        algorithm.loss == "gspo" and algorithm.aggregation != "seq-mean-token-mean",
+        f"algorithm.aggregation is {algorithm.aggregation}, but algorithm.loss gspo needs seq-mean-token-mean.",
+    )
+    yield (
+        algorithm.loss == "cpg" and algorithm.clip_low == 1,
+        "algorithm.clip_low is 1, but algorithm.loss cpg takes the logarithm of 1 - clip_low. Lower it.",
+    )
+    yield (
+        algorithm.importance_floor >= algorithm.importance_cap,
+        "algorithm.importance_floor is not below algorithm.importance_cap. Lower it.",
+    )
+    yield (
+        algorithm.kl_target and 0.2 * episodes >= algorithm.kl_horizon,
+        f"algorithm.kl_horizon is {algorithm.kl_horizon}, so one rollout could take the KL weight below 0. "
+        f"Raise it above {episodes // 5}.",
+    )
+    yield (
+        shaping.best_of and shaping.best_of < rollout.group_size,
+        f"shaping.best_of is {shaping.best_of}, fewer than rollout.group_size ({rollout.group_size}). Raise it.",
+    )
+    for key, tokens in (
+        ("shaping.overlong_buffer", shaping.overlong_buffer),
+        ("rollout.min_new_tokens", rollout.min_new_tokens),
+    ):
+        yield tokens > limit, f"{key} is {tokens}, more than rollout.max_new_tokens ({limit}). Lower it."
+    for key in ("overlong_buffer", "running_norm"):
+        yield (
+            shaping.dense_rewards and getattr(shaping, key),
+            f"shaping.{key} acts on one score a completion, so it conflicts with shaping.dense_rewards. Choose one.",
+        )
+    yield (
+        optimizer.final_learning_rate > optimizer.learning_rate,
+        "optimizer.final_learning_rate is above optimizer.learning_rate. Lower it.",
+    )
+    yield (
+        optimizer.warmup_steps and optimizer.warmup_ratio,
+        "optimizer.warmup_steps and optimizer.warmup_ratio are both set. Choose one.",
+    )
+    if isinstance(run.steps, int):
+        yield (
+            (run.profile_step or 0) > run.steps,
+            f"run.profile_step is {run.profile_step}, but run.steps is {run.steps}. Lower it.",
+        )
+
+
+def _doubts(config: Config, changed: dict[str, Any]) -> Iterator[tuple[Any, str]]:
+    rollout, algorithm = config.rollout, config.algorithm
+    unused = [key for key in _SAMPLING_KEYS if key in changed]
+    yield algorithm.is_supervised and unused, f"sft samples nothing, so it has no use for {', '.join(unused)}."
+    idle = [key for key in _CLIPS if changed.get(key) is not None]
+    yield (
+        idle and algorithm.updates_per_step == 1 and algorithm.has_built_in_loss,
+        f"With one update a rollout, no clip can act ({', '.join(idle)}). Raise algorithm.minibatches.",
+    )
+    yield (
+        algorithm.has_kl_loss and algorithm.kl_estimator == "k1" and not algorithm.kl_ratio_weighted,
+        "As a loss, k1 has an expected gradient of zero. Prefer algorithm.kl_estimator k3 or k2.",
+    )
+    yield (
+        config.shaping.overlong_buffer == rollout.max_new_tokens,
+        "shaping.overlong_buffer is all of rollout.max_new_tokens, so every token is penalised.",
+    )
+    yield (
+        algorithm.has_teacher and rollout.temperature != 1,
+        f"The teacher scores at temperature 1, but rollout.temperature is {rollout.temperature:g}.",
+    )
+    yield (
+        isinstance(config.run.steps, int) and config.critic.warmup_steps >= config.run.steps,
+        "critic.warmup_steps covers all of run.steps, so the policy is never trained.",
+    )

@@ -43,8 +43,14 @@ yaml.add_implicit_resolver(
 )
 
 
-def load_config(file: str | os.PathLike[str] | None = None, overrides: Sequence[str] = ()) -> Config:
-    """Reads a YAML file, then applies overrides such as `"optimizer.learning_rate=1e-5"`, whose values are YAML."""
+def load_config(file: str | os.PathLike[str] | None = None, overrides: Sequence[str] = (), **sections: Any) -> Config:
+    """Returns a job's config, checked key by key.
+
+    Args:
+        file: A YAML file.
+        overrides: Then, settings such as `"optimizer.learning_rate=1e-5"`, whose values are YAML.
+        sections: Then, settings as Python values, such as `algorithm={"loss": my_loss}`.
+    """
     tree = {} if file is None else read_yaml(Path(file))
     for override in overrides:
         key, equals, text = override.partition("=")
@@ -53,10 +59,12 @@ def load_config(file: str | os.PathLike[str] | None = None, overrides: Sequence[
         if key.strip().startswith("rewards.") and isinstance(rewards := tree.get("rewards") or ["exact_match"], list):
             tree["rewards"] = [{"name": reward} if isinstance(reward, str) else reward for reward in rewards]
         _assign(tree, key.strip(), _parse(text, f"The value of {key}"))
+    for name, values in sections.items():
+        _assign(tree, name, values)
     # A section whose keys are all commented out reads as null.
-    sections = {name: value for name, value in tree.items() if value is not None or name not in Config.model_fields}
+    given = {name: value for name, value in tree.items() if value is not None or name not in Config.model_fields}
     try:
-        return Config.model_validate({"model": {}} | sections)
+        return Config.model_validate({"model": {}} | given)
     except pydantic.ValidationError as error:
         raise ConfigError(_explain(error)) from None
 
@@ -127,6 +135,8 @@ def _explain(error: pydantic.ValidationError) -> str:
     siblings = [key.removeprefix(parent) for key in _keys(parent) if key.rpartition(".")[0] == parent[:-1]]
     elsewhere = [key for key in _keys(parent) if key.endswith(f".{name}")]
     hint = f"Did you mean {elsewhere[0]}?" if elsewhere else suggest(name, siblings, prefix=parent)
+    if "epoch" in name and parent != "algorithm.":
+        hint = "For passes over the data, write run.steps: 2 epochs, say."
     return f"{parent}{name} is not a config key. {hint}"
 
 

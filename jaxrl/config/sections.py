@@ -1,19 +1,40 @@
 """The run config, and those of its sections that no lower folder owns."""
 
-from typing import Annotated, Literal, Self
+import re
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from jaxrl.data.config import DataConfig
+from jaxrl.config.algorithm import AlgorithmConfig, CriticConfig, ShapingConfig, TeacherConfig
+from jaxrl.config.presets import shaping_defaults
+from jaxrl.data.config import DataConfig, PretrainConfig
 from jaxrl.errors import ConfigError, suggest
 from jaxrl.kernels.attention import Kernel
-from jaxrl.losses.kl import KLEstimator
 from jaxrl.rewards.config import RewardConfig
 from jaxrl.rollout.config import RolloutConfig
-from jaxrl.settings import Settings
+from jaxrl.settings import Settings, Several
 from jaxrl.sharding.mesh import MeshConfig
+from jaxrl.weights.config import LoraConfig
 
+
+def _steps_or_epochs(least: int) -> pydantic.PlainValidator:
+    steps = pydantic.TypeAdapter[int](Annotated[int, pydantic.Field(ge=least)])
+
+    def validate(given: Any) -> int | str:
+        epochs = re.fullmatch(r"\s*(\d{1,9}\.?\d*|\.\d+)\s*epochs?\s*", str(given), re.I)
+        if epochs and float(epochs[1]) > 0:
+            return f"{epochs[1]} epochs"
+        try:
+            return steps.validate_python(given)
+        except pydantic.ValidationError:
+            raise ValueError(f"it should be a whole number of steps from {least} up, or such as '2 epochs'") from None
+
+    return pydantic.PlainValidator(validate)
+
+
+_Length = Annotated[int | str, _steps_or_epochs(least=1)]
+_Interval = Annotated[int | str, _steps_or_epochs(least=0)]
 _Decay = Annotated[float, pydantic.Field(ge=0, lt=1)]
 
 
@@ -24,39 +45,44 @@ class ModelConfig(Settings):
     """The compute type. `auto` is bfloat16 where the device has it. Trained weights are always float32."""
     attention: Kernel = "plain"
     """The attention kernel for prefill and training. `cudnn` needs bfloat16 and an NVIDIA GPU."""
-
-
-class AlgorithmConfig(Settings):
-    name: Literal["grpo"] = "grpo"
-    """The preset."""
-    kl_coef: NonNegativeFloat = 0.0
-    """The weight of the KL divergence from the initial model. At 0, no reference is loaded."""
-    kl_estimator: KLEstimator = "k3"
-    """How that divergence is estimated from sampled tokens."""
+    freeze: Several[str] = ()
+    """Patterns for parameters that are not trained."""
 
 
 class OptimizerConfig(Settings):
+    name: str = "adamw"
+    """The name of an Optax optimiser."""
     learning_rate: NonNegativeFloat = 1e-6
-    """The peak rate of AdamW."""
+    """The peak rate."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """How the rate falls after the warm-up, to reach `final_learning_rate` at `run.steps`."""
+    """How the rate falls after the warm-up, to reach `final_learning_rate` at the end of the run."""
     warmup_steps: NonNegativeInt = 0
     """Steps over which the rate rises from 0."""
+    warmup_ratio: _Decay = 0.0
+    """The same, as a share of the run."""
     final_learning_rate: NonNegativeFloat = 0.0
     """Where a linear or cosine schedule ends."""
-    betas: tuple[_Decay, _Decay] = (0.9, 0.95)
-    """The decay of Adam's two moments."""
-    eps: PositiveFloat = 1e-8
-    """Adam's epsilon."""
+    betas: tuple[_Decay, _Decay] | None = None
+    """The decay of the two moments; by default 0.9 and 0.95 for Adam and AdamW, and Optax's own for others."""
+    eps: PositiveFloat | None = None
+    """By default Optax's own."""
     weight_decay: NonNegativeFloat = 0.0
     """Decoupled decay of matrices; never of biases or norm scales."""
+    options: dict[str, bool | int | float | str | None] = pydantic.Field(default_factory=dict)
+    """Further arguments for the Optax optimiser."""
     max_grad_norm: PositiveFloat | None = 1.0
     """The gradient is scaled down to this global norm; null for no limit."""
+    ema_decay: Annotated[float, pydantic.Field(gt=0, lt=1)] | None = None
+    """Keeps a moving average of the policy's weights, which is then the model that is evaluated and saved."""
 
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _default_betas(cls, given: Any) -> Any:
+        is_adam = isinstance(given, dict) and given.get("name", "adamw") in ("adam", "adamw")
+        return {"betas": (0.9, 0.95)} | given if is_adam else given
 
-class LoraConfig(Settings):
-    rank: Literal[0] = 0
-    """0 trains all weights, which is the only choice so far."""
+    def __hash__(self) -> int:
+        return hash(self.model_dump_json())
 
 
 class UpdateConfig(Settings):
@@ -64,6 +90,21 @@ class UpdateConfig(Settings):
     """Tokens that each shard of the batch takes through the model at once; by default chosen from device memory."""
     remat: bool | None = None
     """Whether layers are recomputed in the backward pass; by default only if memory is short."""
+    offload_optimizer: bool = False
+    """Keeps optimiser state in host memory, and brings it to the device a layer at a time."""
+    offload_frozen: bool = False
+    """Keeps the reference and the teacher in host memory, except during their passes."""
+
+
+class TrajectoriesConfig(Settings):
+    save: NonNegativeInt = 0
+    """How many of a step's completions go to `trajectories.jsonl`."""
+    every: _Length = 1
+    """How often."""
+    tokens: bool = False
+    """Whether each token is listed, with its entropy and advantage."""
+    text_metrics: bool = False
+    """Whether the mean repeat and reflection scores of all completions are logged."""
 
 
 class EvaluationConfig(Settings):
@@ -74,16 +115,18 @@ class EvaluationConfig(Settings):
 class RunConfig(Settings):
     dir: str = pydantic.Field(default="runs/default", min_length=1)
     """Where the run is kept. A run that is there already is resumed."""
-    steps: PositiveInt = 100
-    """Rollouts to train on. The data repeats as needed."""
+    steps: _Length = 100
+    """Rollouts to train on, or epochs, such as "2 epochs". The data repeats as needed."""
     seed: int = pydantic.Field(default=0, ge=0, lt=2**32)
     """Decides the order of the data and every sample."""
-    save_every: NonNegativeInt = 100
+    save_every: _Interval = 100
     """Steps between checkpoints. The last step is always saved; 0 saves only that."""
     keep_checkpoints: PositiveInt = 3
     """How many of the newest checkpoints are kept."""
-    eval_every: NonNegativeInt = 100
+    eval_every: _Interval = 100
     """Steps between evaluations. There is always one before the first step and one after the last."""
+    log_every: _Length = 1
+    """Steps between lines of `metrics.jsonl`. An evaluation and the last step always have one."""
     profile_step: PositiveInt | None = None
     """A step to trace with JAX's profiler, into `profile/` in the run's folder."""
 
@@ -96,12 +139,26 @@ class Config(Settings):
     rewards: tuple[RewardConfig, ...] = pydantic.Field(default=(RewardConfig(name="exact_match"),), min_length=1)
     rollout: RolloutConfig = RolloutConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
+    shaping: ShapingConfig = pydantic.Field(default=ShapingConfig(), validate_default=True)
+    critic: CriticConfig = CriticConfig()
+    teacher: TeacherConfig = TeacherConfig()
+    pretrain: PretrainConfig = PretrainConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     lora: LoraConfig = LoraConfig()
     update: UpdateConfig = UpdateConfig()
     evaluation: EvaluationConfig = EvaluationConfig()
+    trajectories: TrajectoriesConfig = TrajectoriesConfig()
     mesh: MeshConfig = MeshConfig()
     run: RunConfig = RunConfig()
+
+    @pydantic.field_validator("shaping")
+    @classmethod
+    def _apply_preset(cls, shaping: ShapingConfig, info: pydantic.ValidationInfo) -> ShapingConfig:
+        if not {"algorithm", "rollout", "rewards"} <= info.data.keys():
+            return shaping
+        algorithm, rollout, rewards = (info.data[section] for section in ("algorithm", "rollout", "rewards"))
+        defaults = shaping_defaults(algorithm.name, rollout.max_new_tokens, rewards[0].label)
+        return ShapingConfig(**defaults | shaping.model_dump(exclude_unset=True))
 
     @pydantic.model_validator(mode="after")
     def _check_reward_names(self) -> Self:
@@ -109,13 +166,43 @@ class Config(Settings):
         for index, label in enumerate(labels):
             if label in (*labels[:index], "mean", "std", "unscored", "tied_groups"):
                 raise ConfigError(f"rewards.{index}.name: the metric reward/{label} is taken. Rename the function.")
-        if self.eval_reward not in labels:
-            raise ConfigError(
-                f"evaluation.reward is {self.evaluation.reward!r}, which is not among the rewards. "
-                f"{suggest(self.eval_reward, labels)}"
-            )
+        for key, name in (
+            ("evaluation.reward", self.evaluation.reward),
+            ("shaping.dynamic_reward", self.shaping.dynamic_reward),
+        ):
+            if name is not None and (label := RewardConfig(name=name).label) not in labels:
+                raise ConfigError(f"{key} is {name!r}, which is not among the rewards. {suggest(label, labels)}")
         return self
 
     @property
     def eval_reward(self) -> str:
         return RewardConfig(name=self.evaluation.reward or self.rewards[0].name).label
+
+    @property
+    def sampled(self) -> RolloutConfig:
+        """`rollout`, with as many completions as are drawn rather than kept."""
+        return self.rollout.model_copy(update={"group_size": self.shaping.best_of or self.rollout.group_size})
+
+    @property
+    def minibatch_size(self) -> int:
+        rows = self.rollout.prompts * (1 if self.algorithm.is_supervised else self.rollout.group_size)
+        return rows // self.algorithm.minibatches
+
+    @property
+    def longest_row(self) -> int:
+        return self.data.max_prompt_tokens + self.rollout.max_new_tokens
+
+    @property
+    def critic_optimizer(self) -> OptimizerConfig:
+        """The policy's optimiser and schedule, scaled to the critic's rate."""
+        peak, final = self.optimizer.learning_rate, self.optimizer.final_learning_rate
+        rate = min(10 * peak, 1e-3) if self.critic.learning_rate is None else self.critic.learning_rate
+        changes = {"learning_rate": rate, "final_learning_rate": final and rate * final / peak, "ema_decay": None}
+        return self.optimizer.model_copy(update=changes)
+
+    def by_key(self) -> dict[str, Any]:
+        """Returns every value, as JSON has it, under its dotted key."""
+        sections = self.model_dump(mode="json")
+        return {"rewards": sections.pop("rewards")} | {
+            f"{section}.{key}": value for section, values in sections.items() for key, value in values.items()
+        }

@@ -24,62 +24,83 @@ class Encoder:
         """Every id that `config.json`, the generation config or the tokenizer declares to end a text."""
         if chat_template and not self._tokenizer.chat_template:
             raise ConfigError(f"data.chat_template is true, but {model.folder} has no chat template. Set it to false.")
-        self._templated = bool(self._tokenizer.chat_template) and chat_template is not False
-        wrapped = self._render(_as_messages(_PLACEHOLDER), str(model.folder)) if self._templated else ""
-        self._opening, _, self._closing = (part.strip() for part in wrapped.partition(_PLACEHOLDER))
+        self.is_templated = bool(self._tokenizer.chat_template) and chat_template is not False
+        wrapped = self.render(as_messages(_PLACEHOLDER), str(model.folder)) if self.is_templated else ""
+        self._opening, _, self.closing = (part.strip() for part in wrapped.partition(_PLACEHOLDER))
         special = (token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special)
         self._markers = [token for token in special if token in wrapped]
 
     def check(self, row: Row) -> None:
         """Refuses a prompt that does not suit the template setting. It is quick enough to run on every row."""
         if not isinstance(row.prompt, str):
-            if not self._templated:
+            if not self.is_templated:
                 cause = "data.chat_template is false" if self._tokenizer.chat_template else "the model has none"
                 raise DataError(f"{row.place} holds chat messages, which need a chat template, but {cause}.")
             # Some templates pass over a role that they do not know, and with it the question.
             for message in (message for message in row.prompt if message["role"] not in _ROLES):
-                if (message.get("content") or "").strip() not in self._render(row.prompt, row.place):
+                if (message.get("content") or "").strip() not in self.render(row.prompt, row.place):
                     raise DataError(
                         f"{row.place} has the role {message['role']!r}, which the model's chat template leaves out. "
                         f"{suggest(message['role'], _ROLES)}"
                     )
             return
         found = [marker for marker in self._markers if marker in row.prompt]
-        if self._opening and self._closing and self._opening in row.prompt and self._closing in row.prompt:
-            found.append(self._closing)
+        if self._opening and self.closing and self._opening in row.prompt and self.closing in row.prompt:
+            found.append(self.closing)
         if found:
             raise DataError(
                 f"{row.place} already holds the chat template's marker {found[0]!r}, and would be wrapped twice. "
                 f"{self._switch} to send text as it is."
             )
 
+    @property
+    def end_ids(self) -> list[int]:
+        """The token to end a text with, if there is one."""
+        own = self._tokenizer.eos_token_id
+        return sorted(self.stop_ids)[:1] if own is None else [own]
+
+    @property
+    def vocabulary(self) -> dict[str, int]:
+        return self._tokenizer.get_vocab()
+
     def encode(self, row: Row) -> list[int]:
-        text = self._render(_as_messages(row.prompt), row.place) if self._templated else str(row.prompt)
+        text = self.render(as_messages(row.prompt), row.place) if self.is_templated else str(row.prompt)
+        return self.tokenise(text, row.place, templated=self.is_templated)[0]
+
+    def tokenise(self, text: str, place: str, *, templated: bool) -> tuple[list[int], list[int]]:
+        """Returns the ids, and where in the text each token ends."""
         # A template writes its own special tokens, and so has one that was applied beforehand.
-        has_special = self._templated or text.startswith(self._tokenizer.bos_token or ())
-        ids = self._tokenizer(text, add_special_tokens=not has_special, verbose=False)["input_ids"]
+        has_special = templated or text.startswith(self._tokenizer.bos_token or ())
+        tokens = self._tokenizer(text, add_special_tokens=not has_special, return_offsets_mapping=True, verbose=False)
+        ids = tokens["input_ids"]
         if not ids:
-            raise DataError(f"{row.place} has a prompt of no tokens.")
+            raise DataError(f"{place} has a text of no tokens.")
         if max(ids) >= self._vocab_size:
             raise ModelError(
-                f"{row.place} has token id {max(ids)}, but the model knows {self._vocab_size} ids. "
+                f"{place} has token id {max(ids)}, but the model knows {self._vocab_size} ids. "
                 "Its tokenizer does not belong to it."
             )
-        return ids
+        return ids, [end for _, end in tokens["offset_mapping"]]
 
     def decode(self, completions: Sequence[list[int]]) -> list[str]:
         """Returns each completion's text, without special tokens or the stop token that ended it."""
         spoken = [ids[:-1] if ids and ids[-1] in self.stop_ids else ids for ids in completions]
         return [self._tokenizer.decode(ids, skip_special_tokens=True) for ids in spoken]
 
-    def _render(self, messages: Messages, place: str) -> str:
+    def spell(self, ids: Sequence[int]) -> str:
+        """Returns the text of every token, special ones too."""
+        return self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+
+    def render(self, messages: Messages, place: str, *, open_turn: bool = True) -> str:
+        if not self._tokenizer.chat_template:
+            raise DataError(f"{place} holds chat messages, which need a chat template, but the model has none.")
         try:
-            return self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+            return self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=open_turn)
         except (jinja2.TemplateError, TypeError) as error:
             raise DataError(f"{place}: the model's chat template failed: {error}") from None
 
 
-def _as_messages(prompt: str | Messages) -> Messages:
+def as_messages(prompt: str | Messages) -> Messages:
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
 
 

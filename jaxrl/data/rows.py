@@ -24,10 +24,10 @@ class Row:
     """Where the row came from, for errors."""
 
 
-def read_rows(file: str, key: str, config: DataConfig) -> list[Row]:
+def read_rows(file: str, key: str, config: DataConfig, column_key: str = "data.prompt_column") -> list[Row]:
     """Reads the file that the config key `key` names. Every row has every column, None where the file has none."""
     try:
-        rows = [_to_row(record, place, config) for record, place in _records(file, key)]
+        rows = [_to_row(record, place, config, column_key) for record, place in _records(file, key)]
     except OSError as error:
         raise DataError(f"{key}: cannot read {file}: {error.strerror}.") from None
     if not rows:
@@ -53,15 +53,15 @@ def _records(file: str, key: str) -> Iterator[tuple[Any, str]]:
                     ) from None
 
 
-def _to_row(record: Any, place: str, config: DataConfig) -> Row:
+def _to_row(record: Any, place: str, config: DataConfig, column_key: str) -> Row:
     if not isinstance(record, dict):
         raise DataError(f"{place} is {reprlib.repr(record)}; each line should be one JSON object.")
-    for column in (config.prompt_column, config.answer_column):
+    for column in (config.prompt_column, config.answer_column, "completion"):
         _respell(record, column, place)
     if config.prompt_column not in record:
         raise DataError(
             f"{place} has no column {config.prompt_column!r}, only {reprlib.repr(list(record))}. "
-            "data.prompt_column sets the name."
+            f"{column_key} sets the name."
         )
     prompt = record.pop(config.prompt_column)
     return Row(_checked_prompt(prompt, f"{place}, column {config.prompt_column!r}"), record, place)
@@ -83,7 +83,11 @@ def _checked_prompt(prompt: Any, place: str) -> str | Messages:
         return prompt
     if not (isinstance(prompt, list) and prompt):
         raise DataError(f"{place} is {reprlib.repr(prompt)}; it should be text or a list of chat messages.")
-    for number, message in enumerate(prompt, 1):
+    return checked_messages(prompt, place)
+
+
+def checked_messages(messages: list[Any], place: str) -> Messages:
+    for number, message in enumerate(messages, 1):
         if isinstance(message, dict):
             _respell(message, "role", place)
             _respell(message, "content", place)
@@ -92,7 +96,7 @@ def _checked_prompt(prompt: Any, place: str) -> str | Messages:
                 f"{place}: message {number} is {reprlib.repr(message)}; it should have text for 'role' and 'content'."
             )
         message["role"] = message["role"].strip().lower()
-    return prompt
+    return messages
 
 
 def _is_message(message: Any) -> bool:

@@ -1,19 +1,94 @@
-"""From rewards to advantages."""
+"""From rewards to advantages. They carry no gradient, so this is NumPy on the host, in float64.
 
-import jax.numpy as jnp
-from jaxtyping import Array, Float
+A NaN score is unscored: it is left out of its group's statistics and gets 0. Masked places may hold anything.
+"""
+
+from typing import Literal
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+Scores = Float[np.ndarray, "prompts group"]
+PerToken = Float[np.ndarray, "episodes actions"]
+Mask = Bool[np.ndarray, "episodes actions"]
+CPGDWeight = Literal["std", "equal", "clip_filter"]
 
 
-def group_advantages(rewards: Float[Array, "prompts group"], *, eps: float = 1e-6) -> Float[Array, "prompts group"]:
-    """Returns `(reward - mean) / (std + eps)` within each group, with Bessel's correction (GRPO, arXiv:2402.03300).
+def masked_mean(values: np.ndarray, mask: np.ndarray | np.bool, axis: int | None = None) -> np.ndarray:
+    """A mean over nothing is 0."""
+    return np.sum(values, axis, np.float64, where=mask) / np.maximum(mask.sum(axis), 1)
 
-    A NaN reward is unscored: it is left out of its group's statistics and gets 0.
-    """
-    scored = ~jnp.isnan(rewards)
-    count = scored.sum(-1, keepdims=True)
-    # The float mean of equal rewards need not equal them, and dividing by the std would blow that error up.
-    # Differences from one member of the group are exactly 0 instead.
-    shifted = jnp.where(scored, rewards - jnp.nanmin(rewards, axis=-1, keepdims=True), 0.0)
-    deviations = jnp.where(scored, shifted - shifted.sum(-1, keepdims=True) / jnp.maximum(count, 1), 0.0)
-    variance = jnp.square(deviations).sum(-1, keepdims=True) / jnp.maximum(count - 1, 1)
-    return deviations / (jnp.sqrt(variance) + eps)
+
+def has_spread(scores: Scores) -> Bool[np.ndarray, "prompts"]:
+    """Whether each group has two different scores, and so something to teach."""
+    return np.fmax.reduce(scores, axis=1) > np.fmin.reduce(scores, axis=1)
+
+
+def centred(scores: Scores) -> Scores:
+    """Returns each score less its group's mean (Dr. GRPO, arXiv:2503.20783). A group that ties gets exactly 0."""
+    scored = ~np.isnan(scores)
+    return np.where(scored & has_spread(scores)[:, None], scores - masked_mean(scores, scored, 1)[:, None], 0.0)
+
+
+def _deviation(scores: Scores, *, bessel: bool = True) -> Float[np.ndarray, "prompts 1"]:
+    freedom = np.maximum(np.sum(~np.isnan(scores), 1, keepdims=True) - bessel, 1)
+    return np.sqrt(np.square(centred(scores)).sum(1, keepdims=True) / freedom)
+
+
+def group_norm(scores: Scores, *, eps: float = 1e-6, by_batch: bool = False) -> Scores:
+    """Returns `(score - group mean) / (std + eps)`, with the std of the group or of all (GRPO, arXiv:2402.03300)."""
+    return centred(scores) / (_deviation(scores.reshape(1, -1) if by_batch else scores) + eps)
+
+
+def leave_one_out(scores: Scores) -> Scores:
+    """Returns each score less the mean of the others in its group (RLOO, arXiv:2402.14740)."""
+    count = np.sum(~np.isnan(scores), 1, keepdims=True)
+    return centred(scores) * count / np.maximum(count - 1, 1)
+
+
+def cpgd(scores: Scores, weight: CPGDWeight, *, eps: float = 1e-6) -> Scores:
+    """Returns centred scores under one of CPGD's three weights (arXiv:2505.12504)."""
+    if weight == "std":
+        return centred(scores) / (_deviation(scores, bessel=False) + eps)
+    return centred(scores) * (1 if weight == "equal" else min(3, len(scores) / max(1, has_spread(scores).sum())))
+
+
+def generalised_advantages(
+    rewards: PerToken, values: PerToken, mask: Mask, gamma: float, decay: float, final_values: np.ndarray | float = 0.0
+) -> PerToken:
+    """GAE (arXiv:1506.02438), whose lambda is `decay`. Gaps in the mask are passed over without discounting."""
+    rewards, values = np.where(mask, rewards, 0.0), np.where(mask, values, 0.0)
+    advantages, next_advantage = np.zeros(mask.shape), np.zeros(len(mask))
+    next_value = next_advantage + final_values
+    for place in np.flatnonzero(mask.any(0))[::-1]:
+        counts, value = mask[:, place], values[:, place]
+        advantage = rewards[:, place] + gamma * (next_value + decay * next_advantage) - value
+        next_advantage, next_value = np.where(counts, advantage, next_advantage), np.where(counts, value, next_value)
+        advantages[counts, place] = advantage[counts]
+    return advantages
+
+
+def discounted_returns(rewards: PerToken, mask: Mask, gamma: float) -> PerToken:
+    if gamma == 1:
+        return np.where(mask, np.where(mask, rewards, 0.0)[:, ::-1].cumsum(1)[:, ::-1], 0.0)
+    return generalised_advantages(rewards, np.zeros(mask.shape), mask, gamma, decay=1.0)
+
+
+def teacher_gap(log_probs: PerToken, teacher_log_probs: PerToken, mask: Mask) -> PerToken:
+    """Returns each token's estimate of the reverse KL to a teacher. Distillation's advantage is its negative."""
+    return np.clip(np.where(mask, log_probs, 0.0) - np.where(mask, teacher_log_probs, 0.0), -20, 20)
+
+
+def whitened(advantages: PerToken, mask: Mask, groups: int = 1) -> PerToken:
+    """Standardises over the tokens of each of `groups` equal runs of episodes."""
+    tokens = np.where(mask, advantages, np.nan).reshape(groups, -1)
+    return (centred(tokens) / np.maximum(_deviation(tokens, bessel=False), 1e-4)).reshape(mask.shape)
+
+
+def sequence_advantages(advantages: PerToken, mask: Mask, *, standardise: bool) -> PerToken:
+    """Gives every token its episode's mean, standardised over the episodes if asked (GSPO, arXiv:2507.18071)."""
+    means = np.where(mask.any(1), masked_mean(advantages, mask, 1), np.nan)[None]
+    if standardise:
+        deviation = _deviation(means).item()
+        means = centred(means) / (deviation if deviation > 1e-8 else 1)
+    return np.where(mask, means.T, 0.0)

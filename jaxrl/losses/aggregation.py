@@ -1,14 +1,39 @@
-"""From per-token values to one number."""
+"""From per-token values to one number.
+
+Every aggregation is a weighted sum with one weight an episode. The weights are worked out for the whole minibatch, so
+the sums of its micro-batches add up to its loss however it is split.
+"""
+
+from typing import Literal
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, ScalarLike
+import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, Int
+
+Aggregation = Literal["token-mean", "seq-mean-token-sum", "seq-mean-token-mean", "seq-mean-token-sum-norm"]
 
 
-def token_mean(
-    values: Float[Array, "episodes actions"], mask: Bool[Array, "episodes actions"], token_count: ScalarLike
-) -> Float[Array, ""]:
-    """Returns these tokens' share of a mean over `token_count` tokens; a mean over nothing is 0.
+def episode_weights(
+    tokens: Int[np.ndarray, "episodes"], aggregation: Aggregation = "token-mean", *, limit: int = 1, shards: int = 1
+) -> Float[np.ndarray, "episodes"]:
+    """`tokens` counts each episode's unmasked tokens, and `limit` is the most that one may have.
 
-    The count covers the whole optimiser batch, so the shares of its micro-batches add up to the mean.
+    With `shards`, that many runs of episodes are each aggregated alone, and then averaged.
     """
-    return jnp.sum(values, where=mask) / jnp.maximum(token_count, 1)
+    if shards > 1:
+        parts = np.array_split(tokens, shards)
+        return np.concatenate([episode_weights(part, aggregation, limit=limit) for part in parts]) / shards
+    episodes = np.count_nonzero(tokens)
+    denominator = {
+        "token-mean": tokens.sum(),
+        "seq-mean-token-sum": episodes,
+        "seq-mean-token-mean": episodes * tokens,
+        "seq-mean-token-sum-norm": episodes * limit,
+    }[aggregation]
+    return ((tokens > 0) / np.maximum(denominator, 1)).astype(np.float32)
+
+
+def weighted_sum(values: ArrayLike, mask: ArrayLike, weights: ArrayLike) -> Float[Array, ""]:
+    """`values` and `mask` are `[episodes, actions]`, and `weights` is `[episodes]`."""
+    return jnp.sum(jnp.where(mask, values, 0.0).sum(1) * weights)

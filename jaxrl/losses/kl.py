@@ -3,16 +3,14 @@
 from typing import Literal
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float
 
 KLEstimator = Literal["k1", "k2", "k3"]
 
 
 def kl_estimate(
-    log_probs: Float[Array, "episodes actions"],
-    reference_log_probs: Float[Array, "episodes actions"],
-    mask: Bool[Array, "episodes actions"],
-    estimator: KLEstimator,
+    log_probs: Array, reference_log_probs: ArrayLike, mask: ArrayLike, estimator: KLEstimator
 ) -> Float[Array, "episodes actions"]:
     """With d the log-ratio of policy to reference, returns k1 = d, k2 = d^2 / 2 or k3 = exp(-d) - 1 + d.
 
@@ -25,3 +23,8 @@ def kl_estimate(
         return jnp.square(log_ratio) / 2
     bounded = jnp.clip(-log_ratio, -20, 20)
     return jnp.minimum(jnp.expm1(bounded) - bounded, 10)
+
+
+def adapted_kl_coef(coef: float, kl: float, *, target: float, episodes: int, horizon: int) -> float:
+    """Moves the KL weight so as to bring the divergence to `target` (arXiv:1909.08593)."""
+    return coef * (1 + min(max(kl / target - 1, -0.2), 0.2) * episodes / horizon)

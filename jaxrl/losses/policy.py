@@ -1,19 +1,94 @@
-"""Policy losses, per token."""
+"""Policy losses, per token. Each returns the loss, and per-token figures whose means are logged."""
 
+from typing import Literal, NamedTuple
+
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+PerToken = Float[Array, "episodes actions"]
+Loss = tuple[PerToken, dict[str, Array]]
 
-def ppo_loss(
-    log_probs: Float[Array, "episodes actions"],
-    old_log_probs: Float[Array, "episodes actions"],
-    advantages: Float[Array, "episodes actions"],
-    mask: Bool[Array, "episodes actions"],
-    *,
-    clip_low: float = 0.2,
-    clip_high: float = 0.2,
-) -> Float[Array, "episodes actions"]:
-    """Returns PPO's clipped surrogate (arXiv:1707.06347), and 0 at masked tokens, whatever they hold."""
-    ratio = jnp.exp(jnp.clip(jnp.where(mask, log_probs - old_log_probs, 0.0), -20, 20))
-    advantages = jnp.where(mask, advantages, 0.0)
-    return jnp.maximum(-advantages * ratio, -advantages * jnp.clip(ratio, 1 - clip_low, 1 + clip_high))
+
+class Tokens(NamedTuple):
+    """What a policy loss is a function of. Masked places hold 0."""
+
+    log_probs: PerToken
+    old_log_probs: PerToken
+    advantages: PerToken
+    mask: Bool[Array, "episodes actions"]
+    entropy: PerToken
+
+    @property
+    def log_ratio(self) -> PerToken:
+        return self.log_probs - self.old_log_probs
+
+    @property
+    def ratio(self) -> PerToken:
+        return _bounded_exp(self.log_ratio)
+
+
+class Clips(NamedTuple):
+    low: float = 0.2
+    high: float = 0.2
+    dual: float | None = None
+
+
+def ppo_loss(tokens: Tokens, clips: Clips) -> Loss:
+    """PPO's clipped surrogate (arXiv:1707.06347), with the dual clip of arXiv:1912.09729 if one is given."""
+    return _clipped_surrogate(tokens.ratio, tokens.advantages, clips)
+
+
+def gspo_loss(tokens: Tokens, clips: Clips) -> Loss:
+    """PPO's loss with the episode's geometric mean ratio, and each token's own gradient (arXiv:2507.18071)."""
+    mean = tokens.log_ratio.sum(1, keepdims=True) / jnp.maximum(tokens.mask.sum(1, keepdims=True), 1)
+    log_ratio = tokens.log_probs - jax.lax.stop_gradient(tokens.log_probs) + jax.lax.stop_gradient(mean)
+    return _clipped_surrogate(jnp.exp(jnp.minimum(log_ratio, 10)), tokens.advantages, clips)
+
+
+def cispo_loss(tokens: Tokens, clips: Clips) -> Loss:
+    """REINFORCE weighted by the clipped ratio, so that a clipped token keeps a gradient (arXiv:2506.13585)."""
+    weight = jax.lax.stop_gradient(jnp.clip(tokens.ratio, 1 - clips.low, 1 + clips.high))
+    outside = (tokens.ratio < 1 - clips.low) | (tokens.ratio > 1 + clips.high)
+    return -weight * tokens.advantages * tokens.log_probs, {"clip_fraction": outside}
+
+
+def cpg_loss(tokens: Tokens, clips: Clips) -> Loss:
+    """Clips the log-prob itself, and has no ratio to blow up (arXiv:2505.12504)."""
+    bounded = tokens.old_log_probs + jnp.clip(tokens.log_ratio, jnp.log1p(-clips.low), jnp.log1p(clips.high))
+    is_clipped = jnp.where(
+        tokens.advantages > 0, tokens.log_ratio > jnp.log1p(clips.high), tokens.log_ratio < jnp.log1p(-clips.low)
+    ) & (tokens.advantages != 0)
+    return -tokens.advantages * jnp.where(is_clipped, bounded, tokens.log_probs), {"clip_fraction": is_clipped}
+
+
+POLICY_LOSSES = {"ppo": ppo_loss, "gspo": gspo_loss, "cispo": cispo_loss, "cpg": cpg_loss}
+
+
+def _clipped_surrogate(ratio: PerToken, advantages: PerToken, clips: Clips) -> Loss:
+    plain, bounded = -advantages * ratio, -advantages * jnp.clip(ratio, 1 - clips.low, 1 + clips.high)
+    loss, figures = jnp.where(bounded > plain, bounded, plain), {"clip_fraction": bounded > plain}
+    if clips.dual is None:
+        return loss, figures
+    capped = (advantages < 0) & (loss > -advantages * clips.dual)
+    return jnp.where(capped, -advantages * clips.dual, loss), figures | {"dual_clip_fraction": capped}
+
+
+class Importance(NamedTuple):
+    """Corrects for a sampler whose log-probs differ from the trainer's."""
+
+    level: Literal["token", "sequence"]
+    cap: float = 2.0
+    floor: float = 0.0
+    masks: bool = False
+    """Whether a weight out of range becomes 0, rather than the nearer bound."""
+
+    def weights(self, gap: PerToken) -> PerToken:
+        """`gap` is the trainer's old log-prob less the sampler's, and 0 where masked."""
+        ratio = _bounded_exp(gap if self.level == "token" else jnp.broadcast_to(gap.sum(1, keepdims=True), gap.shape))
+        bounded = jnp.clip(ratio, self.floor, self.cap)
+        return jnp.where(bounded == ratio, ratio, 0.0) if self.masks else bounded
+
+
+def _bounded_exp(log_ratio: Array) -> Array:
+    return jnp.exp(jnp.clip(log_ratio, -20, 20))

@@ -14,9 +14,9 @@ from jaxrl.kernels.matmul import project
 from jaxrl.models.layers import Attend, Hidden, Layer, RMSNorm, matrix_init
 from jaxrl.models.rope import Rotation
 from jaxrl.models.spec import LayerSpec, ModelSpec
-from jaxrl.sharding.rules import BATCH, COLUMNS, GATHERED_TABLE, constrain
-
-Params = dict[str, Any]
+from jaxrl.models.tuning import WHOLE_MODEL, Params, Tuning, Weights
+from jaxrl.sharding.mesh import AnyMesh
+from jaxrl.sharding.rules import BATCH, COLUMNS, GATHERED_TABLE, constrain, placed
 
 
 class Decoder(nn.Module):
@@ -24,6 +24,7 @@ class Decoder(nn.Module):
 
     spec: ModelSpec
     dtype: str = "float32"
+    tuning: Tuning = WHOLE_MODEL
 
     @nn.compact
     def __call__(
@@ -44,15 +45,19 @@ class Decoder(nn.Module):
             weights = self.variable("params", name, self._init_layer, layer, inputs).value
             hidden, cache = _apply_layer(layer, remat, weights, *inputs)
             new_caches.append(cache)
-        for name in ("embed",) if spec.tied_head else ("embed", "head"):
-            self.variable("params", name, self._init_table)
+        for name in dict.fromkeys(("embed", self._head_name)):
+            self.variable("params", name, self._init_table, 1 if name == "score" else spec.vocab_size)
         return RMSNorm(spec.norm_eps, name="norm")(hidden), new_caches
 
     def _init_layer(self, layer: LayerSpec, inputs: tuple) -> Params:
         return _init_layer(layer, self.make_rng("params"), *inputs)
 
-    def _init_table(self) -> Params:
-        return {"weight": matrix_init(self.make_rng("params"), (self.spec.vocab_size, self.spec.hidden_size))}
+    def _init_table(self, rows: int) -> Params:
+        return {"weight": matrix_init(self.make_rng("params"), (rows, self.spec.hidden_size))}
+
+    @property
+    def _head_name(self) -> str:
+        return "score" if self.spec.scalar_head else "embed" if self.spec.tied_head else "head"
 
     @nn.nowrap
     def embed(self, params: Params, ids: Int[Array, "packs tokens"]) -> Hidden:
@@ -60,7 +65,7 @@ class Decoder(nn.Module):
 
     @nn.nowrap
     def head(self, params: Params) -> Float[Array, "vocab hidden"]:
-        return params["embed" if self.spec.tied_head else "head"]["weight"].astype(self.dtype)
+        return params[self._head_name]["weight"].astype(self.dtype)
 
     @nn.nowrap
     def logits(self, params: Params, hidden: Hidden) -> Float[Array, "packs tokens vocab"]:
@@ -88,6 +93,18 @@ def random_params(model: Decoder, key: Array) -> Params:
 def parameter_shapes(spec: ModelSpec) -> Params:
     """Returns the parameter tree in float32, without allocating it."""
     return jax.eval_shape(lambda: random_params(Decoder(spec), jax.random.key(0)))
+
+
+@functools.cache
+def weight_shapes(model: Decoder) -> Weights:
+    """Returns the parameters as the model computes with them: tuned, and in its compute type."""
+    return model.tuning.shapes(parameter_shapes(model.spec), model.dtype)
+
+
+def placed_weights(model: Decoder, mesh: AnyMesh, trained_dtype: str | None = None) -> Weights:
+    """Returns those shapes with the trainer's shardings. What is frozen is held once, so in the sampler's layout."""
+    trained, frozen = weight_shapes(model)
+    return Weights(placed(trained, mesh, trained_dtype), placed(frozen, mesh, for_sampling=True))
 
 
 def parameter_count(spec: ModelSpec) -> int:

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxrl.kernels.matmul import project
+from jaxrl.models.lora import adapt
+from jaxrl.models.quantised import NF4, project_quantised
 from jaxrl.models.rope import Rotation
 from jaxrl.models.spec import LayerSpec
 from jaxrl.sharding.rules import BATCH, COLUMNS, HEADS, constrain
@@ -24,15 +26,21 @@ class Attend(Protocol):
 
 
 class Linear(nn.Module):
-    """Every projection. The weight is `[out, in]`, as in Hugging Face files."""
+    """Every projection. The weight is `[out, in]`, as in Hugging Face files; it may be quantised, and adapted."""
 
     features: int
     use_bias: bool = False
 
     @nn.compact
     def __call__(self, inputs: Array) -> Array:
-        weight = self.param("weight", matrix_init, (self.features, inputs.shape[-1]))
-        outputs = project(inputs, weight.astype(inputs.dtype), inputs.dtype)
+        given = self.variables.get("params", {})
+        if isinstance(given.get("weight"), NF4):
+            outputs = project_quantised(inputs, given["weight"])
+        else:
+            weight = self.param("weight", matrix_init, (self.features, inputs.shape[-1]))
+            outputs = project(inputs, weight.astype(inputs.dtype), inputs.dtype)
+        if "adapter" in given:
+            outputs += adapt(inputs, given["adapter"])
         if self.use_bias:
             outputs += self.param("bias", nn.initializers.zeros, (self.features,)).astype(inputs.dtype)
         return outputs

@@ -39,3 +39,5 @@ class ModelSpec:
     tied_head: bool
     rope: RopeSpec
     layers: tuple[LayerSpec, ...]
+    scalar_head: bool = False
+    """Whether the head gives one number for each token, as a critic's does, instead of logits."""

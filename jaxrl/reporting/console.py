@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import math
 import statistics
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -12,6 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 Metrics = Mapping[str, float]
+_GOALS = {"reward/mean": "reward", "teacher_kl": "KL to teacher", "cross_entropy": "loss"}
 
 
 def printable(text: str) -> str:
@@ -39,18 +41,18 @@ def excerpt(text: str, width: int = 60) -> str:
 
 
 @contextlib.contextmanager
-def progress(done: int, total: int) -> Iterator[Callable[[Sequence[Metrics]], None]]:
-    """Yields a function to call with the history of steps after each one."""
+def progress(done: int, total: int) -> Iterator[Callable[[Sequence[Metrics], int, bool], None]]:
+    """Yields a function to call after each step: with the history, the total, and whether a log should get a line."""
     console = rich.get_console()
     columns = TextColumn("step"), MofNCompleteColumn(), BarColumn(20), TextColumn("{task.description}")
     with Progress(*columns, console=console, disable=not console.is_interactive, refresh_per_second=1) as bar:
         task = bar.add_task("compiling", completed=done, total=total)
 
-        def advance(history: Sequence[Metrics]) -> None:
+        def advance(history: Sequence[Metrics], total: int, is_logged: bool) -> None:
             step = int(history[-1]["step"])
             status = _status(history[-min(step - done, 9) :], total - step)
-            bar.update(task, completed=step, description=status)
-            if not console.is_interactive:
+            bar.update(task, completed=step, total=total, description=status)
+            if is_logged and not console.is_interactive:
                 say(f"step {step}/{total}  {status}")
 
         yield advance
@@ -60,7 +62,7 @@ def _status(recent: Sequence[Metrics], steps_left: int) -> str:
     last = recent[-1]
     # The lower median, so that a step spent compiling stops counting at once.
     left = datetime.timedelta(seconds=round(steps_left * statistics.median_low(step["time/step"] for step in recent)))
-    return (
-        f"reward {last['reward/mean']:.3f}  {last['time/step']:.1f} s/step  "
-        f"{last['speed/tokens_per_second']:,.0f} tokens/s  {left} left"
+    goals = "".join(
+        f"{name} {last[key]:.3f}  " for key, name in _GOALS.items() if math.isfinite(last.get(key, math.nan))
     )
+    return f"{goals}{last['time/step']:.1f} s/step  {last['speed/tokens_per_second']:,.0f} tokens/s  {left} left"

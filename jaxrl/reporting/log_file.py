@@ -1,4 +1,4 @@
-"""JSON Lines files with one object for each step."""
+"""JSON Lines files whose objects each belong to a step."""
 
 import json
 import math
@@ -11,9 +11,13 @@ from jaxrl.errors import FolderError
 
 def append_step(file: Path, step: int, values: Mapping[str, Any]) -> None:
     """A value that is not finite is left out, since JSON has no way to write it."""
-    kept = {key: value for key, value in values.items() if not isinstance(value, float) or math.isfinite(value)}
     with file.open("a", encoding="utf-8") as stream:
-        stream.write(json.dumps({"step": step} | kept | {"step": step}, default=str) + "\n")
+        stream.write(json.dumps({"step": step} | _finite(values) | {"step": step}, default=str) + "\n")
+
+
+def _finite(values: Mapping[str, Any]) -> dict[str, Any]:
+    kept = ((key, value) for key, value in values.items() if not isinstance(value, float) or math.isfinite(value))
+    return {key: _finite(value) if isinstance(value, dict) else value for key, value in kept}
 
 
 def rewind(file: Path, last_step: int) -> list[dict[str, Any]]:

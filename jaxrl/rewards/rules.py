@@ -1,5 +1,6 @@
-"""Rewards that compare a completion with a reference answer."""
+"""Rewards that are rules about a completion's text."""
 
+import itertools
 import reprlib
 from collections.abc import Sequence
 from typing import Any
@@ -33,7 +34,8 @@ class ExactMatch:
                 )
 
     def __call__(self, *, completions: Sequence[str | Messages], **columns: Any) -> list[float | None]:
-        return [self._score(*pair) for pair in zip(completions, columns[self._column], strict=True)]
+        answers = columns.get(self._column, [None] * len(completions))
+        return [self._score(*pair) for pair in zip(completions, answers, strict=True)]
 
     def _score(self, completion: str | Messages, answer: Any) -> float | None:
         text = completion if isinstance(completion, str) else completion[-1]["content"]
@@ -45,6 +47,13 @@ class ExactMatch:
         # Exports write a gap as null, as blank text, or as NaN, which alone differs from itself.
         answers = answer if isinstance(answer, list) else [answer]
         return [one for one in answers if one is not None and one == one and str(one).strip()]
+
+
+def has_think_and_box_format(text: str) -> bool:
+    r"""Whether the first `<think>...</think>` ends before the first `\boxed{...}` begins, and both are closed."""
+    before, _, boxed = text.partition("\\boxed{")
+    depths = itertools.accumulate((char == "{") - (char == "}") for char in boxed)
+    return "</think>" in before.partition("<think>")[2] and -1 in depths
 
 
 def _normalise(text: str) -> str:

@@ -16,10 +16,12 @@ from jaxtyping import Float
 from jaxrl.data.rows import Row
 from jaxrl.errors import DataError, RewardError, suggest
 from jaxrl.rewards.config import RewardConfig
-from jaxrl.rewards.loading import describe_exception, import_function
 from jaxrl.rewards.rules import ExactMatch
+from jaxrl.user_code import accepted, describe_exception, import_function
 
 ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+# Losses are float32, and a critic's squares the scores.
+_LARGEST = 1e15
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +44,8 @@ class Scores:
     """The means of what rewards gave `log_metric`."""
     extras: dict[str, list[Any]]
     """What rewards gave `log_extra`."""
+    dense: Float[np.ndarray, "episodes actions+1"] | None = None
+    """The weighted sum for the bare prompt and after each token. A reward that gives one score adds to the last."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,9 +56,17 @@ class _Reward:
 
 
 class Scorer:
-    def __init__(self, configs: Sequence[RewardConfig], answer_column: str):
+    def __init__(
+        self,
+        configs: Sequence[RewardConfig],
+        answer_column: str,
+        dense_limit: int | None = None,
+        modules: dict[str, ModuleType] | None = None,
+    ):
+        """With `dense_limit`, the most tokens in a completion, a reward may score every token."""
+        self._dense_limit = dense_limit
         built_in = {"exact_match": ExactMatch(answer_column)}
-        modules: dict[str, ModuleType] = {}
+        modules = {} if modules is None else modules
         self._rewards = []
         for index, config in enumerate(configs):
             key = f"rewards.{index}.name"
@@ -63,21 +75,23 @@ class Scorer:
                     f"{key} is {config.name!r}, which is no built-in reward. {suggest(config.name, built_in)} "
                     "Name your own as file.py:function."
                 )
-            function = built_in.get(config.name) or import_function(config.name, key, modules)
+            function = built_in.get(config.name) or import_function(config.name, key, modules, RewardError)
             self._rewards.append(_Reward(config, f"rewards.{index} ({config.name})", function))
         # One loop for the whole run, since an async client is tied to the loop that first used it.
         self._event_loop = asyncio.Runner()
 
-    def check(self, rows: Sequence[Row]) -> None:
+    def check(self, rows: Sequence[Row], *, needs_scores: bool = True) -> None:
         """Refuses rows that the rewards could not be called with."""
         columns = list(rows[0].columns)
         if taken := [name for name in columns if name in ARGUMENTS]:
             raise DataError(f"{rows[0].place} has a column {taken[0]!r}, the name of a reward's argument. Rename it.")
         for reward in self._rewards:
-            if isinstance(reward.function, ExactMatch):
+            if isinstance(reward.function, ExactMatch) and needs_scores:
                 reward.function.check(rows, only_reward=len(self._rewards) == 1)
             try:
-                inspect.signature(reward.function).bind(**_accepted(reward, dict.fromkeys([*ARGUMENTS, *columns])))
+                inspect.signature(reward.function).bind(
+                    **accepted(reward.function, dict.fromkeys([*ARGUMENTS, *columns]))
+                )
             except TypeError as error:
                 raise RewardError(
                     f"{reward.title} cannot be called on {rows[0].place}: {error}. "
@@ -97,7 +111,7 @@ class Scorer:
                 for row, text in zip(rows, texts, strict=True)
             ],
         }
-        parts = {}
+        parts, dense = {}, np.zeros((len(rows), self._dense_limit + 1)) if self._dense_limit else None
         for reward in self._rewards:
             # A reward that edits its arguments must not change the data, or what the next reward sees.
             arguments = {name: [copy.deepcopy(value) for value in values] for name, values in batch.items()} | {
@@ -106,14 +120,20 @@ class Scorer:
                 "log_metric": lambda name, value: metrics[str(name)].append(float(value)),
                 "log_extra": lambda column, values: extras[str(column)].extend(values),
             }
-            parts[reward.config.label] = _as_scores(self._call(reward, arguments), reward, rows)
+            result = self._call(reward, arguments)
+            if dense is not None and isinstance(result, list | tuple | np.ndarray) and len(result) == len(rows):
+                result = [_last_score(*entry, reward) for entry in zip(result, ids, rows, dense, strict=True)]
+            parts[reward.config.label] = _as_scores(result, reward, rows)
         weighted = np.stack([reward.config.weight * parts[reward.config.label] for reward in self._rewards])
         total = np.where(np.isnan(weighted).all(0), np.nan, np.nansum(weighted, 0))
-        return Scores(total, parts, {name: float(np.mean(values)) for name, values in metrics.items()}, dict(extras))
+        if dense is not None:
+            dense[np.arange(len(rows)), list(map(len, ids))] = np.nan_to_num(total)
+        means = {name: float(np.mean(values)) for name, values in metrics.items()}
+        return Scores(total, parts, means, dict(extras), dense)
 
     def _call(self, reward: _Reward, arguments: dict[str, Any]) -> Any:
         try:
-            result = reward.function(**_accepted(reward, arguments))
+            result = reward.function(**accepted(reward.function, arguments))
             return self._event_loop.run(result) if inspect.iscoroutine(result) else result
         except (Exception, SystemExit) as error:
             raise RewardError(f"{reward.title} raised {describe_exception(error)}") from error
@@ -125,12 +145,21 @@ def mean_score(scores: np.ndarray) -> float:
     return float(scored.mean()) if len(scored) else np.nan
 
 
-def _accepted(reward: _Reward, arguments: dict[str, Any]) -> dict[str, Any]:
-    """A function without `**kwargs` gets only the arguments that it names."""
-    parameters = inspect.signature(reward.function).parameters
-    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        return arguments
-    return {name: value for name, value in arguments.items() if name in parameters}
+def _last_score(given: Any, ids: list[int], row: Row, dense: np.ndarray, reward: _Reward) -> Any:
+    """Adds a completion's list of scores into `dense`, and returns its last. A single score is passed on."""
+    if not (isinstance(given, list | tuple) or getattr(given, "ndim", 0) > 0):
+        return given
+    try:
+        scores = np.array(given, float)
+    except (TypeError, ValueError):
+        scores = np.empty(0)
+    if scores.shape != (len(ids) + 1,) or not (np.abs(scores) <= _LARGEST).all():
+        raise RewardError(
+            f"{reward.title} returned {reprlib.repr(given)} for {row.place}. A dense reward is {len(ids) + 1} finite "
+            f"numbers here: one for the bare prompt, and one after each of the {len(ids)} completion_ids."
+        )
+    dense[: len(scores)] += reward.config.weight * scores
+    return scores[-1]
 
 
 def _as_scores(result: Any, reward: _Reward, rows: Sequence[Row]) -> np.ndarray:
@@ -141,8 +170,7 @@ def _as_scores(result: Any, reward: _Reward, rows: Sequence[Row]) -> np.ndarray:
         raise RewardError(f"{wrong} completion.") from None
     if len(scores) != len(rows) or isinstance(result, dict | set):
         raise RewardError(f"{wrong} of the {len(rows)} completions, and this has {len(scores)} entries.")
-    # Advantages are float32, and square the scores.
-    if (too_large := np.flatnonzero(np.abs(scores) > 1e15)).size:
+    if (too_large := np.flatnonzero(np.abs(scores) > _LARGEST)).size:
         raise RewardError(
             f"{reward.title} returned {scores[too_large[0]]} for {rows[too_large[0]].place}. "
             "A score must be finite and within 1e15 of zero; None means not scored."

@@ -1,9 +1,11 @@
 """How completions are sampled."""
 
-import pydantic
-from pydantic import NonNegativeInt, PositiveInt
+from typing import Annotated
 
-from jaxrl.settings import Settings
+import pydantic
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+
+from jaxrl.settings import Settings, Several
 
 
 class RolloutConfig(Settings):
@@ -19,6 +21,18 @@ class RolloutConfig(Settings):
     """Samples among the k likeliest tokens; 0 keeps all."""
     top_p: float = pydantic.Field(default=1.0, gt=0, le=1)
     """Samples among the fewest likeliest tokens that hold this share of what `top_k` leaves."""
+    min_p: float = pydantic.Field(default=0.0, ge=0, lt=1)
+    """Samples among tokens that are at least this share as likely as the likeliest."""
+    repetition_penalty: PositiveFloat = 1.0
+    """Above 1, makes tokens that are in the prompt or the completion so far less likely, as in transformers."""
+    first_token_temperature: PositiveFloat | None = None
+    """FIRE: a temperature for the first token alone."""
+    min_new_tokens: NonNegativeInt = 0
+    """Nothing ends a completion within this many tokens."""
+    stop_ids: Several[NonNegativeInt] = ()
+    """Token ids that end a completion, beside the model's own."""
+    stop_strings: Several[Annotated[str, pydantic.Field(min_length=1)]] = ()
+    """A completion ends at the token that completes one of these."""
     ignore_eos: bool = False
     """Runs every completion to `max_new_tokens`, for benchmarks."""
     slots: PositiveInt | None = None

@@ -10,7 +10,7 @@ from jaxtyping import Array, Int
 
 from jaxrl.data.packing import lay_out
 from jaxrl.kernels.paged_attention import LayerCache, Pool
-from jaxrl.models.decoder import parameter_shapes
+from jaxrl.models.decoder import weight_shapes
 from jaxrl.rollout.scheduler import release_unused, schedule
 from jaxrl.rollout.sizes import SamplerSizes, Stage
 from jaxrl.rollout.state import PageOwners, SamplerState, state_shapes
@@ -97,7 +97,7 @@ def trace_programs(step: PlainStep, sizes: SamplerSizes, mesh: AnyMesh) -> dict[
 
     model, state = step.model, state_shapes(step.model, sizes, mesh)
     inputs = Inputs(
-        params=placed(parameter_shapes(model.spec), mesh, model.dtype, for_sampling=True),
+        params=placed(weight_shapes(model).whole, mesh, for_sampling=True),
         key=array((), jax.eval_shape(jax.random.key, 0).dtype, jax.P()),
         stops=array((model.spec.vocab_size,), bool, jax.P()),
     )

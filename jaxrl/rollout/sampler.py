@@ -3,47 +3,32 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
 from jax.stages import Compiled
-from jaxtyping import Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Bool, Float, PRNGKeyArray
 
+from jaxrl.data.completions import Completions
 from jaxrl.data.packing import Group, lay_out, shared_opening
 from jaxrl.models.decoder import Params
 from jaxrl.rollout.loop import STEPS_PER_CALL, trace_programs
 from jaxrl.rollout.sizes import SamplerSizes, Stage
 from jaxrl.rollout.state import Episodes
 from jaxrl.rollout.step import Inputs, NewPrompts, PlainStep
+from jaxrl.rollout.stops import Stops
 from jaxrl.sharding.devices import explaining_memory
 from jaxrl.sharding.programs import compile_all
 
 
 @dataclasses.dataclass(frozen=True)
-class Rollout:
-    """Completions, group after group in the order of their prompts. Past its length, a row holds zeros."""
-
-    prompts: Sequence[Sequence[int]]
-    tokens: Int[np.ndarray, "episodes actions"]
+class Rollout(Completions):
     log_probs: Float[np.ndarray, "episodes actions"]
-    length: Int[np.ndarray, "episodes"]
-    entropy_sum: Float[np.ndarray, "episodes"]
+    entropy: Float[np.ndarray, "episodes actions"]
     truncated: Bool[np.ndarray, "episodes"]
-    """Reached the limit without a stop token."""
-
-    @property
-    def group_size(self) -> int:
-        return len(self.length) // len(self.prompts)
-
-    @property
-    def mask(self) -> Bool[np.ndarray, "episodes actions"]:
-        return np.arange(self.tokens.shape[1]) < self.length[:, None]
-
-    @functools.cached_property
-    def completions(self) -> list[list[int]]:
-        return [row[:length].tolist() for row, length in zip(self.tokens, self.length, strict=True)]
+    """Reached the limit without a stop."""
 
 
 def sample(
@@ -54,19 +39,19 @@ def sample(
     prompts: Sequence[Sequence[int]],
     *,
     key: PRNGKeyArray,
-    stop_ids: Collection[int],
+    stops: Stops,
 ) -> Rollout:
     """Samples a group for each prompt. `params` are in the sampler's layout and the model's compute type.
 
     The cache lives only as long as this call.
     """
-    stops = np.isin(np.arange(step.model.spec.vocab_size), list(stop_ids))
-    inputs = Inputs(params, *jax.device_put((key, stops), jax.NamedSharding(mesh, jax.P())))
-    desk = _Desk(prompts, sizes)
+    is_stop = np.isin(np.arange(step.model.spec.vocab_size), list(stops.ids))
+    inputs = Inputs(params, *jax.device_put((key, is_stop), jax.NamedSharding(mesh, jax.P())))
+    desk = _Desk(prompts, sizes, stops, step.sampling.min_new_tokens)
     advice = f"lower rollout.cache_tokens from {sizes.pages * sizes.page_size}, or rollout.slots from {sizes.slots}"
     with explaining_memory("sampling", advice):
         _serve(desk, _compiled(step, sizes, mesh), sizes, inputs)
-    return desk.rollout(stops)
+    return desk.rollout()
 
 
 def _serve(desk: "_Desk", programs: dict[str | Stage, Compiled], sizes: SamplerSizes, inputs: Inputs) -> None:
@@ -74,6 +59,7 @@ def _serve(desk: "_Desk", programs: dict[str | Stage, Compiled], sizes: SamplerS
     while True:
         while (admitted := desk.admit()) is not None:
             state = programs["start"](inputs, state, admitted)
+        state = state.replace(episodes=desk.end_at_stop_strings(state.episodes))
         live, cached = np.array(state.episodes.live), np.array(state.episodes.cached)
         if desk.collect(state.episodes, live) and desk.waiting:
             continue
@@ -103,7 +89,7 @@ def _choose_stage(sizes: SamplerSizes, live: np.ndarray, cached: np.ndarray) -> 
 class _Desk:
     """Keeps track of which prompt is in which entry of the prompt pool, and of the groups that have come back."""
 
-    def __init__(self, prompts: Sequence[Sequence[int]], sizes: SamplerSizes):
+    def __init__(self, prompts: Sequence[Sequence[int]], sizes: SamplerSizes, stops: Stops, min_new_tokens: int):
         self._prompts, self._sizes, self._shared = prompts, sizes, shared_opening(prompts)
         self.waiting = collections.deque(range(len(prompts)))
         self._held = np.full((sizes.shards, sizes.prompts), -1)
@@ -112,8 +98,11 @@ class _Desk:
             "tokens": np.zeros((*groups, sizes.max_new_tokens), np.int32),
             "log_probs": np.zeros((*groups, sizes.max_new_tokens), np.float32),
             "length": np.zeros(groups, np.int32),
-            "entropy_sum": np.zeros(groups, np.float32),
+            "entropy": np.zeros((*groups, sizes.max_new_tokens), np.float32),
         }
+        self._stops = stops
+        self._checked = np.full(len(prompts) * sizes.group_size, min_new_tokens)
+        self._string_end = np.zeros_like(self._checked)
 
     def admit(self) -> NewPrompts | None:
         """Returns the next prompts to compute, unless too few entries are free to make that worth a call."""
@@ -139,6 +128,18 @@ class _Desk:
                 filled[shard], self._held[shard, entry[at]] = end, number[at]
         return NewPrompts._make([lay_out(contents, sizes.prefill_shape, self._shared), places, length, entry, number])
 
+    def end_at_stop_strings(self, episodes: Episodes) -> Episodes:
+        """Reads what is new. What an episode drew after its stop string is cut off when the rollout is put together."""
+        if not self._stops.strings:
+            return episodes
+        live, number, length, tokens = map(np.array, (episodes.live, episodes.number, episodes.length, episodes.tokens))
+        held = np.repeat(self._held >= 0, self._sizes.group_size, axis=1)
+        for at in map(tuple, np.argwhere(held & (length > self._checked[number]))):
+            if end := self._stops.find(tokens[at][: length[at]].tolist(), self._checked[number[at]]):
+                self._string_end[number[at]], live[at] = end, False
+            self._checked[number[at]] = length[at]
+        return episodes.replace(live=jax.device_put(live, episodes.live.sharding))
+
     def collect(self, episodes: Episodes, live: np.ndarray) -> bool:
         """Fetches finished groups, if their entries are wanted or all is done. Returns whether it did."""
         done = (self._held >= 0) & ~live.reshape(*self._held.shape, -1).any(-1)
@@ -149,7 +150,12 @@ class _Desk:
         self._held[done] = -1
         return True
 
-    def rollout(self, stops: np.ndarray) -> Rollout:
+    def rollout(self) -> Rollout:
         flat = {name: result.reshape(-1, *result.shape[2:]) for name, result in self._results.items()}
-        last = np.take_along_axis(flat["tokens"], flat["length"][:, None] - 1, axis=1)[:, 0]
-        return Rollout(self._prompts, **flat, truncated=~stops[last])
+        drawn = flat.pop("length")
+        length = np.where(self._string_end > 0, self._string_end, drawn).astype(np.int32)
+        for per_token in flat.values():
+            per_token[np.arange(per_token.shape[1]) >= length[:, None]] = 0
+        last = flat["tokens"][np.arange(len(length)), length - 1]
+        stopped = (self._string_end > 0) | np.isin(last, list(self._stops.ids))
+        return Rollout(self._prompts, length=length, truncated=~stopped, **flat)

@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from jaxrl.rollout.config import RolloutConfig
 
 # A token is drawn in two stages, a block of the vocabulary and then a token within it. That is exact, and needs about
 # a thousand random numbers instead of one for each token.
@@ -15,32 +17,63 @@ _BLOCK = 128
 class Draw(NamedTuple):
     token: Array
     log_prob: Array
-    """After the temperature, but before top-k and top-p."""
+    """After the temperature, but before any filter or penalty."""
     entropy: Array
+
+
+class Context(NamedTuple):
+    """What a draw depends on, beside its logits."""
+
+    seen: Int[Array, "tokens"]
+    """The ids of the prompt and of the completion so far, in any order and with any repeats."""
+    place: Int[Array, ""]
+    stops: Bool[Array, "vocab"]
 
 
 @dataclasses.dataclass(frozen=True)
 class Sampling:
+    """The fields are those of `RolloutConfig`, and act in the order that transformers gives them."""
+
     temperature: float = 1.0
     """0 takes the likeliest token, and reports log-probs at temperature 1."""
     top_k: int = 0
     top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    first_token_temperature: float | None = None
+    min_new_tokens: int = 0
 
-    def draw(self, logits: Float[Array, "vocab"], key: PRNGKeyArray) -> Draw:
+    @classmethod
+    def of(cls, config: RolloutConfig) -> "Sampling":
+        return cls(**{field.name: getattr(config, field.name) for field in dataclasses.fields(cls)})
+
+    def draw(self, logits: Float[Array, "vocab"], key: PRNGKeyArray, context: Context) -> Draw:
+        steered = self._steer(logits, context)
+        if self.temperature:
+            first = self.first_token_temperature
+            temperature = jnp.where(context.place == 0, first, self.temperature) if first else self.temperature
+            token = _categorical(self._filter(jnp.exp((steered - steered.max()) / temperature)), key)
+        else:
+            token = steered.argmax()
         logits = (logits - logits.max()) / (self.temperature or 1.0)
         weights = jnp.exp(logits)
         total = weights.sum()
-        token = _categorical(self._filter(weights), key) if self.temperature else logits.argmax()
-        entropy = jnp.log(total) - (weights * logits).sum() / total
-        return Draw(token, logits[token] - jnp.log(total), entropy)
+        return Draw(token, logits[token] - jnp.log(total), jnp.log(total) - (weights * logits).sum() / total)
+
+    def _steer(self, logits: Float[Array, "vocab"], context: Context) -> Float[Array, "vocab"]:
+        if (penalty := self.repetition_penalty) != 1:
+            seen = logits[context.seen]
+            logits = logits.at[context.seen].set(jnp.where(seen > 0, seen / penalty, seen * penalty))
+        if self.min_new_tokens:
+            logits = jnp.where(context.stops & (context.place < self.min_new_tokens), -jnp.inf, logits)
+        return logits
 
     def _filter(self, weights: Float[Array, "vocab"]) -> Float[Array, "vocab"]:
-        """Zeroes the tokens that may not be drawn. A token that ties with one that is kept is kept too."""
-        if not 0 < self.top_k < len(weights):
-            return weights if self.top_p == 1 else jnp.where(weights >= _nucleus_floor(weights, self.top_p), weights, 0)
-        likeliest, _ = jax.lax.top_k(weights, self.top_k)
-        floor = likeliest.min() if self.top_p == 1 else _nucleus_floor(likeliest, self.top_p)
-        return jnp.where(weights >= floor, weights, 0)
+        """Zeroes the tokens that may not be drawn; the likeliest weighs 1. One that ties with a kept one is kept."""
+        has_top_k = 0 < self.top_k < len(weights)
+        likeliest = jax.lax.top_k(weights, self.top_k)[0] if has_top_k else weights
+        floor = _nucleus_floor(likeliest, self.top_p) if self.top_p < 1 else likeliest.min() if has_top_k else 0.0
+        return jnp.where(weights >= jnp.maximum(floor, self.min_p), weights, 0)
 
 
 def _nucleus_floor(weights: Float[Array, "vocab"], share: float) -> Float[Array, ""]:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxrl.data.packing import PackShape
 from jaxrl.errors import ConfigError
 from jaxrl.kernels.attention import SCORE_BUDGET
-from jaxrl.models.decoder import Decoder, parameter_shapes
+from jaxrl.models.decoder import Decoder, weight_shapes
 from jaxrl.models.spec import LayerSpec
 from jaxrl.rollout.config import RolloutConfig
 from jaxrl.sharding.devices import Device
@@ -80,7 +80,7 @@ def cache_heads(layer: LayerSpec, mesh: AnyMesh) -> int:
 
 
 def sampler_weight_bytes(model: Decoder, mesh: AnyMesh) -> int:
-    return bytes_per_device(placed(parameter_shapes(model.spec), mesh, model.dtype, for_sampling=True))
+    return bytes_per_device(placed(weight_shapes(model).whole, mesh, for_sampling=True))
 
 
 def choose_sizes(

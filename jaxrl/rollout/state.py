@@ -28,7 +28,13 @@ class Episodes(struct.PyTreeNode):
     """Tokens whose keys are in pages: one fewer than `length`, unless the episode lost its pages and is catching up."""
     tokens: Int[Array, "*shards episodes actions"]
     log_probs: Float[Array, "*shards episodes actions"]
-    entropy_sum: Float[Array, "*shards episodes"]
+    entropy: Float[Array, "*shards episodes actions"]
+    prompt: Int[Array, "*shards episodes width"]
+    """Filled up with its first token."""
+
+    def seen(self, row: Array) -> Int[Array, "width+actions"]:
+        drawn = jnp.arange(self.tokens.shape[1]) < self.length[row]
+        return jnp.concatenate([self.prompt[row], jnp.where(drawn, self.tokens[row], self.prompt[row, 0])])
 
     def append(self, rows: Int[Array, "rows"], draws: Draw, stops: Bool[Array, "vocab"]) -> "Episodes":
         """Adds a token to each of `rows`, and ends those that are done. A row past the last is ignored."""
@@ -39,7 +45,7 @@ class Episodes(struct.PyTreeNode):
             length=self.length.at[rows].set(place + 1, mode="drop"),
             tokens=self.tokens.at[rows, place].set(draws.token, mode="drop"),
             log_probs=self.log_probs.at[rows, place].set(draws.log_prob, mode="drop"),
-            entropy_sum=self.entropy_sum.at[rows].add(draws.entropy, mode="drop"),
+            entropy=self.entropy.at[rows, place].set(draws.entropy, mode="drop"),
         )
 
 
@@ -77,7 +83,8 @@ def state_shapes(model: Decoder, sizes: SamplerSizes, mesh: AnyMesh) -> SamplerS
             cached=array(count),
             tokens=array(count, actions),
             log_probs=array(count, actions, dtype=jnp.float32),
-            entropy_sum=array(count, dtype=jnp.float32),
+            entropy=array(count, actions, dtype=jnp.float32),
+            prompt=array(count, sizes.prompt_width),
         ),
         owners=PageOwners(episode=array(sizes.pages), index=array(sizes.pages)),
         prompt_length=array(sizes.prompts),

@@ -11,7 +11,7 @@ from jaxrl.data.packing import Packs
 from jaxrl.kernels.attention import Kernel
 from jaxrl.kernels.paged_attention import LayerCache, PagedAttention, Pool, repeat_heads
 from jaxrl.models.decoder import Decoder, Params
-from jaxrl.rollout.sampling import Draw, Sampling
+from jaxrl.rollout.sampling import Context, Draw, Sampling
 from jaxrl.rollout.state import Episodes, SamplerState
 
 
@@ -87,24 +87,30 @@ class PlainStep:
         self, inputs: Inputs, episodes: Episodes, prompts: NewPrompts, logits: Float[Array, "prompts vocab"], size: int
     ) -> Episodes:
         rows, numbers = (first[:, None] * size + jnp.arange(size) for first in (prompts.entry, prompts.number))
-        draw_group = jax.vmap(self._draw, (None, None, 0, None))
-        draws = jax.vmap(draw_group, (None, 0, 0, None))(inputs.key, logits, numbers, 0)
+        is_filler = jnp.arange(prompts.places.shape[1]) >= prompts.length[:, None]
+        ids = prompts.packs.ids[jnp.where(is_filler, prompts.places[:, :1], prompts.places)]
         episodes = jax.tree.map(lambda field: _put(field, rows, jnp.zeros((), field.dtype)), episodes)
-        episodes = episodes.replace(number=_put(episodes.number, rows, numbers))
+        episodes = episodes.replace(
+            number=_put(episodes.number, rows, numbers), prompt=_put(episodes.prompt, rows, ids[:, None])
+        )
+        draw_group = jax.vmap(self._draw, (None, None, 0, None))
+        draws = jax.vmap(draw_group, (None, None, 0, 0))(inputs, episodes, rows, logits)
         return episodes.append(rows.ravel(), jax.tree.map(jnp.ravel, draws), inputs.stops)
 
     def _advance(
         self, inputs: Inputs, episodes: Episodes, rows: Int[Array, "slots"], logits: Float[Array, "slots vocab"]
     ) -> Episodes:
         episodes = episodes.replace(cached=episodes.cached.at[rows].add(1, mode="drop"))
-        place = episodes.cached[rows]
-        draws = jax.vmap(self._draw, (None, 0, 0, 0))(inputs.key, logits, episodes.number[rows], place)
+        draws = jax.vmap(self._draw, (None, None, 0, 0))(inputs, episodes, rows, logits)
         # An episode that is catching up has its next token already.
-        return episodes.append(jnp.where(place == episodes.length[rows], rows, len(episodes.live)), draws, inputs.stops)
+        is_new = episodes.cached[rows] == episodes.length[rows]
+        return episodes.append(jnp.where(is_new, rows, len(episodes.live)), draws, inputs.stops)
 
-    def _draw(self, key: PRNGKeyArray, logits: Float[Array, "vocab"], episode: Array, place: Array | int) -> Draw:
+    def _draw(self, inputs: Inputs, episodes: Episodes, row: Array, logits: Float[Array, "vocab"]) -> Draw:
+        place = episodes.length[row]
         # Keyed by what is drawn, not by when or where, so that samples do not depend on slots or mesh.
-        return self.sampling.draw(logits, jax.random.fold_in(jax.random.fold_in(key, episode), place))
+        key = jax.random.fold_in(jax.random.fold_in(inputs.key, episodes.number[row]), place)
+        return self.sampling.draw(logits, key, Context(episodes.seen(row), place, inputs.stops))
 
 
 def _put(array: Array, index: Array, values: Array) -> Array:

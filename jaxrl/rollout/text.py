@@ -10,6 +10,7 @@ from jaxrl.rollout.sampler import sample
 from jaxrl.rollout.sampling import Sampling
 from jaxrl.rollout.sizes import choose_sizes, sampler_weight_bytes, width_class
 from jaxrl.rollout.step import PlainStep
+from jaxrl.rollout.stops import Stops
 from jaxrl.sharding.devices import Device, prepare_runtime
 from jaxrl.sharding.mesh import MeshConfig, make_mesh
 from jaxrl.weights.saved_model import SavedModel
@@ -25,7 +26,9 @@ def complete(path: str, prompt: str, config: RolloutConfig, dtype: str, seed: in
     saved, mesh, device = SavedModel.open(path), make_mesh(MeshConfig(fsdp=1, tensor=-1)), Device.at_hand()
     model = Decoder(saved.spec, device.compute_type(dtype))
     sizes = choose_sizes(model, config, width_class(len(ids)), mesh, device, sampler_weight_bytes(model, mesh))
-    step = PlainStep(model, Sampling(config.temperature, config.top_k, config.top_p))
+    step = PlainStep(model, Sampling.of(config))
     params = saved.read(mesh, model.dtype, for_sampling=True)
-    rollout = sample(step, sizes, mesh, params, [ids], key=jax.random.key(seed % 2**32), stop_ids=encoder.stop_ids)
+    rollout = sample(
+        step, sizes, mesh, params, [ids], key=jax.random.key(seed % 2**32), stops=Stops.of(config, encoder)
+    )
     return encoder.decode(rollout.completions)[0]

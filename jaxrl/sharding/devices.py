@@ -8,6 +8,7 @@ import os
 import platform
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
 import psutil
@@ -73,6 +74,19 @@ def _keep_freed_memory() -> None:
     # Only the main arena can hold a large buffer without mapping it.
     for parameter, value in ((arena_max, 1), (mmap_max, 0), (trim_threshold, -1)):
         libc.mallopt(parameter, value)
+
+
+def on_host(tree: Any) -> Any:
+    """Moves arrays to the host's memory. Each keeps its sharding."""
+    return _in_memory(tree, "pinned_host")
+
+
+def on_device(tree: Any) -> Any:
+    return _in_memory(tree, "device")
+
+
+def _in_memory(tree: Any, kind: str) -> Any:
+    return jax.device_put(tree, jax.tree.map(lambda leaf: leaf.sharding.with_memory_kind(kind), tree))
 
 
 @contextlib.contextmanager

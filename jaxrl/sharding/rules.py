@@ -11,10 +11,10 @@ from jax.sharding import PartitionSpec as P
 from jaxrl.sharding.mesh import BATCH_AXES, AnyMesh
 
 # Matched against the end of a pytree path, so the optimiser's moments follow their parameters.
-# Matrices are [out, in]. Whatever matches no rule (norms, output biases, counters) is held whole.
+# Matrices are [out, in]. Whatever matches no rule (norms, output biases, adapters, counters) is held whole.
 PARAMETER_RULES = (
-    (r"(embed|head|query|key|value|gate|up)/weight", P("tensor", "fsdp")),
-    (r"(output|down)/weight", P("fsdp", "tensor")),
+    (r"(embed|head|query|key|value|gate|up)/weight(/codes|/scales)?", P("tensor", "fsdp")),
+    (r"(output|down)/weight(/codes|/scales)?", P("fsdp", "tensor")),
     (r"(query|key|value|gate|up)/bias", P("tensor")),
 )
 BATCH = P(BATCH_AXES)  # [packs or shards, ...]

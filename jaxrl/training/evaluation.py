@@ -1,27 +1,31 @@
 """Greedy evaluation. It changes no training state."""
 
 import dataclasses
+import logging
 
 import jax
 import numpy as np
 
 from jaxrl.config.sections import Config
-from jaxrl.data.prompts import Prompts, encode_all
-from jaxrl.models.decoder import Params
+from jaxrl.data.prompts import Prompts
+from jaxrl.errors import ConfigError
+from jaxrl.models.decoder import Decoder, Params
 from jaxrl.reporting import console
 from jaxrl.rewards.scorer import TrainerState, mean_score
-from jaxrl.rollout.config import RolloutConfig
 from jaxrl.rollout.sampler import sample
 from jaxrl.rollout.sampling import Sampling
 from jaxrl.rollout.sizes import choose_sizes, sampler_weight_bytes, width_class
-from jaxrl.training.job import Job, naming_model_key, open_model
+from jaxrl.training.job import EvaluationJob, open_evaluation
+from jaxrl.training.networks import choose_kernel, naming_key, open_model
 from jaxrl.training.policy import Policy
+
+logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
 class Evaluation:
     metrics: dict[str, float]
-    prompts: Prompts
+    prompts: Prompts[list[int]]
     completions: list[str]
     scores: np.ndarray
 
@@ -39,19 +43,18 @@ class Evaluation:
 
 
 def evaluate_greedily(
-    job: Job, policy: Policy, params: Params, prompts: Prompts, state: TrainerState, reserved: int
+    job: EvaluationJob, policy: Policy, params: Params, state: TrainerState, reserved: int
 ) -> Evaluation:
     """`params` are the sampler's copy, and `reserved` is the memory in use on each device, that copy included."""
-    given = job.config.rollout
-    rollout_config = RolloutConfig(
-        prompts=len(prompts.ids),
-        group_size=1,
-        **given.model_dump(include={"max_new_tokens", "ignore_eos", "slots", "cache_tokens"}),
+    prompts = job.eval_prompts
+    assert prompts is not None
+    rollout_config = job.config.rollout.model_copy(
+        update={"prompts": len(prompts.ids), "group_size": 1, "temperature": 0}
     )
     width = width_class(prompts.longest, usual=prompts.longest)
     sizes = choose_sizes(policy.model, rollout_config, width, job.mesh, job.device, reserved)
-    step = dataclasses.replace(policy, sampling=Sampling(temperature=0)).decode_step
-    rollout = sample(step, sizes, job.mesh, params, prompts.ids, key=jax.random.key(0), stop_ids=job.stop_ids)
+    step = dataclasses.replace(policy, sampling=Sampling.of(rollout_config)).decode_step
+    rollout = sample(step, sizes, job.mesh, params, prompts.ids, key=jax.random.key(0), stops=job.stops)
     texts = job.encoder.decode(rollout.completions)
     scores = job.scorer(prompts.rows, texts, rollout.completions, state)
     accuracy = scores.parts[job.config.eval_reward]
@@ -66,10 +69,13 @@ def evaluate_greedily(
 
 
 def evaluate_saved_model(config: Config) -> Evaluation:
-    job = Job.open(config, training=False)
-    prompts = encode_all(job.eval_rows, job.encoder, config.data.max_prompt_tokens)
-    model = open_model(config)
-    policy = job.policy(model)
-    with naming_model_key():
-        params = model.read(job.mesh, policy.model.dtype, for_sampling=True)
-    return evaluate_greedily(job, policy, params, prompts, TrainerState(), sampler_weight_bytes(policy.model, job.mesh))
+    if not config.data.eval:
+        raise ConfigError("data.eval is missing. Name a JSON Lines file of prompts.")
+    if config.lora.adapter:
+        logger.warning("lora.adapter is where training starts. model.path is evaluated as it is, without it.")
+    job, saved = open_evaluation(config, {}), open_model(config)
+    model = Decoder(saved.spec, job.device.compute_type(config.model.dtype))
+    with naming_key("model.path"):
+        params = saved.read(job.mesh, model.dtype, for_sampling=True)
+    policy = Policy(model, Sampling(), choose_kernel(config, model.dtype, saved))
+    return evaluate_greedily(job, policy, params, TrainerState(), sampler_weight_bytes(model, job.mesh))

@@ -1,91 +1,118 @@
 """Everything that a config names, opened and checked before any weights are read."""
 
-import contextlib
 import dataclasses
-import logging
-from collections.abc import Iterator
+import functools
+from types import ModuleType
+from typing import Any
 
-import jax
 from jax.sharding import Mesh
 
 from jaxrl.config.sections import Config
+from jaxrl.data.config import DataConfig
 from jaxrl.data.encoder import Encoder
+from jaxrl.data.examples import Demonstrations, Example, document
+from jaxrl.data.prompts import Limit, Prompts, PromptStream, encode_all
 from jaxrl.data.rows import Row, read_rows
 from jaxrl.errors import ConfigError, ModelError
-from jaxrl.kernels.attention import Kernel
-from jaxrl.models.decoder import Decoder
 from jaxrl.rewards.scorer import Scorer
-from jaxrl.rollout.sampling import Sampling
+from jaxrl.rollout.stops import Stops
 from jaxrl.sharding.devices import Device, prepare_runtime
 from jaxrl.sharding.mesh import make_mesh
-from jaxrl.training.policy import Policy
+from jaxrl.training.extensions import OwnEstimator, OwnLoss
+from jaxrl.training.networks import Networks, naming_key, open_model
+from jaxrl.training.optimizer import check_optimizer
 from jaxrl.weights.saved_model import SavedModel
-
-logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
-class Job:
+class EvaluationJob:
     config: Config
     mesh: Mesh
     device: Device
     scorer: Scorer
     encoder: Encoder
-    train_rows: list[Row]
-    eval_rows: list[Row]
-
-    @classmethod
-    def open(cls, config: Config, *, training: bool = True) -> "Job":
-        """The quickest checks come first."""
-        prepare_runtime()
-        mesh, data = make_mesh(config.mesh), config.data
-        if not (data.train if training else data.eval):
-            raise ConfigError(f"data.{'train' if training else 'eval'} is missing. Name a JSON Lines file of prompts.")
-        train_rows = read_rows(data.train, "data.train", data) if data.train and training else []
-        eval_rows = read_rows(data.eval, "data.eval", data) if data.eval else []
-        scorer = Scorer(config.rewards, data.answer_column)
-        model = open_model(config, weights=False)
-        with naming_model_key():
-            encoder = Encoder(model, data.chat_template)
-        for rows in filter(None, (train_rows, eval_rows)):
-            scorer.check(rows)
-            for row in rows:
-                encoder.check(row)
-        return cls(config, mesh, Device.at_hand(), scorer, encoder, train_rows, eval_rows)
+    eval_prompts: Prompts[list[int]] | None
 
     @property
-    def stop_ids(self) -> frozenset[int]:
-        return frozenset() if self.config.rollout.ignore_eos else self.encoder.stop_ids
-
-    def policy(self, model: SavedModel) -> Policy:
-        decoder = Decoder(model.spec, self.device.compute_type(self.config.model.dtype))
-        rollout = self.config.rollout
-        return Policy(decoder, Sampling(rollout.temperature, rollout.top_k, rollout.top_p), self._kernel(decoder))
-
-    def _kernel(self, model: Decoder) -> Kernel:
-        needs = {
-            "an NVIDIA GPU": jax.default_backend() == "gpu",
-            "model.dtype bfloat16": model.dtype == "bfloat16",
-            "a head size that is a multiple of 8": all(layer.head_size % 8 == 0 for layer in model.spec.layers),
-        }
-        lacking = [need for need, met in needs.items() if not met]
-        if self.config.model.attention == "cudnn" and lacking:
-            logger.warning("model.attention cudnn needs %s; falling back to plain attention.", " and ".join(lacking))
-            return "plain"
-        return self.config.model.attention
+    def stops(self) -> Stops:
+        return Stops.of(self.config.rollout, self.encoder)
 
 
-def open_model(config: Config, *, weights: bool = True) -> SavedModel:
-    with naming_model_key():
-        model = SavedModel.open(config.model.path, weights=weights)
-    if config.mesh.expert != 1:
-        raise ConfigError(f"mesh.expert is {config.mesh.expert}, but {config.model.path} has no experts. Set it to 1.")
-    return model
+@dataclasses.dataclass(frozen=True)
+class Job(EvaluationJob):
+    stream: PromptStream[Any]
+    """Of prompts or, for `sft`, of examples."""
+    pretrain_stream: PromptStream[Example] | None
+    own_estimator: OwnEstimator | None
+    own_loss: OwnLoss | None
+
+    @classmethod
+    def open(cls, config: Config) -> "Job":
+        """The quickest checks come first."""
+        prepare_runtime()
+        algorithm, modules = config.algorithm, dict[str, ModuleType]()
+        if not config.data.train:
+            raise ConfigError("data.train is missing. Name a JSON Lines file of prompts.")
+        rows = read_rows(config.data.train, "data.train", config.data)
+        check_optimizer(config.optimizer)
+        own = OwnEstimator.find(algorithm.estimator, modules), OwnLoss.find(algorithm.loss, modules)
+        job = open_evaluation(config, modules)
+        for section, other in Networks.open(config, job.device, weights=False).saved.items():
+            if section != "model":
+                with naming_key(f"{section}.path"):
+                    _check_vocabulary(other, job.encoder)
+        streams = _training_stream(job, rows), _pretraining_stream(config, job.encoder)
+        return cls(config, job.mesh, job.device, job.scorer, job.encoder, job.eval_prompts, *streams, *own)
 
 
-@contextlib.contextmanager
-def naming_model_key() -> Iterator[None]:
-    try:
-        yield
-    except ModelError as error:
-        raise ModelError(f"model.path: {error}") from error
+def open_evaluation(config: Config, modules: dict[str, ModuleType]) -> EvaluationJob:
+    prepare_runtime()
+    mesh, data, rollout = make_mesh(config.mesh), config.data, config.rollout
+    rows = read_rows(data.eval, "data.eval", data) if data.eval else []
+    dense_limit = rollout.max_new_tokens if config.shaping.dense_rewards else None
+    scorer = Scorer(config.rewards, data.answer_column, dense_limit, modules)
+    model = open_model(config, weights=False)
+    if max(rollout.stop_ids, default=0) >= model.spec.vocab_size:
+        raise ConfigError(f"rollout.stop_ids has {max(rollout.stop_ids)}, but ids end at {model.spec.vocab_size - 1}.")
+    with naming_key("model.path"):
+        encoder = Encoder(model, data.chat_template)
+    for row in rows:
+        encoder.check(row)
+    if rows:
+        scorer.check(rows)
+    prompts = encode_all(rows, encoder.encode, Limit(data.max_prompt_tokens)) if rows else None
+    return EvaluationJob(config, mesh, Device.at_hand(), scorer, encoder, prompts)
+
+
+def _training_stream(job: EvaluationJob, rows: list[Row]) -> PromptStream[Any]:
+    config, data, algorithm = job.config, job.config.data, job.config.algorithm
+    for row in rows:
+        job.encoder.check(row)
+    if not algorithm.is_supervised:
+        job.scorer.check(rows, needs_scores=algorithm.uses_scores)
+        return PromptStream(rows, job.encoder.encode, Limit(data.max_prompt_tokens), seed=config.run.seed)
+    demonstrations = Demonstrations(job.encoder, data.answer_column, all_tokens=algorithm.sft_tokens == "all")
+    for row in rows:
+        demonstrations.reply(row)
+    limit = Limit(config.longest_row, "data.max_prompt_tokens plus rollout.max_new_tokens")
+    return PromptStream(rows, demonstrations, limit, seed=config.run.seed)
+
+
+def _pretraining_stream(config: Config, encoder: Encoder) -> PromptStream[Example] | None:
+    if not (pretrain := config.pretrain).data:
+        return None
+    rows = read_rows(pretrain.data, "pretrain.data", DataConfig(prompt_column=pretrain.column), "pretrain.column")
+    limit = Limit(pretrain.max_tokens or config.longest_row)
+    encode = functools.partial(document, encoder=encoder, max_tokens=limit.tokens)
+    return PromptStream(rows, encode, limit, seed=config.run.seed)
+
+
+def _check_vocabulary(other: SavedModel, encoder: Encoder) -> None:
+    """Models of one family may pad their embedding tables differently, so it is the tokens that are compared."""
+    ours = encoder.vocabulary
+    theirs = Encoder(other, chat_template=False).vocabulary if other.has_tokenizer else ours
+    if lacking := [token for token, id_ in ours.items() if theirs.get(token) != id_ or id_ >= other.spec.vocab_size]:
+        raise ModelError(
+            f"{other.origin} has another vocabulary than the policy, whose token ids it has to read: "
+            f"they differ in {len(lacking):,} tokens, such as {min(lacking)!r}."
+        )

@@ -8,15 +8,15 @@ import jax
 from jaxrl.config.checks import check_for_training
 from jaxrl.config.sections import Config
 from jaxrl.errors import ConfigError, DataError, RewardError
-from jaxrl.models.decoder import parameter_count
+from jaxrl.models.decoder import parameter_count, weight_shapes
 from jaxrl.reporting import console
 from jaxrl.reporting.health import HealthCheck
+from jaxrl.training.export import export
 from jaxrl.training.job import Job
 from jaxrl.training.run_folder import RunFolder
 from jaxrl.training.trainer import Trainer
+from jaxrl.training.update import Metrics
 from jaxrl.weights.folders import checkpoints_of, kind_of
-
-Metrics = dict[str, float]
 
 
 def run_training(config: Config) -> Path:
@@ -33,14 +33,14 @@ def run_training(config: Config) -> Path:
     except (ConfigError, DataError, RewardError):
         # The last whole step is still here to be kept, unless the optimiser was at work on it.
         if not any(leaf.is_deleted() for leaf in jax.tree.leaves(trainer.state)):
-            folder.save(trainer.model, trainer.state)
+            folder.save(trainer.networks, trainer.state)
         raise
-    dtype, stop_ids = trainer.policy.model.dtype, trainer.job.encoder.stop_ids
-    exported = folder.export(trainer.model, trainer.state.params, dtype, stop_ids)
+    exported = export(folder.path, trainer.job, trainer.networks, trainer.state)
     if history[0]["step"] == 0 and all("eval/accuracy" in history[end] for end in (0, -1)):
         console.say(f"Accuracy went from {history[0]['eval/accuracy']:.3f} to {history[-1]['eval/accuracy']:.3f}.")
-    console.say(f"The trained model is in {exported}")
-    return exported
+    for title, path in exported.items():
+        console.say(f"The {title} is in {path}")
+    return exported["trained model"]
 
 
 def _with_fixed_start(config: Config) -> Config:
@@ -52,21 +52,26 @@ def _with_fixed_start(config: Config) -> Config:
 
 
 def _take_steps(trainer: Trainer, folder: RunFolder, history: list[Metrics]) -> None:
-    run = trainer.job.config.run
-    check_health = HealthCheck(run.steps)
-    with console.progress(trainer.state.step, run.steps) as show_progress:
-        for step in range(trainer.state.step + 1, run.steps + 1):
+    run, clock = trainer.job.config.run, trainer.clock
+    total = clock.total_steps(trainer.state.progress)
+    check_health = HealthCheck(total)
+    with console.progress(trainer.state.step, total) as show_progress:
+        while not clock.is_finished(trainer.state.progress):
+            step = trainer.state.step + 1
             with jax.profiler.trace(folder.path / "profile") if step == run.profile_step else contextlib.nullcontext():
-                metrics, extras = trainer.step()
-            history.append(metrics | {"step": step})
-            show_progress(history)
+                lesson = trainer.step()
+            is_logged = clock.is_due(run.log_every, lesson.progress)
+            history.append(lesson.metrics | {"step": step})
+            show_progress(history, clock.total_steps(lesson.progress), is_logged)
             check_health(history)
             try:
                 history[-1] |= _evaluate_if_due(trainer)
             finally:
-                folder.log(step, history[-1], extras)
-            if _is_due(step, run.save_every, run.steps):
-                folder.save(trainer.model, trainer.state)
+                folder.log("metrics", step, history[-1:] if is_logged or _evaluation_is_due(trainer) else [])
+                folder.log("extras", step, [lesson.extras])
+                folder.log("trajectories", step, lesson.trajectories)
+            if clock.is_due(run.save_every, lesson.progress):
+                folder.save(trainer.networks, trainer.state)
 
 
 def _catch_up_evaluation(trainer: Trainer, folder: RunFolder, history: list[Metrics]) -> None:
@@ -75,33 +80,37 @@ def _catch_up_evaluation(trainer: Trainer, folder: RunFolder, history: list[Metr
     line = history[-1] if history and history[-1]["step"] == step else {"step": step}
     if "eval/length" not in line and (metrics := _evaluate_if_due(trainer)):
         history[:] = [*folder.rewind_metrics(step - 1), line | metrics]
-        folder.log(step, history[-1], {})
+        folder.log("metrics", step, history[-1:])
+
+
+def _evaluation_is_due(trainer: Trainer) -> bool:
+    job = trainer.job
+    return job.eval_prompts is not None and trainer.clock.is_due(job.config.run.eval_every, trainer.state.progress)
 
 
 def _evaluate_if_due(trainer: Trainer) -> Metrics:
-    config, step = trainer.job.config, trainer.state.step
-    if not (trainer.eval_prompts and _is_due(step, config.run.eval_every, config.run.steps)):
+    if not _evaluation_is_due(trainer):
         return {}
-    evaluation, title = trainer.evaluate(), {0: "Before training", config.run.steps: "After training"}.get(step)
-    evaluation.show(title or f"Step {step}", config.data.answer_column, samples=4 if title else 0)
+    evaluation, step = trainer.evaluate(), trainer.state.step
+    title = (
+        "After training" if trainer.clock.is_finished(trainer.state.progress) else None if step else "Before training"
+    )
+    evaluation.show(title or f"Step {step}", trainer.job.config.data.answer_column, samples=4 if title else 0)
     return evaluation.metrics
 
 
-def _is_due(step: int, every: int, last: int) -> bool:
-    return step in (0, last) or (every > 0 and step % every == 0)
-
-
 def _introduce(trainer: Trainer) -> None:
-    job, survey = trainer.job, trainer.stream.survey
-    size = parameter_count(trainer.model.spec)
+    job, model, survey = trainer.job, trainer.networks.policy.model, trainer.job.stream.survey
+    trained = sum(leaf.size for leaf in jax.tree.leaves(weight_shapes(model).trained))
+    size = f"{parameter_count(model.spec):,} parameters" + (f", {trained:,} trained" if model.tuning.is_partial else "")
     console.say(
-        f"Training {job.config.model.path} ({size:,} parameters, {trainer.policy.model.dtype}) "
-        f"on {len(job.train_rows):,} prompts, with {job.mesh.size} x {job.mesh.devices.flat[0].device_kind}."
+        f"Training {job.config.model.path} ({size}, {model.dtype}) by {job.config.algorithm.name} "
+        f"on {len(job.stream.rows):,} prompts, with {job.mesh.size} x {job.mesh.devices.flat[0].device_kind}."
     )
     if survey.dropped:
         console.say(
             f"{survey.dropped:,} of {survey.dropped + len(survey.rows):,} prompts checked are longer than "
-            f"data.max_prompt_tokens ({job.config.data.max_prompt_tokens}), and are dropped."
+            f"{job.stream.limit}, and are dropped."
         )
     if trainer.state.step:
-        console.say(f"Resuming from step {trainer.state.step} of {job.config.run.steps}.")
+        console.say(f"Resuming from step {trainer.state.step} of {trainer.clock.total_steps(trainer.state.progress)}.")

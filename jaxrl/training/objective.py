@@ -1,29 +1,130 @@
-"""The loss of one micro-batch."""
+"""The three objectives, each with the batch that it reads: the policy's, the critic's, and imitation.
+
+A batch has a row for each episode. Its `weight` fields are those of `losses/aggregation.py`, for one minibatch.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, ScalarLike
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float
 
-from jaxrl.config.sections import AlgorithmConfig
-from jaxrl.losses.aggregation import token_mean
-from jaxrl.losses.kl import kl_estimate
-from jaxrl.losses.policy import ppo_loss
-from jaxrl.training.experience import Experience
+from jaxrl.config.sections import Config
+from jaxrl.losses.aggregation import weighted_sum
+from jaxrl.losses.kl import KLEstimator, kl_estimate
+from jaxrl.losses.policy import POLICY_LOSSES, Clips, Importance, Loss, Tokens
+from jaxrl.losses.value import value_loss
+from jaxrl.training.policy import Predictions
 
 
-def objective(
-    algorithm: AlgorithmConfig, log_probs: Float[Array, "episodes actions"], batch: Experience, token_count: ScalarLike
-) -> tuple[Array, dict[str, Array]]:
-    """Returns the micro-batch's share of the loss and of each metric, as means over `token_count` tokens."""
-    mask = jnp.asarray(batch.mask)
-    # With one update for each rollout, these are the weights that sampled, so the old log-probs need no pass.
-    old_log_probs = jax.lax.stop_gradient(log_probs)
-    terms = {
-        "loss": ppo_loss(log_probs, old_log_probs, jnp.asarray(batch.advantages), mask),
-        "sampler_gap": jnp.abs(old_log_probs - batch.sampler_log_probs),
-    }
-    if batch.reference_log_probs is not None:
-        terms["kl"] = kl_estimate(log_probs, jnp.asarray(batch.reference_log_probs), mask, algorithm.kl_estimator)
-        terms["loss"] += algorithm.kl_coef * terms["kl"]
-    metrics = {name: token_mean(values, mask, token_count) for name, values in terms.items()}
-    return metrics["loss"], metrics
+class PolicyBatch(NamedTuple):
+    mask: ArrayLike
+    policy_mask: ArrayLike
+    """The tokens that count in the policy's own term."""
+    advantages: ArrayLike
+    sampler_log_probs: ArrayLike
+    old_log_probs: ArrayLike | None
+    """None if the weights that are differentiated are still those that sampled."""
+    reference_log_probs: ArrayLike | None
+    """None without a KL loss."""
+    policy_weight: ArrayLike
+    kl_weight: ArrayLike
+    """With the coefficient, which may change from step to step."""
+    entropy_weight: ArrayLike | None
+    metric_weight: ArrayLike
+
+
+@dataclasses.dataclass(frozen=True)
+class PolicyObjective:
+    loss: Callable[[Tokens, Clips], Loss]
+    clips: Clips
+    importance: Importance | None
+    kl_estimator: KLEstimator
+    kl_ratio_weighted: bool
+    first_token_differs: bool
+    """FIRE draws the first token from another distribution on purpose, which is no gap to correct."""
+
+    @classmethod
+    def of(cls, config: Config, own_loss: Callable[[Tokens, Clips], Loss] | None = None) -> "PolicyObjective":
+        it = config.algorithm
+        bounds = it.importance_cap, it.importance_floor, it.importance_mode == "mask"
+        return cls(
+            loss=own_loss or POLICY_LOSSES[str(it.loss)],
+            clips=Clips(it.clip_low, it.clip_high, it.dual_clip),
+            importance=Importance(it.importance_level, *bounds) if it.importance_level else None,
+            kl_estimator=it.kl_estimator,
+            kl_ratio_weighted=it.kl_ratio_weighted,
+            first_token_differs=config.rollout.first_token_temperature is not None,
+        )
+
+    def __call__(self, predictions: Predictions, batch: PolicyBatch) -> dict[str, Array]:
+        mask = jnp.asarray(batch.mask)
+        old = jax.lax.stop_gradient(predictions.log_probs) if batch.old_log_probs is None else batch.old_log_probs
+        log_probs, old, advantages, sampler, entropy = _masked(
+            mask, predictions.log_probs, old, batch.advantages, batch.sampler_log_probs, predictions.entropy
+        )
+        tokens = Tokens(log_probs, old, advantages, mask, entropy)
+        gap = (old - sampler).at[:, 0].set(0) if self.first_token_differs else old - sampler
+        per_token, figures = self.loss(tokens, self.clips)
+        figures |= {"approx_kl": -tokens.log_ratio, "importance_ratio": tokens.ratio, "sampler_gap": jnp.abs(gap)}
+        if self.importance:
+            figures["sampler_weight"] = self.importance.weights(gap)
+            per_token *= figures["sampler_weight"]
+        loss = weighted_sum(per_token, batch.policy_mask, batch.policy_weight)
+        if batch.reference_log_probs is not None:
+            kl = kl_estimate(log_probs, batch.reference_log_probs, mask, self.kl_estimator)
+            # What is logged is the divergence of the policy that sampled, which the host has if it has `old`.
+            figures |= {"kl": kl} if batch.old_log_probs is None else {}
+            loss += weighted_sum(kl * tokens.ratio if self.kl_ratio_weighted else kl, mask, batch.kl_weight)
+        if batch.entropy_weight is not None:
+            loss -= weighted_sum(entropy, mask, batch.entropy_weight)
+        return {"loss": loss} | _means(figures, mask, batch.metric_weight)
+
+
+class ValueBatch(NamedTuple):
+    mask: ArrayLike
+    old_values: ArrayLike
+    returns: ArrayLike
+    weight: ArrayLike
+    metric_weight: ArrayLike
+
+
+@dataclasses.dataclass(frozen=True)
+class ValueObjective:
+    clip: float | None
+
+    def __call__(self, values: Float[Array, "episodes actions"], batch: ValueBatch) -> dict[str, Array]:
+        values, old_values, returns = _masked(batch.mask, values, batch.old_values, batch.returns)
+        per_token, figures = value_loss(values, old_values, returns, self.clip)
+        loss = weighted_sum(per_token, batch.mask, batch.weight)
+        return {"loss": loss} | _means(figures, batch.mask, batch.metric_weight)
+
+
+class ImitationBatch(NamedTuple):
+    mask: ArrayLike
+    weight: ArrayLike
+    metric_weight: ArrayLike
+
+
+@dataclasses.dataclass(frozen=True)
+class ImitationObjective:
+    """Cross-entropy on given tokens."""
+
+    prefix: str = ""
+
+    def __call__(self, predictions: Predictions, batch: ImitationBatch) -> dict[str, Array]:
+        figures = {f"{self.prefix}cross_entropy": -predictions.log_probs, f"{self.prefix}entropy": predictions.entropy}
+        loss = weighted_sum(-predictions.log_probs, batch.mask, batch.weight)
+        return {"loss": loss} | _means(figures, batch.mask, batch.metric_weight)
+
+
+def _masked(mask: ArrayLike, *arrays: ArrayLike) -> list[Array]:
+    """Masked places may hold NaN, which would reach the gradient through any product."""
+    return [jnp.where(mask, array, 0.0) for array in arrays]
+
+
+def _means(figures: dict[str, Any], mask: ArrayLike, weight: ArrayLike) -> dict[str, Array]:
+    return {name: weighted_sum(values, mask, weight) for name, values in figures.items()}

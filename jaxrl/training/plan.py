@@ -1,32 +1,46 @@
 """How a step uses each device's memory, worked out from shapes alone."""
 
+import collections
 import dataclasses
 import functools
+import math
+from collections.abc import Sequence, Sized
+from typing import Any
 
-from jaxrl.config.sections import Config
+from jaxrl.config.sections import Config, OptimizerConfig
+from jaxrl.data.examples import Example
+from jaxrl.data.prompts import Prompts, usual_longest
 from jaxrl.errors import ConfigError
-from jaxrl.models.decoder import Decoder, parameter_shapes
-from jaxrl.rollout.sizes import SamplerSizes, choose_sizes, sampler_weight_bytes
+from jaxrl.models.decoder import Decoder, placed_weights
+from jaxrl.rollout.sizes import SamplerSizes, choose_sizes, width_class
 from jaxrl.sharding.devices import Device
 from jaxrl.sharding.mesh import AnyMesh
 from jaxrl.sharding.rules import bytes_per_device, placed
-from jaxrl.training.update_sizes import UpdateSizes, choose_update_sizes
+from jaxrl.training.learner import optimizer_shapes
+from jaxrl.training.networks import Networks
+from jaxrl.training.update_sizes import UpdateSizes, Workload, choose_update_sizes
 
-SHRINK_THE_JOB = "use more devices, or lower rollout.max_new_tokens or data.max_prompt_tokens"
+SHRINK_THE_JOB = "set lora.rank, use more devices, or lower rollout.max_new_tokens or data.max_prompt_tokens"
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    sampler: SamplerSizes
+    sampler: SamplerSizes | None
     update: UpdateSizes
+    critic: UpdateSizes | None
+    teacher: UpdateSizes | None
     always: dict[str, int]
     """Bytes on each device, by what they hold."""
-    while_sampling: dict[str, int]
-    while_updating: dict[str, int]
+    phases: dict[str, dict[str, int]]
+    """What each phase of a step adds to those."""
 
     @property
     def peak(self) -> int:
-        return sum(self.always.values()) + max(sum(self.while_sampling.values()), sum(self.while_updating.values()))
+        return sum(self.always.values()) + max(sum(parts.values()) for parts in self.phases.values())
+
+    @property
+    def held_while_evaluating(self) -> int:
+        return sum(self.always.values()) + self.phases["sampling"]["gathered weights"] + self.always["average"]
 
     @property
     def update_advice(self) -> str:
@@ -37,27 +51,81 @@ class Plan:
         return ", or ".join(ways or [SHRINK_THE_JOB])
 
 
-# Every step asks for its plan, and the answer changes only with the prompt width.
-@functools.lru_cache(maxsize=16)
-def make_plan(config: Config, model: Decoder, prompt_width: int, mesh: AnyMesh, device: Device) -> Plan:
-    shapes = parameter_shapes(model.spec)
-    trained, computed = (bytes_per_device(placed(shapes, mesh, dtype)) for dtype in ("float32", model.dtype))
+def rollout_workload(config: Config, longest_prompt: int, survey: Sequence[Sized]) -> Workload:
+    rollout, rows = config.rollout, config.minibatch_size
+    width = width_class(longest_prompt, usual_longest(list(map(len, survey)), rollout.prompts))
+    shape = math.ceil(rows / rollout.group_size), min(rows, rollout.group_size)
+    return Workload(*shape, width, rollout.max_new_tokens, is_sampled=True, is_even=rollout.ignore_eos)
+
+
+def example_workload(examples: Sequence[Example], survey: Sequence[Example], rows: int) -> Workload:
+    def width(part: str) -> int:
+        lengths, surveyed = ([len(getattr(example, part)) for example in these] for these in (examples, survey))
+        return width_class(max(lengths), usual_longest(surveyed, rows))
+
+    return Workload(rows, 1, width("context"), width("rest"), is_sampled=False)
+
+
+def usual_workload(config: Config, survey: Prompts[Any]) -> Workload:
+    """Returns the workload of a step that has the longest row of the survey."""
+    if config.algorithm.is_supervised:
+        return example_workload(survey.ids, survey.ids, config.minibatch_size)
+    return rollout_workload(config, survey.longest, survey.ids)
+
+
+# Every step asks for its plan, and the answer changes only with the widths.
+@functools.lru_cache(maxsize=32)
+def make_plan(config: Config, networks: Networks, workload: Workload, mesh: AnyMesh, device: Device) -> Plan:
+    model, critic, teacher = networks.policy.model, networks.critic, networks.teacher
+    trained = placed_weights(model, mesh).trained
+    always, updating = _learner_bytes(model, config.optimizer, config, mesh)
+    if critic:
+        its_always, its_updating = _learner_bytes(critic.model, config.critic_optimizer, config, mesh)
+        shared = 0 if config.critic.path else its_always["frozen weights"]
+        always["critic"] = sum(its_always.values()) - shared
+        updating = dict(collections.Counter(updating) | collections.Counter(its_updating))
+    compared = {
+        "reference": bytes_per_device(trained) if config.algorithm.kl_coef else 0,
+        "teacher": bytes_per_device(placed_weights(teacher.model, mesh)) if teacher else 0,
+    }
+    always, compared = (always, compared) if config.update.offload_frozen else (always | compared, {})
+    resident = sum(always.values())
+
+    def sizes(model: Decoder, workload: Workload) -> UpdateSizes:
+        beside = max(sum(updating.values()), sum(compared.values()))
+        return choose_update_sizes(model, config.update, workload, mesh, device, resident + beside)
+
+    for_critic = workload._replace(completion_width=workload.completion_width + config.algorithm.bootstrap_truncated)
+    passes = (
+        sizes(model, workload),
+        sizes(critic.model, for_critic) if critic and workload.is_sampled else None,
+        sizes(teacher.model, workload) if teacher and workload.is_sampled else None,
+    )
+    gathered = bytes_per_device(placed(trained, mesh, for_sampling=True)) if mesh.shape["fsdp"] > 1 else 0
+    sampler, sampling = None, {"gathered weights": gathered}
+    if workload.is_sampled:
+        sampler = choose_sizes(model, config.sampled, workload.prompt_width, mesh, device, resident + gathered)
+        sampling |= {"cache": sampler.cache_bytes, "sampler's work": sampler.work_bytes}
+    work = {"activations": max(sizes.work_bytes for sizes in passes if sizes)}
+    phases = {"sampling": sampling, "updating": updating | work} | ({"comparing": compared | work} if compared else {})
+    return Plan(sampler, *passes, always, phases)
+
+
+def _learner_bytes(
+    model: Decoder, optimizer: OptimizerConfig, config: Config, mesh: AnyMesh
+) -> tuple[dict[str, int], dict[str, int]]:
+    """Returns what a learner always holds, and what it holds beside that during its update."""
+    params, (cast, frozen) = placed_weights(model, mesh, "float32").trained, placed_weights(model, mesh)
+    states = [bytes_per_device(placed(state, mesh)) for state in optimizer_shapes(params, optimizer).values()]
+    trained, offloaded = bytes_per_device(params), config.update.offload_optimizer
     always = {
         "weights": trained,
-        "optimiser": 2 * trained,
-        "cast weights": computed if model.dtype != "float32" else 0,
-        "reference": computed if config.algorithm.kl_coef else 0,
+        "frozen weights": bytes_per_device(frozen),
+        "optimiser": 0 if offloaded else sum(states),
+        "cast weights": bytes_per_device(cast) if model.dtype != "float32" else 0,
+        "average": trained if optimizer.ema_decay else 0,
     }
-    sampling = {"gathered weights": sampler_weight_bytes(model, mesh) if mesh.shape["fsdp"] > 1 else 0}
-    updating = {"gradient": trained + computed}
-
-    resident = sum(always.values())
-    sampler = choose_sizes(model, config.rollout, prompt_width, mesh, device, resident + sum(sampling.values()))
-    update = choose_update_sizes(
-        model, config.update, config.rollout, prompt_width, mesh, device, resident + sum(updating.values())
-    )
-    sampling |= {"cache": sampler.cache_bytes, "sampler's work": sampler.work_bytes}
-    return Plan(sampler, update, always, sampling, updating | {"activations": update.work_bytes})
+    return always, {"gradient": trained + bytes_per_device(cast), "optimiser": max(states) if offloaded else 0}
 
 
 def check_plan(config: Config, plan: Plan) -> None:

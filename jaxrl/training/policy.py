@@ -1,6 +1,10 @@
-"""What the training loop needs of a model: a way to sample, and the log-probs of what was sampled."""
+"""What the training loop needs of a model: a way to sample, and what it makes of each sampled token.
+
+Both kinds return a row for each place in `packs.episode`, flattened. Past its length, a row holds anything.
+"""
 
 import dataclasses
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +18,11 @@ from jaxrl.rollout.sampling import Sampling
 from jaxrl.rollout.step import PlainStep
 
 
+class Predictions(NamedTuple):
+    log_probs: Float[Array, "episodes actions"]
+    entropy: Float[Array, "episodes actions"]
+
+
 @dataclasses.dataclass(frozen=True)
 class Policy:
     model: Decoder
@@ -24,27 +33,43 @@ class Policy:
     def decode_step(self) -> PlainStep:
         return PlainStep(self.model, self.sampling, self.kernel)
 
-    def log_probs(
-        self, params: Params, packs: Packs, *, piece: int, remat: bool = False
-    ) -> Float[Array, "episodes actions"]:
-        """Returns a row for each place in `packs.episode`, flattened. Past its length, a row holds anything."""
-        model, shape = self.model, packs.shape
-        # A common token's gradient is a sum of thousands of terms, which bfloat16 would round away.
-        embeddings = model.embed({"embed": jax.tree.map(jnp.float32, params["embed"])}, packs.ids)
-        hidden, _ = model.apply(
-            {"params": params}, embeddings, packs.positions, packs.attention(self.kernel), remat=remat
-        )
-        log_probs, _ = token_log_probs(
-            _gather(hidden, packs.target_source),
-            model.head(params),
+    def __call__(self, params: Params, packs: Packs, *, piece: int, remat: bool = False) -> Predictions:
+        per_target = token_log_probs(
+            _states_before_targets(self.model, params, packs, self.kernel, remat),
+            self.model.head(params),
             packs.target_ids,
             (packs.first_target + packs.length).max(),
             temperature=self.sampling.temperature,
             piece=piece,
         )
-        return jax.lax.collapse(
-            _gather(log_probs, packs.first_target[..., None] + jnp.arange(shape.completion_width)), 0, 2
-        )
+        return Predictions(*(_by_episode(values, packs) for values in per_target))
+
+
+@dataclasses.dataclass(frozen=True)
+class Critic:
+    model: Decoder
+    kernel: Kernel = "plain"
+
+    def __call__(
+        self, params: Params, packs: Packs, *, piece: int, remat: bool = False
+    ) -> Float[Array, "episodes actions"]:
+        """Returns the value of the text before each token."""
+        states = _states_before_targets(self.model, params, packs, self.kernel, remat)
+        return _by_episode(self.model.logits(params, states)[..., 0], packs)
+
+
+def _states_before_targets(
+    model: Decoder, params: Params, packs: Packs, kernel: Kernel, remat: bool
+) -> Float[Array, "packs targets hidden"]:
+    # A common token's gradient is a sum of thousands of terms, which bfloat16 would round away.
+    embeddings = model.embed({"embed": jax.tree.map(jnp.float32, params["embed"])}, packs.ids)
+    hidden, _ = model.apply({"params": params}, embeddings, packs.positions, packs.attention(kernel), remat=remat)
+    return _gather(hidden, packs.target_source)
+
+
+def _by_episode(values: Float[Array, "packs targets"], packs: Packs) -> Float[Array, "episodes actions"]:
+    places = packs.first_target[..., None] + jnp.arange(packs.shape.completion_width)
+    return jax.lax.collapse(_gather(values, places), 0, 2)
 
 
 def _gather(packs: Array, places: Array) -> Array:

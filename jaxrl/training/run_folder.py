@@ -2,26 +2,25 @@
 
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
-
-from jax.sharding import Mesh
 
 from jaxrl.config.loading import dump_config, load_config
 from jaxrl.config.sections import Config
 from jaxrl.errors import FolderError
-from jaxrl.models.decoder import Params
 from jaxrl.reporting import log_file
-from jaxrl.training.state import TrainState, optimizer_shapes
-from jaxrl.weights import folders, orbax
-from jaxrl.weights.saved_model import SavedModel
+from jaxrl.training.networks import Networks
+from jaxrl.training.state import TrainState, write_state
+from jaxrl.weights import folders
 
 # What may differ between a run and its continuation. Any other change would mix two experiments in one history.
 MAY_CHANGE = (
     "mesh.",
     "update.",
     "evaluation.",
+    "trajectories.",
+    "critic.export",
     "model.attention",
     "model.dtype",
     "data.eval",
@@ -32,6 +31,7 @@ MAY_CHANGE = (
     "run.save_every",
     "run.keep_checkpoints",
     "run.eval_every",
+    "run.log_every",
     "run.profile_step",
 )
 # What a new run's folder may hold already, such as the file that its output is sent to.
@@ -42,7 +42,7 @@ class RunFolder:
     def __init__(self, config: Config):
         """Checks that the folder is free, or holds a run that `config` continues. Nothing is written yet."""
         self.path = Path(config.run.dir).expanduser()
-        self._keep = config.run.keep_checkpoints
+        self._config = config
         self._config_text = dump_config(config)
         with folders.writing(self.path, key="run.dir"):
             others = [path for path in self.path.glob("*") if not any(map(path.match, HARMLESS))]
@@ -65,7 +65,7 @@ class RunFolder:
         return int(self.latest.name) if self.latest else 0
 
     def _check_continues(self, saved: Config, config: Config) -> None:
-        before, now = _flatten(saved), _flatten(config)
+        before, now = saved.by_key(), config.by_key()
         changes = [
             f"{key} was {before[key]!r} and is now {value!r}"
             for key, value in now.items()
@@ -76,7 +76,7 @@ class RunFolder:
                 f"run.dir ({self.path}) holds a run with other settings: {'; '.join(changes)}. "
                 "Choose another run.dir; to start from this run's weights, give it as model.path."
             )
-        if config.run.steps < self.saved_step:
+        if isinstance(config.run.steps, int) and config.run.steps < self.saved_step:
             raise FolderError(
                 f"run.steps is {config.run.steps}, but the run in {self.path} is at step {self.saved_step}. "
                 "Raise run.steps, or choose another run.dir."
@@ -93,50 +93,23 @@ class RunFolder:
             for unfinished in list(self.path.glob(f"**/{folders.UNFINISHED}*")):
                 shutil.rmtree(unfinished)
             last_step = self.saved_step if self.latest else -1
-            log_file.rewind(self.path / "extras.jsonl", last_step)
+            for name in ("extras", "trajectories"):
+                log_file.rewind(self.path / f"{name}.jsonl", last_step)
             return self.rewind_metrics(last_step)
 
     def rewind_metrics(self, last_step: int) -> list[dict[str, Any]]:
         return log_file.rewind(self.path / "metrics.jsonl", last_step)
 
-    def log(self, step: int, metrics: Mapping[str, float], extras: Mapping[str, Any]) -> None:
+    def log(self, name: str, step: int, records: Sequence[Mapping[str, Any]]) -> None:
         with folders.writing(self.path):
-            log_file.append_step(self.path / "metrics.jsonl", step, metrics)
-            if extras:
-                log_file.append_step(self.path / "extras.jsonl", step, extras)
+            for record in filter(None, records):
+                log_file.append_step(self.path / f"{name}.jsonl", step, record)
 
-    def save(self, model: SavedModel, state: TrainState) -> None:
-        """A checkpoint is an Orbax model folder with the optimiser's state, the config and the position beside it."""
+    def save(self, networks: Networks, state: TrainState) -> None:
         if state.step == self.saved_step:
             return
         with folders.staged(self.path / "checkpoints" / str(state.step)) as folder:
-            model.write(folder, state.params, "orbax")
+            write_state(folder, state, self._config, networks)
             (folder / "config.yaml").write_text(self._config_text, encoding="utf-8")
-            orbax.write_tree(folder / "optimizer", state.optimizer)
-            folders.write_json(folder / "progress.json", {"step": state.step, "data_position": state.data_position})
-        for old in folders.checkpoints_of(self.path)[: -self._keep]:
+        for old in folders.checkpoints_of(self.path)[: -self._config.run.keep_checkpoints]:
             folders.discard(old)
-
-    def restore(self, mesh: Mesh) -> TrainState | None:
-        if self.latest is None:
-            return None
-        params = SavedModel.open(self.latest).read(mesh)
-        optimizer = orbax.read_tree(self.latest / "optimizer", optimizer_shapes(params, mesh))
-        return TrainState(params, optimizer, **folders.read_json(self.latest / "progress.json"))
-
-    def export(self, model: SavedModel, params: Params, dtype: str, stop_ids: frozenset[int]) -> Path:
-        with folders.staged(self.path / "hf", replace=True) as folder:
-            model.write(folder, params, "hf", dtype)
-            # transformers should stop where the model was trained to.
-            generation = dict(model.generation_config)
-            if stop_ids and stop_ids != model.generation_stop_ids:
-                generation["eos_token_id"] = sorted(stop_ids)
-            folders.write_json(folder / "generation_config.json", generation)
-        return self.path / "hf"
-
-
-def _flatten(config: Config) -> dict[str, Any]:
-    sections = config.model_dump(mode="json")
-    return {"rewards": sections.pop("rewards")} | {
-        f"{section}.{key}": value for section, values in sections.items() for key, value in values.items()
-    }

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import NamedTuple
 
 import jax.numpy as jnp
 
@@ -10,9 +11,20 @@ from jaxrl.data.packing import PackShape
 from jaxrl.kernels.attention import SCORE_BUDGET, block_sizes
 from jaxrl.models.decoder import Decoder, parameter_count
 from jaxrl.models.spec import LayerSpec
-from jaxrl.rollout.config import RolloutConfig
 from jaxrl.sharding.devices import Device
 from jaxrl.sharding.mesh import AnyMesh, batch_shards
+
+
+class Workload(NamedTuple):
+    """The most that one minibatch holds."""
+
+    prompts: int
+    group_size: int
+    prompt_width: int
+    completion_width: int
+    is_sampled: bool
+    is_even: bool = False
+    """Whether all completions have the whole width."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -28,17 +40,16 @@ class UpdateSizes:
 def choose_update_sizes(
     model: Decoder,
     config: UpdateConfig,
-    rollout: RolloutConfig,
-    prompt_width: int,
+    workload: Workload,
     mesh: AnyMesh,
     device: Device,
     reserved: int,
 ) -> UpdateSizes:
     """`reserved` is the memory that stays in use on each device during the update, the gradient included."""
-    packs, limit = batch_shards(mesh), rollout.max_new_tokens
+    packs, prompt_width, limit = batch_shards(mesh), workload.prompt_width, workload.completion_width
     row = prompt_width + limit - 1
-    group = prompt_width + rollout.group_size * (limit - 1)
-    everything = math.ceil(rollout.prompts / packs) * group
+    group = prompt_width + workload.group_size * (limit - 1)
+    everything = math.ceil(workload.prompts / packs) * group
     piece = 256 if device.is_cpu else 1024
     memory = _Memory(model, mesh, prompt_width, limit, piece)
 
@@ -54,17 +65,17 @@ def choose_update_sizes(
     short_of_memory = memory.needed(worth_having, remat=False) > 0.9 * (device.memory - reserved)
     remat = short_of_memory if config.remat is None else config.remat
     tokens = min(worth_having, everything) if config.pack_tokens else fitting(remat)
-    if config.pack_tokens is None and rollout.ignore_eos and tokens >= group:
+    if config.pack_tokens is None and workload.is_even and tokens >= group:
         tokens -= tokens % group
 
     def shape(length: int) -> PackShape:
         # The losses see [episodes, actions], which this keeps within a fixed multiple of the pack's length.
-        episodes = min(rollout.prompts * rollout.group_size, max(16 * tokens // limit, 1))
+        episodes = min(workload.prompts * workload.group_size, max(16 * tokens // limit, 1))
         # cuDNN refuses odd lengths.
         return PackShape(math.ceil(length / 8) * 8, packs, episodes, prompt_width, limit)
 
     # A CPU gets through few packs in a step, so padding in the last one counts, unless the model is very small.
-    has_tail = device.is_cpu and not rollout.ignore_eos and parameter_count(model.spec) * tokens > 1e10
+    has_tail = device.is_cpu and not workload.is_even and parameter_count(model.spec) * tokens > 1e10
     shapes = tuple(shape(tokens * thirds // 3) for thirds in ((3, 2, 1) if has_tail else (3,)))
     even_piece = math.ceil(shapes[0].targets / math.ceil(shapes[0].targets / piece))
     return UpdateSizes(shapes=shapes, remat=remat, piece=even_piece, work_bytes=memory.needed(tokens, remat))

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +13,15 @@ import safetensors
 import safetensors.numpy
 
 from jaxrl.errors import ModelError
-from jaxrl.models.decoder import Params
 from jaxrl.models.families import Family
+from jaxrl.models.tuning import Params, by_path, from_paths
 from jaxrl.weights.folders import read_json, write_json
 from jaxrl.weights.names import by_tensor_name, tensor_name
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 FILE_BYTES = 2 * 1024**3
+Finish = Callable[[str, jax.Array], Any]
 _DTYPES = {"F32": jnp.float32, "BF16": jnp.bfloat16, "F16": jnp.float16}
 
 
@@ -46,13 +47,14 @@ def _open(file: Path) -> Iterator[Any]:
         raise ModelError(f"{file} is missing or damaged ({error}). Download or save the model again.") from None
 
 
+def tensors_in(file: Path) -> dict[str, StoredTensor]:
+    with _open(file) as opened:
+        headers = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118 (not a dict)
+        return {name: StoredTensor(file, name, tuple(it.get_shape()), it.get_dtype()) for name, it in headers.items()}
+
+
 def list_tensors(folder: Path) -> dict[str, StoredTensor]:
-    tensors = {}
-    for file in _weight_files(folder):
-        with _open(file) as opened:
-            for name in opened.keys():  # noqa: SIM118 (not a dict)
-                header = opened.get_slice(name)
-                tensors[name] = StoredTensor(file, name, tuple(header.get_shape()), header.get_dtype())
+    tensors = {name: tensor for file in _weight_files(folder) for name, tensor in tensors_in(file).items()}
     # Old files store this table, which follows from config.json.
     return {name: tensor for name, tensor in tensors.items() if not name.endswith("rotary_emb.inv_freq")}
 
@@ -77,24 +79,23 @@ def has_own_head(family: Family, tensors: Mapping[str, StoredTensor]) -> bool:
     return embed.shape != head.shape or not all(np.array_equal(embed[part], head[part]) for part in rows)
 
 
-def read_params(folder: Path, family: Family, wanted: Params, dtype: Any) -> Params:
+def read_params(folder: Path, family: Family, wanted: Params, dtype: Any, finish: Finish) -> Params:
     """Reads a tree with the shapes and shardings of `wanted`, in `dtype` or else as stored."""
     tensors, leaves = list_tensors(folder), by_tensor_name(family, wanted)
     if "head" not in wanted and (head := tensors.pop(tensor_name(family, "head/weight"), None)):
         # A tied matrix is saved under either name, or both.
         tensors.setdefault(tensor_name(family, "embed/weight"), head)
-    _check_match(folder, tensors, leaves)
+    check_match(f"The weights in {folder} do not match its config.json", tensors, leaves)
 
     def read(tensor: StoredTensor, sharding: jax.sharding.Sharding) -> jax.Array:
         kind = dtype or _DTYPES[tensor.dtype]
         return jax.make_array_from_callback(tensor.shape, sharding, lambda part: tensor[part].astype(kind, copy=False))
 
-    arrays = [read(tensors[name], leaf.sharding) for name, leaf in leaves.items()]
-    return jax.tree.unflatten(jax.tree.structure(wanted), arrays)
+    paths = by_path(wanted).items()
+    return from_paths({path: finish(path, read(tensors[tensor_name(family, path)], it.sharding)) for path, it in paths})
 
 
-def _check_match(folder: Path, tensors: Mapping[str, StoredTensor], wanted: Mapping[str, Any]) -> None:
-    mismatch = f"The weights in {folder} do not match its config.json"
+def check_match(mismatch: str, tensors: Mapping[str, StoredTensor], wanted: Mapping[str, Any]) -> None:
     for fault, names in (("missing", wanted.keys() - tensors), ("unexpected", tensors.keys() - wanted)):
         if names:
             raise ModelError(f"{mismatch}: {len(names)} {fault}, such as {', '.join(sorted(names)[:3])}.")

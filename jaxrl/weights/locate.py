@@ -13,17 +13,21 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 def locate(name: str | os.PathLike[str], files: tuple[str, ...]) -> Path:
     """Returns the folder that holds `config.json`. From the Hub, only the `files` that match are fetched."""
-    folder = Path(name).expanduser()
-    if not folder.exists():
-        folder = _download(os.fspath(name), files)
+    folder = local_folder(name, files)
     if kind_of(folder) == "run":
         saved = [*folder.glob("hf"), *checkpoints_of(folder)]
         if not saved:
             raise ModelError(f"The run in {name} has saved no model yet, so it has no config.json.")
         return saved[-1]
     if not (folder / "config.json").is_file():
-        raise ModelError(f"{name} is not a model folder: it has no config.json.")
+        hint = " To train an adapter further, give it as lora.adapter." if any(folder.glob("adapter_*")) else ""
+        raise ModelError(f"{name} is not a model folder: it has no config.json.{hint}")
     return folder
+
+
+def local_folder(name: str | os.PathLike[str], files: tuple[str, ...]) -> Path:
+    folder = Path(name).expanduser()
+    return folder if folder.exists() else _download(os.fspath(name), files)
 
 
 @functools.cache
@@ -31,11 +35,11 @@ def _download(name: str, files: tuple[str, ...]) -> Path:
     import huggingface_hub
 
     if not _HUB_ID.fullmatch(name):
-        raise ModelError(f"There is no folder {name}. Give a Hub id, or a folder that holds config.json.")
+        raise ModelError(f"There is no folder {name}. Give a Hub id, or a folder that holds {files[0]}.")
     try:
         return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(files)))
     except Exception as error:  # The Hub's client has no common base for refusals, bad ids and network faults.
         raise ModelError(
-            f"There is no folder {name} with a config.json, and the Hugging Face Hub gave no such model "
+            f"There is no folder {name} with a {files[0]}, and the Hugging Face Hub gave no such model "
             f"({str(error).strip().splitlines()[0]}). Check the name; a private or gated model needs `hf auth login`."
         ) from error

@@ -68,13 +68,13 @@ def test_a_dumped_config_loads_as_itself(tmp_path_factory, text, number):
         ("seed=1", "Did you mean run.seed?"),
         ("rewards.0.wieght=1", "Did you mean rewards.0.weight?"),
         ("run.zzz=1", "Choose from: dir, steps"),
-        ("run.steps=many", "run.steps is 'many'; it should be a valid integer"),
+        ("run.steps=many", "run.steps is 'many'; it should be a whole number of steps"),
         ("run.steps=yes", "run.steps is True; it should be a number"),
         ("rollout.top_p=0", "rollout.top_p is 0; it should be greater than 0"),
         ("optimizer.learning_rate=.nan", "finite"),
         ("model.dtype=float16", "'float32' or 'bfloat16'"),
         ("algorithm.name=magic", "algorithm.name is 'magic'"),
-        ("lora.rank=8", "lora.rank is 8"),
+        ("lora.rank=-1", "lora.rank is -1"),
         ("mesh.data=0", "mesh.data is 0"),
         ("rewards=[]", "rewards is []"),
         ("rewards=[exact_match, exact_match]", "reward/exact_match is taken"),
@@ -83,10 +83,6 @@ def test_a_dumped_config_loads_as_itself(tmp_path_factory, text, number):
         ("run.steps", "section.key=value"),
         ("run.steps=[", "The value of run.steps"),
         ("evaluation.reward=brevty", "Did you mean brevity?"),
-        ("rollout.group_size=1", "rollout.group_size is 1"),
-        ("rollout.temperature=0", "rollout.temperature is 0"),
-        ("optimizer.final_learning_rate=1e-7", "cannot apply to a constant rate"),
-        ("algorithm={kl_coef: 0, kl_estimator: k2}", "there is no KL term"),
     ],
 )
 def test_a_bad_setting_is_named_with_the_way_out(tmp_path, override, message):
@@ -121,7 +117,6 @@ def test_shipped_configs_are_valid_and_their_data_is_there(file):
 
 
 def test_the_reference_lists_every_key_and_no_other():
-    sections = Config(model={"path": "x"}).model_dump()
-    keys = {f"rewards.N.{key}" for key in sections.pop("rewards")[0]}
-    keys |= {f"{section}.{key}" for section, values in sections.items() for key in values}
+    values = Config(model={"path": "x"}).by_key()
+    keys = {f"rewards.N.{key}" for key in values.pop("rewards")[0]} | values.keys()
     assert set(re.findall(r"^\| `(\w+\.[\w.]+)` \|", (ROOT / "docs/configuration.md").read_text(), re.M)) == keys

@@ -1,7 +1,7 @@
 import pytest
 
 from jaxrl.data.encoder import Encoder
-from jaxrl.data.prompts import PromptStream, encode_all
+from jaxrl.data.prompts import Limit, PromptStream, encode_all, usual_longest
 from jaxrl.data.rows import Row
 from jaxrl.errors import ConfigError, DataError, ModelError
 from jaxrl.weights.saved_model import SavedModel
@@ -57,9 +57,8 @@ def test_a_role_that_the_template_would_leave_out_is_refused(tmp_path):
         choosy.check(row([{"role": "usr", "content": "a b"}]))
 
 
-def test_one_long_prompt_does_not_set_the_usual_width(tiny_model):
-    rows = [row("a " * length) for length in [*range(10, 30)] * 5 + [900]]
-    assert encode_all(rows, encoder(tiny_model), 1024).usual_longest(8) == 29 + 4
+def test_one_long_prompt_does_not_set_the_usual_width():
+    assert usual_longest([*range(10, 30)] * 5 + [900], count=8) == 29
 
 
 def test_a_tokenizer_larger_than_its_model_is_refused(tmp_path):
@@ -81,7 +80,7 @@ def test_the_stream_reshuffles_each_pass_and_restarts_anywhere(tiny_model):
     rows = [Row("a", {"id": index}, "") for index in range(10)]
 
     def ids(seed, *requests):
-        stream = PromptStream(rows, encoder(tiny_model), max_tokens=9, seed=seed)
+        stream = PromptStream(rows, encoder(tiny_model).encode, Limit(9), seed=seed)
         return [row.columns["id"] for request in requests for row in stream.take(*request)[0].rows]
 
     whole = ids(0, (0, 20))
@@ -92,11 +91,11 @@ def test_the_stream_reshuffles_each_pass_and_restarts_anywhere(tiny_model):
 
 
 def test_long_prompts_are_dropped_and_counted_on_both_paths(tiny_model):
-    rows, encode = [row("a"), row("a b"), row("a b a")], encoder(tiny_model)
-    listed = encode_all(rows, encode, max_tokens=6)
-    streamed, position = PromptStream(rows, encode, max_tokens=6, seed=0).take(0, 21)
+    rows, encode = [row("a"), row("a b"), row("a b a")], encoder(tiny_model).encode
+    listed = encode_all(rows, encode, Limit(6))
+    streamed, position = PromptStream(rows, encode, Limit(6), seed=0).take(0, 21)
     assert (listed.rows, listed.dropped) == (rows[:2], 1)
     assert streamed.longest == 6
     assert streamed.dropped == position - 21 in (10, 11)
     with pytest.raises(DataError, match=r"data.max_prompt_tokens \(4\); the shortest has 5"):
-        encode_all(rows, encode, max_tokens=4)
+        encode_all(rows, encode, Limit(4))

@@ -23,8 +23,8 @@ def test_float32_is_really_float32(tmp_path, case):
 @pytest.mark.parametrize("attention", ["plain", "cudnn"])
 def test_reward_rises_in_bfloat16(attention):
     trainer = tiny.make_trainer("model.dtype=auto", f"model.attention={attention}", "algorithm.kl_coef=0.001")
-    history = [trainer.step()[0] for _ in range(40)]
-    assert (trainer.policy.model.dtype, trainer.policy.kernel) == ("bfloat16", attention)
+    history = [trainer.step().metrics for _ in range(40)]
+    assert (trainer.networks.policy.model.dtype, trainer.networks.policy.kernel) == ("bfloat16", attention)
     assert history[0]["reward/mean"] < 0.4 < 0.8 < np.mean([step["reward/mean"] for step in history[-5:]])
     assert max(step["sampler_gap"] for step in history) < 0.05
 

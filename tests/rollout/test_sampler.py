@@ -11,6 +11,7 @@ from jaxrl.rollout.sampler import sample
 from jaxrl.rollout.sampling import Sampling
 from jaxrl.rollout.sizes import choose_sizes, width_class
 from jaxrl.rollout.step import PlainStep
+from jaxrl.rollout.stops import Stops
 from jaxrl.sharding.devices import GIB, Device
 from jaxrl.sharding.mesh import MeshConfig, make_mesh
 from jaxrl.sharding.programs import compile_all
@@ -22,11 +23,21 @@ STOPS = {3, 50, 99, 120}
 
 
 def run(model, params, prompts, stops=STOPS, device=CPU, seed=0, **settings):
-    config = RolloutConfig(**{"prompts": len(prompts), "group_size": 3, "max_new_tokens": 70} | settings)
+    config = RolloutConfig(
+        **{"prompts": len(prompts), "group_size": 3, "max_new_tokens": 70, "temperature": 0.7} | settings
+    )
     mesh = make_mesh(MeshConfig())
     sizes = choose_sizes(model, config, 16, mesh, device, reserved=0)
-    step = PlainStep(model, Sampling(settings.get("temperature", 0.7)))
-    return sample(step, sizes, mesh, params, prompts, key=jax.random.key(seed), stop_ids=stops)
+    step = PlainStep(model, Sampling.of(config))
+    return sample(
+        step,
+        sizes,
+        mesh,
+        params,
+        prompts,
+        key=jax.random.key(seed),
+        stops=stops if isinstance(stops, Stops) else Stops(stops),
+    )
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +68,7 @@ def test_log_probs_and_entropy_match_a_full_forward_pass(windowed, rollout):
     ):
         used = log_softmax[len(PROMPTS[episode // 3]) - 1 :][: len(ids)]
         np.testing.assert_allclose(rollout.log_probs[episode, : len(ids)], used[range(len(ids)), ids], atol=1e-4)
-        np.testing.assert_allclose(rollout.entropy_sum[episode], -(np.exp(used) * used).sum(), rtol=1e-4)
+        np.testing.assert_allclose(rollout.entropy[episode, : len(ids)], -(np.exp(used) * used).sum(1), rtol=1e-4)
 
 
 def test_any_stop_id_ends_a_completion_and_is_its_last_token(rollout):
@@ -82,7 +93,37 @@ def test_samples_do_not_depend_on_slots_or_cache(windowed, rollout, settings):
     other = run(*windowed, PROMPTS, **settings)
     np.testing.assert_array_equal(other.tokens, rollout.tokens)
     np.testing.assert_allclose(other.log_probs, rollout.log_probs, atol=1e-4)
-    np.testing.assert_allclose(other.entropy_sum, rollout.entropy_sum, rtol=1e-4)
+    np.testing.assert_allclose(other.entropy, rollout.entropy, rtol=1e-4)
+
+
+@pytest.mark.parametrize("settings", [{}, {"slots": 2, "min_new_tokens": 5}])
+def test_a_row_ends_at_the_token_that_completes_a_stop_string(windowed, settings):
+    def spell(ids):
+        return "".join(("ab", "c", "da", "b", "cd")[id_ % 5] for id_ in ids)
+
+    strings, least = ("bcda", "dcc"), settings.get("min_new_tokens", 0)
+    free = run(*windowed, PROMPTS, stops=Stops({3}), **settings)
+    stopped = run(*windowed, PROMPTS, stops=Stops({3}, strings, spell), **settings)
+    for episode, ids in enumerate(free.completions):
+        counts = [sum(spell(ids[:end]).count(string) for string in strings) for end in range(len(ids) + 1)]
+        end = next((end for end in range(least + 1, len(ids) + 1) if counts[end] > counts[end - 1]), None)
+        assert stopped.completions[episode] == ids[:end]
+        assert stopped.truncated[episode] == (free.truncated[episode] and end is None)
+    assert stopped.length.min() < 16 < 34 < stopped.length.max()
+    assert not stopped.entropy[~stopped.mask].any()
+
+
+def test_the_repetition_penalty_sees_its_own_prompt_and_completion_only(windowed):
+    settings = {"temperature": 0, "group_size": 1, "max_new_tokens": 20, "repetition_penalty": 3, "slots": 3}
+    prompts = [prompt[2:] for prompt in PROMPTS]
+    greedy = run(*windowed, prompts, stops=(), **settings)
+    rows = [prompt + ids for prompt, ids in zip(prompts, greedy.completions, strict=True)]
+    logits = np.array(jaxrl.forward(*windowed, [row + [0] * (86 - len(row)) for row in rows]))
+    for row, its_logits in zip(rows, logits, strict=True):
+        for end in range(len(row) - 20, len(row)):
+            scores, seen = its_logits[end - 1], np.unique(row[:end])
+            scores[seen] *= np.where(scores[seen] > 0, 1 / 3, 3)
+            assert scores.argmax() == row[end]
 
 
 def test_samples_differ_by_seed_and_by_episode(windowed):

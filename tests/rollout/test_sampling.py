@@ -5,30 +5,48 @@ import pytest
 import scipy.special
 import scipy.stats
 
-from jaxrl.rollout.sampling import Sampling
+from jaxrl.rollout.sampling import Context, Sampling
 
 DRAWS = 40_000
+SEEN, STOPS = np.array([4, 4, *range(100, 200)]), np.arange(300) < 50
 
 
-def filtered(probabilities, top_k, top_p):
-    order = np.argsort(-probabilities)[: top_k or None]
+def filtered(logits, place, settings):
+    """Each setting in turn, as transformers applies them."""
+    logits, penalty = logits.copy(), settings.repetition_penalty
+    logits[SEEN] = np.where(logits[SEEN] > 0, logits[SEEN] / penalty, logits[SEEN] * penalty)
+    logits[STOPS & (place < settings.min_new_tokens)] = -np.inf
+    probabilities = scipy.special.softmax(
+        logits / ((place == 0 and settings.first_token_temperature) or settings.temperature)
+    )
+    order = np.argsort(-probabilities)[: settings.top_k or None]
     kept = probabilities[order] / probabilities[order].sum()
-    order = order[np.cumsum(kept) - kept < top_p]
+    order = order[(np.cumsum(kept) - kept < settings.top_p) & (kept >= settings.min_p * kept[0])]
     result = np.zeros_like(probabilities)
     result[order] = probabilities[order]
     return result / result.sum()
 
 
 @pytest.mark.parametrize(
-    ("temperature", "top_k", "top_p"),
-    [(1.0, 0, 1.0), (0.7, 0, 1.0), (1.5, 20, 1.0), (0.7, 0, 0.8), (1.5, 40, 0.6), (1.0, 999, 0.9)],
+    ("settings", "place"),
+    [
+        *(
+            (Sampling(*given), 0)
+            for given in [(1.0, 0, 1.0), (0.7, 0, 1.0), (1.5, 20, 1.0), (0.7, 0, 0.8), (1.5, 40, 0.6), (1.0, 999, 0.9)]
+        ),
+        (Sampling(0.7, min_p=0.1), 0),
+        (Sampling(top_p=0.9, min_p=0.02, repetition_penalty=2), 0),
+        (Sampling(min_new_tokens=2, top_k=30), 1),
+        (Sampling(min_new_tokens=2, first_token_temperature=10), 2),
+        (Sampling(0.7, top_p=0.5, first_token_temperature=10), 0),
+    ],
 )
-def test_draws_follow_the_filtered_distribution(temperature, top_k, top_p):
+def test_draws_follow_the_filtered_distribution(settings, place):
     logits = np.random.default_rng(0).normal(size=300)
-    keys = jax.random.split(jax.random.key(0), DRAWS)
-    draws = jax.jit(jax.vmap(Sampling(temperature, top_k, top_p).draw, (None, 0)))(jnp.array(logits), keys)
-    whole = scipy.special.softmax(logits / temperature)
-    want, counts = filtered(whole, top_k, top_p), np.bincount(draws.token, minlength=300)
+    keys, context = jax.random.split(jax.random.key(0), DRAWS), Context(SEEN, place, STOPS)
+    draws = jax.jit(jax.vmap(settings.draw, (None, 0, None)))(jnp.array(logits), keys, context)
+    whole = scipy.special.softmax(logits / settings.temperature)
+    want, counts = filtered(logits, place, settings), np.bincount(draws.token, minlength=300)
     assert not counts[want == 0].any()
     assert counts[want * DRAWS > 20].all()
     assert scipy.stats.chisquare(counts[want > 0], want[want > 0] * DRAWS).pvalue > 0.001
@@ -38,6 +56,6 @@ def test_draws_follow_the_filtered_distribution(temperature, top_k, top_p):
 
 @pytest.mark.parametrize("sampling", [Sampling(0.0), Sampling(1e-6), Sampling(top_k=1), Sampling(top_p=1e-9)])
 def test_at_their_limits_all_settings_take_the_likeliest_token(sampling):
-    draw = sampling.draw(jnp.array([0.0, 3.0, -200.0, 2.9]), jax.random.key(0))
+    draw = sampling.draw(jnp.array([0.0, 3.0, -200.0, 2.9]), jax.random.key(0), Context(None, 0, None))
     assert draw.token == 1
     assert np.isfinite([draw.log_prob, draw.entropy]).all()

@@ -10,9 +10,9 @@ import jax
 from jaxrl.rollout.loop import trace_programs
 from jaxrl.sharding.programs import compile_all
 from jaxrl.sharding.rules import path_name
-from jaxrl.training.gradient import Passes
+from jaxrl.training.passes import Passes
 from jaxrl.training.run_folder import RunFolder
-from tests.tiny import make_trainer
+from tests.tiny import make_trainer, trace_policy_gradient
 
 
 def shares(tree):
@@ -23,20 +23,18 @@ def shares(tree):
 if __name__ == "__main__":
     trainer = make_trainer(*sys.argv[1:])
     job, plan, folder = trainer.job, trainer.plan, RunFolder(trainer.job.config)
-    metrics = [trainer.step()[0] for _ in range(3)]
+    metrics = [trainer.step().metrics for _ in range(3)]
     folder.begin(trainer.resolved_config)
-    folder.save(trainer.model, trainer.state)
-    loop = trace_programs(trainer.policy.decode_step, plan.sampler, job.mesh)[plan.sampler.stages[0]]
-    add = Passes(trainer.policy, job.config.algorithm, plan.update, job.mesh).trace_programs()[
-        "add", plan.update.shapes[0]
-    ]
+    folder.save(trainer.networks, trainer.state)
+    loop = trace_programs(trainer.networks.policy.decode_step, plan.sampler, job.mesh)[plan.sampler.stages[0]]
+    add = trace_policy_gradient(job.config, Passes(trainer.networks.policy, plan.update, job.mesh))
     loop, add = compile_all({"loop": loop, "add": add}).values()
     (_, _, packs, _, _), _ = add.input_shardings
     report = {
         "metrics": metrics,
-        "params": shares(trainer.state.params),
-        "optimizer": shares(trainer.state.optimizer),
-        "reference": shares(trainer.reference),
+        "params": shares(trainer.state.policy.params),
+        "optimizer": shares(trainer.state.policy.optimizer),
+        "reference": shares(trainer.state.reference),
         "cache": shares(loop.out_info.caches),
         "packs": math.prod(packs.ids.shard_shape((8, 8))) / 64,
         "gathered": re.findall(r"= (\w+\[[\d,]*\])\S* all-gather", loop.as_text()),

@@ -30,7 +30,7 @@ def test_eight_devices_split_the_arrays_and_agree_with_one(job, mesh, prompts, w
     assert "rematerialization" not in result.stderr, "XLA fell back to copying a whole array to every device"
     report, single = json.loads(result.stdout), tiny.make_trainer(*settings, "run.dir=single")
     for split in report["metrics"]:
-        alone = single.step()[0]
+        alone = single.step().metrics
         assert [split[key] for key in COMPARED] == pytest.approx([alone[key] for key in COMPARED], rel=1e-4, abs=1e-6)
 
     for tree, matrices in (("params", 15), ("reference", 15), ("optimizer", 30)):
@@ -41,7 +41,20 @@ def test_eight_devices_split_the_arrays_and_agree_with_one(job, mesh, prompts, w
 
     # The checkpoint of eight devices goes on with one.
     assert train.main(["--config", "job.yaml", *settings, "run.steps=4"]) == 0
-    assert tiny.read_metrics()[-1]["grad_norm"] == pytest.approx(single.step()[0]["grad_norm"], rel=1e-4)
+    assert tiny.read_metrics()[-1]["grad_norm"] == pytest.approx(single.step().metrics["grad_norm"], rel=1e-4)
+
+
+def test_qlora_ppo_with_minibatches_agrees_across_meshes_unless_each_shard_aggregates_alone(job):
+    settings = ["lora={rank: 4, four_bit: true, dropout: 0.1}", "algorithm={name: ppo, minibatches: 2, kl_coef: 0.1}"]
+    settings += ["optimizer.learning_rate=1e-3", "update.offload_optimizer=true", "run.steps=2"]
+    command = "-m", "jaxrl.train", "--config", "job.yaml", *settings, "mesh={tensor: 2}"
+    for extra in ([], ["algorithm.aggregation_scope=dp", "run.dir=dp"]):
+        result = tiny.python(*command, *extra, devices=4)
+        assert result.returncode == 0, result.stderr
+    alone, keys = tiny.metrics_of(2, *settings, "run.dir=single")[1], (*COMPARED, "critic/loss", "critic/grad_norm")
+    split, apart = tiny.read_metrics()[1], tiny.read_metrics("dp")[1]
+    assert [split[key] for key in keys] == pytest.approx([alone[key] for key in keys], rel=1e-3, abs=1e-6)
+    assert apart["grad_norm"] != pytest.approx(alone["grad_norm"], rel=1e-2)
 
 
 def test_an_expert_axis_needs_experts(job, capsys):

@@ -6,15 +6,18 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl.config.sections import AlgorithmConfig
+from jaxrl.config.loading import load_config
+from jaxrl.data.completions import Completions
 from jaxrl.data.packing import PackShape
-from jaxrl.rewards.scorer import Scores
-from jaxrl.rollout.sampler import Rollout
+from jaxrl.models.tuning import Weights
 from jaxrl.rollout.sampling import Sampling
 from jaxrl.sharding.mesh import MeshConfig, make_mesh
-from jaxrl.training.experience import make_experience
-from jaxrl.training.gradient import Passes
+from jaxrl.training.advantages import Signals, estimate_advantages
+from jaxrl.training.minibatches import policy_batches
+from jaxrl.training.objective import PolicyObjective
+from jaxrl.training.passes import Passes, Term
 from jaxrl.training.policy import Policy
+from jaxrl.training.progress import Progress
 from jaxrl.training.update_sizes import UpdateSizes
 from tests import tiny
 
@@ -27,7 +30,7 @@ PROMPTS = [[9, 8, *rng.integers(128, size=length).tolist()] for length in (1, 14
 # Few ids, so that 0, which pads, is also a real token.
 TOKENS = rng.integers(4, size=(12, 14)) * (np.arange(14) < LENGTHS[:, None])
 TOKENS[0], LENGTHS[0] = TOKENS[1], LENGTHS[1]  # Equal completions, with unequal rewards.
-ROLLOUT = Rollout(PROMPTS, TOKENS, np.zeros((12, 14), np.float32), LENGTHS, None, None)
+ROLLOUT = Completions(PROMPTS, TOKENS, LENGTHS)
 
 
 @pytest.fixture(scope="module")
@@ -65,11 +68,11 @@ def textbook(models):
     return gradient
 
 
-def make_passes(model, kl_coef, tokens, episodes=12, remat=False):
+def make_passes(model, tokens, episodes=12, remat=False):
     shapes = tuple(PackShape(size, 1, episodes, 16, 14) for size in tokens)
     sizes = UpdateSizes(shapes=shapes, remat=remat, piece=16, work_bytes=0)
     policy = Policy(model, Sampling(TEMPERATURE))
-    return Passes(policy, AlgorithmConfig(kl_coef=kl_coef), sizes, make_mesh(MeshConfig()))
+    return Passes(policy, sizes, make_mesh(MeshConfig()))
 
 
 @pytest.mark.parametrize(
@@ -82,12 +85,16 @@ def make_passes(model, kl_coef, tokens, episodes=12, remat=False):
 )
 def test_any_micro_batching_gives_the_textbook_loss_and_gradient(models, textbook, kl_coef, layout):
     model, params, reference = models
-    passes = make_passes(model, kl_coef, **layout)
-    reference_log_probs = passes.start_log_probs(reference, ROLLOUT)() if kl_coef else None
-    experience = make_experience(ROLLOUT, Scores(REWARDS, {}, {}, {}), reference_log_probs)
-    grads, metrics = passes.gradient(params, ROLLOUT, experience)
+    passes = make_passes(model, **layout)
+    config = load_config(model={"path": "x"}, rollout={"group_size": 4}, algorithm={"kl_coef": kl_coef})
+    reference_log_probs = passes.start(Weights(reference, {}), ROLLOUT)() if kl_coef else None
+    signals = Signals(REWARDS, ROLLOUT.mask, np.zeros(12, bool), reference_log_probs=reference_log_probs)
+    estimate, sampled = estimate_advantages(config, signals, Progress.start(config)), np.zeros((2, 12, 14), np.float32)
+    ((batch, wanted),) = policy_batches(config, signals, estimate, sampled, [np.arange(12)])
+    term = Term(passes, PolicyObjective.of(config), ROLLOUT, batch, wanted)
+    grads, metrics = term.add_gradient(Weights(params, {}), passes.zeros(), jax.random.key(0))
     loss, want = textbook(kl_coef)
-    assert experience.has_gradient.sum() == (11 if kl_coef else 7)
+    assert wanted.sum() == (11 if kl_coef else 7)
     assert metrics["loss"] == pytest.approx(float(loss), abs=1e-5)
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-5, rtol=1e-4), grads, want)
 
@@ -95,5 +102,5 @@ def test_any_micro_batching_gives_the_textbook_loss_and_gradient(models, textboo
 @pytest.mark.parametrize("layout", [{"tokens": [160]}, {"tokens": [29], "remat": True}])
 def test_a_rows_log_probs_do_not_depend_on_its_neighbours_or_padding(models, layout):
     model, params, _ = models
-    packed = make_passes(model, 0.3, **layout).start_log_probs(params, ROLLOUT)()
+    packed = make_passes(model, **layout).start(Weights(params, {}), ROLLOUT)()
     np.testing.assert_allclose(packed[ROLLOUT.mask], row_log_probs(model, params)[ROLLOUT.mask], atol=1e-4)

@@ -1,35 +1,50 @@
+import dataclasses
 import json
 import re
+from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
 
 from benchmarks.workloads import GROUP_SIZE, KL_COEF, QWEN3_1_7B, WORKLOADS
 from jaxrl import train
-from jaxrl.config.sections import Config
+from jaxrl.config.loading import load_config
 from jaxrl.errors import ConfigError
-from jaxrl.models.decoder import Decoder
-from jaxrl.models.families import describe
 from jaxrl.rollout.loop import trace_programs
 from jaxrl.rollout.sampling import Sampling
 from jaxrl.sharding.devices import GIB, Device, explaining_memory
 from jaxrl.sharding.mesh import MeshConfig, make_abstract_mesh, make_mesh
 from jaxrl.sharding.programs import compile_all
-from jaxrl.training.gradient import Passes
-from jaxrl.training.plan import make_plan
-from jaxrl.training.policy import Policy
+from jaxrl.training.networks import Networks
+from jaxrl.training.passes import Passes
+from jaxrl.training.plan import make_plan, rollout_workload
 from tests import tiny
 
 H100 = Device(int(0.9 * 79 * GIB), is_cpu=False)
 
 
-def plan_for(name, device=H100, mesh=None, layers=None):
+@pytest.fixture(autouse=True)
+def _in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def plan_of(shape, prompt_tokens, device=H100, mesh=None, **sections):
+    """From a `config.json` alone."""
+    Path("config.json").write_text(json.dumps(shape))
+    config = load_config(None, ["model.path=."], **sections)
+    networks = Networks.open(config, device, weights=False)
+    workload = rollout_workload(config, prompt_tokens, [range(prompt_tokens)])
+    return config, networks.policy, make_plan(config, networks, workload, mesh or make_mesh(MeshConfig()), device)
+
+
+def plan_for(name, device=H100, mesh=None, layers=None, **sections):
     workload = WORKLOADS[name]
     shape = workload.shape | {"tie_word_embeddings": True} | ({"num_hidden_layers": layers} if layers else {})
-    model = Decoder(describe(shape, name)[1], workload.dtype)
     rollout = {"prompts": workload.prompts, "group_size": GROUP_SIZE, "max_new_tokens": workload.new_tokens}
-    config = Config(model={"path": name}, rollout=rollout, algorithm={"kl_coef": KL_COEF})
-    return config, model, make_plan(config, model, workload.prompt_tokens, mesh or make_mesh(MeshConfig()), device)
+    return plan_of(
+        shape, workload.prompt_tokens, device, mesh, rollout=rollout, algorithm={"kl_coef": KL_COEF}, **sections
+    )
 
 
 @pytest.mark.parametrize("name", ["uniform", "ragged", "long"])
@@ -47,8 +62,16 @@ def test_less_memory_gives_smaller_sizes_and_then_remat():
     assert (roomy.update.remat, tight.update.remat) == (False, True)
 
 
-@pytest.mark.parametrize(("platform", "kernel"), [("cuda", "plain"), ("cuda", "cudnn"), ("tpu", "plain")])
-def test_sampler_and_update_lower_for_accelerators(monkeypatch, platform, kernel):
+@pytest.mark.parametrize(
+    ("platform", "kernel", "lora"),
+    [
+        ("cuda", "plain", {}),
+        ("cuda", "cudnn", {}),
+        ("tpu", "plain", {}),
+        ("cuda", "plain", {"rank": 8, "four_bit": True, "dropout": 0.1}),
+    ],
+)
+def test_sampler_and_update_lower_for_accelerators(monkeypatch, platform, kernel, lora):
     monkeypatch.setattr(jax, "default_backend", lambda: platform)
     # JAX asks the GPU for these while it traces.
     monkeypatch.setattr("jax._src.cudnn.fused_attention_stablehlo.check_cudnn_version", lambda: 91300)
@@ -57,24 +80,23 @@ def test_sampler_and_update_lower_for_accelerators(monkeypatch, platform, kernel
     )
     # cuDNN's call lowers only for devices that are at hand.
     mesh = make_mesh(MeshConfig()) if kernel == "cudnn" else make_abstract_mesh(MeshConfig(data=2, tensor=2), 8)
-    config, model, plan = plan_for("long", mesh=mesh, layers=2)
-    policy = Policy(model, Sampling(0.7, 50, 0.9), kernel)
-    programs = trace_programs(policy.decode_step, plan.sampler, mesh)
-    programs |= Passes(policy, config.algorithm, plan.update, mesh).trace_programs()
+    config, policy, plan = plan_for("long", mesh=mesh, layers=2, lora=lora)
+    policy = dataclasses.replace(policy, sampling=Sampling(0.7, 50, 0.9, 0.01, 1.1, 2.0, 4), kernel=kernel)
+    passes = Passes(policy, plan.update, mesh)
+    programs = trace_programs(policy.decode_step, plan.sampler, mesh) | passes.trace_outputs()
+    programs["add"] = tiny.trace_policy_gradient(config, passes)
     texts = {key: program.lower(lowering_platforms=(platform,)).as_text() for key, program in programs.items()}
-    for key in ("start", ("add", plan.update.shapes[0])):
+    for key in ("start", "add"):
         assert ("__cudnn$fmha" in texts[key]) == (kernel == "cudnn")
 
 
 def update_memory(shape, row_tokens, remat):
     """Returns the compiled and the planned bytes that the update works in, for one row of this length."""
-    model, mesh = Decoder(describe(shape, "")[1]), make_mesh(MeshConfig())
     rollout = {"prompts": 1, "group_size": 2, "max_new_tokens": row_tokens - 63}
-    config = Config(model={"path": "x"}, rollout=rollout, update={"pack_tokens": row_tokens, "remat": remat})
-    plan = make_plan(config, model, 64, mesh, H100)
-    programs = Passes(Policy(model, Sampling()), config.algorithm, plan.update, mesh).trace_programs()
-    compiled = compile_all({"add": programs["add", plan.update.shapes[0]]})["add"]
-    return compiled.memory_analysis().temp_size_in_bytes, plan.update.work_bytes
+    update = {"pack_tokens": row_tokens, "remat": remat}
+    config, policy, plan = plan_of(shape, 64, model={"dtype": "float32"}, rollout=rollout, update=update)
+    program = tiny.trace_policy_gradient(config, Passes(policy, plan.update, make_mesh(MeshConfig())))
+    return compile_all({"add": program})["add"].memory_analysis().temp_size_in_bytes, plan.update.work_bytes
 
 
 def test_the_updates_memory_grows_linearly_with_the_row_and_as_planned():
@@ -84,6 +106,45 @@ def test_the_updates_memory_grows_linearly_with_the_row_and_as_planned():
     assert 0.6 < short / planned_short < 1.1
     assert 0.6 < long / planned_long < 1.1
     assert update_memory(shape, 16384, True)[0] < 0.7 * long
+
+
+TUNINGS = {}, {"rank": 16}, {"rank": 16, "four_bit": True}
+
+
+def test_lora_holds_under_a_quarter_of_full_trainings_bytes_and_qlora_under_half_of_that():
+    plans = (plan_for("uniform", lora=lora)[2].always for lora in TUNINGS)
+    full, lora, qlora = (held["weights"] + held["frozen weights"] + held["optimiser"] for held in plans)
+    assert full == pytest.approx(12 * 1_720_574_976)
+    assert lora < full / 4
+    assert qlora < lora / 2
+
+
+@pytest.mark.parametrize("lora", ["{rank: 0}", "{rank: 4, four_bit: true}"])
+def test_the_plan_counts_the_bytes_that_a_run_really_holds(job, lora):
+    settings = "algorithm={name: ppo, kl_coef: 0.1}", "optimizer.ema_decay=0.9", "model.dtype=bfloat16"
+    trainer = tiny.make_trainer(*settings, f"lora={lora}")
+    arrays = {id(leaf): leaf for leaf in jax.tree.leaves(trainer.state)}
+    assert sum(leaf.nbytes for leaf in arrays.values()) == sum(trainer.plan.always.values())
+
+
+def test_compiled_programs_keep_the_savings_of_lora_and_qlora():
+    """In float32, since on a CPU XLA widens every bfloat16 operand beforehand."""
+    shape, mesh = QWEN3_1_7B | {"tie_word_embeddings": True, "num_hidden_layers": 6}, make_mesh(MeshConfig())
+
+    def temporaries(lora):
+        rollout = {"prompts": 1, "group_size": 4, "max_new_tokens": 49}
+        config, policy, plan = plan_of(shape, 64, model={"dtype": "float32"}, lora=lora, rollout=rollout)
+        sampler = trace_programs(policy.decode_step, plan.sampler, mesh)
+        programs = {key: sampler[key] for key in ("start", plan.sampler.stages[0])}
+        programs["add"] = tiny.trace_policy_gradient(config, Passes(policy, plan.update, mesh))
+        memories = [program.memory_analysis() for program in compile_all(programs).values()]
+        assert memories[1].argument_size_in_bytes < sum(plan.always.values()) + 2 * plan.sampler.cache_bytes
+        return np.array([memory.temp_size_in_bytes for memory in memories])
+
+    (full, lora, qlora), layer = map(temporaries, TUNINGS), 4 * 2048 * (3 * 6144 + 2 * 2048 + 2 * 1024)
+    assert np.all(lora < full + layer / 20)
+    assert lora[-1] < full[-1] / 4, "no gradient for what is frozen"
+    assert np.all(qlora < lora + layer), "less than one layer is expanded at a time"
 
 
 def test_dry_run_plans_a_mesh_that_is_not_at_hand_from_the_config_alone(tmp_path, monkeypatch, capsys):

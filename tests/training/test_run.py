@@ -83,6 +83,70 @@ def test_a_resumed_run_equals_an_unbroken_one(job, capsys, fault, saved):
     assert sorted(path.name for path in (job / "run/checkpoints").iterdir()) == ["6", "7"]
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        pytest.param(
+            [
+                "algorithm={name: ppo, minibatches: 2, kl_coef: 0.1, kl_target: 0.1, kl_horizon: 64}",
+                "algorithm.reference_sync_every=2",
+                "shaping={running_norm: true, dynamic_rounds: 2}",
+                "critic={value_norm: exp, warmup_steps: 1}",
+                "optimizer={ema_decay: 0.9, warmup_steps: 2}",
+                "pretrain={data: train.jsonl, column: prompt}",
+                "update={offload_optimizer: true, offload_frozen: true}",
+                "trajectories.save=2",
+            ],
+            id="ppo with every statistic",
+        ),
+        pytest.param(["lora={rank: 2, dropout: 0.1}", "algorithm.kl_coef=0.1", "model.dtype=bfloat16"], id="lora"),
+        pytest.param(["algorithm.name=sft", "optimizer.name=sgd"], id="sft, with no optimiser state"),
+    ],
+)
+def test_every_kind_of_state_survives_a_resume(job, settings):
+    assert main(*settings, "run={steps: 5, dir: unbroken}") == main(*settings) == main(*settings, "run.steps=5") == 0
+    assert tiny.read_metrics("run", timings=False) == tiny.read_metrics("unbroken", timings=False)
+    for export in ("hf", "adapter", "critic"):
+        assert tiny.bits(tiny.read_tensors(f"run/{export}")) == tiny.bits(tiny.read_tensors(f"unbroken/{export}"))
+    np.testing.assert_allclose(*(tiny.flat(jaxrl.load(name)[1]) for name in ("run", "run/hf")), rtol=0.01, atol=1e-3)
+
+
+def test_lengths_and_intervals_in_epochs(job):
+    # 22 rows and 4 a step: a pass ends within steps 6 and 11, and a part of a rollout is left over.
+    intervals = "run={steps: 2.3 epochs, save_every: 1 Epoch, eval_every: 2 epochs, log_every: 0.5 epochs}"
+    assert main(intervals, "data.eval=eval.jsonl", "trajectories={save: 2, every: 5}") == 0
+    history = tiny.read_metrics()
+    assert [line["step"] for line in history] == [0, 3, 6, 9, 11, 12]
+    assert [line["step"] for line in history if "eval/accuracy" in line] == [0, 11, 12]
+    assert sorted(int(path.name) for path in job.glob("run/checkpoints/*")) == [6, 11, 12]
+    saved = [json.loads(line) for line in (job / "run/trajectories.jsonl").read_text().splitlines()]
+    assert [record["step"] for record in saved] == [5, 5, 10, 10, 12, 12]
+
+
+def test_prompts_that_dynamic_sampling_replaces_count_towards_an_epoch(job):
+    assert main("algorithm.name=dapo", "rewards=[tests.tiny:vowels_in_even_rows]", "run.steps=2 epochs") == 0
+    *_, before, last = tiny.read_metrics()
+    assert last["step"] < 8
+    assert before["data/epoch"] <= 40 / 22 < last["data/epoch"]
+
+
+def test_a_critic_starts_from_an_exported_one_under_its_own_head_name(job):
+    assert main("algorithm.name=ppo", "critic.head_name=value_head") == 0
+    settings = "algorithm.name=ppo", "critic={path: run/critic, head_name: value_head, export: false}", "run.dir=second"
+    head = tiny.make_trainer(*settings).state.critic.params["score"]["weight"]
+    np.testing.assert_array_equal(head, tiny.read_tensors("run/critic")["value_head.weight"])
+    assert head.any()
+    assert main(*settings) == 0
+    assert not (job / "second/critic").exists()
+
+
+def test_a_teacher_with_another_vocabulary_is_refused(job, capsys):
+    teacher = tiny.write_model(job / "teacher")
+    (teacher / "tokenizer.json").write_text((teacher / "tokenizer.json").read_text().replace('"q":', '"qq":'))
+    assert main("algorithm.name=distill", f"teacher.path={teacher}") == 1
+    assert re.search(r"teacher.path: .* another vocabulary .* 'q'", capsys.readouterr().err)
+
+
 def test_an_evaluation_that_fails_loses_no_step_and_is_made_up_for(job):
     (job / "fragile.py").write_text(FRAGILE)
     (job / "raise").touch()
@@ -171,6 +235,15 @@ def test_a_kernel_that_cannot_run_falls_back_and_says_so(job, capsys):
         ("data.max_prompt_tokens=2", "Every prompt is longer"),
         ("run.dir=gpt", "run.dir is gpt, which holds something other than a run"),
         ("run.dir=job.yaml/run", "Cannot write run.dir"),
+        ("optimizer.name=adamm", "Did you mean adam"),
+        ("optimizer.name=lbfgs", "cannot take a step from a gradient"),
+        ("optimizer={name: sgd, betas: [0.9, 0.9]}", "optimizer.betas cannot apply"),
+        ("optimizer.options.nestrov=true", "Did you mean nesterov?"),
+        ("model.freeze=embedding", "model.freeze has 'embedding', which matches no parameter. Did you mean embed"),
+        ("model.freeze='*'", "nothing to train"),
+        ("lora={rank: 2, targets: qproj}", "matches no projection. Did you mean q_proj?"),
+        ("rollout.stop_ids=32", "ids end at 31"),
+        ("pretrain.data=train.jsonl", "pretrain.column sets the name"),
         ("--devices=8", "go with --dry-run"),
     ],
 )

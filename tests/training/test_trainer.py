@@ -8,11 +8,11 @@ pytestmark = pytest.mark.usefixtures("job")
 
 
 def weights(trainer):
-    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(trainer.state.params)])
+    return tiny.flat(trainer.state.policy.params)
 
 
 def run(trainer, steps):
-    return [trainer.step()[0] for _ in range(steps)]
+    return [trainer.step().metrics for _ in range(steps)]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -62,7 +62,7 @@ def test_a_step_with_nothing_to_learn_is_logged_and_moves_nothing(job, score, un
 
 def test_a_gradient_that_is_not_finite_is_not_applied():
     trainer = tiny.make_trainer("algorithm.kl_coef=0.1")
-    trainer.reference = jax.tree.map(lambda leaf: leaf * np.nan, trainer.reference)
+    trainer.state = trainer.state.replace(reference=jax.tree.map(lambda leaf: leaf * np.nan, trainer.state.reference))
     start, (step,) = weights(trainer), run(trainer, 1)
     assert step["update/skipped"] == 1
     np.testing.assert_array_equal(weights(trainer), start)

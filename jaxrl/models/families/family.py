@@ -46,6 +46,13 @@ class Family:
     has_windows: bool = False
     adjacent_rope_pairs: bool = False
 
+    @property
+    def classifier(self) -> str:
+        return self.architecture.replace("ForCausalLM", "ForSequenceClassification")
+
+    def with_scalar_head(self, name: str) -> "Family":
+        return dataclasses.replace(self, tensor_names={**self.tensor_names, "score": name})
+
     def spec(self, given: Mapping[str, Any]) -> ModelSpec:
         keys = {**self.defaults, **given}
         if keys.get("quantization_config"):

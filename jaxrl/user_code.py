@@ -1,7 +1,8 @@
-"""From a reward's name in the config to a function."""
+"""Finding and calling the functions that users write: rewards, advantages and losses."""
 
 import importlib
 import importlib.util
+import inspect
 import sys
 import traceback
 from collections.abc import Callable
@@ -9,24 +10,24 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from jaxrl.errors import RewardError, suggest
+from jaxrl.errors import JaxrlError, suggest
 
 
-def import_function(name: str, key: str, modules: dict[str, ModuleType]) -> Callable[..., Any]:
+def import_function(name: str, key: str, modules: dict[str, ModuleType], fault: type[JaxrlError]) -> Callable[..., Any]:
     """Imports `file.py:function` or `package.module:function`. Files in `modules` are not run again."""
     source, _, attribute = name.rpartition(":")
     if source.endswith(".py") and not Path(source).expanduser().is_file():
-        raise RewardError(f"{key}: there is no file {source}. A relative path starts from the current folder.")
+        raise fault(f"{key}: there is no file {source}. A relative path starts from the current folder.")
     try:
         if source not in modules:
             modules[source] = _run_file(source) if source.endswith(".py") else importlib.import_module(source)
     except Exception as error:
-        raise RewardError(f"{key}: importing {source} raised {describe_exception(error)}") from error
+        raise fault(f"{key}: importing {source} raised {describe_exception(error)}") from error
     module = modules[source]
     function = getattr(module, attribute, None)
     if not callable(function):
         known = [name for name, value in vars(module).items() if callable(value) and not name.startswith("_")]
-        raise RewardError(f"{key}: {source} has no function {attribute}. {suggest(attribute, known) if known else ''}")
+        raise fault(f"{key}: {source} has no function {attribute}. {suggest(attribute, known) if known else ''}")
     return function
 
 
@@ -40,6 +41,14 @@ def _run_file(source: str) -> ModuleType:
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def accepted(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
+    """A function without `**kwargs` gets only the arguments that it names."""
+    parameters = inspect.signature(function).parameters
+    if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        return arguments
+    return {name: value for name, value in arguments.items() if name in parameters}
 
 
 def describe_exception(error: BaseException) -> str:

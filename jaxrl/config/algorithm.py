@@ -1,0 +1,231 @@
+"""The sections that say what is learnt. docs/algorithms.md has the formulas."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+import pydantic
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from jaxrl.config.presets import Preset, with_algorithm_defaults
+from jaxrl.errors import suggest
+from jaxrl.losses.advantages import CPGDWeight
+from jaxrl.losses.aggregation import Aggregation
+from jaxrl.losses.kl import KLEstimator
+from jaxrl.losses.policy import POLICY_LOSSES
+from jaxrl.losses.statistics import ValueNorm
+from jaxrl.settings import Settings
+
+PURE_DISTILLATION, HYBRID_DISTILLATION = "on_policy_distillation", "on_policy_distillation_hybrid"
+GROUP_ESTIMATORS = ("group_norm", "dr_grpo", "rloo", "reinforce_baseline", "cpgd", HYBRID_DISTILLATION)
+STEPWISE_ESTIMATORS = ("gae", "reinforce", "reinforce++")
+ESTIMATORS = (*GROUP_ESTIMATORS, *STEPWISE_ESTIMATORS, PURE_DISTILLATION)
+_Share = Annotated[float, pydantic.Field(ge=0, le=1)]
+
+
+def _one_of_or_own(*built_in: str) -> pydantic.PlainValidator:
+    def validate(given: Any) -> Any:
+        if callable(given) or given in built_in or (isinstance(given, str) and ":" in given):
+            return given
+        raise ValueError(f"it should be a built-in name or file.py:function. {suggest(str(given), built_in)[:-1]}")
+
+    return pydantic.PlainValidator(validate)
+
+
+def _spelt(value: Any) -> str:
+    return value if isinstance(value, str) else f"{value.__module__}:{getattr(value, '__name__', type(value).__name__)}"
+
+
+_Function = str | Callable[..., Any]
+_AS_NAME = pydantic.PlainSerializer(_spelt, when_used="json")
+
+
+class AlgorithmConfig(Settings):
+    name: Preset = "grpo"
+    """The preset, which changes the defaults of the keys below."""
+
+    estimator: Annotated[_Function, _one_of_or_own(*ESTIMATORS), _AS_NAME] = "group_norm"
+    """How scores become advantages."""
+    group_eps: PositiveFloat = 1e-6
+    """Added to the standard deviation that scores are divided by."""
+    scale_rewards: Literal["group", "batch"] = "group"
+    """Whose standard deviation `group_norm` divides by."""
+    cpgd_weight: CPGDWeight = "std"
+    """What `cpgd` multiplies centred scores by."""
+    gamma: _Share = 1.0
+    """The discount from one token to the next."""
+    gae_lambda: _Share = 0.95
+    """How far GAE trusts sampled rewards over the critic."""
+    bootstrap_truncated: bool = False
+    """Whether a completion that was cut off goes on with the critic's value, rather than with 0."""
+    distill_coef: PositiveFloat = 1.0
+    """The weight of the teacher's term in the advantage."""
+    whiten: bool = False
+    """Standardises advantages over the rollout's tokens."""
+    whiten_by_group: bool = False
+    """Does so over each group's tokens instead."""
+    sequence_advantages: bool = True
+    """With the `gspo` loss, gives every token its completion's mean advantage."""
+    sequence_advantage_norm: bool = True
+    """Then standardises those means, unless advantages are normalised already."""
+    advantage_clip: PositiveFloat | None = None
+    """Advantages are kept within this of 0."""
+
+    loss: Annotated[_Function, _one_of_or_own(*POLICY_LOSSES), _AS_NAME] = "ppo"
+    """The loss of each token."""
+    clip_low: _Share = 0.2
+    """How far below 1 the ratio to the old policy may go."""
+    clip_high: NonNegativeFloat = 0.2
+    """How far above 1 it may go."""
+    dual_clip: Annotated[float, pydantic.Field(gt=1)] | None = None
+    """The most that the ratio counts for where the advantage is negative."""
+    aggregation: Aggregation = "token-mean"
+    """How tokens' losses become one number."""
+    aggregation_scope: Literal["global", "dp"] = "global"
+    """`dp` aggregates each shard of the batch alone, and averages them."""
+    high_entropy_share: float = pydantic.Field(default=1.0, gt=0, le=1)
+    """The policy loss counts only this share of each completion's tokens, those of highest entropy."""
+    entropy_coef: NonNegativeFloat = 0.0
+    """The weight of the entropy bonus."""
+    importance_level: Literal["token", "sequence"] | None = None
+    """Weights the policy loss by the trainer's probability over the sampler's."""
+    importance_mode: Literal["truncate", "mask"] = "truncate"
+    """Whether a weight out of range becomes the nearer bound, or 0."""
+    importance_cap: PositiveFloat = 2.0
+    """The top of that range."""
+    importance_floor: NonNegativeFloat = 0.0
+    """Its bottom."""
+
+    minibatches: PositiveInt = 1
+    """The parts that a rollout is split into, with one update each."""
+    update_epochs: PositiveInt = 1
+    """Passes over a rollout."""
+    early_stop_kl: PositiveFloat | None = None
+    """Skips a minibatch whose `approx_kl` is above this."""
+    early_stop_ratio: PositiveFloat | None = None
+    """Skips a minibatch whose `importance_ratio` is above this."""
+
+    kl_coef: NonNegativeFloat = 0.0
+    """The weight of the KL divergence from the initial model. At 0, no reference is loaded."""
+    kl_as: Literal["loss", "reward"] = "loss"
+    """Where that divergence enters."""
+    kl_estimator: KLEstimator = "k3"
+    """How it is estimated from sampled tokens."""
+    kl_ratio_weighted: bool = False
+    """Multiplies the KL loss by the ratio to the old policy, as TRL does."""
+    kl_target: PositiveFloat | None = None
+    """Adapts `kl_coef` so as to hold the divergence here."""
+    kl_target_unit: Literal["token", "sequence"] = "token"
+    """Whether the target is for a token or for a whole completion."""
+    kl_horizon: PositiveInt = 10_000
+    """The completions over which the weight adapts."""
+    reference_sync_every: PositiveInt | None = None
+    """Steps between moves of the reference towards the policy."""
+    reference_sync_mix: float = pydantic.Field(default=0.6, gt=0, le=1)
+    """The policy's share in each new reference."""
+
+    sft_tokens: Literal["assistant", "all"] = "assistant"
+    """The tokens that `sft` learns."""
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _apply_preset(cls, given: Any) -> Any:
+        return with_algorithm_defaults(given) if isinstance(given, dict) else given
+
+    @property
+    def is_supervised(self) -> bool:
+        return self.name == "sft"
+
+    @property
+    def uses_scores(self) -> bool:
+        return not self.is_supervised and self.estimator != PURE_DISTILLATION
+
+    @property
+    def divides_by_std(self) -> bool:
+        return self.estimator in ("group_norm", HYBRID_DISTILLATION) or (self.estimator, self.cpgd_weight) == (
+            "cpgd",
+            "std",
+        )
+
+    @property
+    def has_built_in_loss(self) -> bool:
+        return self.loss in tuple(POLICY_LOSSES)
+
+    @property
+    def has_critic(self) -> bool:
+        return self.estimator == "gae"
+
+    @property
+    def has_teacher(self) -> bool:
+        return self.estimator in (PURE_DISTILLATION, HYBRID_DISTILLATION)
+
+    @property
+    def has_kl_loss(self) -> bool:
+        return self.kl_coef > 0 and self.kl_as == "loss"
+
+    @property
+    def has_kl_reward(self) -> bool:
+        return self.kl_coef > 0 and self.kl_as == "reward"
+
+    @property
+    def updates_per_step(self) -> int:
+        return self.minibatches * self.update_epochs
+
+
+class ShapingConfig(Settings):
+    """What happens between scoring and the advantage estimator, in this order."""
+
+    best_of: PositiveInt | None = None
+    """Samples this many completions for each prompt, and keeps the best `rollout.group_size`."""
+    dynamic_rounds: NonNegativeInt = 0
+    """Dynamic sampling: the most rounds of prompts drawn to replace groups that tie. 1 only masks them."""
+    dynamic_reward: str | None = None
+    """The reward that must not tie; by default the weighted sum."""
+    zero_truncated: bool = False
+    """Scores 0 for a completion that was cut off."""
+    overlong_buffer: NonNegativeInt = 0
+    """The last tokens before the limit, over which a penalty grows."""
+    overlong_penalty: PositiveFloat = 1.0
+    """That penalty at the limit."""
+    running_norm: bool = False
+    """Divides rewards by the standard deviation of all so far."""
+    running_norm_subtracts_mean: bool = False
+    """Subtracts their mean first."""
+    reward_clip: PositiveFloat | None = None
+    """Rewards are kept within this of 0, after the group's baseline."""
+    dense_rewards: bool = False
+    """Lets a reward give a score for the bare prompt and one after each token."""
+    dense_delta: bool = True
+    """A token then earns the change in score, rather than the score."""
+    mask_truncated: bool = False
+    """Leaves a completion that was cut off out of every loss."""
+
+    @property
+    def selects(self) -> bool:
+        """Whether scores decide which completions are kept."""
+        return bool(self.best_of or self.dynamic_rounds)
+
+
+class CriticConfig(Settings):
+    path: str | None = None
+    """The model to start from; by default the policy."""
+    head_name: str = pydantic.Field(default="score", pattern=r"^[A-Za-z_.]+$")
+    """The value head's name in Hugging Face files. A model without one gets a head of zeros."""
+    learning_rate: NonNegativeFloat | None = None
+    """By default ten times the policy's, and at most 1e-3."""
+    warmup_steps: NonNegativeInt = 0
+    """Steps in which only the critic is trained."""
+    value_clip: PositiveFloat | None = 0.2
+    """How far a value may move within one rollout."""
+    value_norm: ValueNorm | None = None
+    """Has the critic predict standardised returns."""
+    value_norm_decay: float = pydantic.Field(default=0.99995, gt=0, lt=1)
+    """How slowly `exp` forgets."""
+    value_norm_eps: PositiveFloat = 1e-5
+    """The least weight that `exp` divides its sums by."""
+    export: bool = True
+    """Whether the run leaves the critic in `critic/`."""
+
+
+class TeacherConfig(Settings):
+    path: str | None = None
+    """The model to distil from, which has to share the policy's vocabulary."""

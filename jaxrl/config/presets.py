@@ -1,0 +1,37 @@
+"""An algorithm is a set of defaults. These are what each changes from GRPO's."""
+
+import math
+from typing import Any, Literal
+
+Preset = Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo", "cpgd", "rloo", "reinforce_pp", "ppo", "distill", "sft"]
+PRESETS: dict[str, dict[str, Any]] = {
+    "grpo": {},
+    "dapo": {"clip_high": 0.28},
+    "dr_grpo": {"estimator": "dr_grpo", "aggregation": "seq-mean-token-sum-norm"},
+    "gspo": {"loss": "gspo", "clip_low": 3e-4, "clip_high": 4e-4},
+    "cispo": {"loss": "cispo", "clip_low": 1.0, "clip_high": 0.2},
+    "cpgd": {"estimator": "cpgd", "loss": "cpg"},
+    "rloo": {"estimator": "rloo", "aggregation": "seq-mean-token-mean", "kl_as": "reward"},
+    "reinforce_pp": {"estimator": "reinforce++", "kl_as": "reward"},
+    "ppo": {"estimator": "gae", "kl_as": "reward"},
+    "distill": {"estimator": "on_policy_distillation", "kl_as": "reward"},
+    "sft": {},
+}
+_WHITENED = ("gae", "reinforce", "reinforce++", "reinforce_baseline", "on_policy_distillation_hybrid")
+
+
+def with_algorithm_defaults(given: dict[str, Any]) -> dict[str, Any]:
+    """Fills in the preset, and then the defaults that follow from other keys."""
+    values = PRESETS.get(str(given.get("name")), {}) | given
+    return {
+        "clip_high": values.get("clip_low", 0.2),
+        "kl_estimator": "k1" if values.get("kl_as") == "reward" else "k3",
+        "whiten": values.get("estimator") in _WHITENED or values.get("whiten_by_group") is True,
+        "aggregation": "seq-mean-token-mean" if values.get("loss") == "gspo" else "token-mean",
+    } | values
+
+
+def shaping_defaults(preset: str, max_new_tokens: int, first_reward: str) -> dict[str, Any]:
+    if preset != "dapo":
+        return {}
+    return {"dynamic_rounds": 10, "dynamic_reward": first_reward, "overlong_buffer": math.ceil(max_new_tokens / 5)}

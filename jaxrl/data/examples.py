@@ -1,0 +1,122 @@
+"""Rows as text to imitate: for supervised fine-tuning, and for the pre-training loss."""
+
+import dataclasses
+import os
+import reprlib
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Bool
+
+from jaxrl.data.completions import Completions
+from jaxrl.data.encoder import Encoder, as_messages
+from jaxrl.data.rows import Messages, Row, checked_messages
+from jaxrl.errors import DataError
+
+
+@dataclasses.dataclass(frozen=True)
+class Example:
+    context: list[int]
+    """The tokens before the first target; at least one."""
+    rest: list[int]
+    is_target: list[bool]
+
+    @classmethod
+    def of(cls, ids: list[int], is_target: Sequence[bool], place: str) -> "Example":
+        targets = [index for index in range(1, len(ids)) if is_target[index]]
+        if not targets:
+            raise DataError(f"{place} has no token to learn.")
+        span = slice(targets[0], targets[-1] + 1)
+        return cls(ids[: span.start], ids[span], list(is_target[span]))
+
+    def __len__(self) -> int:
+        return len(self.context) + len(self.rest)
+
+
+def stack(examples: Sequence[Example], width: int) -> tuple[Completions, Bool[np.ndarray, "episodes actions"]]:
+    """Returns the examples as groups of one, and the mask of their targets."""
+    tokens, mask = np.zeros((len(examples), width), np.int32), np.zeros((len(examples), width), bool)
+    for row, example in enumerate(examples):
+        tokens[row, : len(example.rest)], mask[row, : len(example.rest)] = example.rest, example.is_target
+    length = np.array([len(example.rest) for example in examples])
+    return Completions([example.context for example in examples], tokens, length), mask
+
+
+def document(row: Row, encoder: Encoder, max_tokens: int) -> Example:
+    """Returns a pre-training row, all of whose tokens are targets, cut at the limit."""
+    if isinstance(row.prompt, str):
+        ids = [*encoder.tokenise(row.prompt, row.place, templated=False)[0], *encoder.end_ids]
+    else:
+        ids, _ = encoder.tokenise(encoder.render(row.prompt, row.place, open_turn=False), row.place, templated=True)
+    return Example.of(ids[:max_tokens], [True] * max_tokens, row.place)
+
+
+@dataclasses.dataclass(frozen=True)
+class Demonstrations:
+    """Encodes rows for supervised fine-tuning."""
+
+    encoder: Encoder
+    answer_column: str
+    all_tokens: bool
+
+    def reply(self, row: Row) -> Messages:
+        """Returns what follows the prompt: `completion`, or else the answer. A whole conversation needs neither."""
+        column = "completion" if row.columns.get("completion") is not None else self.answer_column
+        given, place = row.columns.get(column), f"{row.place}, column {column!r}"
+        if column != "completion" and as_messages(row.prompt)[-1]["role"] == "assistant":
+            return []
+        if isinstance(given, list) and given:
+            if isinstance(given[0], dict):
+                return checked_messages(given, place)
+            given = given[0]
+        if isinstance(given, str | int | float) and given == given and str(given).strip():
+            return [{"role": "assistant", "content": str(given)}]
+        if self.all_tokens and not isinstance(given, dict):
+            return []
+        raise DataError(
+            f"{place}, is {reprlib.repr(given)}. sft learns the column 'completion', or else data.answer_column, "
+            "or else the assistant's turns of a conversation that ends with one."
+        )
+
+    def __call__(self, row: Row) -> Example:
+        reply = self.reply(row)
+        is_plain = isinstance(row.prompt, str) and not (reply and self.encoder.is_templated)
+        ids, is_target = self._plain(row, reply) if is_plain else self._conversation(row, reply)
+        return Example.of(ids, [target or self.all_tokens for target in is_target], row.place)
+
+    def _plain(self, row: Row, reply: Messages) -> tuple[list[int], list[bool]]:
+        encoder, text = self.encoder, "".join(message.get("content") or "" for message in reply)
+        prompt, _ = encoder.tokenise(str(row.prompt), row.place, templated=False)
+        # Apart from the prompt, so that the prompt has the ids that a sampler would give it.
+        ids = [*(encoder.tokenise(text, row.place, templated=True)[0] if text else ()), *encoder.end_ids]
+        return prompt + ids, [False] * len(prompt) + [True] * len(ids)
+
+    def _conversation(self, row: Row, reply: Messages) -> tuple[list[int], list[bool]]:
+        """A turn's targets run from where a sampler would start it up to its stop token."""
+        encoder, messages = self.encoder, [*as_messages(row.prompt), *reply]
+        text = encoder.render(messages, row.place, open_turn=False)
+        ids, ends = encoder.tokenise(text, row.place, templated=True)
+        is_target = [False] * len(ids)
+        first = len(messages) - len(reply) if reply else 1
+        turns = [turn for turn in range(first, len(messages)) if messages[turn]["role"] == "assistant"]
+        for turn in [] if self.all_tokens else turns:
+            start = int(np.searchsorted(ends, self._start_of_turn(messages[:turn], text, row.place), side="right"))
+            stop = next((index for index in range(start, len(ids)) if ids[index] in encoder.stop_ids), None)
+            if stop is None:
+                if turn != len(messages) - 1:
+                    raise DataError(f"{row.place}: the chat template ends the assistant's turns with no stop token.")
+                ids += encoder.end_ids
+                stop = len(ids) - 1
+            is_target[start : stop + 1] = [True] * (stop + 1 - start)
+        return ids, is_target
+
+    def _start_of_turn(self, before: Messages, text: str, place: str) -> int:
+        context = self.encoder.render(before, place, open_turn=True)
+        common = len(os.path.commonprefix([context, text]))  # noqa: RUF071 (text, not paths)
+        # A template may open a turn with something, such as a thought, that it leaves out of finished ones.
+        if context[common:].strip() not in self.encoder.closing:
+            raise DataError(
+                f"{place}: the chat template rewrites earlier turns, so the assistant's cannot be found. "
+                "Give the last turn as 'completion', or set algorithm.sft_tokens: all."
+            )
+        return common

@@ -1,0 +1,22 @@
+"""The loss that spreads tokens over a mixture's experts."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+
+def balance_loss(
+    router_logits: Float[Array, "layers *tokens experts"], mask: Bool[Array, "*tokens"], top_k: int
+) -> Float[Array, ""]:
+    """Returns `experts * sum(share of tokens routed to e * mean probability of e)`, pooled over all layers.
+
+    This is transformers' form of the Switch loss (arXiv:2101.03961); even routing gives `top_k`.
+    """
+    layers, experts, counts = len(router_logits), router_logits.shape[-1], mask[..., None]
+    probabilities = jax.nn.softmax(jnp.where(counts, router_logits, 0.0).astype(jnp.float32))
+    routed = jax.nn.one_hot(jax.lax.top_k(probabilities, top_k)[1], experts).sum(-2)
+
+    def mean(values: Array) -> Float[Array, "experts"]:
+        return jnp.where(counts, values, 0.0).reshape(-1, experts).sum(0) / jnp.maximum(layers * mask.sum(), 1)
+
+    return experts * jnp.sum(mean(routed) * mean(probabilities))

@@ -1,0 +1,87 @@
+"""Which of a model's weights are trained, and in what form the others are held. Paths are those of the pytree."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import traverse_util
+
+from jaxrl.models.lora import absorb
+from jaxrl.models.quantised import NF4
+
+Params = dict[str, Any]
+
+
+def by_path(params: Params) -> dict[str, Any]:
+    """A quantised matrix counts as one leaf."""
+    return traverse_util.flatten_dict(params, sep="/")
+
+
+def from_paths(leaves: Mapping[str, Any]) -> Params:
+    return traverse_util.unflatten_dict(dict(leaves), sep="/")
+
+
+def is_projection(path: str) -> bool:
+    return path.startswith("layer_") and path.endswith("/weight")
+
+
+class Weights(NamedTuple):
+    """Two trees that fit together into a model's parameters."""
+
+    trained: Params
+    frozen: Params
+
+    @property
+    def whole(self) -> Params:
+        return from_paths(by_path(self.trained) | by_path(self.frozen))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Tuning:
+    """The default trains everything. A checkpoint stores these fields by name."""
+
+    frozen: tuple[str, ...] = ()
+    adapted: tuple[str, ...] = ()
+    """The projections that have an adapter. With any, only adapters and a scalar head are trained."""
+    rank: int = 0
+    alpha: float = 0.0
+    dropout: float = 0.0
+    four_bit: bool = False
+
+    @property
+    def is_partial(self) -> bool:
+        return bool(self.frozen or self.adapted)
+
+    def shapes(self, base: Params, dtype: str) -> Weights:
+        """Returns the shapes of the weights as a model computes with them, from those of the untuned model."""
+        trained, frozen, leaves = {}, {}, by_path(base)
+        for path, leaf in leaves.items():
+            shape = jax.ShapeDtypeStruct(leaf.shape, dtype)
+            if path == "score/weight" or not (self.adapted or path in self.frozen):
+                trained[path] = shape
+            else:
+                frozen[path] = jax.eval_shape(NF4.of, shape) if self.four_bit and is_projection(path) else shape
+        for module in self.adapted:
+            outputs, inputs = leaves[f"{module}/weight"].shape
+            trained[f"{module}/adapter/a"] = jax.ShapeDtypeStruct((self.rank, inputs), dtype)
+            trained[f"{module}/adapter/b"] = jax.ShapeDtypeStruct((outputs, self.rank), dtype)
+            frozen[f"{module}/adapter/scale"] = jax.ShapeDtypeStruct((), jnp.float32)
+        return Weights(from_paths(trained), from_paths(frozen))
+
+    def merged(self, path: str, base: jax.Array | NF4, trained: Mapping[str, jax.Array]) -> jax.Array:
+        """Returns one leaf of the ordinary model that computes what the tuned one does. `trained` is by path."""
+        if path in trained:
+            return trained[path]
+        if self.four_bit and is_projection(path) and not isinstance(base, NF4):
+            base = NF4.of(base)
+        weight = _expand(base, "float32") if isinstance(base, NF4) else base
+        adapter = f"{path.removesuffix('/weight')}/adapter"
+        if f"{adapter}/a" not in trained:
+            return weight
+        return absorb(weight, trained[f"{adapter}/a"], trained[f"{adapter}/b"], self.alpha / self.rank)
+
+
+WHOLE_MODEL = Tuning()
+_expand = jax.jit(NF4.expand, static_argnums=1)

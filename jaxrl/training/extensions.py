@@ -1,0 +1,96 @@
+"""A user's own advantage estimator and policy loss. Like a reward, each gets by name the arguments that it names."""
+
+import dataclasses
+import inspect
+import reprlib
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl.errors import ConfigError
+from jaxrl.losses.policy import Clips, Loss, Tokens
+from jaxrl.user_code import accepted, describe_exception, import_function
+
+
+@dataclasses.dataclass(frozen=True)
+class _Own:
+    function: Callable[..., Any]
+    key: ClassVar[str]
+    arguments: ClassVar[tuple[str, ...]]
+
+    @classmethod
+    def find(cls, given: str | Callable[..., Any], modules: dict[str, ModuleType]) -> Self | None:
+        """Returns None for a built-in name."""
+        if isinstance(given, str) and ":" not in given:
+            return None
+        own = cls(import_function(given, cls.key, modules, ConfigError) if isinstance(given, str) else given)
+        own._check()
+        return own
+
+    def _check(self) -> None:
+        try:
+            inspect.signature(self.function).bind(**accepted(self.function, dict.fromkeys(self.arguments)))
+        except TypeError as error:
+            given = ", ".join(self.arguments)
+            raise ConfigError(f"{self.key} cannot be called: {error}. It is given {given}, by name.") from None
+
+    def _call(self, *values: Any) -> Any:
+        try:
+            return self.function(**accepted(self.function, dict(zip(self.arguments, values, strict=True))))
+        except Exception as error:
+            raise ConfigError(f"{self.key} raised {describe_exception(error)}") from error
+
+
+class OwnEstimator(_Own):
+    key = "algorithm.estimator"
+    arguments = ("scores", "mask", "log_probs", "entropy", "parts")
+
+    def __call__(self, scores: np.ndarray, mask: np.ndarray, *others: Any) -> np.ndarray:
+        """Takes arrays with a row for each episode, but `scores` by group. Returns one value an episode or a token."""
+        groups = scores.shape
+        by_group = jax.tree.map(lambda array: array.reshape(*groups, *array.shape[1:]).copy(), (mask, *others))
+        result = self._call(scores.copy(), *by_group)
+        try:
+            values = np.array(result, np.float64)
+        except (TypeError, ValueError):
+            values = np.empty(0)
+        if values.shape not in (groups, by_group[0].shape):
+            raise ConfigError(
+                f"{self.key} returned {_shown(result)}; it should return an array of shape {groups}, "
+                f"or of {by_group[0].shape} for each token."
+            )
+        counts = mask.any(1) if values.shape == groups else mask
+        values = np.where(counts, values.reshape(counts.shape), 0.0)
+        if not np.isfinite(values).all():
+            raise ConfigError(f"{self.key} returned NaN or an infinity. A NaN among its scores means not scored.")
+        return values
+
+
+class OwnLoss(_Own):
+    key = "algorithm.loss"
+    arguments = (*Tokens._fields, "clip_low", "clip_high")
+
+    def _check(self) -> None:
+        super()._check()
+        values: Any = np.zeros((2, 3), np.float32)
+        jax.eval_shape(lambda tokens: self(tokens, Clips()), Tokens(values, values, values, values > 0, values))
+
+    def __call__(self, tokens: Tokens, clips: Clips) -> Loss:
+        result = self._call(*tokens, clips.low, clips.high)
+        has_figures = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
+        loss, figures = result if has_figures else (result, {})
+        for values in (loss, *figures.values()):
+            if getattr(values, "shape", None) != tokens.mask.shape:
+                raise ConfigError(
+                    f"{self.key} returned {_shown(values)}; it should return each token's loss, in the shape of "
+                    "log_probs, or that and a dict of such arrays to log."
+                )
+        return jnp.asarray(loss), {f"loss/{name}": values for name, values in figures.items()}
+
+
+def _shown(value: Any) -> str:
+    return f"an array of shape {value.shape}" if hasattr(value, "shape") else reprlib.repr(value)

@@ -1,0 +1,109 @@
+"""A model under training, and the optimiser step that changes it.
+
+The optimiser works on one top-level module at a time. Like layers then share one compiled program, and state that is
+kept on the host needs room on the device for only one of them.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import struct
+from jax.sharding import Mesh
+
+from jaxrl.config.sections import OptimizerConfig
+from jaxrl.models.tuning import Params, Weights
+from jaxrl.sharding.devices import explaining_memory, on_device, on_host
+from jaxrl.sharding.rules import parameter_shardings
+from jaxrl.training.optimizer import make_optimizer
+
+
+class Learner(struct.PyTreeNode):
+    params: Params
+    """What is trained. Always float32: a step of 1e-6 is below the spacing of bfloat16."""
+    cast: Params | None
+    """The same in the compute type, if that is another."""
+    average: Params | None
+    """Their exponential moving average, if one is kept."""
+    optimizer: dict[str, optax.OptState]
+    frozen: Params
+
+    @classmethod
+    def start(cls, weights: Weights, dtype: str, config: OptimizerConfig, mesh: Mesh, *, offload: bool) -> "Learner":
+        params, optimizer = weights.trained, {}
+        for name, module in params.items():
+            state = _init(_compiled_part(config), mesh, {_kind(name): module})
+            optimizer[name] = on_host(state) if offload else state
+        average = copied(params, "float32") if config.ema_decay else None
+        return cls(params, None if dtype == "float32" else copied(params, dtype), average, optimizer, weights.frozen)
+
+    @property
+    def weights(self) -> Weights:
+        """What the model computes with."""
+        return Weights(self.cast or self.params, self.frozen)
+
+    @property
+    def result(self) -> Weights:
+        """What the run is for, in float32."""
+        return Weights(self.average or self.params, self.frozen)
+
+    def stepped(
+        self, grads: Params, norm: float, rate: float, config: OptimizerConfig, mesh: Mesh, *, offload: bool = False
+    ) -> "Learner":
+        """Applies a gradient of this global norm. The arrays that are replaced are given up."""
+        scale = 1.0 if config.max_grad_norm is None or norm <= config.max_grad_norm else config.max_grad_norm / norm
+        trees, optimizer = (self.params, self.cast, self.average), {}
+        params, cast, average = new = [tree and dict(tree) for tree in trees]
+        for name in self.params:
+            kind, state = _kind(name), on_device(self.optimizer[name]) if offload else self.optimizer[name]
+            modules = [tree and {kind: tree[name]} for tree in trees]
+            modules, state = _step(_compiled_part(config), mesh, modules, state, {kind: grads[name]}, scale, rate)
+            optimizer[name] = jax.block_until_ready(on_host(state)) if offload else state
+            for tree, module in zip(new, modules, strict=True):
+                if tree:
+                    tree[name] = module[kind]
+        return self.replace(params=params, cast=cast, average=average, optimizer=optimizer)
+
+
+gradient_norm = jax.jit(optax.tree.norm)
+
+
+def copied(params: Params, dtype: str) -> Params:
+    with explaining_memory("copying the weights", "raise mesh.fsdp, with more devices"):
+        return jax.tree.map(lambda leaf: jnp.array(leaf, dtype), params)
+
+
+def optimizer_shapes(params: Params, config: OptimizerConfig) -> dict[str, optax.OptState]:
+    return {name: jax.eval_shape(make_optimizer(config).init, {_kind(name): module}) for name, module in params.items()}
+
+
+def _kind(name: str) -> str:
+    return name.rstrip("_0123456789")
+
+
+def _compiled_part(config: OptimizerConfig) -> OptimizerConfig:
+    """Leaves out the schedule, so that the policy and the critic share their programs."""
+    return config.model_copy(update={"learning_rate": 0.0, "final_learning_rate": 0.0})
+
+
+def _laid_out(tree: Any, mesh: Mesh) -> Any:
+    return jax.lax.with_sharding_constraint(tree, parameter_shardings(tree, mesh))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), keep_unused=True)
+def _init(config: OptimizerConfig, mesh: Mesh, params: Params) -> optax.OptState:
+    return _laid_out(make_optimizer(config).init(params), mesh)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=(2, 3), keep_unused=True)
+def _step(
+    config: OptimizerConfig, mesh: Mesh, modules: list, state: Any, grads: Params, scale: float, rate: float
+) -> tuple[list, Any]:
+    params, cast, average = modules
+    updates, state = make_optimizer(config, rate).update(optax.tree.scale(scale, grads), state, params)
+    params = optax.apply_updates(params, updates)
+    if config.ema_decay:
+        average = optax.incremental_update(params, average, 1 - config.ema_decay)
+    return _laid_out(([params, cast and optax.tree.cast_like(params, cast), average], state), mesh)

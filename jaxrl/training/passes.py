@@ -1,0 +1,148 @@
+"""Passes of one network over packed episodes: for its outputs, and for the gradient of a loss on them."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.stages import Compiled, Traced
+from jaxtyping import Array, Bool, PRNGKeyArray
+
+from jaxrl.data.completions import Completions
+from jaxrl.data.packing import Packs, PackShape, lay_out
+from jaxrl.models.decoder import Params, placed_weights
+from jaxrl.models.lora import with_dropout
+from jaxrl.models.tuning import Weights
+from jaxrl.sharding.mesh import AnyMesh
+from jaxrl.sharding.programs import compile_all, trace_zeros
+from jaxrl.sharding.rules import BATCH
+from jaxrl.training.policy import Critic, Policy
+from jaxrl.training.update_sizes import UpdateSizes
+
+# From a network's outputs and a batch, to a micro-batch's share of "loss" and of any other metric. It is hashable.
+Objective = Callable[[Any, Any], dict[str, Array]]
+Wanted = Bool[np.ndarray, "episodes"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Passes:
+    """Weights are in the trainer's layout and the model's compute type."""
+
+    network: Policy | Critic
+    sizes: UpdateSizes
+    mesh: AnyMesh
+
+    def start(self, weights: Weights, completions: Completions) -> Callable[[], np.ndarray]:
+        """Sets the devices to work, and returns a function that waits for each token's log-prob or value."""
+        batches = completions.pack(self.sizes.shapes, completions.length > 0)
+        pending = [_compiled_outputs(self)[packs.shape](weights, packs) for packs in batches]
+
+        def finish() -> np.ndarray:
+            outputs = np.zeros(completions.tokens.shape, np.float32)
+            for packs, rows in zip(batches, pending, strict=True):
+                episodes = np.ravel(packs.episode)
+                outputs[episodes[episodes >= 0]] = np.asarray(rows)[episodes >= 0]
+            return np.where(completions.mask, outputs, np.float32(0))
+
+        return finish
+
+    def zeros(self) -> Params:
+        return _compiled_zeros(self)()
+
+    def trace_outputs(self) -> dict[PackShape, Traced]:
+        """Returns a program for each shape. Nothing is allocated."""
+
+        def outputs(weights: Weights, packs: Packs) -> Array:
+            return jax.tree.leaves(self.network(weights.whole, packs, piece=self.sizes.piece))[0]
+
+        weights = placed_weights(self.network.model, self.mesh)
+        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+            return {
+                shape: jax.jit(outputs).trace(weights, self._split(lay_out([], shape))) for shape in self.sizes.shapes
+            }
+
+    def trace_gradients(self, objective: Objective, batch: Any) -> dict[PackShape, Traced]:
+        """Of `batch`, only the types and the shape of a row matter."""
+        model, whole = self.network.model, jax.NamedSharding(self.mesh, jax.P())
+        weights, grads = placed_weights(model, self.mesh), placed_weights(model, self.mesh, "float32").trained
+        key = jax.ShapeDtypeStruct((), jax.eval_shape(jax.random.key, 0).dtype, sharding=whole)
+
+        def add_gradient(weights: Weights, grads: Params, packs: Packs, batch: Any, key: PRNGKeyArray) -> tuple:
+            def loss(trained: Params) -> tuple[Array, dict[str, Array]]:
+                params = Weights(trained, weights.frozen).whole
+                if model.tuning.dropout:
+                    params = with_dropout(params, model.tuning.dropout, key, packs.ids, packs.positions)
+                metrics = objective(self.network(params, packs, piece=self.sizes.piece, remat=self.sizes.remat), batch)
+                return metrics["loss"], metrics
+
+            new, metrics = jax.grad(loss, has_aux=True)(weights.trained)
+            return jax.tree.map(jnp.add, grads, new), metrics
+
+        shardings = jax.tree.map(lambda leaf: leaf.sharding, grads), whole
+        add, programs = jax.jit(add_gradient, donate_argnums=1, out_shardings=shardings), {}
+        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+            for shape in self.sizes.shapes:
+                packs = lay_out([], shape)
+                programs[shape] = add.trace(weights, grads, *self._split((packs, _rows_of(batch, packs))), key)
+        return programs
+
+    def _split(self, arrays: Any) -> Any:
+        split = jax.NamedSharding(self.mesh, BATCH)
+        return jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=split), arrays)
+
+
+@dataclasses.dataclass(frozen=True)
+class Term:
+    """One term of a minibatch's loss."""
+
+    passes: Passes
+    objective: Objective
+    completions: Completions
+    batch: Any
+    """A pytree of arrays with a row for each episode. A row of zeros adds nothing."""
+    wanted: Wanted
+    """The episodes that go through the network."""
+
+    def add_gradient(self, weights: Weights, grads: Params, key: PRNGKeyArray) -> tuple[Params, dict[str, float]]:
+        """Adds to `grads`, which are float32 and are given up. Also returns the term's metrics."""
+        leaves, structure = jax.tree.flatten(self.batch)
+        rows = tuple((leaf.shape[1:], leaf.dtype) for leaf in leaves)
+        programs, shares = _compiled_gradients(self.passes, self.objective, structure, rows), []
+        key = jax.device_put(key, jax.NamedSharding(self.passes.mesh, jax.P()))
+        for packs in self.completions.pack(self.passes.sizes.shapes, self.wanted):
+            grads, share = programs[packs.shape](weights, grads, packs, _rows_of(self.batch, packs), key)
+            shares.append(share)
+        shares = jax.device_get(shares)
+        return grads, {name: sum(float(share[name]) for share in shares) for name in (shares[0] if shares else ())}
+
+
+def _rows_of(batch: Any, packs: Packs) -> Any:
+    """Returns a row for each place in `packs.episode`, of zeros where the place is empty."""
+    episodes = np.ravel(packs.episode)
+
+    def rows(array: np.ndarray) -> np.ndarray:
+        taken = array[episodes]
+        taken[episodes < 0] = 0
+        return taken
+
+    return jax.tree.map(rows, batch)
+
+
+# All shapes of a program are compiled at its first use, so that no later step waits for one.
+@functools.lru_cache(maxsize=32)
+def _compiled_outputs(passes: Passes) -> dict[PackShape, Compiled]:
+    return compile_all(passes.trace_outputs())
+
+
+@functools.lru_cache(maxsize=32)
+def _compiled_gradients(passes: Passes, objective: Objective, structure: Any, rows: tuple) -> dict[PackShape, Compiled]:
+    batch = jax.tree.unflatten(structure, [np.zeros((1, *shape), dtype) for shape, dtype in rows])
+    return compile_all(passes.trace_gradients(objective, batch))
+
+
+@functools.lru_cache(maxsize=32)
+def _compiled_zeros(passes: Passes) -> Compiled:
+    return trace_zeros(placed_weights(passes.network.model, passes.mesh, "float32").trained).lower().compile()

@@ -1,0 +1,169 @@
+"""A lesson from the policy's own samples: sample, score, estimate advantages."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from jaxrl.data.completions import Completions
+from jaxrl.data.prompts import Prompts
+from jaxrl.losses.advantages import masked_mean
+from jaxrl.losses.kl import adapted_kl_coef
+from jaxrl.models.tuning import Weights
+from jaxrl.reporting.stopwatch import Stopwatch
+from jaxrl.rewards.scorer import TrainerState
+from jaxrl.rollout.sampler import Rollout, sample
+from jaxrl.sharding.devices import on_device
+from jaxrl.sharding.mesh import batch_shards
+from jaxrl.training.advantages import Advantages, Signals, estimate_advantages, reference_kl
+from jaxrl.training.job import Job
+from jaxrl.training.minibatches import policy_batches, shuffled_minibatches, value_batches
+from jaxrl.training.networks import Networks
+from jaxrl.training.objective import PolicyObjective, ValueObjective
+from jaxrl.training.passes import Passes, Term
+from jaxrl.training.plan import Plan, make_plan, rollout_workload
+from jaxrl.training.progress import Purpose
+from jaxrl.training.samples import Samples, Selection, sample_metrics, select
+from jaxrl.training.state import TrainState, sampler_copy
+from jaxrl.training.update import Lesson, Metrics, Update
+
+Pending = dict[str, Callable[[], np.ndarray]]
+
+
+@dataclasses.dataclass
+class Exploration:
+    """One step's work, up to its updates."""
+
+    job: Job
+    networks: Networks
+    state: TrainState
+    reward_state: TrainerState
+    stopwatch: Stopwatch
+
+    def __post_init__(self) -> None:
+        self._config, self._position, self._dropped = self.job.config, self.state.progress.data_position, 0
+
+    def lesson(self) -> tuple[Lesson, Selection, Advantages]:
+        selection, pending = self._collect()
+        rollout, scores = selection.kept.rollout, selection.kept.scores
+        signals = Signals(
+            scores=np.where(selection.counts, scores.total, np.nan),
+            mask=rollout.mask,
+            truncated=rollout.truncated,
+            dense_scores=scores.dense,
+            **{name: finish() for name, finish in pending.items()},
+        )
+        own, known = self.job.own_estimator, (rollout.log_probs, rollout.entropy, scores.parts)
+        estimate = estimate_advantages(
+            self._config, signals, self.state.progress, (lambda *given: own(*given, *known)) if own else None
+        )
+        kl_coef, kl_metrics = self._control_kl(signals, estimate)
+        progress = dataclasses.replace(estimate.progress.advanced(self._position), kl_coef=kl_coef)
+        metrics = sample_metrics(selection.drawn, self._config) | selection.metrics | estimate.metrics | kl_metrics
+        metrics |= {"data/dropped": self._dropped, "data/tokens": int(selection.drawn.rollout.length.sum())}
+        lesson = Lesson(*self._updates(rollout, signals, estimate), progress, metrics, selection.drawn.scores.extras)
+        return lesson, selection, estimate
+
+    def _collect(self) -> tuple[Selection, Pending]:
+        if self._config.shaping.selects:
+            selection = select(lambda number: self._score(*self._sample(number)), self._config)
+            return selection, self._start_passes(selection.kept.rollout)
+        # Everything is kept, so the devices can run the other passes while the host scores.
+        prompts, rollout = self._sample(0)
+        pending, samples = self._start_passes(rollout), self._score(prompts, rollout)
+        return Selection(samples, np.ones(len(rollout.length), bool), samples, {}), pending
+
+    def _sample(self, round_number: int) -> tuple[Prompts[list[int]], Rollout]:
+        job, progress = self.job, self.state.progress
+        prompts, self._position = job.stream.take(self._position, self._config.rollout.prompts)
+        self._dropped += prompts.dropped
+        key = (
+            jax.random.fold_in(progress.key(Purpose.REFILL), round_number)
+            if round_number
+            else progress.key(Purpose.ROLLOUT)
+        )
+        with self.stopwatch("time/rollout"):
+            step, sizes = self.networks.policy.decode_step, self._plan(max(map(len, prompts.ids))).sampler
+            assert sizes is not None
+            params = sampler_copy(self.state.policy.weights, job.mesh)
+            return prompts, sample(step, sizes, job.mesh, params, prompts.ids, key=key, stops=job.stops)
+
+    def _score(self, prompts: Prompts[list[int]], rollout: Rollout) -> Samples:
+        with self.stopwatch("time/reward"):
+            rows = [row for row in prompts.rows for _ in range(rollout.group_size)]
+            texts = self.job.encoder.decode(rollout.completions)
+            return Samples(
+                prompts.rows, rollout, texts, self.job.scorer(rows, texts, rollout.completions, self.reward_state)
+            )
+
+    def _start_passes(self, rollout: Rollout) -> Pending:
+        """Starts those that are needed before the update, by the name that their result has in `Signals`."""
+        state, networks, algorithm = self.state, self.networks, self._config.algorithm
+        plan, weights, pending = self._plan(max(map(len, rollout.prompts))), state.policy.weights, {}
+        policy = Passes(networks.policy, plan.update, self.job.mesh)
+        # Otherwise the update's own forward pass gives the old log-probs.
+        drifts = algorithm.updates_per_step > 1 or networks.policy.model.tuning.dropout
+        if drifts or algorithm.has_kl_reward or algorithm.kl_target or algorithm.has_teacher:
+            pending["old_log_probs"] = policy.start(weights, rollout)
+        if state.reference:
+            pending["reference_log_probs"] = policy.start(weights._replace(trained=on_device(state.reference)), rollout)
+        if networks.teacher and plan.teacher:
+            teacher = Passes(networks.teacher, plan.teacher, self.job.mesh)
+            pending["teacher_log_probs"] = teacher.start(Weights(on_device(state.teacher), {}), rollout)
+        if state.critic:
+            pending["values"] = self._critic_passes(plan).start(state.critic.weights, self._for_critic(rollout))
+        return pending
+
+    def _updates(self, rollout: Rollout, signals: Signals, estimate: Advantages) -> tuple[list[Update], list[Update]]:
+        config, mesh, plan = self._config, self.job.mesh, self._plan(max(map(len, rollout.prompts)))
+        minibatches, shards = shuffled_minibatches(config, self.state.progress.rng(Purpose.SHUFFLE)), batch_shards(mesh)
+
+        def updates(term: Callable[..., Term], batches: list) -> list[Update]:
+            pairs = zip(batches, minibatches, strict=True)
+            return [Update([term(*batch)], bool(estimate.mask[minibatch].any())) for batch, minibatch in pairs]
+
+        policy, critic = [], []
+        if self.state.step >= config.critic.warmup_steps:
+            objective = PolicyObjective.of(config, self.job.own_loss)
+            term = functools.partial(Term, Passes(self.networks.policy, plan.update, mesh), objective, rollout)
+            sampled = rollout.log_probs, rollout.entropy
+            policy = updates(term, policy_batches(config, signals, estimate, sampled, minibatches, shards))
+        if signals.values is not None:
+            value_objective = ValueObjective(config.critic.value_clip)
+            term = functools.partial(Term, self._critic_passes(plan), value_objective, self._for_critic(rollout))
+            critic = updates(term, value_batches(config, signals.values, estimate, minibatches, shards))
+        return policy, critic
+
+    def _control_kl(self, signals: Signals, estimate: Advantages) -> tuple[float, Metrics]:
+        """Returns the KL weight for the next step."""
+        algorithm, coef, mask = self._config.algorithm, self.state.progress.kl_coef, estimate.mask
+        if signals.old_log_probs is None or signals.reference_log_probs is None or not mask.any():
+            return coef, {}
+        kl = reference_kl(algorithm, signals, mask)
+        metrics = {"kl": float(masked_mean(kl, mask))}
+        if not algorithm.kl_target:
+            return coef, metrics
+        measured = metrics["kl"] if algorithm.kl_target_unit == "token" else float(masked_mean(kl.sum(1), mask.any(1)))
+        adapted = adapted_kl_coef(
+            coef, measured, target=algorithm.kl_target, episodes=len(mask), horizon=algorithm.kl_horizon
+        )
+        return adapted if np.isfinite(measured) else coef, metrics | {"kl_coef": coef}
+
+    def _for_critic(self, rollout: Rollout) -> Completions:
+        """A value comes before its token, so the one after a completion that was cut off needs a token more."""
+        if not self._config.algorithm.bootstrap_truncated:
+            return rollout
+        return Completions(
+            rollout.prompts, np.pad(rollout.tokens, ((0, 0), (0, 1))), rollout.length + rollout.truncated
+        )
+
+    def _critic_passes(self, plan: Plan) -> Passes:
+        assert self.networks.critic and plan.critic
+        return Passes(self.networks.critic, plan.critic, self.job.mesh)
+
+    def _plan(self, longest_prompt: int) -> Plan:
+        job = self.job
+        workload = rollout_workload(job.config, longest_prompt, job.stream.survey.ids)
+        return make_plan(job.config, self.networks, workload, job.mesh, job.device)

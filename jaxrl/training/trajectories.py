@@ -1,0 +1,56 @@
+"""Samples written out for people to read, and figures about their text."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxrl.config.sections import Config
+from jaxrl.data.encoder import Encoder
+from jaxrl.losses.shaping import high_entropy_mask
+from jaxrl.reporting.text_scores import reflection_counts, repeat_score
+from jaxrl.training.advantages import Advantages
+from jaxrl.training.samples import Samples
+
+
+def text_metrics(samples: Samples) -> dict[str, float]:
+    return {
+        "completion/repeat_score": float(np.mean([repeat_score(text) for text in samples.texts])),
+        "completion/reflection_score": float(
+            np.mean([sum(reflection_counts(text).values()) for text in samples.texts])
+        ),
+    }
+
+
+def trajectories(samples: Samples, estimate: Advantages, config: Config, encoder: Encoder) -> list[dict[str, Any]]:
+    """Returns a record for each of the first `trajectories.save` episodes."""
+    rollout, scores, share = samples.rollout, samples.scores, config.algorithm.high_entropy_share
+    # Without the filter, the paper's fifth is marked.
+    is_high = high_entropy_mask(rollout.entropy, rollout.mask, share if share < 1 else 0.2)
+
+    def record(episode: int) -> dict[str, Any]:
+        at, text = (episode, slice(rollout.length[episode])), samples.texts[episode]
+        reflections = {phrase: count for phrase, count in reflection_counts(text).items() if count}
+        fields = {
+            "group": episode // rollout.group_size,
+            "prompt": samples.rows[episode // rollout.group_size].prompt,
+            "completion": text,
+            "reward": float(scores.total[episode]),
+            "rewards": {label: float(part[episode]) for label, part in scores.parts.items()},
+            "advantage": float(estimate.advantages[at].mean()),
+            "length": int(rollout.length[episode]),
+            "truncated": bool(rollout.truncated[episode]),
+            "entropy": float(rollout.entropy[at].mean()),
+            "repeat_score": repeat_score(text),
+            "reflection_score": sum(reflections.values()),
+            "reflections": reflections,
+        }
+        if not config.trajectories.tokens:
+            return fields
+        columns = (array[at].tolist() for array in (rollout.tokens, rollout.entropy, is_high, estimate.advantages))
+        tokens = [
+            {"id": id_, "text": encoder.spell([id_]), "entropy": entropy, "high_entropy": high, "advantage": advantage}
+            for id_, entropy, high, advantage in zip(*columns, strict=True)
+        ]
+        return fields | {"tokens": tokens}
+
+    return [record(episode) for episode in range(min(config.trajectories.save, len(samples.texts)))]

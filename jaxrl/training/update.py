@@ -1,0 +1,90 @@
+"""A step's lesson, and the optimiser steps that a learner takes on it."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import PRNGKeyArray
+
+from jaxrl.config.sections import OptimizerConfig
+from jaxrl.training.learner import Learner, gradient_norm
+from jaxrl.training.optimizer import learning_rate
+from jaxrl.training.passes import Term
+from jaxrl.training.progress import Progress
+
+Metrics = dict[str, float]
+
+
+class Update(NamedTuple):
+    """One minibatch."""
+
+    terms: list[Term]
+    has_tokens: bool
+    """A minibatch whose groups all tie has tokens, and is applied as a gradient of zero. One without is skipped."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Lesson:
+    policy: list[Update]
+    critic: list[Update]
+    progress: Progress
+    """After this step, but for the counts of updates."""
+    metrics: Metrics
+    extras: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """What rewards gave `log_extra`."""
+    trajectories: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Descent:
+    """How one learner is updated in one step."""
+
+    config: OptimizerConfig
+    mesh: Mesh
+    offload: bool
+    total_steps: int
+    updates_done: int
+    key: PRNGKeyArray
+    limits: dict[str, float | None] = dataclasses.field(default_factory=dict)
+    """A minibatch with one of these metrics above its limit is skipped."""
+
+    def __call__(self, learner: Learner, updates: Sequence[Update]) -> tuple[Learner, Metrics]:
+        """A skipped minibatch changes nothing: not the moments, the schedule or the average."""
+        figures = collections.defaultdict[str, list[float]](list)
+        counts = {"update/applied": 0, "update/skipped": 0} | (
+            {"update/stopped_early": 0} if any(self.limits.values()) else {}
+        )
+        for index, (terms, has_tokens) in enumerate(updates):
+            if not has_tokens:
+                counts["update/skipped"] += 1
+                continue
+            grads, metrics = _gradient(learner, terms, jax.random.fold_in(self.key, index))
+            if not math.isfinite(metrics["loss"] + metrics["grad_norm"]):
+                counts["update/skipped"] += 1
+            elif any(limit and metrics[name] > limit for name, limit in self.limits.items()):
+                counts["update/stopped_early"] += 1
+            else:
+                done = self.updates_done + counts["update/applied"]
+                metrics["learning_rate"] = rate = learning_rate(self.config, done, self.total_steps, len(updates))
+                learner = learner.stepped(
+                    grads, metrics["grad_norm"], rate, self.config, self.mesh, offload=self.offload
+                )
+                counts["update/applied"] += 1
+            del grads
+            for name, value in metrics.items():
+                figures[name].append(value)
+        means = {name: float(np.mean(values)) for name, values in figures.items()}
+        return learner, {"loss": 0.0, "grad_norm": 0.0} | means | counts
+
+
+def _gradient(learner: Learner, terms: Sequence[Term], key: PRNGKeyArray) -> tuple[Any, Metrics]:
+    grads, metrics = terms[0].passes.zeros(), {"loss": 0.0}
+    for term in terms:
+        grads, its_metrics = term.add_gradient(learner.weights, grads, key)
+        metrics |= its_metrics | {"loss": metrics["loss"] + its_metrics.get("loss", 0)}
+    return grads, metrics | {"grad_norm": float(gradient_norm(grads))}

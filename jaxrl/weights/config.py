@@ -1,0 +1,25 @@
+"""How a model is adapted."""
+
+import pydantic
+from pydantic import PositiveFloat
+
+from jaxrl.settings import Settings, Several
+
+
+class LoraConfig(Settings):
+    rank: int = pydantic.Field(default=0, ge=0, le=4096)
+    """The rank of each adapter; 0 trains the model's own weights."""
+    alpha: PositiveFloat = 16.0
+    """An adapter's output is multiplied by alpha / rank."""
+    dropout: float = pydantic.Field(default=0.0, ge=0, lt=1)
+    """The share of an adapter's inputs that is dropped in the update."""
+    targets: Several[str] = pydantic.Field(default=("*",), min_length=1)
+    """Patterns for the projections that get an adapter."""
+    four_bit: bool = False
+    """QLoRA: holds the frozen projections as NF4."""
+    adapter: str | None = None
+    """A PEFT adapter to start from, which brings its own rank, alpha and targets."""
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self.rank or self.adapter)

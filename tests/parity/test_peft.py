@@ -1,0 +1,51 @@
+"""Adapters, merged models and critics, in PEFT and transformers."""
+
+import numpy as np
+import pytest
+
+from jaxrl import train
+from jaxrl.models.decoder import causal_logits
+from tests import tiny
+from tests.parity.test_transformers import load_whole, logits_of
+
+pytestmark = [pytest.mark.parity, pytest.mark.usefixtures("job")]
+IDS = [[1, 4, 7, 20, 9, 3, 5, 11]]
+
+
+def our_logits(*settings):
+    trainer = tiny.make_trainer(*settings)
+    return causal_logits(trainer.networks.policy.model, trainer.state.policy.weights.whole, np.array(IDS))
+
+
+@pytest.mark.parametrize("targets", ["'*'", "[v_proj, layer_1/mlp]"])
+def test_peft_loads_our_adapter_and_transformers_our_merged_model(tiny_model, targets):
+    from peft import AutoPeftModelForCausalLM
+
+    settings = f"lora={{rank: 4, alpha: 6, dropout: 0.1, targets: {targets}}}"
+    assert train.main(["--config", "job.yaml", settings]) == 0
+    ours, adapted = our_logits(settings), AutoPeftModelForCausalLM.from_pretrained("run/adapter")
+    assert (adapted.peft_config["default"].r, adapted.peft_config["default"].lora_alpha) == (4, 6)
+    assert np.abs(ours - logits_of(load_whole(tiny_model), IDS)).max() > 0.05
+    np.testing.assert_allclose(logits_of(adapted, IDS), ours, atol=1e-4)
+    np.testing.assert_allclose(logits_of(load_whole("run/hf"), IDS), ours, atol=1e-4)
+
+
+@pytest.mark.parametrize("use_rslora", [False, True])
+def test_we_start_from_pefts_adapter(tiny_model, use_rslora):
+    from peft import LoraConfig, get_peft_model
+
+    config = LoraConfig(
+        r=4, lora_alpha=3, target_modules=["k_proj", "down_proj"], init_lora_weights=False, use_rslora=use_rslora
+    )
+    adapted = get_peft_model(load_whole(tiny_model), config)
+    adapted.save_pretrained("theirs")
+    np.testing.assert_allclose(our_logits("lora.adapter=theirs"), logits_of(adapted, IDS), atol=1e-4)
+
+
+def test_transformers_loads_the_critic_as_a_classifier():
+    from transformers import AutoModelForSequenceClassification
+
+    assert train.main(["--config", "job.yaml", "algorithm.name=ppo"]) == 0
+    critic, report = AutoModelForSequenceClassification.from_pretrained("run/critic", output_loading_info=True)
+    assert not any(report.values()), report
+    assert logits_of(critic, IDS).item() == pytest.approx(tiny.critic_values("run/critic", IDS[0])[-1], abs=1e-5) != 0

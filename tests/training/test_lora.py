@@ -1,0 +1,142 @@
+import json
+import shutil
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import jaxrl
+from jaxrl import train
+from jaxrl.models.decoder import causal_logits
+from jaxrl.models.lora import Dropout
+from jaxrl.models.quantised import NF4, project_quantised
+from tests import tiny
+
+pytestmark = pytest.mark.usefixtures("job")
+IDS = np.array([[1, 4, 7, 20, 9, 3, 5, 11]])
+LORA = "lora={rank: 4, alpha: 6}"
+# As the QLoRA paper lists them, in its appendix E.
+LEVELS = [
+    -1,
+    -0.6962,
+    -0.5251,
+    -0.3949,
+    -0.2844,
+    -0.1848,
+    -0.0911,
+    0,
+    0.0796,
+    0.1609,
+    0.2461,
+    0.3379,
+    0.4407,
+    0.5626,
+    0.723,
+    1,
+]
+
+
+def main(*arguments):
+    return train.main(["--config", "job.yaml", *arguments])
+
+
+def logits(path):
+    return jaxrl.forward(*jaxrl.load(path), IDS)
+
+
+def test_four_bits_hold_the_nearest_level_of_each_block_and_multiply_as_their_expansion():
+    weight = (
+        np.random.default_rng(0).normal(size=(6, 128)).astype(np.float32)
+        * np.repeat([1, 0], 64)
+        * np.arange(6)[:, None]
+    )
+    quantised, blocks = NF4.of(jnp.float32(weight)), weight.reshape(6, 2, 64, 1)
+    choices = np.abs(blocks).max(2, keepdims=True) * LEVELS
+    nearest = np.take_along_axis(
+        choices, np.abs(choices - blocks).argmin(-1).swapaxes(1, 2).swapaxes(1, 2)[:, :, None], -1
+    )
+    np.testing.assert_allclose(quantised.expand("float32"), nearest.reshape(6, 128), atol=2e-3)
+    assert quantised.codes.nbytes == weight.size // 2
+
+    inputs = jnp.array(np.random.default_rng(1).normal(size=(2, 3, 128)), jnp.float32)
+    got = jax.value_and_grad(lambda at: jnp.sin(project_quantised(at, quantised)).sum())(inputs)
+    want = jax.value_and_grad(lambda at: jnp.sin(at @ quantised.expand("float32").T).sum())(inputs)
+    jax.tree.map(lambda ours, theirs: np.testing.assert_allclose(ours, theirs, atol=1e-3), got, want)
+
+
+@pytest.mark.parametrize("settings", [LORA, "lora={rank: 4, alpha: 6, four_bit: true}", "model.freeze=mlp"])
+def test_export_and_checkpoint_both_give_the_trained_models_logits(job, tiny_model, settings):
+    assert main(settings) == 0
+    trainer = tiny.make_trainer(settings)
+    want = causal_logits(trainer.networks.policy.model, trainer.state.policy.weights.whole, IDS)
+    assert np.abs(want - logits(tiny_model)).max() > 0.05
+    for path in ("run/hf", "run/checkpoints/3"):
+        np.testing.assert_allclose(logits(path), want, atol=1e-4)
+
+
+def test_adapters_go_only_on_their_targets_and_the_base_is_held_once():
+    trainer = tiny.make_trainer(LORA, "lora.targets=[q_proj, layer_1/mlp/down]", "algorithm={name: ppo, kl_coef: 0.1}")
+    first, second = trainer.step().metrics, trainer.step().metrics
+    assert abs(first["kl"]) < 1e-7 < abs(second["kl"])
+    state, adapters = trainer.state, 2 * 4 * (32 + 32) + 4 * (64 + 32)
+    assert [tiny.flat(tree).size for tree in (state.policy.params, state.reference, state.critic.params)] == [
+        adapters,
+        adapters,
+        adapters + 32,
+    ]
+    assert all(jax.tree.leaves(jax.tree.map(lambda one, other: one is other, state.policy.frozen, state.critic.frozen)))
+
+
+def test_dropout_drops_its_share_and_keeps_the_mean():
+    keys = jax.random.split(jax.random.key(0), (2, 50))
+    kept = Dropout(keys, jnp.uint32(1), 0.25)(jnp.ones((2, 50, 200)))
+    assert (np.mean(kept == 0), kept.mean()) == pytest.approx((0.25, 1), abs=0.02)
+
+
+def test_dropout_changes_the_gradient_but_not_with_the_packing():
+    settings = LORA, "optimizer={name: sgd, learning_rate: 0.1}"
+    plain = tiny.metrics_of(2, *settings)[1]
+    whole, split = (
+        tiny.metrics_of(2, *settings, "lora.dropout=0.5", f"update.pack_tokens={size}")[1] for size in (200, 24)
+    )
+    assert whole["grad_norm"] == pytest.approx(split["grad_norm"], rel=1e-4) != plain["grad_norm"]
+    assert whole["sampler_gap"] < 1e-5
+
+
+def test_training_starts_from_an_adapter_which_is_then_the_reference(job):
+    assert main(LORA, "lora.targets=[v_proj, layer_0/mlp]") == 0
+    trainer = tiny.make_trainer("lora.adapter=run", "algorithm.kl_coef=0.1", "run.dir=second")
+    start = causal_logits(trainer.networks.policy.model, trainer.state.policy.weights.whole, IDS)
+    np.testing.assert_allclose(start, logits("run/hf"), atol=1e-4)
+    assert trainer.step().metrics["kl"] < 1e-9
+
+
+def test_an_adapter_that_cannot_be_used_is_refused_with_its_cause(job, capsys):
+    assert main(LORA, "run.steps=1") == 0
+    config, tensors = (
+        json.loads((job / "run/adapter/adapter_config.json").read_text()),
+        tiny.read_tensors("run/adapter"),
+    )
+    head = {"base_model.model.lm_head.weight": np.zeros((32, 32), np.float32)}
+    for changes, extra, override, message in [
+        ({"use_dora": True}, {}, "run.seed=0", "sets use_dora"),
+        ({"peft_type": "IA3"}, {}, "run.seed=0", "peft_type is 'IA3'"),
+        ({"init_lora_weights": "pissa"}, {}, "run.seed=0", "init_lora_weights"),
+        ({"r": 8}, {}, "run.seed=0", "has shape"),
+        ({}, head, "run.seed=0", "unexpected, such as base_model.model.lm_head.weight"),
+        ({}, {}, "lora.rank=8", "lora.rank is 8, but that of lora.adapter is 4"),
+        ({}, {}, "model.path=run/adapter", "give it as lora.adapter"),
+    ]:
+        (job / "run/adapter/adapter_config.json").write_text(json.dumps(config | changes))
+        safetensors.numpy.save_file(tensors | extra, job / "run/adapter/adapter_model.safetensors")
+        assert main("lora.adapter=run/adapter", "run.dir=second", override) == 1
+        assert message in capsys.readouterr().err
+
+
+def test_a_checkpoint_whose_base_is_gone_says_so(job):
+    assert main(LORA, f"model.path={tiny.write_model(job / 'base')}", "run.steps=1") == 0
+    shutil.rmtree(job / "base")
+    with pytest.raises(jaxrl.JaxrlError, match=r"only the weights that were trained.*no folder .*base"):
+        jaxrl.load("run/checkpoints/1")
