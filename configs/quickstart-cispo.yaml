@@ -1,0 +1,21 @@
+# The quick-start task, by CISPO.
+model:
+  path: HuggingFaceTB/SmolLM2-135M-Instruct
+data:
+  train: data/quickstart/train.jsonl
+  eval: data/quickstart/test.jsonl
+rewards:
+  - name: exact_match
+rollout:
+  prompts: 8
+  group_size: 16
+  max_new_tokens: 3
+algorithm:
+  name: cispo
+  minibatches: 2 # with one update a rollout, no clip could act
+optimizer:
+  learning_rate: 1.0e-5
+  schedule: linear
+run:
+  dir: runs/quickstart-cispo
+  steps: 40
