@@ -18,12 +18,12 @@ def our_logits(*settings):
 
 
 @pytest.mark.parametrize("targets", ["'*'", "[v_proj, layer_1/mlp]"])
-def test_peft_loads_our_adapter_and_transformers_our_merged_model(tiny_model, targets):
+def test_peft_loads_our_adapter_and_transformers_our_merged_model(job, tiny_model, targets):
     from peft import AutoPeftModelForCausalLM
 
     settings = f"lora={{rank: 4, alpha: 6, dropout: 0.1, targets: {targets}}}"
     assert train.main(["--config", "job.yaml", settings]) == 0
-    ours, adapted = our_logits(settings), AutoPeftModelForCausalLM.from_pretrained("run/adapter")
+    ours, adapted = our_logits(settings), AutoPeftModelForCausalLM.from_pretrained(job / "run/adapter")
     assert (adapted.peft_config["default"].r, adapted.peft_config["default"].lora_alpha) == (4, 6)
     assert np.abs(ours - logits_of(load_whole(tiny_model), IDS)).max() > 0.05
     np.testing.assert_allclose(logits_of(adapted, IDS), ours, atol=1e-4)

@@ -41,7 +41,7 @@ def trl_loss_and_gradient(policy, reference, records, weighted):
         return [record["reward"] for record in records]
 
     trainer = Replaying(str(policy), reward_funcs=reward, args=config, train_dataset=Dataset.from_list(rows))
-    trainer.ref_model = AutoModelForCausalLM.from_pretrained(reference, dtype="float32")
+    trainer.ref_model.load_state_dict(AutoModelForCausalLM.from_pretrained(reference, dtype="float32").state_dict())
     trainer.model.train()
     trainer.current_gradient_accumulation_steps = 1
     loss = trainer.compute_loss(trainer.model, trainer._generate_and_score_completions(rows))
