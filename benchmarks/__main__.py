@@ -34,13 +34,13 @@ def main() -> None:
     runs: dict[str, list[Timing]] = {}
     with tempfile.TemporaryDirectory() as scratch:
         job = workload, Path(scratch), arguments.steps
-        _in_own_process(write_inputs, workload, Path(scratch), workload.prompts * arguments.steps)
+        in_own_process(write_inputs, workload, Path(scratch), workload.prompts * arguments.steps)
         for _ in range(arguments.rounds):
             sides = [(run_jaxrl, arguments.overrides), *((run_trl, one, arguments.trl_micro_batch) for one in engines)]
             for side, *options in sides:
-                timing = _in_own_process(side, *job, *options)
+                timing = in_own_process(side, *job, *options)
                 runs.setdefault(timing.name, []).append(timing)
-    rates = _in_own_process(measure_rates, workload.dtype)
+    rates = in_own_process(measure_rates, workload.dtype)
 
     print(
         f"\n{arguments.workload} with {workload.prompts} prompts, on {rates.device}; medians of steps after the first"
@@ -59,7 +59,7 @@ def main() -> None:
     )
 
 
-def _in_own_process(function: Callable[..., Any], *arguments: Any) -> Any:
+def in_own_process(function: Callable[..., Any], *arguments: Any) -> Any:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
 

@@ -8,6 +8,8 @@ peer=$("$python" -c 'import torch, trl; assert torch.cuda.is_available()' 2>/dev
 
 status=0
 "$python" -m pytest -m gpu tests/gpu || status=1
+"$python" -m benchmarks.experts $([ "$peer" = none ] && echo --transformers) || status=1
+"$python" -m benchmarks.decoding --rows 1 32 256 --tokens 256 || status=1
 for workload in ${@:-uniform ragged long}; do
     "$python" -m benchmarks "$workload" --rounds 1 --steps 3 --trl none model.attention=cudnn || status=1
     # TRL's cache for `long` would not fit one card.

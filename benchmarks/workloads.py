@@ -65,7 +65,6 @@ def write_inputs(workload: Workload, folder: Path, rows: int) -> None:
 
     from jaxrl.models.decoder import Decoder, random_params
     from jaxrl.weights.folders import write_json
-    from jaxrl.weights.huggingface import write_params
     from jaxrl.weights.saved_model import SavedModel
 
     model, vocab = folder / "model", workload.shape["vocab_size"]
@@ -75,11 +74,24 @@ def write_inputs(workload: Workload, folder: Path, rows: int) -> None:
     write_json(model / "config.json", workload.shape | {"tie_word_embeddings": True, "eos_token_id": 1})
     write_json(model / "generation_config.json", {"eos_token_id": workload.stop_ids})
     saved = SavedModel.open(model, weights=False)
-    write_params(model, saved.family, random_params(Decoder(saved.spec), jax.random.key(0)), workload.dtype)
+    write_weights(model, random_params(Decoder(saved.spec), jax.random.key(0)), workload.dtype)
 
     rng = random.Random(0)
     prompts = (" ".join(f"t{rng.randrange(2, vocab)}" for _ in range(workload.prompt_tokens)) for _ in range(rows))
     (folder / "prompts.jsonl").write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
+
+
+def write_weights(folder: Path, params: Any, dtype: str | None = None, **options: Any) -> None:
+    """Writes them beside the `config.json` that they fit."""
+    from jaxrl.models.tuning import by_path
+    from jaxrl.weights.lazy import Lazy
+    from jaxrl.weights.names import checkpoint_table
+    from jaxrl.weights.reading import in_type
+    from jaxrl.weights.saved_model import SavedModel
+    from jaxrl.weights.tensor_files import write_tensors
+
+    saved, leaves = SavedModel.open(folder, weights=False), {path: Lazy.of(it) for path, it in by_path(params).items()}
+    write_tensors(folder, checkpoint_table(saved.family, saved.spec).export(in_type(leaves, dtype)), **options)
 
 
 def noise(completion_ids: list[list[int]], **_: Any) -> list[float]:

@@ -10,12 +10,14 @@ from jaxtyping import Array, Float
 from jaxrl.config.loading import load_config
 from jaxrl.errors import ConfigError, DataError
 from jaxrl.models.decoder import Decoder, Params, causal_logits
+from jaxrl.rollout.model import RolloutModel
 from jaxrl.sharding.devices import Device
 from jaxrl.sharding.mesh import MeshConfig, make_mesh
 from jaxrl.training.loop import run_training
+from jaxrl.weights.reading import read_model
 from jaxrl.weights.saved_model import SavedModel
 
-__all__ = ["forward", "load", "load_config", "run_training"]
+__all__ = ["RolloutModel", "forward", "load", "load_config", "run_training"]
 
 
 def load(path: str | os.PathLike[str], dtype: DTypeLike = "float32") -> tuple[Decoder, Params]:
@@ -29,7 +31,7 @@ def load(path: str | os.PathLike[str], dtype: DTypeLike = "float32") -> tuple[De
     if name not in ("float32", "bfloat16"):
         raise ConfigError(f"dtype is {name!r}; it should be 'float32', 'bfloat16' or 'auto'.")
     saved = SavedModel.open(path)
-    return Decoder(saved.spec, name), saved.read(make_mesh(MeshConfig()), name)
+    return Decoder(saved.spec, name), read_model(saved, make_mesh(MeshConfig()), name)
 
 
 def forward(

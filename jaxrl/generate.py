@@ -29,7 +29,7 @@ def _command(arguments: argparse.Namespace) -> None:
     from jaxrl.errors import ConfigError
     from jaxrl.reporting.console import say
     from jaxrl.rollout.config import RolloutConfig
-    from jaxrl.rollout.text import complete
+    from jaxrl.rollout.model import RolloutModel
     from jaxrl.settings import first_problem
 
     options = {name: getattr(arguments, name) for name in ("max_new_tokens", "temperature", "top_k", "top_p")}
@@ -41,7 +41,9 @@ def _command(arguments: argparse.Namespace) -> None:
     if config.temperature == 0 and (config.top_k or config.top_p < 1):
         raise ConfigError("--top-k and --top-p cannot apply to greedy decoding. Add --temperature, such as 0.7.")
     chat_template = False if arguments.no_chat_template else None
-    say(complete(arguments.model, arguments.prompt, config, arguments.dtype, arguments.seed, chat_template))
+    model = RolloutModel(arguments.model, dtype=arguments.dtype)
+    model.load_weights()
+    say(model.generate([arguments.prompt], seed=arguments.seed, chat_template=chat_template, **options)[0].text)
 
 
 if __name__ == "__main__":

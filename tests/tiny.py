@@ -1,5 +1,6 @@
 """Tiny real models, tokenizers and data, and short ways to run them."""
 
+import functools
 import json
 import os
 import random
@@ -10,20 +11,26 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 import safetensors.numpy
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import jaxrl
+from benchmarks.workloads import write_weights
 from jaxrl.config.checks import check_for_training
 from jaxrl.config.loading import load_config
+from jaxrl.kernels.attention import PackedAttention
 from jaxrl.models.decoder import Decoder, causal_logits, random_params
+from jaxrl.models.tuning import by_path
 from jaxrl.sharding.mesh import MeshConfig, make_mesh
 from jaxrl.training.export import export as export_run
 from jaxrl.training.job import Job
 from jaxrl.training.objective import PolicyBatch, PolicyObjective
 from jaxrl.training.run_folder import RunFolder
 from jaxrl.training.trainer import Trainer
-from jaxrl.weights.huggingface import write_params
+from jaxrl.weights.lazy import Lazy
+from jaxrl.weights.names import checkpoint_table
+from jaxrl.weights.reading import read_model
 from jaxrl.weights.saved_model import SavedModel
 
 ROOT = Path(__file__).parent.parent
@@ -49,6 +56,10 @@ CONFIG = {
     "eos_token_id": EOS,
     "torch_dtype": "float32",
 }
+_SPARSE = {"architectures": None, "head_dim": 8, "moe_intermediate_size": 16, "num_experts_per_tok": 2}
+QWEN3_MOE = _SPARSE | {"model_type": "qwen3_moe", "num_experts": 8, "norm_topk_prob": True}
+ERNIE_MOE = _SPARSE | {"model_type": "ernie4_5_moe", "moe_num_experts": 8, "moe_k": 2}
+GLM = _SPARSE | {"model_type": "glm4_moe", "n_routed_experts": 8, "n_group": 2}
 _rng = random.Random(0)
 ROWS = [
     {"prompt": " ".join(_rng.choices(string.ascii_lowercase, k=_rng.randint(1, 10))), "answer": "a", "id": index}
@@ -107,8 +118,15 @@ def write_model(folder, template=TEMPLATE, **changes):
     saved = SavedModel.open(folder, weights=False)
     params = jax.jit(random_params, static_argnums=0)(Decoder(saved.spec), jax.random.key(0))
     # At the usual scale, a model this small would hardly depend on its context.
-    write_params(folder, saved.family, jax.tree.map(lambda leaf: leaf * (4 if leaf.ndim == 2 else 1), params), None)
+    write_weights(folder, jax.tree.map(lambda leaf: leaf * (4 if leaf.ndim > 1 else 1), params))
     return folder
+
+
+def published_config(name):
+    file = ROOT.parent / "shared" / "configs" / f"{name}.json"
+    if not file.exists():
+        pytest.skip("the published configs are not part of the repository")
+    return file
 
 
 def noise_tensors(shapes):
@@ -170,11 +188,26 @@ def next_token_log_probs(folder, ids):
     return np.asarray(jax.nn.log_softmax(logits))[range(len(ids) - 1), ids[1:]]
 
 
+@functools.partial(jax.jit, static_argnums=0)
+def draft_logits(model, params, ids):
+    """The draft head's logits at every token but the first, without a cache."""
+    attention, embeddings = PackedAttention.causal(*ids.shape), model.embed(params, ids)
+    previous = jax.numpy.roll(model.run(params, embeddings, attention.depth, attention).hidden, 1, axis=1)
+    return model.logits(params, model.draft(params, embeddings, previous, attention.depth, attention)[0])[:, 1:]
+
+
+def by_tensor_name(saved, params):
+    leaves = {path: Lazy.of(leaf) for path, leaf in by_path(params).items()}
+    return {name: tensor[:] for name, tensor in checkpoint_table(saved.family, saved.spec).export(leaves).items()}
+
+
 def critic_values(folder, ids):
     """The value after each token, through the plain forward pass."""
     saved = SavedModel.open(folder, head_name="score")
     padded = np.array([ids + [0] * (24 - len(ids))])
-    return np.array(causal_logits(Decoder(saved.spec), saved.read(make_mesh(MeshConfig())), padded))[0, : len(ids), 0]
+    return np.array(causal_logits(Decoder(saved.spec), read_model(saved, make_mesh(MeshConfig())), padded))[
+        0, : len(ids), 0
+    ]
 
 
 def read_metrics(run="run", timings=True):

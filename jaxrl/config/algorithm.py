@@ -86,6 +86,8 @@ class AlgorithmConfig(Settings):
     """The policy loss counts only this share of each completion's tokens, those of highest entropy."""
     entropy_coef: NonNegativeFloat = 0.0
     """The weight of the entropy bonus."""
+    balance_coef: NonNegativeFloat = 0.0
+    """The weight of the loss that spreads tokens evenly over a mixture's experts."""
     importance_level: Literal["token", "sequence"] | None = None
     """Weights the policy loss by the trainer's probability over the sampler's."""
     importance_mode: Literal["truncate", "mask"] = "truncate"
@@ -130,6 +132,10 @@ class AlgorithmConfig(Settings):
     @classmethod
     def _apply_preset(cls, given: Any) -> Any:
         return with_algorithm_defaults(given) if isinstance(given, dict) else given
+
+    def __hash__(self) -> int:
+        # A user's callable need not be hashable.
+        return hash(self.model_dump_json())
 
     @property
     def is_supervised(self) -> bool:

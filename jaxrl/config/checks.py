@@ -20,8 +20,9 @@ _CLIPS = ("algorithm.clip_low", "algorithm.clip_high", "algorithm.dual_clip", "c
 
 
 def check_for_training(config: Config) -> None:
-    changed = _changed(config)
+    changed, known = _changed(config), config.by_key()
     for keys, applies, reason in _requirements(config):
+        assert all(any(key.startswith(start) for key in known) for start in keys.split()), keys
         if not applies and (key := next((key for key in changed if key.startswith(tuple(keys.split()))), None)):
             raise ConfigError(f"{key} is {changed[key]!r}, but it cannot apply: {reason}.")
     for is_fault, message in _conflicts(config):
@@ -48,9 +49,10 @@ def _requirements(config: Config) -> Iterator[tuple[str, Any, str]]:
     """Yields the beginnings of some keys, whether they can apply, and what they need."""
     algorithm, shaping, critic = config.algorithm, config.shaping, config.critic
     estimator, loss = algorithm.estimator, algorithm.loss
-    for_sft = ("name", "sft_tokens", "aggregation", "aggregation_scope")
+    for_sft = ("name", "sft_tokens", "aggregation", "aggregation_scope", "balance_coef")
     for_rl = " ".join(f"algorithm.{key}" for key in type(algorithm).model_fields if key not in for_sft)
-    for_rl += " shaping. trajectories. rollout.first_token_temperature"
+    for_rl += " shaping. trajectories. draft.tokens"
+    for_rl += " rollout.first_token_temperature rollout.quantization rollout.routing_replay"
     yield for_rl, not algorithm.is_supervised, "algorithm.name is sft, which samples nothing"
     yield "algorithm.sft_tokens", algorithm.is_supervised, "it needs algorithm.name sft"
 
@@ -67,6 +69,8 @@ def _requirements(config: Config) -> Iterator[tuple[str, Any, str]]:
     yield "algorithm.distill_coef teacher.", algorithm.has_teacher, "nothing is distilled. Set algorithm.name distill"
     yield "algorithm.whiten_by_group", algorithm.whiten, "algorithm.whiten is false"
     yield "algorithm.sequence_advantage", loss == "gspo", "it needs algorithm.loss gspo"
+    standardises = algorithm.sequence_advantages and not (algorithm.whiten or algorithm.divides_by_std)
+    yield "algorithm.sequence_advantage_norm", standardises, "no means are taken, or they are standardised already"
     yield "algorithm.dual_clip", loss in ("ppo", "gspo"), "it needs algorithm.loss ppo or gspo"
     yield "algorithm.importance_", algorithm.importance_level, "it needs algorithm.importance_level"
     several = algorithm.updates_per_step > 1
@@ -93,6 +97,8 @@ def _requirements(config: Config) -> Iterator[tuple[str, Any, str]]:
     yield "optimizer.final_learning_rate", falls, "the rate is constant. Set optimizer.schedule"
     yield "lora.", config.lora.is_on, "there are no adapters. Raise lora.rank"
     yield "lora.targets model.freeze", not config.lora.adapter, "lora.adapter decides what is trained"
+    yield "rollout.quantization", not config.lora.four_bit, "with lora.four_bit, the sampler has the four-bit base"
+    yield "draft.quantization", config.draft.tokens, "it needs draft.tokens"
     yield "pretrain.", config.pretrain.data, "it needs pretrain.data"
     has_frozen = algorithm.has_teacher or (algorithm.kl_coef and not config.lora.is_on)
     yield "update.offload_frozen", has_frozen, "there is no teacher, and no reference with weights of its own"
@@ -191,6 +197,10 @@ def _doubts(config: Config, changed: dict[str, Any]) -> Iterator[tuple[Any, str]
     yield (
         algorithm.has_kl_loss and algorithm.kl_estimator == "k1" and not algorithm.kl_ratio_weighted,
         "As a loss, k1 has an expected gradient of zero. Prefer algorithm.kl_estimator k3 or k2.",
+    )
+    yield (
+        algorithm.loss == "gspo" and config.lora.dropout and algorithm.updates_per_step > 1,
+        "The noise of lora.dropout is far wider than GSPO's clips, so many completions will be clipped.",
     )
     yield (
         config.shaping.overlong_buffer == rollout.max_new_tokens,

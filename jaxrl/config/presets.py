@@ -8,7 +8,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "grpo": {},
     "dapo": {"clip_high": 0.28},
     "dr_grpo": {"estimator": "dr_grpo", "aggregation": "seq-mean-token-sum-norm"},
-    "gspo": {"loss": "gspo", "clip_low": 3e-4, "clip_high": 4e-4},
+    "gspo": {"loss": "gspo", "clip_low": 3e-4, "clip_high": 4e-4, "aggregation": "seq-mean-token-mean"},
     "cispo": {"loss": "cispo", "clip_low": 1.0, "clip_high": 0.2},
     "cpgd": {"estimator": "cpgd", "loss": "cpg"},
     "rloo": {"estimator": "rloo", "aggregation": "seq-mean-token-mean", "kl_as": "reward"},
@@ -23,6 +23,8 @@ _WHITENED = ("gae", "reinforce", "reinforce++", "reinforce_baseline", "on_policy
 def with_algorithm_defaults(given: dict[str, Any]) -> dict[str, Any]:
     """Fills in the preset, and then the defaults that follow from other keys."""
     values = PRESETS.get(str(given.get("name")), {}) | given
+    if values.get("estimator") == "grpo":
+        values["estimator"] = "group_norm"
     return {
         "clip_high": values.get("clip_low", 0.2),
         "kl_estimator": "k1" if values.get("kl_as") == "reward" else "k3",

@@ -12,7 +12,7 @@ from jaxrl.data.config import DataConfig, PretrainConfig
 from jaxrl.errors import ConfigError, suggest
 from jaxrl.kernels.attention import Kernel
 from jaxrl.rewards.config import RewardConfig
-from jaxrl.rollout.config import RolloutConfig
+from jaxrl.rollout.config import DraftConfig, RolloutConfig
 from jaxrl.settings import Settings, Several
 from jaxrl.sharding.mesh import MeshConfig
 from jaxrl.weights.config import LoraConfig
@@ -138,7 +138,8 @@ class Config(Settings):
     data: DataConfig = DataConfig()
     rewards: tuple[RewardConfig, ...] = pydantic.Field(default=(RewardConfig(name="exact_match"),), min_length=1)
     rollout: RolloutConfig = RolloutConfig()
-    algorithm: AlgorithmConfig = AlgorithmConfig()
+    draft: DraftConfig = DraftConfig()
+    algorithm: AlgorithmConfig = pydantic.Field(default=AlgorithmConfig(), validate_default=True)
     shaping: ShapingConfig = pydantic.Field(default=ShapingConfig(), validate_default=True)
     critic: CriticConfig = CriticConfig()
     teacher: TeacherConfig = TeacherConfig()
@@ -150,6 +151,14 @@ class Config(Settings):
     trajectories: TrajectoriesConfig = TrajectoriesConfig()
     mesh: MeshConfig = MeshConfig()
     run: RunConfig = RunConfig()
+
+    @pydantic.field_validator("algorithm")
+    @classmethod
+    def _correct_for_int8(cls, algorithm: AlgorithmConfig, info: pydantic.ValidationInfo) -> AlgorithmConfig:
+        is_quantised = "rollout" in info.data and info.data["rollout"].quantization
+        if not is_quantised or algorithm.is_supervised or "importance_level" in algorithm.model_fields_set:
+            return algorithm
+        return algorithm.model_copy(update={"importance_level": "token"})
 
     @pydantic.field_validator("shaping")
     @classmethod

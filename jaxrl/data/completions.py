@@ -17,6 +17,8 @@ class Completions:
     prompts: Sequence[Sequence[int]]
     tokens: Int[np.ndarray, "episodes actions"]
     length: Int[np.ndarray, "episodes"]
+    routing: np.ndarray | None = dataclasses.field(default=None, kw_only=True)
+    """For each episode, an array `[positions, mixtures, k]` of the experts that the sampler used."""
 
     @property
     def group_size(self) -> int:

@@ -1,7 +1,7 @@
 """Between prompts and token ids, exactly as the model's tokenizer and chat template have it."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jinja2
@@ -82,9 +82,10 @@ class Encoder:
             )
         return ids, [end for _, end in tokens["offset_mapping"]]
 
-    def decode(self, completions: Sequence[list[int]]) -> list[str]:
+    def decode(self, completions: Sequence[list[int]], other_stops: Collection[int] = ()) -> list[str]:
         """Returns each completion's text, without special tokens or the stop token that ended it."""
-        spoken = [ids[:-1] if ids and ids[-1] in self.stop_ids else ids for ids in completions]
+        stops = self.stop_ids.union(other_stops)
+        spoken = [ids[:-1] if ids and ids[-1] in stops else ids for ids in completions]
         return [self._tokenizer.decode(ids, skip_special_tokens=True) for ids in spoken]
 
     def spell(self, ids: Sequence[int]) -> str:

@@ -58,6 +58,7 @@ class Demonstrations:
     encoder: Encoder
     answer_column: str
     all_tokens: bool
+    other_stops: tuple[int, ...] = ()
 
     def reply(self, row: Row) -> Messages:
         """Returns what follows the prompt: `completion`, or else the answer. A whole conversation needs neither."""
@@ -78,6 +79,15 @@ class Demonstrations:
             "or else the assistant's turns of a conversation that ends with one."
         )
 
+    def question(self, row: Row) -> Row:
+        """Returns the row as an evaluation needs it: without the turn to learn, which is the answer if it has none."""
+        messages = as_messages(row.prompt)
+        is_whole = len(messages) > 1 and messages[-1]["role"] == "assistant"
+        reply = messages[-1:] if is_whole else self.reply(row)
+        answer = row.columns.get(self.answer_column)
+        answer = reply[-1].get("content") if answer is None and reply else answer
+        return Row(messages[:-1] if is_whole else row.prompt, row.columns | {self.answer_column: answer}, row.place)
+
     def __call__(self, row: Row) -> Example:
         reply = self.reply(row)
         is_plain = isinstance(row.prompt, str) and not (reply and self.encoder.is_templated)
@@ -96,27 +106,34 @@ class Demonstrations:
         encoder, messages = self.encoder, [*as_messages(row.prompt), *reply]
         text = encoder.render(messages, row.place, open_turn=False)
         ids, ends = encoder.tokenise(text, row.place, templated=True)
-        is_target = [False] * len(ids)
+        is_target, stops = [False] * len(ids), encoder.stop_ids.union(self.other_stops)
         first = len(messages) - len(reply) if reply else 1
         turns = [turn for turn in range(first, len(messages)) if messages[turn]["role"] == "assistant"]
         for turn in [] if self.all_tokens else turns:
-            start = int(np.searchsorted(ends, self._start_of_turn(messages[:turn], text, row.place), side="right"))
-            stop = next((index for index in range(start, len(ids)) if ids[index] in encoder.stop_ids), None)
+            start = int(np.searchsorted(ends, self._start_of_turn(messages[: turn + 1], text, row.place), side="right"))
+            stop = next((index for index in range(start, len(ids)) if ids[index] in stops), None)
             if stop is None:
                 if turn != len(messages) - 1:
-                    raise DataError(f"{row.place}: the chat template ends the assistant's turns with no stop token.")
+                    raise DataError(
+                        f"{row.place}: the chat template ends the assistant's turns with no stop token of the model's. "
+                        "Give the id of the token that does end them as rollout.stop_ids."
+                    )
                 ids += encoder.end_ids
                 stop = len(ids) - 1
             is_target[start : stop + 1] = [True] * (stop + 1 - start)
         return ids, is_target
 
-    def _start_of_turn(self, before: Messages, text: str, place: str) -> int:
-        context = self.encoder.render(before, place, open_turn=True)
-        common = len(os.path.commonprefix([context, text]))  # noqa: RUF071 (text, not paths)
-        # A template may open a turn with something, such as a thought, that it leaves out of finished ones.
-        if context[common:].strip() not in self.encoder.closing:
+    def _start_of_turn(self, messages: Messages, text: str, place: str) -> int:
+        """Returns where in `text` the last of `messages` begins."""
+        context = self.encoder.render(messages[:-1], place, open_turn=True)
+        start = len(os.path.commonprefix([context, text]))  # noqa: RUF071 (text, not paths)
+        if start < len(context):
+            # A template may open a turn with something, such as a thought, that it leaves out of finished ones.
+            start = max(end for end in [0, *self.encoder.tokenise(context, place, templated=True)[1]] if end <= start)
+        whole_turn, written = ("".join(part.split()) for part in (messages[-1].get("content") or "", text[start:]))
+        if context[start:].strip() not in self.encoder.closing or whole_turn not in written:
             raise DataError(
-                f"{place}: the chat template rewrites earlier turns, so the assistant's cannot be found. "
-                "Give the last turn as 'completion', or set algorithm.sft_tokens: all."
+                f"{place}: the chat template rewrites earlier turns or leaves out part of the assistant's, such as its "
+                "thought. Give one turn a row or, if that is refused too, finished text with data.chat_template: false."
             )
-        return common
+        return start

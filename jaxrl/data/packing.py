@@ -8,9 +8,11 @@ is a target but never an input, and the last state of a prompt predicts the firs
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jaxtyping import Array, Int
@@ -46,6 +48,8 @@ class Packs(struct.PyTreeNode):
     segment_start: Int[Array, "packs tokens"]
     prefix_start: Int[Array, "packs tokens"]
     prefix_length: Int[Array, "packs tokens"]
+    owner: Int[Array, "packs tokens"]
+    """An episode that has this token; -1 for padding."""
     shared_length: Int[Array, "packs"]
     target_ids: Int[Array, "packs targets"]
     target_source: Int[Array, "packs targets"]
@@ -55,10 +59,26 @@ class Packs(struct.PyTreeNode):
     first_target: Int[Array, "packs episodes"]
     length: Int[Array, "packs episodes"]
     shape: PackShape = struct.field(pytree_node=False)
+    routing: Int[Array, "packs tokens mixtures k"] | None = None
+    """The experts to replay; -1 leaves the choice to the router."""
+
+    @property
+    def predecessor(self) -> Int[Array, "packs tokens"]:
+        """The place of the token before each in its own row; anything for a row's first."""
+        places = jnp.arange(self.shape.tokens)
+        before_segment = jnp.where(
+            self.prefix_length > 0, self.prefix_start + self.prefix_length, self.shared_length[:, None]
+        )
+        return jnp.maximum(jnp.where(places > self.segment_start, places, before_segment) - 1, 0)
 
     def attention(self, kernel: Kernel) -> PackedAttention:
         layout = self.shared_length, self.segment_start, self.prefix_start, self.prefix_length, self.positions
         return PackedAttention(*layout, self.shape.prompt_width, self.shape.completion_width - 1, kernel)
+
+
+def per_pack(array: Array, places: Array) -> Array:
+    """Returns `array[pack, places[pack]]` for each pack. A place out of range gives anything."""
+    return jax.vmap(lambda pack, at: pack.at[at].get(mode="clip"))(array, places)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,29 +160,34 @@ def lay_out(contents: Sequence[Sequence[Group]], shape: PackShape, shared: Seque
     episode, first_target, length = np.zeros((3, shape.packs, shape.episodes), np.int32)
     # Padding sees only itself.
     segment_start[:] = prefix_start[:] = np.arange(shape.tokens)
-    episode[:] = -1
+    episode[:], owner = -1, np.full_like(ids, -1)
 
-    def put(pack: int, start: int, segment: Sequence[int], prefix: range, depth: int) -> range:
+    def put(pack: int, start: int, segment: Sequence[int], prefix: range, depth: int, owners: Iterable[int]) -> range:
         span = range(start, start + len(segment))
         at = pack, slice(span.start, span.stop)
         ids[at], positions[at] = segment, depth + np.arange(len(segment))
         segment_start[at], prefix_start[at], prefix_length[at] = start, prefix.start, len(prefix)
+        owner[at] = next(iter(owners), -1)
         return span
 
     for pack, groups in enumerate(contents):
-        put(pack, 0, shared, prefix=range(0), depth=0)
+        put(pack, 0, shared, prefix=range(0), depth=0, owners=groups[0].completions if groups else ())
         token, target, place = len(shared), 0, 0
         for group in groups:
-            prompt = put(pack, token, group.prompt, prefix=range(token, token), depth=len(shared))
+            prompt = put(
+                pack, token, group.prompt, prefix=range(token, token), depth=len(shared), owners=group.completions
+            )
             token = prompt.stop
             for completion, numbers in group.distinct.items():
-                inputs = put(pack, token, completion[:-1], prefix=prompt, depth=len(shared) + len(prompt))
+                inputs = put(
+                    pack, token, completion[:-1], prefix=prompt, depth=len(shared) + len(prompt), owners=numbers
+                )
                 at = pack, slice(target, target + len(completion))
                 target_ids[at], target_source[at] = completion, [prompt[-1], *inputs]
                 at = pack, slice(place, place + len(numbers))
                 episode[at], first_target[at], length[at] = numbers, target, len(completion)
                 token, target, place = inputs.stop, target + len(completion), place + len(numbers)
-    per_token = ids, positions, segment_start, prefix_start, prefix_length
+    per_token = ids, positions, segment_start, prefix_start, prefix_length, owner
     shared_length = np.full(shape.packs, len(shared), np.int32)
     # They stay on the host until a compiled program takes them to its devices.
     arrays: Any = (*per_token, shared_length, target_ids, target_source, episode, first_target, length)

@@ -64,7 +64,7 @@ def _to_row(record: Any, place: str, config: DataConfig, column_key: str) -> Row
             f"{column_key} sets the name."
         )
     prompt = record.pop(config.prompt_column)
-    return Row(_checked_prompt(prompt, f"{place}, column {config.prompt_column!r}"), record, place)
+    return Row(checked_prompt(prompt, f"{place}, column {config.prompt_column!r}"), record, place)
 
 
 def _respell(record: dict[str, Any], column: str, place: str) -> None:
@@ -78,7 +78,7 @@ def _respell(record: dict[str, Any], column: str, place: str) -> None:
         record[column] = record.pop(spellings[0])
 
 
-def _checked_prompt(prompt: Any, place: str) -> str | Messages:
+def checked_prompt(prompt: Any, place: str) -> str | Messages:
     if isinstance(prompt, str) and prompt.strip():
         return prompt
     if not (isinstance(prompt, list) and prompt):

@@ -90,6 +90,8 @@ class PackedAttention(struct.PyTreeNode):
     prompt_width: int = struct.field(pytree_node=False)
     completion_width: int = struct.field(pytree_node=False)
     kernel: Kernel = struct.field(pytree_node=False, default="plain")
+    skips_first: bool = struct.field(pytree_node=False, default=False)
+    """Hides each row's first token, for a draft head, which has no state to pair it with."""
 
     @classmethod
     def causal(cls, packs: int, tokens: int) -> "PackedAttention":
@@ -143,10 +145,11 @@ class PackedAttention(struct.PyTreeNode):
         in_shared = (key >= 0) & (key < self.shared_length[:, None, None, None])
         in_prefix = (prefix_start <= key) & (key < prefix_start + prefix_length)
         visible = (in_shared | in_prefix | (start <= key)) & (key <= query)
-        if window is None:
+        if window is None and not self.skips_first:
             return visible
         key_depth = jax.vmap(lambda depth, at: depth.take(at, mode="clip"))(self.depth, key)
-        return visible & (self.depth[:, queries, None] - key_depth < window)
+        visible &= key_depth >= self.skips_first
+        return visible if window is None else visible & (self.depth[:, queries, None] - key_depth < window)
 
 
 def _take(array: Float[Array, "packs tokens heads dim"], places: Int[Array, "packs blocks reach"]) -> Array:

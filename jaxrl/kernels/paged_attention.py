@@ -45,6 +45,7 @@ class PagedAttention(struct.PyTreeNode):
     """The place in its completion of each page's first token."""
     episode_slot: Int[Array, "shards prompts group"]
     prompt_length: Int[Array, "shards prompts"]
+    skips_first: bool = struct.field(pytree_node=False, default=False)
 
     def __call__(
         self, query: Array, key: Array, value: Array, cache: LayerCache, window: int | None
@@ -78,7 +79,8 @@ class PagedAttention(struct.PyTreeNode):
         # Places count from the start of the completion, so those of the prompt are negative.
         prompt_places = jnp.arange(cache.prompts.key.shape[2]) - self.prompt_length[:, None]
         page_places = self.page_offset[:, None] + jnp.arange(page_width)
-        shared = attend(cache.prompts, self.episode_slot, prompt_places, prompt_places < 0)
+        in_prompt = (prompt_places < 0) & (jnp.arange(prompt_places.shape[1]) >= self.skips_first)
+        shared = attend(cache.prompts, self.episode_slot, prompt_places, in_prompt)
         own = attend(cache.pages, self.page_slot[:, None], page_places, page_places >= 0)
 
         parts = jax.tree.map(

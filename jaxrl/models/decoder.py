@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -11,12 +11,22 @@ from jaxtyping import Array, Float, Int
 
 from jaxrl.kernels.attention import PackedAttention
 from jaxrl.kernels.matmul import project
-from jaxrl.models.layers import Attend, Hidden, Layer, RMSNorm, matrix_init
+from jaxrl.models.layers import DraftHead, Layer
+from jaxrl.models.mixture import Routing
+from jaxrl.models.parts import Attend, Hidden, RMSNorm, matrix_init
 from jaxrl.models.rope import Rotation
-from jaxrl.models.spec import LayerSpec, ModelSpec
-from jaxrl.models.tuning import WHOLE_MODEL, Params, Tuning, Weights
+from jaxrl.models.spec import ModelSpec
+from jaxrl.models.tuning import WHOLE_MODEL, Params, Tuning, Weights, by_path, is_correction
 from jaxrl.sharding.mesh import AnyMesh
 from jaxrl.sharding.rules import BATCH, COLUMNS, GATHERED_TABLE, constrain, placed
+
+
+class Output(NamedTuple):
+    hidden: Hidden
+    """After the final norm."""
+    caches: list[Any]
+    routings: list[Routing]
+    """One for each layer that has experts."""
 
 
 class Decoder(nn.Module):
@@ -34,23 +44,55 @@ class Decoder(nn.Module):
         attend: Attend,
         caches: Sequence[Any] | None = None,
         *,
+        replay: Int[Array, "packs tokens mixtures k"] | None = None,
         remat: bool = False,
-    ) -> tuple[Hidden, list[Any]]:
-        """Returns the normed hidden states and each layer's cache. `remat` recomputes layers in the backward pass."""
+    ) -> Output:
+        """`replay` gives the experts to use, or -1. `remat` recomputes layers in the backward pass."""
         spec = self.spec
         rotate = Rotation.at(positions, spec.rope)
-        hidden, new_caches = embeddings, []
+        hidden, new_caches, routings = embeddings, [], list[Routing]()
         for index, layer in enumerate(spec.layers):
-            name, inputs = f"layer_{index}", (hidden, rotate, attend, None if caches is None else caches[index])
-            weights = self.variable("params", name, self._init_layer, layer, inputs).value
-            hidden, cache = _apply_layer(layer, remat, weights, *inputs)
+            choices = replay[:, :, len(routings)] if layer.experts and replay is not None else None
+            module, inputs = (
+                Layer(layer, parent=None),
+                (hidden, rotate, attend, caches[index] if caches else None, choices),
+            )
+            weights = self.variable("params", f"layer_{index}", self._init_module, module, inputs).value
+            hidden, cache, routing = _apply(module, remat, weights, *inputs)
             new_caches.append(cache)
+            routings += [routing] if routing else []
         for name in dict.fromkeys(("embed", self._head_name)):
             self.variable("params", name, self._init_table, 1 if name == "score" else spec.vocab_size)
-        return RMSNorm(spec.norm_eps, name="norm")(hidden), new_caches
+        if spec.draft and self.is_initializing():
+            head_inputs = hidden, hidden, rotate, attend, None
+            self.variable("params", "draft", self._init_module, DraftHead(spec.draft, parent=None), head_inputs)
+        return Output(RMSNorm(spec.norm_eps, name="norm")(hidden), new_caches, routings)
 
-    def _init_layer(self, layer: LayerSpec, inputs: tuple) -> Params:
-        return _init_layer(layer, self.make_rng("params"), *inputs)
+    @nn.nowrap
+    def run(self, params: Params, *inputs: Any, **options: Any) -> Output:
+        output: Any = self.apply({"params": params}, *inputs, **options)
+        return output
+
+    @nn.nowrap
+    def draft(
+        self,
+        params: Params,
+        embeddings: Hidden,
+        previous: Hidden,
+        positions: Array,
+        attention: Any,
+        cache: Any = None,
+        *,
+        remat: bool = False,
+    ) -> tuple[Hidden, Hidden, Any]:
+        """Runs the `DraftHead`. `previous` holds the state that predicted each token."""
+        assert self.spec.draft is not None
+        rotate, attend = Rotation.at(positions, self.spec.rope), attention.replace(skips_first=True)
+        return _apply(DraftHead(self.spec.draft), remat, params["draft"], embeddings, previous, rotate, attend, cache)
+
+    @nn.nowrap
+    def _init_module(self, module: nn.Module, inputs: tuple) -> Params:
+        return _init(module, self.make_rng("params"), *inputs)
 
     def _init_table(self, rows: int) -> Params:
         return {"weight": matrix_init(self.make_rng("params"), (rows, self.spec.hidden_size))}
@@ -74,14 +116,13 @@ class Decoder(nn.Module):
 
 # Under `jit`, like layers are traced, differentiated and lowered once, however many there are.
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _apply_layer(spec: LayerSpec, remat: bool, weights: Params, *inputs: Any) -> Any:
-    apply = jax.checkpoint(Layer(spec).apply) if remat else Layer(spec).apply
-    return apply({"params": weights}, *inputs)
+def _apply(module: nn.Module, remat: bool, weights: Params, *inputs: Any) -> Any:
+    return (jax.checkpoint(module.apply) if remat else module.apply)({"params": weights}, *inputs)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _init_layer(spec: LayerSpec, key: Array, *inputs: Any) -> Any:
-    return Layer(spec).init(key, *inputs)["params"]
+def _init(module: nn.Module, key: Array, *inputs: Any) -> Any:
+    return module.init(key, *inputs)["params"]
 
 
 def random_params(model: Decoder, key: Array) -> Params:
@@ -108,7 +149,9 @@ def placed_weights(model: Decoder, mesh: AnyMesh, trained_dtype: str | None = No
 
 
 def parameter_count(spec: ModelSpec) -> int:
-    return sum(leaf.size for leaf in jax.tree.leaves(parameter_shapes(spec)))
+    """Counts the model's own, which leaves out a draft head and the routers' untrained biases."""
+    leaves = by_path(parameter_shapes(spec)).items()
+    return sum(leaf.size for path, leaf in leaves if not (path.startswith("draft/") or is_correction(path)))
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -116,5 +159,4 @@ def causal_logits(
     model: Decoder, params: Params, ids: Int[Array, "batch length"]
 ) -> Float[Array, "batch length vocab"]:
     attention = PackedAttention.causal(*ids.shape)
-    hidden, _ = model.apply({"params": params}, model.embed(params, ids), attention.depth, attention)
-    return model.logits(params, hidden)
+    return model.logits(params, model.run(params, model.embed(params, ids), attention.depth, attention).hidden)

@@ -22,6 +22,8 @@ class Rotation(struct.PyTreeNode):
         return cls(jnp.cos(angles) * spec.amplitude, jnp.sin(angles) * spec.amplitude, spec.adjacent_pairs)
 
     def __call__(self, heads: Float[Array, "packs tokens heads dim"]) -> Float[Array, "packs tokens heads dim"]:
+        if (width := self.cos.shape[-1]) < heads.shape[-1]:
+            return jnp.concatenate([self(heads[..., :width]), heads[..., width:]], axis=-1)
         axis, pairs = (-1, (-1, 2)) if self.adjacent_pairs else (-2, (2, -1))
         partners = jnp.flip(heads.reshape(*heads.shape[:-1], *pairs), axis).reshape(heads.shape)
         return (heads * self.cos + partners * self.signed_sin).astype(heads.dtype)

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from flax import traverse_util
 
+from jaxrl.kernels.quantised import NF4
 from jaxrl.models.lora import absorb
-from jaxrl.models.quantised import NF4
 
 Params = dict[str, Any]
 
@@ -24,7 +24,17 @@ def from_paths(leaves: Mapping[str, Any]) -> Params:
 
 
 def is_projection(path: str) -> bool:
-    return path.startswith("layer_") and path.endswith("/weight")
+    """Whether this is a matrix, or a stack of them, that a layer of the model's own multiplies by; routers aside."""
+    return path.startswith("layer_") and path.endswith("/weight") and "/router/" not in path
+
+
+def can_be_adapted(path: str) -> bool:
+    return is_projection(path) and "/experts/" not in path
+
+
+def is_correction(path: str) -> bool:
+    """A router's bias is never trained, and stays in float32, since rounding it would change the choices."""
+    return path.endswith("/correction")
 
 
 class Weights(NamedTuple):
@@ -40,15 +50,16 @@ class Weights(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Tuning:
-    """The default trains everything. A checkpoint stores these fields by name."""
+    """The default trains the whole model, but not its draft head. A checkpoint stores these fields by name."""
 
     frozen: tuple[str, ...] = ()
     adapted: tuple[str, ...] = ()
-    """The projections that have an adapter. With any, only adapters and a scalar head are trained."""
+    """The projections that have an adapter. With any, the layers' own weights are all frozen."""
     rank: int = 0
     alpha: float = 0.0
     dropout: float = 0.0
     four_bit: bool = False
+    trains_draft: bool = False
 
     @property
     def is_partial(self) -> bool:
@@ -58,8 +69,8 @@ class Tuning:
         """Returns the shapes of the weights as a model computes with them, from those of the untuned model."""
         trained, frozen, leaves = {}, {}, by_path(base)
         for path, leaf in leaves.items():
-            shape = jax.ShapeDtypeStruct(leaf.shape, dtype)
-            if path == "score/weight" or not (self.adapted or path in self.frozen):
+            shape = jax.ShapeDtypeStruct(leaf.shape, "float32" if is_correction(path) else dtype)
+            if self._trains(path):
                 trained[path] = shape
             else:
                 frozen[path] = jax.eval_shape(NF4.of, shape) if self.four_bit and is_projection(path) else shape
@@ -70,17 +81,26 @@ class Tuning:
             frozen[f"{module}/adapter/scale"] = jax.ShapeDtypeStruct((), jnp.float32)
         return Weights(from_paths(trained), from_paths(frozen))
 
-    def merged(self, path: str, base: jax.Array | NF4, trained: Mapping[str, jax.Array]) -> jax.Array:
+    def _trains(self, path: str) -> bool:
+        if is_correction(path):
+            return False
+        if path.startswith("draft/"):
+            return self.trains_draft
+        return path == "score/weight" or not (self.adapted or path in self.frozen)
+
+    def changes(self, path: str) -> bool:
+        """Whether a frozen leaf is quantised or adapted."""
+        return (self.four_bit and is_projection(path)) or path.removesuffix("/weight") in self.adapted
+
+    def merged(self, path: str, base: Any, trained: Mapping[str, Any]) -> jax.Array:
         """Returns one leaf of the ordinary model that computes what the tuned one does. `trained` is by path."""
-        if path in trained:
-            return trained[path]
         if self.four_bit and is_projection(path) and not isinstance(base, NF4):
             base = NF4.of(base)
         weight = _expand(base, "float32") if isinstance(base, NF4) else base
         adapter = f"{path.removesuffix('/weight')}/adapter"
         if f"{adapter}/a" not in trained:
             return weight
-        return absorb(weight, trained[f"{adapter}/a"], trained[f"{adapter}/b"], self.alpha / self.rank)
+        return absorb(weight, trained[f"{adapter}/a"][:], trained[f"{adapter}/b"][:], self.alpha / self.rank)
 
 
 WHOLE_MODEL = Tuning()

@@ -1,9 +1,9 @@
 """How completions are sampled."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import pydantic
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from jaxrl.settings import Settings, Several
 
@@ -35,7 +35,24 @@ class RolloutConfig(Settings):
     """A completion ends at the token that completes one of these."""
     ignore_eos: bool = False
     """Runs every completion to `max_new_tokens`, for benchmarks."""
+    quantization: Literal["wint8"] | None = None
+    """Samples with projections and experts in eight bits, made anew for each rollout."""
+    routing_replay: bool = False
+    """Has the update use the experts that the sampler chose."""
     slots: PositiveInt | None = None
     """Completions decoded at once on each shard of the batch; by default chosen from device memory."""
     cache_tokens: PositiveInt | None = None
     """Completion tokens that each shard's cache holds; by default chosen from device memory."""
+
+
+class DraftConfig(Settings):
+    """The model's multi-token-prediction head."""
+
+    tokens: int = pydantic.Field(default=0, ge=0, le=15)
+    """Tokens that it drafts for each pass of the model; 0 samples without it."""
+    path: str | None = None
+    """Its own folder or Hub id; by default it is in the model's files."""
+    quantization: Literal["same", "wint8"] | None = "same"
+    """For the head alone; by default as `rollout.quantization`."""
+    loss_coef: NonNegativeFloat = 0.0
+    """The weight of a loss that trains it on the policy's samples; at 0 it stays as it is."""

@@ -10,14 +10,13 @@ from jaxtyping import Array, Int
 
 from jaxrl.data.packing import lay_out
 from jaxrl.kernels.paged_attention import LayerCache, Pool
-from jaxrl.models.decoder import weight_shapes
 from jaxrl.rollout.scheduler import release_unused, schedule
 from jaxrl.rollout.sizes import SamplerSizes, Stage
 from jaxrl.rollout.state import PageOwners, SamplerState, state_shapes
 from jaxrl.rollout.step import Inputs, NewPrompts, PlainStep
 from jaxrl.sharding.mesh import AnyMesh
 from jaxrl.sharding.programs import trace_zeros
-from jaxrl.sharding.rules import BATCH, placed
+from jaxrl.sharding.rules import BATCH
 
 # The loop returns to the host this often, to take in new prompts, to change size, and to notice Ctrl-C.
 STEPS_PER_CALL = 32
@@ -95,9 +94,9 @@ def trace_programs(step: PlainStep, sizes: SamplerSizes, mesh: AnyMesh) -> dict[
     def array(shape: tuple[int, ...], dtype: Any, spec: jax.P) -> Any:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(mesh, spec))
 
-    model, state = step.model, state_shapes(step.model, sizes, mesh)
+    model, state = step.served.model, state_shapes(step.served, sizes, mesh)
     inputs = Inputs(
-        params=placed(weight_shapes(model).whole, mesh, for_sampling=True),
+        params=step.served.shapes(mesh),
         key=array((), jax.eval_shape(jax.random.key, 0).dtype, jax.P()),
         stops=array((model.spec.vocab_size,), bool, jax.P()),
     )

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 from jax.stages import Compiled
-from jaxtyping import Bool, Float, PRNGKeyArray
+from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
 from jaxrl.data.completions import Completions
 from jaxrl.data.packing import Group, lay_out, shared_opening
@@ -29,6 +29,8 @@ class Rollout(Completions):
     entropy: Float[np.ndarray, "episodes actions"]
     truncated: Bool[np.ndarray, "episodes"]
     """Reached the limit without a stop."""
+    drafts: Int[np.ndarray, "episodes 2"]
+    """How many tokens were drafted, and how many of those kept."""
 
 
 def sample(
@@ -45,7 +47,7 @@ def sample(
 
     The cache lives only as long as this call.
     """
-    is_stop = np.isin(np.arange(step.model.spec.vocab_size), list(stops.ids))
+    is_stop = np.isin(np.arange(step.served.model.spec.vocab_size), list(stops.ids))
     inputs = Inputs(params, *jax.device_put((key, is_stop), jax.NamedSharding(mesh, jax.P())))
     desk = _Desk(prompts, sizes, stops, step.sampling.min_new_tokens)
     advice = f"lower rollout.cache_tokens from {sizes.pages * sizes.page_size}, or rollout.slots from {sizes.slots}"
@@ -77,7 +79,11 @@ def _compiled(step: PlainStep, sizes: SamplerSizes, mesh: Mesh) -> dict[str | St
 def _choose_stage(sizes: SamplerSizes, live: np.ndarray, cached: np.ndarray) -> tuple[Stage, int]:
     """Returns the cheapest stage sure to hold the next call's work, and the live count at which to choose again."""
     most_live = live.sum(1).max()
-    pages = np.where(live, np.minimum(-(-(cached + STEPS_PER_CALL) // sizes.page_size), sizes.pages_per_row), 0)
+    pages = np.where(
+        live,
+        np.minimum(-(-(cached + STEPS_PER_CALL * sizes.tokens_per_slot) // sizes.page_size), sizes.pages_per_row),
+        0,
+    )
     most_pages = np.sort(pages, axis=1)[:, -sizes.slots :].sum(1).max()
     fitting = [
         stage for stage in sizes.stages if stage.slots >= min(most_live, sizes.slots) and stage.pages >= most_pages
@@ -99,7 +105,9 @@ class _Desk:
             "log_probs": np.zeros((*groups, sizes.max_new_tokens), np.float32),
             "length": np.zeros(groups, np.int32),
             "entropy": np.zeros((*groups, sizes.max_new_tokens), np.float32),
+            "drafts": np.zeros((*groups, 2), np.int32),
         }
+        self._routing = np.empty(groups, object)
         self._stops = stops
         self._checked = np.full(len(prompts) * sizes.group_size, min_new_tokens)
         self._string_end = np.zeros_like(self._checked)
@@ -147,15 +155,21 @@ class _Desk:
             return False
         for name, result in self._results.items():
             result[self._held[done]] = np.array(getattr(episodes, name)).reshape(*done.shape, *result.shape[1:])[done]
+        if episodes.routing.size:
+            routing = np.array(episodes.routing).reshape(*done.shape, -1, *episodes.routing.shape[2:])
+            for number, group in zip(self._held[done], routing[done], strict=True):
+                for member, length in enumerate(self._results["length"][number]):
+                    self._routing[number, member] = group[member, : len(self._prompts[number]) + length - 1].copy()
         self._held[done] = -1
         return True
 
     def rollout(self) -> Rollout:
         flat = {name: result.reshape(-1, *result.shape[2:]) for name, result in self._results.items()}
-        drawn = flat.pop("length")
+        drawn, drafts = flat.pop("length"), flat.pop("drafts")
         length = np.where(self._string_end > 0, self._string_end, drawn).astype(np.int32)
         for per_token in flat.values():
             per_token[np.arange(per_token.shape[1]) >= length[:, None]] = 0
         last = flat["tokens"][np.arange(len(length)), length - 1]
         stopped = (self._string_end > 0) | np.isin(last, list(self._stops.ids))
-        return Rollout(self._prompts, length=length, truncated=~stopped, **flat)
+        routing = None if self._routing.flat[0] is None else self._routing.ravel()
+        return Rollout(self._prompts, length=length, truncated=~stopped, drafts=drafts, routing=routing, **flat)

@@ -48,17 +48,30 @@ class Sampling:
         return cls(**{field.name: getattr(config, field.name) for field in dataclasses.fields(cls)})
 
     def draw(self, logits: Float[Array, "vocab"], key: PRNGKeyArray, context: Context) -> Draw:
-        steered = self._steer(logits, context)
-        if self.temperature:
-            first = self.first_token_temperature
-            temperature = jnp.where(context.place == 0, first, self.temperature) if first else self.temperature
-            token = _categorical(self._filter(jnp.exp((steered - steered.max()) / temperature)), key)
-        else:
-            token = steered.argmax()
+        token = (
+            categorical(self._weights(logits, context), key)
+            if self.temperature
+            else self._steer(logits, context).argmax()
+        )
+        return self.describe(logits, token)
+
+    def probabilities(self, logits: Float[Array, "vocab"], context: Context) -> Float[Array, "vocab"]:
+        """Returns the distribution that `draw` follows."""
+        if not self.temperature:
+            return jax.nn.one_hot(self._steer(logits, context).argmax(), len(logits))
+        weights = self._weights(logits, context)
+        return weights / weights.sum()
+
+    def describe(self, logits: Float[Array, "vocab"], token: Array) -> Draw:
         logits = (logits - logits.max()) / (self.temperature or 1.0)
         weights = jnp.exp(logits)
         total = weights.sum()
         return Draw(token, logits[token] - jnp.log(total), jnp.log(total) - (weights * logits).sum() / total)
+
+    def _weights(self, logits: Float[Array, "vocab"], context: Context) -> Float[Array, "vocab"]:
+        steered, first = self._steer(logits, context), self.first_token_temperature
+        temperature = jnp.where(context.place == 0, first, self.temperature) if first else self.temperature
+        return self._filter(jnp.exp((steered - steered.max()) / temperature))
 
     def _steer(self, logits: Float[Array, "vocab"], context: Context) -> Float[Array, "vocab"]:
         if (penalty := self.repetition_penalty) != 1:
@@ -90,7 +103,7 @@ def _nucleus_floor(weights: Float[Array, "vocab"], share: float) -> Float[Array,
     return jax.lax.fori_loop(0, 30, try_bit, jnp.int32(0)).view(jnp.float32)
 
 
-def _categorical(weights: Float[Array, "vocab"], key: PRNGKeyArray) -> Array:
+def categorical(weights: Float[Array, "vocab"], key: PRNGKeyArray) -> Array:
     blocks = jnp.pad(weights, (0, -len(weights) % _BLOCK)).reshape(-1, _BLOCK)
     noise = jax.random.gumbel(key, (len(blocks) + _BLOCK,))
     block = jnp.argmax(jnp.log(blocks.sum(-1)) + noise[_BLOCK:])

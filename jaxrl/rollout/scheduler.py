@@ -24,7 +24,8 @@ def schedule(
     no_episode, no_slot, no_page = len(episodes.live), slots, len(owners.episode)
 
     queue = jnp.argsort(jnp.where(episodes.live, episodes.number, jnp.iinfo(jnp.int32).max))[:slots]
-    last_index = (episodes.cached[queue] + new - 1) // sizes.page_size
+    # Drafts may run past the limit. What has no page is not written, and is never kept.
+    last_index = jnp.minimum((episodes.cached[queue] + new - 1) // sizes.page_size, sizes.pages_per_row - 1)
     runs = episodes.live[queue] & (jnp.cumsum(last_index + 1) <= no_page)
     slot_episode = jnp.where(runs, queue, no_episode)
     episode_slot = jnp.full(no_episode, no_slot).at[slot_episode].set(jnp.arange(slots), mode="drop")

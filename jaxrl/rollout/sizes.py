@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from jaxrl.data.packing import PackShape
 from jaxrl.errors import ConfigError
 from jaxrl.kernels.attention import SCORE_BUDGET
-from jaxrl.models.decoder import Decoder, weight_shapes
 from jaxrl.models.spec import LayerSpec
 from jaxrl.rollout.config import RolloutConfig
+from jaxrl.rollout.served import Served
 from jaxrl.sharding.devices import Device
 from jaxrl.sharding.mesh import AnyMesh, batch_shards
-from jaxrl.sharding.rules import bytes_per_device, placed
+from jaxrl.sharding.rules import bytes_per_device
 
 
 class Stage(NamedTuple):
@@ -38,6 +38,7 @@ class SamplerSizes:
     prompt_width: int
     max_new_tokens: int
     page_size: int
+    tokens_per_slot: int
     stages: tuple[Stage, ...]
     """The full size first, then ever cheaper ones, for while rows are short and for when few remain."""
     steps_per_check: int
@@ -79,21 +80,18 @@ def cache_heads(layer: LayerSpec, mesh: AnyMesh) -> int:
     return tensor if tensor % layer.kv_heads == 0 and layer.heads % tensor == 0 else layer.kv_heads
 
 
-def sampler_weight_bytes(model: Decoder, mesh: AnyMesh) -> int:
-    return bytes_per_device(placed(weight_shapes(model).whole, mesh, for_sampling=True))
-
-
 def choose_sizes(
-    model: Decoder, config: RolloutConfig, prompt_width: int, mesh: AnyMesh, device: Device, reserved: int
+    served: Served, config: RolloutConfig, prompt_width: int, mesh: AnyMesh, device: Device, reserved: int
 ) -> SamplerSizes:
     """`reserved` is the memory that stays in use on each device while sampling, the sampler's weights included."""
+    model, new = served.model, served.draft_tokens + 1
     shards, limit, group = batch_shards(mesh), config.max_new_tokens, config.group_size
     prompts = math.ceil(config.prompts / shards)
     page_size = min(max(1 << (limit // 32).bit_length(), 16), 128, max(limit - 1, 1))
     row_pages = _pages_per_row(limit, page_size)
-    token_bytes = _token_bytes(model, mesh)
+    token_bytes = _token_bytes(served, mesh)
     page_bytes, prompt_bytes = page_size * token_bytes, prompt_width * token_bytes
-    logit_bytes = 3 * 4 * model.spec.vocab_size // mesh.shape["tensor"]
+    logit_bytes = (3 if new == 1 else 5 * new) * 4 * model.spec.vocab_size // mesh.shape["tensor"]
     # Prefill holds a second copy of its keys and values, and one layer's MLP activations and attention scores.
     prefill_token_bytes = token_bytes + max(
         16 * layer.mlp_size + 12 * min(layer.heads * 2 * prompt_width, SCORE_BUDGET // prompt_width)
@@ -113,6 +111,7 @@ def choose_sizes(
     # Prompts that are short, or mostly alike, fit a pack in greater numbers.
     prefill_prompts = min(held_prompts, 8 * widest_prompts)
     work_bytes = widest_prompts * prompt_width * prefill_token_bytes + max(slots, prefill_prompts) * logit_bytes
+    work_bytes += held_prompts * group * (prompt_width + limit) * (12 + 2 * math.prod(served.routing_shape))
 
     if config.cache_tokens is None:
         # A smaller stage works on a copy of up to half the pool.
@@ -126,7 +125,7 @@ def choose_sizes(
         pages = math.ceil(config.cache_tokens / page_size)
     full = Stage(slots, min(pages, slots * row_pages))
     rows_end_together = config.ignore_eos and prompts * group % slots == 0
-    page_cost = page_bytes / sampler_weight_bytes(model, mesh)
+    page_cost = page_bytes / bytes_per_device(served.shapes(mesh))
     stages = _stages(full, row_pages, page_cost, device, has_tail=not rows_end_together) if row_pages > 1 else (full,)
     copied_pages = max((stage.pages for stage in stages if stage.pages < full.pages), default=0)
     return SamplerSizes(
@@ -138,6 +137,7 @@ def choose_sizes(
         prompt_width=prompt_width,
         max_new_tokens=limit,
         page_size=page_size,
+        tokens_per_slot=new,
         stages=stages,
         steps_per_check=1 if device.is_cpu else min(4, max(limit - 1, 1)),
         cache_bytes=held_prompts * prompt_bytes + full.pages * page_bytes,
@@ -178,9 +178,9 @@ def _pages_per_row(max_new_tokens: int, page_size: int) -> int:
     return max(1, math.ceil((max_new_tokens - 1) / page_size))
 
 
-def _token_bytes(model: Decoder, mesh: AnyMesh) -> int:
+def _token_bytes(served: Served, mesh: AnyMesh) -> int:
     tensor, values = mesh.shape["tensor"], 0
-    for layer in model.spec.layers:
+    for layer in served.cached_layers:
         heads = cache_heads(layer, mesh)
         values += 2 * layer.head_size * (heads if heads % tensor else heads // tensor)
-    return values * jnp.dtype(model.dtype).itemsize
+    return values * jnp.dtype(served.model.dtype).itemsize

@@ -9,9 +9,9 @@ from jax.sharding import NamedSharding
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl.kernels.paged_attention import LayerCache, Pool
-from jaxrl.models.decoder import Decoder
 from jaxrl.models.spec import LayerSpec
 from jaxrl.rollout.sampling import Draw
+from jaxrl.rollout.served import Served
 from jaxrl.rollout.sizes import SamplerSizes, cache_heads
 from jaxrl.sharding.mesh import AnyMesh
 from jaxrl.sharding.rules import BATCH, CACHE, fit
@@ -31,6 +31,12 @@ class Episodes(struct.PyTreeNode):
     entropy: Float[Array, "*shards episodes actions"]
     prompt: Int[Array, "*shards episodes width"]
     """Filled up with its first token."""
+    routing: Int[Array, "*shards episodes positions mixtures k"]
+    """The experts that each token of the prompt and the completion went through; empty unless they are recorded."""
+    states: Float[Array, "*shards episodes 2 hidden"]
+    """For a draft head: the model's states that predicted the first token, and the first that is not cached."""
+    drafts: Int[Array, "*shards episodes 2"]
+    """How many tokens were drafted, and how many of those kept."""
 
     def seen(self, row: Array) -> Int[Array, "width+actions"]:
         drawn = jnp.arange(self.tokens.shape[1]) < self.length[row]
@@ -63,7 +69,7 @@ class SamplerState(struct.PyTreeNode):
     caches: list[LayerCache]
 
 
-def state_shapes(model: Decoder, sizes: SamplerSizes, mesh: AnyMesh) -> SamplerState:
+def state_shapes(served: Served, sizes: SamplerSizes, mesh: AnyMesh) -> SamplerState:
     """Returns the state's shapes and shardings. All zeros is the state with nothing to do."""
 
     def array(*shape: int, dtype: object = jnp.int32, spec: jax.P = BATCH) -> Any:
@@ -71,10 +77,10 @@ def state_shapes(model: Decoder, sizes: SamplerSizes, mesh: AnyMesh) -> SamplerS
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, fit(spec, shape, mesh)))
 
     def pool(layer: LayerSpec, blocks: int, width: int) -> Pool:
-        half = array(cache_heads(layer, mesh), blocks, width, layer.head_size, dtype=model.dtype, spec=CACHE)
+        half = array(cache_heads(layer, mesh), blocks, width, layer.head_size, dtype=served.model.dtype, spec=CACHE)
         return Pool(half, half)
 
-    count, actions = sizes.prompts * sizes.group_size, sizes.max_new_tokens
+    model, count, actions = served.model, sizes.prompts * sizes.group_size, sizes.max_new_tokens
     return SamplerState(
         episodes=Episodes(
             number=array(count),
@@ -85,11 +91,14 @@ def state_shapes(model: Decoder, sizes: SamplerSizes, mesh: AnyMesh) -> SamplerS
             log_probs=array(count, actions, dtype=jnp.float32),
             entropy=array(count, actions, dtype=jnp.float32),
             prompt=array(count, sizes.prompt_width),
+            routing=array(count, sizes.prompt_width + actions, *served.routing_shape, dtype=jnp.int16),
+            states=array(count, 2, model.spec.hidden_size if served.draft_tokens else 0, dtype=model.dtype),
+            drafts=array(count, 2),
         ),
         owners=PageOwners(episode=array(sizes.pages), index=array(sizes.pages)),
         prompt_length=array(sizes.prompts),
         caches=[
             LayerCache(pool(layer, sizes.prompts, sizes.prompt_width), pool(layer, sizes.pages, sizes.page_size))
-            for layer in model.spec.layers
+            for layer in served.cached_layers
         ],
     )

@@ -27,7 +27,7 @@ class MeshConfig(Settings):
     tensor: int = 1
     """Splits attention heads, MLP columns and the vocabulary, in the sampler too."""
     expert: int = 1
-    """Splits the experts of a mixture-of-experts model."""
+    """Splits the batch, and the experts of a mixture-of-experts model, in the sampler too."""
 
     @pydantic.field_validator(*AXES)
     @classmethod

@@ -11,10 +11,13 @@ from jax.sharding import PartitionSpec as P
 from jaxrl.sharding.mesh import BATCH_AXES, AnyMesh
 
 # Matched against the end of a pytree path, so the optimiser's moments follow their parameters.
-# Matrices are [out, in]. Whatever matches no rule (norms, output biases, adapters, counters) is held whole.
+# Matrices are [out, in]. Whatever matches no rule (norms, output biases, routers, adapters, counters) is held whole.
+_STORAGE = ("fsdp", "expert")
 PARAMETER_RULES = (
-    (r"(embed|head|query|key|value|gate|up)/weight(/codes|/scales)?", P("tensor", "fsdp")),
-    (r"(output|down)/weight(/codes|/scales)?", P("fsdp", "tensor")),
+    (r"experts/(gate|up)/weight(/codes|/scales)?", P("expert", "tensor", "fsdp")),
+    (r"experts/down/weight(/codes|/scales)?", P("expert", "fsdp", "tensor")),
+    (r"(embed|head|query|key|value|gate|up|merge)/weight(/codes|/scales)?", P("tensor", _STORAGE)),
+    (r"(output|down)/weight(/codes|/scales)?", P(_STORAGE, "tensor")),
     (r"(query|key|value|gate|up)/bias", P("tensor")),
 )
 BATCH = P(BATCH_AXES)  # [packs or shards, ...]
@@ -40,14 +43,14 @@ def fit(spec: P, shape: tuple[int, ...], mesh: AnyMesh) -> P:
 def parameter_shardings(tree: Any, mesh: AnyMesh, *, for_sampling: bool = False) -> Any:
     """Returns a sharding for each leaf of parameters, gradients or optimiser state.
 
-    The sampler's copy is whole along `fsdp`: left in those shards, it would be gathered at every token.
+    The sampler's copy is split only as it is computed with: in other shards, it would be gathered at every token.
     """
 
     def sharding(path: jax.tree_util.KeyPath, leaf: Any) -> NamedSharding:
         name = path_name(path)
         spec = next((spec for pattern, spec in PARAMETER_RULES if re.search(f"(^|/){pattern}$", name)), P())
         if for_sampling:
-            spec = P(*(None if axis == "fsdp" else axis for axis in spec))
+            spec = P(*(None if axis in ("fsdp", _STORAGE) else axis for axis in spec))
         return NamedSharding(mesh, fit(spec, leaf.shape, mesh))
 
     return jax.tree.map_with_path(sharding, tree)

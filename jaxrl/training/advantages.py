@@ -9,6 +9,7 @@ from jaxtyping import Bool, Float
 
 from jaxrl.config.algorithm import HYBRID_DISTILLATION, PURE_DISTILLATION, AlgorithmConfig
 from jaxrl.config.sections import Config
+from jaxrl.errors import ConfigError
 from jaxrl.losses import advantages as estimators
 from jaxrl.losses import shaping
 from jaxrl.losses.advantages import Mask, PerToken, Scores, masked_mean
@@ -54,6 +55,11 @@ def estimate_advantages(
     mask = signals.mask & ~np.isnan(signals.scores)[:, None] if algorithm.uses_scores else signals.mask
     baselined = _baselined(config, signals, mask, own)
     per_episode, per_token = (baselined, 0.0) if baselined.ndim == 1 else (np.zeros(len(mask)), baselined)
+    if baselined.ndim > 1 and (config.shaping.running_norm or config.shaping.reward_clip):
+        raise ConfigError(
+            "shaping.running_norm and shaping.reward_clip cannot apply: algorithm.estimator gives each token its own "
+            "advantage. Use algorithm.whiten or algorithm.advantage_clip."
+        )
     if config.shaping.running_norm:
         moments = progress.reward_moments.including(per_episode[mask.any(1)])
         per_episode = (per_episode - moments.mean * config.shaping.running_norm_subtracts_mean) / moments.std

@@ -14,10 +14,13 @@ from jaxrl.reporting import console
 from jaxrl.rewards.scorer import TrainerState, mean_score
 from jaxrl.rollout.sampler import sample
 from jaxrl.rollout.sampling import Sampling
-from jaxrl.rollout.sizes import choose_sizes, sampler_weight_bytes, width_class
+from jaxrl.rollout.served import Served
+from jaxrl.rollout.sizes import choose_sizes, width_class
+from jaxrl.sharding.rules import bytes_per_device
 from jaxrl.training.job import EvaluationJob, open_evaluation
 from jaxrl.training.networks import choose_kernel, naming_key, open_model
 from jaxrl.training.policy import Policy
+from jaxrl.weights.reading import read_model
 
 logger = logging.getLogger(__name__)
 
@@ -52,10 +55,10 @@ def evaluate_greedily(
         update={"prompts": len(prompts.ids), "group_size": 1, "temperature": 0}
     )
     width = width_class(prompts.longest, usual=prompts.longest)
-    sizes = choose_sizes(policy.model, rollout_config, width, job.mesh, job.device, reserved)
+    sizes = choose_sizes(policy.served, rollout_config, width, job.mesh, job.device, reserved)
     step = dataclasses.replace(policy, sampling=Sampling.of(rollout_config)).decode_step
     rollout = sample(step, sizes, job.mesh, params, prompts.ids, key=jax.random.key(0), stops=job.stops)
-    texts = job.encoder.decode(rollout.completions)
+    texts = job.encoder.decode(rollout.completions, job.stops.ids)
     scores = job.scorer(prompts.rows, texts, rollout.completions, state)
     accuracy = scores.parts[job.config.eval_reward]
     metrics = {f"eval/{name}": value for name, value in scores.metrics.items()} | {
@@ -76,6 +79,7 @@ def evaluate_saved_model(config: Config) -> Evaluation:
     job, saved = open_evaluation(config, {}), open_model(config)
     model = Decoder(saved.spec, job.device.compute_type(config.model.dtype))
     with naming_key("model.path"):
-        params = saved.read(job.mesh, model.dtype, for_sampling=True)
-    policy = Policy(model, Sampling(), choose_kernel(config, model.dtype, saved))
-    return evaluate_greedily(job, policy, params, TrainerState(), sampler_weight_bytes(model, job.mesh))
+        params = read_model(saved, job.mesh, model.dtype, for_sampling=True)
+    params.pop("draft", None)
+    policy = Policy(Served(model), Sampling(), choose_kernel(config, model.dtype, saved))
+    return evaluate_greedily(job, policy, params, TrainerState(), bytes_per_device(params))

@@ -8,14 +8,17 @@ from jaxrl.training.state import TrainState
 from jaxrl.weights import folders
 from jaxrl.weights.peft import write_adapter
 from jaxrl.weights.tuned import merged
+from jaxrl.weights.writing import write_model
 
 
 def export(run: Path, job: Job, networks: Networks, state: TrainState) -> dict[str, Path]:
     """Returns the folders, by what they hold."""
     config, saved, model = job.config, networks.saved["model"], networks.policy.model
     written: dict[str, Path] = {}
+    # Added into bfloat16 weights, most of what adapters have learnt would round away.
+    dtype = "float32" if model.tuning.adapted else model.dtype
     with folders.staged(written.setdefault("trained model", run / "hf"), replace=True) as folder:
-        saved.write(folder, merged(model, state.policy.result), "hf", model.dtype)
+        write_model(folder, saved, merged(model, state.policy.result), "hf", dtype)
         # transformers should stop where the model was trained to.
         generation, stop_ids = dict(saved.generation_config), job.encoder.stop_ids | set(config.rollout.stop_ids)
         if stop_ids and stop_ids != saved.generation_stop_ids:
@@ -29,5 +32,5 @@ def export(run: Path, job: Job, networks: Networks, state: TrainState) -> dict[s
         units = {"value_mean": moments.mean, "value_std": moments.std} if config.critic.value_norm else {}
         classifier = networks.saved.get("critic", saved).as_classifier(config.critic.head_name, **units)
         with folders.staged(written.setdefault("critic", run / "critic"), replace=True) as folder:
-            classifier.write(folder, merged(networks.critic.model, state.critic.result), "hf", model.dtype)
+            write_model(folder, classifier, merged(networks.critic.model, state.critic.result), "hf", dtype)
     return written

@@ -16,7 +16,7 @@ from jaxrl.losses.policy import Clips, Loss, Tokens
 from jaxrl.user_code import accepted, describe_exception, import_function
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class _Own:
     function: Callable[..., Any]
     key: ClassVar[str]

@@ -76,6 +76,8 @@ def open_evaluation(config: Config, modules: dict[str, ModuleType]) -> Evaluatio
         raise ConfigError(f"rollout.stop_ids has {max(rollout.stop_ids)}, but ids end at {model.spec.vocab_size - 1}.")
     with naming_key("model.path"):
         encoder = Encoder(model, data.chat_template)
+    if config.algorithm.is_supervised:
+        rows = list(map(_demonstrations(config, encoder).question, rows))
     for row in rows:
         encoder.check(row)
     if rows:
@@ -91,11 +93,16 @@ def _training_stream(job: EvaluationJob, rows: list[Row]) -> PromptStream[Any]:
     if not algorithm.is_supervised:
         job.scorer.check(rows, needs_scores=algorithm.uses_scores)
         return PromptStream(rows, job.encoder.encode, Limit(data.max_prompt_tokens), seed=config.run.seed)
-    demonstrations = Demonstrations(job.encoder, data.answer_column, all_tokens=algorithm.sft_tokens == "all")
+    demonstrations = _demonstrations(config, job.encoder)
     for row in rows:
         demonstrations.reply(row)
     limit = Limit(config.longest_row, "data.max_prompt_tokens plus rollout.max_new_tokens")
     return PromptStream(rows, demonstrations, limit, seed=config.run.seed)
+
+
+def _demonstrations(config: Config, encoder: Encoder) -> Demonstrations:
+    all_tokens = config.algorithm.sft_tokens == "all"
+    return Demonstrations(encoder, config.data.answer_column, all_tokens, config.rollout.stop_ids)
 
 
 def _pretraining_stream(config: Config, encoder: Encoder) -> PromptStream[Example] | None:

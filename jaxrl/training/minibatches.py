@@ -48,6 +48,7 @@ def policy_batches(
     policy_mask = high_entropy_mask(entropy, mask, share) if share < 1 else mask
     # An episode with no advantage adds nothing to the policy's term but its part of the denominator.
     has_other_terms = algorithm.has_kl_loss or algorithm.entropy_coef or not algorithm.has_built_in_loss
+    has_other_terms = has_other_terms or algorithm.balance_coef or config.draft.loss_coef
     needs_all = has_other_terms or algorithm.early_stop_kl or algorithm.early_stop_ratio
     matters = (mask if needs_all else policy_mask & (advantages != 0)).any(1)
 

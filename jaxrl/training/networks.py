@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import logging
 from collections.abc import Iterator
+from pathlib import Path
 
 import jax
 
@@ -12,7 +13,9 @@ from jaxrl.errors import ConfigError, ModelError
 from jaxrl.kernels.attention import Kernel
 from jaxrl.models.decoder import Decoder
 from jaxrl.rollout.sampling import Sampling
+from jaxrl.rollout.served import Served
 from jaxrl.sharding.devices import Device
+from jaxrl.sharding.mesh import mesh_shape
 from jaxrl.training.policy import Critic, Policy
 from jaxrl.weights.peft import Adapter
 from jaxrl.weights.saved_model import SavedModel
@@ -37,29 +40,60 @@ class Networks:
         dtype, lora, freeze = device.compute_type(config.model.dtype), config.lora, config.model.freeze
         sections = [section for section in ("model", "critic", "teacher") if getattr(config, section).path]
         saved = {section: open_model(config, section, weights=weights) for section in sections}
+        if config.draft.path:
+            with naming_key("draft.path"):
+                saved["model"] = saved["model"].with_draft_from(config.draft.path)
+        _check_features(config, saved["model"])
         kernel = choose_kernel(config, dtype, *saved.values()) if weights else "plain"
         with naming_key("lora.adapter"):
             adapter = Adapter.open(lora.adapter, saved["model"]) if lora.adapter else None
         tuning = tuning_of(adapter, lora) if adapter else choose_tuning(saved["model"], lora, freeze)
+        model = Decoder(
+            saved["model"].spec, dtype, dataclasses.replace(tuning, trains_draft=config.draft.loss_coef > 0)
+        )
         sampling = Sampling() if config.algorithm.is_supervised else Sampling.of(config.rollout)
-        policy, critic, teacher = Policy(Decoder(saved["model"].spec, dtype, tuning), sampling, kernel), None, None
+        balance, critic, teacher = config.algorithm.balance_coef, None, None
+        policy = Policy(
+            Served.of(model, config.rollout, config.draft), sampling, kernel, balance, config.draft.loss_coef
+        )
         if "critic" in saved:
             own_lora = lora.model_copy(update={"rank": tuning.rank, "alpha": tuning.alpha})
             tuning = choose_tuning(saved["critic"], own_lora, freeze)
         if config.algorithm.has_critic:
-            spec = dataclasses.replace(saved.get("critic", saved["model"]).spec, scalar_head=True)
-            critic = Critic(Decoder(spec, dtype, tuning), kernel)
+            spec = dataclasses.replace(saved.get("critic", saved["model"]).spec, scalar_head=True, draft=None)
+            critic = Critic(Decoder(spec, dtype, tuning), kernel, balance)
         if "teacher" in saved:
-            teacher = Policy(Decoder(saved["teacher"].spec, dtype), Sampling(), kernel)
+            teacher = Policy(
+                Served(Decoder(dataclasses.replace(saved["teacher"].spec, draft=None), dtype)), Sampling(), kernel
+            )
         return cls(policy, critic, teacher, saved, adapter)
+
+
+def _check_features(config: Config, model: SavedModel) -> None:
+    values, spec = config.by_key(), model.spec
+    for keys, has_it, feature in (
+        (("algorithm.balance_coef", "rollout.routing_replay"), spec.mixtures, "experts"),
+        (("draft.tokens", "draft.loss_coef"), spec.draft, "multi-token-prediction head"),
+    ):
+        if not has_it and (key := next((key for key in keys if values[key]), None)):
+            raise ConfigError(f"{key} is {values[key]!r}, but it cannot apply: {config.model.path} has no {feature}.")
 
 
 def open_model(config: Config, section: str = "model", *, weights: bool = True) -> SavedModel:
     path, head_name = getattr(config, section).path, config.critic.head_name if section == "critic" else None
+    if head_name and (Path(path).expanduser() / "critic" / "config.json").is_file():
+        path = Path(path) / "critic"
     with naming_key(f"{section}.path"):
         model = SavedModel.open(path, weights=weights, head_name=head_name)
-    if config.mesh.expert != 1:
-        raise ConfigError(f"mesh.expert is {config.mesh.expert}, but {path} has no experts. Set it to 1.")
+    counts, devices = [experts.count for experts in model.spec.mixtures], config.mesh.expert
+    if devices != 1 and section == "model" and not counts:
+        raise ConfigError(f"mesh.expert is {devices}, but {path} has no experts. Set it to 1.")
+    if devices == -1:
+        devices = mesh_shape(config.mesh, config.mesh.devices_wanted(jax.device_count()))[-1]
+    if counts and counts[0] % devices:
+        raise ConfigError(
+            f"mesh.expert gives {devices} devices, which cannot share the {counts[0]} experts of {path} evenly."
+        )
     return model
 
 

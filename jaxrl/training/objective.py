@@ -44,6 +44,8 @@ class PolicyObjective:
     importance: Importance | None
     kl_estimator: KLEstimator
     kl_ratio_weighted: bool
+    is_on_policy: bool
+    """With one update a rollout the ratio is 1, also where dropout would make it seem otherwise."""
     first_token_differs: bool
     """FIRE draws the first token from another distribution on purpose, which is no gap to correct."""
 
@@ -57,6 +59,7 @@ class PolicyObjective:
             importance=Importance(it.importance_level, *bounds) if it.importance_level else None,
             kl_estimator=it.kl_estimator,
             kl_ratio_weighted=it.kl_ratio_weighted,
+            is_on_policy=it.updates_per_step == 1,
             first_token_differs=config.rollout.first_token_temperature is not None,
         )
 
@@ -66,7 +69,9 @@ class PolicyObjective:
         log_probs, old, advantages, sampler, entropy = _masked(
             mask, predictions.log_probs, old, batch.advantages, batch.sampler_log_probs, predictions.entropy
         )
-        tokens = Tokens(log_probs, old, advantages, mask, entropy)
+        tokens = Tokens(
+            log_probs, jax.lax.stop_gradient(log_probs) if self.is_on_policy else old, advantages, mask, entropy
+        )
         gap = (old - sampler).at[:, 0].set(0) if self.first_token_differs else old - sampler
         per_token, figures = self.loss(tokens, self.clips)
         figures |= {"approx_kl": -tokens.log_ratio, "importance_ratio": tokens.ratio, "sampler_gap": jnp.abs(gap)}

@@ -69,12 +69,12 @@ def check_optimizer(config: OptimizerConfig) -> None:
 
 @functools.cache
 def _factories() -> dict[str, Callable[..., optax.GradientTransformation]]:
-    """Optax's own optimisers, and Muon. The rest of `optax.contrib` includes some that need more than a gradient."""
+    """Optax's own optimisers and Muon; but not Rprop, which reads the rate only at the start."""
     functions = dict(inspect.getmembers(optax, inspect.isfunction)) | {"muon": optax.contrib.muon}
     return {
         name: function
         for name, function in functions.items()
-        if "learning_rate" in inspect.signature(function).parameters and not name.startswith("scale_")
+        if "learning_rate" in inspect.signature(function).parameters and not name.startswith(("scale_", "rprop"))
     }
 
 

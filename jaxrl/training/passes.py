@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, PRNGKeyArray
 
 from jaxrl.data.completions import Completions
 from jaxrl.data.packing import Packs, PackShape, lay_out
+from jaxrl.losses.aggregation import weighted_sum
 from jaxrl.models.decoder import Params, placed_weights
 from jaxrl.models.lora import with_dropout
 from jaxrl.models.tuning import Weights
@@ -37,7 +38,7 @@ class Passes:
 
     def start(self, weights: Weights, completions: Completions) -> Callable[[], np.ndarray]:
         """Sets the devices to work, and returns a function that waits for each token's log-prob or value."""
-        batches = completions.pack(self.sizes.shapes, completions.length > 0)
+        batches = self.pack(completions, completions.length > 0)
         pending = [_compiled_outputs(self)[packs.shape](weights, packs) for packs in batches]
 
         def finish() -> np.ndarray:
@@ -48,6 +49,17 @@ class Passes:
             return np.where(completions.mask, outputs, np.float32(0))
 
         return finish
+
+    def pack(self, completions: Completions, wanted: Wanted) -> list[Packs]:
+        return [self._with_routing(packs, completions.routing) for packs in completions.pack(self.sizes.shapes, wanted)]
+
+    def _with_routing(self, packs: Packs, by_episode: np.ndarray | None = None) -> Packs:
+        if self.network.routing_shape is None:
+            return packs
+        routing = np.full((*packs.ids.shape, *self.network.routing_shape), -1, np.int16)
+        for episode in np.unique(packs.owner[packs.owner >= 0]) if by_episode is not None else ():
+            routing[packs.owner == episode] = by_episode[episode][packs.positions[packs.owner == episode]]  # type: ignore[index]
+        return packs.replace(routing=routing)
 
     def zeros(self) -> Params:
         return _compiled_zeros(self)()
@@ -61,7 +73,8 @@ class Passes:
         weights = placed_weights(self.network.model, self.mesh)
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
             return {
-                shape: jax.jit(outputs).trace(weights, self._split(lay_out([], shape))) for shape in self.sizes.shapes
+                shape: jax.jit(outputs).trace(weights, self._split(self._with_routing(lay_out([], shape))))
+                for shape in self.sizes.shapes
             }
 
     def trace_gradients(self, objective: Objective, batch: Any) -> dict[PackShape, Traced]:
@@ -75,7 +88,9 @@ class Passes:
                 params = Weights(trained, weights.frozen).whole
                 if model.tuning.dropout:
                     params = with_dropout(params, model.tuning.dropout, key, packs.ids, packs.positions)
-                metrics = objective(self.network(params, packs, piece=self.sizes.piece, remat=self.sizes.remat), batch)
+                outputs, side = self.network(params, packs, piece=self.sizes.piece, remat=self.sizes.remat)
+                metrics, share = objective(outputs, batch), weighted_sum(1.0, batch.mask, batch.metric_weight)
+                metrics |= {name: metrics.get(name, 0) + share * mean for name, mean in side.items()}
                 return metrics["loss"], metrics
 
             new, metrics = jax.grad(loss, has_aux=True)(weights.trained)
@@ -85,7 +100,7 @@ class Passes:
         add, programs = jax.jit(add_gradient, donate_argnums=1, out_shardings=shardings), {}
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
             for shape in self.sizes.shapes:
-                packs = lay_out([], shape)
+                packs = self._with_routing(lay_out([], shape))
                 programs[shape] = add.trace(weights, grads, *self._split((packs, _rows_of(batch, packs))), key)
         return programs
 
@@ -102,7 +117,7 @@ class Term:
     objective: Objective
     completions: Completions
     batch: Any
-    """A pytree of arrays with a row for each episode. A row of zeros adds nothing."""
+    """Arrays with a row for each episode, `mask` and `metric_weight` among them. A row of zeros adds nothing."""
     wanted: Wanted
     """The episodes that go through the network."""
 
@@ -112,7 +127,7 @@ class Term:
         rows = tuple((leaf.shape[1:], leaf.dtype) for leaf in leaves)
         programs, shares = _compiled_gradients(self.passes, self.objective, structure, rows), []
         key = jax.device_put(key, jax.NamedSharding(self.passes.mesh, jax.P()))
-        for packs in self.completions.pack(self.passes.sizes.shapes, self.wanted):
+        for packs in self.passes.pack(self.completions, self.wanted):
             grads, share = programs[packs.shape](weights, grads, packs, _rows_of(self.batch, packs), key)
             shares.append(share)
         shares = jax.device_get(shares)

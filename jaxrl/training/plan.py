@@ -39,10 +39,6 @@ class Plan:
         return sum(self.always.values()) + max(sum(parts.values()) for parts in self.phases.values())
 
     @property
-    def held_while_evaluating(self) -> int:
-        return sum(self.always.values()) + self.phases["sampling"]["gathered weights"] + self.always["average"]
-
-    @property
     def update_advice(self) -> str:
         """What to change if the update runs out of memory."""
         shape = self.update.shapes[0]
@@ -101,10 +97,12 @@ def make_plan(config: Config, networks: Networks, workload: Workload, mesh: AnyM
         sizes(critic.model, for_critic) if critic and workload.is_sampled else None,
         sizes(teacher.model, workload) if teacher and workload.is_sampled else None,
     )
-    gathered = bytes_per_device(placed(trained, mesh, for_sampling=True)) if mesh.shape["fsdp"] > 1 else 0
-    sampler, sampling = None, {"gathered weights": gathered}
+    gathered = networks.policy.served.copied_bytes(mesh)
+    sampler, sampling = None, {"sampler's weights": gathered}
     if workload.is_sampled:
-        sampler = choose_sizes(model, config.sampled, workload.prompt_width, mesh, device, resident + gathered)
+        sampler = choose_sizes(
+            networks.policy.served, config.sampled, workload.prompt_width, mesh, device, resident + gathered
+        )
         sampling |= {"cache": sampler.cache_bytes, "sampler's work": sampler.work_bytes}
     work = {"activations": max(sizes.work_bytes for sizes in passes if sizes)}
     phases = {"sampling": sampling, "updating": updating | work} | ({"comparing": compared | work} if compared else {})

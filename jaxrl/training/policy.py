@@ -10,12 +10,18 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxrl.data.packing import Packs
+from jaxrl.data.packing import Packs, per_pack
 from jaxrl.kernels.attention import Kernel
 from jaxrl.kernels.log_probs import token_log_probs
-from jaxrl.models.decoder import Decoder, Params
+from jaxrl.losses.balance import balance_loss
+from jaxrl.models.decoder import Decoder, Output, Params
 from jaxrl.rollout.sampling import Sampling
+from jaxrl.rollout.served import Served
+from jaxrl.rollout.speculation import step_for
 from jaxrl.rollout.step import PlainStep
+
+# Means over one micro-batch that belong to the network rather than to an objective. "loss" is added to the objective's.
+Side = dict[str, Array]
 
 
 class Predictions(NamedTuple):
@@ -25,17 +31,36 @@ class Predictions(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Policy:
-    model: Decoder
+    served: Served
     sampling: Sampling
     kernel: Kernel = "plain"
+    balance_coef: float = 0.0
+    draft_coef: float = 0.0
+
+    @property
+    def model(self) -> Decoder:
+        return self.served.model
+
+    @property
+    def routing_shape(self) -> tuple[int, int] | None:
+        """Of each token's entry in `packs.routing`, if experts are replayed."""
+        return self.served.routing_shape if self.served.records_routing else None
 
     @property
     def decode_step(self) -> PlainStep:
-        return PlainStep(self.model, self.sampling, self.kernel)
+        return step_for(self.served, self.sampling, self.kernel)
 
-    def __call__(self, params: Params, packs: Packs, *, piece: int, remat: bool = False) -> Predictions:
+    def __call__(self, params: Params, packs: Packs, *, piece: int, remat: bool = False) -> tuple[Predictions, Side]:
+        output = _run(self.model, params, packs, self.kernel, remat)
+        side = _of_routing(self.model, output, packs, self.balance_coef)
+        if self.draft_coef:
+            side["draft/loss"] = self._draft_loss(params, packs, output, piece, remat)
+            side["loss"] = side.get("loss", 0) + self.draft_coef * side["draft/loss"]
+        return self._predict(params, output.hidden, packs, piece), side
+
+    def _predict(self, params: Params, hidden: Array, packs: Packs, piece: int) -> Predictions:
         per_target = token_log_probs(
-            _states_before_targets(self.model, params, packs, self.kernel, remat),
+            per_pack(hidden, packs.target_source),
             self.model.head(params),
             packs.target_ids,
             (packs.first_target + packs.length).max(),
@@ -44,33 +69,55 @@ class Policy:
         )
         return Predictions(*(_by_episode(values, packs) for values in per_target))
 
+    def _draft_loss(self, params: Params, packs: Packs, output: Output, piece: int, remat: bool) -> Array:
+        """The head's cross-entropy on the same targets. It moves the head alone, never the policy."""
+        fixed, previous = jax.lax.stop_gradient((params, per_pack(output.hidden, packs.predecessor)))
+        embeddings, attention = self.model.embed(fixed, packs.ids), packs.attention(self.kernel)
+        normed, *_ = self.model.draft(params, embeddings, previous, packs.positions, attention, remat=remat)
+        mask = jnp.arange(packs.shape.completion_width) < packs.length.reshape(-1, 1)
+        return -self._predict(fixed, normed, packs, piece).log_probs.sum(where=mask) / jnp.maximum(mask.sum(), 1)
+
 
 @dataclasses.dataclass(frozen=True)
 class Critic:
     model: Decoder
     kernel: Kernel = "plain"
+    balance_coef: float = 0.0
+    routing_shape: None = None
 
     def __call__(
         self, params: Params, packs: Packs, *, piece: int, remat: bool = False
-    ) -> Float[Array, "episodes actions"]:
+    ) -> tuple[Float[Array, "episodes actions"], Side]:
         """Returns the value of the text before each token."""
-        states = _states_before_targets(self.model, params, packs, self.kernel, remat)
-        return _by_episode(self.model.logits(params, states)[..., 0], packs)
+        output = _run(self.model, params, packs, self.kernel, remat)
+        values = self.model.logits(params, per_pack(output.hidden, packs.target_source))[..., 0]
+        return _by_episode(values, packs), _of_routing(self.model, output, packs, self.balance_coef)
 
 
-def _states_before_targets(
-    model: Decoder, params: Params, packs: Packs, kernel: Kernel, remat: bool
-) -> Float[Array, "packs targets hidden"]:
+def _run(model: Decoder, params: Params, packs: Packs, kernel: Kernel, remat: bool) -> Output:
     # A common token's gradient is a sum of thousands of terms, which bfloat16 would round away.
     embeddings = model.embed({"embed": jax.tree.map(jnp.float32, params["embed"])}, packs.ids)
-    hidden, _ = model.apply({"params": params}, embeddings, packs.positions, packs.attention(kernel), remat=remat)
-    return _gather(hidden, packs.target_source)
+    return model.run(params, embeddings, packs.positions, packs.attention(kernel), replay=packs.routing, remat=remat)
+
+
+def _of_routing(model: Decoder, output: Output, packs: Packs, balance_coef: float) -> Side:
+    if not output.routings:
+        return {}
+    logits, chosen = (jnp.stack(part) for part in zip(*output.routings, strict=True))
+    experts, is_token = model.spec.mixtures[0], packs.owner >= 0
+    load = ((chosen[..., None] == jnp.arange(experts.count)) & is_token[..., None, None]).sum((1, 2, 3))
+    side = {
+        "experts/balance": balance_loss(logits, is_token, experts.top_k),
+        "experts/peak_load": (load.max(1) / jnp.maximum(load.mean(1), 1e-9)).mean(),
+        "experts/idle": (load == 0).mean(),
+    }
+    if packs.routing is not None:
+        replayed = jnp.moveaxis(packs.routing, 2, 0)
+        differs = ~(chosen[..., None] == replayed[..., None, :]).any(-1).all(-1)
+        side["experts/disagreement"] = (differs & is_token).sum() / jnp.maximum(len(chosen) * is_token.sum(), 1)
+    return side | ({"loss": balance_coef * side["experts/balance"]} if balance_coef else {})
 
 
 def _by_episode(values: Float[Array, "packs targets"], packs: Packs) -> Float[Array, "episodes actions"]:
     places = packs.first_target[..., None] + jnp.arange(packs.shape.completion_width)
-    return jax.lax.collapse(_gather(values, places), 0, 2)
-
-
-def _gather(packs: Array, places: Array) -> Array:
-    return jax.vmap(lambda pack, at: pack.at[at].get(mode="clip"))(packs, places)
+    return jax.lax.collapse(per_pack(values, places), 0, 2)

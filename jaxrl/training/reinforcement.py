@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
@@ -11,7 +11,6 @@ from jaxrl.data.completions import Completions
 from jaxrl.data.prompts import Prompts
 from jaxrl.losses.advantages import masked_mean
 from jaxrl.losses.kl import adapted_kl_coef
-from jaxrl.models.tuning import Weights
 from jaxrl.reporting.stopwatch import Stopwatch
 from jaxrl.rewards.scorer import TrainerState
 from jaxrl.rollout.sampler import Rollout, sample
@@ -26,7 +25,7 @@ from jaxrl.training.passes import Passes, Term
 from jaxrl.training.plan import Plan, make_plan, rollout_workload
 from jaxrl.training.progress import Purpose
 from jaxrl.training.samples import Samples, Selection, sample_metrics, select
-from jaxrl.training.state import TrainState, sampler_copy
+from jaxrl.training.state import TrainState
 from jaxrl.training.update import Lesson, Metrics, Update
 
 Pending = dict[str, Callable[[], np.ndarray]]
@@ -85,15 +84,15 @@ class Exploration:
             else progress.key(Purpose.ROLLOUT)
         )
         with self.stopwatch("time/rollout"):
-            step, sizes = self.networks.policy.decode_step, self._plan(max(map(len, prompts.ids))).sampler
+            step, sizes = self.networks.policy.decode_step, self._plan(prompts.ids).sampler
             assert sizes is not None
-            params = sampler_copy(self.state.policy.weights, job.mesh)
+            params = step.served.params(self.state.policy.weights, job.mesh)
             return prompts, sample(step, sizes, job.mesh, params, prompts.ids, key=key, stops=job.stops)
 
     def _score(self, prompts: Prompts[list[int]], rollout: Rollout) -> Samples:
         with self.stopwatch("time/reward"):
             rows = [row for row in prompts.rows for _ in range(rollout.group_size)]
-            texts = self.job.encoder.decode(rollout.completions)
+            texts = self.job.encoder.decode(rollout.completions, self.job.stops.ids)
             return Samples(
                 prompts.rows, rollout, texts, self.job.scorer(rows, texts, rollout.completions, self.reward_state)
             )
@@ -101,23 +100,27 @@ class Exploration:
     def _start_passes(self, rollout: Rollout) -> Pending:
         """Starts those that are needed before the update, by the name that their result has in `Signals`."""
         state, networks, algorithm = self.state, self.networks, self._config.algorithm
-        plan, weights, pending = self._plan(max(map(len, rollout.prompts))), state.policy.weights, {}
+        plan, weights, pending = self._plan(rollout.prompts), state.policy.weights, {}
         policy = Passes(networks.policy, plan.update, self.job.mesh)
         # Otherwise the update's own forward pass gives the old log-probs.
         drifts = algorithm.updates_per_step > 1 or networks.policy.model.tuning.dropout
         if drifts or algorithm.has_kl_reward or algorithm.kl_target or algorithm.has_teacher:
             pending["old_log_probs"] = policy.start(weights, rollout)
         if state.reference:
-            pending["reference_log_probs"] = policy.start(weights._replace(trained=on_device(state.reference)), rollout)
+            reference, own_routing = (
+                weights._replace(trained=on_device(state.reference)),
+                dataclasses.replace(rollout, routing=None),
+            )
+            pending["reference_log_probs"] = policy.start(reference, own_routing)
         if networks.teacher and plan.teacher:
             teacher = Passes(networks.teacher, plan.teacher, self.job.mesh)
-            pending["teacher_log_probs"] = teacher.start(Weights(on_device(state.teacher), {}), rollout)
+            pending["teacher_log_probs"] = teacher.start(on_device(state.teacher), rollout)
         if state.critic:
             pending["values"] = self._critic_passes(plan).start(state.critic.weights, self._for_critic(rollout))
         return pending
 
     def _updates(self, rollout: Rollout, signals: Signals, estimate: Advantages) -> tuple[list[Update], list[Update]]:
-        config, mesh, plan = self._config, self.job.mesh, self._plan(max(map(len, rollout.prompts)))
+        config, mesh, plan = self._config, self.job.mesh, self._plan(rollout.prompts)
         minibatches, shards = shuffled_minibatches(config, self.state.progress.rng(Purpose.SHUFFLE)), batch_shards(mesh)
 
         def updates(term: Callable[..., Term], batches: list) -> list[Update]:
@@ -163,7 +166,7 @@ class Exploration:
         assert self.networks.critic and plan.critic
         return Passes(self.networks.critic, plan.critic, self.job.mesh)
 
-    def _plan(self, longest_prompt: int) -> Plan:
+    def _plan(self, prompts: Sequence[Sequence[int]]) -> Plan:
         job = self.job
-        workload = rollout_workload(job.config, longest_prompt, job.stream.survey.ids)
+        workload = rollout_workload(job.config, max(map(len, prompts)), job.stream.survey.ids)
         return make_plan(job.config, self.networks, workload, job.mesh, job.device)

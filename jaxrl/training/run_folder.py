@@ -10,8 +10,9 @@ from jaxrl.config.loading import dump_config, load_config
 from jaxrl.config.sections import Config
 from jaxrl.errors import FolderError
 from jaxrl.reporting import log_file
+from jaxrl.training.checkpoint import write_state
 from jaxrl.training.networks import Networks
-from jaxrl.training.state import TrainState, write_state
+from jaxrl.training.state import TrainState
 from jaxrl.weights import folders
 
 # What may differ between a run and its continuation. Any other change would mix two experiments in one history.

@@ -111,6 +111,8 @@ def sample_metrics(samples: Samples, config: Config) -> dict[str, float]:
         "entropy": float(rollout.entropy.sum() / rollout.length.sum()),
         "completion/length": float(rollout.length.mean()),
     }
+    if drafted := rollout.drafts[:, 0].sum():
+        metrics["draft/acceptance"] = float(rollout.drafts[:, 1].sum() / drafted)
     if rollout.group_size > 1 and config.algorithm.uses_scores:
         metrics["reward/tied_groups"] = float(1 - has_spread(scores.total[samples.episodes]).mean())
     return metrics if config.rollout.ignore_eos else metrics | {"completion/truncated": float(rollout.truncated.mean())}

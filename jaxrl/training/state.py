@@ -1,27 +1,24 @@
-"""All that a run holds from step to step: how it starts, and which parts a checkpoint keeps."""
+"""All that a run holds from step to step: and how it starts."""
 
 import dataclasses
 import functools
-from pathlib import Path
-from typing import Any
 
 import jax
 import optax
-import pydantic
 from flax import struct
 from jax.sharding import Mesh
 
 from jaxrl.config.sections import Config
-from jaxrl.errors import FolderError
+from jaxrl.errors import ConfigError
+from jaxrl.losses.statistics import ValueMoments
 from jaxrl.models.decoder import placed_weights
 from jaxrl.models.tuning import Params, Weights
 from jaxrl.sharding.devices import explaining_memory, on_device, on_host
 from jaxrl.sharding.programs import trace_zeros
-from jaxrl.sharding.rules import parameter_shardings
 from jaxrl.training.learner import Learner, copied
 from jaxrl.training.networks import Networks, naming_key
 from jaxrl.training.progress import Progress, Purpose
-from jaxrl.weights import folders, orbax
+from jaxrl.weights.saved_model import SavedModel
 from jaxrl.weights.tuned import read_tuned
 
 
@@ -32,7 +29,7 @@ class TrainState(struct.PyTreeNode):
     critic: Learner | None
     reference: Params | None
     """The policy's trained weights as they were at first. The frozen ones are shared."""
-    teacher: Params | None
+    teacher: Weights | None
     progress: Progress = struct.field(pytree_node=False)
 
     @property
@@ -47,7 +44,7 @@ def initial_state(config: Config, networks: Networks, mesh: Mesh) -> TrainState:
     teacher = critic = None
     if networks.teacher:
         with naming_key("teacher.path"):
-            teacher = park(saved["teacher"].read(mesh, model.dtype))
+            teacher = park(read_tuned(saved["teacher"], networks.teacher.model, mesh, rng, dtype=model.dtype))
     with naming_key("model.path"):
         weights = read_tuned(saved["model"], model, mesh, rng, networks.adapter)
     reference = park(copied(weights.trained, model.dtype)) if config.algorithm.kl_coef else None
@@ -57,59 +54,25 @@ def initial_state(config: Config, networks: Networks, mesh: Mesh) -> TrainState:
                 critic = start(
                     read_tuned(saved["critic"], networks.critic.model, mesh, rng), config=config.critic_optimizer
                 )
+            progress = dataclasses.replace(progress, value_moments=_units_of(saved["critic"], config, progress))
         elif networks.critic:
             head = placed_weights(networks.critic.model, mesh, "float32").trained["score"]
-            trained, frozen = ({name: tree for name, tree in part.items() if name != "head"} for part in weights)
+            trained, frozen = (
+                {name: tree for name, tree in part.items() if name not in ("head", "draft")} for part in weights
+            )
             trained = copied(trained, "float32") | {"score": trace_zeros(head).lower().compile()()}
             critic = start(Weights(trained, frozen), config=config.critic_optimizer)
         return TrainState(start(weights, config=config.optimizer), critic, reference, teacher, progress)
 
 
-def write_state(folder: Path, state: TrainState, config: Config, networks: Networks) -> None:
-    """Fills `folder` with the run's result as an Orbax model, and with the rest of the state beside it."""
-    trees = _stored_trees(state, config)
-    networks.saved["model"].write_trained(folder, trees.pop("params"), networks.policy.model.tuning)
-    for name, tree in trees.items():
-        orbax.write_tree(folder / name, tree)
-    folders.write_json(folder / "progress.json", dataclasses.asdict(state.progress))
-
-
-def restore_state(folder: Path, state: TrainState, config: Config, dtype: str) -> TrainState:
-    """Replaces what a checkpoint keeps of an initial state, whose arrays are given up."""
-    trees = {}
-    for name, tree in _stored_trees(state, config).items():
-        shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding), tree)
-        jax.tree.map(lambda leaf: leaf.delete(), tree)
-        trees[name] = orbax.read_tree(folder / name, shapes, dtype if name == "reference" else None)
-
-    def restored(learner: Learner, params: Params, optimizer: str, average: Params | None = None) -> Learner:
-        jax.tree.map(lambda leaf: leaf.delete(), learner.cast)
-        cast = learner.cast and copied(params, dtype)
-        return Learner(params, cast, average, trees.get(optimizer, learner.optimizer), learner.frozen)
-
-    try:
-        progress = pydantic.TypeAdapter(Progress).validate_python(folders.read_json(folder / "progress.json"))
-    except pydantic.ValidationError as error:
-        raise FolderError(f"{folder / 'progress.json'} is damaged: {' '.join(str(error).split())}") from None
-    average = trees["params"] if "policy" in trees else None
-    return state.replace(
-        policy=restored(state.policy, trees.get("policy", trees["params"]), "optimizer", average),
-        critic=state.critic and restored(state.critic, trees["critic"], "critic_optimizer"),
-        reference=trees.get("reference", state.reference),
-        progress=progress,
-    )
-
-
-def _stored_trees(state: TrainState, config: Config) -> dict[str, Any]:
-    trees = {
-        "params": state.policy.result.trained,
-        "policy": state.policy.average and state.policy.params,
-        "optimizer": state.policy.optimizer,
-        "critic": state.critic and state.critic.params,
-        "critic_optimizer": state.critic and state.critic.optimizer,
-        "reference": state.reference if config.algorithm.reference_sync_every else None,
-    }
-    return {name: tree for name, tree in trees.items() if jax.tree.leaves(tree)}
+def _units_of(critic: SavedModel, config: Config, progress: Progress) -> ValueMoments:
+    """A critic that was exported under `critic.value_norm` goes on in its units, until new returns outweigh them."""
+    if "value_std" not in critic.config:
+        return progress.value_moments
+    if not config.critic.value_norm:
+        raise ConfigError(f"critic.path: {critic.origin} predicts standardised returns. Set critic.value_norm.")
+    mean, std, weight = critic.config["value_mean"], critic.config["value_std"], progress.value_moments.eps
+    return ValueMoments(weight, weight * mean, weight * (std**2 + mean**2), eps=weight)
 
 
 def with_synced_reference(state: TrainState, config: Config) -> TrainState:
@@ -122,16 +85,3 @@ def with_synced_reference(state: TrainState, config: Config) -> TrainState:
 def _mixed(policy: Params, reference: Params, share: float) -> Params:
     mixed = optax.incremental_update(policy, optax.tree.cast_like(reference, policy), share)
     return optax.tree.cast_like(mixed, reference)
-
-
-def sampler_copy(weights: Weights, mesh: Mesh) -> Params:
-    """Returns the parameters in the sampler's layout. Frozen ones have it already, as do all without `fsdp`."""
-    with explaining_memory("gathering the sampler's weights", "raise mesh.tensor"):
-        return weights._replace(
-            trained=weights.trained if mesh.shape["fsdp"] == 1 else _gather(weights.trained, mesh)
-        ).whole
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def _gather(params: Params, mesh: Mesh) -> Params:
-    return jax.lax.with_sharding_constraint(params, parameter_shardings(params, mesh, for_sampling=True))

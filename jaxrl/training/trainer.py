@@ -10,7 +10,9 @@ import jax
 from jaxrl.config.sections import Config
 from jaxrl.reporting.stopwatch import Stopwatch
 from jaxrl.rewards.scorer import TrainerState
+from jaxrl.rollout.served import Served
 from jaxrl.sharding.devices import GIB, explaining_memory
+from jaxrl.training.checkpoint import restore_state
 from jaxrl.training.evaluation import Evaluation, evaluate_greedily
 from jaxrl.training.imitation import supervised_lesson, with_pretraining
 from jaxrl.training.job import Job
@@ -20,7 +22,7 @@ from jaxrl.training.plan import SHRINK_THE_JOB, check_plan, make_plan, usual_wor
 from jaxrl.training.progress import Clock, Purpose
 from jaxrl.training.reinforcement import Exploration
 from jaxrl.training.run_folder import RunFolder
-from jaxrl.training.state import TrainState, initial_state, restore_state, sampler_copy, with_synced_reference
+from jaxrl.training.state import TrainState, initial_state, with_synced_reference
 from jaxrl.training.trajectories import text_metrics, trajectories
 from jaxrl.training.update import Descent, Lesson, Metrics
 
@@ -40,7 +42,7 @@ class Trainer:
             logger.warning("This needs about %.1f GiB a device, of %.1f; if it fails, %s.", *sizes, SHRINK_THE_JOB)
         self.state = initial_state(config, self.networks, job.mesh)
         if folder.latest:
-            self.state = restore_state(folder.latest, self.state, config, self.networks.policy.model.dtype)
+            self.state = restore_state(folder.latest, self.state, config, self.networks)
 
     def step(self) -> Lesson:
         """Returns the lesson without its minibatches, and with all of the step's metrics."""
@@ -64,7 +66,7 @@ class Trainer:
             lesson, selection, estimate = Exploration(job, self.networks, state, self._reward_state, stopwatch).lesson()
             if config.trajectories.text_metrics:
                 lesson.metrics.update(text_metrics(selection.drawn))
-            if self.clock.is_due(config.trajectories.every, lesson.progress):
+            if config.trajectories.save and self.clock.is_due(config.trajectories.every, lesson.progress):
                 lesson.trajectories.extend(trajectories(selection.kept, estimate, config, job.encoder))
         return with_pretraining(lesson, job, self.networks, job.pretrain_stream) if job.pretrain_stream else lesson
 
@@ -97,15 +99,13 @@ class Trainer:
         return state.replace(progress=progress), metrics
 
     def evaluate(self) -> Evaluation:
-        """Of the model that the run would export now."""
-        learner, policy = self.state.policy, self.networks.policy
-        weights = (
-            learner.weights._replace(trained=copied(learner.average, policy.model.dtype))
-            if learner.average
-            else learner.weights
-        )
-        params, reserved = sampler_copy(weights, self.job.mesh), self.plan.held_while_evaluating
-        return evaluate_greedily(self.job, policy, params, self._reward_state, reserved)
+        """Of the model that the run would export now, so never in int8."""
+        learner, mesh, weights = self.state.policy, self.job.mesh, self.state.policy.weights
+        policy = dataclasses.replace(self.networks.policy, served=Served(self.networks.policy.model))
+        if learner.average:
+            weights = weights._replace(trained=copied(learner.average, policy.model.dtype))
+        reserved = sum(self.plan.always.values()) + self.plan.always["average"] + policy.served.copied_bytes(mesh)
+        return evaluate_greedily(self.job, policy, policy.served.params(weights, mesh), self._reward_state, reserved)
 
     @property
     def resolved_config(self) -> Config:

@@ -86,5 +86,5 @@ def _gradient(learner: Learner, terms: Sequence[Term], key: PRNGKeyArray) -> tup
     grads, metrics = terms[0].passes.zeros(), {"loss": 0.0}
     for term in terms:
         grads, its_metrics = term.add_gradient(learner.weights, grads, key)
-        metrics |= its_metrics | {"loss": metrics["loss"] + its_metrics.get("loss", 0)}
+        metrics = its_metrics | metrics | {"loss": metrics["loss"] + its_metrics.get("loss", 0)}
     return grads, metrics | {"grad_norm": float(gradient_norm(grads))}

@@ -96,7 +96,18 @@ class _Memory:
         layers = [self._layer(layer, tokens) for layer in spec.layers]
         kept = len(layers) * tokens * spec.hidden_size * itemsize + max(layers) if remat else sum(layers)
         head = (3 * min(self.piece, tokens) + 3 * spec.hidden_size) * spec.vocab_size * 4 // tensor
+        head += self._mixing(tokens)
         return kept + max(layers) + head + 3 * 4 * min(self._scores(spec.layers[0], tokens), SCORE_BUDGET) // tensor
+
+    def _mixing(self, tokens: int) -> int:
+        """One mixture's gathered experts and their gradient, a round of tiles, and the pooled tokens' sums."""
+        spec, mesh = self.model.spec, self.mesh.shape
+        if not spec.mixtures:
+            return 0
+        experts = spec.mixtures[0]
+        weights = 3 * experts.count * experts.width * spec.hidden_size // (mesh["expert"] * mesh["tensor"])
+        rows = min(tokens * experts.top_k, 2**14) + tokens * mesh["expert"]
+        return 16 * weights + 12 * rows * spec.hidden_size + 8 * tokens * experts.count * len(spec.mixtures)
 
     def _scores(self, layer: LayerSpec, tokens: int) -> int:
         return layer.heads * tokens * block_sizes(self.prompt_width, self.completion_width - 1, tokens)[1]
@@ -108,5 +119,12 @@ class _Memory:
         if (scores := self._scores(layer, tokens)) <= SCORE_BUDGET:
             block, reach = block_sizes(self.prompt_width, self.completion_width - 1, tokens)
             attention = 2 * 4 * scores + 2 * 4 * tokens * reach // block * layer.kv_heads * layer.head_size
-        values = 4 * layer.hidden_size + (heads + 4 * layer.mlp_size) // self.mesh.shape["tensor"]
+        # Experts keep only the tokens of all the devices that share them, and the router's scores.
+        experts = layer.experts
+        routed = layer.hidden_size * self.mesh.shape["expert"] + 8 * experts.count if experts else 0
+        values = (
+            4 * layer.hidden_size
+            + routed
+            + (heads + 4 * (experts.shared_width if experts else layer.mlp_size)) // self.mesh.shape["tensor"]
+        )
         return tokens * values * jnp.dtype(self.model.dtype).itemsize + attention // self.mesh.shape["tensor"]

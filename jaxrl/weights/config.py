@@ -9,8 +9,8 @@ from jaxrl.settings import Settings, Several
 class LoraConfig(Settings):
     rank: int = pydantic.Field(default=0, ge=0, le=4096)
     """The rank of each adapter; 0 trains the model's own weights."""
-    alpha: PositiveFloat = 16.0
-    """An adapter's output is multiplied by alpha / rank."""
+    alpha: PositiveFloat | None = None
+    """An adapter's output is multiplied by alpha / rank; by default 16."""
     dropout: float = pydantic.Field(default=0.0, ge=0, lt=1)
     """The share of an adapter's inputs that is dropped in the update."""
     targets: Several[str] = pydantic.Field(default=("*",), min_length=1)

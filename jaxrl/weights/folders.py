@@ -12,8 +12,9 @@ from jaxrl.errors import FolderError, ModelError
 
 FORMAT = 1
 MARKER = "jaxrl.json"
+TUNING_FILE = "tuning.json"
 UNFINISHED = ".unfinished-"
-Kind = Literal["model", "run"]
+Kind = Literal["model", "fastdeploy", "run"]
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -34,8 +35,8 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
 
-def mark(folder: Path, kind: Kind) -> None:
-    write_json(folder / MARKER, {"format": FORMAT, "kind": kind})
+def mark(folder: Path, kind: Kind, **facts: Any) -> None:
+    write_json(folder / MARKER, {"format": FORMAT, "kind": kind} | facts)
 
 
 def kind_of(folder: Path) -> Kind | None:

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from jaxrl.errors import ModelError
-from jaxrl.weights.folders import checkpoints_of, kind_of
+from jaxrl.weights.folders import TUNING_FILE, checkpoints_of, kind_of
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -18,7 +18,9 @@ def locate(name: str | os.PathLike[str], files: tuple[str, ...]) -> Path:
         saved = [*folder.glob("hf"), *checkpoints_of(folder)]
         if not saved:
             raise ModelError(f"The run in {name} has saved no model yet, so it has no config.json.")
-        return saved[-1]
+        # A checkpoint of only the trained weights needs its base model. An export that is as new needs nothing.
+        is_superseded = (saved[-1] / TUNING_FILE).exists() and saved[0].stat().st_mtime >= saved[-1].stat().st_mtime
+        return saved[0] if is_superseded and saved[0].name == "hf" else saved[-1]
     if not (folder / "config.json").is_file():
         hint = " To train an adapter further, give it as lora.adapter." if any(folder.glob("adapter_*")) else ""
         raise ModelError(f"{name} is not a model folder: it has no config.json.{hint}")

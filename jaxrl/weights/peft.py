@@ -5,20 +5,19 @@ import math
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
 import pydantic
-import safetensors.numpy
 
 from jaxrl.errors import ModelError
 from jaxrl.models.decoder import parameter_shapes
 from jaxrl.models.families import Family
-from jaxrl.models.tuning import Params, Tuning, by_path, is_projection
+from jaxrl.models.tuning import Params, Tuning, by_path, can_be_adapted
 from jaxrl.settings import first_problem
 from jaxrl.weights.folders import read_json, write_json
-from jaxrl.weights.huggingface import StoredTensor, check_match, tensors_in
+from jaxrl.weights.lazy import Lazy
 from jaxrl.weights.locate import local_folder
-from jaxrl.weights.names import tensor_name
+from jaxrl.weights.names import Leaves, Stored, Table, tensor_name
 from jaxrl.weights.saved_model import SavedModel
+from jaxrl.weights.tensor_files import tensors_in, write_file
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 # Each of these makes an adapter compute something other than plain LoRA over the unchanged base.
@@ -36,7 +35,7 @@ class _AdapterConfig(pydantic.BaseModel):
 @dataclasses.dataclass(frozen=True)
 class Adapter:
     tuning: Tuning
-    tensors: dict[str, StoredTensor]
+    tensors: Leaves
     """By pytree path."""
 
     @classmethod
@@ -46,7 +45,7 @@ class Adapter:
         folder = folder / "adapter" if (folder / "adapter" / CONFIG_FILE).exists() else folder
         config, stored = _read_config(folder / CONFIG_FILE), tensors_in(folder / WEIGHTS_FILE)
         shapes = parameter_shapes(base.spec)
-        modules = [path.removesuffix("/weight") for path in by_path(shapes) if is_projection(path)]
+        modules = [path.removesuffix("/weight") for path in by_path(shapes) if can_be_adapted(path)]
         tuning = Tuning(
             adapted=tuple(module for module in modules if _name(base.family, f"{module}/adapter/a") in stored),
             rank=config.r,
@@ -55,9 +54,9 @@ class Adapter:
         if not tuning.adapted:
             raise ModelError(f"{folder / WEIGHTS_FILE} adapts none of the projections of {base.origin}.")
         wanted = by_path(tuning.shapes(shapes, "float32").trained)
-        named = {_name(base.family, path): leaf for path, leaf in wanted.items()}
-        check_match(f"{folder / WEIGHTS_FILE} is not an adapter of the projections of {base.origin}", stored, named)
-        return cls(tuning, {path: stored[_name(base.family, path)] for path in wanted})
+        table = Table([Stored(_name(base.family, path), (path,)) for path in wanted])
+        mismatch = f"{folder / WEIGHTS_FILE} is not an adapter of the projections of {base.origin}"
+        return cls(tuning, table.gather(stored, wanted, mismatch))
 
 
 def _read_config(file: Path) -> _AdapterConfig:
@@ -71,8 +70,8 @@ def _read_config(file: Path) -> _AdapterConfig:
 
 
 def write_adapter(folder: Path, base: SavedModel, tuning: Tuning, trained: Params) -> None:
-    tensors = {_name(base.family, path): np.asarray(leaf) for path, leaf in by_path(trained).items()}
-    safetensors.numpy.save_file(tensors, folder / WEIGHTS_FILE, metadata={"format": "pt"})
+    factors = {path: leaf for path, leaf in by_path(trained).items() if "/adapter/" in path}
+    write_file(folder / WEIGHTS_FILE, {_name(base.family, path): Lazy.of(leaf) for path, leaf in factors.items()})
     config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -87,11 +86,16 @@ def write_adapter(folder: Path, base: SavedModel, tuning: Tuning, trained: Param
 
 def _target_modules(base: SavedModel, tuning: Tuning) -> list[str]:
     """Returns names such as `q_proj` if they say it all, which is what inference engines expect; else whole names."""
-    paths = [path for path in by_path(parameter_shapes(base.spec)) if is_projection(path)]
+    paths = [path for path in by_path(parameter_shapes(base.spec)) if can_be_adapted(path)]
     names = {path.removesuffix("/weight"): tensor_name(base.family, path).removesuffix(".weight") for path in paths}
     kinds = {names[module].rpartition(".")[2] for module in tuning.adapted}
     covered = sum(name.rpartition(".")[2] in kinds for name in names.values())
-    return sorted(kinds) if covered == len(tuning.adapted) else [names[module] for module in tuning.adapted]
+    # In a mixture, such a name would mean the experts too.
+    return (
+        sorted(kinds)
+        if covered == len(tuning.adapted) and not base.spec.mixtures
+        else [names[module] for module in tuning.adapted]
+    )
 
 
 def _name(family: Family, path: str) -> str:

@@ -10,37 +10,41 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxrl.errors import ConfigError, suggest
+from jaxrl.kernels.quantised import NF4
 from jaxrl.models.decoder import Decoder, parameter_shapes, placed_weights
-from jaxrl.models.quantised import NF4
-from jaxrl.models.tuning import Params, Tuning, Weights, by_path, from_paths, is_projection
+from jaxrl.models.tuning import Tuning, Weights, by_path, can_be_adapted, from_paths, is_correction
 from jaxrl.weights.config import LoraConfig
-from jaxrl.weights.names import tensor_name
+from jaxrl.weights.names import Leaves, tensor_name
 from jaxrl.weights.peft import Adapter
+from jaxrl.weights.reading import leaves_of, merged_leaves, to_devices
 from jaxrl.weights.saved_model import SavedModel
 
 
 def choose_tuning(saved: SavedModel, lora: LoraConfig, freeze: Sequence[str]) -> Tuning:
     """Finds what the patterns stand for in this model."""
-    names = {path: tensor_name(saved.family, path) for path in by_path(parameter_shapes(saved.spec))}
+    paths = [path for path in by_path(parameter_shapes(saved.spec)) if not (is_correction(path) or "draft/" in path)]
+    names = {path: tensor_name(saved.family, path).replace("{e}.", "") for path in paths}
     frozen = _matching(names, freeze, "model.freeze", "parameter")
     if not lora.is_on:
         if len(frozen) == len(names):
             raise ConfigError("model.freeze matches every parameter, which leaves nothing to train.")
         return Tuning(frozen=tuple(frozen))
-    projections = {path: name for path, name in names.items() if is_projection(path)}
+    projections = {path: name for path, name in names.items() if can_be_adapted(path)}
     targets = [
         path for path in _matching(projections, lora.targets, "lora.targets", "projection") if path not in frozen
     ]
     if not targets:
         raise ConfigError("model.freeze matches all of lora.targets, which leaves nothing to train.")
     adapted = tuple(path.removesuffix("/weight") for path in targets)
-    return Tuning(adapted=adapted, rank=lora.rank, alpha=lora.alpha, dropout=lora.dropout, four_bit=lora.four_bit)
+    return Tuning(
+        adapted=adapted, rank=lora.rank, alpha=lora.alpha or 16.0, dropout=lora.dropout, four_bit=lora.four_bit
+    )
 
 
 def tuning_of(adapter: Adapter, lora: LoraConfig) -> Tuning:
     for key in ("rank", "alpha"):
         given, stored = getattr(lora, key), getattr(adapter.tuning, key)
-        if given not in (stored, getattr(LoraConfig(), key)):
+        if given and given != stored:
             raise ConfigError(f"lora.{key} is {given:g}, but that of lora.adapter is {stored:g}. Leave it out.")
     return dataclasses.replace(adapter.tuning, dropout=lora.dropout, four_bit=lora.four_bit)
 
@@ -50,7 +54,7 @@ def _matching(names: Mapping[str, str], patterns: Sequence[str], key: str, kind:
     spellings = {path: (f"/{path}/", f"/{name.replace('.', '/')}/") for path, name in names.items()}
     matched = set()
     for pattern in patterns:
-        glob = f"*/{pattern.strip().lower().replace('.', '/').strip('/')}/*"
+        glob = f"*/{pattern.strip().lower().replace('all-linear', '*').replace('.', '/').strip('/')}/*"
         found = {path for path, both in spellings.items() if fnmatch.filter(both, glob)}
         if not found:
             known = dict.fromkeys(spelling.split("/")[-3] for both in spellings.values() for spelling in both)
@@ -60,10 +64,15 @@ def _matching(names: Mapping[str, str], patterns: Sequence[str], key: str, kind:
 
 
 def read_tuned(
-    saved: SavedModel, model: Decoder, mesh: Mesh, rng: np.random.Generator, adapter: Adapter | None = None
+    saved: SavedModel,
+    model: Decoder,
+    mesh: Mesh,
+    rng: np.random.Generator,
+    adapter: Adapter | None = None,
+    dtype: str = "float32",
 ) -> Weights:
-    """Returns the weights that `model` starts from. Each tensor takes its final form as it is read."""
-    shapes = placed_weights(model, mesh, "float32")
+    """Returns the weights that `model` starts from, the trained ones in `dtype`. Each takes its form as it is read."""
+    shapes = placed_weights(model, mesh, dtype)
     wanted = by_path(shapes.whole)
 
     def settle(path: str, leaf: Any) -> Any:
@@ -81,17 +90,10 @@ def read_tuned(
         # As in PEFT: with `b` at 0, the model starts out unchanged.
         return rng.uniform(-1, 1, shape) / np.sqrt(shape[1]) if path.endswith("adapter/a") else np.zeros(shape)
 
-    stored = by_path(saved.read(mesh, finish=settle))
+    stored = by_path(to_devices(leaves_of(saved), saved.spec, mesh, finish=settle))
     leaves = {path: stored[path] if path in stored else settle(path, fresh(path)) for path in wanted}
     return Weights(*(from_paths({path: leaves[path] for path in by_path(part)}) for part in shapes))
 
 
-def merged(model: Decoder, weights: Weights) -> Params:
-    """Returns an ordinary model's parameters. Those that have to be computed go to the host, in the compute type."""
-    trained, leaves = by_path(weights.trained), by_path(weights.whole)
-
-    def leaf(path: str) -> Any:
-        result = model.tuning.merged(path, leaves[path], trained)
-        return result if result is leaves[path] else np.array(result.astype(model.dtype))
-
-    return from_paths({path: leaf(path) for path in by_path(parameter_shapes(model.spec))})
+def merged(model: Decoder, weights: Weights) -> Leaves:
+    return merged_leaves(by_path(parameter_shapes(model.spec)), model.tuning, *map(by_path, weights))

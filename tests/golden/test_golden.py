@@ -117,7 +117,7 @@ def loss_and_gradient(objective, outputs, name):
 
 def policy_loss(parameters, logp, old_logp, mask, entropy=None, is_weights=None, **inputs):
     weighted = [] if is_weights is None else ["algorithm.importance_level=token", "algorithm.importance_cap=100"]
-    config = configured(parameters, *weighted)
+    config = configured(parameters, "algorithm.update_epochs=2", *weighted)
     sampler_logp = old_logp if is_weights is None else old_logp - np.log(np.where(mask, is_weights, 1))
     estimate = Advantages(mask, inputs["advantages"], None, Progress.start(config), {})
     signals, everything = signals_of(mask, old_logp=old_logp), [np.arange(len(mask))]

@@ -86,7 +86,7 @@ def losses_and_gradients(algorithm, mask, junk):
     values = np.random.default_rng(0).normal(size=(6, 3, 5)).astype(np.float32)
     outputs, entropy, *rest = np.where(mask, values, np.float32(junk))
     weight = episode_weights(mask.sum(1))
-    policy = PolicyObjective.of(load_config(model={"path": "x"}, algorithm=algorithm))
+    policy = PolicyObjective.of(load_config(model={"path": "x"}, algorithm=algorithm | {"minibatches": 2}))
 
     def loss(outputs):
         metrics = policy(Predictions(outputs, entropy), PolicyBatch(mask, mask, *rest, *[weight] * 4))

@@ -6,7 +6,7 @@ import pytest
 
 import jaxrl
 from jaxrl.errors import DataError, ModelError
-from jaxrl.models.decoder import parameter_shapes
+from jaxrl.models.decoder import parameter_count
 from jaxrl.models.families import describe
 from tests import tiny
 
@@ -17,6 +17,13 @@ def test_logits_match_transformers(tmp_path, case, spelling):
     recorded = tiny.write_recorded(tmp_path, case, spelling)
     logits = jaxrl.forward(*jaxrl.load(tmp_path), recorded["ids"])
     np.testing.assert_allclose(logits, recorded["logits"], atol=1e-4, rtol=0)
+
+
+def test_the_draft_head_matches_transformers(tmp_path):
+    recorded = tiny.write_recorded(tmp_path, "glm_groups_draft")
+    np.testing.assert_allclose(
+        tiny.draft_logits(*jaxrl.load(tmp_path), recorded["ids"]), recorded["draft_logits"], atol=1e-4, rtol=0
+    )
 
 
 def test_bfloat16_stays_near_float32(tmp_path):
@@ -38,14 +45,14 @@ def test_bfloat16_stays_near_float32(tmp_path):
         ("Qwen3-1.7B", 1_720_574_976),
         ("Qwen3-8B", 8_190_735_360),
         ("ERNIE-4.5-0.3B-PT", 360_748_032),
+        ("Qwen3-30B-A3B", 30_532_122_624),
+        ("GLM-4.5-Air", 106_852_245_504),
     ],
 )
 def test_published_configs_give_the_published_parameter_counts(name, count):
-    file = tiny.ROOT.parent / "shared" / "configs" / f"{name}.json"
-    if not file.exists():
-        pytest.skip("the published configs are not part of the repository")
+    file = tiny.published_config(name)
     _, spec = describe(json.loads(file.read_text()), name)
-    assert sum(leaf.size for leaf in jax.tree.leaves(parameter_shapes(spec))) == count
+    assert parameter_count(spec) == count
 
 
 @pytest.mark.parametrize(
@@ -59,6 +66,9 @@ def test_published_configs_give_the_published_parameter_counts(name, count):
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"num_key_value_heads": 3}, "does not divide"),
+        (tiny.GLM | {"n_group": 3}, "8 experts do not form 3 groups"),
+        (tiny.QWEN3_MOE | {"num_experts_per_tok": 9}, "should use 9 experts"),
+        (tiny.ERNIE_MOE | {"use_bias": True}, "use_bias is True"),
         ({"hidden_size": "wide"}, "hidden_size is 'wide'"),
     ],
 )

@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import jaxrl
 from jaxrl import convert, generate, train
@@ -24,6 +25,8 @@ def load_whole(folder):
     from transformers import AutoModelForCausalLM
 
     model, report = AutoModelForCausalLM.from_pretrained(folder, dtype="float32", output_loading_info=True)
+    # transformers passes over a draft head only at the depths of the published models.
+    report["unexpected_keys"] = [name for name in report["unexpected_keys"] if "layers.3." not in name]
     assert not any(report.values()), report
     return model
 
@@ -43,6 +46,41 @@ def test_the_recordings_are_current_and_transformers_loads_our_export(tmp_path, 
         np.testing.assert_allclose(recorded[name], array, atol=2e-5)
     assert convert.main([str(tmp_path / "source"), str(tmp_path / "export"), "--to", "hf"]) == 0
     np.testing.assert_allclose(logits_of(load_whole(tmp_path / "export"), live["ids"]), live["logits"], atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    "case", ["qwen3_moe", "qwen3_moe_unnormalised", "ernie_moe_early", "ernie_moe", "glm_groups_draft"]
+)
+def test_gradients_match_transformers(tmp_path, case):
+    import jax
+    import torch
+
+    ids, (_, theirs, draft) = (
+        tiny.write_recorded(tmp_path, case)["ids"],
+        record.build(record.SIZE | record.CONFIGS[case]),
+    )
+    probe = np.random.default_rng(0).normal(size=(2, 20, 128)).astype(np.float32) / 10
+    total = (theirs(torch.tensor(ids)).logits * torch.tensor(probe)).sum()
+    if draft:
+        total += (record.draft_logits(theirs, draft, torch.tensor(ids)) * torch.tensor(probe[:, 1:])).sum()
+    total.backward()
+    model, params = jaxrl.load(tmp_path)
+
+    def ours(params):
+        drafted = (tiny.draft_logits(model, params, ids) * probe[:, 1:]).sum() if draft else 0
+        return (jaxrl.forward(model, params, ids) * probe).sum() + drafted
+
+    # Saved as a model under the names that they have in memory, their gradients are read into our tree.
+    named = dict(theirs.named_parameters()) | {name: it for name, it in theirs.named_buffers() if "correction" in name}
+    for name, tensor in draft.layers[0].state_dict(keep_vars=True).items() if draft else ():
+        named["model.layers.3." + name.replace("mtp_block.", "").replace("post_norm", "shared_head.norm")] = tensor
+    gradients = {
+        name: np.zeros(it.shape, np.float32) if it.grad is None else it.grad.numpy() for name, it in named.items()
+    }
+    got = jax.grad(ours)(params)
+    safetensors.numpy.save_file(gradients, tmp_path / "model.safetensors")
+    assert np.abs(tiny.flat(got)).max() > 0.5
+    np.testing.assert_allclose(tiny.flat(got), tiny.flat(jaxrl.load(tmp_path)[1]), atol=1e-4, rtol=0)
 
 
 def test_transformers_loads_a_trained_model_with_its_tokenizer(job):

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl.weights.names import by_tensor_name
 from tests import tiny
 
 pytestmark = pytest.mark.parity
@@ -64,7 +63,7 @@ def test_grpo_matches_trl(job, tiny_model, weighted):
     loss, gradient = trl_loss_and_gradient(policy, tiny_model, lesson.trajectories, weighted)
     assert lesson.metrics["kl"] > 0.01
     assert lesson.metrics["loss"] == pytest.approx(loss, abs=1e-5)
-    ours = by_tensor_name(trainer.networks.saved["model"].family, moves)
+    ours = tiny.by_tensor_name(trainer.networks.saved["model"], moves)
     assert ours.keys() == gradient.keys()
     for name, want in gradient.items():
         np.testing.assert_allclose(ours[name], want, atol=1e-5, rtol=1e-4, err_msg=name)

@@ -22,6 +22,7 @@ SIZE = {
 }
 ORIGINAL = {"original_max_position_embeddings": 32, "factor": 4.0}
 WINDOW = {"use_sliding_window": True, "sliding_window": 5}
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 20}
 # In the older spelling. transformers writes the newer one.
 CONFIGS = {
     "llama_biases": {"model_type": "llama", "rope_theta": 100, "attention_bias": True, "mlp_bias": True},
@@ -56,28 +57,89 @@ CONFIGS = {
     "qwen3_defaults": {"model_type": "qwen3"},
     "ernie_biases": {"model_type": "ernie4_5", "head_dim": 16, "use_bias": True, "tie_word_embeddings": False},
     "ernie_defaults": {"model_type": "ernie4_5"},
+    "qwen3_moe": {
+        "model_type": "qwen3_moe",
+        "num_experts": 8,
+        "norm_topk_prob": True,
+        "mlp_only_layers": [1],
+        **EXPERTS,
+        **WINDOW,
+    },
+    "qwen3_moe_unnormalised": {"model_type": "qwen3_moe", "num_experts": 4, "decoder_sparse_step": 2, **EXPERTS},
+    "ernie_moe": {"model_type": "ernie4_5_moe", "moe_num_experts": 8, "moe_k": 2, "moe_intermediate_size": 20},
+    "ernie_moe_early": {
+        "model_type": "ernie4_5_moe",
+        "moe_num_experts": 4,
+        "moe_k": 3,
+        "moe_intermediate_size": 20,
+        "moe_num_shared_experts": 1,
+        "moe_layer_start_index": 0,
+        "moe_layer_end_index": 1,
+    },
+    "glm_groups_draft": {
+        "model_type": "glm4_moe",
+        "head_dim": 16,
+        "rope_theta": 100,
+        "n_routed_experts": 8,
+        "n_group": 4,
+        "topk_group": 2,
+        "routed_scaling_factor": 2.5,
+        "attention_bias": True,
+        "use_qk_norm": True,
+        **EXPERTS,
+    },
+    "glm_defaults": {
+        "model_type": "glm4_moe",
+        "n_routed_experts": 4,
+        "first_k_dense_replace": 2,
+        "norm_topk_prob": False,
+        **EXPERTS,
+    },
 }
 PROMPT_TOKENS, NEW_TOKENS = 9, 24
+
+
+def build(config):
+    """Returns the description of a model, the model, and its draft head. Only GLM with groups is given one."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers.modeling_layers import MtpModel
+
+    with tempfile.TemporaryDirectory() as scratch:
+        given, saved, has_draft = Path(scratch), Path(scratch) / "saved", "n_group" in config
+        (given / "config.json").write_text(json.dumps(config))
+        AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(given)).save_pretrained(saved)
+        shapes = {name: array.shape for name, array in safetensors.numpy.load_file(saved / "model.safetensors").items()}
+        if has_draft:
+            own = {"enorm": (48,), "hnorm": (48,), "shared_head.norm": (48,), "eh_proj": (48, 96)}
+            shapes |= {name.replace("layers.2.", "layers.3."): shape for name, shape in shapes.items()}
+            shapes |= {f"model.layers.3.{name}.weight": shape for name, shape in own.items()}
+        safetensors.numpy.save_file(noise_tensors(shapes), given / "model.safetensors", {"format": "pt"})
+        model, draft = AutoModelForCausalLM.from_pretrained(given, attn_implementation="eager"), None
+        if has_draft:
+            model._keys_to_ignore_on_load_unexpected = [r"model\.layers\.3.*"]
+            draft = MtpModel.from_pretrained(model)
+        return {"old": config, "new": json.loads((saved / "config.json").read_text()), "shapes": shapes}, model, draft
+
+
+def draft_logits(model, draft, ids):
+    import torch
+
+    hidden, positions = model.model(ids).last_hidden_state, torch.arange(ids.shape[1]).expand(ids.shape)
+    states = draft.forward_layer(0, hidden[:, :-1], positions[:, 1:], None, input_ids=ids[:, 1:])
+    return model.lm_head(states[0] if isinstance(states, tuple) else states)
 
 
 def run_transformers(config):
     """Returns the description of a model, and its outputs."""
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
 
-    with tempfile.TemporaryDirectory() as scratch:
-        given, saved = Path(scratch), Path(scratch) / "saved"
-        (given / "config.json").write_text(json.dumps(config))
-        AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(given)).save_pretrained(saved)
-        shapes = {name: array.shape for name, array in safetensors.numpy.load_file(saved / "model.safetensors").items()}
-        safetensors.numpy.save_file(noise_tensors(shapes), given / "model.safetensors", {"format": "pt"})
-        model = AutoModelForCausalLM.from_pretrained(given, attn_implementation="eager")
-        described = {"old": config, "new": json.loads((saved / "config.json").read_text()), "shapes": shapes}
+    described, model, draft = build(config)
     ids = torch.tensor(np.random.RandomState(1).randint(3, 128, (2, 20)))
     with torch.no_grad():
         prompts = ids[:, :PROMPT_TOKENS]
         greedy = model.generate(prompts, attention_mask=torch.ones_like(prompts), max_new_tokens=NEW_TOKENS)
         outputs = {"ids": ids, "logits": model(ids).logits, "prompts": prompts, "greedy": greedy[:, PROMPT_TOKENS:]}
+        outputs |= {"draft_logits": draft_logits(model, draft, ids)} if draft else {}
     return described, {name: tensor.numpy() for name, tensor in outputs.items()}
 
 

@@ -9,6 +9,7 @@ from jaxrl.rollout.config import RolloutConfig
 from jaxrl.rollout.loop import trace_programs
 from jaxrl.rollout.sampler import sample
 from jaxrl.rollout.sampling import Sampling
+from jaxrl.rollout.served import Served
 from jaxrl.rollout.sizes import choose_sizes, width_class
 from jaxrl.rollout.step import PlainStep
 from jaxrl.rollout.stops import Stops
@@ -27,8 +28,8 @@ def run(model, params, prompts, stops=STOPS, device=CPU, seed=0, **settings):
         **{"prompts": len(prompts), "group_size": 3, "max_new_tokens": 70, "temperature": 0.7} | settings
     )
     mesh = make_mesh(MeshConfig())
-    sizes = choose_sizes(model, config, 16, mesh, device, reserved=0)
-    step = PlainStep(model, Sampling.of(config))
+    sizes = choose_sizes(Served(model), config, 16, mesh, device, reserved=0)
+    step = PlainStep(Served(model), Sampling.of(config))
     return sample(
         step,
         sizes,
@@ -52,7 +53,9 @@ def rollout(windowed):
     return run(*windowed, PROMPTS)
 
 
-@pytest.mark.parametrize("case", ["llama_tied_llama3", "qwen2_window", "qwen3_layer_types", "ernie_biases"])
+@pytest.mark.parametrize(
+    "case", ["llama_tied_llama3", "qwen2_window", "qwen3_layer_types", "ernie_biases", "qwen3_moe"]
+)
 def test_greedy_tokens_match_transformers(tmp_path, case):
     recorded = tiny.write_recorded(tmp_path, case)
     settings = {"temperature": 0, "group_size": 1, "max_new_tokens": 24}
@@ -141,8 +144,8 @@ def test_a_stop_token_at_the_limit_is_not_a_cut(windowed):
 def test_the_decode_loop_updates_its_cache_in_place():
     model = Decoder(describe(tiny.CONFIG | {"head_dim": 128, "num_hidden_layers": 3}, "")[1])
     mesh, config = make_mesh(MeshConfig()), RolloutConfig(prompts=2, max_new_tokens=2048)
-    sizes = choose_sizes(model, config, 16, mesh, CPU, reserved=0)
-    loop = trace_programs(PlainStep(model, Sampling()), sizes, mesh)[sizes.stages[0]]
+    sizes = choose_sizes(Served(model), config, 16, mesh, CPU, reserved=0)
+    loop = trace_programs(PlainStep(Served(model), Sampling()), sizes, mesh)[sizes.stages[0]]
     memory = compile_all({"loop": loop})["loop"].memory_analysis()
     assert memory.alias_size_in_bytes >= sizes.cache_bytes
     assert memory.temp_size_in_bytes < sizes.cache_bytes / 6, "less than one layer's keys"

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -55,6 +56,30 @@ def test_qlora_ppo_with_minibatches_agrees_across_meshes_unless_each_shard_aggre
     split, apart = tiny.read_metrics()[1], tiny.read_metrics("dp")[1]
     assert [split[key] for key in keys] == pytest.approx([alone[key] for key in keys], rel=1e-3, abs=1e-6)
     assert apart["grad_norm"] != pytest.approx(alone["grad_norm"], rel=1e-2)
+
+
+def test_meshes_with_1_2_and_4_along_expert_agree_and_decoding_gathers_no_weights(job):
+    model = tiny.write_model(job / "model", **tiny.GLM)
+    settings = [
+        f"model.path={model}",
+        "algorithm.kl_coef=0.1",
+        "optimizer.learning_rate=1e-3",
+        "rollout.routing_replay=true",
+    ]
+    alone = tiny.metrics_of(3, *settings)
+    for number, (mesh, share) in enumerate(
+        [("{expert: 2, tensor: 2}", 1 / 8), ("{expert: 4, fsdp: 1, data: 2}", 1 / 4)]
+    ):
+        result = tiny.python("-m", "tests.sharding.probe", *settings, f"mesh={mesh}", f"run.dir={number}", devices=8)
+        assert result.returncode == 0, result.stderr
+        assert "rematerialization" not in result.stderr
+        report = json.loads(result.stdout)
+        for split, one in zip(report["metrics"], alone, strict=True):
+            assert [split[key] for key in COMPARED] == pytest.approx([one[key] for key in COMPARED], rel=1e-3, abs=1e-6)
+        assert report["params"]["layer_1/mlp/experts/down/weight"] == share
+        shapes = [re.findall(r"\d+", gathered)[1:] for gathered in report["gathered"]]
+        assert shapes, "tokens are pooled"
+        assert not [shape for shape in shapes if min(map(int, shape[-2:])) >= 8], "weights gathered"
 
 
 def test_an_expert_axis_needs_experts(job, capsys):

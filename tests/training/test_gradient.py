@@ -11,6 +11,7 @@ from jaxrl.data.completions import Completions
 from jaxrl.data.packing import PackShape
 from jaxrl.models.tuning import Weights
 from jaxrl.rollout.sampling import Sampling
+from jaxrl.rollout.served import Served
 from jaxrl.sharding.mesh import MeshConfig, make_mesh
 from jaxrl.training.advantages import Signals, estimate_advantages
 from jaxrl.training.minibatches import policy_batches
@@ -71,7 +72,7 @@ def textbook(models):
 def make_passes(model, tokens, episodes=12, remat=False):
     shapes = tuple(PackShape(size, 1, episodes, 16, 14) for size in tokens)
     sizes = UpdateSizes(shapes=shapes, remat=remat, piece=16, work_bytes=0)
-    policy = Policy(model, Sampling(TEMPERATURE))
+    policy = Policy(Served(model), Sampling(TEMPERATURE))
     return Passes(policy, sizes, make_mesh(MeshConfig()))
 
 

@@ -9,9 +9,9 @@ import safetensors.numpy
 
 import jaxrl
 from jaxrl import train
+from jaxrl.kernels.quantised import NF4, project_quantised
 from jaxrl.models.decoder import causal_logits
 from jaxrl.models.lora import Dropout
-from jaxrl.models.quantised import NF4, project_quantised
 from tests import tiny
 
 pytestmark = pytest.mark.usefixtures("job")
@@ -76,6 +76,14 @@ def test_export_and_checkpoint_both_give_the_trained_models_logits(job, tiny_mod
         np.testing.assert_allclose(logits(path), want, atol=1e-4)
 
 
+def test_a_bfloat16_run_exports_what_its_adapters_learnt_without_rounding_it_away(tiny_model):
+    assert main(LORA, "model.dtype=bfloat16", "optimizer.learning_rate=1e-5") == 0
+    name, factors = "model.layers.0.mlp.up_proj", tiny.read_tensors("run/adapter")
+    learnt = 1.5 * factors[f"base_model.model.{name}.lora_B.weight"] @ factors[f"base_model.model.{name}.lora_A.weight"]
+    base = np.float32(tiny.read_tensors(tiny_model)[f"{name}.weight"].astype(jnp.bfloat16))
+    assert np.linalg.norm(tiny.read_tensors("run/hf")[f"{name}.weight"] - base - learnt) < 0.01 * np.linalg.norm(learnt)
+
+
 def test_adapters_go_only_on_their_targets_and_the_base_is_held_once():
     trainer = tiny.make_trainer(LORA, "lora.targets=[q_proj, layer_1/mlp/down]", "algorithm={name: ppo, kl_coef: 0.1}")
     first, second = trainer.step().metrics, trainer.step().metrics
@@ -102,7 +110,7 @@ def test_dropout_changes_the_gradient_but_not_with_the_packing():
         tiny.metrics_of(2, *settings, "lora.dropout=0.5", f"update.pack_tokens={size}")[1] for size in (200, 24)
     )
     assert whole["grad_norm"] == pytest.approx(split["grad_norm"], rel=1e-4) != plain["grad_norm"]
-    assert whole["sampler_gap"] < 1e-5
+    assert (whole["sampler_gap"], whole["importance_ratio"]) == pytest.approx((0, 1), abs=1e-5)
 
 
 def test_training_starts_from_an_adapter_which_is_then_the_reference(job):
@@ -140,3 +148,4 @@ def test_a_checkpoint_whose_base_is_gone_says_so(job):
     shutil.rmtree(job / "base")
     with pytest.raises(jaxrl.JaxrlError, match=r"only the weights that were trained.*no folder .*base"):
         jaxrl.load("run/checkpoints/1")
+    np.testing.assert_array_equal(logits("run"), logits("run/hf"))

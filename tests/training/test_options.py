@@ -336,6 +336,12 @@ def test_sampling_options_reach_the_sampler_and_leave_its_log_probs_true():
     assert not any(token["text"] == "a" for record in step.records for token in record["tokens"][3:-1])
 
 
+def test_an_extra_stop_token_is_not_part_of_the_text():
+    stopped = [record for record in Step().records if record["tokens"][-1]["text"] in ("y", "z")]
+    assert stopped
+    assert not any(record["completion"].endswith(("y", "z")) for record in stopped)
+
+
 def test_fire_varies_only_the_first_token_and_never_an_evaluation():
     settings = "rollout.temperature=0.01", "data.eval=eval.jsonl"
     calm, fired = (

@@ -1,6 +1,7 @@
 import dataclasses
 import json
 import re
+import shutil
 from pathlib import Path
 
 import jax
@@ -99,6 +100,22 @@ def update_memory(shape, row_tokens, remat):
     return compile_all({"add": program})["add"].memory_analysis().temp_size_in_bytes, plan.update.work_bytes
 
 
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+def test_mixtures_lower_for_accelerators_with_speculation_int8_and_replay(monkeypatch, platform):
+    monkeypatch.setattr(jax, "default_backend", lambda: platform)
+    mesh, rollout = (
+        make_abstract_mesh(MeshConfig(expert=2, tensor=2), 8),
+        {"quantization": "wint8", "routing_replay": True},
+    )
+    config, policy, plan = plan_of(
+        tiny.CONFIG | tiny.GLM, 64, mesh=mesh, rollout=rollout, draft={"tokens": 2, "loss_coef": 1}
+    )
+    programs = trace_programs(policy.decode_step, plan.sampler, mesh)
+    programs["add"] = tiny.trace_policy_gradient(config, Passes(policy, plan.update, mesh))
+    for key in ("start", plan.sampler.stages[0], "add"):
+        assert "reduce_scatter" in programs[key].lower(lowering_platforms=(platform,)).as_text()
+
+
 def test_the_updates_memory_grows_linearly_with_the_row_and_as_planned():
     shape = QWEN3_1_7B | {"num_hidden_layers": 4, "vocab_size": 4096}
     (short, planned_short), (long, planned_long) = (update_memory(shape, tokens, False) for tokens in (4096, 16384))
@@ -163,6 +180,23 @@ def test_dry_run_plans_a_mesh_that_is_not_at_hand_from_the_config_alone(tmp_path
     assert "It fits" in large_cards
     assert plan("--devices=8")[0] == split
     assert [file.name for file in tmp_path.iterdir()] == ["config.json"]
+
+
+@pytest.mark.parametrize("name", ["Qwen3-30B-A3B", "GLM-4.5-Air"])
+def test_the_large_mixtures_lower_on_64_devices_without_allocating(name):
+    shutil.copy(tiny.published_config(name), "config.json")
+    settings = ["model.path=.", "mesh={fsdp: 4, tensor: 2, expert: 8}", "rollout={prompts: 64, max_new_tokens: 2048}"]
+    result = tiny.python("-m", "tests.sharding.lower", *settings, *["draft.tokens=2"] * ("GLM" in name), devices=64)
+    assert result.returncode == 0, result.stderr
+    assert json.loads(result.stdout)["partitioned"] == [True, True]
+    assert json.loads(result.stdout)["allocated"] < 2**20
+
+
+def test_the_shipped_config_for_qwen3_30b_fits_its_32_cards(capsys):
+    shutil.copy(tiny.published_config("Qwen3-30B-A3B"), "config.json")
+    config = str(tiny.ROOT / "configs/qwen3-30b-a3b-dapo.yaml")
+    assert train.main(["--config", config, "model.path=.", "--dry-run", "--device-gib=80"]) == 0
+    assert re.search(r"2048 tokens long.*Plan for 32 accelerator.*It fits", capsys.readouterr().out, re.S)
 
 
 def test_dry_run_checks_the_data_too(job, capsys):

@@ -131,9 +131,13 @@ def test_prompts_that_dynamic_sampling_replaces_count_towards_an_epoch(job):
 
 
 def test_a_critic_starts_from_an_exported_one_under_its_own_head_name(job):
-    assert main("algorithm.name=ppo", "critic.head_name=value_head") == 0
-    settings = "algorithm.name=ppo", "critic={path: run/critic, head_name: value_head, export: false}", "run.dir=second"
-    head = tiny.make_trainer(*settings).state.critic.params["score"]["weight"]
+    critic = "algorithm.name=ppo", "critic={head_name: value_head, value_norm: ma}", "rewards.0.weight=50"
+    assert main(*critic) == 0
+    settings = *critic, "critic={path: run, export: false}", "run.dir=second"
+    first, second = tiny.make_trainer(*critic).state, tiny.make_trainer(*settings).state
+    assert second.progress.value_moments.denormalise(1) == pytest.approx(first.progress.value_moments.denormalise(1))
+    assert main(*settings, "critic.value_norm=null") == 1
+    head = second.critic.params["score"]["weight"]
     np.testing.assert_array_equal(head, tiny.read_tensors("run/critic")["value_head.weight"])
     assert head.any()
     assert main(*settings) == 0

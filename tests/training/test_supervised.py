@@ -46,14 +46,22 @@ def test_a_run_evaluates_exports_and_drops_what_is_too_long(job, capsys):
     assert "no use for rollout.group_size, rollout.temperature" in printed.err
 
 
+@pytest.mark.parametrize("row", [{"prompt": CHAT[:2]}, {"prompt": "a", "completion": "b"}])
+def test_evaluation_asks_for_the_turn_that_is_learnt(job, row):
+    tiny.write_rows(job / "train.jsonl", [row])
+    prompts = tiny.make_trainer("algorithm.name=sft", "data.eval=train.jsonl", "rewards=[exact_match]").job.eval_prompts
+    assert (prompts.ids, prompts.rows[0].columns["answer"]) == ([ONE_TURN[:5]], "b")
+
+
 def test_a_row_without_a_target_is_named(job, capsys):
     tiny.write_rows(job / "train.jsonl", [*tiny.ROWS, {"prompt": "a"}])
     assert train.main(["--config", "job.yaml", "algorithm.name=sft"]) == 1
     assert "line 23, column 'answer', is None" in capsys.readouterr().err
 
 
-def test_a_template_that_rewrites_earlier_turns_is_refused(job, capsys):
-    forgetful = tiny.TEMPLATE.replace("{{ m.content }}", "{{ m.content if loop.revindex < 3 else 'z' }}")
+@pytest.mark.parametrize("content", ["m.content if loop.revindex < 3 else 'z'", "m.content.replace('d', '')"])
+def test_a_template_that_rewrites_turns_or_drops_part_of_one_is_refused(job, capsys, content):
+    forgetful = tiny.TEMPLATE.replace("m.content", content)
     tiny.write_rows(job / "train.jsonl", [{"prompt": CHAT}])
     model = tiny.write_model(job / "model", forgetful)
     assert train.main(["--config", "job.yaml", "algorithm.name=sft", f"model.path={model}"]) == 1

@@ -7,10 +7,10 @@ import pytest
 import safetensors.numpy
 
 import jaxrl
+from benchmarks.workloads import write_weights
 from jaxrl import convert
 from jaxrl.errors import FolderError, ModelError
-from jaxrl.weights import folders, huggingface
-from jaxrl.weights.saved_model import SavedModel
+from jaxrl.weights import folders, tensor_files
 from tests import tiny
 
 EMBED, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -23,33 +23,67 @@ def rewrite(folder, change):
 
 
 def there_and_back(folder):
-    assert convert.main([str(folder / "source"), str(folder / "orbax"), "--to", "orbax"]) == 0
-    assert convert.main([str(folder / "orbax"), str(folder / "back"), "--to", "hf"]) == 0
+    for source, target, form in (
+        ("source", "orbax", "orbax"),
+        ("orbax", "paddle", "fastdeploy"),
+        ("paddle", "back", "hf"),
+    ):
+        assert convert.main([str(folder / source), str(folder / target), "--to", form]) == 0
     return tiny.read_tensors(folder / "back")
 
 
-@pytest.mark.parametrize("case", ["llama_biases", "qwen2_window_off_yarn", "qwen3_layer_types", "ernie_defaults"])
-def test_a_round_trip_through_orbax_changes_no_bit(tmp_path, case):
+@pytest.mark.parametrize("case", tiny.CASES)
+def test_a_round_trip_through_all_three_forms_changes_no_bit(tmp_path, case):
     tiny.write_recorded(tmp_path / "source", case)
     dtypes = [np.float32, jnp.bfloat16, np.float16]
-    mixed = rewrite(tmp_path / "source", lambda old: {name: old[name].astype(dtypes[len(name) % 3]) for name in old})
+    # Tensors that are fused with each other have one type.
+    mixed = rewrite(
+        tmp_path / "source", lambda old: {name: old[name].astype(dtypes[name.count(".") % 3]) for name in old}
+    )
     assert tiny.bits(there_and_back(tmp_path)) == tiny.bits(mixed)
 
 
 def test_an_orbax_folder_loads_and_the_other_files_travel(tiny_model, tmp_path):
     shutil.copytree(tiny_model, tmp_path / "source")
     there_and_back(tmp_path)
-    logits = [jaxrl.forward(*jaxrl.load(tmp_path / name), [[7, 8, 9]]) for name in ("source", "orbax")]
-    np.testing.assert_array_equal(*logits)
+    logits = [jaxrl.forward(*jaxrl.load(tmp_path / name), [[7, 8, 9]]) for name in ("source", "orbax", "paddle")]
+    np.testing.assert_array_equal(logits[:2], logits[1:])
     assert {file.name for file in (tmp_path / "back").iterdir()} == {file.name for file in tiny_model.iterdir()}
     assert json.loads((tmp_path / "back/config.json").read_text()) == tiny.CONFIG
 
 
+@pytest.mark.parametrize("case", ["qwen3_moe", "ernie_moe", "glm_groups_draft"])
+def test_experts_are_read_as_transformers_holds_them_in_memory_too(tmp_path, case):
+    def fused(old):
+        for start in {name.partition("experts.0.")[0] for name in old if ".experts.0." in name}:
+            gate, up, down = (
+                np.stack([old.pop(f"{start}experts.{e}.{it}_proj.weight") for e in range(8)])
+                for it in ("gate", "up", "down")
+            )
+            old |= {
+                f"{start}experts.gate_up_proj": np.concatenate([gate, up], axis=1),
+                f"{start}experts.down_proj": down,
+            }
+        return {name.replace("mlp.moe_statics", "mlp.gate.moe_statics"): tensor for name, tensor in old.items()}
+
+    tiny.write_recorded(tmp_path, case)
+    want = tiny.flat(jaxrl.load(tmp_path)[1])
+    rewrite(tmp_path, fused)
+    np.testing.assert_array_equal(tiny.flat(jaxrl.load(tmp_path)[1]), want)
+
+
+def test_ernies_own_draft_head_is_left_out_with_a_warning(tmp_path, capsys):
+    tiny.write_recorded(tmp_path / "source", "ernie_moe")
+    rewrite(tmp_path / "source", lambda old: old | {"model.mtp_emb_norm.0.weight": old["model.norm.weight"]})
+    assert "model.mtp_emb_norm.0.weight" not in there_and_back(tmp_path)
+    assert "warning: Leaving out 1 tensors" in capsys.readouterr().err
+
+
 def test_weights_split_over_files_are_written_and_read(tmp_path):
     recorded = tiny.write_recorded(tmp_path, "llama_biases")
-    family, (_, params) = SavedModel.open(tmp_path).family, jaxrl.load(tmp_path)
+    _, params = jaxrl.load(tmp_path)
     (tmp_path / "model.safetensors").unlink()
-    huggingface.write_params(tmp_path, family, params, None, file_bytes=60_000)
+    write_weights(tmp_path, params, file_bytes=60_000)
     files = sorted(tmp_path.glob("*.safetensors"))
     assert len(files) > 2
     np.testing.assert_allclose(jaxrl.forward(*jaxrl.load(tmp_path), recorded["ids"]), recorded["logits"], atol=1e-4)
@@ -97,7 +131,7 @@ def test_damaged_files_are_named(tmp_path):
     with pytest.raises(ModelError, match=r"model\.safetensors is missing or damaged"):
         jaxrl.load(tmp_path)
     weights.unlink()
-    (tmp_path / huggingface.INDEX_FILE).write_text(json.dumps({"weight_map": {HEAD: "../elsewhere.safetensors"}}))
+    (tmp_path / tensor_files.INDEX_FILE).write_text(json.dumps({"weight_map": {HEAD: "../elsewhere.safetensors"}}))
     with pytest.raises(ModelError, match="only files beside it"):
         jaxrl.load(tmp_path)
     (tmp_path / "config.json").write_text('{\n"a": 1,\n}')

@@ -8,10 +8,11 @@ import pydantic
 from jaxrl.errors import ModelError
 from jaxrl.models.families.dense import ERNIE_4_5, LLAMA, QWEN2, QWEN3
 from jaxrl.models.families.family import Family
+from jaxrl.models.families.sparse import ERNIE_4_5_MOE, GLM_4_5, QWEN3_MOE
 from jaxrl.models.spec import ModelSpec
 from jaxrl.settings import first_problem
 
-FAMILIES = {family.model_type: family for family in (LLAMA, QWEN2, QWEN3, ERNIE_4_5)}
+FAMILIES = {family.model_type: family for family in (LLAMA, QWEN2, QWEN3, ERNIE_4_5, QWEN3_MOE, ERNIE_4_5_MOE, GLM_4_5)}
 
 
 def describe(config: Mapping[str, Any], where: str) -> tuple[Family, ModelSpec]:

@@ -30,6 +30,7 @@ QWEN2 = Family(
     model_type="qwen2",
     architecture="Qwen2ForCausalLM",
     tensor_names=TENSOR_NAMES,
+    paddle_root="qwen2",
     switches={"qkv_bias": True},
     defaults={"num_key_value_heads": 32},
     has_windows=True,
@@ -48,6 +49,7 @@ ERNIE_4_5 = Family(
     model_type="ernie4_5",
     architecture="Ernie4_5ForCausalLM",
     tensor_names=TENSOR_NAMES,
+    paddle_root="ernie",
     switches={"qkv_bias": "use_bias", "output_bias": "use_bias", "mlp_bias": "use_bias"},
     defaults={
         "num_key_value_heads": 2,

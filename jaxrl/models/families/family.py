@@ -1,5 +1,6 @@
 """What a family is: data about its `config.json` and its tensor names."""
 
+import abc
 import dataclasses
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -9,7 +10,7 @@ from pydantic import PositiveFloat, PositiveInt
 
 from jaxrl.errors import ModelError
 from jaxrl.models.families.rope_config import rope_spec
-from jaxrl.models.spec import LayerSpec, ModelSpec
+from jaxrl.models.spec import ExpertsSpec, LayerSpec, ModelSpec
 
 
 class _DecoderConfig(pydantic.BaseModel):
@@ -33,17 +34,38 @@ class _DecoderConfig(pydantic.BaseModel):
     layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
 
 
+class ExpertKeys(pydantic.BaseModel, abc.ABC):
+    """The keys of `config.json` by which one family describes its experts."""
+
+    @abc.abstractmethod
+    def spec(self) -> ExpertsSpec: ...
+
+    @abc.abstractmethod
+    def is_sparse(self, layer: int) -> bool: ...
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Family:
     model_type: str
     architecture: str
     tensor_names: Mapping[str, str]
-    """From a module's pytree path to its name in Hugging Face files; `{n}` stands for a layer's number."""
+    """From a module's pytree path to its name in Hugging Face files; `{n}` is a layer's number, `{e}` an expert's."""
+    other_names: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """Further names that are read."""
+    unused: str = ""
+    """A pattern for tensors that files may hold, and that are left out."""
+    correction_is_row: bool = False
+    paddle_root: str = "model"
+    """What FastDeploy's names begin with."""
     switches: Mapping[str, bool | str]
     """For fields of `LayerSpec`: the value, or the key of `config.json` that holds it."""
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """What transformers assumes for absent keys, where this family differs from the rest."""
+    fixed: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """Keys that the family does not read, with the value that it behaves as."""
+    expert_keys: type[ExpertKeys] | None = None
     has_windows: bool = False
+    partial_rope: bool = False
     adjacent_rope_pairs: bool = False
 
     @property
@@ -54,7 +76,7 @@ class Family:
         return dataclasses.replace(self, tensor_names={**self.tensor_names, "score": name})
 
     def spec(self, given: Mapping[str, Any]) -> ModelSpec:
-        keys = {**self.defaults, **given}
+        keys = {**self.defaults, **given, **self.fixed}
         if keys.get("quantization_config"):
             raise ModelError(
                 "quantization_config is set, and quantised files are not supported. Use the original model."
@@ -63,7 +85,9 @@ class Family:
         heads, kv_heads = config.num_attention_heads, config.num_key_value_heads or config.num_attention_heads
         if heads % kv_heads:
             raise ModelError(f"num_key_value_heads ({kv_heads}) does not divide num_attention_heads ({heads}).")
-        switches = {name: bool(keys.get(key) if isinstance(key, str) else key) for name, key in self.switches.items()}
+        switches: dict[str, Any] = {
+            name: bool(keys.get(key) if isinstance(key, str) else key) for name, key in self.switches.items()
+        }
         layer = LayerSpec(
             hidden_size=config.hidden_size,
             mlp_size=config.intermediate_size,
@@ -73,13 +97,20 @@ class Family:
             norm_eps=config.rms_norm_eps,
             **switches,
         )
+        experts = self.expert_keys.model_validate(keys) if self.expert_keys else None
+        sparse = dataclasses.replace(layer, experts=_checked(experts.spec())) if experts else layer
+        layers = (
+            dataclasses.replace(sparse if experts and experts.is_sparse(index) else layer, window=window)
+            for index, window in enumerate(self._windows(config))
+        )
         return ModelSpec(
             vocab_size=config.vocab_size,
             hidden_size=config.hidden_size,
             norm_eps=config.rms_norm_eps,
             tied_head=config.tie_word_embeddings,
-            rope=rope_spec(keys, layer.head_size, adjacent_pairs=self.adjacent_rope_pairs),
-            layers=tuple(dataclasses.replace(layer, window=window) for window in self._windows(config)),
+            rope=rope_spec(keys, layer.head_size, adjacent_pairs=self.adjacent_rope_pairs, partial=self.partial_rope),
+            layers=tuple(layers),
+            draft=sparse if getattr(experts, "draft_layers", False) else None,
         )
 
     def _windows(self, config: _DecoderConfig) -> list[int | None]:
@@ -92,3 +123,14 @@ class Family:
         if len(config.layer_types) != len(layers):
             raise ModelError(f"layer_types has {len(config.layer_types)} entries for {len(layers)} layers.")
         return [config.sliding_window if kind == "sliding_attention" else None for kind in config.layer_types]
+
+
+def _checked(experts: ExpertsSpec) -> ExpertsSpec:
+    count, groups, kept = experts.count, experts.groups, experts.top_groups
+    if kept != groups and (count % groups or count < 2 * groups or kept > groups):
+        raise ModelError(f"{count} experts do not form {groups} groups of which to choose {kept}.")
+    if experts.top_k > count * kept // groups:
+        raise ModelError(
+            f"a token should use {experts.top_k} experts, but has {count * kept // groups} to choose from."
+        )
+    return experts

@@ -17,7 +17,7 @@ class _RopeConfig(pydantic.BaseModel):
         "default", validation_alias=pydantic.AliasChoices("rope_type", "type")
     )
     rope_theta: float = pydantic.Field(default=10_000.0, gt=1)
-    partial_rotary_factor: float = pydantic.Field(default=1.0, ge=1, le=1)
+    partial_rotary_factor: float = pydantic.Field(default=1.0, gt=0, le=1)
     factor: PositiveFloat | None = None
     original_max_position_embeddings: PositiveInt | None = None
     low_freq_factor: float = 1.0
@@ -30,7 +30,7 @@ class _RopeConfig(pydantic.BaseModel):
     truncate: bool = True
 
 
-def rope_spec(config: Mapping[str, Any], head_size: int, *, adjacent_pairs: bool) -> RopeSpec:
+def rope_spec(config: Mapping[str, Any], head_size: int, *, adjacent_pairs: bool, partial: bool) -> RopeSpec:
     outer = {
         "rope_theta": config.get("rope_theta"),
         "partial_rotary_factor": config.get("partial_rotary_factor"),
@@ -40,6 +40,9 @@ def rope_spec(config: Mapping[str, Any], head_size: int, *, adjacent_pairs: bool
     if any(isinstance(value, dict) for value in inner.values()):
         raise ModelError("rope_parameters differ by kind of layer, which is not supported.")
     rope = _RopeConfig.model_validate({key: value for key, value in {**outer, **inner}.items() if value is not None})
+    if rope.partial_rotary_factor < 1 and not partial:
+        raise ModelError(f"partial_rotary_factor is {rope.partial_rotary_factor}, but this family turns whole heads.")
+    head_size = int(head_size * rope.partial_rotary_factor)
     frequencies = rope.rope_theta ** (-np.arange(0, head_size, 2) / head_size)
     if rope.rope_type == "default":
         return RopeSpec(frequencies=tuple(frequencies.tolist()), adjacent_pairs=adjacent_pairs)

@@ -1,0 +1,28 @@
+# DAPO on Qwen3-30B-A3B, for four hosts of eight 80 GB cards. It has been planned but not run, and jaxrl does not yet
+# start on several hosts:
+#   python -m jaxrl.train --config configs/qwen3-30b-a3b-dapo.yaml --dry-run --device-gib 80
+model:
+  path: Qwen/Qwen3-30B-A3B
+  dtype: bfloat16
+data:
+  train: data/quickstart/train.jsonl # a stand-in: name your own problems, and a reward that grades a long answer
+  max_prompt_tokens: 2048
+rewards:
+  - name: exact_match
+rollout:
+  prompts: 128
+  group_size: 16
+  max_new_tokens: 16384
+  routing_replay: true
+algorithm:
+  name: dapo
+  minibatches: 4
+  importance_level: token
+optimizer:
+  learning_rate: 1.0e-6
+  warmup_steps: 10
+mesh: {fsdp: 4, expert: 8}
+run:
+  dir: runs/qwen3-30b-a3b-dapo
+  steps: 200
+  save_every: 10

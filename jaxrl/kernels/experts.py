@@ -1,0 +1,169 @@
+"""Each token through the experts that it chose. None is dropped, however uneven the choices are.
+
+Choices are sorted by expert, and each expert's share is padded to whole tiles. A loop goes through the tiles that
+exist, so work follows the tokens and not the number of experts, and memory is that of one round of tiles.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxrl.kernels.matmul import contract
+from jaxrl.kernels.quantised import Matrix, Quantised, expanded
+from jaxrl.sharding.mesh import BATCH_AXES
+from jaxrl.sharding.rules import BATCH, fit
+
+Rows = Float[Array, "tokens hidden"]
+Gates = Float[Array, "tokens k"]
+Chosen = Int[Array, "tokens k"]
+# Up to this many tokens, an accelerator multiplies them all by an expert in the time that it takes to read it.
+_FEW_TOKENS = 256
+
+
+class Experts(NamedTuple):
+    """Each is `[experts, out, in]`."""
+
+    gate: Matrix
+    up: Matrix
+    down: Matrix
+
+    @property
+    def size(self) -> int:
+        return len(jax.tree.leaves(self)[0])
+
+    def __call__(self, rows: Float[Array, "experts tokens hidden"]) -> Float[Array, "experts tokens hidden"]:
+        def linear(inputs: Array, weight: Matrix) -> Array:
+            return contract("eti,eoi->eto", inputs, expanded(weight, rows.dtype), rows.dtype)
+
+        return linear(jax.nn.silu(linear(rows, self.gate)) * linear(rows, self.up), self.down)
+
+
+class Tiling(NamedTuple):
+    rows: int
+    per_round: int
+
+    @classmethod
+    def of(cls, choices: int, held: int, experts: int) -> "Tiling":
+        """For `choices` among `experts`, of which this device has `held`. A tile takes a fairly busy expert whole."""
+        is_cpu, load = jax.default_backend() == "cpu", choices / experts
+        rows = min(math.ceil(1.25 * load / 8) * 8, 256 if is_cpu else 512)
+        # A CPU is busy with one tile. An accelerator waits for the host after each round, so it takes few.
+        return cls(rows, 1 if is_cpu else min(held * math.ceil(load / rows), max(2**14 // rows, 1)))
+
+
+def apply_experts(
+    hidden: Float[Array, "packs tokens hidden"], gates: Array, chosen: Array, experts: Experts
+) -> Float[Array, "packs tokens hidden"]:
+    """Devices along `expert` pool their tokens, apply the experts that each holds, and hand the sums back."""
+    mesh, total = jax.sharding.get_abstract_mesh(), experts.size
+    is_split = not mesh.empty and any(mesh.shape[axis] > 1 for axis in BATCH_AXES)
+    is_split = is_split and fit(BATCH, hidden.shape, mesh) == BATCH
+
+    def on_one_device(hidden: Array, gates: Array, chosen: Array, experts: Experts) -> Array:
+        if is_split:
+            hidden, gates, chosen = jax.lax.all_gather((hidden, gates, chosen), "expert", tiled=True)
+            chosen -= jax.lax.axis_index("expert") * experts.size
+        rows, gates, chosen = (jax.lax.collapse(array, 0, 2) for array in (hidden, gates, chosen))
+        if jax.default_backend() != "cpu" and len(rows) <= _FEW_TOKENS:
+            sums = plain_experts(rows, gates, chosen, experts)
+        else:
+            sums = tiled_experts(rows, gates, chosen, experts, Tiling.of(chosen.size, experts.size, total))
+        sums = sums.reshape(hidden.shape).astype(hidden.dtype)
+        return jax.lax.psum_scatter(sums, "expert", tiled=True) if is_split else sums
+
+    if not is_split:
+        return on_one_device(hidden, gates, chosen, experts)
+    specs = BATCH, BATCH, BATCH, jax.P("expert")
+    split = jax.shard_map(on_one_device, in_specs=specs, out_specs=BATCH, axis_names=set(BATCH_AXES), check_vma=False)
+    return split(hidden, gates, chosen, experts)
+
+
+def plain_experts(rows: Rows, gates: Gates, chosen: Chosen, experts: Experts) -> Rows:
+    """Every token through every expert. A choice that is out of range adds nothing."""
+    rows, experts = jax.lax.optimization_barrier((rows, experts))
+    weights = (jax.nn.one_hot(chosen, experts.size) * gates[..., None]).sum(1)
+    return (experts(jnp.broadcast_to(rows, (experts.size, *rows.shape))) * weights.T[..., None]).sum(0)
+
+
+# A loop whose length depends on data has no automatic gradient. The one below recomputes each round.
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
+def tiled_experts(rows: Rows, gates: Gates, chosen: Chosen, experts: Experts, tiling: Tiling) -> Rows:
+    """The twin of `plain_experts` that multiplies only what was chosen."""
+    tiles = _Tiles.of(chosen, experts.size, tiling)
+
+    def add_round(index: Array, sums: Rows) -> Rows:
+        owners, choices, tokens = tiles.round(index, tiling)
+        return sums.at[tokens].add(_gated(*_operands(rows, gates, experts, owners, choices, tokens)), mode="drop")
+
+    return jax.lax.fori_loop(0, tiles.rounds, add_round, jnp.zeros(rows.shape, jnp.float32))
+
+
+def _backward(tiling: Tiling, saved: tuple, cotangent: Rows) -> tuple:
+    rows, gates, chosen, experts = saved
+    tiles, is_frozen = _Tiles.of(chosen, experts.size, tiling), isinstance(experts.gate, Quantised)
+
+    def add_round(index: Array, grads: tuple) -> tuple:
+        owners, choices, tokens = tiles.round(index, tiling)
+        _, pull_back = jax.vjp(_gated, *_operands(rows, gates, experts, owners, choices, tokens))
+        new = pull_back(cotangent.at[tokens].get(fill_value=0, mode="fill"))
+        d_rows, d_gates = grads[0].at[tokens].add(new[0], mode="drop"), grads[1].at[choices].add(new[1], mode="drop")
+        return (
+            d_rows,
+            d_gates,
+            None if is_frozen else jax.tree.map(functools.partial(_add_at, owners), grads[2], new[2]),
+        )
+
+    zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape), (rows, gates.ravel(), None if is_frozen else experts))
+    d_rows, d_gates, d_experts = jax.lax.fori_loop(0, tiles.rounds, add_round, zeros)
+    d_experts = d_experts and jax.tree.map(lambda grad, leaf: grad.astype(leaf.dtype), d_experts, experts)
+    return d_rows.astype(rows.dtype), d_gates.reshape(gates.shape), None, d_experts
+
+
+tiled_experts.defvjp(lambda *inputs: (tiled_experts(*inputs), inputs[:4]), _backward)
+
+
+class _Tiles(NamedTuple):
+    order: Int[Array, "tokens k"]
+    """The places of all choices, sorted by expert."""
+    load: Int[Array, "experts"]
+    tiles: Int[Array, "experts"]
+    rounds: Int[Array, ""]
+
+    @classmethod
+    def of(cls, chosen: Chosen, experts: int, tiling: Tiling) -> "_Tiles":
+        choices = jnp.where((chosen >= 0) & (chosen < experts), chosen, experts).ravel()
+        load = jnp.bincount(choices, length=experts + 1)[:experts]
+        tiles = -(-load // tiling.rows)
+        return cls(jnp.argsort(choices).reshape(chosen.shape), load, tiles, -(-tiles.sum() // tiling.per_round))
+
+    def round(self, index: Array, tiling: Tiling) -> tuple[Int[Array, "tiles"], Array, Array]:
+        """Returns each tile's expert, and its rows' choices and tokens, which are out of range for padding."""
+        tile, ends = index * tiling.per_round + jnp.arange(tiling.per_round), self.tiles.cumsum()
+        owners = jnp.minimum((ends <= tile[:, None]).sum(1), len(ends) - 1)
+        within = (tile - (ends - self.tiles)[owners])[:, None] * tiling.rows + jnp.arange(tiling.rows)
+        places = (self.load.cumsum() - self.load)[owners, None] + within
+        choices = jnp.where(within < self.load[owners, None], self.order.take(places, mode="clip"), self.order.size)
+        return owners, choices, choices // self.order.shape[1]
+
+
+def _operands(rows: Rows, gates: Gates, experts: Experts, owners: Array, choices: Array, tokens: Array) -> tuple:
+    def of_owners(stack: Array) -> Array:
+        return jax.lax.dynamic_slice_in_dim(stack, owners[0], 1) if len(owners) == 1 else stack[owners]
+
+    return rows.take(tokens, 0, mode="clip"), gates.take(choices, fill_value=0), jax.tree.map(of_owners, experts)
+
+
+def _gated(rows: Array, gates: Array, experts: Experts) -> Array:
+    return experts(rows) * gates[..., None]
+
+
+def _add_at(owners: Array, stack: Array, new: Array) -> Array:
+    if len(owners) > 1:
+        return stack.at[owners].add(new)
+    # On a CPU, a scatter of whole matrices is several times slower than this.
+    added = jax.lax.dynamic_slice_in_dim(stack, owners[0], 1) + new
+    return jax.lax.dynamic_update_slice_in_dim(stack, added, owners[0], 0)

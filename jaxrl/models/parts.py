@@ -1,0 +1,92 @@
+"""The parts of a decoder layer. Each computes in the type of its input."""
+
+from typing import Any, Protocol
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxrl.kernels.matmul import project
+from jaxrl.kernels.quantised import Quantised, project_quantised
+from jaxrl.models.lora import adapt
+from jaxrl.models.rope import Rotation
+from jaxrl.models.spec import LayerSpec
+from jaxrl.sharding.rules import COLUMNS, HEADS, constrain
+
+Hidden = Float[Array, "packs tokens hidden"]
+matrix_init = nn.initializers.normal(0.02)
+
+
+class Attend(Protocol):
+    """The attention to use: a pytree that knows which tokens see which. Nothing else in a model knows of rows."""
+
+    def __call__(self, query: Array, key: Array, value: Array, cache: Any, window: int | None) -> tuple[Array, Any]:
+        """Takes and returns `[packs, tokens, heads, dim]`, and also returns the layer's new cache."""
+
+
+class Linear(nn.Module):
+    """Every projection. The weight is `[out, in]`, as in Hugging Face files; it may be quantised, and adapted."""
+
+    features: int
+    use_bias: bool = False
+
+    @nn.compact
+    def __call__(self, inputs: Array) -> Array:
+        given = self.variables.get("params", {})
+        if isinstance(given.get("weight"), Quantised):
+            outputs = project_quantised(inputs, given["weight"])
+        else:
+            weight = self.param("weight", matrix_init, (self.features, inputs.shape[-1]))
+            outputs = project(inputs, weight.astype(inputs.dtype), inputs.dtype)
+        if "adapter" in given:
+            outputs += adapt(inputs, given["adapter"])
+        if self.use_bias:
+            outputs += self.param("bias", nn.initializers.zeros, (self.features,)).astype(inputs.dtype)
+        return outputs
+
+
+class RMSNorm(nn.Module):
+    eps: float
+
+    @nn.compact
+    def __call__(self, inputs: Array) -> Array:
+        scale = self.param("scale", nn.initializers.ones, inputs.shape[-1:])
+        wide = inputs.astype(jnp.float32)
+        normed = wide * jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.eps)
+        return normed.astype(inputs.dtype) * scale.astype(inputs.dtype)
+
+
+class SelfAttention(nn.Module):
+    spec: LayerSpec
+
+    @nn.compact
+    def __call__(self, hidden: Hidden, rotate: Rotation, attend: Attend, cache: Any) -> tuple[Hidden, Any]:
+        spec = self.spec
+
+        def heads(name: str, count: int) -> Array:
+            flat = Linear(count * spec.head_size, spec.qkv_bias, name=name)(hidden)
+            return constrain(flat.reshape(*hidden.shape[:2], count, spec.head_size), HEADS)
+
+        query, key, value = heads("query", spec.heads), heads("key", spec.kv_heads), heads("value", spec.kv_heads)
+        if spec.qk_norm:
+            query = RMSNorm(spec.norm_eps, name="query_norm")(query)
+            key = RMSNorm(spec.norm_eps, name="key_norm")(key)
+        attended, cache = attend(rotate(query), rotate(key), value, cache, spec.window)
+        return Linear(spec.hidden_size, spec.output_bias, name="output")(jax.lax.collapse(attended, 2)), cache
+
+
+# Recomputing this is cheaper than keeping its intermediate values, which are the widest in a layer.
+@jax.checkpoint
+def _swiglu(gate: Array, up: Array) -> Array:
+    return nn.silu(gate) * up
+
+
+class MLP(nn.Module):
+    width: int
+    use_bias: bool
+
+    @nn.compact
+    def __call__(self, hidden: Hidden) -> Hidden:
+        gate, up = (constrain(Linear(self.width, self.use_bias, name=name)(hidden), COLUMNS) for name in ("gate", "up"))
+        return Linear(hidden.shape[-1], self.use_bias, name="down")(_swiglu(gate, up))

@@ -1,0 +1,101 @@
+"""The form in which the sampler runs a model: its weights, its caches, and what it records."""
+
+import dataclasses
+import functools
+import re
+from typing import Any
+
+import jax
+from jax.sharding import Mesh
+
+from jaxrl.kernels.quantised import Int8
+from jaxrl.models.decoder import Decoder, weight_shapes
+from jaxrl.models.spec import LayerSpec
+from jaxrl.models.tuning import Params, Weights, by_path, from_paths, is_projection
+from jaxrl.rollout.config import DraftConfig, RolloutConfig
+from jaxrl.sharding.devices import explaining_memory
+from jaxrl.sharding.mesh import AnyMesh
+from jaxrl.sharding.rules import bytes_per_device, parameter_shardings, placed
+
+
+@dataclasses.dataclass(frozen=True)
+class Served:
+    model: Decoder
+    int8: bool = False
+    draft_tokens: int = 0
+    draft_int8: bool = False
+    records_routing: bool = False
+
+    @classmethod
+    def of(cls, model: Decoder, rollout: RolloutConfig, draft: DraftConfig) -> "Served":
+        draft_scheme = rollout.quantization if draft.quantization == "same" else draft.quantization
+        return cls(model, bool(rollout.quantization), draft.tokens, bool(draft_scheme), rollout.routing_replay)
+
+    @property
+    def cached_layers(self) -> tuple[LayerSpec, ...]:
+        spec = self.model.spec
+        return (*spec.layers, spec.draft) if self.draft_tokens and spec.draft else spec.layers
+
+    @property
+    def routing_shape(self) -> tuple[int, int]:
+        """What is recorded for a token: the experts that it chose in each mixture."""
+        mixtures = self.model.spec.mixtures
+        return (len(mixtures), mixtures[0].top_k) if self.records_routing else (0, 0)
+
+    def shapes(self, mesh: AnyMesh) -> Params:
+        """Returns the shapes and shardings of the sampler's parameters."""
+        return placed(_shapes(self), mesh, for_sampling=True)
+
+    def params(self, weights: Weights, mesh: Mesh) -> Params:
+        """Returns the sampler's parameters from the trainer's. A leaf that already has its form is not copied."""
+        leaves = self._used(weights.whole)
+        changed = from_paths({path: leaves[path] for path in self._copied(mesh)})
+        with explaining_memory("making the sampler's weights", "raise mesh.tensor"):
+            return from_paths(leaves | (by_path(_converted(self, mesh, changed)) if changed else {}))
+
+    def quantised_leaf(self, leaf: jax.Array, path: str, mesh: Mesh) -> Int8:
+        # Under the first layer's name, so that like layers share a program.
+        path = re.sub(r"layer_\d+", "layer_0", path)
+        return by_path(_converted(self, mesh, from_paths({path: leaf})))[path]
+
+    def copied_bytes(self, mesh: AnyMesh) -> int:
+        shapes = by_path(self.shapes(mesh))
+        return bytes_per_device([shapes[path] for path in self._copied(mesh)])
+
+    def quantises(self, path: str) -> bool:
+        if path.startswith("draft/"):
+            return self.draft_int8 and is_projection(path.removeprefix("draft/").replace("layer/", "layer_0/"))
+        return self.int8 and is_projection(path)
+
+    def _used(self, params: Params) -> dict[str, Any]:
+        return {path: leaf for path, leaf in by_path(params).items() if self.draft_tokens or "draft/" not in path}
+
+    def _copied(self, mesh: AnyMesh) -> list[str]:
+        weights = weight_shapes(self.model)
+        trainers, samplers = (
+            by_path(parameter_shardings(weights.trained, mesh, for_sampling=it)) for it in (False, True)
+        )
+        leaves = self._used(weights.whole)
+
+        def is_gathered(path: str) -> bool:
+            return path in trainers and trainers[path].shard_shape(leaves[path].shape) != samplers[path].shard_shape(
+                leaves[path].shape
+            )
+
+        return [path for path in leaves if self.quantises(path) or is_gathered(path)]
+
+    def _quantised(self, params: Params) -> Params:
+        return from_paths(
+            {path: Int8.of(it) if self.quantises(path) else it for path, it in self._used(params).items()}
+        )
+
+
+@functools.lru_cache(maxsize=16)
+def _shapes(served: Served) -> Params:
+    return jax.eval_shape(served._quantised, weight_shapes(served.model).whole)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _converted(served: Served, mesh: Mesh, params: Params) -> Params:
+    params = served._quantised(params)
+    return jax.lax.with_sharding_constraint(params, parameter_shardings(params, mesh, for_sampling=True))

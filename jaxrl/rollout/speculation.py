@@ -1,0 +1,147 @@
+"""Speculative decoding: a draft head proposes a few tokens, and the model checks them in one pass.
+
+The acceptance rule is exact (arXiv:2211.17192), so samples follow the model's own distribution whatever the head says.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from jaxrl.data.packing import per_pack
+from jaxrl.kernels.attention import Kernel
+from jaxrl.kernels.paged_attention import LayerCache, PagedAttention
+from jaxrl.models.decoder import Output
+from jaxrl.rollout.sampling import Context, Sampling, categorical
+from jaxrl.rollout.served import Served
+from jaxrl.rollout.state import Episodes, SamplerState
+from jaxrl.rollout.step import Inputs, NewPrompts, PlainStep, positions_of, put
+
+
+class Proposal(NamedTuple):
+    tokens: Int[Array, "*slots new"]
+    """The last token of the episode, and then the drafts."""
+    probabilities: Float[Array, "*slots new-1 vocab"]
+    """What each draft was drawn from."""
+
+
+def verify(
+    drafts: Int[Array, "drafts"],
+    proposed: Float[Array, "drafts vocab"],
+    true: Float[Array, "drafts+1 vocab"],
+    key: PRNGKeyArray,
+) -> tuple[Int[Array, ""], Int[Array, "drafts+1"]]:
+    """Returns how many drafts are kept, and the tokens: those, and then one more from the model."""
+    chance_key, final_key = jax.random.split(key)
+    at = jnp.arange(len(drafts)), drafts
+    kept = jnp.cumprod(jax.random.uniform(chance_key, drafts.shape) * proposed[at] < true[at]).sum()
+    lacking = jnp.maximum(true[kept] - proposed.at[kept].get(mode="fill", fill_value=0), 0)
+    final = categorical(jnp.where(lacking.any(), lacking, true[kept]), final_key)
+    return kept, jnp.append(drafts, 0).at[kept].set(final)
+
+
+@dataclasses.dataclass(frozen=True)
+class SpeculativeStep(PlainStep):
+    """The head's cache is the last. Its entry for a token is made from that token and the state that predicted it."""
+
+    def start(self, inputs: Inputs, state: SamplerState, prompts: NewPrompts) -> SamplerState:
+        model, packs, output = self.served.model, prompts.packs, self._read_prompts(inputs, prompts)
+        previous, attention = per_pack(output.hidden, packs.predecessor), packs.attention(self.kernel)
+        *_, computed = model.draft(
+            inputs.params, model.embed(inputs.params, packs.ids), previous, packs.positions, attention
+        )
+        state = self._open(inputs, state, prompts, output._replace(caches=[*output.caches, computed]))
+        size = state.episodes.live.shape[1] // state.prompt_length.shape[1]
+        rows, last = prompts.entry[..., None] * size + jnp.arange(size), per_pack(output.hidden, prompts.places.max(2))
+        return state.replace(
+            episodes=state.episodes.replace(states=jax.vmap(put)(state.episodes.states, rows, last[:, :, None, None]))
+        )
+
+    def __call__(
+        self, inputs: Inputs, episodes: Episodes, attention: PagedAttention, caches: list[LayerCache]
+    ) -> tuple[Episodes, list[LayerCache]]:
+        model, params, rows = self.served.model, inputs.params, attention.episode
+        # An episode that lost its pages starts again from the state at the end of its prompt.
+        states = per_pack(episodes.states, rows)
+        before = jnp.where(attention.offset[..., :1] == 0, states[:, :, 0], states[:, :, 1])
+        proposal, draft_cache = self._propose(inputs, episodes, attention, before, caches[-1])
+
+        def flat(array: Array) -> Array:
+            return jax.lax.collapse(array, 1, 3)
+
+        embeddings, positions = model.embed(params, flat(proposal.tokens)), flat(positions_of(attention))
+        output: Output = model.run(params, embeddings, positions, attention, caches)
+        hidden = output.hidden.reshape(*proposal.tokens.shape, -1)
+        # The head's entries were made from its own guesses at the states. These are the true ones.
+        previous = jnp.concatenate([before[:, :, None], hidden[:, :, :-1]], axis=2)
+        *_, draft_cache = model.draft(params, embeddings, flat(previous), positions, attention, draft_cache)
+        logits = model.logits(params, output.hidden).reshape(*proposal.tokens.shape, -1)
+        episodes = self._with_routing(episodes, attention, output)
+        episodes = jax.vmap(self._commit, (None, 0, 0, 0, 0, 0))(inputs, episodes, rows, proposal, logits, hidden)
+        return episodes, [*output.caches, draft_cache]
+
+    def _propose(
+        self, inputs: Inputs, episodes: Episodes, attention: PagedAttention, state: Array, cache: LayerCache
+    ) -> tuple[Proposal, LayerCache]:
+        model, params, rows = self.served.model, inputs.params, attention.episode
+        tokens = jnp.take_along_axis(per_pack(episodes.tokens, rows), attention.offset, axis=2, mode="clip")
+        is_known = attention.offset < per_pack(episodes.length, rows)[..., None]
+        draft_slots = jax.vmap(jax.vmap(self._draft, (None, None, 0, 0, 0, None)), (None, 0, 0, 0, 0, None))
+        probabilities = []
+        for index in range(self.served.draft_tokens):
+            one = attention.replace(offset=attention.offset[..., index : index + 1])
+            embeddings = model.embed(params, tokens[..., index])
+            normed, state, cache = model.draft(params, embeddings, state, positions_of(one)[..., 0], one, cache)
+            drafts, chances = draft_slots(inputs, episodes, rows, tokens, model.logits(params, normed), index)
+            # An episode that is catching up feeds the tokens that it has.
+            tokens = tokens.at[..., index + 1].set(jnp.where(is_known[..., index + 1], tokens[..., index + 1], drafts))
+            probabilities.append(chances)
+        return Proposal(tokens, jnp.stack(probabilities, axis=2)), cache
+
+    def _draft(
+        self, inputs: Inputs, episodes: Episodes, row: Array, tokens: Array, logits: Array, index: int
+    ) -> tuple[Array, Array]:
+        chances = self.sampling.probabilities(logits, self._context(inputs, episodes, row, tokens, index))
+        return categorical(chances, jax.random.fold_in(self._key(inputs, episodes, row), index + 1)), chances
+
+    def _commit(
+        self, inputs: Inputs, episodes: Episodes, rows: Array, proposal: Proposal, logits: Array, hidden: Array
+    ) -> Episodes:
+        new, nobody = self.tokens_per_slot, len(episodes.live)
+
+        def check(row: Array, proposal: Proposal, logits: Array) -> tuple:
+            def probabilities(logits: Array, index: Array) -> Array:
+                return self.sampling.probabilities(logits, self._context(inputs, episodes, row, proposal.tokens, index))
+
+            true = jax.vmap(probabilities)(logits, jnp.arange(new))
+            key = jax.random.fold_in(self._key(inputs, episodes, row), 0)
+            kept, tokens = verify(proposal.tokens[1:], proposal.probabilities, true, key)
+            return kept, jax.vmap(self.sampling.describe)(logits, tokens)
+
+        kept, draws = jax.vmap(check)(rows, proposal, logits)
+        behind = episodes.length[rows] - 1 - episodes.cached[rows]
+        # Catching up stops just where the episode was, so that its later rounds are those that it would have had.
+        fed, drawing = jnp.where(behind > 0, jnp.minimum(behind, new), kept + 1), jnp.where(behind > 0, nobody, rows)
+        for index in range(new):
+            goes_on = (index <= kept) & episodes.live[rows]
+            episodes = episodes.append(
+                jnp.where(goes_on, drawing, nobody), jax.tree.map(lambda it, at=index: it[:, at], draws), inputs.stops
+            )
+        return episodes.replace(
+            cached=episodes.cached.at[rows].add(fed, mode="drop"),
+            states=episodes.states.at[rows, 1].set(hidden[jnp.arange(len(rows)), fed - 1], mode="drop"),
+            drafts=episodes.drafts.at[drawing].add(
+                jnp.stack([jnp.full_like(kept, new - 1), kept], axis=1), mode="drop"
+            ),
+        )
+
+    def _context(self, inputs: Inputs, episodes: Episodes, row: Array, tokens: Array, index: Array | int) -> Context:
+        """For the token that follows the first `index` drafts."""
+        drafted = jnp.where(jnp.arange(len(tokens)) <= index, tokens, tokens[0])
+        return Context(jnp.concatenate([episodes.seen(row), drafted]), episodes.length[row] + index, inputs.stops)
+
+
+def step_for(served: Served, sampling: Sampling, kernel: Kernel = "plain") -> PlainStep:
+    return (SpeculativeStep if served.draft_tokens else PlainStep)(served, sampling, kernel)

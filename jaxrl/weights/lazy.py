@@ -1,0 +1,100 @@
+"""Tensors that are read only when, and only as far as, they are indexed. Renaming and regrouping them reads nothing."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Index = tuple[slice, ...]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Lazy:
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    read: Callable[[Index], np.ndarray]
+    """Is given a slice for every axis, each with its start and stop."""
+
+    @classmethod
+    def of(cls, array: Any) -> "Lazy":
+        if isinstance(array, Lazy):
+            return array
+        # Fetching a temporary copy keeps JAX from caching a host copy on the array that lives on.
+        fetch = jnp.array if isinstance(array, jax.Array) else np.asarray
+        return cls(tuple(array.shape), np.dtype(array.dtype), lambda index: np.asarray(fetch(array[index])))
+
+    @classmethod
+    def computed(cls, shape: tuple[int, ...], compute: Callable[[], Any]) -> "Lazy":
+        """A float32 tensor that can only be made whole."""
+        return cls(shape, np.dtype(np.float32), lambda index: _recently_computed(compute)[index])
+
+    def __getitem__(self, index: slice | Index) -> np.ndarray:
+        given = index if isinstance(index, tuple) else (index,)
+        slices = given + (slice(None),) * (len(self.shape) - len(given))
+        bounds = tuple(slice(*part.indices(size)[:2]) for part, size in zip(slices, self.shape, strict=True))
+        return self.read(bounds).astype(self.dtype, copy=False)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def astype(self, dtype: Any) -> "Lazy":
+        return Lazy(self.shape, np.dtype(jnp.dtype(dtype)), self.read)
+
+    def transposed(self) -> "Lazy":
+        """Swaps the last two axes."""
+        shape = (*self.shape[:-2], self.shape[-1], self.shape[-2])
+        return Lazy(shape, self.dtype, lambda index: self[(*index[:-2], index[-1], index[-2])].swapaxes(-1, -2))
+
+    def item(self, place: int) -> "Lazy":
+        return Lazy(self.shape[1:], self.dtype, lambda index: self[(slice(place, place + 1), *index)][0])
+
+    def split(self, sizes: Sequence[int], axis: int) -> list["Lazy"]:
+        def part(start: int, size: int) -> Lazy:
+            def read(index: Index) -> np.ndarray:
+                return self[_with(index, axis, slice(start + index[axis].start, start + index[axis].stop))]
+
+            return Lazy(_with(self.shape, axis, size), self.dtype, read)
+
+        return [part(sum(sizes[:place]), size) for place, size in enumerate(sizes)]
+
+
+def stacked(parts: Sequence[Lazy]) -> Lazy:
+    shape = (len(parts), *parts[0].shape)
+    return Lazy(shape, _common_type(parts), lambda index: np.stack([part[index[1:]] for part in parts[index[0]]]))
+
+
+def joined(parts: Sequence[Lazy], axis: int) -> Lazy:
+    starts, dtype = np.cumsum([0, *(part.shape[axis] for part in parts)]).tolist(), _common_type(parts)
+
+    def read(index: Index) -> np.ndarray:
+        first, last = index[axis].start, index[axis].stop
+        pieces = [
+            part[_with(index, axis, slice(max(first - start, 0), last - start))].astype(dtype, copy=False)
+            for part, start in zip(parts, starts, strict=False)
+            if start < last and first < start + part.shape[axis]
+        ]
+        return np.concatenate(pieces, axis)
+
+    return parts[0] if len(parts) == 1 else Lazy(_with(parts[0].shape, axis, starts[-1]), dtype, read)
+
+
+def _with(items: tuple, place: int, item: Any) -> tuple:
+    changed = list(items)
+    changed[place] = item
+    return tuple(changed)
+
+
+def _common_type(parts: Sequence[Lazy]) -> np.dtype:
+    return np.dtype(functools.reduce(jnp.promote_types, {part.dtype for part in parts}))
+
+
+# Queries, keys and values may be read in turns.
+@functools.lru_cache(maxsize=3)
+def _recently_computed(compute: Callable[[], Any]) -> np.ndarray:
+    return np.array(compute(), np.float32)

@@ -1,0 +1,103 @@
+"""Named tensors as safetensors files, read and written a piece at a time."""
+
+import contextlib
+import itertools
+import json
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import safetensors
+
+from jaxrl.errors import ModelError
+from jaxrl.weights.folders import read_json, write_json
+from jaxrl.weights.lazy import Index, Lazy
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+WEIGHT_FILES = ("model*.safetensors", INDEX_FILE)
+FILE_BYTES = 2 * 1024**3
+_PIECE_BYTES = 64 * 1024**2
+_DTYPES = {"F32": np.dtype(np.float32), "BF16": np.dtype(jnp.bfloat16), "F16": np.dtype(np.float16)}
+
+
+@contextlib.contextmanager
+def _open(file: Path) -> Iterator[Any]:
+    try:
+        with safetensors.safe_open(file, framework="numpy") as tensors:
+            yield tensors
+    except (OSError, safetensors.SafetensorError) as error:
+        raise ModelError(f"{file} is missing or damaged ({error}). Download or save the model again.") from None
+
+
+def tensors_in(file: Path) -> dict[str, Lazy]:
+    def lazy(name: str, header: Any) -> Lazy:
+        def read(index: Index) -> np.ndarray:
+            # Opened anew each time, so that pages already read do not stay in this process's memory.
+            with _open(file) as tensors:
+                return tensors.get_slice(name)[index]
+
+        if header.get_dtype() not in _DTYPES:
+            raise ModelError(f"{file}: {name} is {header.get_dtype()}, and jaxrl reads {', '.join(_DTYPES)}.")
+        return Lazy(tuple(header.get_shape()), _DTYPES[header.get_dtype()], read)
+
+    with _open(file) as opened:
+        return {name: lazy(name, opened.get_slice(name)) for name in opened.keys()}  # noqa: SIM118 (not a dict)
+
+
+def list_tensors(folder: Path) -> dict[str, Lazy]:
+    return {name: tensor for file in _weight_files(folder) for name, tensor in tensors_in(file).items()}
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    if (folder / SINGLE_FILE).exists():
+        return [folder / SINGLE_FILE]
+    if not (folder / INDEX_FILE).exists():
+        raise ModelError(f"{folder} has neither {SINGLE_FILE} nor {INDEX_FILE}. jaxrl reads only safetensors weights.")
+    weight_map = read_json(folder / INDEX_FILE).get("weight_map")
+    if not isinstance(weight_map, dict) or any(Path(str(name)).name != name for name in weight_map.values()):
+        raise ModelError(f"{folder / INDEX_FILE} should have a weight_map that names only files beside it.")
+    return [folder / name for name in sorted(set(weight_map.values()))]
+
+
+def pieces(tensor: Lazy) -> Iterator[np.ndarray]:
+    rows = max(tensor.shape[0] * _PIECE_BYTES // max(tensor.nbytes, 1), 1)
+    return (tensor[start : start + rows] for start in range(0, tensor.shape[0], rows))
+
+
+def write_tensors(folder: Path, tensors: Mapping[str, Lazy], file_bytes: int = FILE_BYTES) -> None:
+    files: list[dict[str, Lazy]] = [{}]
+    size = 0
+    for name, tensor in tensors.items():
+        if files[-1] and size + tensor.nbytes > file_bytes:
+            files, size = [*files, {}], 0
+        files[-1][name], size = tensor, size + tensor.nbytes
+
+    weight_map: dict[str, str] = {}
+    for number, content in enumerate(files, 1):
+        file = SINGLE_FILE if len(files) == 1 else f"model-{number:05}-of-{len(files):05}.safetensors"
+        write_file(folder / file, content)
+        weight_map |= dict.fromkeys(content, file)
+    if len(files) > 1:
+        total = sum(tensor.nbytes for tensor in tensors.values())
+        write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": weight_map})
+
+
+def write_file(file: Path, tensors: Mapping[str, Lazy]) -> None:
+    """The library's own writer needs all of a file's tensors in memory at once."""
+    codes = {dtype: code for code, dtype in _DTYPES.items()}
+    # Wider types go first, so that every tensor is aligned.
+    ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)
+    spans = itertools.pairwise(itertools.accumulate((tensor.nbytes for _, tensor in ordered), initial=0))
+    entries = {
+        name: {"dtype": codes[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
+        for (name, tensor), span in zip(ordered, spans, strict=True)
+    }
+    header = json.dumps({"__metadata__": {"format": "pt"}} | entries).encode()
+    header += b" " * (-len(header) % 8)
+    with file.open("wb") as stream:
+        stream.write(len(header).to_bytes(8, "little") + header)
+        for _, tensor in ordered:
+            stream.writelines(piece.tobytes() for piece in pieces(tensor))

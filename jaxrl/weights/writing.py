@@ -1,0 +1,48 @@
+"""Fills a folder with a model's weights, and with the other files of the saved model that they came from."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from jaxrl.models.tuning import Params, Tuning, from_paths
+from jaxrl.weights import orbax
+from jaxrl.weights.fastdeploy import FastDeployNames, is_routers
+from jaxrl.weights.folders import TUNING_FILE, mark, write_json
+from jaxrl.weights.names import Leaves, checkpoint_table
+from jaxrl.weights.reading import Partial, in_type
+from jaxrl.weights.saved_model import SavedModel
+from jaxrl.weights.tensor_files import write_tensors
+
+Form = Literal["hf", "orbax", "fastdeploy"]
+
+
+def write_model(folder: Path, source: SavedModel, leaves: Leaves, form: Form, dtype: Any = None) -> None:
+    """Writes the leaves one at a time, in `dtype` or else as they are."""
+    leaves, has_draft = in_type(leaves, dtype), source.spec.draft is not None
+    _write_other_files(folder, source, str(leaves["embed/weight"].dtype))
+    if form == "orbax":
+        orbax.write_tree(folder / "params", from_paths(leaves))
+        mark(folder, "model", draft=has_draft)
+    elif form == "fastdeploy":
+        write_tensors(folder, FastDeployNames(source.family, source.spec).export(leaves))
+        types = {path: str(leaf.dtype) for path, leaf in leaves.items() if is_routers(path)}
+        mark(folder, "fastdeploy", draft=has_draft, router_types=types)
+    else:
+        write_tensors(folder, checkpoint_table(source.family, source.spec).export(leaves))
+
+
+def write_trained(folder: Path, source: SavedModel, params: Params, tuning: Tuning) -> None:
+    """Writes an Orbax model from the devices. If `tuning` is partial, what is frozen is left to `source`."""
+    _write_other_files(folder, source, "float32")
+    orbax.write_tree(folder / "params", params)
+    mark(folder, "model", draft=source.spec.draft is not None)
+    if tuning.is_partial:
+        partial = Partial(base=source.origin, draft=source.draft.origin if source.draft else None, tuning=tuning)
+        write_json(folder / TUNING_FILE, partial.model_dump())
+
+
+def _write_other_files(folder: Path, source: SavedModel, dtype: str) -> None:
+    for name, content in source.side_files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(content)
+    spellings = [key for key in ("dtype", "torch_dtype") if key in source.config]
+    write_json(folder / "config.json", source.config | dict.fromkeys(spellings, dtype))
