@@ -68,16 +68,17 @@ def write_inputs(workload: Workload, folder: Path, rows: int) -> None:
     from jaxrl.weights.saved_model import SavedModel
 
     model, vocab = folder / "model", workload.shape["vocab_size"]
-    words = Tokenizer(models.WordLevel({f"t{index}": index for index in range(vocab)}, unk_token="t2"))
+    # Of one length, or a special token would also match the start of other words.
+    words = Tokenizer(models.WordLevel({f"t{index:06}": index for index in range(vocab)}, unk_token="t000002"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    PreTrainedTokenizerFast(tokenizer_object=words, pad_token="t0", eos_token="t1").save_pretrained(model)
+    PreTrainedTokenizerFast(tokenizer_object=words, pad_token="t000000", eos_token="t000001").save_pretrained(model)
     write_json(model / "config.json", workload.shape | {"tie_word_embeddings": True, "eos_token_id": 1})
     write_json(model / "generation_config.json", {"eos_token_id": workload.stop_ids})
     saved = SavedModel.open(model, weights=False)
     write_weights(model, random_params(Decoder(saved.spec), jax.random.key(0)), workload.dtype)
 
     rng = random.Random(0)
-    prompts = (" ".join(f"t{rng.randrange(2, vocab)}" for _ in range(workload.prompt_tokens)) for _ in range(rows))
+    prompts = (" ".join(f"t{rng.randrange(2, vocab):06}" for _ in range(workload.prompt_tokens)) for _ in range(rows))
     (folder / "prompts.jsonl").write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
 
 
