@@ -8,7 +8,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float
 
 from jaxrl.config.loading import load_config
-from jaxrl.errors import ConfigError, DataError
+from jaxrl.errors import DataError
 from jaxrl.models.decoder import Decoder, Params, causal_logits
 from jaxrl.rollout.model import RolloutModel
 from jaxrl.sharding.devices import Device
@@ -27,9 +27,7 @@ def load(path: str | os.PathLike[str], dtype: DTypeLike = "float32") -> tuple[De
         path: A Hub id, a Hugging Face or Orbax folder, a run folder or one of its checkpoints.
         dtype: The type of the parameters and of the computation: "float32", "bfloat16" or "auto".
     """
-    name = Device.at_hand().compute_type(dtype if isinstance(dtype, str) else np.dtype(dtype).name)
-    if name not in ("float32", "bfloat16"):
-        raise ConfigError(f"dtype is {name!r}; it should be 'float32', 'bfloat16' or 'auto'.")
+    name = Device.at_hand().compute_type(dtype)
     saved = SavedModel.open(path)
     return Decoder(saved.spec, name), read_model(saved, make_mesh(MeshConfig()), name)
 

@@ -110,8 +110,11 @@ class Demonstrations:
         first = len(messages) - len(reply) if reply else 1
         turns = [turn for turn in range(first, len(messages)) if messages[turn]["role"] == "assistant"]
         for turn in [] if self.all_tokens else turns:
-            start = int(np.searchsorted(ends, self._start_of_turn(messages[: turn + 1], text, row.place), side="right"))
+            start = int(np.searchsorted(ends, self._start_of_turn(messages[:turn], text, row.place), side="right"))
             stop = next((index for index in range(start, len(ids)) if ids[index] in stops), None)
+            learnt = text[ends[start - 1] : ends[stop - 1] if stop else None]
+            if "".join((messages[turn].get("content") or "").split()) not in "".join(learnt.split()):
+                raise _lossy_template(row.place)
             if stop is None:
                 if turn != len(messages) - 1:
                     raise DataError(
@@ -123,17 +126,20 @@ class Demonstrations:
             is_target[start : stop + 1] = [True] * (stop + 1 - start)
         return ids, is_target
 
-    def _start_of_turn(self, messages: Messages, text: str, place: str) -> int:
-        """Returns where in `text` the last of `messages` begins."""
-        context = self.encoder.render(messages[:-1], place, open_turn=True)
+    def _start_of_turn(self, before: Messages, text: str, place: str) -> int:
+        """Returns where in `text` the turn after `before` begins."""
+        context = self.encoder.render(before, place, open_turn=True)
         start = len(os.path.commonprefix([context, text]))  # noqa: RUF071 (text, not paths)
         if start < len(context):
             # A template may open a turn with something, such as a thought, that it leaves out of finished ones.
             start = max(end for end in [0, *self.encoder.tokenise(context, place, templated=True)[1]] if end <= start)
-        whole_turn, written = ("".join(part.split()) for part in (messages[-1].get("content") or "", text[start:]))
-        if context[start:].strip() not in self.encoder.closing or whole_turn not in written:
-            raise DataError(
-                f"{place}: the chat template rewrites earlier turns or leaves out part of the assistant's, such as its "
-                "thought. Give one turn a row or, if that is refused too, finished text with data.chat_template: false."
-            )
+        if context[start:].strip() not in self.encoder.closing:
+            raise _lossy_template(place)
         return start
+
+
+def _lossy_template(place: str) -> DataError:
+    return DataError(
+        f"{place}: the chat template rewrites earlier turns or leaves out part of the assistant's, such as its "
+        "thought. Give one turn a row or, if that is refused too, finished text with data.chat_template: false."
+    )

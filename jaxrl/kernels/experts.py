@@ -35,11 +35,15 @@ class Experts(NamedTuple):
     def size(self) -> int:
         return len(jax.tree.leaves(self)[0])
 
-    def __call__(self, rows: Float[Array, "experts tokens hidden"]) -> Float[Array, "experts tokens hidden"]:
+    def __call__(
+        self, rows: Float[Array, "experts tokens hidden"], gates: Float[Array, "experts tokens"]
+    ) -> Float[Array, "experts tokens hidden"]:
         def linear(inputs: Array, weight: Matrix) -> Array:
             return contract("eti,eoi->eto", inputs, expanded(weight, rows.dtype), rows.dtype)
 
-        return linear(jax.nn.silu(linear(rows, self.gate)) * linear(rows, self.up), self.down)
+        # With the gates before the last product, the backward pass need not compute that again.
+        gated = jax.nn.silu(linear(rows, self.gate)) * linear(rows, self.up) * gates[..., None]
+        return linear(gated.astype(rows.dtype), self.down).astype(jnp.float32)
 
 
 class Tiling(NamedTuple):
@@ -86,7 +90,7 @@ def plain_experts(rows: Rows, gates: Gates, chosen: Chosen, experts: Experts) ->
     """Every token through every expert. A choice that is out of range adds nothing."""
     rows, experts = jax.lax.optimization_barrier((rows, experts))
     weights = (jax.nn.one_hot(chosen, experts.size) * gates[..., None]).sum(1)
-    return (experts(jnp.broadcast_to(rows, (experts.size, *rows.shape))) * weights.T[..., None]).sum(0)
+    return experts(jnp.broadcast_to(rows, (experts.size, *rows.shape)), weights.T).sum(0)
 
 
 # A loop whose length depends on data has no automatic gradient. The one below recomputes each round.
@@ -97,7 +101,9 @@ def tiled_experts(rows: Rows, gates: Gates, chosen: Chosen, experts: Experts, ti
 
     def add_round(index: Array, sums: Rows) -> Rows:
         owners, choices, tokens = tiles.round(index, tiling)
-        return sums.at[tokens].add(_gated(*_operands(rows, gates, experts, owners, choices, tokens)), mode="drop")
+        return sums.at[tokens].add(
+            Experts.__call__(*_operands(rows, gates, experts, owners, choices, tokens)), mode="drop"
+        )
 
     return jax.lax.fori_loop(0, tiles.rounds, add_round, jnp.zeros(rows.shape, jnp.float32))
 
@@ -108,13 +114,13 @@ def _backward(tiling: Tiling, saved: tuple, cotangent: Rows) -> tuple:
 
     def add_round(index: Array, grads: tuple) -> tuple:
         owners, choices, tokens = tiles.round(index, tiling)
-        _, pull_back = jax.vjp(_gated, *_operands(rows, gates, experts, owners, choices, tokens))
+        _, pull_back = jax.vjp(Experts.__call__, *_operands(rows, gates, experts, owners, choices, tokens))
         new = pull_back(cotangent.at[tokens].get(fill_value=0, mode="fill"))
-        d_rows, d_gates = grads[0].at[tokens].add(new[0], mode="drop"), grads[1].at[choices].add(new[1], mode="drop")
+        d_rows, d_gates = grads[0].at[tokens].add(new[1], mode="drop"), grads[1].at[choices].add(new[2], mode="drop")
         return (
             d_rows,
             d_gates,
-            None if is_frozen else jax.tree.map(functools.partial(_add_at, owners), grads[2], new[2]),
+            None if is_frozen else jax.tree.map(functools.partial(_add_at, owners), grads[2], new[0]),
         )
 
     zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape), (rows, gates.ravel(), None if is_frozen else experts))
@@ -154,11 +160,7 @@ def _operands(rows: Rows, gates: Gates, experts: Experts, owners: Array, choices
     def of_owners(stack: Array) -> Array:
         return jax.lax.dynamic_slice_in_dim(stack, owners[0], 1) if len(owners) == 1 else stack[owners]
 
-    return rows.take(tokens, 0, mode="clip"), gates.take(choices, fill_value=0), jax.tree.map(of_owners, experts)
-
-
-def _gated(rows: Array, gates: Array, experts: Experts) -> Array:
-    return experts(rows) * gates[..., None]
+    return jax.tree.map(of_owners, experts), rows.take(tokens, 0, mode="clip"), gates.take(choices, fill_value=0)
 
 
 def _add_at(owners: Array, stack: Array, new: Array) -> Array:

@@ -16,7 +16,7 @@ from jaxrl.models.mixture import Routing
 from jaxrl.models.parts import Attend, Hidden, RMSNorm, matrix_init
 from jaxrl.models.rope import Rotation
 from jaxrl.models.spec import ModelSpec
-from jaxrl.models.tuning import WHOLE_MODEL, Params, Tuning, Weights, by_path, is_correction
+from jaxrl.models.tuning import WHOLE_MODEL, Params, Tuning, Weights, by_path, is_correction, is_draft
 from jaxrl.sharding.mesh import AnyMesh
 from jaxrl.sharding.rules import BATCH, COLUMNS, GATHERED_TABLE, constrain, placed
 
@@ -151,7 +151,7 @@ def placed_weights(model: Decoder, mesh: AnyMesh, trained_dtype: str | None = No
 def parameter_count(spec: ModelSpec) -> int:
     """Counts the model's own, which leaves out a draft head and the routers' untrained biases."""
     leaves = by_path(parameter_shapes(spec)).items()
-    return sum(leaf.size for path, leaf in leaves if not (path.startswith("draft/") or is_correction(path)))
+    return sum(leaf.size for path, leaf in leaves if not (is_draft(path) or is_correction(path)))
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -23,18 +23,35 @@ def from_paths(leaves: Mapping[str, Any]) -> Params:
     return traverse_util.unflatten_dict(dict(leaves), sep="/")
 
 
+def is_draft(path: str) -> bool:
+    return path.startswith("draft/")
+
+
+def is_router(path: str) -> bool:
+    return "/router/" in path
+
+
+def is_correction(path: str) -> bool:
+    """A router's bias, which is never trained."""
+    return path.endswith("/correction")
+
+
+def is_layers_matrix(path: str) -> bool:
+    """Whether this is a matrix, or a stack of them, that a decoder layer multiplies by; routers aside."""
+    return path.startswith(("layer_", "draft/layer/")) and path.endswith("/weight") and not is_router(path)
+
+
 def is_projection(path: str) -> bool:
-    """Whether this is a matrix, or a stack of them, that a layer of the model's own multiplies by; routers aside."""
-    return path.startswith("layer_") and path.endswith("/weight") and "/router/" not in path
+    return is_layers_matrix(path) and not is_draft(path)
 
 
 def can_be_adapted(path: str) -> bool:
     return is_projection(path) and "/experts/" not in path
 
 
-def is_correction(path: str) -> bool:
-    """A router's bias is never trained, and stays in float32, since rounding it would change the choices."""
-    return path.endswith("/correction")
+def held_type(path: str, dtype: Any) -> Any:
+    """Routers stay in float32, since rounding them would change their choices."""
+    return "float32" if is_router(path) else dtype
 
 
 class Weights(NamedTuple):
@@ -69,7 +86,7 @@ class Tuning:
         """Returns the shapes of the weights as a model computes with them, from those of the untuned model."""
         trained, frozen, leaves = {}, {}, by_path(base)
         for path, leaf in leaves.items():
-            shape = jax.ShapeDtypeStruct(leaf.shape, "float32" if is_correction(path) else dtype)
+            shape = jax.ShapeDtypeStruct(leaf.shape, held_type(path, dtype))
             if self._trains(path):
                 trained[path] = shape
             else:
@@ -84,7 +101,7 @@ class Tuning:
     def _trains(self, path: str) -> bool:
         if is_correction(path):
             return False
-        if path.startswith("draft/"):
+        if is_draft(path):
             return self.trains_draft
         return path == "score/weight" or not (self.adapted or path in self.frozen)
 

@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from jaxrl.kernels.quantised import Int8
 from jaxrl.models.decoder import Decoder, weight_shapes
 from jaxrl.models.spec import LayerSpec
-from jaxrl.models.tuning import Params, Weights, by_path, from_paths, is_projection
+from jaxrl.models.tuning import Params, Weights, by_path, from_paths, is_draft, is_layers_matrix
 from jaxrl.rollout.config import DraftConfig, RolloutConfig
 from jaxrl.sharding.devices import explaining_memory
 from jaxrl.sharding.mesh import AnyMesh
@@ -63,26 +63,16 @@ class Served:
         return bytes_per_device([shapes[path] for path in self._copied(mesh)])
 
     def quantises(self, path: str) -> bool:
-        if path.startswith("draft/"):
-            return self.draft_int8 and is_projection(path.removeprefix("draft/").replace("layer/", "layer_0/"))
-        return self.int8 and is_projection(path)
+        return is_layers_matrix(path) and (self.draft_int8 if is_draft(path) else self.int8)
 
     def _used(self, params: Params) -> dict[str, Any]:
-        return {path: leaf for path, leaf in by_path(params).items() if self.draft_tokens or "draft/" not in path}
+        return {path: leaf for path, leaf in by_path(params).items() if self.draft_tokens or not is_draft(path)}
 
     def _copied(self, mesh: AnyMesh) -> list[str]:
         weights = weight_shapes(self.model)
-        trainers, samplers = (
-            by_path(parameter_shardings(weights.trained, mesh, for_sampling=it)) for it in (False, True)
-        )
-        leaves = self._used(weights.whole)
-
-        def is_gathered(path: str) -> bool:
-            return path in trainers and trainers[path].shard_shape(leaves[path].shape) != samplers[path].shard_shape(
-                leaves[path].shape
-            )
-
-        return [path for path in leaves if self.quantises(path) or is_gathered(path)]
+        trainers, samplers = (by_path(placed(weights.trained, mesh, for_sampling=it)) for it in (False, True))
+        gathered = {path for path, it in trainers.items() if bytes_per_device(it) != bytes_per_device(samplers[path])}
+        return [path for path in self._used(weights.whole) if self.quantises(path) or path in gathered]
 
     def _quantised(self, params: Params) -> Params:
         return from_paths(

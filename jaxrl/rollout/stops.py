@@ -5,7 +5,14 @@ import dataclasses
 from collections.abc import Callable, Collection, Sequence
 
 from jaxrl.data.encoder import Encoder
+from jaxrl.errors import ConfigError
 from jaxrl.rollout.config import RolloutConfig
+from jaxrl.weights.saved_model import SavedModel
+
+
+def check_stop_ids(ids: Collection[int], vocab_size: int, key: str) -> None:
+    if max(ids, default=0) >= vocab_size:
+        raise ConfigError(f"{key} has {max(ids)}, but ids end at {vocab_size - 1}.")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,9 +25,10 @@ class Stops:
     """From ids to their text, special tokens included."""
 
     @classmethod
-    def of(cls, config: RolloutConfig, encoder: Encoder) -> "Stops":
-        ids = () if config.ignore_eos else encoder.stop_ids | set(config.stop_ids)
-        return cls(ids, config.stop_strings, encoder.spell)
+    def of(cls, config: RolloutConfig, source: Encoder | SavedModel) -> "Stops":
+        """Stop strings need an encoder."""
+        ids = () if config.ignore_eos else source.stop_ids | set(config.stop_ids)
+        return cls(ids, config.stop_strings, source.spell) if isinstance(source, Encoder) else cls(ids)
 
     def find(self, ids: Sequence[int], checked: int) -> int | None:
         """Returns the length up to the first token, after the first `checked`, that completes a stop string."""

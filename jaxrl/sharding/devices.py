@@ -1,7 +1,6 @@
 """What the devices can do, and how much memory they have."""
 
 import contextlib
-import ctypes
 import dataclasses
 import importlib.util
 import os
@@ -11,9 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import numpy as np
 import psutil
+from jax.typing import DTypeLike
 
 from jaxrl.errors import ConfigError
+from jaxrl.sharding.heap import HEAP
 
 GIB = 2**30
 # JAX takes only 75% of a GPU unless told otherwise.
@@ -39,8 +41,11 @@ class Device:
             raise ConfigError("JAX does not report the device's memory. Unset XLA_PYTHON_CLIENT_ALLOCATOR.")
         return cls(memory, is_cpu=False, has_bfloat16=not old_card)
 
-    def compute_type(self, wanted: str) -> str:
-        return wanted if wanted != "auto" else "bfloat16" if self.has_bfloat16 else "float32"
+    def compute_type(self, wanted: DTypeLike) -> str:
+        name = wanted if isinstance(wanted, str) else np.dtype(wanted).name
+        if name not in ("auto", "float32", "bfloat16"):
+            raise ConfigError(f"dtype is {name!r}; it should be 'float32', 'bfloat16' or 'auto'.")
+        return name if name != "auto" else "bfloat16" if self.has_bfloat16 else "float32"
 
 
 def _host_memory() -> int:
@@ -58,22 +63,13 @@ def prepare_runtime() -> None:
         cache_home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         jax.config.update("jax_compilation_cache_dir", str(cache_home / "jaxrl" / "xla"))
     if platform.libc_ver()[0] == "glibc" and "GLIBC_TUNABLES" not in os.environ and _is_cpu_only():
-        _keep_freed_memory()
+        HEAP.keep_freed_memory()
 
 
 def _is_cpu_only() -> bool:
     """Answers without starting JAX's backend, and with it the threads that would each claim a heap."""
     has_plugin = any(importlib.util.find_spec(name) for name in ("jax_plugins", "libtpu"))
     return jax.config.values["jax_platforms"] == "cpu" or not has_plugin
-
-
-def _keep_freed_memory() -> None:
-    """XLA allocates its large buffers anew for each call. glibc would map each afresh, at a page fault every 4 KiB."""
-    libc = ctypes.CDLL(None)
-    trim_threshold, mmap_max, arena_max = -1, -4, -8
-    # Only the main arena can hold a large buffer without mapping it.
-    for parameter, value in ((arena_max, 1), (mmap_max, 0), (trim_threshold, -1)):
-        libc.mallopt(parameter, value)
 
 
 def on_host(tree: Any) -> Any:

@@ -37,7 +37,7 @@ def restore_state(folder: Path, state: TrainState, config: Config, networks: Net
     for name, tree in _stored_trees(state, config, networks).items():
         shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding), tree)
         jax.tree.map(lambda leaf: id(leaf) in frozen or leaf.delete(), tree)
-        trees[name] = orbax.read_tree(folder / name, shapes, dtype if name == "reference" else None)
+        trees[name] = orbax.read_tree(folder / name, shapes)
 
     def restored(learner: Learner, params: Params, optimizer: str, average: Params | None = None) -> Learner:
         jax.tree.map(lambda leaf: leaf.delete(), learner.cast)

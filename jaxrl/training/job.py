@@ -15,7 +15,7 @@ from jaxrl.data.prompts import Limit, Prompts, PromptStream, encode_all
 from jaxrl.data.rows import Row, read_rows
 from jaxrl.errors import ConfigError, ModelError
 from jaxrl.rewards.scorer import Scorer
-from jaxrl.rollout.stops import Stops
+from jaxrl.rollout.stops import Stops, check_stop_ids
 from jaxrl.sharding.devices import Device, prepare_runtime
 from jaxrl.sharding.mesh import make_mesh
 from jaxrl.training.extensions import OwnEstimator, OwnLoss
@@ -72,8 +72,7 @@ def open_evaluation(config: Config, modules: dict[str, ModuleType]) -> Evaluatio
     dense_limit = rollout.max_new_tokens if config.shaping.dense_rewards else None
     scorer = Scorer(config.rewards, data.answer_column, dense_limit, modules)
     model = open_model(config, weights=False)
-    if max(rollout.stop_ids, default=0) >= model.spec.vocab_size:
-        raise ConfigError(f"rollout.stop_ids has {max(rollout.stop_ids)}, but ids end at {model.spec.vocab_size - 1}.")
+    check_stop_ids(rollout.stop_ids, model.spec.vocab_size, "rollout.stop_ids")
     with naming_key("model.path"):
         encoder = Encoder(model, data.chat_template)
     if config.algorithm.is_supervised:

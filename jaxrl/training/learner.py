@@ -14,7 +14,7 @@ from flax import struct
 from jax.sharding import Mesh
 
 from jaxrl.config.sections import OptimizerConfig
-from jaxrl.models.tuning import Params, Weights
+from jaxrl.models.tuning import Params, Weights, by_path, from_paths, held_type
 from jaxrl.sharding.devices import explaining_memory, on_device, on_host
 from jaxrl.sharding.rules import parameter_shardings
 from jaxrl.training.optimizer import make_optimizer
@@ -50,14 +50,22 @@ class Learner(struct.PyTreeNode):
         return Weights(self.average or self.params, self.frozen)
 
     def stepped(
-        self, grads: Params, norm: float, rate: float, config: OptimizerConfig, mesh: Mesh, *, offload: bool = False
+        self,
+        grads: Params,
+        norms: dict[str, float],
+        rate: float,
+        config: OptimizerConfig,
+        mesh: Mesh,
+        *,
+        offload: bool = False,
     ) -> "Learner":
-        """Applies a gradient of this global norm. The arrays that are replaced are given up."""
-        scale = 1.0 if config.max_grad_norm is None or norm <= config.max_grad_norm else config.max_grad_norm / norm
+        """Applies a gradient with these `gradient_norms`. The arrays that are replaced are given up."""
         trees, optimizer = (self.params, self.cast, self.average), {}
         params, cast, average = new = [tree and dict(tree) for tree in trees]
         for name in self.params:
             kind, state = _kind(name), on_device(self.optimizer[name]) if offload else self.optimizer[name]
+            norm, limit = norms[_norm_name(name)], config.max_grad_norm
+            scale = 1.0 if limit is None or norm <= limit else limit / norm
             modules = [tree and {kind: tree[name]} for tree in trees]
             modules, state = _step(_compiled_part(config), mesh, modules, state, {kind: grads[name]}, scale, rate)
             optimizer[name] = jax.block_until_ready(on_host(state)) if offload else state
@@ -67,12 +75,24 @@ class Learner(struct.PyTreeNode):
         return self.replace(params=params, cast=cast, average=average, optimizer=optimizer)
 
 
-gradient_norm = jax.jit(optax.tree.norm)
+def gradient_norms(grads: Params) -> dict[str, float]:
+    """Returns the global norm, and apart that of a draft head, whose loss must not slow the policy down."""
+    parts: dict[str, list[Params]] = {}
+    for name, module in grads.items():
+        parts.setdefault(_norm_name(name), []).append(module)
+    return {name: float(_norm(modules)) for name, modules in parts.items()}
+
+
+_norm = jax.jit(optax.tree.norm)
+
+
+def _norm_name(module: str) -> str:
+    return "draft/grad_norm" if module == "draft" else "grad_norm"
 
 
 def copied(params: Params, dtype: str) -> Params:
     with explaining_memory("copying the weights", "raise mesh.fsdp, with more devices"):
-        return jax.tree.map(lambda leaf: jnp.array(leaf, dtype), params)
+        return from_paths({path: jnp.array(leaf, held_type(path, dtype)) for path, leaf in by_path(params).items()})
 
 
 def optimizer_shapes(params: Params, config: OptimizerConfig) -> dict[str, optax.OptState]:

@@ -17,6 +17,7 @@ from jaxrl.losses.aggregation import weighted_sum
 from jaxrl.models.decoder import Params, placed_weights
 from jaxrl.models.lora import with_dropout
 from jaxrl.models.tuning import Weights
+from jaxrl.sharding.heap import HEAP
 from jaxrl.sharding.mesh import AnyMesh
 from jaxrl.sharding.programs import compile_all, trace_zeros
 from jaxrl.sharding.rules import BATCH
@@ -130,6 +131,7 @@ class Term:
         for packs in self.passes.pack(self.completions, self.wanted):
             grads, share = programs[packs.shape](weights, grads, packs, _rows_of(self.batch, packs), key)
             shares.append(share)
+            HEAP.tidy_after(share)
         shares = jax.device_get(shares)
         return grads, {name: sum(float(share[name]) for share in shares) for name in (shares[0] if shares else ())}
 

@@ -1,4 +1,4 @@
-"""All that a run holds from step to step: and how it starts."""
+"""All that a run holds from step to step, and how it starts."""
 
 import dataclasses
 import functools
@@ -44,7 +44,7 @@ def initial_state(config: Config, networks: Networks, mesh: Mesh) -> TrainState:
     teacher = critic = None
     if networks.teacher:
         with naming_key("teacher.path"):
-            teacher = park(read_tuned(saved["teacher"], networks.teacher.model, mesh, rng, dtype=model.dtype))
+            teacher = park(read_tuned(saved["teacher"], networks.teacher.model, mesh, rng, dtype=None))
     with naming_key("model.path"):
         weights = read_tuned(saved["model"], model, mesh, rng, networks.adapter)
     reference = park(copied(weights.trained, model.dtype)) if config.algorithm.kl_coef else None

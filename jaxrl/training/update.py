@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
 from jaxrl.config.sections import OptimizerConfig
-from jaxrl.training.learner import Learner, gradient_norm
+from jaxrl.training.learner import Learner, gradient_norms
 from jaxrl.training.optimizer import learning_rate
 from jaxrl.training.passes import Term
 from jaxrl.training.progress import Progress
@@ -64,16 +64,14 @@ class Descent:
                 counts["update/skipped"] += 1
                 continue
             grads, metrics = _gradient(learner, terms, jax.random.fold_in(self.key, index))
-            if not math.isfinite(metrics["loss"] + metrics["grad_norm"]):
+            if not math.isfinite(metrics["loss"] + metrics["grad_norm"] + metrics.get("draft/grad_norm", 0)):
                 counts["update/skipped"] += 1
             elif any(limit and metrics[name] > limit for name, limit in self.limits.items()):
                 counts["update/stopped_early"] += 1
             else:
                 done = self.updates_done + counts["update/applied"]
                 metrics["learning_rate"] = rate = learning_rate(self.config, done, self.total_steps, len(updates))
-                learner = learner.stepped(
-                    grads, metrics["grad_norm"], rate, self.config, self.mesh, offload=self.offload
-                )
+                learner = learner.stepped(grads, metrics, rate, self.config, self.mesh, offload=self.offload)
                 counts["update/applied"] += 1
             del grads
             for name, value in metrics.items():
@@ -87,4 +85,4 @@ def _gradient(learner: Learner, terms: Sequence[Term], key: PRNGKeyArray) -> tup
     for term in terms:
         grads, its_metrics = term.add_gradient(learner.weights, grads, key)
         metrics = its_metrics | metrics | {"loss": metrics["loss"] + its_metrics.get("loss", 0)}
-    return grads, metrics | {"grad_norm": float(gradient_norm(grads))}
+    return grads, metrics | gradient_norms(grads)

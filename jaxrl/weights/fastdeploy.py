@@ -12,7 +12,7 @@ from jaxrl.errors import ConfigError
 from jaxrl.models.decoder import parameter_shapes
 from jaxrl.models.families import Family
 from jaxrl.models.spec import LayerSpec, ModelSpec
-from jaxrl.models.tuning import by_path
+from jaxrl.models.tuning import by_path, held_type, is_draft
 from jaxrl.weights.lazy import Lazy, joined
 from jaxrl.weights.names import Stored, Table, as_last_layer, tensor_name, with_followers
 
@@ -59,7 +59,7 @@ class FastDeployNames:
     def __post_init__(self) -> None:
         if self.naming not in ("current", "older"):
             raise ConfigError(f"naming is {self.naming!r}; it should be 'current' or 'older'.")
-        if self.naming == "older" and self.family.paddle_root == "model":
+        if self.naming == "older" and not self.family.has_older_paddle_names:
             raise ConfigError(f"FastDeploy's older names cover only Qwen2 and ERNIE, not {self.family.model_type}.")
 
     @property
@@ -80,7 +80,7 @@ class FastDeployNames:
         for entry in self.table.written:
             if entry.paths[0] in leaves:
                 tensor = entry.build(leaves)
-                tensors[entry.name] = tensor.astype("float32") if is_routers(entry.paths[0]) else tensor
+                tensors[entry.name] = tensor.astype(held_type(entry.paths[0], tensor.dtype))
                 continue
             codes, scales = (tuple(f"{path}/{part}" for path in entry.paths) for part in ("codes", "scales"))
             tensors[entry.name] = entry._replace(paths=codes).build(leaves)
@@ -100,10 +100,9 @@ class FastDeployNames:
         checkpoint = tensor_name(self.family, as_last_layer(role, self.spec))
         training = _substituted(re.sub("^model", self.family.paddle_root, checkpoint), _TO_TRAINING)
         name = _substituted(training, _TO_CURRENT if self.naming == "current" else _TO_OLDER)
-        if path.startswith("draft/"):
+        if is_draft(path):
             name = re.sub(r"layers\.\d+", "layers.0.mtp_block" if path.startswith("draft/layer/") else "layers.0", name)
-        if self.family.paddle_root != "ernie" and not self.family.expert_keys:
-            training = training.replace("up_gate_proj", "gate_up_fused_proj")
+        training = training.replace("up_gate_proj", self.family.paddle_mlp)
         is_transposed = len(shape) > 1 and role != "embed/weight"
         stored = Stored(name, with_followers(path), transposed=is_transposed, as_row=path.endswith("correction"))
         yield InferenceTensor(
@@ -120,11 +119,6 @@ def ungrouped(qkv: Lazy, layer: LayerSpec, axis: int) -> Lazy:
         return qkv
     parts = qkv.split(sizes, axis)
     return joined(parts[0::3] + parts[1::3] + parts[2::3], axis)
-
-
-def is_routers(path: str) -> bool:
-    """FastDeploy keeps these in float32, whatever the model's type."""
-    return "/router/" in path
 
 
 def _substituted(name: str, rules: tuple[tuple[str, str], ...]) -> str:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 Index = tuple[slice, ...]
+_PIECE_BYTES = 64 * 1024**2
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -43,6 +44,10 @@ class Lazy:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    def pieces(self) -> Iterator[np.ndarray]:
+        rows = max(self.shape[0] * _PIECE_BYTES // max(self.nbytes, 1), 1)
+        return (self[start : start + rows] for start in range(0, self.shape[0], rows))
+
     def astype(self, dtype: Any) -> "Lazy":
         return Lazy(self.shape, np.dtype(jnp.dtype(dtype)), self.read)
 
@@ -62,6 +67,12 @@ class Lazy:
             return Lazy(_with(self.shape, axis, size), self.dtype, read)
 
         return [part(sum(sizes[:place]), size) for place, size in enumerate(sizes)]
+
+
+def are_equal(one: Lazy, other: Lazy) -> bool:
+    """Bit for bit, in the type of the first."""
+    pairs = zip(one.pieces(), other.astype(one.dtype).pieces(), strict=True)
+    return one is other or (one.shape == other.shape and all(it.tobytes() == twin.tobytes() for it, twin in pairs))
 
 
 def stacked(parts: Sequence[Lazy]) -> Lazy:

@@ -11,7 +11,7 @@ from jaxrl.models.decoder import parameter_shapes
 from jaxrl.models.families import Family
 from jaxrl.models.spec import ModelSpec
 from jaxrl.models.tuning import by_path
-from jaxrl.weights.lazy import Lazy, joined, stacked
+from jaxrl.weights.lazy import Lazy, are_equal, joined, stacked
 
 Leaves = dict[str, Lazy]
 _LEAF_NAMES = {"weight": "weight", "scale": "weight", "bias": "bias"}
@@ -52,6 +52,10 @@ class Table(NamedTuple):
     ignored: str = "$^"
     """A pattern for names that are passed over."""
 
+    @property
+    def names(self) -> set[str]:
+        return {entry.name for entry in (*self.written, *self.also_read)}
+
     def export(self, leaves: Mapping[str, Lazy]) -> dict[str, Lazy]:
         return {entry.name: entry.build(leaves) for entry in self.written}
 
@@ -65,7 +69,8 @@ class Table(NamedTuple):
             if tensor.shape != shape:
                 raise ModelError(f"{mismatch}: {entry.name} has shape {tensor.shape} instead of {shape}.")
             for path, part in zip(entry.paths, entry.take_apart(tensor, wanted), strict=True):
-                pieces.setdefault((path, entry.expert), part)
+                if not are_equal(pieces.setdefault((path, entry.expert), part), part):
+                    raise ModelError(f"{mismatch}: {entry.name} is tied to or fused from another, but differs from it.")
         missing = [
             entry.name
             for entry in self.written
@@ -123,12 +128,13 @@ def checkpoint_table(family: Family, spec: ModelSpec) -> Table:
             also_read += [whole] if "down_proj" in name else _fused_forms(whole)
         if re.sub(r"\d+", "{n}", in_files) in family.other_names:
             also_read.append(written[-1]._replace(name=tensor_name(family, in_files, family.other_names)))
-    if spec.tied_head or spec.scalar_head:
+    if spec.tied_head and not spec.scalar_head:
         # A tied matrix is saved under either name, or both.
         also_read.append(Stored(tensor_name(family, "head/weight"), ("embed/weight",)))
     # The first follows from config.json, and the others are a draft head's copies of the model's own tables.
     copies = r"rotary_emb\.inv_freq$|layers\.\d+\.(embed_tokens|shared_head\.head)\.weight$"
-    return Table(written, also_read, f"{copies}|{family.unused}" if family.unused else copies)
+    ignored = copies, family.unused, "^lm_head" if spec.scalar_head else ""
+    return Table(written, also_read, "|".join(filter(None, ignored)))
 
 
 def _fused_forms(first: Stored) -> Iterator[Stored]:

@@ -49,12 +49,12 @@ def open_leaf(path: Path, leaf: str) -> Lazy:
     return Lazy(store.shape, store.dtype.numpy_dtype, read)
 
 
-def read_tree(path: Path, wanted: Any, dtype: Any = None) -> Any:
-    """Reads a tree with the shapes and shardings of `wanted`, in `dtype` or else as stored."""
+def read_tree(path: Path, wanted: Any) -> Any:
+    """Reads a tree with the shapes, types and shardings of `wanted`."""
     import orbax.checkpoint as ocp
 
     restore_args = jax.tree.map(
-        lambda leaf: ocp.ArrayRestoreArgs(sharding=leaf.sharding, global_shape=leaf.shape, dtype=dtype), wanted
+        lambda leaf: ocp.ArrayRestoreArgs(sharding=leaf.sharding, global_shape=leaf.shape, dtype=leaf.dtype), wanted
     )
     # Given the leaves themselves, Orbax would cast to their types.
     structure = jax.tree.map(lambda _: object(), wanted)

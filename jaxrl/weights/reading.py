@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 from jaxrl.errors import ModelError
 from jaxrl.models.decoder import parameter_shapes
 from jaxrl.models.spec import ModelSpec
-from jaxrl.models.tuning import Params, Tuning, by_path, from_paths, is_correction
+from jaxrl.models.tuning import Params, Tuning, by_path, from_paths, held_type, is_draft
 from jaxrl.sharding.devices import explaining_memory
 from jaxrl.sharding.rules import placed
 from jaxrl.weights import orbax
@@ -60,7 +60,7 @@ def to_devices(
 def in_type(leaves: Leaves, dtype: Any) -> Leaves:
     if dtype is None:
         return leaves
-    return {path: leaf.astype("float32" if is_correction(path) else dtype) for path, leaf in leaves.items()}
+    return {path: leaf.astype(held_type(path, dtype)) for path, leaf in leaves.items()}
 
 
 def leaves_of(saved: SavedModel) -> Leaves:
@@ -86,7 +86,13 @@ def _in_own_folder(saved: SavedModel) -> Leaves:
 
 
 def _draft_leaves(saved: SavedModel, folder: Path) -> Leaves:
-    """The head may be kept as any layer."""
+    """In Hugging Face's names, the head may be kept as any layer."""
+    if kind_of(folder) is not None:
+        leaves = {path: leaf for path, leaf in leaves_of(SavedModel.open(folder)).items() if is_draft(path)}
+        wanted = by_path({"draft": parameter_shapes(saved.spec)["draft"]})
+        if {path: it.shape for path, it in leaves.items()} != {path: it.shape for path, it in wanted.items()}:
+            raise ModelError(f"{folder} has no draft head that fits {saved.origin}.")
+        return leaves
     tensors, ours = list_tensors(folder), draft_prefix(saved.spec)
     theirs = next((name.removesuffix("enorm.weight") for name in tensors if name.endswith("enorm.weight")), ours)
     renamed = {ours + name.removeprefix(theirs): it for name, it in tensors.items() if name.startswith(theirs)}

@@ -7,16 +7,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
 from jaxrl.errors import ModelError
 from jaxrl.models.families import Family, describe
 from jaxrl.models.spec import LayerSpec, ModelSpec
 from jaxrl.weights.folders import MARKER, kind_of, read_json
-from jaxrl.weights.lazy import Lazy
+from jaxrl.weights.lazy import Lazy, are_equal
 from jaxrl.weights.locate import locate
 from jaxrl.weights.names import draft_prefix, tensor_name
-from jaxrl.weights.tensor_files import WEIGHT_FILES, list_tensors, pieces
+from jaxrl.weights.tensor_files import WEIGHT_FILES, list_tensors
 
 # What travels with the weights, where present.
 SIDE_FILES = (
@@ -119,7 +118,7 @@ def _has_own_head(family: Family, tensors: Mapping[str, Lazy]) -> bool:
     embed, head = (tensors.get(tensor_name(family, path)) for path in ("embed/weight", "head/weight"))
     if embed is None or head is None:
         return False
-    return embed.shape != head.shape or not all(map(np.array_equal, pieces(embed), pieces(head.astype(embed.dtype))))
+    return not are_equal(embed, head)
 
 
 def _origin(name: str | os.PathLike[str], folder: Path) -> str:

@@ -19,7 +19,6 @@ SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 WEIGHT_FILES = ("model*.safetensors", INDEX_FILE)
 FILE_BYTES = 2 * 1024**3
-_PIECE_BYTES = 64 * 1024**2
 _DTYPES = {"F32": np.dtype(np.float32), "BF16": np.dtype(jnp.bfloat16), "F16": np.dtype(np.float16)}
 
 
@@ -62,11 +61,6 @@ def _weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(weight_map.values()))]
 
 
-def pieces(tensor: Lazy) -> Iterator[np.ndarray]:
-    rows = max(tensor.shape[0] * _PIECE_BYTES // max(tensor.nbytes, 1), 1)
-    return (tensor[start : start + rows] for start in range(0, tensor.shape[0], rows))
-
-
 def write_tensors(folder: Path, tensors: Mapping[str, Lazy], file_bytes: int = FILE_BYTES) -> None:
     files: list[dict[str, Lazy]] = [{}]
     size = 0
@@ -100,4 +94,4 @@ def write_file(file: Path, tensors: Mapping[str, Lazy]) -> None:
     with file.open("wb") as stream:
         stream.write(len(header).to_bytes(8, "little") + header)
         for _, tensor in ordered:
-            stream.writelines(piece.tobytes() for piece in pieces(tensor))
+            stream.writelines(piece.tobytes() for piece in tensor.pieces())

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from jaxrl.errors import ConfigError, suggest
 from jaxrl.kernels.quantised import NF4
 from jaxrl.models.decoder import Decoder, parameter_shapes, placed_weights
-from jaxrl.models.tuning import Tuning, Weights, by_path, can_be_adapted, from_paths, is_correction
+from jaxrl.models.tuning import Tuning, Weights, by_path, can_be_adapted, from_paths, is_correction, is_draft
 from jaxrl.weights.config import LoraConfig
 from jaxrl.weights.names import Leaves, tensor_name
 from jaxrl.weights.peft import Adapter
@@ -22,7 +22,7 @@ from jaxrl.weights.saved_model import SavedModel
 
 def choose_tuning(saved: SavedModel, lora: LoraConfig, freeze: Sequence[str]) -> Tuning:
     """Finds what the patterns stand for in this model."""
-    paths = [path for path in by_path(parameter_shapes(saved.spec)) if not (is_correction(path) or "draft/" in path)]
+    paths = [path for path in by_path(parameter_shapes(saved.spec)) if not (is_correction(path) or is_draft(path))]
     names = {path: tensor_name(saved.family, path).replace("{e}.", "") for path in paths}
     frozen = _matching(names, freeze, "model.freeze", "parameter")
     if not lora.is_on:
@@ -69,9 +69,9 @@ def read_tuned(
     mesh: Mesh,
     rng: np.random.Generator,
     adapter: Adapter | None = None,
-    dtype: str = "float32",
+    dtype: str | None = "float32",
 ) -> Weights:
-    """Returns the weights that `model` starts from, the trained ones in `dtype`. Each takes its form as it is read."""
+    """Returns the weights that `model` starts from, the trained ones in `dtype` or else as it computes with them."""
     shapes = placed_weights(model, mesh, dtype)
     wanted = by_path(shapes.whole)
 

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from jaxrl.models.tuning import Params, Tuning, from_paths
+from jaxrl.models.tuning import Params, Tuning, from_paths, is_router
 from jaxrl.weights import orbax
-from jaxrl.weights.fastdeploy import FastDeployNames, is_routers
+from jaxrl.weights.fastdeploy import FastDeployNames
 from jaxrl.weights.folders import TUNING_FILE, mark, write_json
 from jaxrl.weights.names import Leaves, checkpoint_table
 from jaxrl.weights.reading import Partial, in_type
@@ -24,7 +24,7 @@ def write_model(folder: Path, source: SavedModel, leaves: Leaves, form: Form, dt
         mark(folder, "model", draft=has_draft)
     elif form == "fastdeploy":
         write_tensors(folder, FastDeployNames(source.family, source.spec).export(leaves))
-        types = {path: str(leaf.dtype) for path, leaf in leaves.items() if is_routers(path)}
+        types = {path: str(leaf.dtype) for path, leaf in leaves.items() if is_router(path)}
         mark(folder, "fastdeploy", draft=has_draft, router_types=types)
     else:
         write_tensors(folder, checkpoint_table(source.family, source.spec).export(leaves))

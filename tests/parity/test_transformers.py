@@ -83,6 +83,16 @@ def test_gradients_match_transformers(tmp_path, case):
     np.testing.assert_allclose(tiny.flat(got), tiny.flat(jaxrl.load(tmp_path)[1]), atol=1e-4, rtol=0)
 
 
+def test_a_rollout_model_takes_a_pytorch_trainers_parameters(tmp_path):
+    recorded = tiny.write_recorded(tmp_path, "qwen3_moe")
+    theirs, ours = load_whole(tmp_path), jaxrl.RolloutModel(tmp_path, dtype="float32")
+    ours.load_weights(theirs.named_parameters())
+    greedy = ours.generate(recorded["prompts"], max_new_tokens=24, temperature=0)
+    assert [completion.token_ids for completion in greedy] == recorded["greedy"].tolist()
+    ours.load_weights(theirs.bfloat16().named_parameters())
+    np.testing.assert_array_equal(ours.state_dict()["model.norm.weight"], theirs.model.norm.weight.float().detach())
+
+
 def test_transformers_loads_a_trained_model_with_its_tokenizer(job):
     from transformers import AutoTokenizer
 

@@ -41,7 +41,7 @@ def trainers_tensors(folder):
 
 def open_model(folder, case, **options):
     recorded = tiny.write_recorded(folder, case)
-    return jaxrl.RolloutModel(folder, dtype="float32", **{"draft_tokens": 2 * ("draft" in case)} | options), recorded
+    return jaxrl.RolloutModel(folder, **{"dtype": "float32", "draft_tokens": 2 * ("draft" in case)} | options), recorded
 
 
 def built_from_training(model, folder):
@@ -177,6 +177,26 @@ def test_projections_may_come_fused(tmp_path, grouped):
     assert tiny.bits(model.state_dict()) == tiny.bits(want)
 
 
+def test_an_unused_draft_head_is_passed_over_and_a_tied_head_has_to_agree(tmp_path):
+    drafting, _ = open_model(tmp_path / "glm", "glm_groups_draft")
+    drafting.load_weights()
+    plain, _ = open_model(tmp_path / "glm", "glm_groups_draft", draft_tokens=0)
+    plain.load_weights(drafting.state_dict(), names="inference")
+    assert tiny.bits(plain.state_dict()).items() < tiny.bits(drafting.state_dict()).items()
+
+    tied, _ = open_model(tmp_path, "llama_tied_llama3")
+    with pytest.raises(jaxrl.JaxrlError, match=r"lm_head\.weight is tied"):
+        tied.load_weights(tiny.read_tensors(tmp_path) | {"lm_head.weight": np.ones((128, 48))})
+
+
+@pytest.mark.parametrize("prompts", ["text", [], [1, 2, 3], [[]], [[1.5]], [[128]], [[1], [[2]]]])
+def test_generate_refuses_what_are_not_prompts(tmp_path, prompts):
+    model, _ = open_model(tmp_path, "llama_biases")
+    model.load_weights()
+    with pytest.raises(jaxrl.JaxrlError, match="should be"):
+        model.generate(prompts)
+
+
 def test_a_bad_load_names_the_tensor_and_leaves_the_old_weights(tmp_path):
     model, _ = open_model(tmp_path, "qwen3_moe")
     with pytest.raises(jaxrl.JaxrlError, match="no weights yet"):
@@ -211,6 +231,9 @@ def test_it_generates_transformers_greedy_tokens_from_the_weights_that_it_is_giv
     ("options", "message"),
     [
         ({"quantization": "wint4"}, "quantization is 'wint4'"),
+        ({"dtype": "bf16"}, "dtype is 'bf16'"),
+        ({"tensor_parallel_size": 2}, "should divide the 1 devices"),
+        ({"draft_quantization": "wint8"}, "without draft_tokens"),
         ({"naming": "older"}, "cover only Qwen2 and ERNIE"),
         ({"draft_tokens": 2}, "no multi-token-prediction head"),
     ],

@@ -75,6 +75,23 @@ def test_the_draft_loss_raises_acceptance_and_leaves_the_policy_alone(glm):
     assert all(name.startswith("model.layers.2.") for name in moved)
 
 
+def test_the_draft_loss_does_not_change_the_policys_step(glm):
+    trainers = [
+        tiny.make_trainer(f"model.path={glm}", "optimizer={name: sgd, max_grad_norm: 0.1}", f"draft.loss_coef={it}")
+        for it in (0, 5)
+    ]
+    for trainer in trainers:
+        trainer.step()
+    np.testing.assert_allclose(*(tiny.flat(trainer.state.policy.params["layer_1"]) for trainer in trainers), atol=1e-7)
+
+
+def test_bfloat16_leaves_routers_in_float32(glm):
+    trainer = tiny.make_trainer(f"model.path={glm}", "model.dtype=bfloat16", "algorithm.kl_coef=0.1")
+    assert trainer.step().metrics["sampler_gap"] < 0.05
+    assert trainer.state.policy.cast["layer_1"]["mlp"]["router"]["weight"].dtype == np.float32
+    assert tiny.read_tensors(tiny.export(trainer))["model.layers.1.mlp.gate.weight"].dtype == np.float32
+
+
 @pytest.mark.parametrize("settings", ["algorithm.name=ppo", "lora={rank: 2, four_bit: true}"])
 def test_the_head_and_the_routers_biases_pass_through_training_and_a_resume_unchanged(job, glm, settings):
     settings = f"model.path={glm}", settings, "optimizer.weight_decay=0.1"
@@ -110,6 +127,11 @@ def test_the_head_may_have_a_folder_of_its_own_and_without_one_only_speculation_
     assert tiny.bits(tiny.read_tensors("run/hf")) == tiny.bits(whole)
     assert 0 < tiny.read_metrics()[0]["draft/acceptance"] < 1
     assert tiny.read_metrics()[0]["sampler_gap"] < 1e-5
+    from_run = jaxrl.RolloutModel(model, draft_tokens=1, draft_path="run")
+    from_run.load_weights()
+    np.testing.assert_array_equal(
+        from_run.state_dict()["model.layers.0.eh_proj.linear.weight"].T, head["model.layers.0.eh_proj.weight"]
+    )
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,7 @@ def test_steps_follow_adamw_with_clipping_and_no_decay_of_vectors(limit):
         norm = float(np.linalg.norm(gradient))
         grads = {"matrix": jnp.array([[gradient[0]]]), "vector": jnp.array([gradient[1]])}
         rate = learning_rate(config, step - 1, 4)
-        state = state.stepped(grads, norm, rate, config, mesh)
+        state = state.stepped(grads, {"grad_norm": norm}, rate, config, mesh)
         clipped = gradient / max(norm, 1) if limit else gradient
         first, second = 0.9 * first + 0.1 * clipped, 0.95 * second + 0.05 * clipped**2
         assert rate == pytest.approx(0.1 * (1 - (step - 1) / 4))

@@ -31,6 +31,7 @@ QWEN2 = Family(
     architecture="Qwen2ForCausalLM",
     tensor_names=TENSOR_NAMES,
     paddle_root="qwen2",
+    has_older_paddle_names=True,
     switches={"qkv_bias": True},
     defaults={"num_key_value_heads": 32},
     has_windows=True,
@@ -50,6 +51,8 @@ ERNIE_4_5 = Family(
     architecture="Ernie4_5ForCausalLM",
     tensor_names=TENSOR_NAMES,
     paddle_root="ernie",
+    paddle_mlp="up_gate_proj",
+    has_older_paddle_names=True,
     switches={"qkv_bias": "use_bias", "output_bias": "use_bias", "mlp_bias": "use_bias"},
     defaults={
         "num_key_value_heads": 2,

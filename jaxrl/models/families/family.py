@@ -37,6 +37,8 @@ class _DecoderConfig(pydantic.BaseModel):
 class ExpertKeys(pydantic.BaseModel, abc.ABC):
     """The keys of `config.json` by which one family describes its experts."""
 
+    draft_layers: int = 0
+
     @abc.abstractmethod
     def spec(self) -> ExpertsSpec: ...
 
@@ -57,6 +59,9 @@ class Family:
     correction_is_row: bool = False
     paddle_root: str = "model"
     """What FastDeploy's names begin with."""
+    paddle_mlp: str = "gate_up_fused_proj"
+    """What its trainer calls the fused gate and up projections."""
+    has_older_paddle_names: bool = False
     switches: Mapping[str, bool | str]
     """For fields of `LayerSpec`: the value, or the key of `config.json` that holds it."""
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
@@ -110,7 +115,7 @@ class Family:
             tied_head=config.tie_word_embeddings,
             rope=rope_spec(keys, layer.head_size, adjacent_pairs=self.adjacent_rope_pairs, partial=self.partial_rope),
             layers=tuple(layers),
-            draft=sparse if getattr(experts, "draft_layers", False) else None,
+            draft=sparse if experts and experts.draft_layers else None,
         )
 
     def _windows(self, config: _DecoderConfig) -> list[int | None]:

@@ -104,6 +104,7 @@ QWEN3_MOE = dataclasses.replace(
     tensor_names=_SPARSE_NAMES,
     defaults={"num_key_value_heads": 4},
     fixed={"max_window_layers": 0, "layer_types": None},
+    paddle_mlp="up_gate_proj",
     expert_keys=_Qwen3Keys,
 )
 
@@ -132,6 +133,7 @@ GLM_4_5 = Family(
     },
     switches={"qkv_bias": "attention_bias", "qk_norm": "use_qk_norm"},
     defaults={"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "partial_rotary_factor": 0.5},
+    paddle_mlp="up_gate_proj",
     partial_rope=True,
     expert_keys=_GlmKeys,
 )

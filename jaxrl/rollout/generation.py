@@ -1,0 +1,77 @@
+"""From a user's prompts to completions, for weights that are already in the sampler's form."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxrl.data.encoder import Encoder
+from jaxrl.data.rows import Row, checked_prompt
+from jaxrl.errors import DataError
+from jaxrl.models.tuning import Params
+from jaxrl.rollout.config import RolloutConfig
+from jaxrl.rollout.sampler import sample
+from jaxrl.rollout.sampling import Sampling
+from jaxrl.rollout.served import Served
+from jaxrl.rollout.sizes import choose_sizes, width_class
+from jaxrl.rollout.speculation import step_for
+from jaxrl.rollout.stops import Stops, check_stop_ids
+from jaxrl.sharding.devices import Device
+from jaxrl.sharding.rules import bytes_per_device
+from jaxrl.weights.saved_model import SavedModel
+
+
+@dataclasses.dataclass(frozen=True)
+class Completion:
+    text: str
+    """Empty if the model has no tokenizer."""
+    token_ids: list[int]
+    log_probs: list[float]
+    """At the sampling temperature, before any filter."""
+    truncated: bool
+
+
+class Generator:
+    """Loads the tokenizer only when it is needed, so that a model without one still takes token ids."""
+
+    def __init__(self, saved: SavedModel, mesh: Mesh):
+        self._saved, self._mesh, self._encoders = saved, mesh, dict[bool | None, Encoder]()
+
+    def encode(self, prompts: Any, chat_template: bool | None) -> list[list[int]]:
+        if isinstance(prompts, str) or not isinstance(prompts, Iterable) or not (prompts := list(prompts)):
+            raise DataError("prompts should be a list of texts, of conversations or of lists of token ids.")
+        return [self._ids(prompt, f"Prompt {number}", chat_template) for number, prompt in enumerate(prompts, 1)]
+
+    def complete(
+        self, served: Served, params: Params, prompts: list[list[int]], config: RolloutConfig, seed: int
+    ) -> list[Completion]:
+        check_stop_ids(config.stop_ids, served.model.spec.vocab_size, "stop_ids")
+        encoder = self._encoder(None) if self._saved.has_tokenizer or config.stop_strings else None
+        stops, width = Stops.of(config, encoder or self._saved), width_class(max(map(len, prompts)))
+        sizes = choose_sizes(served, config, width, self._mesh, Device.at_hand(), bytes_per_device(params))
+        step, key = step_for(served, Sampling.of(config)), jax.random.key(seed % 2**32)
+        rollout = sample(step, sizes, self._mesh, params, prompts, key=key, stops=stops)
+        texts = encoder.decode(rollout.completions, stops.ids) if encoder else [""] * len(rollout.length)
+        rows = zip(texts, rollout.completions, rollout.log_probs, rollout.truncated.tolist(), strict=True)
+        return [Completion(text, ids, log_probs[: len(ids)].tolist(), cut) for text, ids, log_probs, cut in rows]
+
+    def _ids(self, prompt: Any, place: str, chat_template: bool | None) -> list[int]:
+        if isinstance(prompt, str) or (isinstance(prompt, list) and any(isinstance(item, dict) for item in prompt)):
+            encoder, row = self._encoder(chat_template), Row(checked_prompt(prompt, place), {}, place)
+            encoder.check(row)
+            return encoder.encode(row)
+        ids, vocab = np.asarray(prompt, object).tolist(), self._saved.spec.vocab_size
+        if not (
+            isinstance(ids, list) and ids and all(isinstance(it, int | np.integer) and 0 <= it < vocab for it in ids)
+        ):
+            raise DataError(f"{place} should be text, chat messages, or a list of token ids from 0 to {vocab - 1}.")
+        return list(map(int, ids))
+
+    def _encoder(self, chat_template: bool | None) -> Encoder:
+        if chat_template not in self._encoders:
+            switch = "Turn the template off (chat_template=False, or --no-chat-template)"
+            self._encoders[chat_template] = Encoder(self._saved, chat_template, switch)
+        return self._encoders[chat_template]
