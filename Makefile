@@ -12,7 +12,7 @@ test: .venv/has-dev
 	JAX_PLATFORMS=cpu JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(BIN)/pytest -n 2 -m "not parity and not gpu" $(ARGS)
 
 test-parity: .venv/has-dev .venv/has-parity
-	JAX_PLATFORMS=cpu $(BIN)/pytest -m parity $(ARGS)
+	JAX_PLATFORMS=cpu $(BIN)/pytest -n 2 -m parity $(ARGS)
 
 test-gpu: .venv/has-dev
 	PYTHON=$(BIN)/python benchmarks/gpu.sh
