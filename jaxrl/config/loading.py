@@ -10,11 +10,13 @@ import pydantic
 import yaml
 
 from jaxrl.config.sections import Config
+from jaxrl.data.config import Source
 from jaxrl.errors import ConfigError, suggest
 from jaxrl.rewards.config import RewardConfig
 from jaxrl.settings import Settings, first_problem
 
 MAX_FILE_BYTES = 2**20
+_SOURCE_KEY = re.compile(r"data\.(train|eval)(\.\d+)?")
 
 
 class _Dumper(yaml.SafeDumper):
@@ -108,10 +110,12 @@ def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
         return
     node: Any = tree
     *parents, last = key.split(".")
-    for part in parents:
+    for depth, part in enumerate(parents, 1):
         index = _index(node, part, key)
         if isinstance(node, dict) and node.get(index) is None:
             node[index] = {}
+        if isinstance(node[index], str) and _SOURCE_KEY.fullmatch(".".join(parents[:depth])):
+            node[index] = {"path": node[index]}
         node = node[index]
     node[_index(node, last, key)] = value
 
@@ -134,6 +138,8 @@ def _explain(error: pydantic.ValidationError) -> str:
     parent, name = "".join(f"{part}." for part in unknown[:-1]), str(unknown[-1])
     siblings = [key.removeprefix(parent) for key in _keys(parent) if key.rpartition(".")[0] == parent[:-1]]
     elsewhere = [key for key in _keys(parent) if key.endswith(f".{name}")]
+    if parent == "data." and name in Source.model_fields:
+        elsewhere = [f"data.train.{name}"]
     hint = f"Did you mean {elsewhere[0]}?" if elsewhere else suggest(name, siblings, prefix=parent)
     if "epoch" in name and parent != "algorithm.":
         hint = "For passes over the data, write run.steps: 2 epochs, say."
@@ -145,5 +151,7 @@ def _keys(parent: str) -> Iterator[str]:
         yield section
         if isinstance(field.annotation, type) and issubclass(field.annotation, Settings):
             yield from (f"{section}.{name}" for name in field.annotation.model_fields)
+    if _SOURCE_KEY.fullmatch(parent[:-1]):
+        yield from (parent + name for name in Source.model_fields)
     if parent.startswith("rewards."):
         yield from (parent + name for name in RewardConfig.model_fields)

@@ -1,31 +1,149 @@
 """Where prompts come from."""
 
+import json
+import math
+import os
+from typing import Annotated, Any, Literal, Self
+
 import pydantic
 from pydantic import PositiveFloat, PositiveInt
 
+from jaxrl.errors import ConfigError
 from jaxrl.settings import Settings
+
+PLACEHOLDER = "{prompt}"
+_Name = Annotated[str, pydantic.Field(min_length=1)]
+
+
+def _has_placeholder(template: str) -> str:
+    # Not `{}`, and not `str.format`: instructions are full of braces, as in \boxed{}.
+    if PLACEHOLDER not in template:
+        raise ValueError(f"it should have {PLACEHOLDER} where the prompt goes")
+    return template
+
+
+_Template = Annotated[str, pydantic.AfterValidator(_has_placeholder)]
+
+
+class Source(Settings):
+    """One data set. The last five keys override those of `data`."""
+
+    path: _Name
+    """A file, a glob, a folder or a Hub id."""
+    name: _Name | None = None
+    """What results are reported under; by default the last part of the path."""
+    subset: _Name | None = None
+    """Of a Hub data set."""
+    split: _Name | None = None
+    """Of a folder or a Hub data set; by default `train` for training and `test` for evaluation."""
+    probability: Annotated[float, pydantic.Field(gt=0, le=1)] | None = None
+    """The chance that a row of the training blend is from here; by default equal for all sources."""
+    max_rows: PositiveInt | None = None
+    """Only this many rows are used, from the first on."""
+    prompt_column: _Name | None = None
+    answer_column: _Name | None = None
+    input_template: _Template | None = None
+    system_prompt: str | None = None
+    transform: str | None = None
+
+
+def _as_source(given: Any) -> Any:
+    return {"path": given} if isinstance(given, str) else given
+
+
+_SOURCE_LIST = pydantic.TypeAdapter[tuple[Source, ...]](
+    Annotated[tuple[Annotated[Source, pydantic.BeforeValidator(_as_source)], ...], pydantic.Field(min_length=1)]
+)
+
+
+def _by_form(given: Any) -> Any:
+    """Checks a value as the one form that it has, so that an error has the key that the user wrote."""
+    if isinstance(given, list | tuple):
+        return _SOURCE_LIST.validate_python(given)
+    if isinstance(given, dict):
+        return Source.model_validate(given)
+    if isinstance(given, bool):
+        raise ValueError("it should be a path, a mapping with `path`, or a list of these")
+    return os.fspath(given) if isinstance(given, os.PathLike) else given
+
+
+_Sources = Annotated[str | Source | tuple[Source, ...] | None, pydantic.BeforeValidator(_by_form)]
 
 
 class DataConfig(Settings):
-    train: str | None = None
-    """A JSON Lines file of prompts to train on."""
-    eval: str | None = None
-    """A JSON Lines file of prompts to evaluate on."""
-    prompt_column: str = "prompt"
+    train: _Sources = None
+    """What to train on: a path, a source with options, or a list of these to blend."""
+    eval: _Sources = None
+    """What to evaluate on, in the same forms. Each source is a set of its own."""
+    blend_until: Literal["first_exhausted", "all_exhausted"] = "first_exhausted"
+    """A blend ends when one source runs out, or when all have, the shorter ones starting again."""
+    max_rows: PositiveInt | None = None
+    """Only this many rows of the blend are trained on, from the first on."""
+    max_eval_rows: PositiveInt | None = None
+    """The same, for each evaluation set."""
+    holdout: float = pydantic.Field(default=0.0, ge=0, lt=1)
+    """The share of each training source that is evaluated on instead."""
+    prompt_column: _Name = "prompt"
     """The column that holds the prompt, as text or as chat messages."""
-    answer_column: str = "answer"
-    """The column that `exact_match` compares with."""
+    answer_column: _Name = "answer"
+    """The column in which rewards find the reference answer."""
+    transform: str | None = None
+    """`file.py:function`, which is given a row as a dict and returns the columns to add or replace."""
+    input_template: _Template | None = None
+    """Text around the prompt, which takes the place of `{prompt}`."""
+    system_prompt: str | None = None
+    """A system message for the prompts that have none."""
     chat_template: bool | None = None
     """Whether prompts go through the model's chat template; by default they do if it has one."""
+    chat_template_kwargs: dict[str, pydantic.JsonValue] = pydantic.Field(default_factory=dict)
+    """Variables for the chat template, such as `enable_thinking`."""
     max_prompt_tokens: PositiveInt = 1024
     """Longer prompts are dropped and counted, never cut."""
+
+    def sources(self, use: Literal["train", "eval"]) -> dict[str, Source]:
+        """Returns the sources by their config keys."""
+        given = getattr(self, use)
+        if isinstance(given, tuple):
+            return {f"data.{use}.{index}": source for index, source in enumerate(given)}
+        return {f"data.{use}": Source.model_validate(_as_source(given))} if given else {}
+
+    @pydantic.model_validator(mode="after")
+    def _check_blend(self) -> Self:
+        chances = {key: source.probability for key, source in self.sources("train").items()}
+        given = [chance for chance in chances.values() if chance]
+        if given and (lacking := [key for key, chance in chances.items() if not chance]):
+            raise ConfigError(f"{lacking[0]}.probability is missing. Give one for every source, or for none.")
+        if given and not math.isclose(sum(given), 1, abs_tol=0.011):  # Three times 0.33 will do.
+            raise ConfigError(f"The probabilities of data.train add up to {sum(given):g}; they should add up to 1.")
+        if len(chances) < 2 and self.blend_until != "first_exhausted":
+            raise ConfigError("data.blend_until cannot apply: it needs a list of sources in data.train.")
+        if self.max_eval_rows and not (self.eval or self.holdout):
+            raise ConfigError("data.max_eval_rows cannot apply: it needs data.eval or data.holdout.")
+        for key, source in self.sources("eval").items():
+            if source.probability:
+                raise ConfigError(f"{key}.probability cannot apply: evaluation sets are not blended.")
+        return self
+
+    @pydantic.model_validator(mode="after")
+    def _check_chat(self) -> Self:
+        owners: dict[str, DataConfig | Source] = {"data": self, **self.sources("train"), **self.sources("eval")}
+        keys = [f"{key}.system_prompt" for key, owner in owners.items() if owner.system_prompt]
+        keys += [f"data.chat_template_kwargs.{name}" for name in self.chat_template_kwargs]
+        if keys and self.chat_template is False:
+            raise ConfigError(f"{keys[0]} cannot apply: data.chat_template is false.")
+        if taken := self.chat_template_kwargs.keys() & {"messages", "add_generation_prompt", "tokenize"}:
+            raise ConfigError(f"data.chat_template_kwargs.{min(taken)} is set by jaxrl itself. Remove it.")
+        return self
+
+    def __hash__(self) -> int:
+        return hash(json.dumps(self.model_dump(), sort_keys=True))
 
 
 class PretrainConfig(Settings):
     """Text whose next-token loss is added to every update, so that the model keeps what it knew."""
 
     data: str | None = None
-    """A JSON Lines file of texts."""
+    """A file, glob, folder or Hub id of texts."""
     column: str = "text"
     """The column that holds them."""
     coef: PositiveFloat = 0.05

@@ -1,12 +1,13 @@
 """Between prompts and token ids, exactly as the model's tokenizer and chat template have it."""
 
 import os
-from collections.abc import Collection, Sequence
+import re
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jinja2
 
-from jaxrl.data.rows import Messages, Row
+from jaxrl.data.rows import Messages, Row, as_messages, text_of
 from jaxrl.errors import ConfigError, DataError, ModelError, suggest
 from jaxrl.weights.saved_model import SavedModel
 
@@ -15,15 +16,27 @@ _ROLES = ("system", "user", "assistant", "tool")
 
 
 class Encoder:
-    def __init__(self, model: SavedModel, chat_template: bool | None, switch: str = "Set data.chat_template: false"):
+    def __init__(
+        self,
+        model: SavedModel,
+        chat_template: bool | None,
+        switch: str = "Set data.chat_template: false",
+        *,
+        template_kwargs: Mapping[str, Any] | None = None,
+    ):
         """`switch` tells the user how to turn the template off."""
-        self._switch = switch
+        self._switch, self._template_kwargs = switch, dict(template_kwargs or {})
         self._tokenizer = _load_tokenizer(model)
         self._vocab_size = model.spec.vocab_size
         self.stop_ids = model.stop_ids | {self._tokenizer.eos_token_id} - {None}
         """Every id that `config.json`, the generation config or the tokenizer declares to end a text."""
         if chat_template and not self._tokenizer.chat_template:
             raise ConfigError(f"data.chat_template is true, but {model.folder} has no chat template. Set it to false.")
+        for name in self._template_kwargs:
+            if not re.search(rf"\b{re.escape(name)}\b", str(self._tokenizer.chat_template or "")):
+                raise ConfigError(
+                    f"data.chat_template_kwargs.{name} cannot apply: {model.origin} has no chat template that reads it."
+                )
         self.is_templated = bool(self._tokenizer.chat_template) and chat_template is not False
         wrapped = self.render(as_messages(_PLACEHOLDER), str(model.folder)) if self.is_templated else ""
         self._opening, _, self.closing = (part.strip() for part in wrapped.partition(_PLACEHOLDER))
@@ -32,13 +45,15 @@ class Encoder:
 
     def check(self, row: Row) -> None:
         """Refuses a prompt that does not suit the template setting. It is quick enough to run on every row."""
+        if row.system_prompt and not self.is_templated:
+            raise DataError(f"{row.place} is given a system_prompt, which needs a chat template; the model has none.")
         if not isinstance(row.prompt, str):
             if not self.is_templated:
                 cause = "data.chat_template is false" if self._tokenizer.chat_template else "the model has none"
                 raise DataError(f"{row.place} holds chat messages, which need a chat template, but {cause}.")
             # Some templates pass over a role that they do not know, and with it the question.
             for message in (message for message in row.prompt if message["role"] not in _ROLES):
-                if (message.get("content") or "").strip() not in self.render(row.prompt, row.place):
+                if text_of(message).strip() not in self.render(row.prompt, row.place):
                     raise DataError(
                         f"{row.place} has the role {message['role']!r}, which the model's chat template leaves out. "
                         f"{suggest(message['role'], _ROLES)}"
@@ -64,7 +79,7 @@ class Encoder:
         return self._tokenizer.get_vocab()
 
     def encode(self, row: Row) -> list[int]:
-        text = self.render(as_messages(row.prompt), row.place) if self.is_templated else str(row.prompt)
+        text = self.render(row.messages, row.place) if self.is_templated else str(row.prompt)
         return self.tokenise(text, row.place, templated=self.is_templated)[0]
 
     def tokenise(self, text: str, place: str, *, templated: bool) -> tuple[list[int], list[int]]:
@@ -96,13 +111,18 @@ class Encoder:
         if not self._tokenizer.chat_template:
             raise DataError(f"{place} holds chat messages, which need a chat template, but the model has none.")
         try:
-            return self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=open_turn)
+            return self._tokenizer.apply_chat_template(
+                list(map(_joined, messages)), tokenize=False, add_generation_prompt=open_turn, **self._template_kwargs
+            )
         except (jinja2.TemplateError, TypeError) as error:
             raise DataError(f"{place}: the model's chat template failed: {error}") from None
 
 
-def as_messages(prompt: str | Messages) -> Messages:
-    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+def _joined(message: dict[str, Any]) -> dict[str, Any]:
+    """Joins parts that are all text. Given a list, a text model's template fails, or leaves the message out."""
+    content = message.get("content")
+    is_all_text = isinstance(content, list) and all(part["type"] == "text" for part in content)
+    return message | {"content": text_of(message)} if is_all_text else message
 
 
 def _load_tokenizer(model: SavedModel) -> Any:

@@ -9,8 +9,8 @@ import numpy as np
 from jaxtyping import Bool
 
 from jaxrl.data.completions import Completions
-from jaxrl.data.encoder import Encoder, as_messages
-from jaxrl.data.rows import Messages, Row, checked_messages
+from jaxrl.data.encoder import Encoder
+from jaxrl.data.rows import Messages, Row, as_messages, checked_messages, text_of
 from jaxrl.errors import DataError
 
 
@@ -85,17 +85,18 @@ class Demonstrations:
         is_whole = len(messages) > 1 and messages[-1]["role"] == "assistant"
         reply = messages[-1:] if is_whole else self.reply(row)
         answer = row.columns.get(self.answer_column)
-        answer = reply[-1].get("content") if answer is None and reply else answer
-        return Row(messages[:-1] if is_whole else row.prompt, row.columns | {self.answer_column: answer}, row.place)
+        answer = text_of(reply[-1]) if answer is None and reply else answer
+        prompt = messages[:-1] if is_whole else row.prompt
+        return dataclasses.replace(row, prompt=prompt, columns=row.columns | {self.answer_column: answer})
 
     def __call__(self, row: Row) -> Example:
         reply = self.reply(row)
-        is_plain = isinstance(row.prompt, str) and not (reply and self.encoder.is_templated)
+        is_plain = isinstance(row.prompt, str) and not ((reply or row.system_prompt) and self.encoder.is_templated)
         ids, is_target = self._plain(row, reply) if is_plain else self._conversation(row, reply)
         return Example.of(ids, [target or self.all_tokens for target in is_target], row.place)
 
     def _plain(self, row: Row, reply: Messages) -> tuple[list[int], list[bool]]:
-        encoder, text = self.encoder, "".join(message.get("content") or "" for message in reply)
+        encoder, text = self.encoder, "".join(map(text_of, reply))
         prompt, _ = encoder.tokenise(str(row.prompt), row.place, templated=False)
         # Apart from the prompt, so that the prompt has the ids that a sampler would give it.
         ids = [*(encoder.tokenise(text, row.place, templated=True)[0] if text else ()), *encoder.end_ids]
@@ -103,7 +104,7 @@ class Demonstrations:
 
     def _conversation(self, row: Row, reply: Messages) -> tuple[list[int], list[bool]]:
         """A turn's targets run from where a sampler would start it up to its stop token."""
-        encoder, messages = self.encoder, [*as_messages(row.prompt), *reply]
+        encoder, messages = self.encoder, [*row.messages, *reply]
         text = encoder.render(messages, row.place, open_turn=False)
         ids, ends = encoder.tokenise(text, row.place, templated=True)
         is_target, stops = [False] * len(ids), encoder.stop_ids.union(self.other_stops)
@@ -113,7 +114,7 @@ class Demonstrations:
             start = int(np.searchsorted(ends, self._start_of_turn(messages[:turn], text, row.place), side="right"))
             stop = next((index for index in range(start, len(ids)) if ids[index] in stops), None)
             learnt = text[ends[start - 1] : ends[stop - 1] if stop else None]
-            if "".join((messages[turn].get("content") or "").split()) not in "".join(learnt.split()):
+            if "".join(text_of(messages[turn]).split()) not in "".join(learnt.split()):
                 raise _lossy_template(row.place)
             if stop is None:
                 if turn != len(messages) - 1:

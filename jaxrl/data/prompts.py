@@ -1,6 +1,7 @@
 """Encoded prompts or examples: an endless shuffled stream for training, and a plain list for evaluation.
 
-One rule holds on both paths: a prompt above the limit is dropped and counted, never cut.
+One rule holds on both paths: a prompt above the limit is dropped and counted, never cut. A row that `encode`
+returns None for is skipped, and counted apart.
 """
 
 import dataclasses
@@ -9,7 +10,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from jaxrl.data.rows import Row
+from jaxrl.data.rows import Row, Rows, spread
 from jaxrl.errors import DataError
 
 # Shapes are chosen from this many rows, so that a large file need not be encoded before the first step.
@@ -27,9 +28,10 @@ class Limit(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Prompts(Generic[Ids]):
-    rows: list[Row]
+    rows: Sequence[Row]
     ids: list[Ids]
     dropped: int
+    skipped: int = 0
 
     @property
     def longest(self) -> int:
@@ -42,45 +44,54 @@ def usual_longest(lengths: Sequence[int], count: int) -> int:
     return max(length for length in lengths if length <= 2 * typical)
 
 
-def encode_all(rows: Sequence[Row], encode: Callable[[Row], Ids], limit: Limit) -> Prompts[Ids]:
-    encoded = [(row, encode(row)) for row in rows]
-    kept = [(row, ids) for row, ids in encoded if len(ids) <= limit.tokens]
+def encode_all(rows: Sequence[Row], encode: Callable[[Row], Ids | None], limit: Limit) -> Prompts[Ids]:
+    encoded = {index: ids for index, ids in enumerate(map(encode, rows)) if ids is not None}
+    if not encoded:
+        raise DataError(f"Every row was skipped as unreadable, from the first on ({rows[0].place}).")
+    kept = [index for index, ids in encoded.items() if len(ids) <= limit.tokens]
     if not kept:
-        shortest, ids = min(encoded, key=lambda pair: len(pair[1]))
+        shortest = min(encoded, key=lambda index: len(encoded[index]))
         raise DataError(
-            f"Every prompt is longer than {limit}; the shortest has {len(ids)} tokens ({shortest.place}). "
-            "Raise the limit."
+            f"Every prompt is longer than {limit}; the shortest has {len(encoded[shortest])} tokens "
+            f"({rows[shortest].place}). Raise the limit."
         )
-    return Prompts([row for row, _ in kept], [ids for _, ids in kept], dropped=len(rows) - len(kept))
+    # Rows on disk stay there: their images may not fit in memory.
+    chosen = rows.select(kept) if isinstance(rows, Rows) else [rows[index] for index in kept]
+    dropped, skipped = len(encoded) - len(kept), len(rows) - len(encoded)
+    return Prompts(chosen, [encoded[index] for index in kept], dropped, skipped)
 
 
 class PromptStream(Generic[Ids]):
-    """The rows, reshuffled on each pass. A position in it is a plain count of rows, dropped ones included."""
+    """The rows, reshuffled on each pass. A position in it is a plain count of rows, those left out included."""
 
-    def __init__(self, rows: Sequence[Row], encode: Callable[[Row], Ids], limit: Limit, *, seed: int):
+    def __init__(self, rows: Sequence[Row], encode: Callable[[Row], Ids | None], limit: Limit, *, seed: int):
         import grain
 
         self.rows, self.limit = rows, limit
-        self.survey = encode_all(rows[:: -(-len(rows) // SURVEY_ROWS)], encode, limit)
+        self.survey: Prompts[Ids] = encode_all(spread(rows, SURVEY_ROWS), encode, limit)
         """All rows or, of a large file, an even sample."""
         self._encoded = grain.MapDataset.source(rows).shuffle(seed).repeat().map(lambda row: (row, encode(row)))
-        self._ahead: dict[int, Iterator[tuple[Row, Ids]]] = {}
+        self._ahead: dict[int, Iterator[tuple[Row, Ids | None]]] = {}
 
     def take(self, position: int, count: int) -> tuple[Prompts[Ids], int]:
         """Returns the `count` prompts from `position` on, and the position after them."""
         stream = self._ahead.pop(position, None) or self._start(position, count)
         rows: list[Row] = []
-        ids, end = [], position
+        ids, skipped, end, last_kept = [], 0, position, position
         while len(rows) < count:
             row, row_ids = next(stream)
             end += 1
-            if len(row_ids) <= self.limit.tokens:
+            skipped += row_ids is None
+            if row_ids is not None and len(row_ids) <= self.limit.tokens:
                 rows.append(row)
                 ids.append(row_ids)
+                last_kept = end
+            elif end - last_kept >= 2 * len(self.rows):  # So long a stretch holds a whole pass.
+                raise DataError(f"Every row is now skipped as unreadable or longer than {self.limit} ({row.place}).")
         self._ahead = {end: stream}
-        return Prompts(rows, ids, dropped=end - position - count), end
+        return Prompts(rows, ids, end - position - count - skipped, skipped), end
 
-    def _start(self, position: int, count: int) -> Iterator[tuple[Row, Ids]]:
+    def _start(self, position: int, count: int) -> Iterator[tuple[Row, Ids | None]]:
         import grain
 
         # A thread encodes the next step's prompts while the device works on this one's.

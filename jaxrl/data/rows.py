@@ -1,17 +1,21 @@
-"""Rows of a JSON Lines file, checked before anything is compiled."""
+"""A row, a lazy sequence of rows, and what makes a prompt well formed."""
 
+import bisect
 import dataclasses
+import functools
+import itertools
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, overload
 
-import pydantic_core
+import numpy as np
+from jaxtyping import Int
 
-from jaxrl.data.config import DataConfig
 from jaxrl.errors import DataError
 
-MAX_LINE_LENGTH = 16_000_000
+# A source of up to this many rows is checked whole before a model loads.
+CHECKED_ROWS = 20_000
 Messages = list[dict[str, Any]]
 
 
@@ -19,63 +23,103 @@ Messages = list[dict[str, Any]]
 class Row:
     prompt: str | Messages
     columns: dict[str, Any]
-    """Everything but the prompt."""
+    """Everything but the prompt. Images are as they were stored, not decoded."""
     place: str
     """Where the row came from, for errors."""
+    folder: Path = Path()
+    """Where its relative paths start."""
+    source: str = ""
+    """Its `data_source` column, or else the name of its source."""
+    system_prompt: str | None = None
+    """Kept out of `prompt`, whose form decides whether rewards get text or messages."""
+
+    @property
+    def messages(self) -> Messages:
+        """The conversation as the chat template gets it."""
+        messages = as_messages(self.prompt)
+        if not self.system_prompt or messages[0]["role"] == "system":
+            return messages
+        return [{"role": "system", "content": self.system_prompt}, *messages]
 
 
-def read_rows(file: str, key: str, config: DataConfig, column_key: str = "data.prompt_column") -> list[Row]:
-    """Reads the file that the config key `key` names. Every row has every column, None where the file has none."""
-    try:
-        rows = [_to_row(record, place, config, column_key) for record, place in _records(file, key)]
-    except OSError as error:
-        raise DataError(f"{key}: cannot read {file}: {error.strerror}.") from None
-    if not rows:
-        raise DataError(f"{key}: {file} has no rows.")
-    absent = dict.fromkeys(name for row in rows for name in row.columns)
-    return [dataclasses.replace(row, columns=absent | row.columns) for row in rows]
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Rows(Sequence[Row]):
+    """Rows that are read and checked each time they are asked for, from any thread."""
+
+    read: Callable[[int], Row]
+    order: Int[np.ndarray, "rows"]
+    """What to pass to `read` for each row."""
+    columns: tuple[str, ...]
+    """Every row has these, None where its source has no value."""
+
+    @classmethod
+    def join(cls, parts: Sequence["Rows"]) -> "Rows":
+        starts = [0, *itertools.accumulate(map(len, parts))]
+
+        def read(index: int) -> Row:
+            part = bisect.bisect_right(starts, index) - 1
+            return parts[part][index - starts[part]]
+
+        return cls(read, np.arange(starts[-1]), all_columns(parts))
+
+    def select(self, indices: Sequence[int] | np.ndarray | slice) -> "Rows":
+        return dataclasses.replace(self, order=self.order[indices])
+
+    def map(self, change: Callable[[Row], Row]) -> "Rows":
+        return dataclasses.replace(self, read=lambda index: change(self.read(index)))
+
+    def __len__(self) -> int:
+        return len(self.order)
+
+    def __iter__(self) -> Iterator[Row]:
+        return map(self.__getitem__, range(len(self)))
+
+    @overload
+    def __getitem__(self, index: int) -> Row: ...
+    @overload
+    def __getitem__(self, index: slice) -> "Rows": ...
+    def __getitem__(self, index: int | slice) -> "Row | Rows":
+        if isinstance(index, slice):
+            return self.select(index)
+        row = self.read(int(self.order[index]))
+        if all(name in row.columns for name in self.columns):
+            return row
+        return dataclasses.replace(row, columns=dict.fromkeys(self.columns) | row.columns)
 
 
-def _records(file: str, key: str) -> Iterator[tuple[Any, str]]:
-    # Bytes that are not UTF-8 are carried along, so that the JSON parser refuses them on their own line.
-    with Path(file).expanduser().open(encoding="utf-8-sig", errors="surrogateescape") as stream:
-        for number, line in enumerate(iter(lambda: stream.readline(MAX_LINE_LENGTH + 1), ""), 1):
-            place = f"{key}: {file}, line {number}"
-            if len(line) > MAX_LINE_LENGTH:
-                raise DataError(f"{place} is longer than the limit of {MAX_LINE_LENGTH:,} characters.")
-            if line.strip():
-                try:
-                    yield pydantic_core.from_json(line.strip().encode(errors="surrogateescape")), place
-                except ValueError as error:
-                    reason = str(error).replace("line 1 ", "")
-                    raise DataError(
-                        f"{place} is not valid JSON ({reason}). The file should be UTF-8, with one JSON object a line."
-                    ) from None
+def all_columns(parts: Iterable[Rows]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name for part in parts for name in part.columns))
 
 
-def _to_row(record: Any, place: str, config: DataConfig, column_key: str) -> Row:
-    if not isinstance(record, dict):
-        raise DataError(f"{place} is {reprlib.repr(record)}; each line should be one JSON object.")
-    for column in (config.prompt_column, config.answer_column, "completion"):
-        _respell(record, column, place)
-    if config.prompt_column not in record:
-        raise DataError(
-            f"{place} has no column {config.prompt_column!r}, only {reprlib.repr(list(record))}. "
-            f"{column_key} sets the name."
-        )
-    prompt = record.pop(config.prompt_column)
-    return Row(checked_prompt(prompt, f"{place}, column {config.prompt_column!r}"), record, place)
+def spread(rows: Sequence[Row], most: int = CHECKED_ROWS) -> Sequence[Row]:
+    """Returns all rows or, if there are more than `most`, an even sample."""
+    return rows[:: max(-(-len(rows) // most), 1)]
 
 
-def _respell(record: dict[str, Any], column: str, place: str) -> None:
-    """Renames a key that differs from `column` only in letter case or surrounding space."""
-    if column in record:
-        return
-    spellings = [name for name in record if name.strip().casefold() == column.casefold()]
-    if len(spellings) > 1:
-        raise DataError(f"{place} has the columns {spellings}, and either could be {column!r}. Rename one.")
-    if spellings:
-        record[column] = record.pop(spellings[0])
+def as_messages(prompt: str | Messages) -> Messages:
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+
+
+def text_of(message: dict[str, Any]) -> str:
+    """Returns what a message says, without its images."""
+    content = message.get("content") or ""
+    return content if isinstance(content, str) else "".join(part["text"] for part in content if part["type"] == "text")
+
+
+@functools.lru_cache(maxsize=1024)
+def folded(name: str) -> str:
+    """Returns what all spellings of a column's name share: `Ground Truth` is `ground_truth`."""
+    return "_".join(name.casefold().split())
+
+
+def respell(record: dict[str, Any], columns: Iterable[str], place: str) -> None:
+    """Renames the keys that are another spelling of one of `columns`."""
+    present = set(map(folded, record))
+    for column in (column for column in columns if column not in record and folded(column) in present):
+        first, *others = (name for name in record if folded(name) == folded(column))
+        if others:
+            raise DataError(f"{place} has the columns {[first, *others]}, and either could be {column!r}. Rename one.")
+        record[column] = record.pop(first)
 
 
 def checked_prompt(prompt: Any, place: str) -> str | Messages:
@@ -87,19 +131,32 @@ def checked_prompt(prompt: Any, place: str) -> str | Messages:
 
 
 def checked_messages(messages: list[Any], place: str) -> Messages:
-    for number, message in enumerate(messages, 1):
-        if isinstance(message, dict):
-            _respell(message, "role", place)
-            _respell(message, "content", place)
-        if not _is_message(message):
-            raise DataError(
-                f"{place}: message {number} is {reprlib.repr(message)}; it should have text for 'role' and 'content'."
-            )
-        message["role"] = message["role"].strip().lower()
-    return messages
+    return [_checked_message(message, f"{place}: message {number}") for number, message in enumerate(messages, 1)]
 
 
-def _is_message(message: Any) -> bool:
-    if not (isinstance(message, dict) and isinstance(message.get("role"), str)):
-        return False
-    return isinstance(message.get("content"), str) or bool(message.get("tool_calls"))
+def _checked_message(given: Any, place: str) -> dict[str, Any]:
+    message = _without_gaps(given)
+    respell(message, ("role", "content"), place)
+    role, content = message.get("role"), message.get("content")
+    if not (isinstance(role, str) and (isinstance(content, str | list) or message.get("tool_calls"))):
+        raise DataError(f"{place} is {reprlib.repr(given)}; it should have text for 'role' and 'content'.")
+    if isinstance(content, list):
+        message["content"] = [_checked_part(part, place) for part in content]
+    elif content is None and "content" in given:  # Templates read it even beside tool calls.
+        message["content"] = None
+    return message | {"role": role.strip().lower()}
+
+
+def _checked_part(given: Any, place: str) -> dict[str, Any]:
+    part = _without_gaps(given)
+    if not isinstance(part.get("type"), str) or (part["type"] == "text" and not isinstance(part.get("text"), str)):
+        raise DataError(
+            f"{place} has the part {reprlib.repr(given)}; a part is such as {{'type': 'text', 'text': 'Hello'}} "
+            "or {'type': 'image'}."
+        )
+    return part
+
+
+def _without_gaps(given: Any) -> dict[str, Any]:
+    """Parquet gives each dict the keys of all the others, and a template would take those for present."""
+    return {str(key): value for key, value in given.items() if value is not None} if isinstance(given, dict) else {}

@@ -8,6 +8,8 @@ import numpy as np
 
 from jaxrl.config.sections import Config
 from jaxrl.data.prompts import Prompts
+from jaxrl.data.rows import text_of
+from jaxrl.data.sets import DataSets
 from jaxrl.errors import ConfigError
 from jaxrl.models.decoder import Decoder, Params
 from jaxrl.reporting import console
@@ -38,7 +40,7 @@ class Evaluation:
         table = []
         for index in range(min(samples, len(self.scores))):
             row = self.prompts.rows[index]
-            prompt = row.prompt if isinstance(row.prompt, str) else row.prompt[-1].get("content") or ""
+            prompt = text_of(row.messages[-1])
             cells = prompt, self.completions[index], str(row.columns.get(answer_column, "")), f"{self.scores[index]:g}"
             table.append([console.excerpt(cell) for cell in cells])
         if table:
@@ -49,8 +51,9 @@ def evaluate_greedily(
     job: EvaluationJob, policy: Policy, params: Params, state: TrainerState, reserved: int
 ) -> Evaluation:
     """`params` are the sampler's copy, and `reserved` is the memory in use on each device, that copy included."""
-    prompts = job.eval_prompts
-    assert prompts is not None
+    sets = job.eval_sets.values()
+    rows, ids = [row for one in sets for row in one.rows], [ids for one in sets for ids in one.ids]
+    prompts = Prompts(rows, ids, sum(one.dropped for one in sets))
     rollout_config = job.config.rollout.model_copy(
         update={"prompts": len(prompts.ids), "group_size": 1, "temperature": 0}
     )
@@ -72,11 +75,11 @@ def evaluate_greedily(
 
 
 def evaluate_saved_model(config: Config) -> Evaluation:
-    if not config.data.eval:
-        raise ConfigError("data.eval is missing. Name a JSON Lines file of prompts.")
+    if not (config.data.eval or config.data.holdout):
+        raise ConfigError("data.eval is missing. Name a file of prompts, or set data.holdout.")
     if config.lora.adapter:
         logger.warning("lora.adapter is where training starts. model.path is evaluated as it is, without it.")
-    job, saved = open_evaluation(config, {}), open_model(config)
+    job, saved = open_evaluation(config, DataSets(config.data, config.run.seed)), open_model(config)
     model = Decoder(saved.spec, job.device.compute_type(config.model.dtype))
     with naming_key("model.path"):
         params = read_model(saved, job.mesh, model.dtype, for_sampling=True)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -11,9 +12,11 @@ from jaxrl.config.sections import Config
 from jaxrl.data.config import DataConfig
 from jaxrl.data.encoder import Encoder
 from jaxrl.data.examples import Demonstrations, Example, document
-from jaxrl.data.prompts import Limit, Prompts, PromptStream, encode_all
-from jaxrl.data.rows import Row, read_rows
-from jaxrl.errors import ConfigError, ModelError
+from jaxrl.data.prompts import Ids, Limit, Prompts, PromptStream, encode_all
+from jaxrl.data.rows import Row, Rows, spread
+from jaxrl.data.sets import DataSets
+from jaxrl.data.sources import read_rows
+from jaxrl.errors import ModelError
 from jaxrl.rewards.scorer import Scorer
 from jaxrl.rollout.stops import Stops, check_stop_ids
 from jaxrl.sharding.devices import Device, prepare_runtime
@@ -31,7 +34,8 @@ class EvaluationJob:
     device: Device
     scorer: Scorer
     encoder: Encoder
-    eval_prompts: Prompts[list[int]] | None
+    eval_sets: dict[str, Prompts[list[int]]]
+    """By name; empty if there is nothing to evaluate on."""
 
     @property
     def stops(self) -> Stops:
@@ -51,52 +55,60 @@ class Job(EvaluationJob):
         """The quickest checks come first."""
         prepare_runtime()
         algorithm, modules = config.algorithm, dict[str, ModuleType]()
-        if not config.data.train:
-            raise ConfigError("data.train is missing. Name a JSON Lines file of prompts.")
-        rows = read_rows(config.data.train, "data.train", config.data)
+        sets = DataSets(config.data, config.run.seed, modules)
+        rows = sets.train
         check_optimizer(config.optimizer)
         own = OwnEstimator.find(algorithm.estimator, modules), OwnLoss.find(algorithm.loss, modules)
-        job = open_evaluation(config, modules)
+        job = open_evaluation(config, sets)
         for section, other in Networks.open(config, job.device, weights=False).saved.items():
             if section != "model":
                 with naming_key(f"{section}.path"):
                     _check_vocabulary(other, job.encoder)
         streams = _training_stream(job, rows), _pretraining_stream(config, job.encoder)
-        return cls(config, job.mesh, job.device, job.scorer, job.encoder, job.eval_prompts, *streams, *own)
+        return cls(config, job.mesh, job.device, job.scorer, job.encoder, job.eval_sets, *streams, *own)
 
 
-def open_evaluation(config: Config, modules: dict[str, ModuleType]) -> EvaluationJob:
+def open_evaluation(config: Config, sets: DataSets) -> EvaluationJob:
     prepare_runtime()
-    mesh, data, rollout = make_mesh(config.mesh), config.data, config.rollout
-    rows = read_rows(data.eval, "data.eval", data) if data.eval else []
+    mesh, data, rollout, named = make_mesh(config.mesh), config.data, config.rollout, sets.eval
     dense_limit = rollout.max_new_tokens if config.shaping.dense_rewards else None
-    scorer = Scorer(config.rewards, data.answer_column, dense_limit, modules)
+    scorer = Scorer(config.rewards, data.answer_column, dense_limit, sets.modules)
     model = open_model(config, weights=False)
     check_stop_ids(rollout.stop_ids, model.spec.vocab_size, "rollout.stop_ids")
     with naming_key("model.path"):
-        encoder = Encoder(model, data.chat_template)
-    if config.algorithm.is_supervised:
-        rows = list(map(_demonstrations(config, encoder).question, rows))
-    for row in rows:
-        encoder.check(row)
-    if rows:
+        encoder = Encoder(model, data.chat_template, template_kwargs=data.chat_template_kwargs)
+    encode, prompts = _checked(encoder, encoder.encode), {}
+    for name, rows in named.items():
+        if config.algorithm.is_supervised:
+            rows = rows.map(_demonstrations(config, encoder).question)
+        prompts[name] = encode_all(rows, encode, Limit(data.max_prompt_tokens))
         scorer.check(rows)
-    prompts = encode_all(rows, encoder.encode, Limit(data.max_prompt_tokens)) if rows else None
     return EvaluationJob(config, mesh, Device.at_hand(), scorer, encoder, prompts)
 
 
-def _training_stream(job: EvaluationJob, rows: list[Row]) -> PromptStream[Any]:
-    config, data, algorithm = job.config, job.config.data, job.config.algorithm
-    for row in rows:
-        job.encoder.check(row)
+def _training_stream(job: EvaluationJob, rows: Rows) -> PromptStream[Any]:
+    config, encoder, algorithm, sample = job.config, job.encoder, job.config.algorithm, spread(rows)
+    for row in sample:
+        encoder.check(row)
     if not algorithm.is_supervised:
-        job.scorer.check(rows, needs_scores=algorithm.uses_scores)
-        return PromptStream(rows, job.encoder.encode, Limit(data.max_prompt_tokens), seed=config.run.seed)
-    demonstrations = _demonstrations(config, job.encoder)
-    for row in rows:
+        job.scorer.check(sample, needs_scores=algorithm.uses_scores)
+        limit = Limit(config.data.max_prompt_tokens)
+        return PromptStream(rows, _checked(encoder, encoder.encode), limit, seed=config.run.seed)
+    demonstrations = _demonstrations(config, encoder)
+    for row in sample:
         demonstrations.reply(row)
     limit = Limit(config.longest_row, "data.max_prompt_tokens plus rollout.max_new_tokens")
-    return PromptStream(rows, demonstrations, limit, seed=config.run.seed)
+    return PromptStream(rows, _checked(encoder, demonstrations), limit, seed=config.run.seed)
+
+
+def _checked(encoder: Encoder, encode: Callable[[Row], Ids]) -> Callable[[Row], Ids]:
+    """Of a large source only a sample is checked at the start, so each row is checked as it is used."""
+
+    def check_and_encode(row: Row) -> Ids:
+        encoder.check(row)
+        return encode(row)
+
+    return check_and_encode
 
 
 def _demonstrations(config: Config, encoder: Encoder) -> Demonstrations:

@@ -85,7 +85,7 @@ def _catch_up_evaluation(trainer: Trainer, folder: RunFolder, history: list[Metr
 
 def _evaluation_is_due(trainer: Trainer) -> bool:
     job = trainer.job
-    return job.eval_prompts is not None and trainer.clock.is_due(job.config.run.eval_every, trainer.state.progress)
+    return bool(job.eval_sets) and trainer.clock.is_due(job.config.run.eval_every, trainer.state.progress)
 
 
 def _evaluate_if_due(trainer: Trainer) -> Metrics:

@@ -57,6 +57,27 @@ def test_a_role_that_the_template_would_leave_out_is_refused(tmp_path):
         choosy.check(row([{"role": "usr", "content": "a b"}]))
 
 
+def test_parts_that_are_all_text_are_sent_as_text(tiny_model):
+    parts = [{"type": "text", "text": "a "}, {"type": "text", "text": "b"}]
+    assert encoder(tiny_model).encode(row([{"role": "user", "content": parts}])) == [BOS, USER, A, B, END, ASSISTANT]
+
+
+def test_the_template_gets_the_system_prompt_and_its_own_variables(tmp_path):
+    template = "{% for m in messages %}{{ m.role[0] }} {{ m.content }} {% endfor %}{% if not think %}<end>{% endif %}"
+    model = SavedModel.open(tiny.write_model(tmp_path, template=template))
+
+    def spelt(prompt, **variables):
+        encoder = Encoder(model, None, template_kwargs=variables)
+        return encoder.spell(encoder.encode(Row(prompt, {}, "line 9", system_prompt="b")))
+
+    assert spelt("a", think=True) == "s b u a"
+    assert spelt([{"role": "system", "content": "c"}, *MESSAGES], think=False) == "s c u a b <end>"
+    with pytest.raises(ConfigError, match=r"chat_template_kwargs\.thnk cannot apply"):
+        spelt("a", thnk=True)
+    with pytest.raises(DataError, match="line 9 is given a system_prompt"):
+        Encoder(model, False).check(Row("a", {}, "line 9", system_prompt="b"))
+
+
 def test_one_long_prompt_does_not_set_the_usual_width():
     assert usual_longest([*range(10, 30)] * 5 + [900], count=8) == 29
 
@@ -88,6 +109,15 @@ def test_the_stream_reshuffles_each_pass_and_restarts_anywhere(tiny_model):
     assert whole[:10] != whole[10:]
     assert whole != ids(1, (0, 20))
     assert ids(0, (0, 7), (7, 7), (3, 9)) == whole[:14] + whole[3:12]
+
+
+def test_rows_that_cannot_be_encoded_are_counted_apart_from_long_ones():
+    rows, encode = [row("a"), row("skip"), row("long")], lambda row: None if row.prompt == "skip" else row.prompt
+    listed = encode_all(rows, encode, Limit(1))
+    streamed, position = PromptStream(rows, encode, Limit(1), seed=0).take(0, 10)
+    assert (listed.rows, listed.dropped, listed.skipped) == (rows[:1], 1, 1)
+    assert {streamed.skipped, streamed.dropped} <= {9, 10}
+    assert position == 10 + streamed.skipped + streamed.dropped
 
 
 def test_long_prompts_are_dropped_and_counted_on_both_paths(tiny_model):

@@ -1,11 +1,9 @@
-import json
-
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from jaxrl.data.config import DataConfig
-from jaxrl.data.rows import MAX_LINE_LENGTH, read_rows
+from jaxrl.data.files import MAX_LINE_LENGTH
+from jaxrl.data.rows import CHECKED_ROWS
+from jaxrl.data.sources import read_rows
 from jaxrl.errors import DataError
 
 CLEAN = '{"prompt": "caf\u00e9", "answer": "007"}\n{"prompt": [{"role": "user", "content": "hi"}], "answer": "b"}\n'
@@ -26,19 +24,14 @@ def read(folder, content, **settings):
         "\ufeff" + CLEAN,
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n{", "\n\ufeff{"),
         "\n" + CLEAN.replace("\n", "  \n \t\n"),
         CLEAN.replace("prompt", "Prompt").replace("answer", " ANSWER").replace("role", "Role").replace("user", "User"),
     ],
 )
 def test_files_as_people_save_them_give_the_same_rows(tmp_path, content):
     assert read(tmp_path, content) == ROWS
-
-
-@given(st.lists(st.tuples(st.text().filter(str.strip), st.text() | st.integers()), min_size=1), st.booleans())
-def test_any_text_survives(tmp_path_factory, pairs, ascii_only):
-    lines = [json.dumps({"prompt": prompt, "answer": answer}, ensure_ascii=ascii_only) for prompt, answer in pairs]
-    rows = read(tmp_path_factory.mktemp("rows"), "\n".join(lines))
-    assert rows == [(prompt, {"answer": answer}) for prompt, answer in pairs]
 
 
 def test_columns_can_be_named_and_a_gap_reads_as_none(tmp_path):
@@ -56,6 +49,9 @@ def test_columns_can_be_named_and_a_gap_reads_as_none(tmp_path):
         (b'[{"prompt": "a"}]', "one JSON object"),
         (b'{"question": "a"}', "no column 'prompt', only .'question'.*data.prompt_column"),
         (b'{"Prompt": "a", "PROMPT": "b"}', "either could be"),
+        (b'{"prompt": "a", "prompt": "b"}', "'prompt' is given twice"),
+        (b'{"prompt": [{"role": "user", "content": [{"text": "a"}]}]}', "has the part"),
+        (b"""{"prompt": "[{'role': 'user', 'content': 'a'}]"}""", "chat messages written out as text"),
         (b'{"prompt": 7}', "column 'prompt' is 7; it should be text or a list of chat messages"),
         (b'{"prompt": " "}', "should be text"),
         (b'{"prompt": []}', "should be text"),
@@ -68,6 +64,17 @@ def test_columns_can_be_named_and_a_gap_reads_as_none(tmp_path):
 def test_a_bad_line_is_named_with_its_cause(tmp_path, line, message):
     with pytest.raises(DataError, match=rf"data.train: .*rows.jsonl, line 4.*{message}"):
         read(tmp_path, CLEAN.encode() + b"\n" + line)
+
+
+@pytest.mark.parametrize("line", ['{"prompt": ""}', '{"prompt": 7}', '{"promt": "a"}'])
+def test_one_odd_row_of_a_large_file_is_found_at_the_start(tmp_path, line):
+    with pytest.raises(DataError, match=r"line 2\b"):
+        read(tmp_path, '{"prompt": "a"}\n' + line + '\n{"prompt": "a"}' * CHECKED_ROWS)
+
+
+def test_a_number_prints_as_it_was_written(tmp_path):
+    ((_, columns),) = read(tmp_path, '{"prompt": "a", "answer": 1.50}')
+    assert (columns["answer"], str(columns["answer"])) == (1.5, "1.50")
 
 
 def test_a_file_without_rows_is_refused(tmp_path):

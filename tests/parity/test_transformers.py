@@ -10,7 +10,8 @@ import jaxrl
 from jaxrl import convert, generate, train
 from jaxrl.data.config import DataConfig
 from jaxrl.data.encoder import Encoder
-from jaxrl.data.rows import Row, read_rows
+from jaxrl.data.rows import Row
+from jaxrl.data.sources import read_rows
 from jaxrl.rewards.config import RewardConfig
 from jaxrl.rewards.scorer import Scorer, TrainerState
 from jaxrl.weights.saved_model import SavedModel

@@ -49,7 +49,8 @@ def test_a_run_evaluates_exports_and_drops_what_is_too_long(job, capsys):
 @pytest.mark.parametrize("row", [{"prompt": CHAT[:2]}, {"prompt": "a", "completion": "b"}])
 def test_evaluation_asks_for_the_turn_that_is_learnt(job, row):
     tiny.write_rows(job / "train.jsonl", [row])
-    prompts = tiny.make_trainer("algorithm.name=sft", "data.eval=train.jsonl", "rewards=[exact_match]").job.eval_prompts
+    trainer = tiny.make_trainer("algorithm.name=sft", "data.eval=train.jsonl", "rewards=[exact_match]")
+    prompts = trainer.job.eval_sets["train"]
     assert (prompts.ids, prompts.rows[0].columns["answer"]) == ([ONE_TURN[:5]], "b")
 
 

@@ -1,0 +1,125 @@
+"""From a record, laid out as its source has it, to a prompt and the columns that rewards read."""
+
+import dataclasses
+import functools
+import re
+import reprlib
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from jaxrl.data.config import PLACEHOLDER
+from jaxrl.data.files import MAX_LINE_LENGTH
+from jaxrl.data.rows import Messages, checked_prompt, folded, respell
+from jaxrl.errors import DataError
+from jaxrl.user_code import describe_exception
+
+MAX_DEPTH = 200
+# Where verl and LightRFT keep the reference.
+USUAL_ANSWERS = ("reward_model.ground_truth", "ground_truth")
+_KNOWN = ("completion", "data_source", "image", "images", "video", "videos")
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:.*\}\s*\]\s*\Z""", re.DOTALL)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Layout:
+    prompt_column: str
+    prompt_key: str
+    """The config key that sets `prompt_column`."""
+    answer_column: str
+    """Where rewards find the reference."""
+    answer_origins: tuple[str, ...]
+    """Where a record may have it, in order of preference."""
+    transform: Callable[[dict[str, Any]], Any] | None
+    input_template: str | None
+    system_prompt: str | None
+
+    def __call__(self, given: dict[str, Any], place: str) -> tuple[str | Messages, dict[str, Any]]:
+        record = _copied(given, place)
+        respell(record, self._spellings.values(), place)
+        if self.transform:
+            record |= _copied(_call(self.transform, record, place), place)
+        prompts, answers = _found(record, [self.prompt_column]), _found(record, self.answer_origins)
+        if not prompts:
+            raise DataError(
+                f"{place} has no column {self.prompt_column!r}, only {reprlib.repr(list(record))}. "
+                f"{self.prompt_key} sets the name."
+            )
+        if answers:
+            record[self.answer_column] = next((answer for answer in answers if answer is not None), None)
+        elif self.answer_column in record:  # The source names another column, so this one is no reference.
+            record[self.answer_column] = None
+        record.pop(self.prompt_column, None)
+        return self._dressed(prompts[0], f"{place}, column {self.prompt_column!r}"), record
+
+    def columns(self, stored: Iterable[str]) -> list[str]:
+        """Returns the columns that rows get from the `stored` ones, leaving aside what `transform` adds."""
+        names = [self._spellings.get(folded(name), name) for name in stored]
+        has_answer = any(origin in names or origin.partition(".")[0] in names for origin in self.answer_origins)
+        return [name for name in names if name != self.prompt_column] + [self.answer_column] * has_answer
+
+    @functools.cached_property
+    def _spellings(self) -> dict[str, str]:
+        """The columns that may be spelt another way. A spelling in the config comes before ours."""
+        return {folded(name): name for name in (*_KNOWN, *reversed(self.answer_origins), self.prompt_column)}
+
+    def _dressed(self, given: Any, place: str) -> str | Messages:
+        prompt = checked_prompt(given, place)
+        if isinstance(prompt, str) and _MESSAGES_AS_TEXT.match(prompt):
+            raise DataError(
+                f"{place} is chat messages written out as text. Save them as a list, in JSON Lines or Parquet, "
+                "or parse them in data.transform."
+            )
+        return _templated(prompt, self.input_template, place) if self.input_template else prompt
+
+
+def _copied(value: Any, place: str, depth: int = 0) -> Any:
+    """Holds every format to the same limits, and keeps what a transform returns from being changed."""
+    if isinstance(value, str):
+        if len(value) > MAX_LINE_LENGTH:
+            raise DataError(f"{place} has a text longer than the limit of {MAX_LINE_LENGTH:,} characters.")
+        if not value.isascii() and re.search("[\ud800-\udfff]", value):
+            raise DataError(f"{place} has half a surrogate pair, which is no character, in {reprlib.repr(value)}.")
+        return value
+    if depth > MAX_DEPTH:
+        raise DataError(f"{place} is nested deeper than the limit of {MAX_DEPTH} levels.")
+    if isinstance(value, dict):
+        return {key if depth else str(key): _copied(item, place, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_copied(item, place, depth + 1) for item in value]
+    return value
+
+
+def _call(transform: Callable[[dict[str, Any]], Any], record: dict[str, Any], place: str) -> dict[str, Any]:
+    try:
+        changes = transform(record)
+    except (Exception, SystemExit) as error:
+        raise DataError(f"{place}: the transform raised {describe_exception(error)}") from error
+    if not isinstance(changes, Mapping):
+        raise DataError(f"{place}: the transform returned {reprlib.repr(changes)}; it should return a dict of columns.")
+    return dict(changes)
+
+
+def _found(record: dict[str, Any], columns: Iterable[str]) -> list[Any]:
+    """Returns the values of those `columns` that are there. A dot leads into a nested object."""
+    values = []
+    for column in columns:
+        outer, _, inner = column.partition(".")
+        if column in record:
+            values.append(record[column])
+        elif isinstance(record.get(outer), dict):
+            values += _found(record[outer], [inner])
+    return values
+
+
+def _templated(prompt: str | Messages, template: str, place: str) -> str | Messages:
+    """Of messages, it is the user's last text that goes into the template."""
+    if isinstance(prompt, str):
+        return template.replace(PLACEHOLDER, prompt)
+    for message in (message for message in reversed(prompt) if message["role"] == "user"):
+        content = message.get("content")
+        texts = [part for part in content if part["type"] == "text"] if isinstance(content, list) else []
+        holder, key = (texts[-1], "text") if texts else (message, "content")
+        if isinstance(holder.get(key), str):
+            holder[key] = template.replace(PLACEHOLDER, holder[key])
+            return prompt
+    raise DataError(f"{place} has no text from the user to put into the input_template.")

@@ -1,0 +1,122 @@
+"""A job's data: one blend to train on, and named sets to evaluate on. Both follow from the config and the seed."""
+
+import collections
+import dataclasses
+import functools
+import logging
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Literal
+
+import numpy as np
+from jaxtyping import Int
+
+from jaxrl.data.config import DataConfig, Source
+from jaxrl.data.rows import Rows, all_columns
+from jaxrl.data.sources import read_rows, short_name
+from jaxrl.errors import ConfigError
+
+logger = logging.getLogger(__name__)
+HELD_OUT = "held_out"
+MAX_BLEND_ROWS = 50_000_000
+# These keep the random draws apart. A stored run depends on them.
+_BLEND, _HOLDOUT, _HOLDOUT_ORDER = range(3)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class DataSets:
+    """Opens a source when it is first needed, and only once."""
+
+    config: DataConfig
+    seed: int
+    modules: dict[str, ModuleType] = dataclasses.field(default_factory=dict)
+
+    @functools.cached_property
+    def train(self) -> Rows:
+        config, parts = self.config, [kept for kept, _ in self._divided]
+        if len(parts) == 1:
+            return parts[0][: config.max_rows]
+        sources, sizes = config.sources("train"), list(map(len, parts))
+        chances = [source.probability or 1.0 for source in sources.values()]
+        order = blend(sizes, chances, config.blend_until, config.max_rows, self._rng(_BLEND))
+        if len(order) != config.max_rows and config.blend_until == "first_exhausted":
+            logger.warning(
+                "The blend of data.train ends when one source runs out, and has %s of their %s rows. "
+                "data.blend_until: all_exhausted uses them all.",
+                f"{len(order):,}",
+                f"{sum(sizes):,}",
+            )
+        return Rows.join(parts).select(order)
+
+    @functools.cached_property
+    def eval(self) -> dict[str, Rows]:
+        """The sets by name, all with the same columns; empty if there is nothing to evaluate on."""
+        sets = self._open("eval", split="test")
+        if self.config.holdout:
+            held = Rows.join([held for _, held in self._divided])
+            # Shuffled, so that a limit on its rows leaves some of every source.
+            sets.append((HELD_OUT, held.select(self._rng(_HOLDOUT_ORDER).permutation(len(held)))))
+        if twice := _repeated([name for name, _ in sets]):
+            raise ConfigError(f"data.eval has two sets called {twice[0]!r}. Give each source a name of its own.")
+        columns = all_columns(rows for _, rows in sets)
+        return {name: dataclasses.replace(rows, columns=columns)[: self.config.max_eval_rows] for name, rows in sets}
+
+    @functools.cached_property
+    def _divided(self) -> list[tuple[Rows, Rows]]:
+        """Each training source's kept and held-out rows. They part before blending, which may repeat a row."""
+        if not (sources := self._open("train", split="train")):
+            raise ConfigError("data.train is missing. Name a file of prompts, or a data set on the Hub.")
+        return [self._divide(name, rows) for name, rows in sources]
+
+    def _divide(self, name: str, rows: Rows) -> tuple[Rows, Rows]:
+        if not (share := self.config.holdout):
+            return rows, rows[:0]
+        if (count := max(round(share * len(rows)), 1)) == len(rows):
+            raise ConfigError(f"data.holdout is {share}, which leaves none of {name}'s {len(rows)} row(s) to train on.")
+        is_held = self._rng(_HOLDOUT).permutation(len(rows)) < count
+        return rows.select(~is_held), rows.select(is_held)
+
+    def _open(self, use: Literal["train", "eval"], split: str) -> list[tuple[str, Rows]]:
+        read = functools.partial(read_rows, config=self.config, split=split, modules=self.modules)
+        sources = self.config.sources(use)
+        return [
+            (name, read(source.model_copy(update={"name": name}), key))
+            for (key, source), name in zip(sources.items(), _names(list(sources.values())), strict=True)
+        ]
+
+    def _rng(self, purpose: int) -> np.random.Generator:
+        return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=[purpose]))
+
+
+def blend(
+    sizes: Sequence[int], weights: Sequence[float], until: str, limit: int | None, rng: np.random.Generator
+) -> Int[np.ndarray, "rows"]:
+    """Picks a source again and again, and takes its next row. Returns indices into the sources laid end to end."""
+    chances, last = np.divide(weights, sum(weights)), min if until == "first_exhausted" else max
+    if (expected := min(last(sizes / chances), limit or np.inf)) > max(MAX_BLEND_ROWS, sum(sizes)):
+        raise ConfigError(
+            f"The blend of data.train would have about {expected:,.0f} rows; the limit is {MAX_BLEND_ROWS:,}. "
+            "Set data.max_rows, or raise the probability of the largest source."
+        )
+    picks, length = np.empty(0, np.int32), np.inf
+    while length > len(picks):
+        more = rng.choice(len(sizes), len(picks) // 8 or int(expected) + 8, p=chances)
+        picks = np.append(picks, more.astype(np.int32))
+        turns = [np.flatnonzero(picks == source) for source in range(len(sizes))]
+        ends = [own[size - 1] + 1 if len(own) >= size else np.inf for own, size in zip(turns, sizes, strict=True)]
+        length = min(last(ends), limit or np.inf)
+    order = np.empty(len(picks), np.int64)
+    for own, size, end in zip(turns, sizes, np.cumsum(sizes), strict=True):
+        order[own] = end - size + np.arange(len(own)) % size
+    return order[: int(length)]
+
+
+def _names(sources: Sequence[Source]) -> list[str]:
+    """A source without a name gets a short one or, where that is ambiguous, all that locates it."""
+    short = [source.name or short_name(source) for source in sources]
+    full = [source.name or "-".join(filter(None, (source.path, source.subset, source.split))) for source in sources]
+    return [whole if name in _repeated(short) else name for name, whole in zip(short, full, strict=True)]
+
+
+def _repeated(names: Sequence[str]) -> list[str]:
+    return [name for name, count in collections.Counter(names).items() if count > 1]
