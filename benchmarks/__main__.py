@@ -52,6 +52,8 @@ def main() -> None:
         print(
             f"jaxrl is {_median(timings, 'step_seconds') / _median(ours, 'step_seconds'):.2f} times as fast as {name}"
         )
+    if workload.image_side:  # The floor knows nothing of a tower.
+        return
     floor = floor_seconds(workload, ours[0].lengths[1:], rates)
     print(
         f"floor {floor:.2f} s, at {rates.flops / 1e9:,.0f} GFLOP/s and {rates.bytes_per_second / 1e9:,.0f} GB/s; "

@@ -47,6 +47,8 @@ def run_jaxrl(workload: Workload, folder: Path, steps: int, overrides: Sequence[
                 "ignore_eos": workload.stop_one_in is None,
             },
             "algorithm": {"kl_coef": KL_COEF},
+            # TRL trains the tower.
+            "vision": {"train": bool(workload.image_side)},
             "run": {"dir": run, "steps": steps},
         }
         run_training(
@@ -78,8 +80,8 @@ def run_trl(workload: Workload, folder: Path, steps: int, engine: str, micro_bat
     start = time.perf_counter()
     import torch
     import trl
-    from datasets import Dataset
-    from transformers import AutoTokenizer, TrainerCallback
+    from datasets import Dataset, Image
+    from transformers import AutoProcessor, TrainerCallback
 
     on_gpu = torch.cuda.is_available()
     begins, ends, sampling, lengths = [], [], [], []
@@ -123,13 +125,14 @@ def run_trl(workload: Workload, folder: Path, steps: int, engine: str, micro_bat
         logging_strategy="no",
         disable_tqdm=True,
     )
+    rows = Dataset.from_list(_read_lines(folder / "prompts.jsonl"))
     with contextlib.redirect_stdout(sys.stderr):
         TimedTrainer(
             str(folder / "model"),
             reward_funcs=noise,
             args=config,
-            train_dataset=Dataset.from_list(_read_lines(folder / "prompts.jsonl")),
-            processing_class=AutoTokenizer.from_pretrained(folder / "model"),
+            train_dataset=rows.cast_column("image", Image()) if workload.image_side else rows,
+            processing_class=AutoProcessor.from_pretrained(folder / "model"),
             callbacks=[Clock()],
         ).train()
     return Timing(

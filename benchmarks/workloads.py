@@ -31,6 +31,25 @@ QWEN3_1_7B = {
     "num_key_value_heads": 8,
     "head_dim": 128,
 }
+SMALL_QWEN2_5_VL = {
+    "model_type": "qwen2_5_vl",
+    "architectures": ["Qwen2_5_VLForConditionalGeneration"],
+    "vocab_size": 49152,
+    "hidden_size": 512,
+    "intermediate_size": 2048,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]},
+    "vision_config": {
+        "depth": 8,
+        "hidden_size": 320,
+        "intermediate_size": 856,
+        "num_heads": 4,
+        "out_hidden_size": 512,
+        "fullatt_block_indexes": [3, 7],
+    },
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,6 +61,8 @@ class Workload:
     new_tokens: int
     stop_one_in: int | None = None
     """One token id in this many ends a completion, so lengths are geometric; None for rows of equal length."""
+    image_side: int | None = None
+    """Each prompt also has a square image of this many pixels a side."""
 
     @property
     def stop_ids(self) -> list[int]:
@@ -51,6 +72,7 @@ class Workload:
 WORKLOADS = {
     "cpu": Workload(SMOLLM2_135M, "float32", 2, 64, 32),
     "cpu-ragged": Workload(SMOLLM2_135M, "float32", 4, 64, 96, 24),
+    "cpu-images": Workload(SMALL_QWEN2_5_VL, "float32", 2, 32, 32, image_side=280),
     "uniform": Workload(QWEN3_1_7B, "bfloat16", 32, 256, 512),
     "ragged": Workload(QWEN3_1_7B, "bfloat16", 32, 256, 1024, 256),
     "long": Workload(QWEN3_1_7B, "bfloat16", 16, 512, 8192, 2048),
@@ -60,26 +82,36 @@ WORKLOADS = {
 def write_inputs(workload: Workload, folder: Path, rows: int) -> None:
     """Writes the model folder and the prompts that both trainers read."""
     import jax
+    from PIL import Image
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
+    from examples import colours
     from jaxrl.models.decoder import Decoder, random_params
     from jaxrl.weights.folders import write_json
     from jaxrl.weights.saved_model import SavedModel
 
     model, vocab = folder / "model", workload.shape["vocab_size"]
-    # Of one length, or a special token would also match the start of other words.
-    words = Tokenizer(models.WordLevel({f"t{index:06}": index for index in range(vocab)}, unk_token="t000002"))
+    special, ids = (colours.SPECIAL, colours.IDS) if workload.image_side else (["<pad>", "<eos>"], {"eos_token_id": 1})
+    names = [*special, *(f"t{index}" for index in range(len(special), vocab))]
+    words = Tokenizer(models.WordLevel({name: index for index, name in enumerate(names)}, unk_token=names[-1]))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    PreTrainedTokenizerFast(tokenizer_object=words, pad_token="t000000", eos_token="t000001").save_pretrained(model)
-    write_json(model / "config.json", workload.shape | {"tie_word_embeddings": True, "eos_token_id": 1})
+    words.add_special_tokens(special)
+    PreTrainedTokenizerFast(tokenizer_object=words, pad_token=names[0], eos_token=names[1]).save_pretrained(model)
+    write_json(model / "config.json", workload.shape | ids | {"tie_word_embeddings": True})
     write_json(model / "generation_config.json", {"eos_token_id": workload.stop_ids})
     saved = SavedModel.open(model, weights=False)
     write_weights(model, random_params(Decoder(saved.spec), jax.random.key(0)), workload.dtype)
 
     rng = random.Random(0)
-    prompts = (" ".join(f"t{rng.randrange(2, vocab):06}" for _ in range(workload.prompt_tokens)) for _ in range(rows))
-    (folder / "prompts.jsonl").write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
+    lines = [{"prompt": " ".join(rng.choices(names[len(special) :], k=workload.prompt_tokens))} for _ in range(rows)]
+    if side := workload.image_side:
+        (model / "chat_template.jinja").write_text(colours.TEMPLATE)
+        write_json(model / "preprocessor_config.json", {"image_processor_type": "Qwen2VLImageProcessor"})
+        for number, line in enumerate(lines):
+            Image.frombytes("RGB", (side, side), rng.randbytes(3 * side**2)).save(file := folder / f"{number}.png")
+            line |= {"prompt": [{"role": "user", "content": line["prompt"]}], "image": str(file)}
+    (folder / "prompts.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
 
 
 def write_weights(folder: Path, params: Any, dtype: str | None = None, **options: Any) -> None:

@@ -8,6 +8,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float
 
 from jaxrl.config.loading import load_config
+from jaxrl.data.vision.processed import processed_sight
 from jaxrl.errors import DataError
 from jaxrl.models.decoder import Decoder, Params, causal_logits
 from jaxrl.rollout.model import RolloutModel
@@ -39,10 +40,14 @@ def forward(
     pixel_values: ArrayLike | None = None,
     image_grid_thw: ArrayLike | None = None,
 ) -> Float[Array, "batch length vocab"]:
-    """Returns float32 logits for `[batch, length]` token ids. Pad rows on the right; it can be differentiated."""
-    if pixel_values is not None or image_grid_thw is not None:
-        raise DataError("This model reads only text, so pixel_values and image_grid_thw must be None.")
-    return causal_logits(model, params, _checked_ids(input_ids, model.spec.vocab_size))
+    """Returns float32 logits for `[batch, length]` token ids. Pad rows on the right; it can be differentiated.
+
+    `pixel_values` and `image_grid_thw` are as transformers' processors give them, for the images of all rows in order.
+    """
+    ids = _checked_ids(input_ids, model.spec.vocab_size)
+    if pixel_values is None and image_grid_thw is None:
+        return causal_logits(model, params, ids)
+    return causal_logits(model, params, ids, processed_sight(model, params, ids, pixel_values, image_grid_thw))
 
 
 def _checked_ids(input_ids: ArrayLike, vocab_size: int) -> np.ndarray | Array:

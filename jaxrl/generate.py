@@ -13,6 +13,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("model", metavar="MODEL", help="a Hub id, a model folder, a run folder or a checkpoint")
     parser.add_argument("prompt", metavar="PROMPT")
+    parser.add_argument(
+        "--image", action="append", default=[], metavar="FILE", help="comes before the prompt, or at its next <image>"
+    )
     parser.add_argument("--max-new-tokens", type=int, default=256, metavar="N", help="default: 256")
     parser.add_argument("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy")
     parser.add_argument("--top-k", type=int, default=0, metavar="K", help="sample among the K likeliest tokens")
@@ -43,7 +46,8 @@ def _command(arguments: argparse.Namespace) -> None:
     chat_template = False if arguments.no_chat_template else None
     model = RolloutModel(arguments.model, dtype=arguments.dtype)
     model.load_weights()
-    say(model.generate([arguments.prompt], seed=arguments.seed, chat_template=chat_template, **options)[0].text)
+    prompt = {"prompt": arguments.prompt, "images": arguments.image}
+    say(model.generate([prompt], seed=arguments.seed, chat_template=chat_template, **options)[0].text)
 
 
 if __name__ == "__main__":

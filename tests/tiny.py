@@ -25,7 +25,6 @@ from jaxrl.models.tuning import by_path
 from jaxrl.sharding.mesh import MeshConfig, make_mesh
 from jaxrl.training.export import export as export_run
 from jaxrl.training.job import Job
-from jaxrl.training.objective import PolicyBatch, PolicyObjective
 from jaxrl.training.run_folder import RunFolder
 from jaxrl.training.trainer import Trainer
 from jaxrl.weights.lazy import Lazy
@@ -169,14 +168,6 @@ def metrics_of(steps, *overrides):
 
 def export(trainer):
     return export_run(Path("exported"), trainer.job, trainer.networks, trainer.state)["trained model"]
-
-
-def trace_policy_gradient(config, passes):
-    """Of the largest shape, with a KL loss."""
-    values = np.zeros((1, config.rollout.max_new_tokens), np.float32)
-    weight = values[:, 0]
-    batch = PolicyBatch(values > 0, values > 0, values, values, None, values, weight, weight, None, weight)
-    return passes.trace_gradients(PolicyObjective.of(config), batch)[passes.sizes.shapes[0]]
 
 
 def flat(tree):

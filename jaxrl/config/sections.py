@@ -9,6 +9,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 from jaxrl.config.algorithm import AlgorithmConfig, CriticConfig, ShapingConfig, TeacherConfig
 from jaxrl.config.presets import shaping_defaults
 from jaxrl.data.config import DataConfig, PretrainConfig
+from jaxrl.data.vision.config import VisionConfig
 from jaxrl.errors import ConfigError, suggest
 from jaxrl.kernels.attention import Kernel
 from jaxrl.rewards.config import RewardConfig
@@ -136,6 +137,7 @@ class Config(Settings):
 
     model: ModelConfig
     data: DataConfig = DataConfig()
+    vision: VisionConfig = VisionConfig()
     rewards: tuple[RewardConfig, ...] = pydantic.Field(default=(RewardConfig(name="exact_match"),), min_length=1)
     rollout: RolloutConfig = RolloutConfig()
     draft: DraftConfig = DraftConfig()

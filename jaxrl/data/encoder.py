@@ -1,5 +1,6 @@
 """Between prompts and token ids, exactly as the model's tokenizer and chat template have it."""
 
+import functools
 import os
 import re
 from collections.abc import Collection, Mapping, Sequence
@@ -8,10 +9,16 @@ from typing import Any
 import jinja2
 
 from jaxrl.data.rows import Messages, Row, as_messages, text_of
+from jaxrl.data.vision.config import VisionConfig
+from jaxrl.data.vision.illustrator import Illustrator
+from jaxrl.data.vision.media import media_of, with_media
+from jaxrl.data.vision.pictures import Picture
 from jaxrl.errors import ConfigError, DataError, ModelError, suggest
+from jaxrl.weights.folders import read_json
 from jaxrl.weights.saved_model import SavedModel
 
 _PLACEHOLDER = "\N{OBJECT REPLACEMENT CHARACTER}"
+_OLDER_TEMPLATE = "chat_template.json"
 _ROLES = ("system", "user", "assistant", "tool")
 
 
@@ -23,11 +30,15 @@ class Encoder:
         switch: str = "Set data.chat_template: false",
         *,
         template_kwargs: Mapping[str, Any] | None = None,
+        vision: VisionConfig | None = None,
+        limit: int | None = None,
     ):
-        """`switch` tells the user how to turn the template off."""
+        """`switch` tells the user how to turn the template off. Pictures are fitted into prompts of `limit` tokens."""
+        self._vision, self._limit = vision or VisionConfig(), limit
         self._switch, self._template_kwargs = switch, dict(template_kwargs or {})
         self._tokenizer = _load_tokenizer(model)
         self._vocab_size = model.spec.vocab_size
+        self._illustrator = model.spec.vision and Illustrator(model, model.spec.vision, self._vision, self.spell)
         self.stop_ids = model.stop_ids | {self._tokenizer.eos_token_id} - {None}
         """Every id that `config.json`, the generation config or the tokenizer declares to end a text."""
         if chat_template and not self._tokenizer.chat_template:
@@ -69,6 +80,10 @@ class Encoder:
             )
 
     @property
+    def sees(self) -> bool:
+        return self._illustrator is not None
+
+    @property
     def end_ids(self) -> list[int]:
         """The token to end a text with, if there is one."""
         own = self._tokenizer.eos_token_id
@@ -79,8 +94,42 @@ class Encoder:
         return self._tokenizer.get_vocab()
 
     def encode(self, row: Row) -> list[int]:
+        row, pictures = self.illustrate(row)
+        return self.expand(self._prompt_ids(row), pictures, row.place)[0]
+
+    def _prompt_ids(self, row: Row) -> list[int]:
         text = self.render(row.messages, row.place) if self.is_templated else str(row.prompt)
         return self.tokenise(text, row.place, templated=self.is_templated)[0]
+
+    def illustrate(self, row: Row) -> tuple[Row, list[Picture]]:
+        """Returns the row with one placeholder for each of its pictures, and those pictures."""
+        if self._illustrator:
+            row, media = self._illustrator.place(row, as_parts=self._writes_placeholders)
+            return row, self._illustrator.pictures(row, media, self._prompt_ids(row), self._limit) if media else []
+        if media_of(with_media(row, self._vision, markers={})):
+            raise DataError(
+                f"{row.place} has a picture, but the model reads only text. If a column only looks like one of "
+                "pictures, set vision.image_columns: [] or vision.video_columns: []."
+            )
+        return row, []
+
+    def expand(self, ids: list[int], pictures: Sequence[Picture], place: str) -> tuple[list[int], Any]:
+        """Repeats each placeholder for every token of its picture. Also returns how often each id now stands."""
+        return self._illustrator.expand(ids, pictures, place) if self._illustrator else (ids, 1)
+
+    def shown(self, row: Row) -> Row:
+        """Returns the row as rewards get it."""
+        return self._illustrator.shown(row) if self._illustrator else row
+
+    @functools.cached_property
+    def _writes_placeholders(self) -> bool:
+        """Whether the chat template knows what to do with an image among a message's parts."""
+        probe = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": _PLACEHOLDER}]}]
+        try:
+            text = self.render(probe, "") if self.is_templated else ""
+            return bool(self._illustrator and self._illustrator.placeholders["image"] in text)
+        except DataError:
+            return False
 
     def tokenise(self, text: str, place: str, *, templated: bool) -> tuple[list[int], list[int]]:
         """Returns the ids, and where in the text each token ends."""
@@ -111,11 +160,15 @@ class Encoder:
         if not self._tokenizer.chat_template:
             raise DataError(f"{place} holds chat messages, which need a chat template, but the model has none.")
         try:
-            return self._tokenizer.apply_chat_template(
+            text = self._tokenizer.apply_chat_template(
                 list(map(_joined, messages)), tokenize=False, add_generation_prompt=open_turn, **self._template_kwargs
             )
         except (jinja2.TemplateError, TypeError) as error:
             raise DataError(f"{place}: the model's chat template failed: {error}") from None
+        # ERNIE's template writes these, for its processor to replace.
+        for kind, placeholder in self._illustrator.placeholders.items() if self._illustrator else ():
+            text = text.replace(f"<|{kind}@placeholder|>", placeholder)
+        return text
 
 
 def _joined(message: dict[str, Any]) -> dict[str, Any]:
@@ -133,7 +186,12 @@ def _load_tokenizer(model: SavedModel) -> Any:
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     from transformers import AutoTokenizer
 
+    # Processors used to keep their template, the one that knows of images, in a file that tokenizers do not read.
+    is_older = model.spec.vision and [file.name for file in model.folder.glob("chat_template.*")] == [_OLDER_TEMPLATE]
+    template = read_json(model.folder / _OLDER_TEMPLATE).get("chat_template") if is_older else None
     try:
-        return AutoTokenizer.from_pretrained(model.folder, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(model.folder, trust_remote_code=False)
     except Exception as error:  # The tokenizers library raises a bare Exception for a damaged file.
         raise ModelError(f"Cannot load tokenizer.json or tokenizer_config.json in {model.folder}: {error}") from error
+    tokenizer.chat_template = template or tokenizer.chat_template
+    return tokenizer

@@ -4,6 +4,7 @@ import dataclasses
 import os
 import reprlib
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from jaxtyping import Bool
@@ -11,6 +12,7 @@ from jaxtyping import Bool
 from jaxrl.data.completions import Completions
 from jaxrl.data.encoder import Encoder
 from jaxrl.data.rows import Messages, Row, as_messages, checked_messages, text_of
+from jaxrl.data.vision.pictures import Illustrated
 from jaxrl.errors import DataError
 
 
@@ -22,12 +24,16 @@ class Example:
     is_target: list[bool]
 
     @classmethod
-    def of(cls, ids: list[int], is_target: Sequence[bool], place: str) -> "Example":
-        targets = [index for index in range(1, len(ids)) if is_target[index]]
-        if not targets:
+    def of(cls, ids: list[int], is_target: Any, place: str) -> "Example":
+        is_target = np.array(is_target[: len(ids)]) & ~(
+            ids.is_placeholder if isinstance(ids, Illustrated) else np.False_
+        )
+        targets = np.flatnonzero(is_target[1:]) + 1
+        if not targets.size:
             raise DataError(f"{place} has no token to learn.")
         span = slice(targets[0], targets[-1] + 1)
-        return cls(ids[: span.start], ids[span], list(is_target[span]))
+        context = ids.opening(span.start) if isinstance(ids, Illustrated) else ids[: span.start]
+        return cls(context, ids[span], is_target[span].tolist())
 
     def __len__(self) -> int:
         return len(self.context) + len(self.rest)
@@ -90,10 +96,11 @@ class Demonstrations:
         return dataclasses.replace(row, prompt=prompt, columns=row.columns | {self.answer_column: answer})
 
     def __call__(self, row: Row) -> Example:
-        reply = self.reply(row)
+        reply, (row, pictures) = self.reply(row), self.encoder.illustrate(row)
         is_plain = isinstance(row.prompt, str) and not ((reply or row.system_prompt) and self.encoder.is_templated)
         ids, is_target = self._plain(row, reply) if is_plain else self._conversation(row, reply)
-        return Example.of(ids, [target or self.all_tokens for target in is_target], row.place)
+        ids, repeats = self.encoder.expand(ids, pictures, row.place)
+        return Example.of(ids, np.repeat(is_target, repeats) | self.all_tokens, row.place)
 
     def _plain(self, row: Row, reply: Messages) -> tuple[list[int], list[bool]]:
         encoder, text = self.encoder, "".join(map(text_of, reply))

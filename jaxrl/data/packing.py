@@ -17,7 +17,10 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Int
 
+from jaxrl.data.vision.pictures import before_pictures
 from jaxrl.kernels.attention import Kernel, PackedAttention
+from jaxrl.models.decoder import Decoder
+from jaxrl.models.vision.inputs import Sight
 
 
 @dataclasses.dataclass(frozen=True, order=True)
@@ -61,6 +64,7 @@ class Packs(struct.PyTreeNode):
     shape: PackShape = struct.field(pytree_node=False)
     routing: Int[Array, "packs tokens mixtures k"] | None = None
     """The experts to replay; -1 leaves the choice to the router."""
+    sight: Sight | None = None
 
     @property
     def predecessor(self) -> Int[Array, "packs tokens"]:
@@ -74,6 +78,12 @@ class Packs(struct.PyTreeNode):
     def attention(self, kernel: Kernel) -> PackedAttention:
         layout = self.shared_length, self.segment_start, self.prefix_start, self.prefix_length, self.positions
         return PackedAttention(*layout, self.shape.prompt_width, self.shape.completion_width - 1, kernel)
+
+
+def blank_packs(shape: PackShape, model: Decoder) -> Packs:
+    """Returns a micro-batch of padding, to trace a program with."""
+    packs, vision = lay_out([], shape), model.spec.vision
+    return packs.replace(sight=vision and Sight.blank(vision, packs.ids.shape, model.dtype))
 
 
 def per_pack(array: Array, places: Array) -> Array:
@@ -101,8 +111,8 @@ class Group:
 
 
 def shared_opening(prompts: Sequence[Sequence[int]]) -> list[int]:
-    """Returns the tokens that all prompts start with, leaving each prompt at least one of its own."""
-    columns = zip(*(prompt[:-1] for prompt in prompts), strict=False)
+    """Returns the text that all prompts start with, leaving each prompt at least one token of its own."""
+    columns = zip(*(prompt[: min(len(prompt) - 1, before_pictures(prompt))] for prompt in prompts), strict=False)
     return [column[0] for column in itertools.takewhile(lambda column: len(set(column)) == 1, columns)]
 
 

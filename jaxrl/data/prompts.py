@@ -64,11 +64,19 @@ def encode_all(rows: Sequence[Row], encode: Callable[[Row], Ids | None], limit: 
 class PromptStream(Generic[Ids]):
     """The rows, reshuffled on each pass. A position in it is a plain count of rows, those left out included."""
 
-    def __init__(self, rows: Sequence[Row], encode: Callable[[Row], Ids | None], limit: Limit, *, seed: int):
+    def __init__(
+        self,
+        rows: Sequence[Row],
+        encode: Callable[[Row], Ids | None],
+        limit: Limit,
+        *,
+        seed: int,
+        survey: int = SURVEY_ROWS,
+    ):
         import grain
 
         self.rows, self.limit = rows, limit
-        self.survey: Prompts[Ids] = encode_all(spread(rows, SURVEY_ROWS), encode, limit)
+        self.survey: Prompts[Ids] = encode_all(spread(rows, survey), encode, limit)
         """All rows or, of a large file, an even sample."""
         self._encoded = grain.MapDataset.source(rows).shuffle(seed).repeat().map(lambda row: (row, encode(row)))
         self._ahead: dict[int, Iterator[tuple[Row, Ids | None]]] = {}

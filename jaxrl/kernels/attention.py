@@ -5,6 +5,7 @@ completions. A block of queries can then see only the prompt of its first token,
 itself. Work and memory follow the length that a row may have, not that of the pack.
 """
 
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import jax
@@ -16,6 +17,8 @@ from jaxrl.kernels.matmul import contract
 from jaxrl.sharding.rules import BATCH, HEADS, fit
 
 Kernel = Literal["plain", "cudnn"]
+# From blocks of queries to the places of the keys that each block might see, and which of those each query does.
+Look = Callable[[Int[Array, "blocks block"]], tuple[Int[Array, "packs blocks reach"], Array]]
 # Finite, so that a query which sees nothing gives no NaN.
 MASKED_SCORE = -1e30
 # The most scores held at once for one pack.
@@ -105,26 +108,13 @@ class PackedAttention(struct.PyTreeNode):
         self, query: Array, key: Array, value: Array, cache: None, window: int | None
     ) -> tuple[Float[Array, "packs tokens heads dim"], tuple[Array, Array]]:
         """Returns the attended values, and the keys and values for a cache to keep."""
-        packs, tokens, heads, _ = query.shape
-        block, reach = block_sizes(self.prompt_width, self.completion_width, tokens)
-        blocks = -(-tokens // block)
-        rounds = -(-blocks // max(1, SCORE_BUDGET // (heads * block * reach)))
-        by_block = jnp.pad(query, ((0, 0), (0, -tokens % (rounds * block)), (0, 0), (0, 0)))
-        by_block = by_block.reshape(packs, rounds, -1, block, *query.shape[2:])
-        starts = block * jnp.arange(rounds * by_block.shape[2]).reshape(rounds, -1)
+        block, reach = block_sizes(self.prompt_width, self.completion_width, query.shape[1])
 
-        def attend(query: Float[Array, "packs blocks block heads dim"], starts: Int[Array, "blocks"]) -> Array:
-            queries = jnp.minimum(starts[:, None] + jnp.arange(block), tokens - 1)
+        def look(queries: Array) -> tuple[Array, Array]:
             keys = self._candidate_keys(queries[:, 0], block, reach)
-            operands = query, _take(key, keys), _take(value, keys), self._visible(queries, keys, window)
-            return KERNELS[self.kernel](*(jax.lax.collapse(operand, 0, 2) for operand in operands)).reshape(query.shape)
+            return keys, self._visible(queries, keys, window)
 
-        if rounds == 1:
-            attended = attend(by_block[:, 0], starts[0])
-        else:
-            attend_round = jax.checkpoint(lambda inputs: attend(*inputs))
-            attended = jax.lax.map(attend_round, (by_block.swapaxes(0, 1), starts)).swapaxes(0, 1)
-        return attended.reshape(packs, -1, *query.shape[2:])[:, :tokens], (key, value)
+        return _attend_in_blocks(query, key, value, look, block, reach, self.kernel), (key, value)
 
     def _candidate_keys(self, starts: Int[Array, "blocks"], block: int, reach: int) -> Int[Array, "packs blocks reach"]:
         """Returns the place of every key that a block might see, each once; a negative place is filler."""
@@ -150,6 +140,46 @@ class PackedAttention(struct.PyTreeNode):
         key_depth = jax.vmap(lambda depth, at: depth.take(at, mode="clip"))(self.depth, key)
         visible &= key_depth >= self.skips_first
         return visible if window is None else visible & (self.depth[:, queries, None] - key_depth < window)
+
+
+def segment_attention(
+    query: Array, key: Array, value: Array, segment: Int[Array, "packs tokens"], longest: int, kernel: Kernel
+) -> Float[Array, "packs tokens heads dim"]:
+    """Each token sees all of its segment, which is a run of at most `longest` tokens with the same number."""
+    packs, tokens = segment.shape
+    block = min(longest, 512)
+    reach = min(block + 2 * longest, tokens)
+
+    def look(queries: Array) -> tuple[Array, Array]:
+        keys = jnp.clip(queries[:, :1] - longest, 0, tokens - reach) + jnp.arange(reach)
+        visible = segment[:, queries][..., None] == segment[:, keys][:, :, None]
+        return jnp.broadcast_to(keys, (packs, *keys.shape)), visible
+
+    return _attend_in_blocks(query, key, value, look, block, reach, kernel)
+
+
+def _attend_in_blocks(
+    query: Array, key: Array, value: Array, look: Look, block: int, reach: int, kernel: Kernel
+) -> Float[Array, "packs tokens heads dim"]:
+    """Takes as many blocks of queries at a time as `SCORE_BUDGET` allows."""
+    packs, tokens, heads, _ = query.shape
+    blocks = -(-tokens // block)
+    rounds = -(-blocks // max(1, SCORE_BUDGET // (heads * block * reach)))
+    by_block = jnp.pad(query, ((0, 0), (0, -tokens % (rounds * block)), (0, 0), (0, 0)))
+    by_block = by_block.reshape(packs, rounds, -1, block, *query.shape[2:])
+    starts = block * jnp.arange(rounds * by_block.shape[2]).reshape(rounds, -1)
+
+    def attend(query: Float[Array, "packs blocks block heads dim"], starts: Int[Array, "blocks"]) -> Array:
+        keys, visible = look(jnp.minimum(starts[:, None] + jnp.arange(block), tokens - 1))
+        operands = query, _take(key, keys), _take(value, keys), visible
+        return KERNELS[kernel](*(jax.lax.collapse(operand, 0, 2) for operand in operands)).reshape(query.shape)
+
+    if rounds == 1:
+        attended = attend(by_block[:, 0], starts[0])
+    else:
+        attend_round = jax.checkpoint(lambda inputs: attend(*inputs))
+        attended = jax.lax.map(attend_round, (by_block.swapaxes(0, 1), starts)).swapaxes(0, 1)
+    return attended.reshape(packs, -1, *query.shape[2:])[:, :tokens]
 
 
 def _take(array: Float[Array, "packs tokens heads dim"], places: Int[Array, "packs blocks reach"]) -> Array:

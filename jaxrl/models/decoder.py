@@ -13,10 +13,12 @@ from jaxrl.kernels.attention import PackedAttention
 from jaxrl.kernels.matmul import project
 from jaxrl.models.layers import DraftHead, Layer
 from jaxrl.models.mixture import Routing
-from jaxrl.models.parts import Attend, Hidden, RMSNorm, matrix_init
+from jaxrl.models.parts import Attend, Hidden, RMSNorm, apply_once, matrix_init, weights_of
 from jaxrl.models.rope import Rotation
 from jaxrl.models.spec import ModelSpec
 from jaxrl.models.tuning import WHOLE_MODEL, Params, Tuning, Weights, by_path, is_correction, is_draft
+from jaxrl.models.vision.inputs import Patches, Sight
+from jaxrl.models.vision.tower import Tower
 from jaxrl.sharding.mesh import AnyMesh
 from jaxrl.sharding.rules import BATCH, COLUMNS, GATHERED_TABLE, constrain, placed
 
@@ -35,6 +37,8 @@ class Decoder(nn.Module):
     spec: ModelSpec
     dtype: str = "float32"
     tuning: Tuning = WHOLE_MODEL
+    replicates_tower: bool = False
+    """Whether each device runs a whole vision tower on pictures of its own."""
 
     @nn.compact
     def __call__(
@@ -44,28 +48,31 @@ class Decoder(nn.Module):
         attend: Attend,
         caches: Sequence[Any] | None = None,
         *,
+        sight: Sight | None = None,
         replay: Int[Array, "packs tokens mixtures k"] | None = None,
         remat: bool = False,
     ) -> Output:
         """`replay` gives the experts to use, or -1. `remat` recomputes layers in the backward pass."""
         spec = self.spec
+        hidden, new_caches, routings, is_visual = embeddings, [], list[Routing](), None
+        if sight:
+            hidden = jnp.where(sight.is_placeholder[..., None], sight.features[:, :, 0], hidden)
+            positions, is_visual = sight.coordinates, sight.is_visual
         rotate = Rotation.at(positions, spec.rope)
-        hidden, new_caches, routings = embeddings, [], list[Routing]()
         for index, layer in enumerate(spec.layers):
             choices = replay[:, :, len(routings)] if layer.experts and replay is not None else None
-            module, inputs = (
-                Layer(layer, parent=None),
-                (hidden, rotate, attend, caches[index] if caches else None, choices),
-            )
-            weights = self.variable("params", f"layer_{index}", self._init_module, module, inputs).value
-            hidden, cache, routing = _apply(module, remat, weights, *inputs)
+            module = Layer(layer, parent=None)
+            inputs = hidden, rotate, attend, caches[index] if caches else None, choices, is_visual
+            weights = weights_of(self, f"layer_{index}", module, *inputs)
+            hidden, cache, routing = apply_once(module, remat, weights, *inputs)
+            if sight and index + 1 < sight.features.shape[2]:
+                hidden += sight.features[:, :, index + 1]
             new_caches.append(cache)
             routings += [routing] if routing else []
         for name in dict.fromkeys(("embed", self._head_name)):
             self.variable("params", name, self._init_table, 1 if name == "score" else spec.vocab_size)
         if spec.draft and self.is_initializing():
-            head_inputs = hidden, hidden, rotate, attend, None
-            self.variable("params", "draft", self._init_module, DraftHead(spec.draft, parent=None), head_inputs)
+            weights_of(self, "draft", DraftHead(spec.draft, parent=None), hidden, hidden, rotate, attend, None)
         return Output(RMSNorm(spec.norm_eps, name="norm")(hidden), new_caches, routings)
 
     @nn.nowrap
@@ -88,11 +95,8 @@ class Decoder(nn.Module):
         """Runs the `DraftHead`. `previous` holds the state that predicted each token."""
         assert self.spec.draft is not None
         rotate, attend = Rotation.at(positions, self.spec.rope), attention.replace(skips_first=True)
-        return _apply(DraftHead(self.spec.draft), remat, params["draft"], embeddings, previous, rotate, attend, cache)
-
-    @nn.nowrap
-    def _init_module(self, module: nn.Module, inputs: tuple) -> Params:
-        return _init(module, self.make_rng("params"), *inputs)
+        head = DraftHead(self.spec.draft)
+        return apply_once(head, remat, params["draft"], embeddings, previous, rotate, attend, cache)
 
     def _init_table(self, rows: int) -> Params:
         return {"weight": matrix_init(self.make_rng("params"), (rows, self.spec.hidden_size))}
@@ -114,20 +118,13 @@ class Decoder(nn.Module):
         return constrain(project(hidden, self.head(params), jnp.float32), COLUMNS)
 
 
-# Under `jit`, like layers are traced, differentiated and lowered once, however many there are.
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _apply(module: nn.Module, remat: bool, weights: Params, *inputs: Any) -> Any:
-    return (jax.checkpoint(module.apply) if remat else module.apply)({"params": weights}, *inputs)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _init(module: nn.Module, key: Array, *inputs: Any) -> Any:
-    return module.init(key, *inputs)["params"]
-
-
 def random_params(model: Decoder, key: Array) -> Params:
-    embeddings = jnp.zeros((1, 1, model.spec.hidden_size))
-    return model.init(key, embeddings, jnp.zeros((1, 1), jnp.int32), PackedAttention.causal(1, 1))["params"]
+    spec = model.spec
+    inputs = jnp.zeros((1, 1, spec.hidden_size)), jnp.zeros((1, 1), jnp.int32), PackedAttention.causal(1, 1)
+    if not spec.vision:
+        return model.init(key, *inputs)["params"]
+    tower = Tower(spec.vision).init(jax.random.fold_in(key, 1), Patches.blank(spec.vision, packs=1, tokens=1))
+    return model.init(key, *inputs, sight=Sight.blank(spec.vision, (1, 1), "float32"))["params"] | tower["params"]
 
 
 @functools.cache
@@ -156,7 +153,7 @@ def parameter_count(spec: ModelSpec) -> int:
 
 @functools.partial(jax.jit, static_argnums=0)
 def causal_logits(
-    model: Decoder, params: Params, ids: Int[Array, "batch length"]
+    model: Decoder, params: Params, ids: Int[Array, "batch length"], sight: Sight | None = None
 ) -> Float[Array, "batch length vocab"]:
-    attention = PackedAttention.causal(*ids.shape)
-    return model.logits(params, model.run(params, model.embed(params, ids), attention.depth, attention).hidden)
+    attention, embeddings = PackedAttention.causal(*ids.shape), model.embed(params, ids)
+    return model.logits(params, model.run(params, embeddings, attention.depth, attention, sight=sight).hidden)

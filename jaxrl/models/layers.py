@@ -1,9 +1,12 @@
 """A decoder layer, and the draft head that is built around one."""
 
+import functools
 from typing import Any
 
 import flax.linen as nn
+import jax
 import jax.numpy as jnp
+from jaxtyping import Array, Bool
 
 from jaxrl.models.mixture import Choices, Mixture, Routing
 from jaxrl.models.parts import MLP, Attend, Hidden, Linear, RMSNorm, SelfAttention
@@ -17,14 +20,25 @@ class Layer(nn.Module):
 
     @nn.compact
     def __call__(
-        self, hidden: Hidden, rotate: Rotation, attend: Attend, cache: Any, replay: Choices | None = None
+        self,
+        hidden: Hidden,
+        rotate: Rotation,
+        attend: Attend,
+        cache: Any,
+        replay: Choices | None = None,
+        is_visual: Bool[Array, "packs tokens"] | None = None,
     ) -> tuple[Hidden, Any, Routing | None]:
         spec, routing = self.spec, None
         normed = RMSNorm(spec.norm_eps, name="attention_norm")(hidden)
         attended, cache = SelfAttention(spec, name="attention")(normed, rotate, attend, cache)
         hidden = constrain(hidden + attended, BATCH)
         normed = RMSNorm(spec.norm_eps, name="mlp_norm")(hidden)
-        if spec.experts:
+        if spec.experts and spec.visual_experts and is_visual is not None:
+            update, of_text = Mixture(spec.experts, name="mlp")(normed, replay, ~is_visual)
+            seen, of_pictures = Mixture(spec.visual_experts, name="visual_mlp")(normed, replay, is_visual)
+            update += seen
+            routing = jax.tree.map(functools.partial(jnp.where, is_visual[..., None]), of_pictures, of_text)
+        elif spec.experts:
             update, routing = Mixture(spec.experts, name="mlp")(normed, replay)
         else:
             update = MLP(spec.mlp_size, spec.mlp_bias, name="mlp")(normed)

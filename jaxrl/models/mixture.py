@@ -5,7 +5,7 @@ from typing import NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl.kernels.experts import Experts, apply_experts
 from jaxrl.kernels.matmul import project
@@ -56,8 +56,12 @@ class Mixture(nn.Module):
     spec: ExpertsSpec
 
     @nn.compact
-    def __call__(self, hidden: Hidden, replay: Choices | None) -> tuple[Hidden, Routing]:
+    def __call__(
+        self, hidden: Hidden, replay: Choices | None, is_mine: Bool[Array, "packs tokens"] | None = None
+    ) -> tuple[Hidden, Routing]:
+        """Tokens outside `is_mine` go through the shared MLP alone."""
         gates, chosen, routing = Router(self.spec, name="router")(hidden, replay)
+        chosen = chosen if is_mine is None else jnp.where(is_mine[..., None], chosen, -1)
         stacks = self.variable("params", "experts", self._init_experts, hidden.shape[-1]).value
         mixed = apply_experts(hidden, gates, chosen, Experts(*(stacks[name]["weight"] for name in Experts._fields)))
         if self.spec.shared_width:

@@ -1,5 +1,6 @@
 """The parts of a decoder layer. Each computes in the type of its input."""
 
+import functools
 from typing import Any, Protocol
 
 import flax.linen as nn
@@ -90,3 +91,19 @@ class MLP(nn.Module):
     def __call__(self, hidden: Hidden) -> Hidden:
         gate, up = (constrain(Linear(self.width, self.use_bias, name=name)(hidden), COLUMNS) for name in ("gate", "up"))
         return Linear(hidden.shape[-1], self.use_bias, name="down")(_swiglu(gate, up))
+
+
+# Under `jit`, like layers are traced, differentiated and lowered once, however many there are.
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def apply_once(module: nn.Module, remat: bool, weights: Any, *inputs: Any) -> Any:
+    return (jax.checkpoint(module.apply) if remat else module.apply)({"params": weights}, *inputs)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _init(module: nn.Module, key: Array, *inputs: Any) -> Any:
+    return module.init(key, *inputs)["params"]
+
+
+def weights_of(parent: nn.Module, name: str, module: nn.Module, *inputs: Any) -> Any:
+    """Returns the weights that `parent` holds under `name` for `apply_once`, and makes them if it is initialising."""
+    return parent.variable("params", name, lambda: _init(module, parent.make_rng("params"), *inputs)).value

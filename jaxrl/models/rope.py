@@ -16,9 +16,13 @@ class Rotation(struct.PyTreeNode):
     adjacent_pairs: bool = struct.field(pytree_node=False)
 
     @classmethod
-    def at(cls, positions: Int[Array, "packs tokens"], spec: RopeSpec) -> "Rotation":
-        signed = np.outer([-1, 1], spec.frequencies).astype(np.float32)
-        angles = positions[..., None, None].astype(jnp.float32) * (signed.T if spec.adjacent_pairs else signed).ravel()
+    def at(cls, positions: Int[Array, "packs tokens *axes"], spec: RopeSpec) -> "Rotation":
+        def by_channel(by_pair: np.ndarray) -> np.ndarray:
+            return (by_pair.T if spec.adjacent_pairs else by_pair).ravel()
+
+        places = positions[..., None] if positions.ndim == 2 else positions[..., by_channel(np.tile(spec.axes, (2, 1)))]
+        signed = by_channel(np.outer([-1, 1], spec.frequencies).astype(np.float32))
+        angles = places[:, :, None].astype(jnp.float32) * signed
         return cls(jnp.cos(angles) * spec.amplitude, jnp.sin(angles) * spec.amplitude, spec.adjacent_pairs)
 
     def __call__(self, heads: Float[Array, "packs tokens heads dim"]) -> Float[Array, "packs tokens heads dim"]:

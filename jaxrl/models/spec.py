@@ -1,6 +1,7 @@
 """A model's shape, in terms that no family owns."""
 
 import dataclasses
+from typing import Literal
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -11,6 +12,8 @@ class RopeSpec:
     """Multiplies both cosine and sine (YaRN)."""
     adjacent_pairs: bool = False
     """Pairs channels (2j, 2j + 1) instead of (j, j + half)."""
+    axes: tuple[int, ...] = ()
+    """Where a position has several coordinates, the one that turns each pair."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -49,6 +52,74 @@ class LayerSpec:
     window: int | None = None
     """How many tokens a query sees, itself included; None for all."""
     experts: ExpertsSpec | None = None
+    visual_experts: ExpertsSpec | None = None
+    """A second set, for the tokens of pictures."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BlockSpec:
+    """One layer of a vision tower."""
+
+    hidden_size: int
+    mlp_size: int
+    heads: int
+    activation: Literal["swiglu", "tanh_gelu", "quick_gelu"]
+    norm_eps: float = 1e-6
+    rms_norm: bool = False
+    is_windowed: bool = False
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PictureTokens:
+    """The ids that stand for an image, or for a video, in a text."""
+
+    start: int
+    placeholder: int
+    end: int
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class VisionSpec:
+    blocks: tuple[BlockSpec, ...]
+    rope: RopeSpec
+    output_size: int
+    image: PictureTokens
+    video: PictureTokens
+    patch_size: int
+    merge: int
+    """A token stands for a square of this many patches a side."""
+    step_frames: int
+    """Frames of a video that make one time step. A still image counts as one step."""
+    patch_bias: bool = False
+    position_grid: int = 0
+    """The side of the table of learned positions, if there is one."""
+    window: int = 0
+    """The side of an attention window, in tokens."""
+    deepstack: tuple[int, ...] = ()
+    """The blocks whose outputs are also added after the decoder's first layers."""
+    resampler_eps: float | None = None
+    """Of a resampler's last norm. With a resampler, a step's frames are joined after the blocks, not before."""
+    time: Literal["steps", "seconds", "captions"] = "steps"
+    """How a video's steps are told apart: by positions that count steps or seconds, or by a caption before each."""
+    positions_per_second: float = 0.0
+
+    @property
+    def patch_frames(self) -> int:
+        return 1 if self.resampler_eps else self.step_frames
+
+    @property
+    def patch_values(self) -> int:
+        return 3 * self.patch_frames * self.patch_size**2
+
+    @property
+    def token_side(self) -> int:
+        """In pixels."""
+        return self.merge * self.patch_size
+
+    @property
+    def levels(self) -> int:
+        """How many vectors the tower gives for each token."""
+        return 1 + len(self.deepstack)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -63,6 +134,7 @@ class ModelSpec:
     """Whether the head gives one number for each token, as a critic's does, instead of logits."""
     draft: LayerSpec | None = None
     """The layer of a multi-token-prediction head."""
+    vision: VisionSpec | None = None
 
     @property
     def mixtures(self) -> list[ExpertsSpec]:

@@ -27,6 +27,14 @@ def is_draft(path: str) -> bool:
     return path.startswith("draft/")
 
 
+def is_vision(path: str) -> bool:
+    return path.startswith("vision_")
+
+
+def tower_of(params: Params) -> Params:
+    return {name: module for name, module in params.items() if is_vision(name)}
+
+
 def is_router(path: str) -> bool:
     return "/router/" in path
 
@@ -46,6 +54,8 @@ def is_projection(path: str) -> bool:
 
 
 def can_be_adapted(path: str) -> bool:
+    if is_vision(path):
+        return path.endswith("/weight") and not path.startswith("vision_input/")
     return is_projection(path) and "/experts/" not in path
 
 

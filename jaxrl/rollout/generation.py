@@ -41,7 +41,7 @@ class Generator:
         self._saved, self._mesh, self._encoders = saved, mesh, dict[bool | None, Encoder]()
 
     def encode(self, prompts: Any, chat_template: bool | None) -> list[list[int]]:
-        if isinstance(prompts, str) or not isinstance(prompts, Iterable) or not (prompts := list(prompts)):
+        if isinstance(prompts, str | dict) or not isinstance(prompts, Iterable) or not (prompts := list(prompts)):
             raise DataError("prompts should be a list of texts, of conversations or of lists of token ids.")
         return [self._ids(prompt, f"Prompt {number}", chat_template) for number, prompt in enumerate(prompts, 1)]
 
@@ -59,8 +59,12 @@ class Generator:
         return [Completion(text, ids, log_probs[: len(ids)].tolist(), cut) for text, ids, log_probs, cut in rows]
 
     def _ids(self, prompt: Any, place: str, chat_template: bool | None) -> list[int]:
-        if isinstance(prompt, str) or (isinstance(prompt, list) and any(isinstance(item, dict) for item in prompt)):
-            encoder, row = self._encoder(chat_template), Row(checked_prompt(prompt, place), {}, place)
+        columns = dict(prompt) if isinstance(prompt, dict) else {"prompt": prompt}
+        if "prompt" not in columns or columns.keys() - {"prompt", "images", "videos"}:
+            raise DataError(f"{place} has the keys {list(columns)}; a dict should have prompt, and images or videos.")
+        prompt = columns.pop("prompt")
+        if columns or isinstance(prompt, str) or (isinstance(prompt, list) and dict in map(type, prompt)):
+            encoder, row = self._encoder(chat_template), Row(checked_prompt(prompt, place), columns, place)
             encoder.check(row)
             return encoder.encode(row)
         ids, vocab = np.asarray(prompt, object).tolist(), self._saved.spec.vocab_size

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.stages import Traced
 from jaxtyping import Array, Int
 
-from jaxrl.data.packing import lay_out
+from jaxrl.data.packing import blank_packs
 from jaxrl.kernels.paged_attention import LayerCache, Pool
 from jaxrl.rollout.scheduler import release_unused, schedule
 from jaxrl.rollout.sizes import SamplerSizes, Stage
@@ -101,7 +101,7 @@ def trace_programs(step: PlainStep, sizes: SamplerSizes, mesh: AnyMesh) -> dict[
         stops=array((model.spec.vocab_size,), bool, jax.P()),
     )
     per_prompt = array((sizes.shards, sizes.prefill_prompts), jnp.int32, BATCH)
-    packs = jax.tree.map(lambda leaf: array(leaf.shape, leaf.dtype, BATCH), lay_out([], sizes.prefill_shape))
+    packs = jax.tree.map(lambda leaf: array(leaf.shape, leaf.dtype, BATCH), blank_packs(sizes.prefill_shape, model))
     prompts = NewPrompts(packs, array((*per_prompt.shape, sizes.prompt_width), jnp.int32, BATCH), *[per_prompt] * 3)
     jit = functools.partial(jax.jit, out_shardings=jax.tree.map(lambda leaf: leaf.sharding, state))
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):

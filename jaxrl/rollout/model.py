@@ -12,6 +12,7 @@ import pydantic
 from jaxrl.data.rows import Messages
 from jaxrl.errors import ConfigError, ModelError
 from jaxrl.models.decoder import Decoder, parameter_shapes
+from jaxrl.models.families import FAMILIES
 from jaxrl.models.tuning import Params, by_path
 from jaxrl.rollout.config import DraftConfig, RolloutConfig
 from jaxrl.rollout.generation import Completion, Generator
@@ -22,7 +23,7 @@ from jaxrl.sharding.mesh import MeshConfig, make_mesh
 from jaxrl.sharding.rules import path_name
 from jaxrl.weights.fastdeploy import FastDeployNames, Naming, ungrouped
 from jaxrl.weights.lazy import Lazy
-from jaxrl.weights.names import Leaves, checkpoint_table
+from jaxrl.weights.names import Leaves, checkpoint_table, has_transposed_experts
 from jaxrl.weights.reading import in_type, leaves_of, to_devices
 from jaxrl.weights.saved_model import SavedModel
 
@@ -89,6 +90,7 @@ class RolloutModel:
         *,
         names: Literal["checkpoint", "training", "inference"] = "checkpoint",
         grouped_qkv: bool = False,
+        trainer_degree: int | None = None,
     ) -> None:
         """Replaces all weights or, if a tensor is missing, unknown or misshapen, raises and replaces none.
 
@@ -97,14 +99,20 @@ class RolloutModel:
             names: "checkpoint" tensors are Hugging Face's, `[out, in]`, with projections split or fused. "training"
                 ones are the values of `get_name_mappings_to_training`, and "inference" ones its keys; both `[in, out]`.
             grouped_qkv: Whether a fused `qkv_proj` is ordered by KV head, as in PaddleFormers.
+            trainer_degree: For "training" names, as in `get_name_mappings_to_training`.
         """
         if weights is None and (names != "checkpoint" or grouped_qkv):
             raise ConfigError("names and grouped_qkv describe the pairs given to load_weights, and there are none.")
+        if trainer_degree is not None and names != "training":
+            raise ConfigError("trainer_degree applies only to names='training'.")
         # The files may show a head of their own where config.json says that it is tied.
         saved, naming, served = (
             self._open(weights=True) if weights is None else (self._saved, self._names, self._served)
         )
-        leaves = leaves_of(saved) if weights is None else self._gather(_on_host(weights), names, grouped_qkv)
+        if weights is None:
+            leaves = leaves_of(saved)
+        else:
+            leaves = self._gather(_on_host(weights), names, grouped_qkv, trainer_degree)
 
         def finish(path: str, leaf: jax.Array) -> Any:
             return served.quantised_leaf(leaf, path, self._mesh) if served.quantises(path) else leaf
@@ -114,11 +122,13 @@ class RolloutModel:
         )
         self._params, self._saved, self._names, self._served = jax.block_until_ready(params), saved, naming, served
 
-    def _gather(self, tensors: dict[str, Lazy], names: str, grouped_qkv: bool) -> Leaves:
+    def _gather(self, tensors: dict[str, Lazy], names: str, grouped_qkv: bool, trainer_degree: int | None) -> Leaves:
         spec, saved = self._served.model.spec, self._saved
+        family = FAMILIES[saved.family.model_type]
+        family = family.with_transposed_experts() if has_transposed_experts(family, spec, tensors) else family
         tables = {
-            "checkpoint": lambda spec: checkpoint_table(saved.family, spec),
-            "training": lambda spec: dataclasses.replace(self._names, spec=spec).training_table,
+            "checkpoint": lambda spec: checkpoint_table(family, spec),
+            "training": lambda spec: dataclasses.replace(self._for_trainer(trainer_degree), spec=spec).training_table,
             "inference": lambda spec: dataclasses.replace(self._names, spec=spec).table,
         }
         if names not in tables:
@@ -142,11 +152,15 @@ class RolloutModel:
     def get_name_mappings_to_training(self, trainer_degree: int | None = None) -> dict[str, str | list[str]]:
         """Maps each inference name to a training name, or to those that are stacked on a new first axis.
 
-        `trainer_degree` changes only the numbering of experts that come in several modalities; a text model has one.
+        `trainer_degree` changes only the numbering of experts that come in two modalities, as ERNIE 4.5 VL's do. By
+        default it is `tensor_parallel_size`.
         """
+        return {it.stored.name: it.training for it in self._for_trainer(trainer_degree).tensors() if it.training}
+
+    def _for_trainer(self, trainer_degree: int | None) -> FastDeployNames:
         if trainer_degree is not None and trainer_degree < 0:
             raise ConfigError(f"trainer_degree is {trainer_degree}; it should be a number of devices, or None.")
-        return {tensor.stored.name: tensor.training for tensor in self._names.tensors() if tensor.training}
+        return dataclasses.replace(self._names, trainer_ranks=trainer_degree or self._mesh.shape["tensor"])
 
     def get_quantization_infer_keys(self) -> list[str]:
         """Returns the inference names of the weights that have a scale."""
@@ -154,7 +168,7 @@ class RolloutModel:
 
     def generate(
         self,
-        prompts: Sequence[str | Messages | Sequence[int]],
+        prompts: Sequence[str | Messages | Sequence[int] | dict[str, Any]],
         *,
         seed: int = 0,
         chat_template: bool | None = None,
@@ -163,7 +177,7 @@ class RolloutModel:
         """Returns `group_size` completions for each prompt, in order.
 
         Args:
-            prompts: Each is text, chat messages or token ids.
+            prompts: Each is text, chat messages or token ids, or a dict such as `{"prompt": text, "images": [file]}`.
             seed: The same seed gives the same samples.
             chat_template: Whether text goes through the model's chat template; by default it does if there is one.
             sampling: Keys of the config's `rollout` section, such as `max_new_tokens`. `group_size` is 1 by default.

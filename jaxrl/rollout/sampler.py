@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
@@ -13,12 +13,15 @@ from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
 from jaxrl.data.completions import Completions
 from jaxrl.data.packing import Group, lay_out, shared_opening
-from jaxrl.models.decoder import Params
+from jaxrl.data.vision.pictures import Placement
+from jaxrl.models.tuning import Params, Weights
+from jaxrl.models.vision.inputs import Sight
 from jaxrl.rollout.loop import STEPS_PER_CALL, trace_programs
 from jaxrl.rollout.sizes import SamplerSizes, Stage
 from jaxrl.rollout.state import Episodes
 from jaxrl.rollout.step import Inputs, NewPrompts, PlainStep
 from jaxrl.rollout.stops import Stops
+from jaxrl.rollout.viewer import Viewer
 from jaxrl.sharding.devices import explaining_memory
 from jaxrl.sharding.programs import compile_all
 
@@ -42,14 +45,18 @@ def sample(
     *,
     key: PRNGKeyArray,
     stops: Stops,
+    keep_features: bool = False,
 ) -> Rollout:
     """Samples a group for each prompt. `params` are in the sampler's layout and the model's compute type.
 
-    The cache lives only as long as this call.
+    The cache lives only as long as this call, and so do the features of pictures, without `keep_features`.
     """
     is_stop = np.isin(np.arange(step.served.model.spec.vocab_size), list(stops.ids))
     inputs = Inputs(params, *jax.device_put((key, is_stop), jax.NamedSharding(mesh, jax.P())))
-    desk = _Desk(prompts, sizes, stops, step.sampling.min_new_tokens)
+    viewer = Viewer(step.served.model, Weights({}, params), mesh, step.kernel)
+    desk = _Desk(
+        prompts, sizes, stops, step.sampling.min_new_tokens, functools.partial(viewer.sight, keep=keep_features)
+    )
     advice = f"lower rollout.cache_tokens from {sizes.pages * sizes.page_size}, or rollout.slots from {sizes.slots}"
     with explaining_memory("sampling", advice):
         _serve(desk, _compiled(step, sizes, mesh), sizes, inputs)
@@ -95,8 +102,15 @@ def _choose_stage(sizes: SamplerSizes, live: np.ndarray, cached: np.ndarray) -> 
 class _Desk:
     """Keeps track of which prompt is in which entry of the prompt pool, and of the groups that have come back."""
 
-    def __init__(self, prompts: Sequence[Sequence[int]], sizes: SamplerSizes, stops: Stops, min_new_tokens: int):
-        self._prompts, self._sizes, self._shared = prompts, sizes, shared_opening(prompts)
+    def __init__(
+        self,
+        prompts: Sequence[Sequence[int]],
+        sizes: SamplerSizes,
+        stops: Stops,
+        min_new_tokens: int,
+        see: Callable[[Placement], Sight | None],
+    ):
+        self._prompts, self._sizes, self._shared, self._see = prompts, sizes, shared_opening(prompts), see
         self.waiting = collections.deque(range(len(prompts)))
         self._held = np.full((sizes.shards, sizes.prompts), -1)
         groups = len(prompts), sizes.group_size
@@ -122,7 +136,7 @@ class _Desk:
         places, number = np.zeros((*shape, sizes.prompt_width), np.int32), np.zeros(shape, np.int32)
         length, entry = np.ones(shape, np.int32), np.full(shape, sizes.prompts, np.int32)
         contents: list[list[Group]] = [[] for _ in free]
-        filled = [shared] * sizes.shards
+        filled, owner = [shared] * sizes.shards, np.full((sizes.shards, sizes.prefill_tokens), -1)
         for _, shard in np.ndindex(shape[::-1]):
             if not self.waiting:
                 break
@@ -133,8 +147,10 @@ class _Desk:
                 length[at], entry[at], number[at] = len(prompt), free[shard][place], self.waiting.popleft()
                 places[at][: len(prompt)] = np.r_[:shared, start:end]
                 contents[shard].append(Group(prompt[shared:], {}))
-                filled[shard], self._held[shard, entry[at]] = end, number[at]
-        return NewPrompts._make([lay_out(contents, sizes.prefill_shape, self._shared), places, length, entry, number])
+                filled[shard], self._held[shard, entry[at]], owner[shard, start:end] = end, number[at], number[at]
+        packs = lay_out(contents, sizes.prefill_shape, self._shared)
+        packs = packs.replace(sight=self._see(Placement(self._prompts, owner, np.asarray(packs.positions))))
+        return NewPrompts._make([packs, places, length, entry, number])
 
     def end_at_stop_strings(self, episodes: Episodes) -> Episodes:
         """Reads what is new. What an episode drew after its stop string is cut off when the rollout is put together."""

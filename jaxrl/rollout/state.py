@@ -26,6 +26,8 @@ class Episodes(struct.PyTreeNode):
     length: Int[Array, "*shards episodes"]
     cached: Int[Array, "*shards episodes"]
     """Tokens whose keys are in pages: one fewer than `length`, unless the episode lost its pages and is catching up."""
+    shift: Int[Array, "*shards episodes"]
+    """From a token's place in its row to its position. Pictures take fewer positions than tokens."""
     tokens: Int[Array, "*shards episodes actions"]
     log_probs: Float[Array, "*shards episodes actions"]
     entropy: Float[Array, "*shards episodes actions"]
@@ -87,6 +89,7 @@ def state_shapes(served: Served, sizes: SamplerSizes, mesh: AnyMesh) -> SamplerS
             live=array(count, dtype=bool),
             length=array(count),
             cached=array(count),
+            shift=array(count),
             tokens=array(count, actions),
             log_probs=array(count, actions, dtype=jnp.float32),
             entropy=array(count, actions, dtype=jnp.float32),

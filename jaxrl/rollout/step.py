@@ -59,13 +59,15 @@ class PlainStep:
         ids = jax.vmap(lambda tokens, rows, offset: tokens[rows, offset])(
             episodes.tokens, rows, attention.offset[..., 0]
         )
-        output = model.run(params, model.embed(params, ids), positions_of(attention)[..., 0], attention, caches)
+        positions = positions_of(attention)[..., 0] + per_pack(episodes.shift, rows)
+        output = model.run(params, model.embed(params, ids), positions, attention, caches)
         episodes, logits = self._with_routing(episodes, attention, output), model.logits(params, output.hidden)
         return jax.vmap(self._advance, (None, 0, 0, 0))(inputs, episodes, rows, logits), output.caches
 
     def _read_prompts(self, inputs: Inputs, prompts: NewPrompts) -> Output:
         model, params, packs = self.served.model, inputs.params, prompts.packs
-        return model.run(params, model.embed(params, packs.ids), packs.positions, packs.attention(self.kernel))
+        embeddings, attention = model.embed(params, packs.ids), packs.attention(self.kernel)
+        return model.run(params, embeddings, packs.positions, attention, sight=packs.sight)
 
     def _open(self, inputs: Inputs, state: SamplerState, prompts: NewPrompts, output: Output) -> SamplerState:
         logits = self.served.model.logits(inputs.params, per_pack(output.hidden, prompts.places.max(2)))
@@ -105,6 +107,9 @@ class PlainStep:
         episodes = episodes.replace(
             number=put(episodes.number, rows, numbers), prompt=put(episodes.prompt, rows, ids[:, None])
         )
+        if sight := prompts.packs.sight:
+            shift = jnp.take(sight.coordinates, prompts.places, axis=0).max((1, 2)) + 1 - prompts.length
+            episodes = episodes.replace(shift=put(episodes.shift, rows, shift[:, None]))
         if routing is not None:
             episodes = episodes.replace(
                 routing=episodes.routing.at[rows, : routing.shape[1]].set(routing[:, None], mode="drop")

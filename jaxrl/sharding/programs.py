@@ -3,7 +3,7 @@
 import functools
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -13,6 +13,7 @@ from jax.stages import Compiled, CompilerOptions, Traced
 
 logger = logging.getLogger(__name__)
 Key = TypeVar("Key")
+Item = TypeVar("Item")
 
 _CPU_OPTIONS: CompilerOptions = {
     # By default XLA also hands reductions to YNNPACK, with the arithmetic that feeds them: several times slower.
@@ -41,6 +42,15 @@ def compile_all(programs: Mapping[Key, Traced]) -> dict[Key, Compiled]:
         return {key: future.result() for key, future in futures.items()}
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
+
+
+def one_behind(calls: Iterable[Item]) -> Iterator[Item]:
+    """Yields each result once the next call is made, so that devices stay busy while few large inputs wait on them."""
+    held: list[Item] = []
+    for result in calls:
+        yield from held
+        held = [result]
+    yield from held
 
 
 @functools.cache

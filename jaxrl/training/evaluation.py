@@ -62,7 +62,7 @@ def evaluate_greedily(
     step = dataclasses.replace(policy, sampling=Sampling.of(rollout_config)).decode_step
     rollout = sample(step, sizes, job.mesh, params, prompts.ids, key=jax.random.key(0), stops=job.stops)
     texts = job.encoder.decode(rollout.completions, job.stops.ids)
-    scores = job.scorer(prompts.rows, texts, rollout.completions, state)
+    scores = job.scorer(list(map(job.encoder.shown, prompts.rows)), texts, rollout.completions, state)
     accuracy = scores.parts[job.config.eval_reward]
     metrics = {f"eval/{name}": value for name, value in scores.metrics.items()} | {
         "eval/accuracy": mean_score(accuracy),

@@ -28,7 +28,8 @@ def supervised_lesson(job: Job, networks: Networks, progress: Progress) -> Lesso
     term = _term(job, networks, job.stream, examples, "", lambda mask: loss_weights(job.config, mask, rows, shards))
     update, metrics = (
         Update([term], has_tokens=True),
-        {"data/dropped": examples.dropped, "data/tokens": int(term.batch.mask.sum())},
+        {"data/dropped": examples.dropped, "data/tokens": int(term.batch.mask.sum())}
+        | ({"data/skipped": examples.skipped} if job.config.vision.skip_unreadable else {}),
     )
     return Lesson([update], [], progress.advanced(position), dict(metrics))
 

@@ -1,5 +1,6 @@
 """Everything that a config names, opened and checked before any weights are read."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -16,6 +17,8 @@ from jaxrl.data.prompts import Ids, Limit, Prompts, PromptStream, encode_all
 from jaxrl.data.rows import Row, Rows, spread
 from jaxrl.data.sets import DataSets
 from jaxrl.data.sources import read_rows
+from jaxrl.data.vision.images import UnreadableError
+from jaxrl.data.vision.processor import Processor
 from jaxrl.errors import ModelError
 from jaxrl.rewards.scorer import Scorer
 from jaxrl.rollout.stops import Stops, check_stop_ids
@@ -25,6 +28,9 @@ from jaxrl.training.extensions import OwnEstimator, OwnLoss
 from jaxrl.training.networks import Networks, naming_key, open_model
 from jaxrl.training.optimizer import check_optimizer
 from jaxrl.weights.saved_model import SavedModel
+
+# Reading a picture takes far longer than reading a text.
+_SURVEY_OF_PICTURES = 512
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,10 +66,12 @@ class Job(EvaluationJob):
         check_optimizer(config.optimizer)
         own = OwnEstimator.find(algorithm.estimator, modules), OwnLoss.find(algorithm.loss, modules)
         job = open_evaluation(config, sets)
-        for section, other in Networks.open(config, job.device, weights=False).saved.items():
+        saved = Networks.open(config, job.device, weights=False).saved
+        for section, other in saved.items():
             if section != "model":
                 with naming_key(f"{section}.path"):
                     _check_vocabulary(other, job.encoder)
+                    _check_sight(other, saved["model"], config)
         streams = _training_stream(job, rows), _pretraining_stream(config, job.encoder)
         return cls(config, job.mesh, job.device, job.scorer, job.encoder, job.eval_sets, *streams, *own)
 
@@ -76,13 +84,19 @@ def open_evaluation(config: Config, sets: DataSets) -> EvaluationJob:
     model = open_model(config, weights=False)
     check_stop_ids(rollout.stop_ids, model.spec.vocab_size, "rollout.stop_ids")
     with naming_key("model.path"):
-        encoder = Encoder(model, data.chat_template, template_kwargs=data.chat_template_kwargs)
-    encode, prompts = _checked(encoder, encoder.encode), {}
+        encoder = Encoder(
+            model,
+            data.chat_template,
+            template_kwargs=data.chat_template_kwargs,
+            vision=config.vision,
+            limit=data.max_prompt_tokens,
+        )
+    encode, prompts = _checked(encoder, encoder.encode, config), {}
     for name, rows in named.items():
         if config.algorithm.is_supervised:
             rows = rows.map(_demonstrations(config, encoder).question)
         prompts[name] = encode_all(rows, encode, Limit(data.max_prompt_tokens))
-        scorer.check(rows)
+        scorer.check(_as_rewards_see(rows, encoder))
     return EvaluationJob(config, mesh, Device.at_hand(), scorer, encoder, prompts)
 
 
@@ -90,23 +104,31 @@ def _training_stream(job: EvaluationJob, rows: Rows) -> PromptStream[Any]:
     config, encoder, algorithm, sample = job.config, job.encoder, job.config.algorithm, spread(rows)
     for row in sample:
         encoder.check(row)
+    options = {"seed": config.run.seed} | ({"survey": _SURVEY_OF_PICTURES} if encoder.sees else {})
     if not algorithm.is_supervised:
-        job.scorer.check(sample, needs_scores=algorithm.uses_scores)
+        job.scorer.check(_as_rewards_see(spread(rows), encoder), needs_scores=algorithm.uses_scores)
         limit = Limit(config.data.max_prompt_tokens)
-        return PromptStream(rows, _checked(encoder, encoder.encode), limit, seed=config.run.seed)
+        return PromptStream(rows, _checked(encoder, encoder.encode, config), limit, **options)
     demonstrations = _demonstrations(config, encoder)
     for row in sample:
         demonstrations.reply(row)
     limit = Limit(config.longest_row, "data.max_prompt_tokens plus rollout.max_new_tokens")
-    return PromptStream(rows, _checked(encoder, demonstrations), limit, seed=config.run.seed)
+    return PromptStream(rows, _checked(encoder, demonstrations, config), limit, **options)
 
 
-def _checked(encoder: Encoder, encode: Callable[[Row], Ids]) -> Callable[[Row], Ids]:
+def _as_rewards_see(rows: Any, encoder: Encoder) -> Rows:
+    """Adds the column that `Encoder.shown` does, without reading any picture."""
+    return dataclasses.replace(rows, columns=(*rows.columns, "images")) if encoder.sees else rows
+
+
+def _checked(encoder: Encoder, encode: Callable[[Row], Ids], config: Config) -> Callable[[Row], Ids | None]:
     """Of a large source only a sample is checked at the start, so each row is checked as it is used."""
 
-    def check_and_encode(row: Row) -> Ids:
+    def check_and_encode(row: Row) -> Ids | None:
         encoder.check(row)
-        return encode(row)
+        with contextlib.suppress(*[UnreadableError] * config.vision.skip_unreadable):
+            return encode(row)
+        return None
 
     return check_and_encode
 
@@ -133,4 +155,14 @@ def _check_vocabulary(other: SavedModel, encoder: Encoder) -> None:
         raise ModelError(
             f"{other.origin} has another vocabulary than the policy, whose token ids it has to read: "
             f"they differ in {len(lacking):,} tokens, such as {min(lacking)!r}."
+        )
+
+
+def _check_sight(other: SavedModel, policy: SavedModel, config: Config) -> None:
+    if not policy.spec.vision or config.vision.image_columns == ():
+        return
+    if not other.spec.vision or Processor.open(other, "image").outcome != Processor.open(policy, "image").outcome:
+        raise ModelError(
+            f"{other.origin} has to read the policy's tokens, but does not cut pictures into the same ones. "
+            "Use a model of the policy's family or, if the data has no pictures, set vision.image_columns: []."
         )

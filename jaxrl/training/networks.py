@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 import jax
 
 from jaxrl.config.sections import Config
+from jaxrl.data.vision.config import VisionConfig
 from jaxrl.errors import ConfigError, ModelError
 from jaxrl.kernels.attention import Kernel
 from jaxrl.models.decoder import Decoder
@@ -47,9 +49,11 @@ class Networks:
         kernel = choose_kernel(config, dtype, *saved.values()) if weights else "plain"
         with naming_key("lora.adapter"):
             adapter = Adapter.open(lora.adapter, saved["model"]) if lora.adapter else None
-        tuning = tuning_of(adapter, lora) if adapter else choose_tuning(saved["model"], lora, freeze)
-        model = Decoder(
-            saved["model"].spec, dtype, dataclasses.replace(tuning, trains_draft=config.draft.loss_coef > 0)
+        choose = functools.partial(choose_tuning, freeze=freeze, trains_tower=config.vision.train)
+        decoder = functools.partial(Decoder, dtype=dtype, replicates_tower=config.vision.replicate)
+        tuning = tuning_of(adapter, lora) if adapter else choose(saved["model"], lora)
+        model = decoder(
+            saved["model"].spec, tuning=dataclasses.replace(tuning, trains_draft=config.draft.loss_coef > 0)
         )
         sampling = Sampling() if config.algorithm.is_supervised else Sampling.of(config.rollout)
         balance, critic, teacher = config.algorithm.balance_coef, None, None
@@ -58,22 +62,22 @@ class Networks:
         )
         if "critic" in saved:
             own_lora = lora.model_copy(update={"rank": tuning.rank, "alpha": tuning.alpha})
-            tuning = choose_tuning(saved["critic"], own_lora, freeze)
+            tuning = choose(saved["critic"], own_lora)
         if config.algorithm.has_critic:
             spec = dataclasses.replace(saved.get("critic", saved["model"]).spec, scalar_head=True, draft=None)
-            critic = Critic(Decoder(spec, dtype, tuning), kernel, balance)
+            critic = Critic(decoder(spec, tuning=tuning), kernel, balance)
         if "teacher" in saved:
-            teacher = Policy(
-                Served(Decoder(dataclasses.replace(saved["teacher"].spec, draft=None), dtype)), Sampling(), kernel
-            )
+            spec = dataclasses.replace(saved["teacher"].spec, draft=None)
+            teacher = Policy(Served(decoder(spec)), Sampling(), kernel)
         return cls(policy, critic, teacher, saved, adapter)
 
 
 def _check_features(config: Config, model: SavedModel) -> None:
-    values, spec = config.by_key(), model.spec
+    values, spec, usual = config.by_key(), model.spec, dict(VisionConfig())
     for keys, has_it, feature in (
         (("algorithm.balance_coef", "rollout.routing_replay"), spec.mixtures, "experts"),
         (("draft.tokens", "draft.loss_coef"), spec.draft, "multi-token-prediction head"),
+        ([f"vision.{key}" for key, it in config.vision if it not in ((), usual[key])], spec.vision, "vision tower"),
     ):
         if not has_it and (key := next((key for key in keys if values[key]), None)):
             raise ConfigError(f"{key} is {values[key]!r}, but it cannot apply: {config.model.path} has no {feature}.")
@@ -99,10 +103,12 @@ def open_model(config: Config, section: str = "model", *, weights: bool = True) 
 
 def choose_kernel(config: Config, dtype: str, *models: SavedModel) -> Kernel:
     layers = [layer for model in models for layer in model.spec.layers]
+    blocks = [block for model in models if model.spec.vision for block in model.spec.vision.blocks]
+    sizes = [layer.head_size for layer in layers] + [block.hidden_size // block.heads for block in blocks]
     needs = {
         "an NVIDIA GPU": jax.default_backend() == "gpu",
         "model.dtype bfloat16": dtype == "bfloat16",
-        "a head size that is a multiple of 8": all(layer.head_size % 8 == 0 for layer in layers),
+        "a head size that is a multiple of 8": all(size % 8 == 0 for size in sizes),
     }
     lacking = [need for need, met in needs.items() if not met]
     if config.model.attention == "cudnn" and lacking:

@@ -12,7 +12,9 @@ from jaxrl.data.examples import Example
 from jaxrl.data.prompts import Prompts, usual_longest
 from jaxrl.errors import ConfigError
 from jaxrl.models.decoder import Decoder, placed_weights
+from jaxrl.models.tuning import tower_of
 from jaxrl.rollout.sizes import SamplerSizes, choose_sizes, width_class
+from jaxrl.rollout.viewer import tower_work_bytes
 from jaxrl.sharding.devices import Device
 from jaxrl.sharding.mesh import AnyMesh
 from jaxrl.sharding.rules import bytes_per_device, placed
@@ -98,13 +100,21 @@ def make_plan(config: Config, networks: Networks, workload: Workload, mesh: AnyM
         sizes(teacher.model, workload) if teacher and workload.is_sampled else None,
     )
     gathered = networks.policy.served.copied_bytes(mesh)
-    sampler, sampling = None, {"sampler's weights": gathered}
+    # The tower runs between the decoder's calls, and a picture may take nearly all of a prompt.
+    tower = functools.partial(tower_work_bytes, model, workload.prompt_width, mesh, device.is_cpu)
+    sampler, sampling = None, {"sampler's weights": gathered, "tower's work": tower(backward=False)}
     if workload.is_sampled:
         sampler = choose_sizes(
-            networks.policy.served, config.sampled, workload.prompt_width, mesh, device, resident + gathered
+            networks.policy.served,
+            config.sampled,
+            workload.prompt_width,
+            mesh,
+            device,
+            resident + sum(sampling.values()),
         )
         sampling |= {"cache": sampler.cache_bytes, "sampler's work": sampler.work_bytes}
     work = {"activations": max(sizes.work_bytes for sizes in passes if sizes)}
+    work["activations"] = max(work["activations"], tower(backward=bool(tower_of(trained))))
     phases = {"sampling": sampling, "updating": updating | work} | ({"comparing": compared | work} if compared else {})
     return Plan(sampler, *passes, always, phases)
 

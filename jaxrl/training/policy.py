@@ -97,7 +97,8 @@ class Critic:
 def _run(model: Decoder, params: Params, packs: Packs, kernel: Kernel, remat: bool) -> Output:
     # A common token's gradient is a sum of thousands of terms, which bfloat16 would round away.
     embeddings = model.embed({"embed": jax.tree.map(jnp.float32, params["embed"])}, packs.ids)
-    return model.run(params, embeddings, packs.positions, packs.attention(kernel), replay=packs.routing, remat=remat)
+    inputs = embeddings, packs.positions, packs.attention(kernel)
+    return model.run(params, *inputs, sight=packs.sight, replay=packs.routing, remat=remat)
 
 
 def _of_routing(model: Decoder, output: Output, packs: Packs, balance_coef: float) -> Side:
@@ -105,6 +106,8 @@ def _of_routing(model: Decoder, output: Output, packs: Packs, balance_coef: floa
         return {}
     logits, chosen = (jnp.stack(part) for part in zip(*output.routings, strict=True))
     experts, is_token = model.spec.mixtures[0], packs.owner >= 0
+    if packs.sight and any(layer.visual_experts for layer in model.spec.layers):
+        is_token &= ~packs.sight.is_visual
     load = ((chosen[..., None] == jnp.arange(experts.count)) & is_token[..., None, None]).sum((1, 2, 3))
     side = {
         "experts/balance": balance_loss(logits, is_token, experts.top_k),

@@ -43,6 +43,7 @@ class Exploration:
 
     def __post_init__(self) -> None:
         self._config, self._position, self._dropped = self.job.config, self.state.progress.data_position, 0
+        self._skipped = 0
 
     def lesson(self) -> tuple[Lesson, Selection, Advantages]:
         selection, pending = self._collect()
@@ -62,6 +63,7 @@ class Exploration:
         progress = dataclasses.replace(estimate.progress.advanced(self._position), kl_coef=kl_coef)
         metrics = sample_metrics(selection.drawn, self._config) | selection.metrics | estimate.metrics | kl_metrics
         metrics |= {"data/dropped": self._dropped, "data/tokens": int(selection.drawn.rollout.length.sum())}
+        metrics |= {"data/skipped": self._skipped} if self._config.vision.skip_unreadable else {}
         lesson = Lesson(*self._updates(rollout, signals, estimate), progress, metrics, selection.drawn.scores.extras)
         return lesson, selection, estimate
 
@@ -78,6 +80,7 @@ class Exploration:
         job, progress = self.job, self.state.progress
         prompts, self._position = job.stream.take(self._position, self._config.rollout.prompts)
         self._dropped += prompts.dropped
+        self._skipped += prompts.skipped
         key = (
             jax.random.fold_in(progress.key(Purpose.REFILL), round_number)
             if round_number
@@ -87,11 +90,13 @@ class Exploration:
             step, sizes = self.networks.policy.decode_step, self._plan(prompts.ids).sampler
             assert sizes is not None
             params = step.served.params(self.state.policy.weights, job.mesh)
-            return prompts, sample(step, sizes, job.mesh, params, prompts.ids, key=key, stops=job.stops)
+            return prompts, sample(
+                step, sizes, job.mesh, params, prompts.ids, key=key, stops=job.stops, keep_features=True
+            )
 
     def _score(self, prompts: Prompts[list[int]], rollout: Rollout) -> Samples:
         with self.stopwatch("time/reward"):
-            rows = [row for row in prompts.rows for _ in range(rollout.group_size)]
+            rows = [row for row in map(self.job.encoder.shown, prompts.rows) for _ in range(rollout.group_size)]
             texts = self.job.encoder.decode(rollout.completions, self.job.stops.ids)
             return Samples(
                 prompts.rows, rollout, texts, self.job.scorer(rows, texts, rollout.completions, self.reward_state)

@@ -96,7 +96,10 @@ class _Memory:
         layers = [self._layer(layer, tokens) for layer in spec.layers]
         kept = len(layers) * tokens * spec.hidden_size * itemsize + max(layers) if remat else sum(layers)
         head = (3 * min(self.piece, tokens) + 3 * spec.hidden_size) * spec.vocab_size * 4 // tensor
-        head += self._mixing(tokens)
+        # Features, their gradient, and the next micro-batch's.
+        head += self._mixing(tokens) + (
+            3 * tokens * spec.vision.levels * spec.hidden_size * itemsize if spec.vision else 0
+        )
         return kept + max(layers) + head + 3 * 4 * min(self._scores(spec.layers[0], tokens), SCORE_BUDGET) // tensor
 
     def _mixing(self, tokens: int) -> int:

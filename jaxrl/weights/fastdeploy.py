@@ -5,16 +5,24 @@ Matrices are `[in, out]`, with q, k and v fused in that order, and gate before u
 
 import dataclasses
 import re
-from collections.abc import Iterator, Mapping
-from typing import Literal, NamedTuple
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, Literal, NamedTuple
 
 from jaxrl.errors import ConfigError
 from jaxrl.models.decoder import parameter_shapes
 from jaxrl.models.families import Family
 from jaxrl.models.spec import LayerSpec, ModelSpec
-from jaxrl.models.tuning import by_path, held_type, is_draft
+from jaxrl.models.tuning import by_path, held_type, is_correction, is_draft, is_vision
 from jaxrl.weights.lazy import Lazy, joined
-from jaxrl.weights.names import Stored, Table, as_last_layer, tensor_name, with_followers
+from jaxrl.weights.names import (
+    Stored,
+    Table,
+    as_last_layer,
+    expert_numbers,
+    tensor_name,
+    with_followers,
+    with_other_modality,
+)
 
 Naming = Literal["current", "older"]
 # Substitutions in turn. The training names follow from the checkpoint's, and both generations from the training names.
@@ -55,12 +63,17 @@ class FastDeployNames:
     spec: ModelSpec
     naming: Naming = "current"
     omits_head: bool = False
+    trainer_ranks: int = 1
+    """Over which the trainer spreads experts that come in two modalities."""
 
     def __post_init__(self) -> None:
         if self.naming not in ("current", "older"):
             raise ConfigError(f"naming is {self.naming!r}; it should be 'current' or 'older'.")
         if self.naming == "older" and not self.family.has_older_paddle_names:
             raise ConfigError(f"FastDeploy's older names cover only Qwen2 and ERNIE, not {self.family.model_type}.")
+        counts = {layer.visual_experts.count for layer in self.spec.layers if layer.visual_experts}
+        if uneven := [count for count in counts if count % self.trainer_ranks]:
+            raise ConfigError(f"trainer_degree is {self.trainer_ranks}, which does not divide {uneven[0]} experts.")
 
     @property
     def table(self) -> Table:
@@ -89,27 +102,49 @@ class FastDeployNames:
 
     def tensors(self) -> Iterator[InferenceTensor]:
         shapes = by_path(parameter_shapes(self.spec))
-        followers = {follower for path in shapes for follower in with_followers(path)[1:]}
-        for path, leaf in shapes.items():
-            if path not in followers:
-                yield from self._tensors_of(path, path, leaf.shape)
+        followers = {follower for path in shapes for follower in _together(path, shapes)[1:]}
+        for path in (path for path in shapes if path not in followers):
+            yield from self._tower_tensor(path) if is_vision(path) else self._tensors_of(path, path, shapes)
         if self.spec.tied_head and not self.omits_head:
-            yield from self._tensors_of("head/weight", "embed/weight", shapes["embed/weight"].shape)
+            yield from self._tensors_of("head/weight", "embed/weight", shapes)
 
-    def _tensors_of(self, role: str, path: str, shape: tuple[int, ...]) -> Iterator[InferenceTensor]:
-        checkpoint = tensor_name(self.family, as_last_layer(role, self.spec))
+    def _tower_tensor(self, path: str) -> Iterator[InferenceTensor]:
+        assert self.spec.vision
+        name = tensor_name(self.family, path).removeprefix("model.")
+        is_matrix = path.endswith("/weight") or (path.endswith("/kernel") and bool(self.spec.vision.resampler_eps))
+        yield InferenceTensor(Stored(name, (path,), transposed=is_matrix), name)
+
+    def _tensors_of(self, role: str, path: str, shapes: Mapping[str, Any]) -> Iterator[InferenceTensor]:
+        shape, has_modalities = shapes[path].shape, any(layer.visual_experts for layer in self.spec.layers)
+        checkpoint = tensor_name(self.family, as_last_layer(role, self.spec)).replace("language_model.", "")
         training = _substituted(re.sub("^model", self.family.paddle_root, checkpoint), _TO_TRAINING)
         name = _substituted(training, _TO_CURRENT if self.naming == "current" else _TO_OLDER)
+        if has_modalities:
+            name = _substituted(name, _by_modality("image" if "/visual_mlp/" in path else "text"))
         if is_draft(path):
             name = re.sub(r"layers\.\d+", "layers.0.mtp_block" if path.startswith("draft/layer/") else "layers.0", name)
         training = training.replace("up_gate_proj", self.family.paddle_mlp)
         is_transposed = len(shape) > 1 and role != "embed/weight"
-        stored = Stored(name, with_followers(path), transposed=is_transposed, as_row=path.endswith("correction"))
-        yield InferenceTensor(
-            stored, [training.format(e=expert) for expert in range(shape[0])] if "{e}" in training else training
-        )
+        stored = Stored(name, _together(path, shapes), transposed=is_transposed, as_rows=is_correction(path))
+        if "{e}" in training:
+            numbers = expert_numbers(path, shape[0], self.trainer_ranks if has_modalities else 1)
+            yield InferenceTensor(stored, [training.format(e=number) for number in numbers])
+        else:
+            yield InferenceTensor(stored, training)
         if name.endswith(_GLM_CORRECTION):
             yield InferenceTensor(stored._replace(name=name.replace(_GLM_CORRECTION, _ITS_ALIAS)), None)
+
+
+def _together(path: str, paths: Collection[str]) -> tuple[str, ...]:
+    return with_other_modality(path, paths) if is_correction(path) else with_followers(path)
+
+
+def _by_modality(kind: str) -> tuple[tuple[str, str], ...]:
+    return (
+        (r"experts\.gate_correction", "gate_correction"),
+        (r"mlp\.(experts|gate)\.", rf"mlp.{kind}_fused_moe.\1."),
+        ("weight_1$", "weight"),
+    )
 
 
 def ungrouped(qkv: Lazy, layer: LayerSpec, axis: int) -> Lazy:

@@ -1,7 +1,8 @@
 """From pytree paths to named tensors, and back. A form on disk is a table of `Stored`, which serves both ways."""
 
+import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from jaxrl.errors import ModelError
 from jaxrl.models.decoder import parameter_shapes
 from jaxrl.models.families import Family
 from jaxrl.models.spec import ModelSpec
-from jaxrl.models.tuning import by_path
+from jaxrl.models.tuning import by_path, is_correction, is_vision
 from jaxrl.weights.lazy import Lazy, are_equal, joined, stacked
 
 Leaves = dict[str, Lazy]
@@ -29,7 +30,8 @@ class Stored(NamedTuple):
     expert: int | None = None
     """Takes one expert from stacked leaves."""
     transposed: bool = False
-    as_row: bool = False
+    as_rows: bool = False
+    """Makes each leaf, a vector, a row of the tensor."""
 
     @property
     def _axis(self) -> int:
@@ -37,11 +39,13 @@ class Stored(NamedTuple):
 
     def build(self, leaves: Mapping[str, Lazy]) -> Lazy:
         parts = [leaves[path] if self.expert is None else leaves[path].item(self.expert) for path in self.paths]
-        tensor = joined(parts, self._axis)
-        return tensor.transposed() if self.transposed else stacked([tensor]) if self.as_row else tensor
+        tensor = stacked(parts) if self.as_rows else joined(parts, self._axis)
+        return tensor.transposed() if self.transposed else tensor
 
     def take_apart(self, tensor: Lazy, shapes: Mapping[str, Lazy]) -> list[Lazy]:
-        tensor = tensor.transposed() if self.transposed else tensor.item(0) if self.as_row else tensor
+        if self.as_rows:
+            return [tensor.item(row) for row in range(len(self.paths))]
+        tensor = tensor.transposed() if self.transposed else tensor
         sizes = [shapes[path].shape[self._axis] for path in self.paths]
         return tensor.split(sizes, self._axis) if len(sizes) > 1 else [tensor]
 
@@ -91,9 +95,9 @@ class Table(NamedTuple):
         }
 
 
-def tensor_name(family: Family, path: str, names: Mapping[str, str] | None = None) -> str:
+def tensor_name(family: Family, path: str) -> str:
     """Returns the name in Hugging Face files, with `{e}` for an expert's number."""
-    names, numbers, pattern = names or family.tensor_names, re.findall(r"\d+", path), re.sub(r"\d+", "{n}", path)
+    names, numbers, pattern = family.tensor_names, re.findall(r"\d+", path), re.sub(r"\d+", "{n}", path)
     module, leaf = pattern.rsplit("/", 1)
     template = names[pattern] if pattern in names else f"{names[module]}.{_LEAF_NAMES[leaf]}"
     return template.replace("{n}", numbers[0]) if numbers else template
@@ -111,33 +115,79 @@ def as_last_layer(path: str, spec: ModelSpec) -> str:
 def with_followers(path: str) -> tuple[str, ...]:
     """Returns the path, and those that are fused behind it: key and value behind a query, up behind a gate."""
     *parents, module, leaf = path.split("/")
-    return tuple("/".join([*parents, name, leaf]) for name in (module, *_FOLLOWERS.get(module, ())))
+    followers = () if is_vision(path) else _FOLLOWERS.get(module, ())
+    return tuple("/".join([*parents, name, leaf]) for name in (module, *followers))
+
+
+def with_other_modality(path: str, paths: Collection[str]) -> tuple[str, ...]:
+    """Returns the path of a router's bias for text, and that for pictures if there is one."""
+    text = path.replace("/visual_mlp/", "/mlp/")
+    return tuple(it for it in (text, text.replace("/mlp/", "/visual_mlp/")) if it in paths)
+
+
+def expert_numbers(path: str, count: int, ranks: int = 1) -> list[int]:
+    """Returns the numbers of a stack's experts among those of both modalities.
+
+    Each of a trainer's `ranks` holds its share of the experts for text, and then its share of those for pictures.
+    """
+    share = count // ranks
+    return [
+        2 * share * (expert // share) + expert % share + share * ("/visual_mlp/" in path) for expert in range(count)
+    ]
 
 
 def checkpoint_table(family: Family, spec: ModelSpec) -> Table:
-    """Writes Hugging Face's names. Also reads fused projections, and experts as transformers holds them in memory."""
-    written, also_read = list[Stored](), list[Stored]()
-    for path, leaf in by_path(parameter_shapes(spec)).items():
-        in_files = as_last_layer(path, spec)
-        name, as_row = tensor_name(family, in_files), family.correction_is_row and path.endswith("correction")
-        for expert in range(leaf.shape[0]) if "{e}" in name else [None]:
-            written.append(Stored(name.replace("{e}", str(expert)), (path,), expert, as_row=as_row))
-            also_read += _fused_forms(written[-1])
-        if "{e}" in name:
-            whole = Stored(name.replace(".{e}", "").removesuffix(".weight"), (path,))
-            also_read += [whole] if "down_proj" in name else _fused_forms(whole)
-        if re.sub(r"\d+", "{n}", in_files) in family.other_names:
-            also_read.append(written[-1]._replace(name=tensor_name(family, in_files, family.other_names)))
+    """Writes Hugging Face's names. Also reads fused projections, and tensors as transformers holds them in memory."""
+    written, also_read = _forms(family, spec)
+    also_read += itertools.chain(*_forms(family.in_memory, spec))
+    # A tower may lie beside the language model, rather than in it.
+    also_read += [it._replace(name=it.name.removeprefix("model.")) for it in written if is_vision(it.paths[0])]
     if spec.tied_head and not spec.scalar_head:
         # A tied matrix is saved under either name, or both.
         also_read.append(Stored(tensor_name(family, "head/weight"), ("embed/weight",)))
     # The first follows from config.json, and the others are a draft head's copies of the model's own tables.
     copies = r"rotary_emb\.inv_freq$|layers\.\d+\.(embed_tokens|shared_head\.head)\.weight$"
     ignored = copies, family.unused, "^lm_head" if spec.scalar_head else ""
-    return Table(written, also_read, "|".join(filter(None, ignored)))
+    own, others = ({entry.name: entry for entry in entries} for entries in (written, also_read))
+    return Table(
+        [*own.values()], [it for name, it in others.items() if name not in own], "|".join(filter(None, ignored))
+    )
+
+
+def _forms(family: Family, spec: ModelSpec) -> tuple[list[Stored], list[Stored]]:
+    """Returns the tensors that are written, and other ways to group the same leaves."""
+    written, others, shapes = list[Stored](), list[Stored](), by_path(parameter_shapes(spec))
+    for path, leaf in shapes.items():
+        name = tensor_name(family, as_last_layer(path, spec))
+        entry = Stored(name, (path,), transposed=bool(re.search(family.transposed, path)))
+        if is_correction(path) and family.correction_is_row:
+            rows = (it for it in with_other_modality(path, shapes) if tensor_name(family, it) == name)
+            written.append(Stored(name, tuple(rows), as_rows=True))
+        elif "{e}" in name:
+            numbers = enumerate(expert_numbers(path, leaf.shape[0]))
+            apart = [Stored(name.replace("{e}", str(number)), (path,), expert) for expert, number in numbers]
+            stack = entry._replace(name=name.replace(".{e}", "").removesuffix(".weight"))
+            stacks = [stack] if "down_proj" in name else [*_fused_forms(stack)]
+            written += stacks[:1] if family.stacks_experts else apart
+            others += [*apart, *stacks, *itertools.chain(*map(_fused_forms, apart))]
+        else:
+            written.append(entry)
+            others += _fused_forms(entry)
+    return written, others
 
 
 def _fused_forms(first: Stored) -> Iterator[Stored]:
     for single, names in _FUSED.items():
-        for name in names if f".{single}" in first.name else ():
-            yield Stored(first.name.replace(single, name), with_followers(first.paths[0]), first.expert)
+        for name in names if f".{single}" in first.name and not is_vision(first.paths[0]) else ():
+            yield first._replace(name=first.name.replace(single, name), paths=with_followers(first.paths[0]))
+
+
+def has_transposed_experts(family: Family, spec: ModelSpec, tensors: Mapping[str, Lazy]) -> bool:
+    """Qwen3-VL-MoE is published with stacks of `[in, out]` matrices, under the names that `[out, in]` ones have."""
+    layer = next((number for number, layer in enumerate(spec.layers) if layer.experts), None)
+    if layer is None or not family.stacks_experts:
+        return False
+    stem = tensor_name(family, f"layer_{layer}/mlp/experts/down/weight").partition("{e}")[0]
+    shapes = [tensors[stem + it].shape[1:] for it in ("gate_up_proj", "down_proj") if stem + it in tensors]
+    # One of the two may be square, but not both.
+    return shapes == [(spec.hidden_size, 2 * spec.mixtures[0].width), (spec.mixtures[0].width, spec.hidden_size)]

@@ -87,7 +87,8 @@ def write_adapter(folder: Path, base: SavedModel, tuning: Tuning, trained: Param
 def _target_modules(base: SavedModel, tuning: Tuning) -> list[str]:
     """Returns names such as `q_proj` if they say it all, which is what inference engines expect; else whole names."""
     paths = [path for path in by_path(parameter_shapes(base.spec)) if can_be_adapted(path)]
-    names = {path.removesuffix("/weight"): tensor_name(base.family, path).removesuffix(".weight") for path in paths}
+    family = base.family.in_memory
+    names = {path.removesuffix("/weight"): tensor_name(family, path).removesuffix(".weight") for path in paths}
     kinds = {names[module].rpartition(".")[2] for module in tuning.adapted}
     covered = sum(name.rpartition(".")[2] in kinds for name in names.values())
     # In a mixture, such a name would mean the experts too.
@@ -100,5 +101,5 @@ def _target_modules(base: SavedModel, tuning: Tuning) -> list[str]:
 
 def _name(family: Family, path: str) -> str:
     module, _, factor = path.rpartition("/adapter/")
-    projection = tensor_name(family, f"{module}/weight").removesuffix(".weight")
+    projection = tensor_name(family.in_memory, f"{module}/weight").removesuffix(".weight")
     return f"base_model.model.{projection}.lora_{factor.upper()}.weight"

@@ -14,7 +14,7 @@ from jaxrl.models.spec import LayerSpec, ModelSpec
 from jaxrl.weights.folders import MARKER, kind_of, read_json
 from jaxrl.weights.lazy import Lazy, are_equal
 from jaxrl.weights.locate import locate
-from jaxrl.weights.names import draft_prefix, tensor_name
+from jaxrl.weights.names import draft_prefix, has_transposed_experts, tensor_name
 from jaxrl.weights.tensor_files import WEIGHT_FILES, list_tensors
 
 # What travels with the weights, where present.
@@ -29,6 +29,7 @@ SIDE_FILES = (
     "merges.txt",
     "chat_template.*",
     "additional_chat_templates/*.jinja",
+    "*processor_config.json",
     "LICENSE*",
     "NOTICE*",
 )
@@ -66,17 +67,21 @@ class SavedModel:
         config = read_json(folder / "config.json")
         family, spec = describe(config | ({"architectures": []} if head_name else {}), str(folder / "config.json"))
         family = family.with_scalar_head(head_name) if head_name else family
-        has_draft = True
+        has_draft, is_transposed = True, False
         if kind_of(folder) is not None:
-            has_draft = read_json(folder / MARKER).get("draft", False)
+            has_draft, is_transposed = (
+                bool(read_json(folder / MARKER).get(it)) for it in ("draft", "transposed_experts")
+            )
         elif weights:
             folder = locate(name, ("config.json", *SIDE_FILES, *WEIGHT_FILES))
             tensors = list_tensors(folder)
             has_draft = any(tensor.startswith(draft_prefix(spec)) for tensor in tensors)
+            is_transposed = has_transposed_experts(family, spec, tensors)
             spec = dataclasses.replace(spec, scalar_head=f"{head_name}.weight" in tensors)
             if spec.tied_head and _has_own_head(family, tensors):
-                config, spec = config | {"tie_word_embeddings": False}, dataclasses.replace(spec, tied_head=False)
+                config, spec = _untied(config), dataclasses.replace(spec, tied_head=False)
         spec = spec if has_draft else dataclasses.replace(spec, draft=None)
+        family = family.with_transposed_experts() if is_transposed else family
         generation = folder / "generation_config.json"
         files = (file for pattern in SIDE_FILES for file in folder.glob(pattern) if file.is_file())
         side_files = {file.relative_to(folder): file.read_bytes() for file in files}
@@ -94,12 +99,18 @@ class SavedModel:
         return dataclasses.replace(self, config=config, spec=dataclasses.replace(self.spec, draft=layer), draft=draft)
 
     @property
+    def facts(self) -> dict[str, bool]:
+        """What only the tensors told, which a folder in another form has to record."""
+        is_transposed = self.family == self.family.with_transposed_experts()
+        return {"draft": self.spec.draft is not None} | ({"transposed_experts": True} if is_transposed else {})
+
+    @property
     def has_tokenizer(self) -> bool:
         return any((self.folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
 
     @property
     def stop_ids(self) -> frozenset[int]:
-        return self.generation_stop_ids | _stop_ids(self.config, self.folder / "config.json")
+        return self.generation_stop_ids | _stop_ids(self.family.text_keys(self.config), self.folder / "config.json")
 
     @property
     def generation_stop_ids(self) -> frozenset[int]:
@@ -121,11 +132,16 @@ def _has_own_head(family: Family, tensors: Mapping[str, Lazy]) -> bool:
     return not are_equal(embed, head)
 
 
+def _untied(config: dict[str, Any]) -> dict[str, Any]:
+    nested = {"text_config": _untied(config["text_config"])} if config.get("text_config") else {}
+    return config | nested | {"tie_word_embeddings": False}
+
+
 def _origin(name: str | os.PathLike[str], folder: Path) -> str:
     return str(folder.resolve()) if Path(name).expanduser().exists() else os.fspath(name)
 
 
-def _stop_ids(config: dict[str, Any], file: Path) -> frozenset[int]:
+def _stop_ids(config: Mapping[str, Any], file: Path) -> frozenset[int]:
     try:
         return frozenset(map(int, jax.tree.leaves(config.get("eos_token_id"))))
     except ValueError:

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from jaxrl.errors import ConfigError, suggest
 from jaxrl.kernels.quantised import NF4
 from jaxrl.models.decoder import Decoder, parameter_shapes, placed_weights
-from jaxrl.models.tuning import Tuning, Weights, by_path, can_be_adapted, from_paths, is_correction, is_draft
+from jaxrl.models.tuning import Tuning, Weights, by_path, can_be_adapted, from_paths, is_correction, is_draft, is_vision
 from jaxrl.weights.config import LoraConfig
 from jaxrl.weights.names import Leaves, tensor_name
 from jaxrl.weights.peft import Adapter
@@ -20,11 +20,12 @@ from jaxrl.weights.reading import leaves_of, merged_leaves, to_devices
 from jaxrl.weights.saved_model import SavedModel
 
 
-def choose_tuning(saved: SavedModel, lora: LoraConfig, freeze: Sequence[str]) -> Tuning:
+def choose_tuning(saved: SavedModel, lora: LoraConfig, freeze: Sequence[str], *, trains_tower: bool = False) -> Tuning:
     """Finds what the patterns stand for in this model."""
     paths = [path for path in by_path(parameter_shapes(saved.spec)) if not (is_correction(path) or is_draft(path))]
     names = {path: tensor_name(saved.family, path).replace("{e}.", "") for path in paths}
     frozen = _matching(names, freeze, "model.freeze", "parameter")
+    frozen = [path for path in names if path in frozen or (is_vision(path) and not trains_tower)]
     if not lora.is_on:
         if len(frozen) == len(names):
             raise ConfigError("model.freeze matches every parameter, which leaves nothing to train.")
@@ -33,6 +34,8 @@ def choose_tuning(saved: SavedModel, lora: LoraConfig, freeze: Sequence[str]) ->
     targets = [
         path for path in _matching(projections, lora.targets, "lora.targets", "projection") if path not in frozen
     ]
+    if not targets and all(map(is_vision, frozen)):
+        raise ConfigError("lora.targets matches only projections of the vision tower. Set vision.train: true.")
     if not targets:
         raise ConfigError("model.freeze matches all of lora.targets, which leaves nothing to train.")
     adapted = tuple(path.removesuffix("/weight") for path in targets)

@@ -17,15 +17,15 @@ Form = Literal["hf", "orbax", "fastdeploy"]
 
 def write_model(folder: Path, source: SavedModel, leaves: Leaves, form: Form, dtype: Any = None) -> None:
     """Writes the leaves one at a time, in `dtype` or else as they are."""
-    leaves, has_draft = in_type(leaves, dtype), source.spec.draft is not None
+    leaves = in_type(leaves, dtype)
     _write_other_files(folder, source, str(leaves["embed/weight"].dtype))
     if form == "orbax":
         orbax.write_tree(folder / "params", from_paths(leaves))
-        mark(folder, "model", draft=has_draft)
+        mark(folder, "model", **source.facts)
     elif form == "fastdeploy":
         write_tensors(folder, FastDeployNames(source.family, source.spec).export(leaves))
         types = {path: str(leaf.dtype) for path, leaf in leaves.items() if is_router(path)}
-        mark(folder, "fastdeploy", draft=has_draft, router_types=types)
+        mark(folder, "fastdeploy", router_types=types, **source.facts)
     else:
         write_tensors(folder, checkpoint_table(source.family, source.spec).export(leaves))
 
@@ -34,7 +34,7 @@ def write_trained(folder: Path, source: SavedModel, params: Params, tuning: Tuni
     """Writes an Orbax model from the devices. If `tuning` is partial, what is frozen is left to `source`."""
     _write_other_files(folder, source, "float32")
     orbax.write_tree(folder / "params", params)
-    mark(folder, "model", draft=source.spec.draft is not None)
+    mark(folder, "model", **source.facts)
     if tuning.is_partial:
         partial = Partial(base=source.origin, draft=source.draft.origin if source.draft else None, tuning=tuning)
         write_json(folder / TUNING_FILE, partial.model_dump())
@@ -44,5 +44,9 @@ def _write_other_files(folder: Path, source: SavedModel, dtype: str) -> None:
     for name, content in source.side_files.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(content)
-    spellings = [key for key in ("dtype", "torch_dtype") if key in source.config]
-    write_json(folder / "config.json", source.config | dict.fromkeys(spellings, dtype))
+    write_json(folder / "config.json", _in_type(source.config, dtype))
+
+
+def _in_type(config: dict[str, Any], dtype: str) -> dict[str, Any]:
+    nested = {key: _in_type(config[key], dtype) for key in ("text_config", "vision_config") if config.get(key)}
+    return config | nested | {key: dtype for key in ("dtype", "torch_dtype") if key in config}

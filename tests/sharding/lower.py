@@ -3,6 +3,7 @@
 import json
 import sys
 
+from benchmarks.memory import trace_policy_gradient
 from jaxrl.config.loading import load_config
 from jaxrl.rollout.loop import trace_programs
 from jaxrl.sharding.devices import GIB, Device
@@ -10,7 +11,6 @@ from jaxrl.sharding.mesh import make_mesh
 from jaxrl.training.networks import Networks
 from jaxrl.training.passes import Passes
 from jaxrl.training.plan import make_plan, rollout_workload
-from tests.tiny import trace_policy_gradient
 
 if __name__ == "__main__":
     import jax

@@ -7,12 +7,13 @@ import sys
 
 import jax
 
+from benchmarks.memory import trace_policy_gradient
 from jaxrl.rollout.loop import trace_programs
 from jaxrl.sharding.programs import compile_all
 from jaxrl.sharding.rules import path_name
 from jaxrl.training.passes import Passes
 from jaxrl.training.run_folder import RunFolder
-from tests.tiny import make_trainer, trace_policy_gradient
+from tests.tiny import make_trainer
 
 
 def shares(tree):

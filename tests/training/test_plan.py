@@ -8,6 +8,7 @@ import jax
 import numpy as np
 import pytest
 
+from benchmarks.memory import trace_policy_gradient
 from benchmarks.workloads import GROUP_SIZE, KL_COEF, QWEN3_1_7B, WORKLOADS
 from jaxrl import train
 from jaxrl.config.loading import load_config
@@ -85,7 +86,7 @@ def test_sampler_and_update_lower_for_accelerators(monkeypatch, platform, kernel
     policy = dataclasses.replace(policy, sampling=Sampling(0.7, 50, 0.9, 0.01, 1.1, 2.0, 4), kernel=kernel)
     passes = Passes(policy, plan.update, mesh)
     programs = trace_programs(policy.decode_step, plan.sampler, mesh) | passes.trace_outputs()
-    programs["add"] = tiny.trace_policy_gradient(config, passes)
+    programs["add"] = trace_policy_gradient(config, passes)
     texts = {key: program.lower(lowering_platforms=(platform,)).as_text() for key, program in programs.items()}
     for key in ("start", "add"):
         assert ("__cudnn$fmha" in texts[key]) == (kernel == "cudnn")
@@ -96,7 +97,7 @@ def update_memory(shape, row_tokens, remat):
     rollout = {"prompts": 1, "group_size": 2, "max_new_tokens": row_tokens - 63}
     update = {"pack_tokens": row_tokens, "remat": remat}
     config, policy, plan = plan_of(shape, 64, model={"dtype": "float32"}, rollout=rollout, update=update)
-    program = tiny.trace_policy_gradient(config, Passes(policy, plan.update, make_mesh(MeshConfig())))
+    program = trace_policy_gradient(config, Passes(policy, plan.update, make_mesh(MeshConfig())))
     return compile_all({"add": program})["add"].memory_analysis().temp_size_in_bytes, plan.update.work_bytes
 
 
@@ -111,7 +112,7 @@ def test_mixtures_lower_for_accelerators_with_speculation_int8_and_replay(monkey
         tiny.CONFIG | tiny.GLM, 64, mesh=mesh, rollout=rollout, draft={"tokens": 2, "loss_coef": 1}
     )
     programs = trace_programs(policy.decode_step, plan.sampler, mesh)
-    programs["add"] = tiny.trace_policy_gradient(config, Passes(policy, plan.update, mesh))
+    programs["add"] = trace_policy_gradient(config, Passes(policy, plan.update, mesh))
     for key in ("start", plan.sampler.stages[0], "add"):
         assert "reduce_scatter" in programs[key].lower(lowering_platforms=(platform,)).as_text()
 
@@ -153,7 +154,7 @@ def test_compiled_programs_keep_the_savings_of_lora_and_qlora():
         config, policy, plan = plan_of(shape, 64, model={"dtype": "float32"}, lora=lora, rollout=rollout)
         sampler = trace_programs(policy.decode_step, plan.sampler, mesh)
         programs = {key: sampler[key] for key in ("start", plan.sampler.stages[0])}
-        programs["add"] = tiny.trace_policy_gradient(config, Passes(policy, plan.update, mesh))
+        programs["add"] = trace_policy_gradient(config, Passes(policy, plan.update, mesh))
         memories = [program.memory_analysis() for program in compile_all(programs).values()]
         assert memories[1].argument_size_in_bytes < sum(plan.always.values()) + 2 * plan.sampler.cache_bytes
         return np.array([memory.temp_size_in_bytes for memory in memories])

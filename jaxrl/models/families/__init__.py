@@ -9,15 +9,25 @@ from jaxrl.errors import ModelError
 from jaxrl.models.families.dense import ERNIE_4_5, LLAMA, QWEN2, QWEN3
 from jaxrl.models.families.family import Family
 from jaxrl.models.families.sparse import ERNIE_4_5_MOE, GLM_4_5, QWEN3_MOE
+from jaxrl.models.families.visual import ERNIE_4_5_VL, QWEN2_5_VL, QWEN3_VL, QWEN3_VL_MOE
 from jaxrl.models.spec import ModelSpec
 from jaxrl.settings import first_problem
 
-FAMILIES = {family.model_type: family for family in (LLAMA, QWEN2, QWEN3, ERNIE_4_5, QWEN3_MOE, ERNIE_4_5_MOE, GLM_4_5)}
+FAMILIES = {
+    family.model_type: family
+    for family in (
+        *(LLAMA, QWEN2, QWEN3, ERNIE_4_5),
+        *(QWEN3_MOE, ERNIE_4_5_MOE, GLM_4_5),
+        *(QWEN2_5_VL, QWEN3_VL, QWEN3_VL_MOE, ERNIE_4_5_VL),
+    )
+}
+# Baidu publishes this family under another name than transformers gives it.
+_ALIASES = {"ernie4_5_moe_vl": ERNIE_4_5_VL}
 
 
 def describe(config: Mapping[str, Any], where: str) -> tuple[Family, ModelSpec]:
     """Reads the contents of a `config.json`; `where` names that file in errors."""
-    family = FAMILIES.get(str(config.get("model_type")))
+    family = (FAMILIES | _ALIASES).get(str(config.get("model_type")))
     architectures = config.get("architectures") or []
     if family is None or (architectures and family.architecture not in architectures):
         supported = ", ".join(f"{known.model_type} ({known.architecture})" for known in FAMILIES.values())

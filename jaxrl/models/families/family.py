@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import pydantic
@@ -51,11 +51,18 @@ class Family:
     model_type: str
     architecture: str
     tensor_names: Mapping[str, str]
-    """From a module's pytree path to its name in Hugging Face files; `{n}` is a layer's number, `{e}` an expert's."""
-    other_names: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    """Further names that are read."""
+    """From the pytree path of a module, or of a leaf, to its name in Hugging Face files.
+
+    `{n}` is a layer's number, and `{e}` an expert's. Leaves that have the same name are one tensor.
+    """
+    memory_names: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """The names that differ in a model that transformers has loaded. They are read too, and PEFT goes by them."""
+    transposed: str = "$^"
+    """A pattern for the paths of matrices that files hold as `[in, out]`."""
     unused: str = ""
     """A pattern for tensors that files may hold, and that are left out."""
+    stacks_experts: bool = False
+    """Whether files hold a layer's experts together, as transformers does in memory, rather than one by one."""
     correction_is_row: bool = False
     paddle_root: str = "model"
     """What FastDeploy's names begin with."""
@@ -72,16 +79,27 @@ class Family:
     has_windows: bool = False
     partial_rope: bool = False
     adjacent_rope_pairs: bool = False
+    text_keys: Callable[[Mapping[str, Any]], Mapping[str, Any]] = dict
+    """Picks the decoder's keys from `config.json`."""
+    with_vision: Callable[[ModelSpec, Mapping[str, Any]], ModelSpec] | None = None
+    """Adds the tower to the decoder's description, given the decoder's keys and `vision_config`."""
 
     @property
     def classifier(self) -> str:
-        return self.architecture.replace("ForCausalLM", "ForSequenceClassification")
+        return f"{self.architecture.rpartition('For')[0]}ForSequenceClassification"
+
+    @property
+    def in_memory(self) -> "Family":
+        return dataclasses.replace(self, tensor_names={**self.tensor_names, **self.memory_names}, transposed="$^")
+
+    def with_transposed_experts(self) -> "Family":
+        return dataclasses.replace(self, transposed="/experts/")
 
     def with_scalar_head(self, name: str) -> "Family":
         return dataclasses.replace(self, tensor_names={**self.tensor_names, "score": name})
 
     def spec(self, given: Mapping[str, Any]) -> ModelSpec:
-        keys = {**self.defaults, **given, **self.fixed}
+        keys = {**self.defaults, **self.text_keys(given), **self.fixed}
         if keys.get("quantization_config"):
             raise ModelError(
                 "quantization_config is set, and quantised files are not supported. Use the original model."
@@ -108,7 +126,7 @@ class Family:
             dataclasses.replace(sparse if experts and experts.is_sparse(index) else layer, window=window)
             for index, window in enumerate(self._windows(config))
         )
-        return ModelSpec(
+        spec = ModelSpec(
             vocab_size=config.vocab_size,
             hidden_size=config.hidden_size,
             norm_eps=config.rms_norm_eps,
@@ -117,6 +135,7 @@ class Family:
             layers=tuple(layers),
             draft=sparse if experts and experts.draft_layers else None,
         )
+        return self.with_vision(spec, keys) if self.with_vision else spec
 
     def _windows(self, config: _DecoderConfig) -> list[int | None]:
         layers = range(config.num_hidden_layers)

@@ -13,7 +13,7 @@ from jaxrl.models.spec import RopeSpec
 
 
 class _RopeConfig(pydantic.BaseModel):
-    rope_type: Literal["default", "linear", "llama3", "yarn"] = pydantic.Field(
+    rope_type: Literal["default", "mrope", "linear", "llama3", "yarn"] = pydantic.Field(
         "default", validation_alias=pydantic.AliasChoices("rope_type", "type")
     )
     rope_theta: float = pydantic.Field(default=10_000.0, gt=1)
@@ -44,7 +44,7 @@ def rope_spec(config: Mapping[str, Any], head_size: int, *, adjacent_pairs: bool
         raise ModelError(f"partial_rotary_factor is {rope.partial_rotary_factor}, but this family turns whole heads.")
     head_size = int(head_size * rope.partial_rotary_factor)
     frequencies = rope.rope_theta ** (-np.arange(0, head_size, 2) / head_size)
-    if rope.rope_type == "default":
+    if rope.rope_type in ("default", "mrope"):
         return RopeSpec(frequencies=tuple(frequencies.tolist()), adjacent_pairs=adjacent_pairs)
 
     factor, context = rope.factor, rope.original_max_position_embeddings

@@ -17,10 +17,10 @@ _SPARSE_NAMES = {
     **{f"layer_{{n}}/mlp/experts/{it}": f"model.layers.{{n}}.mlp.experts.{{e}}.{it}_proj" for it in _PROJECTIONS},
     **{f"layer_{{n}}/mlp/shared/{it}": f"model.layers.{{n}}.mlp.shared_experts.{it}_proj" for it in _PROJECTIONS},
 }
-_CORRECTION = "layer_{n}/mlp/router/correction"
+CORRECTION = "layer_{n}/mlp/router/correction"
 
 
-class _Qwen3Keys(ExpertKeys):
+class Qwen3Keys(ExpertKeys):
     num_experts: PositiveInt = pydantic.Field(128, validation_alias=AliasChoices("num_experts", "num_local_experts"))
     num_experts_per_tok: PositiveInt = 8
     moe_intermediate_size: PositiveInt = 768
@@ -40,7 +40,7 @@ class _Qwen3Keys(ExpertKeys):
         return layer not in (self.mlp_only_layers or ()) and (layer + 1) % self.decoder_sparse_step == 0
 
 
-class _ErnieKeys(ExpertKeys):
+class ErnieKeys(ExpertKeys):
     moe_num_experts: PositiveInt = 64
     moe_k: PositiveInt = 6
     moe_intermediate_size: PositiveInt = 1536
@@ -105,19 +105,19 @@ QWEN3_MOE = dataclasses.replace(
     defaults={"num_key_value_heads": 4},
     fixed={"max_window_layers": 0, "layer_types": None},
     paddle_mlp="up_gate_proj",
-    expert_keys=_Qwen3Keys,
+    expert_keys=Qwen3Keys,
 )
 
 ERNIE_4_5_MOE = dataclasses.replace(
     ERNIE_4_5,
     model_type="ernie4_5_moe",
     architecture="Ernie4_5_MoeForCausalLM",
-    tensor_names=_SPARSE_NAMES | {_CORRECTION: "model.layers.{n}.mlp.moe_statics.e_score_correction_bias"},
-    other_names={_CORRECTION: "model.layers.{n}.mlp.gate.moe_statics.e_score_correction_bias"},
+    tensor_names=_SPARSE_NAMES | {CORRECTION: "model.layers.{n}.mlp.moe_statics.e_score_correction_bias"},
+    memory_names={CORRECTION: "model.layers.{n}.mlp.gate.moe_statics.e_score_correction_bias"},
     correction_is_row=True,
     unused=r"model\.mtp_",
     defaults={**ERNIE_4_5.defaults, "num_key_value_heads": 4, "head_dim": None},
-    expert_keys=_ErnieKeys,
+    expert_keys=ErnieKeys,
 )
 
 GLM_4_5 = Family(
@@ -125,7 +125,7 @@ GLM_4_5 = Family(
     architecture="Glm4MoeForCausalLM",
     tensor_names=_SPARSE_NAMES
     | {
-        _CORRECTION: "model.layers.{n}.mlp.gate.e_score_correction_bias",
+        CORRECTION: "model.layers.{n}.mlp.gate.e_score_correction_bias",
         "layer_{n}/embed_norm": "model.layers.{n}.enorm",
         "layer_{n}/state_norm": "model.layers.{n}.hnorm",
         "layer_{n}/merge": "model.layers.{n}.eh_proj",

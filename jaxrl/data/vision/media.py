@@ -1,0 +1,99 @@
+"""Finds a row's images and videos, and the place of each in its conversation."""
+
+import dataclasses
+import re
+import reprlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from jaxrl.data.rows import Messages, Row, as_messages, folded
+from jaxrl.data.vision.config import VisionConfig
+from jaxrl.data.vision.processor import Kind
+from jaxrl.errors import DataError
+
+_USUAL_COLUMNS: dict[Kind, tuple[str, ...]] = {"image": ("images", "image", "image_path"), "video": ("videos", "video")}
+_KINDS: dict[str, Kind] = {"image": "image", "image_url": "image", "video": "video"}
+
+
+@dataclasses.dataclass
+class Media:
+    kind: Kind
+    frames: list[Any]
+    """As the row holds them. Empty while this is only a place for something from a column."""
+
+
+def columns_of(row: Row, kind: Kind, config: VisionConfig) -> list[str]:
+    """Returns the columns that hold this row's images, or its videos."""
+    named = config.image_columns if kind == "image" else config.video_columns
+    wanted = _USUAL_COLUMNS[kind] if named is None else named
+    found = [[name for name in row.columns if folded(name) == folded(column)] for column in wanted]
+    if named is not None and [] in found:
+        raise DataError(
+            f"{row.place} has no column {wanted[found.index([])]!r} for vision.{kind}_columns, "
+            f"only {reprlib.repr(list(row.columns))}."
+        )
+    filled = [name for names in found for name in names if _listed(row.columns[name])]
+    return filled[:1] if named is None else filled
+
+
+def with_media(row: Row, config: VisionConfig, markers: Mapping[str, Kind]) -> Messages:
+    """Returns the prompt's messages. Each content is a list of texts and `Media`, unless it is absent.
+
+    `markers` are the texts that stand for the next image or video of the row's columns.
+    """
+    messages = [
+        message | {"content": list(_parts(message, markers, row.place))} if message.get("content") else message
+        for message in as_messages(row.prompt)
+    ]
+    for kind in reversed(_USUAL_COLUMNS):
+        given = [Media(kind, it) for name in columns_of(row, kind, config) for it in _split(row, name, kind)]
+        of_kind = [media for media in media_of(messages) if media.kind == kind]
+        places = [media for media in of_kind if not media.frames]
+        if given and not of_kind:
+            first = next((number for number, message in enumerate(messages) if message["role"] == "user"), 0)
+            messages[first] = messages[first] | {"content": [*given, *(messages[first].get("content") or ())]}
+        elif len(places) != len(given):
+            raise DataError(
+                f"{row.place} has {len(given)} {kind}(s) in its columns, but its prompt has places for {len(places)}. "
+                f"Give one <{kind}> marker for each, or none. vision.{kind}_columns names the columns."
+            )
+        for place, media in zip(places, given, strict=False):
+            place.frames = media.frames
+    return messages
+
+
+def media_of(messages: Messages) -> list[Media]:
+    return [part for message in messages for part in message.get("content") or () if isinstance(part, Media)]
+
+
+def _parts(message: dict[str, Any], markers: Mapping[str, Kind], place: str) -> Iterator[str | Media]:
+    content, marks = message["content"], markers and message["role"] != "assistant"
+    for part in [{"type": "text", "text": content}] if isinstance(content, str) else content:
+        if part["type"] == "text":
+            pieces = re.split(f"({'|'.join(map(re.escape, markers))})", part["text"]) if marks else [part["text"]]
+            yield from (Media(markers[it], []) if number % 2 else it for number, it in enumerate(pieces) if it)
+        elif part["type"] in _KINDS:
+            source = next((part[key] for key in (part["type"], "url", "path") if key in part), None)
+            yield Media("video", _frames(source, place)) if part["type"] == "video" else Media("image", _listed(source))
+        else:
+            raise DataError(f"{place} has a part of type {part['type']!r}; it should be text, image or video.")
+
+
+def _split(row: Row, column: str, kind: Kind) -> list[list[Any]]:
+    """Returns the frames of each image or video in a column."""
+    items = _listed(value := row.columns[column])
+    if kind == "image":
+        return [[item] for item in items]
+    return [_frames(video, row.place) for video in (items if isinstance(items[0], list | tuple) else [value])]
+
+
+def _frames(video: Any, place: str) -> list[Any]:
+    if video is not None and not isinstance(video, list | tuple):
+        raise DataError(f"{place} has the video {reprlib.repr(video)}; it should be a list of frames, each an image.")
+    return _listed(video)
+
+
+def _listed(value: Any) -> list[Any]:
+    """A missing value, an empty text and an empty list all mean none."""
+    items = value if isinstance(value, list | tuple) else [value]
+    return [item for item in items if not (item is None or (isinstance(item, str) and not item.strip()))]

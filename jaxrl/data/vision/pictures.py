@@ -1,0 +1,115 @@
+"""Token ids with pictures among them, and the positions that those give each token."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jaxrl.models.spec import VisionSpec
+from jaxrl.models.vision.inputs import Grid, Sight
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Shot:
+    """An image, or one time step of a video. It holds no pixels."""
+
+    grid: Grid
+    read: Callable[[], Float[np.ndarray, "patches values"]]
+    time: int = 0
+    """Its position in time, from the start of its video."""
+    seen: list[Any] = dataclasses.field(default_factory=list, repr=False)
+    """What towers have made of it."""
+
+
+Picture = Sequence[Shot]
+"""What one run of placeholders stands for."""
+
+
+class Illustrated(list[int]):
+    """Ids that come with pictures. The arrays may go on beyond the ids, into a text that is to follow them."""
+
+    def __init__(self, ids: Sequence[int], pictures: Sequence[Picture], spec: VisionSpec):
+        """`ids` have a placeholder for each token of each picture."""
+        super().__init__(ids)
+        self.shots = [shot for picture in pictures for shot in picture]
+        self.is_placeholder = is_placeholder(ids, spec)
+        markers = [marker for kind in (spec.image, spec.video) for marker in (kind.start, kind.end)]
+        self.is_visual = self.is_placeholder | np.isin(ids, markers)
+        self.coordinates = _coordinates(self.is_placeholder, pictures)
+
+    def opening(self, length: int) -> "Illustrated":
+        """Returns the first ids, which still know of the pictures in the rest."""
+        opening = copy.copy(self)
+        del opening[length:]
+        return opening
+
+    @property
+    def shift(self) -> int:
+        """How far the position of a token after these is from its place in the row."""
+        return int(self.coordinates.max()) + 1 - len(self.coordinates)
+
+
+def is_placeholder(ids: Any, spec: VisionSpec) -> np.ndarray:
+    return np.isin(ids, [spec.image.placeholder, spec.video.placeholder])
+
+
+def shots_of(prompts: Sequence[Sequence[int]]) -> list[Shot]:
+    return [shot for prompt in prompts if isinstance(prompt, Illustrated) for shot in prompt.shots]
+
+
+def before_pictures(prompt: Sequence[int]) -> int:
+    """Returns how many tokens at the start are plain text."""
+    return int(prompt.is_visual.argmax()) if isinstance(prompt, Illustrated) else len(prompt)
+
+
+def _coordinates(is_placeholder: np.ndarray, pictures: Sequence[Picture]) -> Int[np.ndarray, "tokens 3"]:
+    """Text counts on in all three. A picture starts at the count, which then goes on from its greatest coordinate."""
+    coordinates, places = np.repeat(np.arange(len(is_placeholder))[:, None], 3, axis=1), np.flatnonzero(is_placeholder)
+    for picture in pictures:
+        grids = (np.indices((1, shot.grid.rows, shot.grid.columns)).reshape(3, -1).T for shot in picture)
+        within = np.concatenate([grid + np.array([shot.time, 0, 0]) for grid, shot in zip(grids, picture, strict=True)])
+        start, end, places = places[0], places[0] + len(within), places[len(within) :]
+        coordinates[start:end] = coordinates[start] + within
+        coordinates[end:] += within.max() + 1 - len(within)
+    return coordinates.astype(np.int32)
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """Where the tokens of prompts, and of their completions, lie in packs."""
+
+    prompts: Sequence[Sequence[int]]
+    owner: Int[np.ndarray, "packs tokens"]
+    """Each token's prompt; negative for padding."""
+    depth: Int[np.ndarray, "packs tokens"]
+
+    def shots(self) -> Iterator[tuple[Shot, tuple[np.ndarray, ...]]]:
+        """Yields each shot with the places of its tokens, once for every time that its prompt is laid out."""
+        for prompt, at, depth in self._illustrated():
+            is_seen = prompt.is_placeholder.take(depth, mode="clip") & (depth < len(prompt.coordinates))
+            packs, tokens = (axis[is_seen].reshape(-1, prompt.is_placeholder.sum()) for axis in at)
+            ends = np.cumsum([shot.grid.tokens for shot in prompt.shots])[:-1]
+            for pack, token in zip(packs, tokens, strict=True):
+                places = zip(np.split(pack, ends), np.split(token, ends), strict=True)
+                yield from zip(prompt.shots, places, strict=True)
+
+    def sight(self, spec: VisionSpec, dtype: str, features: dict[Shot, np.ndarray]) -> Sight:
+        sight = Sight.blank(spec, self.depth.shape, dtype)
+        sight.coordinates[:] = self.depth[..., None]
+        for prompt, at, depth in self._illustrated():
+            is_known = depth < len(prompt.coordinates)
+            known = prompt.coordinates.take(depth, axis=0, mode="clip")
+            sight.coordinates[at] = np.where(is_known[:, None], known, depth[:, None] + prompt.shift)
+            sight.is_visual[at] = is_known & prompt.is_visual.take(depth, mode="clip")
+        for shot, places in self.shots():
+            sight.features[places], sight.is_placeholder[places] = features[shot], True
+        return sight
+
+    def _illustrated(self) -> Iterator[tuple[Illustrated, tuple[np.ndarray, ...], np.ndarray]]:
+        for number in np.unique(self.owner[self.owner >= 0]):
+            if isinstance(prompt := self.prompts[number], Illustrated):
+                at = np.nonzero(self.owner == number)
+                yield prompt, at, self.depth[at]

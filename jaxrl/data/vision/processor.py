@@ -1,0 +1,105 @@
+"""Resizes and normalises frames and cuts them into patches, as the model's processor in transformers does."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import pydantic
+from jaxtyping import Float
+from PIL import Image
+from pydantic import PositiveFloat, PositiveInt
+
+from jaxrl.errors import ModelError
+from jaxrl.models.spec import VisionSpec
+from jaxrl.settings import first_problem
+from jaxrl.weights.saved_model import SavedModel
+
+Kind = Literal["image", "video"]
+
+
+class _Size(pydantic.BaseModel):
+    """Both are areas, whatever their names."""
+
+    shortest_edge: PositiveInt = 56**2
+    longest_edge: PositiveInt = 1280 * 28**2
+
+
+class _Keys(pydantic.BaseModel):
+    size: _Size = _Size()
+    min_pixels: PositiveInt | None = None
+    max_pixels: PositiveInt | None = None
+    image_mean: tuple[float, float, float] = (0.48145466, 0.4578275, 0.40821073)
+    image_std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (0.26862954, 0.26130258, 0.27577711)
+    rescale_factor: PositiveFloat = 1 / 255
+    resample: Image.Resampling = Image.Resampling.BICUBIC
+    do_resize: Literal[True] = True
+    do_rescale: bool = True
+    do_normalize: bool = True
+
+
+@dataclasses.dataclass(frozen=True)
+class Processor:
+    spec: VisionSpec
+    keys: _Keys
+
+    @classmethod
+    def open(cls, model: SavedModel, kind: Kind) -> "Processor":
+        assert model.spec.vision
+        places = [("processor_config.json", "image_processor"), ("preprocessor_config.json", None)]
+        if kind == "video":
+            places = [("processor_config.json", "video_processor"), ("video_preprocessor_config.json", None), *places]
+        for name, section in places:
+            try:
+                keys = json.loads(model.side_files.get(Path(name), "{}"))
+                if keys := keys.get(section) if section else keys:
+                    return cls(model.spec.vision, _Keys(**{key: it for key, it in keys.items() if it is not None}))
+            except pydantic.ValidationError as error:
+                raise ModelError(f"{model.folder / name}: {' '.join(first_problem(error))}.") from None
+            except (ValueError, AttributeError):
+                raise ModelError(f"{model.folder / name} is not a JSON object.") from None
+        raise ModelError(f"{model.folder} has no preprocessor_config.json. Save the model's image processor there.")
+
+    @property
+    def outcome(self) -> tuple:
+        """Equal for two models that make the same tokens, positions and patches of a picture of the same size."""
+        spec = self.spec
+        cut = spec.patch_size, spec.merge, spec.step_frames, spec.patch_frames
+        return *cut, spec.image, spec.video, spec.time, spec.positions_per_second, self._levels().tobytes()
+
+    def areas(self, frames: int) -> tuple[float, float]:
+        """Returns the least and the most pixels in a frame. Qwen3-VL's are for all of a video's frames together."""
+        keys, share = self.keys, frames if self.spec.time == "captions" else 1
+        return (keys.min_pixels or keys.size.shortest_edge) / share, (keys.max_pixels or keys.size.longest_edge) / share
+
+    def tokens_a_side(self, height: int, width: int, least: float, most: float) -> tuple[int, int]:
+        """Returns the rows and columns nearest to the shape of a frame, with an area between the bounds."""
+        side = self.spec.token_side
+        rows, columns = round(height / side), round(width / side)
+        if rows * columns * side**2 > most:
+            shrink = math.sqrt(height * width / most)
+            return max(math.floor(height / shrink / side), 1), max(math.floor(width / shrink / side), 1)
+        if rows * columns * side**2 < least:
+            grow = math.sqrt(least / (height * width))
+            return math.ceil(height * grow / side), math.ceil(width * grow / side)
+        return rows, columns
+
+    def patches(self, frames: Sequence[Image.Image], rows: int, columns: int) -> Float[np.ndarray, "patches values"]:
+        """Of one time step. A single frame stands for all that a patch spans."""
+        spec, size = self.spec, (columns * self.spec.token_side, rows * self.spec.token_side)
+        pixels = np.stack([np.asarray(frame.resize(size, self.keys.resample)) for frame in frames])
+        side, depth = (spec.merge, spec.patch_size), min(spec.patch_frames, len(frames))
+        # [frame, token row, token column, patch row, patch column, channel, time, y, x]
+        cut = pixels.reshape(-1, depth, rows, *side, columns, *side, 3).transpose(0, 2, 5, 3, 6, 8, 1, 4, 7)
+        values = self._levels()[np.arange(3).reshape(3, 1, 1, 1), cut]
+        return np.repeat(values, spec.patch_frames // depth, axis=6).reshape(-1, spec.patch_values)
+
+    def _levels(self) -> Float[np.ndarray, "3 256"]:
+        """What each value of each channel becomes, rounded at the steps at which transformers rounds."""
+        keys = self.keys
+        scaled: Any = np.tile(np.arange(256) * (keys.rescale_factor if keys.do_rescale else 1), (3, 1))
+        mean, std = np.array([keys.image_mean, keys.image_std], np.float32)[..., None]
+        return (scaled.astype(np.float32) - mean) / std if keys.do_normalize else scaled.astype(np.float32)

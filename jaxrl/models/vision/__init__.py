@@ -1,0 +1,1 @@
+"""The vision tower, and what goes into it and comes out."""

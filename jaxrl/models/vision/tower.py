@@ -1,0 +1,150 @@
+"""The one vision tower behind every family: from patches to the features of tokens."""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxrl.kernels.attention import Kernel, segment_attention
+from jaxrl.kernels.matmul import project
+from jaxrl.models.parts import MLP, Hidden, Linear, RMSNorm, apply_once, matrix_init, weights_of
+from jaxrl.models.rope import Rotation
+from jaxrl.models.spec import BlockSpec, VisionSpec
+from jaxrl.models.vision.inputs import Patches
+from jaxrl.sharding.rules import BATCH, COLUMNS, HEADS, constrain
+
+_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "gelu": functools.partial(nn.gelu, approximate=False),
+    "tanh_gelu": functools.partial(nn.gelu, approximate=True),
+    "quick_gelu": lambda values: values * nn.sigmoid(1.702 * values),
+}
+
+
+class Tower(nn.Module):
+    """Its modules lie beside the decoder's in one tree, under names that begin with `vision_`."""
+
+    spec: VisionSpec
+    dtype: str = "float32"
+    kernel: Kernel = "plain"
+
+    @nn.compact
+    def __call__(self, patches: Patches) -> Float[Array, "packs tokens levels hidden"]:
+        spec, deep = self.spec, []
+        hidden, rotate = _Input(spec, self.dtype, name="vision_input")(patches), Rotation.at(patches.place, spec.rope)
+        in_window = min((spec.window * spec.merge) ** 2, patches.longest)
+        for index, block in enumerate(spec.blocks):
+            segment, longest = (patches.window, in_window) if block.is_windowed else (patches.frame, patches.longest)
+            module, inputs = _Block(block, longest, self.kernel, parent=None), (hidden, rotate, segment)
+            # Patches outnumber tokens, so a backward pass always recomputes each block.
+            hidden = apply_once(module, True, weights_of(self, f"vision_block_{index}", module, *inputs), *inputs)
+            if index in spec.deepstack:
+                name = f"vision_deepstack_{spec.deepstack.index(index)}"
+                deep.append(_Merger(spec, norms_first=False, name=name)(hidden))
+        if spec.resampler_eps:
+            return _Resampler(spec, name="vision_resampler")(hidden, patches.partner)[:, :, None]
+        return jnp.stack([_Merger(spec, norms_first=True, name="vision_merger")(hidden), *deep], axis=2)
+
+
+def _normed(hidden: Hidden, spec: BlockSpec, name: str = "norm") -> Hidden:
+    if spec.rms_norm:
+        return RMSNorm(spec.norm_eps, name=name)(hidden)
+    return nn.LayerNorm(spec.norm_eps, hidden.dtype, use_fast_variance=False, name=name)(hidden)
+
+
+def _two_layers(inputs: Hidden, width: int, outputs: int, activation: str = "gelu") -> Hidden:
+    """Adds `up` and `down` to the module that calls it."""
+    wide = constrain(Linear(width, use_bias=True, name="up")(inputs), COLUMNS)
+    return Linear(outputs, use_bias=True, name="down")(_ACTIVATIONS[activation](wide))
+
+
+def _by_token(hidden: Hidden, spec: VisionSpec) -> Hidden:
+    return hidden.reshape(len(hidden), -1, spec.merge**2 * hidden.shape[-1])
+
+
+class _Input(nn.Module):
+    spec: VisionSpec
+    dtype: str
+
+    @nn.compact
+    def __call__(self, patches: Patches) -> Hidden:
+        spec, width = self.spec, self.spec.blocks[0].hidden_size
+        # Files hold a convolution's kernel, unless the family has a resampler.
+        patch = (spec.patch_values,) if spec.resampler_eps else (3, spec.step_frames, *[spec.patch_size] * 2)
+        kernel = self.param("kernel", matrix_init, (width, *patch)).reshape(width, -1).astype(self.dtype)
+        hidden = project(patches.pixels.astype(self.dtype), kernel, self.dtype)
+        if spec.patch_bias:
+            hidden += self.param("bias", nn.initializers.zeros, (width,)).astype(self.dtype)
+        if spec.position_grid:
+            table = self.param("table", matrix_init, (spec.position_grid**2, width))
+            hidden += _stretched(table.astype(jnp.float32), patches).astype(self.dtype)
+        return constrain(hidden, BATCH)
+
+
+def _stretched(table: Float[Array, "places hidden"], patches: Patches) -> Hidden:
+    """Reads a square table bilinearly, with its corners on those of each frame."""
+    side = math.isqrt(len(table))
+    at = patches.place * (side - 1) / jnp.maximum(patches.extent - 1, 1)
+    total = jnp.zeros(())
+    for corner in itertools.product((0, 1), repeat=2):
+        near = jnp.floor(at) + jnp.array(corner)
+        row, column = jnp.moveaxis(jnp.minimum(near, side - 1).astype(jnp.int32), -1, 0)
+        total += (1 - jnp.abs(at - near)).prod(-1, keepdims=True) * table[row * side + column]
+    return total
+
+
+class _Block(nn.Module):
+    spec: BlockSpec
+    longest: int
+    kernel: Kernel
+
+    @nn.compact
+    def __call__(self, hidden: Hidden, rotate: Rotation, segment: Int[Array, "packs patches"]) -> Hidden:
+        spec = self.spec
+        fused = Linear(3 * spec.hidden_size, use_bias=True, name="qkv")(_normed(hidden, spec, "attention_norm"))
+        query, key, value = (
+            constrain(part.reshape(*segment.shape, spec.heads, -1), HEADS) for part in jnp.split(fused, 3, axis=-1)
+        )
+        attended = segment_attention(rotate(query), rotate(key), value, segment, self.longest, self.kernel)
+        hidden += Linear(spec.hidden_size, use_bias=True, name="output")(jax.lax.collapse(attended, 2))
+        normed = _normed(hidden, spec, "mlp_norm")
+        if spec.activation == "swiglu":
+            return constrain(hidden + MLP(spec.mlp_size, use_bias=True, name="mlp")(normed), BATCH)
+        return constrain(hidden + _two_layers(normed, spec.mlp_size, spec.hidden_size, spec.activation), BATCH)
+
+
+class _Merger(nn.Module):
+    spec: VisionSpec
+    norms_first: bool
+
+    @nn.compact
+    def __call__(self, hidden: Hidden) -> Hidden:
+        spec, norm = self.spec, functools.partial(_normed, spec=self.spec.blocks[0])
+        tokens = _by_token(norm(hidden), spec) if self.norms_first else norm(_by_token(hidden, spec))
+        return _two_layers(tokens, tokens.shape[-1], spec.output_size)
+
+
+class _Mixer(nn.Module):
+    spec: VisionSpec
+
+    @nn.compact
+    def __call__(self, hidden: Hidden) -> Hidden:
+        width = self.spec.merge**2 * self.spec.blocks[0].hidden_size
+        return _normed(_two_layers(hidden, width, width), self.spec.blocks[0])
+
+
+class _Resampler(nn.Module):
+    spec: VisionSpec
+
+    @nn.compact
+    def __call__(self, hidden: Hidden, partner: Int[Array, "packs tokens"]) -> Hidden:
+        spec = self.spec
+        assert spec.resampler_eps
+        tokens = _Mixer(spec, name="spatial")(_by_token(_normed(hidden, spec.blocks[0]), spec))
+        pairs = jnp.concatenate([tokens, jnp.take_along_axis(tokens, partner[..., None], axis=1)], axis=-1)
+        tokens = Linear(spec.output_size, use_bias=True, name="output")(_Mixer(spec, name="temporal")(pairs))
+        return RMSNorm(spec.resampler_eps, name="output_norm")(tokens)

@@ -1,0 +1,177 @@
+"""Runs the vision tower, in programs of its own, so that a picture's size never changes those of the decoder.
+
+Features wait on the host. They stay with their shot for as long as the tower's weights are the very same arrays, so
+a frozen tower reads a picture once, however many samplers, references and updates use it.
+"""
+
+import dataclasses
+import functools
+import weakref
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jax.stages import Compiled, Traced
+from jaxtyping import Array, Float
+
+from jaxrl.data.vision.pictures import Placement, Shot
+from jaxrl.kernels.attention import SCORE_BUDGET, Kernel
+from jaxrl.models.decoder import Decoder, parameter_shapes
+from jaxrl.models.spec import VisionSpec
+from jaxrl.models.tuning import Params, Weights, tower_of
+from jaxrl.models.vision.inputs import Patches, Sight
+from jaxrl.models.vision.tower import Tower
+from jaxrl.rollout.sizes import width_class
+from jaxrl.sharding.devices import explaining_memory
+from jaxrl.sharding.mesh import AnyMesh, batch_shards
+from jaxrl.sharding.programs import compile_all, one_behind
+from jaxrl.sharding.rules import BATCH, parameter_shardings
+
+Features = dict[Shot, Float[np.ndarray, "tokens levels hidden"]]
+_SMALLEST_PACK = 64
+_TOKENS_PER_CALL = 2048
+
+
+class _Seen(NamedTuple):
+    weights: list[weakref.ref]
+    features: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True)
+class Viewer:
+    model: Decoder
+    weights: Weights
+    """The model's; only the tower's are used."""
+    mesh: Mesh
+    kernel: Kernel = "plain"
+
+    def sight(self, placement: Placement, *, keep: bool = True) -> Sight | None:
+        """Returns None for a model that reads only text."""
+        if self.model.spec.vision is None:
+            return None
+        features = self.features([shot for shot, _ in placement.shots()], keep=keep)
+        return placement.sight(self._spec, self.model.dtype, features)
+
+    def features(self, shots: Sequence[Shot], *, keep: bool = True) -> Features:
+        if not shots:
+            return {}
+        leaves, found = jax.tree.leaves(tower_of(self.weights.whole)), Features()
+        for shot in shots:
+            shot.seen[:] = [seen for seen in shot.seen if all(ref() is not None for ref in seen.weights)]
+            for seen in shot.seen:
+                if all(ref() is leaf for ref, leaf in zip(seen.weights, leaves, strict=False)):
+                    found[shot] = seen.features
+        batches, refs = self._batches([shot for shot in shots if shot not in found]), list(map(weakref.ref, leaves))
+        with explaining_memory("reading pictures", "lower vision.max_pixels"):
+            for features, places in one_behind((self._run(patches), places) for patches, places in batches):
+                for shot, at in places.items():
+                    found[shot] = np.asarray(features)[at]
+                    shot.seen.extend([_Seen(refs, found[shot])] if keep else [])
+        return found
+
+    def add_gradient(self, grads: Params, cotangents: Features) -> Params:
+        """Adds to `grads`, which are given up, what follows from the loss's gradient in the shots' features."""
+        own = self._placed(tower_of(grads))
+        for patches, places in self._batches(list(cotangents)):
+            shape = *patches.partner.shape, self._spec.levels, self._spec.output_size
+            cotangent = np.zeros(shape, np.float32)
+            for shot, at in places.items():
+                cotangent[at] = cotangents[shot]
+            own = self._run(patches, cotangent, jax.block_until_ready(own))
+        return grads | jax.device_put(own, parameter_shardings(own, self.mesh))
+
+    @property
+    def _spec(self) -> VisionSpec:
+        assert self.model.spec.vision
+        return self.model.spec.vision
+
+    @functools.cached_property
+    def _mesh(self) -> Mesh:
+        if not self.model.replicates_tower:
+            return self.mesh
+        return Mesh(self.mesh.devices.reshape(-1, 1, 1, 1), self.mesh.axis_names, self.mesh.axis_types)
+
+    def _placed(self, params: Params) -> Params:
+        return params if self._mesh is self.mesh else jax.device_put(params, parameter_shardings(params, self._mesh))
+
+    @functools.cached_property
+    def _tower_weights(self) -> Weights:
+        return Weights(*(self._placed(tower_of(part)) for part in self.weights))
+
+    def _run(self, *inputs: Any) -> Any:
+        def shape(leaf: Any) -> jax.ShapeDtypeStruct:
+            sharding = leaf.sharding if isinstance(leaf, jax.Array) else jax.NamedSharding(self._mesh, BATCH)
+            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
+
+        # Without a gradient, what is trained makes no difference, and one program serves every caller.
+        weights = self._tower_weights if len(inputs) > 1 else Weights({}, self._tower_weights.whole)
+        inputs, tower = (weights, *inputs), Tower(self._spec, self.model.dtype, self.kernel)
+        shapes, structure = jax.tree.flatten(jax.tree.map(shape, inputs))
+        return _compiled(tower, self._mesh, structure, tuple(shapes))(*inputs)
+
+    def _batches(self, shots: Sequence[Shot]) -> Iterator[tuple[Patches, dict[Shot, tuple[int, np.ndarray]]]]:
+        """Yields packs of patches, and where each shot's tokens come out. The largest shot sets the size."""
+        waiting = sorted(dict.fromkeys(shots), key=lambda shot: -shot.grid.room)
+        packs, size = pack_shape(waiting[0].grid.room if waiting else 0, self._mesh, jax.default_backend() == "cpu")
+        while waiting:
+            patches, filled, reserved, left = Patches.blank(self._spec, packs, size), [0] * packs, {}, []
+            for shot in waiting:
+                pack = filled.index(min(filled))
+                if filled[pack] + shot.grid.room > size:
+                    left.append(shot)
+                    continue
+                reserved[shot] = pack, *patches.reserve(self._spec, pack, filled[pack], shot.grid)
+                filled[pack] += shot.grid.room
+            with ThreadPoolExecutor() as pool:
+                for pixels, (pack, at, _) in zip(
+                    pool.map(lambda it: it.read(), reserved), reserved.values(), strict=True
+                ):
+                    patches.pixels[pack, at] = pixels
+            yield patches, {shot: (pack, tokens) for shot, (pack, _, tokens) in reserved.items()}
+            waiting = left
+
+
+def pack_shape(largest: int, mesh: AnyMesh, is_cpu: bool) -> tuple[int, int]:
+    """Returns how many packs the tower takes at once, and the tokens in each."""
+    size = width_class(max(largest, _SMALLEST_PACK))
+    return batch_shards(mesh) * (1 if is_cpu else max(_TOKENS_PER_CALL // size, 1)), size
+
+
+def tower_work_bytes(model: Decoder, largest: int, mesh: AnyMesh, is_cpu: bool, *, backward: bool) -> int:
+    """Estimates the memory that a call works in, on one device."""
+    if (spec := model.spec.vision) is None:
+        return 0
+    (packs, size), block = pack_shape(largest, mesh, is_cpu), spec.blocks[0]
+    packs, area = packs // batch_shards(mesh), spec.merge**2
+    kept = len(spec.blocks) * block.hidden_size if backward else 0
+    per_patch = 4 * (spec.patch_values + kept + (1 + backward) * (12 * block.hidden_size + 3 * block.mlp_size))
+    whole = sum(leaf.size for leaf in jax.tree.leaves(tower_of(parameter_shapes(model.spec))))
+    itemsize = jnp.dtype(model.dtype).itemsize
+    copy = whole * (itemsize + backward * (4 + itemsize)) if model.replicates_tower and mesh.size > 1 else 0
+    return copy + packs * (size * area * per_patch + 16 * min(block.heads * (size * area) ** 2, SCORE_BUDGET))
+
+
+def _forward(tower: Tower, weights: Weights, patches: Patches) -> Any:
+    return tower.apply({"params": weights.whole}, patches)
+
+
+def _backward(tower: Tower, weights: Weights, patches: Patches, cotangent: Array, grads: Params) -> Params:
+    features, pull_back = jax.vjp(lambda it: _forward(tower, weights._replace(trained=it), patches), weights.trained)
+    added = jax.tree.map(lambda old, new: old + new, grads, *pull_back(cotangent.astype(features.dtype)))
+    return jax.lax.with_sharding_constraint(added, parameter_shardings(added, jax.sharding.get_abstract_mesh()))
+
+
+def trace_tower(tower: Tower, mesh: AnyMesh, *shapes: Any) -> Traced:
+    """Of the forward pass, given weights and patches; of the backward one, given a cotangent and gradients too."""
+    function, donated = (_forward, ()) if len(shapes) == 2 else (_backward, 3)
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        return jax.jit(functools.partial(function, tower), donate_argnums=donated).trace(*shapes)
+
+
+@functools.lru_cache(maxsize=128)
+def _compiled(tower: Tower, mesh: Mesh, structure: Any, shapes: tuple) -> Compiled:
+    return compile_all({0: trace_tower(tower, mesh, *jax.tree.unflatten(structure, shapes))})[0]
