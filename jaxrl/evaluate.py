@@ -1,8 +1,9 @@
-"""Score the greedy answers of model.path on data.eval."""
+"""Score model.path on data.eval: greedy accuracy and, with evaluation.samples, pass@k and mean@k."""
 
 import argparse
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from jaxrl import cli
 
@@ -10,6 +11,9 @@ from jaxrl import cli
 def main(argv: Sequence[str] | None = None) -> int:
     parser = cli.make_parser("evaluate", __doc__, "--config configs/quickstart.yaml model.path=runs/quickstart")
     cli.add_config_arguments(parser)
+    parser.add_argument(
+        "--output", type=Path, metavar="FOLDER", help="for the answers and results; by default in run.dir/evaluate"
+    )
     return cli.run(parser, _command, argv)
 
 
@@ -17,8 +21,7 @@ def _command(arguments: argparse.Namespace) -> None:
     from jaxrl.config.loading import load_config
     from jaxrl.training.evaluation import evaluate_saved_model
 
-    config = load_config(arguments.config, arguments.overrides)
-    evaluate_saved_model(config).show(config.model.path, config.data.answer_column)
+    evaluate_saved_model(load_config(arguments.config, arguments.overrides), arguments.output)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from jaxrl.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
-# An evaluation is greedy, so under `sft` nothing reads these.
+# An evaluation has its own, so under `sft` nothing reads these.
 _SAMPLING_KEYS = ("rollout.group_size", "rollout.temperature", "rollout.top_k", "rollout.top_p", "rollout.min_p")
 _CLIPS = ("algorithm.clip_low", "algorithm.clip_high", "algorithm.dual_clip", "critic.value_clip")
 

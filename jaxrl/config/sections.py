@@ -111,6 +111,21 @@ class TrajectoriesConfig(Settings):
 class EvaluationConfig(Settings):
     reward: str | None = None
     """The reward whose mean is `eval/accuracy`; by default the first."""
+    max_new_tokens: int | None = pydantic.Field(default=None, ge=1, le=2**20)
+    """The most tokens in an answer; by default `rollout.max_new_tokens`."""
+    samples: NonNegativeInt = 0
+    """Answers sampled for each prompt beside the greedy one, for pass@k and mean@k."""
+    temperature: PositiveFloat = 1.0
+    """For those samples, as `top_k` and `top_p` are."""
+    top_k: NonNegativeInt = 0
+    top_p: float = pydantic.Field(default=1.0, gt=0, le=1)
+
+    @pydantic.model_validator(mode="after")
+    def _check_sampling(self) -> Self:
+        for key in ("temperature", "top_k", "top_p"):
+            if not self.samples and getattr(self, key) != type(self).model_fields[key].default:
+                raise ConfigError(f"evaluation.{key} cannot apply: answers are greedy. Set evaluation.samples.")
+        return self
 
 
 class RunConfig(Settings):
@@ -184,6 +199,26 @@ class Config(Settings):
             if name is not None and (label := RewardConfig(name=name).label) not in labels:
                 raise ConfigError(f"{key} is {name!r}, which is not among the rewards. {suggest(label, labels)}")
         return self
+
+    @pydantic.model_validator(mode="after")
+    def _check_dense_limit(self) -> Self:
+        if self.shaping.dense_rewards and (self.evaluation.max_new_tokens or 0) > self.rollout.max_new_tokens:
+            raise ConfigError(
+                "With shaping.dense_rewards, evaluation.max_new_tokens cannot be above rollout.max_new_tokens."
+            )
+        return self
+
+    def eval_rollout(self, *, greedy: bool) -> RolloutConfig:
+        """`rollout`, with the evaluation's own length and sampling."""
+        own, limit = self.evaluation, self.evaluation.max_new_tokens or self.rollout.max_new_tokens
+        changes = own.model_dump(include={"temperature", "top_k", "top_p"}) | {
+            "group_size": own.samples,
+            "min_p": 0.0,
+            "first_token_temperature": None,
+            "max_new_tokens": limit,
+            "cache_tokens": self.rollout.cache_tokens and max(self.rollout.cache_tokens, limit),
+        }
+        return self.rollout.model_copy(update=changes | ({"group_size": 1, "temperature": 0.0} if greedy else {}))
 
     @property
     def eval_reward(self) -> str:

@@ -1,20 +1,22 @@
-"""Greedy evaluation. It changes no training state."""
+"""Answers to the evaluation sets, in a run or from a saved model. It changes no training state."""
 
 import dataclasses
+import json
 import logging
+import re
+from pathlib import Path
 
 import jax
 import numpy as np
 
 from jaxrl.config.sections import Config
-from jaxrl.data.prompts import Prompts
-from jaxrl.data.rows import text_of
 from jaxrl.data.sets import DataSets
-from jaxrl.errors import ConfigError
+from jaxrl.errors import ConfigError, FolderError
 from jaxrl.models.decoder import Decoder, Params
 from jaxrl.reporting import console
-from jaxrl.rewards.scorer import TrainerState, mean_score
-from jaxrl.rollout.sampler import sample
+from jaxrl.rewards.scorer import TrainerState
+from jaxrl.rollout.config import RolloutConfig
+from jaxrl.rollout.sampler import Rollout, sample
 from jaxrl.rollout.sampling import Sampling
 from jaxrl.rollout.served import Served
 from jaxrl.rollout.sizes import choose_sizes, width_class
@@ -22,67 +24,74 @@ from jaxrl.sharding.rules import bytes_per_device
 from jaxrl.training.job import EvaluationJob, open_evaluation
 from jaxrl.training.networks import choose_kernel, naming_key, open_model
 from jaxrl.training.policy import Policy
+from jaxrl.training.results import Answers, Evaluation
+from jaxrl.weights import folders
 from jaxrl.weights.reading import read_model
 
 logger = logging.getLogger(__name__)
 
 
-@dataclasses.dataclass(frozen=True)
-class Evaluation:
-    metrics: dict[str, float]
-    prompts: Prompts[list[int]]
-    completions: list[str]
-    scores: np.ndarray
-
-    def show(self, title: str, answer_column: str, samples: int = 4) -> None:
-        dropped = f", {self.prompts.dropped} more dropped as too long" if self.prompts.dropped else ""
-        console.say(f"{title}: accuracy {self.metrics['eval/accuracy']:.3f} on {len(self.scores)} prompts{dropped}")
-        table = []
-        for index in range(min(samples, len(self.scores))):
-            row = self.prompts.rows[index]
-            prompt = text_of(row.messages[-1])
-            cells = prompt, self.completions[index], str(row.columns.get(answer_column, "")), f"{self.scores[index]:g}"
-            table.append([console.excerpt(cell) for cell in cells])
-        if table:
-            console.show_table(["prompt", "completion", "answer", "score"], table)
-
-
-def evaluate_greedily(
+def evaluate_policy(
     job: EvaluationJob, policy: Policy, params: Params, state: TrainerState, reserved: int
 ) -> Evaluation:
     """`params` are the sampler's copy, and `reserved` is the memory in use on each device, that copy included."""
-    sets = job.eval_sets.values()
-    rows, ids = [row for one in sets for row in one.rows], [ids for one in sets for ids in one.ids]
-    prompts = Prompts(rows, ids, sum(one.dropped for one in sets))
-    rollout_config = job.config.rollout.model_copy(
-        update={"prompts": len(prompts.ids), "group_size": 1, "temperature": 0}
-    )
-    width = width_class(prompts.longest, usual=prompts.longest)
-    sizes = choose_sizes(policy.served, rollout_config, width, job.mesh, job.device, reserved)
-    step = dataclasses.replace(policy, sampling=Sampling.of(rollout_config)).decode_step
-    rollout = sample(step, sizes, job.mesh, params, prompts.ids, key=jax.random.key(0), stops=job.stops)
-    texts = job.encoder.decode(rollout.completions, job.stops.ids)
-    scores = job.scorer(list(map(job.encoder.shown, prompts.rows)), texts, rollout.completions, state)
-    accuracy = scores.parts[job.config.eval_reward]
-    metrics = {f"eval/{name}": value for name, value in scores.metrics.items()} | {
-        "eval/accuracy": mean_score(accuracy),
-        "eval/reward": mean_score(scores.total),
-        "eval/length": float(rollout.length.mean()),
-        "eval/unscored": int(np.isnan(accuracy).sum()),
-        "eval/dropped": prompts.dropped,
-    }
-    return Evaluation(metrics, prompts, texts, accuracy)
+    config, rows = job.config, [row for prompts in job.eval_sets.values() for row in prompts.rows]
+
+    def answer(settings: RolloutConfig) -> Answers:
+        rollout = _complete(job, policy, params, settings, reserved)
+        texts = job.encoder.decode(rollout.completions, job.stops.ids)
+        repeated = [row for row in rows for _ in range(settings.group_size)]
+        scores = job.scorer(repeated, texts, rollout.completions, state)
+        return Answers(texts, rollout.length, rollout.truncated, scores, scores.parts[config.eval_reward])
+
+    greedy = answer(config.eval_rollout(greedy=True))
+    sampled = answer(config.eval_rollout(greedy=False)) if config.evaluation.samples else None
+    return Evaluation(job.eval_sets, rows, config.data.answer_column, greedy, sampled)
 
 
-def evaluate_saved_model(config: Config) -> Evaluation:
+def _complete(job: EvaluationJob, policy: Policy, params: Params, settings: RolloutConfig, reserved: int) -> Rollout:
+    """All sets go through the sampler together, so that it is compiled once and its slots stay full."""
+    prompts = [ids for one in job.eval_sets.values() for ids in one.ids]
+    settings, longest = settings.model_copy(update={"prompts": len(prompts)}), max(map(len, prompts))
+    sizes = choose_sizes(policy.served, settings, width_class(longest, usual=longest), job.mesh, job.device, reserved)
+    step = dataclasses.replace(policy, sampling=Sampling.of(settings)).decode_step
+    # The same key at every step, so that two evaluations differ only by their weights.
+    return sample(step, sizes, job.mesh, params, prompts, key=jax.random.key(job.config.run.seed), stops=job.stops)
+
+
+def evaluate_saved_model(config: Config, output: Path | None = None) -> Evaluation:
+    """Evaluates `model.path`, shows the results, and writes them and every answer to the folder `output`."""
     if not (config.data.eval or config.data.holdout):
         raise ConfigError("data.eval is missing. Name a file of prompts, or set data.holdout.")
     if config.lora.adapter:
         logger.warning("lora.adapter is where training starts. model.path is evaluated as it is, without it.")
     job, saved = open_evaluation(config, DataSets(config.data, config.run.seed)), open_model(config)
+    output = (output or _default_output(config)).expanduser()
+    if folders.kind_of(output) == "run":
+        raise FolderError(f"--output is {output}, a run with answers of its own. Choose another folder.")
+    with folders.writing(output):  # Before the work, not after it.
+        output.mkdir(parents=True, exist_ok=True)
+        (output / "answers.jsonl").touch()
     model = Decoder(saved.spec, job.device.compute_type(config.model.dtype))
     with naming_key("model.path"):
         params = read_model(saved, job.mesh, model.dtype, for_sampling=True)
     params.pop("draft", None)
     policy = Policy(Served(model), Sampling(), choose_kernel(config, model.dtype, saved))
-    return evaluate_greedily(job, policy, params, TrainerState(), bytes_per_device(params))
+    evaluation = evaluate_policy(job, policy, params, TrainerState(), bytes_per_device(params))
+    evaluation.show(config.model.path)
+    _write(evaluation, config, output)
+    console.say(f"Every answer is in {output / 'answers.jsonl'}, and the results are in results.json beside it.")
+    return evaluation
+
+
+def _default_output(config: Config) -> Path:
+    """A folder for each model, so that a run's answers do not replace those of its base."""
+    return Path(config.run.dir) / "evaluate" / "-".join(re.findall(r"\w[\w.-]*", config.model.path))[-100:]
+
+
+def _write(evaluation: Evaluation, config: Config, folder: Path) -> None:
+    metrics = {name: value for name, value in evaluation.metrics.items() if np.isfinite(value)}
+    with folders.writing(folder):
+        with (folder / "answers.jsonl").open("w", encoding="utf-8") as stream:
+            stream.writelines(json.dumps(record, default=str) + "\n" for record in evaluation.records())
+        folders.write_json(folder / "results.json", {"metrics": metrics, "config": config.model_dump(mode="json")})

@@ -65,7 +65,7 @@ def _take_steps(trainer: Trainer, folder: RunFolder, history: list[Metrics]) -> 
             show_progress(history, clock.total_steps(lesson.progress), is_logged)
             check_health(history)
             try:
-                history[-1] |= _evaluate_if_due(trainer)
+                history[-1] |= _evaluate_if_due(trainer, folder)
             finally:
                 folder.log("metrics", step, history[-1:] if is_logged or _evaluation_is_due(trainer) else [])
                 folder.log("extras", step, [lesson.extras])
@@ -78,7 +78,7 @@ def _catch_up_evaluation(trainer: Trainer, folder: RunFolder, history: list[Metr
     """Gives the evaluation before the first step, or one that failed just before the run was saved."""
     step = trainer.state.step
     line = history[-1] if history and history[-1]["step"] == step else {"step": step}
-    if "eval/length" not in line and (metrics := _evaluate_if_due(trainer)):
+    if "eval/length" not in line and (metrics := _evaluate_if_due(trainer, folder)):
         history[:] = [*folder.rewind_metrics(step - 1), line | metrics]
         folder.log("metrics", step, history[-1:])
 
@@ -88,14 +88,15 @@ def _evaluation_is_due(trainer: Trainer) -> bool:
     return bool(job.eval_sets) and trainer.clock.is_due(job.config.run.eval_every, trainer.state.progress)
 
 
-def _evaluate_if_due(trainer: Trainer) -> Metrics:
+def _evaluate_if_due(trainer: Trainer, folder: RunFolder) -> Metrics:
     if not _evaluation_is_due(trainer):
         return {}
     evaluation, step = trainer.evaluate(), trainer.state.step
     title = (
         "After training" if trainer.clock.is_finished(trainer.state.progress) else None if step else "Before training"
     )
-    evaluation.show(title or f"Step {step}", trainer.job.config.data.answer_column, samples=4 if title else 0)
+    evaluation.show(title or f"Step {step}", examples=4 if title else 0)
+    folder.log("answers", step, list(evaluation.records()))
     return evaluation.metrics
 
 

@@ -349,7 +349,7 @@ def test_fire_varies_only_the_first_token_and_never_an_evaluation():
         Step(*settings, "optimizer.learning_rate=0", "rollout.first_token_temperature=10"),
     )
     assert len(set(calm.tokens("id")[:4, 0])) == 1 < len(set(fired.tokens("id")[:4, 0]))
-    assert fired.trainer.evaluate().completions == calm.trainer.evaluate().completions
+    assert fired.trainer.evaluate().greedy.texts == calm.trainer.evaluate().greedy.texts
 
 
 def test_the_pretraining_loss_is_added_at_temperature_one(job, tiny_model):
