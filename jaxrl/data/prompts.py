@@ -26,12 +26,20 @@ class Limit(NamedTuple):
         return f"{self.keys} ({self.tokens})"
 
 
+class TooLong(NamedTuple):
+    place: str
+    source: str
+    tokens: int
+
+
 @dataclasses.dataclass(frozen=True)
 class Prompts(Generic[Ids]):
     rows: Sequence[Row]
     ids: list[Ids]
     dropped: int
     skipped: int = 0
+    too_long: Sequence[TooLong] = ()
+    """Which rows were dropped; not kept for a step's prompts."""
 
     @property
     def longest(self) -> int:
@@ -57,8 +65,9 @@ def encode_all(rows: Sequence[Row], encode: Callable[[Row], Ids | None], limit: 
         )
     # Rows on disk stay there: their images may not fit in memory.
     chosen = rows.select(kept) if isinstance(rows, Rows) else [rows[index] for index in kept]
-    dropped, skipped = len(encoded) - len(kept), len(rows) - len(encoded)
-    return Prompts(chosen, [encoded[index] for index in kept], dropped, skipped)
+    dropped = ((rows[index], len(ids)) for index, ids in encoded.items() if len(ids) > limit.tokens)
+    too_long = [TooLong(row.place, row.source, tokens) for row, tokens in dropped]
+    return Prompts(chosen, [encoded[index] for index in kept], len(too_long), len(rows) - len(encoded), too_long)
 
 
 class PromptStream(Generic[Ids]):

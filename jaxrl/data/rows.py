@@ -7,7 +7,7 @@ import itertools
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, TypeVar, overload
 
 import numpy as np
 from jaxtyping import Int
@@ -17,6 +17,7 @@ from jaxrl.errors import DataError
 # A source of up to this many rows is checked whole before a model loads.
 CHECKED_ROWS = 20_000
 Messages = list[dict[str, Any]]
+_Item = TypeVar("_Item")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,7 +92,7 @@ def all_columns(parts: Iterable[Rows]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name for part in parts for name in part.columns))
 
 
-def spread(rows: Sequence[Row], most: int = CHECKED_ROWS) -> Sequence[Row]:
+def spread(rows: Sequence[_Item], most: int = CHECKED_ROWS) -> Sequence[_Item]:
     """Returns all rows or, if there are more than `most`, an even sample."""
     return rows[:: max(-(-len(rows) // most), 1)]
 

@@ -1,4 +1,4 @@
-"""`--dry-run`: checks a config and prints its memory plan, without reading weights or writing anything."""
+"""`--dry-run`: checks a job, and shows its data and its memory plan, without reading weights or starting a run."""
 
 import jax
 
@@ -10,6 +10,7 @@ from jaxrl.sharding.mesh import AXES, MeshConfig, make_abstract_mesh
 from jaxrl.training.job import Job
 from jaxrl.training.networks import Networks
 from jaxrl.training.plan import SHRINK_THE_JOB, Plan, check_plan, make_plan, rollout_workload, usual_workload
+from jaxrl.training.preview import show_data
 from jaxrl.training.update_sizes import Workload
 
 
@@ -36,12 +37,9 @@ def _workload(config: Config, has_tokenizer: bool) -> Workload:
         workload = rollout_workload(config, limit, [range(limit)])
         supervised = workload._replace(prompts=config.minibatch_size, group_size=1, is_sampled=False)
         return supervised if config.algorithm.is_supervised else workload
-    stream = Job.open(config.model_copy(update={"mesh": MeshConfig()})).stream
-    survey = stream.survey
-    console.say(
-        f"{len(stream.rows):,} prompts, of up to {survey.longest} tokens; {survey.dropped:,} dropped as too long."
-    )
-    return usual_workload(config, survey)
+    job = Job.open(config.model_copy(update={"mesh": MeshConfig()}))
+    show_data(job)
+    return usual_workload(config, job.stream.survey)
 
 
 def _show(plan: Plan, device: Device) -> None:

@@ -113,7 +113,8 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, content, message):
 def test_shipped_configs_are_valid_and_their_data_is_there(file):
     config = load_config(file)
     check_for_training(config)
-    assert (ROOT / config.data.train).is_file()
+    for source in config.data.sources("train").values():
+        assert (ROOT / source.path).is_file() or source.path == "openai/gsm8k"
 
 
 def test_the_reference_lists_every_key_and_no_other():

@@ -1,0 +1,27 @@
+# GRPO on GSM8K with Qwen2.5-1.5B-Instruct, for one GPU of 48 GB. NOT YET RUN: the memory is an estimate, from
+#   python -m jaxrl.train --config configs/gsm8k-qwen2.5-1.5b.yaml --dry-run --device-gib 48
+# and the settings are untuned.
+model:
+  path: Qwen/Qwen2.5-1.5B-Instruct
+data:
+  train: {path: openai/gsm8k, subset: main}
+  eval: {path: openai/gsm8k, subset: main} # its test split
+  prompt_column: question
+  input_template: "{prompt}\nReason step by step, and put the final answer in \\boxed{}."
+  max_prompt_tokens: 320
+rewards:
+  - name: math # the reference is what follows #### in the worked solution
+rollout:
+  prompts: 32
+  group_size: 8
+  max_new_tokens: 512
+algorithm:
+  name: grpo
+optimizer:
+  learning_rate: 1.0e-6
+  warmup_steps: 10
+run:
+  dir: runs/gsm8k-qwen2.5-1.5b
+  steps: 2 epochs
+  save_every: 50
+  eval_every: 50

@@ -1,0 +1,28 @@
+# GRPO on GSM8K with Qwen3-1.7B, for one GPU of 48 GB. NOT YET RUN: the memory is an estimate, from
+#   python -m jaxrl.train --config configs/gsm8k-qwen3-1.7b.yaml --dry-run --device-gib 48
+# and the settings are untuned.
+model:
+  path: Qwen/Qwen3-1.7B
+data:
+  train: {path: openai/gsm8k, subset: main}
+  eval: {path: openai/gsm8k, subset: main} # its test split
+  prompt_column: question
+  input_template: "{prompt}\nReason step by step, and put the final answer in \\boxed{}."
+  chat_template_kwargs: {enable_thinking: false} # to think, also raise rollout.max_new_tokens
+  max_prompt_tokens: 320
+rewards:
+  - name: math # the reference is what follows #### in the worked solution
+rollout:
+  prompts: 32
+  group_size: 8
+  max_new_tokens: 768
+algorithm:
+  name: grpo
+optimizer:
+  learning_rate: 1.0e-6
+  warmup_steps: 10
+run:
+  dir: runs/gsm8k-qwen3-1.7b
+  steps: 2 epochs
+  save_every: 50
+  eval_every: 50

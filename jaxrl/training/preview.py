@@ -1,0 +1,73 @@
+"""A job's data as `--dry-run` shows it: what the model will read, what is dropped, and what the rules make of it."""
+
+import collections
+import math
+import textwrap
+from typing import Any
+
+import numpy as np
+
+from jaxrl.data.examples import Example
+from jaxrl.data.prompts import Prompts
+from jaxrl.data.rows import spread
+from jaxrl.reporting import console
+from jaxrl.training.job import Job
+
+_PROMPTS_SHOWN, _DROPPED_SHOWN, _REFERENCES_SCORED = 4, 3, 500
+# For each source, the places of its rows among those that were kept.
+_Members = dict[str, list[int]]
+
+
+def show_data(job: Job) -> None:
+    survey, total = job.stream.survey, len(job.stream.rows)
+    uses = {"train": survey} | {f"eval {name}": prompts for name, prompts in job.eval_sets.items()}
+    members = {use: _by_source(prompts) for use, prompts in uses.items()}
+    for indices in list(filter(None, members["train"].values()))[:_PROMPTS_SHOWN]:
+        _show_prompt(job, survey.rows[indices[0]].place, survey.ids[indices[0]])
+    surveyed = len(survey.ids) + survey.dropped + survey.skipped
+    sample = f" The figures for them are from an even sample of {surveyed:,}." if surveyed < total else ""
+    console.say(f"{total:,} rows to train on.{sample}")
+    table = [line for use, prompts in uses.items() for line in _lengths(use, prompts, members[use])]
+    console.show_table(["set", "source", "rows", "dropped", "tokens: min", "median", "95%", "max"], table)
+    for row in (row for prompts in uses.values() for row in prompts.too_long[:_DROPPED_SHOWN]):
+        console.say(f"Dropped, with {row.tokens:,} tokens: {row.place}")
+    if job.config.algorithm.is_supervised:  # Only its evaluations are scored.
+        del uses["train"]
+    _show_references(job, uses, members)
+    console.say("")
+
+
+def _by_source(prompts: Prompts[Any]) -> _Members:
+    members = collections.defaultdict(list)
+    for index, row in enumerate(prompts.rows):
+        members[row.source].append(index)
+    return {source: members[source] for source in sorted({*members, *(row.source for row in prompts.too_long)})}
+
+
+def _show_prompt(job: Job, place: str, ids: list[int] | Example) -> None:
+    text = job.encoder.spell(ids.context + ids.rest if isinstance(ids, Example) else ids)
+    console.say(f"{place}, as the model reads it:")
+    console.say(textwrap.indent(text, "  | ", lambda _: True).removesuffix("\n") + "\n")
+
+
+def _lengths(use: str, prompts: Prompts[Any], members: _Members) -> list[list[str]]:
+    """The spread includes what is dropped, since it is read to choose the limit."""
+    table = []
+    for source, indices in members.items():
+        dropped = [row.tokens for row in prompts.too_long if row.source == source]
+        lengths = [len(prompts.ids[index]) for index in indices] + dropped
+        quantiles = np.quantile(lengths, [0, 0.5, 0.95, 1], method="nearest")
+        table.append([use, source, *(f"{number:,}" for number in (len(lengths), len(dropped), *quantiles))])
+    return table
+
+
+def _show_references(job: Job, uses: dict[str, Prompts[Any]], members: dict[str, _Members]) -> None:
+    table = []
+    for use, prompts in uses.items():
+        for source, indices in members[use].items():
+            rows = [prompts.rows[index] for index in spread(indices, _REFERENCES_SCORED)]
+            scores = job.scorer.score_references(rows).items()
+            table += [[use, source, rule, f"{score:.3f}"] for rule, score in scores if not math.isnan(score)]
+    if table:
+        console.say("The rules' mean scores for the reference answers. Below 1, a right answer may go unrewarded.")
+        console.show_table(["set", "source", "rule", "score"], table)
