@@ -10,7 +10,7 @@ from jaxrl import cli
 def main(argv: Sequence[str] | None = None) -> int:
     parser = cli.make_parser("train", __doc__, "--config configs/quickstart.yaml run.steps=10")
     cli.add_config_arguments(parser)
-    parser.add_argument("--dry-run", action="store_true", help="check the job and print its memory plan")
+    parser.add_argument("--dry-run", action="store_true", help="check the job; show its data and its memory plan")
     parser.add_argument("--devices", type=int, metavar="N", help="with --dry-run: plan for this many devices")
     parser.add_argument("--device-gib", type=float, metavar="GIB", help="with --dry-run: plan for cards of this size")
     return cli.run(parser, _command, argv)

@@ -72,6 +72,8 @@ def evaluate_saved_model(config: Config, output: Path | None = None) -> Evaluati
     with folders.writing(output):  # Before the work, not after it.
         output.mkdir(parents=True, exist_ok=True)
         (output / "answers.jsonl").touch()
+    count, samples = sum(len(prompts.ids) for prompts in job.eval_sets.values()), config.evaluation.samples
+    console.say(f"Answering {count:,} prompts greedily{f', and {samples} more times each' if samples else ''}.")
     model = Decoder(saved.spec, job.device.compute_type(config.model.dtype))
     with naming_key("model.path"):
         params = read_model(saved, job.mesh, model.dtype, for_sampling=True)

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import math
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -83,12 +84,16 @@ class Evaluation:
         console.say(f"{title}: accuracy {metrics['eval/accuracy']:.3f} on {count} prompts{remarks}")
         if self.sampled or len(self._groups) > 1:
             self._show_groups()
+        if examples:
+            self._show_examples(self.rows[:examples])
+
+    def _show_examples(self, rows: Sequence[Row]) -> None:
+        prompts = _without_shared_end([text_of(row.messages[-1]) for row in rows])
         table = [
-            [text_of(row.messages[-1]), text, str(row.columns.get(self.answer_column, "")), f"{score:g}"]
-            for row, text, score in zip(self.rows[:examples], self.greedy.texts, self.greedy.accuracy, strict=False)
+            [prompt, text, str(row.columns.get(self.answer_column, "")), f"{score:g}"]
+            for row, prompt, text, score in zip(rows, prompts, self.greedy.texts, self.greedy.accuracy, strict=False)
         ]
-        if table:
-            console.show_table(["prompt", "completion", "answer", "score"], [[*map(console.excerpt, r)] for r in table])
+        console.show_table(["prompt", "completion", "answer", "score"], [[*map(console.excerpt, it)] for it in table])
 
     def _show_groups(self) -> None:
         names = ["accuracy", f"mean@{self._samples}", f"pass@{self._samples}"] if self.sampled else ["accuracy"]
@@ -97,7 +102,7 @@ class Evaluation:
             summary = self._summary(members)
             estimates = (_with_error(summary[name], summary[f"{name}_stderr"]) for name in names)
             table.append([group or "all", str(len(members)), *estimates, f"{summary['truncated']:.0%}"])
-        console.show_table(["source", "prompts", *names, "cut off"], table)
+        console.show_table(["set", "prompts", *names, "cut off"], table)
 
     def _summary(self, members: Sequence[int]) -> dict[str, float]:
         greedy, samples = self.greedy, self._samples
@@ -140,6 +145,12 @@ class Evaluation:
     @property
     def _samples(self) -> int:
         return len(self.sampled.texts) // len(self.rows) if self.sampled else 0
+
+
+def _without_shared_end(texts: list[str]) -> list[str]:
+    """An excerpt is a text's end, where an instruction from `data.input_template` would hide the question."""
+    shared = len(os.path.commonprefix([text[::-1] for text in texts]))  # noqa: RUF071 (text, not paths)
+    return [text[:-shared] for text in texts] if 20 < shared < min(map(len, texts)) else texts
 
 
 def _number(score: float) -> float | None:

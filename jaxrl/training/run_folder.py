@@ -38,8 +38,8 @@ MAY_CHANGE = (
     "run.log_every",
     "run.profile_step",
 )
-# What a new run's folder may hold already, such as the file that its output is sent to.
-HARMLESS = (".*", "lost+found", "*.log", "*.out", "*.err")
+# What a new run's folder may hold already, such as the file that its output is sent to, or its base's results.
+HARMLESS = (".*", "lost+found", "*.log", "*.out", "*.err", "evaluate")
 
 
 class RunFolder:
@@ -97,7 +97,7 @@ class RunFolder:
             for unfinished in list(self.path.glob(f"**/{folders.UNFINISHED}*")):
                 shutil.rmtree(unfinished)
             last_step = self.saved_step if self.latest else -1
-            for name in ("extras", "trajectories"):
+            for name in ("extras", "trajectories", "answers"):
                 log_file.rewind(self.path / f"{name}.jsonl", last_step)
             return self.rewind_metrics(last_step)
 

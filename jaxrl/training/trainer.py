@@ -13,7 +13,7 @@ from jaxrl.rewards.scorer import TrainerState
 from jaxrl.rollout.served import Served
 from jaxrl.sharding.devices import GIB, explaining_memory
 from jaxrl.training.checkpoint import restore_state
-from jaxrl.training.evaluation import Evaluation, evaluate_greedily
+from jaxrl.training.evaluation import evaluate_policy
 from jaxrl.training.imitation import supervised_lesson, with_pretraining
 from jaxrl.training.job import Job
 from jaxrl.training.learner import copied
@@ -21,6 +21,7 @@ from jaxrl.training.networks import Networks
 from jaxrl.training.plan import SHRINK_THE_JOB, check_plan, make_plan, usual_workload
 from jaxrl.training.progress import Clock, Purpose
 from jaxrl.training.reinforcement import Exploration
+from jaxrl.training.results import Evaluation
 from jaxrl.training.run_folder import RunFolder
 from jaxrl.training.state import TrainState, initial_state, with_synced_reference
 from jaxrl.training.trajectories import text_metrics, trajectories
@@ -105,7 +106,7 @@ class Trainer:
         if learner.average:
             weights = weights._replace(trained=copied(learner.average, policy.model.dtype))
         reserved = sum(self.plan.always.values()) + self.plan.always["average"] + policy.served.copied_bytes(mesh)
-        return evaluate_greedily(self.job, policy, policy.served.params(weights, mesh), self._reward_state, reserved)
+        return evaluate_policy(self.job, policy, policy.served.params(weights, mesh), self._reward_state, reserved)
 
     @property
     def resolved_config(self) -> Config:
