@@ -1,24 +1,182 @@
-"""Which rewards a run uses."""
+"""Which rewards a run uses, and how they are added up."""
 
-from typing import Any
+import re
+import urllib.parse
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
 
 import pydantic
+from pydantic import PositiveInt
 
+from jaxrl.errors import ConfigError, suggest
 from jaxrl.settings import Settings
 
+AnswerForm = Literal["box", "line", "hashes", "tags"]
+_Text = Annotated[str, pydantic.Field(min_length=1)]
 
-class RewardConfig(Settings):
+
+class EndpointConfig(Settings):
+    """How a server is reached. None of it changes a score, so it may differ when a run is resumed."""
+
+    url: _Text | None = None
+    """Where requests are sent."""
+    api_key_env: _Text | None = None
+    """The environment variable that holds a bearer token."""
+    timeout: Annotated[float, pydantic.Field(gt=0, le=86_400)] | None = None
+    """Seconds for one request (120), one test of a program (6), or one comparison or search (5)."""
+    attempts: PositiveInt = 5
+    """How often a request is tried."""
+    concurrency: PositiveInt | None = None
+    """The most requests (8) or processes (one for each core, up to 16) at once."""
+
+    def check_endpoint(self, key: str) -> None:
+        """These messages quote no value, since it may be a secret in the wrong place."""
+        if self.api_key_env and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", self.api_key_env):
+            raise ConfigError(f"{key}.api_key_env should be the name of an environment variable, such as MY_API_KEY.")
+        if self.url is None:
+            return
+        try:
+            parts = urllib.parse.urlsplit(self.url)
+            is_http = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        except ValueError:
+            is_http = False
+        if not is_http or not self.url.isprintable():
+            raise ConfigError(f"{key}.url should be an HTTP address, such as http://localhost:8000/reward.")
+        if "@" in parts.netloc or re.search(r"(key|token|secret|password|sig)=", parts.query, re.IGNORECASE):
+            raise ConfigError(
+                f"{key}.url holds a secret, which would be saved with the run. "
+                f"Put it in an environment variable, and name that in {key}.api_key_env."
+            )
+
+
+_ENDPOINT = " ".join(EndpointConfig.model_fields)
+# For each built-in reward, the keys that it needs and those that it may have.
+_KEYS = {
+    "exact_match": ("", "answer_form"),
+    "regex": ("pattern", "timeout"),
+    "format": ("", "answer_form"),
+    "math": ("", "answer_form lenient timeout concurrency"),
+    "code": ("", "allow_execution timeout memory_mib concurrency"),
+    "reward_model": ("path", "per_token chat_template_kwargs"),
+    "judge": ("prompt path", "pattern max_new_tokens chat_template_kwargs"),
+    "remote": ("url", f"dialect batch_size {_ENDPOINT}"),
+}
+_SERVED_JUDGE = ("prompt url model", f"pattern max_new_tokens options {_ENDPOINT}")
+
+
+class RewardConfig(EndpointConfig):
     name: str
-    """`exact_match`, `file.py:function` or `package.module:function`."""
+    """A built-in reward, `file.py:function` or `package.module:function`."""
     weight: float = 1.0
     """Multiplies this reward's term in the sum."""
+    alias: Annotated[str, pydantic.Field(pattern=r"^[\w-]+$")] | None = None
+    """What metrics, recipes and other keys call it; by default its name, or its function's."""
+
+    answer_form: AnswerForm | None = None
+    """Where a response puts its answer; by default in a box, but `exact_match` takes the whole response."""
+    lenient: bool = False
+    """Lets `math` fall back on the other forms, on "answer is", and on the last number."""
+    pattern: _Text | None = None
+    """What `regex` looks for, or what finds the verdict in a judge's reply."""
+    allow_execution: bool = False
+    """Agrees that `code` runs the model's programs on this machine."""
+    memory_mib: int = pydantic.Field(default=1024, gt=0, le=2**24)
+    """The address space of such a program."""
+
+    path: _Text | None = None
+    """The reward model or the local judge."""
+    per_token: bool = False
+    """Has a reward model score after each token."""
+    chat_template_kwargs: dict[str, pydantic.JsonValue] = pydantic.Field(default_factory=dict)
+    """Variables for that model's own chat template."""
+    prompt: _Text | None = None
+    """What a judge is asked, with `{completion}`, `{prompt}` and any `{column}` filled in."""
+    max_new_tokens: int = pydantic.Field(default=256, ge=1, le=2**20)
+    """The most tokens in a judge's reply."""
+    model: _Text | None = None
+    """The judge's name at `url`."""
+    options: dict[str, pydantic.JsonValue] = pydantic.Field(default_factory=dict)
+    """Further fields of the request to that judge; null removes one."""
+
+    dialect: Literal["lightrft", "openrlhf"] = "lightrft"
+    """The names in a request of `remote`."""
+    batch_size: PositiveInt = 64
+    """The most completions in such a request."""
 
     @pydantic.model_validator(mode="before")
     @classmethod
     def _allow_bare_name(cls, given: Any) -> Any:
         return {"name": given} if isinstance(given, str) else given
 
+    @pydantic.model_serializer(mode="wrap")
+    def _leave_out_foreign_keys(self, dump: pydantic.SerializerFunctionWrapHandler) -> dict[str, Any]:
+        values = dump(self)
+        return {name: values[name] for name in self._own_keys if name in values}
+
+    def __hash__(self) -> int:
+        return hash((self.name, self.alias))
+
     @property
     def label(self) -> str:
         """The name in metrics."""
-        return self.name.rpartition(":")[2]
+        return self.alias or self.name.rpartition(":")[2]
+
+    def check(self, key: str) -> None:
+        if ":" not in self.name and self.name not in _KEYS:
+            raise ConfigError(
+                f"{key}.name is {self.name!r}, which is no built-in reward. {suggest(self.name, _KEYS)} "
+                "Name your own as file.py:function."
+            )
+        self.check_endpoint(key)
+        kind = f"judge with{'' if self.url else 'out'} a url" if self.name == "judge" else self.name
+        for name, field in RewardConfig.model_fields.items():
+            if name not in self._own_keys and getattr(self, name) != field.get_default(call_default_factory=True):
+                raise ConfigError(f"{key}.{name} cannot apply: {kind} takes only {', '.join(self._own_keys[1:])}.")
+        for name in self._keys[0].split():
+            if getattr(self, name) is None:
+                raise ConfigError(f"{key}.{name} is missing, which {kind} needs.")
+        if self.name == "code" and not self.allow_execution:
+            raise ConfigError(
+                f"{key} (code) would run the model's programs on this machine, with your rights to its files and "
+                f"network. Use a container or a machine that you can spare, and set {key}.allow_execution: true."
+            )
+
+    @property
+    def _keys(self) -> tuple[str, str]:
+        return _SERVED_JUDGE if self.name == "judge" and self.url else _KEYS.get(self.name, ("", ""))
+
+    @property
+    def _own_keys(self) -> list[str]:
+        return list(dict.fromkeys(" ".join(("name weight alias", *self._keys)).split()))
+
+
+class ScoringConfig(Settings):
+    """A completion's score is `(weighted sum - bias) * scale`."""
+
+    recipes: dict[str, dict[str, float]] = pydantic.Field(default_factory=dict)
+    """For each label of a row, the rewards that score it and their weights. By default all rewards score all rows."""
+    label_column: _Text | None = None
+    """The column that holds that label; by default `data_source`, or else the name of the row's source."""
+    bias: float = 0.0
+    """Is taken from the sum."""
+    scale: float = 1.0
+    """Then multiplies it."""
+
+    def __hash__(self) -> int:
+        return hash((self.label_column, self.bias, self.scale))
+
+
+def check_rewards(rewards: Sequence[RewardConfig], scoring: ScoringConfig) -> None:
+    labels = [reward.label for reward in rewards]
+    for index, reward in enumerate(rewards):
+        reward.check(f"rewards.{index}")
+        if reward.label in (*labels[:index], "mean", "std", "unscored", "tied_groups"):
+            raise ConfigError(f"rewards.{index}: the metric reward/{reward.label} is taken. Set rewards.{index}.alias.")
+    for label, recipe in scoring.recipes.items():
+        if not recipe:
+            raise ConfigError(f"scoring.recipes.{label} is empty. Give rewards and weights, as in {{{labels[0]}: 1}}.")
+        for name in (name for name in recipe if name not in labels):
+            raise ConfigError(f"scoring.recipes.{label}.{name} is not among the rewards. {suggest(name, labels)}")
+    for index, label in enumerate(labels):
+        if scoring.recipes and not any(label in recipe for recipe in scoring.recipes.values()):
+            raise ConfigError(f"rewards.{index} ({label}) is in none of scoring.recipes, so it would score nothing.")
