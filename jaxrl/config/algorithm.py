@@ -1,18 +1,19 @@
 """The sections that say what is learnt. docs/algorithms.md has the formulas."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from jaxrl.config.presets import Preset, with_algorithm_defaults
-from jaxrl.errors import suggest
+from jaxrl.errors import ConfigError, suggest
 from jaxrl.losses.advantages import CPGDWeight
 from jaxrl.losses.aggregation import Aggregation
 from jaxrl.losses.kl import KLEstimator
 from jaxrl.losses.policy import POLICY_LOSSES
 from jaxrl.losses.statistics import ValueNorm
+from jaxrl.rewards.config import EndpointConfig
 from jaxrl.settings import Settings
 
 PURE_DISTILLATION, HYBRID_DISTILLATION = "on_policy_distillation", "on_policy_distillation_hybrid"
@@ -232,6 +233,15 @@ class CriticConfig(Settings):
     """Whether the run leaves the critic in `critic/`."""
 
 
-class TeacherConfig(Settings):
+class TeacherConfig(EndpointConfig):
+    """Either a `path`, or the `url` of a server that answers as SGLang's `/generate` does."""
+
     path: str | None = None
     """The model to distil from, which has to share the policy's vocabulary."""
+
+    @pydantic.model_validator(mode="after")
+    def _check(self) -> Self:
+        self.check_endpoint("teacher")
+        if self.path and self.url:
+            raise ConfigError("teacher.path and teacher.url are both set. Choose one.")
+        return self

@@ -16,7 +16,7 @@ _Text = Annotated[str, pydantic.Field(min_length=1)]
 
 
 class EndpointConfig(Settings):
-    """How a server is reached. None of it changes a score, so it may differ when a run is resumed."""
+    """How a server is reached. All of it may differ when a run is resumed."""
 
     url: _Text | None = None
     """Where requests are sent."""
@@ -121,6 +121,11 @@ class RewardConfig(EndpointConfig):
         """The name in metrics."""
         return self.alias or self.name.rpartition(":")[2]
 
+    @property
+    def essentials(self) -> dict[str, Any]:
+        """The settings that have to stay the same when a run is resumed."""
+        return self.model_dump(mode="json", exclude={"memory_mib", "batch_size", *EndpointConfig.model_fields})
+
     def check(self, key: str) -> None:
         if ":" not in self.name and self.name not in _KEYS:
             raise ConfigError(
@@ -180,3 +185,5 @@ def check_rewards(rewards: Sequence[RewardConfig], scoring: ScoringConfig) -> No
     for index, label in enumerate(labels):
         if scoring.recipes and not any(label in recipe for recipe in scoring.recipes.values()):
             raise ConfigError(f"rewards.{index} ({label}) is in none of scoring.recipes, so it would score nothing.")
+    if scoring.label_column and not (scoring.recipes or any(reward.name == "remote" for reward in rewards)):
+        raise ConfigError("scoring.label_column cannot apply: it needs scoring.recipes, or a remote reward.")

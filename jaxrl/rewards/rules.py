@@ -1,59 +1,142 @@
-"""Rewards that are rules about a completion's text."""
+"""Rewards that are rules about a response's text."""
 
-import itertools
 import reprlib
-from collections.abc import Sequence
 from typing import Any
 
-from jaxrl.data.rows import Messages, Row
-from jaxrl.errors import DataError
+import regex
+
+from jaxrl.data.rows import Row
+from jaxrl.errors import ConfigError, DataError, RewardError
+from jaxrl.rewards.answers import END_THINK, THINK, after_thought, closing_brace, final_answer, find_answer, in_form
+from jaxrl.rewards.config import AnswerForm, RewardConfig
+from jaxrl.rewards.reward import Batch, Episode, Reward
+
+SECONDS = 5.0
 
 
-class ExactMatch:
-    """Scores 1 for the answer, ignoring case, surrounding white space and a final full stop.
+class Rule(Reward):
+    def __init__(self, config: RewardConfig, key: str, answer_column: str):
+        super().__init__(config, key)
+        self._column = answer_column
 
-    An answer may be a list, of which any one will do. A row without an answer is not scored.
-    """
+    @property
+    def form(self) -> AnswerForm | None:
+        return self.config.answer_form
 
-    def __init__(self, column: str):
-        self._column = column
-
-    def check(self, rows: Sequence[Row], *, only_reward: bool) -> None:
-        unanswered = [row for row in rows if not self._accepted(row.columns.get(self._column))]
-        if len(unanswered) == len(rows) or (unanswered and only_reward):
+    def references(self, row: Row) -> list[str]:
+        """Returns the answers of which any one will do."""
+        given = row.columns.get(self._column)
+        answers = [one for one in (given if isinstance(given, list) else [given]) if not is_blank(one)]
+        if not all(isinstance(one, str | int | float) for one in answers):
             raise DataError(
-                f"{unanswered[0].place} has nothing in the column {self._column!r}, which exact_match compares with. "
-                "data.answer_column sets the name."
+                f"{row.place}, column {self._column!r}, is {reprlib.repr(given)}; "
+                f"{self.title} needs text, a number or a list of those."
             )
-        for row in rows:
-            answer = row.columns[self._column]
-            if not all(isinstance(one, str | int | float) for one in self._accepted(answer)):
-                raise DataError(
-                    f"{row.place}, column {self._column!r}, is {reprlib.repr(answer)}; "
-                    "exact_match needs text, a number or a list of those."
-                )
+        return list(map(str, answers))
 
-    def __call__(self, *, completions: Sequence[str | Messages], **columns: Any) -> list[float | None]:
-        answers = columns.get(self._column, [None] * len(completions))
-        return [self._score(*pair) for pair in zip(completions, answers, strict=True)]
+    def ideal_response(self, row: Row) -> str | None:
+        """Returns the row's reference as a model would give it: in the answer's form."""
+        given = row.columns.get(self._column)
+        first = next(iter(given), None) if isinstance(given, list) else given
+        if is_blank(first) or not isinstance(first, str | int | float):
+            return None
+        reference = str(first)
+        if self.form is None or find_answer(reference, self.form):
+            return reference
+        return in_form(final_answer(reference), self.form)
 
-    def _score(self, completion: str | Messages, answer: Any) -> float | None:
-        text = completion if isinstance(completion, str) else completion[-1]["content"]
-        accepted = {_normalise(str(one)) for one in self._accepted(answer)}
-        return float(_normalise(text) in accepted) if accepted else None
+    def score(self, batch: Batch) -> list[float | None]:
+        return list(map(self._score, batch.episodes))
 
-    @staticmethod
-    def _accepted(answer: Any) -> list[Any]:
-        # Exports write a gap as null, as blank text, or as NaN, which alone differs from itself.
-        answers = answer if isinstance(answer, list) else [answer]
-        return [one for one in answers if one is not None and one == one and str(one).strip()]
+    def _score(self, episode: Episode) -> float | None:
+        raise NotImplementedError
+
+    def _matches(self, answer: str | None, row: Row, *, is_extracted: bool) -> float | None:
+        references = self.references(row)
+        accepted = {_normalise(one) for one in (*references, *map(final_answer, references if is_extracted else ()))}
+        return float(answer is not None and _normalise(answer) in accepted) if accepted else None
+
+
+class ExactMatch(Rule):
+    """Scores 1 for the answer, ignoring case, surrounding white space and a final full stop."""
+
+    def check(self, row: Row) -> bool:
+        return bool(self.references(row))
+
+    def _score(self, episode: Episode) -> float | None:
+        text = after_thought(episode.response)
+        answer = find_answer(text, self.form) if text and self.form else text
+        return self._matches(answer, episode.row, is_extracted=self.form is not None)
+
+
+class Regex(Rule):
+    """Scores 1 if the pattern is found. With a group called `answer`, that of the last match has to be the answer."""
+
+    def __init__(self, config: RewardConfig, key: str, answer_column: str):
+        super().__init__(config, key, answer_column)
+        self._pattern = Pattern(str(config.pattern), key, config.timeout or SECONDS)
+        self._compares = "answer" in self._pattern.names
+        self._reads_thought = "think>" in str(config.pattern)
+
+    def check(self, row: Row) -> bool:
+        return not self._compares or bool(self.references(row))
+
+    def _score(self, episode: Episode) -> float | None:
+        text = episode.response if self._reads_thought else after_thought(episode.response)
+        match = None if text is None else self._pattern.last_match(text)
+        if self._compares:
+            return self._matches(match and match["answer"], episode.row, is_extracted=True)
+        return float(match is not None)
+
+
+class Format(Rule):
+    """Scores 1 for a closed thought, and then an answer in its form."""
+
+    @property
+    def form(self) -> AnswerForm:
+        return self.config.answer_form or "box"
+
+    def ideal_response(self, row: Row) -> str | None:
+        reference = super().ideal_response(row)
+        return reference if reference is None or END_THINK in reference else THINK + END_THINK + reference
+
+    def _score(self, episode: Episode) -> float:
+        if (rest := after_thought(episode.response)) is None:
+            return 0.0
+        if self.form == "box":
+            return float(has_think_and_box_format(episode.response))
+        return float(END_THINK in episode.response.partition(THINK)[2] and find_answer(rest, self.form) is not None)
+
+
+class Pattern:
+    """A user's regular expression. One that backtracks without end on a model's text stops the run."""
+
+    def __init__(self, pattern: str, key: str, seconds: float):
+        try:
+            self._compiled, self._key, self._seconds = regex.compile(pattern), key, seconds
+        except regex.error as error:
+            raise ConfigError(f"{key}.pattern is no regular expression: {error}.") from None
+        self.names = set(self._compiled.groupindex)
+
+    def last_match(self, text: str) -> regex.Match[str] | None:
+        try:
+            return next(reversed(list(self._compiled.finditer(text, timeout=self._seconds))), None)
+        except TimeoutError:
+            raise RewardError(
+                f"{self._key}.pattern took more than {self._seconds:g} s on {reprlib.repr(text)}. "
+                "Avoid a repetition within a repetition, such as (.+)*."
+            ) from None
 
 
 def has_think_and_box_format(text: str) -> bool:
     r"""Whether the first `<think>...</think>` ends before the first `\boxed{...}` begins, and both are closed."""
     before, _, boxed = text.partition("\\boxed{")
-    depths = itertools.accumulate((char == "{") - (char == "}") for char in boxed)
-    return "</think>" in before.partition("<think>")[2] and -1 in depths
+    return END_THINK in before.partition(THINK)[2] and closing_brace(boxed) >= 0
+
+
+def is_blank(value: Any) -> bool:
+    # Exports write a gap as null, as blank text, or as NaN, which alone differs from itself.
+    return value is None or (isinstance(value, float) and value != value) or not str(value).strip()
 
 
 def _normalise(text: str) -> str:

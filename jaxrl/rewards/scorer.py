@@ -1,58 +1,37 @@
-"""Calls reward functions as TRL does, and adds up what they return."""
+"""Gives each completion to the rewards of its row's recipe, all at once, and adds up what they return."""
 
-import asyncio
 import collections
-import copy
-import dataclasses
-import inspect
-import reprlib
-from collections.abc import Callable, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float
 
+from jaxrl.data.encoder import Encoder
 from jaxrl.data.rows import Row
-from jaxrl.errors import DataError, RewardError, suggest
-from jaxrl.rewards.config import RewardConfig
-from jaxrl.rewards.rules import ExactMatch
-from jaxrl.user_code import accepted, describe_exception, import_function
+from jaxrl.errors import DataError, suggest
+from jaxrl.rewards.background import in_background
+from jaxrl.rewards.config import RewardConfig, ScoringConfig, check_rewards
+from jaxrl.rewards.functions import Function
+from jaxrl.rewards.judge import ServedJudge
+from jaxrl.rewards.maths import Maths
+from jaxrl.rewards.programs import Programs
+from jaxrl.rewards.remote import RemoteReward
+from jaxrl.rewards.responses import Responses
+from jaxrl.rewards.reward import Batch, Episode, Reward, TrainerState
+from jaxrl.rewards.rules import ExactMatch, Format, Regex, Rule, is_blank
+from jaxrl.rewards.scores import Scores, mean_score, read_result
 
-ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
-# Losses are float32, and a critic's squares the scores.
-_LARGEST = 1e15
-
-
-@dataclasses.dataclass(frozen=True)
-class TrainerState:
-    """The part of transformers' `TrainerState` that rewards read."""
-
-    global_step: int = 0
-    max_steps: int = 0
-    epoch: float = 0.0
-
-
-@dataclasses.dataclass(frozen=True)
-class Scores:
-    """NaN stands for "not scored"."""
-
-    total: Float[np.ndarray, "episodes"]
-    parts: dict[str, Float[np.ndarray, "episodes"]]
-    """Each reward's own values, before its weight."""
-    metrics: dict[str, float]
-    """The means of what rewards gave `log_metric`."""
-    extras: dict[str, list[Any]]
-    """What rewards gave `log_extra`."""
-    dense: Float[np.ndarray, "episodes actions+1"] | None = None
-    """The weighted sum for the bare prompt and after each token. A reward that gives one score adds to the last."""
-
-
-@dataclasses.dataclass(frozen=True)
-class _Reward:
-    config: RewardConfig
-    title: str
-    function: Callable[..., Any]
+_BUILT_IN = {
+    "exact_match": ExactMatch,
+    "regex": Regex,
+    "format": Format,
+    "math": Maths,
+    "code": Programs,
+    "judge": ServedJudge,
+}
 
 
 class Scorer:
@@ -62,117 +41,153 @@ class Scorer:
         answer_column: str,
         dense_limit: int | None = None,
         modules: dict[str, ModuleType] | None = None,
+        *,
+        scoring: ScoringConfig | None = None,
+        encoder: Encoder | None = None,
+        models: Iterable[Reward] = (),
     ):
-        """With `dense_limit`, the most tokens in a completion, a reward may score every token."""
-        self._dense_limit = dense_limit
-        built_in = {"exact_match": ExactMatch(answer_column)}
-        modules = {} if modules is None else modules
-        self._rewards = []
-        for index, config in enumerate(configs):
-            key = f"rewards.{index}.name"
-            if ":" not in config.name and config.name not in built_in:
-                raise RewardError(
-                    f"{key} is {config.name!r}, which is no built-in reward. {suggest(config.name, built_in)} "
-                    "Name your own as file.py:function."
-                )
-            function = built_in.get(config.name) or import_function(config.name, key, modules, RewardError)
-            self._rewards.append(_Reward(config, f"rewards.{index} ({config.name})", function))
-        # One loop for the whole run, since an async client is tied to the loop that first used it.
-        self._event_loop = asyncio.Runner()
+        """With `dense_limit`, the most tokens in a completion, a reward may score every token.
 
-    def check(self, rows: Sequence[Row], *, needs_scores: bool = True) -> None:
-        """Refuses rows that the rewards could not be called with."""
-        columns = list(rows[0].columns)
-        if taken := [name for name in columns if name in ARGUMENTS]:
-            raise DataError(f"{rows[0].place} has a column {taken[0]!r}, the name of a reward's argument. Rename it.")
-        for reward in self._rewards:
-            if isinstance(reward.function, ExactMatch) and needs_scores:
-                reward.function.check(rows, only_reward=len(self._rewards) == 1)
-            try:
-                inspect.signature(reward.function).bind(
-                    **accepted(reward.function, dict.fromkeys([*ARGUMENTS, *columns]))
-                )
-            except TypeError as error:
-                raise RewardError(
-                    f"{reward.title} cannot be called on {rows[0].place}: {error}. "
-                    f"A reward is given {', '.join([*ARGUMENTS, *columns])}, by name."
-                ) from None
+        `encoder` is the policy's. `models` are the rewards with a `path`, which a higher layer knows how to run.
+        """
+        scoring = scoring or ScoringConfig()
+        check_rewards(configs, scoring)
+        self._scoring, self._column, self._responses = scoring, answer_column, Responses(encoder)
+        self._dense_width = dense_limit + 1 if dense_limit else 0
+        modules, given = {} if modules is None else modules, {model.key: model for model in models}
+
+        def make(config: RewardConfig, key: str) -> Reward:
+            if config.path:
+                return given[key]
+            if config.name == "remote":
+                assert encoder is not None
+                return RemoteReward(config, key, answer_column, encoder)
+            if config.name in _BUILT_IN:
+                return _BUILT_IN[config.name](config, key, answer_column)
+            return Function(config, key, modules)
+
+        self._rewards = {config.label: make(config, f"rewards.{index}") for index, config in enumerate(configs)}
+
+    def check(self, rows: Iterable[Row], *, needs_scores: bool = True) -> None:
+        """Refuses rows that the rewards could not be called with. It reads each once, and keeps none."""
+        served, unserved = set[str](), dict[str, str]()
+        for row in rows:
+            recipe = self._recipe(row)
+            able = {label for label in recipe if self._rewards[label].check(row)}
+            if needs_scores and not able:
+                raise self._lacking(next(iter(recipe)), row.place)
+            served, unserved = served | able, dict.fromkeys(recipe, row.place) | unserved
+        for label in (label for label in unserved if needs_scores and label not in served):
+            raise self._lacking(label, unserved[label])
+
+    def load(self, reserved: int) -> None:
+        """Reads the reward models' weights. `reserved` is the memory in use on each device, with those weights."""
+        for reward in self._rewards.values():
+            reward.load(reserved)
 
     def __call__(
         self, rows: Sequence[Row], texts: Sequence[str], ids: Sequence[list[int]], state: TrainerState
     ) -> Scores:
         """Scores completions; `rows` has an entry for each."""
-        metrics, extras = collections.defaultdict(list), collections.defaultdict(list)
-        batch = {
-            **{name: [row.columns[name] for row in rows] for name in rows[0].columns},
-            "prompts": [row.prompt for row in rows],
-            "completions": [
-                text if isinstance(row.prompt, str) else [{"role": "assistant", "content": text}]
-                for row, text in zip(rows, texts, strict=True)
-            ],
-        }
-        parts, dense = {}, np.zeros((len(rows), self._dense_limit + 1)) if self._dense_limit else None
-        for reward in self._rewards:
-            # A reward that edits its arguments must not change the data, or what the next reward sees.
-            arguments = {name: [copy.deepcopy(value) for value in values] for name, values in batch.items()} | {
-                "completion_ids": [list(row) for row in ids],
-                "trainer_state": state,
-                "log_metric": lambda name, value: metrics[str(name)].append(float(value)),
-                "log_extra": lambda column, values: extras[str(column)].extend(values),
-            }
-            result = self._call(reward, arguments)
-            if dense is not None and isinstance(result, list | tuple | np.ndarray) and len(result) == len(rows):
-                result = [_last_score(*entry, reward) for entry in zip(result, ids, rows, dense, strict=True)]
-            parts[reward.config.label] = _as_scores(result, reward, rows)
-        weighted = np.stack([reward.config.weight * parts[reward.config.label] for reward in self._rewards])
-        total = np.where(np.isnan(weighted).all(0), np.nan, np.nansum(weighted, 0))
-        if dense is not None:
-            dense[np.arange(len(rows)), list(map(len, ids))] = np.nan_to_num(total)
-        means = {name: float(np.mean(values)) for name, values in metrics.items()}
-        return Scores(total, parts, means, dict(extras), dense)
+        with self.started(rows, texts, ids, state) as finish:
+            return finish()
 
-    def _call(self, reward: _Reward, arguments: dict[str, Any]) -> Any:
-        try:
-            result = reward.function(**accepted(reward.function, arguments))
-            return self._event_loop.run(result) if inspect.iscoroutine(result) else result
-        except (Exception, SystemExit) as error:
-            raise RewardError(f"{reward.title} raised {describe_exception(error)}") from error
+    @contextlib.contextmanager
+    def started(
+        self, rows: Sequence[Row], texts: Sequence[str], ids: Sequence[list[int]], state: TrainerState
+    ) -> Iterator[Callable[[], Scores]]:
+        """Starts the rewards that work in the background. Gives a function that runs the others, and waits for all.
 
-
-def mean_score(scores: np.ndarray) -> float:
-    """Returns the mean of those that are scored; NaN if none is."""
-    scored = scores[~np.isnan(scores)]
-    return float(scored.mean()) if len(scored) else np.nan
-
-
-def _last_score(given: Any, ids: list[int], row: Row, dense: np.ndarray, reward: _Reward) -> Any:
-    """Adds a completion's list of scores into `dense`, and returns its last. A single score is passed on."""
-    if not (isinstance(given, list | tuple) or getattr(given, "ndim", 0) > 0):
-        return given
-    try:
-        scores = np.array(given, float)
-    except (TypeError, ValueError):
-        scores = np.empty(0)
-    if scores.shape != (len(ids) + 1,) or not (np.abs(scores) <= _LARGEST).all():
-        raise RewardError(
-            f"{reward.title} returned {reprlib.repr(given)} for {row.place}. A dense reward is {len(ids) + 1} finite "
-            f"numbers here: one for the bare prompt, and one after each of the {len(ids)} completion_ids."
+        Those others stay on the caller's thread: a user's function may need signals, and devices need their programs
+        in one order.
+        """
+        episodes = list(map(Episode, rows, map(self._label, rows), texts, ids, self._responses(rows, texts, ids)))
+        recipes, metrics, extras = (
+            list(map(self._recipe, rows)),
+            collections.defaultdict(list),
+            collections.defaultdict(list),
         )
-    dense[: len(scores)] += reward.config.weight * scores
-    return scores[-1]
-
-
-def _as_scores(result: Any, reward: _Reward, rows: Sequence[Row]) -> np.ndarray:
-    wrong = f"{reward.title} returned {reprlib.repr(result)}; it should return a list with a number or None for each"
-    try:
-        scores = np.array([np.nan if score is None else score.__float__() for score in result])
-    except (TypeError, AttributeError, OverflowError):
-        raise RewardError(f"{wrong} completion.") from None
-    if len(scores) != len(rows) or isinstance(result, dict | set):
-        raise RewardError(f"{wrong} of the {len(rows)} completions, and this has {len(scores)} entries.")
-    if (too_large := np.flatnonzero(np.abs(scores) > _LARGEST)).size:
-        raise RewardError(
-            f"{reward.title} returned {scores[too_large[0]]} for {rows[too_large[0]].place}. "
-            "A score must be finite and within 1e15 of zero; None means not scored."
+        logs = (
+            lambda name, value: metrics[str(name)].append(float(value)),
+            lambda column, values: extras[str(column)].extend(values),
         )
-    return scores
+
+        def finish() -> Scores:
+            in_order = sorted(waits, key=lambda label: self._rewards[label].is_async)
+            sums = self._add_up({label: waits[label]() for label in in_order}, episodes, recipes)
+            means = {name: float(np.mean(metrics[name])) for name in sorted(metrics)}
+            return Scores(**sums, metrics=means, extras=dict(sorted(extras.items())))
+
+        with contextlib.ExitStack() as stack:
+            waits = {}
+            for label, reward in self._rewards.items():
+                if own := [episode for episode, recipe in zip(episodes, recipes, strict=True) if label in recipe]:
+                    waits[label] = stack.enter_context(_started(reward, Batch(own, state, *logs)))
+            yield finish
+
+    def score_references(self, rows: Sequence[Row]) -> dict[str, float]:
+        """Returns each rule's mean score for the rows' own reference answers, put into the form that it asks for.
+
+        A rule that no row has an answer for is left out. No model is loaded, no program run and no server asked.
+        """
+        means = {}
+        for label, rule in self._rewards.items():
+            if isinstance(rule, Rule):
+                ideal = ((row, rule.ideal_response(row)) for row in rows if label in self._recipe(row))
+                if episodes := [Episode(row, "", text, (), text) for row, text in ideal if text is not None]:
+                    with _started(rule, Batch(episodes, TrainerState(), lambda *_: None, lambda *_: None)) as wait:
+                        means[label] = mean_score(np.array(wait(), float))
+        return means
+
+    def _add_up(
+        self, results: Mapping[str, Any], episodes: Sequence[Episode], recipes: Sequence[Mapping[str, float]]
+    ) -> dict[str, Any]:
+        parts = {label: np.full(len(episodes), np.nan) for label in self._rewards}
+        in_recipe = {label: np.array([label in recipe for recipe in recipes]) for label in self._rewards}
+        total, dense = np.zeros(len(episodes)), np.zeros((len(episodes), self._dense_width))
+        for label, reward in self._rewards.items():
+            if own := np.flatnonzero(in_recipe[label]).tolist():
+                asked, weights = [episodes[at] for at in own], np.array([recipes[at][label] for at in own])
+                parts[label][own], per_token = read_result(results[label], asked, reward.title, self._dense_width)
+                total[own] += reward.config.weight * weights * np.nan_to_num(parts[label][own])
+                dense[own] += reward.config.weight * weights[:, None] * per_token
+        bias, scale = self._scoring.bias, self._scoring.scale
+        total = np.where(np.isnan(list(parts.values())).all(0), np.nan, (total - bias) * scale)
+        first = np.array([parts[next(iter(recipe))][at] for at, recipe in enumerate(recipes)])
+        sums = {"total": total, "parts": parts, "in_recipe": in_recipe, "first": first}
+        if self._dense_width:
+            # Like a reward with one score, the bias falls on the last token.
+            sums["dense"] = dense = dense * scale
+            dense[np.arange(len(episodes)), [len(episode.ids) for episode in episodes]] = np.nan_to_num(total)
+        return sums
+
+    def _label(self, row: Row) -> str:
+        if (column := self._scoring.label_column) is None:
+            return row.source
+        if is_blank(label := row.columns.get(column)):
+            raise DataError(f"{row.place} has nothing in the column {column!r}, which scoring.label_column names.")
+        return str(label).strip()
+
+    def _recipe(self, row: Row) -> Mapping[str, float]:
+        label, recipes = self._label(row), self._scoring.recipes
+        if recipes and label not in recipes:
+            origin = self._scoring.label_column or "data_source, or else the source's name"
+            raise DataError(
+                f"{row.place} has the label {label!r} ({origin}), which is not in scoring.recipes. "
+                f"{suggest(label, recipes)}"
+            )
+        return recipes[label] if recipes else dict.fromkeys(self._rewards, 1.0)
+
+    def _lacking(self, label: str, place: str) -> DataError:
+        if (reward := self._rewards[label]).config.prompt:
+            return DataError(f"{place} has nothing in a column that {reward.key}.prompt names.")
+        return DataError(
+            f"{place} has nothing in the column {self._column!r}, which {reward.title} compares with. "
+            "data.answer_column sets the name."
+        )
+
+
+def _started(reward: Reward, batch: Batch) -> contextlib.AbstractContextManager[Callable[[], Any]]:
+    if reward.is_async:
+        return in_background(functools.partial(reward.score_async, batch), is_users=isinstance(reward, Function))
+    return contextlib.nullcontext(functools.partial(reward.score, batch))

@@ -1,5 +1,6 @@
 """A lesson from the policy's own samples: sample, score, estimate advantages."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -12,7 +13,9 @@ from jaxrl.data.prompts import Prompts
 from jaxrl.losses.advantages import masked_mean
 from jaxrl.losses.kl import adapted_kl_coef
 from jaxrl.reporting.stopwatch import Stopwatch
-from jaxrl.rewards.scorer import TrainerState
+from jaxrl.rewards.background import in_background
+from jaxrl.rewards.remote import teacher_log_probs
+from jaxrl.rewards.reward import TrainerState
 from jaxrl.rollout.sampler import Rollout, sample
 from jaxrl.sharding.devices import on_device
 from jaxrl.sharding.mesh import batch_shards
@@ -46,14 +49,14 @@ class Exploration:
         self._skipped = 0
 
     def lesson(self) -> tuple[Lesson, Selection, Advantages]:
-        selection, pending = self._collect()
+        selection, passes = self._collect()
         rollout, scores = selection.kept.rollout, selection.kept.scores
         signals = Signals(
             scores=np.where(selection.counts, scores.total, np.nan),
             mask=rollout.mask,
             truncated=rollout.truncated,
             dense_scores=scores.dense,
-            **{name: finish() for name, finish in pending.items()},
+            **passes,
         )
         own, known = self.job.own_estimator, (rollout.log_probs, rollout.entropy, scores.parts)
         estimate = estimate_advantages(
@@ -67,14 +70,21 @@ class Exploration:
         lesson = Lesson(*self._updates(rollout, signals, estimate), progress, metrics, selection.drawn.scores.extras)
         return lesson, selection, estimate
 
-    def _collect(self) -> tuple[Selection, Pending]:
-        if self._config.shaping.selects:
-            selection = select(lambda number: self._score(*self._sample(number)), self._config)
-            return selection, self._start_passes(selection.kept.rollout)
-        # Everything is kept, so the devices can run the other passes while the host scores.
-        prompts, rollout = self._sample(0)
-        pending, samples = self._start_passes(rollout), self._score(prompts, rollout)
-        return Selection(samples, np.ones(len(rollout.length), bool), samples, {}), pending
+    def _collect(self) -> tuple[Selection, dict[str, np.ndarray]]:
+        """Returns the scored samples, and what the other models make of those that are kept."""
+        with contextlib.ExitStack() as background:
+            if self._config.shaping.selects:
+                selection = select(
+                    lambda number: self._start_scoring(*self._sample(number), background)(), self._config
+                )
+                pending = self._start_passes(selection.kept.rollout, background)
+            else:
+                # Everything is kept, so the devices can run the other passes while the rewards are at work.
+                prompts, rollout = self._sample(0)
+                finish_scoring = self._start_scoring(prompts, rollout, background)
+                pending, samples = self._start_passes(rollout, background), finish_scoring()
+                selection = Selection(samples, np.ones(len(rollout.length), bool), samples, {})
+            return selection, {name: finish() for name, finish in pending.items()}
 
     def _sample(self, round_number: int) -> tuple[Prompts[list[int]], Rollout]:
         job, progress = self.job, self.state.progress
@@ -94,19 +104,29 @@ class Exploration:
                 step, sizes, job.mesh, params, prompts.ids, key=key, stops=job.stops, keep_features=True
             )
 
-    def _score(self, prompts: Prompts[list[int]], rollout: Rollout) -> Samples:
+    def _start_scoring(
+        self, prompts: Prompts[list[int]], rollout: Rollout, background: contextlib.ExitStack
+    ) -> Callable[[], Samples]:
+        job = self.job
         with self.stopwatch("time/reward"):
-            rows = [row for row in map(self.job.encoder.shown, prompts.rows) for _ in range(rollout.group_size)]
-            texts = self.job.encoder.decode(rollout.completions, self.job.stops.ids)
-            return Samples(
-                prompts.rows, rollout, texts, self.job.scorer(rows, texts, rollout.completions, self.reward_state)
-            )
+            rows = [row for row in map(job.encoder.shown, prompts.rows) for _ in range(rollout.group_size)]
+            texts = job.encoder.decode(rollout.completions, job.stops.ids)
+            scores = background.enter_context(job.scorer.started(rows, texts, rollout.completions, self.reward_state))
 
-    def _start_passes(self, rollout: Rollout) -> Pending:
+        def finish() -> Samples:
+            with self.stopwatch("time/reward"):
+                return Samples(prompts.rows, rollout, texts, scores())
+
+        return finish
+
+    def _start_passes(self, rollout: Rollout, background: contextlib.ExitStack) -> Pending:
         """Starts those that are needed before the update, by the name that their result has in `Signals`."""
         state, networks, algorithm = self.state, self.networks, self._config.algorithm
         plan, weights, pending = self._plan(rollout.prompts), state.policy.weights, {}
         policy = Passes(networks.policy, plan.update, self.job.mesh)
+        if self.job.remote_teacher:
+            ask = functools.partial(teacher_log_probs, self.job.remote_teacher, rollout)
+            pending["teacher_log_probs"] = background.enter_context(in_background(ask))
         # Otherwise the update's own forward pass gives the old log-probs.
         drifts = algorithm.updates_per_step > 1 or networks.policy.model.tuning.dropout
         if drifts or algorithm.has_kl_reward or algorithm.kl_target or algorithm.has_teacher:

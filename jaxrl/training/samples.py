@@ -13,7 +13,7 @@ from jaxrl.data.rows import Row
 from jaxrl.losses.advantages import has_spread
 from jaxrl.losses.shaping import best_of
 from jaxrl.rewards.config import RewardConfig
-from jaxrl.rewards.scorer import Scores, mean_score
+from jaxrl.rewards.scores import Scores, mean_score
 from jaxrl.rollout.sampler import Rollout
 
 
@@ -44,7 +44,7 @@ class Samples:
     def _arrays(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """The fields of the rollout and of the scores that have a row for each episode."""
         rollout = {field.name: getattr(self.rollout, field.name) for field in dataclasses.fields(Rollout)[1:]}
-        return rollout, {name: getattr(self.scores, name) for name in ("total", "parts", "dense")}
+        return rollout, {name: getattr(self.scores, name) for name in ("total", "parts", "in_recipe", "first", "dense")}
 
     @staticmethod
     def join(parts: Sequence["Samples"]) -> "Samples":
@@ -86,9 +86,8 @@ def select(draw: Callable[[int], Samples], config: Config) -> Selection:
             episodes = np.take_along_axis(episodes, best, axis=1)
         if not shaping.dynamic_rounds:
             return Selection(drawn.take(episodes), np.ones(episodes.size, bool), drawn, {})
-        deciding = (
-            scores.parts[RewardConfig(name=shaping.dynamic_reward).label] if shaping.dynamic_reward else scores.total
-        )
+        named = shaping.dynamic_reward
+        deciding = scores.accuracy(RewardConfig(name=named).label) if named else scores.total
         teaches = has_spread(deciding[episodes])
         if teaches.sum() >= wanted or len(rounds) == shaping.dynamic_rounds:
             groups = np.sort(np.argsort(~teaches, kind="stable")[:wanted])
@@ -106,7 +105,9 @@ def sample_metrics(samples: Samples, config: Config) -> dict[str, float]:
     metrics = scores.metrics | {
         "reward/mean": mean,
         "reward/std": mean_score((scores.total - mean) ** 2) ** 0.5,
-        **{f"reward/{label}": mean_score(part) for label, part in scores.parts.items()},
+        **{
+            f"reward/{label}": mean_score(part) for label, part in scores.parts.items() if scores.in_recipe[label].any()
+        },
         "reward/unscored": int(np.isnan(scores.total).sum()),
         "entropy": float(rollout.entropy.sum() / rollout.length.sum()),
         "completion/length": float(rollout.length.mean()),

@@ -8,6 +8,7 @@ from jaxrl.config.checks import check_for_training
 from jaxrl.config.loading import dump_config, load_config
 from jaxrl.config.sections import Config
 from jaxrl.errors import ConfigError
+from jaxrl.rewards.config import RewardConfig
 from tests.tiny import ROOT
 
 COMPLETE = """\
@@ -119,5 +120,5 @@ def test_shipped_configs_are_valid_and_their_data_is_there(file):
 
 def test_the_reference_lists_every_key_and_no_other():
     values = Config(model={"path": "x"}).by_key()
-    keys = {f"rewards.N.{key}" for key in values.pop("rewards")[0]} | values.keys()
+    keys = {f"rewards.N.{key}" for key in RewardConfig.model_fields} | values.keys() - {"rewards"}
     assert set(re.findall(r"^\| `(\w+\.[\w.]+)` \|", (ROOT / "docs/configuration.md").read_text(), re.M)) == keys

@@ -1,13 +1,14 @@
+import asyncio
 import re
 
 import numpy as np
 import pytest
 
 from jaxrl.data.rows import Row
-from jaxrl.errors import DataError, RewardError
+from jaxrl.errors import DataError, JaxrlError, RewardError
 from jaxrl.rewards.config import RewardConfig
-from jaxrl.rewards.rules import ExactMatch
-from jaxrl.rewards.scorer import Scorer, TrainerState
+from jaxrl.rewards.reward import TrainerState
+from jaxrl.rewards.scorer import Scorer
 
 CHAT = [{"role": "user", "content": "q"}]
 ROWS = [Row("p", {"answer": "x", "level": 1}, "line 1"), Row(CHAT, {"answer": "y", "level": 2}, "line 2")]
@@ -24,38 +25,6 @@ def score(tmp_path):
         return scorer(rows, ["x", "z"], [[7, 2], [8]], TrainerState(3, 10, 0.5))
 
     return score
-
-
-@pytest.mark.parametrize(
-    ("completion", "answer", "want"),
-    [
-        (" Paris.\n", "paris", 1),
-        ("paris", " PARIS. ", 1),
-        ([{"role": "assistant", "content": "42"}], 42, 1),
-        ("0", 0, 1),
-        ("b", ["a", "B"], 1),
-        ("7", "007", 0),
-        ("paris..", "paris", 0),
-        ("in Paris", "paris", 0),
-        ("", "paris", 0),
-        ("none", None, None),
-        ("", " ", None),
-        ("nan", float("nan"), None),
-    ],
-)
-def test_exact_match(completion, answer, want):
-    assert ExactMatch("gold")(completions=[completion], gold=[answer]) == [want]
-
-
-def test_exact_match_checks_its_answers_up_front():
-    rows = [*ROWS, Row("p", {"answer": None}, "line 3")]
-    ExactMatch("answer").check(rows, only_reward=False)
-    with pytest.raises(DataError, match="line 3 has nothing in the column 'answer'"):
-        ExactMatch("answer").check(rows, only_reward=True)
-    with pytest.raises(DataError, match=r"line 1.*data.answer_column"):
-        ExactMatch("gold").check(ROWS, only_reward=False)
-    with pytest.raises(DataError, match="line 4, column 'answer'"):
-        ExactMatch("answer").check([Row("p", {"answer": {"a": 1}}, "line 4")], only_reward=True)
 
 
 def test_a_reward_is_called_as_trl_calls_it(score):
@@ -88,6 +57,35 @@ def f2(**_): return [None, None]
     np.testing.assert_array_equal(score(source, 1, 0.5, 9).total, [3.5, np.nan])
 
 
+def test_rewards_run_together_and_a_plain_one_may_use_signals(score):
+    source = """
+import asyncio, signal, threading
+meeting, both = threading.Barrier(2, timeout=60), asyncio.Barrier(2)
+def f0(**_):
+    signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGALRM))
+    meeting.wait()
+    return [1, 0]
+async def f1(**_):
+    await asyncio.wait_for(both.wait(), 60)
+    await asyncio.to_thread(meeting.wait)
+    return [10, 0]
+class Waiting:
+    async def __call__(self, **_):
+        await asyncio.wait_for(both.wait(), 60)
+        return [100, 0]
+f2 = Waiting()
+f3 = lambda **_: asyncio.sleep(0, [1000, 0])
+"""
+    assert score(source, 1, 1, 1, 1).total.tolist() == [1111, 0]
+
+
+def test_an_async_reward_works_where_a_loop_is_running_as_in_a_notebook(score):
+    async def cell():
+        return score("async def f0(**_): return [1, 2]")
+
+    assert asyncio.run(cell()).total.tolist() == [1, 2]
+
+
 def test_a_reward_cannot_change_what_others_see(score):
     source = """
 def f0(prompts, completions):
@@ -104,6 +102,7 @@ def f1(prompts): return [len(prompt) for prompt in prompts]
     [
         ("def f0(**_):\n    raise KeyError('my text')", r"raised KeyError: 'my text' \(.*mine.py, line 2\)"),
         ("def f0(**_): raise SystemExit(0)", "raised SystemExit"),
+        ("async def f0(**_):\n    raise SystemExit('my text')", r"raised SystemExit: my text \(.*mine.py, line 2\)"),
         ("def f0(**_): return [1]", "each of the 2 completions, and this has 1"),
         ("def f0(**_): return 1.0", "should return a list"),
         ("def f0(**_): pass", "returned None"),
@@ -124,7 +123,7 @@ def test_a_faulty_reward_is_named_with_its_fault(score, source, message):
     ("name", "message"), [("exact_macth", "Did you mean exact_match?"), ("absent.py:f", "no file absent.py")]
 )
 def test_an_unknown_reward_is_refused(name, message):
-    with pytest.raises(RewardError, match=re.escape(message)):
+    with pytest.raises(JaxrlError, match=re.escape(message)):
         Scorer([RewardConfig(name=name)], "answer")
 
 

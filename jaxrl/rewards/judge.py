@@ -1,0 +1,125 @@
+"""A generative judge: what it is asked, how its verdict is read, and the kind that is behind an OpenAI-style API."""
+
+import json
+import logging
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from jaxrl.data.rows import Row, text_of
+from jaxrl.errors import ConfigError, suggest
+from jaxrl.rewards.answers import after_thought
+from jaxrl.rewards.config import RewardConfig
+from jaxrl.rewards.endpoint import Endpoint, MalformedReply
+from jaxrl.rewards.remote import dig
+from jaxrl.rewards.reward import Batch, Episode, Reward
+from jaxrl.rewards.rules import SECONDS, Pattern, is_blank
+
+logger = logging.getLogger(__name__)
+BREAK = "\N{ZERO WIDTH SPACE}"
+# Braces that follow a LaTeX command, as in \boxed{x}, are text.
+_FIELD = re.compile(r"\\[a-zA-Z]+\{\w*\}|\{([^\W\d]\w*)\}")
+_NUMBER = r"[-+]?\d{1,15}(?:\.\d+)?"
+# The whole of the last line or all that follows its colon, as in "**Score:** 7/10." or "Rating: [[7]]".
+_LAST_WORD = rf"(?i)(?:^|[\n:])[ \t*\[]*+({_NUMBER}|yes|no)(?: ?/ ?\d+)?[\s*\].]*+\Z"
+
+
+class Judge(Reward):
+    special_tokens: Collection[str] = ()
+
+    def __init__(self, config: RewardConfig, key: str, answer_column: str):
+        super().__init__(config, key)
+        self._column, self._has_warned = answer_column, False
+        self._fields = [name for name in _FIELD.findall(str(config.prompt)) if name]
+        self._verdict = Pattern(config.pattern or _LAST_WORD, key, SECONDS)
+        if "completion" not in self._fields:
+            raise ConfigError(f"{key}.prompt should have {{completion}} where the response goes.")
+
+    def check(self, row: Row) -> bool:
+        known = self._values(row, "")
+        for name in (name for name in self._fields if name not in known):
+            raise ConfigError(
+                f"{self.key}.prompt has {{{name}}}, but {row.place} has no such column. {suggest(name, known)}"
+            )
+        return not any(is_blank(known[name]) for name in self._fields if name not in ("prompt", "completion"))
+
+    def questions(self, batch: Batch) -> dict[str, Row]:
+        """Returns what to ask, each once, with the row that it is about."""
+        asked = ((self._question(episode), episode.row) for episode in batch.episodes)
+        return {question: row for question, row in asked if question is not None}
+
+    def verdicts(self, batch: Batch, replies: Mapping[str, str]) -> list[float | None]:
+        """`replies` are by question."""
+        scores = {question: self._read(reply) for question, reply in replies.items()}
+        unread = [replies[question] for question, score in scores.items() if score is None]
+        if replies:
+            batch.log_metric(f"reward/{self.config.label}/no_verdict", len(unread) / len(replies))
+        if unread and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "%s: %d of %d replies have no verdict, so their completions are not scored. One ends with %r. "
+                "Ask for a number on the last line, set %s.pattern, or raise %s.max_new_tokens.",
+                *(self.title, len(unread), len(replies), unread[0][-80:], self.key, self.key),
+            )
+        return [
+            scores[question] if (question := self._question(it)) is not None else 0.0 if self.check(it.row) else None
+            for it in batch.episodes
+        ]
+
+    def _question(self, episode: Episode) -> str | None:
+        """One pass fills all fields, so braces in a value stay as they are."""
+        if (completion := after_thought(episode.response)) is None or not self.check(episode.row):
+            return None
+        values = self._values(episode.row, completion.strip())
+
+        def fill(field: re.Match[str]) -> str:
+            if not field[1]:
+                return field[0]
+            value = values[field[1]]
+            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+            return as_plain_text(text, self.special_tokens)
+
+        return _FIELD.sub(fill, str(self.config.prompt))
+
+    def _values(self, row: Row, completion: str) -> dict[str, Any]:
+        turns = [] if isinstance(row.prompt, str) else row.prompt
+        lines = [f"{turn['role']}: " * (len(turns) > 1) + text_of(turn) for turn in turns]
+        answer = {"answer": row.columns[self._column]} if self._column in row.columns else {}
+        return row.columns | answer | {"prompt": "\n\n".join(lines) or row.prompt, "completion": completion}
+
+    def _read(self, reply: str) -> float | None:
+        if not (match := self._verdict.last_match(after_thought(reply) or "")):
+            return None
+        verdict = (match[min(len(match.groups()), 1)] or "").strip().lower()
+        return float(verdict) if re.fullmatch(_NUMBER, verdict) else {"yes": 1.0, "no": 0.0}.get(verdict)
+
+
+class ServedJudge(Judge):
+    is_async = True
+
+    def __init__(self, config: RewardConfig, key: str, answer_column: str):
+        super().__init__(config, key, answer_column)
+        self._endpoint = Endpoint(config, key, "/chat/completions")
+
+    async def score_async(self, batch: Batch) -> list[float | None]:
+        config, questions = self.config, list(self.questions(batch))
+        fields = {"model": config.model, "temperature": 0, "max_tokens": config.max_new_tokens} | config.options
+        fields = {name: value for name, value in fields.items() if value is not None}
+        requests = [fields | {"messages": [{"role": "user", "content": question}]} for question in questions]
+        replies = await self._endpoint.post_all(requests, _content)
+        return self.verdicts(batch, dict(zip(questions, map(self._endpoint.redacted, replies), strict=True)))
+
+
+def as_plain_text(text: str, special_tokens: Collection[str]) -> str:
+    """Breaks up what a tokenizer would read as a special token, so that a response cannot end its own turn."""
+    for token in ("<|", *special_tokens):
+        text = text.replace(token, token[0] + BREAK + token[1:])
+    return text
+
+
+def _content(_: Any, reply: Any) -> str:
+    message = dig(reply, "choices", 0, "message")
+    # A model that thinks until its limit, or that refuses, has null content.
+    if not (isinstance(message, dict) and isinstance(message.get("content"), str | None)):
+        raise MalformedReply("text in choices[0].message.content")
+    return message.get("content") or ""

@@ -1,0 +1,91 @@
+"""The two protocols of scores from a server: a reward for each response, and a teacher's log-prob for each token."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxrl.data.completions import Completions
+from jaxrl.data.encoder import Encoder
+from jaxrl.rewards.config import RewardConfig
+from jaxrl.rewards.endpoint import Endpoint, MalformedReply
+from jaxrl.rewards.reward import Batch, Episode, Reward
+from jaxrl.rewards.rules import is_blank
+
+
+class RemoteReward(Reward):
+    is_async = True
+
+    def __init__(self, config: RewardConfig, key: str, answer_column: str, encoder: Encoder):
+        super().__init__(config, key)
+        self._endpoint, self._column, self._encoder = Endpoint(config, key), answer_column, encoder
+
+    async def score_async(self, batch: Batch) -> list[float | None]:
+        episodes, size = batch.episodes, self.config.batch_size
+        requests = [self._request(episodes[start : start + size]) for start in range(0, len(episodes), size)]
+        return [score for scores in await self._endpoint.post_all(requests, _rewards) for score in scores]
+
+    def _request(self, episodes: Sequence[Episode]) -> dict[str, list[Any]]:
+        rows = {id(episode.row): episode.row for episode in episodes}
+        ids = {identity: self._encoder.encode(row) for identity, row in rows.items()}
+        prompts = [self._encoder.spell(ids[id(it.row)]) for it in episodes]
+        queries = [self._encoder.spell([*ids[id(it.row)], *it.ids]) for it in episodes]
+        references = [None if is_blank(it) else it for it in (it.row.columns.get(self._column) for it in episodes)]
+        if self.config.dialect == "openrlhf":
+            return {"query": queries, "prompts": prompts, "labels": references}
+        request = {"queries": queries, "prompts": prompts, "labels": [it.label for it in episodes]}
+        return request | ({"references": references} if any(it is not None for it in references) else {})
+
+
+async def teacher_log_probs(endpoint: Endpoint, completions: Completions) -> Float[np.ndarray, "episodes actions"]:
+    """Asks as SGLang's `/generate` is asked, once for each distinct sequence."""
+    sequences = [
+        (*completions.prompts[episode // completions.group_size], *ids)
+        for episode, ids in enumerate(completions.completions)
+    ]
+    options = {
+        "sampling_params": {"temperature": 0, "max_new_tokens": 0},
+        "return_logprob": True,
+        "logprob_start_len": 0,
+    }
+    distinct = list(dict.fromkeys(sequences))
+    replies = await endpoint.post_all([{"input_ids": list(map(int, ids))} | options for ids in distinct], _log_probs)
+    by_sequence, log_probs = dict(zip(distinct, replies, strict=True)), np.zeros(completions.tokens.shape, np.float32)
+    for row, sequence, length in zip(log_probs, sequences, completions.length, strict=True):
+        row[:length] = by_sequence[sequence][len(sequence) - 1 - length :]
+    return log_probs
+
+
+def _rewards(request: dict[str, list[Any]], reply: Any) -> list[float | None]:
+    rewards, count = dig(reply, "rewards"), len(request["prompts"])
+    if not (isinstance(rewards, list) and all(isinstance(it, int | float | None) for it in rewards)):
+        raise MalformedReply('{"rewards": [...]}, a number or null for each response')
+    if len(rewards) != count:
+        raise MalformedReply(f"{count} rewards, not {len(rewards)}")
+    return rewards
+
+
+def _log_probs(request: dict[str, Any], reply: Any) -> list[float]:
+    """Returns one for each token but the first."""
+    entries, ids = dig(reply, "meta_info", "input_token_logprobs"), request["input_ids"]
+    if not isinstance(entries, list):
+        raise MalformedReply("a list in meta_info.input_token_logprobs")
+    if len(entries) != len(ids):
+        raise MalformedReply(f"{len(ids)} log-probs, not {len(entries)}")
+    for place, (entry, token) in enumerate(zip(entries[1:], ids[1:], strict=True), 1):
+        log_prob = dig(entry, 0)
+        if not (isinstance(log_prob, int | float) and math.isfinite(log_prob)) or dig(entry, 1) not in (None, token):
+            raise MalformedReply(f"a finite log-prob of the token {token} in entry {place}")
+    return [entry[0] for entry in entries[1:]]
+
+
+def dig(value: Any, *path: str | int) -> Any:
+    """Returns what is at `path` in a reply, or None."""
+    try:
+        for step in path:
+            value = value[step]
+    except (LookupError, TypeError):
+        return None
+    return value

@@ -1,0 +1,32 @@
+"""Gives a completion's text back those tags of its thought that decoding alone would leave out."""
+
+import itertools
+from collections.abc import Sequence
+
+from jaxrl.data.encoder import Encoder
+from jaxrl.data.rows import Row
+from jaxrl.rewards.answers import END_THINK, THINK
+
+
+class Responses:
+    def __init__(self, encoder: Encoder | None):
+        self._encoder = encoder
+        special = encoder.special_tokens if encoder else {}
+        self._hidden = {special[tag]: tag for tag in (THINK, END_THINK) if tag in special}
+
+    def __call__(self, rows: Sequence[Row], texts: Sequence[str], ids: Sequence[list[int]]) -> list[str]:
+        distinct = {id(row): row for row in rows}
+        openings = {identity: THINK * self._opens_thought(row) for identity, row in distinct.items()}
+        whole = map(self._with_hidden_tags, texts, ids)
+        return [openings[id(row)] + text for row, text in zip(rows, whole, strict=True)]
+
+    def _opens_thought(self, row: Row) -> bool:
+        encoder = self._encoder
+        prompt = encoder.render(row.messages, row.place) if encoder and encoder.is_templated else row.prompt
+        return isinstance(prompt, str) and prompt.rstrip().endswith(THINK)
+
+    def _with_hidden_tags(self, text: str, ids: list[int]) -> str:
+        if not self._encoder or self._hidden.keys().isdisjoint(ids):
+            return text
+        runs = itertools.groupby(ids, self._hidden.get)
+        return "".join(tag or self._encoder.decode([list(run)])[0] for tag, run in runs)

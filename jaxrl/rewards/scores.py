@@ -1,0 +1,82 @@
+"""What rewards return, checked and added up. NaN stands for "not scored"."""
+
+import dataclasses
+import reprlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from jaxrl.errors import RewardError
+from jaxrl.rewards.reward import Episode
+
+# Losses are float32, and a critic's squares the scores.
+_LARGEST = 1e15
+
+
+@dataclasses.dataclass(frozen=True)
+class Scores:
+    total: Float[np.ndarray, "episodes"]
+    parts: dict[str, Float[np.ndarray, "episodes"]]
+    """Each reward's own values, before its weight."""
+    in_recipe: dict[str, Bool[np.ndarray, "episodes"]]
+    """The episodes that each reward was asked about."""
+    first: Float[np.ndarray, "episodes"]
+    """The part of the first reward in each episode's recipe."""
+    metrics: dict[str, float]
+    """The means of what rewards gave `log_metric`."""
+    extras: dict[str, list[Any]]
+    """What rewards gave `log_extra`."""
+    dense: Float[np.ndarray, "episodes actions+1"] | None = None
+    """The total for the bare prompt and after each token. A reward that gives one score adds to the last."""
+
+    def accuracy(self, label: str) -> Float[np.ndarray, "episodes"]:
+        """Returns this reward's part. Where a recipe lacks it, the recipe's first reward stands in."""
+        return np.where(self.in_recipe[label], self.parts[label], self.first)
+
+
+def mean_score(scores: np.ndarray) -> float:
+    """Returns the mean of those that are scored; NaN if none is."""
+    scored = scores[~np.isnan(scores)]
+    return float(scored.mean()) if len(scored) else np.nan
+
+
+def read_result(
+    result: Any, episodes: Sequence[Episode], title: str, dense_width: int
+) -> tuple[Float[np.ndarray, "episodes"], Float[np.ndarray, "episodes dense_width"]]:
+    """Returns each episode's score, and its list of scores if it has one, which a width of 0 does not allow."""
+    dense = np.zeros((len(episodes), dense_width))
+    if dense_width and isinstance(result, list | tuple | np.ndarray) and len(result) == len(episodes):
+        result = [_last_score(*entry, title) for entry in zip(result, episodes, dense, strict=True)]
+    wrong = f"{title} returned {reprlib.repr(result)}; it should return a list with a number or None for each"
+    try:
+        scores = np.array([np.nan if score is None else score.__float__() for score in result])
+    except (TypeError, AttributeError, OverflowError):
+        raise RewardError(f"{wrong} completion.") from None
+    if len(scores) != len(episodes) or isinstance(result, dict | set):
+        raise RewardError(f"{wrong} of the {len(episodes)} completions, and this has {len(scores)} entries.")
+    if (too_large := np.flatnonzero(np.abs(scores) > _LARGEST)).size:
+        raise RewardError(
+            f"{title} returned {scores[too_large[0]]} for {episodes[too_large[0]].row.place}. "
+            "A score must be finite and within 1e15 of zero; None means not scored."
+        )
+    return scores, dense
+
+
+def _last_score(given: Any, episode: Episode, dense: np.ndarray, title: str) -> Any:
+    """Writes a completion's list of scores into `dense`, and returns its last. A single score is passed on."""
+    if not (isinstance(given, list | tuple) or getattr(given, "ndim", 0) > 0):
+        return given
+    try:
+        scores = np.array(given, float)
+    except (TypeError, ValueError):
+        scores = np.empty(0)
+    length = len(episode.ids)
+    if scores.shape != (length + 1,) or not (np.abs(scores) <= _LARGEST).all():
+        raise RewardError(
+            f"{title} returned {reprlib.repr(given)} for {episode.row.place}. A dense reward is {length + 1} finite "
+            f"numbers here: one for the bare prompt, and one after each of the {length} completion_ids."
+        )
+    dense[: len(scores)] = scores
+    return scores[-1]

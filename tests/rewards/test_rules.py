@@ -1,0 +1,159 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jaxrl.data.encoder import Encoder
+from jaxrl.errors import ConfigError, DataError, RewardError
+from jaxrl.rewards.answers import FORMS, find_answer, guess_answer, in_form
+from jaxrl.weights.saved_model import SavedModel
+from tests import tiny
+from tests.rewards.scoring import make_scorer, rows_with, score, scores_of
+
+
+@pytest.mark.parametrize(
+    ("completion", "answer", "want"),
+    [
+        (" Paris.\n", "paris", 1),
+        ("paris", " PARIS. ", 1),
+        ("42", 42, 1),
+        ("0", 0, 1),
+        ("b", ["a", "B"], 1),
+        ("7", "007", 0),
+        ("paris..", "paris", 0),
+        ("in Paris", "paris", 0),
+        ("", "paris", 0),
+        ("none", None, None),
+        ("", " ", None),
+        ("nan", float("nan"), None),
+        ("<think>Lyon?</think>\n\nParis", "paris", 1),
+        ("<think>Paris</think>", "paris", 0),
+    ],
+)
+def test_exact_match(completion, answer, want):
+    assert score("exact_match", completion, answer) == want
+
+
+@pytest.mark.parametrize("rule", ["exact_match", "math"])
+def test_answers_are_checked_up_front(rule):
+    rows = rows_with("x", "y", None)
+    make_scorer(rule, "format").check(iter(rows))
+    with pytest.raises(DataError, match="line 3 has nothing in the column 'answer'"):
+        make_scorer(rule).check(rows)
+    with pytest.raises(DataError, match=r"line 1.*data.answer_column"):
+        make_scorer(rule, "format").check(rows_with(None, " "))
+    with pytest.raises(DataError, match="line 1, column 'answer'"):
+        make_scorer(rule).check(rows_with({"a": 1}))
+
+
+@pytest.mark.parametrize(
+    ("form", "text", "want"),
+    [
+        ("box", r"\boxed{1} or \boxed{\frac{1}{2}} {", r"\frac{1}{2}"),
+        ("box", r"\boxed{\left\{ x \right.}", r"\left\{ x \right."),
+        ("box", r"\boxed{1} or \boxed{\frac{1}{2}", None),
+        ("box", r"\boxed{ }", None),
+        ("line", "Answer: 1\nso\n**Final Answer:** 2 \r\nBye", "2"),
+        ("line", "answer:\n2", "2"),
+        ("line", "my answer: 2", None),
+        ("hashes", "#### Steps\n1 + 1\n####2\n", "2"),
+        ("hashes", "2 ####", None),
+        ("tags", "<answer>1</answer> <answer>\n2\n</answer>.", "2"),
+        ("tags", "<answer>1</answer> <answer>2", None),
+    ],
+)
+def test_the_last_answer_of_a_form_is_found(form, text, want):
+    assert find_answer(text, form) == want
+
+
+_NESTED = st.recursive(
+    st.text("ab1+,", min_size=1), lambda inner: st.lists(inner, min_size=1).map(lambda parts: f"{{{''.join(parts)}}}")
+)
+
+
+@given(st.text(), _NESTED, st.sampled_from(list(FORMS)))
+def test_an_answer_put_into_a_form_is_found_after_any_text(before, answer, form):
+    text = f"{before}.\n{in_form(answer, form)}\n"
+    assert find_answer(text, form) == answer
+    assert score({"name": "exact_match", "answer_form": form}, f"</think>{text}", answer) == ("<think>" not in before)
+
+
+@pytest.mark.parametrize(
+    ("text", "want"),
+    [
+        (r"The answer is 3. \boxed{4} or 5", "4"),
+        ("#### Step 1\nThe answer is $1,200 a day. That took 3 steps.", "1,200"),
+        (r"The answer is $\sqrt{2}$.", r"$\sqrt{2}$."),
+        ("the answer is: Paris", "Paris"),
+        ("It fell from 3 to -1,200.5.", "-1,200.5"),
+        ("pages 10-12", "12"),
+        (r"so \frac{3}{4} of them", r"\frac{3}{4}"),
+        (r"\boxed{7", "7"),
+        ("no idea", None),
+    ],
+)
+def test_a_lenient_search_falls_back_in_order(text, want):
+    assert guess_answer(text, "box") == want
+
+
+@pytest.mark.parametrize(
+    ("prompt", "text", "right", "formatted"),
+    [
+        ("p", r"<think>\n</think> \boxed{4}", 1, 1),
+        ("p", r"\boxed{4}", 1, 0),
+        ("p", r"<think>\boxed{4}</think> So it is.", 0, 0),
+        ("p", r"<think>\boxed{4}", 0, 0),
+        ("p", r"<think></think>\boxed{4}<think>", 0, 0),
+        ("p <think>\n", r"\boxed{4}", 0, 0),
+        ("p <think>\n", r"hm</think>\boxed{4}", 1, 1),
+        (r"As in <think></think>\boxed{4}", "4", 0, 0),
+    ],
+)
+def test_only_what_follows_a_closed_thought_is_graded(prompt, text, right, formatted):
+    regex = {"name": "regex", "pattern": r"boxed\{4"}
+    scorer = make_scorer("math", {"name": "exact_match", "answer_form": "box"}, regex, "format")
+    parts = scores_of(scorer, rows_with(4, prompt=prompt), [text]).parts
+    assert [part[0] for part in parts.values()] == [right, right, right, formatted]
+
+
+def test_a_thought_counts_that_the_template_opens_and_a_special_token_closes(tmp_path):
+    template = tiny.TEMPLATE.replace("<assistant>", "<assistant><think>\n")
+    folder = tiny.write_model(tmp_path, template)
+    words = (folder / "tokenizer.json").read_text().replace("<user>", "</think>")
+    (folder / "tokenizer.json").write_text(words)
+    encoder, a = Encoder(SavedModel.open(folder, weights=False), None), tiny.WORDS.index("a")
+    ids = [[a, tiny.EOS], [a + 1, json.loads(words)["model"]["vocab"]["</think>"], a, tiny.EOS]]
+    assert encoder.decode(ids) == ["a", "b a"]
+    scores = scores_of(make_scorer("exact_match", encoder=encoder), rows_with("a", "a"), encoder.decode(ids), ids)
+    assert scores.total.tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("reward", "text", "want"),
+    [
+        ({"name": "regex", "pattern": r"^\d+$"}, "12", 1),
+        ({"name": "regex", "pattern": r"^\d+$"}, "a 12", 0),
+        ({"name": "regex", "pattern": r"(?s)^<think>.+</think>"}, "<think>\n</think>", 1),
+        ({"name": "regex", "pattern": r"\((?P<answer>\w)\)"}, "not (A) but (b)", 1),
+        ({"name": "regex", "pattern": r"\((?P<answer>\w)\)"}, "not (B) but (a)", 0),
+        ({"name": "format", "answer_form": "tags"}, "<think></think><answer>z</answer>", 1),
+        ({"name": "format", "answer_form": "tags"}, "<think><answer>z</answer></think>", 0),
+        ({"name": "format", "answer_form": "tags"}, "<answer>z</answer>", 0),
+    ],
+)
+def test_regex_and_other_formats(reward, text, want):
+    assert score(reward, text, "B") == want
+
+
+def test_a_faulty_pattern_is_named():
+    with pytest.raises(ConfigError, match=r"rewards\.0\.pattern is no regular expression"):
+        make_scorer({"name": "regex", "pattern": "("})
+    with pytest.raises(RewardError, match=r"rewards\.0\.pattern took more than 0\.1 s"):
+        score({"name": "regex", "pattern": r"^(a|aa)+$", "timeout": 0.1}, "a" * 100 + "!")
+
+
+def test_rules_are_tried_on_the_references():
+    rewards = "math", "format", {"name": "regex", "pattern": r"^\d+$"}, "tests.tiny:nothing"
+    rows = rows_with("2 + 2 = 4\n#### 4", 7, r"\frac{1}{2", "8", None)
+    assert make_scorer(*rewards).score_references(rows) == {"math": 0.75, "format": 0.75, "regex": 0.5}
