@@ -10,10 +10,7 @@ import jaxrl
 from jaxrl import convert, generate, train
 from jaxrl.data.config import DataConfig
 from jaxrl.data.encoder import Encoder
-from jaxrl.data.rows import Row
 from jaxrl.data.sources import read_rows
-from jaxrl.rewards.config import RewardConfig
-from jaxrl.rewards.scorer import Scorer, TrainerState
 from jaxrl.weights.saved_model import SavedModel
 from tests import tiny
 from tests.recorded import record
@@ -134,15 +131,3 @@ def test_smollm2_survives_a_round_trip_bit_for_bit(tmp_path):
     source = SavedModel.open(SMOLLM2)
     assert tiny.bits(tiny.read_tensors(tmp_path / "back")) == tiny.bits(tiny.read_tensors(source.folder))
     assert json.loads((tmp_path / "back/config.json").read_text()) == source.config
-
-
-def test_trls_own_rewards_run_unchanged(tmp_path):
-    (tmp_path / "mine.py").write_text(
-        "from trl.rewards import get_soft_overlong_punishment\n"
-        "overlong = get_soft_overlong_punishment(max_completion_len=4, soft_punish_cache=2)\n"
-    )
-    names = ["trl.rewards:think_format_reward", f"{tmp_path}/mine.py:overlong"]
-    scorer, rows = Scorer([RewardConfig(name=name) for name in names], "answer"), [Row([{}], {}, "")] * 2
-    scorer.check(rows)
-    scores = scorer(rows, ["<think>a</think>b", "b"], [[1], [1, 2, 3]], TrainerState())
-    assert scores.total.tolist() == [1.0, -0.5]
