@@ -1,0 +1,46 @@
+"""How many answers a second the maths and code rewards grade."""
+
+import argparse
+import json
+import time
+from pathlib import Path
+
+from jaxrl.data.rows import Row
+from jaxrl.rewards.config import RewardConfig
+from jaxrl.rewards.reward import TrainerState
+from jaxrl.rewards.scorer import Scorer
+
+
+def measure(title: str, scorer: Scorer, texts: list[str], answers: list) -> None:
+    rows, start = [Row("-", {"answer": answer}, "-") for answer in answers], time.perf_counter()
+    right = scorer(rows, texts, [[0]] * len(rows), TrainerState()).total.sum()
+    rate = len(rows) / (time.perf_counter() - start)
+    print(f"{title}: {right:,.0f} of {len(rows):,} score 1, at {rate:,.0f} a second", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("gsm8k", type=Path, help="GSM8K's test.jsonl")
+    solutions = [json.loads(line)["answer"] for line in parser.parse_args().gsm8k.read_text().splitlines()]
+    workings, finals = zip(*(solution.split("#### ") for solution in solutions), strict=True)
+    numbers = [int(final.replace(",", "")) for final in finals]
+    strict, lenient = (Scorer([RewardConfig(name="math", lenient=it)], "answer") for it in (False, True))
+
+    def boxed(answers: list) -> list[str]:
+        return [rf"{working}\boxed{{{answer}}}" for working, answer in zip(workings, answers, strict=True)]
+
+    measure("worked solutions, lenient", lenient, solutions, solutions)
+    measure("boxed answers, strict", strict, boxed(list(finals)), solutions)
+    measure("changed answers, strict", strict, boxed([number + 1 for number in numbers]), solutions)
+    roots = [rf"\sqrt{{{number**2 + place % 2}}}" for place, number in enumerate(numbers)]
+    measure("square roots, half of them wrong, workers' start included", strict, boxed(roots), solutions)
+    squares = [rf"\boxed{{(x + {number})^2}}" for number in range(200)]
+    expanded = [f"x^2 + {2 * number}x + {number**2 + number % 2}" for number in range(200)]
+    measure("polynomials, half of them wrong", strict, squares, expanded)
+    code = Scorer([RewardConfig(name="code", allow_execution=True)], "answer")
+    programs = [f"```python\nprint(int(input()) + {number})\n```" for number in range(200)]
+    measure("programs of one test", code, programs, [{"inputs": [1], "outputs": [1 + it]} for it in range(200)])
+
+
+if __name__ == "__main__":
+    main()
