@@ -67,6 +67,8 @@ def _requirements(config: Config) -> Iterator[tuple[str, Any, str]]:
     needs_critic = "algorithm.gae_lambda algorithm.bootstrap_truncated critic."
     yield needs_critic, algorithm.has_critic, "there is no critic. Set algorithm.name ppo"
     yield "algorithm.distill_coef teacher.", algorithm.has_teacher, "nothing is distilled. Set algorithm.name distill"
+    of_server = "teacher.api_key_env teacher.timeout teacher.attempts teacher.concurrency"
+    yield of_server, config.teacher.url, "it needs teacher.url"
     yield "algorithm.whiten_by_group", algorithm.whiten, "algorithm.whiten is false"
     yield "algorithm.sequence_advantage", loss == "gspo", "it needs algorithm.loss gspo"
     standardises = algorithm.sequence_advantages and not (algorithm.whiten or algorithm.divides_by_std)
@@ -87,8 +89,8 @@ def _requirements(config: Config) -> Iterator[tuple[str, Any, str]]:
     yield "shaping.running_norm_subtracts_mean", shaping.running_norm, "it needs shaping.running_norm"
     yield "shaping.dense_delta", shaping.dense_rewards, "it needs shaping.dense_rewards"
     yield "shaping.dense_rewards", estimator in STEPWISE_ESTIMATORS, "it needs algorithm.estimator gae or reinforce"
-    has_own_reward = any(":" in reward.name for reward in config.rewards)
-    yield "shaping.dense_rewards", has_own_reward, "no built-in reward scores each token. Name your own in rewards"
+    has_own_reward = any(":" in reward.name or reward.per_token for reward in config.rewards)
+    yield "shaping.dense_rewards", has_own_reward, "no reward scores each token. Name your own, or set per_token"
     yield "critic.value_norm_", critic.value_norm == "exp", "it needs critic.value_norm exp"
 
     on_stops = "rollout.stop_ rollout.min_new_tokens shaping.zero_truncated shaping.mask_truncated"
@@ -100,7 +102,8 @@ def _requirements(config: Config) -> Iterator[tuple[str, Any, str]]:
     yield "rollout.quantization", not config.lora.four_bit, "with lora.four_bit, the sampler has the four-bit base"
     yield "draft.quantization", config.draft.tokens, "it needs draft.tokens"
     yield "pretrain.", config.pretrain.data, "it needs pretrain.data"
-    has_frozen = algorithm.has_teacher or (algorithm.kl_coef and not config.lora.is_on)
+    has_others = config.teacher.path or any(reward.path for reward in config.rewards)
+    has_frozen = has_others or (algorithm.kl_coef and not config.lora.is_on)
     yield "update.offload_frozen", has_frozen, "there is no teacher, and no reference with weights of its own"
     yield "trajectories.every trajectories.tokens", config.trajectories.save, "it needs trajectories.save"
 
@@ -128,9 +131,11 @@ def _conflicts(config: Config) -> Iterator[tuple[Any, str]]:
         f"algorithm.minibatches is {algorithm.minibatches}, which does not divide a rollout's {episodes} completions.",
     )
     yield (
-        algorithm.has_teacher and not config.teacher.path,
-        "teacher.path is missing. Distillation needs a model that shares the policy's vocabulary.",
+        algorithm.has_teacher and not (config.teacher.path or config.teacher.url),
+        "teacher.path is missing. Distillation needs a model that shares the policy's vocabulary, or a teacher.url.",
     )
+    for index, reward in enumerate(config.rewards):
+        yield reward.per_token and not shaping.dense_rewards, f"rewards.{index}.per_token needs shaping.dense_rewards."
     yield (
         algorithm.estimator == "reinforce++" and not algorithm.whiten,
         "algorithm.whiten is false, but reinforce++ always whitens. Set algorithm.estimator to reinforce.",

@@ -12,7 +12,7 @@ from jaxrl.data.config import DataConfig, PretrainConfig
 from jaxrl.data.vision.config import VisionConfig
 from jaxrl.errors import ConfigError, suggest
 from jaxrl.kernels.attention import Kernel
-from jaxrl.rewards.config import RewardConfig
+from jaxrl.rewards.config import RewardConfig, ScoringConfig, check_rewards
 from jaxrl.rollout.config import DraftConfig, RolloutConfig
 from jaxrl.settings import Settings, Several
 from jaxrl.sharding.mesh import MeshConfig
@@ -94,7 +94,7 @@ class UpdateConfig(Settings):
     offload_optimizer: bool = False
     """Keeps optimiser state in host memory, and brings it to the device a layer at a time."""
     offload_frozen: bool = False
-    """Keeps the reference and the teacher in host memory, except during their passes."""
+    """Keeps the reference, the teacher and reward models in host memory, except during their passes."""
 
 
 class TrajectoriesConfig(Settings):
@@ -154,6 +154,7 @@ class Config(Settings):
     data: DataConfig = DataConfig()
     vision: VisionConfig = VisionConfig()
     rewards: tuple[RewardConfig, ...] = pydantic.Field(default=(RewardConfig(name="exact_match"),), min_length=1)
+    scoring: ScoringConfig = ScoringConfig()
     rollout: RolloutConfig = RolloutConfig()
     draft: DraftConfig = DraftConfig()
     algorithm: AlgorithmConfig = pydantic.Field(default=AlgorithmConfig(), validate_default=True)
@@ -189,9 +190,7 @@ class Config(Settings):
     @pydantic.model_validator(mode="after")
     def _check_reward_names(self) -> Self:
         labels = [reward.label for reward in self.rewards]
-        for index, label in enumerate(labels):
-            if label in (*labels[:index], "mean", "std", "unscored", "tied_groups"):
-                raise ConfigError(f"rewards.{index}.name: the metric reward/{label} is taken. Rename the function.")
+        check_rewards(self.rewards, self.scoring)
         for key, name in (
             ("evaluation.reward", self.evaluation.reward),
             ("shaping.dynamic_reward", self.shaping.dynamic_reward),

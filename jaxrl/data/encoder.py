@@ -1,12 +1,14 @@
 """Between prompts and token ids, exactly as the model's tokenizer and chat template have it."""
 
 import functools
+import itertools
 import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import jinja2
+from tokenizers.decoders import DecodeStream
 
 from jaxrl.data.rows import Messages, Row, as_messages, text_of
 from jaxrl.data.vision.config import VisionConfig
@@ -30,10 +32,14 @@ class Encoder:
         switch: str = "Set data.chat_template: false",
         *,
         template_kwargs: Mapping[str, Any] | None = None,
+        key: str = "data",
         vision: VisionConfig | None = None,
         limit: int | None = None,
     ):
-        """`switch` tells the user how to turn the template off. Pictures are fitted into prompts of `limit` tokens."""
+        """`switch` tells the user how to turn the template off, and `key` is the section that has the kwargs.
+
+        Pictures are fitted into prompts of `limit` tokens.
+        """
         self._vision, self._limit = vision or VisionConfig(), limit
         self._switch, self._template_kwargs = switch, dict(template_kwargs or {})
         self._tokenizer = _load_tokenizer(model)
@@ -46,13 +52,15 @@ class Encoder:
         for name in self._template_kwargs:
             if not re.search(rf"\b{re.escape(name)}\b", str(self._tokenizer.chat_template or "")):
                 raise ConfigError(
-                    f"data.chat_template_kwargs.{name} cannot apply: {model.origin} has no chat template that reads it."
+                    f"{key}.chat_template_kwargs.{name} cannot apply: "
+                    f"{model.origin} has no chat template that reads it."
                 )
         self.is_templated = bool(self._tokenizer.chat_template) and chat_template is not False
         wrapped = self.render(as_messages(_PLACEHOLDER), str(model.folder)) if self.is_templated else ""
         self._opening, _, self.closing = (part.strip() for part in wrapped.partition(_PLACEHOLDER))
-        special = (token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special)
-        self._markers = [token for token in special if token in wrapped]
+        added = self._tokenizer.added_tokens_decoder
+        self.special_tokens: dict[str, int] = {token.content: id_ for id_, token in added.items() if token.special}
+        self._markers = [token for token in self.special_tokens if token in wrapped]
 
     def check(self, row: Row) -> None:
         """Refuses a prompt that does not suit the template setting. It is quick enough to run on every row."""
@@ -151,6 +159,11 @@ class Encoder:
         stops = self.stop_ids.union(other_stops)
         spoken = [ids[:-1] if ids and ids[-1] in stops else ids for ids in completions]
         return [self._tokenizer.decode(ids, skip_special_tokens=True) for ids in spoken]
+
+    def token_ends(self, ids: Sequence[int]) -> list[int]:
+        """Returns the length of the decoded text after each token. A character counts once it is whole."""
+        stream, backend = DecodeStream(skip_special_tokens=True), self._tokenizer.backend_tokenizer
+        return list(itertools.accumulate(len(stream.step(backend, id_) or "") for id_ in ids))
 
     def spell(self, ids: Sequence[int]) -> str:
         """Returns the text of every token, special ones too."""

@@ -57,6 +57,10 @@ def final_answer(reference: str) -> str:
     return find_answer(_last_line(reference), "hashes") or find_answer(reference, "box") or reference
 
 
+def is_prose(text: str) -> bool:
+    return len(_WORD.findall(text)) > 5
+
+
 def in_form(answer: str, form: AnswerForm) -> str:
     return answer.join(FORMS[form])
 

@@ -12,7 +12,7 @@ import weakref
 
 from jaxrl.data.rows import Row
 from jaxrl.errors import RewardError
-from jaxrl.rewards.answers import after_thought, final_answer, find_answer, guess_answer
+from jaxrl.rewards.answers import after_thought, final_answer, find_answer, guess_answer, is_prose
 from jaxrl.rewards.background import PROCESSES, map_distinct
 from jaxrl.rewards.config import AnswerForm, RewardConfig
 from jaxrl.rewards.equivalence import are_equivalent
@@ -35,6 +35,11 @@ class Maths(Rule):
 
     def check(self, row: Row) -> bool:
         return bool(self.references(row))
+
+    def ideal_response(self, row: Row) -> str | None:
+        # A worked solution whose answer is not marked would equal itself in a box, but never what a model writes.
+        unmarked = [reference for reference in self.references(row)[:1] if is_prose(final_answer(reference))]
+        return unmarked[0] if unmarked else super().ideal_response(row)
 
     async def score_async(self, batch: Batch) -> list[float | None]:
         questions = list(map(self._question, batch.episodes))

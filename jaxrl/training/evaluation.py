@@ -25,6 +25,7 @@ from jaxrl.training.job import EvaluationJob, open_evaluation
 from jaxrl.training.networks import choose_kernel, naming_key, open_model
 from jaxrl.training.policy import Policy
 from jaxrl.training.results import Answers, Evaluation
+from jaxrl.training.reward_models import open_graders
 from jaxrl.weights import folders
 from jaxrl.weights.reading import read_model
 
@@ -42,7 +43,7 @@ def evaluate_policy(
         texts = job.encoder.decode(rollout.completions, job.stops.ids)
         repeated = [row for row in rows for _ in range(settings.group_size)]
         scores = job.scorer(repeated, texts, rollout.completions, state)
-        return Answers(texts, rollout.length, rollout.truncated, scores, scores.parts[config.eval_reward])
+        return Answers(texts, rollout.length, rollout.truncated, scores, scores.accuracy(config.eval_reward))
 
     greedy = answer(config.eval_rollout(greedy=True))
     sampled = answer(config.eval_rollout(greedy=False)) if config.evaluation.samples else None
@@ -79,7 +80,9 @@ def evaluate_saved_model(config: Config, output: Path | None = None) -> Evaluati
         params = read_model(saved, job.mesh, model.dtype, for_sampling=True)
     params.pop("draft", None)
     policy = Policy(Served(model), Sampling(), choose_kernel(config, model.dtype, saved))
-    evaluation = evaluate_policy(job, policy, params, TrainerState(), bytes_per_device(params))
+    reserved = bytes_per_device(params) + sum(it.weight_bytes(job.mesh) for it in open_graders(config, job.device))
+    job.scorer.load(reserved)
+    evaluation = evaluate_policy(job, policy, params, TrainerState(), reserved)
     evaluation.show(config.model.path)
     _write(evaluation, config, output)
     console.say(f"Every answer is in {output / 'answers.jsonl'}, and the results are in results.json beside it.")

@@ -20,6 +20,7 @@ from jaxrl.data.sources import read_rows
 from jaxrl.data.vision.images import UnreadableError
 from jaxrl.data.vision.processor import Processor
 from jaxrl.errors import ModelError
+from jaxrl.rewards.endpoint import Endpoint
 from jaxrl.rewards.scorer import Scorer
 from jaxrl.rollout.stops import Stops, check_stop_ids
 from jaxrl.sharding.devices import Device, prepare_runtime
@@ -27,6 +28,7 @@ from jaxrl.sharding.mesh import make_mesh
 from jaxrl.training.extensions import OwnEstimator, OwnLoss
 from jaxrl.training.networks import Networks, naming_key, open_model
 from jaxrl.training.optimizer import check_optimizer
+from jaxrl.training.reward_models import open_scorer
 from jaxrl.weights.saved_model import SavedModel
 
 # Reading a picture takes far longer than reading a text.
@@ -55,6 +57,7 @@ class Job(EvaluationJob):
     pretrain_stream: PromptStream[Example] | None
     own_estimator: OwnEstimator | None
     own_loss: OwnLoss | None
+    remote_teacher: Endpoint | None
 
     @classmethod
     def open(cls, config: Config) -> "Job":
@@ -65,6 +68,7 @@ class Job(EvaluationJob):
         rows = sets.train
         check_optimizer(config.optimizer)
         own = OwnEstimator.find(algorithm.estimator, modules), OwnLoss.find(algorithm.loss, modules)
+        teacher = Endpoint(config.teacher, "teacher") if config.teacher.url else None
         job = open_evaluation(config, sets)
         saved = Networks.open(config, job.device, weights=False).saved
         for section, other in saved.items():
@@ -73,14 +77,12 @@ class Job(EvaluationJob):
                     _check_vocabulary(other, job.encoder)
                     _check_sight(other, saved["model"], config)
         streams = _training_stream(job, rows), _pretraining_stream(config, job.encoder)
-        return cls(config, job.mesh, job.device, job.scorer, job.encoder, job.eval_sets, *streams, *own)
+        return cls(config, job.mesh, job.device, job.scorer, job.encoder, job.eval_sets, *streams, *own, teacher)
 
 
 def open_evaluation(config: Config, sets: DataSets) -> EvaluationJob:
     prepare_runtime()
     mesh, data, rollout, named = make_mesh(config.mesh), config.data, config.rollout, sets.eval
-    dense_limit = rollout.max_new_tokens if config.shaping.dense_rewards else None
-    scorer = Scorer(config.rewards, data.answer_column, dense_limit, sets.modules)
     model = open_model(config, weights=False)
     check_stop_ids(rollout.stop_ids, model.spec.vocab_size, "rollout.stop_ids")
     with naming_key("model.path"):
@@ -91,6 +93,7 @@ def open_evaluation(config: Config, sets: DataSets) -> EvaluationJob:
             vision=config.vision,
             limit=data.max_prompt_tokens,
         )
+    scorer = open_scorer(config, encoder, mesh, sets.modules)
     encode, prompts = _checked(encoder, encoder.encode, config), {}
     for name, rows in named.items():
         if config.algorithm.is_supervised:

@@ -20,6 +20,7 @@ from jaxrl.sharding.mesh import AnyMesh
 from jaxrl.sharding.rules import bytes_per_device, placed
 from jaxrl.training.learner import optimizer_shapes
 from jaxrl.training.networks import Networks
+from jaxrl.training.reward_models import open_graders
 from jaxrl.training.update_sizes import UpdateSizes, Workload, choose_update_sizes
 
 SHRINK_THE_JOB = "set lora.rank, use more devices, or lower rollout.max_new_tokens or data.max_prompt_tokens"
@@ -82,9 +83,11 @@ def make_plan(config: Config, networks: Networks, workload: Workload, mesh: AnyM
         shared = 0 if config.critic.path else its_always["frozen weights"]
         always["critic"] = sum(its_always.values()) - shared
         updating = dict(collections.Counter(updating) | collections.Counter(its_updating))
+    graders = open_graders(config, device)
     compared = {
         "reference": bytes_per_device(trained) if config.algorithm.kl_coef else 0,
         "teacher": bytes_per_device(placed_weights(teacher.model, mesh)) if teacher else 0,
+        "reward models": sum(grader.weight_bytes(mesh) for grader in graders),
     }
     always, compared = (always, compared) if config.update.offload_frozen else (always | compared, {})
     resident = sum(always.values())
@@ -116,6 +119,11 @@ def make_plan(config: Config, networks: Networks, workload: Workload, mesh: AnyM
     work = {"activations": max(sizes.work_bytes for sizes in passes if sizes)}
     work["activations"] = max(work["activations"], tower(backward=bool(tower_of(trained))))
     phases = {"sampling": sampling, "updating": updating | work} | ({"comparing": compared | work} if compared else {})
+    if graders:
+        most = max(
+            grader.work_bytes(workload.prompt_width, mesh, resident + sum(compared.values())) for grader in graders
+        )
+        phases["scoring"] = compared | {"reward models' work": most}
     return Plan(sampler, *passes, always, phases)
 
 

@@ -10,6 +10,7 @@ from jaxrl.config.loading import dump_config, load_config
 from jaxrl.config.sections import Config
 from jaxrl.errors import FolderError
 from jaxrl.reporting import log_file
+from jaxrl.rewards.config import EndpointConfig
 from jaxrl.training.checkpoint import write_state
 from jaxrl.training.networks import Networks
 from jaxrl.training.state import TrainState
@@ -24,6 +25,7 @@ MAY_CHANGE = (
     "critic.export",
     "model.attention",
     "model.dtype",
+    *(f"teacher.{key}" for key in EndpointConfig.model_fields),
     "data.eval",
     "data.max_eval_rows",
     "vision.replicate",
@@ -69,7 +71,9 @@ class RunFolder:
         return int(self.latest.name) if self.latest else 0
 
     def _check_continues(self, saved: Config, config: Config) -> None:
-        before, now = saved.by_key(), config.by_key()
+        before, now = (
+            it.by_key() | {"rewards": [reward.essentials for reward in it.rewards]} for it in (saved, config)
+        )
         changes = [
             f"{key} was {before[key]!r} and is now {value!r}"
             for key, value in now.items()

@@ -41,6 +41,7 @@ class Trainer:
         if self.plan.peak > job.device.memory:
             sizes = self.plan.peak / GIB, job.device.memory / GIB
             logger.warning("This needs about %.1f GiB a device, of %.1f; if it fails, %s.", *sizes, SHRINK_THE_JOB)
+        job.scorer.load(sum(self.plan.always.values()))
         self.state = initial_state(config, self.networks, job.mesh)
         if folder.latest:
             self.state = restore_state(folder.latest, self.state, config, self.networks)

@@ -157,3 +157,4 @@ def test_rules_are_tried_on_the_references():
     rewards = "math", "format", {"name": "regex", "pattern": r"^\d+$"}, "tests.tiny:nothing"
     rows = rows_with("2 + 2 = 4\n#### 4", 7, r"\frac{1}{2", "8", None)
     assert make_scorer(*rewards).score_references(rows) == {"math": 0.75, "format": 0.75, "regex": 0.5}
+    assert make_scorer("math").score_references(rows_with("Two and two of them make 4 in all.")) == {"math": 0}
