@@ -1,9 +1,12 @@
 """The base of every config section."""
 
 import reprlib
+from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
 
 import pydantic
+
+from jaxrl.errors import suggest
 
 _Item = TypeVar("_Item")
 # A list in a config, where one item alone will do.
@@ -27,6 +30,24 @@ class Settings(pydantic.BaseModel):
         if isinstance(given, bool) and not isinstance(value, bool):
             raise ValueError("it should be a number")
         return value
+
+
+def one_of_or_own(*built_in: str, own: str = "function") -> pydantic.PlainValidator:
+    def validate(given: Any) -> Any:
+        if callable(given) or given in built_in or (isinstance(given, str) and ":" in given):
+            return given
+        raise ValueError(f"it should be a built-in name or file.py:{own}. {suggest(str(given), built_in)[:-1]}")
+
+    return pydantic.PlainValidator(validate)
+
+
+def spelt(value: Any) -> str:
+    return value if isinstance(value, str) else f"{value.__module__}:{getattr(value, '__name__', type(value).__name__)}"
+
+
+# From Python, a key may be given the function or class itself. A saved config has its name.
+NameOrCode = str | Callable[..., Any]
+AS_NAME = pydantic.PlainSerializer(spelt, when_used="json")
 
 
 def first_problem(error: pydantic.ValidationError) -> tuple[str, str]:

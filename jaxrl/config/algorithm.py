@@ -1,20 +1,19 @@
 """The sections that say what is learnt. docs/algorithms.md has the formulas."""
 
-from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
 import pydantic
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from jaxrl.config.presets import Preset, with_algorithm_defaults
-from jaxrl.errors import ConfigError, suggest
+from jaxrl.errors import ConfigError
 from jaxrl.losses.advantages import CPGDWeight
 from jaxrl.losses.aggregation import Aggregation
 from jaxrl.losses.kl import KLEstimator
 from jaxrl.losses.policy import POLICY_LOSSES
 from jaxrl.losses.statistics import ValueNorm
 from jaxrl.rewards.config import EndpointConfig
-from jaxrl.settings import Settings
+from jaxrl.settings import AS_NAME, NameOrCode, Settings, one_of_or_own
 
 PURE_DISTILLATION, HYBRID_DISTILLATION = "on_policy_distillation", "on_policy_distillation_hybrid"
 GROUP_ESTIMATORS = ("group_norm", "dr_grpo", "rloo", "reinforce_baseline", "cpgd", HYBRID_DISTILLATION)
@@ -23,28 +22,11 @@ ESTIMATORS = (*GROUP_ESTIMATORS, *STEPWISE_ESTIMATORS, PURE_DISTILLATION)
 _Share = Annotated[float, pydantic.Field(ge=0, le=1)]
 
 
-def _one_of_or_own(*built_in: str) -> pydantic.PlainValidator:
-    def validate(given: Any) -> Any:
-        if callable(given) or given in built_in or (isinstance(given, str) and ":" in given):
-            return given
-        raise ValueError(f"it should be a built-in name or file.py:function. {suggest(str(given), built_in)[:-1]}")
-
-    return pydantic.PlainValidator(validate)
-
-
-def _spelt(value: Any) -> str:
-    return value if isinstance(value, str) else f"{value.__module__}:{getattr(value, '__name__', type(value).__name__)}"
-
-
-_Function = str | Callable[..., Any]
-_AS_NAME = pydantic.PlainSerializer(_spelt, when_used="json")
-
-
 class AlgorithmConfig(Settings):
     name: Preset = "grpo"
     """The preset, which changes the defaults of the keys below."""
 
-    estimator: Annotated[_Function, _one_of_or_own(*ESTIMATORS), _AS_NAME] = "group_norm"
+    estimator: Annotated[NameOrCode, one_of_or_own(*ESTIMATORS), AS_NAME] = "group_norm"
     """How scores become advantages."""
     group_eps: PositiveFloat = 1e-6
     """Added to the standard deviation that scores are divided by."""
@@ -71,7 +53,7 @@ class AlgorithmConfig(Settings):
     advantage_clip: PositiveFloat | None = None
     """Advantages are kept within this of 0."""
 
-    loss: Annotated[_Function, _one_of_or_own(*POLICY_LOSSES), _AS_NAME] = "ppo"
+    loss: Annotated[NameOrCode, one_of_or_own(*POLICY_LOSSES), AS_NAME] = "ppo"
     """The loss of each token."""
     clip_low: _Share = 0.2
     """How far below 1 the ratio to the old policy may go."""
