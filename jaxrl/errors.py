@@ -24,6 +24,10 @@ class RewardError(JaxrlError):
     """A reward cannot be loaded, raised, or returned something that is no score."""
 
 
+class EpisodeError(JaxrlError):
+    """An environment or a tool cannot be loaded, or an environment raised or returned something that it may not."""
+
+
 class FolderError(JaxrlError):
     """A folder cannot be written, or holds something that must not be overwritten."""
 

@@ -10,6 +10,7 @@ from jaxrl.config.algorithm import AlgorithmConfig, CriticConfig, ShapingConfig,
 from jaxrl.config.presets import shaping_defaults
 from jaxrl.data.config import DataConfig, PretrainConfig
 from jaxrl.data.vision.config import VisionConfig
+from jaxrl.envs.config import EnvironmentConfig
 from jaxrl.errors import ConfigError, suggest
 from jaxrl.kernels.attention import Kernel
 from jaxrl.rewards.config import RewardConfig, ScoringConfig, check_rewards
@@ -153,6 +154,7 @@ class Config(Settings):
     model: ModelConfig
     data: DataConfig = DataConfig()
     vision: VisionConfig = VisionConfig()
+    environment: EnvironmentConfig = EnvironmentConfig()
     rewards: tuple[RewardConfig, ...] = pydantic.Field(default=(RewardConfig(name="exact_match"),), min_length=1)
     scoring: ScoringConfig = ScoringConfig()
     rollout: RolloutConfig = RolloutConfig()

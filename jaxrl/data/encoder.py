@@ -1,5 +1,6 @@
 """Between prompts and token ids, exactly as the model's tokenizer and chat template have it."""
 
+import copy
 import functools
 import itertools
 import os
@@ -60,7 +61,14 @@ class Encoder:
         self._opening, _, self.closing = (part.strip() for part in wrapped.partition(_PLACEHOLDER))
         added = self._tokenizer.added_tokens_decoder
         self.special_tokens: dict[str, int] = {token.content: id_ for id_, token in added.items() if token.special}
+        self.added_tokens: list[str] = [token.content for token in added.values()]
         self._markers = [token for token in self.special_tokens if token in wrapped]
+
+    def with_tools(self, schemas: Sequence[dict[str, Any]]) -> "Encoder":
+        """Returns an encoder whose every prompt describes these tools, in the chat template's own words."""
+        other = copy.copy(self)
+        other._template_kwargs = self._template_kwargs | {"tools": list(schemas)}
+        return other
 
     def check(self, row: Row) -> None:
         """Refuses a prompt that does not suit the template setting. It is quick enough to run on every row."""

@@ -1,0 +1,1 @@
+"""Episodes of several turns: environments, tools, and the context that each turn is sampled in."""

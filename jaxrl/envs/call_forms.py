@@ -1,0 +1,68 @@
+"""The ways in which chat templates write a tool call."""
+
+import dataclasses
+import functools
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+# A call that is never closed runs to the end of the reply.
+_TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
+# A reply that is just some JSON, without these keys, is an answer.
+_BARE = re.compile(r'\A\s*(\{(?=.*"name")(?=.*"(?:parameters|arguments)").*)', re.DOTALL)
+PROBE = {"name": "probe", "arguments": {"key": "value"}}
+
+
+@dataclasses.dataclass(frozen=True)
+class CallForm:
+    sign: str
+    """A pattern for `PROBE`, as a template of this form writes it."""
+    calls: re.Pattern[str]
+    """Finds the text of each call in a reply."""
+    read: Callable[[str], tuple[str, dict[str, Any]]]
+    """From that text to a name and arguments. Raises `ValueError` with words for the model."""
+    has_types: bool = True
+    """If not, every argument is read as text."""
+
+
+def _read_json(text: str, key: str) -> tuple[str, dict[str, Any]]:
+    try:
+        call = json.loads(text, strict=False)
+        arguments = call.get("arguments", call.get("parameters", {})) if isinstance(call, dict) else None
+        # Models that learnt from OpenAI's API write the arguments as JSON within a string.
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"the call is not valid JSON: {error}") from None
+    if not (isinstance(arguments, dict) and isinstance(call.get("name"), str)):
+        raise ValueError(f'a call should be {{"name": "...", "{key}": {{...}}}}')
+    return call["name"], arguments
+
+
+def _read_pairs(text: str, name: str, pair: str) -> tuple[str, dict[str, Any]]:
+    named = re.fullmatch(name, re.sub(pair, "", text, flags=re.DOTALL).strip())
+    if not named:
+        raise ValueError("a call should be the tool's name and then its arguments, each in its tags")
+    return named[1], {key.strip(): value for key, value in re.findall(pair, text, re.DOTALL)}
+
+
+_HERMES = CallForm(r'<tool_call>\s*\{\s*"name":\s*"probe"', _TAGGED, functools.partial(_read_json, key="arguments"))
+_LLAMA = CallForm(r'\{"name": "probe", "parameters":', _BARE, functools.partial(_read_json, key="parameters"))
+_GLM = CallForm(
+    r"<tool_call>probe\s*<arg_key>",
+    _TAGGED,
+    functools.partial(_read_pairs, name=r"([\w.-]+)", pair=r"<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>"),
+    has_types=False,
+)
+_QWEN_CODER = CallForm(
+    r"<tool_call>\s*<function=probe>",
+    _TAGGED,
+    functools.partial(
+        _read_pairs, name=r"<function=([\w.-]+)>\s*</function>", pair=r"<parameter=(.*?)>\n?(.*?)\n?</parameter>"
+    ),
+    has_types=False,
+)
+
+
+def form_of(rendered_probe: str) -> CallForm | None:
+    return next((form for form in (_HERMES, _LLAMA, _GLM, _QWEN_CODER) if re.search(form.sign, rendered_probe)), None)

@@ -1,0 +1,67 @@
+"""The ids that a turn is sampled after, and how one turn's lead to the next one's."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Self
+
+from jaxrl.data.encoder import Encoder
+from jaxrl.data.rows import Messages, Row
+from jaxrl.data.vision.pictures import Picture
+from jaxrl.envs.text import STAND_IN, Speller, plain
+
+
+@dataclasses.dataclass(frozen=True)
+class Context:
+    encoder: Encoder
+    speller: Speller
+    place: str
+    pictures: Sequence[Picture]
+    messages: Messages
+    """The whole history, with replies and observations defused."""
+    text: str
+    """The template's rendering of it, with the generation header."""
+    rendered: list[int]
+    """The ids of the last rendering that was tokenised whole, with one placeholder for each picture."""
+    appended: list[int]
+    """What has been sampled and observed since."""
+
+    @classmethod
+    def opening(cls, row: Row, encoder: Encoder, speller: Speller) -> Self:
+        row, pictures = encoder.illustrate(row)
+        text = encoder.render(row.messages, row.place)
+        ids = encoder.tokenise(text, row.place, templated=True)[0]
+        return cls(encoder, speller, row.place, pictures, row.messages, text, ids, [])
+
+    def ids(self) -> list[int]:
+        # A placeholder that the model wrote stands for no picture, so a plain token keeps its place meanwhile.
+        ids = self.encoder.expand(self.rendered + self.rendered[-1:] * len(self.appended), self.pictures, self.place)[0]
+        ids[len(ids) - len(self.appended) :] = self.appended
+        return ids
+
+    def after(self, sampled: list[int], observations: Messages) -> Self:
+        """Goes on from the sampled ids, unless the template rewrites more of the history than its white space."""
+        reply, closing = self.speller.reply(sampled)
+        messages = [*self.messages, said(reply), *observations]
+        text = self.encoder.render(messages, self.place)
+        # Looking for the reply itself would fail where the template trims it, or where it is empty.
+        outline = self.encoder.render([*self.messages, said(STAND_IN), *observations], self.place)
+        rest = outline.rpartition(STAND_IN)[2]
+        if _squeezed(text) != _squeezed(self.text + reply + rest):
+            ids = self.speller.ids(text, self.place, follows=False)
+            return dataclasses.replace(self, messages=messages, text=text, rendered=ids, appended=[])
+        if closing and rest.lstrip().startswith(closing):
+            rest = rest.lstrip().removeprefix(closing)
+        appended = self.appended + sampled + self.speller.ids(rest, self.place, follows=True)
+        return dataclasses.replace(self, messages=messages, text=text, appended=appended)
+
+    def transcript(self, last_reply: str) -> str:
+        return plain(self.encoder.render([*self.messages, said(last_reply)], self.place, open_turn=False))
+
+
+def said(reply: str) -> dict[str, str]:
+    """Calls stay in the text. Given them as `tool_calls`, a template would write their JSON in its own way."""
+    return {"role": "assistant", "content": reply}
+
+
+def _squeezed(text: str) -> str:
+    return "".join(text.split())

@@ -1,0 +1,119 @@
+"""One episode: each reply of the model is answered, until the episode ends or meets a limit."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+from collections.abc import Callable
+
+from jaxrl.data.rows import Messages
+from jaxrl.envs.config import EnvironmentConfig
+from jaxrl.envs.context import Context, said
+from jaxrl.envs.instance import Instance
+from jaxrl.envs.text import plain
+from jaxrl.envs.threads import Lane, RaisedError, submit
+from jaxrl.envs.tools import Tools, as_text
+
+
+class Dialogue:
+    """All attributes but `opening` are final once the episode is over."""
+
+    def __init__(
+        self,
+        context: Context,
+        instance: Instance | None,
+        tools: Tools | None,
+        new_lane: Callable[[], Lane],
+        config: EnvironmentConfig,
+        max_new_tokens: int,
+    ):
+        self._context, self._instance, self._tools, self._new_lane = context, instance, tools, new_lane
+        self._config, self._longest_context = config, config.max_context_tokens - max_new_tokens
+        self._turn: asyncio.Task[object] | None = None
+        self.opening = context.ids()
+        """The first context, with the generation header."""
+        self.messages: Messages = []
+        """What followed the opening. An observation that the model never got to read is left out."""
+        self.transcript = ""
+        self.last_reply = ""
+        self.score: float | None = None
+        self.truncated = False
+        """Whether a limit or a timeout ended it."""
+        counts = ["turns", "cut_turns", "timeouts", *(["tool_calls", "malformed", "tool_errors"] if tools else [])]
+        self.metrics = dict.fromkeys(counts, 0.0)
+
+    def reply(self, ids: list[int], cut: bool) -> concurrent.futures.Future[list[int] | None]:
+        """Takes a turn's sampled ids, with their stop token. Gives the whole next context, or None at the end.
+
+        `cut` says that the turn ran into its token limit.
+        """
+        return submit(self._take_turn(list(ids), cut))
+
+    async def abandon(self) -> None:
+        """Cancels the turn that is being answered, if there is one."""
+        if self._turn and self._turn.cancel():
+            await asyncio.wait([self._turn])
+
+    async def _take_turn(self, ids: list[int], cut: bool) -> list[int] | None:
+        self._turn, context = asyncio.current_task(), self._context
+        reply = plain(context.speller.reply(ids)[0])
+        self.last_reply = context.encoder.decode([ids])[0]
+        self.messages.append(said(reply))
+        self.metrics["turns"] += 1
+        self.metrics["cut_turns"] += cut
+        try:
+            observations = await self._answer(reply)
+            if observations and (following := self._go_on(ids, observations)):
+                return following
+            self.truncated = bool(observations)
+            if self._instance:
+                self.score = await self._instance.score()
+                for name, value in (await self._instance.metrics()).items():
+                    self.metrics[name] = self.metrics.get(name, 0.0) + value
+        except TimeoutError:
+            # The environment is still at work, and its state unknown, so it is not asked for a score.
+            self.truncated = True
+            self.metrics["timeouts"] += 1
+        self.transcript = context.transcript(reply)
+        return None
+
+    async def _answer(self, reply: str) -> Messages:
+        """Returns nothing if the reply ends the episode."""
+        if self._tools and (calls := self._tools.calls(reply)):
+            return [{"role": "tool"} | await self._use(self._tools, call) for call in calls]
+        if self._instance:
+            observation, done = await self._instance.step(reply)
+            return [] if done else [{"role": "user", "content": observation}]
+        return []
+
+    async def _use(self, tools: Tools, call: str) -> dict[str, str]:
+        self.metrics["tool_calls"] += 1
+        try:
+            name, bound = tools.bind(call)
+        except ValueError as error:
+            self.metrics["malformed"] += 1
+            return {"content": f"Error: {error}"}
+        with contextlib.closing(self._new_lane()) as lane:
+            try:
+                content = as_text(await lane.call(bound))
+            except RaisedError as raised:
+                self.metrics["tool_errors"] += 1
+                content = f"Error: {type(raised.error).__name__}: {raised.error}"
+            except TimeoutError:
+                self.metrics["timeouts"] += 1
+                content = f"Error: {name} did not finish within {self._config.timeout:g} seconds"
+        return {"name": name, "content": content}
+
+    def _go_on(self, ids: list[int], observations: Messages) -> list[int] | None:
+        """Returns the next context, if the limits allow another turn."""
+        if self.metrics["turns"] >= self._config.max_turns:
+            return None
+        speller, limit, place = self._context.speller, self._config.max_observation_tokens, self._context.place
+        shown = [
+            message | {"content": speller.observation(message["content"], limit, place)} for message in observations
+        ]
+        context = self._context.after(ids, shown)
+        if len(following := context.ids()) > self._longest_context:
+            return None
+        self._context = context
+        self.messages += [message | {"content": plain(message["content"])} for message in shown]
+        return following

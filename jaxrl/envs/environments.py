@@ -1,0 +1,160 @@
+"""A job's environment and tools, checked once, and then started for each batch of rows."""
+
+import asyncio
+import contextlib
+import copy
+import dataclasses
+import functools
+import inspect
+import itertools
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
+from typing import Any
+
+import pydantic
+
+from jaxrl.data.encoder import Encoder
+from jaxrl.data.rows import Messages, Row
+from jaxrl.envs.config import EnvironmentConfig
+from jaxrl.envs.context import Context
+from jaxrl.envs.dialogue import Dialogue
+from jaxrl.envs.instance import Instance
+from jaxrl.envs.search import Search, SearchOptions
+from jaxrl.envs.text import Speller
+from jaxrl.envs.threads import Lane, submit
+from jaxrl.envs.tools import Tools
+from jaxrl.envs.vault import Vault, VaultOptions
+from jaxrl.errors import ConfigError, DataError, EpisodeError, suggest
+from jaxrl.settings import first_problem, spelt
+from jaxrl.user_code import accepted, import_function
+
+logger = logging.getLogger(__name__)
+_BUILT_IN: dict[Any, tuple[type, Any]] = {"search": (Search, SearchOptions), "vault": (Vault, VaultOptions)}
+
+
+class Environments:
+    def __init__(
+        self, config: EnvironmentConfig, encoder: Encoder, modules: dict[str, ModuleType], max_new_tokens: int
+    ):
+        if not encoder.is_templated:
+            raise ConfigError(
+                f"environment.{'name' if config.name else 'tools'} needs a chat template to mark the turns, "
+                "but the model has none or data.chat_template is false."
+            )
+        if max_new_tokens >= config.max_context_tokens:
+            raise ConfigError(
+                f"environment.max_context_tokens ({config.max_context_tokens}) leaves no room for a prompt beside "
+                f"rollout.max_new_tokens ({max_new_tokens}). Raise it."
+            )
+        self._config, self._max_new_tokens = config, max_new_tokens
+        self._tools = Tools(config.tools, encoder, modules) if config.tools else None
+        self._encoder, self._speller = self._tools.encoder if self._tools else encoder, Speller(encoder)
+        self._title = f"The environment {spelt(config.name or '')}"
+        self._kind, self._make = _open(config, modules)
+        self._new_lane = functools.partial(Lane, asyncio.Semaphore(config.concurrency), config.timeout)
+        self.has_score = hasattr(self._kind, "score")
+
+    def encode(self, row: Row) -> list[int]:
+        """Returns the row's own prompt, with the tools described. Refuses a row that `reset` cannot be called with."""
+        self._reset_arguments(row, dict.fromkeys(["images"] * self._encoder.sees) | row.columns, seed=0)
+        return self._encoder.encode(row)
+
+    @contextlib.contextmanager
+    def started(
+        self, rows: Sequence[Row], seeds: Sequence[int], max_new_tokens: int | None = None
+    ) -> Iterator[list[Dialogue]]:
+        """Gives an episode for each row, and closes them all afterwards. Evaluation may have its own token limit."""
+        room = max_new_tokens or self._max_new_tokens
+        instances = [Instance(self._make, self._new_lane(), self._title, row.place) for row in rows if self._kind]
+        dialogues: list[Dialogue] = []
+        try:
+            prompts = self._reset(instances, rows, seeds) if self._kind else []
+            # A group shares its opening, and so whatever is computed from its pictures.
+            openings: dict[tuple[int, str], Context] = {}
+            for row, prompt, instance in itertools.zip_longest(rows, prompts, instances):
+                if (key := (id(row), repr(prompt))) not in openings:
+                    openings[key] = self._opening(row, prompt, room)
+                dialogues.append(Dialogue(openings[key], instance, self._tools, self._new_lane, self._config, room))
+            yield dialogues
+        finally:
+            faults = submit(_close(dialogues, instances)).result()
+        # An earlier error matters more, and a call that never returned may well keep an environment from closing.
+        for fault, dialogue in zip(faults, dialogues, strict=False):
+            if isinstance(fault, TimeoutError) or (fault and dialogue.metrics["timeouts"]):
+                logger.warning("%s", str(fault) or f"{self._title}: close took longer than environment.timeout.")
+            elif fault:
+                raise fault
+
+    def _reset(self, instances: list[Instance], rows: Sequence[Row], seeds: Sequence[int]) -> list[Any]:
+        shown = {key: self._encoder.shown(row).columns for key, row in {id(row): row for row in rows}.items()}
+        arguments = [self._reset_arguments(row, shown[id(row)], seed) for row, seed in zip(rows, seeds, strict=True)]
+
+        async def reset_all() -> list[Any]:
+            # Even after an error all are waited for, so that none opens something after it was closed.
+            return await asyncio.gather(
+                *map(Instance.reset, instances, map(copy.deepcopy, arguments)), return_exceptions=True
+            )
+
+        resetting = submit(reset_all())
+        try:
+            prompts = resetting.result()
+        finally:
+            resetting.cancel()
+        for error in (prompt for prompt in prompts if isinstance(prompt, BaseException)):
+            raise error
+        return prompts
+
+    def _reset_arguments(self, row: Row, columns: dict[str, Any], seed: int) -> dict[str, Any]:
+        if not self._kind:
+            return {}
+        own_seed = columns.get("seed")
+        given = columns | {"prompt": row.prompt, "seed": int(seed) if own_seed is None else own_seed}
+        reset = functools.partial(self._kind.reset, None)
+        try:
+            inspect.signature(reset).bind(**accepted(reset, given))
+        except TypeError as error:
+            raise EpisodeError(
+                f"{self._title} cannot be reset on {row.place}: {error}. reset is given {', '.join(given)}, by name."
+            ) from None
+        return accepted(reset, given)
+
+    def _opening(self, row: Row, prompt: str | Messages | None, room: int) -> Context:
+        if prompt is not None:
+            row = dataclasses.replace(row, prompt=prompt)
+            self._encoder.check(dataclasses.replace(row, place=f"The opening for {row.place}"))
+        context = Context.opening(row, self._encoder, self._speller)
+        if (length := len(context.ids())) + room > self._config.max_context_tokens:
+            raise DataError(
+                f"The opening for {row.place} has {length} tokens, which leaves no room for {room} new ones within "
+                f"environment.max_context_tokens ({self._config.max_context_tokens}). Raise that limit."
+            )
+        return context
+
+
+async def _close(dialogues: list[Dialogue], instances: list[Instance]) -> list[BaseException | None]:
+    await asyncio.gather(*map(Dialogue.abandon, dialogues))
+    return await asyncio.gather(*map(Instance.close, instances), return_exceptions=True)
+
+
+def _open(config: EnvironmentConfig, modules: dict[str, ModuleType]) -> tuple[Any, Callable[[], Any]]:
+    """Returns the environment's class, and what makes an instance."""
+    if not config.name:
+        return None, object
+    if config.name in _BUILT_IN:
+        kind, options = _BUILT_IN[config.name]
+        for name in (name for name in config.options if name not in options.model_fields):
+            raise ConfigError(f"environment.options.{name} is not an option. {suggest(name, options.model_fields)}")
+        try:
+            return kind, options(**config.options).maker()
+        except pydantic.ValidationError as error:
+            raise ConfigError(f"environment.options.{' '.join(first_problem(error))}.") from None
+    given = config.name
+    own: Any = import_function(given, "environment.name", modules, EpisodeError) if isinstance(given, str) else given
+    if not (inspect.isclass(own) and all(callable(getattr(own, method, None)) for method in ("reset", "step"))):
+        raise EpisodeError(f"environment.name is {spelt(given)}; it should be a class with the methods reset and step.")
+    try:
+        inspect.signature(own).bind(**config.options)
+    except TypeError as error:
+        raise ConfigError(f"environment.options do not suit the constructor of {spelt(given)}: {error}.") from None
+    return own, lambda: own(**copy.deepcopy(config.options))

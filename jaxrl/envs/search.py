@@ -1,0 +1,82 @@
+"""Question answering with search over a local corpus."""
+
+import functools
+import re
+from collections.abc import Callable
+from typing import Any
+
+import pydantic
+
+from jaxrl.data.config import DataConfig
+from jaxrl.data.rows import Messages, Row, as_messages, folded
+from jaxrl.data.sources import read_rows
+from jaxrl.envs.bm25 import Index
+from jaxrl.envs.text import after_thinking
+from jaxrl.errors import DataError
+from jaxrl.settings import Settings
+
+_RULES = (
+    "To look something up, write <search>a few words</search>, and you will be shown passages. "
+    "When you know the answer, write <answer>the answer</answer>."
+)
+_ACTION = re.compile(r"<(search|answer)>((?:(?!<\1>).)*?)</\1>", re.DOTALL)
+
+
+class SearchOptions(Settings):
+    corpus: str = pydantic.Field(min_length=1)
+    """A file, glob, folder or Hub id with a passage in each row."""
+    column: str = pydantic.Field(default="text", min_length=1)
+    """The column that holds it."""
+    passages: pydantic.PositiveInt = 3
+    """How many a search returns."""
+    wrong_answer_score: float = 0.0
+    """The score of an answer that has its tags, but is wrong."""
+
+    def maker(self) -> Callable[[], "Search"]:
+        """Reads and indexes the corpus, once for all episodes."""
+        keys = "environment.options.corpus", "environment.options.column"
+        texts = list(map(_passage, read_rows(self.corpus, keys[0], DataConfig(prompt_column=self.column), keys[1])))
+        return functools.partial(Search, self, texts, Index(texts))
+
+
+class Search:
+    def __init__(self, options: SearchOptions, texts: list[str], index: Index):
+        self._options, self._texts, self._index, self._score = options, texts, index, 0.0
+        self.metrics = {"searches": 0, "malformed": 0}
+
+    def reset(self, prompt: str | Messages, answer: Any) -> Messages:
+        given = answer if isinstance(answer, list) else [answer]
+        self._aliases = [text for alias in given if alias is not None and (text := _comparable(str(alias)))]
+        if not self._aliases:
+            raise ValueError("the row has no answer")
+        *earlier, last = as_messages(prompt)
+        rules, question = f"Answer the question. {_RULES}\n\nQuestion: ", last["content"]
+        content = rules + question if isinstance(question, str) else [{"type": "text", "text": rules}, *question]
+        return [*earlier, last | {"content": content}]
+
+    def step(self, action: str) -> tuple[str, bool]:
+        # Only the first tag counts: whatever follows a search was written without its results.
+        if not (tag := _ACTION.search(after_thinking(action))):
+            self.metrics["malformed"] += 1
+            return f"That was neither a search nor an answer. {_RULES}", False
+        if tag[1] == "answer":
+            is_right = any(alias in _comparable(tag[2]) for alias in self._aliases)
+            self._score = 1.0 if is_right else self._options.wrong_answer_score
+            return "", True
+        self.metrics["searches"] += 1
+        found = self._index.best(tag[2], self._options.passages)
+        return "\n".join(f"[{rank}] {self._texts[at]}" for rank, at in enumerate(found, 1)) or "Nothing found.", False
+
+    def score(self) -> float:
+        return self._score
+
+
+def _passage(row: Row) -> str:
+    if not isinstance(row.prompt, str):
+        raise DataError(f"{row.place} holds chat messages; a passage should be text.")
+    title = next((str(value).strip() for name, value in row.columns.items() if folded(name) == "title" and value), "")
+    return f"{title}: {row.prompt.strip()}" if title else row.prompt.strip()
+
+
+def _comparable(text: str) -> str:
+    return " ".join(text.casefold().split())
