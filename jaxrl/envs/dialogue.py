@@ -46,6 +46,7 @@ class Dialogue:
 
         `cut` says that the turn ran into its token limit.
         """
+        assert not self.transcript, "The episode is over."
         return submit(self._take_turn(list(ids), cut))
 
     async def abandon(self) -> None:

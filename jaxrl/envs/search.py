@@ -45,10 +45,12 @@ class Search:
         self.metrics = {"searches": 0, "malformed": 0}
 
     def reset(self, prompt: str | Messages, answer: Any) -> Messages:
+        if isinstance(answer, dict):  # As TriviaQA and Search-R1 have it.
+            answer = answer.get("aliases") or answer.get("target")
         given = answer if isinstance(answer, list) else [answer]
         self._aliases = [text for alias in given if alias is not None and (text := _comparable(str(alias)))]
         if not self._aliases:
-            raise ValueError("the row has no answer")
+            raise ValueError("the row has no answer; it should be a text, or a list of aliases")
         *earlier, last = as_messages(prompt)
         rules, question = f"Answer the question. {_RULES}\n\nQuestion: ", last["content"]
         content = rules + question if isinstance(question, str) else [{"type": "text", "text": rules}, *question]

@@ -120,6 +120,21 @@ def test_a_tool_that_raises_or_hangs_becomes_an_observation_and_the_others_still
     assert [dialogue.metrics[name] for name in ("tool_calls", "tool_errors", "timeouts", "malformed")] == [3, 1, 1, 0]
 
 
+def test_a_method_can_be_a_tool():
+    class Counter:
+        total = 1
+
+        def add(self, amount: int):
+            """Adds to the total.
+
+            Args:
+                amount: How much.
+            """
+            return self.total + amount
+
+    assert observed(play(make(HERMES, tools=Counter().add), call("add", amount=2))) == ["3"]
+
+
 def test_with_an_environment_a_reply_without_a_call_is_its_action():
     dialogue = play(
         chat.scripted("one", template=HERMES, tools="calculator"), call("calculator", expression="2"), "a", "b"
