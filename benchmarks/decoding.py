@@ -12,7 +12,8 @@ from jaxrl.models.decoder import Decoder, random_params, weight_shapes
 from jaxrl.models.families import describe
 from jaxrl.models.tuning import Params, Weights, by_path, from_paths
 from jaxrl.rollout.config import RolloutConfig
-from jaxrl.rollout.sampler import Rollout, sample
+from jaxrl.rollout.desk import Rollout
+from jaxrl.rollout.sampler import sample
 from jaxrl.rollout.sampling import Sampling
 from jaxrl.rollout.served import Served
 from jaxrl.rollout.sizes import choose_sizes

@@ -3,11 +3,14 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import Any
 
+import jax
 import numpy as np
 from jaxtyping import Bool, Int
 
-from jaxrl.data.packing import Group, Packs, PackShape, micro_batches
+from jaxrl.data.packing import Completion, Group, plain_completion
+from jaxrl.data.turns import segments_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,6 +22,8 @@ class Completions:
     length: Int[np.ndarray, "episodes"]
     routing: np.ndarray | None = dataclasses.field(default=None, kw_only=True)
     """For each episode, an array `[positions, mixtures, k]` of the experts that the sampler used."""
+    turns: np.ndarray | None = dataclasses.field(default=None, kw_only=True)
+    """For each episode, a list of `Turn`, if its tokens do not simply follow the prompt."""
 
     @property
     def group_size(self) -> int:
@@ -32,11 +37,30 @@ class Completions:
     def completions(self) -> list[list[int]]:
         return [row[:length].tolist() for row, length in zip(self.tokens, self.length, strict=True)]
 
-    def pack(self, shapes: Sequence[PackShape], wanted: Bool[np.ndarray, "episodes"]) -> list[Packs]:
-        """Returns micro-batches that hold the `wanted` episodes."""
+    @property
+    def last_turns(self) -> list[list[int]]:
+        return self.completions if self.turns is None else [turns[-1].ids for turns in self.turns]
+
+    @functools.cached_property
+    def replayed(self) -> list[Completion]:
+        """Each episode as a pass reads it."""
+        if self.turns is None:
+            return list(map(plain_completion, self.completions))
+        return [segments_of(it, len(self.prompts[at // self.group_size])) for at, it in enumerate(self.turns)]
+
+    def groups(self, wanted: Bool[np.ndarray, "episodes"]) -> list[Group]:
         episodes = np.arange(len(self.length)).reshape(-1, self.group_size)
-        groups = [
-            Group(prompt, {episode: self.completions[episode] for episode in group if wanted[episode]})
+        return [
+            Group(prompt, {episode: self.replayed[episode] for episode in group if wanted[episode]})
             for prompt, group in zip(self.prompts, episodes.tolist(), strict=True)
         ]
-        return list(micro_batches(groups, shapes))
+
+
+def widened(arrays: Any, width: int) -> Any:
+    """Pads each array `[episodes, actions]` of a tree with zeros, if it is narrower than `width`."""
+
+    def pad(array: np.ndarray) -> np.ndarray:
+        is_narrow = array.ndim == 2 and array.shape[1] < width
+        return np.pad(array, ((0, 0), (0, width - array.shape[1]))) if is_narrow else array
+
+    return jax.tree.map(pad, arrays)

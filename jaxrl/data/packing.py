@@ -3,13 +3,14 @@
 A pack starts with the opening that all prompts have in common, such as a system prompt. Then comes the rest of each
 prompt, followed by its distinct completions; equal ones are common when answers are short. A completion's last token
 is a target but never an input, and the last state of a prompt predicts the first token of each of its completions.
+A completion of several turns may be several segments, each of which follows the prompt.
 """
 
 import dataclasses
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +23,8 @@ from jaxrl.kernels.attention import Kernel, PackedAttention
 from jaxrl.models.decoder import Decoder
 from jaxrl.models.vision.inputs import Sight
 
+NO_TARGET = -1
+
 
 @dataclasses.dataclass(frozen=True, order=True)
 class PackShape:
@@ -32,6 +35,7 @@ class PackShape:
     """The most episodes in one pack."""
     prompt_width: int
     completion_width: int
+    """The most targets in an episode, and one more than the most inputs in a segment."""
 
     @property
     def row(self) -> int:
@@ -91,23 +95,40 @@ def per_pack(array: Array, places: Array) -> Array:
     return jax.vmap(lambda pack, at: pack.at[at].get(mode="clip"))(array, places)
 
 
+class Segment(NamedTuple):
+    inputs: tuple[int, ...]
+    targets: tuple[int, ...]
+    """What the prompt's last token predicts, and then each input; `NO_TARGET` where that is only read."""
+
+
+Completion = tuple[Segment, ...]
+
+
+def plain_completion(ids: Sequence[int]) -> Completion:
+    return (Segment(tuple(ids[:-1]), tuple(ids)),)
+
+
+def input_count(completion: Completion) -> int:
+    return sum(len(segment.inputs) for segment in completion)
+
+
 @dataclasses.dataclass(frozen=True)
 class Group:
     prompt: Sequence[int]
-    completions: Mapping[int, Sequence[int]]
+    completions: Mapping[int, Completion]
     """By the episode's number in the rollout."""
 
     @functools.cached_property
-    def distinct(self) -> dict[tuple[int, ...], list[int]]:
+    def distinct(self) -> dict[Completion, list[int]]:
         """Each different completion, with the episodes that sampled it."""
-        episodes: dict[tuple[int, ...], list[int]] = {}
-        for episode, ids in self.completions.items():
-            episodes.setdefault(tuple(ids), []).append(episode)
+        episodes: dict[Completion, list[int]] = {}
+        for episode, completion in self.completions.items():
+            episodes.setdefault(completion, []).append(episode)
         return episodes
 
     @property
     def tokens(self) -> int:
-        return len(self.prompt) + sum(len(ids) - 1 for ids in self.distinct)
+        return len(self.prompt) + sum(map(input_count, self.distinct))
 
 
 def shared_opening(prompts: Sequence[Sequence[int]]) -> list[int]:
@@ -153,13 +174,13 @@ def _fill(waiting: Sequence[Group], room: int, places: int) -> tuple[list[Group]
 
 
 def _split(group: Group, room: int, places: int) -> tuple[Group, Group]:
-    part: dict[int, Sequence[int]] = {}
+    part: dict[int, Completion] = {}
     room -= len(group.prompt)
-    for ids in sorted(group.distinct, key=len, reverse=True):
-        if len(ids) - 1 <= room and len(part) < places:
-            part |= dict.fromkeys(group.distinct[ids][: places - len(part)], ids)
-            room -= len(ids) - 1
-    rest = {episode: ids for episode, ids in group.completions.items() if episode not in part}
+    for completion in sorted(group.distinct, key=input_count, reverse=True):
+        if input_count(completion) <= room and len(part) < places:
+            part |= dict.fromkeys(group.distinct[completion][: places - len(part)], completion)
+            room -= input_count(completion)
+    rest = {episode: it for episode, it in group.completions.items() if episode not in part}
     return Group(group.prompt, part), Group(group.prompt, rest)
 
 
@@ -189,14 +210,16 @@ def lay_out(contents: Sequence[Sequence[Group]], shape: PackShape, shared: Seque
             )
             token = prompt.stop
             for completion, numbers in group.distinct.items():
-                inputs = put(
-                    pack, token, completion[:-1], prefix=prompt, depth=len(shared) + len(prompt), owners=numbers
-                )
-                at = pack, slice(target, target + len(completion))
-                target_ids[at], target_source[at] = completion, [prompt[-1], *inputs]
+                first = target
+                for segment in completion:
+                    inputs = put(pack, token, segment.inputs, prompt, depth=len(shared) + len(prompt), owners=numbers)
+                    targets, sources = np.array([segment.targets, [prompt[-1], *inputs]])
+                    is_target = targets != NO_TARGET
+                    at = pack, slice(target, target + is_target.sum())
+                    target_ids[at], target_source[at] = targets[is_target], sources[is_target]
+                    token, target = inputs.stop, at[1].stop
                 at = pack, slice(place, place + len(numbers))
-                episode[at], first_target[at], length[at] = numbers, target, len(completion)
-                token, target, place = inputs.stop, target + len(completion), place + len(numbers)
+                episode[at], first_target[at], length[at], place = numbers, first, target - first, at[1].stop
     per_token = ids, positions, segment_start, prefix_start, prefix_length, owner
     shared_length = np.full(shape.packs, len(shared), np.int32)
     # They stay on the host until a compiled program takes them to its devices.

@@ -44,7 +44,8 @@ class PagedAttention(struct.PyTreeNode):
     page_offset: Int[Array, "shards pages"]
     """The place in its completion of each page's first token."""
     episode_slot: Int[Array, "shards prompts group"]
-    prompt_length: Int[Array, "shards prompts"]
+    prompt_length: Int[Array, "shards prompts group"]
+    """How much of its prompt each episode reads."""
     skips_first: bool = struct.field(pytree_node=False, default=False)
 
     def __call__(
@@ -71,15 +72,15 @@ class PagedAttention(struct.PyTreeNode):
         by_slot = materialised(jnp.moveaxis(query.reshape(slots, new, kv_heads, -1, dim), 2, 0))
 
         def attend(pool: Pool, readers: Int[Array, "blocks readers"], places: Array, filled: Array) -> Unnormalised:
-            distance = self.offset[readers][..., None] - places[:, None, None]
-            visible = filled[:, None, None] & (distance >= 0) & (True if window is None else distance < window)
+            distance = self.offset[readers][..., None] - places[:, :, None]
+            visible = filled[:, :, None] & (distance >= 0) & (True if window is None else distance < window)
             visible = jnp.repeat(jax.lax.collapse(visible, 1, 3), by_slot.shape[3], axis=1)
             return attend_unnormalised(jax.lax.collapse(by_slot[:, readers], 2, 5), *pool, materialised(visible[None]))
 
         # Places count from the start of the completion, so those of the prompt are negative.
-        prompt_places = jnp.arange(cache.prompts.key.shape[2]) - self.prompt_length[:, None]
-        page_places = self.page_offset[:, None] + jnp.arange(page_width)
-        in_prompt = (prompt_places < 0) & (jnp.arange(prompt_places.shape[1]) >= self.skips_first)
+        prompt_places = jnp.arange(cache.prompts.key.shape[2]) - self.prompt_length[..., None]
+        page_places = self.page_offset[:, None, None] + jnp.arange(page_width)
+        in_prompt = (prompt_places < 0) & (jnp.arange(prompt_places.shape[2]) >= self.skips_first)
         shared = attend(cache.prompts, self.episode_slot, prompt_places, in_prompt)
         own = attend(cache.pages, self.page_slot[:, None], page_places, page_places >= 0)
 

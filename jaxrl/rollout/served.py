@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import re
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -35,6 +36,19 @@ class Served:
     def cached_layers(self) -> tuple[LayerSpec, ...]:
         spec = self.model.spec
         return (*spec.layers, spec.draft) if self.draft_tokens and spec.draft else spec.layers
+
+    @property
+    def tokens_per_slot(self) -> int:
+        """The most places in an episode's pages that one step writes to."""
+        return self.draft_tokens + 1
+
+    def stream_width(self, config: RolloutConfig, longest_context: int) -> int:
+        """Returns the room that an episode needs for its `stream`. `longest_context` is 0 for single turns."""
+        return longest_context and longest_context + config.max_new_tokens
+
+    def own_fields(self, array: Callable[..., Any], actions: int) -> dict[str, Any]:
+        """Returns the optional fields of `Episodes` that its step uses. `array` takes one episode's shape."""
+        return {}
 
     @property
     def routing_shape(self) -> tuple[int, int]:

@@ -16,6 +16,8 @@ from jaxrl.sharding.devices import Device
 from jaxrl.sharding.mesh import AnyMesh, batch_shards
 from jaxrl.sharding.rules import bytes_per_device
 
+_READ_TOKENS = 16
+
 
 class Stage(NamedTuple):
     """The size of one compiled decode loop."""
@@ -37,6 +39,8 @@ class SamplerSizes:
     group_size: int
     prompt_width: int
     max_new_tokens: int
+    stream: int
+    """The most tokens after a prompt, if more than one turn's are fed; otherwise 0."""
     page_size: int
     tokens_per_slot: int
     stages: tuple[Stage, ...]
@@ -60,7 +64,16 @@ class SamplerSizes:
 
     @property
     def pages_per_row(self) -> int:
-        return _pages_per_row(self.max_new_tokens, self.page_size)
+        return _pages_per_row(self.stream or self.max_new_tokens, self.page_size)
+
+    @property
+    def read_tokens(self) -> int:
+        """How many known tokens a slot takes at once, where it has many to feed."""
+        return min(self.page_size, _READ_TOKENS) if self.stream else 0
+
+    @property
+    def read_pools(self) -> list[int]:
+        return [stage.pages for stage in self.stages if self.stream and stage.slots == self.slots]
 
 
 def width_class(tokens: int, usual: int = 0) -> int:
@@ -81,17 +94,30 @@ def cache_heads(layer: LayerSpec, mesh: AnyMesh) -> int:
 
 
 def choose_sizes(
-    served: Served, config: RolloutConfig, prompt_width: int, mesh: AnyMesh, device: Device, reserved: int
+    served: Served,
+    config: RolloutConfig,
+    prompt_width: int,
+    mesh: AnyMesh,
+    device: Device,
+    reserved: int,
+    longest_context: int = 0,
 ) -> SamplerSizes:
-    """`reserved` is the memory that stays in use on each device while sampling, the sampler's weights included."""
-    model, new = served.model, served.draft_tokens + 1
-    shards, limit, group = batch_shards(mesh), config.max_new_tokens, config.group_size
+    """`reserved` is the memory that stays in use on each device while sampling, the sampler's weights included.
+
+    `longest_context` is that of any turn, for episodes that have a partner.
+    """
+    model, new, stream = served.model, served.tokens_per_slot, served.stream_width(config, longest_context)
+    shards, limit, group = batch_shards(mesh), stream or config.max_new_tokens, config.group_size
     prompts = math.ceil(config.prompts / shards)
     page_size = min(max(1 << (limit // 32).bit_length(), 16), 128, max(limit - 1, 1))
+    page_size = max(page_size, new) if stream else page_size
     row_pages = _pages_per_row(limit, page_size)
     token_bytes = _token_bytes(served, mesh)
     page_bytes, prompt_bytes = page_size * token_bytes, prompt_width * token_bytes
-    logit_bytes = (3 if new == 1 else 5 * new) * 4 * model.spec.vocab_size // mesh.shape["tensor"]
+    # Attention holds a score for every cached token and new one, and a partial result for every page.
+    heads, size = max((layer.heads, layer.head_size) for layer in model.spec.layers)
+    page_work = 8 * max(new, _READ_TOKENS) * heads * (page_size + size) // mesh.shape["tensor"] if stream else 0
+    logit_bytes = (5 * new if served.draft_tokens else 3) * 4 * model.spec.vocab_size // mesh.shape["tensor"]
     # Prefill holds a second copy of its keys and values, and one layer's MLP activations and attention scores.
     prefill_token_bytes = token_bytes + max(
         16 * layer.mlp_size + 12 * min(layer.heads * 2 * prompt_width, SCORE_BUDGET // prompt_width)
@@ -115,16 +141,18 @@ def choose_sizes(
 
     if config.cache_tokens is None:
         # A smaller stage works on a copy of up to half the pool.
-        pages = max(int((budget - work_bytes - held_prompts * prompt_bytes) / (1.5 * page_bytes)), row_pages)
+        pages = max(
+            int((budget - work_bytes - held_prompts * prompt_bytes) / (1.5 * page_bytes + page_work)), row_pages
+        )
     elif config.cache_tokens < limit - 1:
+        least = f"{limit}, the longest context and its reply" if stream else f"rollout.max_new_tokens ({limit})"
         raise ConfigError(
-            f"rollout.cache_tokens is {config.cache_tokens}, too few for one completion. "
-            f"Raise it to at least rollout.max_new_tokens ({limit})."
+            f"rollout.cache_tokens is {config.cache_tokens}, too few for one completion. Raise it to at least {least}."
         )
     else:
         pages = math.ceil(config.cache_tokens / page_size)
     full = Stage(slots, min(pages, slots * row_pages))
-    rows_end_together = config.ignore_eos and prompts * group % slots == 0
+    rows_end_together = config.ignore_eos and prompts * group % slots == 0 and not longest_context
     page_cost = page_bytes / bytes_per_device(served.shapes(mesh))
     stages = _stages(full, row_pages, page_cost, device, has_tail=not rows_end_together) if row_pages > 1 else (full,)
     copied_pages = max((stage.pages for stage in stages if stage.pages < full.pages), default=0)
@@ -135,13 +163,14 @@ def choose_sizes(
         prefill_prompts=prefill_prompts,
         group_size=group,
         prompt_width=prompt_width,
-        max_new_tokens=limit,
+        max_new_tokens=config.max_new_tokens,
+        stream=stream,
         page_size=page_size,
         tokens_per_slot=new,
         stages=stages,
         steps_per_check=1 if device.is_cpu else min(4, max(limit - 1, 1)),
         cache_bytes=held_prompts * prompt_bytes + full.pages * page_bytes,
-        work_bytes=work_bytes + copied_pages * page_bytes,
+        work_bytes=work_bytes + copied_pages * page_bytes + full.pages * page_work,
     )
 
 

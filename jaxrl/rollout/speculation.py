@@ -17,7 +17,7 @@ from jaxrl.models.decoder import Output
 from jaxrl.rollout.sampling import Context, Sampling, categorical
 from jaxrl.rollout.served import Served
 from jaxrl.rollout.state import Episodes, SamplerState
-from jaxrl.rollout.step import Inputs, NewPrompts, PlainStep, positions_of, put
+from jaxrl.rollout.step import Inputs, NewPrompts, PlainStep, flat, positions_of, put
 
 
 class Proposal(NamedTuple):
@@ -53,7 +53,7 @@ class SpeculativeStep(PlainStep):
             inputs.params, model.embed(inputs.params, packs.ids), previous, packs.positions, attention
         )
         state = self._open(inputs, state, prompts, output._replace(caches=[*output.caches, computed]))
-        size = state.episodes.live.shape[1] // state.prompt_length.shape[1]
+        size = state.group_size
         rows, last = prompts.entry[..., None] * size + jnp.arange(size), per_pack(output.hidden, prompts.places.max(2))
         return state.replace(
             episodes=state.episodes.replace(states=jax.vmap(put)(state.episodes.states, rows, last[:, :, None, None]))
@@ -67,9 +67,6 @@ class SpeculativeStep(PlainStep):
         states = per_pack(episodes.states, rows)
         before = jnp.where(attention.offset[..., :1] == 0, states[:, :, 0], states[:, :, 1])
         proposal, draft_cache = self._propose(inputs, episodes, attention, before, caches[-1])
-
-        def flat(array: Array) -> Array:
-            return jax.lax.collapse(array, 1, 3)
 
         embeddings, positions = model.embed(params, flat(proposal.tokens)), flat(positions_of(attention))
         output: Output = model.run(params, embeddings, positions, attention, caches)
@@ -109,7 +106,7 @@ class SpeculativeStep(PlainStep):
     def _commit(
         self, inputs: Inputs, episodes: Episodes, rows: Array, proposal: Proposal, logits: Array, hidden: Array
     ) -> Episodes:
-        new, nobody = self.tokens_per_slot, len(episodes.live)
+        new, nobody = self.served.tokens_per_slot, len(episodes.live)
 
         def check(row: Array, proposal: Proposal, logits: Array) -> tuple:
             def probabilities(logits: Array, index: Array) -> Array:

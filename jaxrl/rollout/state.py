@@ -1,5 +1,6 @@
 """All that changes while sampling. Every array has a leading axis of shards, and a group stays on one shard."""
 
+import functools
 from typing import Any
 
 import jax
@@ -23,32 +24,66 @@ class Episodes(struct.PyTreeNode):
     number: Int[Array, "*shards episodes"]
     """The place in the whole rollout, which keys the random draws and orders the queue for slots."""
     live: Bool[Array, "*shards episodes"]
+    turn: Int[Array, "*shards episodes"]
     length: Int[Array, "*shards episodes"]
+    """How many tokens this turn has drawn."""
+    prompt_length: Int[Array, "*shards episodes"]
+    """How much of its group's prompt the episode reads."""
+    stream: Int[Array, "*shards episodes stream"]
+    """All that is fed after the prompt: earlier turns, observations, latents. Empty if that is just `tokens`."""
+    unsampled: Int[Array, "*shards episodes"]
+    """How much of the stream this turn did not draw."""
     cached: Int[Array, "*shards episodes"]
-    """Tokens whose keys are in pages: one fewer than `length`, unless the episode lost its pages and is catching up."""
+    """Tokens whose keys are in pages: one fewer than `known`, unless the episode is reading or catching up."""
     shift: Int[Array, "*shards episodes"]
     """From a token's place in its row to its position. Pictures take fewer positions than tokens."""
     tokens: Int[Array, "*shards episodes actions"]
     log_probs: Float[Array, "*shards episodes actions"]
     entropy: Float[Array, "*shards episodes actions"]
     prompt: Int[Array, "*shards episodes width"]
-    """Filled up with its first token."""
     routing: Int[Array, "*shards episodes positions mixtures k"]
     """The experts that each token of the prompt and the completion went through; empty unless they are recorded."""
     states: Float[Array, "*shards episodes 2 hidden"]
     """For a draft head: the model's states that predicted the first token, and the first that is not cached."""
     drafts: Int[Array, "*shards episodes 2"]
     """How many tokens were drafted, and how many of those kept."""
+    latents: Any = None
+    """The vectors that a stream's negative ids stand for."""
+    choices: Any = None
+    """Whatever else a step decides, in arrays `[*shards, episodes, actions]`."""
 
-    def seen(self, row: Array) -> Int[Array, "width+actions"]:
-        drawn = jnp.arange(self.tokens.shape[1]) < self.length[row]
-        return jnp.concatenate([self.prompt[row], jnp.where(drawn, self.tokens[row], self.prompt[row, 0])])
+    @property
+    def known(self) -> Int[Array, "*shards episodes"]:
+        return self.unsampled + self.length
+
+    @property
+    def fed(self) -> Int[Array, "*shards episodes _"]:
+        """What follows the prompt, as far as it is known."""
+        return self.stream if self.stream.size else self.tokens
+
+    @property
+    def kept(self) -> Int[Array, "*shards episodes"]:
+        """The cached tokens that may be read again. With a stream, it is for the host to say that there are none."""
+        return self.cached if self.stream.size else self.cached * self.live
+
+    def has_much_to_read(self, at_once: int) -> Bool[Array, "*shards episodes"]:
+        return self.live & (2 * (self.known - 1 - self.cached) > at_once)
+
+    def seen(self, row: Array) -> Int[Array, "_"]:
+        def first(ids: Array, count: Array) -> Array:
+            return jnp.where((jnp.arange(len(ids)) < count) & (ids >= 0), ids, self.prompt[row, 0])
+
+        return jnp.concatenate(
+            [first(self.prompt[row], self.prompt_length[row]), first(self.fed[row], self.known[row])]
+        )
 
     def append(self, rows: Int[Array, "rows"], draws: Draw, stops: Bool[Array, "vocab"]) -> "Episodes":
         """Adds a token to each of `rows`, and ends those that are done. A row past the last is ignored."""
         place = self.length[rows]
         goes_on = ~stops[draws.token] & (place + 1 < self.tokens.shape[1])
+        fed = self.fed.at[rows, self.known[rows]].set(draws.token, mode="drop")
         return self.replace(
+            stream=fed if self.stream.size else self.stream,
             live=self.live.at[rows].set(goes_on, mode="drop"),
             length=self.length.at[rows].set(place + 1, mode="drop"),
             tokens=self.tokens.at[rows, place].set(draws.token, mode="drop"),
@@ -67,8 +102,11 @@ class PageOwners(struct.PyTreeNode):
 class SamplerState(struct.PyTreeNode):
     episodes: Episodes
     owners: PageOwners
-    prompt_length: Int[Array, "shards prompts"]
     caches: list[LayerCache]
+
+    @property
+    def group_size(self) -> int:
+        return self.episodes.live.shape[1] // self.caches[0].prompts.key.shape[2]
 
 
 def state_shapes(served: Served, sizes: SamplerSizes, mesh: AnyMesh) -> SamplerState:
@@ -87,7 +125,11 @@ def state_shapes(served: Served, sizes: SamplerSizes, mesh: AnyMesh) -> SamplerS
         episodes=Episodes(
             number=array(count),
             live=array(count, dtype=bool),
+            turn=array(count),
             length=array(count),
+            prompt_length=array(count),
+            stream=array(count, sizes.stream),
+            unsampled=array(count),
             cached=array(count),
             shift=array(count),
             tokens=array(count, actions),
@@ -97,9 +139,9 @@ def state_shapes(served: Served, sizes: SamplerSizes, mesh: AnyMesh) -> SamplerS
             routing=array(count, sizes.prompt_width + actions, *served.routing_shape, dtype=jnp.int16),
             states=array(count, 2, model.spec.hidden_size if served.draft_tokens else 0, dtype=model.dtype),
             drafts=array(count, 2),
+            **served.own_fields(functools.partial(array, count), actions),
         ),
         owners=PageOwners(episode=array(sizes.pages), index=array(sizes.pages)),
-        prompt_length=array(sizes.prompts),
         caches=[
             LayerCache(pool(layer, sizes.prompts, sizes.prompt_width), pool(layer, sizes.pages, sizes.page_size))
             for layer in served.cached_layers

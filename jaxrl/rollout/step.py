@@ -44,25 +44,32 @@ class PlainStep:
     sampling: Sampling
     kernel: Kernel = "plain"
 
-    @property
-    def tokens_per_slot(self) -> int:
-        return self.served.draft_tokens + 1
-
     def start(self, inputs: Inputs, state: SamplerState, prompts: NewPrompts) -> SamplerState:
-        """Computes each prompt once, and draws the first token of all its episodes."""
+        """Computes each prompt once, and draws the first token of all its episodes unless they have a stream."""
         return self._open(inputs, state, prompts, self._read_prompts(inputs, prompts))
 
     def __call__(
         self, inputs: Inputs, episodes: Episodes, attention: PagedAttention, caches: list[LayerCache]
     ) -> tuple[Episodes, list[LayerCache]]:
-        model, params, rows = self.served.model, inputs.params, attention.episode
-        ids = jax.vmap(lambda tokens, rows, offset: tokens[rows, offset])(
-            episodes.tokens, rows, attention.offset[..., 0]
-        )
-        positions = positions_of(attention)[..., 0] + per_pack(episodes.shift, rows)
-        output = model.run(params, model.embed(params, ids), positions, attention, caches)
-        episodes, logits = self._with_routing(episodes, attention, output), model.logits(params, output.hidden)
-        return jax.vmap(self._advance, (None, 0, 0, 0))(inputs, episodes, rows, logits), output.caches
+        output = self._feed(inputs, episodes, attention, caches)
+        episodes, logits = self._with_routing(episodes, attention, output), self._logits(inputs, output.hidden)
+        return jax.vmap(self._advance, (None, 0, 0, 0))(inputs, episodes, attention.episode, logits), output.caches
+
+    def read(
+        self, inputs: Inputs, episodes: Episodes, attention: PagedAttention, caches: list[LayerCache]
+    ) -> tuple[Episodes, list[LayerCache]]:
+        """Feeds each slot several tokens that are known, though never the last of them, and draws nothing."""
+        rows, caches = attention.episode, self._feed(inputs, episodes, attention, caches).caches
+        cached = jnp.minimum(attention.offset[..., -1] + 1, per_pack(episodes.known, rows) - 1)
+        return episodes.replace(cached=jax.vmap(put)(episodes.cached, rows, cached)), caches
+
+    def _feed(self, inputs: Inputs, episodes: Episodes, attention: PagedAttention, caches: list[LayerCache]) -> Output:
+        model, params = self.served.model, inputs.params
+        embeddings = model.embed(params, flat(ids_to_feed(episodes, attention)))
+        return model.run(params, embeddings, flat(shifted_positions(episodes, attention)), attention, caches)
+
+    def _logits(self, inputs: Inputs, hidden: Array) -> Array:
+        return self.served.model.logits(inputs.params, hidden)
 
     def _read_prompts(self, inputs: Inputs, prompts: NewPrompts) -> Output:
         model, params, packs = self.served.model, inputs.params, prompts.packs
@@ -70,7 +77,8 @@ class PlainStep:
         return model.run(params, embeddings, packs.positions, attention, sight=packs.sight)
 
     def _open(self, inputs: Inputs, state: SamplerState, prompts: NewPrompts, output: Output) -> SamplerState:
-        logits = self.served.model.logits(inputs.params, per_pack(output.hidden, prompts.places.max(2)))
+        last = per_pack(output.hidden, prompts.places.max(2))
+        logits = None if state.episodes.stream.size else self._logits(inputs, last)
         routing = per_pack(_choices(output), prompts.places) if self.served.records_routing else None
 
         def store(pool: Array, new: Array) -> Array:
@@ -81,10 +89,8 @@ class PlainStep:
             return jax.vmap(over_heads)(pool, repeat_heads(new, pool.shape[1]), prompts.entry, prompts.places)
 
         open_groups = jax.vmap(self._open_groups, (None, 0, 0, 0, 0, None))
-        group_size = state.episodes.live.shape[1] // state.prompt_length.shape[1]
         return state.replace(
-            episodes=open_groups(inputs, state.episodes, prompts, logits, routing, group_size),
-            prompt_length=jax.vmap(put)(state.prompt_length, prompts.entry, prompts.length),
+            episodes=open_groups(inputs, state.episodes, prompts, logits, routing, state.group_size),
             caches=[
                 LayerCache(Pool(*map(store, cache.prompts, new)), cache.pages)
                 for cache, new in zip(state.caches, output.caches, strict=True)
@@ -96,16 +102,16 @@ class PlainStep:
         inputs: Inputs,
         episodes: Episodes,
         prompts: NewPrompts,
-        logits: Float[Array, "prompts vocab"],
+        logits: Float[Array, "prompts vocab"] | None,
         routing: Array | None,
         size: int,
     ) -> Episodes:
         rows, numbers = (first[:, None] * size + jnp.arange(size) for first in (prompts.entry, prompts.number))
-        is_filler = jnp.arange(prompts.places.shape[1]) >= prompts.length[:, None]
-        ids = prompts.packs.ids[jnp.where(is_filler, prompts.places[:, :1], prompts.places)]
         episodes = jax.tree.map(lambda field: put(field, rows, jnp.zeros((), field.dtype)), episodes)
         episodes = episodes.replace(
-            number=put(episodes.number, rows, numbers), prompt=put(episodes.prompt, rows, ids[:, None])
+            number=put(episodes.number, rows, numbers),
+            prompt=put(episodes.prompt, rows, prompts.packs.ids[prompts.places][:, None]),
+            prompt_length=put(episodes.prompt_length, rows, prompts.length[:, None]),
         )
         if sight := prompts.packs.sight:
             shift = jnp.take(sight.coordinates, prompts.places, axis=0).max((1, 2)) + 1 - prompts.length
@@ -114,6 +120,8 @@ class PlainStep:
             episodes = episodes.replace(
                 routing=episodes.routing.at[rows, : routing.shape[1]].set(routing[:, None], mode="drop")
             )
+        if logits is None:
+            return episodes
         draw_group = jax.vmap(self._draw, (None, None, 0, None))
         draws = jax.vmap(draw_group, (None, None, 0, 0))(inputs, episodes, rows, logits)
         return episodes.append(rows.ravel(), jax.tree.map(jnp.ravel, draws), inputs.stops)
@@ -123,8 +131,8 @@ class PlainStep:
     ) -> Episodes:
         episodes = episodes.replace(cached=episodes.cached.at[rows].add(1, mode="drop"))
         draws = jax.vmap(self._draw, (None, None, 0, 0))(inputs, episodes, rows, logits)
-        # An episode that is catching up has its next token already.
-        is_new = episodes.cached[rows] == episodes.length[rows]
+        # An episode that is reading or catching up has its next token already.
+        is_new = episodes.cached[rows] == episodes.known[rows]
         return episodes.append(jnp.where(is_new, rows, len(episodes.live)), draws, inputs.stops)
 
     def _draw(self, inputs: Inputs, episodes: Episodes, row: Array, logits: Float[Array, "vocab"]) -> Draw:
@@ -133,7 +141,8 @@ class PlainStep:
 
     def _key(self, inputs: Inputs, episodes: Episodes, row: Array) -> PRNGKeyArray:
         # Keyed by what is drawn, not by when or where, so that samples do not depend on slots or mesh.
-        return jax.random.fold_in(jax.random.fold_in(inputs.key, episodes.number[row]), episodes.length[row])
+        place = episodes.turn[row] * episodes.tokens.shape[1] + episodes.length[row]
+        return jax.random.fold_in(jax.random.fold_in(inputs.key, episodes.number[row]), place)
 
     def _with_routing(self, episodes: Episodes, attention: PagedAttention, output: Output) -> Episodes:
         if not self.served.records_routing:
@@ -144,8 +153,20 @@ class PlainStep:
 
 
 def positions_of(attention: PagedAttention) -> Int[Array, "shards slots new"]:
-    prompt = attention.episode // attention.episode_slot.shape[2]
-    return per_pack(attention.prompt_length, prompt)[..., None] + attention.offset
+    return per_pack(flat(attention.prompt_length), attention.episode)[..., None] + attention.offset
+
+
+def shifted_positions(episodes: Episodes, attention: PagedAttention) -> Int[Array, "shards slots new"]:
+    return positions_of(attention) + per_pack(episodes.shift, attention.episode)[..., None]
+
+
+def ids_to_feed(episodes: Episodes, attention: PagedAttention) -> Int[Array, "shards slots new"]:
+    return jax.vmap(lambda fed, rows, at: fed[rows[:, None], at])(episodes.fed, attention.episode, attention.offset)
+
+
+def flat(array: Array) -> Array:
+    """From `[shards, slots, new]` to the `[shards, tokens]` that a model takes."""
+    return jax.lax.collapse(array, 1, 3)
 
 
 def _choices(output: Output) -> Int[Array, "shards tokens mixtures k"]:

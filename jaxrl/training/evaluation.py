@@ -16,7 +16,8 @@ from jaxrl.models.decoder import Decoder, Params
 from jaxrl.reporting import console
 from jaxrl.rewards.scorer import TrainerState
 from jaxrl.rollout.config import RolloutConfig
-from jaxrl.rollout.sampler import Rollout, sample
+from jaxrl.rollout.desk import Rollout
+from jaxrl.rollout.sampler import sample
 from jaxrl.rollout.sampling import Sampling
 from jaxrl.rollout.served import Served
 from jaxrl.rollout.sizes import choose_sizes, width_class

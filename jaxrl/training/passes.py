@@ -12,8 +12,8 @@ from jax.sharding import Mesh
 from jax.stages import Compiled, Traced
 from jaxtyping import Array, Bool, PRNGKeyArray
 
-from jaxrl.data.completions import Completions
-from jaxrl.data.packing import Packs, PackShape, blank_packs
+from jaxrl.data.completions import Completions, widened
+from jaxrl.data.packing import Packs, PackShape, blank_packs, micro_batches
 from jaxrl.data.vision.pictures import Placement, shots_of
 from jaxrl.losses.aggregation import weighted_sum
 from jaxrl.models.decoder import Params, placed_weights
@@ -49,15 +49,18 @@ class Passes:
         pending = list(map(jax.block_until_ready, one_behind(calls)) if self.network.model.spec.vision else calls)
 
         def finish() -> np.ndarray:
-            outputs = np.zeros(completions.tokens.shape, np.float32)
+            outputs, width = np.zeros(completions.tokens.shape, np.float32), completions.tokens.shape[1]
             for episodes, rows in pending:
-                outputs[episodes[episodes >= 0]] = np.asarray(rows)[episodes >= 0]
+                outputs[episodes[episodes >= 0]] = np.asarray(rows)[:, :width][episodes >= 0]
             return np.where(completions.mask, outputs, np.float32(0))
 
         return finish
 
     def pack(self, completions: Completions, wanted: Wanted) -> list[Packs]:
-        return [self._with_routing(packs, completions.routing) for packs in completions.pack(self.sizes.shapes, wanted)]
+        return [
+            self._with_routing(packs, completions.routing)
+            for packs in micro_batches(completions.groups(wanted), self.sizes.shapes)
+        ]
 
     def batches(self, weights: Weights, completions: Completions, wanted: Wanted) -> Iterator[tuple[Packs, Placement]]:
         """Yields the micro-batches with what the tower of `weights` sees in their pictures."""
@@ -147,13 +150,14 @@ class Term:
 
     def add_gradient(self, weights: Weights, grads: Params, key: PRNGKeyArray) -> tuple[Params, dict[str, float]]:
         """Adds to `grads`, which are float32 and are given up. Also returns the term's metrics."""
-        leaves, structure = jax.tree.flatten(self.batch)
+        batch = widened(self.batch, self.passes.sizes.shapes[0].completion_width)
+        leaves, structure = jax.tree.flatten(batch)
         rows = tuple((leaf.shape[1:], leaf.dtype) for leaf in leaves)
         programs, shares = _compiled_gradients(self.passes, self.objective, structure, rows), list[Any]()
         key = jax.device_put(key, jax.NamedSharding(self.passes.mesh, jax.P()))
         in_shots = Features()
         for packs, placement in self.passes.batches(weights, self.completions, self.wanted):
-            grads, share, in_features = programs[packs.shape](weights, grads, packs, _rows_of(self.batch, packs), key)
+            grads, share, in_features = programs[packs.shape](weights, grads, packs, _rows_of(batch, packs), key)
             for shot, at in placement.shots() if in_features is not None else ():
                 in_shots[shot] = in_shots.get(shot, 0) + np.asarray(in_features)[at].astype(np.float32)
             jax.block_until_ready(shares[-1:] if packs.sight else None)

@@ -16,7 +16,8 @@ from jaxrl.reporting.stopwatch import Stopwatch
 from jaxrl.rewards.background import in_background
 from jaxrl.rewards.remote import teacher_log_probs
 from jaxrl.rewards.reward import TrainerState
-from jaxrl.rollout.sampler import Rollout, sample
+from jaxrl.rollout.desk import Rollout
+from jaxrl.rollout.sampler import sample
 from jaxrl.sharding.devices import on_device
 from jaxrl.sharding.mesh import batch_shards
 from jaxrl.training.advantages import Advantages, Signals, estimate_advantages, reference_kl

@@ -14,7 +14,7 @@ from jaxrl.losses.advantages import has_spread
 from jaxrl.losses.shaping import best_of
 from jaxrl.rewards.config import RewardConfig
 from jaxrl.rewards.scores import Scores, mean_score
-from jaxrl.rollout.sampler import Rollout
+from jaxrl.rollout.desk import Rollout
 
 
 @dataclasses.dataclass(frozen=True)

@@ -25,6 +25,8 @@ class Workload(NamedTuple):
     is_sampled: bool
     is_even: bool = False
     """Whether all completions have the whole width."""
+    segments: int = 1
+    """How many times that width the segments of an episode take together."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -47,8 +49,8 @@ def choose_update_sizes(
 ) -> UpdateSizes:
     """`reserved` is the memory that stays in use on each device during the update, the gradient included."""
     packs, prompt_width, limit = batch_shards(mesh), workload.prompt_width, workload.completion_width
-    row = prompt_width + limit - 1
-    group = prompt_width + workload.group_size * (limit - 1)
+    row = prompt_width + workload.segments * limit - 1
+    group = prompt_width + workload.group_size * (row - prompt_width)
     everything = math.ceil(workload.prompts / packs) * group
     piece = 256 if device.is_cpu else 1024
     memory = _Memory(model, mesh, prompt_width, limit, piece)

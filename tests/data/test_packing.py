@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxrl.data.packing import Group, PackShape, micro_batches
+from jaxrl.data.packing import Group, PackShape, micro_batches, plain_completion
 
 LENGTHS = st.lists(st.tuples(st.integers(1, 8), st.lists(st.integers(1, 10), max_size=6)), max_size=6)
 
@@ -14,7 +14,7 @@ def test_every_episode_can_be_read_back_once_with_its_own_context(lengths, share
         Group([*range(-shared, 0), *(next(ids) for _ in range(prompt))], {next(numbers): pool[n] for n in completions})
         for prompt, completions in lengths
         # Completions of one length are equal.
-        for pool in [{n: [next(ids) for _ in range(n)] for n in completions}]
+        for pool in [{n: plain_completion([next(ids) for _ in range(n)]) for n in completions}]
     ]
     shapes = [PackShape(size, packs, places, 11, 10) for size in (tokens, tokens // 2)]
     found = []
@@ -30,5 +30,5 @@ def test_every_episode_can_be_read_back_once_with_its_own_context(lengths, share
             found.append((batch.episode[pack, place], *episode))
         for pack in batch.ids:
             assert len(set(pack[pack != 0])) == np.count_nonzero(pack), "a pack repeats nothing"
-    want = [(n, [*group.prompt, *ids[:-1]], ids) for group in groups for n, ids in group.completions.items()]
+    want = [(n, [*it.prompt, *one.inputs], [*one.targets]) for it in groups for n, (one,) in it.completions.items()]
     assert sorted(found) == want

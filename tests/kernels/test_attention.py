@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxrl.data.packing import Group, PackShape, lay_out
+from jaxrl.data.packing import Group, PackShape, lay_out, plain_completion
 from jaxrl.kernels import attention
 from jaxrl.sharding.mesh import MeshConfig, make_mesh
 
@@ -41,7 +41,10 @@ def test_packed_attention_equals_attention_over_whole_rows(monkeypatch, form, wi
         monkeypatch.setattr(attention, "SCORE_BUDGET", 30_000)
     # Without a GPU, XLA stands in for cuDNN behind the same call.
     monkeypatch.setitem(attention.KERNELS, "cudnn", functools.partial(attention.fused_attention, implementation="xla"))
-    groups = [[Group([0] * p, {i: [i] * n for i, n in enumerate(lengths)}) for p, lengths in pack] for pack in LAYOUT]
+    groups = [
+        [Group([0] * p, {i: plain_completion([i] * n) for i, n in enumerate(lengths)}) for p, lengths in pack]
+        for pack in LAYOUT
+    ]
     packs = jax.tree.map(jnp.asarray, lay_out(groups, SHAPE, [0] * SHARED))
     kernel = "cudnn" if form == "fused" else "plain"
     packed = packs.attention(kernel)

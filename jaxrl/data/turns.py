@@ -1,0 +1,69 @@
+"""Turns as they were sampled, and the segments in which a pass replays them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxrl.data.packing import NO_TARGET, Segment
+from jaxrl.data.vision.pictures import Illustrated
+from jaxrl.errors import DataError
+
+
+class Turn(NamedTuple):
+    context: list[int]
+    """All the ids that the turn was sampled after."""
+    ids: list[int]
+    log_probs: Float[np.ndarray, "actions"]
+    entropy: Float[np.ndarray, "actions"]
+    is_cut: bool
+    choices: Any = None
+    """Whatever else the sampler decided, in arrays with an entry for each id."""
+
+
+def segments_of(turns: Sequence[Turn], prompt_length: int) -> tuple[Segment, ...]:
+    """A turn whose context extends the turn before it goes on in the same segment. Any other starts a new one."""
+    runs: list[tuple[list[int], list[int]]] = []
+    for turn in turns:
+        context = turn.context[prompt_length:]
+        extends = runs and context[: len(runs[-1][0])] == runs[-1][0]
+        targets = runs.pop()[1] if extends else []
+        runs.append((context + turn.ids, targets + [NO_TARGET] * (len(context) - len(targets)) + turn.ids))
+    return tuple(Segment(tuple(ids[:-1]), tuple(targets)) for ids, targets in runs)
+
+
+def share_prompt(prompt: Sequence[int], group: Sequence[Sequence[Turn]]) -> Sequence[int]:
+    """Returns as much of `prompt` as every context of a group starts with, and each has a token beyond."""
+    contexts = [turn.context for turns in group for turn in turns]
+    if any(context[0] != prompt[0] for context in contexts):
+        raise DataError("The turns of a group do not all start with one token, as they would under a chat template.")
+    length = max(min(usable_length(prompt, context[:-1]) for context in contexts), 1)
+    return prompt.opening(length) if isinstance(prompt, Illustrated) else prompt[:length]
+
+
+def usable_length(prompt: Sequence[int], context: Sequence[int]) -> int:
+    """Returns how much of `prompt` a context starts with. Pictures are seen only there, so that has to cover them."""
+    length = common_length(prompt, context)
+    if isinstance(prompt, Illustrated) and prompt.is_placeholder[length:].any():
+        raise DataError(
+            "A turn's context differs from its group's prompt before the last picture. The chat template must leave "
+            "the text up to there as it is, and so must the environment for the same row and seed."
+        )
+    return length
+
+
+def common_length(one: Any, other: Any) -> int:
+    length = min(len(one), len(other))
+    return int(np.argmin(np.append(np.equal(one[:length], other[:length]), False)))
+
+
+def power_of_two(tokens: int, at_least: int = 16) -> int:
+    """Rounds up a length that nothing foretells, so that few widths are ever compiled."""
+    return 2 ** math.ceil(math.log2(max(tokens, at_least)))
+
+
+def of_objects(items: Sequence[Any]) -> np.ndarray:
+    """Returns an array with one entry for each item, whatever that is, so that it is indexed like the others."""
+    return np.fromiter(items, object, len(items))

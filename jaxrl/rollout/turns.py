@@ -1,0 +1,127 @@
+"""Episodes of several turns. The host gives each turn its context, of which only what is new is computed."""
+
+import dataclasses
+from collections.abc import Sequence
+from concurrent import futures
+from typing import Any, Protocol
+
+import jax
+import numpy as np
+
+from jaxrl.data.turns import Turn, common_length, of_objects, power_of_two, share_prompt, usable_length
+from jaxrl.rollout.desk import Desk, Rollout
+from jaxrl.rollout.sizes import SamplerSizes
+from jaxrl.rollout.state import Episodes
+from jaxrl.rollout.stops import Stops
+
+Context = list[int] | None
+# A quick environment answers within this many seconds, and its episode then misses no call of the loop.
+_PATIENCE = 0.005
+_WRITTEN = "live", "length", "cached", "prompt_length", "stream", "unsampled", "turn"
+
+
+class Partner(Protocol):
+    opening: list[int]
+
+    def reply(self, ids: list[int], cut: bool) -> futures.Future[Context]:
+        """Returns the whole context of the next turn, or None to end the episode. `cut` means that no stop came."""
+
+
+@dataclasses.dataclass
+class WithoutReply:
+    """Ends an episode after its first turn."""
+
+    opening: list[int]
+
+    def reply(self, ids: list[int], cut: bool) -> futures.Future[Context]:
+        return _at_hand(None)
+
+
+class TurnsDesk(Desk):
+    """An episode that waits for its partner is not live. It gives up its slot, and keeps its pages if there is room."""
+
+    def __init__(
+        self,
+        prompts: Sequence[Sequence[int]],
+        sizes: SamplerSizes,
+        stops: Stops,
+        min_new_tokens: int,
+        partners: Sequence[Partner],
+    ):
+        super().__init__(prompts, sizes, stops, min_new_tokens)
+        self._partners, self._turns = partners, [list[Turn]() for _ in partners]
+        self._awaited = {number: _at_hand(partner.opening) for number, partner in enumerate(partners)}
+        self._speaking: dict[int, list[int]] = {}
+        """The context of each turn that is being sampled."""
+
+    def tend(self, episodes: Episodes) -> Episodes:
+        size = self._sizes.group_size
+        numbers = np.where(self._held[..., None] < 0, -1, self._held[..., None] * size + np.arange(size))
+        numbers = numbers.reshape(len(numbers), -1)
+        episodes = self._end_at_stop_strings(episodes, np.isin(numbers, list(self._speaking)))
+        live, places = np.array(episodes.live), {int(numbers[at]): at for at in map(tuple, np.argwhere(numbers >= 0))}
+        ended = [number for number in self._speaking if not live[places[number]]]
+        if live.any() and not ended and not any(self._awaited[it].done() for it in places if it in self._awaited):
+            return episodes
+
+        host = jax.tree.map(np.array, episodes.replace(prompt=None, latents=None))
+        for number in ended:
+            self._end_turn(number, host, places[number])
+        awaited = [number for number in places if number in self._awaited]
+        futures.wait([self._awaited[number] for number in ended], _PATIENCE)
+        if not live.any():
+            futures.wait([self._awaited[number] for number in awaited], return_when=futures.FIRST_COMPLETED)
+        for number in (number for number in awaited if self._awaited[number].done()):
+            if (context := self._awaited.pop(number).result()) is None:
+                host.cached[places[number]] = 0
+            else:
+                self._begin_turn(number, context, host, places[number])
+        goes_on = np.isin(numbers, [*self._speaking, *self._awaited]).reshape(*self._held.shape, size)
+        self._held[~goes_on.any(-1)] = -1
+        written = {name: jax.device_put(getattr(host, name), getattr(episodes, name).sharding) for name in _WRITTEN}
+        return episodes.replace(**written)
+
+    def _end_turn(self, number: int, host: Any, at: tuple) -> None:
+        length = self._string_end[number] or host.length[at]
+        ids, log_probs, entropy = (array[at][:length].copy() for array in (host.tokens, host.log_probs, host.entropy))
+        is_cut = not self._string_end[number] and ids[-1] not in self._stops.ids
+        choices = jax.tree.map(lambda array: array[at][:length].copy(), host.choices)
+        self._turns[number].append(Turn(self._speaking.pop(number), ids.tolist(), log_probs, entropy, is_cut, choices))
+        self._awaited[number] = self._partners[number].reply(ids.tolist(), is_cut)
+
+    def _begin_turn(self, number: int, context: list[int], host: Any, at: tuple) -> None:
+        """The episode reads as much of its group's prompt as the context starts with. The rest is its own stream."""
+        prompt, before = self._prompts[number // self._sizes.group_size], host.prompt_length[at]
+        shared = usable_length(prompt, context[: min(before, len(context) - 1)])
+        own, stream = context[shared:], host.stream[at]
+        cached = common_length(stream[: host.cached[at]], own[:-1]) if shared == before else 0
+        stream[: len(own)] = own
+        host.live[at], host.turn[at], host.length[at] = True, len(self._turns[number]), 0
+        host.prompt_length[at], host.unsampled[at], host.cached[at] = shared, len(own), cached
+        self._speaking[number], self._checked[number], self._string_end[number] = context, self._min_new_tokens, 0
+
+    def rollout(self) -> Rollout:
+        size, length = self._sizes.group_size, np.array([sum(len(it.ids) for it in turns) for turns in self._turns])
+        width = max(power_of_two(length.max()), self._sizes.max_new_tokens)
+
+        def joined(name: str, dtype: type) -> np.ndarray:
+            rows = (np.concatenate([getattr(turn, name) for turn in turns]) for turns in self._turns)
+            return np.array([np.pad(row, (0, width - len(row))) for row in rows], dtype)
+
+        groups = (self._turns[first : first + size] for first in range(0, len(self._turns), size))
+        return Rollout(
+            [share_prompt(prompt, group) for prompt, group in zip(self._prompts, groups, strict=True)],
+            tokens=joined("ids", np.int32),
+            length=length.astype(np.int32),
+            log_probs=joined("log_probs", np.float32),
+            entropy=joined("entropy", np.float32),
+            truncated=np.array([turns[-1].is_cut for turns in self._turns]),
+            drafts=np.zeros((len(length), 2), np.int32),
+            turns=of_objects(self._turns),
+        )
+
+
+def _at_hand(context: Context) -> futures.Future[Context]:
+    future = futures.Future[Context]()
+    future.set_result(context)
+    return future

@@ -1,0 +1,145 @@
+"""Episodes of several turns, against a plain forward pass over each turn's whole context."""
+
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import jax
+import numpy as np
+import pytest
+
+import jaxrl
+from jaxrl.config.sections import UpdateConfig
+from jaxrl.models.tuning import Weights
+from jaxrl.rollout import sampler
+from jaxrl.rollout.config import RolloutConfig
+from jaxrl.rollout.sampling import Sampling
+from jaxrl.rollout.served import Served
+from jaxrl.rollout.sizes import choose_sizes
+from jaxrl.rollout.stops import Stops
+from jaxrl.sharding.devices import GIB, Device
+from jaxrl.sharding.mesh import MeshConfig, make_mesh
+from jaxrl.training.passes import Passes
+from jaxrl.training.policy import Policy
+from jaxrl.training.update_sizes import Workload, choose_update_sizes
+from tests import tiny
+
+CPU, GROUP, STOPS = Device(GIB, is_cpu=True), 3, {3, 50, 99, 120, 17, 64}
+PROMPTS = [[9, 8, *np.random.default_rng(n).integers(128, size=n).tolist()] for n in (3, 14, 7, 5, 12)]
+POOL = ThreadPoolExecutor(4)
+
+
+class Script:
+    """Adds an observation after each turn. Some episodes forget half of their last reply, or the end of the prompt."""
+
+    def __init__(self, number, forgets=True):
+        self.opening = self.context = PROMPTS[number // GROUP] + [number] * (number % 4 == 3)
+        self.rng, self.left, self.forgets = np.random.default_rng(number), 1 + number % 4, forgets and number % 3
+
+    def reply(self, ids, cut):
+        return POOL.submit(self.next_context, ids)
+
+    def next_context(self, ids):
+        self.left -= 1
+        kept = [self.context + ids, self.context + ids[len(ids) // 2 :], self.context[:-2] + ids][self.forgets]
+        self.context = kept + self.rng.integers(128, size=self.rng.choice([1, 5, 23, 40])).tolist()
+        return self.context if self.left else None
+
+
+def converse(model, params, partners=None, stops=None, **settings):
+    config = RolloutConfig(prompts=len(PROMPTS), group_size=GROUP, max_new_tokens=20, temperature=0.7, **settings)
+    mesh, policy = make_mesh(MeshConfig()), Policy(Served(model), Sampling.of(config))
+    sizes = choose_sizes(policy.served, config, 16, mesh, CPU, 0, longest_context=200)
+    partners, key = partners or list(map(Script, range(len(PROMPTS) * GROUP))), jax.random.key(0)
+    return sampler.sample(
+        policy.decode_step, sizes, mesh, params, PROMPTS, key=key, stops=stops or Stops(STOPS), partners=partners
+    )
+
+
+@pytest.fixture(scope="module")
+def windowed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("windowed")
+    tiny.write_recorded(folder, "qwen2_window")
+    return jaxrl.load(folder)
+
+
+@pytest.fixture(scope="module")
+def rollout(windowed):
+    return converse(*windowed)
+
+
+def assert_sampled_in_context(model, params, rollout):
+    turns = [turn for episode in rollout.turns for turn in episode]
+    rows = [turn.context + turn.ids for turn in turns]
+    logits = jaxrl.forward(model, params, [row + [0] * (220 - len(row)) for row in rows])
+    for turn, log_softmax in zip(turns, np.asarray(jax.nn.log_softmax(logits / 0.7)), strict=True):
+        want = log_softmax[len(turn.context) - 1 + np.arange(len(turn.ids)), turn.ids]
+        np.testing.assert_allclose(turn.log_probs, want, atol=1e-4)
+
+
+def test_each_turn_is_sampled_in_the_context_that_it_was_given(windowed, rollout):
+    assert [len(turns) for turns in rollout.turns] == [1 + number % 4 for number in range(15)]
+    assert {turn.is_cut for turns in rollout.turns for turn in turns} == {True, False}
+    assert_sampled_in_context(*windowed, rollout)
+
+
+def test_a_pass_replays_the_turns_and_sees_only_their_sampled_tokens(windowed, rollout):
+    (model, params), mesh = windowed, make_mesh(MeshConfig())
+    segments = [len(completion) for completion in rollout.replayed]
+    assert {count for number, count in enumerate(segments) if number % 3 == 0} == {1}
+    assert max(segments) == 4
+    workload = Workload(len(PROMPTS), GROUP, 16, 256, is_sampled=True, segments=2)
+    sizes = choose_update_sizes(model, UpdateConfig(), workload, mesh, CPU, 0)
+    passes = Passes(Policy(Served(model), Sampling(temperature=0.7)), sizes, mesh)
+    np.testing.assert_allclose(passes.start(Weights(params, {}), rollout)(), rollout.log_probs, atol=1e-4)
+    assert rollout.completions == [[id_ for turn in turns for id_ in turn.ids] for turns in rollout.turns]
+
+
+@pytest.mark.parametrize("settings", [{"slots": 2}, {"cache_tokens": 224}], ids=["few slots", "cache runs out"])
+def test_turns_do_not_depend_on_slots_or_cache(windowed, rollout, settings):
+    other = converse(*windowed, **settings)
+    np.testing.assert_array_equal(other.tokens, rollout.tokens)
+    np.testing.assert_allclose(other.log_probs, rollout.log_probs, atol=1e-4)
+
+
+def test_a_stop_string_ends_a_turn_and_what_was_drawn_after_it_is_forgotten(windowed):
+    stops = Stops({3}, ["aa"], lambda ids: "".join("abc"[id_ % 3] for id_ in ids))
+    rollout = converse(*windowed, stops=stops)
+    texts = [stops.spell(turn.ids) for turns in rollout.turns for turn in turns]
+    assert all("aa" not in text[:-1] for text in texts)
+    assert sum(text.endswith("aa") for text in texts) > 10
+    assert_sampled_in_context(*windowed, rollout)
+
+
+def test_a_turn_that_extends_the_last_one_keeps_its_cache(windowed, monkeypatch):
+    begin, kept = sampler.TurnsDesk._begin_turn, []
+
+    def watched(desk, number, context, host, at):
+        begin(desk, number, context, host, at)
+        for last in desk._turns[number][-1:]:
+            kept.append(host.prompt_length[at] + host.cached[at] == len(last.context) + len(last.ids) - 1)
+
+    monkeypatch.setattr(sampler.TurnsDesk, "_begin_turn", watched)
+    converse(*windowed, [Script(number, forgets=False) for number in range(15)])
+    assert kept == [True] * 21
+
+
+def test_other_episodes_go_on_while_one_waits_for_its_partner(windowed):
+    partners, slow, others_are_over = list(map(Script, range(15))), Future(), threading.Event()
+    partners[0].reply = lambda ids, cut: slow
+
+    def release_when_last(ids, cut, reply=partners[3].reply):
+        if partners[3].left == 1:
+            others_are_over.set()
+            slow.set_result(None)
+        return reply(ids, cut)
+
+    partners[3].reply = release_when_last
+    watchdog = threading.Timer(120, slow.set_result, [None])
+    watchdog.start()
+    try:
+        converse(*windowed, partners)
+    finally:
+        was_in_time = watchdog.is_alive()
+        watchdog.cancel()
+    assert was_in_time
+    assert others_are_over.is_set()
