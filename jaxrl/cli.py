@@ -1,11 +1,12 @@
 """What the command lines share."""
 
 import argparse
+import contextlib
 import io
 import logging
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from jaxrl.errors import JaxrlError
 from jaxrl.reporting.console import printable
@@ -32,20 +33,31 @@ class _Stderr(logging.Handler):
         print(f"warning: {printable(record.getMessage())}", file=sys.stderr)
 
 
+@contextlib.contextmanager
+def _warnings_on_stderr() -> Iterator[None]:
+    """A program that calls a command's `main` gets its own logging back afterwards."""
+    logger = logging.getLogger("jaxrl")
+    before = logger.handlers, logger.propagate
+    logger.handlers, logger.propagate = [_Stderr()], False
+    try:
+        yield
+    finally:
+        logger.handlers, logger.propagate = before
+
+
 def run(
     parser: argparse.ArgumentParser, command: Callable[[argparse.Namespace], None], argv: Sequence[str] | None
 ) -> int:
     """Runs a command and returns its exit status. What the user got wrong is a sentence, not a traceback."""
     arguments = parser.parse_intermixed_args(argv)
-    logger = logging.getLogger("jaxrl")
-    logger.handlers, logger.propagate = [_Stderr()], False
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A model can write characters that the terminal's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
-        command(arguments)
+        with _warnings_on_stderr():
+            command(arguments)
     except JaxrlError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         return 1

@@ -1,8 +1,8 @@
-import logging
 import re
 
 import pytest
 
+from jaxrl import train
 from jaxrl.config.checks import check_for_training
 from jaxrl.config.loading import dump_config, load_config
 from jaxrl.config.presets import PRESETS
@@ -143,8 +143,14 @@ def test_a_conflict_is_refused_with_its_reason(overrides, message):
         ("algorithm.name=ppo critic.warmup_steps=100", "never trained"),
     ],
 )
-def test_a_doubtful_setting_gets_one_warning(monkeypatch, caplog, overrides, message):
-    monkeypatch.setattr(logging.getLogger("jaxrl"), "propagate", True)
+def test_a_doubtful_setting_gets_one_warning(caplog, overrides, message):
     check_for_training(config_with(overrides))
     (warning,) = caplog.messages
     assert message in warning
+
+
+def test_a_command_prints_a_warning_once_and_leaves_logging_as_it_was(caplog, capsys):
+    assert train.main(["model.path=gone", "data.train=gone.jsonl", "algorithm.clip_high=0.3"]) == 1
+    assert (capsys.readouterr().err.count("no clip can act"), caplog.messages) == (1, [])
+    check_for_training(config_with("algorithm.clip_high=0.3"))
+    assert (capsys.readouterr().err, len(caplog.messages)) == ("", 1)

@@ -110,12 +110,16 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, content, message):
         load(tmp_path, content)
 
 
+# On the Hub, or written by `examples.colours`.
+ELSEWHERE = "openai/gsm8k", "hiyouga/geometry3k", "runs/colours-task/train.jsonl"
+
+
 @pytest.mark.parametrize("file", sorted(ROOT.glob("configs/*.yaml")), ids=lambda file: file.name)
 def test_shipped_configs_are_valid_and_their_data_is_there(file):
     config = load_config(file)
     check_for_training(config)
     for source in config.data.sources("train").values():
-        assert (ROOT / source.path).is_file() or source.path == "openai/gsm8k"
+        assert (ROOT / source.path).is_file() or source.path in ELSEWHERE
 
 
 def test_the_reference_lists_every_key_and_no_other():
