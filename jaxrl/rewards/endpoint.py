@@ -5,14 +5,16 @@ import functools
 import json
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
-
-import httpx2
-import tenacity
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from jaxrl.errors import ConfigError, RewardError
 from jaxrl.rewards.background import map_limited
 from jaxrl.rewards.config import EndpointConfig
+
+# Both are imported where they are used, so that a run without servers needs neither.
+if TYPE_CHECKING:
+    import httpx2
+    import tenacity
 
 Result = TypeVar("Result")
 SECONDS, REQUESTS = 120.0, 8
@@ -31,7 +33,7 @@ class _Passing(Exception):
         self.pause = pause
 
 
-def _pause(state: tenacity.RetryCallState) -> float:
+def _pause(state: "tenacity.RetryCallState") -> float:
     fault = state.outcome and state.outcome.exception()
     return fault.pause if isinstance(fault, _Passing) else PAUSE
 
@@ -39,6 +41,8 @@ def _pause(state: tenacity.RetryCallState) -> float:
 class Endpoint:
     def __init__(self, config: EndpointConfig, key: str, path: str = ""):
         """`path` is added to the URL, unless that ends with it."""
+        import httpx2
+
         self._config, self._key = config, key
         try:
             url = httpx2.URL(str(config.url))
@@ -51,6 +55,8 @@ class Endpoint:
 
     async def post_all(self, requests: Sequence[Any], read: Callable[[Any, Any], Result]) -> list[Result]:
         """Returns `read(request, reply)` for each. It raises `MalformedReply` for a reply that it cannot use."""
+        import httpx2
+
         headers = {"Content-Type": "application/json"}
         headers |= {"Authorization": f"Bearer {self._secret}"} if self._secret else {}
         most = self._config.concurrency or REQUESTS
@@ -68,7 +74,9 @@ class Endpoint:
     def _quoted(self, text: str) -> str:
         return repr(self.redacted(text)[:200].strip()) + "..." * (len(text) > 200)
 
-    async def _post(self, client: httpx2.AsyncClient, read: Callable[[Any, Any], Result], request: Any) -> Result:
+    async def _post(self, client: "httpx2.AsyncClient", read: Callable[[Any, Any], Result], request: Any) -> Result:
+        import tenacity
+
         retrying = tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception_type(_Passing),
             stop=tenacity.stop_after_attempt(self._config.attempts),
@@ -86,7 +94,9 @@ class Endpoint:
         except (ValueError, RecursionError):
             raise self._error(f"should reply with JSON, but sent {self._quoted(response.text)}") from None
 
-    async def _try(self, client: httpx2.AsyncClient, body: bytes) -> httpx2.Response:
+    async def _try(self, client: "httpx2.AsyncClient", body: bytes) -> "httpx2.Response":
+        import httpx2
+
         seconds = self._config.timeout or SECONDS
         try:
             # The client's own limits are for each read, so a reply that trickles in would never reach them.

@@ -278,3 +278,9 @@ def test_generate_prints_the_greedy_answer(tmp_path, capsys):
 def test_importing_jaxrl_and_its_commands_loads_no_jax():
     result = tiny.python("-c", "import sys, jaxrl.train, jaxrl.generate, jaxrl.convert; print('jax' in sys.modules)")
     assert result.stdout == "False\n"
+
+
+def test_the_packages_of_servers_maths_and_tables_are_imported_only_where_they_are_used():
+    script = "import sys, jaxrl.training.loop\n"
+    script += "print({'httpx2', 'tenacity', 'math_verify', 'sympy', 'datasets', 'pyarrow'} & {*sys.modules})"
+    assert tiny.python("-c", script).stdout == "set()\n"
