@@ -105,6 +105,11 @@ class Encoder:
         row, pictures = self.illustrate(row)
         return self.expand(self._prompt_ids(row), pictures, row.place)[0]
 
+    def encode_around(self, row: Row, pictures: Sequence[Picture]) -> list[int]:
+        """For a row whose pictures are known from another, so that the tower reads them once for both."""
+        row = self._illustrator.place(row, as_parts=self._writes_placeholders)[0] if self._illustrator else row
+        return self.expand(self._prompt_ids(row), pictures, row.place)[0]
+
     def _prompt_ids(self, row: Row) -> list[int]:
         text = self.render(row.messages, row.place) if self.is_templated else str(row.prompt)
         return self.tokenise(text, row.place, templated=self.is_templated)[0]

@@ -26,6 +26,6 @@ def places_in(rendered: str, completion: str) -> Int[np.ndarray, "characters+1"]
     return places
 
 
-def last_whole_tokens(token_ends: list[int], places: np.ndarray) -> Int[np.ndarray, "places"]:
+def last_whole_tokens(token_ends: Int[np.ndarray, "tokens"], places: np.ndarray) -> Int[np.ndarray, "places"]:
     """Returns the last token that has ended by each place, so that no score has seen any later text."""
     return np.maximum(np.searchsorted(np.maximum.accumulate(token_ends), places, side="right") - 1, 0)

@@ -59,9 +59,9 @@ _KEYS = {
     "code": ("", "allow_execution timeout memory_mib concurrency"),
     "reward_model": ("path", "per_token chat_template_kwargs"),
     "judge": ("prompt path", "pattern max_new_tokens chat_template_kwargs"),
-    "remote": ("url", f"dialect batch_size {_ENDPOINT}"),
+    "remote": ("url", f"dialect batch_size send_images {_ENDPOINT}"),
 }
-_SERVED_JUDGE = ("prompt url model", f"pattern max_new_tokens options {_ENDPOINT}")
+_SERVED_JUDGE = ("prompt url model", f"pattern max_new_tokens options send_images {_ENDPOINT}")
 
 
 class RewardConfig(EndpointConfig):
@@ -97,6 +97,8 @@ class RewardConfig(EndpointConfig):
     """The judge's name at `url`."""
     options: dict[str, pydantic.JsonValue] = pydantic.Field(default_factory=dict)
     """Further fields of the request to that judge; null removes one."""
+    send_images: bool = True
+    """Whether that judge, or `remote`, is sent a row's images."""
 
     dialect: Literal["lightrft", "openrlhf"] = "lightrft"
     """The names in a request of `remote`."""

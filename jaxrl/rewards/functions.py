@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
+from PIL import Image
+
 from jaxrl.data.rows import Row
 from jaxrl.errors import DataError, RewardError
 from jaxrl.rewards.background import in_background
@@ -63,7 +65,7 @@ class Function(Reward):
             ],
         }
         # A reward that edits its arguments must not change the data, or what another reward sees.
-        copies = {name: list(map(copy.deepcopy, values)) for name, values in accepted(self._function, lists).items()}
+        copies = _copied(accepted(self._function, lists), {})
         others = {
             "completion_ids": [list(it.ids) for it in episodes],
             "trainer_state": batch.state,
@@ -78,3 +80,14 @@ class Function(Reward):
             yield
         except (Exception, SystemExit) as error:
             raise RewardError(f"{self.title} raised {describe_exception(error)}") from error
+
+
+def _copied(value: Any, images: dict[int, Image.Image]) -> Any:
+    """Images are large, so the completions of a row share one copy of each."""
+    if isinstance(value, Image.Image):
+        return images.get(id(value)) or images.setdefault(id(value), value.copy())
+    if type(value) is list:
+        return [_copied(item, images) for item in value]
+    if type(value) is dict:
+        return {key: _copied(item, images) for key, item in value.items()}
+    return copy.deepcopy(value)

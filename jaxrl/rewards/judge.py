@@ -1,17 +1,19 @@
 """A generative judge: what it is asked, how its verdict is read, and the kind that is behind an OpenAI-style API."""
 
+import asyncio
 import json
 import logging
 import re
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxrl.data.rows import Row, text_of
+from jaxrl.data.vision.media import pictures_in, text_alone
 from jaxrl.errors import ConfigError, suggest
 from jaxrl.rewards.answers import after_thought
 from jaxrl.rewards.config import RewardConfig
 from jaxrl.rewards.endpoint import Endpoint, MalformedReply
-from jaxrl.rewards.remote import dig
+from jaxrl.rewards.remote import dig, jpegs_by_row
 from jaxrl.rewards.reward import Batch, Episode, Reward
 from jaxrl.rewards.rules import SECONDS, Pattern, is_blank
 
@@ -24,8 +26,15 @@ _NUMBER = r"[-+]?\d{1,15}(?:\.\d+)?"
 _LAST_WORD = rf"(?i)(?:^|[\n:])[ \t*\[]*+({_NUMBER}|yes|no)(?: ?/ ?\d+)?[\s*\].]*+\Z"
 
 
+class Question(NamedTuple):
+    text: str
+    pictured_row: int
+    """The `id` of the row whose pictures come before the text, or 0."""
+
+
 class Judge(Reward):
     special_tokens: Collection[str] = ()
+    sees = False
 
     def __init__(self, config: RewardConfig, key: str, answer_column: str):
         super().__init__(config, key)
@@ -43,13 +52,12 @@ class Judge(Reward):
             )
         return not any(is_blank(known[name]) for name in self._fields if name not in ("prompt", "completion"))
 
-    def questions(self, batch: Batch) -> dict[str, Row]:
+    def questions(self, batch: Batch) -> dict[Question, Row]:
         """Returns what to ask, each once, with the row that it is about."""
         asked = ((self._question(episode), episode.row) for episode in batch.episodes)
         return {question: row for question, row in asked if question is not None}
 
-    def verdicts(self, batch: Batch, replies: Mapping[str, str]) -> list[float | None]:
-        """`replies` are by question."""
+    def verdicts(self, batch: Batch, replies: Mapping[Question, str]) -> list[float | None]:
         scores = {question: self._read(reply) for question, reply in replies.items()}
         unread = [replies[question] for question, score in scores.items() if score is None]
         if replies:
@@ -66,7 +74,7 @@ class Judge(Reward):
             for it in batch.episodes
         ]
 
-    def _question(self, episode: Episode) -> str | None:
+    def _question(self, episode: Episode) -> Question | None:
         """One pass fills all fields, so braces in a value stay as they are."""
         if (completion := after_thought(episode.response)) is None or not self.check(episode.row):
             return None
@@ -79,9 +87,11 @@ class Judge(Reward):
             text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
             return as_plain_text(text, self.special_tokens)
 
-        return _FIELD.sub(fill, str(self.config.prompt))
+        is_pictured = self.sees and pictures_in(episode.row)
+        return Question(_FIELD.sub(fill, str(self.config.prompt)), id(episode.row) if is_pictured else 0)
 
     def _values(self, row: Row, completion: str) -> dict[str, Any]:
+        row = text_alone(row)
         turns = [] if isinstance(row.prompt, str) else row.prompt
         lines = [f"{turn['role']}: " * (len(turns) > 1) + text_of(turn) for turn in turns]
         answer = {"answer": row.columns[self._column]} if self._column in row.columns else {}
@@ -99,13 +109,14 @@ class ServedJudge(Judge):
 
     def __init__(self, config: RewardConfig, key: str, answer_column: str):
         super().__init__(config, key, answer_column)
-        self._endpoint = Endpoint(config, key, "/chat/completions")
+        self._endpoint, self.sees = Endpoint(config, key, "/chat/completions"), config.send_images
 
     async def score_async(self, batch: Batch) -> list[float | None]:
-        config, questions = self.config, list(self.questions(batch))
+        config, questions = self.config, self.questions(batch)
         fields = {"model": config.model, "temperature": 0, "max_tokens": config.max_new_tokens} | config.options
         fields = {name: value for name, value in fields.items() if value is not None}
-        requests = [fields | {"messages": [{"role": "user", "content": question}]} for question in questions]
+        jpegs = await asyncio.to_thread(jpegs_by_row, (row for it, row in questions.items() if it.pictured_row))
+        requests = [fields | {"messages": [_message(it.text, jpegs.get(it.pictured_row, []))]} for it in questions]
         replies = await self._endpoint.post_all(requests, _content)
         return self.verdicts(batch, dict(zip(questions, map(self._endpoint.redacted, replies), strict=True)))
 
@@ -115,6 +126,11 @@ def as_plain_text(text: str, special_tokens: Collection[str]) -> str:
     for token in ("<|", *special_tokens):
         text = text.replace(token, token[0] + BREAK + token[1:])
     return text
+
+
+def _message(text: str, jpegs: list[str]) -> dict[str, Any]:
+    images = [{"type": "image_url", "image_url": {"url": f"data:image/jpeg;base64,{jpeg}"}} for jpeg in jpegs]
+    return {"role": "user", "content": [*images, {"type": "text", "text": text}] if images else text}
 
 
 def _content(_: Any, reply: Any) -> str:

@@ -1,7 +1,8 @@
 """The two protocols of scores from a server: a reward for each response, and a teacher's log-prob for each token."""
 
+import asyncio
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,9 @@ from jaxtyping import Float
 
 from jaxrl.data.completions import Completions
 from jaxrl.data.encoder import Encoder
+from jaxrl.data.rows import Row
+from jaxrl.data.vision.images import base64_jpeg
+from jaxrl.data.vision.media import pictures_in
 from jaxrl.rewards.config import RewardConfig
 from jaxrl.rewards.endpoint import Endpoint, MalformedReply
 from jaxrl.rewards.reward import Batch, Episode, Reward
@@ -24,7 +28,8 @@ class RemoteReward(Reward):
 
     async def score_async(self, batch: Batch) -> list[float | None]:
         episodes, size = batch.episodes, self.config.batch_size
-        requests = [self._request(episodes[start : start + size]) for start in range(0, len(episodes), size)]
+        parts = (episodes[start : start + size] for start in range(0, len(episodes), size))
+        requests = await asyncio.to_thread(lambda: list(map(self._request, parts)))
         return [score for scores in await self._endpoint.post_all(requests, _rewards) for score in scores]
 
     def _request(self, episodes: Sequence[Episode]) -> dict[str, list[Any]]:
@@ -36,7 +41,15 @@ class RemoteReward(Reward):
         if self.config.dialect == "openrlhf":
             return {"query": queries, "prompts": prompts, "labels": references}
         request = {"queries": queries, "prompts": prompts, "labels": [it.label for it in episodes]}
-        return request | ({"references": references} if any(it is not None for it in references) else {})
+        jpegs = jpegs_by_row(rows.values() if self.config.send_images else ())
+        optional = {"references": references, "images": [jpegs.get(id(it.row)) or None for it in episodes]}
+        return request | {name: values for name, values in optional.items() if any(it is not None for it in values)}
+
+
+def jpegs_by_row(rows: Iterable[Row]) -> dict[int, list[str]]:
+    """Returns images and frames in base64, by their row's `id`. It would hold up an event loop."""
+    distinct = {id(row): pictures_in(row) for row in rows}
+    return {row: [base64_jpeg(it) for media in own for it in media.frames] for row, own in distinct.items()}
 
 
 async def teacher_log_probs(endpoint: Endpoint, completions: Completions) -> Float[np.ndarray, "episodes actions"]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from jaxrl.data.encoder import Encoder
 from jaxrl.data.rows import Row
+from jaxrl.data.vision.media import text_alone
 from jaxrl.rewards.answers import END_THINK, THINK
 
 
@@ -21,7 +22,7 @@ class Responses:
         return [openings[id(row)] + text for row, text in zip(rows, whole, strict=True)]
 
     def _opens_thought(self, row: Row) -> bool:
-        encoder = self._encoder
+        encoder, row = self._encoder, text_alone(row)
         prompt = encoder.render(row.messages, row.place) if encoder and encoder.is_templated else row.prompt
         return isinstance(prompt, str) and prompt.rstrip().endswith(THINK)
 

@@ -1,10 +1,13 @@
 """What rewards return, checked and added up. NaN stands for "not scored"."""
 
+import collections
 import dataclasses
 import reprlib
+import statistics
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
@@ -30,6 +33,24 @@ class Scores:
     """What rewards gave `log_extra`."""
     dense: Float[np.ndarray, "episodes actions+1"] | None = None
     """The total for the bare prompt and after each token. A reward that gives one score adds to the last."""
+
+    @property
+    def arrays(self) -> dict[str, Any]:
+        """The fields that have a row for each episode."""
+        return {name: getattr(self, name) for name in ("total", "parts", "in_recipe", "first", "dense")}
+
+    @staticmethod
+    def join(pieces: Sequence["Scores"]) -> "Scores":
+        metrics, extras = collections.defaultdict[str, list](list), collections.defaultdict[str, list](list)
+        for piece in pieces:
+            for name, value in piece.metrics.items():
+                metrics[name] += [value] * len(piece.total)
+            for name, values in piece.extras.items():
+                extras[name] += values
+        arrays = jax.tree.map(lambda *arrays: np.concatenate(arrays), *(piece.arrays for piece in pieces))
+        # The tree's keys come back sorted.
+        arrays["parts"] = {label: arrays["parts"][label] for label in pieces[0].parts}
+        return Scores(**arrays, metrics={name: statistics.mean(it) for name, it in metrics.items()}, extras={**extras})
 
     def accuracy(self, label: str) -> Float[np.ndarray, "episodes"]:
         """Returns this reward's part. Where a recipe lacks it, the recipe's first reward stands in."""

@@ -10,11 +10,13 @@ import jax
 import numpy as np
 
 from jaxrl.config.sections import Config
+from jaxrl.data.rows import Row
 from jaxrl.data.sets import DataSets
 from jaxrl.errors import ConfigError, FolderError
 from jaxrl.models.decoder import Decoder, Params
 from jaxrl.reporting import console
-from jaxrl.rewards.scorer import TrainerState
+from jaxrl.rewards.reward import TrainerState
+from jaxrl.rewards.scores import Scores
 from jaxrl.rollout.config import RolloutConfig
 from jaxrl.rollout.sampler import Rollout, sample
 from jaxrl.rollout.sampling import Sampling
@@ -41,13 +43,24 @@ def evaluate_policy(
     def answer(settings: RolloutConfig) -> Answers:
         rollout = _complete(job, policy, params, settings, reserved)
         texts = job.encoder.decode(rollout.completions, job.stops.ids)
-        repeated = [row for row in rows for _ in range(settings.group_size)]
-        scores = job.scorer(repeated, texts, rollout.completions, state)
+        scores = _score(job, rows, texts, rollout, state)
         return Answers(texts, rollout.length, rollout.truncated, scores, scores.accuracy(config.eval_reward))
 
     greedy = answer(config.eval_rollout(greedy=True))
     sampled = answer(config.eval_rollout(greedy=False)) if config.evaluation.samples else None
     return Evaluation(job.eval_sets, rows, config.data.answer_column, greedy, sampled)
+
+
+def _score(job: EvaluationJob, rows: list[Row], texts: list[str], rollout: Rollout, state: TrainerState) -> Scores:
+    """Rewards get images decoded, so of rows that may have any they get as many at once as in a step."""
+    size, at_once = rollout.group_size, job.config.rollout.prompts if job.encoder.sees else len(rows)
+
+    def score_from(start: int) -> Scores:
+        shown = [row for row in map(job.encoder.shown, rows[start : start + at_once]) for _ in range(size)]
+        episodes = slice(start * size, start * size + len(shown))
+        return job.scorer(shown, texts[episodes], rollout.completions[episodes], state)
+
+    return Scores.join(list(map(score_from, range(0, len(rows), at_once))))
 
 
 def _complete(job: EvaluationJob, policy: Policy, params: Params, settings: RolloutConfig, reserved: int) -> Rollout:

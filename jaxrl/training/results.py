@@ -15,7 +15,7 @@ from jaxrl.data.prompts import Prompts
 from jaxrl.data.rows import Row, text_of
 from jaxrl.reporting import console
 from jaxrl.reporting.estimates import mean_and_error, pass_at, prompt_means
-from jaxrl.rewards.scorer import Scores, mean_score
+from jaxrl.rewards.scores import Scores, mean_score
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,6 +53,8 @@ class Evaluation:
     def metrics(self) -> dict[str, float]:
         metrics = {f"eval/{name}": value for name, value in self.greedy.scores.metrics.items()}
         metrics["eval/dropped"] = sum(prompts.dropped for prompts in self.sets.values())
+        if skipped := sum(prompts.skipped for prompts in self.sets.values()):
+            metrics["eval/skipped"] = skipped
         for group, members in self._groups.items():
             prefix = f"eval/{group}/" if group else "eval/"
             metrics |= {prefix + name: value for name, value in self._summary(members).items()}
@@ -79,6 +81,7 @@ class Evaluation:
             f"standard error {metrics['eval/accuracy_stderr']:.3f}": math.isfinite(metrics["eval/accuracy_stderr"]),
             f"{metrics['eval/unscored']} not scored": metrics["eval/unscored"],
             f"{metrics['eval/dropped']} more dropped as too long": metrics["eval/dropped"],
+            f"{metrics.get('eval/skipped')} more skipped as unreadable": metrics.get("eval/skipped"),
         }
         remarks = "".join(f", {note}" for note, applies in notes.items() if applies)
         console.say(f"{title}: accuracy {metrics['eval/accuracy']:.3f} on {count} prompts{remarks}")

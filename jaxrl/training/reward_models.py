@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -16,13 +16,15 @@ from jaxrl.data.completions import Completions
 from jaxrl.data.encoder import Encoder
 from jaxrl.data.packing import shared_opening
 from jaxrl.data.rows import Row
+from jaxrl.data.vision.media import Shown, pictures_in, text_alone
+from jaxrl.data.vision.pictures import Illustrated, Picture
 from jaxrl.errors import ModelError
 from jaxrl.kernels.attention import Kernel
 from jaxrl.models.decoder import Decoder, placed_weights
 from jaxrl.models.tuning import Weights
 from jaxrl.rewards.alignment import last_whole_tokens, places_in
 from jaxrl.rewards.config import RewardConfig
-from jaxrl.rewards.judge import Judge, as_plain_text
+from jaxrl.rewards.judge import Judge, Question, as_plain_text
 from jaxrl.rewards.reward import Batch, Episode, Reward
 from jaxrl.rewards.scorer import Scorer
 from jaxrl.rollout.config import RolloutConfig
@@ -31,6 +33,7 @@ from jaxrl.rollout.sampling import Sampling
 from jaxrl.rollout.served import Served
 from jaxrl.rollout.sizes import SamplerSizes, choose_sizes, width_class
 from jaxrl.rollout.stops import Stops
+from jaxrl.rollout.viewer import tower_work_bytes
 from jaxrl.sharding.devices import Device, explaining_memory, on_device, on_host
 from jaxrl.sharding.mesh import AnyMesh
 from jaxrl.sharding.rules import bytes_per_device
@@ -101,15 +104,18 @@ class Grader:
     @property
     def model(self) -> Decoder:
         spec = dataclasses.replace(self.saved.spec, draft=None)
-        return Decoder(spec, self.device.compute_type(self.run.model.dtype))
+        return Decoder(spec, self.device.compute_type(self.run.model.dtype), replicates_tower=self.run.vision.replicate)
 
     @property
     def kernel(self) -> Kernel:
         return choose_kernel(self.run, self.model.dtype, self.saved)
 
     def encoder(self, chat_template: bool | None) -> Encoder:
+        """It looks for no pictures of its own, but is shown the policy's, and fits them within the same limits."""
+        vision = self.run.vision.model_copy(update={"image_columns": (), "video_columns": ()})
+        kwargs, limit = self.config.chat_template_kwargs, self.run.data.max_prompt_tokens
         with naming_key(f"{self.key}.path"):
-            return Encoder(self.saved, chat_template, template_kwargs=self.config.chat_template_kwargs, key=self.key)
+            return Encoder(self.saved, chat_template, template_kwargs=kwargs, key=self.key, vision=vision, limit=limit)
 
     def weight_bytes(self, mesh: AnyMesh) -> int:
         return bytes_per_device(Served(self.model).shapes(mesh) if self.is_judge else placed_weights(self.model, mesh))
@@ -117,10 +123,11 @@ class Grader:
     def work_bytes(self, prompt_width: int, mesh: AnyMesh, reserved: int) -> int:
         """An estimate: it counts the policy's tokens, and one for every three characters of a judge's prompt."""
         limit = self.run.rollout.max_new_tokens
+        tower = tower_work_bytes(self.model, prompt_width, mesh, self.device.is_cpu, backward=False)
         if not self.is_judge:
-            return self.pass_sizes(prompt_width, limit, mesh, reserved).work_bytes
+            return max(self.pass_sizes(prompt_width, limit, mesh, reserved).work_bytes, tower)
         sizes = self.sampler_sizes(prompt_width + limit + len(str(self.config.prompt)) // 3, mesh, reserved)
-        return sizes.cache_bytes + sizes.work_bytes
+        return sizes.cache_bytes + sizes.work_bytes + tower
 
     def pass_sizes(self, prompt_tokens: int, completion_tokens: int, mesh: AnyMesh, reserved: int) -> UpdateSizes:
         rollout = self.run.sampled
@@ -158,6 +165,11 @@ class _Reading(NamedTuple):
     prompt_length: int
 
 
+def _shared_prompt(group: Sequence[_Reading]) -> list[int]:
+    shared, ids = shared_opening([[*it.ids[: it.prompt_length], 0] for it in group]), group[0].ids
+    return ids.opening(len(shared)) if isinstance(ids, Illustrated) else shared
+
+
 class Classifier(Reward):
     """A sequence classifier of one label. It reads the row's conversation and the reply under its own template."""
 
@@ -166,6 +178,7 @@ class Classifier(Reward):
         self._grader, self._mesh, self._policy_encoder = grader, mesh, policy_encoder
         self._encoder = grader.encoder(False if grader.run.data.chat_template is False else None)
         self._special_tokens = self._encoder.special_tokens
+        self._padding = grader.saved.family.text_keys(grader.saved.config).get("pad_token_id")
 
     def check(self, row: Row) -> bool:
         if not self._encoder.is_templated and (row.system_prompt or not isinstance(row.prompt, str)):
@@ -180,19 +193,25 @@ class Classifier(Reward):
 
     def score(self, batch: Batch) -> list[Any]:
         by_row = itertools.groupby(batch.episodes, lambda episode: id(episode.row))
-        heads = self._heads([list(map(self._reading, episodes)) for _, episodes in by_row])
+        heads = self._heads([self._readings(episodes) for _, episodes in by_row])
         return heads if self.config.per_token else [values[-1] for values in heads]
 
-    def _reading(self, episode: Episode) -> _Reading:
-        row, reply = episode.row, as_plain_text(episode.text, self._special_tokens)
+    def _readings(self, group: Iterable[Episode]) -> list[_Reading]:
+        first, *others = group
+        row, pictures = self._encoder.illustrate(first.row if self._encoder.sees else text_alone(first.row))
+        return [self._reading(episode, row, pictures) for episode in (first, *others)]
+
+    def _reading(self, episode: Episode, row: Row, pictures: Sequence[Picture]) -> _Reading:
+        reply = as_plain_text(episode.text, self._special_tokens)
         text, closing = self._text(row, reply), self._text(row, _MARK).rpartition(_MARK)[2]
         ids, ends = self._encoder.tokenise(text, row.place, templated=self._encoder.is_templated)
         # As in transformers, which cannot tell a last token from padding if the two have one id.
-        while len(ids) > 1 and ids[-1] == self._grader.saved.config.get("pad_token_id"):
+        while len(ids) > 1 and ids[-1] == self._padding:
             ids, ends = ids[:-1], ends[:-1]
+        ids, repeats = self._encoder.expand(ids, pictures, row.place)
         places = places_in(text.removesuffix(closing), episode.text)
         characters = [0, *self._policy_encoder.token_ends(episode.ids)][:-1] if self.config.per_token else [0]
-        earlier = last_whole_tokens(ends, places[np.minimum(characters, len(episode.text))])
+        earlier = last_whole_tokens(np.repeat(ends, repeats), places[np.minimum(characters, len(episode.text))])
         return _Reading(ids, np.append(earlier, len(ids) - 1), earlier[0] + 1)
 
     def _text(self, row: Row, reply: str) -> str:
@@ -205,7 +224,7 @@ class Classifier(Reward):
 
     def _heads(self, groups: Sequence[Sequence[_Reading]]) -> list[np.ndarray]:
         """A group's prompt is computed once. A critic gives the value before each token, so one more is added."""
-        prompts = [shared_opening([[*it.ids[: it.prompt_length], 0] for it in group]) for group in groups]
+        prompts = list(map(_shared_prompt, groups))
         rests = {
             (number, member): [*reading.ids[len(prompts[number]) :], 0]
             for number, group in enumerate(groups)
@@ -229,7 +248,7 @@ class LocalJudge(Judge):
     def __init__(self, grader: Grader, mesh: Mesh):
         super().__init__(grader.config, grader.key, grader.run.data.answer_column)
         self._grader, self._mesh, self._encoder = grader, mesh, grader.encoder(None)
-        self.special_tokens = self._encoder.special_tokens
+        self.special_tokens, self.sees = self._encoder.special_tokens, self._encoder.sees
 
     def load(self, reserved: int) -> None:
         self._params, self._reserved = self._grader.read(self._mesh), reserved
@@ -238,10 +257,20 @@ class LocalJudge(Judge):
     def score(self, batch: Batch) -> list[float | None]:
         if not (questions := self.questions(batch)):
             return self.verdicts(batch, {})
-        rows = [dataclasses.replace(row, prompt=question, system_prompt=None) for question, row in questions.items()]
-        prompts, stops = list(map(self._encoder.encode, rows)), Stops(self._encoder.stop_ids)
+        prompts, stops = self._encode(questions), Stops(self._encoder.stop_ids)
         sizes = self._grader.sampler_sizes(max(map(len, prompts)), self._mesh, self._reserved)
-        rollout = sample(
-            self._step, sizes, self._mesh, on_device(self._params), prompts, key=jax.random.key(0), stops=stops
-        )
+        params, key = on_device(self._params), jax.random.key(0)
+        rollout = sample(self._step, sizes, self._mesh, params, prompts, key=key, stops=stops, keep_features=True)
         return self.verdicts(batch, dict(zip(questions, self._encoder.decode(rollout.completions), strict=True)))
+
+    def _encode(self, questions: dict[Question, Row]) -> list[list[int]]:
+        """The questions about a row share its pictures, so that the tower reads each once."""
+        pictures, prompts = {0: list[Picture]()}, []
+        for (text, pictured_row), row in questions.items():
+            media = pictures_in(row) if pictured_row else []
+            if pictured_row not in pictures:
+                alone = Shown("", {}, row.place, turns=[{"role": "user", "content": media}])
+                pictures[pictured_row] = self._encoder.illustrate(alone)[1]
+            asked = Shown(text, {}, row.place, turns=[{"role": "user", "content": [*media, text]}])
+            prompts.append(self._encoder.encode_around(asked, pictures[pictured_row]))
+        return prompts

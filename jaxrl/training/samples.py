@@ -44,23 +44,16 @@ class Samples:
     def _arrays(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """The fields of the rollout and of the scores that have a row for each episode."""
         rollout = {field.name: getattr(self.rollout, field.name) for field in dataclasses.fields(Rollout)[1:]}
-        return rollout, {name: getattr(self.scores, name) for name in ("total", "parts", "in_recipe", "first", "dense")}
+        return rollout, self.scores.arrays
 
     @staticmethod
     def join(parts: Sequence["Samples"]) -> "Samples":
-        rollout, scores = jax.tree.map(lambda *arrays: np.concatenate(arrays), *(part._arrays for part in parts))
-        metrics, extras = dict[str, list[float]](), dict[str, list[Any]]()
-        for part in parts:
-            for name, value in part.scores.metrics.items():
-                metrics.setdefault(name, []).append(value)
-            for name, values in part.scores.extras.items():
-                extras.setdefault(name, []).extend(values)
-        means = {name: float(np.mean(values)) for name, values in metrics.items()}
+        rollout = jax.tree.map(lambda *arrays: np.concatenate(arrays), *(part._arrays[0] for part in parts))
         return Samples(
             [row for part in parts for row in part.rows],
             Rollout([prompt for part in parts for prompt in part.rollout.prompts], **rollout),
             [text for part in parts for text in part.texts],
-            Scores(metrics=means, extras=extras, **scores),
+            Scores.join([part.scores for part in parts]),
         )
 
 

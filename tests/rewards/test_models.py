@@ -21,7 +21,7 @@ from jaxrl.errors import JaxrlError
 from jaxrl.rewards.alignment import places_in
 from jaxrl.training.job import Job
 from jaxrl.training.policy import Policy
-from tests import tiny
+from tests import pictures, tiny
 from tests.rewards.scoring import scores_of, serving
 
 # Two of the policy's words are one token here, and the rest are spelt a character at a time.
@@ -155,8 +155,12 @@ def test_an_unsuitable_model_is_refused_before_any_weights_are_read(job, classif
         tiny.make_trainer(f"rewards=[{{path: other, {reward}}}]")
 
 
-def test_a_scorer_and_the_reference_pass_are_in_flight_together(job):
+@pytest.mark.parametrize("sees", [False, True])
+def test_a_scorer_and_the_reference_pass_are_in_flight_together(job, sees):
     """Neither can end until the other has begun: the server and the compiled pass wait for each other."""
+    if sees:
+        pictures.write_recorded(job / "seeing", "qwen2_5_vl")
+        pictures.write_rows(job, count=4)
     meeting, met = threading.Barrier(2, timeout=60), []
 
     def meet():
@@ -170,17 +174,18 @@ def test_a_scorer_and_the_reference_pass_are_in_flight_together(job):
                 jax.debug.callback(meet)
             return super().__call__(*inputs, **options)
 
-    def lengths(request):
+    def sums(request):
         meet()
-        return {"rewards": list(map(len, request.body["queries"]))}
+        return {"rewards": [sum(query.encode()) for query in request.body["queries"]]}
 
-    with serving(lengths) as server:
+    with serving(sums) as server:
         settings = "algorithm.kl_coef=0.1", f"rewards=[{{name: remote, url: '{server.url}', attempts: 1}}]"
-        trainer = tiny.make_trainer(*settings)
+        trainer = tiny.make_trainer(*settings, *["model.path=seeing"] * sees)
         policy = Meeting(**{it.name: getattr(trainer.networks.policy, it.name) for it in dataclasses.fields(Policy)})
         trainer.networks = dataclasses.replace(trainer.networks, policy=policy)
         first, second = trainer.step().metrics, trainer.step().metrics
     assert sorted(met) == [0, 1]
-    assert first["reward/mean"] == np.mean(list(map(len, server.requests[0].body["queries"])))
+    assert first["reward/mean"] == np.mean([sum(query.encode()) for query in server.requests[0].body["queries"]])
+    assert ("images" in server.requests[0].body) == sees
     assert first["kl"] == pytest.approx(0, abs=1e-9)
     assert second["kl"] > 1e-4

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl.data.rows import Row
+from jaxrl.data.rows import Messages, Row
 from jaxrl.data.vision.config import VisionConfig
 from jaxrl.data.vision.images import UnreadableError, open_image
-from jaxrl.data.vision.media import Media, columns_of, media_of, with_media
+from jaxrl.data.vision.media import Media, Shown, columns_of, media_of, with_media
 from jaxrl.data.vision.pictures import Illustrated, Picture, Shot, is_placeholder
 from jaxrl.data.vision.processor import Kind, Processor
 from jaxrl.errors import DataError
@@ -31,10 +31,7 @@ class Illustrator:
 
     def place(self, row: Row, *, as_parts: bool) -> tuple[Row, list[Media]]:
         """Returns the row with a placeholder for each picture: a part for the template to spell out, or text."""
-        markers: dict[str, Kind] = {text: kind for kind, text in self._spellings.items() if text}
-        markers |= {} if self._config.image_columns == () else {"<image>": "image"}
-        markers |= {"<video>": "video"} if columns_of(row, "video", self._config) else {}
-        messages = with_media(row, self._config, markers)
+        messages = self._turns(row)
         if not (media := media_of(messages)):
             return row, []
         if (count := sum(len(item.frames) for item in media)) > (limit := self._config.max_images):
@@ -73,19 +70,28 @@ class Illustrator:
         repeats[places] = [sum(shot.grid.tokens for shot in picture) for picture in pictures]
         return Illustrated(np.repeat(ids, repeats).tolist(), pictures, self._spec) if pictures else ids, repeats
 
-    def shown(self, row: Row) -> Row:
-        """Returns the row as rewards get it: with PIL images in its image columns, and all of them under `images`."""
+    def shown(self, row: Row) -> Shown:
+        decoded = set[int]()
 
         def opened(value: Any) -> Any:
-            return (
-                [opened(item) for item in value if item] if isinstance(value, list | tuple) else self._open(value, row)
-            )
+            if isinstance(value, list | tuple):
+                return [opened(item) for item in value if item]
+            decoded.add(id(image := self._open(value, row)))
+            return image
 
         names = [*columns_of(row, "image", self._config), *columns_of(row, "video", self._config)]
         columns = row.columns | {name: opened(row.columns[name]) for name in names}
-        _, media = self.place(dataclasses.replace(row, columns=columns), as_parts=True)
-        images = [self._open(item.frames[0], row) for item in media if item.kind == "image"]
-        return dataclasses.replace(row, columns=columns | {"images": images})
+        turns = self._turns(dataclasses.replace(row, columns=columns))
+        for media in media_of(turns):
+            media.frames = [frame if id(frame) in decoded else opened(frame) for frame in media.frames]
+        columns["images"] = [media.frames[0] for media in media_of(turns) if media.kind == "image"]
+        return Shown(**vars(dataclasses.replace(row, columns=columns)), turns=turns)
+
+    def _turns(self, row: Row) -> Messages:
+        markers: dict[str, Kind] = {text: kind for kind, text in self._spellings.items() if text}
+        markers |= {} if self._config.image_columns == () else {"<image>": "image"}
+        markers |= {"<video>": "video"} if columns_of(row, "video", self._config) else {}
+        return with_media(row, self._config, markers)
 
     def _open(self, source: Any, row: Row) -> Any:
         return open_image(source, row, fetch_urls=self._config.fetch_urls)

@@ -1,5 +1,6 @@
 """From an image as a row holds it to RGB pixels, as a person sees them."""
 
+import base64
 import functools
 import http.client
 import io
@@ -52,6 +53,12 @@ def open_image(source: Any, row: Row, *, fetch_urls: bool) -> Image.Image:
     except (OSError, ValueError, SyntaxError, EOFError, http.client.HTTPException) as error:
         reason = getattr(error, "strerror", None) or str(error)
     raise UnreadableError(f"{row.place}: cannot use the image {name}: {reason}")
+
+
+def base64_jpeg(image: Image.Image) -> str:
+    """For a server. Colours keep their full resolution, which thin lines and small print need."""
+    image.save(file := io.BytesIO(), "JPEG", quality=95, subsampling=0)
+    return base64.b64encode(file.getvalue()).decode()
 
 
 def _named(source: Any, folder: Path) -> tuple[str, Any]:

@@ -22,6 +22,32 @@ class Media:
     """As the row holds them. Empty while this is only a place for something from a column."""
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Shown(Row):
+    """A row as rewards get it: with PIL images in its image columns, and all of them under `images`."""
+
+    turns: Messages
+    """As `with_media` found them for the policy, their frames decoded. Any other model is shown the same."""
+
+
+def pictures_in(row: Row) -> list[Media]:
+    return media_of(row.turns) if isinstance(row, Shown) else []
+
+
+def text_alone(row: Row) -> Row:
+    """Returns a row that was shown without its pictures, and without the markers of their places."""
+    if not (isinstance(row, Shown) and pictures_in(row)):
+        return row
+    turns = [
+        turn | {"content": "".join(part for part in parts if isinstance(part, str)).strip()}
+        if (parts := turn.get("content"))
+        else turn
+        for turn in row.turns
+    ]
+    prompt = turns[0]["content"] if isinstance(row.prompt, str) else turns
+    return Row(prompt, row.columns, row.place, row.folder, row.source, row.system_prompt)
+
+
 def columns_of(row: Row, kind: Kind, config: VisionConfig) -> list[str]:
     """Returns the columns that hold this row's images, or its videos."""
     named = config.image_columns if kind == "image" else config.video_columns
@@ -41,6 +67,8 @@ def with_media(row: Row, config: VisionConfig, markers: Mapping[str, Kind]) -> M
 
     `markers` are the texts that stand for the next image or video of the row's columns.
     """
+    if isinstance(row, Shown):
+        return list(map(dict, row.turns))
     messages = [
         message | {"content": list(_parts(message, markers, row.place))} if message.get("content") else message
         for message in as_messages(row.prompt)
