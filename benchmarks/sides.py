@@ -31,8 +31,8 @@ def run_jaxrl(workload: Workload, folder: Path, steps: int, overrides: Sequence[
     start = time.time()
     import jax
 
+    from jaxrl import run_training
     from jaxrl.config.loading import load_config
-    from jaxrl.training.loop import run_training
 
     jax.config.update("jax_compilation_cache_dir", str(folder / "xla"))
     with tempfile.TemporaryDirectory(dir=folder) as run, contextlib.redirect_stdout(sys.stderr):

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 from jaxrl.errors import JaxrlError
 
 if TYPE_CHECKING:
-    from jaxrl.api import RolloutModel, forward, load, load_config, run_training
+    from jaxrl.api import Memory, RolloutModel, forward, load, load_config, run_training
 
-__all__ = ["JaxrlError", "RolloutModel", "forward", "load", "load_config", "run_training"]
+__all__ = ["JaxrlError", "Memory", "RolloutModel", "forward", "load", "load_config", "run_training"]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,6 +1,7 @@
 """The public functions."""
 
 import os
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -8,17 +9,25 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float
 
 from jaxrl.config.loading import load_config
+from jaxrl.config.sections import Config
 from jaxrl.data.vision.processed import processed_sight
 from jaxrl.errors import DataError
+from jaxrl.memory.generation import Memory
+from jaxrl.memory.run import run_stages
 from jaxrl.models.decoder import Decoder, Params, causal_logits
 from jaxrl.rollout.model import RolloutModel
 from jaxrl.sharding.devices import Device
 from jaxrl.sharding.mesh import MeshConfig, make_mesh
-from jaxrl.training.loop import run_training
+from jaxrl.training.loop import train_model
 from jaxrl.weights.reading import read_model
 from jaxrl.weights.saved_model import SavedModel
 
-__all__ = ["RolloutModel", "forward", "load", "load_config", "run_training"]
+__all__ = ["Memory", "RolloutModel", "forward", "load", "load_config", "run_training"]
+
+
+def run_training(config: Config) -> Path:
+    """Trains to `run.steps`, from the last checkpoint if there is one. Returns the folder of the result."""
+    return run_stages(config) if config.memory.is_on else train_model(config)
 
 
 def load(path: str | os.PathLike[str], dtype: DTypeLike = "float32") -> tuple[Decoder, Params]:

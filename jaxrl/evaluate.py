@@ -19,9 +19,15 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _command(arguments: argparse.Namespace) -> None:
     from jaxrl.config.loading import load_config
+    from jaxrl.memory.evaluation import evaluate_saved_memory
+    from jaxrl.memory.saved import SavedMemory
     from jaxrl.training.evaluation import evaluate_saved_model
 
-    evaluate_saved_model(load_config(arguments.config, arguments.overrides), arguments.output)
+    config = load_config(arguments.config, arguments.overrides)
+    if memory := SavedMemory.find(config.model.path):
+        evaluate_saved_memory(config, memory, arguments.output)
+    else:
+        evaluate_saved_model(config, arguments.output)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = cli.make_parser(
         "generate", __doc__, 'HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?"'
     )
-    parser.add_argument("model", metavar="MODEL", help="a Hub id, a model folder, a run folder or a checkpoint")
+    parser.add_argument(
+        "model", metavar="MODEL", help="a Hub id, a model folder, a run folder, a checkpoint or a memory"
+    )
     parser.add_argument("prompt", metavar="PROMPT")
     parser.add_argument(
         "--image", action="append", default=[], metavar="FILE", help="comes before the prompt, or at its next <image>"
@@ -30,6 +32,8 @@ def _command(arguments: argparse.Namespace) -> None:
     import pydantic
 
     from jaxrl.errors import ConfigError
+    from jaxrl.memory.generation import Memory
+    from jaxrl.memory.saved import SavedMemory
     from jaxrl.reporting.console import say
     from jaxrl.rollout.config import RolloutConfig
     from jaxrl.rollout.model import RolloutModel
@@ -44,8 +48,12 @@ def _command(arguments: argparse.Namespace) -> None:
     if config.temperature == 0 and (config.top_k or config.top_p < 1):
         raise ConfigError("--top-k and --top-p cannot apply to greedy decoding. Add --temperature, such as 0.7.")
     chat_template = False if arguments.no_chat_template else None
-    model = RolloutModel(arguments.model, dtype=arguments.dtype)
-    model.load_weights()
+    model: Memory | RolloutModel
+    if SavedMemory.find(arguments.model):
+        model = Memory(arguments.model, dtype=arguments.dtype)
+    else:
+        model = RolloutModel(arguments.model, dtype=arguments.dtype)
+        model.load_weights()
     prompt = {"prompt": arguments.prompt, "images": arguments.image}
     say(model.generate([prompt], seed=arguments.seed, chat_template=chat_template, **options)[0].text)
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeVar
 
 import pydantic
 
-from jaxrl.errors import suggest
+from jaxrl.errors import ConfigError, suggest
 
 _Item = TypeVar("_Item")
 # A list in a config, where one item alone will do.
@@ -58,3 +58,11 @@ def first_problem(error: pydantic.ValidationError) -> tuple[str, str]:
         return key, "is missing"
     reason = fault["msg"].removeprefix("Value error, ").replace("Input should", "it should")
     return key, f"is {reprlib.repr(fault['input'])}; {reason}"
+
+
+def checked(kind: Any, prefix: str = "", /, **values: Any) -> Any:
+    """Makes a section from a function's arguments, whose names are its keys after `prefix`."""
+    try:
+        return kind(**values)
+    except pydantic.ValidationError as error:
+        raise ConfigError(f"{prefix}{' '.join(first_problem(error))}.") from None

@@ -17,17 +17,18 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _command(arguments: argparse.Namespace) -> None:
+    from jaxrl.api import run_training
     from jaxrl.config.loading import load_config
     from jaxrl.errors import ConfigError
+    from jaxrl.memory.run import plan_stages
     from jaxrl.training.dry_run import dry_run
-    from jaxrl.training.loop import run_training
 
     config = load_config(arguments.config, arguments.overrides)
     hardware = [value for value in (arguments.devices, arguments.device_gib) if value is not None]
     if hardware and not (arguments.dry_run and all(0 < value < 1e6 for value in hardware)):
         raise ConfigError("--devices and --device-gib go with --dry-run, and take a number above 0.")
     if arguments.dry_run:
-        dry_run(config, arguments.devices, arguments.device_gib)
+        (plan_stages if config.memory.is_on else dry_run)(config, arguments.devices, arguments.device_gib)
     else:
         run_training(config)
 

@@ -114,6 +114,10 @@ def write_model(folder, template=TEMPLATE, **changes):
         (folder / "chat_template.jinja").write_text(template)
     (folder / "config.json").write_text(json.dumps(CONFIG | changes))
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [EOS, END]}))
+    return with_random_weights(folder)
+
+
+def with_random_weights(folder):
     saved = SavedModel.open(folder, weights=False)
     params = jax.jit(random_params, static_argnums=0)(Decoder(saved.spec), jax.random.key(0))
     # At the usual scale, a model this small would hardly depend on its context.

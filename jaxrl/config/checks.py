@@ -20,7 +20,7 @@ _CLIPS = ("algorithm.clip_low", "algorithm.clip_high", "algorithm.dual_clip", "c
 
 
 def check_for_training(config: Config) -> None:
-    changed, known = _changed(config), config.by_key()
+    changed, known = changed_keys(config), config.by_key()
     for keys, applies, reason in _requirements(config):
         assert all(any(key.startswith(start) for key in known) for start in keys.split()), keys
         if not applies and (key := next((key for key in changed if key.startswith(tuple(keys.split()))), None)):
@@ -33,7 +33,7 @@ def check_for_training(config: Config) -> None:
             logger.warning(message)
 
 
-def _changed(config: Config) -> dict[str, Any]:
+def changed_keys(config: Config) -> dict[str, Any]:
     """Returns the keys that differ both from their plain default and from the preset's."""
     limit = {"max_new_tokens": config.rollout.max_new_tokens}
     plain, preset = (
@@ -54,6 +54,8 @@ def _requirements(config: Config) -> Iterator[tuple[str, Any, str]]:
     for_rl += " shaping. trajectories. draft.tokens"
     for_rl += " rollout.first_token_temperature rollout.quantization rollout.routing_replay"
     yield for_rl, not algorithm.is_supervised, "algorithm.name is sft, which samples nothing"
+    is_played = not algorithm.is_supervised or config.data.eval or config.data.holdout or config.memory.is_on
+    yield "environment.", is_played, "sft plays episodes only in evaluations. Set data.eval"
     yield "algorithm.sft_tokens", algorithm.is_supervised, "it needs algorithm.name sft"
 
     yield (
@@ -101,6 +103,9 @@ def _requirements(config: Config) -> Iterator[tuple[str, Any, str]]:
     yield "lora.targets model.freeze", not config.lora.adapter, "lora.adapter decides what is trained"
     yield "rollout.quantization", not config.lora.four_bit, "with lora.four_bit, the sampler has the four-bit base"
     yield "draft.quantization", config.draft.tokens, "it needs draft.tokens"
+    of_one_turn = "draft.tokens rollout.routing_replay shaping.dense_rewards algorithm.bootstrap_truncated teacher.url"
+    yield of_one_turn, not config.environment.is_on, "it works on single turns, not with an environment or tools"
+    yield "memory.", config.memory.is_on, "no memory is trained. Name memory.stages"
     yield "pretrain.", config.pretrain.data, "it needs pretrain.data"
     has_others = config.teacher.path or any(reward.path for reward in config.rewards)
     has_frozen = has_others or (algorithm.kl_coef and not config.lora.is_on)

@@ -58,11 +58,16 @@ def load_config(file: str | os.PathLike[str] | None = None, overrides: Sequence[
         key, equals, text = override.partition("=")
         if not equals or not key.strip():
             raise ConfigError(f"{override!r} is not an override. Write section.key=value, such as run.steps=10.")
-        if key.strip().startswith("rewards.") and isinstance(rewards := tree.get("rewards") or ["exact_match"], list):
+        usual = "environment" if isinstance(it := tree.get("environment"), dict) and it.get("name") else "exact_match"
+        if key.strip().startswith("rewards.") and isinstance(rewards := tree.get("rewards") or [usual], list):
             tree["rewards"] = [{"name": reward} if isinstance(reward, str) else reward for reward in rewards]
         _assign(tree, key.strip(), _parse(text, f"The value of {key}"))
     for name, values in sections.items():
         _assign(tree, name, values)
+    return validated(tree)
+
+
+def validated(tree: dict[str, Any]) -> Config:
     # A section whose keys are all commented out reads as null.
     given = {name: value for name, value in tree.items() if value is not None or name not in Config.model_fields}
     try:

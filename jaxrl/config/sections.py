@@ -7,6 +7,7 @@ import pydantic
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from jaxrl.config.algorithm import AlgorithmConfig, CriticConfig, ShapingConfig, TeacherConfig
+from jaxrl.config.memory import MemoryConfig
 from jaxrl.config.presets import shaping_defaults
 from jaxrl.data.config import DataConfig, PretrainConfig
 from jaxrl.data.vision.config import VisionConfig
@@ -148,6 +149,11 @@ class RunConfig(Settings):
     """A step to trace with JAX's profiler, into `profile/` in the run's folder."""
 
 
+def _usual_rewards(earlier: dict[str, Any]) -> tuple[RewardConfig, ...]:
+    is_scored = "environment" in earlier and earlier["environment"].name
+    return (RewardConfig(name="environment" if is_scored else "exact_match"),)
+
+
 class Config(Settings):
     """A whole job."""
 
@@ -155,7 +161,7 @@ class Config(Settings):
     data: DataConfig = DataConfig()
     vision: VisionConfig = VisionConfig()
     environment: EnvironmentConfig = EnvironmentConfig()
-    rewards: tuple[RewardConfig, ...] = pydantic.Field(default=(RewardConfig(name="exact_match"),), min_length=1)
+    rewards: tuple[RewardConfig, ...] = pydantic.Field(default_factory=_usual_rewards, min_length=1)
     scoring: ScoringConfig = ScoringConfig()
     rollout: RolloutConfig = RolloutConfig()
     draft: DraftConfig = DraftConfig()
@@ -166,6 +172,7 @@ class Config(Settings):
     pretrain: PretrainConfig = PretrainConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
     lora: LoraConfig = LoraConfig()
+    memory: MemoryConfig = MemoryConfig()
     update: UpdateConfig = UpdateConfig()
     evaluation: EvaluationConfig = EvaluationConfig()
     trajectories: TrajectoriesConfig = TrajectoriesConfig()
@@ -238,6 +245,11 @@ class Config(Settings):
     @property
     def longest_row(self) -> int:
         return self.data.max_prompt_tokens + self.rollout.max_new_tokens
+
+    @property
+    def longest_context(self) -> int:
+        """Of any turn with an environment; 0 without one."""
+        return self.environment.max_context_tokens - self.rollout.max_new_tokens if self.environment.is_on else 0
 
     @property
     def critic_optimizer(self) -> OptimizerConfig:

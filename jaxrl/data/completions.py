@@ -41,6 +41,10 @@ class Completions:
     def last_turns(self) -> list[list[int]]:
         return self.completions if self.turns is None else [turns[-1].ids for turns in self.turns]
 
+    @property
+    def longest_turns(self) -> Int[np.ndarray, "episodes"]:
+        return self.length if self.turns is None else np.array([max(len(it.ids) for it in one) for one in self.turns])
+
     @functools.cached_property
     def replayed(self) -> list[Completion]:
         """Each episode as a pass reads it."""

@@ -84,7 +84,7 @@ class PromptStream(Generic[Ids]):
     ):
         import grain
 
-        self.rows, self.limit = rows, limit
+        self.rows, self.encode, self.limit = rows, encode, limit
         self.survey: Prompts[Ids] = encode_all(spread(rows, survey), encode, limit)
         """All rows or, of a large file, an even sample."""
         self._encoded = grain.MapDataset.source(rows).shuffle(seed).repeat().map(lambda row: (row, encode(row)))

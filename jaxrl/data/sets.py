@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 HELD_OUT = "held_out"
 MAX_BLEND_ROWS = 50_000_000
 # These keep the random draws apart. A stored run depends on them.
-_BLEND, _HOLDOUT, _HOLDOUT_ORDER = range(3)
+_BLEND, _HOLDOUT, _HOLDOUT_ORDER, _VALIDATION = range(4)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -30,10 +30,13 @@ class DataSets:
     config: DataConfig
     seed: int
     modules: dict[str, ModuleType] = dataclasses.field(default_factory=dict)
+    validation_share: float = 0.0
+    max_validation_rows: int = 0
+    """Of each training source."""
 
     @functools.cached_property
     def train(self) -> Rows:
-        config, parts = self.config, [kept for kept, _ in self._divided]
+        config, parts = self.config, [kept.select(~self._validates(kept)) for kept, _ in self._divided]
         if len(parts) == 1:
             return parts[0][: config.max_rows]
         sources, sizes = config.sources("train"), list(map(len, parts))
@@ -60,6 +63,18 @@ class DataSets:
             raise ConfigError(f"data.eval has two sets called {twice[0]!r}. Give each source a name of its own.")
         columns = all_columns(rows for _, rows in sets)
         return {name: dataclasses.replace(rows, columns=columns)[: self.config.max_eval_rows] for name, rows in sets}
+
+    @functools.cached_property
+    def validation(self) -> Rows:
+        """Rows of the training sources that are neither trained nor reported on."""
+        return Rows.join([kept.select(self._validates(kept)) for kept, _ in self._divided])
+
+    def _validates(self, rows: Rows) -> np.ndarray:
+        if not (count := min(max(round(self.validation_share * len(rows)), 1), self.max_validation_rows)):
+            return np.zeros(len(rows), bool)
+        if count == len(rows):
+            raise ConfigError(f"memory.validation leaves none of a source's {len(rows)} row(s) to train on.")
+        return self._rng(_VALIDATION).permutation(len(rows)) < count
 
     @functools.cached_property
     def _divided(self) -> list[tuple[Rows, Rows]]:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float
 
 from jaxrl.data.packing import NO_TARGET, Segment
 from jaxrl.data.vision.pictures import Illustrated
@@ -16,11 +15,15 @@ class Turn(NamedTuple):
     context: list[int]
     """All the ids that the turn was sampled after."""
     ids: list[int]
-    log_probs: Float[np.ndarray, "actions"]
-    entropy: Float[np.ndarray, "actions"]
-    is_cut: bool
+    log_probs: Any = None
+    entropy: Any = None
+    is_cut: bool = False
     choices: Any = None
-    """Whatever else the sampler decided, in arrays with an entry for each id."""
+    """Whatever else the sampler decided, by name, in arrays with an entry for each id."""
+    fed: list[int] | None = None
+    """The ids with the negative ones of latents among them, if there are any."""
+    targets: list[int] | None = None
+    """What is predicted in place of each id, if not that id."""
 
 
 def segments_of(turns: Sequence[Turn], prompt_length: int) -> tuple[Segment, ...]:
@@ -30,8 +33,18 @@ def segments_of(turns: Sequence[Turn], prompt_length: int) -> tuple[Segment, ...
         context = turn.context[prompt_length:]
         extends = runs and context[: len(runs[-1][0])] == runs[-1][0]
         targets = runs.pop()[1] if extends else []
-        runs.append((context + turn.ids, targets + [NO_TARGET] * (len(context) - len(targets)) + turn.ids))
+        fed = turn.fed or turn.ids
+        own = turn.targets or [max(id_, NO_TARGET) for id_ in fed]
+        runs.append((context + fed, targets + [NO_TARGET] * (len(context) - len(targets)) + own))
     return tuple(Segment(tuple(ids[:-1]), tuple(targets)) for ids, targets in runs)
+
+
+def joined(episodes: Sequence[Sequence[Any]], dtype: type, usual: int = 0) -> tuple[np.ndarray, np.ndarray]:
+    """Lays each episode's turns end to end in a row, of the `usual` width if all fit. Also returns the lengths."""
+    rows = list(map(np.concatenate, episodes))
+    length = np.array(list(map(len, rows)), np.int32)
+    width = power_of_two(length.max()) if 0 < usual < length.max() else max(usual, length.max())
+    return np.array([np.pad(row, (0, width - len(row))) for row in rows], dtype), length
 
 
 def share_prompt(prompt: Sequence[int], group: Sequence[Sequence[Turn]]) -> Sequence[int]:

@@ -8,6 +8,7 @@ import functools
 import inspect
 import itertools
 import logging
+import math
 from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
@@ -56,16 +57,18 @@ class Environments:
         self.has_score = hasattr(self._kind, "score")
 
     def encode(self, row: Row) -> list[int]:
-        """Returns the row's own prompt, with the tools described. Refuses a row that `reset` cannot be called with."""
-        self._reset_arguments(row, dict.fromkeys(["images"] * self._encoder.sees) | row.columns, seed=0)
-        return self._encoder.encode(row)
+        """Returns the row's opening for seed 0, to be measured. Its instance is closed without a step."""
+        with self._opened([row], [0], room=0, limit=math.inf) as (dialogue,):
+            return dialogue.opening
 
-    @contextlib.contextmanager
     def started(
         self, rows: Sequence[Row], seeds: Sequence[int], max_new_tokens: int | None = None
-    ) -> Iterator[list[Dialogue]]:
+    ) -> contextlib.AbstractContextManager[list[Dialogue]]:
         """Gives an episode for each row, and closes them all afterwards. Evaluation may have its own token limit."""
-        room = max_new_tokens or self._max_new_tokens
+        return self._opened(rows, seeds, max_new_tokens or self._max_new_tokens, self._config.max_context_tokens)
+
+    @contextlib.contextmanager
+    def _opened(self, rows: Sequence[Row], seeds: Sequence[int], room: int, limit: float) -> Iterator[list[Dialogue]]:
         instances = [Instance(self._make, self._new_lane(), self._title, row.place) for row in rows if self._kind]
         dialogues: list[Dialogue] = []
         try:
@@ -74,7 +77,7 @@ class Environments:
             openings: dict[tuple[int, str], Context] = {}
             for row, prompt, instance in itertools.zip_longest(rows, prompts, instances):
                 if (key := (id(row), repr(prompt))) not in openings:
-                    openings[key] = self._opening(row, prompt, room)
+                    openings[key] = self._opening(row, prompt, room, limit)
                 dialogues.append(Dialogue(openings[key], instance, self._tools, self._new_lane, self._config, room))
             yield dialogues
         finally:
@@ -119,12 +122,12 @@ class Environments:
             ) from None
         return accepted(reset, given)
 
-    def _opening(self, row: Row, prompt: str | Messages | None, room: int) -> Context:
+    def _opening(self, row: Row, prompt: str | Messages | None, room: int, limit: float) -> Context:
         if prompt is not None:
             row = dataclasses.replace(row, prompt=prompt)
             self._encoder.check(dataclasses.replace(row, place=f"The opening for {row.place}"))
         context = Context.opening(row, self._encoder, self._speller)
-        if (length := len(context.ids())) + room > self._config.max_context_tokens:
+        if (length := len(context.ids())) + room > limit:
             raise DataError(
                 f"The opening for {row.place} has {length} tokens, which leaves no room for {room} new ones within "
                 f"environment.max_context_tokens ({self._config.max_context_tokens}). Raise that limit."

@@ -15,7 +15,7 @@ from jaxrl.models.layers import DraftHead, Layer
 from jaxrl.models.mixture import Routing
 from jaxrl.models.parts import Attend, Hidden, RMSNorm, apply_once, matrix_init, weights_of
 from jaxrl.models.rope import Rotation
-from jaxrl.models.spec import ModelSpec
+from jaxrl.models.spec import LayerSpec, ModelSpec
 from jaxrl.models.tuning import WHOLE_MODEL, Params, Tuning, Weights, by_path, is_correction, is_draft
 from jaxrl.models.vision.inputs import Patches, Sight
 from jaxrl.models.vision.tower import Tower
@@ -98,6 +98,15 @@ class Decoder(nn.Module):
         head = DraftHead(self.spec.draft)
         return apply_once(head, remat, params["draft"], embeddings, previous, rotate, attend, cache)
 
+    @nn.nowrap
+    def weight_shapes(self) -> Weights:
+        return self.tuning.shapes(parameter_shapes(self.spec), self.dtype)
+
+    @nn.nowrap
+    def layers_in_a_pass(self) -> tuple[LayerSpec, ...]:
+        """Those whose activations an update holds at once."""
+        return self.spec.layers
+
     def _init_table(self, rows: int) -> Params:
         return {"weight": matrix_init(self.make_rng("params"), (rows, self.spec.hidden_size))}
 
@@ -136,7 +145,7 @@ def parameter_shapes(spec: ModelSpec) -> Params:
 @functools.cache
 def weight_shapes(model: Decoder) -> Weights:
     """Returns the parameters as the model computes with them: tuned, and in its compute type."""
-    return model.tuning.shapes(parameter_shapes(model.spec), model.dtype)
+    return model.weight_shapes()
 
 
 def placed_weights(model: Decoder, mesh: AnyMesh, trained_dtype: str | None = None) -> Weights:

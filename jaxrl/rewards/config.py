@@ -52,6 +52,7 @@ class EndpointConfig(Settings):
 _ENDPOINT = " ".join(EndpointConfig.model_fields)
 # For each built-in reward, the keys that it needs and those that it may have.
 _KEYS = {
+    "environment": ("", ""),
     "exact_match": ("", "answer_form"),
     "regex": ("pattern", "timeout"),
     "format": ("", "answer_form"),

@@ -16,7 +16,7 @@ from jaxrl.rewards.config import RewardConfig
 from jaxrl.rewards.reward import Batch, Reward
 from jaxrl.user_code import accepted, describe_exception, import_function
 
-ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+ARGUMENTS = ("prompts", "completions", "completion_ids", "episode_messages", "trainer_state", "log_metric", "log_extra")
 
 
 class Function(Reward):
@@ -59,10 +59,8 @@ class Function(Reward):
         lists = {
             **{name: [it.row.columns.get(name) for it in episodes] for name in episodes[0].row.columns},
             "prompts": [it.row.prompt for it in episodes],
-            "completions": [
-                it.text if isinstance(it.row.prompt, str) else [{"role": "assistant", "content": it.text}]
-                for it in episodes
-            ],
+            "completions": [it.text if isinstance(it.row.prompt, str) else it.messages for it in episodes],
+            "episode_messages": [it.messages for it in episodes],
         }
         # A reward that edits its arguments must not change the data, or what another reward sees.
         copies = _copied(accepted(self._function, lists), {})

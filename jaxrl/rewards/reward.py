@@ -4,7 +4,8 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from jaxrl.data.rows import Row
+from jaxrl.data.rows import Messages, Row, as_messages
+from jaxrl.envs.dialogue import Dialogue
 from jaxrl.rewards.config import RewardConfig
 
 
@@ -26,6 +27,19 @@ class Episode(NamedTuple):
     ids: Sequence[int]
     response: str
     """The text with the tags of its thought, also where the template wrote one or the tokenizer hides them."""
+    dialogue: Dialogue | None = None
+    """With an environment. The text and ids are then those of the last turn."""
+
+    @property
+    def messages(self) -> Messages:
+        """All that followed the prompt."""
+        return self.dialogue.messages if self.dialogue else [{"role": "assistant", "content": self.text}]
+
+    def with_history(self) -> "Episode":
+        """Returns the episode as one reply to a prompt that holds the turns before it."""
+        if not (earlier := self.messages[:-1]):
+            return self
+        return self._replace(row=dataclasses.replace(self.row, prompt=[*as_messages(self.row.prompt), *earlier]))
 
 
 class Batch(NamedTuple):
@@ -56,3 +70,8 @@ class Reward:
 
     async def score_async(self, batch: Batch) -> Any:
         raise NotImplementedError
+
+
+class EnvironmentScore(Reward):
+    def score(self, batch: Batch) -> list[float | None]:
+        return [episode.dialogue.score if episode.dialogue else None for episode in batch.episodes]

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxrl.data.encoder import Encoder
 from jaxrl.data.rows import Row
+from jaxrl.envs.dialogue import Dialogue
 from jaxrl.errors import DataError, suggest
 from jaxrl.rewards.background import in_background
 from jaxrl.rewards.config import RewardConfig, ScoringConfig, check_rewards
@@ -20,7 +21,7 @@ from jaxrl.rewards.maths import Maths
 from jaxrl.rewards.programs import Programs
 from jaxrl.rewards.remote import RemoteReward
 from jaxrl.rewards.responses import Responses
-from jaxrl.rewards.reward import Batch, Episode, Reward, TrainerState
+from jaxrl.rewards.reward import Batch, EnvironmentScore, Episode, Reward, TrainerState
 from jaxrl.rewards.rules import ExactMatch, Format, Regex, Rule, is_blank
 from jaxrl.rewards.scores import Scores, mean_score, read_result
 
@@ -59,6 +60,8 @@ class Scorer:
         def make(config: RewardConfig, key: str) -> Reward:
             if config.path:
                 return given[key]
+            if config.name == "environment":
+                return EnvironmentScore(config, key)
             if config.name == "remote":
                 assert encoder is not None
                 return RemoteReward(config, key, answer_column, encoder)
@@ -86,22 +89,33 @@ class Scorer:
             reward.load(reserved)
 
     def __call__(
-        self, rows: Sequence[Row], texts: Sequence[str], ids: Sequence[list[int]], state: TrainerState
+        self,
+        rows: Sequence[Row],
+        texts: Sequence[str],
+        ids: Sequence[list[int]],
+        state: TrainerState,
+        dialogues: Iterable[Dialogue] | None = None,
     ) -> Scores:
         """Scores completions; `rows` has an entry for each."""
-        with self.started(rows, texts, ids, state) as finish:
+        with self.started(rows, texts, ids, state, dialogues) as finish:
             return finish()
 
     @contextlib.contextmanager
     def started(
-        self, rows: Sequence[Row], texts: Sequence[str], ids: Sequence[list[int]], state: TrainerState
+        self,
+        rows: Sequence[Row],
+        texts: Sequence[str],
+        ids: Sequence[list[int]],
+        state: TrainerState,
+        dialogues: Iterable[Dialogue] | None = None,
     ) -> Iterator[Callable[[], Scores]]:
         """Starts the rewards that work in the background. Gives a function that runs the others, and waits for all.
 
         Those others stay on the caller's thread: a user's function may need signals, and devices need their programs
         in one order.
         """
-        episodes = list(map(Episode, rows, map(self._label, rows), texts, ids, self._responses(rows, texts, ids)))
+        responses, played = self._responses(rows, texts, ids), [None] * len(rows) if dialogues is None else dialogues
+        episodes = list(map(Episode, rows, map(self._label, rows), texts, ids, responses, played))
         recipes, metrics, extras = (
             list(map(self._recipe, rows)),
             collections.defaultdict(list),
@@ -122,6 +136,7 @@ class Scorer:
             waits = {}
             for label, reward in self._rewards.items():
                 if own := [episode for episode, recipe in zip(episodes, recipes, strict=True) if label in recipe]:
+                    own = own if isinstance(reward, Function | Rule) else list(map(Episode.with_history, own))
                     waits[label] = stack.enter_context(_started(reward, Batch(own, state, *logs)))
             yield finish
 

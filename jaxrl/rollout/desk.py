@@ -3,12 +3,13 @@
 import collections
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxrl.data.completions import Completions
+from jaxrl.data.completions import Completions, widened
 from jaxrl.data.packing import Group, lay_out, shared_opening
 from jaxrl.data.vision.pictures import Placement
 from jaxrl.models.vision.inputs import Sight
@@ -26,6 +27,24 @@ class Rollout(Completions):
     """The last turn reached the limit without a stop."""
     drafts: Int[np.ndarray, "episodes 2"]
     """How many tokens were drafted, and how many of those kept."""
+    dialogues: np.ndarray | None = None
+    """For each episode with an environment, its `Dialogue`."""
+
+    def take(self, episodes: Int[np.ndarray, "prompts group"]) -> "Rollout":
+        """Each row of `episodes` becomes a group, and has to come from one."""
+        prompts = [self.prompts[first // self.group_size] for first in episodes[:, 0]]
+        return Rollout(prompts, **jax.tree.map(lambda array: array[episodes.ravel()], self._arrays))
+
+    @staticmethod
+    def join(parts: Sequence["Rollout"]) -> "Rollout":
+        width = max(part.tokens.shape[1] for part in parts)
+        arrays = (widened(part._arrays, width) | {"drafts": part.drafts} for part in parts)
+        prompts = [prompt for part in parts for prompt in part.prompts]
+        return Rollout(prompts, **jax.tree.map(lambda *arrays: np.concatenate(arrays), *arrays))
+
+    @property
+    def _arrays(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.name != "prompts"}
 
 
 class Desk:

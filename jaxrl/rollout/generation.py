@@ -1,7 +1,8 @@
 """From a user's prompts to completions, for weights that are already in the sampler's form."""
 
 import dataclasses
-from collections.abc import Iterable
+import itertools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -10,15 +11,15 @@ from jax.sharding import Mesh
 
 from jaxrl.data.encoder import Encoder
 from jaxrl.data.rows import Row, checked_prompt
-from jaxrl.errors import DataError
+from jaxrl.errors import ConfigError, DataError
 from jaxrl.models.tuning import Params
 from jaxrl.rollout.config import RolloutConfig
 from jaxrl.rollout.sampler import sample
 from jaxrl.rollout.sampling import Sampling
-from jaxrl.rollout.served import Served
 from jaxrl.rollout.sizes import choose_sizes, width_class
-from jaxrl.rollout.speculation import step_for
+from jaxrl.rollout.step import PlainStep
 from jaxrl.rollout.stops import Stops, check_stop_ids
+from jaxrl.settings import checked
 from jaxrl.sharding.devices import Device
 from jaxrl.sharding.rules import bytes_per_device
 from jaxrl.weights.saved_model import SavedModel
@@ -32,6 +33,8 @@ class Completion:
     log_probs: list[float]
     """At the sampling temperature, before any filter."""
     truncated: bool
+    insertions: tuple[int, ...] = ()
+    """With a memory, the tokens that latents came before, by their place in `token_ids`."""
 
 
 class Generator:
@@ -40,23 +43,41 @@ class Generator:
     def __init__(self, saved: SavedModel, mesh: Mesh):
         self._saved, self._mesh, self._encoders = saved, mesh, dict[bool | None, Encoder]()
 
-    def encode(self, prompts: Any, chat_template: bool | None) -> list[list[int]]:
+    def generate(
+        self,
+        step_with: Callable[[Sampling], PlainStep],
+        params: Params,
+        prompts: Any,
+        seed: int,
+        chat_template: bool | None,
+        sampling: dict[str, Any],
+    ) -> list[Completion]:
+        if fixed := sampling.keys() & {"prompts", "quantization", "routing_replay"}:
+            raise ConfigError(f"{fixed.pop()} cannot be set for one call of generate.")
+        if not isinstance(seed, int | np.integer):
+            raise ConfigError(f"seed is {seed!r}; it should be a whole number.")
         if isinstance(prompts, str | dict) or not isinstance(prompts, Iterable) or not (prompts := list(prompts)):
             raise DataError("prompts should be a list of texts, of conversations or of lists of token ids.")
-        return [self._ids(prompt, f"Prompt {number}", chat_template) for number, prompt in enumerate(prompts, 1)]
+        ids = [self._ids(prompt, f"Prompt {number}", chat_template) for number, prompt in enumerate(prompts, 1)]
+        config = checked(RolloutConfig, "", **{"group_size": 1} | sampling, prompts=len(ids))
+        return self._complete(step_with(Sampling.of(config)), params, ids, config, int(seed))
 
-    def complete(
-        self, served: Served, params: Params, prompts: list[list[int]], config: RolloutConfig, seed: int
+    def _complete(
+        self, step: PlainStep, params: Params, prompts: list[list[int]], config: RolloutConfig, seed: int
     ) -> list[Completion]:
-        check_stop_ids(config.stop_ids, served.model.spec.vocab_size, "stop_ids")
+        check_stop_ids(config.stop_ids, step.served.model.spec.vocab_size, "stop_ids")
         encoder = self._encoder(None) if self._saved.has_tokenizer or config.stop_strings else None
         stops, width = Stops.of(config, encoder or self._saved), width_class(max(map(len, prompts)))
-        sizes = choose_sizes(served, config, width, self._mesh, Device.at_hand(), bytes_per_device(params))
-        step, key = step_for(served, Sampling.of(config)), jax.random.key(seed % 2**32)
-        rollout = sample(step, sizes, self._mesh, params, prompts, key=key, stops=stops)
+        sizes = choose_sizes(step.served, config, width, self._mesh, Device.at_hand(), bytes_per_device(params))
+        rollout = sample(step, sizes, self._mesh, params, prompts, key=jax.random.key(seed % 2**32), stops=stops)
         texts = encoder.decode(rollout.completions, stops.ids) if encoder else [""] * len(rollout.length)
-        rows = zip(texts, rollout.completions, rollout.log_probs, rollout.truncated.tolist(), strict=True)
-        return [Completion(text, ids, log_probs[: len(ids)].tolist(), cut) for text, ids, log_probs, cut in rows]
+
+        def completion(at: int, ids: list[int]) -> Completion:
+            inserted: Any = [] if rollout.turns is None else np.flatnonzero(rollout.turns[at][0].choices["insertions"])
+            log_probs = rollout.log_probs[at, : len(ids)].tolist()
+            return Completion(texts[at], ids, log_probs, bool(rollout.truncated[at]), tuple(map(int, inserted)))
+
+        return list(itertools.starmap(completion, enumerate(rollout.completions)))
 
     def _ids(self, prompt: Any, place: str, chat_template: bool | None) -> list[int]:
         columns = dict(prompt) if isinstance(prompt, dict) else {"prompt": prompt}

@@ -1,13 +1,13 @@
 """A model that only samples, fed with weights by a trainer outside jaxrl. Its interface is FastDeploy's."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 import jax
 import numpy as np
-import pydantic
 
 from jaxrl.data.rows import Messages
 from jaxrl.errors import ConfigError, ModelError
@@ -17,7 +17,8 @@ from jaxrl.models.tuning import Params, by_path
 from jaxrl.rollout.config import DraftConfig, RolloutConfig
 from jaxrl.rollout.generation import Completion, Generator
 from jaxrl.rollout.served import Served
-from jaxrl.settings import first_problem
+from jaxrl.rollout.speculation import step_for
+from jaxrl.settings import checked
 from jaxrl.sharding.devices import Device, prepare_runtime
 from jaxrl.sharding.mesh import MeshConfig, make_mesh
 from jaxrl.sharding.rules import path_name
@@ -55,9 +56,9 @@ class RolloutModel:
         naming: Naming = "current",
     ):
         prepare_runtime()
-        rollout = _settings(RolloutConfig, quantization=quantization)
+        rollout = checked(RolloutConfig, quantization=quantization)
         draft_path = draft_path and os.fspath(draft_path)
-        draft = _settings(DraftConfig, "draft_", tokens=draft_tokens, path=draft_path, quantization=draft_quantization)
+        draft = checked(DraftConfig, "draft_", tokens=draft_tokens, path=draft_path, quantization=draft_quantization)
         devices = jax.device_count()
         if tensor_parallel_size is not None and (tensor_parallel_size < 1 or devices % tensor_parallel_size):
             raise ConfigError(
@@ -182,13 +183,8 @@ class RolloutModel:
             chat_template: Whether text goes through the model's chat template; by default it does if there is one.
             sampling: Keys of the config's `rollout` section, such as `max_new_tokens`. `group_size` is 1 by default.
         """
-        if fixed := sampling.keys() & {"prompts", "quantization", "routing_replay"}:
-            raise ConfigError(f"{fixed.pop()} cannot be set for one call of generate.")
-        if not isinstance(seed, int | np.integer):
-            raise ConfigError(f"seed is {seed!r}; it should be a whole number.")
-        params, ids = self._loaded(), self._generator.encode(prompts, chat_template)
-        config = _settings(RolloutConfig, "", **{"group_size": 1} | sampling, prompts=len(ids))
-        return self._generator.complete(self._served, params, ids, config, int(seed))
+        step_with = functools.partial(step_for, self._served)
+        return self._generator.generate(step_with, self._loaded(), prompts, seed, chat_template, sampling)
 
     def _loaded(self) -> Params:
         if self._params is None:
@@ -211,10 +207,3 @@ def _on_host(weights: Any) -> dict[str, Lazy]:
         if not jax.numpy.issubdtype(tensor.dtype, np.floating):
             raise ModelError(f"{name} is {tensor.dtype}. Give weights as floats; they are quantised here.")
     return tensors
-
-
-def _settings(kind: Any, prefix: str = "", /, **values: Any) -> Any:
-    try:
-        return kind(**values)
-    except pydantic.ValidationError as error:
-        raise ConfigError(f"{prefix}{' '.join(first_problem(error))}.") from None

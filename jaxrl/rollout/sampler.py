@@ -85,7 +85,7 @@ def _compiled(step: PlainStep, sizes: SamplerSizes, mesh: Mesh) -> dict[Program,
 
 def _choose_stage(sizes: SamplerSizes, episodes: Episodes) -> tuple[Stage, int]:
     """Returns the cheapest stage that should hold the next call's work, and the live count at which to choose again."""
-    live, growth = np.asarray(episodes.live), max(STEPS_PER_CALL * sizes.tokens_per_slot, sizes.read_tokens)
+    live, growth = np.asarray(episodes.live), sizes.growth(STEPS_PER_CALL)
     now, later = (
         np.minimum(-(-np.asarray(tokens) // sizes.page_size), sizes.pages_per_row)
         for tokens in (episodes.kept, np.where(live, episodes.known - 1 + growth, 0))

@@ -66,6 +66,10 @@ class SamplerSizes:
     def pages_per_row(self) -> int:
         return _pages_per_row(self.stream or self.max_new_tokens, self.page_size)
 
+    def growth(self, steps: int) -> int:
+        """Returns how far past its known tokens an episode may write in so many steps. A stream grows by one a step."""
+        return steps + self.tokens_per_slot - 1 if self.stream else steps * self.tokens_per_slot
+
     @property
     def read_tokens(self) -> int:
         """How many known tokens a slot takes at once, where it has many to feed."""

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
-from jaxrl.data.turns import Turn, common_length, of_objects, power_of_two, share_prompt, usable_length
+from jaxrl.data.turns import Turn, common_length, joined, of_objects, share_prompt, usable_length
 from jaxrl.rollout.desk import Desk, Rollout
 from jaxrl.rollout.sizes import SamplerSizes
 from jaxrl.rollout.state import Episodes
@@ -86,7 +86,10 @@ class TurnsDesk(Desk):
         ids, log_probs, entropy = (array[at][:length].copy() for array in (host.tokens, host.log_probs, host.entropy))
         is_cut = not self._string_end[number] and ids[-1] not in self._stops.ids
         choices = jax.tree.map(lambda array: array[at][:length].copy(), host.choices)
-        self._turns[number].append(Turn(self._speaking.pop(number), ids.tolist(), log_probs, entropy, is_cut, choices))
+        context = self._speaking.pop(number)
+        fed = host.stream[at][len(context) - host.prompt_length[at] :]
+        fed = fed[: np.flatnonzero(fed >= 0)[length - 1] + 1].tolist()
+        self._turns[number].append(Turn(context, ids.tolist(), log_probs, entropy, is_cut, choices, fed))
         self._awaited[number] = self._partners[number].reply(ids.tolist(), is_cut)
 
     def _begin_turn(self, number: int, context: list[int], host: Any, at: tuple) -> None:
@@ -101,20 +104,18 @@ class TurnsDesk(Desk):
         self._speaking[number], self._checked[number], self._string_end[number] = context, self._min_new_tokens, 0
 
     def rollout(self) -> Rollout:
-        size, length = self._sizes.group_size, np.array([sum(len(it.ids) for it in turns) for turns in self._turns])
-        width = max(power_of_two(length.max()), self._sizes.max_new_tokens)
+        def rows(name: str, dtype: type) -> tuple[np.ndarray, np.ndarray]:
+            parts = [[getattr(turn, name) for turn in turns] for turns in self._turns]
+            return joined(parts, dtype, self._sizes.max_new_tokens)
 
-        def joined(name: str, dtype: type) -> np.ndarray:
-            rows = (np.concatenate([getattr(turn, name) for turn in turns]) for turns in self._turns)
-            return np.array([np.pad(row, (0, width - len(row))) for row in rows], dtype)
-
+        size, (tokens, length) = self._sizes.group_size, rows("ids", np.int32)
         groups = (self._turns[first : first + size] for first in range(0, len(self._turns), size))
         return Rollout(
             [share_prompt(prompt, group) for prompt, group in zip(self._prompts, groups, strict=True)],
-            tokens=joined("ids", np.int32),
-            length=length.astype(np.int32),
-            log_probs=joined("log_probs", np.float32),
-            entropy=joined("entropy", np.float32),
+            tokens=tokens,
+            length=length,
+            log_probs=rows("log_probs", np.float32)[0],
+            entropy=rows("entropy", np.float32)[0],
             truncated=np.array([turns[-1].is_cut for turns in self._turns]),
             drafts=np.zeros((len(length), 2), np.int32),
             turns=of_objects(self._turns),

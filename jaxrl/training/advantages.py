@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import jax
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
 from jaxrl.config.algorithm import HYBRID_DISTILLATION, PURE_DISTILLATION, AlgorithmConfig
 from jaxrl.config.sections import Config
@@ -34,6 +34,8 @@ class Signals:
     teacher_log_probs: PerToken | None = None
     values: Float[np.ndarray, "episodes _"] | None = None
     """As the critic gave them. To bootstrap, one more column holds the value after the last token."""
+    longest_turns: Int[np.ndarray, "episodes"] | None = None
+    """Where an episode has several."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,9 +88,9 @@ def _baselined(config: Config, signals: Signals, mask: Mask, own: Estimate | Non
     algorithm, options = config.algorithm, config.shaping
     scores = np.where(options.zero_truncated & signals.truncated, 0 * signals.scores, signals.scores)
     if options.overlong_buffer:
-        limit = config.rollout.max_new_tokens
+        lengths = mask.sum(1) if signals.longest_turns is None else signals.longest_turns
         scores = scores + shaping.overlong_penalty(
-            mask.sum(1), limit, options.overlong_buffer, options.overlong_penalty
+            lengths, config.rollout.max_new_tokens, options.overlong_buffer, options.overlong_penalty
         )
     groups = scores.reshape(-1, config.rollout.group_size)
     if own:

@@ -15,24 +15,28 @@ from jaxrl.training.networks import Networks
 from jaxrl.training.progress import Progress
 from jaxrl.training.state import TrainState
 from jaxrl.weights import folders, orbax
-from jaxrl.weights.writing import write_trained
 
 
 def write_state(folder: Path, state: TrainState, config: Config, networks: Networks) -> None:
     """Fills `folder` with the run's result as an Orbax model, and with the rest of the state beside it."""
     trees = _stored_trees(state, config, networks)
-    write_trained(folder, networks.saved["model"], trees.pop("params"), networks.policy.model.tuning)
+    del trees["params"]
+    networks.write_policy(folder, state.policy.result)
     for name, tree in trees.items():
         orbax.write_tree(folder / name, tree)
     folders.write_json(folder / "progress.json", dataclasses.asdict(state.progress))
 
 
-def restore_state(folder: Path, state: TrainState, config: Config, networks: Networks) -> TrainState:
-    """Replaces what a checkpoint keeps of an initial state, whose arrays are given up."""
+def read_progress(folder: Path) -> Progress:
     try:
-        progress = pydantic.TypeAdapter(Progress).validate_python(folders.read_json(folder / "progress.json"))
+        return pydantic.TypeAdapter(Progress).validate_python(folders.read_json(folder / "progress.json"))
     except pydantic.ValidationError as error:
         raise FolderError(f"{folder / 'progress.json'} is damaged: {' '.join(str(error).split())}") from None
+
+
+def restore_state(folder: Path, state: TrainState, config: Config, networks: Networks) -> TrainState:
+    """Replaces what a checkpoint keeps of an initial state, whose arrays are given up."""
+    progress = read_progress(folder)
     dtype, frozen, trees = networks.policy.model.dtype, {id(leaf) for leaf in jax.tree.leaves(state.policy.frozen)}, {}
     for name, tree in _stored_trees(state, config, networks).items():
         shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding), tree)

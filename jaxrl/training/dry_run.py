@@ -1,9 +1,12 @@
 """`--dry-run`: checks a job, and shows its data and its memory plan, without reading weights or starting a run."""
 
+from collections.abc import Callable
+
 import jax
 
 from jaxrl.config.checks import check_for_training
 from jaxrl.config.sections import Config
+from jaxrl.data.sets import DataSets
 from jaxrl.reporting import console
 from jaxrl.sharding.devices import GIB, MEMORY_FRACTION, Device, prepare_runtime
 from jaxrl.sharding.mesh import AXES, MeshConfig, make_abstract_mesh
@@ -14,14 +17,22 @@ from jaxrl.training.preview import show_data
 from jaxrl.training.update_sizes import Workload
 
 
-def dry_run(config: Config, device_count: int | None = None, device_gib: float | None = None) -> None:
+def dry_run(
+    config: Config,
+    device_count: int | None = None,
+    device_gib: float | None = None,
+    sets: DataSets | None = None,
+    own_networks: Callable[[Device, Job], Networks] | None = None,
+) -> None:
     """Plans for the devices at hand, or for `device_count` accelerators with `device_gib` of memory each."""
     check_for_training(config)
     prepare_runtime()
     mesh = make_abstract_mesh(config.mesh, device_count or config.mesh.devices_wanted(jax.device_count()))
     device = Device(int(MEMORY_FRACTION * device_gib * GIB), is_cpu=False) if device_gib else Device.at_hand()
     networks = Networks.open(config, device, weights=False)
-    workload = _workload(config, networks.saved["model"].has_tokenizer)
+    job = _checked_job(config, networks.saved["model"].has_tokenizer, sets)
+    workload = usual_workload(config, job.stream.survey) if job else _longest_workload(config)
+    networks = own_networks(device, job) if own_networks and job else networks
     axes, kind = ", ".join(f"{axis} {mesh.shape[axis]}" for axis in AXES), "CPU" if device.is_cpu else "accelerator"
     console.say(f"Plan for {mesh.size} {kind} device(s) ({axes}) in {networks.policy.model.dtype}.")
     plan = make_plan(config, networks, workload, mesh, device)
@@ -29,17 +40,21 @@ def dry_run(config: Config, device_count: int | None = None, device_gib: float |
     _show(plan, device)
 
 
-def _workload(config: Config, has_tokenizer: bool) -> Workload:
-    """Checks data and rewards too. Given only a `config.json`, it assumes the longest prompt that is allowed."""
-    limit = config.data.max_prompt_tokens
+def _checked_job(config: Config, has_tokenizer: bool, sets: DataSets | None) -> Job | None:
+    """Checks and shows data and rewards, unless there is only a `config.json` to go by."""
     if config.data.train is None or not has_tokenizer:
-        console.say(f"Without both data.train and a tokenizer, prompts are taken to be {limit} tokens long.")
-        workload = rollout_workload(config, limit, [range(limit)])
-        supervised = workload._replace(prompts=config.minibatch_size, group_size=1, is_sampled=False)
-        return supervised if config.algorithm.is_supervised else workload
-    job = Job.open(config.model_copy(update={"mesh": MeshConfig()}))
+        return None
+    job = Job.open(config.model_copy(update={"mesh": MeshConfig()}), sets)
     show_data(job)
-    return usual_workload(config, job.stream.survey)
+    return job
+
+
+def _longest_workload(config: Config) -> Workload:
+    limit = config.data.max_prompt_tokens
+    console.say(f"Without both data.train and a tokenizer, prompts are taken to be {limit} tokens long.")
+    workload = rollout_workload(config, limit, [range(limit)])
+    supervised = workload._replace(prompts=config.minibatch_size, group_size=1, is_sampled=False)
+    return supervised if config.algorithm.is_supervised else workload
 
 
 def _show(plan: Plan, device: Device) -> None:

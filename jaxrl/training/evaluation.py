@@ -4,11 +4,13 @@ import dataclasses
 import json
 import logging
 import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import jax
 import numpy as np
 
+from jaxrl.config.memory import MemoryConfig
 from jaxrl.config.sections import Config
 from jaxrl.data.rows import Row
 from jaxrl.data.sets import DataSets
@@ -19,13 +21,13 @@ from jaxrl.rewards.reward import TrainerState
 from jaxrl.rewards.scores import Scores
 from jaxrl.rollout.config import RolloutConfig
 from jaxrl.rollout.desk import Rollout
-from jaxrl.rollout.sampler import sample
 from jaxrl.rollout.sampling import Sampling
 from jaxrl.rollout.served import Served
-from jaxrl.rollout.sizes import choose_sizes, width_class
+from jaxrl.rollout.sizes import SamplerSizes, choose_sizes, width_class
 from jaxrl.sharding.rules import bytes_per_device
 from jaxrl.training.job import EvaluationJob, open_evaluation
 from jaxrl.training.networks import choose_kernel, naming_key, open_model
+from jaxrl.training.play import Player, last_replies
 from jaxrl.training.policy import Policy
 from jaxrl.training.results import Answers, Evaluation
 from jaxrl.training.reward_models import open_graders
@@ -42,10 +44,10 @@ def evaluate_policy(
     config, rows = job.config, [row for prompts in job.eval_sets.values() for row in prompts.rows]
 
     def answer(settings: RolloutConfig) -> Answers:
-        rollout = _complete(job, policy, params, settings, reserved)
-        texts = job.encoder.decode(rollout.completions, job.stops.ids)
+        rollout = _complete(job, rows, policy, params, settings, reserved)
+        texts = last_replies(job, rollout)
         scores = _score(job, rows, texts, rollout, state)
-        return Answers(texts, rollout.length, rollout.truncated, scores, scores.accuracy(config.eval_reward))
+        return Answers(texts, rollout, scores, scores.accuracy(config.eval_reward))
 
     greedy = answer(config.eval_rollout(greedy=True))
     sampled = answer(config.eval_rollout(greedy=False)) if config.evaluation.samples else None
@@ -59,28 +61,56 @@ def _score(job: EvaluationJob, rows: list[Row], texts: list[str], rollout: Rollo
     def score_from(start: int) -> Scores:
         shown = [row for row in map(job.encoder.shown, rows[start : start + at_once]) for _ in range(size)]
         episodes = slice(start * size, start * size + len(shown))
-        return job.scorer(shown, texts[episodes], rollout.completions[episodes], state)
+        dialogues = None if rollout.dialogues is None else rollout.dialogues[episodes]
+        return job.scorer(shown, texts[episodes], rollout.last_turns[episodes], state, dialogues)
 
     return Scores.join(list(map(score_from, range(0, len(rows), at_once))))
 
 
-def _complete(job: EvaluationJob, policy: Policy, params: Params, settings: RolloutConfig, reserved: int) -> Rollout:
+def _complete(
+    job: EvaluationJob, rows: list[Row], policy: Policy, params: Params, settings: RolloutConfig, reserved: int
+) -> Rollout:
     """All sets go through the sampler together, so that it is compiled once and its slots stay full."""
-    prompts = [ids for one in job.eval_sets.values() for ids in one.ids]
-    settings, longest = settings.model_copy(update={"prompts": len(prompts)}), max(map(len, prompts))
-    sizes = choose_sizes(policy.served, settings, width_class(longest, usual=longest), job.mesh, job.device, reserved)
-    step = dataclasses.replace(policy, sampling=Sampling.of(settings)).decode_step
-    # The same key at every step, so that two evaluations differ only by their weights.
-    return sample(step, sizes, job.mesh, params, prompts, key=jax.random.key(job.config.run.seed), stops=job.stops)
+    config, prompts = job.config, [ids for one in job.eval_sets.values() for ids in one.ids]
+    # No more environments are open at once than in a step.
+    in_a_step = max(config.rollout.prompts * config.sampled.group_size // settings.group_size, 1)
+    at_once = min(in_a_step, len(rows)) if job.environments else len(rows)
+    settings, usual = settings.model_copy(update={"prompts": at_once}), max(map(len, prompts))
+
+    def sizes(prompts: Sequence[Sequence[int]]) -> SamplerSizes:
+        width, context = width_class(max(map(len, prompts)), usual), config.longest_context
+        context = context and config.environment.max_context_tokens - settings.max_new_tokens
+        return choose_sizes(policy.served, settings, width, job.mesh, job.device, reserved, context)
+
+    play = Player(job, settings, dataclasses.replace(policy, sampling=Sampling.of(settings)).decode_step, params, sizes)
+    # The same keys at every step, so that two evaluations differ only by their weights.
+    key, parts = jax.random.key(config.run.seed), [slice(at, at + at_once) for at in range(0, len(rows), at_once)]
+    return Rollout.join([play(rows[part], prompts[part], jax.random.fold_in(key, part.start)) for part in parts])
 
 
-def evaluate_saved_model(config: Config, output: Path | None = None) -> Evaluation:
+def _load_model(job: EvaluationJob) -> tuple[Policy, Params]:
+    config, saved = job.config, open_model(job.config)
+    model = Decoder(saved.spec, job.device.compute_type(config.model.dtype))
+    with naming_key("model.path"):
+        params = read_model(saved, job.mesh, model.dtype, for_sampling=True)
+    params.pop("draft", None)
+    return Policy(Served(model), Sampling(), choose_kernel(config, model.dtype, saved)), params
+
+
+def evaluate_saved_model(
+    config: Config,
+    output: Path | None = None,
+    load: Callable[[EvaluationJob], tuple[Policy, Params]] = _load_model,
+    title: str | None = None,
+) -> Evaluation:
     """Evaluates `model.path`, shows the results, and writes them and every answer to the folder `output`."""
     if not (config.data.eval or config.data.holdout):
         raise ConfigError("data.eval is missing. Name a file of prompts, or set data.holdout.")
+    if config.memory != MemoryConfig() and load is _load_model:
+        logger.warning("model.path is evaluated bare. For a trained memory, give its run's folder as model.path.")
     if config.lora.adapter:
         logger.warning("lora.adapter is where training starts. model.path is evaluated as it is, without it.")
-    job, saved = open_evaluation(config, DataSets(config.data, config.run.seed)), open_model(config)
+    job = open_evaluation(config, DataSets(config.data, config.run.seed))
     output = (output or _default_output(config)).expanduser()
     if folders.kind_of(output) == "run":
         raise FolderError(f"--output is {output}, a run with answers of its own. Choose another folder.")
@@ -89,15 +119,11 @@ def evaluate_saved_model(config: Config, output: Path | None = None) -> Evaluati
         (output / "answers.jsonl").touch()
     count, samples = sum(len(prompts.ids) for prompts in job.eval_sets.values()), config.evaluation.samples
     console.say(f"Answering {count:,} prompts greedily{f', and {samples} more times each' if samples else ''}.")
-    model = Decoder(saved.spec, job.device.compute_type(config.model.dtype))
-    with naming_key("model.path"):
-        params = read_model(saved, job.mesh, model.dtype, for_sampling=True)
-    params.pop("draft", None)
-    policy = Policy(Served(model), Sampling(), choose_kernel(config, model.dtype, saved))
+    policy, params = load(job)
     reserved = bytes_per_device(params) + sum(it.weight_bytes(job.mesh) for it in open_graders(config, job.device))
     job.scorer.load(reserved)
     evaluation = evaluate_policy(job, policy, params, TrainerState(), reserved)
-    evaluation.show(config.model.path)
+    evaluation.show(title or config.model.path)
     _write(evaluation, config, output)
     console.say(f"Every answer is in {output / 'answers.jsonl'}, and the results are in results.json beside it.")
     return evaluation
@@ -114,3 +140,17 @@ def _write(evaluation: Evaluation, config: Config, folder: Path) -> None:
         with (folder / "answers.jsonl").open("w", encoding="utf-8") as stream:
             stream.writelines(json.dumps(record, default=str) + "\n" for record in evaluation.records())
         folders.write_json(folder / "results.json", {"metrics": metrics, "config": config.model_dump(mode="json")})
+        write_conversations(evaluation, folder)
+
+
+def write_conversations(evaluation: Evaluation, folder: Path) -> bool:
+    """Writes the greedy episodes in MemGen's layout. Returns whether there are any, which takes an environment."""
+    answers = evaluation.greedy
+    if answers.rollout.dialogues is None:
+        return False
+    lines = ["Evaluation Results", ""]
+    for dialogue, score in zip(answers.rollout.dialogues, answers.accuracy, strict=True):
+        lines += ["Conversation:", dialogue.transcript, f"Reward: {score:.4f}", "-" * 40]
+    lines += ["", "Final Results", "=" * 40, f"Average Reward: {evaluation.metrics['eval/accuracy']:.4f}", ""]
+    (folder / "conversations.txt").write_text("\n".join(lines), encoding="utf-8", errors="backslashreplace")
+    return True

@@ -19,7 +19,8 @@ from jaxrl.data.sets import DataSets
 from jaxrl.data.sources import read_rows
 from jaxrl.data.vision.images import UnreadableError
 from jaxrl.data.vision.processor import Processor
-from jaxrl.errors import ModelError
+from jaxrl.envs.environments import Environments
+from jaxrl.errors import ConfigError, ModelError
 from jaxrl.rewards.endpoint import Endpoint
 from jaxrl.rewards.scorer import Scorer
 from jaxrl.rollout.stops import Stops, check_stop_ids
@@ -33,6 +34,8 @@ from jaxrl.weights.saved_model import SavedModel
 
 # Reading a picture takes far longer than reading a text.
 _SURVEY_OF_PICTURES = 512
+# Each takes an instance of the environment.
+_SURVEY_OF_OPENINGS = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +47,7 @@ class EvaluationJob:
     encoder: Encoder
     eval_sets: dict[str, Prompts[list[int]]]
     """By name; empty if there is nothing to evaluate on."""
+    environments: Environments | None
 
     @property
     def stops(self) -> Stops:
@@ -60,29 +64,29 @@ class Job(EvaluationJob):
     remote_teacher: Endpoint | None
 
     @classmethod
-    def open(cls, config: Config) -> "Job":
+    def open(cls, config: Config, sets: DataSets | None = None, *, evaluates: bool = True) -> "Job":
         """The quickest checks come first."""
         prepare_runtime()
-        algorithm, modules = config.algorithm, dict[str, ModuleType]()
-        sets = DataSets(config.data, config.run.seed, modules)
-        rows = sets.train
+        sets = sets or DataSets(config.data, config.run.seed)
+        algorithm, modules, rows = config.algorithm, sets.modules, sets.train
         check_optimizer(config.optimizer)
         own = OwnEstimator.find(algorithm.estimator, modules), OwnLoss.find(algorithm.loss, modules)
         teacher = Endpoint(config.teacher, "teacher") if config.teacher.url else None
-        job = open_evaluation(config, sets)
+        job = open_evaluation(config, sets, evaluates=evaluates)
         saved = Networks.open(config, job.device, weights=False).saved
         for section, other in saved.items():
             if section != "model":
                 with naming_key(f"{section}.path"):
-                    _check_vocabulary(other, job.encoder)
+                    check_vocabulary(other, job.encoder)
                     _check_sight(other, saved["model"], config)
         streams = _training_stream(job, rows), _pretraining_stream(config, job.encoder)
-        return cls(config, job.mesh, job.device, job.scorer, job.encoder, job.eval_sets, *streams, *own, teacher)
+        fields: Any = *vars(job).values(), *streams, *own, teacher
+        return cls(*fields)
 
 
-def open_evaluation(config: Config, sets: DataSets) -> EvaluationJob:
+def open_evaluation(config: Config, sets: DataSets, *, evaluates: bool = True) -> EvaluationJob:
     prepare_runtime()
-    mesh, data, rollout, named = make_mesh(config.mesh), config.data, config.rollout, sets.eval
+    mesh, data, rollout, named = make_mesh(config.mesh), config.data, config.rollout, sets.eval if evaluates else {}
     model = open_model(config, weights=False)
     check_stop_ids(rollout.stop_ids, model.spec.vocab_size, "rollout.stop_ids")
     with naming_key("model.path"):
@@ -94,13 +98,25 @@ def open_evaluation(config: Config, sets: DataSets) -> EvaluationJob:
             limit=data.max_prompt_tokens,
         )
     scorer = open_scorer(config, encoder, mesh, sets.modules)
-    encode, prompts = _checked(encoder, encoder.encode, config), {}
+    environments = _open_environments(config, encoder, sets.modules)
+    encode, prompts = _checked(encoder, (environments or encoder).encode, config), {}
     for name, rows in named.items():
         if config.algorithm.is_supervised:
             rows = rows.map(_demonstrations(config, encoder).question)
         prompts[name] = encode_all(rows, encode, Limit(data.max_prompt_tokens))
         scorer.check(_as_rewards_see(rows, encoder))
-    return EvaluationJob(config, mesh, Device.at_hand(), scorer, encoder, prompts)
+    return EvaluationJob(config, mesh, Device.at_hand(), scorer, encoder, prompts, environments)
+
+
+def _open_environments(config: Config, encoder: Encoder, modules: dict[str, ModuleType]) -> Environments | None:
+    settings, limit = config.environment, config.rollout.max_new_tokens
+    environments = Environments(settings, encoder, modules, limit) if settings.is_on else None
+    if any(it.name == "environment" for it in config.rewards) and not (environments and environments.has_score):
+        raise ConfigError(
+            "rewards has environment, the default with an environment.name, but no such class has a method score. "
+            "Add one, or name another reward."
+        )
+    return environments
 
 
 def _training_stream(job: EvaluationJob, rows: Rows) -> PromptStream[Any]:
@@ -111,7 +127,9 @@ def _training_stream(job: EvaluationJob, rows: Rows) -> PromptStream[Any]:
     if not algorithm.is_supervised:
         job.scorer.check(_as_rewards_see(spread(rows), encoder), needs_scores=algorithm.uses_scores)
         limit = Limit(config.data.max_prompt_tokens)
-        return PromptStream(rows, _checked(encoder, encoder.encode, config), limit, **options)
+        if config.environment.name:
+            options["survey"] = _SURVEY_OF_OPENINGS
+        return PromptStream(rows, _checked(encoder, (job.environments or encoder).encode, config), limit, **options)
     demonstrations = _demonstrations(config, encoder)
     for row in sample:
         demonstrations.reply(row)
@@ -150,7 +168,7 @@ def _pretraining_stream(config: Config, encoder: Encoder) -> PromptStream[Exampl
     return PromptStream(rows, encode, limit, seed=config.run.seed)
 
 
-def _check_vocabulary(other: SavedModel, encoder: Encoder) -> None:
+def check_vocabulary(other: SavedModel, encoder: Encoder) -> None:
     """Models of one family may pad their embedding tables differently, so it is the tokens that are compared."""
     ours = encoder.vocabulary
     theirs = Encoder(other, chat_template=False).vocabulary if other.has_tokenizer else ours

@@ -1,46 +1,43 @@
 """A whole run: step, evaluate, log and save, then export."""
 
 import contextlib
+import dataclasses
 from pathlib import Path
 
 import jax
 
 from jaxrl.config.checks import check_for_training
 from jaxrl.config.sections import Config
-from jaxrl.errors import ConfigError, DataError, RewardError
+from jaxrl.errors import ConfigError, DataError, EpisodeError, RewardError
 from jaxrl.models.decoder import parameter_count, weight_shapes
 from jaxrl.reporting import console
 from jaxrl.reporting.health import HealthCheck
 from jaxrl.training.export import export
 from jaxrl.training.job import Job
+from jaxrl.training.results import Evaluation
 from jaxrl.training.run_folder import RunFolder
 from jaxrl.training.trainer import Trainer
 from jaxrl.training.update import Metrics
 from jaxrl.weights.folders import checkpoints_of, kind_of
 
 
-def run_training(config: Config) -> Path:
+def train_model(config: Config) -> Path:
     """Trains to `run.steps`, from the last checkpoint if there is one. Returns the folder of the final model."""
     check_for_training(config)
     config = _with_fixed_start(config)
     folder = RunFolder(config)
     trainer = Trainer(Job.open(config), folder)
-    history = folder.begin(trainer.resolved_config)
-    _introduce(trainer)
-    try:
-        _catch_up_evaluation(trainer, folder, history)
-        _take_steps(trainer, folder, history)
-    except (ConfigError, DataError, RewardError):
-        # The last whole step is still here to be kept, unless the optimiser was at work on it.
-        if not any(leaf.is_deleted() for leaf in jax.tree.leaves(trainer.state)):
-            folder.save(trainer.networks, trainer.state)
-        raise
+    history = Course(trainer, folder).run()
     exported = export(folder.path, trainer.job, trainer.networks, trainer.state)
-    if history[0]["step"] == 0 and all("eval/accuracy" in history[end] for end in (0, -1)):
-        console.say(f"Accuracy went from {history[0]['eval/accuracy']:.3f} to {history[-1]['eval/accuracy']:.3f}.")
+    say_accuracy(history)
     for title, path in exported.items():
         console.say(f"The {title} is in {path}")
     return exported["trained model"]
+
+
+def say_accuracy(history: list[Metrics]) -> None:
+    if history and history[0]["step"] == 0 and all("eval/accuracy" in history[end] for end in (0, -1)):
+        console.say(f"Accuracy went from {history[0]['eval/accuracy']:.3f} to {history[-1]['eval/accuracy']:.3f}.")
 
 
 def _with_fixed_start(config: Config) -> Config:
@@ -51,53 +48,85 @@ def _with_fixed_start(config: Config) -> Config:
     return config.model_copy(update={"model": config.model.model_copy(update={"path": str(checkpoints[-1])})})
 
 
-def _take_steps(trainer: Trainer, folder: RunFolder, history: list[Metrics]) -> None:
-    run, clock = trainer.job.config.run, trainer.clock
-    total = clock.total_steps(trainer.state.progress)
-    check_health = HealthCheck(total)
-    with console.progress(trainer.state.step, total) as show_progress:
-        while not clock.is_finished(trainer.state.progress):
-            step = trainer.state.step + 1
-            with jax.profiler.trace(folder.path / "profile") if step == run.profile_step else contextlib.nullcontext():
-                lesson = trainer.step()
-            is_logged = clock.is_due(run.log_every, lesson.progress)
-            history.append(lesson.metrics | {"step": step})
-            show_progress(history, clock.total_steps(lesson.progress), is_logged)
-            check_health(history)
-            try:
-                history[-1] |= _evaluate_if_due(trainer, folder)
-            finally:
-                folder.log("metrics", step, history[-1:] if is_logged or _evaluation_is_due(trainer) else [])
-                folder.log("extras", step, [lesson.extras])
-                folder.log("trajectories", step, lesson.trajectories)
-            if clock.is_due(run.save_every, lesson.progress):
+@dataclasses.dataclass
+class Course:
+    """A trainer's steps from its last checkpoint to its end, with the evaluations between them."""
+
+    trainer: Trainer
+    folder: RunFolder
+
+    def run(self) -> list[Metrics]:
+        trainer, folder = self.trainer, self.folder
+        history = folder.begin(trainer.resolved_config)
+        _introduce(trainer)
+        try:
+            self._catch_up_evaluation(history)
+            self.prepare()
+            self._take_steps(history)
+        except (ConfigError, DataError, EpisodeError, RewardError):
+            # The last whole step is still here to be kept, unless the optimiser was at work on it.
+            if not any(leaf.is_deleted() for leaf in jax.tree.leaves(trainer.state)):
                 folder.save(trainer.networks, trainer.state)
+            raise
+        return history
 
+    @property
+    def has_exams(self) -> bool:
+        return bool(self.trainer.job.eval_sets)
 
-def _catch_up_evaluation(trainer: Trainer, folder: RunFolder, history: list[Metrics]) -> None:
-    """Gives the evaluation before the first step, or one that failed just before the run was saved."""
-    step = trainer.state.step
-    line = history[-1] if history and history[-1]["step"] == step else {"step": step}
-    if "eval/length" not in line and (metrics := _evaluate_if_due(trainer, folder)):
-        history[:] = [*folder.rewind_metrics(step - 1), line | metrics]
-        folder.log("metrics", step, history[-1:])
+    def was_examined(self, line: Metrics) -> bool:
+        return "eval/length" in line
 
+    def prepare(self) -> None:
+        """Is called before the first step."""
 
-def _evaluation_is_due(trainer: Trainer) -> bool:
-    job = trainer.job
-    return bool(job.eval_sets) and trainer.clock.is_due(job.config.run.eval_every, trainer.state.progress)
+    def examine(self) -> Metrics:
+        return self.report(self.trainer.evaluate())
 
+    def report(self, evaluation: Evaluation) -> Metrics:
+        state = self.trainer.state
+        is_finished = self.trainer.clock.is_finished(state.progress)
+        title = "After training" if is_finished else None if state.step else "Before training"
+        evaluation.show(title or f"Step {state.step}", examples=4 if title else 0)
+        self.folder.log("answers", state.step, list(evaluation.records()))
+        return evaluation.metrics
 
-def _evaluate_if_due(trainer: Trainer, folder: RunFolder) -> Metrics:
-    if not _evaluation_is_due(trainer):
-        return {}
-    evaluation, step = trainer.evaluate(), trainer.state.step
-    title = (
-        "After training" if trainer.clock.is_finished(trainer.state.progress) else None if step else "Before training"
-    )
-    evaluation.show(title or f"Step {step}", examples=4 if title else 0)
-    folder.log("answers", step, list(evaluation.records()))
-    return evaluation.metrics
+    def _take_steps(self, history: list[Metrics]) -> None:
+        trainer, folder = self.trainer, self.folder
+        run, clock = trainer.job.config.run, trainer.clock
+        total = clock.total_steps(trainer.state.progress)
+        check_health = HealthCheck(total)
+        with console.progress(trainer.state.step, total) as show_progress:
+            while not clock.is_finished(trainer.state.progress):
+                step = trainer.state.step + 1
+                is_traced = step == run.profile_step
+                with jax.profiler.trace(folder.path / "profile") if is_traced else contextlib.nullcontext():
+                    lesson = trainer.step()
+                is_logged = clock.is_due(run.log_every, lesson.progress)
+                history.append(lesson.metrics | {"step": step})
+                show_progress(history, clock.total_steps(lesson.progress), is_logged)
+                check_health(history)
+                try:
+                    history[-1] |= self.examine() if self._exam_is_due else {}
+                finally:
+                    folder.log("metrics", step, history[-1:] if is_logged or self._exam_is_due else [])
+                    folder.log("extras", step, [lesson.extras])
+                    folder.log("trajectories", step, lesson.trajectories)
+                if clock.is_due(run.save_every, lesson.progress):
+                    folder.save(trainer.networks, trainer.state)
+
+    def _catch_up_evaluation(self, history: list[Metrics]) -> None:
+        """Gives the evaluation before the first step, or one that failed just before the run was saved."""
+        step = self.trainer.state.step
+        line: Metrics = history[-1] if history and history[-1]["step"] == step else {"step": step}
+        if not self.was_examined(line) and self._exam_is_due and (metrics := self.examine()):
+            history[:] = [*self.folder.rewind_metrics(step - 1), line | metrics]
+            self.folder.log("metrics", step, history[-1:])
+
+    @property
+    def _exam_is_due(self) -> bool:
+        trainer = self.trainer
+        return self.has_exams and trainer.clock.is_due(trainer.job.config.run.eval_every, trainer.state.progress)
 
 
 def _introduce(trainer: Trainer) -> None:

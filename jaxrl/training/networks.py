@@ -8,12 +8,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import jax
+import numpy as np
+from jax.sharding import Mesh
 
 from jaxrl.config.sections import Config
 from jaxrl.data.vision.config import VisionConfig
 from jaxrl.errors import ConfigError, ModelError
 from jaxrl.kernels.attention import Kernel
 from jaxrl.models.decoder import Decoder
+from jaxrl.models.tuning import Weights
 from jaxrl.rollout.sampling import Sampling
 from jaxrl.rollout.served import Served
 from jaxrl.sharding.devices import Device
@@ -21,7 +24,8 @@ from jaxrl.sharding.mesh import mesh_shape
 from jaxrl.training.policy import Critic, Policy
 from jaxrl.weights.peft import Adapter
 from jaxrl.weights.saved_model import SavedModel
-from jaxrl.weights.tuned import choose_tuning, tuning_of
+from jaxrl.weights.tuned import choose_tuning, read_tuned, tuning_of
+from jaxrl.weights.writing import write_trained
 
 logger = logging.getLogger(__name__)
 
@@ -70,6 +74,16 @@ class Networks:
             spec = dataclasses.replace(saved["teacher"].spec, draft=None)
             teacher = Policy(Served(decoder(spec)), Sampling(), kernel)
         return cls(policy, critic, teacher, saved, adapter)
+
+    def read_policy(self, mesh: Mesh, rng: np.random.Generator) -> Weights:
+        """Returns the weights that the policy starts from, the trained ones in float32."""
+        with naming_key("model.path"):
+            return read_tuned(self.saved["model"], self.policy.model, mesh, rng, self.adapter)
+
+    def write_policy(self, folder: Path, weights: Weights) -> None:
+        """Makes a checkpoint's folder a model, with the trained weights in `params`."""
+        tuning = self.policy.model.tuning
+        write_trained(folder, self.saved["model"], weights.trained if tuning.is_partial else weights.whole, tuning)
 
 
 def _check_features(config: Config, model: SavedModel) -> None:

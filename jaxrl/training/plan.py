@@ -8,8 +8,11 @@ from collections.abc import Sequence, Sized
 from typing import Any
 
 from jaxrl.config.sections import Config, OptimizerConfig
+from jaxrl.data.completions import Completions
 from jaxrl.data.examples import Example
+from jaxrl.data.packing import input_count
 from jaxrl.data.prompts import Prompts, usual_longest
+from jaxrl.data.turns import power_of_two
 from jaxrl.errors import ConfigError
 from jaxrl.models.decoder import Decoder, placed_weights
 from jaxrl.models.tuning import tower_of
@@ -50,11 +53,23 @@ class Plan:
         return ", or ".join(ways or [SHRINK_THE_JOB])
 
 
-def rollout_workload(config: Config, longest_prompt: int, survey: Sequence[Sized]) -> Workload:
+def rollout_workload(
+    config: Config, longest_prompt: int, survey: Sequence[Sized], sampled: Completions | None = None
+) -> Workload:
+    """Episodes with an environment differ so much that their widths follow what was `sampled`, once that is known."""
     rollout, rows = config.rollout, config.minibatch_size
     width = width_class(longest_prompt, usual_longest(list(map(len, survey)), rollout.prompts))
     shape = math.ceil(rows / rollout.group_size), min(rows, rollout.group_size)
-    return Workload(*shape, width, rollout.max_new_tokens, is_sampled=True, is_even=rollout.ignore_eos)
+    if config.memory.is_on and not config.environment.is_on:
+        # The prompt's last token goes with the completion.
+        return Workload(*shape, width, 1 + rollout.max_new_tokens + config.memory.most_latents, is_sampled=True)
+    if not config.environment.is_on:
+        return Workload(*shape, width, rollout.max_new_tokens, is_sampled=True, is_even=rollout.ignore_eos)
+    if sampled is None:
+        return Workload(*shape, width, power_of_two(config.environment.max_context_tokens), is_sampled=True)
+    longest = max(len(segment.targets) for completion in sampled.replayed for segment in completion)
+    limit, most = power_of_two(max(longest, sampled.tokens.shape[1]), 64), max(map(input_count, sampled.replayed)) + 1
+    return Workload(*shape, width, limit, is_sampled=True, segments=power_of_two(math.ceil(most / limit), 1))
 
 
 def example_workload(examples: Sequence[Example], survey: Sequence[Example], rows: int) -> Workload:
@@ -114,6 +129,7 @@ def make_plan(config: Config, networks: Networks, workload: Workload, mesh: AnyM
             mesh,
             device,
             resident + sum(sampling.values()),
+            config.longest_context,
         )
         sampling |= {"cache": sampler.cache_bytes, "sampler's work": sampler.work_bytes}
     work = {"activations": max(sizes.work_bytes for sizes in passes if sizes)}

@@ -50,6 +50,10 @@ class Policy:
     def decode_step(self) -> PlainStep:
         return step_for(self.served, self.sampling, self.kernel)
 
+    def for_evaluation(self) -> "Policy":
+        """Returns the model that the run would export, so never in int8."""
+        return dataclasses.replace(self, served=type(self.served)(self.served.model))
+
     def __call__(self, params: Params, packs: Packs, *, piece: int, remat: bool = False) -> tuple[Predictions, Side]:
         output = _run(self.model, params, packs, self.kernel, remat)
         side = _of_routing(self.model, output, packs, self.balance_coef)
@@ -67,7 +71,7 @@ class Policy:
             temperature=self.sampling.temperature,
             piece=piece,
         )
-        return Predictions(*(_by_episode(values, packs) for values in per_target))
+        return Predictions(*(by_episode(values, packs) for values in per_target))
 
     def _draft_loss(self, params: Params, packs: Packs, output: Output, piece: int, remat: bool) -> Array:
         """The head's cross-entropy on the same targets. It moves the head alone, never the policy."""
@@ -91,7 +95,7 @@ class Critic:
         """Returns the value of the text before each token."""
         output = _run(self.model, params, packs, self.kernel, remat)
         values = self.model.logits(params, per_pack(output.hidden, packs.target_source))[..., 0]
-        return _by_episode(values, packs), _of_routing(self.model, output, packs, self.balance_coef)
+        return by_episode(values, packs), _of_routing(self.model, output, packs, self.balance_coef)
 
 
 def _run(model: Decoder, params: Params, packs: Packs, kernel: Kernel, remat: bool) -> Output:
@@ -121,6 +125,6 @@ def _of_routing(model: Decoder, output: Output, packs: Packs, balance_coef: floa
     return side | ({"loss": balance_coef * side["experts/balance"]} if balance_coef else {})
 
 
-def _by_episode(values: Float[Array, "packs targets"], packs: Packs) -> Float[Array, "episodes actions"]:
+def by_episode(values: Float[Array, "packs targets"], packs: Packs) -> Float[Array, "episodes actions"]:
     places = packs.first_target[..., None] + jnp.arange(packs.shape.completion_width)
     return jax.lax.collapse(per_pack(values, places), 0, 2)

@@ -17,7 +17,7 @@ from jaxrl.rewards.background import in_background
 from jaxrl.rewards.remote import teacher_log_probs
 from jaxrl.rewards.reward import TrainerState
 from jaxrl.rollout.desk import Rollout
-from jaxrl.rollout.sampler import sample
+from jaxrl.rollout.sizes import SamplerSizes
 from jaxrl.sharding.devices import on_device
 from jaxrl.sharding.mesh import batch_shards
 from jaxrl.training.advantages import Advantages, Signals, estimate_advantages, reference_kl
@@ -27,6 +27,7 @@ from jaxrl.training.networks import Networks
 from jaxrl.training.objective import PolicyObjective, ValueObjective
 from jaxrl.training.passes import Passes, Term
 from jaxrl.training.plan import Plan, make_plan, rollout_workload
+from jaxrl.training.play import Player, last_replies
 from jaxrl.training.progress import Purpose
 from jaxrl.training.samples import Samples, Selection, sample_metrics, select
 from jaxrl.training.state import TrainState
@@ -51,12 +52,13 @@ class Exploration:
 
     def lesson(self) -> tuple[Lesson, Selection, Advantages]:
         selection, passes = self._collect()
-        rollout, scores = selection.kept.rollout, selection.kept.scores
+        rollout, scores = self._actions(selection.kept.rollout), selection.kept.scores
         signals = Signals(
-            scores=np.where(selection.counts, scores.total, np.nan),
+            scores=np.where(selection.counts, self._rewards(selection.kept), np.nan),
             mask=rollout.mask,
             truncated=rollout.truncated,
             dense_scores=scores.dense,
+            longest_turns=selection.kept.rollout.longest_turns,
             **passes,
         )
         own, known = self.job.own_estimator, (rollout.log_probs, rollout.entropy, scores.parts)
@@ -71,6 +73,13 @@ class Exploration:
         lesson = Lesson(*self._updates(rollout, signals, estimate), progress, metrics, selection.drawn.scores.extras)
         return lesson, selection, estimate
 
+    def _actions(self, rollout: Rollout) -> Rollout:
+        """Returns what the policy chose. For a language model, that is the tokens."""
+        return rollout
+
+    def _rewards(self, samples: Samples) -> np.ndarray:
+        return samples.scores.total
+
     def _collect(self) -> tuple[Selection, dict[str, np.ndarray]]:
         """Returns the scored samples, and what the other models make of those that are kept."""
         with contextlib.ExitStack() as background:
@@ -78,12 +87,12 @@ class Exploration:
                 selection = select(
                     lambda number: self._start_scoring(*self._sample(number), background)(), self._config
                 )
-                pending = self._start_passes(selection.kept.rollout, background)
+                pending = self._start_passes(self._actions(selection.kept.rollout), background)
             else:
                 # Everything is kept, so the devices can run the other passes while the rewards are at work.
                 prompts, rollout = self._sample(0)
                 finish_scoring = self._start_scoring(prompts, rollout, background)
-                pending, samples = self._start_passes(rollout, background), finish_scoring()
+                pending, samples = self._start_passes(self._actions(rollout), background), finish_scoring()
                 selection = Selection(samples, np.ones(len(rollout.length), bool), samples, {})
             return selection, {name: finish() for name, finish in pending.items()}
 
@@ -98,12 +107,15 @@ class Exploration:
             else progress.key(Purpose.ROLLOUT)
         )
         with self.stopwatch("time/rollout"):
-            step, sizes = self.networks.policy.decode_step, self._plan(prompts.ids).sampler
-            assert sizes is not None
+            step = self.networks.policy.decode_step
             params = step.served.params(self.state.policy.weights, job.mesh)
-            return prompts, sample(
-                step, sizes, job.mesh, params, prompts.ids, key=key, stops=job.stops, keep_features=True
-            )
+            play = Player(job, self._config.sampled, step, params, self._sampler_sizes, keep_features=True)
+            return prompts, play(prompts.rows, prompts.ids, key)
+
+    def _sampler_sizes(self, prompts: Sequence[Sequence[int]]) -> SamplerSizes:
+        sizes = self._plan(prompts).sampler
+        assert sizes is not None
+        return sizes
 
     def _start_scoring(
         self, prompts: Prompts[list[int]], rollout: Rollout, background: contextlib.ExitStack
@@ -111,8 +123,9 @@ class Exploration:
         job = self.job
         with self.stopwatch("time/reward"):
             rows = [row for row in map(job.encoder.shown, prompts.rows) for _ in range(rollout.group_size)]
-            texts = job.encoder.decode(rollout.completions, job.stops.ids)
-            scores = background.enter_context(job.scorer.started(rows, texts, rollout.completions, self.reward_state))
+            texts = last_replies(job, rollout)
+            scoring = job.scorer.started(rows, texts, rollout.last_turns, self.reward_state, rollout.dialogues)
+            scores = background.enter_context(scoring)
 
         def finish() -> Samples:
             with self.stopwatch("time/reward"):
@@ -123,7 +136,7 @@ class Exploration:
     def _start_passes(self, rollout: Rollout, background: contextlib.ExitStack) -> Pending:
         """Starts those that are needed before the update, by the name that their result has in `Signals`."""
         state, networks, algorithm = self.state, self.networks, self._config.algorithm
-        plan, weights, pending = self._plan(rollout.prompts), state.policy.weights, {}
+        plan, weights, pending = self._plan(rollout.prompts, rollout), state.policy.weights, {}
         policy = Passes(networks.policy, plan.update, self.job.mesh)
         if self.job.remote_teacher:
             ask = functools.partial(teacher_log_probs, self.job.remote_teacher, rollout)
@@ -146,7 +159,7 @@ class Exploration:
         return pending
 
     def _updates(self, rollout: Rollout, signals: Signals, estimate: Advantages) -> tuple[list[Update], list[Update]]:
-        config, mesh, plan = self._config, self.job.mesh, self._plan(rollout.prompts)
+        config, mesh, plan = self._config, self.job.mesh, self._plan(rollout.prompts, rollout)
         minibatches, shards = shuffled_minibatches(config, self.state.progress.rng(Purpose.SHUFFLE)), batch_shards(mesh)
 
         def updates(term: Callable[..., Term], batches: list) -> list[Update]:
@@ -192,7 +205,7 @@ class Exploration:
         assert self.networks.critic and plan.critic
         return Passes(self.networks.critic, plan.critic, self.job.mesh)
 
-    def _plan(self, prompts: Sequence[Sequence[int]]) -> Plan:
+    def _plan(self, prompts: Sequence[Sequence[int]], sampled: Rollout | None = None) -> Plan:
         job = self.job
-        workload = rollout_workload(job.config, max(map(len, prompts)), job.stream.survey.ids)
+        workload = rollout_workload(job.config, max(map(len, prompts)), job.stream.survey.ids, sampled)
         return make_plan(job.config, self.networks, workload, job.mesh, job.device)

@@ -9,13 +9,15 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float
 
 from jaxrl.data.prompts import Prompts
 from jaxrl.data.rows import Row, text_of
 from jaxrl.reporting import console
 from jaxrl.reporting.estimates import mean_and_error, pass_at, prompt_means
 from jaxrl.rewards.scores import Scores, mean_score
+from jaxrl.rollout.desk import Rollout
+from jaxrl.training.play import episode_metrics
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,20 +25,20 @@ class Answers:
     """As many for each prompt, in the order of the prompts."""
 
     texts: list[str]
-    length: Int[np.ndarray, "episodes"]
-    truncated: Bool[np.ndarray, "episodes"]
+    rollout: Rollout
     scores: Scores
     accuracy: Float[np.ndarray, "episodes"]
     """By `evaluation.reward`."""
 
     def record(self, episode: int) -> dict[str, Any]:
-        return {
+        dialogues = self.rollout.dialogues
+        return ({} if dialogues is None else {"messages": dialogues[episode].messages}) | {
             "completion": self.texts[episode],
             "score": _number(self.accuracy[episode]),
             "reward": _number(self.scores.total[episode]),
             "rewards": {name: _number(part[episode]) for name, part in self.scores.parts.items()},
-            "length": int(self.length[episode]),
-            "truncated": bool(self.truncated[episode]),
+            "length": int(self.rollout.length[episode]),
+            "truncated": bool(self.rollout.truncated[episode]),
         }
 
 
@@ -51,7 +53,8 @@ class Evaluation:
 
     @functools.cached_property
     def metrics(self) -> dict[str, float]:
-        metrics = {f"eval/{name}": value for name, value in self.greedy.scores.metrics.items()}
+        own = self.greedy.scores.metrics | episode_metrics(self.greedy.rollout)
+        metrics = {f"eval/{name}": value for name, value in own.items()}
         metrics["eval/dropped"] = sum(prompts.dropped for prompts in self.sets.values())
         if skipped := sum(prompts.skipped for prompts in self.sets.values()):
             metrics["eval/skipped"] = skipped
@@ -121,8 +124,8 @@ class Evaluation:
         return summary | {
             "reward": mean_score(greedy.scores.total[members]),
             **{f"reward/{name}": mean_score(part[members]) for name, part in greedy.scores.parts.items()},
-            "length": float(greedy.length[members].mean()),
-            "truncated": float(greedy.truncated[members].mean()),
+            "length": float(greedy.rollout.length[members].mean()),
+            "truncated": float(greedy.rollout.truncated[members].mean()),
             "unscored": int(np.isnan(greedy.accuracy[members]).sum()),
             "prompts": len(members),
         }

@@ -27,6 +27,8 @@ MAY_CHANGE = (
     "model.dtype",
     *(f"teacher.{key}" for key in EndpointConfig.model_fields),
     "data.eval",
+    "environment.timeout",
+    "environment.concurrency",
     "data.max_eval_rows",
     "vision.replicate",
     "vision.skip_unreadable",
@@ -45,10 +47,15 @@ HARMLESS = (".*", "lost+found", "*.log", "*.out", "*.err", "evaluate")
 
 
 class RunFolder:
-    def __init__(self, config: Config):
-        """Checks that the folder is free, or holds a run that `config` continues. Nothing is written yet."""
+    def __init__(self, config: Config, stage: str = "", whole: Config | None = None):
+        """Checks that the folder is free, or holds a run that `config` continues. Nothing is written yet.
+
+        A `stage` of a `whole` job has checkpoints of its own, and shares the logs.
+        """
         self.path = Path(config.run.dir).expanduser()
-        self._config = config
+        self.checkpoints, self.first_step = self.path / "checkpoints" / stage, 0
+        """The steps of earlier stages count in the logs."""
+        self._config, self._stage, self._whole = config, stage, whole
         self._config_text = dump_config(config)
         with folders.writing(self.path, key="run.dir"):
             others = [path for path in self.path.glob("*") if not any(map(path.match, HARMLESS))]
@@ -57,6 +64,9 @@ class RunFolder:
             raise FolderError(f"Cannot write run.dir {self.path}: {nearest} is not a writable folder.")
         if others and folders.kind_of(self.path) != "run":
             raise FolderError(f"run.dir is {self.path}, which holds something other than a run. Choose another folder.")
+        if any(path.name.isdecimal() == bool(stage) for path in self.path.glob("checkpoints/[!.]*")):
+            kind = "without" if stage else "with"
+            raise FolderError(f"run.dir ({self.path}) holds a run {kind} memory.stages. Choose another folder.")
         if self.latest is not None:
             self._check_continues(load_config(self.latest / "config.yaml"), config)
         elif (self.path / "hf").exists():
@@ -64,7 +74,7 @@ class RunFolder:
 
     @property
     def latest(self) -> Path | None:
-        return next(reversed(folders.checkpoints_of(self.path)), None)
+        return next(reversed(folders.checkpoints_of(self.path, self._stage)), None)
 
     @property
     def saved_step(self) -> int:
@@ -96,28 +106,30 @@ class RunFolder:
         with folders.writing(self.path, key="run.dir"):
             self.path.mkdir(parents=True, exist_ok=True)
             folders.mark(self.path, "run")
-            (self.path / "config.new").write_text(self._config_text, encoding="utf-8")
+            (self.path / "config.new").write_text(dump_config(self._whole or resolved), encoding="utf-8")
             (self.path / "config.new").replace(self.path / "config.yaml")
             for unfinished in list(self.path.glob(f"**/{folders.UNFINISHED}*")):
                 shutil.rmtree(unfinished)
-            last_step = self.saved_step if self.latest else -1
+            last_step = self.saved_step if self.latest or self.first_step else -1
             for name in ("extras", "trajectories", "answers"):
-                log_file.rewind(self.path / f"{name}.jsonl", last_step)
+                log_file.rewind(self.path / f"{name}.jsonl", self.first_step + last_step)
             return self.rewind_metrics(last_step)
 
     def rewind_metrics(self, last_step: int) -> list[dict[str, Any]]:
-        return log_file.rewind(self.path / "metrics.jsonl", last_step)
+        lines = log_file.rewind(self.path / "metrics.jsonl", self.first_step + last_step)
+        return [line | {"step": line["step"] - self.first_step} for line in lines if line["step"] >= self.first_step]
 
     def log(self, name: str, step: int, records: Sequence[Mapping[str, Any]]) -> None:
+        stage = {"stage": self._stage} if self._stage else {}
         with folders.writing(self.path):
             for record in filter(None, records):
-                log_file.append_step(self.path / f"{name}.jsonl", step, record)
+                log_file.append_step(self.path / f"{name}.jsonl", self.first_step + step, {**stage, **record})
 
     def save(self, networks: Networks, state: TrainState) -> None:
         if state.step == self.saved_step:
             return
-        with folders.staged(self.path / "checkpoints" / str(state.step)) as folder:
+        with folders.staged(self.checkpoints / str(state.step)) as folder:
             write_state(folder, state, self._config, networks)
             (folder / "config.yaml").write_text(self._config_text, encoding="utf-8")
-        for old in folders.checkpoints_of(self.path)[: -self._config.run.keep_checkpoints]:
+        for old in folders.checkpoints_of(self.path, self._stage)[: -self._config.run.keep_checkpoints]:
             folders.discard(old)

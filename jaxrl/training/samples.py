@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -15,6 +14,7 @@ from jaxrl.losses.shaping import best_of
 from jaxrl.rewards.config import RewardConfig
 from jaxrl.rewards.scores import Scores, mean_score
 from jaxrl.rollout.desk import Rollout
+from jaxrl.training.play import episode_metrics
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,26 +32,18 @@ class Samples:
     def take(self, episodes: Int[np.ndarray, "prompts group"]) -> "Samples":
         """Each row of `episodes` becomes a group, and has to come from one."""
         groups, flat = episodes[:, 0] // self.rollout.group_size, episodes.ravel()
-        rollout, scores = jax.tree.map(lambda array: array[flat], self._arrays)
         return Samples(
             [self.rows[group] for group in groups],
-            Rollout([self.rollout.prompts[group] for group in groups], **rollout),
+            self.rollout.take(episodes),
             [self.texts[episode] for episode in flat],
-            dataclasses.replace(self.scores, **scores),
+            dataclasses.replace(self.scores, **jax.tree.map(lambda array: array[flat], self.scores.arrays)),
         )
-
-    @property
-    def _arrays(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The fields of the rollout and of the scores that have a row for each episode."""
-        rollout = {field.name: getattr(self.rollout, field.name) for field in dataclasses.fields(Rollout)[1:]}
-        return rollout, self.scores.arrays
 
     @staticmethod
     def join(parts: Sequence["Samples"]) -> "Samples":
-        rollout = jax.tree.map(lambda *arrays: np.concatenate(arrays), *(part._arrays[0] for part in parts))
         return Samples(
             [row for part in parts for row in part.rows],
-            Rollout([prompt for part in parts for prompt in part.rollout.prompts], **rollout),
+            Rollout.join([part.rollout for part in parts]),
             [text for part in parts for text in part.texts],
             Scores.join([part.scores for part in parts]),
         )
@@ -95,16 +87,22 @@ def select(draw: Callable[[int], Samples], config: Config) -> Selection:
 def sample_metrics(samples: Samples, config: Config) -> dict[str, float]:
     rollout, scores = samples.rollout, samples.scores
     mean = mean_score(scores.total)
-    metrics = scores.metrics | {
-        "reward/mean": mean,
-        "reward/std": mean_score((scores.total - mean) ** 2) ** 0.5,
-        **{
-            f"reward/{label}": mean_score(part) for label, part in scores.parts.items() if scores.in_recipe[label].any()
-        },
-        "reward/unscored": int(np.isnan(scores.total).sum()),
-        "entropy": float(rollout.entropy.sum() / rollout.length.sum()),
-        "completion/length": float(rollout.length.mean()),
-    }
+    metrics = (
+        scores.metrics
+        | episode_metrics(rollout)
+        | {
+            "reward/mean": mean,
+            "reward/std": mean_score((scores.total - mean) ** 2) ** 0.5,
+            **{
+                f"reward/{label}": mean_score(part)
+                for label, part in scores.parts.items()
+                if scores.in_recipe[label].any()
+            },
+            "reward/unscored": int(np.isnan(scores.total).sum()),
+            "entropy": float(rollout.entropy.sum() / rollout.length.sum()),
+            "completion/length": float(rollout.length.mean()),
+        }
+    )
     if drafted := rollout.drafts[:, 0].sum():
         metrics["draft/acceptance"] = float(rollout.drafts[:, 1].sum() / drafted)
     if rollout.group_size > 1 and config.algorithm.uses_scores:

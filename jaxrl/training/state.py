@@ -45,8 +45,7 @@ def initial_state(config: Config, networks: Networks, mesh: Mesh) -> TrainState:
     if networks.teacher:
         with naming_key("teacher.path"):
             teacher = park(read_tuned(saved["teacher"], networks.teacher.model, mesh, rng, dtype=None))
-    with naming_key("model.path"):
-        weights = read_tuned(saved["model"], model, mesh, rng, networks.adapter)
+    weights = networks.read_policy(mesh, rng)
     reference = park(copied(weights.trained, model.dtype)) if config.algorithm.kl_coef else None
     with explaining_memory("setting up the optimiser", "raise mesh.fsdp, with more devices, or set lora.rank"):
         if networks.critic and "critic" in saved:

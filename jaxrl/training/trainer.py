@@ -8,14 +8,14 @@ from typing import Any
 import jax
 
 from jaxrl.config.sections import Config
+from jaxrl.models.tuning import Weights
 from jaxrl.reporting.stopwatch import Stopwatch
 from jaxrl.rewards.scorer import TrainerState
-from jaxrl.rollout.served import Served
 from jaxrl.sharding.devices import GIB, explaining_memory
 from jaxrl.training.checkpoint import restore_state
 from jaxrl.training.evaluation import evaluate_policy
 from jaxrl.training.imitation import supervised_lesson, with_pretraining
-from jaxrl.training.job import Job
+from jaxrl.training.job import EvaluationJob, Job
 from jaxrl.training.learner import copied
 from jaxrl.training.networks import Networks
 from jaxrl.training.plan import SHRINK_THE_JOB, check_plan, make_plan, usual_workload
@@ -31,11 +31,11 @@ logger = logging.getLogger(__name__)
 
 
 class Trainer:
-    def __init__(self, job: Job, folder: RunFolder):
+    def __init__(self, job: Job, folder: RunFolder, networks: Networks | None = None):
         """Loads the models, and then the folder's last checkpoint if it has one."""
         self.job, config = job, job.config
         self.clock = Clock(config, len(job.stream.rows))
-        self.networks = Networks.open(config, job.device)
+        self.networks = networks or Networks.open(config, job.device)
         self.plan = make_plan(config, self.networks, usual_workload(config, job.stream.survey), job.mesh, job.device)
         check_plan(config, self.plan)
         if self.plan.peak > job.device.memory:
@@ -61,16 +61,22 @@ class Trainer:
         return dataclasses.replace(lesson, policy=[], critic=[], metrics=metrics)
 
     def _lesson(self, stopwatch: Stopwatch) -> Lesson:
-        job, state, config = self.job, self.state, self.job.config
+        job, config = self.job, self.job.config
         if config.algorithm.is_supervised:
-            lesson = supervised_lesson(job, self.networks, state.progress)
+            lesson = self._imitate()
         else:
-            lesson, selection, estimate = Exploration(job, self.networks, state, self._reward_state, stopwatch).lesson()
+            lesson, selection, estimate = self._explore(stopwatch).lesson()
             if config.trajectories.text_metrics:
                 lesson.metrics.update(text_metrics(selection.drawn))
             if config.trajectories.save and self.clock.is_due(config.trajectories.every, lesson.progress):
                 lesson.trajectories.extend(trajectories(selection.kept, estimate, config, job.encoder))
         return with_pretraining(lesson, job, self.networks, job.pretrain_stream) if job.pretrain_stream else lesson
+
+    def _imitate(self) -> Lesson:
+        return supervised_lesson(self.job, self.networks, self.state.progress)
+
+    def _explore(self, stopwatch: Stopwatch) -> Exploration:
+        return Exploration(self.job, self.networks, self.state, self.reward_state, stopwatch)
 
     def _learn(self, lesson: Lesson) -> tuple[TrainState, Metrics]:
         config, state, progress, metrics = self.job.config, self.state, lesson.progress, Metrics()
@@ -100,14 +106,18 @@ class Trainer:
             state = with_synced_reference(state, config)
         return state.replace(progress=progress), metrics
 
-    def evaluate(self) -> Evaluation:
-        """Of the model that the run would export now, so never in int8."""
-        learner, mesh, weights = self.state.policy, self.job.mesh, self.state.policy.weights
-        policy = dataclasses.replace(self.networks.policy, served=Served(self.networks.policy.model))
-        if learner.average:
-            weights = weights._replace(trained=copied(learner.average, policy.model.dtype))
+    @property
+    def result(self) -> Weights:
+        """What the run would export now, as the model computes with it."""
+        learner, dtype = self.state.policy, self.networks.policy.model.dtype
+        return learner.weights._replace(trained=copied(learner.average, dtype)) if learner.average else learner.weights
+
+    def evaluate(self, job: EvaluationJob | None = None, weights: Weights | None = None) -> Evaluation:
+        """By default of the `result`, on the job's own sets."""
+        policy, mesh = self.networks.policy.for_evaluation(), self.job.mesh
         reserved = sum(self.plan.always.values()) + self.plan.always["average"] + policy.served.copied_bytes(mesh)
-        return evaluate_policy(self.job, policy, policy.served.params(weights, mesh), self._reward_state, reserved)
+        params = policy.served.params(weights or self.result, mesh)
+        return evaluate_policy(job or self.job, policy, params, self.reward_state, reserved)
 
     @property
     def resolved_config(self) -> Config:
@@ -123,6 +133,6 @@ class Trainer:
         return config.model_copy(update=sections)
 
     @property
-    def _reward_state(self) -> TrainerState:
+    def reward_state(self) -> TrainerState:
         progress = self.state.progress
         return TrainerState(progress.step, self.clock.total_steps(progress), self.clock.epoch(progress))

@@ -44,6 +44,8 @@ def trajectories(samples: Samples, estimate: Advantages, config: Config, encoder
             "reflection_score": sum(reflections.values()),
             "reflections": reflections,
         }
+        if rollout.dialogues is not None:
+            fields["messages"] = rollout.dialogues[episode].messages
         if not config.trajectories.tokens:
             return fields
         columns = (array[at].tolist() for array in (rollout.tokens, rollout.entropy, is_high, estimate.advantages))

@@ -95,7 +95,7 @@ class _Memory:
 
     def needed(self, tokens: int, remat: bool) -> int:
         spec, tensor, itemsize = self.model.spec, self.mesh.shape["tensor"], jnp.dtype(self.model.dtype).itemsize
-        layers = [self._layer(layer, tokens) for layer in spec.layers]
+        layers = [self._layer(layer, tokens) for layer in self.model.layers_in_a_pass()]
         kept = len(layers) * tokens * spec.hidden_size * itemsize + max(layers) if remat else sum(layers)
         head = (3 * min(self.piece, tokens) + 3 * spec.hidden_size) * spec.vocab_size * 4 // tensor
         # Features, their gradient, and the next micro-batch's.

@@ -14,7 +14,7 @@ FORMAT = 1
 MARKER = "jaxrl.json"
 TUNING_FILE = "tuning.json"
 UNFINISHED = ".unfinished-"
-Kind = Literal["model", "fastdeploy", "run"]
+Kind = Literal["model", "fastdeploy", "run", "memory"]
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -91,6 +91,7 @@ def _unfinished_beside(folder: Path) -> Path:
     return folder.with_name(f"{UNFINISHED}{uuid.uuid4().hex}")
 
 
-def checkpoints_of(run: Path) -> list[Path]:
-    """Returns a run's finished checkpoints, oldest first."""
-    return sorted((path for path in run.glob("checkpoints/*") if path.name.isdecimal()), key=lambda p: int(p.name))
+def checkpoints_of(run: Path, stage: str = "") -> list[Path]:
+    """Returns the finished checkpoints of a run, or of one of its stages, oldest first."""
+    paths = (run / "checkpoints" / stage).glob("*")
+    return sorted((path for path in paths if path.name.isdecimal()), key=lambda path: int(path.name))

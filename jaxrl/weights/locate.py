@@ -14,6 +14,11 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 def locate(name: str | os.PathLike[str], files: tuple[str, ...]) -> Path:
     """Returns the folder that holds `config.json`. From the Hub, only the `files` that match are fetched."""
     folder = local_folder(name, files)
+    if "memory" in (kind_of(folder), kind_of(folder / "memory") if kind_of(folder) == "run" else None):
+        raise ModelError(
+            f"{name} holds a latent memory, not an ordinary model. Use it with jaxrl.generate, jaxrl.evaluate or "
+            "jaxrl.Memory, or train it further with memory.stages."
+        )
     if kind_of(folder) == "run":
         saved = [*folder.glob("hf"), *checkpoints_of(folder)]
         if not saved:

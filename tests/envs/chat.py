@@ -53,7 +53,11 @@ GLM = (
 
 
 @functools.cache
-def encoder_of(template=PLAIN, special=(), spaces_first=False):
+def encoder_of(*how, **more):
+    return Encoder(SavedModel.open(folder_of(*how, **more), weights=False), None)
+
+
+def folder_of(template=PLAIN, special=(), spaces_first=False):
     """With `spaces_first`, the tokenizer puts a space before a text, as SentencePiece does."""
     folder = Path(tempfile.mkdtemp(dir=_FOLDERS.name))
     pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, _MERGES), "\u2581", "\n"]
@@ -70,7 +74,7 @@ def encoder_of(template=PLAIN, special=(), spaces_first=False):
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     stops = [tokenizer.token_to_id(token) for token in (END, OTHER_END, "<|user|>", "<|observation|>")]
     (folder / "config.json").write_text(json.dumps(tiny.CONFIG | {"vocab_size": 512, "eos_token_id": stops}))
-    return Encoder(SavedModel.open(folder, weights=False), None)
+    return folder
 
 
 def ids_of(text, encoder=None):

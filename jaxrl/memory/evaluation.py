@@ -1,0 +1,81 @@
+"""Evaluation with a memory, in a run or from its folder, and MemGen's file of answers."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl.config.sections import Config
+from jaxrl.data.rows import as_messages, text_of
+from jaxrl.memory.lessons import MemoryTrainer
+from jaxrl.memory.networks import MemoryNetworks
+from jaxrl.memory.saved import SavedMemory
+from jaxrl.models.decoder import Decoder, Params, parameter_shapes
+from jaxrl.models.tuning import by_path, from_paths
+from jaxrl.rollout.served import Served
+from jaxrl.training.evaluation import evaluate_policy, evaluate_saved_model, write_conversations
+from jaxrl.training.job import EvaluationJob
+from jaxrl.training.policy import Policy
+from jaxrl.training.results import Evaluation
+from jaxrl.weights import folders
+
+
+def evaluate_bare(job: EvaluationJob, trainer: MemoryTrainer) -> Evaluation:
+    model, own = trainer.networks.model, trainer.networks.policy
+    reasoner = Decoder(model.spec, model.dtype, replicates_tower=model.replicates_tower)
+    params = {name: trainer.state.policy.frozen[name] for name in parameter_shapes(model.spec)}
+    policy = Policy(Served(reasoner), own.sampling, own.kernel)
+    return evaluate_policy(job, policy, params, trainer.reward_state, sum(trainer.plan.always.values()))
+
+
+def evaluate_memory(job: EvaluationJob, trainer: MemoryTrainer, saved: SavedMemory | None = None) -> Evaluation:
+    """Of the trainer's weights, or of what it `saved` earlier in its stage."""
+    weights = trainer.result
+    if saved:
+        own = by_path(weights.trained).items()
+        stored = {path: jax.device_put(saved.tensors[path].astype(it.dtype), it.sharding) for path, it in own}
+        weights = weights._replace(trained=from_paths(stored))
+    return trainer.evaluate(job, weights)
+
+
+def evaluate_saved_memory(config: Config, saved: SavedMemory, output: Path | None) -> Evaluation:
+    def load(job: EvaluationJob) -> tuple[Policy, Params]:
+        networks = MemoryNetworks.of(job.config, job.device, job.encoder, saved)
+        return networks.policy, networks.read_policy(job.mesh, np.random.default_rng(0)).whole
+
+    output = (output or Path(config.run.dir) / "evaluate").expanduser()
+    evaluation = evaluate_saved_model(saved.applied_to(config), output, load, title=saved.origin)
+    write_answers(evaluation, output)
+    return evaluation
+
+
+def write_answers(evaluation: Evaluation, folder: Path) -> None:
+    """Writes `conversations.txt` for episodes, and otherwise `answer.json`, in which a dropped prompt scores 0."""
+    answers, lines = evaluation.greedy, list[dict[str, Any]]()
+    assert answers.rollout.turns is not None
+    for row, text, score, turns in zip(
+        evaluation.rows, answers.texts, answers.accuracy, answers.rollout.turns, strict=True
+    ):
+        insertions = sum(int(turn.choices["insertions"].sum()) for turn in turns)
+        lines.append(
+            {
+                "prompt": "\n\n".join(map(text_of, as_messages(row.prompt))),
+                "solution": row.columns.get(evaluation.answer_column),
+                "completion": text,
+                "metrics": {"accuracy": None if np.isnan(score) else float(score), "insertions": insertions},
+            }
+        )
+    for dropped in (row for prompts in evaluation.sets.values() for row in prompts.too_long):
+        error = f"{dropped.place} has {dropped.tokens} tokens, more than data.max_prompt_tokens."
+        lines.append({"error": error, "metrics": {"accuracy": 0.0, "insertions": 0}})
+    known = {
+        name: [it["metrics"][name] for it in lines if it["metrics"][name] is not None] for name in lines[0]["metrics"]
+    }
+    lines.append({"summary_metrics": {name: float(np.mean(values)) for name, values in known.items() if values}})
+    with folders.writing(folder):
+        folder.mkdir(exist_ok=True)
+        if not write_conversations(evaluation, folder):
+            text = "".join(json.dumps(line, ensure_ascii=False, default=str) + "\n" for line in lines)
+            (folder / "answer.json").write_text(text, encoding="utf-8", errors="backslashreplace")

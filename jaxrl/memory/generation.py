@@ -1,0 +1,58 @@
+"""Answers from a trained memory."""
+
+import dataclasses
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxrl.config.loading import load_config
+from jaxrl.config.memory import Mode
+from jaxrl.data.encoder import Encoder
+from jaxrl.data.rows import Messages
+from jaxrl.errors import ModelError
+from jaxrl.memory.networks import MemoryNetworks
+from jaxrl.memory.saved import SavedMemory
+from jaxrl.rollout.generation import Completion, Generator
+from jaxrl.sharding.devices import Device, prepare_runtime
+from jaxrl.sharding.mesh import MeshConfig, make_mesh
+from jaxrl.training.networks import open_model
+
+
+class Memory:
+    """A reasoner with its trained weaver and trigger.
+
+    Args:
+        path: A memory's folder, the run that saved it, or one of that run's checkpoints.
+        dtype: "float32", "bfloat16" or "auto".
+        mode: "always", "never", "random" or "learned"; by default the one that it was saved with.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], *, dtype: str = "auto", mode: Mode | None = None):
+        prepare_runtime()
+        if (saved := SavedMemory.find(path)) is None:
+            raise ModelError(f"{path} holds no trained memory: it is neither a memory's folder nor a run that has one.")
+        config = saved.applied_to(load_config(model={"path": os.fspath(path), "dtype": dtype}, memory={"mode": mode}))
+        reasoner, mesh = open_model(config), make_mesh(MeshConfig())
+        networks = MemoryNetworks.of(config, Device.at_hand(), Encoder(reasoner, None), saved)
+        self._policy, self._generator = networks.policy, Generator(reasoner, mesh)
+        self._params = networks.read_policy(mesh, np.random.default_rng(0)).whole
+
+    def generate(
+        self,
+        prompts: Sequence[str | Messages | Sequence[int] | dict[str, Any]],
+        *,
+        seed: int = 0,
+        chat_template: bool | None = None,
+        **sampling: Any,
+    ) -> list[Completion]:
+        """As `RolloutModel.generate`. Each completion also says where its `insertions` were made."""
+        return self._generator.generate(
+            lambda how: dataclasses.replace(self._policy, sampling=how).decode_step,
+            self._params,
+            prompts,
+            seed,
+            chat_template,
+            sampling,
+        )

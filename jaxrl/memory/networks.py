@@ -1,0 +1,153 @@
+"""A memory's three models, described but not yet read, and the weights that they start from."""
+
+import dataclasses
+from pathlib import Path
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxrl.config.memory import MemoryConfig
+from jaxrl.config.sections import Config
+from jaxrl.data.encoder import Encoder
+from jaxrl.errors import ConfigError, ModelError
+from jaxrl.memory.decoding import ServedMemory
+from jaxrl.memory.model import MemoryModel, MemorySpec, Part, PartName, body_of
+from jaxrl.memory.policies import TriggerPolicy, WeaverPolicy
+from jaxrl.memory.saved import Description, SavedMemory
+from jaxrl.models.decoder import placed_weights
+from jaxrl.models.tuning import Tuning, Weights, by_path, from_paths
+from jaxrl.rollout.sampling import Sampling
+from jaxrl.sharding.devices import Device
+from jaxrl.training.job import check_vocabulary
+from jaxrl.training.networks import Networks, choose_kernel, naming_key, open_model
+from jaxrl.weights import orbax
+from jaxrl.weights.config import LoraConfig
+from jaxrl.weights.reading import read_model
+from jaxrl.weights.saved_model import SavedModel
+from jaxrl.weights.tuned import choose_tuning
+
+
+@dataclasses.dataclass(frozen=True)
+class MemoryNetworks(Networks):
+    """`saved` has the weaver and the trigger too, if they have checkpoints of their own."""
+
+    start: SavedMemory | None = dataclasses.field(default=None, compare=False)
+    is_delimiter: np.ndarray | None = dataclasses.field(default=None, compare=False)
+
+    @classmethod
+    def of(
+        cls,
+        config: Config,
+        device: Device,
+        encoder: Encoder,
+        start: SavedMemory | None,
+        trains: PartName | None = None,
+        *,
+        weights: bool = True,
+    ) -> "MemoryNetworks":
+        settings, is_supervised = config.memory, bool(trains) and config.algorithm.is_supervised
+        saved, parts = {"model": open_model(config, weights=weights)}, {}
+        mode = "learned" if trains == "trigger" else settings.mode or "always"
+        if mode == "learned" and trains != "trigger" and not (start and start.has("trigger")):
+            raise ConfigError("memory.mode is learned, but no trigger has been trained. Run the stage trigger_grpo.")
+        for name in ("weaver", "trigger") if mode == "learned" else ("weaver",):
+            if path := getattr(settings, name):
+                with naming_key(f"memory.{name}"):
+                    saved[name] = SavedModel.open(path, weights=weights)
+                    if name == "trigger":
+                        check_vocabulary(saved[name], encoder)
+            own = saved.get(name, saved["model"])
+            spec = dataclasses.replace(own.spec, draft=None)
+            parts[name] = Part(spec, _adapters(own, settings), is_shared=own.origin == saved["model"].origin)
+        memory = MemorySpec(
+            shape=settings.shape,
+            weaver=parts["weaver"],
+            trigger=parts.get("trigger"),
+            mode=mode,
+            probability=settings.probability,
+            trains=trains,
+        )
+        tuning = dataclasses.replace(parts["weaver"].tuning, dropout=settings.dropout * is_supervised)
+        spec, dtype = dataclasses.replace(saved["model"].spec, draft=None), device.compute_type(config.model.dtype)
+        model = MemoryModel(spec, dtype, tuning, config.vision.replicate, memory=memory)
+        policy = (TriggerPolicy if trains == "trigger" else WeaverPolicy)(
+            ServedMemory(model),
+            Sampling() if is_supervised else Sampling.of(config.rollout),
+            choose_kernel(config, dtype, *saved.values()) if weights else "plain",
+        )
+        texts = encoder.decode([[id_] for id_ in range(spec.vocab_size)])
+        return cls(
+            policy, saved=saved, start=start, is_delimiter=np.array([it.endswith(settings.delimiters) for it in texts])
+        )
+
+    @property
+    def model(self) -> MemoryModel:
+        assert isinstance(self.policy.model, MemoryModel)
+        return self.policy.model
+
+    def read_policy(self, mesh: Mesh, rng: np.random.Generator) -> Weights:
+        model, shape = self.model, self.model.memory.shape
+        with naming_key("model.path"):
+            leaves = by_path(read_model(self.saved["model"], mesh, model.dtype, for_sampling=True))
+        for name, part in model.memory.parts.items():
+            leaves |= self._own_tensors(name, rng)
+            if not part.is_shared:
+                with naming_key(f"memory.{name}"):
+                    body = body_of(name, read_model(self.saved[name], mesh, model.dtype, for_sampling=True))
+                leaves |= by_path({name: {"body": body}})
+        leaves |= dict.fromkeys(model.adapter_scales(), np.array(shape.alpha / shape.rank))
+        leaves["is_delimiter"] = self.is_delimiter
+        return Weights._make(
+            from_paths(
+                {path: jax.device_put(leaves[path].astype(it.dtype), it.sharding) for path, it in by_path(part).items()}
+            )
+            for part in placed_weights(model, mesh, "float32")
+        )
+
+    def _own_tensors(self, name: PartName, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        shapes = self.model.own_shapes(name)
+        if self.start is None or (name == self.model.memory.trains == "trigger" and not self.start.has(name)):
+            return {path: _fresh(path, shapes, rng) for path in shapes}
+        stored = {path: tensor for path, tensor in self.start.tensors.items() if path.startswith(f"{name}/")}
+        for path in sorted(shapes.keys() | stored.keys()):
+            if (found := stored[path].shape if path in stored else None) != shapes.get(path):
+                raise ModelError(
+                    f"{self.start.origin} does not fit its models: {path} should be {shapes.get(path, 'absent')}, "
+                    f"but is {'missing' if found is None else found}."
+                )
+        return stored
+
+    def as_saved(self, weights: Weights) -> SavedMemory:
+        """What is not being trained is taken from the start, where it is still in float32."""
+        memory, start = self.model.memory, self.start
+        origins: dict[str, str] = {
+            name: self.saved[name].origin for name in ("weaver", "trigger") if name in self.saved
+        }
+        description = Description(
+            reasoner=self.saved["model"].origin,
+            shape=memory.shape.model_copy(update=origins),
+            mode=memory.mode,
+            probability=memory.probability,
+        )
+        trained = {path: np.array(leaf) for path, leaf in by_path(weights.trained).items()}
+        return SavedMemory(description, (start.tensors if start else {}) | trained)
+
+    def write_policy(self, folder: Path, weights: Weights) -> None:
+        orbax.write_tree(folder / "params", weights.trained)
+        self.as_saved(weights).write(folder)
+
+
+def _adapters(saved: SavedModel, settings: MemoryConfig) -> Tuning:
+    try:
+        return choose_tuning(saved, LoraConfig(rank=settings.rank, alpha=settings.alpha, targets=settings.targets), ())
+    except ConfigError as error:
+        raise ConfigError(str(error).replace("lora.targets", "memory.targets")) from None
+
+
+def _fresh(path: str, shapes: dict[str, tuple[int, ...]], rng: np.random.Generator) -> np.ndarray:
+    """With its head at 0, a new trigger inserts half the time when it is sampled, and always when it is greedy."""
+    module, _, leaf = path.rpartition("/")
+    if leaf == "a" or "/project_" in module:
+        return rng.uniform(-1, 1, shapes[path]) / np.sqrt(shapes.get(f"{module}/weight", shapes[path])[1])
+    return rng.normal(size=shapes[path]) if leaf == "queries" else np.full(shapes[path], leaf in ("scale", "gain"))

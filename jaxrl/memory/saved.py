@@ -1,0 +1,69 @@
+"""A memory on disk: what was trained, its shape, and the names of the models that hold the rest."""
+
+import dataclasses
+import os
+from pathlib import Path
+
+import numpy as np
+import pydantic
+import safetensors.numpy
+
+from jaxrl.config.memory import MemoryConfig, MemoryShape, Mode
+from jaxrl.config.sections import Config
+from jaxrl.errors import ConfigError, ModelError
+from jaxrl.weights import folders
+
+_TENSORS, _DESCRIPTION = "memory.safetensors", "memory.json"
+
+
+class Description(pydantic.BaseModel):
+    reasoner: str
+    shape: MemoryShape
+    mode: Mode
+    probability: float
+
+
+@dataclasses.dataclass(frozen=True)
+class SavedMemory:
+    description: Description
+    tensors: dict[str, np.ndarray]
+    """By path, in float32. The trigger's are there only once it has been trained."""
+    origin: str = ""
+
+    @classmethod
+    def find(cls, name: str | os.PathLike[str]) -> "SavedMemory | None":
+        """Opens a memory's folder, a checkpoint of one, or a run that has saved one. Anything else gives None."""
+        folder = Path(name).expanduser()
+        folder = folder / "memory" if folders.kind_of(folder) == "run" else folder
+        if folders.kind_of(folder) != "memory":
+            return None
+        try:
+            description = Description.model_validate(folders.read_json(folder / _DESCRIPTION))
+        except pydantic.ValidationError as error:
+            raise ModelError(f"{folder / _DESCRIPTION} is damaged: {' '.join(str(error).split())}") from None
+        try:
+            return cls(description, safetensors.numpy.load_file(folder / _TENSORS), str(folder))
+        except (OSError, safetensors.SafetensorError) as error:
+            raise ModelError(f"Cannot read {folder / _TENSORS}: {error}") from None
+
+    def write(self, folder: Path) -> None:
+        safetensors.numpy.save_file(self.tensors, folder / _TENSORS)
+        folders.write_json(folder / _DESCRIPTION, self.description.model_dump(mode="json"))
+        folders.mark(folder, "memory")
+
+    def has(self, part: str) -> bool:
+        return any(path.startswith(f"{part}/") for path in self.tensors)
+
+    def applied_to(self, config: Config) -> Config:
+        """Returns a config whose `model.path` was this memory, with the reasoner and the shape that it is bound to."""
+        saved, given, usual = self.description, config.memory, MemoryConfig()
+        bound = {
+            key: value for key, value in saved.shape if key != "trigger" or self.has("trigger") or not given.trigger
+        }
+        for key, value in bound.items():
+            wanted = getattr(given, key)
+            if wanted not in (getattr(usual, key), value) and str(Path(str(wanted)).expanduser().resolve()) != value:
+                raise ConfigError(f"memory.{key} is {wanted!r}, but {self.origin} was trained with {value!r}.")
+        bound |= {} if given.mode else {"mode": saved.mode, "probability": saved.probability}
+        model = config.model.model_copy(update={"path": saved.reasoner})
+        return config.model_copy(update={"model": model, "memory": given.model_copy(update=bound)})

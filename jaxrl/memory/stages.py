@@ -1,0 +1,111 @@
+"""From a job with `memory.stages` to an ordinary job for each stage."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from jaxrl.config.checks import changed_keys, check_for_training
+from jaxrl.config.loading import validated
+from jaxrl.config.memory import StageName
+from jaxrl.config.sections import Config
+from jaxrl.errors import ConfigError, suggest
+from jaxrl.memory.model import PartName
+from jaxrl.memory.saved import SavedMemory
+
+# What a stage may set. The rest says what the model is and what it is evaluated on, which is the same throughout.
+_OWN = (
+    *("rewards", "scoring", "rollout", "algorithm", "shaping", "optimizer", "update", "trajectories", "environment"),
+    *("data.max_rows", "data.max_prompt_tokens", "memory.mode", "memory.probability"),
+    *("run.steps", "run.save_every", "run.keep_checkpoints", "run.eval_every", "run.log_every", "run.profile_step"),
+)
+_FOREIGN = (
+    *("lora.", "model.freeze", "vision.train", "draft.", "critic.", "teacher.", "pretrain."),
+    *("rollout.quantization", "rollout.routing_replay", "algorithm.balance_coef", "shaping.dense_rewards"),
+)
+_USED_BY = {"memory.sparsity": "trigger_grpo", "memory.dropout": "weaver_sft", "memory.turns": "weaver_sft"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Stage:
+    name: StageName
+    config: Config
+
+    @property
+    def trains(self) -> PartName:
+        return "trigger" if self.name == "trigger_grpo" else "weaver"
+
+
+def stages_of(config: Config, start: SavedMemory | None) -> list[Stage]:
+    """`start` is the memory that `model.path` named, if it did."""
+    names, changed = list(config.memory.stages), changed_keys(config)
+    for key, name in _USED_BY.items():
+        if key in changed and name not in names:
+            raise ConfigError(f"{key} cannot apply: it needs the stage {name}.")
+    if names == ["trigger_grpo"] and not start:
+        raise ConfigError("trigger_grpo needs a trained weaver. Add a weaver's stage, or give a memory as model.path.")
+    if "trigger_grpo" in names and not (config.memory.max_insertions or config.memory.gate_prompt):
+        raise ConfigError("trigger_grpo has nothing to decide. Raise memory.max_insertions, or set memory.gate_prompt.")
+    if "trigger_grpo" in names and config.memory.mode not in (None, "learned") and not start:
+        raise ConfigError("memory.mode would replace the trigger that is trained. Set it under the weaver's stages.")
+    stages = []
+    for name in names:
+        with naming_stage(name):
+            stages.append(Stage(name, _stage_config(config, name)))
+            _check(stages[-1])
+    return stages
+
+
+@contextlib.contextmanager
+def naming_stage(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        raise ConfigError(f"memory.stages.{name}: {error}") from error
+
+
+def _stage_config(config: Config, name: StageName) -> Config:
+    """A stage's `algorithm`, `shaping` and `rewards` replace the job's. Its other sections change single keys."""
+    own = config.memory.stages[name]
+    for section, values in own.items():
+        keys = [f"{section}.{key}" for key in values] if isinstance(values, dict) and section not in _OWN else [section]
+        for key in (key for key in keys if key not in _OWN):
+            raise ConfigError(f"{key} is not a stage's to set. {suggest(key, _OWN)}")
+    sections: dict[str, Any] = config.model_dump(exclude_unset=True)
+    # The rewards may be a default that follows from the environment.
+    sections["rewards"] = config.model_dump()["rewards"]
+    of_sampling = {"algorithm", "shaping", "trajectories"}
+    unused = {"weaver_sft": of_sampling, "trigger_grpo": {"trajectories"}}.get(name, set())
+    sections = {key: it for key, it in sections.items() if key not in unused | (own.keys() & {"algorithm", "shaping"})}
+    if name == "weaver_sft":
+        sampling = ("group_size", "temperature", "top_k", "top_p", "min_p", "first_token_temperature")
+        sections["rollout"] = {key: it for key, it in sections.get("rollout", {}).items() if key not in sampling}
+        sections["algorithm"] = {"name": "sft"}
+    if "rewards" in own:
+        sections.pop("scoring", None)
+    # How the test data is scored is the job's business.
+    sections["evaluation"] = {}
+    for section, values in own.items():
+        sections[section] = (
+            sections.get(section, {}) | values if isinstance(values, dict) and section != "rewards" else values
+        )
+    # Each stage is compared with its own checkpoints, so that a later one can be changed or added.
+    sections["memory"]["stages"] = [name]
+    for key in (key for key, user in _USED_BY.items() if user != name):
+        sections["memory"].pop(key.removeprefix("memory."), None)
+    return validated(sections)
+
+
+def _check(stage: Stage) -> None:
+    config, algorithm = stage.config, stage.config.algorithm
+    if algorithm.is_supervised != (stage.name == "weaver_sft"):
+        raise ConfigError(f"algorithm.name is {algorithm.name}, which is not for this stage.")
+    if algorithm.has_critic or algorithm.has_teacher or algorithm.sft_tokens == "all":
+        raise ConfigError("a memory is trained without a critic or a teacher, and on replies alone. Change algorithm.")
+    for key in (key for key in changed_keys(config) if key.startswith(_FOREIGN)):
+        raise ConfigError(f"{key} cannot apply to a memory, whose reasoner is frozen and sampled as it is.")
+    if stage.name == "trigger_grpo" and (config.trajectories.save or config.rollout.top_k or config.rollout.top_p < 1):
+        raise ConfigError("its tokens are greedy, so trajectories.save, rollout.top_k and rollout.top_p cannot apply.")
+    if config.memory.mode == "never" and (config.memory.gate_prompt or not config.memory.prompt_latents):
+        raise ConfigError("memory.mode is never, so no latent is ever inserted, and there is nothing to train.")
+    check_for_training(config)

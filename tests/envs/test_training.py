@@ -1,0 +1,155 @@
+"""Training and evaluation on episodes."""
+
+import itertools
+import json
+import random
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import jaxrl
+from jaxrl.errors import ConfigError, EpisodeError
+from jaxrl.reporting.stopwatch import Stopwatch
+from jaxrl.rewards.reward import TrainerState
+from jaxrl.training.reinforcement import Exploration
+from tests import tiny
+from tests.envs import chat
+
+pytestmark = pytest.mark.usefixtures("job")
+ECHO = (
+    "environment={name: tests.envs.test_training:Echo, max_turns: 2, max_context_tokens: 32}",
+    "rewards=[environment]",
+    "rollout={prompts: 8, group_size: 8, max_new_tokens: 1, temperature: 1}",
+)
+
+
+class Echo:
+    """Whatever is said first, it shows one of four letters, and wants that back."""
+
+    def reset(self, seed):
+        self.rng, self.shown, self.won = random.Random(seed), None, False
+        return "g o"
+
+    def step(self, action):
+        if self.shown:
+            self.won = action.strip() == self.shown
+            return None, True
+        self.shown = self.rng.choice("abcd")
+        return self.shown, False
+
+    def score(self):
+        return float(self.won)
+
+
+class Broken(Echo):
+    def step(self, action):
+        raise KeyError("the door")
+
+
+class Unscored:
+    reset, step = Echo.reset, Echo.step
+
+
+def turns_taken(episode_messages):
+    return [sum(message["role"] == "assistant" for message in messages) for messages in episode_messages]
+
+
+def test_grpo_learns_a_task_that_needs_the_observation():
+    history = tiny.metrics_of(90, *ECHO, "optimizer.learning_rate=0.003", "algorithm.entropy_coef=0.05")
+    rewards = [step["reward/mean"] for step in history]
+    # A policy that does not read the letter is right a quarter of the time, at best.
+    assert np.mean(rewards[:3]) < 0.25 < 0.8 < np.mean(rewards[-5:])
+    assert {(step["episode/turns"], step["completion/length"]) for step in history} == {(2, 2)}
+
+
+@pytest.mark.parametrize(
+    "algorithm",
+    [
+        "{name: dapo}",
+        "{name: gspo, minibatches: 2}",
+        "{name: cispo}",
+        "{name: cpgd}",
+        "{name: dr_grpo}",
+        "{name: rloo, kl_coef: 0.01}",
+        "{name: reinforce_pp}",
+        "{name: ppo}",
+        "{name: distill}",
+    ],
+)
+def test_every_preset_takes_steps_on_episodes(algorithm, tiny_model):
+    teacher = [f"teacher.path={tiny_model}"] * ("distill" in algorithm)
+    rewards = "rewards=[tests.tiny:share_of_vowels]"
+    last = tiny.metrics_of(2, *ECHO, rewards, f"algorithm={algorithm}", *teacher)[-1]
+    assert last["episode/turns"] == 2
+    assert last["update/applied"] >= 1
+    assert np.isfinite(last["loss"])
+    assert last["grad_norm"] > 0 or teacher
+
+
+def test_trainer_and_sampler_agree_over_three_turns_when_the_template_drops_thinking():
+    folder = chat.folder_of(chat.HERMES)
+    encoder = chat.encoder_of(chat.HERMES)
+    tiny.edit_json(folder / "config.json", vocab_size=len(encoder.vocabulary))
+    trainer = tiny.make_trainer(
+        f"model.path={tiny.with_random_weights(folder)}",
+        "environment={name: tests.envs.chat:Scripted, max_context_tokens: 512}",
+        "rollout={prompts: 3, group_size: 8, max_new_tokens: 24, temperature: 1.5}",
+        "algorithm.minibatches=2",
+    )
+    selection, passes = Exploration(
+        trainer.job, trainer.networks, trainer.state, TrainerState(), Stopwatch()
+    )._collect()
+    rollout = selection.kept.rollout
+    assert {len(turns) for turns in rollout.turns} == {3}
+    np.testing.assert_allclose(passes["old_log_probs"], rollout.log_probs, atol=1e-4)
+
+    pairs = [pair for turns in rollout.turns for pair in itertools.pairwise(turns)]
+    thought = [(it, after) for it, after in pairs if "</think>" in encoder.spell(it.ids)]
+    assert thought
+    assert not any("</think>" in encoder.spell(after.context) for _, after in thought)
+    kept = [it for it, after in pairs if after.context[: len(it.context) + len(it.ids)] == it.context + it.ids]
+    assert any(chat.ids_of(encoder.spell(it.ids), encoder) != it.ids for it in kept), "none is non-canonical"
+
+    turns = [turn for episode in rollout.turns for turn in episode]
+    rows = [turn.context + turn.ids for turn in turns]
+    logits = jaxrl.forward(*jaxrl.load(folder), [row + [0] * (max(map(len, rows)) - len(row)) for row in rows])
+    for turn, log_softmax in zip(turns, np.asarray(jax.nn.log_softmax(logits / 1.5)), strict=True):
+        want = log_softmax[len(turn.context) - 1 + np.arange(len(turn.ids)), turn.ids]
+        np.testing.assert_allclose(turn.log_probs, want, atol=1e-4)
+
+
+def test_a_run_takes_a_class_scores_by_it_and_keeps_the_conversations():
+    config = jaxrl.load_config(
+        "job.yaml",
+        [*ECHO, "rewards=[environment, tests.envs.test_training:turns_taken]", "data.eval=eval.jsonl", "run.steps=1"],
+        environment={"name": Echo},
+        trajectories={"save": 2},
+    )
+    jaxrl.run_training(config)
+    last = tiny.read_metrics()[-1]
+    assert last["reward/turns_taken"] == last["eval/episode/turns"] == 2
+    for name in ("answers", "trajectories"):
+        record = json.loads(Path(f"run/{name}.jsonl").read_text().splitlines()[0])
+        assert [message["role"] for message in record["messages"]] == ["assistant", "user", "assistant"]
+
+
+def test_the_environments_score_is_the_reward_unless_another_is_named():
+    config = jaxrl.load_config(None, ["model.path=any", "environment.name=vault"])
+    assert [reward.name for reward in config.rewards] == ["environment"]
+
+
+@pytest.mark.parametrize(
+    ("setting", "error", "message"),
+    [
+        ("environment.name=tests.envs.test_training:Broken", EpisodeError, r"Broken.*train.jsonl.*the door"),
+        ("environment.name=tests.envs.test_training:Unscored", ConfigError, "has a method score"),
+        ("algorithm.name=sft", ConfigError, "environment.name .* only in evaluations"),
+        ("algorithm={name: ppo, bootstrap_truncated: true}", ConfigError, "works on single turns"),
+        ("data.max_prompt_tokens=5", jaxrl.JaxrlError, "Every prompt is longer .* has 6 tokens"),
+    ],
+)
+def test_what_cannot_work_is_named(setting, error, message):
+    with pytest.raises(error, match=message):
+        tiny.metrics_of(1, *ECHO, setting)
