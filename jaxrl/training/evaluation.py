@@ -22,6 +22,7 @@ from jaxrl.rollout.sampler import Rollout, sample
 from jaxrl.rollout.sampling import Sampling
 from jaxrl.rollout.served import Served
 from jaxrl.rollout.sizes import choose_sizes, width_class
+from jaxrl.rollout.viewer import tower_work_bytes
 from jaxrl.sharding.rules import bytes_per_device
 from jaxrl.training.job import EvaluationJob, open_evaluation
 from jaxrl.training.networks import choose_kernel, naming_key, open_model
@@ -67,7 +68,9 @@ def _complete(job: EvaluationJob, policy: Policy, params: Params, settings: Roll
     """All sets go through the sampler together, so that it is compiled once and its slots stay full."""
     prompts = [ids for one in job.eval_sets.values() for ids in one.ids]
     settings, longest = settings.model_copy(update={"prompts": len(prompts)}), max(map(len, prompts))
-    sizes = choose_sizes(policy.served, settings, width_class(longest, usual=longest), job.mesh, job.device, reserved)
+    width = width_class(longest, usual=longest)
+    reserved += tower_work_bytes(policy.model, width, job.mesh, job.device.is_cpu, backward=False)
+    sizes = choose_sizes(policy.served, settings, width, job.mesh, job.device, reserved)
     step = dataclasses.replace(policy, sampling=Sampling.of(settings)).decode_step
     # The same key at every step, so that two evaluations differ only by their weights.
     return sample(step, sizes, job.mesh, params, prompts, key=jax.random.key(job.config.run.seed), stops=job.stops)

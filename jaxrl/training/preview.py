@@ -1,7 +1,9 @@
 """A job's data as `--dry-run` shows it: what the model will read, what is dropped, and what the rules make of it."""
 
 import collections
+import itertools
 import math
+import re
 import textwrap
 from typing import Any
 
@@ -31,6 +33,8 @@ def show_data(job: Job) -> None:
     console.show_table(["set", "source", "rows", "dropped", "tokens: min", "median", "95%", "max"], table)
     for row in (row for prompts in uses.values() for row in prompts.too_long[:_DROPPED_SHOWN]):
         console.say(f"Dropped, with {row.tokens:,} tokens: {row.place}")
+    for use, prompts in ((use, prompts) for use, prompts in uses.items() if prompts.skipped):
+        console.say(f"Skipped as unreadable: {prompts.skipped:,} row(s) of {use}.")
     if job.config.algorithm.is_supervised:  # Only its evaluations are scored.
         del uses["train"]
     _show_references(job, uses, members)
@@ -45,7 +49,11 @@ def _by_source(prompts: Prompts[Any]) -> _Members:
 
 
 def _show_prompt(job: Job, place: str, ids: list[int] | Example) -> None:
-    text = job.encoder.spell(ids.context + ids.rest if isinstance(ids, Example) else ids)
+    ids = ids.context + ids.rest if isinstance(ids, Example) else ids
+    text, repeats = job.encoder.spell(ids), {id_ for id_, after in itertools.pairwise(ids) if id_ == after}
+    # A picture is one placeholder, hundreds of times over.
+    for token in (token for token, id_ in job.encoder.special_tokens.items() if id_ in repeats):
+        text = re.sub(rf"({re.escape(token)}){{2,}}", lambda run: f"{run[1]}*{len(run[0]) // len(run[1])}", text)
     console.say(f"{place}, as the model reads it:")
     console.say(textwrap.indent(text, "  | ", lambda _: True).removesuffix("\n") + "\n")
 

@@ -25,6 +25,7 @@ from jaxrl.models.tuning import Weights
 from jaxrl.rewards.alignment import last_whole_tokens, places_in
 from jaxrl.rewards.config import RewardConfig
 from jaxrl.rewards.judge import Judge, Question, as_plain_text
+from jaxrl.rewards.responses import Responses
 from jaxrl.rewards.reward import Batch, Episode, Reward
 from jaxrl.rewards.scorer import Scorer
 from jaxrl.rollout.config import RolloutConfig
@@ -261,7 +262,9 @@ class LocalJudge(Judge):
         sizes = self._grader.sampler_sizes(max(map(len, prompts)), self._mesh, self._reserved)
         params, key = on_device(self._params), jax.random.key(0)
         rollout = sample(self._step, sizes, self._mesh, params, prompts, key=key, stops=stops, keep_features=True)
-        return self.verdicts(batch, dict(zip(questions, self._encoder.decode(rollout.completions), strict=True)))
+        rows, ids = [Row(it.text, {}, row.place) for it, row in questions.items()], rollout.completions
+        replies = Responses(self._encoder)(rows, self._encoder.decode(ids), ids)
+        return self.verdicts(batch, dict(zip(questions, replies, strict=True)))
 
     def _encode(self, questions: dict[Question, Row]) -> list[list[int]]:
         """The questions about a row share its pictures, so that the tower reads each once."""

@@ -124,6 +124,10 @@ def test_a_local_judge_replies_greedily_to_its_prompt(job):
     rows = [Row("x", {"answer": 12}, "")] * len(texts)
     assert scores_of(loaded_scorer(f"rewards=[{judge}]"), rows, texts).total.tolist() == want
 
+    # Numbers in a thought that its template opened, and that it never closed, are no verdict.
+    (folder / "chat_template.jinja").write_text(tiny.TEMPLATE + "<think>")
+    assert np.isnan(scores_of(loaded_scorer(f"rewards=[{judge}]"), rows, texts).total).all()
+
 
 def test_reward_models_are_in_the_plan_and_score_a_run_and_its_evaluation(job, classifiers, capsys):
     own = classifiers[1]

@@ -6,7 +6,7 @@ from jaxrl import train
 from jaxrl.config.loading import load_config
 from jaxrl.rewards.scorer import TrainerState
 from jaxrl.training.job import Job
-from tests import tiny
+from tests import pictures, tiny
 
 GSM8K = tiny.ROOT.parent / "shared/data/gsm8k/test.jsonl"
 
@@ -23,6 +23,15 @@ def test_a_dry_run_shows_a_prompt_the_lengths_and_what_is_dropped(job, capsys):
     assert re.search(r"train train 5 1 6 10 45 45\s+eval eval eval 6 0 ", printed)
     assert "Dropped, with 45 tokens: data.train: train.jsonl, line 3" in printed
     assert not (job / "run").exists()
+
+
+def test_a_dry_run_counts_a_pictures_placeholders_and_the_rows_that_are_skipped(job, capsys):
+    pictures.write_recorded(job / "seeing", "qwen2_5_vl")
+    pictures.noise_image(32, 24).save("a.png")
+    tiny.write_rows(job / "train.jsonl", [{"prompt": "aa", "image": name} for name in ("a.png", "gone.png")])
+    printed = dry_run(capsys, "model.path=seeing", "vision.skip_unreadable=true")
+    assert "| <|vision_start|><|image_pad|>*12<|vision_end|>aa<|im_end|>" in printed
+    assert "Skipped as unreadable: 1 row(s) of train." in printed
 
 
 def test_a_dry_run_shows_which_sources_references_fail_a_rule(job, capsys):
