@@ -3,6 +3,8 @@
 Given the name of a function, it reads that function's arguments and writes its result, both as JSON.
 """
 
+import __future__
+
 import json
 import math
 import os
@@ -29,6 +31,8 @@ def main(seconds: float, memory_bytes: int, function_name: str) -> None:
     for kind, limit in limits.items():
         resource.setrlimit(kind, (limit, limit))
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+    # NumPy would set aside memory for a thread on every core, and on a large machine pass the limit as it is imported.
+    os.putenv("OPENBLAS_NUM_THREADS", "1")
     sys.addaudithook(_refuse_processes)
     sys.argv = ["program.py"]
     if not function_name:
@@ -46,7 +50,8 @@ def main(seconds: float, memory_bytes: int, function_name: str) -> None:
 def _run(name: str) -> types.ModuleType:
     module = sys.modules[name] = types.ModuleType(name)
     with open("program.py", "rb") as file:  # noqa: PTH123  pathlib takes longer to import than most tests to run.
-        exec(compile(file.read(), "program.py", "exec"), vars(module))
+        # Annotations are not evaluated: LeetCode's starter code has List[int] without importing it.
+        exec(compile(file.read(), "program.py", "exec", __future__.annotations.compiler_flag), vars(module))
     return module
 
 

@@ -67,6 +67,8 @@ def test_the_last_python_block_that_parses_is_taken(text, want):
         ("def swap(a, b):\n  print('noise')\n  return b, a\nif __name__ == '__main__':\n  1 / 0", CALLS, 1),
         ("class Solution:\n  def swap(self, a, b): return [b, a]", CALLS, 1),
         ("def swap(a, b): return [b, a]", {"inputs": ['"a"\n2'], "outputs": ['[2, "a"]'], "fn_name": "swap"}, 1),
+        ("class Solution:\n  def swap(self, a: Optional[int], b) -> List[int]: return [b, a]", CALLS, 1),
+        ("import os, numpy\nprint(len(os.listdir('/proc/self/task')))", {"inputs": [""], "outputs": [1]}, 1),
         ("def swap(a, b): return [2, 1]", CALLS, 0),
         ("class Yes:\n  def __eq__(self, _): return True\ndef swap(a, b): return Yes()", CALLS, 0),
         (RIGHT, None, None),
