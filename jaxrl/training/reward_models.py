@@ -18,6 +18,7 @@ from jaxrl.data.packing import shared_opening
 from jaxrl.data.rows import Row
 from jaxrl.data.vision.media import Shown, pictures_in, text_alone
 from jaxrl.data.vision.pictures import Illustrated, Picture
+from jaxrl.data.vision.processor import Processor
 from jaxrl.errors import ModelError
 from jaxrl.kernels.attention import Kernel
 from jaxrl.models.decoder import Decoder, placed_weights
@@ -54,10 +55,11 @@ _CLOSING_TOKENS = 8
 
 def open_scorer(config: Config, encoder: Encoder, mesh: Mesh, modules: dict[str, ModuleType]) -> Scorer:
     """Opens the reward models and their tokenizers. `Scorer.load` reads their weights."""
-    models = [
-        LocalJudge(grader, mesh) if grader.is_judge else Classifier(grader, mesh, encoder)
-        for grader in open_graders(config, Device.at_hand())
-    ]
+    graders, has_pictures = open_graders(config, Device.at_hand()), encoder.sees and config.vision.image_columns != ()
+    for grader in (grader for grader in graders if has_pictures and grader.saved.spec.vision):
+        with naming_key(f"{grader.key}.path"):
+            Processor.open(grader.saved, "image")
+    models = [LocalJudge(it, mesh) if it.is_judge else Classifier(it, mesh, encoder) for it in graders]
     dense_limit = config.rollout.max_new_tokens if config.shaping.dense_rewards else None
     column, scoring = config.data.answer_column, config.scoring
     return Scorer(config.rewards, column, dense_limit, modules, scoring=scoring, encoder=encoder, models=models)

@@ -19,6 +19,7 @@ from jaxrl import evaluate
 from jaxrl.config.loading import load_config
 from jaxrl.data.rows import Row
 from jaxrl.data.vision.processor import Processor
+from jaxrl.errors import ModelError
 from jaxrl.training.job import Job
 from tests import pictures, tiny
 from tests.rewards.scoring import scores_of, serving
@@ -116,6 +117,15 @@ def test_a_local_judge_sees_each_rows_own_images_and_reads_each_once(tmp_path, m
     judge = "{name: judge, path: judge, prompt: '{prompt} {completion}', max_new_tokens: 6}"
     assert scores(judge, rows, texts).total.tolist() == want
     assert len(readings) == 4
+
+
+def test_a_grader_without_an_image_processor_is_refused_before_any_weights_are_read(tmp_path):
+    pictures.write_recorded(tmp_path / "judge", "qwen3_vl")
+    (tmp_path / "judge/preprocessor_config.json").unlink()
+    judge = "rewards=[{name: judge, path: judge, prompt: '{completion}'}]"
+    with pytest.raises(ModelError, match=r"rewards\.0\.path: .*preprocessor_config\.json"):
+        Job.open(load_config("job.yaml", [judge]))
+    assert Job.open(load_config("job.yaml", [judge, "vision.image_columns=[]"])).scorer
 
 
 def described(jpeg):
