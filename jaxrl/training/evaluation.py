@@ -24,6 +24,7 @@ from jaxrl.rollout.desk import Rollout
 from jaxrl.rollout.sampling import Sampling
 from jaxrl.rollout.served import Served
 from jaxrl.rollout.sizes import SamplerSizes, choose_sizes, width_class
+from jaxrl.rollout.viewer import tower_work_bytes
 from jaxrl.sharding.rules import bytes_per_device
 from jaxrl.training.job import EvaluationJob, open_evaluation
 from jaxrl.training.networks import choose_kernel, naming_key, open_model
@@ -80,7 +81,8 @@ def _complete(
     def sizes(prompts: Sequence[Sequence[int]]) -> SamplerSizes:
         width, context = width_class(max(map(len, prompts)), usual), config.longest_context
         context = context and config.environment.max_context_tokens - settings.max_new_tokens
-        return choose_sizes(policy.served, settings, width, job.mesh, job.device, reserved, context)
+        tower = tower_work_bytes(policy.model, width, job.mesh, job.device.is_cpu, backward=False)
+        return choose_sizes(policy.served, settings, width, job.mesh, job.device, reserved + tower, context)
 
     play = Player(job, settings, dataclasses.replace(policy, sampling=Sampling.of(settings)).decode_step, params, sizes)
     # The same keys at every step, so that two evaluations differ only by their weights.

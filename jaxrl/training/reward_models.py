@@ -18,6 +18,7 @@ from jaxrl.data.packing import shared_opening
 from jaxrl.data.rows import Row
 from jaxrl.data.vision.media import Shown, pictures_in, text_alone
 from jaxrl.data.vision.pictures import Illustrated, Picture
+from jaxrl.data.vision.processor import Processor
 from jaxrl.errors import ModelError
 from jaxrl.kernels.attention import Kernel
 from jaxrl.models.decoder import Decoder, placed_weights
@@ -25,6 +26,7 @@ from jaxrl.models.tuning import Weights
 from jaxrl.rewards.alignment import last_whole_tokens, places_in
 from jaxrl.rewards.config import RewardConfig
 from jaxrl.rewards.judge import Judge, Question, as_plain_text
+from jaxrl.rewards.responses import Responses
 from jaxrl.rewards.reward import Batch, Episode, Reward
 from jaxrl.rewards.scorer import Scorer
 from jaxrl.rollout.config import RolloutConfig
@@ -53,10 +55,11 @@ _CLOSING_TOKENS = 8
 
 def open_scorer(config: Config, encoder: Encoder, mesh: Mesh, modules: dict[str, ModuleType]) -> Scorer:
     """Opens the reward models and their tokenizers. `Scorer.load` reads their weights."""
-    models = [
-        LocalJudge(grader, mesh) if grader.is_judge else Classifier(grader, mesh, encoder)
-        for grader in open_graders(config, Device.at_hand())
-    ]
+    graders, has_pictures = open_graders(config, Device.at_hand()), encoder.sees and config.vision.image_columns != ()
+    for grader in (grader for grader in graders if has_pictures and grader.saved.spec.vision):
+        with naming_key(f"{grader.key}.path"):
+            Processor.open(grader.saved, "image")
+    models = [LocalJudge(it, mesh) if it.is_judge else Classifier(it, mesh, encoder) for it in graders]
     dense_limit = config.rollout.max_new_tokens if config.shaping.dense_rewards else None
     column, scoring = config.data.answer_column, config.scoring
     return Scorer(config.rewards, column, dense_limit, modules, scoring=scoring, encoder=encoder, models=models)
@@ -261,7 +264,9 @@ class LocalJudge(Judge):
         sizes = self._grader.sampler_sizes(max(map(len, prompts)), self._mesh, self._reserved)
         params, key = on_device(self._params), jax.random.key(0)
         rollout = sample(self._step, sizes, self._mesh, params, prompts, key=key, stops=stops, keep_features=True)
-        return self.verdicts(batch, dict(zip(questions, self._encoder.decode(rollout.completions), strict=True)))
+        rows, ids = [Row(it.text, {}, row.place) for it, row in questions.items()], rollout.completions
+        replies = Responses(self._encoder)(rows, self._encoder.decode(ids), ids)
+        return self.verdicts(batch, dict(zip(questions, replies, strict=True)))
 
     def _encode(self, questions: dict[Question, Row]) -> list[list[int]]:
         """The questions about a row share its pictures, so that the tower reads each once."""
