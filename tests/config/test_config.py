@@ -8,6 +8,7 @@ from jaxrl.config.checks import check_for_training
 from jaxrl.config.loading import dump_config, load_config
 from jaxrl.config.sections import Config
 from jaxrl.errors import ConfigError
+from jaxrl.memory.stages import stages_of
 from jaxrl.rewards.config import RewardConfig
 from tests.tiny import ROOT
 
@@ -117,7 +118,7 @@ ELSEWHERE = "openai/gsm8k", "hiyouga/geometry3k", "runs/colours-task/train.jsonl
 @pytest.mark.parametrize("file", sorted(ROOT.glob("configs/*.yaml")), ids=lambda file: file.name)
 def test_shipped_configs_are_valid_and_their_data_is_there(file):
     config = load_config(file)
-    check_for_training(config)
+    stages_of(config, None) if config.memory.is_on else check_for_training(config)
     for source in config.data.sources("train").values():
         assert (ROOT / source.path).is_file() or source.path in ELSEWHERE
 

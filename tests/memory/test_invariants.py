@@ -214,14 +214,18 @@ def test_every_trained_leaf_has_the_gradient_of_finite_differences(rig, part):
 
     def loss(trained):
         log_probs = passes.network(Weights(trained, weights.frozen).whole, packs, piece=64)[0].log_probs
-        return log_probs.mean(where=np.arange(64) < packs.length.reshape(-1, 1))
+        return log_probs.mean(where=mask), log_probs
 
-    at, leaves = jax.jit(jax.value_and_grad(loss)), by_path(weights.trained)
+    def precise_loss(leaves):
+        return np.asarray(at(from_paths(leaves))[1], np.float64)[mask].mean()
+
+    mask = np.arange(64) < packs.length.reshape(-1, 1)
+    at, leaves = jax.jit(jax.grad(loss, has_aux=True)), by_path(weights.trained)
     assert {path.split("/")[0] for path in leaves} == {part}
-    for path, grad in by_path(at(weights.trained)[1]).items():
+    for path, grad in by_path(at(weights.trained)[0]).items():
         norm = np.linalg.norm(grad)
         assert norm > 0, path
-        up, down = (at(from_paths(leaves | {path: leaves[path] + step * grad / norm}))[0] for step in (5e-3, -5e-3))
+        up, down = (precise_loss(leaves | {path: leaves[path] + step * grad / norm}) for step in (5e-3, -5e-3))
         assert (up - down) / 1e-2 == pytest.approx(norm, rel=0.02, abs=1e-4), path
 
 

@@ -1,0 +1,103 @@
+"""Decoding with a latent memory, against plain decoding and against recomputation, at the shape of SmolLM2-135M."""
+
+import argparse
+import functools
+import time
+
+import jax
+import numpy as np
+
+from benchmarks.experts import median_seconds
+from jaxrl.config.memory import MemoryShape
+from jaxrl.kernels.attention import PackedAttention
+from jaxrl.memory.decoding import MemoryStep, ServedMemory
+from jaxrl.memory.model import MemoryModel, MemorySpec, Part
+from jaxrl.models.decoder import Decoder, parameter_shapes
+from jaxrl.models.families import describe
+from jaxrl.models.tuning import Params, Tuning
+from jaxrl.rollout.config import RolloutConfig
+from jaxrl.rollout.desk import Rollout
+from jaxrl.rollout.sampler import sample
+from jaxrl.rollout.sampling import Sampling
+from jaxrl.rollout.served import Served
+from jaxrl.rollout.sizes import choose_sizes
+from jaxrl.rollout.step import PlainStep
+from jaxrl.rollout.stops import Stops
+from jaxrl.sharding.devices import Device, prepare_runtime
+from jaxrl.sharding.mesh import MeshConfig, make_mesh
+from jaxrl.sharding.rules import bytes_per_device
+
+SHAPE = {
+    "model_type": "llama",
+    "vocab_size": 49152,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "tie_word_embeddings": True,
+}
+PROMPT, TOKENS, SENTENCE = list(range(64)), 256, 16
+
+
+def recomputation_seconds(model: Decoder, params: Params, lengths: list[int]) -> float:
+    """One pass of the reasoner over the prefix for each token. It is flattered: no weaver, and lengths rounded down."""
+
+    @jax.jit
+    def next_token(params: Params, ids: jax.Array) -> jax.Array:
+        attention = PackedAttention.causal(*ids.shape)
+        hidden = model.run(params, model.embed(params, ids), attention.depth, attention).hidden
+        return model.logits(params, hidden[:, -1:]).argmax()
+
+    widths = [length // 64 * 64 for length in lengths]
+    for width in set(widths):
+        next_token(params, np.zeros((1, width), np.int32)).block_until_ready()
+    start = time.perf_counter()
+    for width in widths:
+        next_token(params, np.zeros((1, width), np.int32)).block_until_ready()
+    return time.perf_counter() - start
+
+
+def main() -> None:
+    argparse.ArgumentParser(prog="python -m benchmarks.latent_memory", description=__doc__).parse_args()
+    prepare_runtime()
+    device, mesh, spec = Device.at_hand(), make_mesh(MeshConfig(), jax.devices()[:1]), describe(SHAPE, "")[1]
+    adapted = tuple(f"layer_{at}/attention/{name}" for at in range(len(spec.layers)) for name in ("query", "value"))
+    weaver = Part(spec, Tuning(adapted=adapted, rank=16, alpha=32), is_shared=True)
+    memory = MemorySpec(shape=MemoryShape(), weaver=weaver, trigger=None, mode="always")
+    bare, rng = Decoder(spec, device.compute_type("auto")), np.random.default_rng(0)
+    served, whole = ServedMemory(MemoryModel(spec, bare.dtype, memory=memory)), jax.NamedSharding(mesh, jax.P())
+    params = jax.tree.map(
+        lambda it: jax.device_put(np.asarray(0.02 * rng.standard_normal(it.shape, np.float32), it.dtype), whole),
+        served.shapes(mesh),
+    )
+    own = {name: params[name] for name in parameter_shapes(spec)}
+    config = RolloutConfig(prompts=1, group_size=1, max_new_tokens=TOKENS, ignore_eos=True)
+
+    def decode(step: PlainStep, params: Params) -> Rollout:
+        sizes = choose_sizes(step.served, config, len(PROMPT), mesh, device, bytes_per_device(params))
+        return sample(step, sizes, mesh, params, [PROMPT], key=jax.random.key(0), stops=Stops())
+
+    # Every sixteenth token that this model draws is made a delimiter. Each one changes the tokens after it.
+    step, is_delimiter = MemoryStep(served, Sampling()), np.zeros(spec.vocab_size, bool)
+    places = SENTENCE * np.arange(memory.shape.max_insertions + 1)
+    for place in places:
+        params["is_delimiter"] = jax.device_put(is_delimiter.copy(), whole)
+        rollout = decode(step, params)
+        is_delimiter[rollout.tokens[0, place + SENTENCE - 1]] = True
+    assert rollout.turns is not None
+    (turn,) = rollout.turns[0]
+    assert np.flatnonzero(turn.choices["insertions"]).tolist() == places.tolist()
+
+    plain = functools.partial(decode, PlainStep(Served(bare), Sampling()), own)
+    plain()
+    rounds = [(median_seconds(plain, 1), median_seconds(functools.partial(decode, step, params), 1)) for _ in range(3)]
+    without, with_memory = np.median(rounds, axis=0)
+    recomputing = recomputation_seconds(bare, own, (len(PROMPT) + np.flatnonzero(np.array(turn.fed) >= 0)).tolist())
+    print(f"Without memory: {without:.1f} s")
+    print(f"With memory: {with_memory:.1f} s, {with_memory / without:.2f} times as long")
+    print(f"Recomputing the prefix: {recomputing:.1f} s, {recomputing / with_memory:.1f} times as long as with memory")
+
+
+if __name__ == "__main__":
+    main()
