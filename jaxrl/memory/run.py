@@ -7,6 +7,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from jaxrl.config.memory import STAGES
 from jaxrl.config.sections import Config
 from jaxrl.data.prompts import Prompts, encode_all
 from jaxrl.data.sets import DataSets
@@ -85,12 +86,13 @@ def _open(stage: Stage, start: SavedMemory | None, modules: dict[str, ModuleType
 def _is_finished(folder: RunFolder, job: Job) -> bool:
     """A last evaluation that failed is still to be done."""
     clock = Clock(job.config, len(job.stream.rows))
-    return bool(folder.latest and clock.is_finished(read_progress(folder.latest)) and _choice(folder).get("is_final"))
+    is_chosen = _choice(folder).get("final_step") == folder.saved_step
+    return bool(folder.latest and clock.is_finished(read_progress(folder.latest)) and is_chosen)
 
 
 def _check_order(stage_folders: list[RunFolder], jobs: list[Job]) -> None:
     names = [folder.checkpoints.name for folder in stage_folders]
-    begun = {path.name for path in stage_folders[0].checkpoints.parent.glob("[!.]*")}
+    begun = {name for name in STAGES if folders.checkpoints_of(stage_folders[0].path, name)}
     done = next(
         (at for at, pair in enumerate(zip(stage_folders, jobs, strict=True)) if not _is_finished(*pair)), len(names)
     )
@@ -128,8 +130,8 @@ class StageCourse(Course):
         return "eval/length" in line or "validation/best_step" in line
 
     def prepare(self) -> None:
-        """What a stage starts from is its first candidate."""
-        if not _choice(self.folder):
+        """What a stage starts from is its first candidate. Before a checkpoint, any other may be of other settings."""
+        if not (self.trainer.state.step and _choice(self.folder)):
             self._validate()
 
     def examine(self) -> Metrics:
@@ -143,7 +145,7 @@ class StageCourse(Course):
             evaluation = evaluate_memory(self.tests, trainer, best)
             metrics |= self.report(evaluation)
             write_answers(evaluation, self.folder.path / "evaluate")
-        choice = _choice(self.folder) | {"is_final": is_last}
+        choice: dict[str, Any] = _choice(self.folder) | {"final_step": step if is_last else None}
         folders.write_json(self.folder.checkpoints / "best" / "choice.json", choice)
         return metrics | {"validation/best_step": self.folder.first_step + choice["step"]}
 
@@ -157,7 +159,7 @@ class StageCourse(Course):
             merit = evaluation.metrics["eval/reward"]
             metrics = {"validation/reward": merit}
         # Of two that are as good, the later is kept: a trigger may by then need fewer insertions.
-        if not (best := _choice(self.folder)) or merit >= best["merit"]:
+        if not (best := trainer.state.step and _choice(self.folder)) or merit >= best["merit"]:
             with folders.staged(self.folder.checkpoints / "best", replace=True) as folder:
                 trainer.networks.as_saved(trainer.state.policy.result).write(folder)
                 choice = {"step": trainer.state.step, "merit": merit if math.isfinite(merit) else -1e300}

@@ -114,7 +114,11 @@ def test_one_log_goes_from_the_bare_reasoner_to_the_saved_memory(task, run, tmp_
 def test_a_stage_that_only_does_harm_keeps_what_it_started_from(task, run, tmp_path):
     stages = "memory.stages={weaver_sft: {optimizer: {learning_rate: 30}, run: {steps: 2}}, weaver_grpo: false}"
     settings = [stages, "memory.stages.trigger_grpo=false", "memory.sparsity=0", f"run.dir={tmp_path}"]
-    start = run / "checkpoints/weaver_sft/best"
+    start, left_over = run / "checkpoints/weaver_sft/best", tmp_path / "checkpoints/weaver_sft/best"
+    # Attempts with other settings, which stopped before their first checkpoints.
+    shutil.copy(run / "jaxrl.json", tmp_path)
+    for folder in (left_over, tmp_path / "checkpoints/weaver_grpo/best"):
+        shutil.copytree(run / "checkpoints/trigger_grpo/best", folder)
     result = jaxrl.run_training(jaxrl.load_config(task / "job.yaml", [*settings, f"model.path={start}"]))
     assert tiny.read_metrics(tmp_path)[-1]["validation/best_step"] == 0
     kept, before, last = (SavedMemory.find(it).tensors for it in (result, start, tmp_path / "checkpoints/weaver_sft/2"))
@@ -134,6 +138,20 @@ def test_a_run_that_stops_in_its_last_stage_resumes_to_the_same_bits(task, run, 
     assert tiny.read_metrics(tmp_path, timings=False) == tiny.read_metrics(run, timings=False)
     with pytest.raises(FolderError, match="holds the stage trigger_grpo"):
         jaxrl.run_training(jaxrl.load_config(tmp_path / "config.yaml", ["memory.stages.weaver_sft.run.steps=13"]))
+
+
+def test_an_extended_stage_makes_up_for_a_last_evaluation_that_failed(run, tmp_path, monkeypatch):
+    def fail(*_):
+        raise RewardError("the grader is down")
+
+    shutil.copytree(run, tmp_path, dirs_exist_ok=True)
+    config = jaxrl.load_config(run / "config.yaml", [f"run.dir={tmp_path}", "memory.stages.trigger_grpo.run.steps=41"])
+    with monkeypatch.context() as patch:
+        patch.setattr("jaxrl.memory.run.evaluate_memory", fail)
+        with pytest.raises(RewardError):
+            jaxrl.run_training(config)
+    jaxrl.run_training(config)
+    assert [line["step"] for line in tiny.read_metrics(tmp_path) if "eval/accuracy" in line][-2:] == [54, 55]
 
 
 def test_generate_and_the_python_api_load_a_memory(run, capsys):
