@@ -22,7 +22,7 @@ from jaxrl.sharding.devices import Device
 from jaxrl.training.checkpoint import read_progress
 from jaxrl.training.dry_run import dry_run
 from jaxrl.training.job import EvaluationJob, Job, open_evaluation
-from jaxrl.training.loop import Course, say_accuracy
+from jaxrl.training.loop import Course, say_accuracy, with_fixed_start
 from jaxrl.training.progress import Clock
 from jaxrl.training.run_folder import RunFolder
 from jaxrl.training.update import Metrics
@@ -31,8 +31,8 @@ from jaxrl.weights import folders
 
 def run_stages(config: Config) -> Path:
     """Returns the folder of the saved memory."""
-    given, start = config, SavedMemory.find(config.model.path)
-    config = start.applied_to(config) if start else config
+    given, start = with_fixed_start(config), SavedMemory.find(config.model.path)
+    config = start.applied_to(given) if start else given
     stages, modules = stages_of(config, start), dict[str, ModuleType]()
     stage_folders = [RunFolder(stage.config, stage.name, whole=given) for stage in stages]
     tests = open_evaluation(config, DataSets(config.data, config.run.seed, modules))

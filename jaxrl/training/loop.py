@@ -24,7 +24,7 @@ from jaxrl.weights.folders import checkpoints_of, kind_of
 def train_model(config: Config) -> Path:
     """Trains to `run.steps`, from the last checkpoint if there is one. Returns the folder of the final model."""
     check_for_training(config)
-    config = _with_fixed_start(config)
+    config = with_fixed_start(config)
     folder = RunFolder(config)
     trainer = Trainer(Job.open(config), folder)
     history = Course(trainer, folder).run()
@@ -40,7 +40,7 @@ def say_accuracy(history: list[Metrics]) -> None:
         console.say(f"Accuracy went from {history[0]['eval/accuracy']:.3f} to {history[-1]['eval/accuracy']:.3f}.")
 
 
-def _with_fixed_start(config: Config) -> Config:
+def with_fixed_start(config: Config) -> Config:
     """Another run's folder stands for its newest checkpoint, which could be a different one when this run resumes."""
     path = Path(config.model.path).expanduser()
     if kind_of(path) != "run" or not (checkpoints := checkpoints_of(path)):

@@ -56,6 +56,7 @@ class RunFolder:
         self.checkpoints, self.first_step = self.path / "checkpoints" / stage, 0
         """The steps of earlier stages count in the logs."""
         self._config, self._stage, self._whole = config, stage, whole
+        config = self._as_started(config)
         self._config_text = dump_config(config)
         with folders.writing(self.path, key="run.dir"):
             others = [path for path in self.path.glob("*") if not any(map(path.match, HARMLESS))]
@@ -80,6 +81,11 @@ class RunFolder:
     def saved_step(self) -> int:
         return int(self.latest.name) if self.latest else 0
 
+    def _as_started(self, config: Config) -> Config:
+        """A stage's model is the reasoner, but the whole job may have started from one of that reasoner's memories."""
+        model = config.model.model_copy(update={"path": (self._whole or config).model.path})
+        return config.model_copy(update={"model": model})
+
     def _check_continues(self, saved: Config, config: Config) -> None:
         before, now = (
             it.by_key() | {"rewards": [reward.essentials for reward in it.rewards]} for it in (saved, config)
@@ -102,7 +108,7 @@ class RunFolder:
 
     def begin(self, resolved: Config) -> list[dict[str, Any]]:
         """Clears away what came after the last checkpoint, and returns the metrics up to it."""
-        self._config_text = dump_config(resolved)
+        self._config_text = dump_config(self._as_started(resolved))
         with folders.writing(self.path, key="run.dir"):
             self.path.mkdir(parents=True, exist_ok=True)
             folders.mark(self.path, "run")
