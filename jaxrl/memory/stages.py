@@ -74,6 +74,10 @@ def _stage_config(config: Config, name: StageName) -> Config:
     sections: dict[str, Any] = config.model_dump(exclude_unset=True)
     # The rewards may be a default that follows from the environment.
     sections["rewards"] = config.model_dump()["rewards"]
+    # Defaults that follow from other keys have to follow from the stage's, though a saved config spells them out.
+    plain: dict[str, dict[str, Any]] = {"shaping": {}, "optimizer": {"name": config.optimizer.name}}
+    for section, usual in validated(sections | plain).model_dump(include=set(plain)).items():
+        sections[section] = plain[section] | {key: it for key, it in getattr(config, section) if it != usual[key]}
     of_sampling = {"algorithm", "shaping", "trajectories"}
     unused = {"weaver_sft": of_sampling, "trigger_grpo": {"trajectories"}}.get(name, set())
     sections = {key: it for key, it in sections.items() if key not in unused | (own.keys() & {"algorithm", "shaping"})}

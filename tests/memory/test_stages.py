@@ -12,6 +12,7 @@ import yaml
 
 import jaxrl
 from jaxrl import evaluate, generate, train
+from jaxrl.config.loading import dump_config
 from jaxrl.data.examples import Example
 from jaxrl.errors import ConfigError, DataError, FolderError, ModelError, RewardError
 from jaxrl.memory.lessons import MemoryTrainer, demonstrated, sparsity_penalty
@@ -289,6 +290,18 @@ def test_what_cannot_work_is_named_before_anything_is_written(task, tmp_path, se
     with pytest.raises(ConfigError, match=message):
         jaxrl.run_training(jaxrl.load_config(task / "job.yaml", [setting, f"run.dir={tmp_path / 'run'}"]))
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("of_job", ["grpo", "dapo"])
+def test_a_stage_has_the_defaults_of_its_own_settings_also_from_a_saved_config(task, tmp_path, of_job):
+    own = "{algorithm: {name: dapo}, rollout: {max_new_tokens: 20}, optimizer: {name: sgd}, rewards: [exact_match]}"
+    settings = [f"algorithm.name={of_job}", "shaping.reward_clip=2", f"memory.stages.weaver_grpo={own}"]
+    config = jaxrl.load_config(task / "job.yaml", settings)
+    (tmp_path / "config.yaml").write_text(dump_config(config))
+    for it in (config, jaxrl.load_config(tmp_path / "config.yaml")):
+        stage = stages_of(it, None)[1].config
+        assert (stage.shaping.dynamic_rounds, stage.shaping.dynamic_reward) == (10, "exact_match")
+        assert (stage.shaping.overlong_buffer, stage.shaping.reward_clip, stage.optimizer.betas) == (4, 2, None)
 
 
 def test_a_dry_run_plans_every_stage(task, capsys):
