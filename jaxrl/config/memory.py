@@ -6,7 +6,7 @@ import pydantic
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from jaxrl.errors import ConfigError, suggest
-from jaxrl.settings import Settings, Several
+from jaxrl.settings import Settings, Several, spelt
 
 Mode = Literal["always", "never", "random", "learned"]
 StageName = Literal["weaver_sft", "weaver_grpo", "trigger_grpo"]
@@ -70,6 +70,10 @@ class MemoryConfig(MemoryShape):
         for name in (name for name in given if name not in STAGES):
             raise ConfigError(f"memory.stages.{name} is not a stage. {suggest(str(name), STAGES)}")
         return {name: given[name] or {} for name in STAGES if name in given and given[name] is not False}
+
+    @pydantic.field_serializer("stages", when_used="json")
+    def _with_names_for_code(self, stages: dict[StageName, dict[str, Any]]) -> Any:
+        return pydantic.TypeAdapter(dict).dump_python(stages, mode="json", fallback=spelt)
 
     @pydantic.model_validator(mode="after")
     def _check_use(self) -> Self:

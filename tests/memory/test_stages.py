@@ -24,6 +24,7 @@ from jaxrl.training.job import Job
 from jaxrl.training.passes import Passes
 from jaxrl.training.run_folder import RunFolder
 from tests import pictures, tiny
+from tests.envs.test_training import Echo
 from tests.memory.test_invariants import woven
 
 Z = tiny.WORDS.index("z")
@@ -302,6 +303,12 @@ def test_a_stage_has_the_defaults_of_its_own_settings_also_from_a_saved_config(t
         stage = stages_of(it, None)[1].config
         assert (stage.shaping.dynamic_rounds, stage.shaping.dynamic_reward) == (10, "exact_match")
         assert (stage.shaping.overlong_buffer, stage.shaping.reward_clip, stage.optimizer.betas) == (4, 2, None)
+
+
+def test_a_stage_takes_code_from_python_and_saves_its_name(task):
+    config = jaxrl.load_config(task / "job.yaml", memory={"stages": {"weaver_grpo": {"environment": {"name": Echo}}}})
+    assert stages_of(config, None)[1].config.environment.name is Echo
+    assert "name: tests.envs.test_training:Echo" in dump_config(config)
 
 
 def test_a_dry_run_plans_every_stage(task, capsys):
