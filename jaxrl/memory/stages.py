@@ -23,6 +23,12 @@ _FOREIGN = (
     *("lora.", "model.freeze", "vision.train", "draft.", "critic.", "teacher.", "pretrain."),
     *("rollout.quantization", "rollout.routing_replay", "algorithm.balance_coef", "shaping.dense_rewards"),
 )
+_IDLE = {
+    "weaver_sft": ("rewards", "scoring", "environment"),
+    "weaver_grpo": (),
+    "trigger_grpo": ("memory.mode", "memory.probability"),
+}
+_OF_TOKENS = ("trajectories.save", "rollout.top_k", "rollout.top_p", "rollout.min_p", "rollout.first_token_temperature")
 _USED_BY = {"memory.sparsity": "trigger_grpo", "memory.dropout": "weaver_sft", "memory.turns": "weaver_sft"}
 
 
@@ -42,6 +48,9 @@ def stages_of(config: Config, start: SavedMemory | None) -> list[Stage]:
     for key, name in _USED_BY.items():
         if key in changed and name not in names:
             raise ConfigError(f"{key} cannot apply: it needs the stage {name}.")
+    has_trigger = bool(start and start.has("trigger"))
+    if config.memory.trigger and not (has_trigger or "trigger_grpo" in names):
+        raise ConfigError("memory.trigger cannot apply: it needs the stage trigger_grpo.")
     if names == ["trigger_grpo"] and not start:
         raise ConfigError("trigger_grpo needs a trained weaver. Add a weaver's stage, or give a memory as model.path.")
     if "trigger_grpo" in names and not (config.memory.max_insertions or config.memory.gate_prompt):
@@ -51,7 +60,7 @@ def stages_of(config: Config, start: SavedMemory | None) -> list[Stage]:
     stages = []
     for name in names:
         with naming_stage(name):
-            stages.append(Stage(name, _stage_config(config, name)))
+            stages.append(Stage(name, _stage_config(config, name, has_trigger)))
             _check(stages[-1])
     return stages
 
@@ -64,13 +73,15 @@ def naming_stage(name: str) -> Iterator[None]:
         raise ConfigError(f"memory.stages.{name}: {error}") from error
 
 
-def _stage_config(config: Config, name: StageName) -> Config:
+def _stage_config(config: Config, name: StageName, has_trigger: bool) -> Config:
     """A stage's `algorithm`, `shaping` and `rewards` replace the job's. Its other sections change single keys."""
     own = config.memory.stages[name]
     for section, values in own.items():
         keys = [f"{section}.{key}" for key in values] if isinstance(values, dict) and section not in _OWN else [section]
         for key in (key for key in keys if key not in _OWN):
             raise ConfigError(f"{key} is not a stage's to set. {suggest(key, _OWN)}")
+        for key in (key for key in keys if key in _IDLE[name]):
+            raise ConfigError(f"{key} cannot apply to this stage. Remove it.")
     sections: dict[str, Any] = config.model_dump(exclude_unset=True)
     # The rewards may be a default that follows from the environment.
     sections["rewards"] = config.model_dump()["rewards"]
@@ -97,6 +108,8 @@ def _stage_config(config: Config, name: StageName) -> Config:
     sections["memory"]["stages"] = [name]
     for key in (key for key, user in _USED_BY.items() if user != name):
         sections["memory"].pop(key.removeprefix("memory."), None)
+    if name != "trigger_grpo" and not has_trigger:
+        sections["memory"].pop("trigger", None)
     return validated(sections)
 
 
@@ -108,8 +121,8 @@ def _check(stage: Stage) -> None:
         raise ConfigError("a memory is trained without a critic or a teacher, and on replies alone. Change algorithm.")
     for key in (key for key in changed_keys(config) if key.startswith(_FOREIGN)):
         raise ConfigError(f"{key} cannot apply to a memory, whose reasoner is frozen and sampled as it is.")
-    if stage.name == "trigger_grpo" and (config.trajectories.save or config.rollout.top_k or config.rollout.top_p < 1):
-        raise ConfigError("its tokens are greedy, so trajectories.save, rollout.top_k and rollout.top_p cannot apply.")
+    for key in (key for key in changed_keys(config) if key in _OF_TOKENS and stage.trains == "trigger"):
+        raise ConfigError(f"its tokens are greedy, so {key} cannot apply. Set it under the stage weaver_grpo.")
     if config.memory.mode == "never" and (config.memory.gate_prompt or not config.memory.prompt_latents):
         raise ConfigError("memory.mode is never, so no latent is ever inserted, and there is nothing to train.")
     check_for_training(config)

@@ -282,6 +282,10 @@ def test_a_vision_reasoners_memory_depends_on_the_image_in_sampling_and_in_repla
         ("memory.mode=always", "would replace the trigger"),
         ("memory.stages.weaver_grpo.memory.mode=learned", "no trigger has been trained"),
         ("memory.targets=[nothing]", "memory.targets has 'nothing'"),
+        ("memory.stages.weaver_sft.rewards=[math]", "weaver_sft: rewards cannot apply"),
+        ("memory.stages.trigger_grpo.memory.mode=never", "trigger_grpo: memory.mode cannot apply"),
+        ("rollout.min_p=0.1", "trigger_grpo: its tokens are greedy, so rollout.min_p"),
+        ("memory={trigger: other, sparsity: 0, stages: {trigger_grpo: false}}", "memory.trigger cannot apply"),
         ("lora.rank=4", "lora.rank cannot apply to a memory"),
         ("algorithm.name=ppo", "without a critic"),
         ("rollout.temperature=0", "weaver_grpo: rollout.temperature is 0"),
@@ -309,6 +313,14 @@ def test_a_stage_takes_code_from_python_and_saves_its_name(task):
     config = jaxrl.load_config(task / "job.yaml", memory={"stages": {"weaver_grpo": {"environment": {"name": Echo}}}})
     assert stages_of(config, None)[1].config.environment.name is Echo
     assert "name: tests.envs.test_training:Echo" in dump_config(config)
+
+
+def test_the_triggers_settings_leave_the_weavers_stages_as_they_were_so_that_it_can_be_added_later(task):
+    before, after = (
+        stages_of(jaxrl.load_config(task / "job.yaml", [f"memory={it}"]), None)
+        for it in ("{sparsity: 0, stages: {trigger_grpo: false}}", "{trigger: other}")
+    )
+    assert (after[:2], after[2].config.memory.trigger) == (before, "other")
 
 
 def test_a_dry_run_plans_every_stage(task, capsys):
