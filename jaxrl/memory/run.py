@@ -36,7 +36,7 @@ def run_stages(config: Config) -> Path:
     stages, modules = stages_of(config, start), dict[str, ModuleType]()
     stage_folders = [RunFolder(stage.config, stage.name, whole=given) for stage in stages]
     tests = open_evaluation(config, DataSets(config.data, config.run.seed, modules))
-    opened = [_open(stage, start, modules) for stage in stages]
+    opened = [_open(stage, start, modules, tests) for stage in stages]
     _check_order(stage_folders, [job for job, _ in opened])
     tests.scorer.load(0)
     first_step = 0
@@ -74,12 +74,16 @@ def _data_of(stage: Stage, modules: dict[str, ModuleType]) -> DataSets:
     return DataSets(config.data, config.run.seed, modules, memory.validation, memory.max_validation_rows)
 
 
-def _open(stage: Stage, start: SavedMemory | None, modules: dict[str, ModuleType]) -> tuple[Job, Prompts[Any]]:
+def _open(
+    stage: Stage, start: SavedMemory | None, modules: dict[str, ModuleType], tests: EvaluationJob
+) -> tuple[Job, Prompts[Any]]:
     """Returns the stage's job, and its validation rows under the same filter as the rows that it trains on."""
     with naming_stage(stage.name):
         # The test data is no stage's, and is never filtered by a stage's limit.
         job = Job.open(stage.config, sets := _data_of(stage, modules), evaluates=False)
         _described(stage, start, job.device, job)
+    if (job.config.rewards, job.config.scoring) == (tests.config.rewards, tests.config.scoring):
+        job = dataclasses.replace(job, scorer=tests.scorer)  # A scorer holds its reward models' weights.
     return job, encode_all(sets.validation, job.stream.encode, job.stream.limit)
 
 
