@@ -89,8 +89,9 @@ class Demonstrations:
         """Returns the row as an evaluation needs it: without the turn to learn, which is the answer if it has none."""
         messages = as_messages(row.prompt)
         is_whole = len(messages) > 1 and messages[-1]["role"] == "assistant"
-        reply = messages[-1:] if is_whole else self.reply(row)
         answer = row.columns.get(self.answer_column)
+        is_completed = answer is None and row.columns.get("completion") is not None
+        reply = messages[-1:] if is_whole else self.reply(row) if is_completed else []
         answer = text_of(reply[-1]) if answer is None and reply else answer
         prompt = messages[:-1] if is_whole else row.prompt
         return dataclasses.replace(row, prompt=prompt, columns=row.columns | {self.answer_column: answer})

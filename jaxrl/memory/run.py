@@ -21,7 +21,7 @@ from jaxrl.reporting import console
 from jaxrl.sharding.devices import Device
 from jaxrl.training.checkpoint import read_progress
 from jaxrl.training.dry_run import dry_run
-from jaxrl.training.job import EvaluationJob, Job, open_evaluation
+from jaxrl.training.job import EvaluationJob, Job, as_questions, open_evaluation
 from jaxrl.training.loop import Course, say_accuracy, with_fixed_start
 from jaxrl.training.progress import Clock
 from jaxrl.training.run_folder import RunFolder
@@ -84,7 +84,12 @@ def _open(
         _described(stage, start, job.device, job)
     if (job.config.rewards, job.config.scoring) == (tests.config.rewards, tests.config.scoring):
         job = dataclasses.replace(job, scorer=tests.scorer)  # A scorer holds its reward models' weights.
-    return job, encode_all(sets.validation, job.stream.encode, job.stream.limit)
+    rows = (
+        sets.validation
+        if job.config.algorithm.is_supervised
+        else as_questions(sets.validation, job.config, job.encoder)
+    )
+    return job, encode_all(rows, job.stream.encode, job.stream.limit)
 
 
 def _is_finished(folder: RunFolder, job: Job) -> bool:

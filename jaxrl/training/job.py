@@ -101,11 +101,16 @@ def open_evaluation(config: Config, sets: DataSets, *, evaluates: bool = True) -
     environments = _open_environments(config, encoder, sets.modules)
     encode, prompts = _checked(encoder, (environments or encoder).encode, config), {}
     for name, rows in named.items():
-        if config.algorithm.is_supervised:
-            rows = rows.map(_demonstrations(config, encoder).question)
+        rows = as_questions(rows, config, encoder)
         prompts[name] = encode_all(rows, encode, Limit(data.max_prompt_tokens))
         scorer.check(_as_rewards_see(rows, encoder))
     return EvaluationJob(config, mesh, Device.at_hand(), scorer, encoder, prompts, environments)
+
+
+def as_questions(rows: Rows, config: Config, encoder: Encoder) -> Rows:
+    """Takes out the turn to learn where rows may have one: under `sft`, and for a memory, whose stages share rows."""
+    may_have_replies = config.algorithm.is_supervised or config.memory.is_on
+    return rows.map(_demonstrations(config, encoder).question) if may_have_replies else rows
 
 
 def _open_environments(config: Config, encoder: Encoder, modules: dict[str, ModuleType]) -> Environments | None:
@@ -125,6 +130,7 @@ def _training_stream(job: EvaluationJob, rows: Rows) -> PromptStream[Any]:
         encoder.check(row)
     options = {"seed": config.run.seed} | ({"survey": _SURVEY_OF_PICTURES} if encoder.sees else {})
     if not algorithm.is_supervised:
+        rows = as_questions(rows, config, encoder)
         job.scorer.check(_as_rewards_see(spread(rows), encoder), needs_scores=algorithm.uses_scores)
         limit = Limit(config.data.max_prompt_tokens)
         if config.environment.name:

@@ -14,13 +14,15 @@ import jaxrl
 from jaxrl import evaluate, generate, train
 from jaxrl.config.loading import dump_config
 from jaxrl.data.examples import Example
+from jaxrl.data.sets import DataSets
 from jaxrl.errors import ConfigError, DataError, FolderError, ModelError, RewardError
 from jaxrl.memory.lessons import MemoryTrainer, demonstrated, sparsity_penalty
 from jaxrl.memory.networks import MemoryNetworks
+from jaxrl.memory.run import _open
 from jaxrl.memory.saved import SavedMemory
 from jaxrl.memory.stages import stages_of
 from jaxrl.reporting.stopwatch import Stopwatch
-from jaxrl.training.job import Job
+from jaxrl.training.job import Job, open_evaluation
 from jaxrl.training.passes import Passes
 from jaxrl.training.run_folder import RunFolder
 from tests import pictures, tiny
@@ -213,6 +215,18 @@ def test_each_chosen_turn_of_a_conversation_is_learnt_after_its_history_without_
     ((first, second),) = demonstrated([example], networks, 2, rng).turns
     assert (first.context, first.fed, second.context) == ([1, 4], [-2, -3, 7, 3], [1, 4, 7, 3, 4, 8])
     assert {tuple(demonstrated([example], networks, 1, rng).completions[0]) for _ in range(20)} == {(7, 3), (9, 3)}
+
+
+def test_whatever_samples_from_a_whole_conversation_is_not_shown_its_last_turn(task, tmp_path):
+    rows = [{"prompt": [{"role": "user", "content": "c"}, {"role": "assistant", "content": "z"}]}] * 4
+    file = str(tiny.write_rows(tmp_path / "rows.jsonl", rows))
+    config = jaxrl.load_config(task / "job.yaml", data={"train": file, "eval": file}, rewards=["exact_match"])
+    tests = open_evaluation(config, DataSets(config.data, 0))
+    (sft, _), (grpo, validation) = (_open(stage, None, {}, tests) for stage in stages_of(config, None)[:2])
+    assert sft.stream.survey.ids[0].rest == [Z, tiny.END]
+    for prompts in (*tests.eval_sets.values(), grpo.stream.survey, validation):
+        assert (prompts.ids[0], prompts.rows[0].columns["answer"]) == (tiny.prompt_ids("c"), "z")
+    assert grpo.scorer is tests.scorer
 
 
 def test_a_memory_trains_and_is_evaluated_on_episodes(job):
