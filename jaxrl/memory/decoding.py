@@ -116,11 +116,14 @@ class MemoryStep(PlainStep):
         return output._replace(caches=output.caches + others), logits
 
     def _may_weave_again(self, episodes: Episodes, rows: Int[Array, "slots"]) -> Bool[Array, "slots"]:
-        """After a turn's last insertion the other two can rest, for the next turn goes back to before its first."""
+        """After a turn's last insertion the other two can rest, for the next turn goes back to before its first.
+
+        They cannot while an episode that lost its pages feeds its stream again, which includes that earlier part.
+        """
         memory, drawn = self.served.model.memory, jnp.arange(episodes.tokens.shape[1]) < episodes.length[rows, None]
         inserted = episodes.choices["insertions"][rows] & drawn
         has_more = inserted[:, 1:].sum(1) < (0 if memory.mode == "never" else memory.shape.max_insertions)
-        is_behind = episodes.cached[rows] < episodes.unsampled[rows]
+        is_behind = episodes.cached[rows] + 1 < episodes.known[rows]
         return (rows < len(episodes.live)) & (has_more | is_behind | ~inserted.any(1))
 
     def _choose(self, inputs: Inputs, episodes: Episodes, row: Array, logits: Float[Array, "2"]) -> _Choice:

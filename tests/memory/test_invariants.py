@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -257,6 +258,19 @@ def test_a_turn_reads_the_observations_but_not_the_latents_of_earlier_turns(rig)
     same = np.isclose(rig.replay(other), rollout.log_probs, atol=1e-4)[0]
     assert same[: len(first.ids)].all()
     assert not same[len(first.ids)]
+
+
+def test_the_weaver_rests_after_the_last_insertion_but_not_while_an_evicted_episode_catches_up(rig):
+    # The next turn would reuse the weaver's cache up to the first latent, at place 1 + 8 of the stream.
+    inserted, cached = np.isin(np.arange(LIMIT), [8, 9]), np.array([0, 6, 8, 15])
+    same = {"live": True, "length": 11, "unsampled": 1 + 4, "known": 16, "tokens": np.zeros(LIMIT)}
+    episodes = SimpleNamespace(
+        **{name: np.array([it] * 4) for name, it in same.items()},
+        cached=cached,
+        choices={"insertions": np.array([inserted] * 4)},
+    )
+    step = rig.networks().policy.decode_step
+    assert step._may_weave_again(episodes, np.arange(4)).tolist() == [True, True, True, False]
 
 
 def test_other_insertions_compile_nothing_and_a_saved_memory_repeats_a_rollout(rig, tmp_path):
