@@ -21,6 +21,8 @@ def locate(name: str | os.PathLike[str], files: tuple[str, ...]) -> Path:
         )
     if kind_of(folder) == "run":
         saved = [*folder.glob("hf"), *checkpoints_of(folder)]
+        if not saved and (stage := next(folder.glob("checkpoints/*/best"), None)):
+            raise ModelError(f"The run in {name} has not finished its memory. Resume it, or name one such as {stage}.")
         if not saved:
             raise ModelError(f"The run in {name} has saved no model yet, so it has no config.json.")
         # A checkpoint of only the trained weights needs its base model. An export that is as new needs nothing.

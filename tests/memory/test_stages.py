@@ -140,6 +140,8 @@ def test_a_run_that_stops_in_its_last_stage_resumes_to_the_same_bits(task, run, 
     finally:
         FAILS_AT.clear()
     shutil.rmtree(tmp_path / "checkpoints/trigger_grpo/23")
+    with pytest.raises(ModelError, match="has not finished its memory"):
+        jaxrl.load(tmp_path)
     assert tiny.bits(SavedMemory.find(jaxrl.run_training(config)).tensors) == tiny.bits(SavedMemory.find(run).tensors)
     assert tiny.read_metrics(tmp_path, timings=False) == tiny.read_metrics(run, timings=False)
     with pytest.raises(FolderError, match="holds the stage trigger_grpo"):
