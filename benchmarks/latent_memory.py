@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from benchmarks.experts import median_seconds
+from benchmarks.workloads import SMOLLM2_135M
 from jaxrl.config.memory import MemoryShape
 from jaxrl.kernels.attention import PackedAttention
 from jaxrl.memory.decoding import MemoryStep, ServedMemory
@@ -27,16 +28,7 @@ from jaxrl.sharding.devices import Device, prepare_runtime
 from jaxrl.sharding.mesh import MeshConfig, make_mesh
 from jaxrl.sharding.rules import bytes_per_device
 
-SHAPE = {
-    "model_type": "llama",
-    "vocab_size": 49152,
-    "hidden_size": 576,
-    "intermediate_size": 1536,
-    "num_hidden_layers": 30,
-    "num_attention_heads": 9,
-    "num_key_value_heads": 3,
-    "tie_word_embeddings": True,
-}
+SHAPE = SMOLLM2_135M | {"tie_word_embeddings": True}
 PROMPT, TOKENS, SENTENCE = list(range(64)), 256, 16
 
 
