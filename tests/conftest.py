@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 import tempfile
 
 import hypothesis
@@ -10,6 +12,14 @@ if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
     _cache = tempfile.TemporaryDirectory()
     os.environ["JAX_COMPILATION_CACHE_DIR"] = _cache.name
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.2"
+
+# Where the optimiser is off, XLA's older code generator halves the time to compile. A flag that XLA does not know ends
+# the process, so another process tries it first.
+if os.environ.get("JAX_DISABLE_MOST_OPTIMIZATIONS") and "XLA_FLAGS" not in os.environ:
+    _flags = {"XLA_FLAGS": "--xla_cpu_use_fusion_emitters=false"}
+    _probe = [sys.executable, "-c", "import jax; jax.numpy.ones(2).sum()"]
+    if subprocess.run(_probe, env=os.environ | _flags, capture_output=True).returncode == 0:
+        os.environ.update(_flags)
 
 from tests import tiny
 
