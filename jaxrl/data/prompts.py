@@ -80,12 +80,12 @@ class PromptStream(Generic[Ids]):
         limit: Limit,
         *,
         seed: int,
-        survey: int = SURVEY_ROWS,
+        survey: int | None = None,
     ):
         import grain
 
         self.rows, self.encode, self.limit = rows, encode, limit
-        self.survey: Prompts[Ids] = encode_all(spread(rows, survey), encode, limit)
+        self.survey: Prompts[Ids] = encode_all(spread(rows, survey or SURVEY_ROWS), encode, limit)
         """All rows or, of a large file, an even sample."""
         self._encoded = grain.MapDataset.source(rows).shuffle(seed).repeat().map(lambda row: (row, encode(row)))
         self._ahead: dict[int, Iterator[tuple[Row, Ids | None]]] = {}

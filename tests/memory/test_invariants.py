@@ -241,7 +241,7 @@ class Interview:
 
 
 def test_a_turn_reads_the_observations_but_not_the_latents_of_earlier_turns(rig):
-    rollout = rig.sample(partners=list(map(Interview, range(15))))
+    rollout = rig.sample(partners=list(map(Interview, range(15))), cache_tokens=176)
     for _, turn in rollout.turns:
         given = turn.ids, turn.choices["insertions"]
         want = rig.naive.run(turn.context, LIMIT, STOPS, IS_DELIMITER, given, HEAT)

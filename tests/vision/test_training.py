@@ -189,9 +189,9 @@ def test_what_cannot_see_the_policys_pictures_is_refused(job, tiny_model):
 def test_a_split_and_a_replicated_tower_agree_with_one_device(job):
     settings = ["--config", "job.yaml", "vision.train=true", "optimizer.learning_rate=1e-4"]
     script = "from jaxrl.train import main\nfor it in ('true', 'false'):\n"
-    script += f"    assert main({settings} + ['mesh.tensor=2', 'vision.replicate=' + it, 'run.dir=' + it]) == 0"
+    script += f"    assert main({settings} + ['mesh.tensor=2', 'vision.replicate=' + it, 'run.dir=run-' + it]) == 0"
     result = tiny.python("-c", script, devices=4)
     assert result.returncode == 0, result.stderr
     alone = tiny.metrics_of(2, *settings[2:])[-1]
     for run in ("true", "false"):
-        assert tiny.read_metrics(run)[-1]["grad_norm"] == pytest.approx(alone["grad_norm"], rel=1e-3)
+        assert tiny.read_metrics(f"run-{run}")[-1]["grad_norm"] == pytest.approx(alone["grad_norm"], rel=1e-3)
