@@ -9,7 +9,7 @@ quickstart: .venv/has-jaxrl
 
 # Tiny models spend their time in the compiler, so its machine-code optimiser is turned off.
 test: .venv/has-dev
-	JAX_PLATFORMS=cpu JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(BIN)/pytest -n 2 -m "not parity and not gpu" $(ARGS)
+	JAX_PLATFORMS=cpu JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(BIN)/pytest -n 2 --dist worksteal -m "not parity and not gpu" $(ARGS)
 
 test-parity: .venv/has-dev .venv/has-parity
 	JAX_PLATFORMS=cpu $(BIN)/pytest -n 2 -m parity $(ARGS)

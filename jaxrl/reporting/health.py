@@ -9,8 +9,13 @@ _STEPS_IN_A_ROW = 5
 # Whether a step shows the symptom, and what to say.
 _SYMPTOMS: tuple[tuple[Callable[[Mapping[str, float]], bool], str], ...] = (
     (
-        lambda step: step.get("completion/truncated", 0) >= 0.9,
+        lambda step: step.get("completion/truncated", 0) >= 0.9 and "episode/turns" not in step,
         "Nearly all completions are cut off before a stop token. Raise rollout.max_new_tokens.",
+    ),
+    (
+        lambda step: step.get("completion/truncated", 0) >= 0.9 and "episode/turns" in step,
+        "Nearly all episodes end at a limit. See episode/turns, episode/cut_turns and episode/timeouts, and raise "
+        "environment.max_turns, environment.max_context_tokens, rollout.max_new_tokens or environment.timeout.",
     ),
     (
         lambda step: step.get("reward/tied_groups") == 1,
