@@ -5,10 +5,11 @@ import contextlib
 import io
 import logging
 import os
+import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
 
-from jaxrl.errors import JaxrlError
+from jaxrl.errors import JaxrlError, Stopped
 from jaxrl.reporting.console import printable
 
 
@@ -61,7 +62,7 @@ def run(
     except JaxrlError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         return 1
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as stop:
         print("Interrupted.", file=sys.stderr)
-        return 130
+        return 128 + (stop.signal_number if isinstance(stop, Stopped) else signal.SIGINT)
     return 0

@@ -32,6 +32,18 @@ class FolderError(JaxrlError):
     """A folder cannot be written, or holds something that must not be overwritten."""
 
 
+class TrainingError(JaxrlError):
+    """A run has stopped learning in a way that it cannot recover from."""
+
+
+class Stopped(KeyboardInterrupt):
+    """Ctrl-C or SIGTERM during a run. As for Ctrl-C anywhere, `except Exception` does not catch it."""
+
+    def __init__(self, signal_number: int):
+        super().__init__()
+        self.signal_number = signal_number
+
+
 def suggest(name: str, known: Iterable[str], prefix: str = "") -> str:
     """Returns a sentence that offers the nearest of the `known` names, or else lists them."""
     known = list(known)

@@ -33,8 +33,14 @@ def run_stages(config: Config) -> Path:
     """Returns the folder of the saved memory."""
     given, start = with_fixed_start(config), SavedMemory.find(config.model.path)
     config = start.applied_to(given) if start else given
-    stages, modules = stages_of(config, start), dict[str, ModuleType]()
+    stages = stages_of(config, start)
     stage_folders = [RunFolder(stage.config, stage.name, whole=given) for stage in stages]
+    with stage_folders[0].locked():
+        return _train(config, start, stages, stage_folders)
+
+
+def _train(config: Config, start: SavedMemory | None, stages: list[Stage], stage_folders: list[RunFolder]) -> Path:
+    modules = dict[str, ModuleType]()
     tests = open_evaluation(config, DataSets(config.data, config.run.seed, modules))
     opened = [_open(stage, start, modules, tests) for stage in stages]
     _check_order(stage_folders, [job for job, _ in opened])

@@ -1,7 +1,9 @@
-"""Warnings about a run that goes on but cannot learn."""
+"""Warnings about a run that goes on but cannot learn, and the end of one that is not finite."""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
+
+from jaxrl.errors import TrainingError
 
 logger = logging.getLogger(__name__)
 
@@ -26,6 +28,16 @@ _SYMPTOMS: tuple[tuple[Callable[[Mapping[str, float]], bool], str], ...] = (
         lambda step: step.get("update/applied") == 0,
         "Updates are being skipped: no completion has a score, all are masked, or the gradient is not finite.",
     ),
+    (
+        lambda step: step.get("entropy", 1) < 0.01,
+        "Entropy has collapsed, so the policy hardly explores. Unless the task is solved, lower "
+        "optimizer.learning_rate, or raise rollout.temperature, algorithm.clip_high or algorithm.entropy_coef.",
+    ),
+    (
+        lambda step: step.get("sampler_gap", 0) > 0.1,
+        "The sampler's log-probs are far from the trainer's (sampler_gap). Set algorithm.importance_level, "
+        "rollout.routing_replay for a mixture of experts, or model.dtype float32; or sample without quantisation.",
+    ),
 )
 
 
@@ -37,9 +49,21 @@ class HealthCheck:
         self._pending = list(_SYMPTOMS)
 
     def __call__(self, history: Sequence[Mapping[str, float]]) -> None:
+        _check_finite(history[-_STEPS_IN_A_ROW:])
         recent = history[-self._window :]
         for symptom in list(self._pending):
             shows, advice = symptom
             if len(recent) == self._window and all(map(shows, recent)):
                 logger.warning(advice)
                 self._pending.remove(symptom)
+
+
+def _check_finite(recent: Sequence[Mapping[str, float]]) -> None:
+    for prefix, name in (("", "policy"), ("critic/", "critic")):
+        is_lost = [it.get(f"{prefix}update/non_finite") and not it[f"{prefix}update/applied"] for it in recent]
+        if len(recent) == _STEPS_IN_A_ROW and all(is_lost):
+            raise TrainingError(
+                f"The {name}'s loss or gradient has not been finite for {_STEPS_IN_A_ROW} steps in a row, up to step "
+                f"{recent[-1]['step']}. Check any loss or reward of your own, lower the learning rate or set "
+                "model.dtype float32, and start again from an earlier checkpoint."
+            )

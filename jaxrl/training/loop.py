@@ -8,7 +8,7 @@ import jax
 
 from jaxrl.config.checks import check_for_training
 from jaxrl.config.sections import Config
-from jaxrl.errors import ConfigError, DataError, EpisodeError, RewardError
+from jaxrl.errors import ConfigError, DataError, EpisodeError, RewardError, Stopped
 from jaxrl.models.decoder import parameter_count, weight_shapes
 from jaxrl.reporting import console
 from jaxrl.reporting.health import HealthCheck
@@ -16,6 +16,7 @@ from jaxrl.training.export import export
 from jaxrl.training.job import Job
 from jaxrl.training.results import Evaluation
 from jaxrl.training.run_folder import RunFolder
+from jaxrl.training.stopping import SIGNALS
 from jaxrl.training.trainer import Trainer
 from jaxrl.training.update import Metrics
 from jaxrl.weights.folders import checkpoints_of, kind_of
@@ -26,9 +27,10 @@ def train_model(config: Config) -> Path:
     check_for_training(config)
     config = with_fixed_start(config)
     folder = RunFolder(config)
-    trainer = Trainer(Job.open(config), folder)
-    history = Course(trainer, folder).run()
-    exported = export(folder.path, trainer.job, trainer.networks, trainer.state)
+    with folder.locked():
+        trainer = Trainer(Job.open(config), folder)
+        history = Course(trainer, folder).run()
+        exported = export(folder.path, trainer.job, trainer.networks, trainer.state)
     say_accuracy(history)
     for title, path in exported.items():
         console.say(f"The {title} is in {path}")
@@ -59,16 +61,24 @@ class Course:
         trainer, folder = self.trainer, self.folder
         history = folder.begin(trainer.resolved_config)
         _introduce(trainer)
-        try:
-            self._catch_up_evaluation(history)
-            self.prepare()
-            self._take_steps(history)
-        except (ConfigError, DataError, EpisodeError, RewardError):
-            # The last whole step is still here to be kept, unless the optimiser was at work on it.
-            if not any(leaf.is_deleted() for leaf in jax.tree.leaves(trainer.state)):
-                folder.save(trainer.networks, trainer.state)
-            raise
+        with SIGNALS.listening():
+            try:
+                self._catch_up_evaluation(history)
+                self.prepare()
+                self._take_steps(history)
+            except (ConfigError, DataError, EpisodeError, RewardError, Stopped):
+                SIGNALS.hold()
+                self._rescue(history)
+                raise
         return history
+
+    def _rescue(self, history: list[Metrics]) -> None:
+        """Keeps the last whole step, unless the optimiser was at work on it or it has not been logged."""
+        state = self.trainer.state
+        is_whole = not any(leaf.is_deleted() for leaf in jax.tree.leaves(state))
+        if is_whole and history and history[-1]["step"] == state.step > self.folder.saved_step:
+            self.folder.save(self.trainer.networks, state)
+            console.say(f"Saved step {state.step}. The same command goes on from there.")
 
     @property
     def has_exams(self) -> bool:
@@ -105,15 +115,18 @@ class Course:
                 is_logged = clock.is_due(run.log_every, lesson.progress)
                 history.append(lesson.metrics | {"step": step})
                 show_progress(history, clock.total_steps(lesson.progress), is_logged)
-                check_health(history)
                 try:
+                    check_health(history)
+                    SIGNALS.release()
                     history[-1] |= self.examine() if self._exam_is_due else {}
                 finally:
+                    SIGNALS.hold()
                     folder.log("metrics", step, history[-1:] if is_logged or self._exam_is_due else [])
                     folder.log("extras", step, [lesson.extras])
                     folder.log("trajectories", step, lesson.trajectories)
                 if clock.is_due(run.save_every, lesson.progress):
                     folder.save(trainer.networks, trainer.state)
+                SIGNALS.release()
 
     def _catch_up_evaluation(self, history: list[Metrics]) -> None:
         """Gives the evaluation before the first step, or one that failed just before the run was saved."""

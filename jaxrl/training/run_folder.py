@@ -1,10 +1,13 @@
 """A run's folder: its config, logs, checkpoints and final model."""
 
+import contextlib
 import os
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+import filelock
 
 from jaxrl.config.loading import dump_config, load_config
 from jaxrl.config.sections import Config
@@ -80,6 +83,29 @@ class RunFolder:
     @property
     def saved_step(self) -> int:
         return int(self.latest.name) if self.latest else 0
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps other processes out. The system frees the lock of one that dies."""
+        new, file = [path for path in (self.path, *self.path.parents) if not path.exists()], self.path / ".lock"
+        with folders.writing(self.path, key="run.dir"):
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                lock = filelock.FileLock(file).acquire(blocking=False)
+            except filelock.Timeout:
+                raise FolderError(
+                    f"run.dir ({self.path}) is in use by another process. Stop that one, or choose another run.dir."
+                ) from None
+        try:
+            with lock:
+                yield
+        finally:
+            # A job that was refused before it began leaves nothing behind.
+            with contextlib.suppress(OSError):
+                if folders.kind_of(self.path) is None:
+                    file.unlink(missing_ok=True)
+                    for path in new:
+                        path.rmdir()
 
     def _as_started(self, config: Config) -> Config:
         """A stage's model is the reasoner, but the whole job may have started from one of that reasoner's memories."""

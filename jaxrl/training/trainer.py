@@ -24,6 +24,7 @@ from jaxrl.training.reinforcement import Exploration
 from jaxrl.training.results import Evaluation
 from jaxrl.training.run_folder import RunFolder
 from jaxrl.training.state import TrainState, initial_state, with_synced_reference
+from jaxrl.training.stopping import SIGNALS
 from jaxrl.training.trajectories import text_metrics, trajectories
 from jaxrl.training.update import Descent, Lesson, Metrics
 
@@ -52,6 +53,7 @@ class Trainer:
         with stopwatch("time/step"), explaining_memory("updating", self.plan.update_advice):
             lesson = self._lesson(stopwatch)
             state, metrics = self._learn(lesson)
+            SIGNALS.hold()  # Until the step is logged.
             self.state = jax.block_until_ready(state)
         times = stopwatch.seconds
         metrics = lesson.metrics | metrics | times

@@ -16,6 +16,7 @@ from jaxrl.training.learner import Learner, gradient_norms
 from jaxrl.training.optimizer import learning_rate
 from jaxrl.training.passes import Term
 from jaxrl.training.progress import Progress
+from jaxrl.training.stopping import SIGNALS
 
 Metrics = dict[str, float]
 
@@ -56,7 +57,7 @@ class Descent:
     def __call__(self, learner: Learner, updates: Sequence[Update]) -> tuple[Learner, Metrics]:
         """A skipped minibatch changes nothing: not the moments, the schedule or the average."""
         figures = collections.defaultdict[str, list[float]](list)
-        counts = {"update/applied": 0, "update/skipped": 0} | (
+        counts = {"update/applied": 0, "update/skipped": 0, "update/non_finite": 0} | (
             {"update/stopped_early": 0} if any(self.limits.values()) else {}
         )
         for index, (terms, has_tokens) in enumerate(updates):
@@ -66,11 +67,13 @@ class Descent:
             grads, metrics = _gradient(learner, terms, jax.random.fold_in(self.key, index))
             if not math.isfinite(metrics["loss"] + metrics["grad_norm"] + metrics.get("draft/grad_norm", 0)):
                 counts["update/skipped"] += 1
+                counts["update/non_finite"] += 1
             elif any(limit and metrics[name] > limit for name, limit in self.limits.items()):
                 counts["update/stopped_early"] += 1
             else:
                 done = self.updates_done + counts["update/applied"]
                 metrics["learning_rate"] = rate = learning_rate(self.config, done, self.total_steps, len(updates))
+                SIGNALS.hold()  # The arrays of the last whole step are given up here.
                 learner = learner.stepped(grads, metrics, rate, self.config, self.mesh, offload=self.offload)
                 counts["update/applied"] += 1
             del grads

@@ -1,0 +1,45 @@
+"""Ctrl-C and SIGTERM. A stop comes at once or, if the run's state is half changed, at the end of the step."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
+
+from jaxrl.errors import Stopped
+
+
+class _Signals:
+    def __init__(self) -> None:
+        self._is_held, self._received = False, 0
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        """Only the main thread can have handlers, and a signal that was being ignored stays so."""
+        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        self._is_held, self._received = False, 0
+        before = {it: signal.signal(it, self._receive) for it in numbers if signal.getsignal(it) != signal.SIG_IGN}
+        try:
+            yield
+        finally:
+            self._received = 0
+            for number, handler in before.items():
+                signal.signal(number, handler or signal.SIG_DFL)
+
+    def hold(self) -> None:
+        self._is_held = True
+
+    def release(self) -> None:
+        """Also makes up for a stop that was swallowed, as one is that falls into a finaliser."""
+        self._is_held = False
+        if self._received:
+            raise Stopped(self._received)
+
+    def _receive(self, number: int, _: object) -> None:
+        # A person who presses Ctrl-C again will not wait. A scheduler may send its signal twice, and means no more.
+        insists, self._received = self._received and number == signal.SIGINT, number
+        if insists or not self._is_held:
+            self._is_held = True
+            raise Stopped(number)
+
+
+SIGNALS = _Signals()
