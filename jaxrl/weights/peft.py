@@ -10,7 +10,7 @@ import pydantic
 from jaxrl.errors import ModelError
 from jaxrl.models.decoder import parameter_shapes
 from jaxrl.models.families import Family
-from jaxrl.models.tuning import Params, Tuning, by_path, can_be_adapted
+from jaxrl.models.tuning import Params, Tuning, by_path, can_be_adapted, is_vision
 from jaxrl.settings import first_problem
 from jaxrl.weights.folders import read_json, write_json
 from jaxrl.weights.lazy import Lazy
@@ -91,12 +91,9 @@ def _target_modules(base: SavedModel, tuning: Tuning) -> list[str]:
     names = {path.removesuffix("/weight"): tensor_name(family, path).removesuffix(".weight") for path in paths}
     kinds = {names[module].rpartition(".")[2] for module in tuning.adapted}
     covered = sum(name.rpartition(".")[2] in kinds for name in names.values())
-    # In a mixture, such a name would mean the experts too.
-    return (
-        sorted(kinds)
-        if covered == len(tuning.adapted) and not base.spec.mixtures
-        else [names[module] for module in tuning.adapted]
-    )
+    # In a mixture such a name would mean the experts too, and in a tower `0` or `proj` a block or the patches.
+    is_plain = covered == len(tuning.adapted) and not base.spec.mixtures and not any(map(is_vision, tuning.adapted))
+    return sorted(kinds) if is_plain else [names[module] for module in tuning.adapted]
 
 
 def _name(family: Family, path: str) -> str:
