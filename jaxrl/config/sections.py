@@ -246,10 +246,9 @@ class Config(Settings):
     def longest_row(self) -> int:
         return self.data.max_prompt_tokens + self.rollout.max_new_tokens
 
-    @property
-    def longest_context(self) -> int:
-        """Of any turn with an environment; 0 without one."""
-        return self.environment.max_context_tokens - self.rollout.max_new_tokens if self.environment.is_on else 0
+    def longest_context(self, rollout: RolloutConfig) -> int:
+        """Of any turn of `rollout` with an environment; 0 without one."""
+        return self.environment.max_context_tokens - rollout.max_new_tokens if self.environment.is_on else 0
 
     @property
     def critic_optimizer(self) -> OptimizerConfig:

@@ -46,7 +46,6 @@ def demonstrated(
     examples: Sequence[Example], networks: MemoryNetworks, most_turns: int, rng: np.random.Generator
 ) -> Completions:
     """Each run of an example's targets is a turn, whose context is the tokens before it, without their latents."""
-    assert networks.is_delimiter is not None
     turns = []
     for example in examples:
         spans = np.flatnonzero(np.diff([False, *example.is_target, False])).reshape(-1, 2)

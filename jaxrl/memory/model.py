@@ -109,7 +109,7 @@ class MemoryModel(Decoder):
     def fed(self, params: Params, ids: Int[Array, "packs tokens"], sight: Sight | None = None) -> Hidden:
         """Returns the reasoner's input embeddings, with the features of pictures. A latent's place holds anything."""
         embeddings = self.embed(params, jnp.maximum(ids, 0))
-        return jnp.where(sight.is_placeholder[..., None], sight.features[:, :, 0], embeddings) if sight else embeddings
+        return sight.filled_in(embeddings) if sight else embeddings
 
     @nn.nowrap
     def affine(self, module: Params, inputs: Hidden) -> Hidden:

@@ -1,6 +1,7 @@
 """A memory's three models, described but not yet read, and the weights that they start from."""
 
 import dataclasses
+import functools
 from pathlib import Path
 
 import jax
@@ -33,7 +34,7 @@ class MemoryNetworks(Networks):
     """`saved` has the weaver and the trigger too, if they have checkpoints of their own."""
 
     start: SavedMemory | None = dataclasses.field(default=None, compare=False)
-    is_delimiter: np.ndarray | None = dataclasses.field(default=None, compare=False)
+    encoder: Encoder = dataclasses.field(kw_only=True, compare=False)
 
     @classmethod
     def of(
@@ -76,10 +77,13 @@ class MemoryNetworks(Networks):
             Sampling() if is_supervised else Sampling.of(config.rollout),
             choose_kernel(config, dtype, *saved.values()) if weights else "plain",
         )
-        texts = encoder.decode([[id_] for id_ in range(spec.vocab_size)])
-        return cls(
-            policy, saved=saved, start=start, is_delimiter=np.array([it.endswith(settings.delimiters) for it in texts])
-        )
+        return cls(policy, saved=saved, start=start, encoder=encoder)
+
+    @functools.cached_property
+    def is_delimiter(self) -> np.ndarray:
+        """It takes decoding the whole vocabulary, which checks and plans have no need of."""
+        texts = self.encoder.decode([[id_] for id_ in range(self.model.spec.vocab_size)])
+        return np.array([text.endswith(self.model.memory.shape.delimiters) for text in texts])
 
     @property
     def model(self) -> MemoryModel:

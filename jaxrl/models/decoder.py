@@ -56,7 +56,7 @@ class Decoder(nn.Module):
         spec = self.spec
         hidden, new_caches, routings, is_visual = embeddings, [], list[Routing](), None
         if sight:
-            hidden = jnp.where(sight.is_placeholder[..., None], sight.features[:, :, 0], hidden)
+            hidden = sight.filled_in(hidden)
             positions, is_visual = sight.coordinates, sight.is_visual
         rotate = Rotation.at(positions, spec.rope)
         for index, layer in enumerate(spec.layers):

@@ -79,8 +79,7 @@ def _complete(
     settings, usual = settings.model_copy(update={"prompts": at_once}), max(map(len, prompts))
 
     def sizes(prompts: Sequence[Sequence[int]]) -> SamplerSizes:
-        width, context = width_class(max(map(len, prompts)), usual), config.longest_context
-        context = context and config.environment.max_context_tokens - settings.max_new_tokens
+        width, context = width_class(max(map(len, prompts)), usual), config.longest_context(settings)
         tower = tower_work_bytes(policy.model, width, job.mesh, job.device.is_cpu, backward=False)
         return choose_sizes(policy.served, settings, width, job.mesh, job.device, reserved + tower, context)
 

@@ -129,7 +129,7 @@ def make_plan(config: Config, networks: Networks, workload: Workload, mesh: AnyM
             mesh,
             device,
             resident + sum(sampling.values()),
-            config.longest_context,
+            config.longest_context(config.rollout),
         )
         sampling |= {"cache": sampler.cache_bytes, "sampler's work": sampler.work_bytes}
     work = {"activations": max(sizes.work_bytes for sizes in passes if sizes)}

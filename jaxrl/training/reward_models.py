@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-import math
 from collections.abc import Iterable, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ from jaxrl.data.completions import Completions
 from jaxrl.data.encoder import Encoder
 from jaxrl.data.packing import shared_opening
 from jaxrl.data.rows import Row
+from jaxrl.data.turns import power_of_two
 from jaxrl.data.vision.media import Shown, pictures_in, text_alone
 from jaxrl.data.vision.pictures import Illustrated, Picture
 from jaxrl.data.vision.processor import Processor
@@ -51,6 +51,8 @@ _HEAD = "score"
 _MARK = "\N{OBJECT REPLACEMENT CHARACTER}"
 # Room for the end of a turn.
 _CLOSING_TOKENS = 8
+# Lengths under another tokenizer were not surveyed, so widths are powers of two, from this one up.
+_LEAST_WIDTH = 32
 
 
 def open_scorer(config: Config, encoder: Encoder, mesh: Mesh, modules: dict[str, ModuleType]) -> Scorer:
@@ -135,13 +137,17 @@ class Grader:
     def pass_sizes(self, prompt_tokens: int, completion_tokens: int, mesh: AnyMesh, reserved: int) -> UpdateSizes:
         rollout = self.run.sampled
         width = width_class(completion_tokens, usual=rollout.max_new_tokens + _CLOSING_TOKENS)
-        workload = Workload(rollout.prompts, rollout.group_size, _coarse(prompt_tokens), width, is_sampled=True)
+        workload = Workload(
+            rollout.prompts, rollout.group_size, power_of_two(prompt_tokens, _LEAST_WIDTH), width, is_sampled=True
+        )
         return choose_update_sizes(self.model, UpdateConfig(remat=True), workload, mesh, self.device, reserved)
 
     def sampler_sizes(self, prompt_tokens: int, mesh: AnyMesh, reserved: int) -> SamplerSizes:
         episodes = self.run.sampled.prompts * self.run.sampled.group_size
         rollout = RolloutConfig(prompts=episodes, group_size=1, max_new_tokens=self.config.max_new_tokens)
-        return choose_sizes(Served(self.model), rollout, _coarse(prompt_tokens), mesh, self.device, reserved)
+        return choose_sizes(
+            Served(self.model), rollout, power_of_two(prompt_tokens, _LEAST_WIDTH), mesh, self.device, reserved
+        )
 
     def read(self, mesh: Mesh) -> Any:
         """Returns a judge's parameters in the sampler's form, and a classifier's `Weights`."""
@@ -154,11 +160,6 @@ class Grader:
             else:
                 weights = read_tuned(saved, model, mesh, np.random.default_rng(0), dtype=None)
         return on_host(weights) if self.run.update.offload_frozen else weights
-
-
-def _coarse(tokens: int) -> int:
-    """Lengths under another tokenizer were not surveyed, so widths are powers of two, of which few are compiled."""
-    return 2 ** math.ceil(math.log2(max(tokens, 32)))
 
 
 class _Reading(NamedTuple):

@@ -42,13 +42,6 @@ def run(model, params, prompts, stops=STOPS, device=CPU, seed=0, **settings):
 
 
 @pytest.fixture(scope="module")
-def windowed(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("windowed")
-    tiny.write_recorded(folder, "qwen2_window")
-    return jaxrl.load(folder)
-
-
-@pytest.fixture(scope="module")
 def rollout(windowed):
     return run(*windowed, PROMPTS)
 

@@ -21,7 +21,6 @@ from jaxrl.sharding.mesh import MeshConfig, make_mesh
 from jaxrl.training.passes import Passes
 from jaxrl.training.policy import Policy
 from jaxrl.training.update_sizes import Workload, choose_update_sizes
-from tests import tiny
 
 CPU, GROUP, STOPS = Device(GIB, is_cpu=True), 3, {3, 50, 99, 120, 17, 64}
 PROMPTS = [[9, 8, *np.random.default_rng(n).integers(128, size=n).tolist()] for n in (3, 14, 7, 5, 12)]
@@ -53,13 +52,6 @@ def converse(model, params, partners=None, stops=None, **settings):
     return sampler.sample(
         policy.decode_step, sizes, mesh, params, PROMPTS, key=key, stops=stops or Stops(STOPS), partners=partners
     )
-
-
-@pytest.fixture(scope="module")
-def windowed(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("windowed")
-    tiny.write_recorded(folder, "qwen2_window")
-    return jaxrl.load(folder)
 
 
 @pytest.fixture(scope="module")

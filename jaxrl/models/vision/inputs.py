@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl.models.spec import VisionSpec
 
@@ -91,6 +91,10 @@ class Sight(struct.PyTreeNode):
     is_placeholder: Bool[Values, "packs tokens"]
     is_visual: Bool[Values, "packs tokens"]
     """Placeholders, and the markers around them."""
+
+    def filled_in(self, embeddings: Array) -> Array:
+        """Returns the embeddings with each placeholder's features in its place."""
+        return jnp.where(self.is_placeholder[..., None], self.features[:, :, 0], embeddings)
 
     @classmethod
     def blank(cls, spec: VisionSpec, shape: tuple[int, ...], dtype: str) -> "Sight":
