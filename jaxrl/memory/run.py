@@ -47,7 +47,7 @@ def _train(config: Config, start: SavedMemory | None, stages: list[Stage], stage
     tests.scorer.load(0)
     first_step = 0
     for stage, folder, (job, validation) in zip(stages, stage_folders, opened, strict=True):
-        folder.first_step = first_step
+        folder.journal.first_step = first_step
         if not _is_finished(folder, job):
             networks = MemoryNetworks.of(job.config, job.device, job.encoder, start, stage.trains)
             console.say(f"Stage {stage.name}, with {len(validation.ids):,} rows to choose its best checkpoint by.")
@@ -56,7 +56,7 @@ def _train(config: Config, start: SavedMemory | None, stages: list[Stage], stage
     assert start is not None
     with folders.staged(path := stage_folders[0].path / "memory", replace=True) as staging:
         start.write(staging)
-    say_accuracy(stage_folders[0].rewind_metrics(first_step))
+    say_accuracy(stage_folders[0].journal.rewind_metrics(first_step))
     console.say(f"The memory is in {path}")
     return path
 
@@ -162,7 +162,7 @@ class StageCourse(Course):
             write_answers(evaluation, self.folder.path / "evaluate")
         choice: dict[str, Any] = _choice(self.folder) | {"final_step": step if is_last else None}
         folders.write_json(self.folder.checkpoints / "best" / "choice.json", choice)
-        return metrics | {"validation/best_step": self.folder.first_step + choice["step"]}
+        return metrics | {"validation/best_step": self.folder.journal.first_step + choice["step"]}
 
     def _validate(self) -> Metrics:
         trainer, job = self.trainer, self.trainer.job

@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import math
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import jax
@@ -21,15 +23,18 @@ from jaxrl.training.trainer import Trainer
 from jaxrl.training.update import Metrics
 from jaxrl.weights.folders import checkpoints_of, kind_of
 
+# Gets each step's metrics once they are logged. If it returns True, the run is saved and ends there.
+Callback = Callable[[Metrics], bool | None]
 
-def train_model(config: Config) -> Path:
+
+def train_model(config: Config, callbacks: Sequence[Callback] = ()) -> Path:
     """Trains to `run.steps`, from the last checkpoint if there is one. Returns the folder of the final model."""
     check_for_training(config)
     config = with_fixed_start(config)
     folder = RunFolder(config)
     with folder.locked():
         trainer = Trainer(Job.open(config), folder)
-        history = Course(trainer, folder).run()
+        history = Course(trainer, folder).run(callbacks)
         exported = export(folder.path, trainer.job, trainer.networks, trainer.state)
     say_accuracy(history)
     for title, path in exported.items():
@@ -57,15 +62,16 @@ class Course:
     trainer: Trainer
     folder: RunFolder
 
-    def run(self) -> list[Metrics]:
+    def run(self, callbacks: Sequence[Callback] = (), steps: int | None = None) -> list[Metrics]:
+        """Goes on from the trainer's step, to the end or for so many `steps`. Returns the whole history."""
         trainer, folder = self.trainer, self.folder
-        history = folder.begin(trainer.resolved_config)
-        _introduce(trainer)
-        with SIGNALS.listening():
+        with folder.begun(trainer.resolved_config, trainer.state.step) as history, SIGNALS.listening():
+            if steps is None:
+                _introduce(trainer)
             try:
                 self._catch_up_evaluation(history)
                 self.prepare()
-                self._take_steps(history)
+                self._take_steps(history, callbacks, steps)
             except (ConfigError, DataError, EpisodeError, RewardError, Stopped):
                 SIGNALS.hold()
                 self._rescue(history)
@@ -98,16 +104,16 @@ class Course:
         is_finished = self.trainer.clock.is_finished(state.progress)
         title = "After training" if is_finished else None if state.step else "Before training"
         evaluation.show(title or f"Step {state.step}", examples=4 if title else 0)
-        self.folder.log("answers", state.step, list(evaluation.records()))
+        self.folder.journal.log("answers", state.step, list(evaluation.records()))
         return evaluation.metrics
 
-    def _take_steps(self, history: list[Metrics]) -> None:
+    def _take_steps(self, history: list[Metrics], callbacks: Sequence[Callback], steps: int | None) -> None:
         trainer, folder = self.trainer, self.folder
         run, clock = trainer.job.config.run, trainer.clock
         total = clock.total_steps(trainer.state.progress)
-        check_health = HealthCheck(total)
+        check_health, last = HealthCheck(total), math.inf if steps is None else trainer.state.step + steps
         with console.progress(trainer.state.step, total) as show_progress:
-            while not clock.is_finished(trainer.state.progress):
+            while not clock.is_finished(trainer.state.progress) and trainer.state.step < last:
                 step = trainer.state.step + 1
                 is_traced = step == run.profile_step
                 with jax.profiler.trace(folder.path / "profile") if is_traced else contextlib.nullcontext():
@@ -121,11 +127,16 @@ class Course:
                     history[-1] |= self.examine() if self._exam_is_due else {}
                 finally:
                     SIGNALS.hold()
-                    folder.log("metrics", step, history[-1:] if is_logged or self._exam_is_due else [])
-                    folder.log("extras", step, [lesson.extras])
-                    folder.log("trajectories", step, lesson.trajectories)
+                    folder.journal.log("metrics", step, history[-1:] if is_logged or self._exam_is_due else [])
+                    folder.journal.log("extras", step, [lesson.extras])
+                    folder.journal.log("trajectories", step, lesson.trajectories)
                 if clock.is_due(run.save_every, lesson.progress):
                     folder.save(trainer.networks, trainer.state)
+                SIGNALS.release()
+                if any([callback(history[-1]) is True for callback in callbacks]):  # noqa: C419 (all are called)
+                    SIGNALS.hold()
+                    folder.save(trainer.networks, trainer.state)
+                    last = step
                 SIGNALS.release()
 
     def _catch_up_evaluation(self, history: list[Metrics]) -> None:
@@ -133,8 +144,8 @@ class Course:
         step = self.trainer.state.step
         line: Metrics = history[-1] if history and history[-1]["step"] == step else {"step": step}
         if not self.was_examined(line) and self._exam_is_due and (metrics := self.examine()):
-            history[:] = [*self.folder.rewind_metrics(step - 1), line | metrics]
-            self.folder.log("metrics", step, history[-1:])
+            history[:] = [*self.folder.journal.rewind_metrics(step - 1), line | metrics]
+            self.folder.journal.log("metrics", step, history[-1:])
 
     @property
     def _exam_is_due(self) -> bool:

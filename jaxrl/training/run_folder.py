@@ -3,7 +3,7 @@
 import contextlib
 import os
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,9 @@ import filelock
 from jaxrl.config.loading import dump_config, load_config
 from jaxrl.config.sections import Config
 from jaxrl.errors import FolderError
-from jaxrl.reporting import log_file
 from jaxrl.rewards.config import EndpointConfig
 from jaxrl.training.checkpoint import write_state
+from jaxrl.training.journal import Journal
 from jaxrl.training.networks import Networks
 from jaxrl.training.state import TrainState
 from jaxrl.weights import folders
@@ -56,8 +56,7 @@ class RunFolder:
         A `stage` of a `whole` job has checkpoints of its own, and shares the logs.
         """
         self.path = Path(config.run.dir).expanduser()
-        self.checkpoints, self.first_step = self.path / "checkpoints" / stage, 0
-        """The steps of earlier stages count in the logs."""
+        self.checkpoints, self.journal = self.path / "checkpoints" / stage, Journal(self.path, stage)
         self._config, self._stage, self._whole = config, stage, whole
         config = self._as_started(config)
         self._config_text = dump_config(config)
@@ -132,8 +131,9 @@ class RunFolder:
                 "Raise run.steps, or choose another run.dir."
             )
 
-    def begin(self, resolved: Config) -> list[dict[str, Any]]:
-        """Clears away what came after the last checkpoint, and returns the metrics up to it."""
+    @contextlib.contextmanager
+    def begun(self, resolved: Config, step: int) -> Iterator[list[dict[str, Any]]]:
+        """Clears away what came after `step`, and yields the metrics up to it."""
         self._config_text = dump_config(self._as_started(resolved))
         with folders.writing(self.path, key="run.dir"):
             self.path.mkdir(parents=True, exist_ok=True)
@@ -142,20 +142,8 @@ class RunFolder:
             (self.path / "config.new").replace(self.path / "config.yaml")
             for unfinished in list(self.path.glob(f"**/{folders.UNFINISHED}*")):
                 shutil.rmtree(unfinished)
-            last_step = self.saved_step if self.latest or self.first_step else -1
-            for name in ("extras", "trajectories", "answers"):
-                log_file.rewind(self.path / f"{name}.jsonl", self.first_step + last_step)
-            return self.rewind_metrics(last_step)
-
-    def rewind_metrics(self, last_step: int) -> list[dict[str, Any]]:
-        lines = log_file.rewind(self.path / "metrics.jsonl", self.first_step + last_step)
-        return [line | {"step": line["step"] - self.first_step} for line in lines if line["step"] >= self.first_step]
-
-    def log(self, name: str, step: int, records: Sequence[Mapping[str, Any]]) -> None:
-        stage = {"stage": self._stage} if self._stage else {}
-        with folders.writing(self.path):
-            for record in filter(None, records):
-                log_file.append_step(self.path / f"{name}.jsonl", self.first_step + step, {**stage, **record})
+        with self.journal.opened(self._whole or resolved, step) as history:
+            yield history
 
     def save(self, networks: Networks, state: TrainState) -> None:
         if state.step == self.saved_step:
