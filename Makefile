@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 CUDA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda12)
 
-.PHONY: quickstart test test-parity test-gpu lint
+.PHONY: quickstart test test-parity test-gpu lint docs
 
 quickstart: .venv/has-jaxrl
 	$(BIN)/python -m jaxrl.train --config configs/quickstart.yaml $(ARGS)
@@ -22,6 +22,10 @@ lint: .venv/has-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# After a change to a config key or its docstring.
+docs: .venv/has-jaxrl
+	$(BIN)/python -m tests.manual.reference
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

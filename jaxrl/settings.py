@@ -2,7 +2,7 @@
 
 import reprlib
 from collections.abc import Callable
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import pydantic
 
@@ -38,7 +38,7 @@ def one_of_or_own(*built_in: str, own: str = "function") -> pydantic.PlainValida
             return given
         raise ValueError(f"it should be a built-in name or file.py:{own}. {suggest(str(given), built_in)[:-1]}")
 
-    return pydantic.PlainValidator(validate)
+    return pydantic.PlainValidator(validate, json_schema_input_type=Literal[built_in] | str)
 
 
 def spelt(value: Any) -> str:

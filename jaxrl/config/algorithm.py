@@ -23,56 +23,61 @@ _Share = Annotated[float, pydantic.Field(ge=0, le=1)]
 
 
 class AlgorithmConfig(Settings):
+    """The defaults are those of `grpo`, and a preset changes some. See docs/algorithms.md for the formulas."""
+
     name: Preset = "grpo"
     """The preset, which changes the defaults of the keys below."""
 
     estimator: Annotated[NameOrCode, one_of_or_own(*ESTIMATORS), AS_NAME] = "group_norm"
-    """How scores become advantages."""
+    """How scores become advantages: a built-in name, or `file.py:function`. See docs/algorithms.md#a-step."""
     group_eps: PositiveFloat = 1e-6
     """Added to the standard deviation that scores are divided by."""
     scale_rewards: Literal["group", "batch"] = "group"
     """Whose standard deviation `group_norm` divides by."""
     cpgd_weight: CPGDWeight = "std"
-    """What `cpgd` multiplies centred scores by."""
+    """What `cpgd` multiplies centred scores by. `equal` is 1, and `clip_filter` is groups over groups that do not
+    tie, up to 3."""
     gamma: _Share = 1.0
     """The discount from one token to the next."""
     gae_lambda: _Share = 0.95
-    """How far GAE trusts sampled rewards over the critic."""
+    """GAE's lambda: how far it trusts sampled rewards over the critic."""
     bootstrap_truncated: bool = False
     """Whether a completion that was cut off goes on with the critic's value, rather than with 0."""
     distill_coef: PositiveFloat = 1.0
     """The weight of the teacher's term in the advantage."""
     whiten: bool = False
-    """Standardises advantages over the rollout's tokens."""
+    """Standardises advantages over the rollout's tokens. The default follows the estimator."""
     whiten_by_group: bool = False
     """Does so over each group's tokens instead."""
     sequence_advantages: bool = True
     """With the `gspo` loss, gives every token its completion's mean advantage."""
     sequence_advantage_norm: bool = True
-    """Then standardises those means, unless advantages are normalised already."""
+    """Then standardises those means, unless advantages are whitened or divided by a standard deviation already."""
     advantage_clip: PositiveFloat | None = None
     """Advantages are kept within this of 0."""
 
     loss: Annotated[NameOrCode, one_of_or_own(*POLICY_LOSSES), AS_NAME] = "ppo"
-    """The loss of each token."""
+    """The loss of each token: a built-in name, or `file.py:function`."""
     clip_low: _Share = 0.2
     """How far below 1 the ratio to the old policy may go."""
     clip_high: NonNegativeFloat = 0.2
-    """How far above 1 it may go."""
+    """How far above 1 it may go. The default follows `clip_low`."""
     dual_clip: Annotated[float, pydantic.Field(gt=1)] | None = None
-    """The most that the ratio counts for where the advantage is negative."""
+    """The most that the ratio counts for where the advantage is negative, such as 3."""
     aggregation: Aggregation = "token-mean"
-    """How tokens' losses become one number."""
+    """How tokens' losses become one number. The `gspo` loss always has `seq-mean-token-mean`. See
+    docs/algorithms.md#the-objective."""
     aggregation_scope: Literal["global", "dp"] = "global"
     """`dp` aggregates each shard of the batch alone, and averages them."""
     high_entropy_share: float = pydantic.Field(default=1.0, gt=0, le=1)
-    """The policy loss counts only this share of each completion's tokens, those of highest entropy."""
+    """The policy loss counts only this share of each completion's tokens, those of highest entropy, such as 0.2."""
     entropy_coef: NonNegativeFloat = 0.0
     """The weight of the entropy bonus."""
     balance_coef: NonNegativeFloat = 0.0
     """The weight of the loss that spreads tokens evenly over a mixture's experts."""
     importance_level: Literal["token", "sequence"] | None = None
-    """Weights the policy loss by the trainer's probability over the sampler's."""
+    """Weights the policy loss by the trainer's probability over the sampler's. With `rollout.quantization`, the
+    default is `token`."""
     importance_mode: Literal["truncate", "mask"] = "truncate"
     """Whether a weight out of range becomes the nearer bound, or 0."""
     importance_cap: PositiveFloat = 2.0
@@ -81,7 +86,7 @@ class AlgorithmConfig(Settings):
     """Its bottom."""
 
     minibatches: PositiveInt = 1
-    """The parts that a rollout is split into, with one update each."""
+    """The equal parts that a rollout is split into, with one update each."""
     update_epochs: PositiveInt = 1
     """Passes over a rollout."""
     early_stop_kl: PositiveFloat | None = None
@@ -90,17 +95,17 @@ class AlgorithmConfig(Settings):
     """Skips a minibatch whose `importance_ratio` is above this."""
 
     kl_coef: NonNegativeFloat = 0.0
-    """The weight of the KL divergence from the initial model. At 0, no reference is loaded."""
+    """The weight of the KL divergence from the model that the run started from. At 0, no reference is loaded."""
     kl_as: Literal["loss", "reward"] = "loss"
     """Where that divergence enters."""
     kl_estimator: KLEstimator = "k3"
-    """How it is estimated from sampled tokens."""
+    """How it is estimated from sampled tokens. As a reward, the default is `k1`."""
     kl_ratio_weighted: bool = False
     """Multiplies the KL loss by the ratio to the old policy, as TRL does."""
     kl_target: PositiveFloat | None = None
     """Adapts `kl_coef` so as to hold the divergence here."""
     kl_target_unit: Literal["token", "sequence"] = "token"
-    """Whether the target is for a token or for a whole completion."""
+    """Whether the target is for a token or for a completion's sum."""
     kl_horizon: PositiveInt = 10_000
     """The completions over which the weight adapts."""
     reference_sync_every: PositiveInt | None = None
@@ -166,13 +171,14 @@ class ShapingConfig(Settings):
     best_of: PositiveInt | None = None
     """Samples this many completions for each prompt, and keeps the best `rollout.group_size`."""
     dynamic_rounds: NonNegativeInt = 0
-    """Dynamic sampling: the most rounds of prompts drawn to replace groups that tie. 1 only masks them."""
+    """Dynamic sampling: the most rounds of prompts drawn to replace groups that tie. 1 only masks them. 10 in
+    `dapo`."""
     dynamic_reward: str | None = None
-    """The reward that must not tie; by default the weighted sum."""
+    """The reward that must not tie; by default the weighted sum, but the first reward in `dapo`."""
     zero_truncated: bool = False
     """Scores 0 for a completion that was cut off."""
     overlong_buffer: NonNegativeInt = 0
-    """The last tokens before the limit, over which a penalty grows."""
+    """The last tokens before the limit, over which a penalty grows evenly. A fifth of the limit in `dapo`."""
     overlong_penalty: PositiveFloat = 1.0
     """That penalty at the limit."""
     running_norm: bool = False
@@ -182,7 +188,7 @@ class ShapingConfig(Settings):
     reward_clip: PositiveFloat | None = None
     """Rewards are kept within this of 0, after the group's baseline."""
     dense_rewards: bool = False
-    """Lets a reward give a score for the bare prompt and one after each token."""
+    """Lets a reward give a score for the bare prompt and one after each token. See docs/rewards.md#your-own-rewards."""
     dense_delta: bool = True
     """A token then earns the change in score, rather than the score."""
     mask_truncated: bool = False
@@ -195,16 +201,18 @@ class ShapingConfig(Settings):
 
 
 class CriticConfig(Settings):
+    """The value model of `ppo`. See docs/algorithms.md#the-critic."""
+
     path: str | None = None
-    """The model to start from; by default the policy."""
+    """A language model, a classifier with one label or a PPO run, of the policy's vocabulary; by default the policy."""
     head_name: str = pydantic.Field(default="score", pattern=r"^[A-Za-z_.]+$")
-    """The value head's name in Hugging Face files. A model without one gets a head of zeros."""
+    """The value head's name in its files, and in the export. A model without one gets a head of zeros."""
     learning_rate: NonNegativeFloat | None = None
     """By default ten times the policy's, and at most 1e-3."""
     warmup_steps: NonNegativeInt = 0
     """Steps in which only the critic is trained."""
     value_clip: PositiveFloat | None = 0.2
-    """How far a value may move within one rollout."""
+    """How far a value may move within one rollout; null for no limit."""
     value_norm: ValueNorm | None = None
     """Has the critic predict standardised returns."""
     value_norm_decay: float = pydantic.Field(default=0.99995, gt=0, lt=1)
@@ -216,7 +224,7 @@ class CriticConfig(Settings):
 
 
 class TeacherConfig(EndpointConfig):
-    """Either a `path`, or the `url` of a server that answers as SGLang's `/generate` does."""
+    """What `distill` learns from: a `path`, or the `url` of a server's `/generate`. See docs/rewards.md#servers."""
 
     path: str | None = None
     """The model to distil from, which has to share the policy's vocabulary."""

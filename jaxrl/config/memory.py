@@ -35,7 +35,9 @@ class MemoryShape(Settings):
     rank: int = pydantic.Field(default=16, ge=1, le=4096)
     """Of the weaver's and the trigger's adapters."""
     alpha: PositiveFloat = 32.0
+    """Their output is multiplied by alpha / rank."""
     targets: Several[str] = pydantic.Field(default=("q_proj", "v_proj"), min_length=1)
+    """Patterns for their projections, as in `lora.targets`."""
 
     @property
     def most_latents(self) -> int:
@@ -44,10 +46,14 @@ class MemoryShape(Settings):
 
 
 class MemoryConfig(MemoryShape):
+    """MemGen's latent memory, which `stages` switches on. See docs/memory.md."""
+
     stages: dict[StageName, dict[str, Any]] = pydantic.Field(default_factory=dict)
-    """The stages to run, each with the sections that differ from the job's."""
+    """The stages to run: a list of names, or for each the sections that differ from the job's. See
+    docs/memory.md#stages."""
     mode: Mode | None = None
-    """Who decides on insertions; by default the trigger once it is trained, and before that `always`."""
+    """Who decides on insertions; by default `learned` once a trigger is trained, and before that `always`. With a
+    saved memory, it overrides the saved one."""
     probability: float = pydantic.Field(default=0.5, ge=0, le=1)
     """Of an insertion, in the mode `random`."""
     dropout: float = pydantic.Field(default=0.1, ge=0, lt=1)

@@ -22,7 +22,8 @@ from jaxrl.weights.config import LoraConfig
 
 
 def _steps_or_epochs(least: int) -> pydantic.PlainValidator:
-    steps = pydantic.TypeAdapter[int](Annotated[int, pydantic.Field(ge=least)])
+    whole: Any = Annotated[int, pydantic.Field(ge=least)]
+    steps = pydantic.TypeAdapter[int](whole)
 
     def validate(given: Any) -> int | str:
         epochs = re.fullmatch(r"\s*(\d{1,9}\.?\d*|\.\d+)\s*epochs?\s*", str(given), re.I)
@@ -33,7 +34,7 @@ def _steps_or_epochs(least: int) -> pydantic.PlainValidator:
         except pydantic.ValidationError:
             raise ValueError(f"it should be a whole number of steps from {least} up, or such as '2 epochs'") from None
 
-    return pydantic.PlainValidator(validate)
+    return pydantic.PlainValidator(validate, json_schema_input_type=whole | str)
 
 
 _Length = Annotated[int | str, _steps_or_epochs(least=1)]
@@ -42,25 +43,30 @@ _Decay = Annotated[float, pydantic.Field(ge=0, lt=1)]
 
 
 class ModelConfig(Settings):
+    """The model that is trained or evaluated. See docs/models.md for the families."""
+
     path: str = pydantic.Field(min_length=1)
     """A Hub id, a Hugging Face or Orbax folder, a run folder or one of its checkpoints."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """The compute type. `auto` is bfloat16 where the device has it. Trained weights are always float32."""
+    """The compute type. `auto` is bfloat16 on TPUs and on NVIDIA cards from Ampere on, and otherwise float32.
+    Trained weights, optimiser state, log-probs and losses are always float32."""
     attention: Kernel = "plain"
-    """The attention kernel for prefill and training. `cudnn` needs bfloat16 and an NVIDIA GPU."""
+    """The kernel for prefill and training. `cudnn` needs bfloat16 and an NVIDIA GPU, and otherwise falls back with a
+    warning. It has not yet run on a GPU."""
     freeze: Several[str] = ()
-    """Patterns for parameters that are not trained."""
+    """Patterns for parameters that are not trained. See docs/algorithms.md#lora-and-frozen-weights."""
 
 
 class OptimizerConfig(Settings):
     name: str = "adamw"
-    """The name of an Optax optimiser."""
+    """An Optax optimiser that needs only gradients, such as `sgd`, `lion`, `adafactor` or `muon`. It runs on each
+    layer apart."""
     learning_rate: NonNegativeFloat = 1e-6
     """The peak rate."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the rate falls after the warm-up, to reach `final_learning_rate` at the end of the run."""
     warmup_steps: NonNegativeInt = 0
-    """Steps over which the rate rises from 0."""
+    """Steps over which the rate rises from 0, update by update."""
     warmup_ratio: _Decay = 0.0
     """The same, as a share of the run."""
     final_learning_rate: NonNegativeFloat = 0.0
@@ -68,15 +74,16 @@ class OptimizerConfig(Settings):
     betas: tuple[_Decay, _Decay] | None = None
     """The decay of the two moments; by default 0.9 and 0.95 for Adam and AdamW, and Optax's own for others."""
     eps: PositiveFloat | None = None
-    """By default Optax's own."""
+    """By default Optax's own, which is 1e-8 for Adam."""
     weight_decay: NonNegativeFloat = 0.0
     """Decoupled decay of matrices; never of biases or norm scales."""
     options: dict[str, bool | int | float | str | None] = pydantic.Field(default_factory=dict)
-    """Further arguments for the Optax optimiser."""
+    """Further arguments for the Optax optimiser, such as `{momentum: 0.9}`."""
     max_grad_norm: PositiveFloat | None = 1.0
     """The gradient is scaled down to this global norm; null for no limit."""
     ema_decay: Annotated[float, pydantic.Field(gt=0, lt=1)] | None = None
-    """Keeps a moving average of the policy's weights, which is then the model that is evaluated and saved."""
+    """Keeps a moving average of the weights. It is what is evaluated and exported, but training never samples from
+    it."""
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -89,8 +96,11 @@ class OptimizerConfig(Settings):
 
 
 class UpdateConfig(Settings):
+    """These change speed and memory. In float32 they do not change the gradient, rounding aside."""
+
     pack_tokens: PositiveInt | None = None
-    """Tokens that each shard of the batch takes through the model at once; by default chosen from device memory."""
+    """Tokens that each shard of the batch takes through the model at once; at least one prompt and completion. By
+    default chosen from device memory."""
     remat: bool | None = None
     """Whether layers are recomputed in the backward pass; by default only if memory is short."""
     offload_optimizer: bool = False
@@ -100,10 +110,12 @@ class UpdateConfig(Settings):
 
 
 class TrajectoriesConfig(Settings):
+    """Completions that are kept to be read. See docs/runs.md#trajectories."""
+
     save: NonNegativeInt = 0
     """How many of a step's completions go to `trajectories.jsonl`."""
     every: _Length = 1
-    """How often."""
+    """Steps, or epochs, between those."""
     tokens: bool = False
     """Whether each token is listed, with its entropy and advantage."""
     text_metrics: bool = False
@@ -111,6 +123,8 @@ class TrajectoriesConfig(Settings):
 
 
 class EvaluationConfig(Settings):
+    """How the prompts of `data.eval` are answered and scored. See docs/runs.md#evaluation."""
+
     reward: str | None = None
     """The reward whose mean is `eval/accuracy`; by default the first."""
     max_new_tokens: int | None = pydantic.Field(default=None, ge=1, le=2**20)
@@ -118,9 +132,11 @@ class EvaluationConfig(Settings):
     samples: NonNegativeInt = 0
     """Answers sampled for each prompt beside the greedy one, for pass@k and mean@k."""
     temperature: PositiveFloat = 1.0
-    """For those samples, as `top_k` and `top_p` are."""
+    """For those samples, in place of the rollout's."""
     top_k: NonNegativeInt = 0
+    """Likewise."""
     top_p: float = pydantic.Field(default=1.0, gt=0, le=1)
+    """Likewise."""
 
     @pydantic.model_validator(mode="after")
     def _check_sampling(self) -> Self:
@@ -131,10 +147,16 @@ class EvaluationConfig(Settings):
 
 
 class RunConfig(Settings):
+    """`steps` and the intervals are steps, or epochs written as in `2 epochs` or `0.5 epochs`.
+
+    An epoch is as many rows drawn as the data has, those dropped or replaced included. A run in epochs ends when less
+    than a step's rows remain.
+    """
+
     dir: str = pydantic.Field(default="runs/default", min_length=1)
-    """Where the run is kept. A run that is there already is resumed."""
+    """Where the run is kept. A run that is there already is resumed. See docs/runs.md."""
     steps: _Length = 100
-    """Rollouts to train on, or epochs, such as "2 epochs". The data repeats as needed."""
+    """Rollouts to train on. The data repeats, reshuffled, as needed."""
     seed: int = pydantic.Field(default=0, ge=0, lt=2**32)
     """Decides the order of the data and every sample."""
     save_every: _Interval = 100
@@ -142,7 +164,7 @@ class RunConfig(Settings):
     keep_checkpoints: PositiveInt = 3
     """How many of the newest checkpoints are kept."""
     eval_every: _Interval = 100
-    """Steps between evaluations. There is always one before the first step and one after the last."""
+    """Steps between evaluations, beside those before the first step and after the last; 0 for only those."""
     log_every: _Length = 1
     """Steps between lines of `metrics.jsonl`. An evaluation and the last step always have one."""
     profile_step: PositiveInt | None = None

@@ -26,25 +26,35 @@ _Template = Annotated[str, pydantic.AfterValidator(_has_placeholder)]
 
 
 class Source(Settings):
-    """One data set. The last five keys override those of `data`."""
+    """One data set. The last five keys override those of `data`, for this source alone.
+
+    In a list of sources, a key is written as `data.train.0.split`.
+    """
 
     path: _Name
     """A file, a glob, a folder or a Hub id."""
     name: _Name | None = None
-    """What results are reported under; by default the last part of the path."""
+    """What results are reported under; by default the last part of the path. A row's `data_source` column comes
+    before it."""
     subset: _Name | None = None
-    """Of a Hub data set."""
+    """Of a Hub data set, or a folder laid out like one."""
     split: _Name | None = None
-    """Of a folder or a Hub data set; by default `train` for training and `test` for evaluation."""
+    """Of a folder or a Hub data set; by default `train` for training and `test` for evaluation. One that is missing
+    is an error."""
     probability: Annotated[float, pydantic.Field(gt=0, le=1)] | None = None
-    """The chance that a row of the training blend is from here; by default equal for all sources."""
+    """The chance that a row of the training blend is from here. They add up to 1, and are by default equal."""
     max_rows: PositiveInt | None = None
     """Only this many rows are used, from the first on."""
     prompt_column: _Name | None = None
+    """As `data.prompt_column`."""
     answer_column: _Name | None = None
+    """As `data.answer_column`, under which rewards still find the answer."""
     input_template: _Template | None = None
+    """As `data.input_template`."""
     system_prompt: str | None = None
+    """As `data.system_prompt`."""
     transform: str | None = None
+    """As `data.transform`."""
 
 
 def _as_source(given: Any) -> Any:
@@ -71,6 +81,8 @@ _Sources = Annotated[str | Source | tuple[Source, ...] | None, pydantic.BeforeVa
 
 
 class DataConfig(Settings):
+    """Where prompts come from, and how a row becomes one. See docs/data.md."""
+
     train: _Sources = None
     """What to train on: a path, a source with options, or a list of these to blend."""
     eval: _Sources = None
@@ -94,9 +106,9 @@ class DataConfig(Settings):
     system_prompt: str | None = None
     """A system message for the prompts that have none."""
     chat_template: bool | None = None
-    """Whether prompts go through the model's chat template; by default they do if it has one."""
+    """Whether prompts go through the model's chat template; by default they do if it has one. `true` insists on one."""
     chat_template_kwargs: dict[str, pydantic.JsonValue] = pydantic.Field(default_factory=dict)
-    """Variables for the chat template, such as `enable_thinking`."""
+    """Variables for the chat template, such as `{enable_thinking: false}`."""
     max_prompt_tokens: PositiveInt = 1024
     """Longer prompts are dropped and counted, never cut."""
 
@@ -143,9 +155,9 @@ class PretrainConfig(Settings):
     """Text whose next-token loss is added to every update, so that the model keeps what it knew."""
 
     data: str | None = None
-    """A file, glob, folder or Hub id of texts."""
+    """A file, glob, folder or Hub id of texts. Each update takes as many as it has rows."""
     column: str = "text"
-    """The column that holds them."""
+    """The column that holds them, as text or as messages."""
     coef: PositiveFloat = 0.05
     """The weight of their loss."""
     max_tokens: int | None = pydantic.Field(default=None, ge=2, le=2**20)

@@ -19,15 +19,17 @@ class EndpointConfig(Settings):
     """How a server is reached. All of it may differ when a run is resumed."""
 
     url: _Text | None = None
-    """Where requests are sent."""
+    """Where requests are sent: the whole address or, for a served judge, the base of its API."""
     api_key_env: _Text | None = None
     """The environment variable that holds a bearer token."""
     timeout: Annotated[float, pydantic.Field(gt=0, le=86_400)] | None = None
-    """Seconds for one request (120), one test of a program (6), or one comparison or search (5)."""
+    """Seconds for one request (120). Among rewards, also for a test of `code` (6), or a comparison of `math` or
+    search of `regex` (5)."""
     attempts: PositiveInt = 5
     """How often a request is tried."""
     concurrency: PositiveInt | None = None
-    """The most requests (8) or processes (one for each core, up to 16) at once."""
+    """The most requests at once (8). Among rewards, also processes of `math` or `code` (one for each core, up to
+    16)."""
 
     def check_endpoint(self, key: str) -> None:
         """These messages quote no value, since it may be a secret in the wrong place."""
@@ -66,32 +68,40 @@ _SERVED_JUDGE = ("prompt url model", f"pattern max_new_tokens options send_image
 
 
 class RewardConfig(EndpointConfig):
+    """A list, in which an entry may be just its name. See docs/rewards.md for each kind.
+
+    The default is `exact_match` or, with an `environment.name`, `environment`. A key that belongs to another kind is an
+    error.
+    """
+
     name: str
-    """A built-in reward, `file.py:function` or `package.module:function`."""
+    """`exact_match`, `regex`, `format`, `math`, `code`, `reward_model`, `judge`, `remote`, `environment`,
+    `file.py:function` or `package.module:function`."""
     weight: float = 1.0
     """Multiplies this reward's term in the sum."""
     alias: Annotated[str, pydantic.Field(pattern=r"^[\w-]+$")] | None = None
     """What metrics, recipes and other keys call it; by default its name, or its function's."""
 
     answer_form: AnswerForm | None = None
-    """Where a response puts its answer; by default in a box, but `exact_match` takes the whole response."""
+    """Where a response puts its answer, for `math`, `format` and `exact_match`. By default in a box, but
+    `exact_match` takes the whole response."""
     lenient: bool = False
     """Lets `math` fall back on the other forms, on "answer is", and on the last number."""
     pattern: _Text | None = None
     """What `regex` looks for, or what finds the verdict in a judge's reply."""
     allow_execution: bool = False
-    """Agrees that `code` runs the model's programs on this machine."""
+    """Agrees that `code` runs the model's programs on this machine. See docs/rewards.md#code."""
     memory_mib: int = pydantic.Field(default=1024, gt=0, le=2**24)
     """The address space of such a program."""
 
     path: _Text | None = None
     """The reward model or the local judge."""
     per_token: bool = False
-    """Has a reward model score after each token."""
+    """Has a reward model score after each token. It needs `shaping.dense_rewards`."""
     chat_template_kwargs: dict[str, pydantic.JsonValue] = pydantic.Field(default_factory=dict)
     """Variables for that model's own chat template."""
     prompt: _Text | None = None
-    """What a judge is asked, with `{completion}`, `{prompt}` and any `{column}` filled in."""
+    """What a judge is asked, with `{completion}`, `{prompt}`, `{answer}` and any `{column}` filled in."""
     max_new_tokens: int = pydantic.Field(default=256, ge=1, le=2**20)
     """The most tokens in a judge's reply."""
     model: _Text | None = None
@@ -159,7 +169,7 @@ class RewardConfig(EndpointConfig):
 
 
 class ScoringConfig(Settings):
-    """A completion's score is `(weighted sum - bias) * scale`."""
+    """A completion's score is `(weighted sum - bias) * scale`. See docs/rewards.md#recipes."""
 
     recipes: dict[str, dict[str, float]] = pydantic.Field(default_factory=dict)
     """For each label of a row, the rewards that score it and their weights. By default all rewards score all rows."""

@@ -9,8 +9,15 @@ from jaxrl.settings import Settings, Several
 
 
 class RolloutConfig(Settings):
+    """How completions are sampled. The sampling settings in a model's `generation_config.json` are not used.
+
+    A completion ends at any id that `config.json`, `generation_config.json` or the tokenizer declares as an end. That
+    token is trained on, and is left out of the text that rewards see. `slots` and `cache_tokens` change speed and
+    memory; in float32 they do not change the samples, rounding aside.
+    """
+
     prompts: PositiveInt = 16
-    """Prompts in one step."""
+    """Prompts in one step, over all devices; rows, for `sft`."""
     group_size: PositiveInt = 8
     """Completions sampled for each prompt."""
     max_new_tokens: int = pydantic.Field(default=256, ge=1, le=2**20)
@@ -24,29 +31,31 @@ class RolloutConfig(Settings):
     min_p: float = pydantic.Field(default=0.0, ge=0, lt=1)
     """Samples among tokens that are at least this share as likely as the likeliest."""
     repetition_penalty: PositiveFloat = 1.0
-    """Above 1, makes tokens that are in the prompt or the completion so far less likely, as in transformers."""
+    """Divides the positive logits, and multiplies the negative ones, of tokens in the prompt or the completion so
+    far."""
     first_token_temperature: PositiveFloat | None = None
-    """FIRE: a temperature for the first token alone."""
+    """FIRE: a temperature for the first token alone, such as 10. Never in an evaluation."""
     min_new_tokens: NonNegativeInt = 0
     """Nothing ends a completion within this many tokens."""
     stop_ids: Several[NonNegativeInt] = ()
     """Token ids that end a completion, beside the model's own."""
     stop_strings: Several[Annotated[str, pydantic.Field(min_length=1)]] = ()
-    """A completion ends at the token that completes one of these."""
+    """A completion ends at the token that completes one of these. Rewards see that token's whole text."""
     ignore_eos: bool = False
     """Runs every completion to `max_new_tokens`, for benchmarks."""
     quantization: Literal["wint8"] | None = None
-    """Samples with projections and experts in eight bits, made anew for each rollout."""
+    """Samples with projections and experts in eight bits. See docs/models.md#sampling-in-int8."""
     routing_replay: bool = False
-    """Has the update use the experts that the sampler chose."""
+    """Has the update use the experts that the sampler chose. See docs/models.md#mixtures-of-experts."""
     slots: PositiveInt | None = None
     """Completions decoded at once on each shard of the batch; by default chosen from device memory."""
     cache_tokens: PositiveInt | None = None
-    """Completion tokens that each shard's cache holds; by default chosen from device memory."""
+    """Completion tokens that each shard's cache holds; at least one whole completion. By default chosen from device
+    memory."""
 
 
 class DraftConfig(Settings):
-    """The model's multi-token-prediction head."""
+    """The model's multi-token-prediction head. See docs/models.md#speculation."""
 
     tokens: int = pydantic.Field(default=0, ge=0, le=15)
     """Tokens that it drafts for each pass of the model; 0 samples without it."""

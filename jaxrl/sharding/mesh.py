@@ -18,7 +18,11 @@ AnyMesh = Mesh | AbstractMesh
 
 
 class MeshConfig(Settings):
-    """How many devices lie along each axis. One axis may be -1, and takes the devices that remain."""
+    """How many devices lie along each axis. One axis may be -1, and takes the devices that remain.
+
+    Only `tensor` and `expert` split the sampler's weights, and frozen ones. In float32 the mesh does not change the
+    samples or the gradient, rounding aside.
+    """
 
     data: int = 1
     """Splits the batch; every device holds whole weights."""
@@ -27,7 +31,7 @@ class MeshConfig(Settings):
     tensor: int = 1
     """Splits attention heads, MLP columns and the vocabulary, in the sampler too."""
     expert: int = 1
-    """Splits the batch, and the experts of a mixture-of-experts model, in the sampler too."""
+    """Splits the batch, the stored weights, and the experts of a mixture-of-experts model, in the sampler too."""
 
     @pydantic.field_validator(*AXES)
     @classmethod

@@ -7,6 +7,8 @@ from jaxrl.settings import Settings, Several
 
 
 class LoraConfig(Settings):
+    """Low-rank adapters. See docs/algorithms.md#lora-and-frozen-weights."""
+
     rank: int = pydantic.Field(default=0, ge=0, le=4096)
     """The rank of each adapter; 0 trains the model's own weights."""
     alpha: PositiveFloat | None = None
@@ -14,11 +16,11 @@ class LoraConfig(Settings):
     dropout: float = pydantic.Field(default=0.0, ge=0, lt=1)
     """The share of an adapter's inputs that is dropped in the update."""
     targets: Several[str] = pydantic.Field(default=("*",), min_length=1)
-    """Patterns for the projections that get an adapter."""
+    """Patterns for the projections that get an adapter, among the attention's four and the MLP's three."""
     four_bit: bool = False
     """QLoRA: holds the frozen projections as NF4."""
     adapter: str | None = None
-    """A PEFT adapter to start from, which brings its own rank, alpha and targets."""
+    """A PEFT adapter to start from: a Hub id, a folder or a run. It brings its own rank, alpha and targets."""
 
     @property
     def is_on(self) -> bool:

@@ -9,7 +9,6 @@ from jaxrl.config.loading import dump_config, load_config
 from jaxrl.config.sections import Config
 from jaxrl.errors import ConfigError
 from jaxrl.memory.stages import stages_of
-from jaxrl.rewards.config import RewardConfig
 from tests.tiny import ROOT
 
 COMPLETE = """\
@@ -121,9 +120,3 @@ def test_shipped_configs_are_valid_and_their_data_is_there(file):
     stages_of(config, None) if config.memory.is_on else check_for_training(config)
     for source in config.data.sources("train").values():
         assert (ROOT / source.path).is_file() or source.path in ELSEWHERE
-
-
-def test_the_reference_lists_every_key_and_no_other():
-    values = Config(model={"path": "x"}).by_key()
-    keys = {f"rewards.N.{key}" for key in RewardConfig.model_fields} | values.keys() - {"rewards"}
-    assert set(re.findall(r"^\| `(\w+\.[\w.]+)` \|", (ROOT / "docs/configuration.md").read_text(), re.M)) == keys

@@ -10,8 +10,11 @@ from jaxrl.settings import Settings, Several
 
 
 class VisionConfig(Settings):
+    """Images and video, for a vision-language model. See docs/vision.md."""
+
     image_columns: Several[str] | None = None
-    """The columns that hold images; by default the first of `images`, `image` and `image_path` that a row fills."""
+    """The columns that hold images; by default the first of `images`, `image` and `image_path` that a row fills.
+    `[]` reads none, and takes `<image>` for text."""
     video_columns: Several[str] | None = None
     """The columns that hold videos, each a list of frames; by default `videos` or `video`."""
     min_pixels: PositiveInt | None = None
