@@ -1,0 +1,102 @@
+"""Which metrics share a chart, and their lines as Plotly draws them: in the report and in a notebook."""
+
+import html
+import itertools
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jaxrl.errors import DataError, suggest
+from jaxrl.reporting.console import printable
+from jaxrl.reporting.series import Curve, Series
+
+if TYPE_CHECKING:
+    import plotly.graph_objects
+
+COLOURS = ("#2f6fde", "#e8710a", "#1a9e77", "#c2418f", "#7c5cd6", "#a8860b", "#12a0c0", "#d8433b", "#6b7785")
+_DASHES = ("solid", "dot", "dash", "dashdot", "longdash", "longdashdot")
+# A title, and a pattern for the keys of that chart.
+_CHARTS = {
+    "Reward": r"reward/mean",
+    "Reward parts": r"reward/(?!(mean|std|unscored|tied_groups)$).+",
+    "Evaluation": r"eval/(accuracy|(mean|pass)@\d+)",
+    "Evaluation by set": r"eval/(?!reward/).+/accuracy",
+    "Validation": r"validation/(loss|reward)",
+    "Cross-entropy": r"(pretrain/)?cross_entropy",
+    "KL": r"kl|teacher_kl",
+    "Entropy": r"entropy",
+    "Length in tokens": r"completion/length|eval/length",
+    "Tied groups and cut-off completions": r"reward/tied_groups|completion/truncated",
+    "Loss": r"(critic/)?loss",
+    "Gradient norm": r"(critic/)?grad_norm",
+    "Seconds per phase": r"time/.+",
+}
+
+
+def main_charts(keys: Collection[str]) -> dict[str, list[str]]:
+    """Returns the keys of each chart that has any, by its title."""
+    charts = {title: [key for key in keys if re.fullmatch(pattern, key)] for title, pattern in _CHARTS.items()}
+    return {title: own for title, own in charts.items() if own}
+
+
+def traces(keys: Sequence[str], runs: Mapping[str, Series]) -> Iterator[dict[str, Any]]:
+    """One run's keys differ by colour. Several runs have a colour each, and their keys differ by dashes."""
+    for (run, (name, series)), (at, key) in itertools.product(enumerate(runs.items()), enumerate(keys)):
+        if key not in series.columns:
+            continue
+        if len(runs) == 1:
+            label, colour, dash = key, at, at // len(COLOURS)
+        else:
+            label, colour, dash = (f"{name}: {key}" if len(keys) > 1 else name), run, at
+        line = {"color": COLOURS[colour % len(COLOURS)], "dash": _DASHES[dash % len(_DASHES)], "width": 1.8}
+        common = {"type": "scatter", "name": plain(label), "legendgroup": f"{run} {at}", "meta": run}
+        yield from (common | trace for trace in _drawn(series.curve(key), line))
+
+
+def plain(text: str) -> str:
+    """Plotly reads tags in its labels, links among them."""
+    return html.escape(printable(text), quote=False)
+
+
+def _drawn(curve: Curve, line: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    steps = curve.steps.astype(int).tolist()
+    if curve.band is not None:
+        outline = {"x": steps + steps[::-1], "y": _rounded(curve.band[0]) + _rounded(curve.band[1])[::-1]}
+        look = {"mode": "none", "fill": "toself", "fillcolor": line["color"], "opacity": 0.15}
+        yield outline | look | {"hoverinfo": "skip", "showlegend": False}
+    mode = "lines+markers" if len(steps) <= 20 else "lines"
+    yield {"x": steps, "y": _rounded(curve.values), "mode": mode, "line": line, "marker": {"size": 5}}
+
+
+def _rounded(values: np.ndarray) -> list[float]:
+    return [float(f"{value:.6g}") for value in values.tolist()]
+
+
+def plot_history(
+    history: Sequence[Mapping[str, float]], keys: Sequence[str] | None = None
+) -> "plotly.graph_objects.Figure":
+    """Returns a Plotly figure with a chart for each of `keys`, or by default with the report's main charts."""
+    from plotly.subplots import make_subplots
+
+    series = Series(history)
+    if not series.columns:
+        raise DataError("There is nothing to plot, since the history is empty. Train for a step first.")
+    keys = [keys] if isinstance(keys, str) else keys
+    for key in (key for key in keys or () if key not in series.columns):
+        raise DataError(f"The history has no metric {key!r}. {suggest(str(key), series.columns)}")
+    usual = {} if keys else main_charts(series.columns)
+    charts = usual or {key: [key] for key in keys or series.columns}
+    columns = min(len(charts), 2)
+    rows = -(-len(charts) // columns)
+    figure = make_subplots(rows, columns, subplot_titles=list(map(plain, charts)), vertical_spacing=0.34 / rows)
+    for at, own in enumerate(charts.values()):
+        legend, axes = f"legend{at + 2}", figure.get_subplot(at // columns + 1, at % columns + 1)
+        place = {"x": axes.xaxis.domain[0], "y": axes.yaxis.domain[0] - 0.07 / rows, "yanchor": "top"}
+        figure.layout[legend] = place | {"orientation": "h", "font": {"size": 10}, "visible": len(own) > 1}
+        for trace in traces(own, {"": series}):
+            figure.add_trace(trace | {"legend": legend}, at // columns + 1, at % columns + 1)
+    figure.update_annotations(font_size=13)
+    margin = {"l": 50, "r": 20, "t": 40, "b": 50}
+    return figure.update_layout(template="plotly_white", height=60 + 260 * rows, hovermode="x unified", margin=margin)
