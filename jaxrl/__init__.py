@@ -11,6 +11,7 @@ from jaxrl.errors import JaxrlError
 if TYPE_CHECKING:
     from jaxrl.api import Memory, RolloutModel, forward, load, load_config, run_training
 
+__version__ = "0.1.0"
 __all__ = ["JaxrlError", "Memory", "RolloutModel", "forward", "load", "load_config", "run_training"]
 
 

@@ -13,17 +13,28 @@ from jaxrl.errors import JaxrlError, Stopped
 from jaxrl.reporting.console import printable
 
 
-def make_parser(command: str, description: str | None, example: str) -> argparse.ArgumentParser:
+def make_parser(command: str, description: str | None, *examples: str) -> argparse.ArgumentParser:
+    called = _as_called(command)
     return argparse.ArgumentParser(
-        prog=f"python -m jaxrl.{command}",
+        prog=called,
         description=description,
-        epilog=f"example:\n  python -m jaxrl.{command} {example}",
+        epilog=f"example{'s' * (len(examples) > 1)}:" + "".join(f"\n  {called} {example}" for example in examples),
         formatter_class=argparse.RawDescriptionHelpFormatter,
+        # A script that shortened a flag would break as soon as a similar one was added.
+        allow_abbrev=False,
     )
 
 
+def _as_called(command: str) -> str:
+    """Returns `jaxrl train`, `python -m jaxrl train` or `python -m jaxrl.train`."""
+    started = getattr(getattr(sys.modules["__main__"], "__spec__", None), "name", None)
+    if started == f"jaxrl.{command}":
+        return f"python -m {started}"
+    return f"{'python -m ' * (started == 'jaxrl.__main__')}jaxrl {command}".strip()
+
+
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--config", metavar="FILE", help="a YAML config")
+    parser.add_argument("--config", metavar="FILE", help="a YAML file, or a shipped config's name, such as quickstart")
     parser.add_argument("overrides", nargs="*", metavar="section.key=value", help="overrides; values are YAML")
 
 
@@ -50,7 +61,10 @@ def run(
     parser: argparse.ArgumentParser, command: Callable[[argparse.Namespace], None], argv: Sequence[str] | None
 ) -> int:
     """Runs a command and returns its exit status. What the user got wrong is a sentence, not a traceback."""
-    arguments = parser.parse_intermixed_args(argv)
+    arguments, unknown = parser.parse_known_intermixed_args(argv)
+    if unknown:
+        hint = ". A config key takes no dashes: write section.key=value." if "overrides" in arguments else ""
+        parser.error(f"unrecognized arguments: {printable(' '.join(unknown))}{hint}")
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A model can write characters that the terminal's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -65,4 +79,18 @@ def run(
     except KeyboardInterrupt as stop:
         print("Interrupted.", file=sys.stderr)
         return 128 + (stop.signal_number if isinstance(stop, Stopped) else signal.SIGINT)
+    except BrokenPipeError:
+        if not _has_lost_its_reader():
+            raise
+        return 128 + signal.SIGPIPE
     return 0
+
+
+def _has_lost_its_reader() -> bool:
+    """As after `| head`, or a Ctrl-C that also ended `| tee`. Python's own last flush is then sent nowhere."""
+    try:
+        print(flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return True
+    return False

@@ -1,4 +1,4 @@
-"""Score model.path on data.eval: greedy accuracy and, with evaluation.samples, pass@k and mean@k."""
+"""Score a model on data.eval. It gives greedy accuracy and, with evaluation.samples, pass@k and mean@k."""
 
 import argparse
 import sys
@@ -9,7 +9,7 @@ from jaxrl import cli
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = cli.make_parser("evaluate", __doc__, "--config configs/quickstart.yaml model.path=runs/quickstart")
+    parser = cli.make_parser("evaluate", __doc__, "--config quickstart model.path=runs/quickstart")
     cli.add_config_arguments(parser)
     parser.add_argument(
         "--output", type=Path, metavar="FOLDER", help="for the answers and results; by default in run.dir/evaluate"

@@ -14,7 +14,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument(
         "model", metavar="MODEL", help="a Hub id, a model folder, a run folder, a checkpoint or a memory"
     )
-    parser.add_argument("prompt", metavar="PROMPT")
+    parser.add_argument("prompt", metavar="PROMPT", help="one turn of the user")
     parser.add_argument(
         "--image", action="append", default=[], metavar="FILE", help="comes before the prompt, or at its next <image>"
     )
@@ -22,8 +22,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy")
     parser.add_argument("--top-k", type=int, default=0, metavar="K", help="sample among the K likeliest tokens")
     parser.add_argument("--top-p", type=float, default=1.0, metavar="P", help="sample within this share of probability")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--dtype", choices=["auto", "float32", "bfloat16"], default="auto")
+    parser.add_argument("--seed", type=int, default=0, metavar="N", help="for sampling; default: 0")
+    parser.add_argument("--dtype", choices=["auto", "float32", "bfloat16"], default="auto", help="the compute type")
     parser.add_argument("--no-chat-template", action="store_true", help="send the prompt as it is")
     return cli.run(parser, _command, argv)
 

@@ -8,7 +8,13 @@ from jaxrl import cli
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = cli.make_parser("train", __doc__, "--config configs/quickstart.yaml run.steps=10")
+    parser = cli.make_parser(
+        "train",
+        __doc__,
+        "--config quickstart run.steps=10",
+        'model.path=Qwen/Qwen3-0.6B data.train=train.jsonl "rewards=[my_rewards.py:score]" run.dir=runs/mine',
+        "model.path=Qwen/Qwen3-8B --dry-run --devices 8 --device-gib 80",
+    )
     cli.add_config_arguments(parser)
     parser.add_argument("--dry-run", action="store_true", help="check the job; show its data and its memory plan")
     parser.add_argument("--devices", type=int, metavar="N", help="with --dry-run: plan for this many devices")

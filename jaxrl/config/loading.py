@@ -10,6 +10,7 @@ import pydantic
 import yaml
 
 from jaxrl.config.sections import Config
+from jaxrl.config.shipped import shipped_configs, with_shipped_data
 from jaxrl.data.config import Source
 from jaxrl.errors import ConfigError, suggest
 from jaxrl.rewards.config import RewardConfig
@@ -49,15 +50,17 @@ def load_config(file: str | os.PathLike[str] | None = None, overrides: Sequence[
     """Returns a job's config, checked key by key.
 
     Args:
-        file: A YAML file.
+        file: A YAML file, or the name of a shipped config, such as "quickstart".
         overrides: Then, settings such as `"optimizer.learning_rate=1e-5"`, whose values are YAML.
         sections: Then, settings as Python values, such as `algorithm={"loss": my_loss}`.
     """
-    tree = {} if file is None else read_yaml(Path(file))
+    tree = {} if file is None else _read_config(os.fspath(file))
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals or not key.strip():
-            raise ConfigError(f"{override!r} is not an override. Write section.key=value, such as run.steps=10.")
+            is_config = override.endswith((".yaml", ".yml")) or override in shipped_configs()
+            way = f"Write --config {override}." if is_config else "Write section.key=value, such as run.steps=10."
+            raise ConfigError(f"{override!r} is not an override. {way}")
         usual = "environment" if isinstance(it := tree.get("environment"), dict) and it.get("name") else "exact_match"
         if key.strip().startswith("rewards.") and isinstance(rewards := tree.get("rewards") or [usual], list):
             tree["rewards"] = [{"name": reward} if isinstance(reward, str) else reward for reward in rewards]
@@ -78,6 +81,18 @@ def validated(tree: dict[str, Any]) -> Config:
 
 def dump_config(config: Config) -> str:
     return yaml.dump(config.model_dump(mode="json"), Dumper=_Dumper, sort_keys=False)
+
+
+def _read_config(name: str) -> dict[str, Any]:
+    """A file of the user's own comes before a shipped config of the same name."""
+    file, shipped = Path(name), shipped_configs()
+    if name in shipped and not file.is_file():
+        return with_shipped_data(read_yaml(shipped[name]))
+    if not os.path.lexists(file.expanduser()) and (name == file.stem or file.stem in shipped):
+        raise ConfigError(
+            f"There is no config file {name}, nor a shipped config of that name. {suggest(file.stem, shipped)}"
+        )
+    return read_yaml(file)
 
 
 def read_yaml(file: Path) -> dict[str, Any]:
@@ -139,7 +154,9 @@ def _explain(error: pydantic.ValidationError) -> str:
     # A misspelt key often leaves a required one missing, and the misspelling is what to report.
     unknown = next((fault["loc"] for fault in error.errors() if fault["type"] == "extra_forbidden"), None)
     if unknown is None:
-        return f"{' '.join(first_problem(error))}."
+        key, problem = first_problem(error)
+        is_bare = (key, problem) == ("model.path", "is missing")
+        return f"{key} {problem}." + " Set it to a Hub id or a folder, or give a config, such as quickstart." * is_bare
     parent, name = "".join(f"{part}." for part in unknown[:-1]), str(unknown[-1])
     siblings = [key.removeprefix(parent) for key in _keys(parent) if key.rpartition(".")[0] == parent[:-1]]
     elsewhere = [key for key in _keys(parent) if key.endswith(f".{name}")]

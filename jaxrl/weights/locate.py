@@ -4,6 +4,7 @@ import functools
 import os
 import re
 from pathlib import Path
+from typing import Any
 
 from jaxrl.errors import ModelError
 from jaxrl.weights.folders import TUNING_FILE, checkpoints_of, kind_of
@@ -46,9 +47,25 @@ def _download(name: str, files: tuple[str, ...]) -> Path:
     if not _HUB_ID.fullmatch(name):
         raise ModelError(f"There is no folder {name}. Give a Hub id, or a folder that holds {files[0]}.")
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(files)))
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(files), tqdm_class=_late_bar()))
     except Exception as error:  # The Hub's client has no common base for refusals, bad ids and network faults.
         raise ModelError(
             f"There is no folder {name} with a {files[0]}, and the Hugging Face Hub gave no such model "
             f"({str(error).strip().splitlines()[0]}). Check the name; a private or gated model needs `hf auth login`."
         ) from error
+
+
+def _late_bar(seconds: float = 2.0) -> Any:
+    """Returns a kind of bar that shows only once a download has lasted a while, so not for a cached model."""
+    from huggingface_hub.utils import tqdm
+
+    class LateBar(tqdm):
+        def __init__(self, *args: Any, **options: Any):
+            super().__init__(*args, **options | {"delay": seconds})
+
+        def refresh(self, *args: Any, **options: Any) -> None:
+            # The Hub's client redraws its bars itself, which `delay` does not hold back.
+            if self.format_dict["elapsed"] >= seconds:
+                super().refresh(*args, **options)
+
+    return LateBar

@@ -1,4 +1,5 @@
 import re
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -111,12 +112,22 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, content, message):
 
 
 # On the Hub, or written by `examples.colours`.
-ELSEWHERE = "openai/gsm8k", "hiyouga/geometry3k", "runs/colours-task/train.jsonl"
+ELSEWHERE = "openai/gsm8k", "hiyouga/geometry3k", "runs/colours-task/"
 
 
 @pytest.mark.parametrize("file", sorted(ROOT.glob("configs/*.yaml")), ids=lambda file: file.name)
-def test_shipped_configs_are_valid_and_their_data_is_there(file):
-    config = load_config(file)
+def test_shipped_configs_are_valid_and_find_their_data_from_any_folder(file, tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    assert load_config(file.stem) == load_config(file), "so that either form resumes the other's run"
+    monkeypatch.chdir(tmp_path)
+    config = load_config(file.stem)
     stages_of(config, None) if config.memory.is_on else check_for_training(config)
-    for source in config.data.sources("train").values():
-        assert (ROOT / source.path).is_file() or source.path in ELSEWHERE
+    paths = [source.path for use in ("train", "eval") for source in config.data.sources(use).values()]
+    for path in filter(None, [*paths, config.environment.options.get("corpus")]):
+        assert Path(path).is_file() or path.startswith(ELSEWHERE)
+
+
+def test_a_file_of_the_users_own_comes_before_a_shipped_config(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("quickstart").write_text("model: {path: mine}")
+    assert load_config("quickstart").model.path == "mine"
