@@ -101,7 +101,7 @@ class TriggerExploration(Exploration):
 class MemoryTrainer(Trainer):
     networks: MemoryNetworks
 
-    def _explore(self, stopwatch: Stopwatch) -> Exploration:
+    def explore(self, stopwatch: Stopwatch) -> Exploration:
         kind = TriggerExploration if self.networks.model.memory.trains == "trigger" else Exploration
         return kind(self.job, self.networks, self.state, self.reward_state, stopwatch)
 

@@ -1,15 +1,17 @@
-"""A lesson from the policy's own samples: sample, score, estimate advantages."""
+"""A lesson from the policy's own samples, in four parts: sample, score, estimate advantages, lay out the updates."""
 
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 import numpy as np
 
+from jaxrl.config.sections import Config
 from jaxrl.data.completions import Completions
 from jaxrl.data.prompts import Prompts
+from jaxrl.data.rows import Row
 from jaxrl.losses.advantages import masked_mean
 from jaxrl.losses.kl import adapted_kl_coef
 from jaxrl.reporting.stopwatch import Stopwatch
@@ -36,9 +38,35 @@ from jaxrl.training.update import Lesson, Metrics, Update
 Pending = dict[str, Callable[[], np.ndarray]]
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True)
+class Draw:
+    """A step's completions. It holds nothing on the devices."""
+
+    rows: Sequence[Row]
+    """One for each group."""
+    rollout: Rollout
+    texts: Sequence[str]
+    position: int
+    """In the data, after its prompts."""
+    dropped: int
+    skipped: int
+    selection: Selection | None = None
+    """Where completions are chosen by their scores, and so have them already."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Experience:
+    """A draw with its scores, and with what the other models make of it."""
+
+    draw: Draw
+    selection: Selection
+    actions: Rollout
+    signals: Signals
+
+
+@dataclasses.dataclass(frozen=True)
 class Exploration:
-    """One step's work, up to its updates."""
+    """One step's work, up to its updates. No part changes the run's state, so each can be stopped or done again."""
 
     job: Job
     networks: Networks
@@ -46,32 +74,61 @@ class Exploration:
     reward_state: TrainerState
     stopwatch: Stopwatch
 
-    def __post_init__(self) -> None:
-        self._config, self._position, self._dropped = self.job.config, self.state.progress.data_position, 0
-        self._skipped = 0
+    def sample(self, given: Prompts[list[int]] | None = None) -> Draw:
+        """Completes the next prompts of the data, or `given` ones, which take their place."""
+        rounds: list[Draw] = []
 
-    def lesson(self) -> tuple[Lesson, Selection, Advantages]:
-        selection, passes = self._collect()
-        rollout, scores = self._actions(selection.kept.rollout), selection.kept.scores
+        def scored_round(_: int) -> Samples:
+            rounds.append(self._sample_round(rounds, given))
+            with self._scoring(rounds[-1]) as finish:
+                return finish()
+
+        if not self._config.shaping.selects:
+            return self._sample_round(rounds, given)
+        selection = select(scored_round, self._config)
+        dropped, skipped, kept = sum(it.dropped for it in rounds), sum(it.skipped for it in rounds), selection.kept
+        return Draw(kept.rows, kept.rollout, kept.texts, rounds[-1].position, dropped, skipped, selection)
+
+    def score(self, draw: Draw) -> Experience:
+        """The devices run the reference, the teacher and the critic while the rewards are at work."""
+        actions, selection = self._actions(draw.rollout), draw.selection
+        with contextlib.ExitStack() as background:
+            if selection is None:
+                finish_scoring = background.enter_context(self._scoring(draw))
+                pending, samples = self._start_passes(actions, background), finish_scoring()
+                selection = Selection(samples, np.ones(len(draw.texts), bool), samples, {})
+            else:
+                pending = self._start_passes(actions, background)
+            passes = {name: finish() for name, finish in pending.items()}
         signals = Signals(
             scores=np.where(selection.counts, self._rewards(selection.kept), np.nan),
-            mask=rollout.mask,
-            truncated=rollout.truncated,
-            dense_scores=scores.dense,
-            longest_turns=selection.kept.rollout.longest_turns,
+            mask=actions.mask,
+            truncated=actions.truncated,
+            dense_scores=selection.kept.scores.dense,
+            longest_turns=draw.rollout.longest_turns,
             **passes,
         )
-        own, known = self.job.own_estimator, (rollout.log_probs, rollout.entropy, scores.parts)
-        estimate = estimate_advantages(
-            self._config, signals, self.state.progress, (lambda *given: own(*given, *known)) if own else None
-        )
-        kl_coef, kl_metrics = self._control_kl(signals, estimate)
-        progress = dataclasses.replace(estimate.progress.advanced(self._position), kl_coef=kl_coef)
-        metrics = sample_metrics(selection.drawn, self._config) | selection.metrics | estimate.metrics | kl_metrics
-        metrics |= {"data/dropped": self._dropped, "data/tokens": int(selection.drawn.rollout.length.sum())}
-        metrics |= {"data/skipped": self._skipped} if self._config.vision.skip_unreadable else {}
-        lesson = Lesson(*self._updates(rollout, signals, estimate), progress, metrics, selection.drawn.scores.extras)
-        return lesson, selection, estimate
+        return Experience(draw, selection, actions, signals)
+
+    def advantages(self, experience: Experience) -> Advantages:
+        own, actions = self.job.own_estimator, experience.actions
+        known = actions.log_probs, actions.entropy, experience.selection.kept.scores.parts
+        estimate = (lambda *given: own(*given, *known)) if own else None
+        return estimate_advantages(self._config, experience.signals, self.state.progress, estimate)
+
+    def lesson(self, experience: Experience, estimate: Advantages) -> Lesson:
+        config, draw, selection, drawn = self._config, experience.draw, experience.selection, experience.selection.drawn
+        kl_coef, kl_metrics = self._control_kl(experience.signals, estimate)
+        progress = dataclasses.replace(estimate.progress.advanced(draw.position), kl_coef=kl_coef)
+        metrics = sample_metrics(drawn, config) | selection.metrics | estimate.metrics | kl_metrics
+        metrics |= {"data/dropped": draw.dropped, "data/tokens": int(drawn.rollout.length.sum())}
+        metrics |= {"data/skipped": draw.skipped} if config.vision.skip_unreadable else {}
+        updates = self._updates(experience.actions, experience.signals, estimate)
+        return Lesson(*updates, progress, metrics, drawn.scores.extras)
+
+    @property
+    def _config(self) -> Config:
+        return self.job.config
 
     def _actions(self, rollout: Rollout) -> Rollout:
         """Returns what the policy chose. For a language model, that is the tokens."""
@@ -80,58 +137,40 @@ class Exploration:
     def _rewards(self, samples: Samples) -> np.ndarray:
         return samples.scores.total
 
-    def _collect(self) -> tuple[Selection, dict[str, np.ndarray]]:
-        """Returns the scored samples, and what the other models make of those that are kept."""
-        with contextlib.ExitStack() as background:
-            if self._config.shaping.selects:
-                selection = select(
-                    lambda number: self._start_scoring(*self._sample(number), background)(), self._config
-                )
-                pending = self._start_passes(self._actions(selection.kept.rollout), background)
-            else:
-                # Everything is kept, so the devices can run the other passes while the rewards are at work.
-                prompts, rollout = self._sample(0)
-                finish_scoring = self._start_scoring(prompts, rollout, background)
-                pending, samples = self._start_passes(self._actions(rollout), background), finish_scoring()
-                selection = Selection(samples, np.ones(len(rollout.length), bool), samples, {})
-            return selection, {name: finish() for name, finish in pending.items()}
-
-    def _sample(self, round_number: int) -> tuple[Prompts[list[int]], Rollout]:
-        job, progress = self.job, self.state.progress
-        prompts, self._position = job.stream.take(self._position, self._config.rollout.prompts)
-        self._dropped += prompts.dropped
-        self._skipped += prompts.skipped
+    def _sample_round(self, earlier: Sequence[Draw], given: Prompts[list[int]] | None) -> Draw:
+        job, progress, count = self.job, self.state.progress, self._config.rollout.prompts
+        start = earlier[-1].position if earlier else progress.data_position
+        prompts, position = (given, start + count) if given else job.stream.take(start, count)
         key = (
-            jax.random.fold_in(progress.key(Purpose.REFILL), round_number)
-            if round_number
-            else progress.key(Purpose.ROLLOUT)
+            jax.random.fold_in(progress.key(Purpose.REFILL), len(earlier)) if earlier else progress.key(Purpose.ROLLOUT)
         )
         with self.stopwatch("time/rollout"):
             step = self.networks.policy.decode_step
             params = step.served.params(self.state.policy.weights, job.mesh)
             play = Player(job, self._config.sampled, step, params, self._sampler_sizes, keep_features=True)
-            return prompts, play(prompts.rows, prompts.ids, key)
+            rollout = play(prompts.rows, prompts.ids, key)
+            return Draw(prompts.rows, rollout, last_replies(job, rollout), position, prompts.dropped, prompts.skipped)
 
     def _sampler_sizes(self, prompts: Sequence[Sequence[int]]) -> SamplerSizes:
         sizes = self._plan(prompts).sampler
         assert sizes is not None
         return sizes
 
-    def _start_scoring(
-        self, prompts: Prompts[list[int]], rollout: Rollout, background: contextlib.ExitStack
-    ) -> Callable[[], Samples]:
-        job = self.job
-        with self.stopwatch("time/reward"):
-            rows = [row for row in map(job.encoder.shown, prompts.rows) for _ in range(rollout.group_size)]
-            texts = last_replies(job, rollout)
-            scoring = job.scorer.started(rows, texts, rollout.last_turns, self.reward_state, rollout.dialogues)
-            scores = background.enter_context(scoring)
+    @contextlib.contextmanager
+    def _scoring(self, draw: Draw) -> Iterator[Callable[[], Samples]]:
+        """Starts the rewards, and gives a function that waits for them."""
+        job, rollout = self.job, draw.rollout
 
         def finish() -> Samples:
             with self.stopwatch("time/reward"):
-                return Samples(prompts.rows, rollout, texts, scores())
+                return Samples(draw.rows, rollout, draw.texts, scores())
 
-        return finish
+        with contextlib.ExitStack() as background:
+            with self.stopwatch("time/reward"):
+                rows = [row for row in map(job.encoder.shown, draw.rows) for _ in range(rollout.group_size)]
+                scoring = job.scorer.started(rows, draw.texts, rollout.last_turns, self.reward_state, rollout.dialogues)
+                scores = background.enter_context(scoring)
+            yield finish
 
     def _start_passes(self, rollout: Rollout, background: contextlib.ExitStack) -> Pending:
         """Starts those that are needed before the update, by the name that their result has in `Signals`."""

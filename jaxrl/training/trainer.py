@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ from jaxrl.models.tuning import Weights
 from jaxrl.reporting.stopwatch import Stopwatch
 from jaxrl.rewards.scorer import TrainerState
 from jaxrl.sharding.devices import GIB, explaining_memory
+from jaxrl.training.advantages import Advantages
 from jaxrl.training.checkpoint import restore_state
 from jaxrl.training.evaluation import evaluate_policy
 from jaxrl.training.imitation import supervised_lesson, with_pretraining
@@ -20,7 +22,7 @@ from jaxrl.training.learner import copied
 from jaxrl.training.networks import Networks
 from jaxrl.training.plan import SHRINK_THE_JOB, check_plan, make_plan, usual_workload
 from jaxrl.training.progress import Clock, Purpose
-from jaxrl.training.reinforcement import Exploration
+from jaxrl.training.reinforcement import Experience, Exploration
 from jaxrl.training.results import Evaluation
 from jaxrl.training.run_folder import RunFolder
 from jaxrl.training.state import TrainState, initial_state, with_synced_reference
@@ -47,11 +49,16 @@ class Trainer:
         if folder.latest:
             self.state = restore_state(folder.latest, self.state, config, self.networks)
 
-    def step(self) -> Lesson:
-        """Returns the lesson without its minibatches, and with all of the step's metrics."""
-        stopwatch = Stopwatch()
+    def step(self, prepare: Callable[[Stopwatch], Lesson] | None = None) -> Lesson:
+        """Returns the lesson without its minibatches, and with all of the step's metrics.
+
+        A loop of the user's own has done the earlier parts by then, and passes what `prepare`s their lesson.
+        """
+        job, stopwatch = self.job, Stopwatch()
         with stopwatch("time/step"), explaining_memory("updating", self.plan.update_advice):
-            lesson = self._lesson(stopwatch)
+            lesson = (prepare or self._prepare)(stopwatch)
+            if job.pretrain_stream:
+                lesson = with_pretraining(lesson, job, self.networks, job.pretrain_stream)
             state, metrics = self._learn(lesson)
             SIGNALS.hold()  # Until the step is logged.
             self.state = jax.block_until_ready(state)
@@ -62,23 +69,28 @@ class Trainer:
         metrics["data/epoch"] = self.clock.epoch(state.progress)
         return dataclasses.replace(lesson, policy=[], critic=[], metrics=metrics)
 
-    def _lesson(self, stopwatch: Stopwatch) -> Lesson:
-        job, config = self.job, self.job.config
-        if config.algorithm.is_supervised:
-            lesson = self._imitate()
-        else:
-            lesson, selection, estimate = self._explore(stopwatch).lesson()
-            if config.trajectories.text_metrics:
-                lesson.metrics.update(text_metrics(selection.drawn))
-            if config.trajectories.save and self.clock.is_due(config.trajectories.every, lesson.progress):
-                lesson.trajectories.extend(trajectories(selection.kept, estimate, config, job.encoder))
-        return with_pretraining(lesson, job, self.networks, job.pretrain_stream) if job.pretrain_stream else lesson
+    def _prepare(self, stopwatch: Stopwatch) -> Lesson:
+        if self.job.config.algorithm.is_supervised:
+            return self._imitate()
+        parts = self.explore(stopwatch)
+        experience = parts.score(parts.sample())
+        return self.lesson(parts, experience, parts.advantages(experience))
+
+    def explore(self, stopwatch: Stopwatch) -> Exploration:
+        return Exploration(self.job, self.networks, self.state, self.reward_state, stopwatch)
+
+    def lesson(self, parts: Exploration, experience: Experience, estimate: Advantages) -> Lesson:
+        """Returns the lesson with what is logged of its samples."""
+        job, config, selection = self.job, self.job.config, experience.selection
+        lesson = parts.lesson(experience, estimate)
+        if config.trajectories.text_metrics:
+            lesson.metrics.update(text_metrics(selection.drawn))
+        if config.trajectories.save and self.clock.is_due(config.trajectories.every, lesson.progress):
+            lesson.trajectories.extend(trajectories(selection.kept, estimate, config, job.encoder))
+        return lesson
 
     def _imitate(self) -> Lesson:
         return supervised_lesson(self.job, self.networks, self.state.progress)
-
-    def _explore(self, stopwatch: Stopwatch) -> Exploration:
-        return Exploration(self.job, self.networks, self.state, self.reward_state, stopwatch)
 
     def _learn(self, lesson: Lesson) -> tuple[TrainState, Metrics]:
         config, state, progress, metrics = self.job.config, self.state, lesson.progress, Metrics()

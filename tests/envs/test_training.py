@@ -12,8 +12,6 @@ import pytest
 import jaxrl
 from jaxrl.errors import ConfigError, EpisodeError
 from jaxrl.reporting.stopwatch import Stopwatch
-from jaxrl.rewards.reward import TrainerState
-from jaxrl.training.reinforcement import Exploration
 from tests import tiny
 from tests.envs import chat
 
@@ -98,12 +96,11 @@ def test_trainer_and_sampler_agree_over_three_turns_when_the_template_drops_thin
         "rollout={prompts: 3, group_size: 8, max_new_tokens: 24, temperature: 1.5}",
         "algorithm.minibatches=2",
     )
-    selection, passes = Exploration(
-        trainer.job, trainer.networks, trainer.state, TrainerState(), Stopwatch()
-    )._collect()
-    rollout = selection.kept.rollout
+    parts = trainer.explore(Stopwatch())
+    experience = parts.score(parts.sample())
+    rollout = experience.draw.rollout
     assert {len(turns) for turns in rollout.turns} == {3}
-    np.testing.assert_allclose(passes["old_log_probs"], rollout.log_probs, atol=1e-4)
+    np.testing.assert_allclose(experience.signals.old_log_probs, rollout.log_probs, atol=1e-4)
 
     pairs = [pair for turns in rollout.turns for pair in itertools.pairwise(turns)]
     thought = [(it, after) for it, after in pairs if "</think>" in encoder.spell(it.ids)]

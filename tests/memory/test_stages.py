@@ -267,13 +267,14 @@ def test_a_vision_reasoners_memory_depends_on_the_image_in_sampling_and_in_repla
     job = Job.open(stages_of(config, None)[0].config)
     networks = MemoryNetworks.of(job.config, job.device, job.encoder, None, "weaver")
     trainer = MemoryTrainer(job, RunFolder(config), networks)
-    selection, passes = trainer._explore(Stopwatch())._collect()
-    np.testing.assert_allclose(passes["old_log_probs"], selection.kept.rollout.log_probs, atol=1e-4)
+    parts = trainer.explore(Stopwatch())
+    experience = parts.score(parts.sample())
+    np.testing.assert_allclose(experience.signals.old_log_probs, experience.draw.rollout.log_probs, atol=1e-4)
 
     replay, weights = Passes(networks.policy, trainer.plan.update, job.mesh), trainer.state.policy.weights
     latents = {}
-    for group, row in enumerate(selection.kept.rows):
-        ((packs, _),) = replay.batches(weights, selection.kept.rollout, np.arange(8) == 2 * group)
+    for group, row in enumerate(experience.draw.rows):
+        ((packs, _),) = replay.batches(weights, experience.draw.rollout, np.arange(8) == 2 * group)
         latents[row.columns["image"]] = np.asarray(woven(networks.policy, weights.whole, packs))[packs.ids < 0]
     assert not np.allclose(*latents.values(), atol=1e-3)
 
