@@ -1,12 +1,12 @@
 """The base of every config section."""
 
 import reprlib
-from collections.abc import Callable
 from typing import Annotated, Any, Literal, TypeVar
 
 import pydantic
 
 from jaxrl.errors import ConfigError, suggest
+from jaxrl.given import Given
 
 _Item = TypeVar("_Item")
 # A list in a config, where one item alone will do.
@@ -34,20 +34,19 @@ class Settings(pydantic.BaseModel):
 
 def one_of_or_own(*built_in: str, own: str = "function") -> pydantic.PlainValidator:
     def validate(given: Any) -> Any:
-        if callable(given) or given in built_in or (isinstance(given, str) and ":" in given):
+        if callable(given):
+            return Given.code(given)
+        if given in built_in or (isinstance(given, str) and ":" in given):
             return given
         raise ValueError(f"it should be a built-in name or file.py:{own}. {suggest(str(given), built_in)[:-1]}")
 
     return pydantic.PlainValidator(validate, json_schema_input_type=Literal[built_in] | str)
 
 
-def spelt(value: Any) -> str:
-    return value if isinstance(value, str) else f"{value.__module__}:{getattr(value, '__name__', type(value).__name__)}"
-
-
-# From Python, a key may be given the function or class itself. A saved config has its name.
-NameOrCode = str | Callable[..., Any]
-AS_NAME = pydantic.PlainSerializer(spelt, when_used="json")
+# pydantic would make plain text of it.
+KEEP_GIVEN = pydantic.WrapValidator(lambda given, validate: given if isinstance(given, Given) else validate(given))
+# From Python, such a key may be given the function itself.
+NameOrCode = Annotated[str, KEEP_GIVEN, pydantic.BeforeValidator(lambda it: Given.code(it) if callable(it) else it)]
 
 
 def first_problem(error: pydantic.ValidationError) -> tuple[str, str]:

@@ -11,11 +11,16 @@ from types import ModuleType
 from typing import Any
 
 from jaxrl.errors import JaxrlError, suggest
+from jaxrl.given import PREFIX, Given
 
 
 def import_function(name: str, key: str, modules: dict[str, ModuleType], fault: type[JaxrlError]) -> Callable[..., Any]:
     """Imports `file.py:function` or `package.module:function`. Files in `modules` are not run again."""
+    if isinstance(name, Given):
+        return name.value
     source, _, attribute = name.rpartition(":")
+    if source.startswith(PREFIX):
+        raise fault(f"{key}: {attribute} was passed from Python. Pass it again, or name it as file.py:{attribute}.")
     if source.endswith(".py") and not Path(source).expanduser().is_file():
         raise fault(f"{key}: there is no file {source}. A relative path starts from the current folder.")
     try:

@@ -13,7 +13,7 @@ from jaxrl.losses.kl import KLEstimator
 from jaxrl.losses.policy import POLICY_LOSSES
 from jaxrl.losses.statistics import ValueNorm
 from jaxrl.rewards.config import EndpointConfig
-from jaxrl.settings import AS_NAME, NameOrCode, Settings, one_of_or_own
+from jaxrl.settings import Settings, one_of_or_own
 
 PURE_DISTILLATION, HYBRID_DISTILLATION = "on_policy_distillation", "on_policy_distillation_hybrid"
 GROUP_ESTIMATORS = ("group_norm", "dr_grpo", "rloo", "reinforce_baseline", "cpgd", HYBRID_DISTILLATION)
@@ -28,7 +28,7 @@ class AlgorithmConfig(Settings):
     name: Preset = "grpo"
     """The preset, which changes the defaults of the keys below."""
 
-    estimator: Annotated[NameOrCode, one_of_or_own(*ESTIMATORS), AS_NAME] = "group_norm"
+    estimator: Annotated[str, one_of_or_own(*ESTIMATORS)] = "group_norm"
     """How scores become advantages: a built-in name, or `file.py:function`. See docs/algorithms.md#a-step."""
     group_eps: PositiveFloat = 1e-6
     """Added to the standard deviation that scores are divided by."""
@@ -56,7 +56,7 @@ class AlgorithmConfig(Settings):
     advantage_clip: PositiveFloat | None = None
     """Advantages are kept within this of 0."""
 
-    loss: Annotated[NameOrCode, one_of_or_own(*POLICY_LOSSES), AS_NAME] = "ppo"
+    loss: Annotated[str, one_of_or_own(*POLICY_LOSSES)] = "ppo"
     """The loss of each token: a built-in name, or `file.py:function`."""
     clip_low: _Share = 0.2
     """How far below 1 the ratio to the old policy may go."""
@@ -120,10 +120,6 @@ class AlgorithmConfig(Settings):
     @classmethod
     def _apply_preset(cls, given: Any) -> Any:
         return with_algorithm_defaults(given) if isinstance(given, dict) else given
-
-    def __hash__(self) -> int:
-        # A user's callable need not be hashable.
-        return hash(self.model_dump_json())
 
     @property
     def is_supervised(self) -> bool:

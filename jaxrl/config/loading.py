@@ -12,12 +12,14 @@ import yaml
 from jaxrl.config.sections import Config
 from jaxrl.config.shipped import shipped_configs, with_shipped_data
 from jaxrl.data.config import Source
+from jaxrl.data.in_memory import as_sources
 from jaxrl.errors import ConfigError, suggest
 from jaxrl.rewards.config import RewardConfig
 from jaxrl.settings import Settings, first_problem
 
 MAX_FILE_BYTES = 2**20
 _SOURCE_KEY = re.compile(r"data\.(train|eval)(\.\d+)?")
+_MAIN_KEYS = {"model": "path", "data": "train", "algorithm": "name"}
 
 
 class _Dumper(yaml.SafeDumper):
@@ -52,7 +54,8 @@ def load_config(file: str | os.PathLike[str] | None = None, overrides: Sequence[
     Args:
         file: A YAML file, or the name of a shipped config, such as "quickstart".
         overrides: Then, settings such as `"optimizer.learning_rate=1e-5"`, whose values are YAML.
-        sections: Then, settings as Python values, such as `algorithm={"loss": my_loss}`.
+        sections: Then, settings as Python values, such as `algorithm={"loss": my_loss}`. `model`, `data`, `rewards`
+            and `algorithm` may be just the model's path, the rows to train on, one reward and the preset's name.
     """
     tree = {} if file is None else _read_config(os.fspath(file))
     for override in overrides:
@@ -66,8 +69,23 @@ def load_config(file: str | os.PathLike[str] | None = None, overrides: Sequence[
             tree["rewards"] = [{"name": reward} if isinstance(reward, str) else reward for reward in rewards]
         _assign(tree, key.strip(), _parse(text, f"The value of {key}"))
     for name, values in sections.items():
-        _assign(tree, name, values)
+        _assign(tree, name, _in_full(name, values))
     return validated(tree)
+
+
+def _in_full(section: str, given: Any) -> Any:
+    """Returns a section that was passed from Python as YAML would have it."""
+    if given is None or isinstance(given, Settings):
+        return given
+    if section == "rewards":
+        return (
+            [given] if isinstance(given, str) or callable(given) or (type(given) is dict and "name" in given) else given
+        )
+    if section in _MAIN_KEYS and type(given) is not dict:
+        given = {_MAIN_KEYS[section]: given}
+    if section == "data":
+        return {key: as_sources(it, f"data.{key}") if key in ("train", "eval") else it for key, it in given.items()}
+    return given
 
 
 def validated(tree: dict[str, Any]) -> Config:
@@ -137,7 +155,7 @@ def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
         if isinstance(node[index], str) and _SOURCE_KEY.fullmatch(".".join(parents[:depth])):
             node[index] = {"path": node[index]}
         node = node[index]
-    node[_index(node, last, key)] = value
+    node[_index(node, last, key)] = os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _index(node: Any, part: str, key: str) -> str | int:

@@ -6,7 +6,8 @@ import pydantic
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from jaxrl.errors import ConfigError, suggest
-from jaxrl.settings import Settings, Several, spelt
+from jaxrl.given import Given
+from jaxrl.settings import Settings, Several
 
 Mode = Literal["always", "never", "random", "learned"]
 StageName = Literal["weaver_sft", "weaver_grpo", "trigger_grpo"]
@@ -79,7 +80,7 @@ class MemoryConfig(MemoryShape):
 
     @pydantic.field_serializer("stages", when_used="json")
     def _with_names_for_code(self, stages: dict[StageName, dict[str, Any]]) -> Any:
-        return pydantic.TypeAdapter(dict).dump_python(stages, mode="json", fallback=spelt)
+        return pydantic.TypeAdapter(dict).dump_python(stages, mode="json", fallback=lambda it: str(Given.code(it)))
 
     @pydantic.model_validator(mode="after")
     def _check_use(self) -> Self:

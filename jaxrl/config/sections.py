@@ -13,6 +13,7 @@ from jaxrl.data.config import DataConfig, PretrainConfig
 from jaxrl.data.vision.config import VisionConfig
 from jaxrl.envs.config import EnvironmentConfig
 from jaxrl.errors import ConfigError, suggest
+from jaxrl.given import Given
 from jaxrl.kernels.attention import Kernel
 from jaxrl.rewards.config import RewardConfig, ScoringConfig, check_rewards
 from jaxrl.rollout.config import DraftConfig, RolloutConfig
@@ -200,6 +201,18 @@ class Config(Settings):
     trajectories: TrajectoriesConfig = TrajectoriesConfig()
     mesh: MeshConfig = MeshConfig()
     run: RunConfig = RunConfig()
+
+    @pydantic.field_validator("rewards")
+    @classmethod
+    def _number_namesakes(cls, rewards: tuple[RewardConfig, ...]) -> tuple[RewardConfig, ...]:
+        """Lambdas all have one name, and so have the closures of one function."""
+        labels = [reward.label for reward in rewards]
+        return tuple(
+            reward.model_copy(update={"alias": f"{label}_{earlier + 1}"})
+            if (earlier := labels[:index].count(label)) and isinstance(reward.name, Given) and not reward.alias
+            else reward
+            for index, (reward, label) in enumerate(zip(rewards, labels, strict=True))
+        )
 
     @pydantic.field_validator("algorithm")
     @classmethod

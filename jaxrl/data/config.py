@@ -9,7 +9,8 @@ import pydantic
 from pydantic import PositiveFloat, PositiveInt
 
 from jaxrl.errors import ConfigError
-from jaxrl.settings import Settings
+from jaxrl.given import Given
+from jaxrl.settings import KEEP_GIVEN, NameOrCode, Settings
 
 PLACEHOLDER = "{prompt}"
 _Name = Annotated[str, pydantic.Field(min_length=1)]
@@ -31,7 +32,7 @@ class Source(Settings):
     In a list of sources, a key is written as `data.train.0.split`.
     """
 
-    path: _Name
+    path: Annotated[_Name, KEEP_GIVEN]
     """A file, a glob, a folder or a Hub id."""
     name: _Name | None = None
     """What results are reported under; by default the last part of the path. A row's `data_source` column comes
@@ -53,12 +54,12 @@ class Source(Settings):
     """As `data.input_template`."""
     system_prompt: str | None = None
     """As `data.system_prompt`."""
-    transform: str | None = None
+    transform: NameOrCode | None = None
     """As `data.transform`."""
 
 
 def _as_source(given: Any) -> Any:
-    return {"path": given} if isinstance(given, str) else given
+    return {"path": os.fspath(given)} if isinstance(given, str | os.PathLike) else given
 
 
 _SOURCE_LIST = pydantic.TypeAdapter[tuple[Source, ...]](
@@ -70,8 +71,8 @@ def _by_form(given: Any) -> Any:
     """Checks a value as the one form that it has, so that an error has the key that the user wrote."""
     if isinstance(given, list | tuple):
         return _SOURCE_LIST.validate_python(given)
-    if isinstance(given, dict):
-        return Source.model_validate(given)
+    if isinstance(given, dict | Given):
+        return Source.model_validate(_as_source(given))
     if isinstance(given, bool):
         raise ValueError("it should be a path, a mapping with `path`, or a list of these")
     return os.fspath(given) if isinstance(given, os.PathLike) else given
@@ -99,7 +100,7 @@ class DataConfig(Settings):
     """The column that holds the prompt, as text or as chat messages."""
     answer_column: _Name = "answer"
     """The column in which rewards find the reference answer."""
-    transform: str | None = None
+    transform: NameOrCode | None = None
     """`file.py:function`, which is given a row as a dict and returns the columns to add or replace."""
     input_template: _Template | None = None
     """Text around the prompt, which takes the place of `{prompt}`."""

@@ -15,6 +15,7 @@ from jaxrl.data.config import DataConfig, Source
 from jaxrl.data.rows import Rows, all_columns
 from jaxrl.data.sources import read_rows, short_name
 from jaxrl.errors import ConfigError
+from jaxrl.given import Given
 
 logger = logging.getLogger(__name__)
 HELD_OUT = "held_out"
@@ -96,7 +97,7 @@ class DataSets:
         sources = self.config.sources(use)
         return [
             (name, read(source.model_copy(update={"name": name}), key))
-            for (key, source), name in zip(sources.items(), _names(list(sources.values())), strict=True)
+            for (key, source), name in zip(sources.items(), _names(sources), strict=True)
         ]
 
     def _rng(self, purpose: int) -> np.random.Generator:
@@ -126,8 +127,13 @@ def blend(
     return order[: int(length)]
 
 
-def _names(sources: Sequence[Source]) -> list[str]:
+def _names(by_key: dict[str, Source]) -> list[str]:
     """A source without a name gets a short one or, where that is ambiguous, all that locates it."""
+    # Rows from Python have no path to be called after.
+    sources = [
+        it.model_copy(update={"name": it.name or key.removeprefix("data.")}) if isinstance(it.path, Given) else it
+        for key, it in by_key.items()
+    ]
     short = [source.name or short_name(source) for source in sources]
     full = [source.name or "-".join(filter(None, (source.path, source.subset, source.split))) for source in sources]
     return [whole if name in _repeated(short) else name for name, whole in zip(short, full, strict=True)]

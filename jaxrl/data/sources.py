@@ -15,10 +15,12 @@ import numpy as np
 
 from jaxrl.data.config import DataConfig, Source
 from jaxrl.data.files import Spool, unpacked_name
+from jaxrl.data.in_memory import is_instance
 from jaxrl.data.layout import USUAL_ANSWERS, Layout
 from jaxrl.data.rows import Row, Rows, spread
 from jaxrl.data.tables import FORMATS, Table, dataset_table, file_table
 from jaxrl.errors import ConfigError, DataError
+from jaxrl.given import PREFIX, Given
 from jaxrl.user_code import import_function
 
 MAX_COLUMNS = 10_000
@@ -43,7 +45,9 @@ def read_rows(
     """
     source = Source(path=source) if isinstance(source, str) else source
     layout = _layout(source, key, config, column_key, {} if modules is None else modules)
-    tables, origin = _tables(source, key, split, layout.prompt_column), f"{key}: {source.path}"
+    is_given = isinstance(source.path, Given)
+    origin = key if is_given else f"{key}: {source.path}"
+    tables = [_given_table(source, key, split)] if is_given else _tables(source, key, split, layout.prompt_column)
     rows = Rows.join([_rows(table, layout, source.name or short_name(source)) for table in tables])[: source.max_rows]
     if not rows:
         raise DataError(f"{origin} has no rows.")
@@ -71,7 +75,9 @@ def short_name(source: Source) -> str:
 
 
 def _layout(source: Source, key: str, config: DataConfig, column_key: str, modules: dict[str, ModuleType]) -> Layout:
-    own = config.model_copy(update=source.model_dump(include=set(DataConfig.model_fields), exclude_none=True))
+    own = config.model_copy(
+        update={name: it for name, it in source if name in DataConfig.model_fields and it is not None}
+    )
     transform, transform_key = None, f"{key if source.transform else 'data'}.transform"
     if own.transform:
         if ":" not in own.transform:
@@ -109,6 +115,8 @@ def _without_new_column(columns: Mapping[str, None], row: Row) -> Row:
 
 def _tables(source: Source, key: str, split: str, prompt_column: str) -> list[Table]:
     path, origin = Path(source.path).expanduser(), f"{key}: {source.path}"
+    if source.path.startswith(PREFIX):
+        raise DataError(f"{key} was passed from Python. Pass those rows again, or name a file that holds them.")
     if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
         return [dataset_table(_saved_dataset(path, source, key, split), origin, path.absolute())]
     if path.is_dir() or _is_hub_id(source.path):
@@ -120,6 +128,23 @@ def _tables(source: Source, key: str, split: str, prompt_column: str) -> list[Ta
         _refuse_unused(source, key, "subset", "split")
     spool = Spool()
     return [file_table(file, key, prompt_column, spool) for file in files]
+
+
+def _given_table(source: Source, key: str, split: str) -> Table:
+    assert isinstance(source.path, Given)
+    rows = source.path.value
+    _refuse_unused(source, key, "subset")
+    if is_instance(rows, "datasets", "DatasetDict"):
+        rows = _split_of(rows, source.split or split, source, key)
+    else:
+        _refuse_unused(source, key, "split")
+    if isinstance(rows, list):
+        columns = dict.fromkeys(str(name) for row in rows for name in row)
+    elif rows.format["type"] == "custom":  # What `with_transform` makes is not in the stored table.
+        columns = dict.fromkeys(rows[0] if len(rows) else ())
+    else:
+        return dataset_table(rows, key)
+    return Table(len(rows), list(columns), lambda index: (rows[index], f"{key}, row {index + 1}"))
 
 
 def _is_pattern(path: str) -> bool:

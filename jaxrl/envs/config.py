@@ -6,17 +6,17 @@ import pydantic
 from pydantic import PositiveInt
 
 from jaxrl.errors import ConfigError
-from jaxrl.settings import AS_NAME, NameOrCode, Settings, one_of_or_own
+from jaxrl.settings import Settings, one_of_or_own
 
 
 class EnvironmentConfig(Settings):
     """With a `name` or `tools`, an episode has several turns. See docs/environments.md."""
 
-    name: Annotated[NameOrCode, one_of_or_own("search", "vault", own="Class"), AS_NAME] | None = None
+    name: Annotated[str, one_of_or_own("search", "vault", own="Class")] | None = None
     """A built-in environment, `file.py:Class` or `package.module:Class`; from Python, also the class itself."""
     options: dict[str, pydantic.JsonValue] = pydantic.Field(default_factory=dict)
     """The arguments of its constructor."""
-    tools: tuple[Annotated[NameOrCode, one_of_or_own("calculator"), AS_NAME], ...] = ()
+    tools: tuple[Annotated[str, one_of_or_own("calculator")], ...] = ()
     """What the model may call: `calculator`, `file.py:function` or `package.module:function`; from Python, also
     functions."""
     max_turns: PositiveInt = 30

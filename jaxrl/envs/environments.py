@@ -27,7 +27,7 @@ from jaxrl.envs.threads import Lane, submit
 from jaxrl.envs.tools import Tools
 from jaxrl.envs.vault import Vault, VaultOptions
 from jaxrl.errors import ConfigError, DataError, EpisodeError, suggest
-from jaxrl.settings import first_problem, spelt
+from jaxrl.settings import first_problem
 from jaxrl.user_code import accepted, import_function
 
 logger = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ class Environments:
         self._config, self._max_new_tokens = config, max_new_tokens
         self._tools = Tools(config.tools, encoder, modules) if config.tools else None
         self._encoder, self._speller = self._tools.encoder if self._tools else encoder, Speller(encoder)
-        self._title = f"The environment {spelt(config.name or '')}"
+        self._title = f"The environment {config.name}"
         self._kind, self._make = _open(config, modules)
         self._new_lane = functools.partial(Lane, asyncio.Semaphore(config.concurrency), config.timeout)
         self.has_score = hasattr(self._kind, "score")
@@ -153,11 +153,11 @@ def _open(config: EnvironmentConfig, modules: dict[str, ModuleType]) -> tuple[An
         except pydantic.ValidationError as error:
             raise ConfigError(f"environment.options.{' '.join(first_problem(error))}.") from None
     given = config.name
-    own: Any = import_function(given, "environment.name", modules, EpisodeError) if isinstance(given, str) else given
+    own: Any = import_function(given, "environment.name", modules, EpisodeError)
     if not (inspect.isclass(own) and all(callable(getattr(own, method, None)) for method in ("reset", "step"))):
-        raise EpisodeError(f"environment.name is {spelt(given)}; it should be a class with the methods reset and step.")
+        raise EpisodeError(f"environment.name is {given}; it should be a class with the methods reset and step.")
     try:
         inspect.signature(own).bind(**config.options)
     except TypeError as error:
-        raise ConfigError(f"environment.options do not suit the constructor of {spelt(given)}: {error}.") from None
+        raise ConfigError(f"environment.options do not suit the constructor of {given}: {error}.") from None
     return own, lambda: own(**copy.deepcopy(config.options))

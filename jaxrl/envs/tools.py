@@ -17,20 +17,19 @@ from jaxrl.envs.call_forms import PROBE, CallForm, form_of
 from jaxrl.envs.context import said
 from jaxrl.envs.text import STAND_IN, after_thinking
 from jaxrl.errors import ConfigError, DataError, EpisodeError, suggest
-from jaxrl.settings import NameOrCode, first_problem
+from jaxrl.settings import first_problem
 from jaxrl.user_code import import_function
 
 _LENIENT = pydantic.ConfigDict(coerce_numbers_to_str=True, arbitrary_types_allowed=True)
 
 
 class Tools:
-    def __init__(self, given: Sequence[NameOrCode], encoder: Encoder, modules: dict[str, ModuleType]):
+    def __init__(self, given: Sequence[str], encoder: Encoder, modules: dict[str, ModuleType]):
         self._functions: dict[str, Callable[..., Any]] = {}
         self._schemas: dict[str, dict[str, Any]] = {}
-        for index, tool in enumerate(given):
+        for index, named in enumerate(given):
             key = f"environment.tools.{index}"
-            if isinstance(tool, str):
-                tool = calculator if tool == "calculator" else import_function(tool, key, modules, EpisodeError)
+            tool = calculator if named == "calculator" else import_function(named, key, modules, EpisodeError)
             schema = _schema(tool, key)
             if (name := schema["function"]["name"]) in self._functions:
                 raise ConfigError(f"{key}: there are two tools called {name}. Rename one.")

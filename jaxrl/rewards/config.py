@@ -9,7 +9,7 @@ import pydantic
 from pydantic import PositiveInt
 
 from jaxrl.errors import ConfigError, suggest
-from jaxrl.settings import Settings
+from jaxrl.settings import NameOrCode, Settings
 
 AnswerForm = Literal["box", "line", "hashes", "tags"]
 _Text = Annotated[str, pydantic.Field(min_length=1)]
@@ -74,7 +74,7 @@ class RewardConfig(EndpointConfig):
     error.
     """
 
-    name: str
+    name: NameOrCode
     """`exact_match`, `regex`, `format`, `math`, `code`, `reward_model`, `judge`, `remote`, `environment`,
     `file.py:function` or `package.module:function`."""
     weight: float = 1.0
@@ -119,7 +119,7 @@ class RewardConfig(EndpointConfig):
     @pydantic.model_validator(mode="before")
     @classmethod
     def _allow_bare_name(cls, given: Any) -> Any:
-        return {"name": given} if isinstance(given, str) else given
+        return {"name": given} if isinstance(given, str) or callable(given) else given
 
     @pydantic.model_serializer(mode="wrap")
     def _leave_out_foreign_keys(self, dump: pydantic.SerializerFunctionWrapHandler) -> dict[str, Any]:

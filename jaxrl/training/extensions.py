@@ -23,11 +23,11 @@ class _Own:
     arguments: ClassVar[tuple[str, ...]]
 
     @classmethod
-    def find(cls, given: str | Callable[..., Any], modules: dict[str, ModuleType]) -> Self | None:
+    def find(cls, given: str, modules: dict[str, ModuleType]) -> Self | None:
         """Returns None for a built-in name."""
-        if isinstance(given, str) and ":" not in given:
+        if ":" not in given:
             return None
-        own = cls(import_function(given, cls.key, modules, ConfigError) if isinstance(given, str) else given)
+        own = cls(import_function(given, cls.key, modules, ConfigError))
         own._check()
         return own
 
