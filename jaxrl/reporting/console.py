@@ -8,6 +8,7 @@ import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import rich
+from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 from rich.text import Text
@@ -31,7 +32,11 @@ def show_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     table = Table(*header, box=None, padding=(0, 0, 0, 2))
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
-    rich.get_console().print(table)
+    # A log file has no edge, at which rich would cut cells short.
+    console = rich.get_console() if rich.get_console().is_terminal else Console(width=1000, force_jupyter=False)
+    with console.capture() as drawn:
+        console.print(table)
+    print("\n".join(line.rstrip() for line in drawn.get().splitlines()), flush=True)
 
 
 def excerpt(text: str, width: int = 60) -> str:

@@ -58,15 +58,24 @@ def _longest_workload(config: Config) -> Workload:
 
 
 def _show(plan: Plan, device: Device) -> None:
-    phases = {"always": plan.always} | plan.phases
-    rows = [
-        [phase, name, f"{size / GIB:7.2f}"] for phase, parts in phases.items() for name, size in parts.items() if size
-    ]
-    console.show_table(["when", "what", "GiB a device"], rows)
+    rows, held = [], sum(plan.always.values())
+    for phase, parts in ({"always": plan.always} | plan.phases).items():
+        if lines := [[phase, name, f"{size / GIB:7.2f}", ""] for name, size in parts.items() if size]:
+            lines[-1][-1] = f"{(held if phase == 'always' else held + sum(parts.values())) / GIB:7.2f}"
+            rows += lines
+    console.show_table(["when", "what", "GiB a device", " in all"], rows)
     sampler, update = plan.sampler, plan.update
     sampling = (
         f"rollout.slots={sampler.slots} rollout.cache_tokens={sampler.pages * sampler.page_size} " if sampler else ""
     )
     console.say(f"{sampling}update.pack_tokens={update.shapes[0].tokens} update.remat={str(update.remat).lower()}")
-    verdict = "It fits." if plan.peak <= device.memory else f"It does not fit: {SHRINK_THE_JOB}."
+    verdict = "It fits." if plan.peak <= device.memory else f"It does not fit: {_way_to_fit(plan, device)}."
     console.say(f"Estimated peak: {plan.peak / GIB:.2f} of {device.memory / GIB:.2f} GiB usable. {verdict}")
+
+
+def _way_to_fit(plan: Plan, device: Device) -> str:
+    """More devices along `fsdp` do nothing for the weights that the sampler reads."""
+    sampled_with = plan.always["frozen weights"] + plan.phases["sampling"]["sampler's weights"]
+    if sampled_with > 0.8 * device.memory:
+        return "split the sampler's weights with mesh.tensor or, for a mixture, mesh.expert; or set lora.four_bit"
+    return SHRINK_THE_JOB
