@@ -23,9 +23,10 @@ lint: .venv/has-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# After a change to a config key or its docstring.
+# After a change to a config key, its docstring, a flag or a public name.
 docs: .venv/has-jaxrl
 	$(BIN)/python -m tests.manual.reference
+	$(BIN)/python -m tests.manual.interface
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -16,7 +16,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Hands `jaxrl COMMAND ...` to the module of that name."""
     command, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if command not in COMMANDS:
-        parser = _make_parser()
+        parser = make_parser()
         parser.parse_known_args([command])
         parser.error(f"{command} is not a command. {suggest(command, COMMANDS)}")
     # `python -m` finds a user's `package.module:function` in the current folder, so the installed command has to.
@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return importlib.import_module(f"jaxrl.{command}").main(rest)
 
 
-def _make_parser() -> argparse.ArgumentParser:
+def make_parser() -> argparse.ArgumentParser:
     summaries = {name: str(importlib.import_module(f"jaxrl.{name}").__doc__).split(". ")[0] for name in COMMANDS}
     listing = "".join(f"\n  {name:<10}{summary.rstrip('.')}" for name, summary in summaries.items())
     parser = cli.make_parser(

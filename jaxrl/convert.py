@@ -9,11 +9,15 @@ from jaxrl import cli
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    return cli.run(make_parser(), _command, argv)
+
+
+def make_parser() -> argparse.ArgumentParser:
     parser = cli.make_parser("convert", __doc__, "runs/quickstart/checkpoints/60 my-model --to hf")
     parser.add_argument("source", metavar="SRC", help="a Hub id, a model folder, a run folder or a checkpoint")
     parser.add_argument("destination", metavar="DST", type=Path, help="a new or empty folder")
     parser.add_argument("--to", choices=["orbax", "hf", "fastdeploy"], required=True, help="the form to write")
-    return cli.run(parser, _command, argv)
+    return parser
 
 
 def _command(arguments: argparse.Namespace) -> None:

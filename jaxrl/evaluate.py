@@ -9,12 +9,16 @@ from jaxrl import cli
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    return cli.run(make_parser(), _command, argv)
+
+
+def make_parser() -> argparse.ArgumentParser:
     parser = cli.make_parser("evaluate", __doc__, "--config quickstart model.path=runs/quickstart")
     cli.add_config_arguments(parser)
     parser.add_argument(
         "--output", type=Path, metavar="FOLDER", help="for the answers and results; by default in run.dir/evaluate"
     )
-    return cli.run(parser, _command, argv)
+    return parser
 
 
 def _command(arguments: argparse.Namespace) -> None:

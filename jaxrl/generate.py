@@ -8,6 +8,10 @@ from jaxrl import cli
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    return cli.run(make_parser(), _command, argv)
+
+
+def make_parser() -> argparse.ArgumentParser:
     parser = cli.make_parser(
         "generate", __doc__, 'HuggingFaceTB/SmolLM2-135M-Instruct "What is the capital of France?"'
     )
@@ -25,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="for sampling; default: 0")
     parser.add_argument("--dtype", choices=["auto", "float32", "bfloat16"], default="auto", help="the compute type")
     parser.add_argument("--no-chat-template", action="store_true", help="send the prompt as it is")
-    return cli.run(parser, _command, argv)
+    return parser
 
 
 def _command(arguments: argparse.Namespace) -> None:

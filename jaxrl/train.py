@@ -8,6 +8,10 @@ from jaxrl import cli
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    return cli.run(make_parser(), _command, argv)
+
+
+def make_parser() -> argparse.ArgumentParser:
     parser = cli.make_parser(
         "train",
         __doc__,
@@ -19,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--dry-run", action="store_true", help="check the job; show its data and its memory plan")
     parser.add_argument("--devices", type=int, metavar="N", help="with --dry-run: plan for this many devices")
     parser.add_argument("--device-gib", type=float, metavar="GIB", help="with --dry-run: plan for cards of this size")
-    return cli.run(parser, _command, argv)
+    return parser
 
 
 def _command(arguments: argparse.Namespace) -> None:

@@ -50,8 +50,8 @@ def _section(title: str, prefix: str, kind: type[Settings]) -> str:
         field = kind.model_fields[name]
         assert field.description, f"{kind.__name__}.{name} needs a docstring, which is its entry in the manual."
         default = "required" if field.is_required() else _spelt(field.get_default(call_default_factory=True))
-        takes = _takes(schema, shows_null=field.default is not None)
-        rows.append(f"| `{prefix}.{name}` | {default} | {takes} | {_linked(' '.join(field.description.split()))} |")
+        values = takes(schema, shows_null=field.default is not None)
+        rows.append(f"| `{prefix}.{name}` | {default} | {values} | {_linked(' '.join(field.description.split()))} |")
     introduction = [_linked(inspect.cleandoc(kind.__doc__))] if kind.__doc__ else []
     return "\n\n".join([f"## {title}", *introduction, "\n".join(rows)])
 
@@ -63,9 +63,9 @@ def _spelt(value: Any) -> str:
     return f"`{value if isinstance(value, str) else text}`"
 
 
-def _takes(schema: dict[str, Any], shows_null: bool = True) -> str:
+def takes(schema: dict[str, Any], shows_null: bool = True) -> str:
     if "anyOf" in schema:
-        return ", ".join(dict.fromkeys(filter(None, (_takes(option, shows_null) for option in schema["anyOf"]))))
+        return ", ".join(dict.fromkeys(filter(None, (takes(option, shows_null) for option in schema["anyOf"]))))
     if "enum" in schema or "const" in schema:
         return ", ".join(map(_spelt, schema.get("enum") or [schema["const"]]))
     kind = schema.get("type", "object")
