@@ -210,7 +210,7 @@ class CriticConfig(Settings):
     value_clip: PositiveFloat | None = 0.2
     """How far a value may move within one rollout; null for no limit."""
     value_norm: ValueNorm | None = None
-    """Has the critic predict standardised returns."""
+    """Has the critic predict returns standardised by a moving average (`exp`), or over the whole run (`ma`)."""
     value_norm_decay: float = pydantic.Field(default=0.99995, gt=0, lt=1)
     """How slowly `exp` forgets."""
     value_norm_eps: PositiveFloat = 1e-5

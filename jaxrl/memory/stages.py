@@ -48,6 +48,10 @@ def stages_of(config: Config, start: SavedMemory | None) -> list[Stage]:
     for key, name in _USED_BY.items():
         if key in changed and name not in names:
             raise ConfigError(f"{key} cannot apply: it needs the stage {name}.")
+    if names == ["weaver_sft"]:
+        preset = ["algorithm.name"] * (config.algorithm.name not in ("grpo", "sft"))
+        for key in (key for key in (*preset, *changed) if key.startswith(("algorithm.", "shaping.", "trajectories."))):
+            raise ConfigError(f"{key} cannot apply: the job's is for the stages weaver_grpo and trigger_grpo.")
     has_trigger = bool(start and start.has("trigger"))
     if config.memory.trigger and not (has_trigger or "trigger_grpo" in names):
         raise ConfigError("memory.trigger cannot apply: it needs the stage trigger_grpo.")

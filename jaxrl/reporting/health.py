@@ -11,7 +11,11 @@ _STEPS_IN_A_ROW = 5
 # Whether a step shows the symptom, and what to say.
 _SYMPTOMS: tuple[tuple[Callable[[Mapping[str, float]], bool], str], ...] = (
     (
-        lambda step: step.get("completion/truncated", 0) >= 0.9 and "episode/turns" not in step,
+        # An answer of one token has no room for a stop token, and needs none.
+        lambda step: (
+            (step.get("completion/truncated", 0) >= 0.9 and step.get("completion/length") != 1)
+            and "episode/turns" not in step
+        ),
         "Nearly all completions are cut off before a stop token. Raise rollout.max_new_tokens.",
     ),
     (

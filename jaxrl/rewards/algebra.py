@@ -30,7 +30,15 @@ def are_equal(answer: str, reference: str) -> bool:
     # math-verify rounds to six decimals, which makes all small numbers equal.
     if (number := _as_fraction(ours)) is not None and (their_number := _as_fraction(theirs)) is not None:
         return are_close(number, their_number)
-    return math_verify.verify(theirs, ours, timeout_seconds=None)
+    # Of an equation, math-verify reads only the last side.
+    return math_verify.verify(theirs, ours, timeout_seconds=None) and (_is_false(theirs) or not _is_false(ours))
+
+
+def _is_false(parsed: list[Any]) -> bool:
+    """Whether it equates two numbers that differ, as `17 = 18` does."""
+    equations = parsed[0].atoms(sympy.Equality) if parsed and isinstance(parsed[0], sympy.Basic) else ()
+    sides = ((_as_fraction([it.lhs]), _as_fraction([it.rhs])) for it in equations)
+    return any(left is not None and right is not None and not are_close(left, right) for left, right in sides)
 
 
 def _parsed(text: str) -> list[Any]:

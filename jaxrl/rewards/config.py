@@ -23,13 +23,11 @@ class EndpointConfig(Settings):
     api_key_env: _Text | None = None
     """The environment variable that holds a bearer token."""
     timeout: Annotated[float, pydantic.Field(gt=0, le=86_400)] | None = None
-    """Seconds for one request (120). Among rewards, also for a test of `code` (6), or a comparison of `math` or
-    search of `regex` (5)."""
+    """Seconds for one request; by default 120."""
     attempts: PositiveInt = 5
     """How often a request is tried."""
     concurrency: PositiveInt | None = None
-    """The most requests at once (8). Among rewards, also processes of `math` or `code` (one for each core, up to
-    16)."""
+    """The most requests at once; by default 8."""
 
     def check_endpoint(self, key: str) -> None:
         """These messages quote no value, since it may be a secret in the wrong place."""
@@ -72,6 +70,9 @@ class RewardConfig(EndpointConfig):
 
     The default is `exact_match` or, with an `environment.name`, `environment`. A key that belongs to another kind is an
     error.
+
+    `timeout` also limits a test of `code` (6 s), and a comparison of `math` or a search of `regex` (5 s). `concurrency`
+    also limits the processes of `math` and `code` (one for each core, up to 16).
     """
 
     name: NameOrCode

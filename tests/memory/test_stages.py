@@ -314,6 +314,12 @@ def test_what_cannot_work_is_named_before_anything_is_written(task, tmp_path, se
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.parametrize("setting", ["algorithm.name=dapo", "algorithm.kl_coef=0.1", "shaping.reward_clip=2"])
+def test_a_jobs_algorithm_is_refused_if_no_stage_samples(setting):
+    with pytest.raises(ConfigError, match=f"{setting.partition('=')[0]} cannot apply"):
+        stages_of(jaxrl.load_config("memgen_quickstart", [setting]), None)
+
+
 @pytest.mark.parametrize("of_job", ["grpo", "dapo"])
 def test_a_stage_has_the_defaults_of_its_own_settings_also_from_a_saved_config(task, tmp_path, of_job):
     own = "{algorithm: {name: dapo}, rollout: {max_new_tokens: 20}, optimizer: {name: sgd}, rewards: [exact_match]}"

@@ -94,7 +94,7 @@ def test_grpo_learns_what_is_only_in_the_picture(tmp_path, monkeypatch, capsys):
     assert train.main(config) == 0
     before, *_, after = (line["eval/accuracy"] for line in tiny.read_metrics("runs/colours") if "eval/accuracy" in line)
     assert before < 0.35 and after > 0.9
-    capsys.readouterr()
+    assert "cut off" not in capsys.readouterr().err
     assert evaluate.main([*config, "model.path=runs/colours", "data.eval=runs/colours-task/shuffled.jsonl"]) == 0
     assert 0.15 < float(capsys.readouterr().out.partition("accuracy ")[2][:5]) < 0.35
     answer = ["runs/colours", "Colour?", "--image", "runs/colours-task/images/258.png", "--max-new-tokens", "1"]
