@@ -9,10 +9,33 @@ from typing import TYPE_CHECKING, Any
 from jaxrl.errors import JaxrlError
 
 if TYPE_CHECKING:
-    from jaxrl.api import Memory, RolloutModel, forward, load, load_config, run_training
+    from jaxrl.api import (
+        Completion,
+        Config,
+        Memory,
+        Rollout,
+        RolloutModel,
+        Trainer,
+        forward,
+        load,
+        load_config,
+        run_training,
+    )
 
 __version__ = "0.1.0"
-__all__ = ["JaxrlError", "Memory", "RolloutModel", "forward", "load", "load_config", "run_training"]
+__all__ = [
+    "Completion",
+    "Config",
+    "JaxrlError",
+    "Memory",
+    "Rollout",
+    "RolloutModel",
+    "Trainer",
+    "forward",
+    "load",
+    "load_config",
+    "run_training",
+]
 
 
 def __getattr__(name: str) -> Any:

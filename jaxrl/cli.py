@@ -9,8 +9,8 @@ import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
 
+from jaxrl.display import printable
 from jaxrl.errors import JaxrlError, Stopped
-from jaxrl.reporting.console import printable
 
 
 def make_parser(command: str, description: str | None, *examples: str) -> argparse.ArgumentParser:

@@ -177,7 +177,7 @@ def _explain(error: pydantic.ValidationError) -> str:
         return f"{key} {problem}." + " Set it to a Hub id or a folder, or give a config, such as quickstart." * is_bare
     parent, name = "".join(f"{part}." for part in unknown[:-1]), str(unknown[-1])
     siblings = [key.removeprefix(parent) for key in _keys(parent) if key.rpartition(".")[0] == parent[:-1]]
-    elsewhere = [key for key in _keys(parent) if key.endswith(f".{name}")]
+    elsewhere = [key for key in _keys(parent) if key.endswith(f".{name}") and f"{name}s" not in siblings]
     if parent == "data." and name in Source.model_fields:
         elsewhere = [f"data.train.{name}"]
     hint = f"Did you mean {elsewhere[0]}?" if elsewhere else suggest(name, siblings, prefix=parent)

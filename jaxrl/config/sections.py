@@ -11,6 +11,7 @@ from jaxrl.config.memory import MemoryConfig
 from jaxrl.config.presets import shaping_defaults
 from jaxrl.data.config import DataConfig, PretrainConfig
 from jaxrl.data.vision.config import VisionConfig
+from jaxrl.display import facts_line, html_table
 from jaxrl.envs.config import EnvironmentConfig
 from jaxrl.errors import ConfigError, suggest
 from jaxrl.given import Given
@@ -298,4 +299,22 @@ class Config(Settings):
         sections = self.model_dump(mode="json")
         return {"rewards": sections.pop("rewards")} | {
             f"{section}.{key}": value for section, values in sections.items() for key, value in values.items()
+        }
+
+    def __repr__(self) -> str:
+        return facts_line("Config", self._unusual())
+
+    __str__ = __repr__
+
+    def _repr_html_(self) -> str:
+        return html_table("Config", self._unusual().items()) + html_table(
+            "All keys", self.by_key().items(), folded=True
+        )
+
+    def _unusual(self) -> dict[str, Any]:
+        """Returns the keys that are not at their defaults."""
+        return {
+            f"{section}.{key}": value
+            for section, values in self.model_dump(mode="json", exclude_defaults=True).items()
+            for key, value in (values.items() if isinstance(values, dict) else enumerate(values))
         }

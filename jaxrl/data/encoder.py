@@ -167,6 +167,9 @@ class Encoder:
             )
         return ids, [end for _, end in tokens["offset_mapping"]]
 
+    def completion_ids(self, text: str, place: str) -> list[int]:
+        return self.tokenise(text, place, templated=True)[0] if self._tokenizer.tokenize(text) else []
+
     def decode(self, completions: Sequence[list[int]], other_stops: Collection[int] = ()) -> list[str]:
         """Returns each completion's text, without special tokens or the stop token that ended it."""
         stops = self.stop_ids.union(other_stops)

@@ -11,6 +11,7 @@ from jaxrl.config.loading import load_config
 from jaxrl.config.memory import Mode
 from jaxrl.data.encoder import Encoder
 from jaxrl.data.rows import Messages
+from jaxrl.display import Described
 from jaxrl.errors import ModelError
 from jaxrl.memory.networks import MemoryNetworks
 from jaxrl.memory.saved import SavedMemory
@@ -20,7 +21,7 @@ from jaxrl.sharding.mesh import MeshConfig, make_mesh
 from jaxrl.training.networks import open_model
 
 
-class Memory:
+class Memory(Described):
     """A reasoner with its trained weaver and trigger.
 
     Args:
@@ -37,6 +38,7 @@ class Memory:
         reasoner, mesh = open_model(config), make_mesh(MeshConfig())
         networks = MemoryNetworks.of(config, Device.at_hand(), Encoder(reasoner, None), saved)
         self._policy, self._generator = networks.policy, Generator(reasoner, mesh)
+        self._about = {"path": saved.origin, "reasoner": reasoner.origin, "mode": networks.model.memory.mode}
         self._params = networks.read_policy(mesh, np.random.default_rng(0)).whole
 
     def generate(
@@ -56,3 +58,6 @@ class Memory:
             chat_template,
             sampling,
         )
+
+    def _facts(self) -> dict[str, Any]:
+        return self._about | {"dtype": self._policy.model.dtype}

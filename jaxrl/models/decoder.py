@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from jaxrl.display import facts_line, html_table
 from jaxrl.kernels.attention import PackedAttention
 from jaxrl.kernels.matmul import project
 from jaxrl.models.layers import DraftHead, Layer
@@ -106,6 +107,21 @@ class Decoder(nn.Module):
     def layers_in_a_pass(self) -> tuple[LayerSpec, ...]:
         """Those whose activations an update holds at once."""
         return self.spec.layers
+
+    @nn.nowrap
+    def facts(self) -> dict[str, Any]:
+        spec, trained = self.spec, sum(leaf.size for leaf in jax.tree.leaves(weight_shapes(self).trained))
+        facts = {"parameters": f"{parameter_count(spec):,}", "trained": self.tuning.is_partial and f"{trained:,}"}
+        facts |= {"layers": str(len(spec.layers)), "experts": bool(spec.mixtures) and str(spec.mixtures[0].count)}
+        facts |= {"vision blocks": spec.vision is not None and str(len(spec.vision.blocks)), "dtype": self.dtype}
+        return {name: value for name, value in facts.items() if value}
+
+    def __repr__(self) -> str:
+        return facts_line(type(self).__name__, self.facts())
+
+    @nn.nowrap
+    def _repr_html_(self) -> str:
+        return html_table(type(self).__name__, self.facts().items())
 
     def _init_table(self, rows: int) -> Params:
         return {"weight": matrix_init(self.make_rng("params"), (rows, self.spec.hidden_size))}

@@ -4,7 +4,6 @@ import contextlib
 import datetime
 import math
 import statistics
-import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import rich
@@ -13,15 +12,10 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from rich.table import Table
 from rich.text import Text
 
+from jaxrl.display import printable
+
 Metrics = Mapping[str, float]
 _GOALS = {"reward/mean": "reward", "teacher_kl": "KL to teacher", "cross_entropy": "loss"}
-
-
-def printable(text: str) -> str:
-    """Spells out control characters, so that a model's or a file's text cannot drive the terminal."""
-    return "".join(
-        ascii(char)[1:-1] if unicodedata.category(char) == "Cc" and char not in "\n\t" else char for char in text
-    )
 
 
 def say(text: str) -> None:

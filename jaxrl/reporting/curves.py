@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxrl.display import printable
 from jaxrl.errors import DataError, suggest
-from jaxrl.reporting.console import printable
 from jaxrl.reporting.series import Curve, Series
 
 if TYPE_CHECKING:

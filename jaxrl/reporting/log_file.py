@@ -20,6 +20,11 @@ def _finite(values: Mapping[str, Any]) -> dict[str, Any]:
     return {key: _finite(value) if isinstance(value, dict) else value for key, value in kept}
 
 
+def read(file: Path) -> list[dict[str, Any]]:
+    """Returns the whole lines, and changes nothing."""
+    return list(map(json.loads, file.read_bytes().split(b"\n")[:-1])) if file.exists() else []
+
+
 def rewind(file: Path, last_step: int) -> list[dict[str, Any]]:
     """Cuts off the steps after `last_step`, and a line left half written. Returns the steps that remain."""
     if not file.exists():

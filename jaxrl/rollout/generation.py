@@ -11,7 +11,8 @@ from jax.sharding import Mesh
 
 from jaxrl.data.encoder import Encoder
 from jaxrl.data.rows import Row, checked_prompt
-from jaxrl.errors import ConfigError, DataError
+from jaxrl.display import html_table
+from jaxrl.errors import ConfigError, DataError, suggest
 from jaxrl.models.tuning import Params
 from jaxrl.rollout.config import RolloutConfig
 from jaxrl.rollout.sampler import sample
@@ -23,6 +24,8 @@ from jaxrl.settings import checked
 from jaxrl.sharding.devices import Device
 from jaxrl.sharding.rules import bytes_per_device
 from jaxrl.weights.saved_model import SavedModel
+
+_FIXED = {"prompts", "quantization", "routing_replay"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,12 +39,23 @@ class Completion:
     insertions: tuple[int, ...] = ()
     """With a memory, the tokens that latents came before, by their place in `token_ids`."""
 
+    def __repr__(self) -> str:
+        return f"<Completion {self.text!r}: {self._length}>"
+
+    def _repr_html_(self) -> str:
+        return html_table(f"Completion: {self._length}", [[self.text]])
+
+    @property
+    def _length(self) -> str:
+        return f"{len(self.token_ids)} token{'s' * (len(self.token_ids) != 1)}{', cut off' * self.truncated}"
+
 
 class Generator:
     """Loads the tokenizer only when it is needed, so that a model without one still takes token ids."""
 
-    def __init__(self, saved: SavedModel, mesh: Mesh):
-        self._saved, self._mesh, self._encoders = saved, mesh, dict[bool | None, Encoder]()
+    def __init__(self, saved: SavedModel, mesh: Mesh, encoder: Encoder | None = None):
+        self._saved, self._mesh = saved, mesh
+        self._encoders: dict[bool | None, Encoder] = {None: encoder} if encoder else {}
 
     def generate(
         self,
@@ -52,24 +66,36 @@ class Generator:
         chat_template: bool | None,
         sampling: dict[str, Any],
     ) -> list[Completion]:
-        if fixed := sampling.keys() & {"prompts", "quantization", "routing_replay"}:
-            raise ConfigError(f"{fixed.pop()} cannot be set for one call of generate.")
-        if not isinstance(seed, int | np.integer):
-            raise ConfigError(f"seed is {seed!r}; it should be a whole number.")
         if isinstance(prompts, str | dict) or not isinstance(prompts, Iterable) or not (prompts := list(prompts)):
             raise DataError("prompts should be a list of texts, of conversations or of lists of token ids.")
         ids = [self._ids(prompt, f"Prompt {number}", chat_template) for number, prompt in enumerate(prompts, 1)]
-        config = checked(RolloutConfig, "", **{"group_size": 1} | sampling, prompts=len(ids))
-        return self._complete(step_with(Sampling.of(config)), params, ids, config, int(seed))
+        return self.complete(step_with, params, ids, seed, sampling, reserved=bytes_per_device(params))
 
-    def _complete(
-        self, step: PlainStep, params: Params, prompts: list[list[int]], config: RolloutConfig, seed: int
+    def complete(
+        self,
+        step_with: Callable[[Sampling], PlainStep],
+        params: Params,
+        prompts: list[list[int]],
+        seed: int,
+        sampling: dict[str, Any],
+        *,
+        reserved: int,
     ) -> list[Completion]:
+        """`reserved` is the memory in use on each device, `params` included."""
+        if fixed := sampling.keys() & _FIXED:
+            raise ConfigError(f"{fixed.pop()} cannot be set for one call of generate.")
+        for key in sampling.keys() - RolloutConfig.model_fields.keys():
+            known = [name for name in RolloutConfig.model_fields if name not in _FIXED]
+            raise ConfigError(f"generate has no argument {key}. {suggest(key, known)}")
+        if not isinstance(seed, int | np.integer):
+            raise ConfigError(f"seed is {seed!r}; it should be a whole number.")
+        config = checked(RolloutConfig, "", **{"group_size": 1} | sampling, prompts=len(prompts))
+        step, key_seed = step_with(Sampling.of(config)), int(seed) % 2**32
         check_stop_ids(config.stop_ids, step.served.model.spec.vocab_size, "stop_ids")
         encoder = self._encoder(None) if self._saved.has_tokenizer or config.stop_strings else None
         stops, width = Stops.of(config, encoder or self._saved), width_class(max(map(len, prompts)))
-        sizes = choose_sizes(step.served, config, width, self._mesh, Device.at_hand(), bytes_per_device(params))
-        rollout = sample(step, sizes, self._mesh, params, prompts, key=jax.random.key(seed % 2**32), stops=stops)
+        sizes = choose_sizes(step.served, config, width, self._mesh, Device.at_hand(), reserved)
+        rollout = sample(step, sizes, self._mesh, params, prompts, key=jax.random.key(key_seed), stops=stops)
         texts = encoder.decode(rollout.completions, stops.ids) if encoder else [""] * len(rollout.length)
 
         def completion(at: int, ids: list[int]) -> Completion:

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxrl.data.rows import Messages
+from jaxrl.display import Described
 from jaxrl.errors import ConfigError, ModelError
 from jaxrl.models.decoder import Decoder, parameter_shapes
 from jaxrl.models.families import FAMILIES
@@ -29,7 +30,7 @@ from jaxrl.weights.reading import in_type, leaves_of, to_devices
 from jaxrl.weights.saved_model import SavedModel
 
 
-class RolloutModel:
+class RolloutModel(Described):
     """Holds weights in the sampler's form, and samples from them. It starts with none.
 
     Args:
@@ -185,6 +186,10 @@ class RolloutModel:
         """
         step_with = functools.partial(step_for, self._served)
         return self._generator.generate(step_with, self._loaded(), prompts, seed, chat_template, sampling)
+
+    def _facts(self) -> dict[str, Any]:
+        weights = "none yet" if self._params is None else self._rollout.quantization or "loaded"
+        return {"model": os.fspath(self._path), **self._served.model.facts(), "weights": weights}
 
     def _loaded(self) -> Params:
         if self._params is None:

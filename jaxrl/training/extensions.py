@@ -1,6 +1,7 @@
 """A user's own advantage estimator and policy loss. Like a reward, each gets by name the arguments that it names."""
 
 import dataclasses
+import functools
 import inspect
 import reprlib
 from collections.abc import Callable
@@ -10,8 +11,11 @@ from typing import Any, ClassVar, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
+from jaxrl.config.sections import Config
 from jaxrl.errors import ConfigError
+from jaxrl.given import Given
 from jaxrl.losses.policy import Clips, Loss, Tokens
 from jaxrl.user_code import accepted, describe_exception, import_function
 
@@ -76,8 +80,26 @@ class OwnLoss(_Own):
 
     def _check(self) -> None:
         super()._check()
-        values: Any = np.zeros((2, 3), np.float32)
-        jax.eval_shape(lambda tokens: self(tokens, Clips()), Tokens(values, values, values, values > 0, values))
+        jax.eval_shape(lambda tokens: self(tokens, Clips()), _some_tokens())
+
+    # Compiled updates are looked up by their loss. A function may be new and compute the same, as a lambda in a loop
+    # is, or be the same and read a value that has changed since. So it is what they compute that is compared.
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, OwnLoss) and self._program == other._program
+
+    def __hash__(self) -> int:
+        return hash(self._program)
+
+    @functools.cached_property
+    def _program(self) -> str:
+        def with_gradient(tokens: Tokens) -> Any:
+            def total(log_probs: Array, entropy: Array) -> tuple[Array, Any]:
+                loss, figures = self(tokens._replace(log_probs=log_probs, entropy=entropy), Clips())
+                return loss.astype(float).sum(), figures
+
+            return jax.value_and_grad(total, (0, 1), has_aux=True)(tokens.log_probs, tokens.entropy)
+
+        return jax.jit(with_gradient, keep_unused=True).lower(_some_tokens()).as_text()
 
     def __call__(self, tokens: Tokens, clips: Clips) -> Loss:
         result = self._call(*tokens, clips.low, clips.high)
@@ -90,6 +112,20 @@ class OwnLoss(_Own):
                     "log_probs, or that and a dict of such arrays to log."
                 )
         return jnp.asarray(loss), {f"loss/{name}": values for name, values in figures.items()}
+
+
+def with_own_loss(config: Config, function: Any) -> tuple[Config, OwnLoss | None]:
+    """Returns what a job would hold, had its config named this function."""
+    if not callable(function):
+        raise ConfigError(f"loss is {reprlib.repr(function)}; it should be a function. algorithm.loss takes names.")
+    given = Given.of(function, "python:loss")
+    algorithm = config.algorithm.model_copy(update={"loss": given})
+    return config.model_copy(update={"algorithm": algorithm}), OwnLoss.find(given, {})
+
+
+def _some_tokens() -> Tokens:
+    values: Any = np.zeros((2, 3), np.float32)
+    return Tokens(values, values, values, values > 0, values)
 
 
 def _shown(value: Any) -> str:

@@ -48,10 +48,23 @@ class EvaluationJob:
     eval_sets: dict[str, Prompts[list[int]]]
     """By name; empty if there is nothing to evaluate on."""
     environments: Environments | None
+    modules: dict[str, ModuleType]
+    """The user's files that were run already."""
 
     @property
     def stops(self) -> Stops:
         return Stops.of(self.config.rollout, self.encoder)
+
+    def eval_set(self, questions: Rows) -> Prompts[list[int]]:
+        encode = _checked(self.encoder, (self.environments or self.encoder).encode, self.config)
+        prompts = encode_all(questions, encode, Limit(self.config.data.max_prompt_tokens))
+        self.check_rewards_on(questions)
+        return prompts
+
+    def check_rewards_on(self, rows: Any, *, needs_scores: bool = True) -> None:
+        """Adds the column that `Encoder.shown` does, without reading any picture."""
+        seen = dataclasses.replace(rows, columns=(*rows.columns, "images")) if self.encoder.sees else rows
+        self.scorer.check(seen, needs_scores=needs_scores)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,12 +112,9 @@ def open_evaluation(config: Config, sets: DataSets, *, evaluates: bool = True) -
         )
     scorer = open_scorer(config, encoder, mesh, sets.modules)
     environments = _open_environments(config, encoder, sets.modules)
-    encode, prompts = _checked(encoder, (environments or encoder).encode, config), {}
-    for name, rows in named.items():
-        rows = as_questions(rows, config, encoder)
-        prompts[name] = encode_all(rows, encode, Limit(data.max_prompt_tokens))
-        scorer.check(_as_rewards_see(rows, encoder))
-    return EvaluationJob(config, mesh, Device.at_hand(), scorer, encoder, prompts, environments)
+    job = EvaluationJob(config, mesh, Device.at_hand(), scorer, encoder, {}, environments, sets.modules)
+    job.eval_sets.update({name: job.eval_set(as_questions(rows, config, encoder)) for name, rows in named.items()})
+    return job
 
 
 def as_questions(rows: Rows, config: Config, encoder: Encoder) -> Rows:
@@ -131,7 +141,7 @@ def _training_stream(job: EvaluationJob, rows: Rows) -> PromptStream[Any]:
     options = {"seed": config.run.seed} | ({"survey": _SURVEY_OF_PICTURES} if encoder.sees else {})
     if not algorithm.is_supervised:
         rows = as_questions(rows, config, encoder)
-        job.scorer.check(_as_rewards_see(spread(rows), encoder), needs_scores=algorithm.uses_scores)
+        job.check_rewards_on(spread(rows), needs_scores=algorithm.uses_scores)
         limit = Limit(config.data.max_prompt_tokens)
         if config.environment.name:
             options["survey"] = _SURVEY_OF_OPENINGS
@@ -141,11 +151,6 @@ def _training_stream(job: EvaluationJob, rows: Rows) -> PromptStream[Any]:
         demonstrations.reply(row)
     limit = Limit(config.longest_row, "data.max_prompt_tokens plus rollout.max_new_tokens")
     return PromptStream(rows, _checked(encoder, demonstrations, config), limit, **options)
-
-
-def _as_rewards_see(rows: Any, encoder: Encoder) -> Rows:
-    """Adds the column that `Encoder.shown` does, without reading any picture."""
-    return dataclasses.replace(rows, columns=(*rows.columns, "images")) if encoder.sees else rows
 
 
 def _checked(encoder: Encoder, encode: Callable[[Row], Ids], config: Config) -> Callable[[Row], Ids | None]:

@@ -34,9 +34,9 @@ class Answers:
         dialogues = self.rollout.dialogues
         return ({} if dialogues is None else {"messages": dialogues[episode].messages}) | {
             "completion": self.texts[episode],
-            "score": _number(self.accuracy[episode]),
-            "reward": _number(self.scores.total[episode]),
-            "rewards": {name: _number(part[episode]) for name, part in self.scores.parts.items()},
+            "score": number(self.accuracy[episode]),
+            "reward": number(self.scores.total[episode]),
+            "rewards": {name: number(part[episode]) for name, part in self.scores.parts.items()},
             "length": int(self.rollout.length[episode]),
             "truncated": bool(self.rollout.truncated[episode]),
         }
@@ -159,7 +159,7 @@ def _without_shared_end(texts: list[str]) -> list[str]:
     return [text[:-shared] for text in texts] if 20 < shared < min(map(len, texts)) else texts
 
 
-def _number(score: float) -> float | None:
+def number(score: float) -> float | None:
     return None if math.isnan(score) else float(score)
 
 

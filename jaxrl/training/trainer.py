@@ -1,12 +1,13 @@
 """One step of training, for every algorithm: make a lesson, and learn it."""
 
+import contextlib
 import dataclasses
-import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxrl.config.sections import Config
 from jaxrl.models.tuning import Weights
@@ -21,19 +22,21 @@ from jaxrl.training.job import EvaluationJob, Job
 from jaxrl.training.learner import copied
 from jaxrl.training.networks import Networks
 from jaxrl.training.plan import SHRINK_THE_JOB, check_plan, make_plan, usual_workload
-from jaxrl.training.progress import Clock, Purpose
+from jaxrl.training.progress import Clock, Progress, Purpose
 from jaxrl.training.reinforcement import Experience, Exploration
 from jaxrl.training.results import Evaluation
 from jaxrl.training.run_folder import RunFolder
 from jaxrl.training.state import TrainState, initial_state, with_synced_reference
 from jaxrl.training.stopping import SIGNALS
 from jaxrl.training.trajectories import text_metrics, trajectories
-from jaxrl.training.update import Descent, Lesson, Metrics
+from jaxrl.training.update import Descent, Lesson, Metrics, gradient
 
 logger = logging.getLogger(__name__)
 
 
 class Trainer:
+    _own_lesson: Callable[[Stopwatch], Lesson] | None = None
+
     def __init__(self, job: Job, folder: RunFolder, networks: Networks | None = None):
         """Loads the models, and then the folder's last checkpoint if it has one."""
         self.job, config = job, job.config
@@ -49,16 +52,11 @@ class Trainer:
         if folder.latest:
             self.state = restore_state(folder.latest, self.state, config, self.networks)
 
-    def step(self, prepare: Callable[[Stopwatch], Lesson] | None = None) -> Lesson:
-        """Returns the lesson without its minibatches, and with all of the step's metrics.
-
-        A loop of the user's own has done the earlier parts by then, and passes what `prepare`s their lesson.
-        """
-        job, stopwatch = self.job, Stopwatch()
+    def step(self) -> Lesson:
+        """Returns the lesson without its minibatches, and with all of the step's metrics."""
+        stopwatch = Stopwatch()
         with stopwatch("time/step"), explaining_memory("updating", self.plan.update_advice):
-            lesson = (prepare or self._prepare)(stopwatch)
-            if job.pretrain_stream:
-                lesson = with_pretraining(lesson, job, self.networks, job.pretrain_stream)
+            lesson = self._with_pretraining((self._own_lesson or self._prepare)(stopwatch))
             state, metrics = self._learn(lesson)
             SIGNALS.hold()  # Until the step is logged.
             self.state = jax.block_until_ready(state)
@@ -68,6 +66,38 @@ class Trainer:
         metrics["speed/tokens_per_second"] = metrics["data/tokens"] / times["time/step"]
         metrics["data/epoch"] = self.clock.epoch(state.progress)
         return dataclasses.replace(lesson, policy=[], critic=[], metrics=metrics)
+
+    @contextlib.contextmanager
+    def taught_by(self, prepare: Callable[[Stopwatch], Lesson] | None) -> Iterator[None]:
+        """A loop of the user's own has done a step's earlier parts already, and has its lesson."""
+        self._own_lesson = prepare
+        try:
+            yield
+        finally:
+            self._own_lesson = None
+
+    def measure(self, lesson: Lesson) -> Metrics:
+        """Returns the means over the policy's minibatches, all at the present weights."""
+        key, found = lesson.progress.key(Purpose.POLICY_DROPOUT), []
+        with explaining_memory("updating", self.plan.update_advice):
+            for index, (terms, has_tokens) in enumerate(self._with_pretraining(lesson).policy):
+                if has_tokens:
+                    found.append(gradient(self.state.policy, terms, jax.random.fold_in(key, index))[1])
+        names = dict.fromkeys(name for metrics in found for name in metrics)
+        means = {name: float(np.mean([it[name] for it in found if name in it])) for name in names}
+        return {"loss": 0.0, "grad_norm": 0.0} | means
+
+    def set_length(self, steps: int) -> None:
+        config = self.job.config
+        config = config.model_copy(update={"run": config.run.model_copy(update={"steps": steps})})
+        self.job, self.clock = (
+            dataclasses.replace(self.job, config=config),
+            dataclasses.replace(self.clock, config=config),
+        )
+
+    def _with_pretraining(self, lesson: Lesson) -> Lesson:
+        stream = self.job.pretrain_stream
+        return with_pretraining(lesson, self.job, self.networks, stream) if stream else lesson
 
     def _prepare(self, stopwatch: Stopwatch) -> Lesson:
         if self.job.config.algorithm.is_supervised:
@@ -94,31 +124,29 @@ class Trainer:
 
     def _learn(self, lesson: Lesson) -> tuple[TrainState, Metrics]:
         config, state, progress, metrics = self.job.config, self.state, lesson.progress, Metrics()
-        algorithm, steps = config.algorithm, self.clock.total_steps(progress)
-        descent = functools.partial(Descent, mesh=self.job.mesh, offload=config.update.offload_optimizer)
-        if lesson.policy:
-            policy, metrics = descent(
-                config=config.optimizer,
-                total_steps=steps - config.critic.warmup_steps,
-                updates_done=progress.policy_updates,
-                key=progress.key(Purpose.POLICY_DROPOUT),
-                limits={"approx_kl": algorithm.early_stop_kl, "importance_ratio": algorithm.early_stop_ratio},
-            )(state.policy, lesson.policy)
-            done = progress.policy_updates + int(metrics["update/applied"])
-            state, progress = state.replace(policy=policy), dataclasses.replace(progress, policy_updates=done)
-        if state.critic:
-            critic, its_metrics = descent(
-                config=config.critic_optimizer,
-                total_steps=steps,
-                updates_done=progress.critic_updates,
-                key=progress.key(Purpose.CRITIC_DROPOUT),
-            )(state.critic, lesson.critic)
-            metrics |= {f"critic/{name}": value for name, value in its_metrics.items()}
-            done = progress.critic_updates + int(its_metrics["update/applied"])
-            state, progress = state.replace(critic=critic), dataclasses.replace(progress, critic_updates=done)
-        if algorithm.reference_sync_every and progress.step % algorithm.reference_sync_every == 0:
+        for name, prefix, updates in (("policy", "", lesson.policy), ("critic", "critic/", lesson.critic)):
+            if updates:
+                learner, own = self._descent(name, progress)(getattr(state, name), updates)
+                done: Any = {f"{name}_updates": getattr(progress, f"{name}_updates") + int(own["update/applied"])}
+                state, progress = state.replace(**{name: learner}), dataclasses.replace(progress, **done)
+                metrics |= {prefix + key: value for key, value in own.items()}
+        every = config.algorithm.reference_sync_every
+        if every and progress.step % every == 0:
             state = with_synced_reference(state, config)
         return state.replace(progress=progress), metrics
+
+    def _descent(self, name: str, progress: Progress) -> Descent:
+        config, steps, is_policy = self.job.config, self.clock.total_steps(progress), name == "policy"
+        limits = {"approx_kl": config.algorithm.early_stop_kl, "importance_ratio": config.algorithm.early_stop_ratio}
+        return Descent(
+            config=config.optimizer if is_policy else config.critic_optimizer,
+            mesh=self.job.mesh,
+            offload=config.update.offload_optimizer,
+            total_steps=steps - config.critic.warmup_steps * is_policy,
+            updates_done=progress.policy_updates if is_policy else progress.critic_updates,
+            key=progress.key(Purpose.POLICY_DROPOUT if is_policy else Purpose.CRITIC_DROPOUT),
+            limits=limits if is_policy else {},
+        )
 
     @property
     def result(self) -> Weights:
@@ -129,9 +157,14 @@ class Trainer:
     def evaluate(self, job: EvaluationJob | None = None, weights: Weights | None = None) -> Evaluation:
         """By default of the `result`, on the job's own sets."""
         policy, mesh = self.networks.policy.for_evaluation(), self.job.mesh
-        reserved = sum(self.plan.always.values()) + self.plan.always["average"] + policy.served.copied_bytes(mesh)
         params = policy.served.params(weights or self.result, mesh)
-        return evaluate_policy(job or self.job, policy, params, self.reward_state, reserved)
+        return evaluate_policy(job or self.job, policy, params, self.reward_state, self.bytes_while_serving)
+
+    @property
+    def bytes_while_serving(self) -> int:
+        """What each device holds while the `result` is sampled from."""
+        copied_bytes = self.networks.policy.for_evaluation().served.copied_bytes(self.job.mesh)
+        return sum(self.plan.always.values()) + self.plan.always["average"] + copied_bytes
 
     @property
     def resolved_config(self) -> Config:

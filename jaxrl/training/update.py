@@ -64,7 +64,7 @@ class Descent:
             if not has_tokens:
                 counts["update/skipped"] += 1
                 continue
-            grads, metrics = _gradient(learner, terms, jax.random.fold_in(self.key, index))
+            grads, metrics = gradient(learner, terms, jax.random.fold_in(self.key, index))
             if not math.isfinite(metrics["loss"] + metrics["grad_norm"] + metrics.get("draft/grad_norm", 0)):
                 counts["update/skipped"] += 1
                 counts["update/non_finite"] += 1
@@ -83,7 +83,7 @@ class Descent:
         return learner, {"loss": 0.0, "grad_norm": 0.0} | means | counts
 
 
-def _gradient(learner: Learner, terms: Sequence[Term], key: PRNGKeyArray) -> tuple[Any, Metrics]:
+def gradient(learner: Learner, terms: Sequence[Term], key: PRNGKeyArray) -> tuple[Any, Metrics]:
     grads, metrics = terms[0].passes.zeros(), {"loss": 0.0}
     for term in terms:
         grads, its_metrics = term.add_gradient(learner.weights, grads, key)

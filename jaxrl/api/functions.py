@@ -1,6 +1,8 @@
 """The public functions."""
 
 import os
+import reprlib
+from collections.abc import Sequence
 from pathlib import Path
 
 import jax
@@ -8,26 +10,38 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float
 
-from jaxrl.config.loading import load_config
 from jaxrl.config.sections import Config
 from jaxrl.data.vision.processed import processed_sight
-from jaxrl.errors import DataError
-from jaxrl.memory.generation import Memory
+from jaxrl.errors import ConfigError, DataError
 from jaxrl.memory.run import run_stages
 from jaxrl.models.decoder import Decoder, Params, causal_logits
-from jaxrl.rollout.model import RolloutModel
 from jaxrl.sharding.devices import Device
 from jaxrl.sharding.mesh import MeshConfig, make_mesh
-from jaxrl.training.loop import train_model
+from jaxrl.training.loop import Callback, train_model
 from jaxrl.weights.reading import read_model
 from jaxrl.weights.saved_model import SavedModel
 
-__all__ = ["Memory", "RolloutModel", "forward", "load", "load_config", "run_training"]
+
+def run_training(config: Config, *, callbacks: Callback | Sequence[Callback] = ()) -> Path:
+    """Trains to `run.steps`, from the last checkpoint if there is one. Returns the folder of the result.
+
+    Each callback gets each step's metrics. If one returns True, the run is saved and ends there.
+    """
+    if not isinstance(config, Config):
+        raise ConfigError(f"config is {reprlib.repr(config)}; it should be what jaxrl.load_config returns.")
+    return run_stages(config) if config.memory.is_on else train_model(config, checked_callbacks(callbacks))
 
 
-def run_training(config: Config) -> Path:
-    """Trains to `run.steps`, from the last checkpoint if there is one. Returns the folder of the result."""
-    return run_stages(config) if config.memory.is_on else train_model(config)
+def checked_callbacks(given: Callback | Sequence[Callback]) -> list[Callback]:
+    """Each gets a copy of the metrics, and may answer with NumPy's True."""
+    callbacks = given if isinstance(given, Sequence) else [given]
+    if not all(map(callable, callbacks)):
+        raise ConfigError(f"callbacks is {reprlib.repr(given)}; it should be functions that take a step's metrics.")
+
+    def tolerant(callback: Callback) -> Callback:
+        return lambda metrics: isinstance(answer := callback(dict(metrics)), bool | np.bool_) and bool(answer)
+
+    return list(map(tolerant, callbacks))
 
 
 def load(path: str | os.PathLike[str], dtype: DTypeLike = "float32") -> tuple[Decoder, Params]:

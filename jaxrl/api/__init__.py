@@ -1,0 +1,23 @@
+"""The public names. `jaxrl/__init__.py` hands them out."""
+
+from jaxrl.api.functions import forward, load, run_training
+from jaxrl.api.rollout import Rollout
+from jaxrl.api.trainer import Trainer
+from jaxrl.config.loading import load_config
+from jaxrl.config.sections import Config
+from jaxrl.memory.generation import Memory
+from jaxrl.rollout.generation import Completion
+from jaxrl.rollout.model import RolloutModel
+
+__all__ = [
+    "Completion",
+    "Config",
+    "Memory",
+    "Rollout",
+    "RolloutModel",
+    "Trainer",
+    "forward",
+    "load",
+    "load_config",
+    "run_training",
+]

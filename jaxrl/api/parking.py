@@ -1,0 +1,27 @@
+"""Arrays that wait in the host's memory while the devices serve something else."""
+
+from typing import Any
+
+import jax
+
+
+class Parked:
+    """A copy of a tree. An array that is in it twice, as a frozen base is with a critic, is still held once."""
+
+    def __init__(self, tree: Any):
+        self._leaves, self._structure = jax.tree.flatten(tree)
+        moved = {id(leaf): leaf for leaf in self._leaves if leaf.sharding.memory_kind != "pinned_host"}
+        self._homes = {key: leaf.sharding for key, leaf in moved.items()}
+        hosts = {key: home.with_memory_kind("pinned_host") for key, home in self._homes.items()}
+        self._copies = jax.block_until_ready(jax.device_put(moved, hosts, may_alias=False))
+
+    def leave_devices(self) -> None:
+        """Deletes the originals, to which the traceback of a stopped cell may still refer."""
+        for leaf in self._leaves:
+            if id(leaf) in self._copies and not leaf.is_deleted():
+                leaf.delete()
+
+    def returned(self) -> Any:
+        """Returns the tree as it was."""
+        back = jax.device_put(self._copies, self._homes, may_alias=False)
+        return jax.tree.unflatten(self._structure, [back.get(id(leaf), leaf) for leaf in self._leaves])

@@ -1,0 +1,121 @@
+"""A step's samples, as a loop of the user's own reads them."""
+
+import dataclasses
+import reprlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from jaxrl.data.rows import Messages, text_of
+from jaxrl.display import facts_line, html_table
+from jaxrl.errors import ConfigError
+from jaxrl.rewards.scores import mean_score
+from jaxrl.training.reinforcement import Draw, Experience
+
+_GROUPS_SHOWN, _GROUPS_OPEN = 32, 2
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Rollout:
+    """What `Trainer.sample` returns: a group of completions for each prompt. Its arrays are NumPy copies."""
+
+    _draw: Draw
+    _step: int
+    _seconds: dict[str, float]
+    _owner: object
+    _experience: Experience | None = None
+
+    @property
+    def prompts(self) -> list[str | Messages]:
+        return [row.prompt for row in self._draw.rows]
+
+    @property
+    def columns(self) -> dict[str, list[Any]]:
+        """The data's other columns, such as `answer`, with a value for each prompt."""
+        rows = self._draw.rows
+        return {name: [row.columns.get(name) for row in rows] for name in rows[0].columns}
+
+    @property
+    def completions(self) -> list[list[str]]:
+        """Of an episode with several turns, the last."""
+        return self._by_group(np.array(self._draw.texts, object)).tolist()
+
+    @property
+    def token_ids(self) -> Int[np.ndarray, "prompts group tokens"]:
+        return self._by_group(self._draw.rollout.tokens)
+
+    @property
+    def mask(self) -> Bool[np.ndarray, "prompts group tokens"]:
+        """The tokens that were sampled. Elsewhere the other arrays hold 0."""
+        return self._by_group(self._draw.rollout.mask)
+
+    @property
+    def log_probs(self) -> Float[np.ndarray, "prompts group tokens"]:
+        return self._by_group(self._draw.rollout.log_probs)
+
+    @property
+    def entropy(self) -> Float[np.ndarray, "prompts group tokens"]:
+        return self._by_group(self._draw.rollout.entropy)
+
+    @property
+    def truncated(self) -> Bool[np.ndarray, "prompts group"]:
+        return self._by_group(self._draw.rollout.truncated)
+
+    @property
+    def scores(self) -> Float[np.ndarray, "prompts group"]:
+        """The weighted sum of the rewards; NaN for a completion that is not scored, or does not count."""
+        return self._by_group(self._scored.signals.scores)
+
+    @property
+    def parts(self) -> dict[str, Float[np.ndarray, "prompts group"]]:
+        """Each reward's own scores, before its weight."""
+        return {label: self._by_group(part) for label, part in self._scored.selection.kept.scores.parts.items()}
+
+    @property
+    def _scored(self) -> Experience:
+        if self._experience is None:
+            raise ConfigError("This rollout has no scores yet. Write rollout = trainer.score(rollout).")
+        return self._experience
+
+    def _by_group(self, array: np.ndarray) -> np.ndarray:
+        return array.reshape(len(self._draw.rows), -1, *array.shape[1:]).copy()
+
+    def _per_token(self, advantages: Any) -> Float[np.ndarray, "episodes actions"]:
+        """Checks a user's advantages, and lays them out as the update reads them."""
+        mask = self.mask
+        try:
+            values = np.array(advantages, np.float64)
+        except (TypeError, ValueError):
+            raise ConfigError(f"advantages is {reprlib.repr(advantages)}; it should be an array of numbers.") from None
+        if values.shape not in (mask.shape[:2], mask.shape):
+            raise ConfigError(
+                f"advantages has the shape {values.shape}; it should have {mask.shape[:2]}, "
+                f"or {mask.shape} for each token."
+            )
+        return np.where(mask, np.atleast_3d(values), 0.0).reshape(-1, mask.shape[2])
+
+    def __repr__(self) -> str:
+        groups, size = self.truncated.shape
+        facts = {"step": self._step + 1, "prompts": groups, "group": size}
+        facts["mean length"] = round(float(self._draw.rollout.length.mean()), 1)
+        return facts_line(
+            "Rollout", facts | ({"mean score": f"{mean_score(self.scores):.3f}"} if self._experience else {})
+        )
+
+    def _repr_html_(self) -> str:
+        hidden = len(self._draw.rows) - _GROUPS_SHOWN
+        return "".join(self._tables()) + (f"<p>And {hidden} more prompts.</p>" if hidden > 0 else "")
+
+    def _tables(self) -> Iterator[str]:
+        scores = {"score": self.scores} | (self.parts if len(self.parts) > 1 else {}) if self._experience else {}
+        texts, lengths, truncated = self.completions, self.mask.sum(2), self.truncated
+        for group, row in enumerate(self._draw.rows[:_GROUPS_SHOWN]):
+            lines = (
+                [text, f"{lengths[group, at]}{', cut off' * bool(truncated[group, at])}"]
+                + [f"{values[group, at]:.3g}" for values in scores.values()]
+                for at, text in enumerate(texts[group])
+            )
+            header = ["completion", "tokens", *scores]
+            yield html_table(text_of(row.messages[-1]), lines, header, folded=group >= _GROUPS_OPEN)

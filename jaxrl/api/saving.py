@@ -1,0 +1,31 @@
+"""A trainer's model in a folder of the user's choice. A cell can be run again, and never costs them another file."""
+
+from pathlib import Path
+
+from jaxrl.errors import FolderError
+from jaxrl.training.export import export
+from jaxrl.training.trainer import Trainer
+from jaxrl.weights import folders
+
+_RECORD = ".jaxrl-saved.json"
+
+
+def save_result(trainer: Trainer, folder: Path) -> Path:
+    """An adapter and a critic go into folders of their own, inside it."""
+    if any(folder.resolve() == saved.folder.resolve() for saved in trainer.networks.saved.values()):
+        raise FolderError(f"{folder} holds a model that this run starts from, and still needs. Choose another folder.")
+    if not (folder / _RECORD).is_file():
+        folders.require_vacant(folder)
+    elif others := _contents(folder) - {_RECORD, *folders.read_json(folder / _RECORD).get("files", ())}:
+        raise FolderError(f"{folder} holds {min(others)}, which save did not write. Move it, or choose another folder.")
+    with folders.staged(folder, replace=True) as staging:
+        model = export(staging, trainer.job, trainer.networks, trainer.state)["trained model"]
+        for path in list(model.iterdir()):
+            path.rename(staging / path.name)
+        model.rmdir()
+        folders.write_json(staging / _RECORD, {"files": sorted(_contents(staging))})
+    return folder
+
+
+def _contents(folder: Path) -> set[str]:
+    return {path.relative_to(folder).as_posix() for path in folder.rglob("*")}

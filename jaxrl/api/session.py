@@ -1,0 +1,123 @@
+"""A run between the cells of a notebook. While none is running, it holds no lock and no signal handler."""
+
+import contextlib
+import gc
+import logging
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+
+import jax
+
+from jaxrl.api.parking import Parked
+from jaxrl.config.checks import check_for_training
+from jaxrl.config.sections import Config
+from jaxrl.errors import ConfigError, FolderError
+from jaxrl.reporting.stopwatch import Stopwatch
+from jaxrl.training.export import export
+from jaxrl.training.job import Job
+from jaxrl.training.loop import Callback, Course, with_fixed_start
+from jaxrl.training.progress import Progress
+from jaxrl.training.run_folder import RunFolder
+from jaxrl.training.trainer import Trainer
+from jaxrl.training.update import Lesson
+
+logger = logging.getLogger(__name__)
+_SESSIONS = weakref.WeakSet["Session"]()
+
+
+class Session:
+    def __init__(self, config: Config):
+        check_for_training(config)
+        config = with_fixed_start(config)
+        self._parked: Parked | None = None
+        self._users, self._is_training = 0, False
+        self.folder = RunFolder(config)
+        with self.folder.locked():
+            job = Job.open(config)
+            gc.collect()  # Weights that nothing refers to any more need no moving.
+            self._clear_devices()
+            self.trainer = Trainer(job, self.folder)
+            self._left = self._mark()
+        _SESSIONS.add(self)
+
+    @contextlib.contextmanager
+    def active(self) -> Iterator[Trainer]:
+        """Gives the trainer, whole and on the devices."""
+        if not self._users:
+            self._clear_devices()
+            self._restore()
+        self._users += 1
+        try:
+            yield self.trainer
+        finally:
+            self._users -= 1
+
+    @property
+    def progress(self) -> Progress:
+        with contextlib.nullcontext() if self._parked or self._is_whole else self.active():
+            return self.trainer.state.progress
+
+    @property
+    def steps_left(self) -> int:
+        progress = self.progress
+        return self.trainer.clock.total_steps(progress) - progress.step
+
+    def run(
+        self, callbacks: Sequence[Callback], steps: int | None, prepare: Callable[[Stopwatch], Lesson] | None = None
+    ) -> None:
+        with self._training() as trainer:
+            if steps and not self.steps_left:
+                raise ConfigError(
+                    f"The run has taken all its {trainer.state.step} steps (run.steps). For ten more, call extend(10)."
+                )
+            with trainer.taught_by(prepare):
+                Course(trainer, self.folder).run(callbacks, steps)
+            if not self.steps_left:
+                export(self.folder.path, trainer.job, trainer.networks, trainer.state)
+
+    def extend(self, steps: int) -> None:
+        with self._training() as trainer:
+            trainer.set_length(trainer.state.step + self.steps_left + steps)
+            self.folder = RunFolder(trainer.job.config)
+
+    @contextlib.contextmanager
+    def _training(self) -> Iterator[Trainer]:
+        if self._is_training:
+            raise ConfigError("This trainer is in the middle of a run. A callback or a reward cannot also train it.")
+        with self.active() as trainer, self.folder.locked():
+            if self._mark() != self._left:
+                raise FolderError(
+                    f"run.dir ({self.folder.path}) has been trained in by another trainer, or cleared, since this one "
+                    "last used it. This one can still generate and save. To go on from the folder, build a new one."
+                )
+            self._is_training = True
+            try:
+                yield trainer
+            finally:
+                self._is_training, self._left = False, self._mark()
+
+    def _mark(self) -> tuple[int, int] | None:
+        """Changes whenever anyone trains in the folder."""
+        log = self.folder.path / "metrics.jsonl"
+        return (log.stat().st_mtime_ns, log.stat().st_size) if log.exists() else None
+
+    def _clear_devices(self) -> None:
+        """A cell that is run again builds its new trainer while the old one is still alive."""
+        for other in list(_SESSIONS):
+            if other is not self and not other._users and other._parked is None and other._is_whole:
+                other._parked = Parked(other.trainer.state)
+                other._parked.leave_devices()
+
+    def _restore(self) -> None:
+        if self._parked:
+            self.trainer.state, self._parked = self._parked.returned(), None
+        if not self._is_whole:
+            logger.warning("An update was cut short, so the run goes back to step %d.", self.folder.saved_step)
+            old = self.trainer
+            jax.tree.map(lambda leaf: leaf.is_deleted() or leaf.delete(), old.state)
+            self.trainer = Trainer(old.job, self.folder, old.networks)
+
+    @property
+    def _is_whole(self) -> bool:
+        """The optimiser gives up the old arrays one by one, and a second Ctrl-C does not wait for it."""
+        return not any(leaf.is_deleted() for leaf in jax.tree.leaves(self.trainer.state))

@@ -1,0 +1,226 @@
+"""Training from Python: to the end, a step at a time, or part by part."""
+
+import dataclasses
+import datetime
+import os
+import secrets
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from jaxtyping import ArrayLike, Float
+
+from jaxrl.api import texts
+from jaxrl.api.functions import checked_callbacks
+from jaxrl.api.rollout import Rollout
+from jaxrl.api.saving import save_result
+from jaxrl.api.session import Session
+from jaxrl.config.loading import load_config
+from jaxrl.config.sections import Config
+from jaxrl.display import Described
+from jaxrl.errors import ConfigError
+from jaxrl.reporting import log_file
+from jaxrl.reporting.curves import plot_history
+from jaxrl.reporting.stopwatch import Stopwatch
+from jaxrl.rollout.generation import Completion
+from jaxrl.training.extensions import with_own_loss
+from jaxrl.training.loop import Callback
+from jaxrl.training.update import Lesson, Metrics
+
+if TYPE_CHECKING:
+    import plotly.graph_objects
+
+
+class Trainer(Described):
+    """Loads a model, and trains it when asked. A call can be stopped at any moment, and made again.
+
+    Args:
+        config: A YAML file, the name of a shipped config, or a `Config`.
+        sections: Settings as `load_config` takes them, such as `model="Qwen/Qwen3-0.6B", data=rows, rewards=score`.
+            Without `run.dir`, the run gets a new folder in `runs/`. With one that holds a run, it resumes.
+    """
+
+    def __init__(self, config: Config | str | os.PathLike[str] | None = None, **sections: Any):
+        if isinstance(config, Config) and sections:
+            raise ConfigError(f"A Config is final, so {next(iter(sections))} cannot apply. Give it to load_config.")
+        config = config if isinstance(config, Config) else load_config(config, **sections)
+        if config.memory.is_on:
+            raise ConfigError("memory.stages are several runs, and a Trainer is one. Use jaxrl.run_training.")
+        self._session, self._token = Session(_with_own_folder(config)), object()
+
+    @property
+    def config(self) -> Config:
+        return self._session.trainer.job.config
+
+    @property
+    def steps_done(self) -> int:
+        return self._session.progress.step
+
+    @property
+    def steps_left(self) -> int:
+        """An estimate if `run.steps` is in epochs, but 0 exactly at the end."""
+        return self._session.steps_left
+
+    @property
+    def history(self) -> list[Metrics]:
+        """The lines of the run's `metrics.jsonl`."""
+        last = self.steps_done
+        return [line for line in log_file.read(self._session.folder.path / "metrics.jsonl") if line["step"] <= last]
+
+    def train(self, steps: int | None = None, *, callbacks: Callback | Sequence[Callback] = ()) -> None:
+        """Trains to the end of the run, or for at most so many `steps`.
+
+        Each callback gets each step's metrics. If one returns True, the run is saved and stops there.
+        """
+        self._session.run(checked_callbacks(callbacks), None if steps is None else _counted(steps))
+
+    def step(self) -> Metrics:
+        """Takes one step, and returns its metrics."""
+        return self._step(None)
+
+    def extend(self, steps: int) -> None:
+        """Adds to `run.steps`. A falling learning rate is stretched to the new end."""
+        self._session.extend(_counted(steps))
+
+    def evaluate(self, prompts: Any = None) -> Metrics:
+        """Returns the `eval/` metrics on `data.eval`, or on these rows. Nothing is logged."""
+        with self._session.active() as trainer:
+            job = trainer.job
+            if prompts is not None:
+                job = dataclasses.replace(job, eval_sets={"eval": job.eval_set(texts.as_rows(job, prompts))})
+            if not job.eval_sets:
+                raise ConfigError("There is nothing to evaluate on. Pass some rows, or set data.eval.")
+            return trainer.evaluate(job).metrics
+
+    def plot(self, *keys: str) -> "plotly.graph_objects.Figure":
+        """Returns a Plotly figure of these metrics, or of the main ones."""
+        return plot_history(self.history, keys)
+
+    def generate(self, prompts: Any, *, seed: int = 0, **sampling: Any) -> list[Completion]:
+        """Returns `group_size` completions for each prompt, in order.
+
+        Args:
+            prompts: A list of texts, conversations or rows. The settings of `data`, such as `system_prompt`, apply.
+            seed: The same seed gives the same samples.
+            sampling: Keys of `rollout` in place of the run's, such as `temperature=0`. `group_size` is 1 by default.
+        """
+        with self._session.active() as trainer:
+            return texts.completions_of(trainer, prompts, seed, sampling)
+
+    def score_texts(self, prompts: Any, completions: Sequence[str]) -> list[dict[str, Any]]:
+        """Returns each completion's `reward`, and its parts in `rewards`. None means not scored."""
+        with self._session.active() as trainer:
+            return texts.rewards_of(trainer, prompts, completions)
+
+    def log_probs(self, prompts: Any, completions: Sequence[str]) -> list[Float[np.ndarray, "tokens"]]:
+        """Returns the log-prob at temperature 1 of each completion's tokens, and of a stop token after them."""
+        with self._session.active() as trainer:
+            return texts.log_probs_of(trainer, prompts, completions)
+
+    def save(self, path: str | os.PathLike[str]) -> Path:
+        """Writes the model as it is now to a Hugging Face folder: a new one, or one that only `save` has written to."""
+        with self._session.active() as trainer:
+            return save_result(trainer, Path(path).expanduser())
+
+    def sample(self, prompts: Any = None) -> Rollout:
+        """Samples the next step's completions, for the data's next prompts or for `rollout.prompts` given ones.
+
+        Like every part but `update`, it changes nothing: until then, the same prompts give the same completions.
+        """
+        if self.config.algorithm.is_supervised:
+            raise ConfigError("algorithm.name is sft, which samples nothing. Use step, train or generate.")
+        stopwatch = Stopwatch()
+        with self._session.active() as trainer, stopwatch("time/step"):
+            given = None if prompts is None else texts.step_prompts(trainer.job, prompts)
+            draw = trainer.explore(stopwatch).sample(given)
+        return Rollout(draw, self.steps_done, stopwatch.seconds, self._token)
+
+    def score(self, rollout: Rollout) -> Rollout:
+        """Returns the rollout with its `scores`. Any reference, teacher or critic reads it now too."""
+        with self._session.active() as trainer:
+            stopwatch = Stopwatch(self._current(rollout)._seconds)
+            with stopwatch("time/step"):
+                experience = trainer.explore(stopwatch).score(rollout._draw)
+        return dataclasses.replace(rollout, _experience=experience, _seconds=stopwatch.seconds)
+
+    def advantages(self, rollout: Rollout) -> Float[np.ndarray, "prompts group tokens"]:
+        """Returns the advantages that the config gives a scored rollout."""
+        with self._session.active() as trainer:
+            return rollout._by_group(trainer.explore(Stopwatch()).advantages(self._current(rollout)._scored).advantages)
+
+    def loss(self, rollout: Rollout, advantages: ArrayLike, *, loss: Callable[..., Any] | None = None) -> Metrics:
+        """Returns `loss`, `grad_norm` and the like as `update` would find them, but leaves the weights as they are."""
+        with self._session.active() as trainer:
+            return trainer.measure(self._lesson(rollout, advantages, loss))
+
+    def update(self, rollout: Rollout, advantages: ArrayLike, *, loss: Callable[..., Any] | None = None) -> Metrics:
+        """Learns from a scored rollout. That ends the step, which is logged, evaluated and saved like any other.
+
+        Args:
+            advantages: `[prompts, group]` or `[prompts, group, tokens]`. They are used as they are.
+            loss: A function in the form of `algorithm.loss`, to take its place.
+        """
+        stopwatch = Stopwatch(self._current(rollout)._seconds)
+        with stopwatch("time/step"):
+            lesson = self._lesson(rollout, advantages, loss)
+
+        def prepare(own: Stopwatch) -> Lesson:
+            own.seconds.update(stopwatch.seconds)
+            return lesson
+
+        return self._step(prepare)
+
+    def _lesson(self, rollout: Rollout, advantages: ArrayLike, loss: Callable[..., Any] | None) -> Lesson:
+        with self._session.active() as trainer:
+            parts, experience = trainer.explore(Stopwatch()), self._current(rollout)._scored
+            # The mask, the critic's targets and the running statistics are the config's either way.
+            estimate = parts.advantages(experience)
+            own = np.where(estimate.mask, rollout._per_token(advantages), 0.0)
+            if not np.isfinite(own).all():
+                raise ConfigError("advantages holds NaN or an infinity. A NaN among the scores means not scored.")
+            if loss is not None:
+                config, own_loss = with_own_loss(parts.job.config, loss)
+                parts = dataclasses.replace(parts, job=dataclasses.replace(parts.job, config=config, own_loss=own_loss))
+            return trainer.lesson(parts, experience, dataclasses.replace(estimate, advantages=own))
+
+    def _step(self, prepare: Callable[[Stopwatch], Lesson] | None) -> Metrics:
+        lines: list[Metrics] = []
+        self._session.run([lines.append], 1, prepare)
+        return lines[0]
+
+    def _current(self, rollout: Rollout) -> Rollout:
+        if not isinstance(rollout, Rollout) or rollout._owner is not self._token:
+            raise ConfigError("rollout should be what this trainer's sample or score returned.")
+        if rollout._step != self.steps_done:
+            raise ConfigError(
+                f"This rollout was sampled for step {rollout._step + 1}, and the weights have changed since. Sample "
+                "again. For several updates on one rollout, set algorithm.minibatches or algorithm.update_epochs."
+            )
+        return rollout
+
+    def _facts(self) -> Mapping[str, Any]:
+        trainer, config = self._session.trainer, self.config
+        return {
+            "model": config.model.path,
+            **trainer.networks.policy.model.facts(),
+            "algorithm": config.algorithm.name,
+            "rewards": ", ".join(reward.label for reward in config.rewards),
+            "rows": f"{len(trainer.job.stream.rows):,}",
+            "step": f"{self.steps_done} of {self.steps_done + self.steps_left}",
+            "folder": config.run.dir,
+        }
+
+
+def _with_own_folder(config: Config) -> Config:
+    """The path is absolute, since the current folder may change between two cells."""
+    new = f"runs/{datetime.datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
+    folder = config.run.dir if "dir" in config.run.model_fields_set else new
+    folder = folder if "://" in folder else str(Path(folder).expanduser().absolute())
+    return config.model_copy(update={"run": config.run.model_copy(update={"dir": folder})})
+
+
+def _counted(steps: Any) -> int:
+    if isinstance(steps, bool) or not isinstance(steps, int | np.integer) or steps < 1:
+        raise ConfigError(f"steps is {steps!r}; it should be a whole number from 1 up.")
+    return int(steps)

@@ -1,0 +1,47 @@
+"""How objects show themselves, in a terminal and in a notebook. Text from a user or a model never acts as markup."""
+
+import html
+import unicodedata
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+_CELL = "text-align: left; vertical-align: top; white-space: pre-wrap; overflow-wrap: anywhere"
+
+
+class Described:
+    """Shows its `_facts` on a line, or as a table."""
+
+    def _facts(self) -> Mapping[str, Any]:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return facts_line(type(self).__name__, self._facts())
+
+    def _repr_html_(self) -> str:
+        return html_table(type(self).__name__, self._facts().items())
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, so that a model's or a file's text cannot drive the terminal."""
+    return "".join(
+        ascii(char)[1:-1] if unicodedata.category(char) in ("Cc", "Cs") and char not in "\n\t" else char
+        for char in text
+    )
+
+
+def facts_line(title: str, facts: Mapping[str, Any]) -> str:
+    return printable(f"<{title}: {'; '.join(f'{name} {value}' for name, value in facts.items())}>")
+
+
+def html_table(title: str, rows: Iterable[Sequence[Any]], header: Sequence[str] = (), *, folded: bool = False) -> str:
+    def line(tag: str, cells: Sequence[Any]) -> str:
+        return "<tr>" + "".join(f'<{tag} style="{_CELL}">{_escaped(cell)}</{tag}>' for cell in cells) + "</tr>"
+
+    body = (line("th", header) if header else "") + "".join(line("td", row) for row in rows)
+    # Without these classes, Jupyter would typeset whatever lies between two dollar signs.
+    opening = f'<details class="tex2jax_ignore mathjax_ignore"{"" if folded else " open"}>'
+    return f"{opening}<summary>{_escaped(title)}</summary><table>{body}</table></details>"
+
+
+def _escaped(value: Any) -> str:
+    return html.escape(printable(str(value)))
