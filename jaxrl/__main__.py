@@ -9,7 +9,7 @@ from pathlib import Path
 from jaxrl import __version__, cli
 from jaxrl.errors import suggest
 
-COMMANDS = ("train", "evaluate", "generate", "convert")
+COMMANDS = ("train", "evaluate", "generate", "convert", "report")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

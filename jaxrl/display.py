@@ -1,11 +1,13 @@
 """How objects show themselves, in a terminal and in a notebook. Text from a user or a model never acts as markup."""
 
 import html
-import unicodedata
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 _CELL = "text-align: left; vertical-align: top; white-space: pre-wrap; overflow-wrap: anywhere"
+# Controls but for tab and newline, the marks that reverse the rest of a line, and the halves that UTF-8 cannot write.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class Described:
@@ -23,10 +25,7 @@ class Described:
 
 def printable(text: str) -> str:
     """Spells out control characters, so that a model's or a file's text cannot drive the terminal."""
-    return "".join(
-        ascii(char)[1:-1] if unicodedata.category(char) in ("Cc", "Cs") and char not in "\n\t" else char
-        for char in text
-    )
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def facts_line(title: str, facts: Mapping[str, Any]) -> str:

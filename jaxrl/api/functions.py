@@ -15,6 +15,7 @@ from jaxrl.data.vision.processed import processed_sight
 from jaxrl.errors import ConfigError, DataError
 from jaxrl.memory.run import run_stages
 from jaxrl.models.decoder import Decoder, Params, causal_logits
+from jaxrl.reporting.warning_log import WarningLog
 from jaxrl.sharding.devices import Device
 from jaxrl.sharding.mesh import MeshConfig, make_mesh
 from jaxrl.training.loop import Callback, train_model
@@ -29,6 +30,7 @@ def run_training(config: Config, *, callbacks: Callback | Sequence[Callback] = (
     """
     if not isinstance(config, Config):
         raise ConfigError(f"config is {reprlib.repr(config)}; it should be what jaxrl.load_config returns.")
+    WarningLog(config.run.dir)  # The checks of the config come before the run has a journal.
     return run_stages(config) if config.memory.is_on else train_model(config, checked_callbacks(callbacks))
 
 

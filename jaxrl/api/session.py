@@ -13,6 +13,7 @@ from jaxrl.config.checks import check_for_training
 from jaxrl.config.sections import Config
 from jaxrl.errors import ConfigError, FolderError
 from jaxrl.reporting.stopwatch import Stopwatch
+from jaxrl.reporting.warning_log import WarningLog
 from jaxrl.training.export import export
 from jaxrl.training.job import Job
 from jaxrl.training.loop import Callback, Course, with_fixed_start
@@ -27,6 +28,7 @@ _SESSIONS = weakref.WeakSet["Session"]()
 
 class Session:
     def __init__(self, config: Config):
+        WarningLog(config.run.dir)  # The checks of the config come before the run has a journal.
         check_for_training(config)
         config = with_fixed_start(config)
         self._parked: Parked | None = None

@@ -28,6 +28,7 @@ def check_for_training(config: Config) -> None:
     for is_fault, message in _conflicts(config):
         if is_fault:
             raise ConfigError(message)
+    config.monitoring.check_installed()
     for is_doubtful, message in _doubts(config, changed):
         if is_doubtful:
             logger.warning(message)
@@ -110,6 +111,7 @@ def _requirements(config: Config) -> Iterator[tuple[str, Any, str]]:
     has_others = config.teacher.path or any(reward.path for reward in config.rewards)
     has_frozen = has_others or (algorithm.kl_coef and not config.lora.is_on)
     yield "update.offload_frozen", has_frozen, "there is no teacher, and no reference with weights of its own"
+    yield "monitoring.groups", not algorithm.is_supervised or config.memory.is_on, "sft samples nothing"
     yield "trajectories.every trajectories.tokens", config.trajectories.save, "it needs trajectories.save"
 
 

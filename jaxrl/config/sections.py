@@ -16,6 +16,7 @@ from jaxrl.envs.config import EnvironmentConfig
 from jaxrl.errors import ConfigError, suggest
 from jaxrl.given import Given
 from jaxrl.kernels.attention import Kernel
+from jaxrl.reporting.config import MonitoringConfig
 from jaxrl.rewards.config import RewardConfig, ScoringConfig, check_rewards
 from jaxrl.rollout.config import DraftConfig, RolloutConfig
 from jaxrl.settings import Settings, Several
@@ -200,6 +201,7 @@ class Config(Settings):
     update: UpdateConfig = UpdateConfig()
     evaluation: EvaluationConfig = EvaluationConfig()
     trajectories: TrajectoriesConfig = TrajectoriesConfig()
+    monitoring: MonitoringConfig = MonitoringConfig()
     mesh: MeshConfig = MeshConfig()
     run: RunConfig = RunConfig()
 

@@ -178,8 +178,19 @@ class Encoder:
 
     def token_ends(self, ids: Sequence[int]) -> list[int]:
         """Returns the length of the decoded text after each token. A character counts once it is whole."""
-        stream, backend = DecodeStream(skip_special_tokens=True), self._tokenizer.backend_tokenizer
-        return list(itertools.accumulate(len(stream.step(backend, id_) or "") for id_ in ids))
+        return list(itertools.accumulate(map(len, self.spell_each(ids, special=False))))
+
+    def spell_each(self, ids: Sequence[int], *, special: bool = True) -> list[str]:
+        """Returns what each token adds to the text. A character belongs to the token that makes it whole."""
+        stream, backend = DecodeStream(skip_special_tokens=not special), self._tokenizer.backend_tokenizer
+        texts = []
+        for id_ in ids:
+            try:
+                texts.append(stream.step(backend, id_) or "")
+            except Exception:  # noqa: BLE001 (the library's own type, for a stray byte that spoils the text before it)
+                stream = DecodeStream(skip_special_tokens=not special)
+                texts.append(self._tokenizer.decode([id_], skip_special_tokens=not special))
+        return texts
 
     def spell(self, ids: Sequence[int]) -> str:
         """Returns the text of every token, special ones too."""

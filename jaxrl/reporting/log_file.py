@@ -2,17 +2,19 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from jaxrl.errors import FolderError
 
 
-def append_step(file: Path, step: int, values: Mapping[str, Any]) -> None:
-    """A value that is not finite is left out, since JSON has no way to write it."""
+def append_step(file: Path, step: int, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns what was written. A value that is not finite is left out, since JSON has no way to write it."""
+    line = {"step": step} | _finite(values) | {"step": step}
     with file.open("a", encoding="utf-8") as stream:
-        stream.write(json.dumps({"step": step} | _finite(values) | {"step": step}, default=str) + "\n")
+        stream.write(json.dumps(line, default=str) + "\n")
+    return line
 
 
 def _finite(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -21,8 +23,22 @@ def _finite(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def read(file: Path) -> list[dict[str, Any]]:
-    """Returns the whole lines, and changes nothing."""
-    return list(map(json.loads, file.read_bytes().split(b"\n")[:-1])) if file.exists() else []
+    return [values for _, values in numbered(file)]
+
+
+def numbered(file: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yields each line's number and values, but for a last one that is half written. A missing file has none."""
+    try:
+        with file.open("rb") as stream:
+            for number, line in enumerate(stream, 1):
+                if values := _parsed(line):
+                    yield number, values
+                elif line.strip() and line.endswith(b"\n"):
+                    raise _broken(file, number)
+    except FileNotFoundError:
+        return
+    except OSError as error:
+        raise FolderError(f"Cannot read {file}: {error.strerror}.") from None
 
 
 def rewind(file: Path, last_step: int) -> list[dict[str, Any]]:
@@ -34,13 +50,27 @@ def rewind(file: Path, last_step: int) -> list[dict[str, Any]]:
         for number, line in enumerate(stream, 1):
             if not line.endswith(b"\n"):
                 break
-            try:
-                values = json.loads(line)
+            if line.strip():
+                if not (values := _parsed(line)):
+                    raise _broken(file, number)
                 if values["step"] > last_step:
                     break
-            except (ValueError, KeyError, TypeError):
-                raise FolderError(f"{file}, line {number}, is not a step's record. Mend or remove that line.") from None
-            kept.append(values)
+                kept.append(values)
             size += len(line)
         stream.truncate(size)
     return kept
+
+
+def _parsed(line: bytes) -> dict[str, Any] | None:
+    try:
+        values = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    return values if isinstance(values, dict) and type(values.get("step")) is int else None
+
+
+def _broken(file: Path, number: int) -> FolderError:
+    return FolderError(
+        f"{file}, line {number}, is not a step's record, which is a JSON object in UTF-8 with a whole number as its "
+        "step. Mend or remove that line."
+    )

@@ -1,13 +1,19 @@
-"""What a run tells of itself as it goes: its logs."""
+"""What a run tells of itself as it goes: its logs and warnings, and through them its report and loggers."""
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from jaxrl.config.sections import Config
 from jaxrl.reporting import log_file
+from jaxrl.reporting.monitor import Monitor
+from jaxrl.reporting.record import RunRecord, name_of
+from jaxrl.reporting.redaction import redacted
+from jaxrl.reporting.series import Series
+from jaxrl.reporting.warning_log import WarningLog
 from jaxrl.weights import folders
 
 
@@ -18,22 +24,76 @@ class Journal:
     first_step: int = 0
     """The stages of a job share its logs, so the steps of earlier ones count there."""
 
+    def __post_init__(self) -> None:
+        self._warnings = WarningLog.of(self.path)
+        self._monitor: Monitor | None = None
+        self._close_loggers: Callable[[], object] = lambda: None
+        self._history: list[dict[str, Any]] = []
+        self._step, self._openings = 0, 0
+        self._left_as: tuple[Any, ...] | None = None
+
     @contextlib.contextmanager
     def opened(self, config: Config, step: int) -> Iterator[list[dict[str, Any]]]:
-        """Forgets what came after `step`, and yields the metrics up to it. `config` is the whole job's."""
-        last_step = step if step or self.first_step else -1
-        with folders.writing(self.path, key="run.dir"):
-            for name in ("extras", "trajectories", "answers"):
-                log_file.rewind(self.path / f"{name}.jsonl", self.first_step + last_step)
-            history = self.rewind_metrics(last_step)
-        yield history
+        """Forgets what came after `step`, and yields the metrics up to it. `config` is the whole job's.
+
+        A journal that is opened a second time, as in a notebook, will be again. From then on its loggers stay open in
+        between, and as long as nothing else has changed its logs, they are not read again.
+        """
+        self._openings += 1
+        if self._left_as != self._state(config, step):
+            self._read_back(config, step)
+        self._left_as, self._step, monitor = None, step, self._monitor
+        assert monitor is not None
+        with self._warnings.opened(self.first_step + step):
+            try:
+                yield list(self._history)
+                if self._openings > 1:
+                    self._left_as = self._state(config, self._step)
+            except Exception:
+                monitor.close_loggers(failed=True)
+                raise
+            finally:
+                if self._left_as is None:
+                    self._close_loggers()
+                monitor.refresh()
 
     def rewind_metrics(self, last_step: int) -> list[dict[str, Any]]:
-        lines = log_file.rewind(self.path / "metrics.jsonl", self.first_step + last_step)
-        return [line | {"step": line["step"] - self.first_step} for line in lines if line["step"] >= self.first_step]
+        lines = self._rewind_metrics(self.first_step + last_step)
+        if self._monitor:
+            self._monitor.rewind(lines, self.first_step + last_step)
+        return list(self._history)
 
     def log(self, name: str, step: int, records: Sequence[Mapping[str, Any]]) -> None:
-        stage = {"stage": self.stage} if self.stage else {}
+        stage, file = {"stage": self.stage} if self.stage else {}, self.path / f"{name}.jsonl"
+        self._step, self._warnings.step = step, self.first_step + step
         with folders.writing(self.path):
-            for record in filter(None, records):
-                log_file.append_step(self.path / f"{name}.jsonl", self.first_step + step, {**stage, **record})
+            lines = [log_file.append_step(file, self.first_step + step, {**stage, **it}) for it in records if it]
+        if name == "metrics":
+            self._history += [line | {"step": step} for line in lines]
+        if self._monitor and lines:
+            self._monitor.add(name, lines)
+
+    def _read_back(self, config: Config, step: int) -> None:
+        self._close_loggers()
+        last_step = self.first_step + step or -1
+        with folders.writing(self.path, key="run.dir"):
+            for name in ("extras", "trajectories", "answers", "groups"):
+                log_file.rewind(self.path / f"{name}.jsonl", last_step)
+            lines = self._rewind_metrics(last_step)
+            self._warnings.load(afresh=last_step < 0 and self._openings == 1)
+        settings = redacted(config.model_dump(mode="json"))
+        record = RunRecord(name_of(self.path), settings, Series(lines), self._warnings.messages)
+        record.read_groups(self.path)
+        self._monitor = Monitor(self.path, record, config.monitoring)
+        self._close_loggers = weakref.finalize(self, self._monitor.close_loggers)
+        self._monitor.start_loggers(lines, last_step)
+
+    def _rewind_metrics(self, last_step: int) -> list[dict[str, Any]]:
+        """Counts steps as the file does, and returns the lines of all stages."""
+        lines, first = log_file.rewind(self.path / "metrics.jsonl", last_step), self.first_step
+        self._history = [line | {"step": line["step"] - first} for line in lines if line["step"] >= first]
+        return lines
+
+    def _state(self, config: Config, step: int) -> tuple[Any, ...]:
+        files = [file.stat() for file in self.path.glob("metrics.jsonl")]
+        return config, step, [(it.st_size, it.st_mtime_ns) for it in files]

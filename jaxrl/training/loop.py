@@ -127,6 +127,7 @@ class Course:
                     history[-1] |= self.examine() if self._exam_is_due else {}
                 finally:
                     SIGNALS.hold()
+                    folder.journal.log("groups", step, lesson.groups)
                     folder.journal.log("metrics", step, history[-1:] if is_logged or self._exam_is_due else [])
                     folder.journal.log("extras", step, [lesson.extras])
                     folder.journal.log("trajectories", step, lesson.trajectories)

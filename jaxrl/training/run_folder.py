@@ -25,6 +25,7 @@ MAY_CHANGE = (
     "update.",
     "evaluation.",
     "trajectories.",
+    "monitoring.",
     "critic.export",
     "model.attention",
     "model.dtype",

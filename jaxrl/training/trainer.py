@@ -26,6 +26,7 @@ from jaxrl.training.progress import Clock, Progress, Purpose
 from jaxrl.training.reinforcement import Experience, Exploration
 from jaxrl.training.results import Evaluation
 from jaxrl.training.run_folder import RunFolder
+from jaxrl.training.showcase import showcase
 from jaxrl.training.state import TrainState, initial_state, with_synced_reference
 from jaxrl.training.stopping import SIGNALS
 from jaxrl.training.trajectories import text_metrics, trajectories
@@ -117,6 +118,8 @@ class Trainer:
             lesson.metrics.update(text_metrics(selection.drawn))
         if config.trajectories.save and self.clock.is_due(config.trajectories.every, lesson.progress):
             lesson.trajectories.extend(trajectories(selection.kept, estimate, config, job.encoder))
+        if config.monitoring.shows_groups_at(lesson.progress.step) or self.clock.is_finished(lesson.progress):
+            lesson.groups.extend(showcase(selection.kept, estimate, config, job.encoder))
         return lesson
 
     def _imitate(self) -> Lesson:

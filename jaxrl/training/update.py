@@ -39,6 +39,8 @@ class Lesson:
     extras: dict[str, Any] = dataclasses.field(default_factory=dict)
     """What rewards gave `log_extra`."""
     trajectories: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    groups: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    """For the report."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

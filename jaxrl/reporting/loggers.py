@@ -1,0 +1,138 @@
+"""TensorBoard and Weights & Biases. Each gets a run's metrics, and tables of its completions."""
+
+import html
+import json
+import math
+import os
+import time
+import uuid
+import weakref
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Protocol
+
+from jaxrl.reporting import console
+from jaxrl.reporting.config import MonitoringConfig
+from jaxrl.reporting.groups import TABLE_COLUMNS
+from jaxrl.reporting.record import RunRecord
+
+Table = Sequence[Sequence[Any]]
+
+
+class Logger(Protocol):
+    is_new: bool
+    """Whether it has none of the run's earlier steps."""
+
+    def metrics(self, step: int, values: Mapping[str, float]) -> None: ...
+
+    def samples(self, step: int, table: Table) -> None: ...
+
+    def rewind(self, last_step: int) -> None: ...
+
+    def flush(self) -> None: ...
+
+    def close(self, *, failed: bool) -> None: ...
+
+
+class TensorBoard:
+    def __init__(self, folder: Path, last_step: int):
+        # SummaryWriter writes from a thread. If that meets a full disk it dies, and the next call blocks for ever.
+        from tensorboardX.event_file_writer import EventsWriter
+
+        (folder := folder.absolute() / "tensorboard").mkdir(exist_ok=True)
+        earlier = len(list(folder.glob("events.*")))
+        # A file's name has only the second of its start, and a namesake would be overwritten.
+        self._writer, self.is_new = EventsWriter(str(folder / "events"), f".{earlier:04}"), not earlier
+        self._flushed = -math.inf
+        self.rewind(-1 if self.is_new else last_step)
+
+    def metrics(self, step: int, values: Mapping[str, float]) -> None:
+        tags = [{"tag": console.printable(key), "simple_value": value} for key, value in values.items()]
+        self._write(step, summary={"value": tags})
+
+    def samples(self, step: int, table: Table) -> None:
+        from tensorboardX.summary import text
+
+        # Markdown leaves a block of HTML alone, so that nothing in a completion is read as a link or a picture.
+        rows = "".join(f"<tr>{''.join(map(_cell, row[1:]))}</tr>" for row in (TABLE_COLUMNS, *table))
+        self._write(step, summary=text("samples", f"<table>{rows}</table>"))
+
+    def rewind(self, last_step: int) -> None:
+        """At this event, TensorBoard drops what it has of later steps."""
+        self._write(last_step + 1, session_log={"status": "START"})
+
+    def flush(self) -> None:
+        self._writer.flush()
+        self._flushed = time.monotonic()
+
+    def close(self, *, failed: bool) -> None:
+        self._writer.close()
+
+    def _write(self, step: int, **content: Any) -> None:
+        from tensorboardX.proto.event_pb2 import Event
+
+        self._writer.write_event(Event(wall_time=time.time(), step=step, **content))
+        if time.monotonic() - self._flushed > 1:  # A flush waits for the disk.
+            self.flush()
+
+
+def _cell(value: Any) -> str:
+    text = "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
+    return "<td>{}</td>".format(html.escape(text).replace("\n", "<br>"))
+
+
+class WeightsAndBiases:
+    # A second trainer may take up a folder whose first is still about, and a run cannot be open twice.
+    _open: ClassVar["weakref.WeakValueDictionary[Path, WeightsAndBiases]"] = weakref.WeakValueDictionary()
+
+    def __init__(self, folder: Path, last_step: int, settings: MonitoringConfig, record: RunRecord):
+        import wandb
+
+        file = folder.absolute() / "wandb.json"
+        if earlier := self._open.get(file):
+            earlier.close(failed=False)
+        self.is_new = last_step < 0 or not file.exists()
+        run_id = os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12]
+        run_id = run_id if self.is_new else json.loads(file.read_bytes())["id"]
+        self._run = wandb.init(
+            id=run_id,
+            resume="allow",
+            entity=settings.entity,
+            project=settings.project or os.environ.get("WANDB_PROJECT") or "jaxrl",
+            group=settings.group,
+            name=settings.name or os.environ.get("WANDB_NAME") or record.name,
+            config=record.config,
+            dir=file.parent,
+            # A run of the user's own stays as it is, and so does the terminal, where the progress bar is.
+            reinit="create_new",
+            settings=wandb.Settings(console="off", silent=True),
+        )
+        self._open[file] = self
+        file.write_text(json.dumps({"id": run_id}) + "\n", encoding="utf-8")
+        # Its own count of rows cannot go back, as a resumed run may.
+        self._run.define_metric("*", step_metric="step")
+        self._row = self._run.step
+        place = f"offline, in {Path(self._run.dir).parent}" if self._run.offline else self._run.url
+        console.say(f"Weights & Biases: {place}")
+
+    def metrics(self, step: int, values: Mapping[str, float]) -> None:
+        self._log(step, values, commit=True)
+
+    def samples(self, step: int, table: Table) -> None:
+        import wandb
+
+        self._log(step, {"samples": wandb.Table(list(TABLE_COLUMNS), list(table))}, commit=False)
+
+    def rewind(self, last_step: int) -> None:
+        """Rows cannot be taken back, so a step that is done again has two."""
+
+    def flush(self) -> None:
+        """Its own process does."""
+
+    def close(self, *, failed: bool) -> None:
+        self._run.finish(exit_code=int(failed))
+
+    def _log(self, step: int, values: Mapping[str, Any], *, commit: bool) -> None:
+        row = max(self._row, step)
+        self._run.log({**values, "step": step}, step=row, commit=commit)
+        self._row = row + commit

@@ -1,0 +1,87 @@
+"""The report's figures and settings, as text."""
+
+import datetime
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxrl.reporting.record import RunRecord
+
+_HEADLINES = {
+    "eval/accuracy": "Accuracy",
+    "reward/mean": "Reward",
+    "cross_entropy": "Cross-entropy",
+    "teacher_kl": "KL to teacher",
+    "kl": "KL",
+    "entropy": "Entropy",
+    "completion/length": "Length",
+}
+
+
+class Figure(NamedTuple):
+    value: str
+    note: str
+
+
+class Setting(NamedTuple):
+    key: str
+    values: list[str]
+    """One for each run if they differ, and otherwise just one."""
+
+
+def summary(run: RunRecord) -> str:
+    settings = dict(_flattened(run.config))
+    stages, method = ", ".join(run.series.stages), settings.get("algorithm.name")
+    seconds = run.series.columns.get("time/step", ((), ()))[1]
+    # With run.log_every, most steps have no line.
+    spent = round(min(abs(np.mean(seconds)) * run.series.last_step, 1e12)) if seconds else 0
+    parts = [settings.get("model.path"), stages or method, f"step {run.series.last_step:,}"]
+    return " · ".join(filter(None, [*parts, f"{datetime.timedelta(seconds=spent)} in steps" * bool(spent)]))
+
+
+def headlines(runs: Sequence[RunRecord]) -> dict[str, list[Figure | None]]:
+    """Returns, for each title that some run has a figure for, every run's."""
+    figures = {title: [_change(run, key) for run in runs] for key, title in _HEADLINES.items()}
+    figures["Seconds a step"] = [_median(run, "time/step") for run in runs]
+    return {title: own for title, own in figures.items() if any(own)}
+
+
+def _change(run: RunRecord, key: str) -> Figure | None:
+    if key not in run.series.columns:
+        return None
+    steps, values = run.series.columns[key]
+    start = f"from {_number(values[0])}" if len(values) > 1 else f"at step {steps[0]:.0f}"
+    return Figure(_number(values[-1]), start)
+
+
+def _median(run: RunRecord, key: str) -> Figure | None:
+    column = run.series.columns.get(key)
+    return Figure(_number(float(np.median(column[1]))), "median") if column else None
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if 100 <= abs(value) < 1e7 else f"{value:.3g}"
+
+
+def config_sections(runs: Sequence[RunRecord]) -> dict[str, list[Setting]]:
+    """Returns the settings that all runs share by section, and those that differ under ""."""
+    configs, sections = [dict(_flattened(run.config)) for run in runs], dict[str, list[Setting]]()
+    for key in dict.fromkeys(key for config in configs for key in config):
+        values, (section, _, rest) = [config.get(key, "") for config in configs], key.partition(".")
+        if len(set(values)) > 1:
+            sections.setdefault("", []).append(Setting(key, values))
+        else:
+            sections.setdefault(section, []).append(Setting(rest, values[:1]))
+    return sections
+
+
+def _flattened(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    if isinstance(value, list) and any(isinstance(it, dict) for it in value):
+        value = dict(enumerate(value))
+    if isinstance(value, dict) and value:
+        for name, inner in value.items():
+            yield from _flattened(inner, f"{key}.{name}" if key else str(name))
+    else:
+        yield key, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

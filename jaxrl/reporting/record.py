@@ -1,0 +1,74 @@
+"""All that a report shows of one run. It is read from the run's folder, and then grows with the run."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import pydantic
+import yaml
+
+from jaxrl.errors import FolderError
+from jaxrl.reporting import log_file
+from jaxrl.reporting.groups import MOST_STEPS, Group, crowded_step
+from jaxrl.reporting.redaction import redacted
+from jaxrl.reporting.series import Series
+from jaxrl.reporting.warning_log import read_warnings
+from jaxrl.settings import first_problem
+
+
+@dataclasses.dataclass
+class RunRecord:
+    name: str
+    config: dict[str, Any]
+    """Without secrets."""
+    series: Series
+    warnings: Mapping[str, int]
+    """The step after which each was first given."""
+    groups: dict[int, list[str]] = dataclasses.field(default_factory=dict)
+    """Those of a few steps, spread over the run. They are kept as JSON, which is small and ready for the page."""
+
+    @classmethod
+    def read(cls, folder: Path) -> "RunRecord":
+        """Changes nothing, so the run may be going on."""
+        if not os.path.exists(folder / "config.yaml"):  # noqa: PTH110 (Path.exists raises for a name that is too long)
+            there = "has no config.yaml" if os.path.isdir(folder) else "is not a folder"  # noqa: PTH112
+            raise FolderError(f"{folder} {there}. Give the folder of a run, which is its run.dir.")
+        series = Series(log_file.read(folder / "metrics.jsonl"))
+        record = cls(name_of(folder), redacted(_read_config(folder / "config.yaml")), series, read_warnings(folder))
+        record.read_groups(folder)
+        return record
+
+    def read_groups(self, folder: Path) -> None:
+        for number, line in log_file.numbered(file := folder / "groups.jsonl"):
+            try:
+                self.add_groups([Group(**line)])
+            except pydantic.ValidationError as error:
+                problem = " ".join(first_problem(error))
+                raise FolderError(f"{file}, line {number}: {problem}. Mend or remove that line.") from None
+
+    def add_groups(self, groups: Iterable[Group]) -> None:
+        for group in groups:
+            self.groups.setdefault(group.step, []).append(group.shown())
+            if len(self.groups) > MOST_STEPS:
+                del self.groups[crowded_step(sorted(self.groups))]
+
+
+def name_of(folder: Path) -> str:
+    return Path(os.path.abspath(folder)).name  # noqa: PTH100 (a link's own name is the one that its user knows)
+
+
+def _read_config(file: Path) -> dict[str, Any]:
+    """Takes it as it is, unchecked, so that a run of another version can be shown."""
+    try:
+        with file.open("rb") as stream:
+            config = json.loads(json.dumps(yaml.safe_load(stream), default=str, skipkeys=True))
+    except OSError as error:
+        raise FolderError(f"Cannot read {file}: {error.strerror}.") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise FolderError(f"{file} is not valid YAML: {' '.join(str(error).split())}.") from None
+    if not isinstance(config, dict):
+        raise FolderError(f"{file} should hold sections such as `model:` and `data:`.")
+    return config
