@@ -1,5 +1,5 @@
 # GRPO on GSM8K with Qwen2.5-1.5B-Instruct, for one GPU of 48 GB. NOT YET RUN: the memory is an estimate, from
-#   python -m jaxrl.train --config configs/gsm8k-qwen2.5-1.5b.yaml --dry-run --device-gib 48
+#   jaxrl train --config gsm8k-qwen2.5-1.5b --dry-run --device-gib 48
 # and the settings are untuned.
 model:
   path: Qwen/Qwen2.5-1.5B-Instruct

@@ -1,6 +1,6 @@
 # DAPO on Qwen3-30B-A3B, for four hosts of eight 80 GB cards. It has been planned but not run, and jaxrl does not yet
 # start on several hosts:
-#   python -m jaxrl.train --config configs/qwen3-30b-a3b-dapo.yaml --dry-run --device-gib 80
+#   jaxrl train --config qwen3-30b-a3b-dapo --dry-run --device-gib 80
 model:
   path: Qwen/Qwen3-30B-A3B
   dtype: bfloat16

@@ -99,4 +99,4 @@ if __name__ == "__main__":
     folder = parser.parse_args().folder
     write_model(folder / "model")
     write_task(folder)
-    print(f"Wrote {folder}. Now run: python -m jaxrl.train --config configs/colours.yaml")
+    print(f"Wrote {folder}. Now run: jaxrl train --config colours")
