@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxrl.data.config import Source
-from jaxrl.data.examples import Example, stack
+from jaxrl.data.examples import Example
 from jaxrl.data.in_memory import as_sources
 from jaxrl.data.prompts import Prompts, encode_all
 from jaxrl.data.rows import Row, Rows
@@ -15,13 +15,9 @@ from jaxrl.data.sources import read_rows
 from jaxrl.errors import DataError
 from jaxrl.given import Given
 from jaxrl.rollout.generation import Completion, Generator
-from jaxrl.rollout.sampling import Sampling
-from jaxrl.rollout.served import Served
 from jaxrl.rollout.speculation import step_for
+from jaxrl.training.imitation import replay
 from jaxrl.training.job import Job, as_questions
-from jaxrl.training.passes import Passes
-from jaxrl.training.plan import example_workload, make_plan
-from jaxrl.training.policy import Policy
 from jaxrl.training.results import number
 from jaxrl.training.trainer import Trainer
 
@@ -82,13 +78,10 @@ def rewards_of(trainer: Trainer, prompts: Any, completions: Sequence[str]) -> li
 
 
 def log_probs_of(trainer: Trainer, prompts: Any, completions: Sequence[str]) -> list[np.ndarray]:
-    job, own = trainer.job, trainer.networks.policy
+    job = trainer.job
     pairs = zip(rows := as_rows(job, prompts), _completion_ids(job, rows, completions), strict=True)
     examples = [Example(_prompt_ids(job, row), ids, [True] * len(ids)) for row, ids in pairs]
-    workload = example_workload(examples, examples, len(examples))
-    sizes = make_plan(job.config, trainer.networks, workload, job.mesh, job.device).update
-    passes = Passes(Policy(Served(own.model), Sampling(), own.kernel), sizes, job.mesh)
-    texts, _ = stack(examples, workload.completion_width)
+    passes, texts, _ = replay(job, trainer.networks, examples, examples, is_bare=True)
     return [row[:length] for row, length in zip(passes.start(trainer.result, texts)(), texts.length, strict=True)]
 
 

@@ -10,21 +10,17 @@ from jaxrl.data.completions import Completions
 from jaxrl.data.examples import Example
 from jaxrl.data.packing import NO_TARGET
 from jaxrl.data.turns import Turn, joined, of_objects
-from jaxrl.losses.aggregation import episode_weights
 from jaxrl.memory.model import MemorySpec
 from jaxrl.memory.networks import MemoryNetworks
 from jaxrl.reporting.stopwatch import Stopwatch
 from jaxrl.rollout.desk import Rollout
-from jaxrl.sharding.mesh import batch_shards
-from jaxrl.training.minibatches import loss_weights
-from jaxrl.training.objective import ImitationBatch, ImitationObjective
-from jaxrl.training.passes import Passes, Term
+from jaxrl.training.imitation import Replay
+from jaxrl.training.passes import Passes
 from jaxrl.training.plan import example_workload, make_plan
 from jaxrl.training.progress import Purpose
 from jaxrl.training.reinforcement import Exploration
 from jaxrl.training.samples import Samples
 from jaxrl.training.trainer import Trainer
-from jaxrl.training.update import Lesson, Update
 
 
 def with_insertions(
@@ -92,9 +88,9 @@ class TriggerExploration(Exploration):
     def _actions(self, rollout: Rollout) -> Rollout:
         return decisions_of(rollout)
 
-    def _rewards(self, samples: Samples) -> np.ndarray:
-        decisions, scores, groups = decisions_of(samples.rollout), samples.scores.total, samples.episodes
-        penalty = sparsity_penalty(scores[groups], decisions.tokens.sum(1)[groups], decisions.length[groups])
+    def _rewards(self, samples: Samples, actions: Rollout) -> np.ndarray:
+        scores, groups = samples.scores.total, samples.episodes
+        penalty = sparsity_penalty(scores[groups], actions.tokens.sum(1)[groups], actions.length[groups])
         return scores - self.job.config.memory.sparsity * penalty.ravel()
 
 
@@ -105,27 +101,17 @@ class MemoryTrainer(Trainer):
         kind = TriggerExploration if self.networks.model.memory.trains == "trigger" else Exploration
         return kind(self.job, self.networks, self.state, self.reward_state, stopwatch)
 
-    def _imitate(self) -> Lesson:
-        job, progress = self.job, self.state.progress
-        examples, position = job.stream.take(progress.data_position, job.config.rollout.prompts)
-        passes, text = self._replay(examples.ids, progress.rng(Purpose.SHUFFLE))
-        weights = loss_weights(job.config, text.mask, np.arange(len(text.length)), batch_shards(job.mesh))
-        batch = ImitationBatch(text.mask, weights, episode_weights(text.length))
-        update = Update([Term(passes, ImitationObjective(""), text, batch, text.length > 0)], has_tokens=True)
-        metrics = {"data/dropped": examples.dropped, "data/tokens": float(text.length.sum())}
-        return Lesson([update], [], progress.advanced(position), metrics)
-
     def mean_loss(self, examples: Sequence[Example]) -> float:
         """Returns the cross-entropy of a target, with the same turns and insertions every time."""
-        passes, text = self._replay(examples, np.random.default_rng(self.job.config.run.seed))
+        passes, text, _ = self._replay(examples, np.random.default_rng(self.job.config.run.seed))
         return float(-passes.start(self.result, text)().sum() / text.length.sum())
 
-    def _replay(self, examples: Sequence[Example], rng: np.random.Generator) -> tuple[Passes, Completions]:
+    def _replay(self, examples: Sequence[Example], rng: np.random.Generator | None = None) -> Replay:
         job, config = self.job, self.job.config
         workload = example_workload(examples, job.stream.survey.ids, config.rollout.prompts)
         width = workload.completion_width + config.memory.most_latents
         workload = workload._replace(completion_width=width, segments=config.memory.turns)
         sizes = make_plan(config, self.networks, workload, job.mesh, job.device).update
-        return Passes(self.networks.policy, sizes, job.mesh), demonstrated(
-            examples, self.networks, config.memory.turns, rng
-        )
+        rng = rng or self.state.progress.rng(Purpose.SHUFFLE)
+        text = demonstrated(examples, self.networks, config.memory.turns, rng)
+        return Replay(Passes(self.networks.policy, sizes, job.mesh), text, text.mask)

@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 from pathlib import Path
+from typing import Any
 
-import jax
 import numpy as np
 from jax.sharding import Mesh
 
@@ -17,7 +17,7 @@ from jaxrl.memory.model import MemoryModel, MemorySpec, Part, PartName, body_of
 from jaxrl.memory.policies import TriggerPolicy, WeaverPolicy
 from jaxrl.memory.saved import Description, SavedMemory
 from jaxrl.models.decoder import placed_weights
-from jaxrl.models.tuning import Tuning, Weights, by_path, from_paths
+from jaxrl.models.tuning import Tuning, Weights, by_path
 from jaxrl.rollout.sampling import Sampling
 from jaxrl.sharding.devices import Device
 from jaxrl.training.job import check_vocabulary
@@ -26,7 +26,7 @@ from jaxrl.weights import orbax
 from jaxrl.weights.config import LoraConfig
 from jaxrl.weights.reading import read_model
 from jaxrl.weights.saved_model import SavedModel
-from jaxrl.weights.tuned import choose_tuning
+from jaxrl.weights.tuned import choose_tuning, read_weights
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,9 +91,7 @@ class MemoryNetworks(Networks):
         return self.policy.model
 
     def read_policy(self, mesh: Mesh, rng: np.random.Generator) -> Weights:
-        model, shape = self.model, self.model.memory.shape
-        with naming_key("model.path"):
-            leaves = by_path(read_model(self.saved["model"], mesh, model.dtype, for_sampling=True))
+        model, shape, leaves = self.model, self.model.memory.shape, dict[str, Any]()
         for name, part in model.memory.parts.items():
             leaves |= self._own_tensors(name, rng)
             if not part.is_shared:
@@ -102,12 +100,9 @@ class MemoryNetworks(Networks):
                 leaves |= by_path({name: {"body": body}})
         leaves |= dict.fromkeys(model.adapter_scales(), np.array(shape.alpha / shape.rank))
         leaves["is_delimiter"] = self.is_delimiter
-        return Weights._make(
-            from_paths(
-                {path: jax.device_put(leaves[path].astype(it.dtype), it.sharding) for path, it in by_path(part).items()}
-            )
-            for part in placed_weights(model, mesh, "float32")
-        )
+        shapes = placed_weights(model, mesh, "float32")
+        with naming_key("model.path"):
+            return read_weights(self.saved["model"], shapes, mesh, lambda path, _: leaves[path])
 
     def _own_tensors(self, name: PartName, rng: np.random.Generator) -> dict[str, np.ndarray]:
         shapes = self.model.own_shapes(name)

@@ -101,7 +101,7 @@ class Exploration:
                 pending = self._start_passes(actions, background)
             passes = {name: finish() for name, finish in pending.items()}
         signals = Signals(
-            scores=np.where(selection.counts, self._rewards(selection.kept), np.nan),
+            scores=np.where(selection.counts, self._rewards(selection.kept, actions), np.nan),
             mask=actions.mask,
             truncated=actions.truncated,
             dense_scores=selection.kept.scores.dense,
@@ -134,7 +134,7 @@ class Exploration:
         """Returns what the policy chose. For a language model, that is the tokens."""
         return rollout
 
-    def _rewards(self, samples: Samples) -> np.ndarray:
+    def _rewards(self, samples: Samples, actions: Rollout) -> np.ndarray:
         return samples.scores.total
 
     def _sample_round(self, earlier: Sequence[Draw], given: Prompts[list[int]] | None) -> Draw:

@@ -3,13 +3,14 @@
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxrl.config.sections import Config
+from jaxrl.data.examples import Example
 from jaxrl.models.tuning import Weights
 from jaxrl.reporting.stopwatch import Stopwatch
 from jaxrl.rewards.scorer import TrainerState
@@ -17,7 +18,7 @@ from jaxrl.sharding.devices import GIB, explaining_memory
 from jaxrl.training.advantages import Advantages
 from jaxrl.training.checkpoint import restore_state
 from jaxrl.training.evaluation import evaluate_policy
-from jaxrl.training.imitation import supervised_lesson, with_pretraining
+from jaxrl.training.imitation import Replay, replay, supervised_lesson, with_pretraining
 from jaxrl.training.job import EvaluationJob, Job
 from jaxrl.training.learner import copied
 from jaxrl.training.networks import Networks
@@ -102,7 +103,7 @@ class Trainer:
 
     def _prepare(self, stopwatch: Stopwatch) -> Lesson:
         if self.job.config.algorithm.is_supervised:
-            return self._imitate()
+            return supervised_lesson(self.job, self.state.progress, self._replay)
         parts = self.explore(stopwatch)
         experience = parts.score(parts.sample())
         return self.lesson(parts, experience, parts.advantages(experience))
@@ -122,8 +123,8 @@ class Trainer:
             lesson.groups.extend(showcase(selection.kept, estimate, config, job.encoder))
         return lesson
 
-    def _imitate(self) -> Lesson:
-        return supervised_lesson(self.job, self.networks, self.state.progress)
+    def _replay(self, examples: Sequence[Example]) -> Replay:
+        return replay(self.job, self.networks, examples, self.job.stream.survey.ids)
 
     def _learn(self, lesson: Lesson) -> tuple[TrainState, Metrics]:
         config, state, progress, metrics = self.job.config, self.state, lesson.progress, Metrics()

@@ -2,7 +2,7 @@
 
 import dataclasses
 import fnmatch
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -75,7 +75,22 @@ def read_tuned(
     dtype: str | None = "float32",
 ) -> Weights:
     """Returns the weights that `model` starts from, the trained ones in `dtype` or else as it computes with them."""
-    shapes = placed_weights(model, mesh, dtype)
+
+    def fresh(path: str, shape: tuple[int, ...]) -> np.ndarray:
+        if adapter and path in adapter.tensors:
+            return adapter.tensors[path][:]
+        if path.endswith("adapter/scale"):
+            return np.array(model.tuning.alpha / model.tuning.rank)
+        # As in PEFT: with `b` at 0, the model starts out unchanged.
+        return rng.uniform(-1, 1, shape) / np.sqrt(shape[1]) if path.endswith("adapter/a") else np.zeros(shape)
+
+    return read_weights(saved, placed_weights(model, mesh, dtype), mesh, fresh)
+
+
+def read_weights(
+    saved: SavedModel, shapes: Weights, mesh: Mesh, other: Callable[[str, tuple[int, ...]], Any]
+) -> Weights:
+    """Fills `shapes` from a saved model. `other` gives each leaf that it lacks, from its path and shape."""
     wanted = by_path(shapes.whole)
 
     def settle(path: str, leaf: Any) -> Any:
@@ -84,17 +99,10 @@ def read_tuned(
         leaf = NF4.of(leaf) if isinstance(wanted[path], NF4) else leaf.astype(wanted[path].dtype)
         return jax.device_put(leaf, jax.tree.map(lambda shape: shape.sharding, wanted[path]))
 
-    def fresh(path: str) -> np.ndarray:
-        shape = wanted[path].shape
-        if adapter and path in adapter.tensors:
-            return adapter.tensors[path][:]
-        if path.endswith("adapter/scale"):
-            return np.array(model.tuning.alpha / model.tuning.rank)
-        # As in PEFT: with `b` at 0, the model starts out unchanged.
-        return rng.uniform(-1, 1, shape) / np.sqrt(shape[1]) if path.endswith("adapter/a") else np.zeros(shape)
-
     stored = by_path(to_devices(leaves_of(saved), saved.spec, mesh, finish=settle))
-    leaves = {path: stored[path] if path in stored else settle(path, fresh(path)) for path in wanted}
+    leaves = {
+        path: stored[path] if path in stored else settle(path, other(path, it.shape)) for path, it in wanted.items()
+    }
     return Weights(*(from_paths({path: leaves[path] for path in by_path(part)}) for part in shapes))
 
 
