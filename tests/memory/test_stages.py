@@ -334,7 +334,7 @@ def test_a_stage_has_the_defaults_of_its_own_settings_also_from_a_saved_config(t
 
 def test_a_stage_takes_code_from_python_and_saves_its_name(task):
     config = jaxrl.load_config(task / "job.yaml", memory={"stages": {"weaver_grpo": {"environment": {"name": Echo}}}})
-    assert stages_of(config, None)[1].config.environment.name is Echo
+    assert stages_of(config, None)[1].config.environment.name.value is Echo
     assert "name: tests.envs.test_training:Echo" in dump_config(config)
 
 
