@@ -47,7 +47,7 @@ def evaluate_policy(
     def answer(settings: RolloutConfig) -> Answers:
         rollout = _complete(job, rows, policy, params, settings, reserved)
         texts = last_replies(job, rollout)
-        scores = _score(job, rows, texts, rollout, state)
+        scores = _with_timeouts_lost(_score(job, rows, texts, rollout, state), rollout, config)
         return Answers(texts, rollout, scores, scores.accuracy(config.eval_reward))
 
     greedy = answer(config.eval_rollout(greedy=True))
@@ -66,6 +66,21 @@ def _score(job: EvaluationJob, rows: list[Row], texts: list[str], rollout: Rollo
         return job.scorer(shown, texts[episodes], rollout.last_turns[episodes], state, dialogues)
 
     return Scores.join(list(map(score_from, range(0, len(rows), at_once))))
+
+
+def _with_timeouts_lost(scores: Scores, rollout: Rollout, config: Config) -> Scores:
+    """An environment that hangs gives no score. Were those episodes left out, a model would gain by making it hang."""
+    labels = [reward.label for reward in config.rewards if reward.name == "environment"]
+    if rollout.dialogues is None or not labels:
+        return scores
+    timed_out = np.array([it.score is None and it.metrics["timeouts"] > 0 for it in rollout.dialogues])
+    timed_out &= np.any([scores.in_recipe[label] for label in labels], axis=0)
+
+    def lost(values: np.ndarray) -> np.ndarray:
+        return np.where(timed_out & np.isnan(values), np.nanmin(values, initial=0.0), values)
+
+    parts = scores.parts | {label: lost(scores.parts[label]) for label in labels}
+    return dataclasses.replace(scores, total=lost(scores.total), parts=parts, first=lost(scores.first))
 
 
 def _complete(

@@ -1,5 +1,6 @@
 """Training and evaluation on episodes."""
 
+import asyncio
 import itertools
 import json
 import random
@@ -44,6 +45,24 @@ class Echo:
 class Broken(Echo):
     def step(self, action):
         raise KeyError("the door")
+
+
+class Hanging(Echo):
+    """Episodes of odd rows never end. The others score their row's number, less `offset`."""
+
+    def __init__(self, offset):
+        self.offset = offset
+
+    def reset(self, id):
+        self.number = id
+        return super().reset(0)
+
+    async def step(self, action):
+        await asyncio.sleep(3600 * (self.number % 2))
+        return None, True
+
+    def score(self):
+        return self.number - self.offset
 
 
 class Unscored:
@@ -130,6 +149,15 @@ def test_a_run_takes_a_class_scores_by_it_and_keeps_the_conversations():
     for name in ("answers", "trajectories"):
         record = json.loads(Path(f"run/{name}.jsonl").read_text().splitlines()[0])
         assert [message["role"] for message in record["messages"]] == ["assistant", "user", "assistant"]
+
+
+@pytest.mark.parametrize(("offset", "scores"), [(-1, [1, 0, 3, 0, 5, 0]), (2, [-2, -2, 0, -2, 2, -2])])
+def test_an_episode_that_times_out_cannot_raise_an_evaluation(offset, scores):
+    environment = {"name": Hanging, "options": {"offset": offset}, "timeout": 1}
+    config = jaxrl.load_config("job.yaml", [*ECHO, "data.eval=eval.jsonl"], environment=environment)
+    metrics = jaxrl.Trainer(config).evaluate()
+    assert metrics["eval/accuracy"] == metrics["eval/reward"] == pytest.approx(np.mean(scores))
+    assert metrics["eval/episode/timeouts"] == 0.5
 
 
 def test_the_environments_score_is_the_reward_unless_another_is_named():
