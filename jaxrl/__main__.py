@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from jaxrl import __version__, cli
+from jaxrl.display import printable
 from jaxrl.errors import suggest
 
 COMMANDS = ("train", "evaluate", "generate", "convert", "report")
@@ -18,7 +19,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if command not in COMMANDS:
         parser = make_parser()
         parser.parse_known_args([command])
-        parser.error(f"{command} is not a command. {suggest(command, COMMANDS)}")
+        parser.error(f"{printable(command)} is not a command. {suggest(command, COMMANDS)}")
     # `python -m` finds a user's `package.module:function` in the current folder, so the installed command has to.
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.append(here)

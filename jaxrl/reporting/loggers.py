@@ -105,7 +105,7 @@ class WeightsAndBiases:
             dir=file.parent,
             # A run of the user's own stays as it is, and so does the terminal, where the progress bar is.
             reinit="create_new",
-            settings=wandb.Settings(console="off", silent=True),
+            settings=wandb.Settings(console="off", silent=True, finish_timeout=120, finish_timeout_raises=True),
         )
         self._open[file] = self
         file.write_text(json.dumps({"id": run_id}) + "\n", encoding="utf-8")
@@ -130,6 +130,7 @@ class WeightsAndBiases:
         """Its own process does."""
 
     def close(self, *, failed: bool) -> None:
+        """Without its timeout, a lost network would keep the run from its export for ever."""
         self._run.finish(exit_code=int(failed))
 
     def _log(self, step: int, values: Mapping[str, Any], *, commit: bool) -> None:

@@ -1,5 +1,6 @@
 """What a run tells of itself as it goes: its logs and warnings, and through them its report and loggers."""
 
+import atexit
 import contextlib
 import dataclasses
 import weakref
@@ -44,7 +45,8 @@ class Journal:
             self._read_back(config, step)
         self._left_as, self._step, monitor = None, step, self._monitor
         assert monitor is not None
-        with self._warnings.opened(self.first_step + step):
+        with self._warnings.opened(self.first_step + step), contextlib.ExitStack() as at_last:
+            at_last.callback(monitor.refresh)
             try:
                 yield list(self._history)
                 if self._openings > 1:
@@ -55,7 +57,6 @@ class Journal:
             finally:
                 if self._left_as is None:
                     self._close_loggers()
-                monitor.refresh()
 
     def rewind_metrics(self, last_step: int) -> list[dict[str, Any]]:
         lines = self._rewind_metrics(self.first_step + last_step)
@@ -87,6 +88,7 @@ class Journal:
         self._monitor = Monitor(self.path, record, config.monitoring)
         self._close_loggers = weakref.finalize(self, self._monitor.close_loggers)
         self._monitor.start_loggers(lines, last_step)
+        atexit.register(self._close_loggers)  # The last to register is called first, so before wandb shuts down.
 
     def _rewind_metrics(self, last_step: int) -> list[dict[str, Any]]:
         """Counts steps as the file does, and returns the lines of all stages."""

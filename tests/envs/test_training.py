@@ -15,6 +15,7 @@ from jaxrl.errors import ConfigError, EpisodeError
 from jaxrl.reporting.stopwatch import Stopwatch
 from tests import tiny
 from tests.envs import chat
+from tests.reporting.hostile import data_of
 
 pytestmark = pytest.mark.usefixtures("job")
 ECHO = (
@@ -149,6 +150,10 @@ def test_a_run_takes_a_class_scores_by_it_and_keeps_the_conversations():
     for name in ("answers", "trajectories"):
         record = json.loads(Path(f"run/{name}.jsonl").read_text().splitlines()[0])
         assert [message["role"] for message in record["messages"]] == ["assistant", "user", "assistant"]
+    group = data_of(Path("run"))["groups"][0]
+    (_, first), (told, none), (_, second) = group["completions"][0]["pieces"]
+    assert "g o" in group["prompt"][0][1]
+    assert (told.split()[0], none) == ("user:", None) and first > 0 < second
 
 
 @pytest.mark.parametrize(("offset", "scores"), [(-1, [1, 0, 3, 0, 5, 0]), (2, [-2, -2, 0, -2, 2, -2])])

@@ -28,6 +28,7 @@ from jaxrl.training.run_folder import RunFolder
 from tests import pictures, tiny
 from tests.envs.test_training import Echo
 from tests.memory.test_invariants import woven
+from tests.reporting.hostile import data_of
 
 Z = tiny.WORDS.index("z")
 FAILS_AT = []
@@ -89,6 +90,13 @@ def trainer_of(task, name, *overrides, start=None):
     return MemoryTrainer(
         job, RunFolder(job.config), MemoryNetworks.of(job.config, job.device, job.encoder, start, stage.trains)
     )
+
+
+def test_the_report_has_every_stage_and_the_completions_of_those_that_sample(run):
+    data = data_of(run)
+    assert data["charts"][0]["stages"] == [["weaver_sft", 0], ["weaver_grpo", 12], ["trigger_grpo", 14]]
+    assert (data["groups"][0]["step"], data["groups"][-1]["step"]) == (13, 54)
+    assert any(it["advantage"] for group in data["groups"] if group["step"] > 14 for it in group["completions"])
 
 
 def test_a_trained_trigger_beats_always_and_never(task, run, tmp_path):

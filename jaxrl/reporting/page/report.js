@@ -15,14 +15,14 @@ function make(tag, className, ...children) {
 function layoutOf(chart) {
   const style = getComputedStyle(document.body);
   const [line, muted, card, text] = ["line", "muted", "card", "text"].map((name) => style.getPropertyValue(`--${name}`));
-  const axis = { gridcolor: line, zeroline: false, automargin: true, exponentformat: "e" };
+  const axis = { gridcolor: line, zeroline: false, automargin: true, ticklabelstandoff: 4, exponentformat: "e" };
   return {
     margin: { l: 36, r: 10, t: 8, b: 24 },
     font: { family: style.fontFamily, size: 11, color: muted },
     paper_bgcolor: card,
     plot_bgcolor: card,
     xaxis: { ...axis, showgrid: false, linecolor: line, exponentformat: "none", hoverformat: ",d" },
-    yaxis: { ...axis, ...(chart.isLogarithmic && { type: "log", dtick: 1 }) },
+    yaxis: { ...axis, ...(chart.isLogarithmic && { type: "log", dtick: 1, exponentformat: "none" }) },
     hovermode: "x unified",
     hoverlabel: { bgcolor: card, bordercolor: line, font: { color: text }, namelength: -1 },
     showlegend: chart.hasLegend,
