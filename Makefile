@@ -2,14 +2,18 @@ PYTHON ?= python3
 BIN := .venv/bin
 CUDA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda12)
 
-.PHONY: quickstart test test-parity test-gpu lint docs
+.PHONY: quickstart test test-long test-parity test-gpu lint docs
 
 quickstart: .venv/has-jaxrl
 	$(BIN)/python -m jaxrl.train --config configs/quickstart.yaml $(ARGS)
 
 # Tiny models spend their time in the compiler, so its machine-code optimiser is turned off.
 test: .venv/has-dev
-	JAX_PLATFORMS=cpu JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(BIN)/pytest -n 2 --dist worksteal -m "not parity and not gpu" $(ARGS)
+	JAX_PLATFORMS=cpu JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(BIN)/pytest -n 2 --dist worksteal -m "not parity and not gpu and not long" $(ARGS)
+
+# Twenty kills, 2,000 steps, and every mode on two hosts.
+test-long: .venv/has-dev
+	JAX_PLATFORMS=cpu JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(BIN)/pytest -n 2 -rP -m long $(ARGS)
 
 test-parity: .venv/has-dev .venv/has-parity
 	JAX_PLATFORMS=cpu $(BIN)/pytest -n 2 -m parity $(ARGS)

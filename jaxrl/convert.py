@@ -3,7 +3,6 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 from jaxrl import cli
 
@@ -15,19 +14,21 @@ def main(argv: Sequence[str] | None = None) -> int:
 def make_parser() -> argparse.ArgumentParser:
     parser = cli.make_parser("convert", __doc__, "runs/quickstart/checkpoints/60 my-model --to hf")
     parser.add_argument("source", metavar="SRC", help="a Hub id, a model folder, a run folder or a checkpoint")
-    parser.add_argument("destination", metavar="DST", type=Path, help="a new or empty folder")
+    parser.add_argument("destination", metavar="DST", help="a new or empty folder")
     parser.add_argument("--to", choices=["orbax", "hf", "fastdeploy"], required=True, help="the form to write")
     return parser
 
 
 def _command(arguments: argparse.Namespace) -> None:
     from jaxrl.reporting.console import say
-    from jaxrl.weights.folders import require_vacant, staged
+    from jaxrl.weights.buckets import as_path
+    from jaxrl.weights.folders import require_vacant
     from jaxrl.weights.reading import leaves_of
     from jaxrl.weights.saved_model import SavedModel
+    from jaxrl.weights.staging import staged
     from jaxrl.weights.writing import write_model
 
-    destination = arguments.destination.expanduser()
+    destination = as_path(arguments.destination)
     require_vacant(destination)
     model = SavedModel.open(arguments.source)
     leaves = leaves_of(model)

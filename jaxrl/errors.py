@@ -7,6 +7,8 @@ from collections.abc import Iterable
 class JaxrlError(Exception):
     """A fault in what the user gave jaxrl. Command lines print it without a traceback."""
 
+    is_on_all_hosts = False
+
 
 class ConfigError(JaxrlError):
     """A setting is unknown, out of range or cannot apply."""
@@ -32,6 +34,14 @@ class FolderError(JaxrlError):
     """A folder cannot be written, or holds something that must not be overwritten."""
 
 
+class FormatError(FolderError):
+    """A folder was written by a later jaxrl. It is not damaged, and nothing may be done about it."""
+
+
+class HostError(JaxrlError):
+    """The hosts of a job cannot reach each other, or differ in what they were given."""
+
+
 class TrainingError(JaxrlError):
     """A run has stopped learning in a way that it cannot recover from."""
 
@@ -39,9 +49,9 @@ class TrainingError(JaxrlError):
 class Stopped(KeyboardInterrupt):
     """Ctrl-C or SIGTERM during a run. As for Ctrl-C anywhere, `except Exception` does not catch it."""
 
-    def __init__(self, signal_number: int):
+    def __init__(self, signal_number: int, *, is_on_all_hosts: bool = False):
         super().__init__()
-        self.signal_number = signal_number
+        self.signal_number, self.is_on_all_hosts = signal_number, is_on_all_hosts
 
 
 def suggest(name: str, known: Iterable[str], prefix: str = "") -> str:

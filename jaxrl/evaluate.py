@@ -25,13 +25,15 @@ def _command(arguments: argparse.Namespace) -> None:
     from jaxrl.config.loading import load_config
     from jaxrl.memory.evaluation import evaluate_saved_memory
     from jaxrl.memory.saved import SavedMemory
+    from jaxrl.sharding.cluster import joined
     from jaxrl.training.evaluation import evaluate_saved_model
 
     config = load_config(arguments.config, arguments.overrides)
-    if memory := SavedMemory.find(config.model.path):
-        evaluate_saved_memory(config, memory, arguments.output)
-    else:
-        evaluate_saved_model(config, arguments.output)
+    with joined(config.hosts, deterministic=bool(config.run.deterministic)):
+        if memory := SavedMemory.find(config.model.path):
+            evaluate_saved_memory(config, memory, arguments.output)
+        else:
+            evaluate_saved_model(config, arguments.output)
 
 
 if __name__ == "__main__":

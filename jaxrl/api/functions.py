@@ -16,8 +16,10 @@ from jaxrl.errors import ConfigError, DataError
 from jaxrl.memory.run import run_stages
 from jaxrl.models.decoder import Decoder, Params, causal_logits
 from jaxrl.reporting.warning_log import WarningLog
+from jaxrl.sharding.cluster import joined
 from jaxrl.sharding.devices import Device
 from jaxrl.sharding.mesh import MeshConfig, make_mesh
+from jaxrl.training.home import Home
 from jaxrl.training.loop import Callback, train_model
 from jaxrl.weights.reading import read_model
 from jaxrl.weights.saved_model import SavedModel
@@ -30,8 +32,9 @@ def run_training(config: Config, *, callbacks: Callback | Sequence[Callback] = (
     """
     if not isinstance(config, Config):
         raise ConfigError(f"config is {reprlib.repr(config)}; it should be what jaxrl.load_config returns.")
-    WarningLog(config.run.dir)  # The checks of the config come before the run has a journal.
-    return run_stages(config) if config.memory.is_on else train_model(config, checked_callbacks(callbacks))
+    WarningLog(Home(config.run.dir).local)  # The checks of the config come before the run has a journal.
+    with joined(config.hosts, deterministic=bool(config.run.deterministic)):
+        return run_stages(config) if config.memory.is_on else train_model(config, checked_callbacks(callbacks))
 
 
 def checked_callbacks(given: Callback | Sequence[Callback]) -> list[Callback]:

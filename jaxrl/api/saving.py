@@ -6,6 +6,7 @@ from jaxrl.errors import FolderError
 from jaxrl.training.export import export
 from jaxrl.training.trainer import Trainer
 from jaxrl.weights import folders
+from jaxrl.weights.staging import staged
 
 _RECORD = ".jaxrl-saved.json"
 
@@ -18,7 +19,7 @@ def save_result(trainer: Trainer, folder: Path) -> Path:
         folders.require_vacant(folder)
     elif others := _contents(folder) - {_RECORD, *folders.read_json(folder / _RECORD).get("files", ())}:
         raise FolderError(f"{folder} holds {min(others)}, which save did not write. Move it, or choose another folder.")
-    with folders.staged(folder, replace=True) as staging:
+    with staged(folder, replace=True) as staging:
         model = export(staging, trainer.job, trainer.networks, trainer.state)["trained model"]
         for path in list(model.iterdir()):
             path.rename(staging / path.name)

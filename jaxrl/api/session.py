@@ -14,11 +14,13 @@ from jaxrl.config.sections import Config
 from jaxrl.errors import ConfigError, FolderError
 from jaxrl.reporting.stopwatch import Stopwatch
 from jaxrl.reporting.warning_log import WarningLog
-from jaxrl.training.export import export
+from jaxrl.sharding import hosts
+from jaxrl.sharding.devices import prepare_runtime
+from jaxrl.training.home import Home
 from jaxrl.training.job import Job
-from jaxrl.training.loop import Callback, Course, with_fixed_start
+from jaxrl.training.loop import Callback, Course
 from jaxrl.training.progress import Progress
-from jaxrl.training.run_folder import RunFolder
+from jaxrl.training.run_folder import RunFolder, with_fixed_start
 from jaxrl.training.trainer import Trainer
 from jaxrl.training.update import Lesson
 
@@ -28,7 +30,10 @@ _SESSIONS = weakref.WeakSet["Session"]()
 
 class Session:
     def __init__(self, config: Config):
-        WarningLog(config.run.dir)  # The checks of the config come before the run has a journal.
+        if max(config.hosts.count or 1, hosts.count()) > 1:
+            raise ConfigError("A Trainer runs on one host. For several, use jaxrl.run_training.")
+        prepare_runtime(deterministic=bool(config.run.deterministic))
+        WarningLog(Home(config.run.dir).local)  # The checks of the config come before the run has a journal.
         check_for_training(config)
         config = with_fixed_start(config)
         self._parked: Parked | None = None
@@ -39,6 +44,7 @@ class Session:
             gc.collect()  # Weights that nothing refers to any more need no moving.
             self._clear_devices()
             self.trainer = Trainer(job, self.folder)
+            self.folder.home.fetch_logs()
             self._left = self._mark()
         _SESSIONS.add(self)
 
@@ -75,12 +81,11 @@ class Session:
             with trainer.taught_by(prepare):
                 Course(trainer, self.folder).run(callbacks, steps)
             if not self.steps_left:
-                export(self.folder.path, trainer.job, trainer.networks, trainer.state)
+                self.folder.export(trainer.job, trainer.networks, trainer.state, is_final=True)
 
     def extend(self, steps: int) -> None:
         with self._training() as trainer:
             trainer.set_length(trainer.state.step + self.steps_left + steps)
-            self.folder = RunFolder(trainer.job.config)
 
     @contextlib.contextmanager
     def _training(self) -> Iterator[Trainer]:
@@ -100,7 +105,7 @@ class Session:
 
     def _mark(self) -> tuple[int, int] | None:
         """Changes whenever anyone trains in the folder."""
-        log = self.folder.path / "metrics.jsonl"
+        log = self.folder.home.local / "metrics.jsonl"
         return (log.stat().st_mtime_ns, log.stat().st_size) if log.exists() else None
 
     def _clear_devices(self) -> None:
@@ -114,7 +119,7 @@ class Session:
         if self._parked:
             self.trainer.state, self._parked = self._parked.returned(), None
         if not self._is_whole:
-            logger.warning("An update was cut short, so the run goes back to step %d.", self.folder.saved_step)
+            logger.warning("An update was cut short, so the run goes back to step %d.", self.folder.shelf.step)
             old = self.trainer
             jax.tree.map(lambda leaf: leaf.is_deleted() or leaf.delete(), old.state)
             self.trainer = Trainer(old.job, self.folder, old.networks)

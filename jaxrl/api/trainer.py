@@ -66,7 +66,9 @@ class Trainer(Described):
     def history(self) -> list[Metrics]:
         """The lines of the run's `metrics.jsonl`."""
         last = self.steps_done
-        return [line for line in log_file.read(self._session.folder.path / "metrics.jsonl") if line["step"] <= last]
+        return [
+            line for line in log_file.read(self._session.folder.home.local / "metrics.jsonl") if line["step"] <= last
+        ]
 
     def train(self, steps: int | None = None, *, callbacks: Callback | Sequence[Callback] = ()) -> None:
         """Trains to the end of the run, or for at most so many `steps`.

@@ -57,6 +57,7 @@ def _requirements(config: Config) -> Iterator[tuple[str, Any, str]]:
     yield for_rl, not algorithm.is_supervised, "algorithm.name is sft, which samples nothing"
     is_played = not algorithm.is_supervised or config.data.eval or config.data.holdout or config.memory.is_on
     yield "environment.", is_played, "sft plays episodes only in evaluations. Set data.eval"
+    yield "run.keep_best", config.data.eval or config.data.holdout, "there is nothing to evaluate on. Set data.eval"
     yield "algorithm.sft_tokens", algorithm.is_supervised, "it needs algorithm.name sft"
 
     yield (

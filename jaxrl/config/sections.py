@@ -20,6 +20,7 @@ from jaxrl.reporting.config import MonitoringConfig
 from jaxrl.rewards.config import RewardConfig, ScoringConfig, check_rewards
 from jaxrl.rollout.config import DraftConfig, RolloutConfig
 from jaxrl.settings import Settings, Several
+from jaxrl.sharding.cluster import HostsConfig
 from jaxrl.sharding.mesh import MeshConfig
 from jaxrl.weights.config import LoraConfig
 
@@ -164,14 +165,33 @@ class RunConfig(Settings):
     """Decides the order of the data and every sample."""
     save_every: _Interval = 100
     """Steps between checkpoints. The last step is always saved; 0 saves only that."""
-    keep_checkpoints: PositiveInt = 3
-    """How many of the newest checkpoints are kept."""
+    keep_checkpoints: NonNegativeInt = 3
+    """How many of the newest checkpoints are kept. With 0 there are only exports, and the run cannot be resumed."""
+    keep_best: str | None = pydantic.Field(default=None, pattern=r"^-?eval/")
+    """A metric such as `eval/accuracy`, whose best step is saved and kept too, as `checkpoints/best`. After a minus
+    sign, less is better."""
+    max_checkpoints_gib: PositiveFloat | None = None
+    """Older checkpoints are given up to stay within this size, but never the newest or the best."""
+    export_every: _Interval = 0
+    """Steps between Hugging Face exports to `exports/STEP/`, beside the one at the end; 0 for only that."""
+    init_from: str | None = pydantic.Field(default=None, min_length=1)
+    """Another run, or one of its checkpoints, whose state this run starts from. See docs/checkpoints.md."""
+    deterministic: bool | None = None
+    """Makes every bit repeat, at some cost in speed: a GPU uses only kernels that do, and episodes take their turns in
+    lockstep. By default on for CPUs alone."""
     eval_every: _Interval = 100
     """Steps between evaluations, beside those before the first step and after the last; 0 for only those."""
     log_every: _Length = 1
     """Steps between lines of `metrics.jsonl`. An evaluation and the last step always have one."""
     profile_step: PositiveInt | None = None
     """A step to trace with JAX's profiler, into `profile/` in the run's folder."""
+
+    @pydantic.model_validator(mode="after")
+    def _check_keeping(self) -> Self:
+        for key in ("keep_best", "max_checkpoints_gib"):
+            if getattr(self, key) and not self.keep_checkpoints:
+                raise ConfigError(f"run.{key} cannot apply: run.keep_checkpoints is 0.")
+        return self
 
 
 def _usual_rewards(earlier: dict[str, Any]) -> tuple[RewardConfig, ...]:
@@ -203,6 +223,7 @@ class Config(Settings):
     trajectories: TrajectoriesConfig = TrajectoriesConfig()
     monitoring: MonitoringConfig = MonitoringConfig()
     mesh: MeshConfig = MeshConfig()
+    hosts: HostsConfig = HostsConfig()
     run: RunConfig = RunConfig()
 
     @pydantic.field_validator("rewards")

@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import dataclasses
 from collections.abc import Callable
 
 from jaxrl.data.rows import Messages
@@ -14,7 +15,21 @@ from jaxrl.envs.threads import Lane, RaisedError, submit
 from jaxrl.envs.tools import Tools, as_text
 
 
-class Dialogue:
+@dataclasses.dataclass
+class Outcome:
+    """What is left of an episode once it is over."""
+
+    metrics: dict[str, float]
+    messages: Messages = dataclasses.field(default_factory=list)
+    """What followed the opening. An observation that the model never got to read is left out."""
+    transcript: str = ""
+    last_reply: str = ""
+    score: float | None = None
+    truncated: bool = False
+    """Whether a limit or a timeout ended it."""
+
+
+class Dialogue(Outcome):
     """All attributes but `opening` are final once the episode is over."""
 
     def __init__(
@@ -31,15 +46,8 @@ class Dialogue:
         self._turn: asyncio.Task[object] | None = None
         self.opening = context.ids()
         """The first context, with the generation header."""
-        self.messages: Messages = []
-        """What followed the opening. An observation that the model never got to read is left out."""
-        self.transcript = ""
-        self.last_reply = ""
-        self.score: float | None = None
-        self.truncated = False
-        """Whether a limit or a timeout ended it."""
         counts = ["turns", "cut_turns", "timeouts", *(["tool_calls", "malformed", "tool_errors"] if tools else [])]
-        self.metrics = dict.fromkeys(counts, 0.0)
+        super().__init__(dict.fromkeys(counts, 0.0))
 
     def reply(self, ids: list[int], cut: bool) -> concurrent.futures.Future[list[int] | None]:
         """Takes a turn's sampled ids, with their stop token. Gives the whole next context, or None at the end.

@@ -20,9 +20,10 @@ from jaxrl.models.decoder import placed_weights
 from jaxrl.models.tuning import Tuning, Weights, by_path
 from jaxrl.rollout.sampling import Sampling
 from jaxrl.sharding.devices import Device
+from jaxrl.sharding.hosts import fetch
+from jaxrl.training.fingerprints import of_tensors
 from jaxrl.training.job import check_vocabulary
 from jaxrl.training.networks import Networks, choose_kernel, naming_key, open_model
-from jaxrl.weights import orbax
 from jaxrl.weights.config import LoraConfig
 from jaxrl.weights.reading import read_model
 from jaxrl.weights.saved_model import SavedModel
@@ -129,12 +130,14 @@ class MemoryNetworks(Networks):
             mode=memory.mode,
             probability=memory.probability,
         )
-        trained = {path: np.array(leaf) for path, leaf in by_path(weights.trained).items()}
+        trained = {path: fetch(leaf) for path, leaf in by_path(weights.trained).items()}
         return SavedMemory(description, (start.tensors if start else {}) | trained)
 
-    def write_policy(self, folder: Path, weights: Weights) -> None:
-        orbax.write_tree(folder / "params", weights.trained)
+    def describe_policy(self, folder: Path, weights: Weights) -> None:
         self.as_saved(weights).write(folder)
+
+    def fingerprints(self) -> dict[str, str]:
+        return super().fingerprints() | ({"the memory before": of_tensors(self.start.tensors)} if self.start else {})
 
 
 def _adapters(saved: SavedModel, settings: MemoryConfig) -> Tuning:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -18,15 +17,17 @@ from jaxrl.memory.networks import MemoryNetworks
 from jaxrl.memory.saved import SavedMemory
 from jaxrl.memory.stages import Stage, naming_stage, stages_of
 from jaxrl.reporting import console
+from jaxrl.sharding import hosts
 from jaxrl.sharding.devices import Device
 from jaxrl.training.checkpoint import read_progress
 from jaxrl.training.dry_run import dry_run
 from jaxrl.training.job import EvaluationJob, Job, as_questions, open_evaluation
-from jaxrl.training.loop import Course, say_accuracy, with_fixed_start
+from jaxrl.training.loop import Course, say_accuracy
 from jaxrl.training.progress import Clock
-from jaxrl.training.run_folder import RunFolder
+from jaxrl.training.run_folder import RunFolder, with_fixed_start
 from jaxrl.training.update import Metrics
 from jaxrl.weights import folders
+from jaxrl.weights.staging import staged
 
 
 def run_stages(config: Config) -> Path:
@@ -52,11 +53,11 @@ def _train(config: Config, start: SavedMemory | None, stages: list[Stage], stage
             networks = MemoryNetworks.of(job.config, job.device, job.encoder, start, stage.trains)
             console.say(f"Stage {stage.name}, with {len(validation.ids):,} rows to choose its best checkpoint by.")
             StageCourse(MemoryTrainer(job, folder, networks), folder, tests, validation).run()
-        start, first_step = _best(folder), first_step + folder.saved_step
+        start, first_step = _best(folder), first_step + folder.shelf.step
     assert start is not None
-    with folders.staged(path := stage_folders[0].path / "memory", replace=True) as staging:
-        start.write(staging)
-    say_accuracy(stage_folders[0].journal.rewind_metrics(first_step))
+    with staged(path := stage_folders[0].path / "memory", replace=True) as unfinished:
+        start.write(unfinished)
+    say_accuracy(stage_folders[0].rewind_metrics(first_step))
     console.say(f"The memory is in {path}")
     return path
 
@@ -101,13 +102,14 @@ def _open(
 def _is_finished(folder: RunFolder, job: Job) -> bool:
     """A last evaluation that failed is still to be done."""
     clock = Clock(job.config, len(job.stream.rows))
-    is_chosen = _choice(folder).get("final_step") == folder.saved_step
-    return bool(folder.latest and clock.is_finished(read_progress(folder.latest)) and is_chosen)
+    shelf = folder.shelf
+    return bool(shelf.latest and shelf.kept[shelf.step].is_last and clock.is_finished(read_progress(shelf.latest)))
 
 
 def _check_order(stage_folders: list[RunFolder], jobs: list[Job]) -> None:
-    names = [folder.checkpoints.name for folder in stage_folders]
-    begun = {name for name in STAGES if folders.checkpoints_of(stage_folders[0].path, name)}
+    names = [folder.shelf.path.name for folder in stage_folders]
+    saved = {name: folders.checkpoints_in(stage_folders[0].shelf.path.with_name(name)) for name in STAGES}
+    begun = {name for name, paths in saved.items() if paths and int(paths[-1].name)}
     done = next(
         (at for at, pair in enumerate(zip(stage_folders, jobs, strict=True)) if not _is_finished(*pair)), len(names)
     )
@@ -119,14 +121,12 @@ def _check_order(stage_folders: list[RunFolder], jobs: list[Job]) -> None:
 
 
 def _best(folder: RunFolder) -> SavedMemory:
-    if (best := SavedMemory.find(folder.checkpoints / "best")) is None:
-        raise FolderError(f"{folder.checkpoints / 'best'} is missing, which is what that stage ended with.")
+    """If no validation had a score, the newest will do."""
+    shelf = folder.shelf
+    shelf.wait()
+    best = SavedMemory.find(shelf.path / str(shelf.step if shelf.best_step is None else shelf.best_step))
+    assert best is not None
     return best
-
-
-def _choice(folder: RunFolder) -> dict[str, Any]:
-    file = folder.checkpoints / "best" / "choice.json"
-    return folders.read_json(file) if file.exists() else {}
 
 
 @dataclasses.dataclass
@@ -140,43 +140,32 @@ class StageCourse(Course):
         return True
 
     def was_examined(self, line: Metrics) -> bool:
-        if self.trainer.clock.is_finished(self.trainer.state.progress):
+        if self._is_finished:
             return _is_finished(self.folder, self.trainer.job)
         return "eval/length" in line or "validation/best_step" in line
 
     def prepare(self) -> None:
-        """What a stage starts from is its first candidate. Before a checkpoint, any other may be of other settings."""
-        if not (self.trainer.state.step and _choice(self.folder)):
-            self._validate()
+        """What a stage starts from is its first candidate."""
+        if not self.trainer.state.step:
+            self.folder.save(self.trainer.networks, self.trainer.state, self._validate(), block=False)
 
     def examine(self) -> Metrics:
         """The test data sees the bare reasoner first, then the weights as they are, and at a stage's end its best."""
-        trainer, step = self.trainer, self.trainer.state.step
+        trainer, step, shelf = self.trainer, self.trainer.state.step, self.folder.shelf
         if not step:
             return self.report(evaluate_bare(self.tests, trainer)) if self.tests.eval_sets else {}
-        metrics, is_last = self._validate(), trainer.clock.is_finished(trainer.state.progress)
-        best = _best(self.folder) if is_last else None
+        metrics = self._validate()
+        best_step = step if shelf.would_be_best(metrics) or shelf.best_step is None else shelf.best_step
         if self.tests.eval_sets:
+            best = _best(self.folder) if self._is_finished and best_step != step else None
             evaluation = evaluate_memory(self.tests, trainer, best)
             metrics |= self.report(evaluation)
-            write_answers(evaluation, self.folder.path / "evaluate")
-        choice: dict[str, Any] = _choice(self.folder) | {"final_step": step if is_last else None}
-        folders.write_json(self.folder.checkpoints / "best" / "choice.json", choice)
-        return metrics | {"validation/best_step": self.folder.journal.first_step + choice["step"]}
+            hosts.on_first(lambda: write_answers(evaluation, self.folder.home.local / "evaluate"))
+        return metrics | {"validation/best_step": self.folder.journal.first_step + best_step}
 
     def _validate(self) -> Metrics:
         trainer, job = self.trainer, self.trainer.job
         if job.config.algorithm.is_supervised:
-            merit = -trainer.mean_loss(self.validation.ids)
-            metrics = {"validation/loss": -merit}
-        else:
-            evaluation = evaluate_memory(dataclasses.replace(job, eval_sets={"validation": self.validation}), trainer)
-            merit = evaluation.metrics["eval/reward"]
-            metrics = {"validation/reward": merit}
-        # Of two that are as good, the later is kept: a trigger may by then need fewer insertions.
-        if not (best := trainer.state.step and _choice(self.folder)) or merit >= best["merit"]:
-            with folders.staged(self.folder.checkpoints / "best", replace=True) as folder:
-                trainer.networks.as_saved(trainer.state.policy.result).write(folder)
-                choice = {"step": trainer.state.step, "merit": merit if math.isfinite(merit) else -1e300}
-                folders.write_json(folder / "choice.json", choice)
-        return metrics
+            return {"validation/loss": trainer.mean_loss(self.validation.ids)}
+        evaluation = evaluate_memory(dataclasses.replace(job, eval_sets={"validation": self.validation}), trainer)
+        return {"validation/reward": evaluation.metrics["eval/reward"]}

@@ -11,7 +11,7 @@ import safetensors.numpy
 from jaxrl.config.memory import MemoryConfig, MemoryShape, Mode
 from jaxrl.config.sections import Config
 from jaxrl.errors import ConfigError, ModelError
-from jaxrl.weights import folders
+from jaxrl.weights import buckets, folders
 
 _TENSORS, _DESCRIPTION = "memory.safetensors", "memory.json"
 
@@ -33,16 +33,17 @@ class SavedMemory:
     @classmethod
     def find(cls, name: str | os.PathLike[str]) -> "SavedMemory | None":
         """Opens a memory's folder, a checkpoint of one, or a run that has saved one. Anything else gives None."""
-        folder = Path(name).expanduser()
+        folder = buckets.as_path(name)
         folder = folder / "memory" if folders.kind_of(folder) == "run" else folder
         if folders.kind_of(folder) != "memory":
             return None
+        origin, folder = str(folder), buckets.local_model(folder) if buckets.is_remote(folder) else folder
         try:
             description = Description.model_validate(folders.read_json(folder / _DESCRIPTION))
         except pydantic.ValidationError as error:
             raise ModelError(f"{folder / _DESCRIPTION} is damaged: {' '.join(str(error).split())}") from None
         try:
-            return cls(description, safetensors.numpy.load_file(folder / _TENSORS), str(folder))
+            return cls(description, safetensors.numpy.load_file(folder / _TENSORS), origin)
         except (OSError, safetensors.SafetensorError) as error:
             raise ModelError(f"Cannot read {folder / _TENSORS}: {error}") from None
 

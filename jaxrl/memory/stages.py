@@ -23,6 +23,7 @@ _FOREIGN = (
     *("lora.", "model.freeze", "vision.train", "draft.", "critic.", "teacher.", "pretrain."),
     *("rollout.quantization", "rollout.routing_replay", "algorithm.balance_coef", "shaping.dense_rewards"),
 )
+_OF_MODELS = ("run.keep_best", "run.export_every", "run.init_from")
 _IDLE = {
     "weaver_sft": ("rewards", "scoring", "environment"),
     "weaver_grpo": (),
@@ -127,6 +128,10 @@ def _check(stage: Stage) -> None:
         raise ConfigError(f"{key} cannot apply to a memory, whose reasoner is frozen and sampled as it is.")
     for key in (key for key in changed_keys(config) if key in _OF_TOKENS and stage.trains == "trigger"):
         raise ConfigError(f"its tokens are greedy, so {key} cannot apply. Set it under the stage weaver_grpo.")
+    for key in (key for key in changed_keys(config) if key in _OF_MODELS):
+        raise ConfigError(f"{key} cannot apply: a stage keeps its best by validation, and model.path may be a memory.")
+    if not config.run.keep_checkpoints:
+        raise ConfigError("run.keep_checkpoints is 0, but a stage's result is one of its checkpoints. Raise it.")
     if config.memory.mode == "never" and (config.memory.gate_prompt or not config.memory.prompt_latents):
         raise ConfigError("memory.mode is never, so no latent is ever inserted, and there is nothing to train.")
     check_for_training(config)

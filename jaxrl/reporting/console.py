@@ -19,7 +19,8 @@ _GOALS = {"reward/mean": "reward", "teacher_kl": "KL to teacher", "cross_entropy
 
 
 def say(text: str) -> None:
-    print(printable(text), flush=True)
+    if not rich.get_console().quiet:
+        print(printable(text), flush=True)
 
 
 def show_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
@@ -30,7 +31,8 @@ def show_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     console = rich.get_console() if rich.get_console().is_terminal else Console(width=1000, force_jupyter=False)
     with console.capture() as drawn:
         console.print(table)
-    print("\n".join(line.rstrip() for line in drawn.get().splitlines()), flush=True)
+    if not rich.get_console().quiet:
+        print("\n".join(line.rstrip() for line in drawn.get().splitlines()), flush=True)
 
 
 def excerpt(text: str, width: int = 60) -> str:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 
 from jaxrl.errors import TrainingError
+from jaxrl.sharding import hosts
 
 logger = logging.getLogger(__name__)
 
@@ -58,7 +59,8 @@ class HealthCheck:
         for symptom in list(self._pending):
             shows, advice = symptom
             if len(recent) == self._window and all(map(shows, recent)):
-                logger.warning(advice)
+                if hosts.is_first():
+                    logger.warning(advice)
                 self._pending.remove(symptom)
 
 
@@ -69,5 +71,5 @@ def _check_finite(recent: Sequence[Mapping[str, float]]) -> None:
             raise TrainingError(
                 f"The {name}'s loss or gradient has not been finite for {_STEPS_IN_A_ROW} steps in a row, up to step "
                 f"{recent[-1]['step']}. Check any loss or reward of your own, lower the learning rate or set "
-                "model.dtype float32, and start again from an earlier checkpoint."
+                "model.dtype float32, and start a new run from the last checkpoint with run.init_from."
             )

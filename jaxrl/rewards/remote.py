@@ -17,6 +17,7 @@ from jaxrl.rewards.config import RewardConfig
 from jaxrl.rewards.endpoint import Endpoint, MalformedReply
 from jaxrl.rewards.reward import Batch, Episode, Reward
 from jaxrl.rewards.rules import is_blank
+from jaxrl.sharding import hosts
 
 
 class RemoteReward(Reward):
@@ -53,11 +54,9 @@ def jpegs_by_row(rows: Iterable[Row]) -> dict[int, list[str]]:
 
 
 async def teacher_log_probs(endpoint: Endpoint, completions: Completions) -> Float[np.ndarray, "episodes actions"]:
-    """Asks as SGLang's `/generate` is asked, once for each distinct sequence."""
-    sequences = [
-        (*completions.prompts[episode // completions.group_size], *ids)
-        for episode, ids in enumerate(completions.completions)
-    ]
+    """Asks as SGLang's `/generate` is asked, once for each distinct sequence. Gives this host's share of the rows."""
+    own, all_ids = hosts.share(len(completions.tokens)), completions.completions
+    sequences = [(*completions.prompts[episode // completions.group_size], *all_ids[episode]) for episode in own]
     options = {
         "sampling_params": {"temperature": 0, "max_new_tokens": 0},
         "return_logprob": True,
@@ -65,8 +64,11 @@ async def teacher_log_probs(endpoint: Endpoint, completions: Completions) -> Flo
     }
     distinct = list(dict.fromkeys(sequences))
     replies = await endpoint.post_all([{"input_ids": list(map(int, ids))} | options for ids in distinct], _log_probs)
-    by_sequence, log_probs = dict(zip(distinct, replies, strict=True)), np.zeros(completions.tokens.shape, np.float32)
-    for row, sequence, length in zip(log_probs, sequences, completions.length, strict=True):
+    by_sequence, log_probs = (
+        dict(zip(distinct, replies, strict=True)),
+        np.zeros_like(completions.tokens[own], np.float32),
+    )
+    for row, sequence, length in zip(log_probs, sequences, completions.length[own], strict=True):
         row[:length] = by_sequence[sequence][len(sequence) - 1 - length :]
     return log_probs
 

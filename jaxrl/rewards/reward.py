@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from jaxrl.data.rows import Messages, Row, as_messages
-from jaxrl.envs.dialogue import Dialogue
+from jaxrl.envs.dialogue import Outcome
 from jaxrl.rewards.config import RewardConfig
 
 
@@ -27,7 +27,7 @@ class Episode(NamedTuple):
     ids: Sequence[int]
     response: str
     """The text with the tags of its thought, also where the template wrote one or the tokenizer hides them."""
-    dialogue: Dialogue | None = None
+    dialogue: Outcome | None = None
     """With an environment. The text and ids are then those of the last turn."""
 
     @property

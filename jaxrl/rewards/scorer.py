@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 
 from jaxrl.data.encoder import Encoder
 from jaxrl.data.rows import Row
-from jaxrl.envs.dialogue import Dialogue
+from jaxrl.envs.dialogue import Outcome
 from jaxrl.errors import DataError, suggest
 from jaxrl.rewards.background import in_background
 from jaxrl.rewards.config import RewardConfig, ScoringConfig, check_rewards
@@ -24,7 +25,10 @@ from jaxrl.rewards.responses import Responses
 from jaxrl.rewards.reward import Batch, EnvironmentScore, Episode, Reward, TrainerState
 from jaxrl.rewards.rules import ExactMatch, Format, Regex, Rule, is_blank
 from jaxrl.rewards.scores import Scores, mean_score, read_result
+from jaxrl.sharding import hosts
 
+# A reward's label, the episodes that it was asked about, their scores, and those after each token.
+_Result = tuple[str, list[int], np.ndarray, np.ndarray]
 _BUILT_IN = {
     "exact_match": ExactMatch,
     "regex": Regex,
@@ -94,7 +98,7 @@ class Scorer:
         texts: Sequence[str],
         ids: Sequence[list[int]],
         state: TrainerState,
-        dialogues: Iterable[Dialogue] | None = None,
+        dialogues: Iterable[Outcome] | None = None,
     ) -> Scores:
         """Scores completions; `rows` has an entry for each."""
         with self.started(rows, texts, ids, state, dialogues) as finish:
@@ -107,7 +111,7 @@ class Scorer:
         texts: Sequence[str],
         ids: Sequence[list[int]],
         state: TrainerState,
-        dialogues: Iterable[Dialogue] | None = None,
+        dialogues: Iterable[Outcome] | None = None,
     ) -> Iterator[Callable[[], Scores]]:
         """Starts the rewards that work in the background. Gives a function that runs the others, and waits for all.
 
@@ -126,18 +130,30 @@ class Scorer:
             lambda column, values: extras[str(column)].extend(values),
         )
 
+        own, asked = _own_share(rows), dict[str, list[int]]()
+        for label, reward in self._rewards.items():
+            # A model on the mesh needs every host for every completion.
+            places = [at for at in (range(len(rows)) if reward.config.path else own) if label in recipes[at]]
+            asked |= {label: places} if places else {}
+
+        def results(labels: Iterable[str]) -> list[_Result]:
+            in_order = sorted(labels, key=lambda label: self._rewards[label].is_async)
+            return [self._result(label, asked[label], waits[label](), episodes) for label in in_order]
+
         def finish() -> Scores:
-            in_order = sorted(waits, key=lambda label: self._rewards[label].is_async)
-            sums = self._add_up({label: waits[label]() for label in in_order}, episodes, recipes)
-            means = {name: float(np.mean(metrics[name])) for name in sorted(metrics)}
-            return Scores(**sums, metrics=means, extras=dict(sorted(extras.items())))
+            on_mesh = results(label for label in asked if self._rewards[label].config.path)
+            others = [label for label in asked if not self._rewards[label].config.path]
+            given, all_metrics, all_extras = zip(*hosts.gather(lambda: (results(others), metrics, extras)), strict=True)
+            sums = self._add_up([*on_mesh, *itertools.chain(*given)], episodes, recipes)
+            means = {name: float(np.mean(values)) for name, values in _merged(all_metrics).items()}
+            return Scores(**sums, metrics=means, extras=_merged(all_extras))
 
         with contextlib.ExitStack() as stack:
             waits = {}
-            for label, reward in self._rewards.items():
-                if own := [episode for episode, recipe in zip(episodes, recipes, strict=True) if label in recipe]:
-                    own = own if isinstance(reward, Function | Rule) else list(map(Episode.with_history, own))
-                    waits[label] = stack.enter_context(_started(reward, Batch(own, state, *logs)))
+            for label, places in asked.items():
+                reward, its = self._rewards[label], [episodes[at] for at in places]
+                its = its if isinstance(reward, Function | Rule) else list(map(Episode.with_history, its))
+                waits[label] = stack.enter_context(_started(reward, Batch(its, state, *logs)))
             yield finish
 
     def score_references(self, rows: Sequence[Row]) -> dict[str, float]:
@@ -154,18 +170,21 @@ class Scorer:
                         means[label] = mean_score(np.array(wait(), float))
         return means
 
+    def _result(self, label: str, places: list[int], returned: Any, episodes: Sequence[Episode]) -> _Result:
+        asked, title = [episodes[at] for at in places], self._rewards[label].title
+        return label, places, *read_result(returned, asked, title, self._dense_width)
+
     def _add_up(
-        self, results: Mapping[str, Any], episodes: Sequence[Episode], recipes: Sequence[Mapping[str, float]]
+        self, results: Iterable[_Result], episodes: Sequence[Episode], recipes: Sequence[Mapping[str, float]]
     ) -> dict[str, Any]:
         parts = {label: np.full(len(episodes), np.nan) for label in self._rewards}
         in_recipe = {label: np.array([label in recipe for recipe in recipes]) for label in self._rewards}
         total, dense = np.zeros(len(episodes)), np.zeros((len(episodes), self._dense_width))
-        for label, reward in self._rewards.items():
-            if own := np.flatnonzero(in_recipe[label]).tolist():
-                asked, weights = [episodes[at] for at in own], np.array([recipes[at][label] for at in own])
-                parts[label][own], per_token = read_result(results[label], asked, reward.title, self._dense_width)
-                total[own] += reward.config.weight * weights * np.nan_to_num(parts[label][own])
-                dense[own] += reward.config.weight * weights[:, None] * per_token
+        for label, places, scores, per_token in sorted(results, key=lambda it: list(self._rewards).index(it[0])):
+            weights = self._rewards[label].config.weight * np.array([recipes[at][label] for at in places])
+            parts[label][places] = scores
+            total[places] += weights * np.nan_to_num(scores)
+            dense[places] += weights[:, None] * per_token
         bias, scale = self._scoring.bias, self._scoring.scale
         total = np.where(np.isnan(list(parts.values())).all(0), np.nan, (total - bias) * scale)
         first = np.array([parts[next(iter(recipe))][at] for at, recipe in enumerate(recipes)])
@@ -200,6 +219,16 @@ class Scorer:
             f"{place} has nothing in the column {self._column!r}, which {reward.title} compares with. "
             "data.answer_column sets the name."
         )
+
+
+def _own_share(rows: Sequence[Row]) -> list[int]:
+    """A host scores whole groups, since a reward may compare a prompt's completions."""
+    groups = [list(places) for _, places in itertools.groupby(range(len(rows)), lambda at: id(rows[at]))]
+    return [at for group in hosts.share(len(groups)) for at in groups[group]]
+
+
+def _merged(logs: Sequence[Mapping[str, list]]) -> dict[str, list]:
+    return {name: [value for log in logs for value in log.get(name, ())] for name in sorted(set().union(*logs))}
 
 
 def _started(reward: Reward, batch: Batch) -> contextlib.AbstractContextManager[Callable[[], Any]]:

@@ -17,6 +17,7 @@ from jaxrl.rollout.sizes import SamplerSizes
 from jaxrl.rollout.state import Episodes
 from jaxrl.rollout.step import NewPrompts
 from jaxrl.rollout.stops import Stops
+from jaxrl.sharding.hosts import fetch, place
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +29,7 @@ class Rollout(Completions):
     drafts: Int[np.ndarray, "episodes 2"]
     """How many tokens were drafted, and how many of those kept."""
     dialogues: np.ndarray | None = None
-    """For each episode with an environment, its `Dialogue`."""
+    """For each episode with an environment, its `Outcome`."""
 
     def take(self, episodes: Int[np.ndarray, "prompts group"]) -> "Rollout":
         """Each row of `episodes` becomes a group, and has to come from one."""
@@ -103,12 +104,12 @@ class Desk:
         """Reads what is new. What an episode drew after its stop string is for the caller to cut off."""
         if not self._stops.strings:
             return episodes
-        live, number, length, tokens = map(np.array, (episodes.live, episodes.number, episodes.length, episodes.tokens))
+        live, number, length, tokens = map(fetch, (episodes.live, episodes.number, episodes.length, episodes.tokens))
         for at in map(tuple, np.argwhere(is_open & (length > self._checked[number]))):
             if end := self._stops.find(tokens[at][: length[at]].tolist(), self._checked[number[at]]):
                 self._string_end[number[at]], live[at] = end, False
             self._checked[number[at]] = length[at]
-        return episodes.replace(live=jax.device_put(live, episodes.live.sharding))
+        return episodes.replace(live=place(live, episodes.live.sharding))
 
 
 class OneTurnDesk(Desk):
@@ -127,14 +128,14 @@ class OneTurnDesk(Desk):
     def tend(self, episodes: Episodes) -> Episodes:
         """Fetches finished groups only once their entries are wanted, or all is done."""
         episodes = self._end_at_stop_strings(episodes, np.repeat(self._held >= 0, self._sizes.group_size, axis=1))
-        live = np.array(episodes.live)
+        live = fetch(episodes.live)
         done = (self._held >= 0) & ~live.reshape(*self._held.shape, -1).any(-1)
         if not done.any() or (live.any() and not self._waiting):
             return episodes
         for name, result in self._results.items():
-            result[self._held[done]] = np.array(getattr(episodes, name)).reshape(*done.shape, *result.shape[1:])[done]
+            result[self._held[done]] = fetch(getattr(episodes, name)).reshape(*done.shape, *result.shape[1:])[done]
         if episodes.routing.size:
-            routing = np.array(episodes.routing).reshape(*done.shape, -1, *episodes.routing.shape[2:])
+            routing = fetch(episodes.routing).reshape(*done.shape, -1, *episodes.routing.shape[2:])
             for number, group in zip(self._held[done], routing[done], strict=True):
                 for member, length in enumerate(self._results["length"][number]):
                     self._routing[number, member] = group[member, : len(self._prompts[number]) + length - 1].copy()

@@ -20,8 +20,10 @@ from jaxrl.rollout.step import Inputs, PlainStep
 from jaxrl.rollout.stops import Stops
 from jaxrl.rollout.turns import Partner, TurnsDesk, WithoutReply
 from jaxrl.rollout.viewer import Viewer
+from jaxrl.sharding import hosts
 from jaxrl.sharding.devices import explaining_memory
 from jaxrl.sharding.programs import compile_all
+from jaxrl.sharding.stopping import SIGNALS
 
 
 def sample(
@@ -35,19 +37,26 @@ def sample(
     stops: Stops,
     keep_features: bool = False,
     partners: Sequence[Partner] | None = None,
+    in_lockstep: bool = False,
 ) -> Rollout:
     """Samples a group for each prompt. `params` are in the sampler's layout and the model's compute type.
 
     `partners` has one for each episode, who gives it the context of each turn; `sizes` then need a stream.
+    `in_lockstep`, the time that they take has no part in what is computed when.
     The cache lives only as long as this call, and so do the features of pictures, without `keep_features`.
     """
+    hosts.require_same(
+        (sizes, prompts), "have different prompts or sizes. Give all the same files, and devices of one kind."
+    )
     is_stop = np.isin(np.arange(step.served.model.spec.vocab_size), list(stops.ids))
-    inputs = Inputs(params, *jax.device_put((key, is_stop), jax.NamedSharding(mesh, jax.P())))
+    inputs = Inputs(params, hosts.place_key(key, mesh), hosts.place(is_stop, jax.NamedSharding(mesh, jax.P())))
     see = functools.partial(Viewer(step.served.model, Weights({}, params), mesh, step.kernel).sight, keep=keep_features)
     desk: Desk
     if sizes.stream:
         partners = partners or [WithoutReply(list(prompt)) for prompt in prompts for _ in range(sizes.group_size)]
-        desk = TurnsDesk(prompts, sizes, stops, step.sampling.min_new_tokens, partners)
+        desk = TurnsDesk(
+            prompts, sizes, stops, step.sampling.min_new_tokens, partners, in_lockstep or hosts.count() > 1
+        )
     else:
         desk = OneTurnDesk(prompts, sizes, stops, step.sampling.min_new_tokens)
     advice = f"lower rollout.cache_tokens from {sizes.pages * sizes.page_size}, or rollout.slots from {sizes.slots}"
@@ -65,10 +74,13 @@ def _serve(
 ) -> None:
     state = programs["empty"]()
     while not desk.is_done:
+        SIGNALS.check()
         while desk.can_admit:
             state = programs["start"](inputs, state, desk.admit(see))
         state = state.replace(episodes=desk.tend(state.episodes))
-        counts = {name: np.array(getattr(state.episodes, name)) for name in ("live", "cached", "length", "unsampled")}
+        counts = {
+            name: hosts.fetch(getattr(state.episodes, name)) for name in ("live", "cached", "length", "unsampled")
+        }
         episodes = state.episodes.replace(**counts)
         if desk.can_admit or not episodes.live.any():
             continue

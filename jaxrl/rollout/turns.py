@@ -1,7 +1,7 @@
 """Episodes of several turns. The host gives each turn its context, of which only what is new is computed."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent import futures
 from typing import Any, Protocol
 
@@ -13,6 +13,7 @@ from jaxrl.rollout.desk import Desk, Rollout
 from jaxrl.rollout.sizes import SamplerSizes
 from jaxrl.rollout.state import Episodes
 from jaxrl.rollout.stops import Stops
+from jaxrl.sharding import hosts
 
 Context = list[int] | None
 # A quick environment answers within this many seconds, and its episode then misses no call of the loop.
@@ -37,6 +38,16 @@ class WithoutReply:
         return _at_hand(None)
 
 
+@dataclasses.dataclass
+class Elsewhere:
+    """Stands for a partner on another host. Its empty reply gives way to that host's."""
+
+    opening: list[int]
+
+    def reply(self, ids: list[int], cut: bool) -> futures.Future[Context]:
+        return _at_hand([])
+
+
 class TurnsDesk(Desk):
     """An episode that waits for its partner is not live. It gives up its slot, and keeps its pages if there is room."""
 
@@ -47,8 +58,10 @@ class TurnsDesk(Desk):
         stops: Stops,
         min_new_tokens: int,
         partners: Sequence[Partner],
+        in_lockstep: bool = False,
     ):
         super().__init__(prompts, sizes, stops, min_new_tokens)
+        self._in_lockstep = in_lockstep
         self._partners, self._turns = partners, [list[Turn]() for _ in partners]
         self._awaited = {number: _at_hand(partner.opening) for number, partner in enumerate(partners)}
         self._speaking: dict[int, list[int]] = {}
@@ -59,27 +72,43 @@ class TurnsDesk(Desk):
         numbers = np.where(self._held[..., None] < 0, -1, self._held[..., None] * size + np.arange(size))
         numbers = numbers.reshape(len(numbers), -1)
         episodes = self._end_at_stop_strings(episodes, np.isin(numbers, list(self._speaking)))
-        live, places = np.array(episodes.live), {int(numbers[at]): at for at in map(tuple, np.argwhere(numbers >= 0))}
+        live, places = (
+            hosts.fetch(episodes.live),
+            {int(numbers[at]): at for at in map(tuple, np.argwhere(numbers >= 0))},
+        )
         ended = [number for number in self._speaking if not live[places[number]]]
-        if live.any() and not ended and not any(self._awaited[it].done() for it in places if it in self._awaited):
+        if live.any() and not ended and not self._due(places, live.sum()):
             return episodes
 
-        host = jax.tree.map(np.array, episodes.replace(prompt=None, latents=None))
+        host = jax.tree.map(hosts.fetch, episodes.replace(prompt=None, latents=None))
         for number in ended:
             self._end_turn(number, host, places[number])
-        awaited = [number for number in places if number in self._awaited]
-        futures.wait([self._awaited[number] for number in ended], _PATIENCE)
-        if not live.any():
-            futures.wait([self._awaited[number] for number in awaited], return_when=futures.FIRST_COMPLETED)
-        for number in (number for number in awaited if self._awaited[number].done()):
-            if (context := self._awaited.pop(number).result()) is None:
+        if not self._in_lockstep:
+            futures.wait([self._awaited[number] for number in ended], _PATIENCE)
+            if not live.any():
+                awaited = [self._awaited[number] for number in places if number in self._awaited]
+                futures.wait(awaited, return_when=futures.FIRST_COMPLETED)
+        for number, context in self._replies(self._due(places, live.sum())).items():
+            if context is None:
                 host.cached[places[number]] = 0
             else:
                 self._begin_turn(number, context, host, places[number])
         goes_on = np.isin(numbers, [*self._speaking, *self._awaited]).reshape(*self._held.shape, size)
         self._held[~goes_on.any(-1)] = -1
-        written = {name: jax.device_put(getattr(host, name), getattr(episodes, name).sharding) for name in _WRITTEN}
+        written = {name: hosts.place(getattr(host, name), getattr(episodes, name).sharding) for name in _WRITTEN}
         return episodes.replace(**written)
+
+    def _due(self, admitted: Iterable[int], live: int) -> list[int]:
+        """Returns the episodes whose replies are to be taken now. In lockstep: once as many wait as are live."""
+        awaited = [number for number in admitted if number in self._awaited]
+        if not self._in_lockstep:
+            return [number for number in awaited if self._awaited[number].done()]
+        openings = [number for number in awaited if not self._turns[number]]
+        return awaited if len(awaited) - len(openings) >= live + len(openings) else openings
+
+    def _replies(self, numbers: list[int]) -> dict[int, Context]:
+        by_host = hosts.gather(lambda: [self._awaited.pop(number).result() for number in numbers])
+        return {number: next(it for it in given if it != []) for number, *given in zip(numbers, *by_host, strict=True)}
 
     def _end_turn(self, number: int, host: Any, at: tuple) -> None:
         length = self._string_end[number] or host.length[at]

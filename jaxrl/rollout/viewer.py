@@ -27,6 +27,7 @@ from jaxrl.models.vision.inputs import Patches, Sight
 from jaxrl.models.vision.tower import Tower
 from jaxrl.rollout.sizes import width_class
 from jaxrl.sharding.devices import explaining_memory
+from jaxrl.sharding.hosts import fetch
 from jaxrl.sharding.mesh import AnyMesh, batch_shards
 from jaxrl.sharding.programs import compile_all, one_behind
 from jaxrl.sharding.rules import BATCH, parameter_shardings
@@ -68,8 +69,9 @@ class Viewer:
         batches, refs = self._batches([shot for shot in shots if shot not in found]), list(map(weakref.ref, leaves))
         with explaining_memory("reading pictures", "lower vision.max_pixels"):
             for features, places in one_behind((self._run(patches), places) for patches, places in batches):
+                features = fetch(features)
                 for shot, at in places.items():
-                    found[shot] = np.asarray(features)[at]
+                    found[shot] = features[at]
                     shot.seen.extend([_Seen(refs, found[shot])] if keep else [])
         return found
 
@@ -126,13 +128,17 @@ class Viewer:
                     continue
                 reserved[shot] = pack, *patches.reserve(self._spec, pack, filled[pack], shot.grid)
                 filled[pack] += shot.grid.room
+            # Only the pictures in the packs on this host's devices are read.
+            own = {shot: it for shot, it in reserved.items() if it[0] in self._own_packs(packs)}
             with ThreadPoolExecutor() as pool:
-                for pixels, (pack, at, _) in zip(
-                    pool.map(lambda it: it.read(), reserved), reserved.values(), strict=True
-                ):
+                for pixels, (pack, at, _) in zip(pool.map(lambda it: it.read(), own), own.values(), strict=True):
                     patches.pixels[pack, at] = pixels
             yield patches, {shot: (pack, tokens) for shot, (pack, _, tokens) in reserved.items()}
             waiting = left
+
+    def _own_packs(self, packs: int) -> set[int]:
+        parts = jax.NamedSharding(self._mesh, BATCH).addressable_devices_indices_map((packs,)).values()
+        return {pack for part in parts for pack in range(packs)[part[0]]}  # type: ignore[index]
 
 
 def pack_shape(largest: int, mesh: AnyMesh, is_cpu: bool) -> tuple[int, int]:

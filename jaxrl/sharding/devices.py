@@ -55,15 +55,20 @@ def _host_memory() -> int:
     return min(total, int(limit)) if limit.isdecimal() else total
 
 
-def prepare_runtime() -> None:
+def prepare_runtime(*, deterministic: bool = False) -> None:
     """Sets jaxrl's defaults for JAX where the user has set none. It has to come before the first use of a device."""
+    if deterministic and "xla_gpu_deterministic_ops" not in (flags := os.environ.get("XLA_FLAGS", "")):
+        os.environ["XLA_FLAGS"] = f"{flags} --xla_gpu_deterministic_ops=true".strip()
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(MEMORY_FRACTION))
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        cache_home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        jax.config.update("jax_compilation_cache_dir", str(cache_home / "jaxrl" / "xla"))
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "xla"))
     if platform.libc_ver()[0] == "glibc" and "GLIBC_TUNABLES" not in os.environ and _is_cpu_only():
         HEAP.keep_freed_memory()
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxrl"
 
 
 def _is_cpu_only() -> bool:
@@ -96,5 +101,5 @@ def explaining_memory(activity: str, advice: str) -> Iterator[None]:
         raise ConfigError(f"A device ran out of memory while {activity}: {advice}.") from error
 
 
-def is_out_of_memory(error: Exception) -> bool:
+def is_out_of_memory(error: BaseException) -> bool:
     return "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 import jax
+import numpy as np
 import pydantic
 from jax.sharding import AbstractMesh, AxisType, Mesh
 
@@ -67,7 +68,13 @@ def mesh_shape(config: MeshConfig, device_count: int) -> tuple[int, ...]:
 
 def make_mesh(config: MeshConfig, devices: Sequence[jax.Device] | None = None) -> Mesh:
     devices = jax.devices() if devices is None else devices
-    return jax.make_mesh(mesh_shape(config, len(devices)), AXES, _AXIS_TYPES, devices=devices)
+    shape = mesh_shape(config, len(devices))
+    if len({getattr(device, "slice_index", 0) for device in devices}) == 1:
+        return jax.make_mesh(shape, AXES, _AXIS_TYPES, devices=devices)
+    # JAX refuses devices with a slower network between some of them, such as GPUs in several machines.
+    # In this order, only the outer axes cross it.
+    in_order = sorted(devices, key=lambda device: (device.slice_index, device.process_index, device.id))
+    return Mesh(np.reshape(in_order, shape), AXES, _AXIS_TYPES)
 
 
 def make_abstract_mesh(config: MeshConfig, device_count: int) -> AbstractMesh:

@@ -1,64 +1,59 @@
 """Which parts of a run's state a checkpoint keeps. The rest is made anew from the config."""
 
 import dataclasses
+import logging
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import pydantic
 
+from jaxrl.config.loading import load_config
 from jaxrl.config.sections import Config
-from jaxrl.errors import FolderError
+from jaxrl.errors import ConfigError, FolderError
 from jaxrl.models.tuning import Params, by_path, from_paths
+from jaxrl.training.fingerprints import checksums, of_shapes
 from jaxrl.training.learner import Learner, copied
 from jaxrl.training.networks import Networks
 from jaxrl.training.progress import Progress
 from jaxrl.training.state import TrainState
-from jaxrl.weights import folders, orbax
+from jaxrl.weights import buckets, folders, orbax
+
+logger = logging.getLogger(__name__)
+Record = TypeVar("Record")
 
 
-def write_state(folder: Path, state: TrainState, config: Config, networks: Networks) -> None:
-    """Fills `folder` with the run's result as an Orbax model, and with the rest of the state beside it."""
-    trees = _stored_trees(state, config, networks)
-    del trees["params"]
-    networks.write_policy(folder, state.policy.result)
-    for name, tree in trees.items():
-        orbax.write_tree(folder / name, tree)
-    folders.write_json(folder / "progress.json", dataclasses.asdict(state.progress))
+class StoredTree(pydantic.BaseModel):
+    shapes: str
+    checksums: dict[str, int]
 
 
-def read_progress(folder: Path) -> Progress:
-    try:
-        return pydantic.TypeAdapter(Progress).validate_python(folders.read_json(folder / "progress.json"))
-    except pydantic.ValidationError as error:
-        raise FolderError(f"{folder / 'progress.json'} is damaged: {' '.join(str(error).split())}") from None
+class Contents(pydantic.BaseModel):
+    """What a checkpoint says of itself, in `contents.json`."""
+
+    trees: dict[str, StoredTree]
+    inputs: dict[str, str]
+    """Fingerprints of the data and the models, by config key."""
+    metrics: dict[str, float] = {}
+    """Of this step's evaluation, if it had one."""
+    is_last: bool = False
+    """Whether that was an evaluation at the end of a run."""
+    files: dict[str, int] = {}
+    """The size of each file of tensors. The others are text, which a user may have reason to edit."""
+
+    @classmethod
+    def of(cls, trees: Mapping[str, Any], **others: Any) -> "Contents":
+        stored = {name: StoredTree(shapes=of_shapes(tree), checksums=checksums(tree)) for name, tree in trees.items()}
+        return cls(trees=stored, **others)
+
+    @property
+    def size(self) -> int:
+        return sum(self.files.values())
 
 
-def restore_state(folder: Path, state: TrainState, config: Config, networks: Networks) -> TrainState:
-    """Replaces what a checkpoint keeps of an initial state, whose arrays are given up."""
-    progress = read_progress(folder)
-    dtype, frozen, trees = networks.policy.model.dtype, {id(leaf) for leaf in jax.tree.leaves(state.policy.frozen)}, {}
-    for name, tree in _stored_trees(state, config, networks).items():
-        shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding), tree)
-        jax.tree.map(lambda leaf: id(leaf) in frozen or leaf.delete(), tree)
-        trees[name] = orbax.read_tree(folder / name, shapes)
-
-    def restored(learner: Learner, params: Params, optimizer: str, average: Params | None = None) -> Learner:
-        jax.tree.map(lambda leaf: leaf.delete(), learner.cast)
-        cast = learner.cast and copied(params, dtype)
-        return Learner(params, cast, average, trees.get(optimizer, learner.optimizer), learner.frozen)
-
-    stored = by_path(trees["params"])
-    result = from_paths({path: stored[path] for path in by_path(state.policy.params)})
-    return state.replace(
-        policy=restored(state.policy, trees.get("policy", result), "optimizer", result if "policy" in trees else None),
-        critic=state.critic and restored(state.critic, trees["critic"], "critic_optimizer"),
-        reference=trees.get("reference", state.reference),
-        progress=progress,
-    )
-
-
-def _stored_trees(state: TrainState, config: Config, networks: Networks) -> dict[str, Any]:
+def stored_trees(state: TrainState, config: Config, networks: Networks) -> dict[str, Any]:
+    """`params` is the run's result, so that a checkpoint is also a model."""
     result = state.policy.result
     trees = {
         "params": result.trained if networks.policy.model.tuning.is_partial else result.whole,
@@ -69,3 +64,125 @@ def _stored_trees(state: TrainState, config: Config, networks: Networks) -> dict
         "reference": state.reference if config.algorithm.reference_sync_every else None,
     }
     return {name: tree for name, tree in trees.items() if jax.tree.leaves(tree)}
+
+
+def write_files(folder: Path, state: TrainState, networks: Networks, config_text: str) -> None:
+    """Writes all but the trees and `contents.json`."""
+    networks.describe_policy(folder, state.policy.result)
+    folders.write_json(folder / "progress.json", dataclasses.asdict(state.progress))
+    (folder / "config.yaml").write_text(config_text, encoding="utf-8")
+
+
+def read_contents(folder: Path) -> Contents:
+    """Checks all that can be checked without reading the trees."""
+    if folders.kind_of(folder) is None:
+        raise FolderError(f"{folder / folders.MARKER} is missing.")
+    contents, found = _read(Contents, folder / folders.CONTENTS_FILE), buckets.sizes_in(folder)
+    for name, size in contents.files.items():
+        if found.get(name) != size:
+            raise FolderError(f"{folder / name} should have {size:,} bytes, but has {found.get(name, 0):,}.")
+    read_progress(folder)
+    read_config(folder)
+    return contents
+
+
+def read_progress(folder: Path) -> Progress:
+    return _read(Progress, folder / "progress.json")
+
+
+def read_config(folder: Path) -> Config:
+    with buckets.local_file(folder / "config.yaml") as file:
+        return load_config(file)
+
+
+def _read(kind: type[Record], file: Path) -> Record:
+    try:
+        return pydantic.TypeAdapter(kind).validate_python(folders.read_json(file))
+    except pydantic.ValidationError as error:
+        raise FolderError(f"{file} is damaged: {' '.join(str(error).split())}") from None
+
+
+class Restorer:
+    """Puts what checkpoints keep in the place of an initial state's arrays, which it gives up to make room."""
+
+    def __init__(self, state: TrainState, config: Config, networks: Networks):
+        self._state, self._config, self._model = state, config, networks.policy.model
+        self._trees = stored_trees(state, config, networks)
+        self._shapes = jax.tree.map(
+            lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding), self._trees
+        )
+
+    def resumed(self, folder: Path, contents: Contents) -> TrainState:
+        """If this fails, it can be tried with another checkpoint of the run."""
+        return self._with(folder, contents, set(self._trees), read_progress(folder))
+
+    def started_from(self, folder: Path) -> TrainState:
+        """Takes all that fits the new settings. Steps, schedules and the data start from their beginning."""
+        contents, before = read_contents(folder), read_config(folder)
+        self._check_same_weights(folder, contents)
+        names = {name for name in self._trees if self._fits(name, contents.trees.get(name))}
+        if "policy" in contents.trees:
+            # The moving average was that run's result, but its optimiser belongs to the weights behind it.
+            names, self._shapes["policy"] = names | {"policy"}, self._trained(self._shapes["params"])
+        if before.optimizer.name != self._config.optimizer.name:
+            names -= {"optimizer", "critic_optimizer"}
+        if "critic" not in names:
+            names -= {"critic_optimizer"}
+        if fresh := [name for name in self._trees if name not in (*names, "policy")]:
+            logger.warning("%s has nothing that fits this run's %s, which start afresh.", folder, " and ".join(fresh))
+        old, progress = read_progress(folder), self._state.progress
+        if before.rewards == self._config.rewards:
+            progress = dataclasses.replace(progress, reward_moments=old.reward_moments)
+        if "critic" in names:
+            if before.critic.value_norm != self._config.critic.value_norm:
+                raise ConfigError(f"critic.value_norm has to be {before.critic.value_norm}, as for {folder}'s critic.")
+            progress = dataclasses.replace(progress, value_moments=old.value_moments)
+        return self._with(folder, contents, names, progress)
+
+    def _check_same_weights(self, folder: Path, contents: Contents) -> None:
+        file, tuning = folder / folders.TUNING_FILE, self._model.tuning
+        alpha = folders.read_json(file).get("tuning", {}).get("alpha") if file.exists() else tuning.alpha
+        if not self._fits("params", contents.trees.get("params")) or alpha != tuning.alpha:
+            raise ConfigError(
+                f"{folder} trained other weights than this run would: the model, lora or model.freeze differ. "
+                "To start from its weights alone, give it as model.path instead."
+            )
+
+    def _fits(self, name: str, stored: StoredTree | None) -> bool:
+        return stored is not None and stored.shapes == of_shapes(self._shapes[name])
+
+    def _trained(self, tree: Params) -> Params:
+        leaves = by_path(tree)
+        return from_paths({path: leaves[path] for path in by_path(self._state.policy.params)})
+
+    def _with(self, folder: Path, contents: Contents, names: set[str], progress: Progress) -> TrainState:
+        state, frozen = self._state, {id(leaf) for leaf in jax.tree.leaves(self._state.policy.frozen)}
+        replaced = [self._trees.get(name) for name in names], state.policy.cast, state.critic and state.critic.cast
+        for leaf in jax.tree.leaves(replaced):
+            if id(leaf) not in frozen and not leaf.is_deleted():
+                leaf.delete()
+        trees = {
+            name: _read_tree(folder / name, self._shapes[name], contents.trees.get(name)) for name in sorted(names)
+        }
+
+        def restored(learner: Learner, params: Params, optimizer: str, average: Params | None = None) -> Learner:
+            cast = learner.cast and copied(params, self._model.dtype)
+            return Learner(params, cast, average, trees.get(optimizer, learner.optimizer), learner.frozen)
+
+        result = self._trained(trees["params"])
+        average = state.policy.average and (result if "policy" in trees else copied(result, "float32"))
+        policy = restored(state.policy, trees.get("policy", result), "optimizer", average)
+        critic = state.critic and restored(state.critic, trees.get("critic", state.critic.params), "critic_optimizer")
+        reference = trees.get("reference", state.reference)
+        return state.replace(policy=policy, critic=critic, reference=reference, progress=progress)
+
+
+def _read_tree(path: Path, shapes: Any, stored: StoredTree | None) -> Any:
+    """A tree that is read in another type than it was stored in has other bits."""
+    tree = orbax.read_tree(path, shapes)
+    found = checksums(tree)
+    if stored is None or (found.keys() == stored.checksums.keys() and found != stored.checksums):
+        error = FolderError(f"{path} does not hold what was saved: its checksum differs.")
+        error.is_on_all_hosts = True
+        raise error
+    return tree

@@ -25,7 +25,9 @@ from jaxrl.rollout.sampling import Sampling
 from jaxrl.rollout.served import Served
 from jaxrl.rollout.sizes import SamplerSizes, choose_sizes, width_class
 from jaxrl.rollout.viewer import tower_work_bytes
+from jaxrl.sharding import hosts
 from jaxrl.sharding.rules import bytes_per_device
+from jaxrl.training.home import Home
 from jaxrl.training.job import EvaluationJob, open_evaluation
 from jaxrl.training.networks import choose_kernel, naming_key, open_model
 from jaxrl.training.play import Player, last_replies
@@ -130,9 +132,7 @@ def evaluate_saved_model(
     output = (output or _default_output(config)).expanduser()
     if folders.kind_of(output) == "run":
         raise FolderError(f"--output is {output}, a run with answers of its own. Choose another folder.")
-    with folders.writing(output):  # Before the work, not after it.
-        output.mkdir(parents=True, exist_ok=True)
-        (output / "answers.jsonl").touch()
+    hosts.on_first(lambda: _claim(output))
     count, samples = sum(len(prompts.ids) for prompts in job.eval_sets.values()), config.evaluation.samples
     console.say(f"Answering {count:,} prompts greedily{f', and {samples} more times each' if samples else ''}.")
     policy, params = load(job)
@@ -140,14 +140,21 @@ def evaluate_saved_model(
     job.scorer.load(reserved)
     evaluation = evaluate_policy(job, policy, params, TrainerState(), reserved)
     evaluation.show(title or config.model.path)
-    _write(evaluation, config, output)
+    hosts.on_first(lambda: _write(evaluation, config, output))
     console.say(f"Every answer is in {output / 'answers.jsonl'}, and the results are in results.json beside it.")
     return evaluation
 
 
 def _default_output(config: Config) -> Path:
     """A folder for each model, so that a run's answers do not replace those of its base."""
-    return Path(config.run.dir) / "evaluate" / "-".join(re.findall(r"\w[\w.-]*", config.model.path))[-100:]
+    return Home(config.run.dir).local / "evaluate" / "-".join(re.findall(r"\w[\w.-]*", config.model.path))[-100:]
+
+
+def _claim(folder: Path) -> None:
+    """A folder that cannot be written is found before the work, not after it."""
+    with folders.writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "answers.jsonl").touch()
 
 
 def _write(evaluation: Evaluation, config: Config, folder: Path) -> None:

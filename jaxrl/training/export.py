@@ -7,6 +7,7 @@ from jaxrl.training.networks import Networks
 from jaxrl.training.state import TrainState
 from jaxrl.weights import folders
 from jaxrl.weights.peft import write_adapter
+from jaxrl.weights.staging import staged
 from jaxrl.weights.tuned import merged
 from jaxrl.weights.writing import write_model
 
@@ -17,7 +18,7 @@ def export(run: Path, job: Job, networks: Networks, state: TrainState) -> dict[s
     written: dict[str, Path] = {}
     # Added into bfloat16 weights, most of what adapters have learnt would round away.
     dtype = "float32" if model.tuning.adapted else model.dtype
-    with folders.staged(written.setdefault("trained model", run / "hf"), replace=True) as folder:
+    with staged(written.setdefault("trained model", run / "hf"), replace=True) as folder:
         write_model(folder, saved, merged(model, state.policy.result), "hf", dtype)
         # transformers should stop where the model was trained to.
         generation, stop_ids = dict(saved.generation_config), job.encoder.stop_ids | set(config.rollout.stop_ids)
@@ -25,12 +26,12 @@ def export(run: Path, job: Job, networks: Networks, state: TrainState) -> dict[s
             generation["eos_token_id"] = sorted(stop_ids)
         folders.write_json(folder / "generation_config.json", generation)
     if model.tuning.adapted:
-        with folders.staged(written.setdefault("adapter", run / "adapter"), replace=True) as folder:
+        with staged(written.setdefault("adapter", run / "adapter"), replace=True) as folder:
             write_adapter(folder, saved, model.tuning, state.policy.result.trained)
     if networks.critic and state.critic and config.critic.export:
         moments = state.progress.value_moments
         units = {"value_mean": moments.mean, "value_std": moments.std} if config.critic.value_norm else {}
         classifier = networks.saved.get("critic", saved).as_classifier(config.critic.head_name, **units)
-        with folders.staged(written.setdefault("critic", run / "critic"), replace=True) as folder:
+        with staged(written.setdefault("critic", run / "critic"), replace=True) as folder:
             write_model(folder, classifier, merged(networks.critic.model, state.critic.result), "hf", dtype)
     return written

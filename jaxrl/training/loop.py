@@ -10,18 +10,17 @@ import jax
 
 from jaxrl.config.checks import check_for_training
 from jaxrl.config.sections import Config
-from jaxrl.errors import ConfigError, DataError, EpisodeError, RewardError, Stopped
+from jaxrl.errors import ConfigError, DataError, EpisodeError, RewardError, Stopped, suggest
 from jaxrl.models.decoder import parameter_count, weight_shapes
 from jaxrl.reporting import console
 from jaxrl.reporting.health import HealthCheck
-from jaxrl.training.export import export
+from jaxrl.sharding import hosts
+from jaxrl.sharding.stopping import SIGNALS
 from jaxrl.training.job import Job
 from jaxrl.training.results import Evaluation
-from jaxrl.training.run_folder import RunFolder
-from jaxrl.training.stopping import SIGNALS
+from jaxrl.training.run_folder import RunFolder, with_fixed_start
 from jaxrl.training.trainer import Trainer
-from jaxrl.training.update import Metrics
-from jaxrl.weights.folders import checkpoints_of, kind_of
+from jaxrl.training.update import Lesson, Metrics
 
 # Gets each step's metrics once they are logged. If it returns True, the run is saved and ends there.
 Callback = Callable[[Metrics], bool | None]
@@ -35,24 +34,18 @@ def train_model(config: Config, callbacks: Sequence[Callback] = ()) -> Path:
     with folder.locked():
         trainer = Trainer(Job.open(config), folder)
         history = Course(trainer, folder).run(callbacks)
-        exported = export(folder.path, trainer.job, trainer.networks, trainer.state)
+        exported = folder.export(trainer.job, trainer.networks, trainer.state, is_final=True)
     say_accuracy(history)
     for title, path in exported.items():
         console.say(f"The {title} is in {path}")
+    if (best := folder.shelf.best_step) is not None:
+        console.say(f"The best checkpoint by {config.run.keep_best} is {folder.shelf.path / str(best)}")
     return exported["trained model"]
 
 
 def say_accuracy(history: list[Metrics]) -> None:
     if history and history[0]["step"] == 0 and all("eval/accuracy" in history[end] for end in (0, -1)):
         console.say(f"Accuracy went from {history[0]['eval/accuracy']:.3f} to {history[-1]['eval/accuracy']:.3f}.")
-
-
-def with_fixed_start(config: Config) -> Config:
-    """Another run's folder stands for its newest checkpoint, which could be a different one when this run resumes."""
-    path = Path(config.model.path).expanduser()
-    if kind_of(path) != "run" or not (checkpoints := checkpoints_of(path)):
-        return config
-    return config.model_copy(update={"model": config.model.model_copy(update={"path": str(checkpoints[-1])})})
 
 
 @dataclasses.dataclass
@@ -65,26 +58,93 @@ class Course:
     def run(self, callbacks: Sequence[Callback] = (), steps: int | None = None) -> list[Metrics]:
         """Goes on from the trainer's step, to the end or for so many `steps`. Returns the whole history."""
         trainer, folder = self.trainer, self.folder
-        with folder.begun(trainer.resolved_config, trainer.state.step) as history, SIGNALS.listening():
+        with SIGNALS.listening(), folder.begun(trainer.resolved_config, trainer.state.step) as history:
             if steps is None:
                 _introduce(trainer)
             try:
                 self._catch_up_evaluation(history)
                 self.prepare()
-                self._take_steps(history, callbacks, steps)
-            except (ConfigError, DataError, EpisodeError, RewardError, Stopped):
+                self._take_steps(history, callbacks, math.inf if steps is None else trainer.state.step + steps)
+            except (ConfigError, DataError, EpisodeError, RewardError, Stopped) as error:
                 SIGNALS.hold()
-                self._rescue(history)
+                if hosts.all_saw(error):
+                    self._rescue(history)
                 raise
         return history
 
+    def _take_steps(self, history: list[Metrics], callbacks: Sequence[Callback], last: float) -> None:
+        """Signals are held from the optimiser's first change until the step is logged, and during a save."""
+        trainer, clock, run = self.trainer, self.trainer.clock, self.trainer.job.config.run
+        check_health = HealthCheck(total := clock.total_steps(trainer.state.progress))
+        with console.progress(trainer.state.step, total) as show_progress:
+            while not self._is_finished and trainer.state.step < last:
+                with self._profiled():
+                    lesson = trainer.step()
+                history.append(line := lesson.metrics | {"step": trainer.state.step})
+                show_progress(history, clock.total_steps(lesson.progress), self._is_due(run.log_every))
+                try:
+                    check_health(history)
+                    SIGNALS.release()
+                    line |= self.examine() if self._exam_is_due else {}
+                finally:
+                    SIGNALS.hold()
+                    self._log(line, lesson)
+                self._store(line)
+                SIGNALS.release()
+                verdicts = [callback(line) is True for callback in callbacks]
+                if callbacks and any(hosts.gather(lambda: any(verdicts))):  # noqa: B023 (called at once)
+                    SIGNALS.hold()
+                    self.folder.save(trainer.networks, trainer.state)
+                    last = trainer.state.step
+                SIGNALS.release()
+
+    def _log(self, line: Metrics, lesson: Lesson) -> None:
+        step, is_logged = self.trainer.state.step, self._is_due(self.trainer.job.config.run.log_every)
+        self.folder.log("groups", step, lesson.groups)
+        self.folder.log("metrics", step, [line] if is_logged or self._exam_is_due else [])
+        self.folder.log("extras", step, [lesson.extras])
+        self.folder.log("trajectories", step, lesson.trajectories)
+
+    def _store(self, line: Metrics) -> None:
+        """The export comes first, since a run that is resumed from the checkpoint does not come back to it."""
+        trainer, folder, run = self.trainer, self.folder, self.trainer.job.config.run
+        self._export_if_due()
+        if self._is_due(run.save_every) or folder.shelf.would_be_best(line) or trainer.state.step in folder.shelf.kept:
+            folder.save(trainer.networks, trainer.state, line, is_last=self._is_finished, block=False)
+        else:
+            folder.shelf.wait(block=False)
+
+    def _export_if_due(self) -> None:
+        trainer, every = self.trainer, self.trainer.job.config.run.export_every
+        is_new = trainer.state.step not in (*self.folder.shelf.kept, self.folder.exported_step)
+        if is_new and not self._is_finished and self._is_due(every):
+            self.folder.export(trainer.job, trainer.networks, trainer.state, is_final=False)
+
     def _rescue(self, history: list[Metrics]) -> None:
         """Keeps the last whole step, unless the optimiser was at work on it or it has not been logged."""
-        state = self.trainer.state
+        trainer, state = self.trainer, self.trainer.state
         is_whole = not any(leaf.is_deleted() for leaf in jax.tree.leaves(state))
-        if is_whole and history and history[-1]["step"] == state.step > self.folder.saved_step:
-            self.folder.save(self.trainer.networks, state)
+        if not (is_whole and history and history[-1]["step"] == state.step > self.folder.shelf.step):
+            return
+        if trainer.job.config.run.keep_checkpoints:
+            self._export_if_due()
+            self.folder.save(trainer.networks, state)
             console.say(f"Saved step {state.step}. The same command goes on from there.")
+        else:
+            written = self.folder.export(trainer.job, trainer.networks, state, is_final=False)
+            console.say(f"The model of step {state.step} is in {written['trained model']}")
+
+    def _catch_up_evaluation(self, history: list[Metrics]) -> None:
+        """Gives the evaluation before the first step, or one that failed just before the run was saved."""
+        step = self.trainer.state.step
+        line: Metrics = history[-1] if history and history[-1]["step"] == step else {"step": step}
+        if not self.was_examined(line) and self._exam_is_due and (metrics := self.examine()):
+            history[:] = [*self.folder.rewind_metrics(step - 1), line := line | metrics]
+            self.folder.log("metrics", step, [line])
+        if step:
+            SIGNALS.hold()
+            self._store(line)
+            SIGNALS.release()
 
     @property
     def has_exams(self) -> bool:
@@ -97,61 +157,32 @@ class Course:
         """Is called before the first step."""
 
     def examine(self) -> Metrics:
-        return self.report(self.trainer.evaluate())
+        metrics, best_by = self.report(self.trainer.evaluate()), self.trainer.job.config.run.keep_best
+        if best_by and (name := best_by.removeprefix("-")) not in metrics:
+            raise ConfigError(f"run.keep_best is {best_by!r}, which the evaluation lacks. {suggest(name, metrics)}")
+        return metrics
 
     def report(self, evaluation: Evaluation) -> Metrics:
-        state = self.trainer.state
-        is_finished = self.trainer.clock.is_finished(state.progress)
-        title = "After training" if is_finished else None if state.step else "Before training"
-        evaluation.show(title or f"Step {state.step}", examples=4 if title else 0)
-        self.folder.journal.log("answers", state.step, list(evaluation.records()))
+        step = self.trainer.state.step
+        title = "After training" if self._is_finished else None if step else "Before training"
+        evaluation.show(title or f"Step {step}", examples=4 if title else 0)
+        self.folder.log("answers", step, list(evaluation.records()))
         return evaluation.metrics
 
-    def _take_steps(self, history: list[Metrics], callbacks: Sequence[Callback], steps: int | None) -> None:
-        trainer, folder = self.trainer, self.folder
-        run, clock = trainer.job.config.run, trainer.clock
-        total = clock.total_steps(trainer.state.progress)
-        check_health, last = HealthCheck(total), math.inf if steps is None else trainer.state.step + steps
-        with console.progress(trainer.state.step, total) as show_progress:
-            while not clock.is_finished(trainer.state.progress) and trainer.state.step < last:
-                step = trainer.state.step + 1
-                is_traced = step == run.profile_step
-                with jax.profiler.trace(folder.path / "profile") if is_traced else contextlib.nullcontext():
-                    lesson = trainer.step()
-                is_logged = clock.is_due(run.log_every, lesson.progress)
-                history.append(lesson.metrics | {"step": step})
-                show_progress(history, clock.total_steps(lesson.progress), is_logged)
-                try:
-                    check_health(history)
-                    SIGNALS.release()
-                    history[-1] |= self.examine() if self._exam_is_due else {}
-                finally:
-                    SIGNALS.hold()
-                    folder.journal.log("groups", step, lesson.groups)
-                    folder.journal.log("metrics", step, history[-1:] if is_logged or self._exam_is_due else [])
-                    folder.journal.log("extras", step, [lesson.extras])
-                    folder.journal.log("trajectories", step, lesson.trajectories)
-                if clock.is_due(run.save_every, lesson.progress):
-                    folder.save(trainer.networks, trainer.state)
-                SIGNALS.release()
-                if any([callback(history[-1]) is True for callback in callbacks]):  # noqa: C419 (all are called)
-                    SIGNALS.hold()
-                    folder.save(trainer.networks, trainer.state)
-                    last = step
-                SIGNALS.release()
+    def _profiled(self) -> contextlib.AbstractContextManager:
+        is_traced = self.trainer.state.step + 1 == self.trainer.job.config.run.profile_step
+        return jax.profiler.trace(self.folder.home.local / "profile") if is_traced else contextlib.nullcontext()
 
-    def _catch_up_evaluation(self, history: list[Metrics]) -> None:
-        """Gives the evaluation before the first step, or one that failed just before the run was saved."""
-        step = self.trainer.state.step
-        line: Metrics = history[-1] if history and history[-1]["step"] == step else {"step": step}
-        if not self.was_examined(line) and self._exam_is_due and (metrics := self.examine()):
-            history[:] = [*self.folder.journal.rewind_metrics(step - 1), line | metrics]
-            self.folder.journal.log("metrics", step, history[-1:])
+    def _is_due(self, every: int | str) -> bool:
+        return self.trainer.clock.is_due(every, self.trainer.state.progress)
+
+    @property
+    def _is_finished(self) -> bool:
+        return self.trainer.clock.is_finished(self.trainer.state.progress)
 
     @property
     def _exam_is_due(self) -> bool:
-        trainer = self.trainer
-        return self.has_exams and trainer.clock.is_due(trainer.job.config.run.eval_every, trainer.state.progress)
+        return self.has_exams and self._is_due(self.trainer.job.config.run.eval_every)
 
 
 def _introduce(trainer: Trainer) -> None:

@@ -21,11 +21,13 @@ from jaxrl.rollout.sampling import Sampling
 from jaxrl.rollout.served import Served
 from jaxrl.sharding.devices import Device
 from jaxrl.sharding.mesh import mesh_shape
+from jaxrl.training.fingerprints import of_model, of_tensors
 from jaxrl.training.policy import Critic, Policy
+from jaxrl.weights.buckets import as_path
 from jaxrl.weights.peft import Adapter
 from jaxrl.weights.saved_model import SavedModel
 from jaxrl.weights.tuned import choose_tuning, read_tuned, tuning_of
-from jaxrl.weights.writing import write_trained
+from jaxrl.weights.writing import describe_trained
 
 logger = logging.getLogger(__name__)
 
@@ -80,10 +82,14 @@ class Networks:
         with naming_key("model.path"):
             return read_tuned(self.saved["model"], self.policy.model, mesh, rng, self.adapter)
 
-    def write_policy(self, folder: Path, weights: Weights) -> None:
-        """Makes a checkpoint's folder a model, with the trained weights in `params`."""
-        tuning = self.policy.model.tuning
-        write_trained(folder, self.saved["model"], weights.trained if tuning.is_partial else weights.whole, tuning)
+    def describe_policy(self, folder: Path, weights: Weights) -> None:
+        """Writes the files that, beside its `params`, make a checkpoint a model."""
+        describe_trained(folder, self.saved["model"], self.policy.model.tuning)
+
+    def fingerprints(self) -> dict[str, str]:
+        """By config key, of the files that the weights are read from."""
+        of_adapter = {"lora.adapter": of_tensors(self.adapter.tensors)} if self.adapter else {}
+        return {f"{section}.path": of_model(saved) for section, saved in self.saved.items()} | of_adapter
 
 
 def _check_features(config: Config, model: SavedModel) -> None:
@@ -99,8 +105,8 @@ def _check_features(config: Config, model: SavedModel) -> None:
 
 def open_model(config: Config, section: str = "model", *, weights: bool = True) -> SavedModel:
     path, head_name = getattr(config, section).path, config.critic.head_name if section == "critic" else None
-    if head_name and (Path(path).expanduser() / "critic" / "config.json").is_file():
-        path = Path(path) / "critic"
+    if head_name and (as_path(path) / "critic" / "config.json").exists():
+        path = as_path(path) / "critic"
     with naming_key(f"{section}.path"):
         model = SavedModel.open(path, weights=weights, head_name=head_name)
     counts, devices = [experts.count for experts in model.spec.mixtures], config.mesh.expert

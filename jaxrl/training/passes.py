@@ -22,6 +22,7 @@ from jaxrl.models.tuning import Weights, tower_of
 from jaxrl.models.vision.inputs import Sight
 from jaxrl.rollout.viewer import Features, Viewer
 from jaxrl.sharding.heap import HEAP
+from jaxrl.sharding.hosts import fetch, place_key
 from jaxrl.sharding.mesh import AnyMesh
 from jaxrl.sharding.programs import compile_all, one_behind, trace_zeros
 from jaxrl.sharding.rules import BATCH
@@ -51,7 +52,7 @@ class Passes:
         def finish() -> np.ndarray:
             outputs, width = np.zeros(completions.tokens.shape, np.float32), completions.tokens.shape[1]
             for episodes, rows in pending:
-                outputs[episodes[episodes >= 0]] = np.asarray(rows)[:, :width][episodes >= 0]
+                outputs[episodes[episodes >= 0]] = fetch(rows)[:, :width][episodes >= 0]
             return np.where(completions.mask, outputs, np.float32(0))
 
         return finish
@@ -154,12 +155,14 @@ class Term:
         leaves, structure = jax.tree.flatten(batch)
         rows = tuple((leaf.shape[1:], leaf.dtype) for leaf in leaves)
         programs, shares = _compiled_gradients(self.passes, self.objective, structure, rows), list[Any]()
-        key = jax.device_put(key, jax.NamedSharding(self.passes.mesh, jax.P()))
+        key = place_key(key, self.passes.mesh)
         in_shots = Features()
         for packs, placement in self.passes.batches(weights, self.completions, self.wanted):
             grads, share, in_features = programs[packs.shape](weights, grads, packs, _rows_of(batch, packs), key)
-            for shot, at in placement.shots() if in_features is not None else ():
-                in_shots[shot] = in_shots.get(shot, 0) + np.asarray(in_features)[at].astype(np.float32)
+            if in_features is not None:
+                fetched = fetch(in_features)
+                for shot, at in placement.shots():
+                    in_shots[shot] = in_shots.get(shot, 0) + fetched[at].astype(np.float32)
             jax.block_until_ready(shares[-1:] if packs.sight else None)
             shares.append(share)
             HEAP.tidy_after(share)

@@ -1,8 +1,10 @@
 """A job's rollouts, for training and for evaluation: single turns, or episodes with its environment."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,12 +12,17 @@ from jaxtyping import PRNGKeyArray
 
 from jaxrl.data.rows import Row
 from jaxrl.data.turns import of_objects
+from jaxrl.data.vision.pictures import shots_of
+from jaxrl.envs.dialogue import Dialogue, Outcome
+from jaxrl.errors import EpisodeError
 from jaxrl.models.tuning import Params
 from jaxrl.rollout.config import RolloutConfig
 from jaxrl.rollout.desk import Rollout
 from jaxrl.rollout.sampler import sample
 from jaxrl.rollout.sizes import SamplerSizes
 from jaxrl.rollout.step import PlainStep
+from jaxrl.rollout.turns import Elsewhere, Partner
+from jaxrl.sharding import hosts
 from jaxrl.training.job import EvaluationJob
 
 
@@ -35,12 +42,35 @@ class Player:
         if job.environments is None:
             return run(self.sizes(prompts), job.mesh, self.params, prompts)
         seeds = np.random.default_rng(np.asarray(jax.random.key_data(key))).integers(2**31, size=len(rows))
-        each = [row for row in rows for _ in range(size)], np.repeat(seeds, size).tolist()
-        with job.environments.started(*each, self.settings.max_new_tokens) as dialogues:
-            prompts = [dialogue.opening for dialogue in dialogues[::size]]
-            rollout = run(self.sizes(prompts), job.mesh, self.params, prompts, partners=dialogues)
-        truncated = rollout.truncated | [dialogue.truncated for dialogue in dialogues]
-        return dataclasses.replace(rollout, truncated=truncated, dialogues=of_objects(dialogues))
+        own, dialogues = hosts.share(len(rows)), list[Dialogue]()
+        each = [row for row in (rows[at] for at in own) for _ in range(size)], np.repeat(seeds[own], size).tolist()
+        starting = job.environments.started(*each, self.settings.max_new_tokens)
+        in_lockstep = job.device.is_cpu if job.config.run.deterministic is None else job.config.run.deterministic
+        with contextlib.ExitStack() as stack:
+
+            def begin() -> list[list[int]]:
+                dialogues.extend(stack.enter_context(starting))
+                return [_sendable(dialogue.opening) for dialogue in dialogues]
+
+            def end() -> list[dict[str, Any]]:
+                stack.close()
+                return list(map(dataclasses.asdict, dialogues))
+
+            openings = [opening for of_host in hosts.gather(begin) for opening in of_host]
+            partners: list[Partner] = list(map(Elsewhere, openings))
+            partners[own.start * size : own.stop * size], prompts = dialogues, openings[::size]
+            rollout = run(
+                self.sizes(prompts), job.mesh, self.params, prompts, partners=partners, in_lockstep=in_lockstep
+            )
+            outcomes = [Outcome(**fields) for of_host in hosts.gather(end) for fields in of_host]
+        truncated = rollout.truncated | [outcome.truncated for outcome in outcomes]
+        return dataclasses.replace(rollout, truncated=truncated, dialogues=of_objects(outcomes))
+
+
+def _sendable(opening: list[int]) -> list[int]:
+    if hosts.count() > 1 and shots_of([opening]):
+        raise EpisodeError("An episode that opens with a picture cannot be played on several hosts. Use one host.")
+    return opening
 
 
 def last_replies(job: EvaluationJob, rollout: Rollout) -> list[str]:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 import jax
@@ -20,6 +21,7 @@ from jaxrl.rewards.remote import teacher_log_probs
 from jaxrl.rewards.reward import TrainerState
 from jaxrl.rollout.desk import Rollout
 from jaxrl.rollout.sizes import SamplerSizes
+from jaxrl.sharding import hosts
 from jaxrl.sharding.devices import on_device
 from jaxrl.sharding.mesh import batch_shards
 from jaxrl.training.advantages import Advantages, Signals, estimate_advantages, reference_kl
@@ -179,7 +181,8 @@ class Exploration:
         policy = Passes(networks.policy, plan.update, self.job.mesh)
         if self.job.remote_teacher:
             ask = functools.partial(teacher_log_probs, self.job.remote_teacher, rollout)
-            pending["teacher_log_probs"] = background.enter_context(in_background(ask))
+            wait = background.enter_context(in_background(ask))
+            pending["teacher_log_probs"] = lambda: np.array(list(itertools.chain(*hosts.gather(wait))), np.float32)
         # Otherwise the update's own forward pass gives the old log-probs.
         drifts = algorithm.updates_per_step > 1 or networks.policy.model.tuning.dropout
         if drifts or algorithm.has_kl_reward or algorithm.kl_target or algorithm.has_teacher:

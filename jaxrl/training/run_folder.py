@@ -1,53 +1,30 @@
-"""A run's folder: its config, logs, checkpoints and final model."""
+"""A run's folder: its config, logs, checkpoints and exports."""
 
 import contextlib
-import os
-import shutil
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import filelock
-
-from jaxrl.config.loading import dump_config, load_config
+from jaxrl.config.loading import dump_config
+from jaxrl.config.memory import STAGES
 from jaxrl.config.sections import Config
-from jaxrl.errors import FolderError
-from jaxrl.rewards.config import EndpointConfig
-from jaxrl.training.checkpoint import write_state
+from jaxrl.errors import FolderError, JaxrlError, ModelError
+from jaxrl.reporting import console
+from jaxrl.sharding import hosts
+from jaxrl.sharding.cluster import HostsConfig
+from jaxrl.training.checkpoint import Contents, Restorer, read_config, stored_trees, write_files
+from jaxrl.training.continuation import check_unchanged, essentials
+from jaxrl.training.export import export
+from jaxrl.training.fingerprints import of_rows
+from jaxrl.training.home import Home
+from jaxrl.training.job import Job
 from jaxrl.training.journal import Journal
 from jaxrl.training.networks import Networks
+from jaxrl.training.shelf import Shelf
 from jaxrl.training.state import TrainState
-from jaxrl.weights import folders
-
-# What may differ between a run and its continuation. Any other change would mix two experiments in one history.
-MAY_CHANGE = (
-    "mesh.",
-    "update.",
-    "evaluation.",
-    "trajectories.",
-    "monitoring.",
-    "critic.export",
-    "model.attention",
-    "model.dtype",
-    *(f"teacher.{key}" for key in EndpointConfig.model_fields),
-    "data.eval",
-    "environment.timeout",
-    "environment.concurrency",
-    "data.max_eval_rows",
-    "vision.replicate",
-    "vision.skip_unreadable",
-    "rollout.slots",
-    "rollout.cache_tokens",
-    "run.dir",
-    "run.steps",
-    "run.save_every",
-    "run.keep_checkpoints",
-    "run.eval_every",
-    "run.log_every",
-    "run.profile_step",
-)
-# What a new run's folder may hold already, such as the file that its output is sent to, or its base's results.
-HARMLESS = (".*", "lost+found", "*.log", "*.out", "*.err", "evaluate")
+from jaxrl.training.update import Metrics
+from jaxrl.weights import buckets, folders, staging
 
 
 class RunFolder:
@@ -56,101 +33,181 @@ class RunFolder:
 
         A `stage` of a `whole` job has checkpoints of its own, and shares the logs.
         """
-        self.path = Path(config.run.dir).expanduser()
-        self.checkpoints, self.journal = self.path / "checkpoints" / stage, Journal(self.path, stage)
+        self.home = Home(config.run.dir)
+        self.path, self.journal = self.home.path, Journal(self.home.local, stage)
         self._config, self._stage, self._whole = config, stage, whole
-        config = self._as_started(config)
-        self._config_text = dump_config(config)
-        with folders.writing(self.path, key="run.dir"):
-            others = [path for path in self.path.glob("*") if not any(map(path.match, HARMLESS))]
-            nearest = next(path for path in (self.path, *self.path.absolute().parents) if path.exists())
-        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-            raise FolderError(f"Cannot write run.dir {self.path}: {nearest} is not a writable folder.")
-        if others and folders.kind_of(self.path) != "run":
-            raise FolderError(f"run.dir is {self.path}, which holds something other than a run. Choose another folder.")
-        if any(path.name.isdecimal() == bool(stage) for path in self.path.glob("checkpoints/[!.]*")):
+        self._config_text, self._inputs = _as_stored(self._as_started(config)), dict[str, str]()
+        self.exported_step: int | None = None
+        hosts.require_same(self._config_text, "have different settings. Give all the same, but for hosts.index.")
+        hosts.gather(self._inspect)
+
+    def _inspect(self) -> None:
+        config, stage, checkpoints = self._as_started(self._config), self._stage, self.path / "checkpoints"
+        self.home.check_usable()
+        if folders.checkpoints_in(checkpoints) if stage else any((checkpoints / name).exists() for name in STAGES):
             kind = "without" if stage else "with"
             raise FolderError(f"run.dir ({self.path}) holds a run {kind} memory.stages. Choose another folder.")
-        if self.latest is not None:
-            self._check_continues(load_config(self.latest / "config.yaml"), config)
-        elif (self.path / "hf").exists():
-            raise FolderError(f"run.dir ({self.path}) holds a finished model but no checkpoint. Choose another folder.")
-
-    @property
-    def latest(self) -> Path | None:
-        return next(reversed(folders.checkpoints_of(self.path, self._stage)), None)
-
-    @property
-    def saved_step(self) -> int:
-        return int(self.latest.name) if self.latest else 0
-
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """Keeps other processes out. The system frees the lock of one that dies."""
-        new, file = [path for path in (self.path, *self.path.parents) if not path.exists()], self.path / ".lock"
-        with folders.writing(self.path, key="run.dir"):
-            self.path.mkdir(parents=True, exist_ok=True)
-            try:
-                lock = filelock.FileLock(file).acquire(blocking=False)
-            except filelock.Timeout:
-                raise FolderError(
-                    f"run.dir ({self.path}) is in use by another process. Stop that one, or choose another run.dir."
-                ) from None
-        try:
-            with lock:
-                yield
-        finally:
-            # A job that was refused before it began leaves nothing behind.
-            with contextlib.suppress(OSError):
-                if folders.kind_of(self.path) is None:
-                    file.unlink(missing_ok=True)
-                    for path in new:
-                        path.rmdir()
+        of_stage = "-validation/loss" if config.algorithm.is_supervised else "validation/reward"
+        self.shelf = Shelf(checkpoints / stage, config.run, of_stage if stage else config.run.keep_best)
+        has_exports = bool(folders.by_step(self.path / "exports"))
+        if self.shelf.latest or has_exports:
+            before = read_config(self.shelf.latest or self.path)
+            check_unchanged(essentials(before), essentials(config), "settings", config, self.path)
+        if not self.shelf.latest and ((self.path / "hf").exists() or (has_exports and not before.run.keep_checkpoints)):
+            raise FolderError(
+                f"run.dir ({self.path}) holds a trained model but no checkpoint to resume. "
+                "Choose another run.dir; to start there from that model, give this folder as model.path."
+            )
+        if self.shelf.latest and not config.run.keep_checkpoints:
+            raise FolderError(f"run.keep_checkpoints is 0, but the run in {self.path} has checkpoints. Raise it.")
+        if isinstance(config.run.steps, int) and config.run.steps < self.shelf.step:
+            raise FolderError(
+                f"run.steps is {config.run.steps}, but the run in {self.path} is at step {self.shelf.step}. "
+                "Raise run.steps, or choose another run.dir."
+            )
 
     def _as_started(self, config: Config) -> Config:
         """A stage's model is the reasoner, but the whole job may have started from one of that reasoner's memories."""
         model = config.model.model_copy(update={"path": (self._whole or config).model.path})
         return config.model_copy(update={"model": model})
 
-    def _check_continues(self, saved: Config, config: Config) -> None:
-        before, now = (
-            it.by_key() | {"rewards": [reward.essentials for reward in it.rewards]} for it in (saved, config)
-        )
-        changes = [
-            f"{key} was {before[key]!r} and is now {value!r}"
-            for key, value in now.items()
-            if value != before[key] and not key.startswith(MAY_CHANGE)
-        ]
-        if changes:
-            raise FolderError(
-                f"run.dir ({self.path}) holds a run with other settings: {'; '.join(changes)}. "
-                "Choose another run.dir; to start from this run's weights, give it as model.path."
-            )
-        if isinstance(config.run.steps, int) and config.run.steps < self.saved_step:
-            raise FolderError(
-                f"run.steps is {config.run.steps}, but the run in {self.path} is at step {self.saved_step}. "
-                "Raise run.steps, or choose another run.dir."
-            )
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        with self.home.locked(min(self._config.hosts.timeout, 60)):
+            self.shelf.wait()
+            if not all(hosts.gather(lambda: self.shelf.is_current)):
+                raise FolderError(f"Something else has changed the checkpoints in {self.path}. Start the job again.")
+            hosts.require_same(self.shelf.step, f"see different checkpoints in {self.path}. Start the job again.")
+            yield
+
+    def check_inputs(self, job: Job, networks: Networks) -> None:
+        """A file can change while its name stays. This takes no weights to the devices."""
+        streams = {"data.train": job.stream, "pretrain.data": job.pretrain_stream}
+        self._inputs = {key: of_rows(it.rows) for key, it in streams.items() if it} | networks.fingerprints()
+        hosts.require_same(self._inputs, "have different data or models under the same names.")
+        if self.shelf.latest:
+            check_unchanged(self.shelf.kept[self.shelf.step].inputs, self._inputs, "files", self._config, self.path)
+        elif self._config.run.init_from:
+            with _naming_init_from():
+                checkpoint_named(self._config.run.init_from)
+
+    def restored(self, state: TrainState, networks: Networks) -> TrainState:
+        """Returns the state of the newest sound checkpoint, or else that of `run.init_from`, or else `state`."""
+        restorer, shelf = Restorer(state, self._config, networks), self.shelf
+        while shelf.latest:
+            try:
+                return restorer.resumed(shelf.latest, shelf.kept[shelf.step])
+            except FolderError as error:
+                if not hosts.all_saw(error):
+                    raise
+                shelf.reject_latest(str(error))
+        if not self._config.run.init_from:
+            return state
+        with _naming_init_from():
+            state = restorer.started_from(origin := checkpoint_named(self._config.run.init_from))
+        console.say(f"Starting from the state in {origin}")
+        return state
 
     @contextlib.contextmanager
-    def begun(self, resolved: Config, step: int) -> Iterator[list[dict[str, Any]]]:
-        """Clears away what came after `step`, and yields the metrics up to it."""
-        self._config_text = dump_config(self._as_started(resolved))
-        with folders.writing(self.path, key="run.dir"):
-            self.path.mkdir(parents=True, exist_ok=True)
-            folders.mark(self.path, "run")
-            (self.path / "config.new").write_text(dump_config(self._whole or resolved), encoding="utf-8")
-            (self.path / "config.new").replace(self.path / "config.yaml")
-            for unfinished in list(self.path.glob(f"**/{folders.UNFINISHED}*")):
-                shutil.rmtree(unfinished)
-        with self.journal.opened(self._whole or resolved, step) as history:
-            yield history
+    def begun(self, resolved: Config, step: int) -> Iterator[list[Metrics]]:
+        """Clears away what came after `step`, and yields the metrics up to it. At the end, all saves are done."""
 
-    def save(self, networks: Networks, state: TrainState) -> None:
-        if state.step == self.saved_step:
-            return
-        with folders.staged(self.checkpoints / str(state.step)) as folder:
-            write_state(folder, state, self._config, networks)
-            (folder / "config.yaml").write_text(self._config_text, encoding="utf-8")
-        for old in folders.checkpoints_of(self.path, self._stage)[: -self._config.run.keep_checkpoints]:
-            folders.discard(old)
+        def begin() -> list[Metrics]:
+            with folders.writing(self.path, key="run.dir"):
+                self.home.local.mkdir(parents=True, exist_ok=True)
+                if folders.kind_of(self.path) is None:
+                    folders.mark(self.path, "run")
+                folders.replace_text(self.path / "config.yaml", _as_stored(self._whole or resolved))
+                for folder in (self.path, *folders.by_step(self.path / "exports")):
+                    staging.clear_unfinished(folder)
+                self.home.fetch_logs()
+                self.shelf.tidy()
+            stack.callback(self._secure_logs)
+            return stack.enter_context(self.journal.opened(self._whole or resolved, step))
+
+        self._config_text = _as_stored(self._as_started(resolved))
+        with contextlib.ExitStack() as stack:
+            history = hosts.gather(lambda: begin() if hosts.is_first() else self.shelf.tidy())[0]
+            try:
+                yield history or []
+            except BaseException as error:
+                if hosts.all_saw(error):
+                    self.shelf.wait()
+                raise
+            self.shelf.wait()
+
+    def _secure_logs(self) -> None:
+        with folders.writing(self.path):
+            self.home.secure_logs()
+
+    def log(self, name: str, step: int, records: Sequence[Mapping[str, Any]]) -> None:
+        if hosts.is_first():
+            self.journal.log(name, step, records)
+
+    def rewind_metrics(self, last_step: int) -> list[Metrics]:
+        return hosts.on_first(lambda: self.journal.rewind_metrics(last_step))
+
+    def save(
+        self,
+        networks: Networks,
+        state: TrainState,
+        line: Metrics | None = None,
+        *,
+        is_last: bool = False,
+        block: bool = True,
+    ) -> None:
+        """`line` has the step's metrics, of which those of its evaluation are kept."""
+        judged = {key: it for key, it in (line or {}).items() if key.startswith(("eval/", "validation/"))}
+        facts: dict[str, Any] = {"metrics": {key: it for key, it in judged.items() if math.isfinite(it)}}
+        facts["is_last"] = is_last
+        if state.step in self.shelf.kept:
+            self.shelf.amend(**facts if judged else {})
+        elif self._config.run.keep_checkpoints:
+            trees = stored_trees(state, self._config, networks)
+            self.shelf.save(
+                state.step,
+                trees,
+                Contents.of(trees, inputs=self._inputs, **facts),
+                lambda folder: write_files(folder, state, networks, self._config_text),
+                self.home.secure_logs,
+            )
+        self.shelf.wait(block=block)
+
+    def export(self, job: Job, networks: Networks, state: TrainState, *, is_final: bool) -> dict[str, Path]:
+        """Returns the folders, by what they hold."""
+        written = export(self.path if is_final else self.path / "exports" / str(state.step), job, networks, state)
+        self.exported_step = state.step
+        if is_final and hosts.is_first():
+            with folders.writing(self.path):
+                folders.mark(self.path, "run", exported_step=state.step)
+        return written
+
+
+def checkpoint_named(name: str) -> Path:
+    """A run stands for its newest checkpoint."""
+    path = buckets.as_path(name)
+    found = folders.checkpoints_in(path / "checkpoints") if folders.kind_of(path) == "run" else [path]
+    if not (found and (found[-1] / folders.CONTENTS_FILE).exists()):
+        raise ModelError(f"{name} is neither a checkpoint nor a run that has one. A model goes in model.path.")
+    return found[-1]
+
+
+@contextlib.contextmanager
+def _naming_init_from() -> Iterator[None]:
+    try:
+        yield
+    except JaxrlError as error:
+        raise type(error)(f"run.init_from: {error}") from error
+
+
+def with_fixed_start(config: Config) -> Config:
+    """Another run's folder stands for its newest checkpoint, which could be a different one when this run resumes."""
+    path = buckets.as_path(config.model.path)
+    if folders.kind_of(path) != "run" or not (checkpoints := folders.checkpoints_in(path / "checkpoints")):
+        return config
+    return config.model_copy(update={"model": config.model.model_copy(update={"path": str(checkpoints[-1])})})
+
+
+def _as_stored(config: Config) -> str:
+    """Where the hosts were is no part of a run."""
+    return dump_config(config.model_copy(update={"hosts": HostsConfig()}))

@@ -15,8 +15,8 @@ from jaxrl.models.tuning import Weights
 from jaxrl.reporting.stopwatch import Stopwatch
 from jaxrl.rewards.scorer import TrainerState
 from jaxrl.sharding.devices import GIB, explaining_memory
+from jaxrl.sharding.stopping import SIGNALS
 from jaxrl.training.advantages import Advantages
-from jaxrl.training.checkpoint import restore_state
 from jaxrl.training.evaluation import evaluate_policy
 from jaxrl.training.imitation import Replay, replay, supervised_lesson, with_pretraining
 from jaxrl.training.job import EvaluationJob, Job
@@ -29,7 +29,6 @@ from jaxrl.training.results import Evaluation
 from jaxrl.training.run_folder import RunFolder
 from jaxrl.training.showcase import showcase
 from jaxrl.training.state import TrainState, initial_state, with_synced_reference
-from jaxrl.training.stopping import SIGNALS
 from jaxrl.training.trajectories import text_metrics, trajectories
 from jaxrl.training.update import Descent, Lesson, Metrics, gradient
 
@@ -46,13 +45,12 @@ class Trainer:
         self.networks = networks or Networks.open(config, job.device)
         self.plan = make_plan(config, self.networks, usual_workload(config, job.stream.survey), job.mesh, job.device)
         check_plan(config, self.plan)
+        folder.check_inputs(job, self.networks)
         if self.plan.peak > job.device.memory:
             sizes = self.plan.peak / GIB, job.device.memory / GIB
             logger.warning("This needs about %.1f GiB a device, of %.1f; if it fails, %s.", *sizes, SHRINK_THE_JOB)
         job.scorer.load(sum(self.plan.always.values()))
-        self.state = initial_state(config, self.networks, job.mesh)
-        if folder.latest:
-            self.state = restore_state(folder.latest, self.state, config, self.networks)
+        self.state = folder.restored(initial_state(config, self.networks, job.mesh), self.networks)
 
     def step(self) -> Lesson:
         """Returns the lesson without its minibatches, and with all of the step's metrics."""

@@ -12,11 +12,11 @@ from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
 from jaxrl.config.sections import OptimizerConfig
+from jaxrl.sharding.stopping import SIGNALS
 from jaxrl.training.learner import Learner, gradient_norms
 from jaxrl.training.optimizer import learning_rate
 from jaxrl.training.passes import Term
 from jaxrl.training.progress import Progress
-from jaxrl.training.stopping import SIGNALS
 
 Metrics = dict[str, float]
 

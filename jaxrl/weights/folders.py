@@ -1,19 +1,18 @@
-"""Folders that jaxrl writes: whole or not at all, and marked with their format."""
+"""What marks a folder as jaxrl's, and how to find one's way in it."""
 
 import contextlib
 import json
-import shutil
-import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
-from jaxrl.errors import FolderError, ModelError
+from jaxrl.errors import FolderError, FormatError, ModelError
+from jaxrl.weights.buckets import is_remote
 
 FORMAT = 1
 MARKER = "jaxrl.json"
 TUNING_FILE = "tuning.json"
-UNFINISHED = ".unfinished-"
+CONTENTS_FILE = "contents.json"
 Kind = Literal["model", "fastdeploy", "run", "memory"]
 
 
@@ -32,7 +31,15 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+    replace_text(path, json.dumps(content, indent=2) + "\n")
+
+
+def replace_text(path: Path, text: str) -> None:
+    """Leaves the old file or the new one, whenever the process dies. A bucket's objects are like that already."""
+    new = path if is_remote(path) else path.with_name(f".{path.name}.new")
+    new.write_text(text, encoding="utf-8")
+    if new != path:
+        new.replace(path)
 
 
 def mark(folder: Path, kind: Kind, **facts: Any) -> None:
@@ -41,13 +48,14 @@ def mark(folder: Path, kind: Kind, **facts: Any) -> None:
 
 def kind_of(folder: Path) -> Kind | None:
     """Returns what jaxrl stored in `folder`, or None if it is not one of jaxrl's."""
-    if not (folder / MARKER).is_file():
+    if not (folder / MARKER).exists():
         return None
     marker = read_json(folder / MARKER)
-    if marker.get("format") != FORMAT:
-        raise FolderError(
-            f"{folder / MARKER} gives format {marker.get('format')!r}, and this jaxrl reads format {FORMAT}. "
-            "Upgrade jaxrl."
+    if "format" not in marker:
+        raise FolderError(f"{folder / MARKER} is damaged: it gives no format.")
+    if marker["format"] != FORMAT:
+        raise FormatError(
+            f"{folder / MARKER} gives format {marker['format']!r}, and this jaxrl reads format {FORMAT}. Upgrade jaxrl."
         )
     return marker.get("kind")
 
@@ -66,32 +74,10 @@ def writing(folder: Path, key: str = "") -> Iterator[None]:
         raise FolderError(f"Cannot write {f'{key} ' if key else ''}{folder}: {error.strerror or error}.") from error
 
 
-@contextlib.contextmanager
-def staged(folder: Path, *, replace: bool = False) -> Iterator[Path]:
-    """Yields an empty folder, which becomes `folder` once the block has ended well."""
-    target = folder.resolve()
-    staging = _unfinished_beside(target)
-    try:
-        with writing(folder):
-            staging.mkdir(parents=True)
-            yield staging
-            if replace and target.exists():
-                discard(target)
-            staging.rename(target)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
+def checkpoints_in(folder: Path) -> list[Path]:
+    """Returns the finished checkpoints in a run's `checkpoints`, or in a stage's folder there, oldest first."""
+    return [path for path in by_step(folder) if not is_remote(path) or (path / MARKER).exists()]
 
 
-def discard(folder: Path) -> None:
-    """Deletes a folder so that, if the process dies, no part of it is left under its name."""
-    shutil.rmtree(folder.rename(_unfinished_beside(folder)))
-
-
-def _unfinished_beside(folder: Path) -> Path:
-    return folder.with_name(f"{UNFINISHED}{uuid.uuid4().hex}")
-
-
-def checkpoints_of(run: Path, stage: str = "") -> list[Path]:
-    """Returns the finished checkpoints of a run, or of one of its stages, oldest first."""
-    paths = (run / "checkpoints" / stage).glob("*")
-    return sorted((path for path in paths if path.name.isdecimal()), key=lambda path: int(path.name))
+def by_step(folder: Path) -> list[Path]:
+    return sorted((path for path in folder.glob("*") if path.name.isdecimal()), key=lambda path: int(path.name))

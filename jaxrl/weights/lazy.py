@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl.sharding.hosts import fetch
+
 Index = tuple[slice, ...]
 _PIECE_BYTES = 64 * 1024**2
 
@@ -26,8 +28,8 @@ class Lazy:
         if isinstance(array, Lazy):
             return array
         # Fetching a temporary copy keeps JAX from caching a host copy on the array that lives on.
-        fetch = jnp.array if isinstance(array, jax.Array) else np.asarray
-        return cls(tuple(array.shape), np.dtype(array.dtype), lambda index: np.asarray(fetch(array[index])))
+        copy = jnp.array if isinstance(array, jax.Array) else np.asarray
+        return cls(tuple(array.shape), np.dtype(array.dtype), lambda index: fetch(copy(array[index])))
 
     @classmethod
     def computed(cls, shape: tuple[int, ...], compute: Callable[[], Any]) -> "Lazy":
@@ -108,4 +110,4 @@ def _common_type(parts: Sequence[Lazy]) -> np.dtype:
 # Queries, keys and values may be read in turns.
 @functools.lru_cache(maxsize=3)
 def _recently_computed(compute: Callable[[], Any]) -> np.ndarray:
-    return np.array(compute(), np.float32)
+    return fetch(compute()).astype(np.float32, copy=False)

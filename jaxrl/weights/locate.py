@@ -7,36 +7,48 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl.errors import ModelError
-from jaxrl.weights.folders import TUNING_FILE, checkpoints_of, kind_of
+from jaxrl.weights import buckets
+from jaxrl.weights.folders import MARKER, TUNING_FILE, by_step, checkpoints_in, kind_of, read_json
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 def locate(name: str | os.PathLike[str], files: tuple[str, ...]) -> Path:
-    """Returns the folder that holds `config.json`. From the Hub, only the `files` that match are fetched."""
-    folder = local_folder(name, files)
+    """Returns the folder on this machine that holds `config.json`. From the Hub, only matching `files` are fetched."""
+    folder = buckets.as_path(name) if buckets.is_remote(name) else local_folder(name, files)
     if "memory" in (kind_of(folder), kind_of(folder / "memory") if kind_of(folder) == "run" else None):
         raise ModelError(
             f"{name} holds a latent memory, not an ordinary model. Use it with jaxrl.generate, jaxrl.evaluate or "
             "jaxrl.Memory, or train it further with memory.stages."
         )
     if kind_of(folder) == "run":
-        saved = [*folder.glob("hf"), *checkpoints_of(folder)]
-        if not saved and (stage := next(folder.glob("checkpoints/*/best"), None)):
-            raise ModelError(f"The run in {name} has not finished its memory. Resume it, or name one such as {stage}.")
-        if not saved:
-            raise ModelError(f"The run in {name} has saved no model yet, so it has no config.json.")
-        # A checkpoint of only the trained weights needs its base model. An export that is as new needs nothing.
-        is_superseded = (saved[-1] / TUNING_FILE).exists() and saved[0].stat().st_mtime >= saved[-1].stat().st_mtime
-        return saved[0] if is_superseded and saved[0].name == "hf" else saved[-1]
-    if not (folder / "config.json").is_file():
+        folder = newest_model(folder)
+    elif not (folder / "config.json").exists():
         hint = " To train an adapter further, give it as lora.adapter." if any(folder.glob("adapter_*")) else ""
         raise ModelError(f"{name} is not a model folder: it has no config.json.{hint}")
-    return folder
+    return local_folder(folder, files)
+
+
+def newest_model(run: Path) -> Path:
+    exported = read_json(run / MARKER).get("exported_step") if (run / "hf").exists() else None
+    if checkpoints := checkpoints_in(run / "checkpoints"):
+        # A checkpoint of only the trained weights needs its base model. An export that is as new needs nothing.
+        is_superseded = (checkpoints[-1] / TUNING_FILE).exists() and checkpoints[-1].name == str(exported)
+        return run / "hf" if is_superseded else checkpoints[-1]
+    for folder in (run, *reversed(by_step(run / "exports"))):
+        if (folder / "hf" / "config.json").exists():
+            return folder / "hf"
+    if stages := [found[-1] for stage in (run / "checkpoints").glob("*") if (found := checkpoints_in(stage))]:
+        best = stages[0].with_name("best")
+        example = best if best.exists() else stages[0]
+        raise ModelError(f"The run in {run} has not finished its memory. Resume it, or name one such as {example}.")
+    raise ModelError(f"The run in {run} has saved no model yet, so it has no config.json.")
 
 
 def local_folder(name: str | os.PathLike[str], files: tuple[str, ...]) -> Path:
-    folder = Path(name).expanduser()
+    folder = buckets.as_path(name)
+    if buckets.is_remote(folder):
+        return buckets.local_model(folder)
     return folder if folder.exists() else _download(os.fspath(name), files)
 
 

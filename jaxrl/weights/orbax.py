@@ -1,7 +1,10 @@
 """Pytrees as Orbax checkpoints."""
 
 import contextlib
-from collections.abc import Iterator
+import logging
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +13,11 @@ import numpy as np
 
 from jaxrl.errors import FolderError
 from jaxrl.sharding.devices import is_out_of_memory
+from jaxrl.weights.buckets import is_remote
 from jaxrl.weights.lazy import Index, Lazy
 
 _CHUNK_BYTES = 32 * 1024**2
+_WRITING_SECONDS = 2 * 3600
 
 
 def write_tree(path: Path, tree: Any) -> None:
@@ -28,9 +33,41 @@ def write_tree(path: Path, tree: Any) -> None:
 
     handlers = (Lazy, OneAtATime()), (jax.Array, ocp.type_handlers.get_type_handler(jax.Array))
     registry = ocp.type_handlers.create_type_handler_registry(*handlers)
-    options = jax.tree.map(lambda _: ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES), tree)
-    with ocp.Checkpointer(ocp.PyTreeCheckpointHandler(type_handler_registry=registry)) as checkpointer:
-        checkpointer.save(path.resolve(), args=ocp.args.PyTreeSave(tree, save_args=options))
+    with _writing(), ocp.Checkpointer(ocp.PyTreeCheckpointHandler(type_handler_registry=registry)) as checkpointer:
+        checkpointer.save(path.resolve(), args=_in_chunks(tree))
+
+
+def start_writing(path: Path, trees: Mapping[str, Any]) -> Callable[[], None]:
+    """Copies this host's shards to its memory, and writes each tree to a folder of its name in the background.
+
+    Returns a function, for any thread, that waits until all hosts are done.
+    """
+    import orbax.checkpoint as ocp
+
+    def finish() -> None:
+        with _writing():
+            checkpointer.close()
+
+    logging.getLogger("absl").addFilter(_is_not_raised_too)
+    options = ocp.AsyncOptions(timeout_secs=_WRITING_SECONDS, create_directories_asynchronously=False)
+    checkpointer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler(), async_options=options)
+    with _writing():
+        checkpointer.save(_absolute(path), ocp.args.Composite(**{name: _in_chunks(it) for name, it in trees.items()}))
+    return finish
+
+
+def _in_chunks(tree: Any) -> Any:
+    import orbax.checkpoint as ocp
+
+    return ocp.args.PyTreeSave(tree, save_args=jax.tree.map(lambda _: ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES), tree))
+
+
+def _is_not_raised_too(record: logging.LogRecord) -> bool:
+    return not record.exc_info
+
+
+def _absolute(path: Path) -> Path:
+    return path if is_remote(path) else path.resolve()
 
 
 def open_leaf(path: Path, leaf: str) -> Lazy:
@@ -59,7 +96,7 @@ def read_tree(path: Path, wanted: Any) -> Any:
     # Given the leaves themselves, Orbax would cast to their types.
     structure = jax.tree.map(lambda _: object(), wanted)
     with _reading(path), ocp.PyTreeCheckpointer() as checkpointer:
-        return checkpointer.restore(path.resolve(), item=structure, restore_args=restore_args)
+        return checkpointer.restore(_absolute(path), item=structure, restore_args=restore_args)
 
 
 @contextlib.contextmanager
@@ -70,3 +107,13 @@ def _reading(path: Path) -> Iterator[None]:
         if is_out_of_memory(error):
             raise
         raise FolderError(f"Cannot read the Orbax checkpoint {path}: {str(error).splitlines()[0][:300]}") from error
+
+
+@contextlib.contextmanager
+def _writing() -> Iterator[None]:
+    """TensorStore reports the system's refusals as a ValueError of some hundred characters."""
+    try:
+        yield
+    except ValueError as error:
+        code = re.search(r"os_error_code='(\d+)'", str(error))
+        raise OSError(os.strerror(int(code[1])) if code else str(error).splitlines()[0][:300]) from error

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 import safetensors
 
 from jaxrl.errors import ModelError
+from jaxrl.sharding import hosts
 from jaxrl.weights.folders import read_json, write_json
 from jaxrl.weights.lazy import Index, Lazy
 
@@ -91,7 +93,8 @@ def write_file(file: Path, tensors: Mapping[str, Lazy]) -> None:
     }
     header = json.dumps({"__metadata__": {"format": "pt"}} | entries).encode()
     header += b" " * (-len(header) % 8)
-    with file.open("wb") as stream:
+    # Every host has to take part in fetching a tensor from the devices, but one writes it.
+    with (file if hosts.is_first() else Path(os.devnull)).open("wb") as stream:
         stream.write(len(header).to_bytes(8, "little") + header)
         for _, tensor in ordered:
             stream.writelines(piece.tobytes() for piece in tensor.pieces())

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from jaxrl.models.tuning import Params, Tuning, from_paths, is_router
+from jaxrl.models.tuning import Tuning, from_paths, is_router
 from jaxrl.weights import orbax
 from jaxrl.weights.fastdeploy import FastDeployNames
 from jaxrl.weights.folders import TUNING_FILE, mark, write_json
@@ -30,10 +30,9 @@ def write_model(folder: Path, source: SavedModel, leaves: Leaves, form: Form, dt
         write_tensors(folder, checkpoint_table(source.family, source.spec).export(leaves))
 
 
-def write_trained(folder: Path, source: SavedModel, params: Params, tuning: Tuning) -> None:
-    """Writes an Orbax model from the devices. If `tuning` is partial, what is frozen is left to `source`."""
+def describe_trained(folder: Path, source: SavedModel, tuning: Tuning) -> None:
+    """Writes all of an Orbax model but its `params`. If `tuning` is partial, what is frozen is left to `source`."""
     _write_other_files(folder, source, "float32")
-    orbax.write_tree(folder / "params", params)
     mark(folder, "model", **source.facts)
     if tuning.is_partial:
         partial = Partial(base=source.origin, draft=source.draft.origin if source.draft else None, tuning=tuning)

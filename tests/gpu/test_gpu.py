@@ -1,5 +1,9 @@
 """What only a GPU can show."""
 
+import os
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -43,3 +47,13 @@ def test_cudnn_matches_plain_attention_in_value_and_gradient():
         fused = value_and_gradients(jax.jit(fused_attention), inputs)
     for got, want in zip(fused, value_and_gradients(plain_attention, map(jnp.float32, inputs)), strict=True):
         assert np.linalg.norm(got - want) < 0.02 * np.linalg.norm(want)
+
+
+def test_a_deterministic_run_resumes_to_the_same_bits(job):
+    """Each part has a process of its own, since the setting has to come before the first use of the GPU."""
+    command = [sys.executable, "-m", "jaxrl.train", "--config", "job.yaml", "model.dtype=auto", "algorithm.name=ppo"]
+    for run in ("{steps: 8, dir: unbroken}", "{steps: 3}", "{steps: 8}"):
+        env = os.environ | {"PYTHONPATH": str(tiny.ROOT), "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+        subprocess.run([*command, f"run={run}", "run.deterministic=true"], env=env, check=True)
+    assert tiny.read_metrics("run", timings=False) == tiny.read_metrics("unbroken", timings=False)
+    assert tiny.bits(tiny.read_tensors("run/hf")) == tiny.bits(tiny.read_tensors("unbroken/hf"))

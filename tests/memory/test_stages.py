@@ -126,11 +126,11 @@ def test_one_log_goes_from_the_bare_reasoner_to_the_saved_memory(task, run, tmp_
 def test_a_stage_that_only_does_harm_keeps_what_it_started_from(task, run, tmp_path):
     stages = "memory.stages={weaver_sft: {optimizer: {learning_rate: 30}, run: {steps: 2}}, weaver_grpo: false}"
     settings = [stages, "memory.stages.trigger_grpo=false", "memory.sparsity=0", f"run.dir={tmp_path}"]
-    start, left_over = run / "checkpoints/weaver_sft/best", tmp_path / "checkpoints/weaver_sft/best"
+    start = run / "checkpoints/weaver_sft/best"
     # Attempts with other settings, which stopped before their first checkpoints.
     shutil.copy(run / "jaxrl.json", tmp_path)
-    for folder in (left_over, tmp_path / "checkpoints/weaver_grpo/best"):
-        shutil.copytree(run / "checkpoints/trigger_grpo/best", folder)
+    for folder in ("weaver_sft/0", "weaver_grpo/0"):
+        shutil.copytree(run / "checkpoints/trigger_grpo/best", tmp_path / "checkpoints" / folder)
     result = jaxrl.run_training(jaxrl.load_config(task / "job.yaml", [*settings, f"model.path={start}"]))
     assert tiny.read_metrics(tmp_path)[-1]["validation/best_step"] == 0
     kept, before, last = (SavedMemory.find(it).tensors for it in (result, start, tmp_path / "checkpoints/weaver_sft/2"))

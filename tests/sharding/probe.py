@@ -25,8 +25,9 @@ if __name__ == "__main__":
     trainer = make_trainer(*sys.argv[1:])
     job, plan, folder = trainer.job, trainer.plan, RunFolder(trainer.job.config)
     metrics = [trainer.step().metrics for _ in range(3)]
-    folder.begin(trainer.resolved_config)
-    folder.save(trainer.networks, trainer.state)
+    folder.check_inputs(job, trainer.networks)
+    with folder.begun(trainer.resolved_config, 0):
+        folder.save(trainer.networks, trainer.state)
     loop = trace_programs(trainer.networks.policy.decode_step, plan.sampler, job.mesh)[plan.sampler.stages[0]]
     add = trace_policy_gradient(job.config, Passes(trainer.networks.policy, plan.update, job.mesh))
     loop, add = compile_all({"loop": loop, "add": add}).values()

@@ -14,13 +14,15 @@ from tests import tiny
 
 # Fails once it is told to, as a reward with a bug or a process that is killed does.
 FRAGILE = """
-import os, pathlib, signal
+import os, pathlib, signal, time
 from tests.tiny import share_of_vowels
 
 def reward(completions, trainer_state, log_extra):
     if trainer_state.global_step == 3 and pathlib.Path("raise").exists():
         raise ValueError("the grader is down")
     if trainer_state.global_step == 3 and pathlib.Path("kill").exists():
+        while not pathlib.Path("run/checkpoints/2").exists():
+            time.sleep(0.01)
         os.kill(os.getpid(), signal.SIGKILL)
     log_extra("text", completions)
     return share_of_vowels(completions)

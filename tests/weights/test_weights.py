@@ -10,7 +10,8 @@ import jaxrl
 from benchmarks.workloads import write_weights
 from jaxrl import convert
 from jaxrl.errors import FolderError, ModelError
-from jaxrl.weights import folders, tensor_files
+from jaxrl.weights import tensor_files
+from jaxrl.weights.staging import staged
 from tests import tiny
 
 EMBED, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -149,7 +150,7 @@ def test_convert_overwrites_nothing(tiny_model, tmp_path, capsys):
 def test_a_write_that_fails_leaves_the_old_folder_and_no_trace(tmp_path):
     (tmp_path / "model").mkdir()
     (tmp_path / "model/old").touch()
-    with pytest.raises(FolderError, match="Cannot write"), folders.staged(tmp_path / "model", replace=True) as staging:
+    with pytest.raises(FolderError, match="Cannot write"), staged(tmp_path / "model", replace=True) as staging:
         (staging / "no such folder/file").touch()
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["model", "old"]
 

@@ -1,0 +1,104 @@
+"""How a process joins the other hosts of its job, and how it leaves when one of them fails."""
+
+import atexit
+import contextlib
+import importlib.util
+import os
+import sys
+from collections.abc import Iterator
+from typing import Self
+
+import jax
+import pydantic
+import rich
+from pydantic import NonNegativeInt, PositiveInt
+
+from jaxrl.errors import ConfigError, HostError
+from jaxrl.settings import Settings
+from jaxrl.sharding import hosts
+from jaxrl.sharding.devices import is_out_of_memory, prepare_runtime
+
+_JOINING_SECONDS = 300
+_OF_THE_NETWORK = ("gloo", "nccl", "coordination service", "barrier")
+
+
+class HostsConfig(Settings):
+    """For a job of several processes. Under Slurm or Open MPI and on a TPU pod, the first three are detected."""
+
+    coordinator: str | None = pydantic.Field(default=None, pattern=r"^.+:\d+$")
+    """The address of host 0 and a free port there, such as `10.0.0.1:1234`."""
+    count: PositiveInt | None = None
+    """How many processes the job has. 1 keeps a process to itself, whatever started it."""
+    index: NonNegativeInt | None = None
+    """This process's number, from 0."""
+    timeout: PositiveInt = 100
+    """Seconds without a sign of life, after which a host counts as lost and the job ends."""
+
+    @pydantic.model_validator(mode="after")
+    def _check_whole(self) -> Self:
+        if self.count != 1 and len({self.coordinator is None, self.count is None, self.index is None}) > 1:
+            raise ConfigError("hosts.coordinator, hosts.count and hosts.index go together. Give all three, or none.")
+        if self.count and (self.index or 0) >= self.count:
+            raise ConfigError(f"hosts.index is {self.index}; it should be below hosts.count ({self.count}).")
+        return self
+
+
+@contextlib.contextmanager
+def joined(config: HostsConfig, *, deterministic: bool = False) -> Iterator[None]:
+    """Has to come before the first use of a device. Within the block, only the first host prints."""
+    prepare_runtime(deterministic=deterministic)
+    if not jax.distributed.is_initialized() and (config.count > 1 if config.count else _has_fellows()):
+        _join(config)
+    console = rich.get_console()
+    was_quiet, console.quiet = console.quiet, console.quiet or not hosts.is_first()
+    try:
+        yield
+    except BaseException as error:
+        if hosts.all_saw(error):
+            raise
+        # JAX would wait at exit for the other hosts, which are waiting for this one.
+        atexit.register(_leave_at_once)
+        if any(word in str(error).lower() for word in _OF_THE_NETWORK) and _is_from_jax(error):
+            raise HostError(
+                f"Host {hosts.index()} has lost another host of the job ({str(error).splitlines()[0][:300]}). "
+                "Start all of them again, and the run goes on from its last checkpoint."
+            ) from error
+        raise
+    finally:
+        console.quiet = was_quiet
+
+
+def _has_fellows() -> bool:
+    """A batch script's own process has the allocation's count of tasks, but only those of `srun` have a step's."""
+    counts = (os.environ.get(name, "1") for name in ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE"))
+    may_be_pod = importlib.util.find_spec("libtpu") and "tpu" in (jax.config.values["jax_platforms"] or "tpu")
+    return any(count != "1" for count in counts) or bool(may_be_pod)
+
+
+def _join(config: HostsConfig) -> None:
+    # That service would take SIGTERM for itself.
+    jax.config.update("jax_enable_preemption_service", False)
+    try:
+        jax.distributed.initialize(
+            config.coordinator,
+            config.count,
+            config.index,
+            cluster_detection_method="deactivate" if config.coordinator else None,
+            initialization_timeout=max(_JOINING_SECONDS, config.timeout),
+            heartbeat_timeout_seconds=config.timeout,
+        )
+    except (RuntimeError, ValueError) as error:
+        raise HostError(
+            f"Cannot join the job's other hosts: {str(error).splitlines()[0]} Set hosts.coordinator, hosts.count and "
+            "hosts.index, or hosts.count=1 to run alone."
+        ) from error
+
+
+def _is_from_jax(error: BaseException) -> bool:
+    return isinstance(error, jax.errors.JaxRuntimeError | ValueError | TimeoutError) and not is_out_of_memory(error)
+
+
+def _leave_at_once() -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(1)

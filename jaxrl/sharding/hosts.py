@@ -1,0 +1,109 @@
+"""What the hosts of a job tell each other. All of them must make these calls, in one order, on the main thread.
+
+One host is the usual case, and then nothing is sent.
+"""
+
+import json
+import zlib
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from jaxrl import errors
+from jaxrl.errors import HostError, JaxrlError
+
+Value = TypeVar("Value")
+_SMALLEST_MESSAGE = 256
+
+
+def count() -> int:
+    # Asked any other way, JAX would start its backend, after which no host can join.
+    return jax.process_count() if jax.distributed.is_initialized() else 1
+
+
+def index() -> int:
+    return jax.process_index() if jax.distributed.is_initialized() else 0
+
+
+def is_first() -> bool:
+    return index() == 0
+
+
+def share(items: int) -> range:
+    """Returns this host's part of so many items. The parts follow each other in the order of the hosts."""
+    return range(-(-items * index() // count()), -(-items * (index() + 1) // count()))
+
+
+def fetch(array: Any) -> np.ndarray:
+    """Returns a copy of a whole array, on whichever hosts its shards lie."""
+    is_split = isinstance(array, jax.Array) and not (array.is_fully_addressable or array.is_fully_replicated)
+    return np.array(multihost_utils.process_allgather(array, tiled=True) if is_split else array)
+
+
+def place(array: np.ndarray, sharding: jax.sharding.Sharding) -> jax.Array:
+    """For an array that all hosts hold. `jax.device_put` would send it round, to see that they do."""
+    return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+
+
+def place_key(key: jax.Array, mesh: Any) -> jax.Array:
+    """Puts a random key that all hosts hold on every device."""
+    return jax.random.wrap_key_data(place(np.asarray(jax.random.key_data(key)), jax.NamedSharding(mesh, jax.P())))
+
+
+def gather(work: Callable[[], Value]) -> list[Value]:
+    """Runs `work` on each host, and returns all their results, as JSON carries them. An error is raised on all."""
+    if count() == 1:
+        return [work()]
+    own: JaxrlError | None = None
+    try:
+        message: dict[str, Any] = {"value": work()}
+    except JaxrlError as error:
+        own, message = error, {"kind": type(error).__name__, "text": str(error)}
+    messages = [json.loads(text) for text in _exchange(json.dumps(message, default=_plain).encode())]
+    for host, message in enumerate(messages):
+        if "kind" in message:
+            shared = getattr(errors, message["kind"], JaxrlError)(f"On host {host}: {message['text']}")
+            shared.is_on_all_hosts = True
+            raise shared from own
+    return [message["value"] for message in messages]
+
+
+def on_first(work: Callable[[], Value]) -> Value:
+    """The other hosts wait for it, and get its result."""
+    return gather(lambda: work() if is_first() else None)[0]  # type: ignore[return-value]
+
+
+def all_saw(error: BaseException) -> bool:
+    """Whether the hosts are still in step after this error, and can go on to save."""
+    return count() == 1 or getattr(error, "is_on_all_hosts", False)
+
+
+def require_same(value: Any, fault: str) -> None:
+    """Hosts that differ in what they run would wait for each other for ever."""
+    if count() > 1:
+        digests = gather(lambda: zlib.crc32(json.dumps(value, default=_plain).encode()))
+        if other := next((host for host, digest in enumerate(digests) if digest != digests[0]), None):
+            error = HostError(f"Hosts 0 and {other} {fault}")
+            error.is_on_all_hosts = True
+            raise error
+
+
+def _exchange(message: bytes) -> list[bytes]:
+    """Most messages fit the first round. Sizes are powers of two, since each is a program to compile."""
+
+    def round_of(size: int) -> np.ndarray:
+        framed = (len(message).to_bytes(8, "little") + message)[:size].ljust(size)
+        return multihost_utils.process_allgather(np.frombuffer(framed, np.uint8))
+
+    rows = round_of(_SMALLEST_MESSAGE)
+    ends = [8 + int.from_bytes(row[:8].tobytes(), "little") for row in rows]
+    if max(ends) > _SMALLEST_MESSAGE:
+        rows = round_of(1 << max(ends).bit_length())
+    return [row[8:end].tobytes() for row, end in zip(rows, ends, strict=True)]
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)

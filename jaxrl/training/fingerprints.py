@@ -1,0 +1,77 @@
+"""Short figures that tell whether the data, a model or a stored tree is still what it was."""
+
+import collections
+import json
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl.data.rows import Row, spread
+from jaxrl.sharding.devices import on_device
+from jaxrl.sharding.rules import path_name
+from jaxrl.weights.folders import CONTENTS_FILE, kind_of, read_json
+from jaxrl.weights.lazy import Lazy
+from jaxrl.weights.reading import leaves_of
+from jaxrl.weights.saved_model import SavedModel
+from jaxrl.weights.tensor_files import list_tensors
+
+# Stored runs depend on all that is in this file.
+_ROWS, _TENSORS = 20_000, 256
+
+
+def of_rows(rows: Sequence[Row]) -> str:
+    """Where the rows came from, and the order of their columns, make no difference."""
+
+    def plain(value: Any) -> Any:
+        return zlib.crc32(value) if isinstance(value, bytes) else None
+
+    def of_some(most: int) -> str:
+        contents = ([row.prompt, sorted(row.columns.items())] for row in spread(rows, most))
+        return _crc(json.dumps(it, default=plain, skipkeys=True).encode() for it in contents)
+
+    # A transform that draws at random gives other rows each time.
+    return f"{len(rows):,} rows" + (f" with checksum {of_some(_ROWS)}" if of_some(64) == of_some(64) else "")
+
+
+def of_model(saved: SavedModel) -> str:
+    if (saved.folder / CONTENTS_FILE).exists():
+        stored = read_json(saved.folder / CONTENTS_FILE).get("trees", {}).get("params")
+        return f"weights with checksum {_crc([json.dumps(stored).encode()])}"
+    return of_tensors(leaves_of(saved) if kind_of(saved.folder) == "model" else list_tensors(saved.folder))
+
+
+def of_tensors(tensors: Mapping[str, Any]) -> str:
+    """Reads the first row of each, which any training changes."""
+    chosen = (Lazy.of(tensors[name]) for name in spread(sorted(tensors), _TENSORS))
+    rows = (tensor[(slice(1),) * (len(tensor.shape) - 1)] for tensor in chosen)
+    return f"weights with checksum {_crc(row.astype('<f4').tobytes() for row in rows)}"
+
+
+def of_shapes(tree: Any) -> str:
+    return _crc(f"{path_name(path)} {leaf.shape}".encode() for path, leaf in jax.tree.leaves_with_path(tree))
+
+
+def checksums(tree: Any) -> dict[str, int]:
+    """Returns the sum of all bits of each type, which is the same on any mesh."""
+    by_type = collections.defaultdict[str, list[jax.Array]](list)
+    for leaf in jax.tree.leaves(tree):
+        is_parked = leaf.sharding.memory_kind == "pinned_host"
+        by_type[leaf.dtype.name].append(_sum(on_device(leaf)).block_until_ready() if is_parked else _sum(leaf))
+    return {name: sum(map(int, sums)) % 2**32 for name, sums in by_type.items()}
+
+
+@jax.jit
+def _sum(leaf: jax.Array) -> jax.Array:
+    bits = leaf if leaf.dtype == bool else jax.lax.bitcast_convert_type(leaf, np.dtype(f"u{leaf.dtype.itemsize}"))
+    return bits.sum(dtype=jnp.uint32)
+
+
+def _crc(parts: Iterable[bytes]) -> str:
+    total = 0
+    for part in parts:
+        total = zlib.crc32(part, total)
+    return f"{total:08x}"
