@@ -76,7 +76,10 @@ class RunFolder:
         with self.home.locked(min(self._config.hosts.timeout, 60)):
             self.shelf.wait()
             if not all(hosts.gather(lambda: self.shelf.is_current)):
-                raise FolderError(f"Something else has changed the checkpoints in {self.path}. Start the job again.")
+                raise FolderError(
+                    f"run.dir ({self.path}) has been trained in by another trainer or process since this one read it. "
+                    "Start again, to go on from what is there."
+)
             hosts.require_same(self.shelf.step, f"see different checkpoints in {self.path}. Start the job again.")
             yield
 

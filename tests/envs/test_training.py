@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import json
 import random
+import time
 from pathlib import Path
 
 import jax
@@ -11,6 +12,7 @@ import numpy as np
 import pytest
 
 import jaxrl
+from jaxrl import train
 from jaxrl.errors import ConfigError, EpisodeError
 from jaxrl.reporting.stopwatch import Stopwatch
 from tests import tiny
@@ -183,3 +185,19 @@ def test_the_environments_score_is_the_reward_unless_another_is_named():
 def test_what_cannot_work_is_named(setting, error, message):
     with pytest.raises(error, match=message):
         tiny.metrics_of(1, *ECHO, setting)
+
+
+class Dawdling(Echo):
+    """Takes longer in some episodes than in others, and differently in each run."""
+
+    def step(self, action):
+        time.sleep(random.SystemRandom().choice([0, 0, 0.08]))
+        return super().step(action)
+
+
+def test_a_run_of_episodes_resumes_to_the_same_bits_however_long_its_environments_take():
+    command = ["--config", "job.yaml", *ECHO, f"environment.name={__name__}:Dawdling", "rollout.max_new_tokens=3"]
+    command += ["rewards=[tests.tiny:share_of_vowels]", "rollout={prompts: 4, group_size: 4}"]
+    assert train.main([*command, "run.dir=unbroken"]) == train.main([*command, "run.steps=1"]) == train.main(command) == 0
+    assert tiny.read_metrics("run", timings=False) == tiny.read_metrics("unbroken", timings=False)
+    assert tiny.bits(tiny.read_tensors("run/hf")) == tiny.bits(tiny.read_tensors("unbroken/hf"))

@@ -3,6 +3,7 @@
 import itertools
 import json
 import shutil
+import signal
 from pathlib import Path
 
 import jax
@@ -139,8 +140,19 @@ def test_a_stage_that_only_does_harm_keeps_what_it_started_from(task, run, tmp_p
         jaxrl.run_training(jaxrl.load_config(task / "job.yaml", [*settings, f"model.path={tmp_path}"]))
 
 
-def test_a_run_that_stops_in_its_last_stage_resumes_to_the_same_bits(task, run, tmp_path):
-    config = jaxrl.load_config(task / "job.yaml", [f"run.dir={tmp_path}"])
+def test_a_run_that_stops_in_each_stage_resumes_to_the_same_bits(task, run, tmp_path, monkeypatch):
+    config, step, steps = jaxrl.load_config(task / "job.yaml", [f"run.dir={tmp_path}"]), MemoryTrainer.step, itertools.count()
+
+    def stopped_at_times(trainer):
+        if next(steps) in (7, 14):
+            signal.raise_signal(signal.SIGTERM)
+        return step(trainer)
+
+    monkeypatch.setattr(MemoryTrainer, "step", stopped_at_times)
+    for saved in ("weaver_sft/7", "weaver_grpo/1"):
+        with pytest.raises(KeyboardInterrupt):
+            jaxrl.run_training(config)
+        assert (tmp_path / "checkpoints" / saved).exists()
     FAILS_AT.append(23)
     try:
         with pytest.raises(RewardError, match="the grader is down"):

@@ -5,6 +5,7 @@ import signal
 
 import jax.numpy as jnp
 import pytest
+import safetensors.numpy
 
 from jaxrl import train
 from jaxrl.reporting.health import HealthCheck
@@ -109,3 +110,15 @@ def test_a_sampler_that_stays_far_from_the_trainer_is_warned_of_once(caplog, gap
     for steps in range(1, 10):
         check(history[:steps])
     assert caplog.text.count("sampler_gap") == warnings
+
+
+def test_a_sampler_that_really_drifts_is_warned_of(job, capsys):
+    """In a model with weights this large, rounding them to eight bits moves the log-probs far."""
+    model = tiny.write_model(job / "sharp")
+    sharp = {name: it * (12 if it.ndim > 1 else 1) for name, it in tiny.read_tensors(model).items()}
+    safetensors.numpy.save_file(sharp, model / "model.safetensors")
+    settings = f"model.path={model}", "rollout.temperature=2", "optimizer.learning_rate=1e-6"
+    assert main(*settings, "run.dir=exact") == 0
+    assert "sampler_gap" not in capsys.readouterr().err
+    assert main(*settings, "rollout.quantization=int8") == 0
+    assert "far from the trainer's (sampler_gap)" in capsys.readouterr().err, tiny.read_metrics()

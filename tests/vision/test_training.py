@@ -129,8 +129,10 @@ def test_sampler_and_trainer_agree_after_an_update_and_a_run_resumes(job, case, 
     pictures.write_recorded(job / "model", case)
     command = ["--config", "job.yaml", *settings]
     assert train.main([*command, "run.steps=1"]) == train.main(command) == 0
-    resumed, unbroken = tiny.read_metrics()[-1], tiny.metrics_of(2, *settings, "run.dir=other")[-1]
-    assert resumed["grad_norm"] == unbroken["grad_norm"] > 0
+    assert train.main([*command, "run.dir=unbroken"]) == 0
+    (*_, resumed), (*_, unbroken) = (tiny.read_metrics(run, timings=False) for run in ("run", "unbroken"))
+    assert (resumed, resumed["grad_norm"] > 0) == (unbroken, True)
+    assert tiny.bits(tiny.read_tensors("run/hf")) == tiny.bits(tiny.read_tensors("unbroken/hf"))
     assert resumed["sampler_gap"] < 1e-4 and not resumed.get("experts/disagreement")
 
 
