@@ -79,7 +79,7 @@ class RunFolder:
                 raise FolderError(
                     f"run.dir ({self.path}) has been trained in by another trainer or process since this one read it. "
                     "Start again, to go on from what is there."
-)
+                )
             hosts.require_same(self.shelf.step, f"see different checkpoints in {self.path}. Start the job again.")
             yield
 

@@ -198,6 +198,8 @@ class Dawdling(Echo):
 def test_a_run_of_episodes_resumes_to_the_same_bits_however_long_its_environments_take():
     command = ["--config", "job.yaml", *ECHO, f"environment.name={__name__}:Dawdling", "rollout.max_new_tokens=3"]
     command += ["rewards=[tests.tiny:share_of_vowels]", "rollout={prompts: 4, group_size: 4}"]
-    assert train.main([*command, "run.dir=unbroken"]) == train.main([*command, "run.steps=1"]) == train.main(command) == 0
+    assert (
+        train.main([*command, "run.dir=unbroken"]) == train.main([*command, "run.steps=1"]) == train.main(command) == 0
+    )
     assert tiny.read_metrics("run", timings=False) == tiny.read_metrics("unbroken", timings=False)
     assert tiny.bits(tiny.read_tensors("run/hf")) == tiny.bits(tiny.read_tensors("unbroken/hf"))

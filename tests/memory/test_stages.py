@@ -141,7 +141,11 @@ def test_a_stage_that_only_does_harm_keeps_what_it_started_from(task, run, tmp_p
 
 
 def test_a_run_that_stops_in_each_stage_resumes_to_the_same_bits(task, run, tmp_path, monkeypatch):
-    config, step, steps = jaxrl.load_config(task / "job.yaml", [f"run.dir={tmp_path}"]), MemoryTrainer.step, itertools.count()
+    config, step, steps = (
+        jaxrl.load_config(task / "job.yaml", [f"run.dir={tmp_path}"]),
+        MemoryTrainer.step,
+        itertools.count(),
+    )
 
     def stopped_at_times(trainer):
         if next(steps) in (7, 14):

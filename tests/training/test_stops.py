@@ -120,5 +120,5 @@ def test_a_sampler_that_really_drifts_is_warned_of(job, capsys):
     settings = f"model.path={model}", "rollout.temperature=2", "optimizer.learning_rate=1e-6"
     assert main(*settings, "run.dir=exact") == 0
     assert "sampler_gap" not in capsys.readouterr().err
-    assert main(*settings, "rollout.quantization=int8") == 0
+    assert main(*settings, "rollout.quantization=wint8") == 0
     assert "far from the trainer's (sampler_gap)" in capsys.readouterr().err, tiny.read_metrics()

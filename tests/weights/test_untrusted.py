@@ -25,7 +25,9 @@ def pickled_weights(model):
 
 def tokenizer_code(model):
     (model / "mine.py").write_text("open('sprung', 'w')\nclass Mine: pass")
-    tiny.edit_json(model / "tokenizer_config.json", tokenizer_class="Mine", auto_map={"AutoTokenizer": ["mine.Mine"] * 2})
+    tiny.edit_json(
+        model / "tokenizer_config.json", tokenizer_class="Mine", auto_map={"AutoTokenizer": ["mine.Mine"] * 2}
+    )
     return ""
 
 
