@@ -33,7 +33,7 @@ def numbered(file: Path) -> Iterator[tuple[int, dict[str, Any]]]:
             for number, line in enumerate(stream, 1):
                 if values := _parsed(line):
                     yield number, values
-                elif line.strip() and line.endswith(b"\n"):
+                elif line.strip() and _is_ended(line):
                     raise _broken(file, number)
     except FileNotFoundError:
         return
@@ -48,7 +48,7 @@ def rewind(file: Path, last_step: int) -> list[dict[str, Any]]:
     kept, size = [], 0
     with file.open("rb+") as stream:
         for number, line in enumerate(stream, 1):
-            if not line.endswith(b"\n"):
+            if not _is_ended(line):
                 break
             if line.strip():
                 if not (values := _parsed(line)):
@@ -66,11 +66,19 @@ def _parsed(line: bytes) -> dict[str, Any] | None:
         values = json.loads(line)
     except (ValueError, RecursionError):
         return None
-    return values if isinstance(values, dict) and type(values.get("step")) is int else None
+    # pandas writes whole numbers back with a point.
+    step = values.get("step") if isinstance(values, dict) else None
+    is_whole = isinstance(step, int | float) and 0 <= step < 2**53 and step == int(step)
+    return values | {"step": int(values["step"])} if is_whole else None
+
+
+def _is_ended(line: bytes) -> bool:
+    """A file whose lines end in carriage returns alone is broken, and must not pass for one half-written line."""
+    return line.endswith(b"\n") or b"\r" in line[:-1]
 
 
 def _broken(file: Path, number: int) -> FolderError:
     return FolderError(
-        f"{file}, line {number}, is not a step's record, which is a JSON object in UTF-8 with a whole number as its "
-        "step. Mend or remove that line."
+        f"{file}, line {number}, is not a step's record, which is a JSON object in UTF-8 on a line of its own, "
+        "with a whole number as its step. Mend or remove that line."
     )

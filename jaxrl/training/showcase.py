@@ -16,7 +16,7 @@ from jaxrl.rollout.desk import Rollout
 from jaxrl.training.advantages import Advantages
 from jaxrl.training.samples import Samples
 
-_MOST_COMPLETIONS, _MOST_TOKENS, _MOST_MESSAGES, _MOST_CHARACTERS = 8, 512, 8, 2000
+_MOST_COMPLETIONS, _MOST_TOKENS, _MOST_MESSAGES, _MOST_CHARACTERS = 8, 512, 12, 2000
 
 
 def showcase(samples: Samples, estimate: Advantages, config: Config, encoder: Encoder) -> list[dict[str, Any]]:
@@ -43,7 +43,9 @@ def showcase(samples: Samples, estimate: Advantages, config: Config, encoder: En
         distinct, answer = list(alike.values()), row.columns.get(config.data.answer_column)
         spread = np.linspace(0, len(distinct) - 1, min(len(distinct), _MOST_COMPLETIONS)).round().astype(int)
         if rollout.dialogues is None:
-            prompt = [(message["role"], text_of(message)) for message in row.messages[-_MOST_MESSAGES:]]
+            prompt = [(message["role"], text_of(message)) for message in row.messages]
+            if (extra := len(prompt) - _MOST_MESSAGES) > 0:
+                prompt[1 : 1 + extra] = [("...", f"[{extra:,} more messages]")]
         else:  # An environment may write the opening itself.
             prompt = [("", encoder.spell(rollout.dialogues[episodes[0]].opening))]
         return Group(

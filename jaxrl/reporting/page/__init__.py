@@ -36,6 +36,9 @@ def write_report(runs: Sequence[RunRecord], file: Path) -> None:
 def _render(runs: Sequence[RunRecord]) -> str:
     keys = list(dict.fromkeys(key for run in runs for key in run.series.columns))
     main = main_charts(keys)
+    parts = main.get("Reward parts", [])
+    if len(parts) == 1 and all(it.series.columns.get(parts[0]) == it.series.columns.get("reward/mean") for it in runs):
+        del main["Reward parts"]  # It would be the same chart twice.
     shown = {key for own in main.values() for key in own}
     others = sorted(key for key in keys if key not in shown and not key.endswith("_stderr"))
     data = {

@@ -80,14 +80,20 @@ function completionOf({ pieces, count, reward, rewards, advantage, length, trunc
   return make("div", `answer ${sign}`, verdict, tokens, make("small", "", notes.join(" · ")));
 }
 
+function messagesOf(messages) {
+  const cells = messages.flatMap(([role, text]) => [make("small", "", role || "prompt"), make("div", "text", text)]);
+  return make("div", "prompt", ...cells);
+}
+
 function groupOf({ prompt, answer, size, completions }, mostEntropy) {
-  const lines = answer === null ? prompt : [...prompt, ["answer", answer]];
-  const question = lines.flatMap(([role, text]) => [make("small", "", role || "prompt"), make("div", "text", text)]);
+  const earlier = make("details", "earlier", make("summary", "muted", "earlier messages"), messagesOf(prompt.slice(0, -1)));
+  earlier.hidden = prompt.length < 2;
+  const question = messagesOf([...prompt.slice(-1), ...(answer === null ? [] : [["answer", answer]])]);
   const answers = make("div", "answers", ...completions.map((it) => completionOf(it, mostEntropy)));
-  answers.style.setProperty("--width", completions.some((it) => it.pieces.length > 24) ? "290px" : "215px");
+  answers.style.setProperty("--width", completions.some((it) => it.pieces.length > 24) ? "290px" : "195px");
   const shown = completions.reduce((sum, it) => sum + it.count, 0);
   const note = shown < size ? [make("small", "", `${shown} of the group's ${size}, from best to worst`)] : [];
-  return make("div", "card group", make("div", "prompt", ...question), answers, ...note);
+  return make("div", "card group", earlier, question, answers, ...note);
 }
 
 // One scale for all steps and runs, so that a fall in entropy shows. A few outliers would make the rest pale.
