@@ -48,5 +48,6 @@ def test_the_installed_command_trains_the_quick_start_without_torch(built, tmp_p
     assert not {"\x1b", "\r"} & set(result.stdout + result.stderr), "a log file gets plain lines"
     assert "PyTorch" not in result.stderr
     assert (tmp_path / "runs/quickstart/hf/model.safetensors").exists()
+    assert (tmp_path / "runs/quickstart/report.html").exists(), "the page's own files are in the wheel"
     used = yaml.safe_load((tmp_path / "runs/quickstart/config.yaml").read_text())["data"]["train"]
     assert used.startswith(str(built / "site"))
