@@ -1,9 +1,11 @@
 """Pytrees as Orbax checkpoints."""
 
 import contextlib
+import functools
 import logging
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -48,7 +50,6 @@ def start_writing(path: Path, trees: Mapping[str, Any]) -> Callable[[], None]:
         with _writing():
             checkpointer.close()
 
-    logging.getLogger("absl").addFilter(_is_not_raised_too)
     options = ocp.AsyncOptions(timeout_secs=_WRITING_SECONDS, create_directories_asynchronously=False)
     checkpointer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler(), async_options=options)
     with _writing():
@@ -62,8 +63,18 @@ def _in_chunks(tree: Any) -> Any:
     return ocp.args.PyTreeSave(tree, save_args=jax.tree.map(lambda _: ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES), tree))
 
 
-def _is_not_raised_too(record: logging.LogRecord) -> bool:
-    return not record.exc_info
+@functools.cache
+def _hush_echoes() -> None:
+    """Orbax raises its first fault and abandons the other arrays, each of which would then print a traceback."""
+    others = sys.unraisablehook
+
+    def unraisable(report: Any) -> None:
+        if not (report.object is None and str(report.exc_value) == "Event loop is closed"):
+            others(report)
+
+    sys.unraisablehook = unraisable
+    logging.getLogger("absl").addFilter(lambda record: not (record.exc_info and "orbax" in record.pathname))
+    logging.getLogger("asyncio").addFilter(lambda record: not re.search("orbax|OCDBT", record.getMessage()))
 
 
 def _absolute(path: Path) -> Path:
@@ -101,6 +112,7 @@ def read_tree(path: Path, wanted: Any) -> Any:
 
 @contextlib.contextmanager
 def _reading(path: Path) -> Iterator[None]:
+    _hush_echoes()
     try:
         yield
     except Exception as error:  # Orbax reports a damaged file as a bare Exception.
@@ -112,6 +124,7 @@ def _reading(path: Path) -> Iterator[None]:
 @contextlib.contextmanager
 def _writing() -> Iterator[None]:
     """TensorStore reports the system's refusals as a ValueError of some hundred characters."""
+    _hush_echoes()
     try:
         yield
     except ValueError as error:

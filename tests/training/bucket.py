@@ -8,7 +8,7 @@ import re
 import threading
 import urllib.parse
 
-_OBJECT = re.compile(r".*?/b/[^/]+/o/(.+?)(?:/rewriteTo/b/[^/]+/o/(.+))?")
+_OBJECT = re.compile(r".*?/b/[^/]+/o/(.+?)(?:/(?:rewriteTo/b/[^/]+|moveTo)/o/(.+))?")
 _TIME = "2026-01-01T00:00:00.000Z"
 
 
@@ -48,6 +48,10 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     do_GET = do_POST = do_PUT = do_DELETE = handle_any
 
+    def handle(self):
+        with contextlib.suppress(ConnectionError):
+            super().handle()
+
     def log_message(self, *_):
         pass
 
@@ -68,6 +72,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if self.command == "DELETE":
             del objects[name]
             return 204, b""
+        if "/moveTo/" in path:
+            return self._put(urllib.parse.unquote(found[2]), objects.pop(name)[1])
         if found[2]:
             return 200, {"done": True, "resource": self._put(urllib.parse.unquote(found[2]), content)[1]}
         if self.query.get("alt") != "media":

@@ -36,7 +36,7 @@ def main(*overrides):
 
 
 def kept(run="run"):
-    return sorted(path.name for path in Path(run, "checkpoints").iterdir())
+    return sorted(path.name for path in Path(run, "checkpoints").glob("[!.]*"))
 
 
 def weights(name):
