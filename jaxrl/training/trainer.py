@@ -57,6 +57,7 @@ class Trainer:
         stopwatch = Stopwatch()
         with stopwatch("time/step"), explaining_memory("updating", self.plan.update_advice):
             lesson = self._with_pretraining((self._own_lesson or self._prepare)(stopwatch))
+            SIGNALS.check()
             state, metrics = self._learn(lesson)
             SIGNALS.hold()  # Until the step is logged.
             self.state = jax.block_until_ready(state)
