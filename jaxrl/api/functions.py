@@ -32,9 +32,10 @@ def run_training(config: Config, *, callbacks: Callback | Sequence[Callback] = (
     """
     if not isinstance(config, Config):
         raise ConfigError(f"config is {reprlib.repr(config)}; it should be what jaxrl.load_config returns.")
+    callbacks = checked_callbacks(callbacks)
     WarningLog(Home(config.run.dir).local)  # The checks of the config come before the run has a journal.
     with joined(config.hosts, deterministic=bool(config.run.deterministic)):
-        return run_stages(config) if config.memory.is_on else train_model(config, checked_callbacks(callbacks))
+        return (run_stages if config.memory.is_on else train_model)(config, callbacks)
 
 
 def checked_callbacks(given: Callback | Sequence[Callback]) -> list[Callback]:

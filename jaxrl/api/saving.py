@@ -5,7 +5,7 @@ from pathlib import Path
 from jaxrl.errors import FolderError
 from jaxrl.training.export import export
 from jaxrl.training.trainer import Trainer
-from jaxrl.weights import folders
+from jaxrl.weights import buckets, folders
 from jaxrl.weights.staging import staged
 
 _RECORD = ".jaxrl-saved.json"
@@ -13,6 +13,8 @@ _RECORD = ".jaxrl-saved.json"
 
 def save_result(trainer: Trainer, folder: Path) -> Path:
     """An adapter and a critic go into folders of their own, inside it."""
+    if buckets.is_remote(folder):
+        raise FolderError(f"save writes to this machine's disks, not to {folder}. A bucket can be the run.dir.")
     if any(folder.resolve() == saved.folder.resolve() for saved in trainer.networks.saved.values()):
         raise FolderError(f"{folder} holds a model that this run starts from, and still needs. Choose another folder.")
     if not (folder / _RECORD).is_file():

@@ -5,6 +5,7 @@ import gc
 import logging
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 
 import jax
 
@@ -43,10 +44,19 @@ class Session:
             job = Job.open(config)
             gc.collect()  # Weights that nothing refers to any more need no moving.
             self._clear_devices()
-            self.trainer = Trainer(job, self.folder)
+            self._course = Course(Trainer(job, self.folder), self.folder)
             self.folder.home.fetch_logs()
             self._left = self._mark()
         _SESSIONS.add(self)
+
+    @property
+    def trainer(self) -> Trainer:
+        """Its arrays may be used only while it is `active`."""
+        return self._course.trainer
+
+    @property
+    def metrics_file(self) -> Path:
+        return self.folder.home.local / "metrics.jsonl"
 
     @contextlib.contextmanager
     def active(self) -> Iterator[Trainer]:
@@ -79,7 +89,7 @@ class Session:
                     f"The run has taken all its {trainer.state.step} steps (run.steps). For ten more, call extend(10)."
                 )
             with trainer.taught_by(prepare):
-                Course(trainer, self.folder).run(callbacks, steps)
+                self._course.run(callbacks, steps)
             if not self.steps_left:
                 self.folder.export(trainer.job, trainer.networks, trainer.state, is_final=True)
 
@@ -105,7 +115,7 @@ class Session:
 
     def _mark(self) -> tuple[int, int] | None:
         """Changes whenever anyone trains in the folder."""
-        log = self.folder.home.local / "metrics.jsonl"
+        log = self.metrics_file
         return (log.stat().st_mtime_ns, log.stat().st_size) if log.exists() else None
 
     def _clear_devices(self) -> None:
@@ -119,10 +129,11 @@ class Session:
         if self._parked:
             self.trainer.state, self._parked = self._parked.returned(), None
         if not self._is_whole:
+            self.folder.shelf.wait()
             logger.warning("An update was cut short, so the run goes back to step %d.", self.folder.shelf.step)
             old = self.trainer
             jax.tree.map(lambda leaf: leaf.is_deleted() or leaf.delete(), old.state)
-            self.trainer = Trainer(old.job, self.folder, old.networks)
+            self._course.trainer = Trainer(old.job, self.folder, old.networks)
 
     @property
     def _is_whole(self) -> bool:

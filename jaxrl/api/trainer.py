@@ -27,6 +27,7 @@ from jaxrl.rollout.generation import Completion
 from jaxrl.training.extensions import with_own_loss
 from jaxrl.training.loop import Callback
 from jaxrl.training.update import Lesson, Metrics
+from jaxrl.weights import buckets
 
 if TYPE_CHECKING:
     import plotly.graph_objects
@@ -66,9 +67,7 @@ class Trainer(Described):
     def history(self) -> list[Metrics]:
         """The lines of the run's `metrics.jsonl`."""
         last = self.steps_done
-        return [
-            line for line in log_file.read(self._session.folder.home.local / "metrics.jsonl") if line["step"] <= last
-        ]
+        return [line for line in log_file.read(self._session.metrics_file) if line["step"] <= last]
 
     def train(self, steps: int | None = None, *, callbacks: Callback | Sequence[Callback] = ()) -> None:
         """Trains to the end of the run, or for at most so many `steps`.
@@ -123,7 +122,7 @@ class Trainer(Described):
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Writes the model as it is now to a Hugging Face folder: a new one, or one that only `save` has written to."""
         with self._session.active() as trainer:
-            return save_result(trainer, Path(path).expanduser())
+            return save_result(trainer, buckets.as_path(os.fspath(path)))
 
     def sample(self, prompts: Any = None) -> Rollout:
         """Samples the next step's completions, for the data's next prompts or for `rollout.prompts` given ones.
@@ -217,8 +216,8 @@ class Trainer(Described):
 def _with_own_folder(config: Config) -> Config:
     """The path is absolute, since the current folder may change between two cells."""
     new = f"runs/{datetime.datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
-    folder = config.run.dir if "dir" in config.run.model_fields_set else new
-    folder = folder if "://" in folder else str(Path(folder).expanduser().absolute())
+    path = buckets.as_path(config.run.dir if "dir" in config.run.model_fields_set else new)
+    folder = str(path if buckets.is_remote(path) else path.absolute())
     return config.model_copy(update={"run": config.run.model_copy(update={"dir": folder})})
 
 

@@ -15,8 +15,7 @@ from jaxrl.memory.saved import SavedMemory
 from jaxrl.models.decoder import Decoder, Params, parameter_shapes
 from jaxrl.models.tuning import by_path, from_paths
 from jaxrl.rollout.served import Served
-from jaxrl.sharding import hosts
-from jaxrl.training.evaluation import evaluate_policy, evaluate_saved_model, write_conversations
+from jaxrl.training.evaluation import evaluate_policy, evaluate_saved, write_conversations
 from jaxrl.training.home import Home
 from jaxrl.training.job import EvaluationJob
 from jaxrl.training.policy import Policy
@@ -47,10 +46,8 @@ def evaluate_saved_memory(config: Config, saved: SavedMemory, output: Path | Non
         networks = MemoryNetworks.of(job.config, job.device, job.encoder, saved)
         return networks.policy, networks.read_policy(job.mesh, np.random.default_rng(0)).whole
 
-    output = (output or Home(config.run.dir).local / "evaluate").expanduser()
-    evaluation = evaluate_saved_model(saved.applied_to(config), output, load, title=saved.origin)
-    hosts.on_first(lambda: write_answers(evaluation, output))
-    return evaluation
+    output = output or Home(config.run.dir).local / "evaluate"
+    return evaluate_saved(saved.applied_to(config), output, saved.origin, load, write_answers)
 
 
 def write_answers(evaluation: Evaluation, folder: Path) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -22,7 +23,7 @@ from jaxrl.sharding.devices import Device
 from jaxrl.training.checkpoint import read_progress
 from jaxrl.training.dry_run import dry_run
 from jaxrl.training.job import EvaluationJob, Job, as_questions, open_evaluation
-from jaxrl.training.loop import Course, say_accuracy
+from jaxrl.training.loop import Callback, Course, say_accuracy
 from jaxrl.training.progress import Clock
 from jaxrl.training.run_folder import RunFolder, with_fixed_start
 from jaxrl.training.update import Metrics
@@ -30,36 +31,53 @@ from jaxrl.weights import folders
 from jaxrl.weights.staging import staged
 
 
-def run_stages(config: Config) -> Path:
-    """Returns the folder of the saved memory."""
+def run_stages(config: Config, callbacks: Sequence[Callback] = ()) -> Path:
+    """Returns the folder of the saved memory. If a callback ends the run, that is the best of its stage so far."""
     given, start = with_fixed_start(config), SavedMemory.find(config.model.path)
     config = start.applied_to(given) if start else given
     stages = stages_of(config, start)
     stage_folders = [RunFolder(stage.config, stage.name, whole=given) for stage in stages]
     with stage_folders[0].locked():
-        return _train(config, start, stages, stage_folders)
+        return _train(config, start, stages, stage_folders, callbacks)
 
 
-def _train(config: Config, start: SavedMemory | None, stages: list[Stage], stage_folders: list[RunFolder]) -> Path:
+def _train(
+    config: Config,
+    start: SavedMemory | None,
+    stages: list[Stage],
+    stage_folders: list[RunFolder],
+    callbacks: Sequence[Callback],
+) -> Path:
     modules = dict[str, ModuleType]()
     tests = open_evaluation(config, DataSets(config.data, config.run.seed, modules))
     opened = [_open(stage, start, modules, tests) for stage in stages]
     _check_order(stage_folders, [job for job, _ in opened])
     tests.scorer.load(0)
-    first_step = 0
+    first_step, is_called_off = 0, False
     for stage, folder, (job, validation) in zip(stages, stage_folders, opened, strict=True):
         folder.journal.first_step = first_step
         if not _is_finished(folder, job):
             networks = MemoryNetworks.of(job.config, job.device, job.encoder, start, stage.trains)
             console.say(f"Stage {stage.name}, with {len(validation.ids):,} rows to choose its best checkpoint by.")
-            StageCourse(MemoryTrainer(job, folder, networks), folder, tests, validation).run()
+            course = StageCourse(MemoryTrainer(job, folder, networks), folder, tests, validation)
+            course.run([functools.partial(_as_logged, it, stage.name, first_step) for it in callbacks])
+            is_called_off = course.was_called_off
+            del course  # Its weights have to make room for the next stage's.
         start, first_step = _best(folder), first_step + folder.shelf.step
+        if is_called_off:
+            break
     assert start is not None
     with staged(path := stage_folders[0].path / "memory", replace=True) as unfinished:
         start.write(unfinished)
     say_accuracy(stage_folders[0].rewind_metrics(first_step))
     console.say(f"The memory is in {path}")
     return path
+
+
+def _as_logged(callback: Callback, stage: str, first_step: int, line: Metrics) -> bool | None:
+    """The log counts steps through all stages."""
+    place: dict[str, Any] = {"stage": stage, "step": first_step + line["step"]}
+    return callback(line | place)
 
 
 def plan_stages(config: Config, device_count: int | None, device_gib: float | None) -> None:

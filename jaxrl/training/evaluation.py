@@ -115,21 +115,28 @@ def _load_model(job: EvaluationJob) -> tuple[Policy, Params]:
     return Policy(Served(model), Sampling(), choose_kernel(config, model.dtype, saved)), params
 
 
-def evaluate_saved_model(
+def evaluate_saved_model(config: Config, output: Path | None = None) -> Evaluation:
+    if config.memory != MemoryConfig():
+        logger.warning("model.path is evaluated bare. For a trained memory, give its run's folder as model.path.")
+    return evaluate_saved(
+        config, output or _default_output(config), config.model.path, _load_model, write_conversations
+    )
+
+
+def evaluate_saved(
     config: Config,
-    output: Path | None = None,
-    load: Callable[[EvaluationJob], tuple[Policy, Params]] = _load_model,
-    title: str | None = None,
+    output: Path,
+    title: str,
+    load: Callable[[EvaluationJob], tuple[Policy, Params]],
+    write_more: Callable[[Evaluation, Path], object],
 ) -> Evaluation:
-    """Evaluates `model.path`, shows the results, and writes them and every answer to the folder `output`."""
+    """Evaluates what `load` gives, shows the results, and writes them and every answer to the folder `output`."""
     if not (config.data.eval or config.data.holdout):
         raise ConfigError("data.eval is missing. Name a file of prompts, or set data.holdout.")
-    if config.memory != MemoryConfig() and load is _load_model:
-        logger.warning("model.path is evaluated bare. For a trained memory, give its run's folder as model.path.")
     if config.lora.adapter:
         logger.warning("lora.adapter is where training starts. model.path is evaluated as it is, without it.")
     job = open_evaluation(config, DataSets(config.data, config.run.seed))
-    output = (output or _default_output(config)).expanduser()
+    output = output.expanduser()
     if folders.kind_of(output) == "run":
         raise FolderError(f"--output is {output}, a run with answers of its own. Choose another folder.")
     hosts.on_first(lambda: _claim(output))
@@ -139,8 +146,8 @@ def evaluate_saved_model(
     reserved = bytes_per_device(params) + sum(it.weight_bytes(job.mesh) for it in open_graders(config, job.device))
     job.scorer.load(reserved)
     evaluation = evaluate_policy(job, policy, params, TrainerState(), reserved)
-    evaluation.show(title or config.model.path)
-    hosts.on_first(lambda: _write(evaluation, config, output))
+    evaluation.show(title)
+    hosts.on_first(lambda: _write(evaluation, config, output, write_more))
     console.say(f"Every answer is in {output / 'answers.jsonl'}, and the results are in results.json beside it.")
     return evaluation
 
@@ -157,13 +164,15 @@ def _claim(folder: Path) -> None:
         (folder / "answers.jsonl").touch()
 
 
-def _write(evaluation: Evaluation, config: Config, folder: Path) -> None:
+def _write(
+    evaluation: Evaluation, config: Config, folder: Path, write_more: Callable[[Evaluation, Path], object]
+) -> None:
     metrics = {name: value for name, value in evaluation.metrics.items() if np.isfinite(value)}
     with folders.writing(folder):
         with (folder / "answers.jsonl").open("w", encoding="utf-8") as stream:
             stream.writelines(json.dumps(record, default=str) + "\n" for record in evaluation.records())
         folders.write_json(folder / "results.json", {"metrics": metrics, "config": config.model_dump(mode="json")})
-        write_conversations(evaluation, folder)
+        write_more(evaluation, folder)
 
 
 def write_conversations(evaluation: Evaluation, folder: Path) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -54,6 +55,8 @@ class Course:
 
     trainer: Trainer
     folder: RunFolder
+    was_called_off: bool = dataclasses.field(default=False, init=False)
+    """Whether a callback has ended a `run`."""
 
     def run(self, callbacks: Sequence[Callback] = (), steps: int | None = None) -> list[Metrics]:
         """Goes on from the trainer's step, to the end or for so many `steps`. Returns the whole history."""
@@ -75,15 +78,14 @@ class Course:
     def _take_steps(self, history: list[Metrics], callbacks: Sequence[Callback], last: float) -> None:
         """Signals are held from the optimiser's first change until the step is logged, and during a save."""
         trainer, clock, run = self.trainer, self.trainer.clock, self.trainer.job.config.run
-        check_health = HealthCheck(total := clock.total_steps(trainer.state.progress))
-        with console.progress(trainer.state.step, total) as show_progress:
+        with console.progress(trainer.state.step, clock.total_steps(trainer.state.progress)) as show_progress:
             while not self._is_finished and trainer.state.step < last:
                 with self._profiled():
                     lesson = trainer.step()
                 history.append(line := lesson.metrics | {"step": trainer.state.step})
                 show_progress(history, clock.total_steps(lesson.progress), self._is_due(run.log_every))
                 try:
-                    check_health(history)
+                    self._check_health(history)
                     SIGNALS.release()
                     line |= self.examine() if self._exam_is_due else {}
                 finally:
@@ -95,8 +97,13 @@ class Course:
                 if callbacks and any(hosts.gather(lambda: any(verdicts))):  # noqa: B023 (called at once)
                     SIGNALS.hold()
                     self.folder.save(trainer.networks, trainer.state)
-                    last = trainer.state.step
+                    last, self.was_called_off = trainer.state.step, True
                 SIGNALS.release()
+
+    @functools.cached_property
+    def _check_health(self) -> HealthCheck:
+        """One for all calls of `run`, so that a loop of single steps is warned only once."""
+        return HealthCheck(self.trainer.clock.total_steps(self.trainer.state.progress))
 
     def _log(self, line: Metrics, lesson: Lesson) -> None:
         step, is_logged = self.trainer.state.step, self._is_due(self.trainer.job.config.run.log_every)

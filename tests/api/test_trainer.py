@@ -97,6 +97,13 @@ def test_saving_again_replaces_only_what_was_saved(make, tiny_model):
     assert Path("mine/README.md").exists()
 
 
+def test_a_loop_of_single_steps_is_warned_once(make, caplog):
+    trainer = make(rewards=tiny.nothing, run={"steps": 7})
+    while trainer.steps_left:
+        trainer.step()
+    assert caplog.text.count("all rewards tie") == 1
+
+
 def test_a_wrong_call_says_what_is_wrong(make):
     trainer = make()
     for call, message in [

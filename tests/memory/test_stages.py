@@ -140,6 +140,18 @@ def test_a_stage_that_only_does_harm_keeps_what_it_started_from(task, run, tmp_p
         jaxrl.run_training(jaxrl.load_config(task / "job.yaml", [*settings, f"model.path={tmp_path}"]))
 
 
+def test_a_callback_sees_the_steps_of_all_stages_and_can_end_the_run_between_two(task, run, tmp_path):
+    config, seen = jaxrl.load_config(task / "job.yaml", [f"run.dir={tmp_path}"]), []
+    for last, stage in (12, "weaver_sft"), (13, "weaver_grpo"):
+        result = jaxrl.run_training(config, callbacks=[seen.append, lambda line, last=last: line["step"] == last])
+        assert tiny.read_metrics(tmp_path, timings=False) == tiny.read_metrics(run, timings=False)[: last + 1]
+        best = SavedMemory.find(tmp_path / "checkpoints" / stage / "best")
+        assert tiny.bits(SavedMemory.find(result).tensors) == tiny.bits(best.tensors)
+    assert [(it["step"], it["stage"]) for it in seen] == [
+        (it["step"], it["stage"]) for it in tiny.read_metrics(run)[1:14]
+    ]
+
+
 def test_a_run_that_stops_in_each_stage_resumes_to_the_same_bits(task, run, tmp_path, monkeypatch):
     config, step, steps = (
         jaxrl.load_config(task / "job.yaml", [f"run.dir={tmp_path}"]),
@@ -187,6 +199,7 @@ def test_an_extended_stage_makes_up_for_a_last_evaluation_that_failed(run, tmp_p
 
 
 def test_generate_and_the_python_api_load_a_memory(run, capsys):
+    assert "mode never" in repr(jaxrl.Memory(run, mode="never"))
     inserted, skipped = jaxrl.Memory(run).generate(["c d a", "c d b"], temperature=0, max_new_tokens=1)
     assert (inserted.text, inserted.insertions, skipped.insertions) == ("z", (0,), ())
     assert generate.main([str(run), "c d a", "--max-new-tokens", "1"]) == 0
