@@ -17,7 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def make_parser() -> argparse.ArgumentParser:
     parser = cli.make_parser("report", __doc__, "runs/quickstart", "runs/grpo runs/dapo --output comparison.html")
-    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run's folder; the run may be going on")
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run's folder; the run may be going on")
     parser.add_argument(
         "--output", type=Path, metavar="FILE", help="default: RUN/report.html, or for several runs comparison.html"
     )
@@ -28,8 +28,10 @@ def _command(arguments: argparse.Namespace) -> None:
     from jaxrl.reporting.page import write_report
     from jaxrl.reporting.record import RunRecord
 
-    folders = list(dict.fromkeys(Path(os.path.normpath(run.expanduser().absolute())) for run in arguments.runs))
-    usual = arguments.runs[0] / "report.html" if len(folders) == 1 else Path("comparison.html")
+    for run in (run for run in arguments.runs if "://" in run):
+        raise FolderError(f"{run} is in a bucket. Copy its config.yaml and .jsonl files to a folder, and give that.")
+    folders = list(dict.fromkeys(Path(os.path.normpath(Path(run).expanduser().absolute())) for run in arguments.runs))
+    usual = Path(arguments.runs[0], "report.html") if len(folders) == 1 else Path("comparison.html")
     file = (arguments.output or usual).expanduser()
     if file.suffix.lower() not in (".html", ".htm"):
         raise FolderError(f"--output is {file}, but it should name an HTML file, such as comparison.html.")

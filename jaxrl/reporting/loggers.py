@@ -1,9 +1,9 @@
 """TensorBoard and Weights & Biases. Each gets a run's metrics, and tables of its completions."""
 
 import html
-import json
 import math
 import os
+import sys
 import time
 import uuid
 import weakref
@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
-from jaxrl.reporting import console
+from jaxrl.reporting import console, log_file
 from jaxrl.reporting.config import MonitoringConfig
 from jaxrl.reporting.groups import TABLE_COLUMNS
 from jaxrl.reporting.record import RunRecord
@@ -88,12 +88,13 @@ class WeightsAndBiases:
     def __init__(self, folder: Path, last_step: int, settings: MonitoringConfig, record: RunRecord):
         import wandb
 
-        file = folder.absolute() / "wandb.json"
+        file = folder.absolute() / "wandb.jsonl"
         if earlier := self._open.get(file):
             earlier.close(failed=False)
-        self.is_new = last_step < 0 or not file.exists()
-        run_id = os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12]
-        run_id = run_id if self.is_new else json.loads(file.read_bytes())["id"]
+        # The id is in a log, since those follow a run in a bucket from one machine to the next.
+        begun = log_file.rewind(file, sys.maxsize if last_step >= 0 else -1)
+        self.is_new = not begun
+        run_id = begun[-1]["id"] if begun else os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12]
         self._run = wandb.init(
             id=run_id,
             resume="allow",
@@ -108,7 +109,8 @@ class WeightsAndBiases:
             settings=wandb.Settings(console="off", silent=True, finish_timeout=120, finish_timeout_raises=True),
         )
         self._open[file] = self
-        file.write_text(json.dumps({"id": run_id}) + "\n", encoding="utf-8")
+        if self.is_new:
+            log_file.append_step(file, max(last_step, 0), {"id": run_id})
         # Its own count of rows cannot go back, as a resumed run may.
         self._run.define_metric("*", step_metric="step")
         self._row = self._run.step

@@ -52,7 +52,7 @@ def test_weights_and_biases_goes_on_with_the_same_run(resumed):
     fragments = sorted(resumed.path.glob("wandb/offline-run-*"))
     first, second = map(records_of, fragments)
     fields = "run_id", "entity", "project", "run_group", "display_name"
-    run_id = json.loads((resumed.path / "wandb.json").read_text())["id"]
+    run_id = json.loads((resumed.path / "wandb.jsonl").read_text())["id"]
     assert [first["run"][0][field] for field in fields] == [run_id, "us", "topics", "rates", "run"]
     assert [second["run"][0][field] for field in fields] == [run_id, "us", "topics", "rates", "second"]
     assert second["run"][0]["config"]["update"]["run"]["steps"] == 5
@@ -97,15 +97,17 @@ def test_loggers_that_are_switched_on_late_catch_up_and_a_notebook_does_not_rest
     assert not (tmp_path / "warnings.jsonl").exists()
 
 
-def test_a_run_that_starts_again_replaces_its_steps_in_tensorboard(tmp_path):
-    take_steps(Journal(tmp_path), config_with(tensorboard=True), 0, 3)
-    take_steps(Journal(tmp_path), config_with(tensorboard=True), 0, 2, value=10.0)
+def test_a_run_that_starts_again_replaces_its_steps_and_is_a_new_run(tmp_path):
+    config = config_with(tensorboard=True, wandb=True)
+    take_steps(Journal(tmp_path), config, 0, 3)
+    take_steps(Journal(tmp_path), config, 0, 2, value=10.0)
+    assert len({file.name for file in tmp_path.glob("wandb/offline-run-*/*.wandb")}) == 2
     assert events_of(tmp_path) == {"loss": [(1, 10), (2, 20)]}
 
 
 def test_loggers_that_cannot_start_only_warn(tmp_path, caplog):
     (tmp_path / "tensorboard").touch()
-    (tmp_path / "wandb.json").write_text("broken")
+    (tmp_path / "wandb.jsonl").write_text("broken\n")
     take_steps(Journal(tmp_path), config_with(tensorboard=True, wandb=True), 1, 3)
     assert [message.split(" failed: ")[0] for message in caplog.messages] == ["TensorBoard", "Weights & Biases"]
     assert line_of(tmp_path, "Loss") == {2: 2, 3: 3}

@@ -145,6 +145,7 @@ def test_the_command_rebuilds_what_the_run_wrote_from_files_that_were_saved_on_w
     ("file", "text", "arguments", "message"),
     [
         ("", "", ["absent"], "absent is not a folder"),
+        ("", "", ["memory://runs/a"], "memory://runs/a is in a bucket"),
         ("", "", [".."], "has no config.yaml"),
         ("", "", [".", "--output", "metrics.jsonl"], "it should name an HTML file"),
         ("", "", [".", "--output", "config.yaml/a.html"], "Cannot write config.yaml/a.html"),
