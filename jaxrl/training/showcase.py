@@ -47,7 +47,7 @@ def showcase(samples: Samples, estimate: Advantages, config: Config, encoder: En
             if (extra := len(prompt) - _MOST_MESSAGES) > 0:
                 prompt[1 : 1 + extra] = [("...", f"[{extra:,} more messages]")]
         else:  # An environment may write the opening itself.
-            prompt = [("", encoder.spell(rollout.dialogues[episodes[0]].opening))]
+            prompt = [("", encoder.spell(rollout.prompts[episodes[0] // rollout.group_size]))]
         return Group(
             step=estimate.progress.step + 1,
             prompt=[(role, _shortened(text)) for role, text in prompt],
