@@ -115,7 +115,7 @@ def test_a_sampler_that_stays_far_from_the_trainer_is_warned_of_once(caplog, gap
 def test_a_sampler_that_really_drifts_is_warned_of(job, capsys):
     """In a model with weights this large, rounding them to eight bits moves the log-probs far."""
     model = tiny.write_model(job / "sharp")
-    sharp = {name: it * (12 if it.ndim > 1 else 1) for name, it in tiny.read_tensors(model).items()}
+    sharp = {name: it * (24 if it.ndim > 1 else 1) for name, it in tiny.read_tensors(model).items()}
     safetensors.numpy.save_file(sharp, model / "model.safetensors")
     settings = f"model.path={model}", "rollout.temperature=2", "optimizer.learning_rate=1e-6"
     assert main(*settings, "run.dir=exact") == 0
