@@ -113,9 +113,11 @@ def test_a_sampler_that_stays_far_from_the_trainer_is_warned_of_once(caplog, gap
 
 
 def test_a_sampler_that_really_drifts_is_warned_of(job, capsys):
-    """In a model with weights this large, rounding them to eight bits moves the log-probs far."""
+    """One outlier in each row of a matrix leaves the others few of their eight bits."""
     model = tiny.write_model(job / "sharp")
-    sharp = {name: it * (24 if it.ndim > 1 else 1) for name, it in tiny.read_tensors(model).items()}
+    sharp = {name: it * (6 if it.ndim > 1 else 1) for name, it in tiny.read_tensors(model).items()}
+    for name in (name for name in sharp if "down_proj" in name):
+        sharp[name][:, 0], sharp[name.replace("down", "up")][0] = 200, 0
     safetensors.numpy.save_file(sharp, model / "model.safetensors")
     settings = f"model.path={model}", "rollout.temperature=2", "optimizer.learning_rate=1e-6"
     assert main(*settings, "run.dir=exact") == 0
