@@ -67,7 +67,9 @@ def _of_class(name: str, kind: type) -> _Entries:
 
 
 def _of_signature(name: str, function: Any) -> _Entries:
-    parameters = [it for it in inspect.signature(function).parameters.values() if it.name != "self"]
+    parameters = [
+        it for it in inspect.signature(function).parameters.values() if it.name != "self" and it.name[0] != "_"
+    ]
     for place, it in enumerate(parameters):
         if it.kind in (it.VAR_POSITIONAL, it.VAR_KEYWORD):
             yield f"{name}: {'*' if it.kind == it.VAR_POSITIONAL else '**'}", []
