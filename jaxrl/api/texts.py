@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxrl.data.config import Source
-from jaxrl.data.examples import Example
+from jaxrl.data.examples import Demonstrations, Example
 from jaxrl.data.in_memory import as_sources
 from jaxrl.data.prompts import Prompts, encode_all
 from jaxrl.data.rows import Row, Rows
@@ -96,7 +96,12 @@ def _completion_ids(job: Job, rows: Rows, texts: Any) -> list[list[int]]:
         raise DataError(
             f"completions is {reprlib.repr(texts)}; it should list a text for each of the {len(rows)} prompts."
         )
-    return [
-        job.encoder.completion_ids(text, f"Completion {number}") + job.encoder.end_ids
-        for number, text in enumerate(texts, 1)
-    ]
+    end = _end_of_turn(job)
+    return [job.encoder.completion_ids(text, f"Completion {place}") + end for place, text in enumerate(texts, 1)]
+
+
+def _end_of_turn(job: Job) -> list[int]:
+    """A chat template may end a turn with another stop token than the tokenizer's own."""
+    demonstrate = Demonstrations(job.encoder, "answer", all_tokens=False, other_stops=job.config.rollout.stop_ids)
+    last = demonstrate(Row("a", {"answer": "a"}, "A trial conversation")).rest[-1]
+    return [last] if last in job.encoder.stop_ids.union(demonstrate.other_stops) else []

@@ -77,7 +77,7 @@ def test_texts_are_scored_and_completed_in_the_form_of_the_data(make, tiny_model
     assert [it["reward"] for it in scored] == pytest.approx([0.5 + 2 + 0.03, 1 + 0.02, 0.01])
     assert scored[1]["rewards"] == {"share_of_vowels": 1, "exact_match": None, "length": 0.02}
 
-    ids = [*tiny.prompt_ids("q b"), *map(tiny.WORDS.index, "ac"), tiny.EOS]
+    ids = [*tiny.prompt_ids("q b"), *map(tiny.WORDS.index, "ac"), tiny.END]
     expected = tiny.next_token_log_probs(tiny_model, ids)[-3:]
     np.testing.assert_allclose(trainer.log_probs(["b", "c d e"], ["a c", ""])[0], expected, atol=1e-4)
     first, *_ = trainer.generate(["b", "c", "d", "e"], group_size=4)
