@@ -74,6 +74,8 @@ def _of_signature(name: str, function: Any) -> _Entries:
         if it.kind in (it.VAR_POSITIONAL, it.VAR_KEYWORD):
             yield f"{name}: {'*' if it.kind == it.VAR_POSITIONAL else '**'}", []
             continue
+        if it.name.startswith("_"):
+            continue
         facts = [REQUIRED if it.default is it.empty else _default(it.default)]
         facts += [f"place {place}"] * (it.kind != it.KEYWORD_ONLY) + ["by name"] * (it.kind != it.POSITIONAL_ONLY)
         yield f"{name}: {it.name}", facts
