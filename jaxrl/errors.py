@@ -1,7 +1,8 @@
 """What a user can get wrong. Each message names the place and the way out."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class JaxrlError(Exception):
@@ -59,3 +60,12 @@ def suggest(name: str, known: Iterable[str], prefix: str = "") -> str:
     known = list(known)
     nearest = difflib.get_close_matches(name.lower(), known, n=1)
     return f"Did you mean {prefix}{nearest[0]}?" if nearest else f"Choose from: {', '.join(known)}."
+
+
+@contextlib.contextmanager
+def naming_key(key: str, kind: type[JaxrlError] = ModelError) -> Iterator[None]:
+    """Puts a config key before errors of this kind from code that does not know which key it serves."""
+    try:
+        yield
+    except kind as error:
+        raise type(error)(f"{key}: {error}") from error

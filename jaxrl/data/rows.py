@@ -42,6 +42,12 @@ class Row:
             return messages
         return [{"role": "system", "content": self.system_prompt}, *messages]
 
+    @property
+    def logged_prompt(self) -> str | Messages:
+        """Without images, whose bytes have no place in a log."""
+        texts = [{"role": message["role"], "content": text_of(message)} for message in self.messages]
+        return self.prompt if isinstance(self.prompt, str) else texts
+
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Rows(Sequence[Row]):

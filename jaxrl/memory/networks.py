@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from jaxrl.config.memory import MemoryConfig
 from jaxrl.config.sections import Config
 from jaxrl.data.encoder import Encoder
-from jaxrl.errors import ConfigError, ModelError
+from jaxrl.errors import ConfigError, ModelError, naming_key
 from jaxrl.memory.decoding import ServedMemory
 from jaxrl.memory.model import MemoryModel, MemorySpec, Part, PartName, body_of
 from jaxrl.memory.policies import TriggerPolicy, WeaverPolicy
@@ -23,7 +23,7 @@ from jaxrl.sharding.devices import Device
 from jaxrl.sharding.hosts import fetch
 from jaxrl.training.fingerprints import of_tensors
 from jaxrl.training.job import check_vocabulary
-from jaxrl.training.networks import Networks, choose_kernel, naming_key, open_model
+from jaxrl.training.networks import Networks, choose_kernel, open_model
 from jaxrl.weights.config import LoraConfig
 from jaxrl.weights.reading import read_model
 from jaxrl.weights.saved_model import SavedModel

@@ -11,12 +11,12 @@ from jaxrl.config.memory import STAGES
 from jaxrl.config.sections import Config
 from jaxrl.data.prompts import Prompts, encode_all
 from jaxrl.data.sets import DataSets
-from jaxrl.errors import FolderError
+from jaxrl.errors import ConfigError, FolderError, naming_key
 from jaxrl.memory.evaluation import evaluate_bare, evaluate_memory, write_answers
 from jaxrl.memory.lessons import MemoryTrainer
 from jaxrl.memory.networks import MemoryNetworks
 from jaxrl.memory.saved import SavedMemory
-from jaxrl.memory.stages import Stage, naming_stage, stages_of
+from jaxrl.memory.stages import Stage, stages_of
 from jaxrl.reporting import console
 from jaxrl.sharding import hosts
 from jaxrl.sharding.devices import Device
@@ -85,7 +85,7 @@ def plan_stages(config: Config, device_count: int | None, device_gib: float | No
     start = SavedMemory.find(config.model.path)
     for stage in stages_of(start.applied_to(config) if start else config, start):
         console.say(f"Stage {stage.name}:")
-        with naming_stage(stage.name):
+        with naming_key(f"memory.stages.{stage.name}", ConfigError):
             networks = functools.partial(_described, stage, start)
             dry_run(stage.config, device_count, device_gib, _data_of(stage, {}), networks)
 
@@ -103,7 +103,7 @@ def _open(
     stage: Stage, start: SavedMemory | None, modules: dict[str, ModuleType], tests: EvaluationJob
 ) -> tuple[Job, Prompts[Any]]:
     """Returns the stage's job, and its validation rows under the same filter as the rows that it trains on."""
-    with naming_stage(stage.name):
+    with naming_key(f"memory.stages.{stage.name}", ConfigError):
         # The test data is no stage's, and is never filtered by a stage's limit.
         job = Job.open(stage.config, sets := _data_of(stage, modules), evaluates=False)
         _described(stage, start, job.device, job)

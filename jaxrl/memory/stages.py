@@ -1,15 +1,13 @@
 """From a job with `memory.stages` to an ordinary job for each stage."""
 
-import contextlib
 import dataclasses
-from collections.abc import Iterator
 from typing import Any
 
 from jaxrl.config.checks import changed_keys, check_for_training
 from jaxrl.config.loading import validated
 from jaxrl.config.memory import StageName
 from jaxrl.config.sections import Config
-from jaxrl.errors import ConfigError, suggest
+from jaxrl.errors import ConfigError, naming_key, suggest
 from jaxrl.memory.model import PartName
 from jaxrl.memory.saved import SavedMemory
 
@@ -64,18 +62,10 @@ def stages_of(config: Config, start: SavedMemory | None) -> list[Stage]:
         raise ConfigError("memory.mode would replace the trigger that is trained. Set it under the weaver's stages.")
     stages = []
     for name in names:
-        with naming_stage(name):
+        with naming_key(f"memory.stages.{name}", ConfigError):
             stages.append(Stage(name, _stage_config(config, name, has_trigger)))
             _check(stages[-1])
     return stages
-
-
-@contextlib.contextmanager
-def naming_stage(name: str) -> Iterator[None]:
-    try:
-        yield
-    except ConfigError as error:
-        raise ConfigError(f"memory.stages.{name}: {error}") from error
 
 
 def _stage_config(config: Config, name: StageName, has_trigger: bool) -> Config:

@@ -3,11 +3,11 @@
 import asyncio
 import concurrent.futures
 import contextlib
-import functools
 import os
-import threading
 from collections.abc import Awaitable, Callable, Hashable, Iterator, Sequence
 from typing import TypeVar
+
+from jaxrl.envs.threads import submit
 
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
@@ -19,7 +19,7 @@ _SECONDS_TO_TIDY = 10
 @contextlib.contextmanager
 def in_background(work: Callable[[], Awaitable[Result]], *, is_users: bool = False) -> Iterator[Callable[[], Result]]:
     """Starts `work`, and gives a function that waits for its result. Leaving the block cancels what is unfinished."""
-    loop, outcome = _event_loop(is_users), concurrent.futures.Future[Result]()
+    outcome = concurrent.futures.Future[Result]()
 
     async def run() -> None:
         try:
@@ -27,7 +27,8 @@ def in_background(work: Callable[[], Awaitable[Result]], *, is_users: bool = Fal
         except BaseException as error:  # noqa: BLE001  It is raised again in the thread that waits.
             outcome.set_exception(error)
 
-    task = asyncio.run_coroutine_threadsafe(run(), loop)
+    # Users' functions have a loop of their own, because one that blocks would make our time limits run out.
+    task = submit(run(), "user-rewards" if is_users else "rewards")
     try:
         yield outcome.result
     finally:
@@ -58,12 +59,3 @@ async def map_distinct(function: Callable[[Key], Awaitable[Result]], items: Sequ
     distinct = list(dict.fromkeys(items))
     results = dict(zip(distinct, await map_limited(function, distinct, most), strict=True))
     return [results[item] for item in items]
-
-
-# A loop lasts as long as the process, since an async client is tied to the loop that first used it. Users' functions
-# have one of their own, because one that blocks would make our time limits run out.
-@functools.cache
-def _event_loop(is_users: bool) -> asyncio.AbstractEventLoop:
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name=f"jaxrl-{'user-' * is_users}rewards", daemon=True).start()
-    return loop

@@ -14,7 +14,7 @@ from jaxrl.config.memory import MemoryConfig
 from jaxrl.config.sections import Config
 from jaxrl.data.rows import Row
 from jaxrl.data.sets import DataSets
-from jaxrl.errors import ConfigError, FolderError
+from jaxrl.errors import ConfigError, FolderError, naming_key
 from jaxrl.models.decoder import Decoder, Params
 from jaxrl.reporting import console
 from jaxrl.rewards.reward import TrainerState
@@ -29,11 +29,11 @@ from jaxrl.sharding import hosts
 from jaxrl.sharding.rules import bytes_per_device
 from jaxrl.training.home import Home
 from jaxrl.training.job import EvaluationJob, open_evaluation
-from jaxrl.training.networks import choose_kernel, naming_key, open_model
+from jaxrl.training.networks import choose_kernel, open_model
 from jaxrl.training.play import Player, last_replies
 from jaxrl.training.policy import Policy
 from jaxrl.training.results import Answers, Evaluation
-from jaxrl.training.reward_models import open_graders
+from jaxrl.training.reward_models.grader import open_graders
 from jaxrl.weights import folders
 from jaxrl.weights.reading import read_model
 

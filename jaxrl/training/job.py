@@ -20,16 +20,16 @@ from jaxrl.data.sources import read_rows
 from jaxrl.data.vision.images import UnreadableError
 from jaxrl.data.vision.processor import Processor
 from jaxrl.envs.environments import Environments
-from jaxrl.errors import ConfigError, ModelError
+from jaxrl.errors import ConfigError, ModelError, naming_key
 from jaxrl.rewards.endpoint import Endpoint
 from jaxrl.rewards.scorer import Scorer
 from jaxrl.rollout.stops import Stops, check_stop_ids
 from jaxrl.sharding.devices import Device, prepare_runtime
 from jaxrl.sharding.mesh import make_mesh
 from jaxrl.training.extensions import OwnEstimator, OwnLoss
-from jaxrl.training.networks import Networks, naming_key, open_model
+from jaxrl.training.networks import Networks, open_model
 from jaxrl.training.optimizer import check_optimizer
-from jaxrl.training.reward_models import open_scorer
+from jaxrl.training.reward_models.scoring import open_scorer
 from jaxrl.weights.saved_model import SavedModel
 
 # Reading a picture takes far longer than reading a text.

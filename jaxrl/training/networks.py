@@ -1,10 +1,8 @@
 """The models that a config calls for, described but not yet read."""
 
-import contextlib
 import dataclasses
 import functools
 import logging
-from collections.abc import Iterator
 from pathlib import Path
 
 import jax
@@ -13,7 +11,7 @@ from jax.sharding import Mesh
 
 from jaxrl.config.sections import Config
 from jaxrl.data.vision.config import VisionConfig
-from jaxrl.errors import ConfigError, ModelError
+from jaxrl.errors import ConfigError, naming_key
 from jaxrl.kernels.attention import Kernel
 from jaxrl.models.decoder import Decoder
 from jaxrl.models.tuning import Weights
@@ -135,11 +133,3 @@ def choose_kernel(config: Config, dtype: str, *models: SavedModel) -> Kernel:
         logger.warning("model.attention cudnn needs %s; falling back to plain attention.", " and ".join(lacking))
         return "plain"
     return config.model.attention
-
-
-@contextlib.contextmanager
-def naming_key(key: str) -> Iterator[None]:
-    try:
-        yield
-    except ModelError as error:
-        raise ModelError(f"{key}: {error}") from error

@@ -23,7 +23,7 @@ from jaxrl.sharding.mesh import AnyMesh
 from jaxrl.sharding.rules import bytes_per_device, placed
 from jaxrl.training.learner import optimizer_shapes
 from jaxrl.training.networks import Networks
-from jaxrl.training.reward_models import open_graders
+from jaxrl.training.reward_models.grader import open_graders
 from jaxrl.training.update_sizes import UpdateSizes, Workload, choose_update_sizes
 
 SHRINK_THE_JOB = "set lora.rank, use more devices, or lower rollout.max_new_tokens or data.max_prompt_tokens"

@@ -66,12 +66,7 @@ class Evaluation:
     def records(self) -> Iterator[dict[str, Any]]:
         """Yields every answer: for each prompt the greedy one, and then its samples."""
         for index, (row, name) in enumerate(zip(self.rows, self._set_names, strict=True)):
-            # Without images, whose bytes have no place in a log.
-            messages = [{"role": message["role"], "content": text_of(message)} for message in row.messages]
-            prompt, answer = (
-                row.prompt if isinstance(row.prompt, str) else messages,
-                row.columns.get(self.answer_column),
-            )
+            prompt, answer = row.logged_prompt, row.columns.get(self.answer_column)
             question = {"set": name, "source": row.source, "row": row.place, "prompt": prompt, "answer": answer}
             yield question | {"sample": None} | self.greedy.record(index)
             if self.sampled:

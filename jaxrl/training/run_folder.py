@@ -9,7 +9,7 @@ from typing import Any
 from jaxrl.config.loading import dump_config
 from jaxrl.config.memory import STAGES
 from jaxrl.config.sections import Config
-from jaxrl.errors import FolderError, JaxrlError, ModelError
+from jaxrl.errors import FolderError, JaxrlError, ModelError, naming_key
 from jaxrl.reporting import console
 from jaxrl.sharding import hosts
 from jaxrl.sharding.cluster import HostsConfig
@@ -91,7 +91,7 @@ class RunFolder:
         if self.shelf.latest:
             check_unchanged(self.shelf.kept[self.shelf.step].inputs, self._inputs, "files", self._config, self.path)
         elif self._config.run.init_from:
-            with _naming_init_from():
+            with naming_key("run.init_from", JaxrlError):
                 checkpoint_named(self._config.run.init_from)
 
     def restored(self, state: TrainState, networks: Networks) -> TrainState:
@@ -106,7 +106,7 @@ class RunFolder:
                 shelf.reject_latest(str(error))
         if not self._config.run.init_from:
             return state
-        with _naming_init_from():
+        with naming_key("run.init_from", JaxrlError):
             state = restorer.started_from(origin := checkpoint_named(self._config.run.init_from))
         console.say(f"Starting from the state in {origin}")
         return state
@@ -193,14 +193,6 @@ def checkpoint_named(name: str) -> Path:
     if not (found and (found[-1] / folders.CONTENTS_FILE).exists()):
         raise ModelError(f"{name} is neither a checkpoint nor a run that has one. A model goes in model.path.")
     return found[-1]
-
-
-@contextlib.contextmanager
-def _naming_init_from() -> Iterator[None]:
-    try:
-        yield
-    except JaxrlError as error:
-        raise type(error)(f"run.init_from: {error}") from error
 
 
 def with_fixed_start(config: Config) -> Config:

@@ -9,14 +9,14 @@ from flax import struct
 from jax.sharding import Mesh
 
 from jaxrl.config.sections import Config
-from jaxrl.errors import ConfigError
+from jaxrl.errors import ConfigError, naming_key
 from jaxrl.losses.statistics import ValueMoments
 from jaxrl.models.decoder import placed_weights
 from jaxrl.models.tuning import Params, Weights
 from jaxrl.sharding.devices import explaining_memory, on_device, on_host
 from jaxrl.sharding.programs import trace_zeros
 from jaxrl.training.learner import Learner, copied
-from jaxrl.training.networks import Networks, naming_key
+from jaxrl.training.networks import Networks
 from jaxrl.training.progress import Progress, Purpose
 from jaxrl.weights.saved_model import SavedModel
 from jaxrl.weights.tuned import read_tuned

@@ -32,7 +32,7 @@ def trajectories(samples: Samples, estimate: Advantages, config: Config, encoder
         reflections = {phrase: count for phrase, count in reflection_counts(text).items() if count}
         fields = {
             "group": episode // rollout.group_size,
-            "prompt": samples.rows[episode // rollout.group_size].prompt,
+            "prompt": samples.rows[episode // rollout.group_size].logged_prompt,
             "completion": text,
             "reward": float(scores.total[episode]),
             "rewards": {label: float(part[episode]) for label, part in scores.parts.items()},

@@ -10,7 +10,7 @@ from jaxrl.config.loading import load_config
 from jaxrl.data.encoder import Encoder
 from jaxrl.data.rows import Row
 from jaxrl.sharding.mesh import MeshConfig, make_mesh
-from jaxrl.training.reward_models import open_scorer
+from jaxrl.training.reward_models.scoring import open_scorer
 from jaxrl.weights.saved_model import SavedModel
 from tests.recorded import record
 from tests.rewards.scoring import make_scorer, scores_of

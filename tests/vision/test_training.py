@@ -1,5 +1,6 @@
 """Training on pictures."""
 
+import base64
 import json
 import logging
 
@@ -197,3 +198,12 @@ def test_a_split_and_a_replicated_tower_agree_with_one_device(job):
     alone = tiny.metrics_of(2, *settings[2:])[-1]
     for run in ("true", "false"):
         assert tiny.read_metrics(f"run-{run}")[-1]["grad_norm"] == pytest.approx(alone["grad_norm"], rel=1e-3)
+
+
+def test_logs_hold_a_prompts_text_and_not_its_pictures(job):
+    picture = next(path for path in job.rglob("*.png"))
+    inline = "data:image/png;base64," + base64.b64encode(picture.read_bytes()).decode()
+    content = [{"type": "image", "image": inline}, {"type": "text", "text": "a b"}]
+    tiny.write_rows(job / "train.jsonl", [{"prompt": [{"role": "user", "content": content}]}] * 4)
+    (record,) = tiny.make_trainer("trajectories.save=1").step().trajectories
+    assert record["prompt"] == [{"role": "user", "content": "a b"}]

@@ -1,0 +1,1 @@
+"""Rewards whose model runs on the run's own mesh."""

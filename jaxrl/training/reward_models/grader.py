@@ -1,0 +1,128 @@
+"""A reward's model: what it is, how much memory it takes, and its weights."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxrl.config.sections import Config, UpdateConfig
+from jaxrl.data.encoder import Encoder
+from jaxrl.data.turns import power_of_two
+from jaxrl.errors import ModelError, naming_key
+from jaxrl.kernels.attention import Kernel
+from jaxrl.models.decoder import Decoder, placed_weights
+from jaxrl.rewards.config import RewardConfig
+from jaxrl.rollout.config import RolloutConfig
+from jaxrl.rollout.served import Served
+from jaxrl.rollout.sizes import SamplerSizes, choose_sizes, width_class
+from jaxrl.rollout.viewer import tower_work_bytes
+from jaxrl.sharding.devices import Device, on_host
+from jaxrl.sharding.mesh import AnyMesh
+from jaxrl.sharding.rules import bytes_per_device
+from jaxrl.training.networks import choose_kernel
+from jaxrl.training.update_sizes import UpdateSizes, Workload, choose_update_sizes
+from jaxrl.weights.reading import read_model
+from jaxrl.weights.saved_model import SavedModel
+from jaxrl.weights.tuned import read_tuned
+
+_HEAD = "score"
+# Room for the end of a turn.
+_CLOSING_TOKENS = 8
+# Lengths under another tokenizer were not surveyed, so widths are powers of two, from this one up.
+_LEAST_WIDTH = 32
+
+
+def open_graders(config: Config, device: Device) -> list["Grader"]:
+    """Needs no more of each model than its `config.json`."""
+    rewards = {f"rewards.{index}": reward for index, reward in enumerate(config.rewards) if reward.path}
+    return [Grader(config, reward, key, device, _open(reward, key, weights=False)) for key, reward in rewards.items()]
+
+
+def _open(reward: RewardConfig, key: str, *, weights: bool) -> SavedModel:
+    with naming_key(f"{key}.path"):
+        head = None if reward.name == "judge" else _HEAD
+        saved = SavedModel.open(str(reward.path), weights=weights, head_name=head)
+        if head is None:
+            return saved
+        architectures, labels = saved.config.get("architectures"), len(saved.config.get("id2label") or [0])
+        if architectures and saved.family.classifier not in architectures:
+            raise ModelError(
+                f"{reward.path} is a {architectures[0]}, but a reward_model is a {saved.family.classifier}. "
+                "To have a language model grade, use the reward judge."
+            )
+        if labels != 1:
+            raise ModelError(
+                f"{reward.path} has {labels} labels in its config.json, but a reward_model gives one score."
+            )
+        return dataclasses.replace(saved, spec=dataclasses.replace(saved.spec, scalar_head=True))
+
+
+@dataclasses.dataclass(frozen=True)
+class Grader:
+    """A reward's model, described but not yet read."""
+
+    run: Config
+    config: RewardConfig
+    key: str
+    device: Device
+    saved: SavedModel
+
+    @property
+    def is_judge(self) -> bool:
+        return self.config.name == "judge"
+
+    @property
+    def model(self) -> Decoder:
+        spec = dataclasses.replace(self.saved.spec, draft=None)
+        return Decoder(spec, self.device.compute_type(self.run.model.dtype), replicates_tower=self.run.vision.replicate)
+
+    @property
+    def kernel(self) -> Kernel:
+        return choose_kernel(self.run, self.model.dtype, self.saved)
+
+    def encoder(self, chat_template: bool | None) -> Encoder:
+        """It looks for no pictures of its own, but is shown the policy's, and fits them within the same limits."""
+        vision = self.run.vision.model_copy(update={"image_columns": (), "video_columns": ()})
+        kwargs, limit = self.config.chat_template_kwargs, self.run.data.max_prompt_tokens
+        with naming_key(f"{self.key}.path"):
+            return Encoder(self.saved, chat_template, template_kwargs=kwargs, key=self.key, vision=vision, limit=limit)
+
+    def weight_bytes(self, mesh: AnyMesh) -> int:
+        return bytes_per_device(Served(self.model).shapes(mesh) if self.is_judge else placed_weights(self.model, mesh))
+
+    def work_bytes(self, prompt_width: int, mesh: AnyMesh, reserved: int) -> int:
+        """An estimate: it counts the policy's tokens, and one for every three characters of a judge's prompt."""
+        limit = self.run.rollout.max_new_tokens
+        tower = tower_work_bytes(self.model, prompt_width, mesh, self.device.is_cpu, backward=False)
+        if not self.is_judge:
+            return max(self.pass_sizes(prompt_width, limit, mesh, reserved).work_bytes, tower)
+        sizes = self.sampler_sizes(prompt_width + limit + len(str(self.config.prompt)) // 3, mesh, reserved)
+        return sizes.cache_bytes + sizes.work_bytes + tower
+
+    def pass_sizes(self, prompt_tokens: int, completion_tokens: int, mesh: AnyMesh, reserved: int) -> UpdateSizes:
+        rollout = self.run.sampled
+        width = width_class(completion_tokens, usual=rollout.max_new_tokens + _CLOSING_TOKENS)
+        workload = Workload(
+            rollout.prompts, rollout.group_size, power_of_two(prompt_tokens, _LEAST_WIDTH), width, is_sampled=True
+        )
+        return choose_update_sizes(self.model, UpdateConfig(remat=True), workload, mesh, self.device, reserved)
+
+    def sampler_sizes(self, prompt_tokens: int, mesh: AnyMesh, reserved: int) -> SamplerSizes:
+        episodes = self.run.sampled.prompts * self.run.sampled.group_size
+        rollout = RolloutConfig(prompts=episodes, group_size=1, max_new_tokens=self.config.max_new_tokens)
+        return choose_sizes(
+            Served(self.model), rollout, power_of_two(prompt_tokens, _LEAST_WIDTH), mesh, self.device, reserved
+        )
+
+    def read(self, mesh: Mesh) -> Any:
+        """Returns a judge's parameters in the sampler's form, and a classifier's `Weights`."""
+        saved, model = _open(self.config, self.key, weights=True), self.model
+        weights: Any
+        with naming_key(f"{self.key}.path"):
+            if self.is_judge:
+                weights = read_model(saved, mesh, model.dtype, for_sampling=True)
+                weights.pop("draft", None)
+            else:
+                weights = read_tuned(saved, model, mesh, np.random.default_rng(0), dtype=None)
+        return on_host(weights) if self.run.update.offload_frozen else weights
