@@ -57,11 +57,11 @@ def of_shapes(tree: Any) -> str:
 
 def checksums(tree: Any) -> dict[str, int]:
     """Returns the sum of all bits of each type, which is the same on any mesh."""
-    by_type = collections.defaultdict[str, list[jax.Array]](list)
+    sums = collections.Counter[str]()
+    # One at a time: parked leaves do not all fit, and CPU devices deadlock on a long queue of collectives.
     for leaf in jax.tree.leaves(tree):
-        is_parked = leaf.sharding.memory_kind == "pinned_host"
-        by_type[leaf.dtype.name].append(_sum(on_device(leaf)).block_until_ready() if is_parked else _sum(leaf))
-    return {name: sum(map(int, sums)) % 2**32 for name, sums in by_type.items()}
+        sums[leaf.dtype.name] += int(_sum(on_device(leaf) if leaf.sharding.memory_kind == "pinned_host" else leaf))
+    return {name: total % 2**32 for name, total in sums.items()}
 
 
 @jax.jit
