@@ -46,6 +46,8 @@ class HostError(JaxrlError):
 class TrainingError(JaxrlError):
     """A run has stopped learning in a way that it cannot recover from."""
 
+    is_on_all_hosts = True
+
 
 class Stopped(KeyboardInterrupt):
     """Ctrl-C or SIGTERM during a run. As for Ctrl-C anywhere, `except Exception` does not catch it."""

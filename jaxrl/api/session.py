@@ -90,8 +90,6 @@ class Session:
                 )
             with trainer.taught_by(prepare):
                 self._course.run(callbacks, steps)
-            if not self.steps_left:
-                self.folder.export(trainer.job, trainer.networks, trainer.state, is_final=True)
 
     def extend(self, steps: int) -> None:
         with self._training() as trainer:

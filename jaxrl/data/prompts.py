@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxrl.data.rows import Row, Rows, spread
 from jaxrl.errors import DataError
+from jaxrl.sharding import hosts
 
 # Shapes are chosen from this many rows, so that a large file need not be encoded before the first step.
 SURVEY_ROWS = 8192
@@ -91,7 +92,10 @@ class PromptStream(Generic[Ids]):
         self._ahead: dict[int, Iterator[tuple[Row, Ids | None]]] = {}
 
     def take(self, position: int, count: int) -> tuple[Prompts[Ids], int]:
-        """Returns the `count` prompts from `position` on, and the position after them."""
+        """Returns the `count` prompts from `position` on, and the position after them. All hosts call it."""
+        return hosts.together(lambda: self._take(position, count))
+
+    def _take(self, position: int, count: int) -> tuple[Prompts[Ids], int]:
         stream = self._ahead.pop(position, None) or self._start(position, count)
         rows: list[Row] = []
         ids, skipped, end, last_kept = [], 0, position, position

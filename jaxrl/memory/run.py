@@ -167,6 +167,9 @@ class StageCourse(Course):
         if not self.trainer.state.step:
             self.folder.save(self.trainer.networks, self.trainer.state, self._validate(), block=False)
 
+    def export(self) -> None:
+        """Only the whole run has a result."""
+
     def examine(self) -> Metrics:
         """The test data sees the bare reasoner first, then the weights as they are, and at a stage's end its best."""
         trainer, step, shelf = self.trainer, self.trainer.state.step, self.folder.shelf

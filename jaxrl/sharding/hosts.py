@@ -61,14 +61,25 @@ def gather(work: Callable[[], Value]) -> list[Value]:
     try:
         message: dict[str, Any] = {"value": work()}
     except JaxrlError as error:
-        own, message = error, {"kind": type(error).__name__, "text": str(error)}
+        own, message = error, {"kind": _common_name(error), "text": str(error)}
     messages = [json.loads(text) for text in _exchange(json.dumps(message, default=_plain).encode())]
     for host, message in enumerate(messages):
         if "kind" in message:
-            shared = getattr(errors, message["kind"], JaxrlError)(f"On host {host}: {message['text']}")
+            shared = getattr(errors, message["kind"])(f"On host {host}: {message['text']}")
             shared.is_on_all_hosts = True
             raise shared from own
     return [message["value"] for message in messages]
+
+
+def _common_name(error: JaxrlError) -> str:
+    return next(kind.__name__ for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
+
+
+def together(work: Callable[[], Value]) -> Value:
+    """Each host keeps its own result. An error is raised on all."""
+    results: list[Value] = []
+    gather(lambda: results.append(work()))
+    return results[0]
 
 
 def on_first(work: Callable[[], Value]) -> Value:

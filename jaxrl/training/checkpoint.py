@@ -116,10 +116,13 @@ class Restorer:
         """If this fails, it can be tried with another checkpoint of the run."""
         return self._with(folder, contents, set(self._trees), read_progress(folder))
 
-    def started_from(self, folder: Path) -> TrainState:
-        """Takes all that fits the new settings. Steps, schedules and the data start from their beginning."""
+    def started_from(self, folder: Path, inputs: Mapping[str, str]) -> TrainState:
+        """Takes all that fits the new settings. Steps, schedules and the data start from their beginning.
+
+        `inputs` are this run's fingerprints.
+        """
         contents, before = read_contents(folder), read_config(folder)
-        self._check_same_weights(folder, contents)
+        self._check_same_weights(folder, contents, inputs)
         names = {name for name in self._trees if self._fits(name, contents.trees.get(name))}
         if "policy" in contents.trees:
             # The moving average was that run's result, but its optimiser belongs to the weights behind it.
@@ -139,10 +142,11 @@ class Restorer:
             progress = dataclasses.replace(progress, value_moments=old.value_moments)
         return self._with(folder, contents, names, progress)
 
-    def _check_same_weights(self, folder: Path, contents: Contents) -> None:
+    def _check_same_weights(self, folder: Path, contents: Contents, inputs: Mapping[str, str]) -> None:
         file, tuning = folder / folders.TUNING_FILE, self._model.tuning
         alpha = folders.read_json(file).get("tuning", {}).get("alpha") if file.exists() else tuning.alpha
-        if not self._fits("params", contents.trees.get("params")) or alpha != tuning.alpha:
+        has_other_base = tuning.is_partial and contents.inputs.get("model.path") != inputs["model.path"]
+        if not self._fits("params", contents.trees.get("params")) or alpha != tuning.alpha or has_other_base:
             raise ConfigError(
                 f"{folder} trained other weights than this run would: the model, lora or model.freeze differ. "
                 "To start from its weights alone, give it as model.path instead."

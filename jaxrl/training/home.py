@@ -54,7 +54,8 @@ class Home:
                 lock = filelock.FileLock(file).acquire(blocking=False)
             except filelock.Timeout:
                 raise FolderError(
-                    f"run.dir ({self.path}) is in use by another process. Stop that one, or choose another run.dir."
+                    f"run.dir ({self.path}) is in use by another process. Stop that one, or choose another run.dir. "
+                    f"If none is running, this file system has no locks of its own: remove {file}."
                 ) from None
         try:
             with lock:

@@ -34,8 +34,9 @@ def train_model(config: Config, callbacks: Sequence[Callback] = ()) -> Path:
     folder = RunFolder(config)
     with folder.locked():
         trainer = Trainer(Job.open(config), folder)
-        history = Course(trainer, folder).run(callbacks)
-        exported = folder.export(trainer.job, trainer.networks, trainer.state, is_final=True)
+        course = Course(trainer, folder)
+        history = course.run(callbacks)
+        exported = course.exported or folder.export(trainer.job, trainer.networks, trainer.state, is_final=True)
     say_accuracy(history)
     for title, path in exported.items():
         console.say(f"The {title} is in {path}")
@@ -57,6 +58,8 @@ class Course:
     folder: RunFolder
     was_called_off: bool = dataclasses.field(default=False, init=False)
     """Whether a callback has ended a `run`."""
+    exported: dict[str, Path] = dataclasses.field(default_factory=dict, init=False)
+    """The folders of the result, by what they hold, once a `run` has reached the end."""
 
     def run(self, callbacks: Sequence[Callback] = (), steps: int | None = None) -> list[Metrics]:
         """Goes on from the trainer's step, to the end or for so many `steps`. Returns the whole history."""
@@ -68,10 +71,13 @@ class Course:
                 self._catch_up_evaluation(history)
                 self.prepare()
                 self._take_steps(history, callbacks, math.inf if steps is None else trainer.state.step + steps)
+                self._conclude()
             except (ConfigError, DataError, EpisodeError, RewardError, Stopped) as error:
                 SIGNALS.hold()
                 if hosts.all_saw(error):
                     self._rescue(history)
+                    # A scheduler signals a reward's processes too. Their failure is then part of the stop.
+                    SIGNALS.release()
                 raise
         return history
 
@@ -94,11 +100,22 @@ class Course:
                 self._store(line)
                 SIGNALS.release()
                 verdicts = [callback(line) is True for callback in callbacks]
-                if callbacks and any(hosts.gather(lambda: any(verdicts))):  # noqa: B023 (called at once)
+                if any(hosts.gather(functools.partial(any, verdicts))):
                     SIGNALS.hold()
                     self.folder.save(trainer.networks, trainer.state)
                     last, self.was_called_off = trainer.state.step, True
                 SIGNALS.release()
+
+    def _conclude(self) -> None:
+        """A stop waits for this, since the last steps are nowhere else until it is done."""
+        SIGNALS.hold()
+        self.folder.shelf.wait()
+        if self._is_finished:
+            self.export()
+        SIGNALS.release()
+
+    def export(self) -> None:
+        self.exported = self.folder.export(self.trainer.job, self.trainer.networks, self.trainer.state, is_final=True)
 
     @functools.cached_property
     def _check_health(self) -> HealthCheck:
@@ -137,7 +154,7 @@ class Course:
             self._export_if_due()
             self.folder.save(trainer.networks, state)
             console.say(f"Saved step {state.step}. The same command goes on from there.")
-        else:
+        elif self.folder.exported_step != state.step:
             written = self.folder.export(trainer.job, trainer.networks, state, is_final=False)
             console.say(f"The model of step {state.step} is in {written['trained model']}")
 

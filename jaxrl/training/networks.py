@@ -14,7 +14,7 @@ from jaxrl.data.vision.config import VisionConfig
 from jaxrl.errors import ConfigError, naming_key
 from jaxrl.kernels.attention import Kernel
 from jaxrl.models.decoder import Decoder
-from jaxrl.models.tuning import Weights
+from jaxrl.models.tuning import Weights, is_draft
 from jaxrl.rollout.sampling import Sampling
 from jaxrl.rollout.served import Served
 from jaxrl.sharding.devices import Device
@@ -23,6 +23,7 @@ from jaxrl.training.fingerprints import of_model, of_tensors
 from jaxrl.training.policy import Critic, Policy
 from jaxrl.weights.buckets import as_path
 from jaxrl.weights.peft import Adapter
+from jaxrl.weights.reading import leaves_of
 from jaxrl.weights.saved_model import SavedModel
 from jaxrl.weights.tuned import choose_tuning, read_tuned, tuning_of
 from jaxrl.weights.writing import describe_trained
@@ -86,8 +87,12 @@ class Networks:
 
     def fingerprints(self) -> dict[str, str]:
         """By config key, of the files that the weights are read from."""
-        of_adapter = {"lora.adapter": of_tensors(self.adapter.tensors)} if self.adapter else {}
-        return {f"{section}.path": of_model(saved) for section, saved in self.saved.items()} | of_adapter
+        found = {f"{section}.path": of_model(saved) for section, saved in self.saved.items()}
+        if self.adapter:
+            found["lora.adapter"] = of_tensors(self.adapter.tensors)
+        if (model := self.saved["model"]).draft:
+            found["draft.path"] = of_tensors({path: it for path, it in leaves_of(model).items() if is_draft(path)})
+        return found
 
 
 def _check_features(config: Config, model: SavedModel) -> None:

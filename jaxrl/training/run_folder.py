@@ -13,6 +13,7 @@ from jaxrl.errors import FolderError, JaxrlError, ModelError, naming_key
 from jaxrl.reporting import console
 from jaxrl.sharding import hosts
 from jaxrl.sharding.cluster import HostsConfig
+from jaxrl.sharding.stopping import SIGNALS
 from jaxrl.training.checkpoint import Contents, Restorer, read_config, stored_trees, write_files
 from jaxrl.training.continuation import check_unchanged, essentials
 from jaxrl.training.export import export
@@ -21,6 +22,7 @@ from jaxrl.training.home import Home
 from jaxrl.training.job import Job
 from jaxrl.training.journal import Journal
 from jaxrl.training.networks import Networks
+from jaxrl.training.reward_models.grader import grader_fingerprints
 from jaxrl.training.shelf import Shelf
 from jaxrl.training.state import TrainState
 from jaxrl.training.update import Metrics
@@ -53,7 +55,9 @@ class RunFolder:
         if self.shelf.latest or has_exports:
             before = read_config(self.shelf.latest or self.path)
             check_unchanged(essentials(before), essentials(config), "settings", config, self.path)
-        if not self.shelf.latest and ((self.path / "hf").exists() or (has_exports and not before.run.keep_checkpoints)):
+        has_model = (self.path / "hf").exists() or (has_exports and not before.run.keep_checkpoints)
+        has_memory = (self.path / "memory").exists() and not any(folders.by_step(checkpoints / it) for it in STAGES)
+        if not self.shelf.latest and (has_model or has_memory):
             raise FolderError(
                 f"run.dir ({self.path}) holds a trained model but no checkpoint to resume. "
                 "Choose another run.dir; to start there from that model, give this folder as model.path."
@@ -86,7 +90,8 @@ class RunFolder:
     def check_inputs(self, job: Job, networks: Networks) -> None:
         """A file can change while its name stays. This takes no weights to the devices."""
         streams = {"data.train": job.stream, "pretrain.data": job.pretrain_stream}
-        self._inputs = {key: of_rows(it.rows) for key, it in streams.items() if it} | networks.fingerprints()
+        self._inputs = {key: of_rows(it.rows) for key, it in streams.items() if it}
+        self._inputs |= networks.fingerprints() | grader_fingerprints(self._config)
         hosts.require_same(self._inputs, "have different data or models under the same names.")
         if self.shelf.latest:
             check_unchanged(self.shelf.kept[self.shelf.step].inputs, self._inputs, "files", self._config, self.path)
@@ -107,13 +112,13 @@ class RunFolder:
         if not self._config.run.init_from:
             return state
         with naming_key("run.init_from", JaxrlError):
-            state = restorer.started_from(origin := checkpoint_named(self._config.run.init_from))
+            state = restorer.started_from(origin := checkpoint_named(self._config.run.init_from), self._inputs)
         console.say(f"Starting from the state in {origin}")
         return state
 
     @contextlib.contextmanager
     def begun(self, resolved: Config, step: int) -> Iterator[list[Metrics]]:
-        """Clears away what came after `step`, and yields the metrics up to it. At the end, all saves are done."""
+        """Clears away what came after `step`, and yields the metrics up to it. An error waits for any save."""
 
         def begin() -> list[Metrics]:
             with folders.writing(self.path, key="run.dir"):
@@ -135,9 +140,9 @@ class RunFolder:
                 yield history or []
             except BaseException as error:
                 if hosts.all_saw(error):
+                    SIGNALS.hold()
                     self.shelf.wait()
                 raise
-            self.shelf.wait()
 
     def _secure_logs(self) -> None:
         with folders.writing(self.path):
@@ -196,11 +201,15 @@ def checkpoint_named(name: str) -> Path:
 
 
 def with_fixed_start(config: Config) -> Config:
-    """Another run's folder stands for its newest checkpoint, which could be a different one when this run resumes."""
-    path = buckets.as_path(config.model.path)
-    if folders.kind_of(path) != "run" or not (checkpoints := folders.checkpoints_in(path / "checkpoints")):
+    """Another run's folder stands for the checkpoint that was its newest when this run began."""
+    shelf, own = buckets.as_path(config.model.path) / "checkpoints", buckets.as_path(config.run.dir)
+    if folders.kind_of(shelf.parent) != "run" or not (checkpoints := folders.checkpoints_in(shelf)):
         return config
-    return config.model_copy(update={"model": config.model.model_copy(update={"path": str(checkpoints[-1])})})
+    start = checkpoints[-1]
+    if folders.kind_of(own) == "run" and any((own / "checkpoints").glob("*")):
+        before = buckets.as_path(read_config(own).model.path)
+        start = before if before.parent == shelf else start
+    return config.model_copy(update={"model": config.model.model_copy(update={"path": str(start)})})
 
 
 def _as_stored(config: Config) -> str:

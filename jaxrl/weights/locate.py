@@ -30,7 +30,7 @@ def locate(name: str | os.PathLike[str], files: tuple[str, ...]) -> Path:
 
 
 def newest_model(run: Path) -> Path:
-    exported = read_json(run / MARKER).get("exported_step") if (run / "hf").exists() else None
+    exported = read_json(run / MARKER).get("exported_step") if (run / "hf" / "config.json").exists() else None
     if checkpoints := checkpoints_in(run / "checkpoints"):
         # A checkpoint of only the trained weights needs its base model. An export that is as new needs nothing.
         is_superseded = (checkpoints[-1] / TUNING_FILE).exists() and checkpoints[-1].name == str(exported)

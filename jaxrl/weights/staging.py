@@ -1,6 +1,7 @@
 """Folders that appear and vanish whole, whenever the process dies.
 
-On a disk, that takes a rename. In a bucket, the file by which a folder is known comes last and goes first.
+On a disk, that takes a rename. In a bucket, and in a folder that may hold a user's files too, the file by which the
+folder is known comes last and goes first.
 """
 
 import contextlib
@@ -13,6 +14,7 @@ from pathlib import Path
 from jaxrl.sharding import hosts
 from jaxrl.weights import buckets
 from jaxrl.weights.folders import MARKER, by_step, checkpoints_in, writing
+from jaxrl.weights.tensor_files import WEIGHT_FILES
 
 _UNFINISHED = ".unfinished-"
 _TELLING = ("config.json", "adapter_config.json", MARKER)
@@ -20,13 +22,17 @@ _TELLING = ("config.json", "adapter_config.json", MARKER)
 
 @contextlib.contextmanager
 def staged(folder: Path, *, replace: bool = False) -> Iterator[Path]:
-    """Yields an empty folder, which becomes `folder` once the block has ended well. Of several hosts, the first's."""
+    """Yields an empty folder, which becomes `folder` once the block has ended well. Of several hosts, the first's.
+
+    With `replace`, `folder` may hold an earlier model. Its other files, such as a model card or `.git`, stay.
+    """
 
     def finish() -> None:
         with writing(folder):
             if replace and target.exists():
-                discard(target)
-            (copy_into if buckets.is_remote(target) else publish)(staging, target)
+                _renew(staging, target)
+            else:
+                (copy_into if buckets.is_remote(target) else publish)(staging, target)
 
     target = folder if buckets.is_remote(folder) else folder.resolve()
     with writing(folder), scratch_for(target) as staging:
@@ -51,8 +57,25 @@ def unfinished_beside(folder: Path) -> Path:
 
 
 def copy_into(source: Path, target: Path) -> None:
-    names = sorted(buckets.sizes_in(source), key=lambda name: _TELLING.index(name) if name in _TELLING else -1)
-    buckets.copy_files(source, target, names)
+    buckets.copy_files(source, target, _in_order(source))
+
+
+def _in_order(folder: Path) -> list[str]:
+    return sorted(buckets.sizes_in(folder), key=lambda name: _TELLING.index(name) if name in _TELLING else -1)
+
+
+def _renew(staging: Path, target: Path) -> None:
+    flush(staging.rglob("*"))
+    # The new weights may be in another number of files.
+    for old in [path for pattern in (*reversed(_TELLING), *WEIGHT_FILES) for path in target.glob(pattern)]:
+        old.unlink()
+    if buckets.is_remote(target):
+        copy_into(staging, target)
+        return
+    for name in _in_order(staging):
+        (target / name).parent.mkdir(parents=True, exist_ok=True)
+        (staging / name).replace(target / name)
+    flush([target])
 
 
 def publish(staging: Path, target: Path) -> None:

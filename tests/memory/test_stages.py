@@ -184,6 +184,12 @@ def test_a_run_that_stops_in_each_stage_resumes_to_the_same_bits(task, run, tmp_
         jaxrl.run_training(jaxrl.load_config(tmp_path / "config.yaml", ["memory.stages.weaver_sft.run.steps=13"]))
 
 
+def test_a_memory_whose_checkpoints_were_removed_is_not_overwritten(run, tmp_path):
+    shutil.copytree(run, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("checkpoints"))
+    with pytest.raises(FolderError, match="no checkpoint to resume"):
+        jaxrl.run_training(jaxrl.load_config(run / "config.yaml", [f"run.dir={tmp_path}"]))
+
+
 def test_an_extended_stage_makes_up_for_a_last_evaluation_that_failed(run, tmp_path, monkeypatch):
     def fail(*_):
         raise RewardError("the grader is down")

@@ -140,6 +140,15 @@ def test_reward_models_are_in_the_plan_and_score_a_run_and_its_evaluation(job, c
     assert tiny.read_metrics()[-1]["eval/accuracy"] != 0
 
 
+def test_a_run_is_not_resumed_with_another_reward_model_under_the_same_name(job, capsys):
+    command = ["--config", "job.yaml", f"rewards=[{{name: reward_model, path: {write_classifier(job / 'grader')}}}]"]
+    assert train.main([*command, "run.steps=1"]) == 0
+    retrained = {name: tensor + 1 for name, tensor in tiny.read_tensors("grader").items()}
+    safetensors.numpy.save_file(retrained, "grader/model.safetensors")
+    assert train.main(command) == 1
+    assert "other files: rewards.0.path was" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("changes", "reward", "message"),
     [

@@ -14,6 +14,8 @@ import numpy as np
 import pytest
 
 from jaxrl import train
+from jaxrl.data.prompts import SURVEY_ROWS
+from jaxrl.data.rows import CHECKED_ROWS, spread
 from jaxrl.memory.saved import SavedMemory
 from tests import pictures, tiny
 from tests.envs.test_training import ECHO
@@ -35,7 +37,8 @@ def reward(completions, id, trainer_state):
     with Path(f"scored-{jax.process_index()}").open("a") as file:
         file.write(json.dumps(id) + "\n")
     if (jax.process_index(), trainer_state.global_step) == (1, 2) and Path("fault").exists():
-        os.kill(os.getpid(), getattr(signal, Path("fault").read_text()))
+        for name in Path("fault").read_text().split(", "):
+            os.kill(os.getpid(), getattr(signal, name))
     return tiny.share_of_vowels(completions)
 
 
@@ -113,14 +116,29 @@ def test_two_hosts_do_what_one_with_their_devices_does_and_one_device_goes_on(jo
 
 @pytest.mark.parametrize(
     ("fault", "statuses", "saved"),
-    [("SIGTERM", [143, 143], ["2"]), ("no such signal", [1, 1], ["2"]), ("SIGKILL", [1, -9], [])],
+    [
+        ("SIGTERM", [143, 143], ["2"]),
+        ("no such signal", [1, 1], ["2"]),
+        ("SIGKILL", [1, -9], []),
+        pytest.param("SIGTERM, no such signal", [143, 143], ["2"], marks=pytest.mark.long),
+    ],
 )
 def test_a_fault_on_one_host_ends_the_job_on_both(job, fault, statuses, saved):
     (job / "fault").write_text(fault)
     found, outputs = on_two_hosts(command(REWARD, "run.steps=5"), devices=1, slurm=fault == "SIGTERM")
     assert (found, [path.name for path in job.glob("run/checkpoints/*")]) == (statuses, saved), outputs
-    message = {"SIGTERM": "Saved step 2", "SIGKILL": "has lost another host"}.get(fault, "On host 1: rewards.0")
+    message = {143: "Saved step 2", -9: "has lost another host", 1: "On host 1: rewards.0"}[statuses[1]]
     assert (message in outputs[0], "Traceback" in outputs[0]) == (True, False), outputs
+
+
+@pytest.mark.long
+def test_a_bad_row_that_the_first_check_missed_saves_the_step_before(job):
+    count = 2 * CHECKED_ROWS
+    bad = set(range(1, count, 40)) - {*spread(range(count)), *spread(range(count), SURVEY_ROWS)}
+    tiny.write_rows(job / "train.jsonl", [{"prompt": "<user> a" if at in bad else "a"} for at in range(count)])
+    statuses, outputs = on_two_hosts(command("run.steps=99"), devices=1)
+    assert (statuses, "would be wrapped twice" in outputs[0]) == ([1, 1], True), outputs
+    assert [path.name for path in job.glob("run/checkpoints/*")] == [str(tiny.read_metrics()[-1]["step"])]
 
 
 @pytest.mark.long

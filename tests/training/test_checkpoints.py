@@ -100,6 +100,19 @@ def test_exports_along_the_way_are_the_models_of_their_steps(job):
     assert tiny.bits(tiny.read_tensors("run/exports/2/hf")) == tiny.bits(tiny.read_tensors("short/hf"))
 
 
+def test_an_extended_run_renews_its_model_and_keeps_the_files_beside_it(job):
+    assert main("run.steps=2") == main("run.dir=unbroken") == 0
+    shutil.move("run/hf", "published")
+    (job / "run/hf").symlink_to(job / "published")
+    (job / "published/.git/refs").mkdir(parents=True)
+    for name in ("README.md", "model.safetensors.index.json", "model-00001-of-00002.safetensors"):
+        (job / "published" / name).write_text("mine")
+    assert main() == 0
+    assert_same_runs("run", "unbroken")
+    found, usual = ({it.name for it in (job / name).rglob("*")} for name in ("published", "unbroken/hf"))
+    assert found == usual | {"README.md", ".git", "refs"}
+
+
 def fails_at_step_4(completions, trainer_state):
     return tiny.share_of_vowels(completions) if trainer_state.global_step < 3 else 1 / 0
 
@@ -226,6 +239,13 @@ def test_init_from_refuses_what_it_cannot_take(job, capsys, override, message):
     assert main("run={init_from: run, dir: next}", override) == 1
     assert re.search(f"run.init_from: .*{message}", capsys.readouterr().err)
     assert not (job / "next").exists()
+
+
+def test_init_from_does_not_put_adapters_on_another_base(job, capsys):
+    assert main("run.dir=other") == main("lora.rank=2") == 0
+    assert main("lora.rank=2", "run={init_from: run, dir: next}", "model.path=other/hf") == 1
+    assert "trained other weights than this run would" in capsys.readouterr().err
+    assert main("lora.rank=2", "run={init_from: run, dir: next, steps: 1}") == 0
 
 
 def test_a_run_of_format_1_resumes(job, monkeypatch):

@@ -121,9 +121,8 @@ def test_the_head_may_have_a_folder_of_its_own_and_without_one_only_speculation_
     )
     assert main("model.path=model", "draft.tokens=2") == 1
     assert "draft.tokens is 2, but it cannot apply" in capsys.readouterr().err
-    assert (
-        main("model.path=model", "draft={tokens: 2, path: head, quantization: wint8}", "optimizer.learning_rate=0") == 0
-    )
+    settings = "model.path=model", "draft={tokens: 2, path: head, quantization: wint8}", "optimizer.learning_rate=0"
+    assert main(*settings) == 0
     assert tiny.bits(tiny.read_tensors("run/hf")) == tiny.bits(whole)
     assert 0 < tiny.read_metrics()[0]["draft/acceptance"] < 1
     assert tiny.read_metrics()[0]["sampler_gap"] < 1e-5
@@ -132,6 +131,9 @@ def test_the_head_may_have_a_folder_of_its_own_and_without_one_only_speculation_
     np.testing.assert_array_equal(
         from_run.state_dict()["model.layers.0.eh_proj.linear.weight"].T, head["model.layers.0.eh_proj.weight"]
     )
+    safetensors.numpy.save_file({name: it + 1 for name, it in head.items()}, job / "head/model.safetensors")
+    assert main(*settings, "run.steps=4") == 1
+    assert "other files: draft.path was" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -187,7 +187,10 @@ def test_a_run_that_starts_from_another_holds_on_to_that_checkpoint(job, capsys)
     (job / "second").mkdir()
     (job / "second/train.log").touch()
     assert main() == main("model.path=run", "run.dir=second") == main("run.steps=4") == 0
-    assert main("model.path=run", "run.dir=second", "run.steps=4") == 1
+    assert main("model.path=run", "run.dir=second", "run.steps=4") == 0
+    assert main("model.path=run/checkpoints/3", "run.dir=unbroken", "run.steps=4") == 0
+    assert tiny.bits(tiny.read_tensors("second/hf")) == tiny.bits(tiny.read_tensors("unbroken/hf"))
+    assert main("model.path=run/checkpoints/4", "run.dir=second", "run.steps=5") == 1
     assert "was 'run/checkpoints/3' and is now 'run/checkpoints/4'" in capsys.readouterr().err
 
 

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import jax.numpy as jnp
 import pytest
@@ -10,6 +11,7 @@ import safetensors.numpy
 from jaxrl import train
 from jaxrl.reporting.health import HealthCheck
 from jaxrl.training.learner import Learner
+from jaxrl.weights import staging
 from tests import tiny
 
 pytestmark = pytest.mark.usefixtures("job")
@@ -73,6 +75,22 @@ def test_a_signal_saves_the_last_whole_step_and_changes_nothing_of_the_result(jo
     assert main(*SETTINGS) == 0
     assert tiny.read_metrics("run", timings=False) == tiny.read_metrics("unbroken", timings=False)
     assert tiny.bits(tiny.read_tensors("run/hf")) == tiny.bits(tiny.read_tensors("unbroken/hf"))
+
+
+@pytest.mark.parametrize(("kept", "saved"), [(3, ["3"]), (0, [])])
+def test_a_signal_waits_for_the_last_checkpoint_and_the_export(job, monkeypatch, kept, saved):
+    publish = staging.publish
+
+    def signalled_and_published(*paths):
+        time.sleep(0.5)  # Until the main thread has nothing left to do but wait.
+        send(signal.SIGTERM)
+        time.sleep(0.5)
+        publish(*paths)
+
+    monkeypatch.setattr(staging, "publish", signalled_and_published)
+    assert main(f"run.keep_checkpoints={kept}") == 143
+    assert [path.name for path in job.glob("run/checkpoints/*")] == saved
+    assert ((job / "run/hf/model.safetensors").exists(), (job / "run/exports").exists()) == (True, False)
 
 
 def test_a_second_process_on_the_folder_is_refused():

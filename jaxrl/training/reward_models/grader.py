@@ -20,6 +20,7 @@ from jaxrl.rollout.viewer import tower_work_bytes
 from jaxrl.sharding.devices import Device, on_host
 from jaxrl.sharding.mesh import AnyMesh
 from jaxrl.sharding.rules import bytes_per_device
+from jaxrl.training.fingerprints import of_model
 from jaxrl.training.networks import choose_kernel
 from jaxrl.training.update_sizes import UpdateSizes, Workload, choose_update_sizes
 from jaxrl.weights.reading import read_model
@@ -35,8 +36,15 @@ _LEAST_WIDTH = 32
 
 def open_graders(config: Config, device: Device) -> list["Grader"]:
     """Needs no more of each model than its `config.json`."""
-    rewards = {f"rewards.{index}": reward for index, reward in enumerate(config.rewards) if reward.path}
-    return [Grader(config, reward, key, device, _open(reward, key, weights=False)) for key, reward in rewards.items()]
+    return [Grader(config, it, key, device, _open(it, key, weights=False)) for key, it in _with_models(config).items()]
+
+
+def grader_fingerprints(config: Config) -> dict[str, str]:
+    return {f"{key}.path": of_model(_open(it, key, weights=True)) for key, it in _with_models(config).items()}
+
+
+def _with_models(config: Config) -> dict[str, RewardConfig]:
+    return {f"rewards.{index}": reward for index, reward in enumerate(config.rewards) if reward.path}
 
 
 def _open(reward: RewardConfig, key: str, *, weights: bool) -> SavedModel:
