@@ -138,7 +138,7 @@ def test_greedy_decoding_equals_recomputing_everything(rig):
         np.testing.assert_allclose(rig.latents(rollout, number), np.concatenate(want["latents"]), atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["rig", "three_models"])
+@pytest.mark.parametrize("name", ["rig", pytest.param("three_models", marks=pytest.mark.long)])
 def test_sampler_replay_and_recomputation_agree_on_tokens_and_decisions(name, request):
     rig = request.getfixturevalue(name)
     rollout, decisions = rig.rollout, decisions_of(rig.rollout)

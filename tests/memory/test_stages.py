@@ -274,6 +274,7 @@ def test_whatever_samples_from_a_whole_conversation_is_not_shown_its_last_turn(t
     assert grpo.scorer is tests.scorer
 
 
+@pytest.mark.long
 def test_a_memory_trains_and_is_evaluated_on_episodes(job):
     episodes = "environment={name: tests.envs.test_training:Echo, max_turns: 2, max_context_tokens: 32}"
     memory = "memory={prompt_latents: 2, max_insertions: 0, rank: 2, stages: [weaver_sft, weaver_grpo]}"
@@ -294,6 +295,7 @@ def test_a_memory_trains_and_is_evaluated_on_episodes(job):
     assert lines[-1] == f"Average Reward: {last['eval/accuracy']:.4f}"
 
 
+@pytest.mark.long
 def test_a_vision_reasoners_memory_depends_on_the_image_in_sampling_and_in_replay(tmp_path):
     pictures.write_recorded(tmp_path / "model", "qwen3_vl")
     for seed in range(2):

@@ -45,6 +45,7 @@ def test_eight_devices_split_the_arrays_and_agree_with_one(job, mesh, prompts, w
     assert tiny.read_metrics()[-1]["grad_norm"] == pytest.approx(single.step().metrics["grad_norm"], rel=1e-4)
 
 
+@pytest.mark.long
 def test_qlora_ppo_with_minibatches_agrees_across_meshes_unless_each_shard_aggregates_alone(job):
     settings = ["lora={rank: 4, four_bit: true, dropout: 0.1}", "algorithm={name: ppo, minibatches: 2, kl_coef: 0.1}"]
     settings += ["optimizer.learning_rate=1e-3", "update.offload_optimizer=true", "run.steps=2"]

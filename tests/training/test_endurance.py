@@ -18,8 +18,9 @@ BUSY = ("data.eval=eval.jsonl", "algorithm.kl_coef=0.1", "optimizer.schedule=cos
 PRESETS = {"grpo": ["algorithm.name=grpo"], "ppo": ["algorithm={name: ppo, minibatches: 2}", "critic.value_norm=exp"]}
 
 
-@pytest.mark.parametrize("kills", [3, pytest.param(20, marks=pytest.mark.long)])
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize(
+    ("preset", "kills"), [("ppo", 3), *(pytest.param(it, 20, marks=pytest.mark.long) for it in PRESETS)]
+)
 def test_a_run_that_is_killed_at_any_moment_ends_as_an_unbroken_one(job, preset, kills):
     run = f"run={{steps: {STEPS_PER_KILL * kills}, save_every: 2, eval_every: 3, keep_best: eval/accuracy}}"
     settings = [*BUSY, *PRESETS[preset], run, "run.keep_checkpoints=1"]

@@ -33,6 +33,7 @@ def mean(history, key):
     ],
     ids=["qwen3_moe in int8", "ernie with replay", "glm with speculation"],
 )
+@pytest.mark.long
 def test_reward_rises(job, family, settings):
     history = tiny.metrics_of(30, f"model.path={tiny.write_model(job / 'model', **family)}", settings)
     assert mean(history[:2], "reward/mean") < 0.4 < 0.8 < mean(history[-5:], "reward/mean")
@@ -53,6 +54,7 @@ def test_replay_holds_the_samplers_experts_while_the_router_moves(glm):
     assert held["grad_norm"] != pytest.approx(free["grad_norm"], rel=1e-3)
 
 
+@pytest.mark.long
 def test_the_balance_loss_evens_out_the_load(job):
     model = tiny.write_model(job / "model", **tiny.QWEN3_MOE)
     history = tiny.metrics_of(
@@ -63,6 +65,7 @@ def test_the_balance_loss_evens_out_the_load(job):
         assert mean(history[-3:], key) - even < (history[0][key] - even) / 2
 
 
+@pytest.mark.long
 def test_the_draft_loss_raises_acceptance_and_leaves_the_policy_alone(glm):
     settings = "draft={tokens: 2, loss_coef: 1}", "rewards.0.weight=0", "rollout={temperature: 0.2, prompts: 8}"
     trainer = tiny.make_trainer(f"model.path={glm}", *settings)

@@ -145,6 +145,7 @@ def test_the_plan_counts_the_bytes_that_a_run_really_holds(job, lora):
     assert sum(leaf.nbytes for leaf in arrays.values()) == sum(trainer.plan.always.values())
 
 
+@pytest.mark.long
 def test_compiled_programs_keep_the_savings_of_lora_and_qlora():
     """In float32, since on a CPU XLA widens every bfloat16 operand beforehand."""
     shape, mesh = QWEN3_1_7B | {"tie_word_embeddings": True, "num_hidden_layers": 6}, make_mesh(MeshConfig())
@@ -184,6 +185,7 @@ def test_dry_run_plans_a_mesh_that_is_not_at_hand_from_the_config_alone(tmp_path
 
 
 @pytest.mark.parametrize("name", ["Qwen3-30B-A3B", "GLM-4.5-Air"])
+@pytest.mark.long
 def test_the_large_mixtures_lower_on_64_devices_without_allocating(name):
     shutil.copy(tiny.published_config(name), "config.json")
     settings = ["model.path=.", "mesh={fsdp: 4, tensor: 2, expert: 8}", "rollout={prompts: 64, max_new_tokens: 2048}"]

@@ -37,6 +37,7 @@ ADAPTERS = "lora={rank: 4, alpha: 8}", "rollout.temperature=0.4", "optimizer.lea
 
 
 @pytest.mark.parametrize("four_bit", [False, True])
+@pytest.mark.long
 def test_reward_rises_through_adapters(four_bit):
     start, end = start_and_end(tiny.metrics_of(40, *ADAPTERS, f"lora.four_bit={four_bit}"), "reward/mean")
     assert start < 0.4 < 0.7 < end

@@ -63,7 +63,7 @@ def test_a_run_leaves_what_it_promises(job, capsys):
     assert f"accuracy {metrics[-1]['eval/accuracy']:.3f} on 6 prompts" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("fault", "saved"), [("raise", 3), ("kill", 2)])
+@pytest.mark.parametrize(("fault", "saved"), [("raise", 3), pytest.param("kill", 2, marks=pytest.mark.long)])
 def test_a_resumed_run_equals_an_unbroken_one(job, capsys, fault, saved):
     (job / "fragile.py").write_text(FRAGILE)
     assert main(*RESUMABLE, "run.dir=unbroken") == 0

@@ -87,6 +87,7 @@ def test_a_packed_mixed_batch_has_the_log_probs_and_gradient_of_its_rows_alone(t
     np.testing.assert_allclose(tiny.flat(grads), tiny.flat(expected), atol=1e-4, rtol=1e-3)
 
 
+@pytest.mark.long
 def test_grpo_learns_what_is_only_in_the_picture(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     colours.write_model(tmp_path / "runs/colours-task/model")
@@ -142,6 +143,7 @@ def test_sft_lowers_its_loss(job):
     assert last["loss"] < first["loss"] / 2
 
 
+@pytest.mark.long
 def test_fifty_steps_of_varied_pictures_compile_the_tower_for_three_sizes_and_nothing_else(job, caplog):
     rng = np.random.default_rng(0)
     for number in range(40):
@@ -189,6 +191,7 @@ def test_what_cannot_see_the_policys_pictures_is_refused(job, tiny_model):
         tiny.make_trainer("lora={rank: 2, targets: qkv}")
 
 
+@pytest.mark.long
 def test_a_split_and_a_replicated_tower_agree_with_one_device(job):
     settings = ["--config", "job.yaml", "vision.train=true", "optimizer.learning_rate=1e-4"]
     script = "from jaxrl.train import main\nfor it in ('true', 'false'):\n"
