@@ -24,6 +24,8 @@ from jaxrl.rewards.rules import is_blank
 
 SECONDS = 6.0
 _RUNNER = Path(__file__).with_name("runner.py")
+# It asks for fresh memory, since a process that is already past its limit runs on until it does.
+_TRIVIAL = "bytearray(2**21)\nprint(input())"
 _FENCE = re.compile(r"([ \t]*)`{3,}[ \t]*([^`\s]*)[^`]*")
 
 
@@ -56,7 +58,7 @@ class Programs(Reward):
 
     async def score_async(self, batch: Batch) -> list[float | None]:
         # Otherwise a limit that no program can meet would look like a model that cannot write one.
-        if not self._has_run and not await self._passes(("import json\nprint(input())", (Test("", "1", "1"),))):
+        if not self._has_run and not await self._passes((_TRIVIAL, (Test("", "1", "1"),))):
             raise RewardError(
                 f"{self.title} cannot run even a trivial program. It needs Linux, and may need a larger "
                 f"{self.key}.memory_mib or {self.key}.timeout."
