@@ -78,6 +78,7 @@ def on_two_hosts(*commands, folders=(".", "."), own=((), ()), devices=2, slurm=F
 
 def assert_close_runs(run, other):
     lines, wanted = (tiny.read_metrics(it, timings=False) for it in (run, other))
+    assert [line.pop("stage", None) for line in lines] == [line.pop("stage", None) for line in wanted]
     assert lines == [pytest.approx(line, abs=1e-5, rel=1e-5) for line in wanted]
     memories = [SavedMemory.find(it) for it in (run, other)]
     tensors = (

@@ -249,7 +249,7 @@ def test_init_from_does_not_put_adapters_on_another_base(job, capsys):
 
 
 def test_a_run_of_format_1_resumes(job, monkeypatch):
-    """`expected.json` has what the jaxrl that wrote this run went on to log."""
+    """`expected.json` has what the jaxrl that wrote this run went on to log, but for `loss`, which is only rounding."""
     monkeypatch.chdir(shutil.copytree(STORED, job / "stored", symlinks=True))
     assert weights("run/checkpoints/best") == weights("run/checkpoints/2")
     assert main("run.steps=3") == 0
