@@ -13,7 +13,7 @@ test: .venv/has-dev
 
 # Twenty kills, 2,000 steps, every mode on two hosts, and the slower runs that have to learn something.
 test-long: .venv/has-dev
-	JAX_PLATFORMS=cpu JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(BIN)/pytest -n 2 --dist worksteal -m long $(ARGS)
+	JAX_PLATFORMS=cpu JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(BIN)/pytest -n 2 --dist worksteal -rP -m long $(ARGS)
 
 test-parity: .venv/has-dev .venv/has-parity
 	JAX_PLATFORMS=cpu $(BIN)/pytest -n 2 -m parity $(ARGS)

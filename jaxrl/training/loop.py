@@ -33,16 +33,16 @@ def train_model(config: Config, callbacks: Sequence[Callback] = ()) -> Path:
     config = with_fixed_start(config)
     folder = RunFolder(config)
     with folder.locked():
-        trainer = Trainer(Job.open(config), folder)
-        course = Course(trainer, folder)
+        course = Course(Trainer(Job.open(config), folder), folder)
         history = course.run(callbacks)
-        exported = course.exported or folder.export(trainer.job, trainer.networks, trainer.state, is_final=True)
+        if not course.exported:  # A callback ended the run early.
+            course.export()
     say_accuracy(history)
-    for title, path in exported.items():
+    for title, path in course.exported.items():
         console.say(f"The {title} is in {path}")
     if (best := folder.shelf.best_step) is not None:
         console.say(f"The best checkpoint by {config.run.keep_best} is {folder.shelf.path / str(best)}")
-    return exported["trained model"]
+    return course.exported["trained model"]
 
 
 def say_accuracy(history: list[Metrics]) -> None:
@@ -59,7 +59,7 @@ class Course:
     was_called_off: bool = dataclasses.field(default=False, init=False)
     """Whether a callback has ended a `run`."""
     exported: dict[str, Path] = dataclasses.field(default_factory=dict, init=False)
-    """The folders of the result, by what they hold, once a `run` has reached the end."""
+    """The folders of the result, by what they hold, after `export`. A `run` that reaches the end calls that."""
 
     def run(self, callbacks: Sequence[Callback] = (), steps: int | None = None) -> list[Metrics]:
         """Goes on from the trainer's step, to the end or for so many `steps`. Returns the whole history."""
