@@ -27,6 +27,12 @@ import json, sys
 from jaxrl.__main__ import main
 sys.exit(next(filter(None, (main([*command, *sys.argv[2:]]) for command in json.loads(sys.argv[1]))), 0))
 """
+# Only the second host has a callback, as when a script draws or logs on one of them.
+CALLBACK = """
+import sys, jaxrl
+config = jaxrl.load_config("job.yaml", sys.argv[2:])
+print(jaxrl.run_training(config, callbacks=[lambda line: line["step"] == 2] if config.hosts.index else []).name)
+"""
 REWARD = f"rewards=[{__name__}:reward]"
 # Adam would blow rounding up to a whole step wherever a gradient is nearly 0.
 SMOOTH = "optimizer={name: sgd, learning_rate: 0.1, options: {momentum: 0.9}}"
@@ -51,7 +57,7 @@ def on_one_host(*commands):
     assert result.returncode == 0, result.stderr
 
 
-def on_two_hosts(*commands, folders=(".", "."), own=((), ()), devices=2, slurm=False, wait_for=2):
+def on_two_hosts(*commands, folders=(".", "."), own=((), ()), devices=2, slurm=False, wait_for=2, script=COMMANDS):
     """Returns each one's exit status and output."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         coordinator = f"127.0.0.1:{free.getsockname()[1]}"
@@ -66,7 +72,7 @@ def on_two_hosts(*commands, folders=(".", "."), own=((), ()), devices=2, slurm=F
                 env |= tasks | {"SLURM_PROCID": str(index), "SLURM_LOCALID": "0", "SLURM_STEP_NODELIST": "127.0.0.1"}
                 env |= {"SLURM_JOB_ID": "1", "JAX_COORDINATOR_PORT": coordinator.partition(":")[2]}
             with output.open("w") as file:
-                line = [sys.executable, "-c", COMMANDS, json.dumps(commands), *told, *own[index]]
+                line = [sys.executable, "-c", script, json.dumps(commands), *told, *own[index]]
                 processes.append(subprocess.Popen(line, cwd=folders[index], env=env, stdout=file, stderr=file))
         return [process.wait(timeout=600) for process in processes[:wait_for]], [
             output.read_text() for output in outputs
@@ -147,6 +153,14 @@ def test_a_host_that_freezes_ends_the_job(job):
     (job / "fault").write_text("SIGSTOP")
     statuses, outputs = on_two_hosts(command(REWARD, "run.steps=5", "hosts.timeout=10"), devices=1, wait_for=1)
     assert statuses[0] != 0, outputs
+
+
+@pytest.mark.long
+def test_a_callback_on_one_host_ends_the_run_on_both(job):
+    statuses, outputs = on_two_hosts(own=[["run.steps=5"]] * 2, devices=1, script=CALLBACK)
+    assert (statuses, ["hf" in output.splitlines() for output in outputs]) == ([0, 0], [True, True]), outputs
+    assert [path.name for path in job.glob("run/checkpoints/*")] == ["2"]
+    assert (tiny.read_metrics()[-1]["step"], (job / "run/hf/config.json").exists()) == (2, True)
 
 
 def test_hosts_that_see_different_folders_are_refused(job):
