@@ -2,16 +2,19 @@
 
 import argparse
 import dataclasses
+import itertools
 import multiprocessing
+import os
 import statistics
 import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from benchmarks.floor import floor_seconds, measure_rates
-from benchmarks.sides import Timing, run_jaxrl, run_trl
+from benchmarks.sides import ALLOCATOR_SETTINGS, Timing, run_jaxrl, run_trl
 from benchmarks.workloads import WORKLOADS, write_inputs
 
 
@@ -23,6 +26,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=2, help="runs of each trainer, in turn (default: 2)")
     parser.add_argument("--prompts", type=int, help="in place of the workload's number")
     parser.add_argument("--trl", default="generate", choices=["generate", "continuous", "both", "none"])
+    parser.add_argument("--trl-dtype", choices=["float32", "bfloat16"], help="by default both on a CPU")
     parser.add_argument("--trl-micro-batch", type=int, default=8, metavar="ROWS")
     arguments = parser.parse_intermixed_args()
     if arguments.steps < 2 or arguments.rounds < 1:
@@ -30,34 +34,37 @@ def main() -> None:
     workload = WORKLOADS[arguments.workload]
     workload = dataclasses.replace(workload, prompts=arguments.prompts or workload.prompts)
     engines = {"both": ["generate", "continuous"], "none": []}.get(arguments.trl, [arguments.trl])
+    dtypes = [arguments.trl_dtype] if arguments.trl_dtype else sorted({workload.dtype, "bfloat16"})
 
-    runs: dict[str, list[Timing]] = {}
+    ours: list[Timing] = []
+    peers: dict[str, list[Timing]] = {}
     with tempfile.TemporaryDirectory() as scratch:
         job = workload, Path(scratch), arguments.steps
         in_own_process(write_inputs, workload, Path(scratch), workload.prompts * arguments.steps)
         for _ in range(arguments.rounds):
-            sides = [(run_jaxrl, arguments.overrides), *((run_trl, one, arguments.trl_micro_batch) for one in engines)]
-            for side, *options in sides:
-                timing = in_own_process(side, *job, *options)
-                runs.setdefault(timing.name, []).append(timing)
-    rates = in_own_process(measure_rates, workload.dtype)
+            ours.append(in_own_process(run_jaxrl, *job, arguments.overrides))
+            for engine, dtype in itertools.product(engines, dtypes):
+                with mock.patch.dict(os.environ, ALLOCATOR_SETTINGS):
+                    timing = in_own_process(run_trl, *job, engine, dtype, arguments.trl_micro_batch)
+                peers.setdefault(timing.name, []).append(timing)
+    rates = in_own_process(measure_rates, ours[0].dtype)
 
     print(
         f"\n{arguments.workload} with {workload.prompts} prompts, on {rates.device}; medians of steps after the first"
     )
-    for name, timings in runs.items():
-        print(_summary(name, timings))
-    ours = runs.pop("jaxrl")
-    for name, timings in runs.items():
-        print(
-            f"jaxrl is {_median(timings, 'step_seconds') / _median(ours, 'step_seconds'):.2f} times as fast as {name}"
-        )
+    for timings in (ours, *peers.values()):
+        print(_summary(timings))
+    step = _median(ours, "step_seconds")
+    if peers:
+        fastest = min(peers.values(), key=lambda timings: _median(timings, "step_seconds"))
+        ratio = _median(fastest, "step_seconds") / step
+        print(f"jaxrl is {ratio:.2f} times as fast as the fastest of these, {fastest[0].name}")
     if workload.image_side:  # The floor knows nothing of a tower.
         return
     floor = floor_seconds(workload, ours[0].lengths[1:], rates)
     print(
         f"floor {floor:.2f} s, at {rates.flops / 1e9:,.0f} GFLOP/s and {rates.bytes_per_second / 1e9:,.0f} GB/s; "
-        f"jaxrl takes {_median(ours, 'step_seconds') / floor:.2f} times that"
+        f"jaxrl takes {step / floor:.2f} times that"
     )
 
 
@@ -70,12 +77,12 @@ def _median(timings: Sequence[Timing], field: str) -> float:
     return statistics.median(value for timing in timings for value in getattr(timing, field)[1:])
 
 
-def _summary(name: str, timings: Sequence[Timing]) -> str:
+def _summary(timings: Sequence[Timing]) -> str:
     step, sampling = _median(timings, "step_seconds"), _median(timings, "sampling_seconds")
     tokens = statistics.mean(sum(lengths) for timing in timings for lengths in timing.lengths[1:])
     steps = [seconds for timing in timings for seconds in timing.step_seconds[1:]]
     return (
-        f"{name}: step {step:.2f} s ({min(steps):.2f} to {max(steps):.2f}), sampling {sampling:.2f} s, "
+        f"{timings[0].name}: step {step:.2f} s ({min(steps):.2f} to {max(steps):.2f}), sampling {sampling:.2f} s, "
         f"reference and update {step - sampling:.2f} s, {tokens:,.0f} new tokens, {tokens / step:,.0f} tokens/s, "
         f"peak {max(timing.peak_bytes for timing in timings) / 2**30:.2f} GiB, "
         f"first step done after {' and '.join(f'{timing.to_first_step:.0f} s' for timing in timings)}"

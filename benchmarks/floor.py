@@ -10,6 +10,7 @@ from benchmarks.workloads import GROUP_SIZE, Workload
 
 class Rates(NamedTuple):
     device: str
+    dtype: str
     flops: float
     bytes_per_second: float
 
@@ -27,11 +28,13 @@ def measure_rates(dtype: str) -> Rates:
             times.append(time.perf_counter() - start)
         return min(times)
 
-    side, values = (2048, 2**27) if jax.default_backend() == "cpu" else (16384, 2**32)
+    side, values = (2048, 2**27) if jax.default_backend() == "cpu" else (16384, 2**31)
     square = jax.random.normal(jax.random.key(0), (side, side), dtype)
-    wide = jnp.ones((values // 4096, 4096), dtype)
-    flops = 2 * side**3 / best_seconds(lambda matrix: matrix @ matrix, square)
-    return Rates(jax.devices()[0].device_kind, flops, wide.nbytes / best_seconds(lambda rows: rows.sum(1), wide))
+    wide = jnp.ones((values // 4096, 4096), jnp.float32)
+    # A CPU multiplies bfloat16 fast only into float32, and reads it fast only as float32.
+    flops = 2 * side**3 / best_seconds(lambda it: jnp.matmul(it, it, preferred_element_type=jnp.float32), square)
+    bytes_per_second = wide.nbytes / best_seconds(lambda rows: rows.sum(1), wide)
+    return Rates(jax.devices()[0].device_kind, dtype, flops, bytes_per_second)
 
 
 def floor_seconds(workload: Workload, lengths_by_step: Sequence[Sequence[int]], rates: Rates) -> float:
@@ -44,7 +47,7 @@ def floor_seconds(workload: Workload, lengths_by_step: Sequence[Sequence[int]], 
     head_size = shape.get("head_dim", hidden // heads)
     query, key = heads * head_size, shape["num_key_value_heads"] * head_size
     body, head = layers * hidden * (2 * query + 2 * key + 3 * shape["intermediate_size"]), shape["vocab_size"] * hidden
-    itemsize = 4 if workload.dtype == "float32" else 2
+    itemsize = 4 if rates.dtype == "float32" else 2
 
     def one_step(lengths: Sequence[int]) -> float:
         groups = [lengths[start : start + GROUP_SIZE] for start in range(0, len(lengths), GROUP_SIZE)]

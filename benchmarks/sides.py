@@ -12,12 +12,19 @@ from typing import Any
 
 from benchmarks.workloads import GROUP_SIZE, KL_COEF, Workload, noise, peak_host_bytes
 
+# What jaxrl sets for its own process on a CPU (jaxrl/sharding/heap.py), in the form that any process takes.
+ALLOCATOR_SETTINGS = {
+    "GLIBC_TUNABLES": f"glibc.malloc.arena_max=1:glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={2**62}"
+}
+
 
 @dataclasses.dataclass(frozen=True)
 class Timing:
     """Lists have an entry for each step."""
 
     name: str
+    dtype: str
+    """The type that products are computed in."""
     step_seconds: list[float]
     sampling_seconds: list[float]
     lengths: list[list[int]]
@@ -37,7 +44,7 @@ def run_jaxrl(workload: Workload, folder: Path, steps: int, overrides: Sequence[
     jax.config.update("jax_compilation_cache_dir", str(folder / "xla"))
     with tempfile.TemporaryDirectory(dir=folder) as run, contextlib.redirect_stdout(sys.stderr):
         settings = {
-            "model": {"path": str(folder / "model"), "dtype": workload.dtype},
+            "model": {"path": str(folder / "model")},
             "data": {"train": str(folder / "prompts.jsonl")},
             "rewards": ["benchmarks.sides:recorded_noise"],
             "rollout": {
@@ -55,8 +62,10 @@ def run_jaxrl(workload: Workload, folder: Path, steps: int, overrides: Sequence[
             load_config(None, [*(f"{key}={json.dumps(value)}" for key, value in settings.items()), *overrides])
         )
         metrics, extras = (_read_lines(Path(run) / name) for name in ("metrics.jsonl", "extras.jsonl"))
+        dtype = load_config(Path(run) / "config.yaml").model.dtype
     return Timing(
-        name="jaxrl",
+        name=f"jaxrl ({dtype})",
+        dtype=dtype,
         step_seconds=[line["time/step"] for line in metrics],
         sampling_seconds=[line["time/rollout"] for line in metrics],
         lengths=[line["length"] for line in extras],
@@ -75,8 +84,11 @@ def _read_lines(file: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in file.read_text().splitlines()]
 
 
-def run_trl(workload: Workload, folder: Path, steps: int, engine: str, micro_batch: int) -> Timing:
-    """TRL's `GRPOTrainer` without vLLM. `engine` is "generate" or transformers' "continuous" batching."""
+def run_trl(workload: Workload, folder: Path, steps: int, engine: str, dtype: str, micro_batch: int) -> Timing:
+    """TRL's `GRPOTrainer` without vLLM. `engine` is "generate" or transformers' "continuous" batching.
+
+    In bfloat16, TRL's default, weights that are stored in float32 are multiplied under autocast.
+    """
     start = time.perf_counter()
     import torch
     import trl
@@ -115,7 +127,7 @@ def run_trl(workload: Workload, folder: Path, steps: int, engine: str, micro_bat
         gradient_accumulation_steps=workload.prompts * GROUP_SIZE // micro_batch,
         max_completion_length=workload.new_tokens,
         generation_kwargs={"eos_token_id": workload.stop_ids},
-        bf16=workload.dtype == "bfloat16",
+        bf16=dtype == "bfloat16",
         use_cpu=not on_gpu,
         gradient_checkpointing=False,
         use_transformers_continuous_batching=engine == "continuous",
@@ -136,7 +148,8 @@ def run_trl(workload: Workload, folder: Path, steps: int, engine: str, micro_bat
             callbacks=[Clock()],
         ).train()
     return Timing(
-        name=f"TRL {trl.__version__} ({engine})",
+        name=f"TRL {trl.__version__} ({engine}, {dtype})",
+        dtype=dtype,
         step_seconds=[end - begin for begin, end in zip(begins, ends, strict=True)],
         sampling_seconds=sampling,
         lengths=lengths,

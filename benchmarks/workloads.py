@@ -56,6 +56,7 @@ SMALL_QWEN2_5_VL = {
 class Workload:
     shape: dict[str, Any]
     dtype: str
+    """Of the stored weights. Each trainer chooses the type that it computes in."""
     prompts: int
     prompt_tokens: int
     new_tokens: int
