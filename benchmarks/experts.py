@@ -14,7 +14,7 @@ def jaxrl_layer(experts: int) -> Callable[[], object]:
     from jaxrl.models.mixture import Mixture
     from jaxrl.models.spec import ExpertsSpec
     from jaxrl.sharding.devices import Device, prepare_runtime
-    from jaxrl.sharding.programs import compile_all
+    from jaxrl.sharding.programs import Program
 
     prepare_runtime()
     dtype = Device.at_hand().compute_type("auto")
@@ -22,7 +22,7 @@ def jaxrl_layer(experts: int) -> Callable[[], object]:
     hidden = jax.random.normal(jax.random.key(0), (1, TOKENS, HIDDEN), dtype)
     params = jax.tree.map(lambda leaf: leaf.astype(dtype), jax.jit(layer.init)(jax.random.key(1), hidden, None))
     gradient = jax.grad(lambda params, hidden: (layer.apply(params, hidden, None)[0] ** 2).sum(), (0, 1))
-    program = compile_all({"layer": jax.jit(gradient).trace(params, hidden)})["layer"]
+    program = Program("the layer", jax.jit(gradient).trace(params, hidden)).compiled()
     return lambda: jax.block_until_ready(program(params, hidden))
 
 

@@ -16,6 +16,7 @@ from jaxrl.envs.config import EnvironmentConfig
 from jaxrl.errors import ConfigError, suggest
 from jaxrl.given import Given
 from jaxrl.kernels.attention import Kernel
+from jaxrl.kernels.experts import ExpertKernel
 from jaxrl.reporting.config import MonitoringConfig
 from jaxrl.rewards.config import RewardConfig, ScoringConfig, check_rewards
 from jaxrl.rollout.config import DraftConfig, RolloutConfig
@@ -52,11 +53,14 @@ class ModelConfig(Settings):
     path: str = pydantic.Field(min_length=1)
     """A Hub id, a Hugging Face or Orbax folder, a run folder or one of its checkpoints."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
-    """The compute type. `auto` is bfloat16 on TPUs and on NVIDIA cards from Ampere on, and otherwise float32.
-    Trained weights, optimiser state, log-probs and losses are always float32."""
-    attention: Kernel = "plain"
-    """The kernel for prefill and training. `cudnn` needs bfloat16 and an NVIDIA GPU, and otherwise falls back with a
-    warning. It has not yet run on a GPU."""
+    """The compute type. `auto` is bfloat16 on TPUs, on NVIDIA cards from Ampere on, and under Linux on processors with
+    AVX-512 BF16 or AMX; otherwise float32. Trained weights, optimiser state, log-probs and losses are always
+    float32."""
+    attention: Literal["auto", Kernel] = "auto"
+    """The kernel for prefill and training. `auto` takes the first of the device's that passes its check, or else
+    `plain`. See docs/performance.md#kernels."""
+    expert_kernel: Literal["auto", ExpertKernel] = "auto"
+    """The same, for the products of routed experts."""
     freeze: Several[str] = ()
     """Patterns for parameters that are not trained. See docs/algorithms.md#lora-and-frozen-weights."""
 

@@ -9,7 +9,8 @@ A completion of several turns may be several segments, each of which follows the
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -30,7 +31,7 @@ NO_TARGET = -1
 class PackShape:
     tokens: int
     packs: int
-    """Packs in a micro-batch: one for each shard of the batch."""
+    """Packs in a micro-batch: as many for each shard of the batch."""
     episodes: int
     """The most episodes in one pack."""
     prompt_width: int
@@ -126,9 +127,17 @@ class Group:
             episodes.setdefault(completion, []).append(episode)
         return episodes
 
-    @property
+    @functools.cached_property
     def tokens(self) -> int:
         return len(self.prompt) + sum(map(input_count, self.distinct))
+
+    @functools.cached_property
+    def longest_row(self) -> int:
+        return len(self.prompt) + max(map(input_count, self.distinct))
+
+    @functools.cached_property
+    def shortest_row(self) -> int:
+        return len(self.prompt) + min(map(input_count, self.distinct))
 
 
 def shared_opening(prompts: Sequence[Sequence[int]]) -> list[int]:
@@ -137,40 +146,57 @@ def shared_opening(prompts: Sequence[Sequence[int]]) -> list[int]:
     return [column[0] for column in itertools.takewhile(lambda column: len(set(column)) == 1, columns)]
 
 
-def micro_batches(groups: Sequence[Group], shapes: Sequence[PackShape]) -> Iterator[Packs]:
-    """Fills packs of the largest shape, then gives each micro-batch the smallest shape that holds it."""
-    largest = max(shapes)
+def micro_batches(
+    groups: Sequence[Group], shapes: Sequence[PackShape], own: Callable[[int], Container[int]] = range
+) -> Iterator[Packs]:
+    """Yields micro-batches, each in the shape with the most packs that holds the longest row still waiting.
+
+    Of shapes with as many packs, the largest is filled, and the smallest that holds the result is used.
+    `own` tells, from the number of packs, which of them this host needs.
+    """
+    longest = {shape.packs: shape for shape in sorted(shapes)}.values()
     groups = [group for group in groups if group.completions]
     shared = shared_opening([group.prompt for group in groups])
     waiting = [Group(group.prompt[len(shared) :], group.completions) for group in groups]
     waiting.sort(key=lambda group: -group.tokens)
     while waiting:
+        row = len(shared) + max(group.longest_row for group in waiting)
+        full = min((shape for shape in longest if shape.tokens >= row), default=max(shapes))
+        # Rows that no shorter pack could hold go first.
+        urgent = max((shape.tokens - len(shared) for shape in longest if shape < full), default=math.inf)
         contents = []
-        for _ in range(largest.packs):
-            content, waiting = _fill(waiting, largest.tokens - len(shared), largest.episodes)
+        for _ in range(full.packs):
+            content, waiting = _fill(waiting, full.tokens - len(shared), full.episodes, urgent)
             contents.append(content)
         tokens = len(shared) + max(sum(group.tokens for group in content) for content in contents)
-        yield lay_out(contents, min(shape for shape in shapes if shape.tokens >= tokens), shared)
+        shape = min(shape for shape in shapes if shape.packs == full.packs and shape.tokens >= tokens)
+        yield lay_out(contents, shape, shared, own(shape.packs))
 
 
-def _fill(waiting: Sequence[Group], room: int, places: int) -> tuple[list[Group], list[Group]]:
-    """Takes whole groups while they fit, then part of one more. Returns those taken and those left."""
-    taken, left = [], []
-    for group in waiting:
-        if group.tokens <= room and len(group.completions) <= places:
-            taken.append(group)
-            room, places = room - group.tokens, places - len(group.completions)
-        else:
-            left.append(group)
-    if left:
-        part, rest = _split(left[0], room, places)
-        if not taken and not part.completions:
-            raise ValueError(f"An episode does not fit the {room} tokens of an empty pack.")
-        # The part repeats its prompt, which has to pay for itself.
-        if not taken or part.tokens >= 2 * len(part.prompt):
+def _fill(waiting: Sequence[Group], room: int, places: int, urgent: float) -> tuple[list[Group], list[Group]]:
+    """Returns the groups of one pack, and those left.
+
+    It takes what it can of groups with a row longer than `urgent`, then whole groups, then parts of groups. A
+    part repeats its prompt, but only in room that would have been padding.
+    """
+    taken: list[Group] = []
+    left = list(waiting)
+    turns: tuple[Callable[[Group], bool], ...] = (
+        lambda group: group.longest_row > urgent,
+        lambda group: group.tokens <= room and len(group.completions) <= places,
+        lambda group: True,
+    )
+    for is_due in turns:
+        for index, group in enumerate(left):
+            if not (group.completions and is_due(group) and group.shortest_row <= room and places):
+                continue
+            part, left[index] = _split(group, room, places)
             taken.append(part)
-            left[0] = rest
-    return taken, left
+            room -= part.tokens
+            places -= len(part.completions)
+    if waiting and not taken:
+        raise ValueError(f"An episode does not fit the {room} tokens of an empty pack.")
+    return taken, [group for group in left if group.completions]
 
 
 def _split(group: Group, room: int, places: int) -> tuple[Group, Group]:
@@ -184,8 +210,13 @@ def _split(group: Group, room: int, places: int) -> tuple[Group, Group]:
     return Group(group.prompt, part), Group(group.prompt, rest)
 
 
-def lay_out(contents: Sequence[Sequence[Group]], shape: PackShape, shared: Sequence[int] = ()) -> Packs:
-    """Returns the arrays for one list of groups a pack, whose prompts are what follows `shared`."""
+def lay_out(
+    contents: Sequence[Sequence[Group]], shape: PackShape, shared: Sequence[int] = (), own: Container[int] | None = None
+) -> Packs:
+    """Returns the arrays for one list of groups a pack, whose prompts are what follows `shared`.
+
+    A pack outside `own` is another host's to lay out, and gets only the numbers of its episodes.
+    """
     ids, positions, segment_start, prefix_start, prefix_length = np.zeros((5, shape.packs, shape.tokens), np.int32)
     target_ids, target_source = np.zeros((2, shape.packs, shape.targets), np.int32)
     episode, first_target, length = np.zeros((3, shape.packs, shape.episodes), np.int32)
@@ -202,6 +233,10 @@ def lay_out(contents: Sequence[Sequence[Group]], shape: PackShape, shared: Seque
         return span
 
     for pack, groups in enumerate(contents):
+        if own is not None and pack not in own:
+            numbers = [number for group in groups for equals in group.distinct.values() for number in equals]
+            episode[pack, : len(numbers)] = numbers
+            continue
         put(pack, 0, shared, prefix=range(0), depth=0, owners=groups[0].completions if groups else ())
         token, target, place = len(shared), 0, 0
         for group in groups:

@@ -5,8 +5,10 @@ returns None for is skipped, and counted apart.
 """
 
 import dataclasses
+import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence, Sized
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -82,35 +84,51 @@ class PromptStream(Generic[Ids]):
         *,
         seed: int,
         survey: int | None = None,
+        shares_encoding: bool = True,
     ):
+        """With `shares_encoding`, each host encodes every n-th row and sends the others its ids."""
         import grain
 
         self.rows, self.encode, self.limit = rows, encode, limit
         self.survey: Prompts[Ids] = encode_all(spread(rows, survey or SURVEY_ROWS), encode, limit)
         """All rows or, of a large file, an even sample."""
-        self._encoded = grain.MapDataset.source(rows).shuffle(seed).repeat().map(lambda row: (row, encode(row)))
+        self._hosts = hosts.count() if shares_encoding else 1
+        self._encoded = grain.MapDataset.source(rows).shuffle(seed).repeat().map_with_index(self._encode_if_own)
         self._ahead: dict[int, Iterator[tuple[Row, Ids | None]]] = {}
 
     def take(self, position: int, count: int) -> tuple[Prompts[Ids], int]:
         """Returns the `count` prompts from `position` on, and the position after them. All hosts call it."""
-        return hosts.together(lambda: self._take(position, count))
-
-    def _take(self, position: int, count: int) -> tuple[Prompts[Ids], int]:
         stream = self._ahead.pop(position, None) or self._start(position, count)
         rows: list[Row] = []
         ids, skipped, end, last_kept = [], 0, position, position
         while len(rows) < count:
-            row, row_ids = next(stream)
-            end += 1
-            skipped += row_ids is None
-            if row_ids is not None and len(row_ids) <= self.limit.tokens:
-                rows.append(row)
-                ids.append(row_ids)
-                last_kept = end
-            elif end - last_kept >= 2 * len(self.rows):  # So long a stretch holds a whole pass.
-                raise DataError(f"Every row is now skipped as unreadable or longer than {self.limit} ({row.place}).")
+            for row, row_ids in self._next(stream, end, count - len(rows)):
+                end += 1
+                skipped += row_ids is None
+                if row_ids is not None and len(row_ids) <= self.limit.tokens:
+                    rows.append(row)
+                    ids.append(row_ids)
+                    last_kept = end
+            if end - last_kept >= 2 * len(self.rows):  # So long a stretch holds a whole pass.
+                hosts.together(functools.partial(self._refuse, row))
         self._ahead = {end: stream}
         return Prompts(rows, ids, end - position - count - skipped, skipped), end
+
+    def _refuse(self, row: Row) -> None:
+        raise DataError(f"Every row is now skipped as unreadable or longer than {self.limit} ({row.place}).")
+
+    def _encode_if_own(self, position: int, row: Row) -> tuple[Row, Ids | None]:
+        return row, self.encode(row) if position % self._hosts == hosts.index() % self._hosts else None
+
+    def _next(self, stream: Iterator[tuple[Row, Any]], position: int, count: int) -> list[tuple[Row, Ids | None]]:
+        encoded = hosts.together(lambda: list(itertools.islice(stream, count)))
+        if self._hosts == 1:
+            return encoded
+        kind = type(self.survey.ids[0])
+        by_host = hosts.gather(lambda: [vars(ids) if dataclasses.is_dataclass(ids) else ids for _, ids in encoded])
+        sent = (by_host[(position + index) % self._hosts][index] for index in range(count))
+        received = (kind(**ids) if isinstance(ids, dict) else ids for ids in sent)
+        return [(row, ids) for (row, _), ids in zip(encoded, received, strict=True)]
 
     def _start(self, position: int, count: int) -> Iterator[tuple[Row, Ids | None]]:
         import grain

@@ -1,81 +1,30 @@
-"""Attention over packs, for prefill and training.
+"""Attention over packs, for prefill and training: what each token sees, and which kernel computes it.
 
 A pack is the opening that all its prompts share, then a run of groups: the rest of a prompt, followed by its
-completions. A block of queries can then see only the prompt of its first token, and a band that ends with the block
-itself. Work and memory follow the length that a row may have, not that of the pack.
+completions. A library's kernel takes the whole pack with its mask. The plain kernel goes through the blocks that are
+not wholly masked. Where rows are too short for that to pay, a block of queries reads the prompt of its first token and
+a band that ends with the block itself, which is all that it can see.
 """
 
+import functools
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
-from jaxrl.kernels.matmul import contract
-from jaxrl.sharding.rules import BATCH, HEADS, fit
+from jaxrl.kernels.fused_attention import fused_attention
+from jaxrl.kernels.masks import KeyRanges
+from jaxrl.kernels.plain_attention import Keys, Queries, block_sparse_attention, dense_attention
+from jaxrl.sharding.rules import BATCH, HEADS, fit, per_device
 
-Kernel = Literal["plain", "cudnn"]
+Kernel = Literal["plain", "tokamax", "cudnn", "splash"]
 # From blocks of queries to the places of the keys that each block might see, and which of those each query does.
 Look = Callable[[Int[Array, "blocks block"]], tuple[Int[Array, "packs blocks reach"], Array]]
-# Finite, so that a query which sees nothing gives no NaN.
-MASKED_SCORE = -1e30
 # The most scores held at once for one pack.
 SCORE_BUDGET = 2**26
-
-
-class Unnormalised(NamedTuple):
-    """Attention over some keys, in a form that can be joined with attention over others. All are float32."""
-
-    peak: Float[Array, "a b queries"]
-    total: Float[Array, "a b queries"]
-    values: Float[Array, "a b queries dim"]
-
-
-def attend_unnormalised(
-    query: Float[Array, "a b queries dim"],
-    key: Float[Array, "a b keys dim"],
-    value: Float[Array, "a b keys dim"],
-    visible: Bool[Array, "#a #b queries keys"],
-) -> Unnormalised:
-    scores = jnp.where(visible, contract("abqd,abtd->abqt", query, key) * query.shape[-1] ** -0.5, MASKED_SCORE)
-    peak = jax.lax.stop_gradient(scores.max(-1))
-    weights = jnp.exp(scores - peak[..., None])
-    return Unnormalised(peak, weights.sum(-1), contract("abqt,abtd->abqd", weights.astype(value.dtype), value))
-
-
-def plain_attention(
-    query: Float[Array, "batch queries heads dim"],
-    key: Float[Array, "batch keys kv_heads dim"],
-    value: Float[Array, "batch keys kv_heads dim"],
-    visible: Bool[Array, "batch queries keys"],
-) -> Float[Array, "batch queries heads dim"]:
-    (batch, queries, heads, dim), kv_heads = query.shape, key.shape[2]
-    # With the batch axes first and one free axis, XLA multiplies without transposing the scores.
-    grouped = query.reshape(batch, queries, kv_heads, -1).swapaxes(1, 2).reshape(batch, kv_heads, -1, dim)
-    visible = jnp.repeat(visible, heads // kv_heads, axis=1)[:, None]
-    _, total, values = attend_unnormalised(grouped, key.swapaxes(1, 2), value.swapaxes(1, 2), visible)
-    attended = (values / total[..., None]).astype(query.dtype)
-    return attended.reshape(batch, kv_heads, queries, -1).swapaxes(1, 2).reshape(query.shape)
-
-
-def fused_attention(
-    query: Array, key: Array, value: Array, visible: Array, *, implementation: Literal["cudnn", "xla"] = "cudnn"
-) -> Array:
-    """The twin of `plain_attention` that never stores the scores."""
-
-    def on_one_device(query: Array, key: Array, value: Array, visible: Array) -> Array:
-        return jax.nn.dot_product_attention(query, key, value, mask=visible[:, None], implementation=implementation)
-
-    # cuDNN's own partitioning rule would defeat the compilation cache.
-    mesh = jax.sharding.get_abstract_mesh()
-    heads = fit(HEADS, key.shape, mesh)
-    specs = (heads, heads, heads, fit(BATCH, visible.shape, mesh))
-    return jax.shard_map(on_one_device, in_specs=specs, out_specs=heads, check_vma=False)(query, key, value, visible)
-
-
-KERNELS = {"plain": plain_attention, "cudnn": fused_attention}
 
 
 class PackedAttention(struct.PyTreeNode):
@@ -94,27 +43,55 @@ class PackedAttention(struct.PyTreeNode):
     completion_width: int = struct.field(pytree_node=False)
     kernel: Kernel = struct.field(pytree_node=False, default="plain")
     skips_first: bool = struct.field(pytree_node=False, default=False)
-    """Hides each row's first token, for a draft head, which has no state to pair it with."""
+    """Hides each row's first token from the others, for a draft head, which has no state to pair it with."""
+    skips_blocks: bool = struct.field(pytree_node=False, default=True)
+    """Whether the plain kernel may. Its loop then has only a first derivative, and only in reverse mode."""
 
     @classmethod
     def causal(cls, packs: int, tokens: int) -> "PackedAttention":
         """Returns ordinary causal attention: each pack is one prompt."""
         zeros = jnp.zeros((packs, tokens), jnp.int32)
-        return cls(
-            zeros[:, 0], zeros, zeros, zeros, zeros + jnp.arange(tokens), prompt_width=tokens, completion_width=0
-        )
+        depth = zeros + jnp.arange(tokens)
+        return cls(zeros[:, 0], zeros, zeros, zeros, depth, prompt_width=tokens, completion_width=0, skips_blocks=False)
 
     def __call__(
-        self, query: Array, key: Array, value: Array, cache: None, window: int | None
-    ) -> tuple[Float[Array, "packs tokens heads dim"], tuple[Array, Array]]:
+        self, query: Queries, key: Keys, value: Keys, cache: None, window: int | None
+    ) -> tuple[Queries, tuple[Keys, Keys]]:
         """Returns the attended values, and the keys and values for a cache to keep."""
-        block, reach = block_sizes(self.prompt_width, self.completion_width, query.shape[1])
+        ranges = self.key_ranges(window)
+        block = sparse_block_size(self.prompt_width + self.completion_width, is_cpu=jax.default_backend() == "cpu")
+        if self.kernel != "plain":
+            fused = functools.partial(fused_attention, self.kernel, is_causal=True)
+            attended = _on_each_device(fused, query, key, value, ranges.contain(jnp.arange(query.shape[1])))
+        elif block and self.skips_blocks:
+            sparse = functools.partial(block_sparse_attention, block=block)
+            attended = _on_each_device(sparse, query, key, value, ranges)
+        else:
+            attended = self._in_bands(query, key, value, ranges)
+        return attended, (key, value)
+
+    def key_ranges(self, window: int | None) -> KeyRanges:
+        place = jnp.arange(self.depth.shape[1])
+        shared = self.shared_length[:, None]
+        lowest_depth = jnp.full_like(self.depth, self.skips_first)
+        if window is not None:
+            lowest_depth = jnp.maximum(lowest_depth, self.depth - window + 1)
+        starts = (
+            lowest_depth,
+            self.prefix_start + jnp.maximum(lowest_depth - shared, 0),
+            jnp.clip(place - (self.depth - lowest_depth), self.segment_start, place),
+        )
+        ends = jnp.minimum(shared, place + 1), self.prefix_start + self.prefix_length, place + 1
+        return KeyRanges(jnp.stack(starts, axis=-1), jnp.stack(jnp.broadcast_arrays(*ends), axis=-1))
+
+    def _in_bands(self, query: Queries, key: Keys, value: Keys, ranges: KeyRanges) -> Queries:
+        block, reach = band_sizes(self.prompt_width, self.completion_width, query.shape[1])
 
         def look(queries: Array) -> tuple[Array, Array]:
             keys = self._candidate_keys(queries[:, 0], block, reach)
-            return keys, self._visible(queries, keys, window)
+            return keys, KeyRanges(*(field[:, queries] for field in ranges)).contain(keys[:, :, None])
 
-        return _attend_in_blocks(query, key, value, look, block, reach, self.kernel), (key, value)
+        return _attend_in_blocks(query, key, value, look, block, reach, "plain")
 
     def _candidate_keys(self, starts: Int[Array, "blocks"], block: int, reach: int) -> Int[Array, "packs blocks reach"]:
         """Returns the place of every key that a block might see, each once; a negative place is filler."""
@@ -127,24 +104,26 @@ class PackedAttention(struct.PyTreeNode):
         prompt = jnp.where(prompt < band[:, :1], prompt, -1)
         return jnp.concatenate([prompt, jnp.broadcast_to(band, (packs, *band.shape))], axis=-1)
 
-    def _visible(self, queries: Array, keys: Array, window: int | None) -> Bool[Array, "packs blocks block reach"]:
-        start, prefix_start, prefix_length = (
-            field[:, queries, None] for field in (self.segment_start, self.prefix_start, self.prefix_length)
-        )
-        query, key = queries[:, :, None], keys[:, :, None, :]
-        in_shared = (key >= 0) & (key < self.shared_length[:, None, None, None])
-        in_prefix = (prefix_start <= key) & (key < prefix_start + prefix_length)
-        visible = (in_shared | in_prefix | (start <= key)) & (key <= query)
-        if window is None and not self.skips_first:
-            return visible
-        key_depth = jax.vmap(lambda depth, at: depth.take(at, mode="clip"))(self.depth, key)
-        visible &= key_depth >= self.skips_first
-        return visible if window is None else visible & (self.depth[:, queries, None] - key_depth < window)
+
+def sparse_block_size(row: int, *, is_cpu: bool) -> int | None:
+    """Returns the side of the blocks that the plain kernel skips, or None if rows are too short to skip any."""
+    # An accelerator waits for the host after each block, so its blocks are large.
+    block = 128 if is_cpu else 512 if row <= 4096 else 1024
+    return block if row > 2 * block else None
+
+
+def band_sizes(prompt_width: int, completion_width: int, tokens: int) -> tuple[int, int]:
+    """Returns how many queries share a set of keys, and how many keys that is."""
+    row = prompt_width + completion_width
+    if row <= 256 and tokens <= row:
+        return tokens, tokens
+    block = min(max(1 << (row // 4).bit_length(), 32), 512)
+    return block, min(-(-(row + block) // 32) * 32, tokens)
 
 
 def segment_attention(
-    query: Array, key: Array, value: Array, segment: Int[Array, "packs tokens"], longest: int, kernel: Kernel
-) -> Float[Array, "packs tokens heads dim"]:
+    query: Queries, key: Keys, value: Keys, segment: Int[Array, "packs tokens"], longest: int, kernel: Kernel
+) -> Queries:
     """Each token sees all of its segment, which is a run of at most `longest` tokens with the same number."""
     packs, tokens = segment.shape
     block = min(longest, 512)
@@ -158,9 +137,30 @@ def segment_attention(
     return _attend_in_blocks(query, key, value, look, block, reach, kernel)
 
 
+def repeat_heads(array: Float[Array, "*tokens heads dim"], heads: int) -> Array:
+    """Repeats KV heads up to `heads`, so that every device along `tensor` holds one."""
+    return jnp.repeat(array, heads // array.shape[-2], axis=-2)
+
+
+def split_kv_heads(heads: int, kv_heads: int, tensor: int) -> int:
+    """Returns the number of KV heads once they are repeated for `tensor` devices."""
+    return tensor if tensor % kv_heads == 0 and heads % tensor == 0 else kv_heads
+
+
+def _on_each_device(attend: Callable[..., Queries], query: Queries, key: Keys, value: Keys, mask: object) -> Queries:
+    """XLA cannot split a library's kernel, and would make all devices take as many turns of a loop as the busiest."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty:
+        return attend(query, key, value, mask)
+    kv_heads = split_kv_heads(query.shape[2], key.shape[2], mesh.shape["tensor"])
+    key, value = repeat_heads(key, kv_heads), repeat_heads(value, kv_heads)
+    heads = fit(HEADS, key.shape, mesh)
+    return per_device(attend, (heads, heads, heads, fit(BATCH, key.shape, mesh)), heads)(query, key, value, mask)
+
+
 def _attend_in_blocks(
-    query: Array, key: Array, value: Array, look: Look, block: int, reach: int, kernel: Kernel
-) -> Float[Array, "packs tokens heads dim"]:
+    query: Queries, key: Keys, value: Keys, look: Look, block: int, reach: int, kernel: Kernel
+) -> Queries:
     """Takes as many blocks of queries at a time as `SCORE_BUDGET` allows."""
     packs, tokens, heads, _ = query.shape
     blocks = -(-tokens // block)
@@ -168,11 +168,13 @@ def _attend_in_blocks(
     by_block = jnp.pad(query, ((0, 0), (0, -tokens % (rounds * block)), (0, 0), (0, 0)))
     by_block = by_block.reshape(packs, rounds, -1, block, *query.shape[2:])
     starts = block * jnp.arange(rounds * by_block.shape[2]).reshape(rounds, -1)
+    fused = functools.partial(_on_each_device, functools.partial(fused_attention, kernel, is_causal=False))
+    attend_blocks: Callable[..., Queries] = dense_attention if kernel == "plain" else fused
 
     def attend(query: Float[Array, "packs blocks block heads dim"], starts: Int[Array, "blocks"]) -> Array:
         keys, visible = look(jnp.minimum(starts[:, None] + jnp.arange(block), tokens - 1))
         operands = query, _take(key, keys), _take(value, keys), visible
-        return KERNELS[kernel](*(jax.lax.collapse(operand, 0, 2) for operand in operands)).reshape(query.shape)
+        return attend_blocks(*(jax.lax.collapse(operand, 0, 2) for operand in operands)).reshape(query.shape)
 
     if rounds == 1:
         attended = attend(by_block[:, 0], starts[0])
@@ -182,16 +184,7 @@ def _attend_in_blocks(
     return attended.reshape(packs, -1, *query.shape[2:])[:, :tokens]
 
 
-def _take(array: Float[Array, "packs tokens heads dim"], places: Int[Array, "packs blocks reach"]) -> Array:
+def _take(array: Keys, places: Int[Array, "packs blocks reach"]) -> Array:
     if places.shape[2] == array.shape[1]:
         return jnp.broadcast_to(array[:, None], (*places.shape, *array.shape[2:]))
     return jax.vmap(lambda pack, at: pack.take(at, axis=0, mode="clip"))(array, places)
-
-
-def block_sizes(prompt_width: int, completion_width: int, tokens: int) -> tuple[int, int]:
-    """Returns how many queries share a set of keys, and how many keys that is."""
-    row = prompt_width + completion_width
-    if row <= 256 and tokens <= row:
-        return tokens, tokens
-    block = min(max(1 << (row // 4).bit_length(), 32), 512)
-    return block, min(-(-(row + block) // 32) * 32, tokens)

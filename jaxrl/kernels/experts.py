@@ -1,27 +1,31 @@
 """Each token through the experts that it chose. None is dropped, however uneven the choices are.
 
-Choices are sorted by expert, and each expert's share is padded to whole tiles. A loop goes through the tiles that
-exist, so work follows the tokens and not the number of experts, and memory is that of one round of tiles.
+Choices are sorted by expert. A library's grouped product takes them as they are. For the plain kernel here, each
+expert's share is padded to whole tiles. A loop goes through the tiles that exist, so work follows the tokens and not
+the number of experts, and memory is that of one round of tiles.
 """
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from jaxrl.kernels.grouped_experts import grouped_experts, round_size
 from jaxrl.kernels.matmul import contract
 from jaxrl.kernels.quantised import Matrix, Quantised, expanded
-from jaxrl.sharding.mesh import BATCH_AXES
-from jaxrl.sharding.rules import BATCH, fit
+from jaxrl.sharding.mesh import AXES, BATCH_AXES
+from jaxrl.sharding.rules import BATCH, fit, per_device
 
+ExpertKernel = Literal["plain", "tokamax", "megablox"]
 Rows = Float[Array, "tokens hidden"]
 Gates = Float[Array, "tokens k"]
 Chosen = Int[Array, "tokens k"]
-# Up to this many tokens, an accelerator multiplies them all by an expert in the time that it takes to read it.
-_FEW_TOKENS = 256
+# An accelerator takes this many tokens a shard through every expert in about twice the time that it takes to read them.
+# That covers the decode loop, where a loop over tiles would wait for the host in every layer.
+_FEW_TOKENS = 512
 
 
 class Experts(NamedTuple):
@@ -60,30 +64,49 @@ class Tiling(NamedTuple):
 
 
 def apply_experts(
-    hidden: Float[Array, "packs tokens hidden"], gates: Array, chosen: Array, experts: Experts
+    hidden: Float[Array, "packs tokens hidden"],
+    gates: Array,
+    chosen: Array,
+    experts: Experts,
+    kernel: ExpertKernel = "plain",
 ) -> Float[Array, "packs tokens hidden"]:
     """Devices along `expert` pool their tokens, apply the experts that each holds, and hand the sums back."""
-    mesh, total = jax.sharding.get_abstract_mesh(), experts.size
-    is_split = not mesh.empty and any(mesh.shape[axis] > 1 for axis in BATCH_AXES)
-    is_split = is_split and fit(BATCH, hidden.shape, mesh) == BATCH
+    mesh = jax.sharding.get_abstract_mesh()
+    total = experts.size
+    is_alone = mesh.empty or mesh.size == 1
+    batch = fit(BATCH, hidden.shape, mesh) if not is_alone else jax.P(None)
+    is_split = batch[0] is not None
+    is_quantised = any(isinstance(stack, Quantised) for stack in experts)
+    is_grouped = kernel != "plain" and not is_quantised and (is_alone or is_split)
+    has_few_tokens = jax.default_backend() != "cpu" and hidden.shape[1] <= _FEW_TOKENS
 
-    def on_one_device(hidden: Array, gates: Array, chosen: Array, experts: Experts) -> Array:
-        if is_split:
-            hidden, gates, chosen = jax.lax.all_gather((hidden, gates, chosen), "expert", tiled=True)
-            chosen -= jax.lax.axis_index("expert") * experts.size
+    def mix(hidden: Array, gates: Array, chosen: Array, experts: Experts) -> Array:
         rows, gates, chosen = (jax.lax.collapse(array, 0, 2) for array in (hidden, gates, chosen))
-        if jax.default_backend() != "cpu" and len(rows) <= _FEW_TOKENS:
+        if is_grouped:
+            stacks = tuple(expanded(stack, rows.dtype) for stack in experts)
+            sums = grouped_experts(kernel, rows, gates, chosen, stacks, round_size(chosen.size, experts.size, total))
+        elif has_few_tokens:
             sums = plain_experts(rows, gates, chosen, experts)
         else:
             sums = tiled_experts(rows, gates, chosen, experts, Tiling.of(chosen.size, experts.size, total))
-        sums = sums.reshape(hidden.shape).astype(hidden.dtype)
-        return jax.lax.psum_scatter(sums, "expert", tiled=True) if is_split else sums
+        return sums.reshape(hidden.shape).astype(hidden.dtype)
 
     if not is_split:
-        return on_one_device(hidden, gates, chosen, experts)
-    specs = BATCH, BATCH, BATCH, jax.P("expert")
-    split = jax.shard_map(on_one_device, in_specs=specs, out_specs=BATCH, axis_names=set(BATCH_AXES), check_vma=False)
-    return split(hidden, gates, chosen, experts)
+        return mix(hidden, gates, chosen, experts)
+    # XLA splits the plain kernel along `tensor` by itself, but cannot split a library's.
+    splits_width = is_grouped and jax.tree.leaves(experts)[0].shape[1] % mesh.shape["tensor"] == 0
+    inward, outward = (
+        (jax.P("expert", "tensor"), jax.P("expert", None, "tensor")) if splits_width else [jax.P("expert")] * 2
+    )
+
+    def on_one_device(hidden: Array, gates: Array, chosen: Array, experts: Experts) -> Array:
+        hidden, gates, chosen = jax.lax.all_gather((hidden, gates, chosen), "expert", tiled=True)
+        sums = mix(hidden, gates, chosen - jax.lax.axis_index("expert") * experts.size, experts)
+        sums = jax.lax.psum_scatter(sums, "expert", tiled=True)
+        return jax.lax.psum(sums, "tensor") if splits_width else sums
+
+    specs = batch, batch, batch, Experts._make([inward, inward, outward])
+    return per_device(on_one_device, specs, batch, AXES if is_grouped else BATCH_AXES)(hidden, gates, chosen, experts)
 
 
 def plain_experts(rows: Rows, gates: Gates, chosen: Chosen, experts: Experts) -> Rows:

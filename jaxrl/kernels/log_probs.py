@@ -1,13 +1,15 @@
 """Token log-probs and entropies, a piece at a time: the logits of a whole batch can outweigh the model."""
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxrl.kernels.matmul import contract, project
-from jaxrl.sharding.rules import COLUMNS, GATHERED_TABLE, constrain
+from jaxrl.sharding.mesh import BATCH_AXES
+from jaxrl.sharding.rules import COLUMNS, GATHERED_TABLE, TABLE_BY_SHARD, constrain, device_count
 
 PerToken = Float[Array, "packs targets"]
 
@@ -43,6 +45,13 @@ def _logits(hidden: Array, head: Array, temperature: float) -> Array:
     return constrain(project(hidden, head, jnp.float32), COLUMNS) / temperature
 
 
+def _logits_of(ids: Array, logits: Array) -> Array:
+    if device_count(["tensor"]) == 1:
+        return jnp.take_along_axis(logits, ids[..., None], -1)[..., 0]
+    # To pick from them, XLA would gather the whole logits on every device.
+    return logits.sum(-1, where=ids[..., None] == jnp.arange(logits.shape[-1]))
+
+
 def _forward(hidden: Array, head: Array, targets: Array, pieces: Array, temperature: float, piece: int) -> tuple:
     def compute_piece(index: Array, outputs: Array) -> Array:
         states, ids = (jax.lax.dynamic_slice_in_dim(array, index * piece, piece, 1) for array in (hidden, targets))
@@ -51,7 +60,7 @@ def _forward(hidden: Array, head: Array, targets: Array, pieces: Array, temperat
         shifted = logits - peak[..., None]
         weights = jnp.exp(shifted)
         total = weights.sum(-1)
-        log_prob = jnp.take_along_axis(logits, ids[..., None], -1)[..., 0] - peak - jnp.log(total)
+        log_prob = _logits_of(ids, logits) - peak - jnp.log(total)
         entropy = jnp.log(total) - (weights * shifted).sum(-1) / total
         results = jnp.stack([log_prob, entropy, peak + jnp.log(total)])
         return jax.lax.dynamic_update_slice_in_dim(outputs, results, index * piece, 2)
@@ -71,14 +80,17 @@ def _backward(temperature: float, piece: int, saved: tuple, cotangents: tuple[Pe
         log_softmax = _logits(states, head, temperature) - normaliser
         d_logits = jnp.where(ids == jnp.arange(len(head)), d_log_prob, 0.0)
         d_logits -= jnp.exp(log_softmax) * (d_log_prob + d_entropy * (log_softmax + entropy))
-        d_logits = jax.lax.collapse((d_logits / temperature).astype(head.dtype), 0, 2)
-        d_states = contract("tv,vh->th", d_logits, head, hidden.dtype).reshape(states.shape)
+        d_logits = constrain((d_logits / temperature).astype(head.dtype), COLUMNS)
+        d_states = contract("tv,vh->th", jax.lax.collapse(d_logits, 0, 2), head, hidden.dtype).reshape(states.shape)
         d_hidden = jax.lax.dynamic_update_slice_in_dim(grads[0], d_states, index * piece, 1)
-        return d_hidden, grads[1] + contract("tv,th->vh", d_logits, jax.lax.collapse(states, 0, 2))
+        by_shard = (array.reshape(shards, -1, array.shape[-1]) for array in (d_logits, states))
+        return d_hidden, grads[1] + contract("stv,sth->svh", *by_shard)
 
-    zeros = jnp.zeros_like(hidden), constrain(jnp.zeros(head.shape, jnp.float32), GATHERED_TABLE)
+    # Each shard of the batch sums its own pieces, so that devices exchange the head's gradient once.
+    shards = math.gcd(len(hidden), device_count(BATCH_AXES))
+    zeros = jnp.zeros_like(hidden), constrain(jnp.zeros((shards, *head.shape), jnp.float32), TABLE_BY_SHARD)
     d_hidden, d_head = jax.lax.fori_loop(0, pieces, add_piece, zeros)
-    return d_hidden, d_head.astype(head.dtype), None, None
+    return d_hidden, jax.lax.reduce_sum(d_head.astype(head.dtype), [0]), None, None
 
 
 _in_pieces.defvjp(_forward, _backward)

@@ -1,5 +1,8 @@
 """Matrix products, at the precision that their types promise."""
 
+import functools
+import re
+
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -11,8 +14,32 @@ _FEW_ROWS = 128
 
 def contract(subscripts: str, left: Array, right: Array, dtype: DTypeLike = jnp.float32) -> Array:
     """An einsum with a result in `dtype`. Left to its default, an accelerator rounds float32 inputs to fewer bits."""
+    if jax.default_backend() == "cpu" and left.dtype == right.dtype == jnp.bfloat16:
+        return _bfloat16_on_cpu(subscripts, left, right).astype(dtype)
     precision = jax.lax.Precision.HIGHEST if left.dtype == jnp.float32 else None
     return jnp.einsum(subscripts, left, right, precision=precision, preferred_element_type=dtype)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _bfloat16_on_cpu(subscripts: str, left: Array, right: Array) -> Array:
+    """XLA uses a processor's bfloat16 instructions only for two such inputs and a float32 result.
+
+    JAX's own gradient would multiply by a float32 cotangent, and so would not.
+    """
+    return jnp.einsum(subscripts, left, right, preferred_element_type=jnp.float32)
+
+
+def _backward(subscripts: str, operands: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
+    left_axes, right_axes, result_axes = re.split(",|->", subscripts)
+    left, right = operands
+    cotangent = cotangent.astype(jnp.bfloat16)
+    return (
+        contract(f"{result_axes},{right_axes}->{left_axes}", cotangent, right, jnp.bfloat16),
+        contract(f"{result_axes},{left_axes}->{right_axes}", cotangent, left, jnp.bfloat16),
+    )
+
+
+_bfloat16_on_cpu.defvjp(lambda subscripts, *operands: (_bfloat16_on_cpu(subscripts, *operands), operands), _backward)
 
 
 def project(

@@ -1,18 +1,20 @@
 """Attention for decoding: each slot reads its group's prompt and its own pages.
 
 Both pools are multiplied where they lie. The small queries travel to them, and the partial results travel back and
-are joined under one softmax.
+are joined under one softmax. A few slots with many new tokens each fetch their keys instead.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
-from jaxrl.kernels.attention import MASKED_SCORE, Unnormalised, attend_unnormalised
-from jaxrl.kernels.matmul import materialised
+from jaxrl.kernels.attention import repeat_heads
+from jaxrl.kernels.matmul import contract, materialised
+from jaxrl.kernels.plain_attention import MASKED_SCORE, attend_unnormalised, masked_scores
 from jaxrl.sharding.rules import CACHE, constrain
 
 
@@ -47,6 +49,8 @@ class PagedAttention(struct.PyTreeNode):
     prompt_length: Int[Array, "shards prompts group"]
     """How much of its prompt each episode reads."""
     skips_first: bool = struct.field(pytree_node=False, default=False)
+    fetches_keys: bool = struct.field(pytree_node=False, default=False)
+    """Whether each slot gathers its own keys, in place of sending its queries to every block of the pools."""
 
     def __call__(
         self, query: Array, key: Array, value: Array, cache: LayerCache, window: int | None
@@ -54,7 +58,8 @@ class PagedAttention(struct.PyTreeNode):
         write = jax.vmap(PagedAttention._write)
         pages = Pool(*(constrain(write(self, *pair), CACHE) for pair in zip(cache.pages, (key, value), strict=True)))
         cache = LayerCache(cache.prompts, pages)
-        return jax.vmap(PagedAttention._read, (0, 0, 0, None))(self, query, cache, window), cache
+        read = PagedAttention._fetch_and_read if self.fetches_keys else PagedAttention._read
+        return jax.vmap(read, (0, 0, 0, None))(self, query, cache, window), cache
 
     def _write(self, pool: Float[Array, "kv_heads pages width dim"], new: Float[Array, "tokens heads dim"]) -> Array:
         kv_heads, pages, width, dim = pool.shape
@@ -71,43 +76,53 @@ class PagedAttention(struct.PyTreeNode):
         kv_heads, _, page_width, dim = cache.pages.key.shape
         by_slot = materialised(jnp.moveaxis(query.reshape(slots, new, kv_heads, -1, dim), 2, 0))
 
-        def attend(pool: Pool, readers: Int[Array, "blocks readers"], places: Array, filled: Array) -> Unnormalised:
+        def scores(pool: Pool, readers: Int[Array, "blocks readers"], places: Array, filled: Array) -> Array:
             distance = self.offset[readers][..., None] - places[:, :, None]
             visible = filled[:, :, None] & (distance >= 0) & (True if window is None else distance < window)
             visible = jnp.repeat(jax.lax.collapse(visible, 1, 3), by_slot.shape[3], axis=1)
-            return attend_unnormalised(jax.lax.collapse(by_slot[:, readers], 2, 5), *pool, materialised(visible[None]))
+            return masked_scores(jax.lax.collapse(by_slot[:, readers], 2, 5), pool.key, materialised(visible[None]))
+
+        def weighted(pool: Pool, scores: Array, peak: Array, readers: Array) -> tuple[Array, Array]:
+            weights = jnp.exp(scores - jax.lax.collapse(peak[:, readers], 2, 4)[..., None])
+            return weights.sum(-1), contract("abqt,abtd->abqd", weights.astype(pool.value.dtype), pool.value)
+
+        def of_slots(of_prompts: Array, of_pages: Array, combine: Callable, neutral: float) -> Array:
+            """Returns `[kv_heads, slots, queries, ...]`, from a result for each block's queries."""
+            shared = of_prompts.reshape(kv_heads, prompts * group, *of_pages.shape[2:])
+            shared = shared.take(self.episode[:, None], 1, mode="clip")
+            return combine(jnp.concatenate([shared, of_pages.take(self.page_table, 1, fill_value=neutral)], 2), 2)
 
         # Places count from the start of the completion, so those of the prompt are negative.
         prompt_places = jnp.arange(cache.prompts.key.shape[2]) - self.prompt_length[..., None]
         page_places = self.page_offset[:, None, None] + jnp.arange(page_width)
         in_prompt = (prompt_places < 0) & (jnp.arange(prompt_places.shape[2]) >= self.skips_first)
-        shared = attend(cache.prompts, self.episode_slot, prompt_places, in_prompt)
-        own = attend(cache.pages, self.page_slot[:, None], page_places, page_places >= 0)
-
-        parts = jax.tree.map(
-            lambda shared, own: jnp.concatenate(
-                [
-                    shared.reshape(kv_heads, prompts * group, *own.shape[2:]).take(
-                        self.episode[:, None], 1, mode="clip"
-                    ),
-                    own.take(self.page_table, 1, mode="clip"),
-                ],
-                axis=2,
-            ),
-            shared,
-            own,
-        )
-        held = jnp.pad(self.page_table < len(self.page_slot), ((0, 0), (1, 0)), constant_values=True)
-        attended = _join(parts, held).reshape(by_slot.shape)
+        prompt_scores = scores(cache.prompts, self.episode_slot, prompt_places, in_prompt)
+        page_scores = scores(cache.pages, self.page_slot[:, None], page_places, page_places >= 0)
+        peak = of_slots(prompt_scores.max(-1), page_scores.max(-1), jnp.max, MASKED_SCORE)
+        prompt_total, prompt_values = weighted(cache.prompts, prompt_scores, peak, self.episode_slot)
+        page_total, page_values = weighted(cache.pages, page_scores, peak, self.page_slot[:, None])
+        total = of_slots(prompt_total, page_total, jnp.sum, 0)
+        attended = (of_slots(prompt_values, page_values, jnp.sum, 0) / total[..., None]).reshape(by_slot.shape)
         return jnp.moveaxis(attended, 0, 2).reshape(query.shape).astype(query.dtype)
 
+    def _fetch_and_read(self, query: Float[Array, "tokens heads dim"], cache: LayerCache, window: int | None) -> Array:
+        slots, new = self.offset.shape
+        kv_heads, pages, page_width, dim = cache.pages.key.shape
+        page_table = self.page_table[:, :pages]
+        prompt = self.episode // self.episode_slot.shape[1]
 
-def repeat_heads(array: Float[Array, "*tokens heads dim"], heads: int) -> Array:
-    """Repeats KV heads for a cache that has more of them, so that every device along `tensor` holds one."""
-    return jnp.repeat(array, heads // array.shape[-2], axis=-2)
+        def row(prompts: Array, pages: Array) -> Float[Array, "kv_heads slots keys dim"]:
+            own = jax.lax.collapse(pages.take(page_table, 1, mode="clip"), 2, 4)
+            return jnp.concatenate([prompts.take(prompt, 1, mode="clip"), own], axis=2)
 
-
-def _join(parts: Unnormalised, held: Bool[Array, "slots parts"]) -> Float[Array, "kv_heads slots queries dim"]:
-    peak = jnp.where(held[..., None], parts.peak, MASKED_SCORE)
-    scale = jnp.exp(peak - peak.max(2, keepdims=True))
-    return (scale[..., None] * parts.values).sum(2) / (scale * parts.total).sum(2)[..., None]
+        prompt_length = self.prompt_length.take(self.episode, mode="clip")[:, None]
+        in_prompt = jnp.arange(cache.prompts.key.shape[2])
+        in_pages = prompt_length + jnp.arange(page_table.shape[1] * page_width)
+        depth = jnp.concatenate([jnp.where(in_prompt < prompt_length, in_prompt, -1), in_pages], axis=1)[:, None]
+        distance = (prompt_length + self.offset)[..., None] - depth
+        visible = (depth >= self.skips_first) & (distance >= 0) & (True if window is None else distance < window)
+        by_slot = jnp.moveaxis(query.reshape(slots, new, kv_heads, -1, dim), 2, 0)
+        visible = jnp.repeat(visible, by_slot.shape[3], axis=1)[None]
+        _, total, values = attend_unnormalised(jax.lax.collapse(by_slot, 2, 4), *map(row, *cache), visible)
+        attended = (values / total[..., None]).reshape(by_slot.shape)
+        return jnp.moveaxis(attended, 0, 2).reshape(query.shape).astype(query.dtype)

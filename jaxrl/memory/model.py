@@ -130,18 +130,20 @@ class MemoryModel(Decoder):
 
     @nn.nowrap
     def run_weaver(self, params: Params, inputs: Hidden, *rest: Any, **options: Any) -> Output:
-        return Decoder(self.memory.weaver.spec, self.dtype, parent=None).run(
-            self._body(params, "weaver"), inputs, *rest, **options
-        )
+        return self._decoder("weaver").run(self._body(params, "weaver"), inputs, *rest, **options)
 
     @nn.nowrap
     def run_trigger(self, params: Params, ids: Int[Array, "packs tokens"], *rest: Any, **options: Any) -> Output:
         """Its `hidden` are the float32 logits of skipping and of inserting."""
-        model, body = Decoder(self.memory.parts["trigger"].spec, self.dtype, parent=None), self._body(params, "trigger")
+        model, body = self._decoder("trigger"), self._body(params, "trigger")
         output, head = model.run(body, model.embed(body, ids), *rest, **options), params["trigger"]["decision"]
         return output._replace(
             hidden=project(output.hidden, head["weight"].astype(self.dtype), jnp.float32) + head["bias"]
         )
+
+    @nn.nowrap
+    def _decoder(self, name: PartName) -> Decoder:
+        return Decoder(self.memory.parts[name].spec, self.dtype, expert_kernel=self.expert_kernel, parent=None)
 
     @nn.nowrap
     def _body(self, params: Params, name: PartName) -> Params:

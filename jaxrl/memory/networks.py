@@ -23,7 +23,7 @@ from jaxrl.sharding.devices import Device
 from jaxrl.sharding.hosts import fetch
 from jaxrl.training.fingerprints import of_tensors
 from jaxrl.training.job import check_vocabulary
-from jaxrl.training.networks import Networks, choose_kernel, open_model
+from jaxrl.training.networks import Networks, choose_kernels, open_model
 from jaxrl.weights.config import LoraConfig
 from jaxrl.weights.reading import read_model
 from jaxrl.weights.saved_model import SavedModel
@@ -72,11 +72,12 @@ class MemoryNetworks(Networks):
         )
         tuning = dataclasses.replace(parts["weaver"].tuning, dropout=settings.dropout * is_supervised)
         spec, dtype = dataclasses.replace(saved["model"].spec, draft=None), device.compute_type(config.model.dtype)
-        model = MemoryModel(spec, dtype, tuning, config.vision.replicate, memory=memory)
+        kernels = choose_kernels(config, device, *saved.values(), checked=weights)
+        model = MemoryModel(spec, dtype, tuning, config.vision.replicate, kernels.experts, memory=memory)
         policy = (TriggerPolicy if trains == "trigger" else WeaverPolicy)(
             ServedMemory(model),
             Sampling() if is_supervised else Sampling.of(config.rollout),
-            choose_kernel(config, dtype, *saved.values()) if weights else "plain",
+            kernels.attention,
         )
         return cls(policy, saved=saved, start=start, encoder=encoder)
 

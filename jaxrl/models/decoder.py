@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxrl.display import facts_line, html_table
 from jaxrl.kernels.attention import PackedAttention
+from jaxrl.kernels.experts import ExpertKernel
 from jaxrl.kernels.matmul import project
 from jaxrl.models.layers import DraftHead, Layer
 from jaxrl.models.mixture import Routing
@@ -40,6 +41,7 @@ class Decoder(nn.Module):
     tuning: Tuning = WHOLE_MODEL
     replicates_tower: bool = False
     """Whether each device runs a whole vision tower on pictures of its own."""
+    expert_kernel: ExpertKernel = "plain"
 
     @nn.compact
     def __call__(
@@ -62,7 +64,7 @@ class Decoder(nn.Module):
         rotate = Rotation.at(positions, spec.rope)
         for index, layer in enumerate(spec.layers):
             choices = replay[:, :, len(routings)] if layer.experts and replay is not None else None
-            module = Layer(layer, parent=None)
+            module = Layer(layer, self.expert_kernel, parent=None)
             inputs = hidden, rotate, attend, caches[index] if caches else None, choices, is_visual
             weights = weights_of(self, f"layer_{index}", module, *inputs)
             hidden, cache, routing = apply_once(module, remat, weights, *inputs)
@@ -96,7 +98,7 @@ class Decoder(nn.Module):
         """Runs the `DraftHead`. `previous` holds the state that predicted each token."""
         assert self.spec.draft is not None
         rotate, attend = Rotation.at(positions, self.spec.rope), attention.replace(skips_first=True)
-        head = DraftHead(self.spec.draft)
+        head = DraftHead(self.spec.draft, self.expert_kernel)
         return apply_once(head, remat, params["draft"], embeddings, previous, rotate, attend, cache)
 
     @nn.nowrap

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
+from jaxrl.kernels.experts import ExpertKernel
 from jaxrl.models.mixture import Choices, Mixture, Routing
 from jaxrl.models.parts import MLP, Attend, Hidden, Linear, RMSNorm, SelfAttention
 from jaxrl.models.rope import Rotation
@@ -17,6 +18,7 @@ from jaxrl.sharding.rules import BATCH, constrain
 
 class Layer(nn.Module):
     spec: LayerSpec
+    expert_kernel: ExpertKernel = "plain"
 
     @nn.compact
     def __call__(
@@ -34,12 +36,13 @@ class Layer(nn.Module):
         hidden = constrain(hidden + attended, BATCH)
         normed = RMSNorm(spec.norm_eps, name="mlp_norm")(hidden)
         if spec.experts and spec.visual_experts and is_visual is not None:
-            update, of_text = Mixture(spec.experts, name="mlp")(normed, replay, ~is_visual)
-            seen, of_pictures = Mixture(spec.visual_experts, name="visual_mlp")(normed, replay, is_visual)
+            update, of_text = Mixture(spec.experts, self.expert_kernel, name="mlp")(normed, replay, ~is_visual)
+            visual_mixture = Mixture(spec.visual_experts, self.expert_kernel, name="visual_mlp")
+            seen, of_pictures = visual_mixture(normed, replay, is_visual)
             update += seen
             routing = jax.tree.map(functools.partial(jnp.where, is_visual[..., None]), of_pictures, of_text)
         elif spec.experts:
-            update, routing = Mixture(spec.experts, name="mlp")(normed, replay)
+            update, routing = Mixture(spec.experts, self.expert_kernel, name="mlp")(normed, replay)
         else:
             update = MLP(spec.mlp_size, spec.mlp_bias, name="mlp")(normed)
         return constrain(hidden + update, BATCH), cache, routing
@@ -49,6 +52,7 @@ class DraftHead(nn.Module):
     """Multi-token prediction (arXiv:2412.19437): from a token and the state that predicted it, the token after."""
 
     spec: LayerSpec
+    expert_kernel: ExpertKernel = "plain"
 
     @nn.compact
     def __call__(
@@ -58,5 +62,5 @@ class DraftHead(nn.Module):
         eps = self.spec.norm_eps
         both = RMSNorm(eps, name="embed_norm")(embeddings), RMSNorm(eps, name="state_norm")(previous)
         merged = Linear(self.spec.hidden_size, name="merge")(jnp.concatenate(both, axis=-1))
-        state, cache, _ = Layer(self.spec, name="layer")(merged, rotate, attend, cache)
+        state, cache, _ = Layer(self.spec, self.expert_kernel, name="layer")(merged, rotate, attend, cache)
         return RMSNorm(eps, name="norm")(state), state, cache

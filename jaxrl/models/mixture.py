@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxrl.kernels.experts import Experts, apply_experts
+from jaxrl.kernels.experts import ExpertKernel, Experts, apply_experts
 from jaxrl.kernels.matmul import project
 from jaxrl.models.parts import MLP, Hidden, matrix_init
 from jaxrl.models.spec import ExpertsSpec
@@ -54,6 +54,7 @@ def _within_best_groups(ranking: Float[Array, "*tokens experts"], spec: ExpertsS
 
 class Mixture(nn.Module):
     spec: ExpertsSpec
+    kernel: ExpertKernel = "plain"
 
     @nn.compact
     def __call__(
@@ -63,7 +64,8 @@ class Mixture(nn.Module):
         gates, chosen, routing = Router(self.spec, name="router")(hidden, replay)
         chosen = chosen if is_mine is None else jnp.where(is_mine[..., None], chosen, -1)
         stacks = self.variable("params", "experts", self._init_experts, hidden.shape[-1]).value
-        mixed = apply_experts(hidden, gates, chosen, Experts(*(stacks[name]["weight"] for name in Experts._fields)))
+        experts = Experts(*(stacks[name]["weight"] for name in Experts._fields))
+        mixed = apply_experts(hidden, gates, chosen, experts, self.kernel)
         if self.spec.shared_width:
             mixed += MLP(self.spec.shared_width, use_bias=False, name="shared")(hidden)
         return mixed, routing

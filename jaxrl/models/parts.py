@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from jaxrl.kernels.matmul import project
@@ -17,6 +18,8 @@ from jaxrl.sharding.rules import COLUMNS, HEADS, constrain
 
 Hidden = Float[Array, "packs tokens hidden"]
 matrix_init = nn.initializers.normal(0.02)
+# Projections of one input, which the sampler may hold as one matrix.
+FUSED = {"qkv": ("query", "key", "value"), "gate_up": ("gate", "up")}
 
 
 class Attend(Protocol):
@@ -47,6 +50,13 @@ class Linear(nn.Module):
         return outputs
 
 
+def _projections(parent: nn.Module, fused: str, widths: list[int], use_bias: bool, inputs: Array) -> list[Array]:
+    """Applies the projections of `FUSED[fused]`, in one product if `parent` holds their weights stacked."""
+    if parent.has_variable("params", fused):
+        return jnp.split(Linear(sum(widths), use_bias, name=fused)(inputs), np.cumsum(widths[:-1]), axis=-1)
+    return [Linear(width, use_bias, name=name)(inputs) for name, width in zip(FUSED[fused], widths, strict=True)]
+
+
 class RMSNorm(nn.Module):
     eps: float
 
@@ -65,11 +75,9 @@ class SelfAttention(nn.Module):
     def __call__(self, hidden: Hidden, rotate: Rotation, attend: Attend, cache: Any) -> tuple[Hidden, Any]:
         spec = self.spec
 
-        def heads(name: str, count: int) -> Array:
-            flat = Linear(count * spec.head_size, spec.qkv_bias, name=name)(hidden)
-            return constrain(flat.reshape(*hidden.shape[:2], count, spec.head_size), HEADS)
-
-        query, key, value = heads("query", spec.heads), heads("key", spec.kv_heads), heads("value", spec.kv_heads)
+        counts = spec.heads, spec.kv_heads, spec.kv_heads
+        flat = _projections(self, "qkv", [count * spec.head_size for count in counts], spec.qkv_bias, hidden)
+        query, key, value = (constrain(part.reshape(*hidden.shape[:2], -1, spec.head_size), HEADS) for part in flat)
         if spec.qk_norm:
             query = RMSNorm(spec.norm_eps, name="query_norm")(query)
             key = RMSNorm(spec.norm_eps, name="key_norm")(key)
@@ -89,7 +97,9 @@ class MLP(nn.Module):
 
     @nn.compact
     def __call__(self, hidden: Hidden) -> Hidden:
-        gate, up = (constrain(Linear(self.width, self.use_bias, name=name)(hidden), COLUMNS) for name in ("gate", "up"))
+        gate, up = (
+            constrain(part, COLUMNS) for part in _projections(self, "gate_up", [self.width] * 2, self.use_bias, hidden)
+        )
         return Linear(hidden.shape[-1], self.use_bias, name="down")(_swiglu(gate, up))
 
 

@@ -23,6 +23,10 @@ def say(text: str) -> None:
         print(printable(text), flush=True)
 
 
+def say_compiling(title: str) -> None:
+    say(f"Compiling {title}...")
+
+
 def show_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     table = Table(*header, box=None, padding=(0, 0, 0, 2))
     for row in rows:
@@ -47,7 +51,7 @@ def progress(done: int, total: int) -> Iterator[Callable[[Sequence[Metrics], int
     console = rich.get_console()
     columns = TextColumn("step"), MofNCompleteColumn(), BarColumn(20), TextColumn("{task.description}")
     with Progress(*columns, console=console, disable=not console.is_interactive, refresh_per_second=1) as bar:
-        task = bar.add_task("compiling", completed=done, total=total)
+        task = bar.add_task("starting", completed=done, total=total)
 
         def advance(history: Sequence[Metrics], total: int, is_logged: bool) -> None:
             step = int(history[-1]["step"])

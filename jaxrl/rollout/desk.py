@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import jax
@@ -70,8 +70,8 @@ class Desk:
         worth_a_call = min(sizes.prefill_tokens // sizes.prompt_width, -(-len(self._waiting) // sizes.shards))
         return bool(self._waiting) and (self._held < 0).sum(1).max() >= worth_a_call
 
-    def admit(self, see: Callable[[Placement], Sight | None]) -> NewPrompts:
-        """Returns the next prompts to compute."""
+    def admit(self, see: Callable[[Placement], Sight | None], own: Container[int] | None) -> NewPrompts:
+        """Returns the next prompts to compute, laid out for the shards in `own`, or else for all."""
         sizes, shared, free = self._sizes, len(self._shared), [np.flatnonzero(held < 0) for held in self._held]
         shape = sizes.shards, sizes.prefill_prompts
         places, number = np.zeros((*shape, sizes.prompt_width), np.int32), np.zeros(shape, np.int32)
@@ -89,7 +89,7 @@ class Desk:
                 places[at][: len(prompt)] = np.r_[:shared, start:end]
                 contents[shard].append(Group(prompt[shared:], {}))
                 filled[shard], self._held[shard, entry[at]], owner[shard, start:end] = end, number[at], number[at]
-        packs = lay_out(contents, sizes.prefill_shape, self._shared)
+        packs = lay_out(contents, sizes.prefill_shape, self._shared, own)
         packs = packs.replace(sight=see(Placement(self._prompts, owner, np.asarray(packs.positions))))
         return NewPrompts._make([packs, places, length, entry, number])
 

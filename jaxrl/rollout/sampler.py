@@ -2,27 +2,25 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
-from jax.stages import Compiled
 from jaxtyping import PRNGKeyArray
 
-from jaxrl.data.vision.pictures import Placement
 from jaxrl.models.tuning import Params, Weights
-from jaxrl.models.vision.inputs import Sight
 from jaxrl.rollout.desk import Desk, OneTurnDesk, Rollout
-from jaxrl.rollout.loop import STEPS_PER_CALL, Program, trace_programs
-from jaxrl.rollout.sizes import SamplerSizes, Stage
-from jaxrl.rollout.state import Episodes
-from jaxrl.rollout.step import Inputs, PlainStep
+from jaxrl.rollout.programs import SamplerPrograms, sampler_programs
+from jaxrl.rollout.sizes import SamplerSizes
+from jaxrl.rollout.stages import STEPS_PER_CALL, choose_stage
+from jaxrl.rollout.state import SamplerState
+from jaxrl.rollout.step import Inputs, NewPrompts, PlainStep
 from jaxrl.rollout.stops import Stops
 from jaxrl.rollout.turns import Partner, TurnsDesk, WithoutReply
 from jaxrl.rollout.viewer import Viewer
 from jaxrl.sharding import hosts
 from jaxrl.sharding.devices import explaining_memory
-from jaxrl.sharding.programs import compile_all
 from jaxrl.sharding.stopping import SIGNALS
 
 
@@ -59,24 +57,23 @@ def sample(
         )
     else:
         desk = OneTurnDesk(prompts, sizes, stops, step.sampling.min_new_tokens)
+    # All hosts run the tower together, so each has to know where every picture goes.
+    own = None if step.served.model.spec.vision else hosts.own_packs(sizes.shards, mesh)
     advice = f"lower rollout.cache_tokens from {sizes.pages * sizes.page_size}, or rollout.slots from {sizes.slots}"
     with explaining_memory("sampling", advice):
-        _serve(desk, _compiled(step, sizes, mesh), sizes, inputs, see)
+        _serve(desk, sampler_programs(step, sizes, mesh), sizes, inputs, lambda: desk.admit(see, own))
     return desk.rollout()
 
 
 def _serve(
-    desk: Desk,
-    programs: dict[Program, Compiled],
-    sizes: SamplerSizes,
-    inputs: Inputs,
-    see: Callable[[Placement], Sight | None],
+    desk: Desk, programs: SamplerPrograms, sizes: SamplerSizes, inputs: Inputs, admit: Callable[[], NewPrompts]
 ) -> None:
-    state = programs["empty"]()
+    state = programs.empty()
     while not desk.is_done:
         SIGNALS.check()
         while desk.can_admit:
-            state = programs["start"](inputs, state, desk.admit(see))
+            started = programs.prefill(inputs, state.without_pages(), admit())
+            state = started.with_pages(state.owners, state.pools)
         state = state.replace(episodes=desk.tend(state.episodes))
         counts = {
             name: hosts.fetch(getattr(state.episodes, name)) for name in ("live", "cached", "length", "unsampled")
@@ -84,26 +81,36 @@ def _serve(
         episodes = state.episodes.replace(**counts)
         if desk.can_admit or not episodes.live.any():
             continue
-        stage, enough = _choose_stage(sizes, episodes)
-        if sizes.stream and episodes.has_much_to_read(sizes.read_tokens).any():
-            state = programs["read", min(it for it in sizes.read_pools if it >= stage.pages)](inputs, state)
-        state = programs[stage](inputs, state, np.int32(enough))
+        stage, enough = choose_stage(sizes.stages, *demand(sizes, counts["live"], episodes.kept, episodes.known))
+        if sizes.read_pools and episodes.has_much_to_read.any():
+            pages = min(pages for pages in sizes.read_pools if pages >= stage.pages)
+            state = programs.read[pages](inputs, _resized(state, pages, programs))
+        state = programs.decode[stage](inputs, _resized(state, stage.pages, programs), np.int32(enough))
 
 
-@functools.lru_cache(maxsize=16)
-def _compiled(step: PlainStep, sizes: SamplerSizes, mesh: Mesh) -> dict[Program, Compiled]:
-    return compile_all(trace_programs(step, sizes, mesh))
-
-
-def _choose_stage(sizes: SamplerSizes, episodes: Episodes) -> tuple[Stage, int]:
-    """Returns the cheapest stage that should hold the next call's work, and the live count at which to choose again."""
-    live, growth = np.asarray(episodes.live), sizes.growth(STEPS_PER_CALL)
+def demand(sizes: SamplerSizes, live: np.ndarray, kept: Any, known: Any) -> tuple[int, int]:
+    """Returns the slots and the pages that the busiest shard should need in the next call of the loop."""
+    growth = sizes.growth(STEPS_PER_CALL)
     now, later = (
         np.minimum(-(-np.asarray(tokens) // sizes.page_size), sizes.pages_per_row)
-        for tokens in (episodes.kept, np.where(live, episodes.known - 1 + growth, 0))
+        for tokens in (kept, np.where(live, known - 1 + growth, 0))
     )
     runs = np.argsort(np.argsort(-later, axis=1), axis=1) < sizes.slots
-    most_live, most_pages = min(live.sum(1).max(), sizes.slots), np.maximum(now, later * runs).sum(1).max()
-    fitting = [stage for stage in sizes.stages if stage.slots >= most_live and stage.pages >= most_pages]
-    enough = max((stage.slots for stage in sizes.stages[1:] if stage.slots < most_live), default=0)
-    return fitting[-1] if fitting else sizes.stages[0], enough
+    # Any live episode may read all that it knows, also one that has no slot.
+    after_reading = np.maximum(now, live * -(-(known - 1) // sizes.page_size))
+    return min(live.sum(1).max(), sizes.slots), np.where(runs, np.maximum(now, later), after_reading).sum(1).max()
+
+
+def _resized(state: SamplerState, pages: int, programs: SamplerPrograms) -> SamplerState:
+    """Moves the pages in use to a pool of another size, since attention reads its whole pool. `state` is given up."""
+    size = state.owners.episode.shape[1]
+    if pages == size:
+        return state
+    owners, sources = programs.reorder[size, pages](state.episodes, state.owners)
+    pools = []
+    # A layer at a time, so that there is never a second whole pool.
+    for old in state.pools:
+        pools.append(jax.block_until_ready(programs.move[old.key.shape, pages](old, sources)))
+        for half in old:
+            half.delete()
+    return state.with_pages(owners, pools)

@@ -12,6 +12,10 @@ from jaxrl.rollout.config import RolloutConfig
 # A token is drawn in two stages, a block of the vocabulary and then a token within it. That is exact, and needs about
 # a thousand random numbers instead of one for each token.
 _BLOCK = 128
+# The likeliest tokens are sought in the likeliest runs of this many.
+_RUN = 32
+# Tokens tried against the nucleus in one pass over the vocabulary.
+_PROPOSALS = 4
 
 
 class Draw(NamedTuple):
@@ -48,18 +52,18 @@ class Sampling:
         return cls(**{field.name: getattr(config, field.name) for field in dataclasses.fields(cls)})
 
     def draw(self, logits: Float[Array, "vocab"], key: PRNGKeyArray, context: Context) -> Draw:
-        token = (
-            categorical(self._weights(logits, context), key)
-            if self.temperature
-            else self._steer(logits, context).argmax()
-        )
-        return self.describe(logits, token)
+        if not self.temperature:
+            return self.describe(logits, self._steer(logits, context).argmax())
+        weights = self._weights(logits, context)
+        if self.top_p < 1 and not self._has_top_k(weights):
+            return self.describe(logits, _draw_from_nucleus(weights, self.top_p, self.min_p, key))
+        return self.describe(logits, categorical(self._filter(weights), key))
 
     def probabilities(self, logits: Float[Array, "vocab"], context: Context) -> Float[Array, "vocab"]:
         """Returns the distribution that `draw` follows."""
         if not self.temperature:
             return jax.nn.one_hot(self._steer(logits, context).argmax(), len(logits))
-        weights = self._weights(logits, context)
+        weights = self._filter(self._weights(logits, context))
         return weights / weights.sum()
 
     def describe(self, logits: Float[Array, "vocab"], token: Array) -> Draw:
@@ -71,7 +75,7 @@ class Sampling:
     def _weights(self, logits: Float[Array, "vocab"], context: Context) -> Float[Array, "vocab"]:
         steered, first = self._steer(logits, context), self.first_token_temperature
         temperature = jnp.where(context.place == 0, first, self.temperature) if first else self.temperature
-        return self._filter(jnp.exp((steered - steered.max()) / temperature))
+        return jnp.exp((steered - steered.max()) / temperature)
 
     def _steer(self, logits: Float[Array, "vocab"], context: Context) -> Float[Array, "vocab"]:
         if (penalty := self.repetition_penalty) != 1:
@@ -83,24 +87,70 @@ class Sampling:
 
     def _filter(self, weights: Float[Array, "vocab"]) -> Float[Array, "vocab"]:
         """Zeroes the tokens that may not be drawn; the likeliest weighs 1. One that ties with a kept one is kept."""
-        has_top_k = 0 < self.top_k < len(weights)
-        likeliest = jax.lax.top_k(weights, self.top_k)[0] if has_top_k else weights
-        floor = _nucleus_floor(likeliest, self.top_p) if self.top_p < 1 else likeliest.min() if has_top_k else 0.0
+        floor = jnp.float32(0)
+        if self._has_top_k(weights):
+            likeliest = _largest(weights, self.top_k)
+            held_before = jnp.cumsum(likeliest) - likeliest
+            is_kept = held_before < self.top_p * likeliest.sum() if self.top_p < 1 else True
+            floor = jnp.min(likeliest, where=jnp.asarray(is_kept), initial=1)
+        elif self.top_p < 1:
+            floor = _nucleus_floor(weights, self.top_p)
         return jnp.where(weights >= jnp.maximum(floor, self.min_p), weights, 0)
+
+    def _has_top_k(self, weights: Float[Array, "vocab"]) -> bool:
+        return 0 < self.top_k < len(weights)
+
+
+def _largest(weights: Float[Array, "vocab"], count: int) -> Float[Array, "count"]:
+    """Returns the `count` largest in order. They lie in the `count` runs with the largest peaks, so few are sorted."""
+
+    def places(values: Array) -> Int[Array, "count"]:
+        if len(values) <= 2 * count * _RUN:
+            return jax.lax.top_k(values, count)[1]
+        runs = jnp.pad(values, (0, -len(values) % _RUN), constant_values=-1).reshape(-1, _RUN)
+        best_runs = places(runs.max(1))
+        run, within = jnp.divmod(jax.lax.top_k(runs[best_runs].ravel(), count)[1], _RUN)
+        return best_runs[run] * _RUN + within
+
+    return weights[places(weights)]
+
+
+def _draw_from_nucleus(weights: Float[Array, "vocab"], share: float, least: float, key: PRNGKeyArray) -> Array:
+    """Draws among the fewest likeliest tokens that hold `share` of the total, and weigh at least `least`.
+
+    Tokens are proposed by their weight, and the first that lies in the nucleus is taken, which is exact. Nearly always
+    one round is enough. Otherwise the next proposes only tokens likelier than those that failed.
+    """
+    needed = share * weights.sum()
+
+    def try_round(state: tuple) -> tuple:
+        _, _, too_light, round_key = state
+        round_key, *keys = jax.random.split(round_key, 1 + _PROPOSALS)
+        allowed = jnp.where((weights > too_light) & (weights >= least), weights, 0)
+        tokens = jax.vmap(categorical, (None, 0))(allowed, jnp.stack(keys))
+        held_before = jnp.stack([weights.sum(where=weights > weight) for weight in weights[tokens]])
+        # Written so that NaN is accepted, and ends the loop.
+        is_outside = (held_before >= needed) & (held_before > 0)
+        return is_outside.all(), tokens[is_outside.argmin()], weights[tokens].max(), round_key
+
+    return jax.lax.while_loop(lambda state: state[0], try_round, (True, jnp.int32(0), jnp.float32(0), key))[1]
 
 
 def _nucleus_floor(weights: Float[Array, "vocab"], share: float) -> Float[Array, ""]:
     """Returns the greatest weight such that those at or above it hold `share` of the total.
 
-    Floats between 0 and 1 are ordered as their 30 low bits are, so it is found bit by bit, without a sort.
+    Floats between 0 and 1 are ordered as their 30 low bits are, so it is found a few bits at a time, without a sort.
     """
     needed = share * weights.sum()
+    # On an accelerator a pass costs its reading, however many candidates it tries. A CPU pays for each.
+    width = 1 if jax.default_backend() == "cpu" else 5
 
-    def try_bit(index: Array, bits: Array) -> Array:
-        candidate = bits | (1 << (29 - index))
-        return jnp.where(jnp.sum(weights, where=weights >= candidate.view(jnp.float32)) >= needed, candidate, bits)
+    def find_digit(index: Array, bits: Array) -> Array:
+        candidates = bits | jnp.arange(1, 2**width) << (30 - width * (index + 1))
+        held = jnp.where(weights >= candidates.view(jnp.float32)[:, None], weights, 0).sum(1)
+        return jnp.max(candidates, where=(held >= needed) & (held > 0), initial=bits)
 
-    return jax.lax.fori_loop(0, 30, try_bit, jnp.int32(0)).view(jnp.float32)
+    return jax.lax.fori_loop(0, 30 // width, find_digit, jnp.int32(0)).view(jnp.float32)
 
 
 def categorical(weights: Float[Array, "vocab"], key: PRNGKeyArray) -> Array:

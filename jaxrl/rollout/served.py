@@ -7,10 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jaxrl.kernels.quantised import Int8
 from jaxrl.models.decoder import Decoder, weight_shapes
+from jaxrl.models.parts import FUSED
 from jaxrl.models.spec import LayerSpec
 from jaxrl.models.tuning import Params, Weights, by_path, from_paths, is_draft, is_layers_matrix
 from jaxrl.rollout.config import DraftConfig, RolloutConfig
@@ -26,11 +28,15 @@ class Served:
     draft_tokens: int = 0
     draft_int8: bool = False
     records_routing: bool = False
+    fuses: bool = False
+    """Whether projections of one input are stacked into one matrix, so that a token takes fewer kernels."""
 
     @classmethod
-    def of(cls, model: Decoder, rollout: RolloutConfig, draft: DraftConfig) -> "Served":
+    def of(cls, model: Decoder, rollout: RolloutConfig, draft: DraftConfig, *, may_fuse: bool = False) -> "Served":
         draft_scheme = rollout.quantization if draft.quantization == "same" else draft.quantization
-        return cls(model, bool(rollout.quantization), draft.tokens, bool(draft_scheme), rollout.routing_replay)
+        # The stacked copy takes the room of the gradient, so only where all weights have one.
+        fuses = may_fuse and not model.tuning.is_partial and not rollout.quantization
+        return cls(model, bool(rollout.quantization), draft.tokens, bool(draft_scheme), rollout.routing_replay, fuses)
 
     @property
     def cached_layers(self) -> tuple[LayerSpec, ...]:
@@ -65,7 +71,8 @@ class Served:
         leaves = self._used(weights.whole)
         changed = from_paths({path: leaves[path] for path in self._copied(mesh)})
         with explaining_memory("making the sampler's weights", "raise mesh.tensor"):
-            return from_paths(leaves | (by_path(_converted(self, mesh, changed)) if changed else {}))
+            converted = by_path(_converted(self, mesh, changed)) if changed else {}
+        return from_paths({path: leaf for path, leaf in leaves.items() if not self._fused_path(path)} | converted)
 
     def quantised_leaf(self, leaf: jax.Array, path: str, mesh: Mesh) -> Int8:
         # Under the first layer's name, so that like layers share a program.
@@ -74,7 +81,7 @@ class Served:
 
     def copied_bytes(self, mesh: AnyMesh) -> int:
         shapes = by_path(self.shapes(mesh))
-        return bytes_per_device([shapes[path] for path in self._copied(mesh)])
+        return bytes_per_device([shapes[path] for path in {self._fused_path(it) or it for it in self._copied(mesh)}])
 
     def quantises(self, path: str) -> bool:
         return is_layers_matrix(path) and (self.draft_int8 if is_draft(path) else self.int8)
@@ -86,20 +93,33 @@ class Served:
         weights = weight_shapes(self.model)
         trainers, samplers = (by_path(placed(weights.trained, mesh, for_sampling=it)) for it in (False, True))
         gathered = {path for path, it in trainers.items() if bytes_per_device(it) != bytes_per_device(samplers[path])}
-        return [path for path in self._used(weights.whole) if self.quantises(path) or path in gathered]
+        used = self._used(weights.whole)
+        return [path for path in used if self.quantises(path) or self._fused_path(path) or path in gathered]
 
-    def _quantised(self, params: Params) -> Params:
-        return from_paths(
-            {path: Int8.of(it) if self.quantises(path) else it for path, it in self._used(params).items()}
-        )
+    def _fused_path(self, path: str) -> str | None:
+        """Returns the path of the stack that this leaf becomes part of, if any."""
+        found = re.fullmatch(r"(layer_\d+/(?:attention|mlp|mlp/shared))/(\w+)/(weight|bias)", path)
+        if not (self.fuses and found):
+            return None
+        return next((f"{found[1]}/{name}/{found[3]}" for name, parts in FUSED.items() if found[2] in parts), None)
+
+    def _in_own_form(self, params: Params) -> Params:
+        leaves, converted = self._used(params), {}
+        for path, leaf in leaves.items():
+            if (fused := self._fused_path(path)) is None:
+                converted[path] = Int8.of(leaf) if self.quantises(path) else leaf
+            elif fused not in converted:
+                module, name, kind = fused.rsplit("/", 2)
+                converted[fused] = jnp.concatenate([leaves[f"{module}/{part}/{kind}"] for part in FUSED[name]])
+        return from_paths(converted)
 
 
 @functools.lru_cache(maxsize=16)
 def _shapes(served: Served) -> Params:
-    return jax.eval_shape(served._quantised, weight_shapes(served.model).whole)
+    return jax.eval_shape(served._in_own_form, weight_shapes(served.model).whole)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _converted(served: Served, mesh: Mesh, params: Params) -> Params:
-    params = served._quantised(params)
+    params = served._in_own_form(params)
     return jax.lax.with_sharding_constraint(params, parameter_shardings(params, mesh, for_sampling=True))

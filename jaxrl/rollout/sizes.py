@@ -2,28 +2,21 @@
 
 import dataclasses
 import math
-from typing import NamedTuple
 
 import jax.numpy as jnp
 
 from jaxrl.data.packing import PackShape
 from jaxrl.errors import ConfigError
-from jaxrl.kernels.attention import SCORE_BUDGET
+from jaxrl.kernels.attention import SCORE_BUDGET, split_kv_heads
 from jaxrl.models.spec import LayerSpec
 from jaxrl.rollout.config import RolloutConfig
 from jaxrl.rollout.served import Served
+from jaxrl.rollout.stages import Stage, StepCost, plan_stages
 from jaxrl.sharding.devices import Device
 from jaxrl.sharding.mesh import AnyMesh, batch_shards
 from jaxrl.sharding.rules import bytes_per_device
 
-_READ_TOKENS = 16
-
-
-class Stage(NamedTuple):
-    """The size of one compiled decode loop."""
-
-    slots: int
-    pages: int
+_READ_TOKENS = 64
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -43,6 +36,8 @@ class SamplerSizes:
     """The most tokens after a prompt, if more than one turn's are fed; otherwise 0."""
     page_size: int
     tokens_per_slot: int
+    read_slots: int
+    """Episodes that take a chunk of known tokens at once."""
     stages: tuple[Stage, ...]
     """The full size first, then ever cheaper ones, for while rows are short and for when few remain."""
     steps_per_check: int
@@ -73,11 +68,14 @@ class SamplerSizes:
     @property
     def read_tokens(self) -> int:
         """How many known tokens a slot takes at once, where it has many to feed."""
-        return min(self.page_size, _READ_TOKENS) if self.stream else 0
+        return min(self.page_size, _READ_TOKENS)
 
     @property
     def read_pools(self) -> list[int]:
-        return [stage.pages for stage in self.stages if self.stream and stage.slots == self.slots]
+        """The sizes of the pool at which tokens are read. Single turns read only if the full pool can run out."""
+        if self.stream:
+            return sorted({stage.pages for stage in self.stages})
+        return [self.pages] if self.pages < self.slots * self.pages_per_row else []
 
 
 def width_class(tokens: int, usual: int = 0) -> int:
@@ -93,8 +91,7 @@ def width_class(tokens: int, usual: int = 0) -> int:
 
 def cache_heads(layer: LayerSpec, mesh: AnyMesh) -> int:
     """Where `tensor` exceeds the KV heads, they are repeated so that each device holds one."""
-    tensor = mesh.shape["tensor"]
-    return tensor if tensor % layer.kv_heads == 0 and layer.heads % tensor == 0 else layer.kv_heads
+    return split_kv_heads(layer.heads, layer.kv_heads, mesh.shape["tensor"])
 
 
 def choose_sizes(
@@ -118,9 +115,12 @@ def choose_sizes(
     row_pages = _pages_per_row(limit, page_size)
     token_bytes = _token_bytes(served, mesh)
     page_bytes, prompt_bytes = page_size * token_bytes, prompt_width * token_bytes
-    # Attention holds a score for every cached token and new one, and a partial result for every page.
     heads, size = max((layer.heads, layer.head_size) for layer in model.spec.layers)
-    page_work = 8 * max(new, _READ_TOKENS) * heads * (page_size + size) // mesh.shape["tensor"] if stream else 0
+    heads = math.ceil(heads / mesh.shape["tensor"])
+    layer_page_bytes = page_bytes // len(served.cached_layers)
+    # Attention holds a score for each cached token and new one, and a partial result for each page. Moving to a pool
+    # of another size holds one more layer of it.
+    page_work = max(8 * new * heads * (page_size + size), layer_page_bytes)
     logit_bytes = (5 * new if served.draft_tokens else 3) * 4 * model.spec.vocab_size // mesh.shape["tensor"]
     # Prefill holds a second copy of its keys and values, and one layer's MLP activations and attention scores.
     prefill_token_bytes = token_bytes + max(
@@ -131,7 +131,7 @@ def choose_sizes(
     prefill_tokens = min(256 if device.is_cpu else 4096, int(budget / 8 / prefill_token_bytes))
 
     # Rows seldom all run long, so a slot is worth having if an eighth of a row fits, beside its share of the prompts.
-    slot_bytes = 1.5 * max(row_pages / 8, 1) * page_bytes + 2 * prompt_bytes / group + logit_bytes
+    slot_bytes = max(row_pages / 8, 1) * page_bytes + 2 * prompt_bytes / group + logit_bytes
     most_slots = max(1, min(128 if device.is_cpu else 512, int(0.75 * budget / slot_bytes)))
     slots = min(config.slots or _even_share(prompts * group, most_slots), prompts * group)
     # Prompts beyond those in the slots wait in the cache, so that a slot which comes free is refilled at once.
@@ -141,13 +141,16 @@ def choose_sizes(
     # Prompts that are short, or mostly alike, fit a pack in greater numbers.
     prefill_prompts = min(held_prompts, 8 * widest_prompts)
     work_bytes = widest_prompts * prompt_width * prefill_token_bytes + max(slots, prefill_prompts) * logit_bytes
-    work_bytes += held_prompts * group * (prompt_width + limit) * (12 + 2 * math.prod(served.routing_shape))
+    record_bytes = held_prompts * group * (prompt_width + limit) * (12 + 2 * math.prod(served.routing_shape))
+
+    read_tokens = min(page_size, _READ_TOKENS)
+    read_scores = read_tokens * heads * (prompt_width + limit)
+    read_slots = max(1, min(slots, (256 if device.is_cpu else 1024) // read_tokens, SCORE_BUDGET // read_scores))
+    read_bytes = read_slots * (8 * read_scores + 2 * (prompt_width + limit) * layer_page_bytes // page_size)
+    work_bytes = max(work_bytes, read_bytes) + record_bytes
 
     if config.cache_tokens is None:
-        # A smaller stage works on a copy of up to half the pool.
-        pages = max(
-            int((budget - work_bytes - held_prompts * prompt_bytes) / (1.5 * page_bytes + page_work)), row_pages
-        )
+        pages = max(int((budget - work_bytes - held_prompts * prompt_bytes) / (page_bytes + page_work)), row_pages)
     elif config.cache_tokens < limit - 1:
         least = f"{limit}, the longest context and its reply" if stream else f"rollout.max_new_tokens ({limit})"
         raise ConfigError(
@@ -156,10 +159,10 @@ def choose_sizes(
     else:
         pages = math.ceil(config.cache_tokens / page_size)
     full = Stage(slots, min(pages, slots * row_pages))
+    weight_bytes = bytes_per_device(served.shapes(mesh))
+    cost = StepCost.on(device, len(served.cached_layers), weight_bytes + held_prompts * prompt_bytes, page_bytes)
     rows_end_together = config.ignore_eos and prompts * group % slots == 0 and not longest_context
-    page_cost = page_bytes / bytes_per_device(served.shapes(mesh))
-    stages = _stages(full, row_pages, page_cost, device, has_tail=not rows_end_together) if row_pages > 1 else (full,)
-    copied_pages = max((stage.pages for stage in stages if stage.pages < full.pages), default=0)
+    stages = plan_stages(full, limit, page_size, cost, rows_end_together=rows_end_together)
     return SamplerSizes(
         shards=shards,
         prompts=held_prompts,
@@ -171,34 +174,12 @@ def choose_sizes(
         stream=stream,
         page_size=page_size,
         tokens_per_slot=new,
+        read_slots=read_slots,
         stages=stages,
         steps_per_check=1 if device.is_cpu else min(4, max(limit - 1, 1)),
         cache_bytes=held_prompts * prompt_bytes + full.pages * page_bytes,
-        work_bytes=work_bytes + copied_pages * page_bytes + full.pages * page_work,
+        work_bytes=work_bytes + full.pages * page_work,
     )
-
-
-def _stages(full: Stage, row_pages: int, page_cost: float, device: Device, *, has_tail: bool) -> tuple[Stage, ...]:
-    """Halves the pool and then the slots. Each stage has to be compiled, so it is kept only if it saves a fifth."""
-    # With this many rows, a product's arithmetic takes as long as reading its weights.
-    balanced_rows = 20 if device.is_cpu else 300
-
-    def cost(stage: Stage) -> float:
-        return 1 + stage.slots / balanced_rows + stage.pages * page_cost
-
-    stages = [full]
-    for pages in _halvings(full.pages, at_least=full.slots):
-        if cost(Stage(full.slots, pages)) < 0.8 * cost(stages[-1]):
-            stages.append(Stage(full.slots, pages))
-    for slots in _halvings(full.slots, at_least=4) if has_tail else ():
-        tail = Stage(slots, min(stages[-1].pages, slots * row_pages))
-        if cost(tail) < 0.8 * cost(stages[-1]):
-            stages.append(tail)
-    return tuple(stages)
-
-
-def _halvings(start: int, at_least: int) -> list[int]:
-    return [start >> times for times in range(1, start.bit_length()) if start >> times >= at_least]
 
 
 def _even_share(total: int, most: int) -> int:

@@ -17,7 +17,7 @@ from jaxrl.models.decoder import Output
 from jaxrl.rollout.sampling import Context, Sampling, categorical
 from jaxrl.rollout.served import Served
 from jaxrl.rollout.state import Episodes, SamplerState
-from jaxrl.rollout.step import Inputs, NewPrompts, PlainStep, flat, positions_of, put
+from jaxrl.rollout.step import Inputs, NewPrompts, PlainStep, after_reading, flat, ids_to_feed, positions_of, put
 
 
 class Proposal(NamedTuple):
@@ -63,21 +63,37 @@ class SpeculativeStep(PlainStep):
         self, inputs: Inputs, episodes: Episodes, attention: PagedAttention, caches: list[LayerCache]
     ) -> tuple[Episodes, list[LayerCache]]:
         model, params, rows = self.served.model, inputs.params, attention.episode
-        # An episode that lost its pages starts again from the state at the end of its prompt.
-        states = per_pack(episodes.states, rows)
-        before = jnp.where(attention.offset[..., :1] == 0, states[:, :, 0], states[:, :, 1])
+        before = _state_before(episodes, attention)
         proposal, draft_cache = self._propose(inputs, episodes, attention, before, caches[-1])
 
-        embeddings, positions = model.embed(params, flat(proposal.tokens)), flat(positions_of(attention))
-        output: Output = model.run(params, embeddings, positions, attention, caches)
-        hidden = output.hidden.reshape(*proposal.tokens.shape, -1)
-        # The head's entries were made from its own guesses at the states. These are the true ones.
-        previous = jnp.concatenate([before[:, :, None], hidden[:, :, :-1]], axis=2)
-        *_, draft_cache = model.draft(params, embeddings, flat(previous), positions, attention, draft_cache)
+        output, hidden = self._feed_both(inputs, proposal.tokens, before, attention, [*caches[:-1], draft_cache])
         logits = model.logits(params, output.hidden).reshape(*proposal.tokens.shape, -1)
         episodes = self._with_routing(episodes, attention, output)
         episodes = jax.vmap(self._commit, (None, 0, 0, 0, 0, 0))(inputs, episodes, rows, proposal, logits, hidden)
-        return episodes, [*output.caches, draft_cache]
+        return episodes, output.caches
+
+    def read(
+        self, inputs: Inputs, episodes: Episodes, attention: PagedAttention, caches: list[LayerCache]
+    ) -> tuple[Episodes, list[LayerCache]]:
+        tokens = ids_to_feed(episodes, attention)
+        output, hidden = self._feed_both(inputs, tokens, _state_before(episodes, attention), attention, caches)
+        episodes = after_reading(episodes, attention)
+        last = per_pack(episodes.cached, attention.episode) - 1 - attention.offset[..., 0]
+        state = jnp.take_along_axis(hidden, last[..., None, None], axis=2, mode="clip")[:, :, 0]
+        places = attention.episode, jnp.ones_like(attention.episode)
+        return episodes.replace(states=jax.vmap(put)(episodes.states, places, state)), output.caches
+
+    def _feed_both(
+        self, inputs: Inputs, tokens: Array, before: Array, attention: PagedAttention, caches: list[LayerCache]
+    ) -> tuple[Output, Float[Array, "shards slots new hidden"]]:
+        """Feeds the model, and then the head with the model's true states in place of its own guesses at them."""
+        model, params = self.served.model, inputs.params
+        embeddings, positions = model.embed(params, flat(tokens)), flat(positions_of(attention))
+        output = model.run(params, embeddings, positions, attention, caches)
+        hidden = output.hidden.reshape(*tokens.shape, -1)
+        previous = jnp.concatenate([before[:, :, None], hidden[:, :, :-1]], axis=2)
+        *_, draft_cache = model.draft(params, embeddings, flat(previous), positions, attention, caches[-1])
+        return output._replace(caches=[*output.caches, draft_cache]), hidden
 
     def _propose(
         self, inputs: Inputs, episodes: Episodes, attention: PagedAttention, state: Array, cache: LayerCache
@@ -138,6 +154,12 @@ class SpeculativeStep(PlainStep):
         """For the token that follows the first `index` drafts."""
         drafted = jnp.where(jnp.arange(len(tokens)) <= index, tokens, tokens[0])
         return Context(jnp.concatenate([episodes.seen(row), drafted]), episodes.length[row] + index, inputs.stops)
+
+
+def _state_before(episodes: Episodes, attention: PagedAttention) -> Float[Array, "shards slots hidden"]:
+    """Returns the state that predicted each slot's first new token: after lost pages, the last of its prompt."""
+    states = per_pack(episodes.states, attention.episode)
+    return jnp.where(attention.offset[..., :1] == 0, states[:, :, 0], states[:, :, 1])
 
 
 def step_for(served: Served, sampling: Sampling, kernel: Kernel = "plain") -> PlainStep:

@@ -1,6 +1,7 @@
 """All that changes while sampling. Every array has a leading axis of shards, and a group stays on one shard."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -16,6 +17,9 @@ from jaxrl.rollout.served import Served
 from jaxrl.rollout.sizes import SamplerSizes, cache_heads
 from jaxrl.sharding.mesh import AnyMesh
 from jaxrl.sharding.rules import BATCH, CACHE, fit
+
+# The decode loop feeds up to this many known tokens itself, one a step, beside the other rows' work.
+_FEW_TOKENS = 8
 
 
 class Episodes(struct.PyTreeNode):
@@ -66,8 +70,9 @@ class Episodes(struct.PyTreeNode):
         """The cached tokens that may be read again. With a stream, it is for the host to say that there are none."""
         return self.cached if self.stream.size else self.cached * self.live
 
-    def has_much_to_read(self, at_once: int) -> Bool[Array, "*shards episodes"]:
-        return self.live & (2 * (self.known - 1 - self.cached) > at_once)
+    @property
+    def has_much_to_read(self) -> Bool[Array, "*shards episodes"]:
+        return self.live & (self.known - 1 - self.cached > _FEW_TOKENS)
 
     def seen(self, row: Array) -> Int[Array, "_"]:
         def first(ids: Array, count: Array) -> Array:
@@ -108,9 +113,22 @@ class SamplerState(struct.PyTreeNode):
     def group_size(self) -> int:
         return self.episodes.live.shape[1] // self.caches[0].prompts.key.shape[2]
 
+    @property
+    def pools(self) -> list[Pool]:
+        """Each layer's pages."""
+        return [cache.pages for cache in self.caches]
 
-def state_shapes(served: Served, sizes: SamplerSizes, mesh: AnyMesh) -> SamplerState:
-    """Returns the state's shapes and shardings. All zeros is the state with nothing to do."""
+    def with_pages(self, owners: Any, pools: Sequence[Any]) -> "SamplerState":
+        caches = [LayerCache(cache.prompts, pool) for cache, pool in zip(self.caches, pools, strict=True)]
+        return SamplerState(self.episodes, owners, caches)
+
+    def without_pages(self) -> "SamplerState":
+        """Returns what prefill works on, which is the same for every size of the pool."""
+        return self.with_pages(None, [None] * len(self.caches))
+
+
+def state_shapes(served: Served, sizes: SamplerSizes, mesh: AnyMesh, pages: int) -> SamplerState:
+    """Returns the state's shapes and shardings, with a pool of `pages`. All zeros is the state with nothing to do."""
 
     def array(*shape: int, dtype: object = jnp.int32, spec: jax.P = BATCH) -> Any:
         shape = (sizes.shards, *shape)
@@ -141,9 +159,9 @@ def state_shapes(served: Served, sizes: SamplerSizes, mesh: AnyMesh) -> SamplerS
             drafts=array(count, 2),
             **served.own_fields(functools.partial(array, count), actions),
         ),
-        owners=PageOwners(episode=array(sizes.pages), index=array(sizes.pages)),
+        owners=PageOwners(episode=array(pages), index=array(pages)),
         caches=[
-            LayerCache(pool(layer, sizes.prompts, sizes.prompt_width), pool(layer, sizes.pages, sizes.page_size))
+            LayerCache(pool(layer, sizes.prompts, sizes.prompt_width), pool(layer, pages, sizes.page_size))
             for layer in served.cached_layers
         ],
     )

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxrl.data.packing import Packs, per_pack
-from jaxrl.kernels.attention import Kernel
-from jaxrl.kernels.paged_attention import LayerCache, PagedAttention, Pool, repeat_heads
+from jaxrl.kernels.attention import Kernel, repeat_heads
+from jaxrl.kernels.paged_attention import LayerCache, PagedAttention, Pool
 from jaxrl.models.decoder import Output, Params
 from jaxrl.rollout.sampling import Context, Draw, Sampling
 from jaxrl.rollout.served import Served
@@ -59,9 +59,7 @@ class PlainStep:
         self, inputs: Inputs, episodes: Episodes, attention: PagedAttention, caches: list[LayerCache]
     ) -> tuple[Episodes, list[LayerCache]]:
         """Feeds each slot several tokens that are known, though never the last of them, and draws nothing."""
-        rows, caches = attention.episode, self._feed(inputs, episodes, attention, caches).caches
-        cached = jnp.minimum(attention.offset[..., -1] + 1, per_pack(episodes.known, rows) - 1)
-        return episodes.replace(cached=jax.vmap(put)(episodes.cached, rows, cached)), caches
+        return after_reading(episodes, attention), self._feed(inputs, episodes, attention, caches).caches
 
     def _feed(self, inputs: Inputs, episodes: Episodes, attention: PagedAttention, caches: list[LayerCache]) -> Output:
         model, params = self.served.model, inputs.params
@@ -150,6 +148,11 @@ class PlainStep:
         choices = _choices(output).reshape(*attention.offset.shape, *self.served.routing_shape)
         places = attention.episode[..., None], positions_of(attention)
         return episodes.replace(routing=jax.vmap(put)(episodes.routing, places, choices))
+
+
+def after_reading(episodes: Episodes, attention: PagedAttention) -> Episodes:
+    cached = jnp.minimum(attention.offset[..., -1] + 1, per_pack(episodes.known, attention.episode) - 1)
+    return episodes.replace(cached=jax.vmap(put)(episodes.cached, attention.episode, cached))
 
 
 def positions_of(attention: PagedAttention) -> Int[Array, "shards slots new"]:

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jax.stages import Compiled, Traced
+from jax.stages import Traced
 from jaxtyping import Array, Float
 
 from jaxrl.data.vision.pictures import Placement, Shot
@@ -27,9 +27,9 @@ from jaxrl.models.vision.inputs import Patches, Sight
 from jaxrl.models.vision.tower import Tower
 from jaxrl.rollout.sizes import width_class
 from jaxrl.sharding.devices import explaining_memory
-from jaxrl.sharding.hosts import fetch
+from jaxrl.sharding.hosts import fetch, own_packs
 from jaxrl.sharding.mesh import AnyMesh, batch_shards
-from jaxrl.sharding.programs import compile_all, one_behind
+from jaxrl.sharding.programs import Program, one_behind
 from jaxrl.sharding.rules import BATCH, parameter_shardings
 
 Features = dict[Shot, Float[np.ndarray, "tokens levels hidden"]]
@@ -129,16 +129,12 @@ class Viewer:
                 reserved[shot] = pack, *patches.reserve(self._spec, pack, filled[pack], shot.grid)
                 filled[pack] += shot.grid.room
             # Only the pictures in the packs on this host's devices are read.
-            own = {shot: it for shot, it in reserved.items() if it[0] in self._own_packs(packs)}
+            own = {shot: it for shot, it in reserved.items() if it[0] in own_packs(packs, self._mesh)}
             with ThreadPoolExecutor() as pool:
                 for pixels, (pack, at, _) in zip(pool.map(lambda it: it.read(), own), own.values(), strict=True):
                     patches.pixels[pack, at] = pixels
             yield patches, {shot: (pack, tokens) for shot, (pack, _, tokens) in reserved.items()}
             waiting = left
-
-    def _own_packs(self, packs: int) -> set[int]:
-        parts = jax.NamedSharding(self._mesh, BATCH).addressable_devices_indices_map((packs,)).values()
-        return {pack for part in parts for pack in range(packs)[part[0]]}  # type: ignore[index]
 
 
 def pack_shape(largest: int, mesh: AnyMesh, is_cpu: bool) -> tuple[int, int]:
@@ -179,5 +175,5 @@ def trace_tower(tower: Tower, mesh: AnyMesh, *shapes: Any) -> Traced:
 
 
 @functools.lru_cache(maxsize=128)
-def _compiled(tower: Tower, mesh: Mesh, structure: Any, shapes: tuple) -> Compiled:
-    return compile_all({0: trace_tower(tower, mesh, *jax.tree.unflatten(structure, shapes))})[0]
+def _compiled(tower: Tower, mesh: Mesh, structure: Any, shapes: tuple) -> Program:
+    return Program("the vision tower", trace_tower(tower, mesh, *jax.tree.unflatten(structure, shapes)))

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import importlib.util
 import os
 import platform
@@ -20,6 +21,7 @@ from jaxrl.sharding.heap import HEAP
 GIB = 2**30
 # JAX takes only 75% of a GPU unless told otherwise.
 MEMORY_FRACTION = 0.9
+COMPILATION_CACHE_BYTES = 2 * GIB
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +36,8 @@ class Device:
     def at_hand(cls) -> "Device":
         device = jax.local_devices()[0]
         if device.platform == "cpu":
-            return cls(int(0.8 * _host_memory()) // jax.local_device_count(), is_cpu=True, has_bfloat16=False)
+            memory = int(0.8 * _host_memory()) // jax.local_device_count()
+            return cls(memory, is_cpu=True, has_bfloat16=_processor_has_bfloat16())
         # NVIDIA cards before Ampere only emulate bfloat16.
         old_card = "cuda" in device.client.platform_version.lower() and float(device.compute_capability) < 8
         if not (memory := (device.memory_stats() or {}).get("bytes_limit")):
@@ -46,6 +49,12 @@ class Device:
         if name not in ("auto", "float32", "bfloat16"):
             raise ConfigError(f"dtype is {name!r}; it should be 'float32', 'bfloat16' or 'auto'.")
         return name if name != "auto" else "bfloat16" if self.has_bfloat16 else "float32"
+
+
+@functools.cache
+def _processor_has_bfloat16() -> bool:
+    description = Path("/proc/cpuinfo")
+    return description.exists() and not {"avx512_bf16", "amx_bf16"}.isdisjoint(description.read_text().split())
 
 
 def _host_memory() -> int:
@@ -63,8 +72,27 @@ def prepare_runtime(*, deterministic: bool = False) -> None:
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(MEMORY_FRACTION))
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "xla"))
+        prune_cache(cache_folder() / "xla", COMPILATION_CACHE_BYTES)
     if platform.libc_ver()[0] == "glibc" and "GLIBC_TUNABLES" not in os.environ and _is_cpu_only():
         HEAP.keep_freed_memory()
+
+
+def prune_cache(folder: Path, limit: int) -> None:
+    """Deletes the programs that were used longest ago, until the rest fit in `limit` bytes.
+
+    JAX has a limit of its own, but under it stops writing to a folder with any entry that was written without it.
+    """
+    entries = []
+    for file in folder.glob("*-cache"):
+        with contextlib.suppress(OSError):  # Another run may be pruning too.
+            status = file.stat()
+            entries.append((max(status.st_atime, status.st_mtime), status.st_size, file))
+    kept = 0
+    for _, size, file in sorted(entries, reverse=True):
+        kept += size
+        if kept > limit:
+            with contextlib.suppress(OSError):
+                file.unlink()
 
 
 def cache_folder() -> Path:

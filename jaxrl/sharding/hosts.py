@@ -14,6 +14,7 @@ from jax.experimental import multihost_utils
 
 from jaxrl import errors
 from jaxrl.errors import HostError, JaxrlError
+from jaxrl.sharding.rules import BATCH
 
 Value = TypeVar("Value")
 _SMALLEST_MESSAGE = 256
@@ -35,6 +36,14 @@ def is_first() -> bool:
 def share(items: int) -> range:
     """Returns this host's part of so many items. The parts follow each other in the order of the hosts."""
     return range(-(-items * index() // count()), -(-items * (index() + 1) // count()))
+
+
+def own_packs(packs: int, mesh: Any) -> set[int]:
+    """Returns which of a micro-batch's packs lie on this host's devices."""
+    if count() == 1:
+        return set(range(packs))
+    parts = jax.NamedSharding(mesh, BATCH).addressable_devices_indices_map((packs,)).values()
+    return {pack for part in parts for pack in range(packs)[part[0]]}  # type: ignore[index]
 
 
 def fetch(array: Any) -> np.ndarray:

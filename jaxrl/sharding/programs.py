@@ -1,47 +1,97 @@
-"""Compiling a set of programs ahead of their use, so that no later step waits for one."""
+"""Compiling programs ahead of their use, in the background, while the devices run those that are ready."""
 
+import contextlib
 import functools
 import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent import futures
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.stages import Compiled, CompilerOptions, Traced
 
+from jaxrl.sharding.rules import shardings_of
+
 logger = logging.getLogger(__name__)
-Key = TypeVar("Key")
 Item = TypeVar("Item")
 
-_CPU_OPTIONS: CompilerOptions = {
-    # By default XLA also hands reductions to YNNPACK, with the arithmetic that feeds them: several times slower.
-    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
-    # This pass removes barriers before XLA fuses, which undoes rematerialisation and `materialised`.
-    "xla_disable_hlo_passes": "cse_barrier_expander",
+COMPILER_OPTIONS: dict[str, CompilerOptions] = {
+    "cpu": {
+        # By default XLA also hands reductions to YNNPACK, with the arithmetic that feeds them: several times slower.
+        "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+        # This pass removes barriers before XLA fuses, which undoes rematerialisation and `materialised`.
+        "xla_disable_hlo_passes": "cse_barrier_expander",
+    },
+    # XLA would join the matrices that share an input, which copies them at every token.
+    "gpu": {"xla_gpu_dot_merger_threshold_mb": 0},
 }
+# One compilation keeps a few cores busy and takes much memory, so small machines do one at a time.
+_BACKGROUND_TURNS = threading.Semaphore(max(1, (os.cpu_count() or 1) // 4))
+_SILENT_SECONDS = 2
+_wait_listeners: list[Callable[[str], None]] = []
+
+
+class Program:
+    """Compiles in the background from the moment that it is made, after those made before it.
+
+    A call waits for it, and lets it go ahead of the others. So what is computed never depends on what is ready.
+    """
+
+    def __init__(self, title: str, traced: Traced):
+        """`title` completes "Compiling ..."."""
+        self._title = title
+        self._unclaimed = [(traced.lower(), _compiler_options())]
+        self._result = futures.Future[Compiled]()
+        threading.Thread(target=self._compile_in_turn, name="jaxrl-compile").start()
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.compiled()(*arguments)
+
+    def compiled(self) -> Compiled:
+        if not self._result.done():
+            # On another thread, so that this one still notices Ctrl-C.
+            threading.Thread(target=self._compile, name="jaxrl-compile").start()
+            if futures.wait([self._result], _SILENT_SECONDS).not_done:
+                for listener in _wait_listeners[-1:]:
+                    listener(self._title)
+        return self._result.result()
+
+    def _compile_in_turn(self) -> None:
+        with _BACKGROUND_TURNS:
+            if threading.main_thread().is_alive():  # Python waits for this thread before it exits.
+                self._compile()
+
+    def _compile(self) -> None:
+        try:
+            lowered, options = self._unclaimed.pop()
+        except IndexError:
+            return
+        try:
+            self._result.set_result(lowered.compile(options))
+        except Exception as error:  # noqa: BLE001 - it is raised where the program is called.
+            self._result.set_exception(error)
+
+
+@contextlib.contextmanager
+def on_long_wait(listener: Callable[[str], None]) -> Iterator[None]:
+    """Calls `listener` with a program's title whenever the caller is kept waiting for it."""
+    _wait_listeners.append(listener)
+    try:
+        yield
+    finally:
+        _wait_listeners.pop()
 
 
 def trace_zeros(shapes: Any) -> Traced:
     """Returns a program that makes zeros with the shapes, types and shardings of a tree."""
-    shardings = jax.tree.map(lambda leaf: leaf.sharding, shapes)
 
     def zeros() -> Any:
         return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
 
-    return jax.jit(zeros, out_shardings=shardings).trace()
-
-
-def compile_all(programs: Mapping[Key, Traced]) -> dict[Key, Compiled]:
-    options = _compiler_options()
-    # One compilation keeps a few cores busy and takes much memory, so small machines do one at a time.
-    pool = ThreadPoolExecutor(max(1, (os.cpu_count() or 1) // 4))
-    try:
-        futures = {key: pool.submit(program.lower().compile, options) for key, program in programs.items()}
-        return {key: future.result() for key, future in futures.items()}
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+    return jax.jit(zeros, out_shardings=shardings_of(shapes)).trace()
 
 
 def one_behind(calls: Iterable[Item]) -> Iterator[Item]:
@@ -55,11 +105,10 @@ def one_behind(calls: Iterable[Item]) -> Iterator[Item]:
 
 @functools.cache
 def _compiler_options() -> CompilerOptions | None:
-    if jax.default_backend() != "cpu":
-        return None
+    options = COMPILER_OPTIONS.get(jax.default_backend())
     try:
-        jax.jit(lambda: 0).lower().compile(_CPU_OPTIONS)
+        jax.jit(lambda: 0).lower().compile(options)
     except jax.errors.JaxRuntimeError:
-        logger.warning("This JAX does not know the options %s, so steps on the CPU may be slower.", list(_CPU_OPTIONS))
+        logger.warning("This JAX does not know the options %s, so steps may be slower.", list(options or ()))
         return None
-    return _CPU_OPTIONS
+    return options

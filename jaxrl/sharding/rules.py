@@ -2,13 +2,14 @@
 
 import math
 import re
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jaxrl.sharding.mesh import BATCH_AXES, AnyMesh
+from jaxrl.sharding.mesh import AXES, BATCH_AXES, AnyMesh
 
 # Matched against the end of a pytree path, so the optimiser's moments follow their parameters.
 # Matrices are [out, in]. Whatever matches no rule (norms, output biases, routers, adapters, counters) is held whole.
@@ -25,6 +26,7 @@ HEADS = P(BATCH_AXES, None, "tensor")  # [packs, tokens, heads, dim]
 COLUMNS = P(BATCH_AXES, None, "tensor")  # [packs, tokens, MLP columns or vocab]
 CACHE = P(BATCH_AXES, "tensor")  # [shards, kv_heads, ...]
 GATHERED_TABLE = P("tensor")  # [vocab, hidden], the embedding or head while in use
+TABLE_BY_SHARD = P(BATCH_AXES, "tensor")  # [shards, vocab, hidden], each shard's part of its gradient
 
 
 def path_name(path: jax.tree_util.KeyPath) -> str:
@@ -32,12 +34,33 @@ def path_name(path: jax.tree_util.KeyPath) -> str:
 
 
 def fit(spec: P, shape: tuple[int, ...], mesh: AnyMesh) -> P:
-    """Leaves a dimension whole where its devices do not divide it."""
+    """Leaves a dimension whole where its devices do not divide it, and leaves out axes that are split already."""
 
-    def parts(axes: str | tuple[str, ...] | None) -> int:
-        return math.prod(mesh.shape[axis] for axis in ((axes,) if isinstance(axes, str) else axes or ()))
+    def fitted(axes: str | tuple[str, ...] | None, size: int) -> tuple[str, ...] | None:
+        left = tuple(axis for axis in axis_names(axes) if axis not in mesh.abstract_mesh.manual_axes)
+        return left if left and size % math.prod(mesh.shape[axis] for axis in left) == 0 else None
 
-    return P(*(axes if size % parts(axes) == 0 else None for axes, size in zip(spec, shape, strict=False)))
+    return P(*map(fitted, spec, shape))
+
+
+def axis_names(entry: str | tuple[str, ...] | None) -> tuple[str, ...]:
+    """Returns the mesh axes in one entry of a spec."""
+    return (entry,) if isinstance(entry, str) else entry or ()
+
+
+def device_count(axes: Iterable[str]) -> int:
+    """Returns the devices along those axes of the current mesh that are not yet split."""
+    mesh = jax.sharding.get_abstract_mesh()
+    return 1 if mesh.empty else math.prod(mesh.shape[axis] for axis in axes if axis not in mesh.manual_axes)
+
+
+def per_device(function: Callable[..., Any], in_specs: Any, out_specs: Any, axes: Iterable[str] = AXES) -> Any:
+    """Returns `function` as one that runs apart on each device's shards, along those `axes` that are not yet split."""
+    mesh = jax.sharding.get_abstract_mesh()
+    left = set(axes) - set(mesh.manual_axes)
+    if mesh.size == 1 or not left:
+        return function
+    return jax.shard_map(function, in_specs=in_specs, out_specs=out_specs, axis_names=left, check_vma=False)
 
 
 def parameter_shardings(tree: Any, mesh: AnyMesh, *, for_sampling: bool = False) -> Any:
@@ -63,6 +86,33 @@ def placed(shapes: Any, mesh: AnyMesh, dtype: Any = None, *, for_sampling: bool 
         shapes,
         parameter_shardings(shapes, mesh, for_sampling=for_sampling),
     )
+
+
+def gathered_along(shapes: Any, axes: Sequence[str]) -> Any:
+    """Returns placed shapes as they are when each device along `axes` holds a whole copy."""
+    return jax.tree.map(lambda leaf: _with_spec(leaf, leaf.shape, _without(leaf.sharding.spec, axes)), shapes)
+
+
+def stacked_along(shapes: Any, axes: Sequence[str]) -> Any:
+    """Returns placed shapes with a new first dimension, in which each device along `axes` has an array of its own."""
+
+    def stacked(leaf: Any) -> jax.ShapeDtypeStruct:
+        count = math.prod(leaf.sharding.mesh.shape[axis] for axis in axes)
+        return _with_spec(leaf, (count, *leaf.shape), P(tuple(axes), *_without(leaf.sharding.spec, axes)))
+
+    return jax.tree.map(stacked, shapes)
+
+
+def _without(spec: P, axes: Sequence[str]) -> P:
+    return P(*(tuple(axis for axis in axis_names(entry) if axis not in axes) or None for entry in spec))
+
+
+def _with_spec(leaf: Any, shape: tuple[int, ...], spec: P) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, leaf.dtype, sharding=NamedSharding(leaf.sharding.mesh, spec))
+
+
+def shardings_of(shapes: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf.sharding, shapes)
 
 
 def constrain(array: jax.Array, spec: P) -> jax.Array:

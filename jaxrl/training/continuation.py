@@ -17,6 +17,7 @@ MAY_CHANGE = (
     "monitoring.",
     "critic.export",
     "model.attention",
+    "model.expert_kernel",
     "model.dtype",
     *(f"teacher.{key}" for key in EndpointConfig.model_fields),
     "data.eval",

@@ -68,7 +68,7 @@ def _show(plan: Plan, device: Device) -> None:
     sampling = (
         f"rollout.slots={sampler.slots} rollout.cache_tokens={sampler.pages * sampler.page_size} " if sampler else ""
     )
-    console.say(f"{sampling}update.pack_tokens={update.shapes[0].tokens} update.remat={str(update.remat).lower()}")
+    console.say(f"{sampling}update.pack_tokens={update.tokens} update.remat={str(update.remat).lower()}")
     verdict = "It fits." if plan.peak <= device.memory else f"It does not fit: {_way_to_fit(plan, device)}."
     console.say(f"Estimated peak: {plan.peak / GIB:.2f} of {device.memory / GIB:.2f} GiB usable. {verdict}")
 

@@ -26,10 +26,11 @@ from jaxrl.rollout.served import Served
 from jaxrl.rollout.sizes import SamplerSizes, choose_sizes, width_class
 from jaxrl.rollout.viewer import tower_work_bytes
 from jaxrl.sharding import hosts
+from jaxrl.sharding.programs import on_long_wait
 from jaxrl.sharding.rules import bytes_per_device
 from jaxrl.training.home import Home
 from jaxrl.training.job import EvaluationJob, open_evaluation
-from jaxrl.training.networks import choose_kernel, open_model
+from jaxrl.training.networks import choose_kernels, open_model
 from jaxrl.training.play import Player, last_replies
 from jaxrl.training.policy import Policy
 from jaxrl.training.results import Answers, Evaluation
@@ -108,11 +109,12 @@ def _complete(
 
 def _load_model(job: EvaluationJob) -> tuple[Policy, Params]:
     config, saved = job.config, open_model(job.config)
-    model = Decoder(saved.spec, job.device.compute_type(config.model.dtype))
+    kernels = choose_kernels(config, job.device, saved)
+    model = Decoder(saved.spec, job.device.compute_type(config.model.dtype), expert_kernel=kernels.experts)
     with naming_key("model.path"):
         params = read_model(saved, job.mesh, model.dtype, for_sampling=True)
     params.pop("draft", None)
-    return Policy(Served(model), Sampling(), choose_kernel(config, model.dtype, saved)), params
+    return Policy(Served(model), Sampling(), kernels.attention), params
 
 
 def evaluate_saved_model(config: Config, output: Path | None = None) -> Evaluation:
@@ -145,7 +147,8 @@ def evaluate_saved(
     policy, params = load(job)
     reserved = bytes_per_device(params) + sum(it.weight_bytes(job.mesh) for it in open_graders(config, job.device))
     job.scorer.load(reserved)
-    evaluation = evaluate_policy(job, policy, params, TrainerState(), reserved)
+    with on_long_wait(console.say_compiling):
+        evaluation = evaluate_policy(job, policy, params, TrainerState(), reserved)
     evaluation.show(title)
     hosts.on_first(lambda: _write(evaluation, config, output, write_more))
     console.say(f"Every answer is in {output / 'answers.jsonl'}, and the results are in results.json beside it.")

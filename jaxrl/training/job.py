@@ -138,7 +138,9 @@ def _training_stream(job: EvaluationJob, rows: Rows) -> PromptStream[Any]:
     config, encoder, algorithm, sample = job.config, job.encoder, job.config.algorithm, spread(rows)
     for row in sample:
         encoder.check(row)
-    options = {"seed": config.run.seed} | ({"survey": _SURVEY_OF_PICTURES} if encoder.sees else {})
+    options: dict[str, Any] = {"seed": config.run.seed}
+    if encoder.sees:  # Ids with pictures hold the means to read them, which cannot be sent to another host.
+        options |= {"survey": _SURVEY_OF_PICTURES, "shares_encoding": False}
     if not algorithm.is_supervised:
         rows = as_questions(rows, config, encoder)
         job.check_rewards_on(spread(rows), needs_scores=algorithm.uses_scores)

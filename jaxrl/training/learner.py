@@ -4,6 +4,7 @@ The optimiser works on one top-level module at a time. Like layers then share on
 kept on the host needs room on the device for only one of them.
 """
 
+import collections
 import functools
 from typing import Any
 
@@ -12,11 +13,12 @@ import jax.numpy as jnp
 import optax
 from flax import struct
 from jax.sharding import Mesh
+from jax.stages import Traced
 
 from jaxrl.config.sections import OptimizerConfig
 from jaxrl.models.tuning import Params, Weights, by_path, from_paths, held_type
 from jaxrl.sharding.devices import explaining_memory, on_device, on_host
-from jaxrl.sharding.rules import parameter_shardings
+from jaxrl.sharding.rules import parameter_shardings, placed
 from jaxrl.training.optimizer import make_optimizer
 
 
@@ -93,6 +95,24 @@ def _norm_name(module: str) -> str:
 def copied(params: Params, dtype: str) -> Params:
     with explaining_memory("copying the weights", "raise mesh.fsdp, with more devices"):
         return from_paths({path: jnp.array(leaf, held_type(path, dtype)) for path, leaf in by_path(params).items()})
+
+
+def trace_optimizer_step(params: Params, dtype: str, config: OptimizerConfig, mesh: Mesh) -> list[tuple[Traced, int]]:
+    """Returns the programs of a step on placed float32 shapes, each with the number of times that it runs."""
+    states = optimizer_shapes(params, config)
+    programs = [(_norm.trace(list(params.values())), 1)]
+    for kind, count in collections.Counter(map(_kind, params)).items():
+        name = next(name for name in params if _kind(name) == kind)
+        module = {kind: params[name]}
+        modules = [
+            module,
+            None if dtype == "float32" else placed(module, mesh, dtype),
+            module if config.ema_decay else None,
+        ]
+        programs.append(
+            (_step.trace(_compiled_part(config), mesh, modules, placed(states[name], mesh), module, 1.0, 1.0), count)
+        )
+    return programs
 
 
 def optimizer_shapes(params: Params, config: OptimizerConfig) -> dict[str, optax.OptState]:

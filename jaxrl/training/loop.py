@@ -16,6 +16,7 @@ from jaxrl.models.decoder import parameter_count, weight_shapes
 from jaxrl.reporting import console
 from jaxrl.reporting.health import HealthCheck
 from jaxrl.sharding import hosts
+from jaxrl.sharding.programs import on_long_wait
 from jaxrl.sharding.stopping import SIGNALS
 from jaxrl.training.job import Job
 from jaxrl.training.results import Evaluation
@@ -33,7 +34,7 @@ def train_model(config: Config, callbacks: Sequence[Callback] = ()) -> Path:
     config = with_fixed_start(config)
     folder = RunFolder(config)
     with folder.locked():
-        course = Course(Trainer(Job.open(config), folder), folder)
+        course = Course(Trainer(Job.open(config), folder, will_train=True), folder)
         history = course.run(callbacks)
         if not course.exported:  # A callback ended the run early.
             course.export()
@@ -64,7 +65,11 @@ class Course:
     def run(self, callbacks: Sequence[Callback] = (), steps: int | None = None) -> list[Metrics]:
         """Goes on from the trainer's step, to the end or for so many `steps`. Returns the whole history."""
         trainer, folder = self.trainer, self.folder
-        with SIGNALS.listening(), folder.begun(trainer.resolved_config, trainer.state.step) as history:
+        with (
+            SIGNALS.listening(),
+            on_long_wait(console.say_compiling),
+            folder.begun(trainer.resolved_config, trainer.state.step) as history,
+        ):
             if steps is None:
                 _introduce(trainer)
             try:

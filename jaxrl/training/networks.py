@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-import logging
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,6 +13,16 @@ from jaxrl.config.sections import Config
 from jaxrl.data.vision.config import VisionConfig
 from jaxrl.errors import ConfigError, naming_key
 from jaxrl.kernels.attention import Kernel
+from jaxrl.kernels.experts import ExpertKernel
+from jaxrl.kernels.selection import (
+    ATTENTION_KERNELS,
+    EXPERT_KERNELS,
+    AttentionShape,
+    ExpertShape,
+    attention_fault,
+    expert_fault,
+    select_kernel,
+)
 from jaxrl.models.decoder import Decoder
 from jaxrl.models.tuning import Weights, is_draft
 from jaxrl.rollout.sampling import Sampling
@@ -27,8 +37,6 @@ from jaxrl.weights.reading import leaves_of
 from jaxrl.weights.saved_model import SavedModel
 from jaxrl.weights.tuned import choose_tuning, read_tuned, tuning_of
 from jaxrl.weights.writing import describe_trained
-
-logger = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,20 +59,22 @@ class Networks:
             with naming_key("draft.path"):
                 saved["model"] = saved["model"].with_draft_from(config.draft.path)
         _check_features(config, saved["model"])
-        kernel = choose_kernel(config, dtype, *saved.values()) if weights else "plain"
+        kernel, expert_kernel = choose_kernels(config, device, *saved.values(), checked=weights)
         with naming_key("lora.adapter"):
             adapter = Adapter.open(lora.adapter, saved["model"]) if lora.adapter else None
         choose = functools.partial(choose_tuning, freeze=freeze, trains_tower=config.vision.train)
-        decoder = functools.partial(Decoder, dtype=dtype, replicates_tower=config.vision.replicate)
+        decoder = functools.partial(
+            Decoder, dtype=dtype, replicates_tower=config.vision.replicate, expert_kernel=expert_kernel
+        )
         tuning = tuning_of(adapter, lora) if adapter else choose(saved["model"], lora)
         model = decoder(
             saved["model"].spec, tuning=dataclasses.replace(tuning, trains_draft=config.draft.loss_coef > 0)
         )
         sampling = Sampling() if config.algorithm.is_supervised else Sampling.of(config.rollout)
         balance, critic, teacher = config.algorithm.balance_coef, None, None
-        policy = Policy(
-            Served.of(model, config.rollout, config.draft), sampling, kernel, balance, config.draft.loss_coef
-        )
+        # A stack would not be split along `tensor` as its parts are.
+        served = Served.of(model, config.rollout, config.draft, may_fuse=not device.is_cpu and config.mesh.tensor == 1)
+        policy = Policy(served, sampling, kernel, balance, config.draft.loss_coef)
         if "critic" in saved:
             own_lora = lora.model_copy(update={"rank": tuning.rank, "alpha": tuning.alpha})
             tuning = choose(saved["critic"], own_lora)
@@ -124,17 +134,35 @@ def open_model(config: Config, section: str = "model", *, weights: bool = True) 
     return model
 
 
-def choose_kernel(config: Config, dtype: str, *models: SavedModel) -> Kernel:
+class Kernels(NamedTuple):
+    attention: Kernel
+    experts: ExpertKernel
+
+
+def choose_kernels(config: Config, device: Device, *models: SavedModel, checked: bool = True) -> Kernels:
+    """Unless they are `checked`, as in a plan, an accelerator is taken to be a GPU on which the first choice works."""
+    settings, dtype = config.model, device.compute_type(config.model.dtype)
     layers = [layer for model in models for layer in model.spec.layers]
     blocks = [block for model in models if model.spec.vision for block in model.spec.vision.blocks]
-    sizes = [layer.head_size for layer in layers] + [block.hidden_size // block.heads for block in blocks]
-    needs = {
-        "an NVIDIA GPU": jax.default_backend() == "gpu",
-        "model.dtype bfloat16": dtype == "bfloat16",
-        "a head size that is a multiple of 8": all(size % 8 == 0 for size in sizes),
-    }
-    lacking = [need for need, met in needs.items() if not met]
-    if config.model.attention == "cudnn" and lacking:
-        logger.warning("model.attention cudnn needs %s; falling back to plain attention.", " and ".join(lacking))
-        return "plain"
-    return config.model.attention
+    heads = [AttentionShape(layer.heads // layer.kv_heads, layer.head_size, is_causal=True) for layer in layers]
+    heads += [AttentionShape(1, block.hidden_size // block.heads, is_causal=False) for block in blocks]
+    tensor = max(config.mesh.tensor, 1)
+    experts = [
+        ExpertShape(layer.hidden_size, mixture.width if mixture.width % tensor else mixture.width // tensor)
+        for layer in layers
+        for mixture in (layer.experts, layer.visual_experts)
+        if mixture
+    ]
+    if not checked:
+        has_kernels = dtype == "bfloat16" and not device.is_cpu
+        wanted: Any = settings.attention, settings.expert_kernel if experts else "plain"
+        return Kernels._make("plain" if not has_kernels else "tokamax" if it == "auto" else it for it in wanted)
+    offered = ATTENTION_KERNELS.get(jax.default_backend(), ())
+    if config.run.deterministic and settings.attention == "auto":
+        # Its backward pass adds in an order that varies.
+        offered = tuple(kernel for kernel in offered if kernel != "cudnn")
+    for_experts = EXPERT_KERNELS.get(jax.default_backend(), ())
+    return Kernels(
+        select_kernel("model.attention", settings.attention, offered, dtype, attention_fault, heads),
+        select_kernel("model.expert_kernel", settings.expert_kernel, for_experts, dtype, expert_fault, experts),
+    )

@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jax.stages import Compiled, Traced
+from jax.stages import Traced
 from jaxtyping import Array, Bool, PRNGKeyArray
 
 from jaxrl.data.completions import Completions, widened
@@ -22,10 +22,10 @@ from jaxrl.models.tuning import Weights, tower_of
 from jaxrl.models.vision.inputs import Sight
 from jaxrl.rollout.viewer import Features, Viewer
 from jaxrl.sharding.heap import HEAP
-from jaxrl.sharding.hosts import fetch, place_key
+from jaxrl.sharding.hosts import fetch, own_packs, place_key
 from jaxrl.sharding.mesh import AnyMesh
-from jaxrl.sharding.programs import compile_all, one_behind, trace_zeros
-from jaxrl.sharding.rules import BATCH
+from jaxrl.sharding.programs import Program, one_behind, trace_zeros
+from jaxrl.sharding.rules import BATCH, gathered_along, per_device, shardings_of, stacked_along
 from jaxrl.training.policy import Critic, Policy
 from jaxrl.training.update_sizes import UpdateSizes
 
@@ -45,7 +45,7 @@ class Passes:
     def start(self, weights: Weights, completions: Completions) -> Callable[[], np.ndarray]:
         """Sets the devices to work, and returns a function that waits for each token's log-prob or value."""
         batches = self.batches(weights, completions, completions.length > 0)
-        calls = ((np.ravel(it.episode), _compiled_outputs(self)[it.shape](weights, it)) for it, _ in batches)
+        calls = ((np.ravel(it.episode), output_programs(self)[it.shape](weights, it)) for it, _ in batches)
         # Features are too large for all of a rollout's to wait on the devices.
         pending = list(map(jax.block_until_ready, one_behind(calls)) if self.network.model.spec.vision else calls)
 
@@ -57,11 +57,11 @@ class Passes:
 
         return finish
 
-    def pack(self, completions: Completions, wanted: Wanted) -> list[Packs]:
-        return [
-            self._with_routing(packs, completions.routing)
-            for packs in micro_batches(completions.groups(wanted), self.sizes.shapes)
-        ]
+    def pack(self, completions: Completions, wanted: Wanted) -> Iterator[Packs]:
+        # All hosts run the tower together, so each has to know where every picture goes.
+        own: Any = range if self.network.model.spec.vision else functools.partial(own_packs, mesh=self.mesh)
+        for packs in micro_batches(completions.groups(wanted), self.sizes.shapes, own):
+            yield self._with_routing(packs, completions.routing)
 
     def batches(self, weights: Weights, completions: Completions, wanted: Wanted) -> Iterator[tuple[Packs, Placement]]:
         """Yields the micro-batches with what the tower of `weights` sees in their pictures."""
@@ -88,25 +88,30 @@ class Passes:
         return packs.replace(routing=routing)
 
     def zeros(self) -> Params:
-        return _compiled_zeros(self)()
+        """Returns a gradient of zero."""
+        return zeros_program(self)()
 
-    def trace_outputs(self) -> dict[PackShape, Traced]:
-        """Returns a program for each shape. Nothing is allocated."""
+    @property
+    def gradient_shapes(self) -> Params:
+        return placed_weights(self.network.model, self.mesh, "float32").trained
+
+    def trace_outputs(self, shape: PackShape) -> Traced:
+        """Nothing is allocated."""
 
         def outputs(weights: Weights, packs: Packs) -> Array:
-            return jax.tree.leaves(self.network(weights.whole, packs, piece=self.sizes.piece))[0]
+            return jax.tree.leaves(self.network(weights.whole, packs, piece=self.sizes.piece(shape)))[0]
 
         weights = placed_weights(self.network.model, self.mesh)
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-            return {it: jax.jit(outputs).trace(weights, self._split(self._blank(it))) for it in self.sizes.shapes}
+            return jax.jit(outputs).trace(weights, self._split(self._blank(shape)))
 
-    def trace_gradients(self, objective: Objective, batch: Any) -> dict[PackShape, Traced]:
+    def trace_gradient(self, objective: Objective, batch: Any, shape: PackShape) -> Traced:
         """Of `batch`, only the types and the shape of a row matter.
 
-        A program returns the summed gradient, the metrics and, if the tower is trained, the gradient in the features.
+        The program returns the summed gradient, the metrics and, if the tower is trained, the gradient in the features.
+        Along `sizes.local_axes` it takes whole weights, and each device adds to a sum of its own.
         """
-        model, whole = self.network.model, jax.NamedSharding(self.mesh, jax.P())
-        weights, grads = placed_weights(model, self.mesh), placed_weights(model, self.mesh, "float32").trained
+        model, whole, axes = self.network.model, jax.NamedSharding(self.mesh, jax.P()), self.sizes.local_axes
         key = jax.ShapeDtypeStruct((), jax.eval_shape(jax.random.key, 0).dtype, sharding=whole)
 
         def add_gradient(weights: Weights, grads: Params, packs: Packs, batch: Any, key: PRNGKeyArray) -> tuple:
@@ -114,7 +119,7 @@ class Passes:
                 params, seen = Weights(trained, weights.frozen).whole, packs.replace(sight=sight)
                 if model.tuning.dropout:
                     params = with_dropout(params, model.tuning.dropout, key, packs.ids, packs.positions)
-                outputs, side = self.network(params, seen, piece=self.sizes.piece, remat=self.sizes.remat)
+                outputs, side = self.network(params, seen, piece=self.sizes.piece(shape), remat=self.sizes.remat)
                 metrics, share = objective(outputs, batch), weighted_sum(1.0, batch.mask, batch.metric_weight)
                 metrics |= {name: metrics.get(name, 0) + share * mean for name, mean in side.items()}
                 return metrics["loss"], metrics
@@ -122,15 +127,38 @@ class Passes:
             (new, in_sight), metrics = jax.grad(loss, (0, 1), has_aux=True, allow_int=True)(
                 weights.trained, packs.sight
             )
-            return jax.tree.map(jnp.add, grads, new), metrics, in_sight.features if tower_of(grads) else None
+            in_features = in_sight.features if tower_of(grads) else None
+            return jax.tree.map(jnp.add, grads, new), jax.lax.psum(metrics, axes), in_features
 
-        shardings = jax.tree.map(lambda leaf: leaf.sharding, grads), whole, None
-        add, programs = jax.jit(add_gradient, donate_argnums=1, out_shardings=shardings), {}
+        weights = gathered_along(placed_weights(model, self.mesh), axes)
+        grads = stacked_along(self.gradient_shapes, axes) if axes else self.gradient_shapes
+        packs = self._blank(shape)
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-            for shape in self.sizes.shapes:
-                packs = self._blank(shape)
-                programs[shape] = add.trace(weights, grads, *self._split((packs, _rows_of(batch, packs))), key)
-        return programs
+            own, same = jax.P(axes), jax.P()
+            local = per_device(add_gradient, (same, own, own, own, same), (own, same, own), axes)
+            add = jax.jit(local, donate_argnums=1, out_shardings=(shardings_of(grads), whole, None))
+            return add.trace(weights, grads, *self._split((packs, _rows_of(batch, packs))), key)
+
+    def trace_local_start(self) -> Traced:
+        """Returns a program that gathers the weights along `sizes.local_axes`, and gives each device a sum of zero."""
+        weights = placed_weights(self.network.model, self.mesh).trained
+        sums = stacked_along(self.gradient_shapes, self.sizes.local_axes)
+
+        def start(weights: Params) -> tuple[Params, Params]:
+            return weights, jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), sums)
+
+        shardings = shardings_of((gathered_along(weights, self.sizes.local_axes), sums))
+        return jax.jit(start, out_shardings=shardings).trace(weights)
+
+    def trace_local_end(self) -> Traced:
+        """Returns a program that adds the devices' own sums to a gradient."""
+
+        def reduce(grads: Params, sums: Params) -> Params:
+            return jax.tree.map(lambda grad, stack: grad + stack.sum(0), grads, sums)
+
+        grads = self.gradient_shapes
+        program = jax.jit(reduce, donate_argnums=0, out_shardings=shardings_of(grads))
+        return program.trace(grads, stacked_along(grads, self.sizes.local_axes))
 
     def _split(self, arrays: Any) -> Any:
         split = jax.NamedSharding(self.mesh, BATCH)
@@ -152,13 +180,13 @@ class Term:
     def add_gradient(self, weights: Weights, grads: Params, key: PRNGKeyArray) -> tuple[Params, dict[str, float]]:
         """Adds to `grads`, which are float32 and are given up. Also returns the term's metrics."""
         batch = widened(self.batch, self.passes.sizes.shapes[0].completion_width)
-        leaves, structure = jax.tree.flatten(batch)
-        rows = tuple((leaf.shape[1:], leaf.dtype) for leaf in leaves)
-        programs, shares = _compiled_gradients(self.passes, self.objective, structure, rows), list[Any]()
+        programs, shares = gradient_programs(self.passes, self.objective, batch), list[Any]()
         key = place_key(key, self.passes.mesh)
         in_shots = Features()
+        trained, sums = programs.start(weights.trained) if programs.start else (weights.trained, grads)
+        gathered = weights._replace(trained=trained)
         for packs, placement in self.passes.batches(weights, self.completions, self.wanted):
-            grads, share, in_features = programs[packs.shape](weights, grads, packs, _rows_of(batch, packs), key)
+            sums, share, in_features = programs.add[packs.shape](gathered, sums, packs, _rows_of(batch, packs), key)
             if in_features is not None:
                 fetched = fetch(in_features)
                 for shot, at in placement.shots():
@@ -166,6 +194,8 @@ class Term:
             jax.block_until_ready(shares[-1:] if packs.sight else None)
             shares.append(share)
             HEAP.tidy_after(share)
+        grads = programs.end(grads, sums) if programs.end else sums
+        del trained, gathered, sums
         grads = self.passes.viewer(weights).add_gradient(grads, in_shots) if in_shots else grads
         shares = jax.device_get(shares)
         return grads, {name: sum(float(share[name]) for share in shares) for name in (shares[0] if shares else ())}
@@ -183,18 +213,41 @@ def _rows_of(batch: Any, packs: Packs) -> Any:
     return jax.tree.map(rows, batch)
 
 
-# All shapes of a program are compiled at its first use, so that no later step waits for one.
+class GradientPrograms(NamedTuple):
+    add: dict[PackShape, Program]
+    start: Program | None
+    end: Program | None
+    """Both only where devices keep sums of their own."""
+
+
+# All shapes of a program start to compile at its first use, so that no later step waits for one.
 @functools.lru_cache(maxsize=32)
-def _compiled_outputs(passes: Passes) -> dict[PackShape, Compiled]:
-    return compile_all(passes.trace_outputs())
+def output_programs(passes: Passes) -> dict[PackShape, Program]:
+    return {it: Program(f"a forward pass over {_size(it)}", passes.trace_outputs(it)) for it in passes.sizes.shapes}
+
+
+def gradient_programs(passes: Passes, objective: Objective, batch: Any) -> GradientPrograms:
+    leaves, structure = jax.tree.flatten(widened(batch, passes.sizes.shapes[0].completion_width))
+    return _gradient_programs(passes, objective, structure, tuple((leaf.shape[1:], leaf.dtype) for leaf in leaves))
 
 
 @functools.lru_cache(maxsize=32)
-def _compiled_gradients(passes: Passes, objective: Objective, structure: Any, rows: tuple) -> dict[PackShape, Compiled]:
+def _gradient_programs(passes: Passes, objective: Objective, structure: Any, rows: tuple) -> GradientPrograms:
     batch = jax.tree.unflatten(structure, [np.zeros((1, *shape), dtype) for shape, dtype in rows])
-    return compile_all(passes.trace_gradients(objective, batch))
+    add = {
+        shape: Program(f"the update over {_size(shape)}", passes.trace_gradient(objective, batch, shape))
+        for shape in passes.sizes.shapes
+    }
+    if not passes.sizes.local_axes:
+        return GradientPrograms(add, None, None)
+    start = Program("the gathering of weights", passes.trace_local_start())
+    return GradientPrograms(add, start, Program("the sum of the devices' gradients", passes.trace_local_end()))
 
 
 @functools.lru_cache(maxsize=32)
-def _compiled_zeros(passes: Passes) -> Compiled:
-    return trace_zeros(placed_weights(passes.network.model, passes.mesh, "float32").trained).lower().compile()
+def zeros_program(passes: Passes) -> Program:
+    return Program("an empty gradient", trace_zeros(passes.gradient_shapes))
+
+
+def _size(shape: PackShape) -> str:
+    return f"{shape.packs:,} x {shape.tokens:,} tokens"

@@ -23,6 +23,7 @@ from jaxrl.sharding.mesh import AnyMesh
 from jaxrl.sharding.rules import bytes_per_device, placed
 from jaxrl.training.learner import optimizer_shapes
 from jaxrl.training.networks import Networks
+from jaxrl.training.policy import Critic, Policy
 from jaxrl.training.reward_models.grader import open_graders
 from jaxrl.training.update_sizes import UpdateSizes, Workload, choose_update_sizes
 
@@ -47,8 +48,8 @@ class Plan:
     @property
     def update_advice(self) -> str:
         """What to change if the update runs out of memory."""
-        shape = self.update.shapes[0]
-        ways = [f"lower update.pack_tokens from {shape.tokens}"] if shape.tokens >= shape.row + 8 else []
+        tokens, row = self.update.tokens, self.update.shapes[0].row
+        ways = [f"lower update.pack_tokens from {tokens}"] if tokens >= row + 8 else []
         ways += [] if self.update.remat else ["set update.remat=true"]
         return ", or ".join(ways or [SHRINK_THE_JOB])
 
@@ -107,15 +108,19 @@ def make_plan(config: Config, networks: Networks, workload: Workload, mesh: AnyM
     always, compared = (always, compared) if config.update.offload_frozen else (always | compared, {})
     resident = sum(always.values())
 
-    def sizes(model: Decoder, workload: Workload) -> UpdateSizes:
+    def sizes(network: Policy | Critic, workload: Workload) -> UpdateSizes:
         beside = max(sum(updating.values()), sum(compared.values()))
-        return choose_update_sizes(model, config.update, workload, mesh, device, resident + beside)
+        # The balance loss is one over all shards of a micro-batch.
+        may_sum_locally = network is not teacher and not config.algorithm.balance_coef
+        return choose_update_sizes(
+            network.model, network.kernel, config.update, workload, mesh, device, resident + beside, may_sum_locally
+        )
 
     for_critic = workload._replace(completion_width=workload.completion_width + config.algorithm.bootstrap_truncated)
     passes = (
-        sizes(model, workload),
-        sizes(critic.model, for_critic) if critic and workload.is_sampled else None,
-        sizes(teacher.model, workload) if teacher and workload.is_sampled else None,
+        sizes(networks.policy, workload),
+        sizes(critic, for_critic) if critic and workload.is_sampled else None,
+        sizes(teacher, workload) if teacher and workload.is_sampled else None,
     )
     gathered = networks.policy.served.copied_bytes(mesh)
     # The tower runs between the decoder's calls, and a picture may take nearly all of a prompt.

@@ -40,6 +40,13 @@ from jaxrl.training.update import Lesson, Metrics, Update
 Pending = dict[str, Callable[[], np.ndarray]]
 
 
+def needs_old_log_probs(config: Config, networks: Networks) -> bool:
+    """Whether they take a pass before the update. Otherwise the update's own forward pass gives them."""
+    algorithm = config.algorithm
+    drifts = algorithm.updates_per_step > 1 or networks.policy.model.tuning.dropout
+    return bool(drifts or algorithm.has_kl_reward or algorithm.kl_target or algorithm.has_teacher)
+
+
 @dataclasses.dataclass(frozen=True)
 class Draw:
     """A step's completions. It holds nothing on the devices."""
@@ -176,16 +183,14 @@ class Exploration:
 
     def _start_passes(self, rollout: Rollout, background: contextlib.ExitStack) -> Pending:
         """Starts those that are needed before the update, by the name that their result has in `Signals`."""
-        state, networks, algorithm = self.state, self.networks, self._config.algorithm
+        state, networks = self.state, self.networks
         plan, weights, pending = self._plan(rollout.prompts, rollout), state.policy.weights, {}
         policy = Passes(networks.policy, plan.update, self.job.mesh)
         if self.job.remote_teacher:
             ask = functools.partial(teacher_log_probs, self.job.remote_teacher, rollout)
             wait = background.enter_context(in_background(ask))
             pending["teacher_log_probs"] = lambda: np.array(list(itertools.chain(*hosts.gather(wait))), np.float32)
-        # Otherwise the update's own forward pass gives the old log-probs.
-        drifts = algorithm.updates_per_step > 1 or networks.policy.model.tuning.dropout
-        if drifts or algorithm.has_kl_reward or algorithm.kl_target or algorithm.has_teacher:
+        if needs_old_log_probs(self._config, networks):
             pending["old_log_probs"] = policy.start(weights, rollout)
         if state.reference:
             reference, own_routing = (

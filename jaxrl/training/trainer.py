@@ -17,6 +17,7 @@ from jaxrl.rewards.scorer import TrainerState
 from jaxrl.sharding.devices import GIB, explaining_memory
 from jaxrl.sharding.stopping import SIGNALS
 from jaxrl.training.advantages import Advantages
+from jaxrl.training.compilation import compile_ahead
 from jaxrl.training.evaluation import evaluate_policy
 from jaxrl.training.imitation import Replay, replay, supervised_lesson, with_pretraining
 from jaxrl.training.job import EvaluationJob, Job
@@ -38,8 +39,11 @@ logger = logging.getLogger(__name__)
 class Trainer:
     _own_lesson: Callable[[Stopwatch], Lesson] | None = None
 
-    def __init__(self, job: Job, folder: RunFolder, networks: Networks | None = None):
-        """Loads the models, and then the folder's last checkpoint if it has one."""
+    def __init__(self, job: Job, folder: RunFolder, networks: Networks | None = None, *, will_train: bool = False):
+        """Loads the models, and then the folder's last checkpoint if it has one.
+
+        If it `will_train`, a step's programs compile meanwhile.
+        """
         self.job, config = job, job.config
         self.clock = Clock(config, len(job.stream.rows))
         self.networks = networks or Networks.open(config, job.device)
@@ -49,6 +53,8 @@ class Trainer:
         if self.plan.peak > job.device.memory:
             sizes = self.plan.peak / GIB, job.device.memory / GIB
             logger.warning("This needs about %.1f GiB a device, of %.1f; if it fails, %s.", *sizes, SHRINK_THE_JOB)
+        if will_train and not folder.shelf.step:
+            compile_ahead(job, self.networks, self.plan)
         job.scorer.load(sum(self.plan.always.values()))
         self.state = folder.restored(initial_state(config, self.networks, job.mesh), self.networks)
 
@@ -103,6 +109,7 @@ class Trainer:
     def _prepare(self, stopwatch: Stopwatch) -> Lesson:
         if self.job.config.algorithm.is_supervised:
             return supervised_lesson(self.job, self.state.progress, self._replay)
+        compile_ahead(self.job, self.networks, self.plan)
         parts = self.explore(stopwatch)
         experience = parts.score(parts.sample())
         return self.lesson(parts, experience, parts.advantages(experience))
@@ -174,9 +181,13 @@ class Trainer:
         """The config with every automatic choice filled in."""
         config, policy, sampler, update = self.job.config, self.networks.policy, self.plan.sampler, self.plan.update
         chosen: dict[str, dict[str, Any]] = {
-            "model": {"dtype": policy.model.dtype, "attention": policy.kernel},
+            "model": {
+                "dtype": policy.model.dtype,
+                "attention": policy.kernel,
+                "expert_kernel": policy.model.expert_kernel,
+            },
             "rollout": {"slots": sampler.slots, "cache_tokens": sampler.pages * sampler.page_size} if sampler else {},
-            "update": {"pack_tokens": update.shapes[0].tokens, "remat": update.remat},
+            "update": {"pack_tokens": update.tokens, "remat": update.remat},
             "mesh": dict(self.job.mesh.shape),
         }
         sections = {name: getattr(config, name).model_copy(update=values) for name, values in chosen.items()}

@@ -4,15 +4,16 @@ import dataclasses
 import math
 from typing import NamedTuple
 
-import jax.numpy as jnp
-
 from jaxrl.config.sections import UpdateConfig
 from jaxrl.data.packing import PackShape
-from jaxrl.kernels.attention import SCORE_BUDGET, block_sizes
+from jaxrl.kernels.attention import Kernel
+from jaxrl.kernels.fused_attention import ALIGNMENT, SKIPS_ONLY_ABOVE_DIAGONAL
 from jaxrl.models.decoder import Decoder, parameter_count
-from jaxrl.models.spec import LayerSpec
-from jaxrl.sharding.devices import Device
+from jaxrl.sharding.devices import GIB, Device
 from jaxrl.sharding.mesh import AnyMesh, batch_shards
+from jaxrl.training.update_memory import UpdateMemory
+
+_LEAST_COMPLETION_TOKENS = 2048
 
 
 class Workload(NamedTuple):
@@ -32,104 +33,108 @@ class Workload(NamedTuple):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class UpdateSizes:
     shapes: tuple[PackShape, ...]
-    """The full size first, then any smaller ones for the last micro-batch."""
+    """The longest packs first. Then shorter ones: more of them for short rows, or as many for the last micro-batch."""
+    shards: int
     remat: bool
-    piece: int
-    """Tokens whose logits exist at once."""
+    logit_tokens: int
+    """The most tokens of a shard whose logits exist at once."""
+    local_axes: tuple[str, ...]
+    """The mesh axes along which each device sums its own gradient, to be reduced once after the last micro-batch."""
     work_bytes: int
+
+    @property
+    def tokens(self) -> int:
+        """The most that a shard takes at once."""
+        return max(shape.packs * shape.tokens for shape in self.shapes) // self.shards
+
+    def piece(self, shape: PackShape) -> int:
+        """Returns the targets of each pack whose logits exist at once."""
+        most = max(self.logit_tokens * self.shards // shape.packs, 1)
+        return math.ceil(shape.targets / math.ceil(shape.targets / most))
 
 
 def choose_update_sizes(
     model: Decoder,
+    kernel: Kernel,
     config: UpdateConfig,
     workload: Workload,
     mesh: AnyMesh,
     device: Device,
     reserved: int,
+    may_sum_locally: bool = False,
 ) -> UpdateSizes:
     """`reserved` is the memory that stays in use on each device during the update, the gradient included."""
-    packs, prompt_width, limit = batch_shards(mesh), workload.prompt_width, workload.completion_width
+    shards, prompt_width, limit = batch_shards(mesh), workload.prompt_width, workload.completion_width
     row = prompt_width + workload.segments * limit - 1
     group = prompt_width + workload.group_size * (row - prompt_width)
-    everything = math.ceil(workload.prompts / packs) * group
-    piece = 256 if device.is_cpu else 1024
-    memory = _Memory(model, mesh, prompt_width, limit, piece)
-
-    def fitting(remat: bool) -> int:
-        """The largest pack that is worth having and fits, but no less than a row."""
-        tokens = max(min(768 if device.is_cpu else 8192, everything), row)
-        while tokens > row and memory.needed(tokens, remat) > 0.9 * (device.memory - reserved):
-            tokens = max(tokens * 7 // 8, row)
-        return tokens
+    everything = math.ceil(workload.prompts / shards) * group
+    logit_tokens = 256 if device.is_cpu else 2048 if device.memory > 32 * GIB else 1024
+    room = 0.95 * (device.memory - reserved)
+    memory = UpdateMemory(model, kernel, mesh, device.is_cpu, prompt_width, limit, logit_tokens)
 
     # Recomputing costs a third more arithmetic, so it is only for when packs would be too small to keep a device busy.
     worth_having = max(config.pack_tokens or min(256 if device.is_cpu else 2048, everything), row)
-    short_of_memory = memory.needed(worth_having, remat=False) > 0.9 * (device.memory - reserved)
-    remat = short_of_memory if config.remat is None else config.remat
-    tokens = min(worth_having, everything) if config.pack_tokens else fitting(remat)
-    if config.pack_tokens is None and workload.is_even and tokens >= group:
-        tokens -= tokens % group
+    remat = memory.needed(worth_having, remat=False) > room if config.remat is None else config.remat
+    if may_sum_locally:
+        options = (dataclasses.replace(memory, local_axes=axes) for axes in _local_axes(mesh))
+        roomy = worth_having if config.pack_tokens else max(min(2 * worth_having, everything), row)
+        memory = next((it for it in options if it.needed(roomy, remat) <= room), memory)
 
-    def shape(length: int) -> PackShape:
+    tokens = min(worth_having, everything)
+    if config.pack_tokens is None:
+        tokens = max(min(768 if device.is_cpu else 9216, everything), row)
+        while tokens > row and memory.needed(tokens, remat) > room:
+            tokens = max(tokens * 15 // 16, row)
+    if kernel in SKIPS_ONLY_ABOVE_DIAGONAL:
+        sizes = _short_packs(_aligned(tokens), row, workload)
+    elif config.pack_tokens is None and workload.is_even and tokens >= group:
+        sizes = [(1, tokens - tokens % group)]
+    elif device.is_cpu and not workload.is_even and parameter_count(model.spec) * tokens > 1e10:
+        # A CPU gets through few packs in a step, so padding in the last one counts, unless the model is very small.
+        sizes = [(1, tokens * thirds // 3) for thirds in (3, 2, 1)]
+    else:
+        sizes = [(1, tokens)]
+
+    def shape(count: int, length: int) -> PackShape:
         # The losses see [episodes, actions], which this keeps within a fixed multiple of the pack's length.
-        episodes = min(workload.prompts * workload.group_size, max(16 * tokens // limit, 1))
-        # cuDNN refuses odd lengths.
-        return PackShape(math.ceil(length / 8) * 8, packs, episodes, prompt_width, limit)
+        episodes = min(workload.prompts * workload.group_size, max(16 * max(length, tokens // count) // limit, 1))
+        return PackShape(math.ceil(length / 8) * 8, count * shards, episodes, prompt_width, limit)
 
-    # A CPU gets through few packs in a step, so padding in the last one counts, unless the model is very small.
-    has_tail = device.is_cpu and not workload.is_even and parameter_count(model.spec) * tokens > 1e10
-    shapes = tuple(shape(tokens * thirds // 3) for thirds in ((3, 2, 1) if has_tail else (3,)))
-    even_piece = math.ceil(shapes[0].targets / math.ceil(shapes[0].targets / piece))
-    return UpdateSizes(shapes=shapes, remat=remat, piece=even_piece, work_bytes=memory.needed(tokens, remat))
+    return UpdateSizes(
+        shapes=tuple(shape(*size) for size in sizes),
+        shards=shards,
+        remat=remat,
+        logit_tokens=logit_tokens,
+        local_axes=memory.local_axes,
+        work_bytes=max(memory.needed(count * length, remat, count) for count, length in sizes),
+    )
 
 
-@dataclasses.dataclass(frozen=True)
-class _Memory:
-    """An estimate of the bytes that one micro-batch works in, on one device."""
+def _local_axes(mesh: AnyMesh) -> list[tuple[str, ...]]:
+    """Returns the choices, from that which exchanges least and takes most memory. Experts always need each other."""
+    split = tuple(axis for axis in ("data", "fsdp") if mesh.shape[axis] > 1)
+    return [split[:count] for count in range(len(split), 0, -1)]
 
-    model: Decoder
-    mesh: AnyMesh
-    prompt_width: int
-    completion_width: int
-    piece: int
 
-    def needed(self, tokens: int, remat: bool) -> int:
-        spec, tensor, itemsize = self.model.spec, self.mesh.shape["tensor"], jnp.dtype(self.model.dtype).itemsize
-        layers = [self._layer(layer, tokens) for layer in self.model.layers_in_a_pass()]
-        kept = len(layers) * tokens * spec.hidden_size * itemsize + max(layers) if remat else sum(layers)
-        head = (3 * min(self.piece, tokens) + 3 * spec.hidden_size) * spec.vocab_size * 4 // tensor
-        # Features, their gradient, and the next micro-batch's.
-        head += self._mixing(tokens) + (
-            3 * tokens * spec.vision.levels * spec.hidden_size * itemsize if spec.vision else 0
-        )
-        return kept + max(layers) + head + 3 * 4 * min(self._scores(spec.layers[0], tokens), SCORE_BUDGET) // tensor
+def _short_packs(tokens: int, row: int, workload: Workload) -> list[tuple[int, int]]:
+    """Cuts a shard's `tokens` into packs, for a kernel whose cost for each token follows the length of its pack.
 
-    def _mixing(self, tokens: int) -> int:
-        """One mixture's gathered experts and their gradient, a round of tiles, and the pooled tokens' sums."""
-        spec, mesh = self.model.spec, self.mesh.shape
-        if not spec.mixtures:
-            return 0
-        experts = spec.mixtures[0]
-        weights = 3 * experts.count * experts.width * spec.hidden_size // (mesh["expert"] * mesh["tensor"])
-        rows = min(tokens * experts.top_k, 2**14) + tokens * mesh["expert"]
-        return 16 * weights + 12 * rows * spec.hidden_size + 8 * tokens * experts.count * len(spec.mixtures)
+    Returns up to three ways, as a count and a length, so that short rows need not go in packs made for the longest.
+    """
+    # In a shorter pack, repeating the prompt costs more than attention saves.
+    shortest = workload.prompt_width + _LEAST_COMPLETION_TOKENS
+    fewest = max(tokens // _aligned(max(row, shortest)), 1)
+    doublings = int(math.log2(max(tokens / fewest / (0.85 * shortest), 1)))
+    counts = [fewest] if workload.is_even else sorted({fewest << times for times in (0, doublings // 2, doublings)})
+    lengths = [tokens // count // ALIGNMENT * ALIGNMENT for count in counts]
+    lengths[0] = max(lengths[0], _aligned(row))
+    if workload.is_even:
+        completion = max(row - workload.prompt_width, 1)
+        whole = min((lengths[0] - workload.prompt_width) // completion, workload.group_size)
+        if whole < workload.group_size:
+            lengths[0] = _aligned(workload.prompt_width + whole * completion)
+    return list(zip(counts, lengths, strict=True))
 
-    def _scores(self, layer: LayerSpec, tokens: int) -> int:
-        return layer.heads * tokens * block_sizes(self.prompt_width, self.completion_width - 1, tokens)[1]
 
-    def _layer(self, layer: LayerSpec, tokens: int) -> int:
-        """What one layer keeps for the backward pass."""
-        heads = (2 + layer.qk_norm) * (layer.heads + layer.kv_heads) * layer.head_size
-        attention = 0
-        if (scores := self._scores(layer, tokens)) <= SCORE_BUDGET:
-            block, reach = block_sizes(self.prompt_width, self.completion_width - 1, tokens)
-            attention = 2 * 4 * scores + 2 * 4 * tokens * reach // block * layer.kv_heads * layer.head_size
-        # Experts keep only the tokens of all the devices that share them, and the router's scores.
-        experts = layer.experts
-        routed = layer.hidden_size * self.mesh.shape["expert"] + 8 * experts.count if experts else 0
-        values = (
-            4 * layer.hidden_size
-            + routed
-            + (heads + 4 * (experts.shared_width if experts else layer.mlp_size)) // self.mesh.shape["tensor"]
-        )
-        return tokens * values * jnp.dtype(self.model.dtype).itemsize + attention // self.mesh.shape["tensor"]
+def _aligned(tokens: int) -> int:
+    return math.ceil(tokens / ALIGNMENT) * ALIGNMENT

@@ -4,9 +4,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from jaxrl.data.packing import Group, PackShape, lay_out, plain_completion
 from jaxrl.kernels import attention
+from jaxrl.kernels.plain_attention import visible_blocks
 from jaxrl.sharding.mesh import MeshConfig, make_mesh
 
 # For each pack, its groups as (prompt length, completion lengths). Blocks of 32 straddle them in every way.
@@ -35,19 +38,18 @@ def row_by_row(query, key, value, window):
 
 
 @pytest.mark.parametrize("window", [None, 30])
-@pytest.mark.parametrize("form", ["at once", "in rounds", "fused"])
+@pytest.mark.parametrize("form", ["in bands", "in rounds", "in blocks", "splash"])
 def test_packed_attention_equals_attention_over_whole_rows(monkeypatch, form, window):
     if form == "in rounds":
         monkeypatch.setattr(attention, "SCORE_BUDGET", 30_000)
-    # Without a GPU, XLA stands in for cuDNN behind the same call.
-    monkeypatch.setitem(attention.KERNELS, "cudnn", functools.partial(attention.fused_attention, implementation="xla"))
+    if form == "in blocks":
+        monkeypatch.setattr(attention, "sparse_block_size", lambda row, is_cpu: 16)
     groups = [
         [Group([0] * p, {i: plain_completion([i] * n) for i, n in enumerate(lengths)}) for p, lengths in pack]
         for pack in LAYOUT
     ]
     packs = jax.tree.map(jnp.asarray, lay_out(groups, SHAPE, [0] * SHARED))
-    kernel = "cudnn" if form == "fused" else "plain"
-    packed = packs.attention(kernel)
+    packed = packs.attention("splash" if form == "splash" else "plain")
     rng = np.random.default_rng(0)
     query, key, value, weights = (rng.normal(size=(2, 250, heads, 8)).astype(np.float32) for heads in (4, 2, 2, 4))
     real = np.zeros((2, 250, 1, 1), bool)
@@ -62,3 +64,24 @@ def test_packed_attention_equals_attention_over_whole_rows(monkeypatch, form, wi
         got = jax.jit(lambda: value_and_gradients(lambda *inputs: packed(*inputs, None, window)[0]))()
     want = jax.jit(lambda: value_and_gradients(functools.partial(row_by_row, window=window)))()
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=2e-5), got, want)
+
+
+@given(
+    st.lists(
+        st.tuples(st.integers(1, 24), st.lists(st.integers(1, 20), min_size=1, max_size=3)), min_size=1, max_size=3
+    )
+)
+def test_the_plain_kernel_visits_the_blocks_with_something_to_see_and_no_others(layout):
+    groups = [Group([0] * p, {i: plain_completion([i] * n) for i, n in enumerate(lengths)}) for p, lengths in layout]
+    # The limit on a completion is far above their lengths, and must make no difference.
+    shape = PackShape(tokens=256, packs=1, episodes=12, prompt_width=24, completion_width=4096)
+    visible, at = np.eye(256, dtype=bool), 0
+    for prompt_length, lengths in layout:
+        prompt, at = np.arange(at, at + prompt_length), at + prompt_length
+        for length in lengths:
+            row, at = np.r_[prompt, at : at + length - 1], at + length - 1
+            visible[row[:, None], row] |= np.tri(len(row), dtype=bool)
+    ranges = lay_out([groups], shape).attention("plain").key_ranges(None)
+    pairs = visible_blocks(jax.tree.map(lambda field: field.reshape(16, 16, -1), ranges), packs=1)
+    visited = np.stack([pairs.query_block, pairs.key_block], axis=1)[: pairs.used]
+    np.testing.assert_array_equal(visited, np.argwhere(visible.reshape(16, 16, 16, 16).any((1, 3))))

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from jaxrl.kernels.experts import Experts, Tiling, plain_experts, tiled_experts
+from jaxrl.kernels.grouped_experts import grouped_experts
 from jaxrl.kernels.quantised import NF4, Int8
 
 rng = np.random.default_rng(0)
@@ -36,6 +37,20 @@ def value_and_gradients(tiling, chosen, experts=EXPERTS):
 def test_tiles_match_the_plain_twin_in_value_and_gradient_however_uneven_the_load(chosen, tiling):
     got, want = value_and_gradients(tiling, chosen), value_and_gradients(None, chosen)
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-4, rtol=1e-4), got, want)
+
+
+@pytest.mark.parametrize("size", [384, 128], ids=["at once", "in rounds"])
+def test_megablox_matches_the_plain_twin_in_value_and_gradient(size):
+    rows, gates, probe = (jnp.float32(rng.normal(size=shape)) for shape in [(150, 8), (150, 2), (150, 8)])
+    chosen = jnp.asarray(rng.choice([-1, 0, 0, 0, 1, 3, 4], size=(150, 2)))
+
+    def results(mix):
+        sums, pull_back = jax.vjp(mix, rows, gates, EXPERTS)
+        return sums, pull_back(probe)
+
+    got = jax.jit(lambda: results(lambda rows, gates, its: grouped_experts("megablox", rows, gates, chosen, its, size)))
+    want = results(lambda rows, gates, experts: plain_experts(rows, gates, chosen, experts))
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-4, rtol=1e-4), got(), want)
 
 
 @pytest.mark.parametrize("form", [NF4, Int8])

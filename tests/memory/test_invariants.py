@@ -75,7 +75,9 @@ class Rig:
 
     def passes(self, trains="weaver"):
         policy, workload = self.networks(trains).policy, Workload(5, GROUP, 16, 64, is_sampled=True, segments=2)
-        return Passes(policy, choose_update_sizes(policy.model, UpdateConfig(), workload, self.mesh, CPU, 0), self.mesh)
+        return Passes(
+            policy, choose_update_sizes(policy.model, "plain", UpdateConfig(), workload, self.mesh, CPU, 0), self.mesh
+        )
 
     def replay(self, rollout, trains="weaver"):
         return self.passes(trains).start(self.weights(trains), rollout)()

@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
@@ -6,16 +8,17 @@ import jaxrl
 from jaxrl.models.decoder import Decoder
 from jaxrl.models.families import describe
 from jaxrl.rollout.config import RolloutConfig
-from jaxrl.rollout.loop import trace_programs
+from jaxrl.rollout.programs import trace_programs
 from jaxrl.rollout.sampler import sample
 from jaxrl.rollout.sampling import Sampling
 from jaxrl.rollout.served import Served
 from jaxrl.rollout.sizes import choose_sizes, width_class
+from jaxrl.rollout.stages import Stage
 from jaxrl.rollout.step import PlainStep
 from jaxrl.rollout.stops import Stops
 from jaxrl.sharding.devices import GIB, Device
 from jaxrl.sharding.mesh import MeshConfig, make_mesh
-from jaxrl.sharding.programs import compile_all
+from jaxrl.sharding.programs import Program
 from tests import tiny
 
 CPU, ACCELERATOR = Device(GIB, is_cpu=True), Device(GIB, is_cpu=False)
@@ -23,12 +26,13 @@ PROMPTS = [[9, 8, *np.random.default_rng(n).integers(128, size=n).tolist()] for 
 STOPS = {3, 50, 99, 120}
 
 
-def run(model, params, prompts, stops=STOPS, device=CPU, seed=0, **settings):
+def run(model, params, prompts, stops=STOPS, device=CPU, seed=0, stages=None, **settings):
     config = RolloutConfig(
         **{"prompts": len(prompts), "group_size": 3, "max_new_tokens": 70, "temperature": 0.7} | settings
     )
     mesh = make_mesh(MeshConfig())
     sizes = choose_sizes(Served(model), config, 16, mesh, device, reserved=0)
+    sizes = dataclasses.replace(sizes, stages=(sizes.stages[0], *stages)) if stages else sizes
     step = PlainStep(Served(model), Sampling.of(config))
     return sample(
         step,
@@ -82,6 +86,7 @@ def test_any_stop_id_ends_a_completion_and_is_its_last_token(rollout):
         pytest.param({"slots": 1}, id="one slot"),
         pytest.param({"slots": 4}, id="slots refilled"),
         pytest.param({"cache_tokens": 96}, id="cache runs out"),
+        pytest.param({"stages": [Stage(21, 45), Stage(8, 30), Stage(4, 20)]}, id="the pool grows and shrinks"),
         pytest.param({"device": ACCELERATOR, "slots": 8, "cache_tokens": 250}, id="as on an accelerator"),
     ],
 )
@@ -138,8 +143,8 @@ def test_the_decode_loop_updates_its_cache_in_place():
     model = Decoder(describe(tiny.CONFIG | {"head_dim": 128, "num_hidden_layers": 3}, "")[1])
     mesh, config = make_mesh(MeshConfig()), RolloutConfig(prompts=2, max_new_tokens=2048)
     sizes = choose_sizes(Served(model), config, 16, mesh, CPU, reserved=0)
-    loop = trace_programs(PlainStep(Served(model), Sampling()), sizes, mesh)[sizes.stages[0]]
-    memory = compile_all({"loop": loop})["loop"].memory_analysis()
+    loop = trace_programs(PlainStep(Served(model), Sampling()), sizes, mesh).decode[sizes.stages[0]]
+    memory = Program("the loop", loop).compiled().memory_analysis()
     assert memory.alias_size_in_bytes >= sizes.cache_bytes
     assert memory.temp_size_in_bytes < sizes.cache_bytes / 6, "less than one layer's keys"
 

@@ -1,9 +1,14 @@
+import functools
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.special
 import scipy.stats
+from hypothesis import given
+from hypothesis import strategies as st
 
 from jaxrl.rollout.sampling import Context, Sampling
 
@@ -31,9 +36,11 @@ def filtered(logits, place, settings):
     ("settings", "place"),
     [
         *(
-            (Sampling(*given), 0)
-            for given in [(1.0, 0, 1.0), (0.7, 0, 1.0), (1.5, 20, 1.0), (0.7, 0, 0.8), (1.5, 40, 0.6), (1.0, 999, 0.9)]
+            (Sampling(*fields), 0)
+            for fields in [(1.0, 0, 1.0), (0.7, 0, 1.0), (1.5, 20, 1.0), (0.7, 0, 0.8), (1.5, 40, 0.6), (1.0, 999, 0.9)]
         ),
+        (Sampling(top_p=0.1), 0),
+        (Sampling(top_k=3, top_p=0.7), 0),
         (Sampling(0.7, min_p=0.1), 0),
         (Sampling(top_p=0.9, min_p=0.02, repetition_penalty=2), 0),
         (Sampling(min_new_tokens=2, top_k=30), 1),
@@ -59,3 +66,39 @@ def test_at_their_limits_all_settings_take_the_likeliest_token(sampling):
     draw = sampling.draw(jnp.array([0.0, 3.0, -200.0, 2.9]), jax.random.key(0), Context(None, 0, None))
     assert draw.token == 1
     assert np.isfinite([draw.log_prob, draw.entropy]).all()
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def probabilities(sampling, logits):
+    return sampling.probabilities(logits, Context(None, 0, None))
+
+
+@given(st.integers(0, 2**16), st.sampled_from([1, 3, 50]), st.sampled_from(["noise", "together", "ties"]))
+def test_top_k_keeps_exactly_the_likeliest_of_a_large_vocabulary(seed, count, kind):
+    logits = np.random.default_rng(seed).normal(size=9001).astype(np.float32)
+    logits = {"noise": logits, "together": np.roll(np.sort(logits), seed), "ties": logits.round(1)}[kind]
+    np.testing.assert_array_equal(probabilities(Sampling(top_k=count), logits) > 0, logits >= np.sort(logits)[-count])
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+@pytest.mark.parametrize("share", [1e-60, 0.3, 0.95])
+def test_the_nucleus_that_speculation_needs_whole_is_exact(monkeypatch, platform, share):
+    monkeypatch.setattr(jax, "default_backend", lambda: platform)
+    logits, sampling = np.random.default_rng(0).normal(size=300), Sampling(top_p=share)
+    got = sampling.probabilities(jnp.float32(logits), Context(None, 0, None))
+    np.testing.assert_allclose(got, filtered(logits, 0, sampling), atol=1e-6)
+
+
+@pytest.mark.parametrize("sampling", [Sampling(top_k=50), Sampling(top_k=20, top_p=0.95), Sampling(top_p=0.9)])
+def test_a_draw_sorts_only_a_small_part_of_the_vocabulary(sampling):
+    draw = jax.make_jaxpr(sampling.draw)(jnp.zeros(151_936), jax.random.key(0), Context(None, 0, None))
+    sorted_lengths = [op.invars[0].aval.size for op in draw.eqns if op.primitive.name in ("top_k", "sort")]
+    assert bool(sorted_lengths) == bool(sampling.top_k)
+    assert max(sorted_lengths, default=0) < 2000
+    assert len(re.findall(r"\b(?:top_k|sort)\[", str(draw))) == len(sorted_lengths)
+
+
+def test_logits_that_are_not_numbers_do_not_hang_a_draw():
+    assert np.isnan(
+        Sampling(top_p=0.5).draw(jnp.full(300, jnp.nan), jax.random.key(0), Context(None, 0, None)).log_prob
+    )

@@ -80,7 +80,7 @@ def test_a_pass_replays_the_turns_and_sees_only_their_sampled_tokens(windowed, r
     assert {count for number, count in enumerate(segments) if number % 3 == 0} == {1}
     assert max(segments) == 4
     workload = Workload(len(PROMPTS), GROUP, 16, 256, is_sampled=True, segments=2)
-    sizes = choose_update_sizes(model, UpdateConfig(), workload, mesh, CPU, 0)
+    sizes = choose_update_sizes(model, "plain", UpdateConfig(), workload, mesh, CPU, 0)
     passes = Passes(Policy(Served(model), Sampling(temperature=0.7)), sizes, mesh)
     np.testing.assert_allclose(passes.start(Weights(params, {}), rollout)(), rollout.log_probs, atol=1e-4)
     assert rollout.completions == [[id_ for turn in turns for id_ in turn.ids] for turns in rollout.turns]

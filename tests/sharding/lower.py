@@ -3,22 +3,16 @@
 import json
 import sys
 
-from benchmarks.memory import trace_policy_gradient
+from benchmarks.planned import PlannedJob
 from jaxrl.config.loading import load_config
-from jaxrl.rollout.loop import trace_programs
 from jaxrl.sharding.devices import GIB, Device
 from jaxrl.sharding.mesh import make_mesh
-from jaxrl.training.networks import Networks
-from jaxrl.training.passes import Passes
-from jaxrl.training.plan import make_plan, rollout_workload
 
 if __name__ == "__main__":
     import jax
 
-    config, device = load_config(None, sys.argv[1:]), Device(72 * GIB, is_cpu=False)
-    mesh, networks = make_mesh(config.mesh), Networks.open(config, device, weights=False)
-    plan = make_plan(config, networks, rollout_workload(config, 512, [range(512)]), mesh, device)
-    loop = trace_programs(networks.policy.decode_step, plan.sampler, mesh)[plan.sampler.stages[0]]
-    update = trace_policy_gradient(config, Passes(networks.policy, plan.update, mesh))
+    config = load_config(None, [*sys.argv[1:], "model.attention=plain", "model.expert_kernel=plain"])
+    job = PlannedJob.of(config, 512, make_mesh(config.mesh), Device(72 * GIB, is_cpu=False))
+    loop, update = job.trace_sampler().decode[job.plan.sampler.stages[0]], job.trace_update()
     partitions = ["mhlo.num_partitions = 64" in program.lower().as_text() for program in (loop, update)]
     print(json.dumps({"partitioned": partitions, "allocated": sum(array.nbytes for array in jax.live_arrays())}))

@@ -7,11 +7,9 @@ import sys
 
 import jax
 
-from benchmarks.memory import trace_policy_gradient
-from jaxrl.rollout.loop import trace_programs
-from jaxrl.sharding.programs import compile_all
+from benchmarks.planned import PlannedJob
+from jaxrl.sharding.programs import Program
 from jaxrl.sharding.rules import path_name
-from jaxrl.training.passes import Passes
 from jaxrl.training.run_folder import RunFolder
 from tests.tiny import make_trainer
 
@@ -28,9 +26,9 @@ if __name__ == "__main__":
     folder.check_inputs(job, trainer.networks)
     with folder.begun(trainer.resolved_config, 0):
         folder.save(trainer.networks, trainer.state)
-    loop = trace_programs(trainer.networks.policy.decode_step, plan.sampler, job.mesh)[plan.sampler.stages[0]]
-    add = trace_policy_gradient(job.config, Passes(trainer.networks.policy, plan.update, job.mesh))
-    loop, add = compile_all({"loop": loop, "add": add}).values()
+    planned = PlannedJob(job.config, trainer.networks, plan, job.mesh)
+    loop = Program("the loop", planned.trace_sampler().decode[plan.sampler.stages[0]]).compiled()
+    add = Program("the update", planned.trace_update()).compiled()
     (_, _, packs, _, _), _ = add.input_shardings
     report = {
         "metrics": metrics,
@@ -40,5 +38,7 @@ if __name__ == "__main__":
         "cache": shares(loop.out_info.caches),
         "packs": math.prod(packs.ids.shard_shape((8, 8))) / 64,
         "gathered": re.findall(r"= (\w+\[[\d,]*\])\S* all-gather", loop.as_text()),
+        "local_axes": plan.update.local_axes,
+        "exchanged": re.findall(r"= (.*?) (?:all-gather|all-reduce|reduce-scatter|all-to-all)\(", add.as_text()),
     }
     print(json.dumps(report))

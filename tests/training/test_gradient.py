@@ -69,9 +69,9 @@ def textbook(models):
     return gradient
 
 
-def make_passes(model, tokens, episodes=12, remat=False):
-    shapes = tuple(PackShape(size, 1, episodes, 16, 14) for size in tokens)
-    sizes = UpdateSizes(shapes=shapes, remat=remat, piece=16, work_bytes=0)
+def make_passes(model, tokens, episodes=12, remat=False, packs=(1, 1)):
+    shapes = tuple(PackShape(size, count, episodes, 16, 14) for size, count in zip(tokens, packs, strict=False))
+    sizes = UpdateSizes(shapes=shapes, shards=1, remat=remat, logit_tokens=16, local_axes=(), work_bytes=0)
     policy = Policy(Served(model), Sampling(TEMPERATURE))
     return Passes(policy, sizes, make_mesh(MeshConfig()))
 
@@ -82,6 +82,7 @@ def make_passes(model, tokens, episodes=12, remat=False):
         pytest.param(0.3, {"tokens": [160]}, id="one pack"),
         pytest.param(0.3, {"tokens": [29], "remat": True}, id="groups split, remat"),
         pytest.param(0.0, {"tokens": [64, 16], "episodes": 3}, id="tied group skipped"),
+        pytest.param(0.3, {"tokens": [32, 16], "packs": [1, 3]}, id="short rows in more and shorter packs"),
     ],
 )
 def test_any_micro_batching_gives_the_textbook_loss_and_gradient(models, textbook, kl_coef, layout):

@@ -1,4 +1,3 @@
-import dataclasses
 import json
 import re
 import shutil
@@ -8,22 +7,20 @@ import jax
 import numpy as np
 import pytest
 
-from benchmarks.memory import trace_policy_gradient
+from benchmarks.planned import PlannedJob
 from benchmarks.workloads import GROUP_SIZE, KL_COEF, QWEN3_1_7B, WORKLOADS
 from jaxrl import train
 from jaxrl.config.loading import load_config
 from jaxrl.errors import ConfigError
-from jaxrl.rollout.loop import trace_programs
 from jaxrl.rollout.sampling import Sampling
 from jaxrl.sharding.devices import GIB, Device, explaining_memory
 from jaxrl.sharding.mesh import MeshConfig, make_abstract_mesh, make_mesh
-from jaxrl.sharding.programs import compile_all
-from jaxrl.training.networks import Networks
-from jaxrl.training.passes import Passes
-from jaxrl.training.plan import make_plan, rollout_workload
+from jaxrl.sharding.programs import Program
 from tests import tiny
 
 H100 = Device(int(0.9 * 79 * GIB), is_cpu=False)
+CPU = Device(64 * GIB, is_cpu=True)
+TIGHT = 41 * GIB
 
 
 @pytest.fixture(autouse=True)
@@ -35,9 +32,7 @@ def plan_of(shape, prompt_tokens, device=H100, mesh=None, **sections):
     """From a `config.json` alone."""
     Path("config.json").write_text(json.dumps(shape))
     config = load_config(None, ["model.path=."], **sections)
-    networks = Networks.open(config, device, weights=False)
-    workload = rollout_workload(config, prompt_tokens, [range(prompt_tokens)])
-    return config, networks.policy, make_plan(config, networks, workload, mesh or make_mesh(MeshConfig()), device)
+    return PlannedJob.of(config, prompt_tokens, mesh or make_mesh(MeshConfig()), device)
 
 
 def plan_for(name, device=H100, mesh=None, layers=None, **sections):
@@ -51,15 +46,15 @@ def plan_for(name, device=H100, mesh=None, layers=None, **sections):
 
 @pytest.mark.parametrize("name", ["uniform", "ragged", "long"])
 def test_the_gpu_workloads_are_planned_within_one_card_with_a_slot_for_every_row(name):
-    config, _, plan = plan_for(name)
+    plan = plan_for(name).plan
     assert plan.peak < H100.memory
-    assert plan.sampler.slots == config.rollout.prompts * GROUP_SIZE
-    assert len(plan.sampler.stages) <= 8
+    assert plan.sampler.slots == WORKLOADS[name].prompts * GROUP_SIZE
+    assert len(plan.sampler.stages) <= 4
 
 
 def test_less_memory_gives_smaller_sizes_and_then_remat():
-    (*_, roomy), (*_, tight) = plan_for("ragged"), plan_for("ragged", Device(47 * GIB, is_cpu=False))
-    assert tight.peak < 47 * GIB
+    roomy, tight = plan_for("ragged").plan, plan_for("ragged", Device(TIGHT, is_cpu=False)).plan
+    assert tight.peak < TIGHT
     assert tight.sampler.pages < roomy.sampler.pages
     assert (roomy.update.remat, tight.update.remat) == (False, True)
 
@@ -70,6 +65,7 @@ def test_less_memory_gives_smaller_sizes_and_then_remat():
         ("cuda", "plain", {}),
         ("cuda", "cudnn", {}),
         ("tpu", "plain", {}),
+        ("tpu", "splash", {}),
         ("cuda", "plain", {"rank": 8, "four_bit": True, "dropout": 0.1}),
     ],
 )
@@ -82,23 +78,26 @@ def test_sampler_and_update_lower_for_accelerators(monkeypatch, platform, kernel
     )
     # cuDNN's call lowers only for devices that are at hand.
     mesh = make_mesh(MeshConfig()) if kernel == "cudnn" else make_abstract_mesh(MeshConfig(data=2, tensor=2), 8)
-    config, policy, plan = plan_for("long", mesh=mesh, layers=2, lora=lora)
-    policy = dataclasses.replace(policy, sampling=Sampling(0.7, 50, 0.9, 0.01, 1.1, 2.0, 4), kernel=kernel)
-    passes = Passes(policy, plan.update, mesh)
-    programs = trace_programs(policy.decode_step, plan.sampler, mesh) | passes.trace_outputs()
-    programs["add"] = trace_policy_gradient(config, passes)
-    texts = {key: program.lower(lowering_platforms=(platform,)).as_text() for key, program in programs.items()}
-    for key in ("start", "add"):
-        assert ("__cudnn$fmha" in texts[key]) == (kernel == "cudnn")
+    job = plan_for("long", mesh=mesh, layers=2, lora=lora, model={"attention": kernel})
+    job = job.with_policy(sampling=Sampling(0.7, 50, 0.9, 0.01, 1.1, 2.0, 4))
+    sampler = job.trace_sampler()
+    for program in jax.tree.leaves(sampler):
+        program.lower(lowering_platforms=(platform,))
+    for program in (sampler.prefill, job.passes.trace_outputs(job.plan.update.shapes[0]), job.trace_update()):
+        text = program.lower(lowering_platforms=(platform,)).as_text()
+        assert ("__cudnn$fmha" in text, "tpu_custom_call" in text) == (kernel == "cudnn", kernel == "splash")
+
+
+def memory_of(traced):
+    return Program("a test", traced).compiled().memory_analysis()
 
 
 def update_memory(shape, row_tokens, remat):
     """Returns the compiled and the planned bytes that the update works in, for one row of this length."""
     rollout = {"prompts": 1, "group_size": 2, "max_new_tokens": row_tokens - 63}
     update = {"pack_tokens": row_tokens, "remat": remat}
-    config, policy, plan = plan_of(shape, 64, model={"dtype": "float32"}, rollout=rollout, update=update)
-    program = trace_policy_gradient(config, Passes(policy, plan.update, make_mesh(MeshConfig())))
-    return compile_all({"add": program})["add"].memory_analysis().temp_size_in_bytes, plan.update.work_bytes
+    job = plan_of(shape, 64, CPU, model={"dtype": "float32"}, rollout=rollout, update=update)
+    return memory_of(job.trace_update()).temp_size_in_bytes, job.plan.update.work_bytes
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
@@ -108,13 +107,12 @@ def test_mixtures_lower_for_accelerators_with_speculation_int8_and_replay(monkey
         make_abstract_mesh(MeshConfig(expert=2, tensor=2), 8),
         {"quantization": "wint8", "routing_replay": True},
     )
-    config, policy, plan = plan_of(
-        tiny.CONFIG | tiny.GLM, 64, mesh=mesh, rollout=rollout, draft={"tokens": 2, "loss_coef": 1}
-    )
-    programs = trace_programs(policy.decode_step, plan.sampler, mesh)
-    programs["add"] = trace_policy_gradient(config, Passes(policy, plan.update, mesh))
-    for key in ("start", plan.sampler.stages[0], "add"):
-        assert "reduce_scatter" in programs[key].lower(lowering_platforms=(platform,)).as_text()
+    kernels = {"attention": "plain", "expert_kernel": "plain"}
+    draft = {"tokens": 2, "loss_coef": 1}
+    job = plan_of(tiny.CONFIG | tiny.GLM, 64, mesh=mesh, model=kernels, rollout=rollout, draft=draft)
+    sampler = job.trace_sampler()
+    for program in (sampler.prefill, *sampler.decode.values(), job.trace_update()):
+        assert "reduce_scatter" in program.lower(lowering_platforms=(platform,)).as_text()
 
 
 def test_the_updates_memory_grows_linearly_with_the_row_and_as_planned():
@@ -130,7 +128,7 @@ TUNINGS = {}, {"rank": 16}, {"rank": 16, "four_bit": True}
 
 
 def test_lora_holds_under_a_quarter_of_full_trainings_bytes_and_qlora_under_half_of_that():
-    plans = (plan_for("uniform", lora=lora)[2].always for lora in TUNINGS)
+    plans = (plan_for("uniform", lora=lora).plan.always for lora in TUNINGS)
     full, lora, qlora = (held["weights"] + held["frozen weights"] + held["optimiser"] for held in plans)
     assert full == pytest.approx(12 * 1_720_574_976)
     assert lora < full / 4
@@ -148,15 +146,13 @@ def test_the_plan_counts_the_bytes_that_a_run_really_holds(job, lora):
 @pytest.mark.long
 def test_compiled_programs_keep_the_savings_of_lora_and_qlora():
     """In float32, since on a CPU XLA widens every bfloat16 operand beforehand."""
-    shape, mesh = QWEN3_1_7B | {"tie_word_embeddings": True, "num_hidden_layers": 6}, make_mesh(MeshConfig())
+    shape = QWEN3_1_7B | {"tie_word_embeddings": True, "num_hidden_layers": 6}
 
     def temporaries(lora):
         rollout = {"prompts": 1, "group_size": 4, "max_new_tokens": 49}
-        config, policy, plan = plan_of(shape, 64, model={"dtype": "float32"}, lora=lora, rollout=rollout)
-        sampler = trace_programs(policy.decode_step, plan.sampler, mesh)
-        programs = {key: sampler[key] for key in ("start", plan.sampler.stages[0])}
-        programs["add"] = trace_policy_gradient(config, Passes(policy, plan.update, mesh))
-        memories = [program.memory_analysis() for program in compile_all(programs).values()]
+        job = plan_of(shape, 64, CPU, model={"dtype": "float32"}, lora=lora, rollout=rollout)
+        plan, sampler = job.plan, job.trace_sampler()
+        memories = list(map(memory_of, (sampler.prefill, sampler.decode[plan.sampler.stages[0]], job.trace_update())))
         assert memories[1].argument_size_in_bytes < sum(plan.always.values()) + 2 * plan.sampler.cache_bytes
         return np.array([memory.temp_size_in_bytes for memory in memories])
 

@@ -77,7 +77,7 @@ def test_a_packed_mixed_batch_has_the_log_probs_and_gradient_of_its_rows_alone(t
 
     expected, log_probs = jax.jit(jax.grad(alone, has_aux=True))(params)
     shape = PackShape(len(prompts[0]) + 10, 1, 4, len(prompts[0]), 10)
-    sizes = UpdateSizes(shapes=(shape,), remat=False, piece=32, work_bytes=0)
+    sizes = UpdateSizes(shapes=(shape,), shards=1, remat=False, logit_tokens=32, local_axes=(), work_bytes=0)
     passes, weights = Passes(Policy(Served(model), Sampling()), sizes, make_mesh(MeshConfig())), Weights(params, {})
     np.testing.assert_allclose(passes.start(weights, rollout)(), log_probs, atol=1e-4)
     ones = np.ones(4, np.float32)

@@ -57,7 +57,7 @@ class Classifier(Reward):
 
     def load(self, reserved: int) -> None:
         self._weights: Weights = self._grader.read(self._mesh)
-        self._reserved, self._network = reserved, Critic(self._grader.model, self._grader.kernel)
+        self._reserved, self._network = reserved, Critic(*self._grader.checked())
 
     def score(self, batch: Batch) -> list[Any]:
         by_row = itertools.groupby(batch.episodes, lambda episode: id(episode.row))
@@ -99,7 +99,7 @@ class Classifier(Reward):
             for member, reading in enumerate(group)
         }
         sizes = self._grader.pass_sizes(
-            max(map(len, prompts)), max(map(len, rests.values())), self._mesh, self._reserved
+            max(map(len, prompts)), max(map(len, rests.values())), self._mesh, self._reserved, self._network.kernel
         )
         length = np.zeros((len(groups), max(map(len, groups))), np.int32)
         tokens = np.zeros((*length.shape, sizes.shapes[0].completion_width), np.int32)

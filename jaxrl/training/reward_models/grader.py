@@ -21,7 +21,7 @@ from jaxrl.sharding.devices import Device, on_host
 from jaxrl.sharding.mesh import AnyMesh
 from jaxrl.sharding.rules import bytes_per_device
 from jaxrl.training.fingerprints import of_model
-from jaxrl.training.networks import choose_kernel
+from jaxrl.training.networks import choose_kernels
 from jaxrl.training.update_sizes import UpdateSizes, Workload, choose_update_sizes
 from jaxrl.weights.reading import read_model
 from jaxrl.weights.saved_model import SavedModel
@@ -85,9 +85,10 @@ class Grader:
         spec = dataclasses.replace(self.saved.spec, draft=None)
         return Decoder(spec, self.device.compute_type(self.run.model.dtype), replicates_tower=self.run.vision.replicate)
 
-    @property
-    def kernel(self) -> Kernel:
-        return choose_kernel(self.run, self.model.dtype, self.saved)
+    def checked(self) -> tuple[Decoder, Kernel]:
+        """Returns the model and its attention, with kernels that have passed their check on this device."""
+        kernels = choose_kernels(self.run, self.device, self.saved)
+        return self.model.clone(expert_kernel=kernels.experts), kernels.attention
 
     def encoder(self, chat_template: bool | None) -> Encoder:
         """It looks for no pictures of its own, but is shown the policy's, and fits them within the same limits."""
@@ -104,17 +105,20 @@ class Grader:
         limit = self.run.rollout.max_new_tokens
         tower = tower_work_bytes(self.model, prompt_width, mesh, self.device.is_cpu, backward=False)
         if not self.is_judge:
-            return max(self.pass_sizes(prompt_width, limit, mesh, reserved).work_bytes, tower)
+            kernel = choose_kernels(self.run, self.device, self.saved, checked=False).attention
+            return max(self.pass_sizes(prompt_width, limit, mesh, reserved, kernel).work_bytes, tower)
         sizes = self.sampler_sizes(prompt_width + limit + len(str(self.config.prompt)) // 3, mesh, reserved)
         return sizes.cache_bytes + sizes.work_bytes + tower
 
-    def pass_sizes(self, prompt_tokens: int, completion_tokens: int, mesh: AnyMesh, reserved: int) -> UpdateSizes:
+    def pass_sizes(
+        self, prompt_tokens: int, completion_tokens: int, mesh: AnyMesh, reserved: int, kernel: Kernel
+    ) -> UpdateSizes:
         rollout = self.run.sampled
         width = width_class(completion_tokens, usual=rollout.max_new_tokens + _CLOSING_TOKENS)
         workload = Workload(
             rollout.prompts, rollout.group_size, power_of_two(prompt_tokens, _LEAST_WIDTH), width, is_sampled=True
         )
-        return choose_update_sizes(self.model, UpdateConfig(remat=True), workload, mesh, self.device, reserved)
+        return choose_update_sizes(self.model, kernel, UpdateConfig(remat=True), workload, mesh, self.device, reserved)
 
     def sampler_sizes(self, prompt_tokens: int, mesh: AnyMesh, reserved: int) -> SamplerSizes:
         episodes = self.run.sampled.prompts * self.run.sampled.group_size

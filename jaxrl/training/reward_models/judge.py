@@ -26,7 +26,8 @@ class LocalJudge(Judge):
 
     def load(self, reserved: int) -> None:
         self._params, self._reserved = self._grader.read(self._mesh), reserved
-        self._step = Policy(Served(self._grader.model), Sampling(temperature=0), self._grader.kernel).decode_step
+        model, kernel = self._grader.checked()
+        self._step = Policy(Served(model), Sampling(temperature=0), kernel).decode_step
 
     def score(self, batch: Batch) -> list[float | None]:
         if not (questions := self.questions(batch)):

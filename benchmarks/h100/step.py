@@ -1,0 +1,132 @@
+"""The time of a whole step on one H100: each real program's count, times the calls that the real host code makes."""
+
+import collections
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jax.stages import Compiled, Traced
+
+from benchmarks.h100.hlo_cost import Cost, Kernel, kernels_of
+from benchmarks.planned import PlannedJob
+from benchmarks.workloads import GROUP_SIZE, Workload
+from jaxrl.data.completions import Completions
+from jaxrl.models.decoder import placed_weights
+from jaxrl.rollout.desk import OneTurnDesk
+from jaxrl.rollout.sampler import demand
+from jaxrl.rollout.sizes import SamplerSizes
+from jaxrl.rollout.stages import STEPS_PER_CALL, Stage, choose_stage
+from jaxrl.rollout.stops import Stops
+from jaxrl.sharding.programs import trace_zeros
+from jaxrl.training.learner import trace_optimizer_step
+
+# Assumptions. The card idles while the host tests a loop's condition, and between two calls of the decode loop.
+LOOP_TEST_SECONDS = 30e-6
+DECODE_CALL_SECONDS = 2e-3
+
+
+class Use(NamedTuple):
+    """How a step uses one program."""
+
+    phase: str
+    traced: Traced
+    calls: int
+    iterations: int = 0
+    """Over all calls, of each loop whose length the compiler does not know."""
+    host_seconds: float = 0.0
+
+
+class DecodeCall(NamedTuple):
+    stage: Stage
+    steps: int
+
+
+def draw_completions(workload: Workload) -> Completions:
+    """Returns a rollout with the workload's lengths, from a fixed seed."""
+    rng = np.random.default_rng(0)
+    shape = workload.prompts * GROUP_SIZE, workload.new_tokens
+    lengths = np.full(shape[0], workload.new_tokens)
+    if workload.stop_one_in:
+        lengths = rng.geometric(1 / workload.stop_one_in, shape[0]).clip(max=workload.new_tokens)
+    vocab = workload.shape["vocab_size"]
+    prompts = rng.integers(vocab, size=(workload.prompts, workload.prompt_tokens)).tolist()
+    return Completions(prompts, rng.integers(vocab, size=shape), lengths)
+
+
+def decode_calls(sizes: SamplerSizes, lengths: np.ndarray) -> Iterator[DecodeCall]:
+    """Follows the sampler's choice of size, for rows that all have a slot and their pages. Prefill draws one token."""
+    drawn = 1
+    while (live := lengths[None] > drawn).any():
+        slots, pages = demand(sizes, live, live * (drawn - 1), live * drawn)
+        if live.sum() > sizes.slots or pages > sizes.pages:
+            raise ValueError("The count does not follow rows that wait for a slot or for pages.")
+        stage, enough = choose_stage(sizes.stages, slots, pages)
+        steps = 0
+        while steps + sizes.steps_per_check <= STEPS_PER_CALL and (lengths > drawn + steps).sum() > enough:
+            steps += sizes.steps_per_check
+        yield DecodeCall(stage, steps)
+        drawn += steps
+
+
+def sampling_uses(job: PlannedJob, completions: Completions) -> Iterator[Use]:
+    sizes, programs = job.plan.sampler, job.trace_sampler()
+    assert sizes
+    desk, prefills = OneTurnDesk(completions.prompts, sizes, Stops(), 0), 0
+    while desk.can_admit:
+        desk.admit(lambda _: None, None)
+        prefills += 1
+    yield Use("prefill", programs.empty, 1)
+    yield Use("prefill", programs.prefill, prefills)
+    calls = list(decode_calls(sizes, completions.length))
+    for stage in sizes.stages:
+        steps = [call.steps for call in calls if call.stage == stage]
+        checks = sum(steps) // sizes.steps_per_check
+        yield Use("decode", programs.decode[stage], len(steps), checks, len(steps) * DECODE_CALL_SECONDS)
+    pools = [min(stage.pages for stage in sizes.stages), *(call.stage.pages for call in calls)]
+    layers = len(job.policy.served.cached_layers)
+    for (old, new), count in collections.Counter(itertools.pairwise(pools)).items():
+        if old != new:
+            move = next(traced for (shape, pages), traced in programs.move.items() if (shape[2], pages) == (old, new))
+            yield Use("moves", programs.reorder[old, new], count)
+            yield Use("moves", move, count * layers, host_seconds=count * layers * LOOP_TEST_SECONDS)
+
+
+def training_uses(job: PlannedJob, completions: Completions) -> Iterator[Use]:
+    passes = job.passes
+    batches = list(passes.pack(completions, completions.length > 0))
+    for shape in passes.sizes.shapes:
+        targets = [(packs.first_target + packs.length).max() for packs in batches if packs.shape == shape]
+        pieces = sum(math.ceil(count / passes.sizes.piece(shape)) for count in targets)
+        yield Use("reference", passes.trace_outputs(shape), len(targets), pieces)
+        yield Use("update", job.trace_update(shape), len(targets), pieces)
+    yield Use("optimiser", trace_zeros(passes.gradient_shapes), 1)
+    params = placed_weights(job.policy.model, job.mesh, "float32").trained
+    assert isinstance(job.mesh, jax.sharding.Mesh)
+    for traced, calls in trace_optimizer_step(params, job.policy.model.dtype, job.config.optimizer, job.mesh):
+        yield Use("optimiser", traced, calls)
+
+
+def charged(use: Use, kernels: Sequence[Kernel], steps_per_check: int = 1) -> list[Kernel]:
+    """Returns all that a step launches of a program, and the waits for the host."""
+    loops = {kernel.loop for kernel in kernels if kernel.loop}
+    # A loop within the decode loop, as for top-p, runs at every step. It is counted as ending in its first round.
+    turns = {loop: use.iterations * (steps_per_check if "while/while" in loop else 1) for loop in loops}
+    waits = Cost(seconds=use.host_seconds + LOOP_TEST_SECONDS * sum(turns.values()))
+    launched = [kernel.times(turns.get(kernel.loop, use.calls))._replace(loop="") for kernel in kernels]
+    return [*launched, Kernel("waiting for the host", waits)]
+
+
+def count_step(
+    job: PlannedJob, completions: Completions, compile_program: Callable[[str, Traced], Compiled]
+) -> dict[str, list[Kernel]]:
+    """Returns the kernels of each phase. A program that the step never calls is still compiled, for its memory."""
+    assert job.plan.sampler
+    phases = collections.defaultdict[str, list[Kernel]](list)
+    charge = functools.partial(charged, steps_per_check=job.plan.sampler.steps_per_check)
+    for use in itertools.chain(sampling_uses(job, completions), training_uses(job, completions)):
+        phases[use.phase] += charge(use, kernels_of(compile_program(use.phase, use.traced).as_text()))
+    return phases

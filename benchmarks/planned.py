@@ -1,0 +1,74 @@
+"""A job that is planned and traced from a `config.json` alone, for devices that need not be at hand."""
+
+import dataclasses
+from typing import Any
+
+import jax
+from jax.stages import Traced
+
+from jaxrl.config.sections import Config
+from jaxrl.data.packing import PackShape
+from jaxrl.models.decoder import placed_weights
+from jaxrl.models.tuning import Weights, tower_of
+from jaxrl.models.vision.inputs import Patches
+from jaxrl.models.vision.tower import Tower
+from jaxrl.rollout.programs import SamplerPrograms, trace_programs
+from jaxrl.rollout.viewer import pack_shape, trace_tower
+from jaxrl.sharding.devices import Device
+from jaxrl.sharding.mesh import AnyMesh
+from jaxrl.sharding.rules import BATCH
+from jaxrl.training.compilation import blank_batches
+from jaxrl.training.networks import Networks
+from jaxrl.training.objective import PolicyObjective
+from jaxrl.training.passes import Passes
+from jaxrl.training.plan import Plan, make_plan, rollout_workload
+from jaxrl.training.policy import Policy
+from jaxrl.training.reinforcement import needs_old_log_probs
+
+
+@dataclasses.dataclass(frozen=True)
+class PlannedJob:
+    config: Config
+    networks: Networks
+    plan: Plan
+    mesh: AnyMesh
+
+    @classmethod
+    def of(cls, config: Config, prompt_tokens: int, mesh: AnyMesh, device: Device) -> "PlannedJob":
+        networks = Networks.open(config, device, weights=False)
+        workload = rollout_workload(config, prompt_tokens, [range(prompt_tokens)])
+        return cls(config, networks, make_plan(config, networks, workload, mesh, device), mesh)
+
+    @property
+    def policy(self) -> Policy:
+        return self.networks.policy
+
+    @property
+    def passes(self) -> Passes:
+        return Passes(self.policy, self.plan.update, self.mesh)
+
+    def with_policy(self, **changes: Any) -> "PlannedJob":
+        policy = dataclasses.replace(self.policy, **changes)
+        return dataclasses.replace(self, networks=dataclasses.replace(self.networks, policy=policy))
+
+    def trace_sampler(self) -> SamplerPrograms:
+        assert self.plan.sampler, "sft has no sampler"
+        return trace_programs(self.policy.decode_step, self.plan.sampler, self.mesh)
+
+    def trace_update(self, shape: PackShape | None = None) -> Traced:
+        """By default, of the longest packs."""
+        batch, _ = blank_batches(self.config, needs_old_log_probs(self.config, self.networks))
+        return self.passes.trace_gradient(PolicyObjective.of(self.config), batch, shape or self.plan.update.shapes[0])
+
+    def trace_tower(self) -> Traced:
+        """Of the forward pass on the largest picture."""
+        model = self.policy.model
+        assert model.spec.vision
+        shape = pack_shape(self.plan.update.shapes[0].prompt_width, self.mesh, is_cpu=False)
+        split = jax.NamedSharding(self.mesh, BATCH)
+        patches = jax.tree.map(
+            lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=split),
+            Patches.blank(model.spec.vision, *shape),
+        )
+        weights = Weights(*map(tower_of, placed_weights(model, self.mesh)))
+        return trace_tower(Tower(model.spec.vision, model.dtype, self.policy.kernel), self.mesh, weights, patches)

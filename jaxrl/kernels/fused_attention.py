@@ -1,0 +1,72 @@
+"""The libraries' attention kernels, behind one call. Each runs on one device, and never stores the scores.
+
+`splash` skips every block that is wholly masked. `tokamax` and `cudnn` skip only what lies above the diagonal: neither
+can skip any other block of a pack in its backward pass. They are therefore given short packs, several at a time.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool
+
+from jaxrl.kernels.plain_attention import Keys, Queries
+
+Visible = Bool[Array, "packs tokens keys"]
+# Every kernel takes lengths that are a multiple of this.
+ALIGNMENT = 128
+SKIPS_ONLY_ABOVE_DIAGONAL = ("tokamax", "cudnn")
+
+
+def fused_attention(
+    kernel: str, query: Queries, key: Keys, value: Keys, visible: Visible, *, is_causal: bool
+) -> Queries:
+    """`is_causal` promises that no query sees a later key."""
+    tokens, keys = visible.shape[1:]
+    extra_queries = (0, -tokens % ALIGNMENT)
+    extra_keys = (0, -keys % ALIGNMENT)
+    query = jnp.pad(query, ((0, 0), extra_queries, (0, 0), (0, 0)))
+    key, value = (jnp.pad(part, ((0, 0), extra_keys, (0, 0), (0, 0))) for part in (key, value))
+    # Added queries repeat the last one's mask, since one that saw nothing would give NaN.
+    visible = jnp.pad(visible, ((0, 0), extra_queries, (0, 0)), mode="edge")
+    visible = jnp.pad(visible, ((0, 0), (0, 0), extra_keys))
+    return KERNELS[kernel](query, key, value, visible, is_causal)[:, :tokens]
+
+
+def _tokamax(query: Queries, key: Keys, value: Keys, visible: Visible, is_causal: bool) -> Queries:
+    import tokamax
+
+    mask = visible[:, None]
+    return tokamax.dot_product_attention(query, key, value, mask=mask, is_causal=is_causal, implementation="mosaic")
+
+
+def _cudnn(query: Queries, key: Keys, value: Keys, visible: Visible, is_causal: bool) -> Queries:
+    mask = visible[:, None]
+    return jax.nn.dot_product_attention(query, key, value, mask=mask, is_causal=is_causal, implementation="cudnn")
+
+
+def _splash(query: Queries, key: Keys, value: Keys, visible: Visible, is_causal: bool) -> Queries:
+    from jax.experimental.pallas.ops.tpu import splash_attention
+
+    rows, columns = (next(size for size in (512, 256, ALIGNMENT) if length % size == 0) for length in visible.shape[1:])
+    sizes = splash_attention.BlockSizes(
+        block_q=rows, block_kv=columns, block_q_dkv=rows, block_kv_dkv=columns, block_q_dq=rows, block_kv_dq=columns
+    )
+
+    def one_pack(pack: tuple[Array, ...]) -> Array:
+        *operands, its_mask = pack
+        attend = splash_attention.make_splash_mha_single_device(
+            its_mask[None], block_sizes=sizes, interpret=jax.default_backend() == "cpu"
+        )
+        # JAX turns this flag into an array and then branches on it, only to name the call.
+        attend.fwd_mask_info = attend.fwd_mask_info._replace(is_dynamic_mask=None)
+        return attend(*(operand.swapaxes(0, 1) for operand in operands)).swapaxes(0, 1)
+
+    return jax.lax.map(one_pack, (query * query.shape[-1] ** -0.5, key, value, visible))
+
+
+KERNELS: dict[str, Callable[[Queries, Keys, Keys, Visible, bool], Queries]] = {
+    "tokamax": _tokamax,
+    "cudnn": _cudnn,
+    "splash": _splash,
+}

@@ -1,0 +1,100 @@
+"""Experts through a library's grouped product, which reads each expert's matrix where it lies."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+Rows = Float[Array, "tokens hidden"]
+Stack = Float[Array, "experts out in"]
+# From rows that are sorted by expert, the experts' matrices and the count of rows for each, to the products.
+GroupedProduct = Callable[[Rows, Stack, Int[Array, "experts"]], Rows]
+_TILE_ROWS = 128
+# Up to this many choices go through in one round, without a loop. That covers every size of the decode loop.
+_FEW_CHOICES = 2**15
+
+
+def _tokamax(rows: Rows, stack: Stack, counts: Array) -> Rows:
+    import tokamax
+
+    return tokamax.ragged_dot(rows, stack.swapaxes(1, 2), counts, implementation="mosaic")
+
+
+def _megablox(rows: Rows, stack: Stack, counts: Array) -> Rows:
+    from jax.experimental.pallas.ops.tpu import megablox
+
+    # The backward pass swaps the two widths, and keeps the tiles.
+    width = math.gcd(*stack.shape[1:], 1024)
+    tiles = math.gcd(len(rows), 512), max(width, 128), max(width, 128)
+    interpret = jax.default_backend() == "cpu"
+    return megablox.gmm(rows, stack, counts, rows.dtype, tiles, transpose_rhs=True, interpret=interpret)
+
+
+PRODUCTS: dict[str, GroupedProduct] = {"tokamax": _tokamax, "megablox": _megablox}
+
+
+def round_size(choices: int, held: int, experts: int) -> int:
+    """Returns how many sorted choices are multiplied at once: a little more than those of the `held` experts."""
+    wanted = min(choices, max(_FEW_CHOICES, 1.25 * choices * held / experts))
+    return math.ceil(wanted / _TILE_ROWS) * _TILE_ROWS
+
+
+def grouped_experts(
+    kernel: str,
+    rows: Rows,
+    gates: Float[Array, "tokens k"],
+    chosen: Int[Array, "tokens k"],
+    stacks: tuple[Stack, Stack, Stack],
+    size: int,
+) -> Rows:
+    """Returns the float32 sum over each token's experts. A choice that is out of range adds nothing."""
+    held = len(stacks[0])
+    choices = jnp.where((chosen >= 0) & (chosen < held), chosen, held).ravel()
+    order = jnp.pad(jnp.argsort(choices), (0, -len(choices) % size))
+    ends = (choices <= jnp.arange(held)[:, None]).sum(1)
+    one_round = functools.partial(_round, PRODUCTS[kernel], size)
+    if len(order) == size:
+        return jax.checkpoint(one_round)(0, (order, ends), (rows, gates, stacks))
+    return _sum_of_rounds(one_round, -(-ends[-1] // size), (order, ends), (rows, gates, stacks))
+
+
+def _round(product: GroupedProduct, size: int, index: Any, sorting: tuple, operands: tuple) -> Rows:
+    order, ends = sorting
+    rows, gates, (gate, up, down) = operands
+    choices = jax.lax.dynamic_slice_in_dim(order, index * size, size)
+    tokens = choices // gates.shape[1]
+    ends = jnp.clip(ends - index * size, 0, size)
+    counts = jnp.diff(ends, prepend=0)
+
+    def used(values: Array) -> Array:
+        """A kernel leaves the rows past the last group unwritten, in its result and in its gradient."""
+        return jnp.where(jnp.arange(size)[:, None] < ends[-1], values, 0)
+
+    inputs = used(rows[tokens])
+    gated = jax.nn.silu(used(product(inputs, gate, counts))) * used(product(inputs, up, counts))
+    gated = used(gated * gates.ravel()[choices, None]).astype(rows.dtype)
+    return jnp.zeros(rows.shape).at[tokens].add(used(product(gated, down, counts)))
+
+
+# A loop whose length depends on data has no automatic gradient. The one below recomputes each round.
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _sum_of_rounds(one_round: Callable, rounds: Array, sorting: tuple, operands: tuple) -> Rows:
+    zeros = jnp.zeros(operands[0].shape)
+    return jax.lax.fori_loop(0, rounds, lambda index, sums: sums + one_round(index, sorting, operands), zeros)
+
+
+def _backward(one_round: Callable, saved: tuple, cotangent: Rows) -> tuple:
+    rounds, sorting, operands = saved
+
+    def add_round(index: Array, grads: tuple) -> tuple:
+        _, pull_back = jax.vjp(functools.partial(one_round, index, sorting), operands)
+        return jax.tree.map(jnp.add, grads, *pull_back(cotangent))
+
+    return None, None, jax.lax.fori_loop(0, rounds, add_round, jax.tree.map(jnp.zeros_like, operands))
+
+
+_sum_of_rounds.defvjp(lambda *inputs: (_sum_of_rounds(*inputs), inputs[1:]), _backward)

@@ -1,0 +1,168 @@
+"""Attention in plain XLA: the twin that the libraries' kernels are checked against, and the kernel of a CPU."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxrl.kernels.masks import KeyRanges
+from jaxrl.kernels.matmul import contract
+
+# Finite, so that a query which sees nothing gives no NaN.
+MASKED_SCORE = -1e30
+Queries = Float[Array, "packs tokens heads dim"]
+Keys = Float[Array, "packs keys kv_heads dim"]
+
+
+class Unnormalised(NamedTuple):
+    """Attention over some keys, in a form that can be joined with attention over others. All are float32."""
+
+    peak: Float[Array, "a b queries"]
+    total: Float[Array, "a b queries"]
+    values: Float[Array, "a b queries dim"]
+
+    def joined(self, other: "Unnormalised") -> "Unnormalised":
+        peak = jnp.maximum(self.peak, other.peak)
+        own_scale = jnp.exp(self.peak - peak)
+        other_scale = jnp.exp(other.peak - peak)
+        total = own_scale * self.total + other_scale * other.total
+        return Unnormalised(peak, total, own_scale[..., None] * self.values + other_scale[..., None] * other.values)
+
+
+def attend_unnormalised(
+    query: Float[Array, "a b queries dim"],
+    key: Float[Array, "a b keys dim"],
+    value: Float[Array, "a b keys dim"],
+    visible: Bool[Array, "#a #b queries keys"],
+) -> Unnormalised:
+    scores = masked_scores(query, key, visible)
+    peak = jax.lax.stop_gradient(scores.max(-1))
+    weights = jnp.exp(scores - peak[..., None])
+    return Unnormalised(peak, weights.sum(-1), contract("abqt,abtd->abqd", weights.astype(value.dtype), value))
+
+
+def masked_scores(query: Array, key: Array, visible: Array) -> Float[Array, "a b queries keys"]:
+    return jnp.where(visible, contract("abqd,abtd->abqt", query, key) * query.shape[-1] ** -0.5, MASKED_SCORE)
+
+
+def dense_attention(query: Queries, key: Keys, value: Keys, visible: Bool[Array, "packs tokens keys"]) -> Queries:
+    """Computes every score, and then masks."""
+    kv_heads = key.shape[2]
+    visible = jnp.repeat(visible, query.shape[2] // kv_heads, axis=1)[:, None]
+    _, total, values = attend_unnormalised(*(_by_kv_head(part, kv_heads) for part in (query, key, value)), visible)
+    return _by_token((values / total[..., None]).astype(query.dtype), query.shape[1])
+
+
+def _by_kv_head(array: Queries, kv_heads: int) -> Float[Array, "packs kv_heads queries dim"]:
+    """With the batch axes first and one free axis, XLA multiplies without transposing the scores."""
+    packs, tokens, _, dim = array.shape
+    return array.reshape(packs, tokens, kv_heads, -1).swapaxes(1, 2).reshape(packs, kv_heads, -1, dim)
+
+
+def _by_token(array: Float[Array, "packs kv_heads queries dim"], tokens: int) -> Queries:
+    packs, kv_heads, _, dim = array.shape
+    return array.reshape(packs, kv_heads, tokens, -1).swapaxes(1, 2).reshape(packs, tokens, -1, dim)
+
+
+def block_sparse_attention(query: Queries, key: Keys, value: Keys, ranges: KeyRanges, block: int) -> Queries:
+    """Computes only the blocks of `block` x `block` scores in which some query sees some key."""
+    packs, tokens, kv_heads, _ = key.shape
+
+    def in_blocks(array: Array) -> Array:
+        padded = jnp.pad(array, ((0, 0), (0, -tokens % block), *[(0, 0)] * (array.ndim - 2)))
+        return padded.reshape(-1, block, *array.shape[2:])
+
+    operands = (_by_kv_head(in_blocks(part), kv_heads) for part in (query, key, value))
+    attended = _over_pairs(*operands, visible_blocks(jax.tree.map(in_blocks, ranges), packs))
+    return _by_token(attended, block).reshape(packs, -1, *query.shape[2:])[:, :tokens]
+
+
+class BlockPairs(NamedTuple):
+    """The pairs of a block of queries and a block of keys that are not wholly masked. Blocks count on across packs."""
+
+    query_block: Int[Array, "pairs"]
+    key_block: Int[Array, "pairs"]
+    first_key: Int[Array, "pairs"]
+    """The place of the block of keys in its pack."""
+    used: Int[Array, ""]
+    """How many of the pairs are real; they come first."""
+    ranges: KeyRanges
+
+    def visible(self, pair: Array, queries: int) -> Bool[Array, "1 1 queries block"]:
+        ranges = KeyRanges(*(field[self.query_block[pair]] for field in self.ranges))
+        block = len(ranges.start)
+        visible = ranges.contain(self.first_key[pair] + jnp.arange(block))
+        return jnp.repeat(visible, queries // block, axis=0)[None, None]
+
+
+def visible_blocks(ranges: KeyRanges, packs: int) -> BlockPairs:
+    """`ranges` are `[blocks, block, ranges]`, pack after pack."""
+    blocks, block, _ = ranges.start.shape
+    per_pack = blocks // packs
+    is_needed = ranges.reach(block * jnp.arange(per_pack), block).any(1)
+    query_block, key_in_pack = jnp.divmod(jnp.argsort(~is_needed.ravel()), per_pack)
+    key_block = query_block // per_pack * per_pack + key_in_pack
+    return BlockPairs(query_block, key_block, block * key_in_pack, is_needed.sum(), ranges)
+
+
+def _block(array: Array, index: Array) -> Array:
+    return jax.lax.dynamic_slice_in_dim(array, index, 1)
+
+
+def _with_block(index: Array, array: Array, new: Array) -> Array:
+    return jax.lax.dynamic_update_slice_in_dim(array, new, index, 0)
+
+
+# A loop whose length depends on data has no automatic gradient. The one below is FlashAttention's (arXiv:2205.14135).
+@jax.custom_vjp
+def _over_pairs(query: Array, key: Array, value: Array, pairs: BlockPairs) -> Array:
+    return _forward(query, key, value, pairs)[0]
+
+
+def _forward(query: Array, key: Array, value: Array, pairs: BlockPairs) -> tuple[Array, tuple]:
+    def add_pair(pair: Array, sums: Unnormalised) -> Unnormalised:
+        row = pairs.query_block[pair]
+        column = pairs.key_block[pair]
+        visible = pairs.visible(pair, query.shape[2])
+        new = attend_unnormalised(_block(query, row), _block(key, column), _block(value, column), visible)
+        old = Unnormalised(*(_block(field, row) for field in sums))
+        return jax.tree.map(functools.partial(_with_block, row), sums, old.joined(new))
+
+    # A total of 1 under the lowest peak gives way to any real key, and keeps padding from dividing by 0.
+    empty = Unnormalised(jnp.full(query.shape[:3], MASKED_SCORE), jnp.ones(query.shape[:3]), jnp.zeros(query.shape))
+    peak, total, values = jax.lax.fori_loop(0, pairs.used, add_pair, empty)
+    attended = (values / total[..., None]).astype(query.dtype)
+    return attended, (query, key, value, pairs, attended, peak + jnp.log(total))
+
+
+def _backward(saved: tuple, cotangent: Array) -> tuple:
+    query, key, value, pairs, attended, normaliser = saved
+    mean_gain = (attended.astype(jnp.float32) * cotangent).sum(-1, keepdims=True)
+
+    def add_pair(pair: Array, grads: tuple) -> tuple:
+        row = pairs.query_block[pair]
+        column = pairs.key_block[pair]
+        queries, d_attended = _block(query, row), _block(cotangent, row)
+        keys, values = _block(key, column), _block(value, column)
+        visible = pairs.visible(pair, query.shape[2])
+        weights = jnp.where(
+            visible, jnp.exp(masked_scores(queries, keys, visible) - _block(normaliser, row)[..., None]), 0
+        )
+        d_weights = contract("abqd,abtd->abqt", d_attended, values)
+        d_scores = (weights * (d_weights - _block(mean_gain, row)) * query.shape[-1] ** -0.5).astype(query.dtype)
+        added = (
+            contract("abqt,abtd->abqd", d_scores, keys),
+            contract("abqt,abqd->abtd", d_scores, queries),
+            contract("abqt,abqd->abtd", weights.astype(value.dtype), d_attended),
+        )
+        places = zip((row, column, column), grads, added, strict=True)
+        return tuple(_with_block(index, grad, _block(grad, index) + new) for index, grad, new in places)
+
+    zeros = tuple(jnp.zeros(part.shape) for part in (query, key, value))
+    grads = jax.lax.fori_loop(0, pairs.used, add_pair, zeros)
+    return *(grad.astype(query.dtype) for grad in grads), None
+
+
+_over_pairs.defvjp(_forward, _backward)

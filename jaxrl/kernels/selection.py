@@ -1,0 +1,128 @@
+"""Chooses the kernels for the device at hand. A library's kernel is used only once it has matched its plain twin."""
+
+import functools
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxrl.kernels.experts import Experts, plain_experts
+from jaxrl.kernels.fused_attention import fused_attention
+from jaxrl.kernels.grouped_experts import grouped_experts, round_size
+from jaxrl.kernels.plain_attention import dense_attention
+from jaxrl.sharding import hosts
+
+logger = logging.getLogger(__name__)
+# By platform, the best first.
+ATTENTION_KERNELS = {"gpu": ("tokamax", "cudnn"), "tpu": ("splash",)}
+EXPERT_KERNELS = {"gpu": ("tokamax",), "tpu": ("megablox",)}
+# Of the twin's norm. Rounding to bfloat16 gives under a third of this.
+_TOLERANCE = 0.02
+
+
+class AttentionShape(NamedTuple):
+    queries_per_key: int
+    head_size: int
+    is_causal: bool
+
+
+class ExpertShape(NamedTuple):
+    hidden_size: int
+    width: int
+
+
+def select_kernel(
+    key: str,
+    wanted: str,
+    offered: Sequence[str],
+    dtype: str,
+    find_fault: Callable[[str, Any], str | None],
+    shapes: Iterable[Any],
+) -> Any:
+    """Returns the first kernel that works for all `shapes` on every host, or "plain". `key` names the setting."""
+    shapes = sorted(set(shapes))
+    if wanted == "plain" or not shapes or (wanted == "auto" and dtype != "bfloat16"):
+        return "plain"
+
+    def own_fault(kernel: str) -> str | None:
+        if kernel not in offered:
+            return f"it does not run on a {jax.default_backend().upper()}"
+        if dtype != "bfloat16":
+            return "it needs model.dtype bfloat16"
+        return next(filter(None, (find_fault(kernel, shape) for shape in shapes)), None)
+
+    chosen = "plain"
+    faults = {}
+    for kernel in offered if wanted == "auto" else (wanted,):
+        fault = next(filter(None, hosts.gather(functools.partial(own_fault, kernel))), None)
+        if fault is None:
+            chosen = kernel
+            break
+        faults[kernel] = fault
+    for kernel, fault in faults.items():
+        logger.warning("%s: using %s in place of %s, since %s.", key, chosen, kernel, fault)
+    return chosen
+
+
+@functools.cache
+def attention_fault(kernel: str, shape: AttentionShape) -> str | None:
+    """Returns why a kernel cannot be trusted with heads of this shape, or None."""
+    # Two rows after one prompt, at a length that needs padding and several blocks.
+    row = np.repeat([0, 1, 2], [70, 190, 120])
+    visible = (row == row[:, None]) | (row == 0)
+    visible = np.stack([visible, row == row[:, None]])
+    visible = np.tril(visible) if shape.is_causal else visible
+    heads = 2 * shape.queries_per_key, 2, 2
+    inputs = _noise(*((*visible.shape[:2], count, shape.head_size) for count in heads))
+    fused = functools.partial(fused_attention, kernel, visible=visible, is_causal=shape.is_causal)
+    return _fault(fused, functools.partial(dense_attention, visible=visible), inputs)
+
+
+@functools.cache
+def expert_fault(kernel: str, shape: ExpertShape) -> str | None:
+    """Returns why a kernel cannot be trusted with experts of this shape, or None."""
+    # Expert 2 is idle, and 4 is on another device.
+    chosen = jnp.asarray(np.random.default_rng(0).choice([0, 0, 1, 3, 4], size=(150, 2)), jnp.int32)
+    inward = 4, shape.width, shape.hidden_size
+    rows, gates, *stacks = _noise((150, shape.hidden_size), chosen.shape, inward, inward, (4, *shape))
+
+    def grouped(rows: Any, gates: Any, *stacks: Any) -> Any:
+        return grouped_experts(kernel, rows, gates, chosen, stacks, round_size(chosen.size, 4, 5))
+
+    def plain(rows: Any, gates: Any, *stacks: Any) -> Any:
+        return plain_experts(rows, gates, chosen, Experts(*stacks))
+
+    return _fault(grouped, plain, [rows, gates, *(stack * stack.shape[-1] ** -0.5 for stack in stacks)])
+
+
+def _noise(*shapes: tuple[int, ...]) -> list[jax.Array]:
+    rng = np.random.default_rng(0)
+    return [jnp.asarray(rng.standard_normal(shape, np.float32), jnp.bfloat16) for shape in shapes]
+
+
+def _fault(kernel: Callable[..., Any], twin: Callable[..., Any], inputs: Sequence[jax.Array]) -> str | None:
+    """Compares a kernel in bfloat16 with its twin in float32, in value and in every gradient."""
+
+    def value_and_gradients(function: Callable[..., Any], inputs: Sequence[jax.Array]) -> list[jax.Array]:
+        value, pull_back = jax.vjp(function, *inputs)
+        return [value, *pull_back(inputs[0][::-1].astype(value.dtype))]
+
+    def results(function: Callable[..., Any], inputs: Sequence[jax.Array]) -> list[np.ndarray]:
+        return [
+            np.asarray(array, np.float32) for array in jax.jit(value_and_gradients, static_argnums=0)(function, inputs)
+        ]
+
+    try:
+        found = results(kernel, inputs)
+    except Exception as error:  # noqa: BLE001 - a library may raise anything on hardware that it does not support.
+        first_line = next(iter(str(error).splitlines()), "")
+        return f"it failed on a small input ({type(error).__name__}: {first_line[:200]})"
+    expected = results(twin, [array.astype(jnp.float32) for array in inputs])
+    for index, (got, want) in enumerate(zip(found, expected, strict=True)):
+        gap = np.linalg.norm(got - want) / np.linalg.norm(want)
+        if not gap <= _TOLERANCE:
+            return f"its {'gradient' if index else 'result'} differs from the plain one's by {gap:.1%}"
+    return None

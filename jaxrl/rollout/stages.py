@@ -1,0 +1,95 @@
+"""The sizes at which the decode loop is compiled, and which of them a call takes."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxrl.sharding.devices import Device
+
+# The loop returns to the host this often, to take in new prompts, to change size, and to notice Ctrl-C.
+STEPS_PER_CALL = 32
+# Each size has to be compiled, so there are few, and each has to save this share of a rollout's time.
+_MOST_STAGES = 4
+_LEAST_SAVING = 0.05
+
+
+class Stage(NamedTuple):
+    """The size of one compiled decode loop."""
+
+    slots: int
+    pages: int
+
+
+class StepCost(NamedTuple):
+    """A rough time for one decode step, as the bytes that the device could read in it."""
+
+    fixed: float
+    per_slot: float
+    per_page: float
+
+    @classmethod
+    def on(cls, device: Device, layers: int, always_read: int, page_bytes: int) -> "StepCost":
+        # With this many rows, a product's arithmetic takes as long as reading its weights.
+        balanced_rows = 16 if device.is_cpu else 200
+        launches = layers * (5e6 if device.is_cpu else 150e6)
+        return cls(launches + always_read, always_read / balanced_rows, page_bytes)
+
+    def of(self, slots: ArrayLike, pages: ArrayLike) -> np.ndarray:
+        return self.fixed + self.per_slot * np.asarray(slots) + self.per_page * np.asarray(pages)
+
+
+@functools.lru_cache(maxsize=64)
+def plan_stages(
+    full: Stage, limit: int, page_size: int, cost: StepCost, *, rows_end_together: bool
+) -> tuple[Stage, ...]:
+    """Returns the full size, and then ever cheaper ones: those that save most over rollouts of various lengths."""
+    slots, pages, share = _likely_demand(full, limit, page_size, rows_end_together)
+    slot_counts = {max(full.slots >> halvings, min(full.slots, 4)) for halvings in range(8)}
+    page_counts = {int(np.ceil(full.pages * 0.5 ** (quarter / 4))) for quarter in range(40)} | set(pages.tolist())
+    candidates = [Stage(*size) for size in itertools.product(sorted(slot_counts), sorted(page_counts))]
+    costs = np.array(
+        [np.where((slots <= size.slots) & (pages <= size.pages), cost.of(*size), cost.of(*full)) for size in candidates]
+    )
+
+    def cheapest_with(chosen: Sequence[int]) -> tuple[int, float]:
+        so_far = costs[list(chosen)].min(0, initial=float(cost.of(*full)))
+        totals = np.minimum(costs, so_far) @ share
+        return int(totals.argmin()), totals.min()
+
+    chosen: list[int] = []
+    total = cost.of(*full) * share.sum()
+    while len(chosen) < _MOST_STAGES - 1:
+        more = [*chosen, cheapest_with(chosen)[0]]
+        # An earlier choice may be a compromise that the new one makes needless.
+        for _ in range(2 * len(more)):
+            best, new_total = cheapest_with(more[1:])
+            more = [*more[1:], best]
+        if new_total > (1 - _LEAST_SAVING) * total:
+            break
+        chosen, total = more, new_total
+    return full, *sorted((candidates[index] for index in chosen), key=lambda size: -cost.of(*size))
+
+
+def _likely_demand(full: Stage, limit: int, page_size: int, rows_end_together: bool) -> tuple[np.ndarray, ...]:
+    """Returns the slots and pages that calls need, and each call's share of the time.
+
+    How long rows will be is not known, so this mixes rollouts whose rows end at random after a sixteenth, a quarter
+    and a half of the limit on average.
+    """
+    done = np.unique(np.linspace(0, limit - 1, 64, endpoint=False).astype(int) // STEPS_PER_CALL * STEPS_PER_CALL)
+    means = limit * np.array([np.inf] if rows_end_together else [1 / 16, 1 / 4, 1 / 2])
+    live = np.round(full.slots * np.exp(-done / means[:, None])).astype(int)
+    row_pages = np.ceil(np.minimum(done + STEPS_PER_CALL, limit - 1) / page_size).astype(int)
+    share = (live > 0) / (live > 0).sum(1, keepdims=True)
+    return live.ravel(), np.clip(live * row_pages, 1, full.pages).ravel(), share.ravel()
+
+
+def choose_stage(stages: Sequence[Stage], slots: int, pages: int) -> tuple[Stage, int]:
+    """Returns the cheapest stage with so many slots and pages, and the live count at which to choose again."""
+    fitting = [stage for stage in stages if stage.slots >= slots and stage.pages >= pages]
+    enough = max((stage.slots for stage in stages if stage.slots < slots), default=0)
+    return fitting[-1] if fitting else stages[0], enough

@@ -1,0 +1,53 @@
+"""Starts to compile a step's programs before the step comes to them."""
+
+import functools
+
+import numpy as np
+
+from jaxrl.config.sections import Config
+from jaxrl.rollout.programs import sampler_programs
+from jaxrl.training.advantages import Advantages, Signals
+from jaxrl.training.job import Job
+from jaxrl.training.minibatches import policy_batches, value_batches
+from jaxrl.training.networks import Networks
+from jaxrl.training.objective import PolicyBatch, PolicyObjective, ValueBatch, ValueObjective
+from jaxrl.training.passes import Passes, gradient_programs, output_programs, zeros_program
+from jaxrl.training.plan import Plan
+from jaxrl.training.progress import Progress
+from jaxrl.training.reinforcement import needs_old_log_probs
+
+
+def compile_ahead(job: Job, networks: Networks, plan: Plan) -> None:
+    """Returns at once if that has been done. With an environment it cannot be: sizes follow from what is played."""
+    config, mesh = job.config, job.mesh
+    if plan.sampler is None or config.environment.is_on:
+        return
+    sampler_programs(networks.policy.decode_step, plan.sampler, mesh)
+    policy = Passes(networks.policy, plan.update, mesh)
+    critic = Passes(networks.critic, plan.critic, mesh) if networks.critic and plan.critic else None
+    has_old_log_probs = needs_old_log_probs(config, networks)
+    if has_old_log_probs or config.algorithm.kl_coef:
+        output_programs(policy)
+    if networks.teacher and plan.teacher:
+        output_programs(Passes(networks.teacher, plan.teacher, mesh))
+    if critic:
+        output_programs(critic)
+    policy_batch, value_batch = blank_batches(config, has_old_log_probs)
+    gradient_programs(policy, PolicyObjective.of(config, job.own_loss), policy_batch)
+    zeros_program(policy)
+    if critic:
+        gradient_programs(critic, ValueObjective(config.critic.value_clip), value_batch)
+
+
+@functools.lru_cache(maxsize=8)
+def blank_batches(config: Config, has_old_log_probs: bool) -> tuple[PolicyBatch, ValueBatch]:
+    """Returns batches of one episode, with the fields and types of a step's own."""
+    mask = np.ones((1, config.rollout.max_new_tokens), bool)
+    zeros = np.zeros(mask.shape, np.float32)
+    old = zeros if has_old_log_probs else None
+    signals = Signals(zeros[:, 0], mask, mask[:, 0], old_log_probs=old, reference_log_probs=zeros)
+    estimate = Advantages(mask, zeros, zeros, Progress.start(config), {})
+    minibatches = [np.arange(1)]
+    ((policy_batch, _),) = policy_batches(config, signals, estimate, (zeros, zeros), minibatches)
+    ((value_batch, _),) = value_batches(config, zeros, estimate, minibatches)
+    return policy_batch, value_batch
