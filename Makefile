@@ -1,8 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
+H100 := .venv-h100
+# pyenv's shim needs to be told that any 3.12 will do.
+PYTHON_3_12 ?= PYENV_VERSION=3.12 python3.12
 CUDA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda12)
 
-.PHONY: quickstart test test-long test-parity test-gpu lint docs
+.PHONY: quickstart test test-long test-parity test-gpu h100 lint docs
 
 quickstart: .venv/has-jaxrl
 	$(BIN)/python -m jaxrl.train --config configs/quickstart.yaml $(ARGS)
@@ -21,6 +24,11 @@ test-parity: .venv/has-dev .venv/has-parity
 test-gpu: .venv/has-dev
 	PYTHON=$(BIN)/python benchmarks/gpu.sh
 
+# Needs x86-64 Linux and Python 3.12, but no GPU. Only the results go to stdout.
+h100: $(H100)/has-jaxrl
+	@JAX_PLATFORMS=cpu $(H100)/bin/pytest -q -m h100 tests/benchmarks >&2
+	@JAX_PLATFORMS=cpu $(H100)/bin/python -m benchmarks.h100 $(ARGS)
+
 lint: .venv/has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -37,6 +45,11 @@ $(BIN)/pip:
 
 .venv/has-jaxrl: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable ".$(if $(CUDA),[$(CUDA)])"
+	@touch $@
+
+$(H100)/has-jaxrl: pyproject.toml
+	@$(PYTHON_3_12) -m venv $(H100)
+	@$(H100)/bin/pip install --quiet --editable ".[cuda13]" "jax==0.11.2" "tokamax==0.0.17" hypothesis pytest >&2
 	@touch $@
 
 .venv/has-%: .venv/has-jaxrl

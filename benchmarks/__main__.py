@@ -6,6 +6,7 @@ import itertools
 import multiprocessing
 import os
 import statistics
+import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -43,6 +44,7 @@ def main() -> None:
         in_own_process(write_inputs, workload, Path(scratch), workload.prompts * arguments.steps)
         for _ in range(arguments.rounds):
             ours.append(in_own_process(run_jaxrl, *job, arguments.overrides))
+            print(_summary(ours[-1:]), file=sys.stderr)  # In case the peer is cut short.
             for engine, dtype in itertools.product(engines, dtypes):
                 with mock.patch.dict(os.environ, ALLOCATOR_SETTINGS):
                     timing = in_own_process(run_trl, *job, engine, dtype, arguments.trl_micro_batch)

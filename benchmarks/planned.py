@@ -60,15 +60,20 @@ class PlannedJob:
         batch, _ = blank_batches(self.config, needs_old_log_probs(self.config, self.networks))
         return self.passes.trace_gradient(PolicyObjective.of(self.config), batch, shape or self.plan.update.shapes[0])
 
-    def trace_tower(self) -> Traced:
-        """Of the forward pass on the largest picture."""
-        model = self.policy.model
-        assert model.spec.vision
+    def trace_tower(self, *, backward: bool) -> Traced:
+        """On the largest picture."""
+        model, spec = self.policy.model, self.policy.model.spec.vision
+        assert spec
+
+        def split(leaf: Any) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=jax.NamedSharding(self.mesh, BATCH))
+
         shape = pack_shape(self.plan.update.shapes[0].prompt_width, self.mesh, is_cpu=False)
-        split = jax.NamedSharding(self.mesh, BATCH)
-        patches = jax.tree.map(
-            lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=split),
-            Patches.blank(model.spec.vision, *shape),
-        )
-        weights = Weights(*map(tower_of, placed_weights(model, self.mesh)))
-        return trace_tower(Tower(model.spec.vision, model.dtype, self.policy.kernel), self.mesh, weights, patches)
+        inputs = [
+            Weights(*map(tower_of, placed_weights(model, self.mesh))),
+            jax.tree.map(split, Patches.blank(spec, *shape)),
+        ]
+        if backward:
+            cotangent = jax.ShapeDtypeStruct((*shape, spec.levels, spec.output_size), "float32")
+            inputs += [split(cotangent), tower_of(self.passes.gradient_shapes)]
+        return trace_tower(Tower(spec, model.dtype, self.policy.kernel), self.mesh, *inputs)

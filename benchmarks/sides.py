@@ -47,16 +47,10 @@ def run_jaxrl(workload: Workload, folder: Path, steps: int, overrides: Sequence[
             "model": {"path": str(folder / "model")},
             "data": {"train": str(folder / "prompts.jsonl")},
             "rewards": ["benchmarks.sides:recorded_noise"],
-            "rollout": {
-                "prompts": workload.prompts,
-                "group_size": GROUP_SIZE,
-                "max_new_tokens": workload.new_tokens,
-                "ignore_eos": workload.stop_one_in is None,
-            },
-            "algorithm": {"kl_coef": KL_COEF},
+            **workload.settings,
             # TRL trains the tower.
             "vision": {"train": bool(workload.image_side)},
-            "run": {"dir": run, "steps": steps},
+            "run": {"dir": run, "steps": steps, "keep_checkpoints": 0},
         }
         run_training(
             load_config(None, [*(f"{key}={json.dumps(value)}" for key, value in settings.items()), *overrides])

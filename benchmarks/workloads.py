@@ -31,6 +31,44 @@ QWEN3_1_7B = {
     "num_key_value_heads": 8,
     "head_dim": 128,
 }
+QWEN3_8B = QWEN3_1_7B | {
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+    "tie_word_embeddings": False,
+}
+QWEN3_30B_A3B = QWEN3_1_7B | {
+    "model_type": "qwen3_moe",
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "num_hidden_layers": 48,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+    "tie_word_embeddings": False,
+}
+QWEN2_5_VL_3B = {
+    "model_type": "qwen2_5_vl",
+    "architectures": ["Qwen2_5_VLForConditionalGeneration"],
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 2,
+    "tie_word_embeddings": True,
+    "rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]},
+    "vision_config": {
+        "depth": 32,
+        "hidden_size": 1280,
+        "intermediate_size": 3420,
+        "num_heads": 16,
+        "out_hidden_size": 2048,
+    },
+}
 SMALL_QWEN2_5_VL = {
     "model_type": "qwen2_5_vl",
     "architectures": ["Qwen2_5_VLForConditionalGeneration"],
@@ -68,6 +106,15 @@ class Workload:
     @property
     def stop_ids(self) -> list[int]:
         return list(range(1, 1 + self.shape["vocab_size"] // self.stop_one_in)) if self.stop_one_in else [1]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The sections of jaxrl's config that describe the work."""
+        rollout = {"prompts": self.prompts, "group_size": GROUP_SIZE, "max_new_tokens": self.new_tokens}
+        return {"rollout": rollout | {"ignore_eos": self.stop_one_in is None}, "algorithm": {"kl_coef": KL_COEF}}
+
+    def with_layers(self, layers: int) -> "Workload":
+        return dataclasses.replace(self, shape=self.shape | {"num_hidden_layers": layers})
 
 
 WORKLOADS = {

@@ -7,6 +7,7 @@ import random
 import string
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import jax
@@ -214,3 +215,9 @@ def python(*arguments, devices=1):
     """Runs Python in a process of its own, on simulated CPU devices."""
     env = os.environ | {"PYTHONPATH": str(ROOT), "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
     return subprocess.run([sys.executable, *map(str, arguments)], env=env, capture_output=True, text=True, timeout=900)
+
+
+def finish_compiling():
+    for thread in threading.enumerate():
+        if thread.name == "jaxrl-compile":
+            thread.join()

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxrl.kernels.grouped_experts import grouped_experts, round_size
-from jaxrl.kernels.matmul import contract
+from jaxrl.kernels.matmul import contract, zeros_after
 from jaxrl.kernels.quantised import Matrix, Quantised, expanded
 from jaxrl.sharding.mesh import AXES, BATCH_AXES
 from jaxrl.sharding.rules import BATCH, fit, per_device
@@ -128,7 +128,7 @@ def tiled_experts(rows: Rows, gates: Gates, chosen: Chosen, experts: Experts, ti
             Experts.__call__(*_operands(rows, gates, experts, owners, choices, tokens)), mode="drop"
         )
 
-    return jax.lax.fori_loop(0, tiles.rounds, add_round, jnp.zeros(rows.shape, jnp.float32))
+    return jax.lax.fori_loop(0, tiles.rounds, add_round, zeros_after(tiles.rounds, rows, jnp.float32))
 
 
 def _backward(tiling: Tiling, saved: tuple, cotangent: Rows) -> tuple:
@@ -146,7 +146,7 @@ def _backward(tiling: Tiling, saved: tuple, cotangent: Rows) -> tuple:
             None if is_frozen else jax.tree.map(functools.partial(_add_at, owners), grads[2], new[0]),
         )
 
-    zeros = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape), (rows, gates.ravel(), None if is_frozen else experts))
+    zeros = zeros_after(cotangent, (rows, gates.ravel(), None if is_frozen else experts), jnp.float32)
     d_rows, d_gates, d_experts = jax.lax.fori_loop(0, tiles.rounds, add_round, zeros)
     d_experts = d_experts and jax.tree.map(lambda grad, leaf: grad.astype(leaf.dtype), d_experts, experts)
     return d_rows.astype(rows.dtype), d_gates.reshape(gates.shape), None, d_experts

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from jaxrl.kernels.matmul import zeros_after
+
 Rows = Float[Array, "tokens hidden"]
 Stack = Float[Array, "experts out in"]
 # From rows that are sorted by expert, the experts' matrices and the count of rows for each, to the products.
@@ -77,13 +79,13 @@ def _round(product: GroupedProduct, size: int, index: Any, sorting: tuple, opera
     inputs = used(rows[tokens])
     gated = jax.nn.silu(used(product(inputs, gate, counts))) * used(product(inputs, up, counts))
     gated = used(gated * gates.ravel()[choices, None]).astype(rows.dtype)
-    return jnp.zeros(rows.shape).at[tokens].add(used(product(gated, down, counts)))
+    return zeros_after(gated, rows, jnp.float32).at[tokens].add(used(product(gated, down, counts)))
 
 
 # A loop whose length depends on data has no automatic gradient. The one below recomputes each round.
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _sum_of_rounds(one_round: Callable, rounds: Array, sorting: tuple, operands: tuple) -> Rows:
-    zeros = jnp.zeros(operands[0].shape)
+    zeros = zeros_after(rounds, operands[0], jnp.float32)
     return jax.lax.fori_loop(0, rounds, lambda index, sums: sums + one_round(index, sorting, operands), zeros)
 
 
@@ -94,7 +96,7 @@ def _backward(one_round: Callable, saved: tuple, cotangent: Rows) -> tuple:
         _, pull_back = jax.vjp(functools.partial(one_round, index, sorting), operands)
         return jax.tree.map(jnp.add, grads, *pull_back(cotangent))
 
-    return None, None, jax.lax.fori_loop(0, rounds, add_round, jax.tree.map(jnp.zeros_like, operands))
+    return None, None, jax.lax.fori_loop(0, rounds, add_round, zeros_after(cotangent, operands))
 
 
 _sum_of_rounds.defvjp(lambda *inputs: (_sum_of_rounds(*inputs), inputs[1:]), _backward)

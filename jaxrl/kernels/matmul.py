@@ -2,6 +2,7 @@
 
 import functools
 import re
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -59,3 +60,12 @@ def project(
 def materialised(array: Array) -> Array:
     """On the CPU, XLA would compute `array` again for each element that a gather or a broadcast makes of it."""
     return jax.lax.optimization_barrier(array) if jax.default_backend() == "cpu" else array
+
+
+def zeros_after(dependency: Array, like: Any, dtype: DTypeLike | None = None) -> Any:
+    """Returns a tree of zeros that is made only once `dependency` is there.
+
+    XLA would otherwise fill the sums of every layer's loop at the start of the program, and hold them all.
+    """
+    zero, _ = jax.lax.optimization_barrier((jnp.zeros(()), dependency))
+    return jax.tree.map(lambda leaf: jnp.full(leaf.shape, zero, dtype or leaf.dtype), like)

@@ -84,13 +84,15 @@ class PagedAttention(struct.PyTreeNode):
 
         def weighted(pool: Pool, scores: Array, peak: Array, readers: Array) -> tuple[Array, Array]:
             weights = jnp.exp(scores - jax.lax.collapse(peak[:, readers], 2, 4)[..., None])
-            return weights.sum(-1), contract("abqt,abtd->abqd", weights.astype(pool.value.dtype), pool.value)
+            dtype = pool.value.dtype
+            return weights.sum(-1), contract("abqt,abtd->abqd", weights.astype(dtype), pool.value, dtype)
 
         def of_slots(of_prompts: Array, of_pages: Array, combine: Callable, neutral: float) -> Array:
             """Returns `[kv_heads, slots, queries, ...]`, from a result for each block's queries."""
             shared = of_prompts.reshape(kv_heads, prompts * group, *of_pages.shape[2:])
             shared = shared.take(self.episode[:, None], 1, mode="clip")
-            return combine(jnp.concatenate([shared, of_pages.take(self.page_table, 1, fill_value=neutral)], 2), 2)
+            own = of_pages.take(self.page_table, 1, fill_value=neutral)
+            return combine(jnp.concatenate([shared, own], 2).astype(jnp.float32), 2)
 
         # Places count from the start of the completion, so those of the prompt are negative.
         prompt_places = jnp.arange(cache.prompts.key.shape[2]) - self.prompt_length[..., None]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl.kernels.masks import KeyRanges
-from jaxrl.kernels.matmul import contract
+from jaxrl.kernels.matmul import contract, zeros_after
 
 # Finite, so that a query which sees nothing gives no NaN.
 MASKED_SCORE = -1e30
@@ -131,7 +131,8 @@ def _forward(query: Array, key: Array, value: Array, pairs: BlockPairs) -> tuple
         return jax.tree.map(functools.partial(_with_block, row), sums, old.joined(new))
 
     # A total of 1 under the lowest peak gives way to any real key, and keeps padding from dividing by 0.
-    empty = Unnormalised(jnp.full(query.shape[:3], MASKED_SCORE), jnp.ones(query.shape[:3]), jnp.zeros(query.shape))
+    zeros = zeros_after(query, query, jnp.float32)
+    empty = Unnormalised(zeros[..., 0] + MASKED_SCORE, zeros[..., 0] + 1, zeros)
     peak, total, values = jax.lax.fori_loop(0, pairs.used, add_pair, empty)
     attended = (values / total[..., None]).astype(query.dtype)
     return attended, (query, key, value, pairs, attended, peak + jnp.log(total))
@@ -160,7 +161,7 @@ def _backward(saved: tuple, cotangent: Array) -> tuple:
         places = zip((row, column, column), grads, added, strict=True)
         return tuple(_with_block(index, grad, _block(grad, index) + new) for index, grad, new in places)
 
-    zeros = tuple(jnp.zeros(part.shape) for part in (query, key, value))
+    zeros = zeros_after(cotangent, (query, key, value), jnp.float32)
     grads = jax.lax.fori_loop(0, pairs.used, add_pair, zeros)
     return *(grad.astype(query.dtype) for grad in grads), None
 

@@ -7,6 +7,7 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float
 
 from jaxrl.kernels.matmul import project
@@ -103,10 +104,31 @@ class MLP(nn.Module):
         return Linear(hidden.shape[-1], self.use_bias, name="down")(_swiglu(gate, up))
 
 
+@jax.custom_jvp
+def _differentiated_together(tree: Any) -> Any:
+    """Returns `tree`, whose leaves' gradients are all computed before any is used.
+
+    XLA would otherwise put off a layer's weight gradients, and keep the recomputed activations that they need.
+    """
+    return tree
+
+
+@functools.partial(_differentiated_together.defjvp, symbolic_zeros=True)
+def _with_barrier(primals: tuple, tangents: tuple) -> tuple:
+    leaves, structure = jax.tree.flatten(tangents[0])
+    # A frozen weight must not be given a gradient.
+    moving = {index: leaf for index, leaf in enumerate(leaves) if not isinstance(leaf, SymbolicZero)}
+    tied = jax.lax.optimization_barrier(moving)
+    return primals[0], structure.unflatten([tied.get(index, leaf) for index, leaf in enumerate(leaves)])
+
+
 # Under `jit`, like layers are traced, differentiated and lowered once, however many there are.
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def apply_once(module: nn.Module, remat: bool, weights: Any, *inputs: Any) -> Any:
-    return (jax.checkpoint(module.apply) if remat else module.apply)({"params": weights}, *inputs)
+    if not remat:
+        return module.apply({"params": weights}, *inputs)
+    weights, hidden = _differentiated_together((weights, inputs[0]))
+    return jax.checkpoint(module.apply)({"params": weights}, hidden, *inputs[1:])
 
 
 @functools.partial(jax.jit, static_argnums=0)

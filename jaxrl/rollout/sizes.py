@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxrl.data.packing import PackShape
 from jaxrl.errors import ConfigError
-from jaxrl.kernels.attention import SCORE_BUDGET, split_kv_heads
+from jaxrl.kernels.attention import SCORE_BUDGET, sparse_block_size, split_kv_heads
 from jaxrl.models.spec import LayerSpec
 from jaxrl.rollout.config import RolloutConfig
 from jaxrl.rollout.served import Served
@@ -110,7 +110,8 @@ def choose_sizes(
     model, new, stream = served.model, served.tokens_per_slot, served.stream_width(config, longest_context)
     shards, limit, group = batch_shards(mesh), stream or config.max_new_tokens, config.group_size
     prompts = math.ceil(config.prompts / shards)
-    page_size = min(max(1 << (limit // 32).bit_length(), 16), 128, max(limit - 1, 1))
+    # Each page has queries and results of its own, which on an accelerator would outweigh a small one's keys.
+    page_size = min(max(1 << (limit // 32).bit_length(), 16 if device.is_cpu else 64), 128, max(limit - 1, 1))
     page_size = max(page_size, new) if stream else page_size
     row_pages = _pages_per_row(limit, page_size)
     token_bytes = _token_bytes(served, mesh)
@@ -123,8 +124,10 @@ def choose_sizes(
     page_work = max(8 * new * heads * (page_size + size), layer_page_bytes)
     logit_bytes = (5 * new if served.draft_tokens else 3) * 4 * model.spec.vocab_size // mesh.shape["tensor"]
     # Prefill holds a second copy of its keys and values, and one layer's MLP activations and attention scores.
+    in_bands = sparse_block_size(prompt_width, is_cpu=device.is_cpu) is None
     prefill_token_bytes = token_bytes + max(
-        16 * layer.mlp_size + 12 * min(layer.heads * 2 * prompt_width, SCORE_BUDGET // prompt_width)
+        16 * layer.mlp_size
+        + (12 * min(layer.heads * 2 * prompt_width, SCORE_BUDGET // prompt_width) if in_bands else 0)
         for layer in model.spec.layers
     )
     budget = 0.9 * (device.memory - reserved)

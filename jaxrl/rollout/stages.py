@@ -13,8 +13,8 @@ from jaxrl.sharding.devices import Device
 # The loop returns to the host this often, to take in new prompts, to change size, and to notice Ctrl-C.
 STEPS_PER_CALL = 32
 # Each size has to be compiled, so there are few, and each has to save this share of a rollout's time.
-_MOST_STAGES = 4
-_LEAST_SAVING = 0.05
+_MOST_STAGES = 5
+_LEAST_SAVING = 0.02
 
 
 class Stage(NamedTuple):
@@ -49,7 +49,7 @@ def plan_stages(
     """Returns the full size, and then ever cheaper ones: those that save most over rollouts of various lengths."""
     slots, pages, share = _likely_demand(full, limit, page_size, rows_end_together)
     slot_counts = {max(full.slots >> halvings, min(full.slots, 4)) for halvings in range(8)}
-    page_counts = {int(np.ceil(full.pages * 0.5 ** (quarter / 4))) for quarter in range(40)} | set(pages.tolist())
+    page_counts = {int(np.ceil(full.pages * 0.5 ** (eighths / 8))) for eighths in range(64)}
     candidates = [Stage(*size) for size in itertools.product(sorted(slot_counts), sorted(page_counts))]
     costs = np.array(
         [np.where((slots <= size.slots) & (pages <= size.pages), cost.of(*size), cost.of(*full)) for size in candidates]
@@ -77,11 +77,11 @@ def plan_stages(
 def _likely_demand(full: Stage, limit: int, page_size: int, rows_end_together: bool) -> tuple[np.ndarray, ...]:
     """Returns the slots and pages that calls need, and each call's share of the time.
 
-    How long rows will be is not known, so this mixes rollouts whose rows end at random after a sixteenth, a quarter
-    and a half of the limit on average.
+    How long rows will be is not known, so this mixes rollouts whose rows end at random, on average after anything
+    from a twelfth to a half of the limit.
     """
     done = np.unique(np.linspace(0, limit - 1, 64, endpoint=False).astype(int) // STEPS_PER_CALL * STEPS_PER_CALL)
-    means = limit * np.array([np.inf] if rows_end_together else [1 / 16, 1 / 4, 1 / 2])
+    means = limit * (np.array([np.inf]) if rows_end_together else np.geomspace(1 / 12, 1 / 2, 12))
     live = np.round(full.slots * np.exp(-done / means[:, None])).astype(int)
     row_pages = np.ceil(np.minimum(done + STEPS_PER_CALL, limit - 1) / page_size).astype(int)
     share = (live > 0) / (live > 0).sum(1, keepdims=True)

@@ -20,7 +20,7 @@ from jaxtyping import Array, Float
 
 from jaxrl.data.vision.pictures import Placement, Shot
 from jaxrl.kernels.attention import SCORE_BUDGET, Kernel
-from jaxrl.models.decoder import Decoder, parameter_shapes
+from jaxrl.models.decoder import Decoder, placed_weights
 from jaxrl.models.spec import VisionSpec
 from jaxrl.models.tuning import Params, Weights, tower_of
 from jaxrl.models.vision.inputs import Patches, Sight
@@ -30,7 +30,7 @@ from jaxrl.sharding.devices import explaining_memory
 from jaxrl.sharding.hosts import fetch, own_packs
 from jaxrl.sharding.mesh import AnyMesh, batch_shards
 from jaxrl.sharding.programs import Program, one_behind
-from jaxrl.sharding.rules import BATCH, parameter_shardings
+from jaxrl.sharding.rules import BATCH, bytes_per_device, gathered_along, parameter_shardings, placed
 
 Features = dict[Shot, Float[np.ndarray, "tokens levels hidden"]]
 _SMALLEST_PACK = 64
@@ -151,10 +151,21 @@ def tower_work_bytes(model: Decoder, largest: int, mesh: AnyMesh, is_cpu: bool, 
     packs, area = packs // batch_shards(mesh), spec.merge**2
     kept = len(spec.blocks) * block.hidden_size if backward else 0
     per_patch = 4 * (spec.patch_values + kept + (1 + backward) * (12 * block.hidden_size + 3 * block.mlp_size))
-    whole = sum(leaf.size for leaf in jax.tree.leaves(tower_of(parameter_shapes(model.spec))))
-    itemsize = jnp.dtype(model.dtype).itemsize
-    copy = whole * (itemsize + backward * (4 + itemsize)) if model.replicates_tower and mesh.size > 1 else 0
-    return copy + packs * (size * area * per_patch + 16 * min(block.heads * (size * area) ** 2, SCORE_BUDGET))
+    scores = 16 * min(block.heads * (size * area) ** 2, SCORE_BUDGET)
+    return _tower_copy_bytes(model, mesh, backward) + packs * (size * area * per_patch + scores)
+
+
+def _tower_copy_bytes(model: Decoder, mesh: AnyMesh, backward: bool) -> int:
+    """The tower's weights as a call uses them, where they are stored in smaller shards, and then their gradient."""
+    trained, frozen = map(tower_of, placed_weights(model, mesh))
+    if model.replicates_tower and mesh.size > 1:
+        copy = gathered_along((trained, frozen), mesh.axis_names)
+    else:
+        copy = placed(trained, mesh, for_sampling=True)
+        if bytes_per_device(copy) == bytes_per_device(trained):
+            return 0
+    values = bytes_per_device(copy) // jnp.dtype(model.dtype).itemsize
+    return bytes_per_device(copy) + (4 * values + bytes_per_device(copy) if backward else 0)
 
 
 def _forward(tower: Tower, weights: Weights, patches: Patches) -> Any:

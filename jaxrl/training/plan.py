@@ -108,8 +108,12 @@ def make_plan(config: Config, networks: Networks, workload: Workload, mesh: AnyM
     always, compared = (always, compared) if config.update.offload_frozen else (always | compared, {})
     resident = sum(always.values())
 
+    # A picture may take nearly all of a prompt. The tower's calls come while the decoder's are under way.
+    tower = functools.partial(tower_work_bytes, model, workload.prompt_width, mesh, device.is_cpu)
+    tower_work = tower(backward=bool(tower_of(trained)))
+
     def sizes(network: Policy | Critic, workload: Workload) -> UpdateSizes:
-        beside = max(sum(updating.values()), sum(compared.values()))
+        beside = max(sum(updating.values()), sum(compared.values())) + tower_work
         # The balance loss is one over all shards of a micro-batch.
         may_sum_locally = network is not teacher and not config.algorithm.balance_coef
         return choose_update_sizes(
@@ -123,8 +127,6 @@ def make_plan(config: Config, networks: Networks, workload: Workload, mesh: AnyM
         sizes(teacher, workload) if teacher and workload.is_sampled else None,
     )
     gathered = networks.policy.served.copied_bytes(mesh)
-    # The tower runs between the decoder's calls, and a picture may take nearly all of a prompt.
-    tower = functools.partial(tower_work_bytes, model, workload.prompt_width, mesh, device.is_cpu)
     sampler, sampling = None, {"sampler's weights": gathered, "tower's work": tower(backward=False)}
     if workload.is_sampled:
         sampler = choose_sizes(
@@ -137,8 +139,7 @@ def make_plan(config: Config, networks: Networks, workload: Workload, mesh: AnyM
             config.longest_context(config.rollout),
         )
         sampling |= {"cache": sampler.cache_bytes, "sampler's work": sampler.work_bytes}
-    work = {"activations": max(sizes.work_bytes for sizes in passes if sizes)}
-    work["activations"] = max(work["activations"], tower(backward=bool(tower_of(trained))))
+    work = {"activations": max(sizes.work_bytes for sizes in passes if sizes), "tower's work": tower_work}
     phases = {"sampling": sampling, "updating": updating | work} | ({"comparing": compared | work} if compared else {})
     if graders:
         most = max(

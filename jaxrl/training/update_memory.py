@@ -1,13 +1,19 @@
-"""An estimate of the bytes that one micro-batch of the update works in, on one device."""
+"""An estimate of the bytes that one micro-batch of the update works in, on one device.
+
+`make h100` compares it with what XLA allocates for a GPU.
+"""
 
 import dataclasses
+import functools
 
 import jax.numpy as jnp
 
 from jaxrl.kernels.attention import SCORE_BUDGET, Kernel, band_sizes, sparse_block_size
-from jaxrl.models.decoder import Decoder
+from jaxrl.kernels.grouped_experts import round_size
+from jaxrl.models.decoder import Decoder, placed_weights
 from jaxrl.models.spec import LayerSpec
 from jaxrl.sharding.mesh import AnyMesh
+from jaxrl.sharding.rules import bytes_per_device, gathered_along, placed, stacked_along
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,47 +28,95 @@ class UpdateMemory:
     local_axes: tuple[str, ...] = ()
 
     def needed(self, tokens: int, remat: bool, packs: int = 1) -> int:
-        """For `tokens` on each shard, in so many `packs`."""
-        spec, tensor, itemsize = self.model.spec, self.mesh.shape["tensor"], jnp.dtype(self.model.dtype).itemsize
-        layers = [self._layer(layer, tokens) for layer in self.model.layers_in_a_pass()]
-        kept = len(layers) * tokens * spec.hidden_size * itemsize + max(layers) if remat else sum(layers)
-        head = (3 * min(self.logit_tokens, tokens) + 3 * spec.hidden_size) * spec.vocab_size * 4 // tensor
+        """For `tokens` on each shard, in so many `packs`. The peak is at the start of the backward pass."""
+        spec = self.model.spec
+        layers = [self._kept_by(layer, tokens) for layer in self.model.layers_in_a_pass()]
+        gathered_layers, gathered_tables = self._gathered
+        if remat:
+            inputs = len(layers) * tokens * spec.hidden_size * self._itemsize
+            # The layer that is recomputed, and the weights of the next, which are gathered meanwhile.
+            kept = inputs + max(layers) + 2 * max(gathered_layers, default=0)
+        else:
+            kept = sum(layers) + sum(gathered_layers)
+        table_gradient = 4 * spec.vocab_size * spec.hidden_size // self.mesh.shape["tensor"]
+        in_layer = max(layers) + self._attending(tokens, packs) + self._mixing(tokens)
         # Features, their gradient, and the next micro-batch's.
-        head += self._mixing(tokens) + (
-            3 * tokens * spec.vision.levels * spec.hidden_size * itemsize if spec.vision else 0
-        )
-        return kept + max(layers) + head + 3 * 4 * min(self._scores(spec.layers[0], tokens), SCORE_BUDGET) // tensor
+        features = 3 * tokens * spec.vision.levels * spec.hidden_size * self._itemsize if spec.vision else 0
+        return kept + gathered_tables + table_gradient + self._logits(tokens) + in_layer + features + self._local
+
+    @property
+    def _itemsize(self) -> int:
+        return jnp.dtype(self.model.dtype).itemsize
+
+    @functools.cached_property
+    def _gathered(self) -> tuple[list[int], int]:
+        """What a micro-batch gathers of each layer's weights, and of the embedding and the head together."""
+        trained = placed_weights(self.model, self.mesh).trained
+        at_hand = gathered_along(trained, self.local_axes)
+        in_use = placed(trained, self.mesh, for_sampling=True)
+        sizes = {name: (bytes_per_device(at_hand[name]), bytes_per_device(in_use[name])) for name in trained}
+        added = {name: used if used > held else 0 for name, (held, used) in sizes.items()}
+        tables = added.get("embed", 0) + added.get("head", 0)
+        return [size for name, size in added.items() if name.startswith("layer")], tables
+
+    @functools.cached_property
+    def _local(self) -> int:
+        """The weights that are gathered once for all micro-batches, and the device's own sum of their gradient."""
+        if not self.local_axes:
+            return 0
+        weights = placed_weights(self.model, self.mesh).trained
+        sums = stacked_along(placed(weights, self.mesh, "float32"), self.local_axes)
+        return bytes_per_device((gathered_along(weights, self.local_axes), sums))
+
+    def _logits(self, tokens: int) -> int:
+        """A piece of them and its gradient. A CPU also holds the head's gradient from that piece apart."""
+        spec = self.model.spec
+        rows = min(self.logit_tokens, tokens) * (4 + self._itemsize) + (8 * spec.hidden_size if self.is_cpu else 0)
+        return rows * spec.vocab_size // self.mesh.shape["tensor"]
+
+    def _attending(self, tokens: int, packs: int) -> int:
+        """A library's kernel holds its mask, once each way. The plain one holds some scores."""
+        layer = self.model.spec.layers[0]
+        if self.kernel != "plain":
+            return 2 * tokens**2 // packs
+        scores = layer.heads * self._block**2 if self._block else min(self._band_scores(layer, tokens), SCORE_BUDGET)
+        return 3 * 4 * scores // self.mesh.shape["tensor"]
 
     def _mixing(self, tokens: int) -> int:
-        """One mixture's gathered experts and their gradient, a round of tiles, and the pooled tokens' sums."""
+        """One mixture's experts and their gradient, a round of choices, and the pooled tokens' sums."""
         spec, mesh = self.model.spec, self.mesh.shape
         if not spec.mixtures:
             return 0
         experts = spec.mixtures[0]
-        weights = 3 * experts.count * experts.width * spec.hidden_size // (mesh["expert"] * mesh["tensor"])
-        rows = min(tokens * experts.top_k, 2**14) + tokens * mesh["expert"]
-        return 16 * weights + 12 * rows * spec.hidden_size + 8 * tokens * experts.count * len(spec.mixtures)
+        width = experts.width // mesh["tensor"]
+        weights = 3 * experts.count * width * spec.hidden_size // mesh["expert"]
+        pooled = tokens * mesh["expert"]
+        routers = 8 * tokens * experts.count * len(spec.mixtures)
+        if self.model.expert_kernel == "plain":
+            return 16 * weights + 12 * (min(tokens * experts.top_k, 2**14) + pooled) * spec.hidden_size + routers
+        choices = round_size(pooled * experts.top_k, 1, mesh["expert"])
+        return 6 * weights + 10 * pooled * spec.hidden_size + choices * (6 * spec.hidden_size + 8 * width) + routers
 
-    def _scores(self, layer: LayerSpec, tokens: int) -> int:
-        if self.kernel != "plain" or sparse_block_size(
-            self.prompt_width + self.completion_width - 1, is_cpu=self.is_cpu
-        ):
-            return 0
+    @property
+    def _block(self) -> int | None:
+        return sparse_block_size(self.prompt_width + self.completion_width - 1, is_cpu=self.is_cpu)
+
+    def _band_scores(self, layer: LayerSpec, tokens: int) -> int:
         return layer.heads * tokens * band_sizes(self.prompt_width, self.completion_width - 1, tokens)[1]
 
-    def _layer(self, layer: LayerSpec, tokens: int) -> int:
+    def _kept_by(self, layer: LayerSpec, tokens: int) -> int:
         """What one layer keeps for the backward pass."""
         heads = (2 + layer.qk_norm) * (layer.heads + layer.kv_heads) * layer.head_size
         attention = 0
-        if 0 < (scores := self._scores(layer, tokens)) <= SCORE_BUDGET:
+        if self.kernel == "plain" and self._block:
+            # Its result, in the order of its blocks.
+            heads += layer.heads * layer.head_size
+        elif self.kernel == "plain" and (scores := self._band_scores(layer, tokens)) <= SCORE_BUDGET:
             block, reach = band_sizes(self.prompt_width, self.completion_width - 1, tokens)
             attention = 2 * 4 * scores + 2 * 4 * tokens * reach // block * layer.kv_heads * layer.head_size
         # Experts keep only the tokens of all the devices that share them, and the router's scores.
         experts = layer.experts
         routed = layer.hidden_size * self.mesh.shape["expert"] + 8 * experts.count if experts else 0
-        values = (
-            4 * layer.hidden_size
-            + routed
-            + (heads + 4 * (experts.shared_width if experts else layer.mlp_size)) // self.mesh.shape["tensor"]
-        )
-        return tokens * values * jnp.dtype(self.model.dtype).itemsize + attention // self.mesh.shape["tensor"]
+        split = heads + 3 * (experts.shared_width if experts else layer.mlp_size)
+        values = 4 * layer.hidden_size + routed + split // self.mesh.shape["tensor"]
+        return tokens * values * self._itemsize + attention // self.mesh.shape["tensor"]

@@ -5,13 +5,11 @@ import subprocess
 import sys
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl.kernels.attention import fused_attention, plain_attention
-from jaxrl.sharding.mesh import MeshConfig, make_mesh
+from jaxrl.kernels.selection import ATTENTION_KERNELS, AttentionShape, ExpertShape, attention_fault, expert_fault
 from tests import tiny
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(jax.default_backend() != "gpu", reason="needs an NVIDIA GPU")]
@@ -24,29 +22,24 @@ def test_float32_is_really_float32(tmp_path, case):
 
 
 @pytest.mark.usefixtures("job")
-@pytest.mark.parametrize("attention", ["plain", "cudnn"])
+@pytest.mark.parametrize("attention", ["plain", "auto"])
 def test_reward_rises_in_bfloat16(attention):
     trainer = tiny.make_trainer("model.dtype=auto", f"model.attention={attention}", "algorithm.kl_coef=0.001")
     history = [trainer.step().metrics for _ in range(40)]
-    assert (trainer.networks.policy.model.dtype, trainer.networks.policy.kernel) == ("bfloat16", attention)
+    assert trainer.networks.policy.model.dtype == "bfloat16"
+    assert (trainer.networks.policy.kernel == "plain") == (attention == "plain")
     assert history[0]["reward/mean"] < 0.4 < 0.8 < np.mean([step["reward/mean"] for step in history[-5:]])
     assert max(step["sampler_gap"] for step in history) < 0.05
 
 
-def test_cudnn_matches_plain_attention_in_value_and_gradient():
-    rng = np.random.default_rng(0)
-    shapes = [(8, 256, 16, 128), (8, 1024, 8, 128), (8, 1024, 8, 128), (8, 256, 16, 128)]
-    *inputs, weights = (jnp.array(rng.normal(size=shape), jnp.bfloat16) for shape in shapes)
-    visible = jnp.array(rng.random((8, 256, 1024)) < 0.3)
+@pytest.mark.parametrize("kernel", ATTENTION_KERNELS["gpu"])
+@pytest.mark.parametrize("shape", [AttentionShape(2, 128, is_causal=True), AttentionShape(1, 80, is_causal=False)])
+def test_attention_kernels_match_the_plain_one_in_value_and_gradient(kernel, shape):
+    assert attention_fault(kernel, shape) is None
 
-    def value_and_gradients(kernel, inputs):
-        output, backward = jax.vjp(lambda *inputs: kernel(*inputs, visible), *inputs)
-        return [np.float32(array) for array in (output, *backward(weights.astype(output.dtype)))]
 
-    with jax.set_mesh(make_mesh(MeshConfig(), jax.devices()[:1])):
-        fused = value_and_gradients(jax.jit(fused_attention), inputs)
-    for got, want in zip(fused, value_and_gradients(plain_attention, map(jnp.float32, inputs)), strict=True):
-        assert np.linalg.norm(got - want) < 0.02 * np.linalg.norm(want)
+def test_the_grouped_product_matches_the_plain_one_in_value_and_gradient():
+    assert expert_fault("tokamax", ExpertShape(hidden_size=2048, width=768)) is None
 
 
 def test_a_deterministic_run_resumes_to_the_same_bits(job):

@@ -278,6 +278,7 @@ def test_the_weaver_rests_after_the_last_insertion_but_not_while_an_evicted_epis
 def test_other_insertions_compile_nothing_and_a_saved_memory_repeats_a_rollout(rig, tmp_path):
     rig.replay(rig.rollout)
     rig.saved.write(tmp_path)
+    tiny.finish_compiling()
     compiled = []
     jax.monitoring.register_event_duration_secs_listener(lambda event, _, **__: compiled.append(event))
     other = rig.sample(seed=1)

@@ -8,13 +8,14 @@ import jaxrl
 from jaxrl.models.decoder import Decoder
 from jaxrl.models.families import describe
 from jaxrl.rollout.config import RolloutConfig
-from jaxrl.rollout.programs import trace_programs
+from jaxrl.rollout.desk import OneTurnDesk
+from jaxrl.rollout.programs import sampler_programs, trace_programs
 from jaxrl.rollout.sampler import sample
 from jaxrl.rollout.sampling import Sampling
 from jaxrl.rollout.served import Served
 from jaxrl.rollout.sizes import choose_sizes, width_class
 from jaxrl.rollout.stages import Stage
-from jaxrl.rollout.step import PlainStep
+from jaxrl.rollout.step import Inputs, PlainStep
 from jaxrl.rollout.stops import Stops
 from jaxrl.sharding.devices import GIB, Device
 from jaxrl.sharding.mesh import MeshConfig, make_mesh
@@ -95,6 +96,31 @@ def test_samples_do_not_depend_on_slots_or_cache(windowed, rollout, settings):
     np.testing.assert_array_equal(other.tokens, rollout.tokens)
     np.testing.assert_allclose(other.log_probs, rollout.log_probs, atol=1e-4)
     np.testing.assert_allclose(other.entropy, rollout.entropy, rtol=1e-4)
+
+
+def test_a_row_that_lost_its_pages_reads_its_tokens_in_one_call_and_goes_on_as_before(windowed):
+    (model, params), mesh = windowed, make_mesh(MeshConfig())
+    config = RolloutConfig(prompts=1, group_size=2, max_new_tokens=70, cache_tokens=144)
+    sizes = choose_sizes(Served(model), config, 16, mesh, CPU, reserved=0)
+    programs = sampler_programs(PlainStep(Served(model), Sampling()), sizes, mesh)
+    inputs = Inputs(params, jax.random.key(0), np.zeros(model.spec.vocab_size, bool))
+
+    def decode(state):
+        return programs.decode[sizes.stages[0]](inputs, state, np.int32(0))
+
+    def after_33_tokens():
+        prompts, state = OneTurnDesk(PROMPTS[:1], sizes, Stops(), 0).admit(lambda _: None, None), programs.empty()
+        return decode(programs.prefill(inputs, state.without_pages(), prompts).with_pages(state.owners, state.pools))
+
+    state = after_33_tokens()
+    lost = state.replace(episodes=state.episodes.replace(cached=np.zeros((1, 2), np.int32)))
+    lost = lost.with_pages(lost.owners, jax.tree.map(lambda pool: pool * 0, lost.pools))
+    read = programs.read[sizes.pages](inputs, lost)
+    assert read.episodes.cached.tolist() == [[32, 32]]
+    got, want = decode(read).episodes, decode(after_33_tokens()).episodes
+    assert got.length.tolist() == [[65, 65]]
+    np.testing.assert_array_equal(got.tokens, want.tokens)
+    np.testing.assert_allclose(got.log_probs, want.log_probs, atol=1e-4)
 
 
 @pytest.mark.parametrize("settings", [{}, {"slots": 2, "min_new_tokens": 5}])

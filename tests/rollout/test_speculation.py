@@ -90,7 +90,6 @@ def test_greedy_tokens_log_probs_and_routing_are_those_of_plain_decoding(heads, 
     np.testing.assert_array_equal(np.concatenate(drafted.routing), np.concatenate(plain.routing))
 
 
-@pytest.mark.long
 def test_samples_and_acceptance_do_not_depend_on_slots_or_cache(heads):
     roomy, tight = run(*heads["good"], 2), run(*heads["good"], 2, slots=5, cache_tokens=96)
     assert tight.completions == roomy.completions

@@ -38,7 +38,5 @@ if __name__ == "__main__":
         "cache": shares(loop.out_info.caches),
         "packs": math.prod(packs.ids.shard_shape((8, 8))) / 64,
         "gathered": re.findall(r"= (\w+\[[\d,]*\])\S* all-gather", loop.as_text()),
-        "local_axes": plan.update.local_axes,
-        "exchanged": re.findall(r"= (.*?) (?:all-gather|all-reduce|reduce-scatter|all-to-all)\(", add.as_text()),
     }
     print(json.dumps(report))

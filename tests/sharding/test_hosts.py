@@ -33,6 +33,22 @@ import sys, jaxrl
 config = jaxrl.load_config("job.yaml", sys.argv[2:])
 print(jaxrl.run_training(config, callbacks=[lambda line: line["step"] == 2] if config.hosts.index else []).name)
 """
+TOKENISING = """
+import json, sys, jaxrl
+from jaxrl.data.examples import Example
+from jaxrl.data.prompts import Limit, PromptStream
+from jaxrl.data.sets import DataSets
+from jaxrl.sharding.cluster import joined
+config, encoded = jaxrl.load_config("job.yaml", sys.argv[2:]), []
+def encode(row):
+    encoded.append(row.place)
+    return Example([1], list(row.prompt.encode()), [True] * len(row.prompt))
+with joined(config.hosts):
+    stream = PromptStream(DataSets(config.data, 0).train, encode, Limit(16), seed=0)
+    encoded.clear()
+    prompts, position = stream.take(1, 5)
+print(json.dumps({"taken": [list(map(repr, prompts.ids)), prompts.dropped, position], "encoded": encoded}))
+"""
 REWARD = f"rewards=[{__name__}:reward]"
 # Adam would blow rounding up to a whole step wherever a gradient is nearly 0.
 SMOOTH = "optimizer={name: sgd, learning_rate: 0.1, options: {momentum: 0.9}}"
@@ -91,6 +107,17 @@ def assert_close_runs(run, other):
         [it.tensors for it in memories] if all(memories) else [tiny.read_tensors(f"{it}/hf") for it in (run, other)]
     )
     np.testing.assert_allclose(*map(tiny.flat, tensors), atol=1e-5)
+
+
+def test_each_host_tokenises_its_own_rows_and_both_get_the_prompts_of_one_host():
+    statuses, outputs = on_two_hosts(script=TOKENISING)
+    assert statuses == [0, 0], outputs
+    reports = [json.loads(output.splitlines()[-1]) for output in outputs]
+    alone = json.loads(tiny.python("-c", TOKENISING, "[]").stdout)
+    assert reports[0]["taken"] == reports[1]["taken"] == alone["taken"]
+    assert alone["taken"][1] > 0, "some were too long"
+    first, second = (set(report["encoded"]) for report in reports)
+    assert first and second and not first & second
 
 
 def test_two_hosts_do_what_one_with_their_devices_does_and_one_device_goes_on(job):

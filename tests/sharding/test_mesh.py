@@ -83,6 +83,27 @@ def test_meshes_with_1_2_and_4_along_expert_agree_and_decoding_gathers_no_weight
         assert not [shape for shape in shapes if min(map(int, shape[-2:])) >= 8], "weights gathered"
 
 
+def test_a_micro_batch_exchanges_no_gradient_unless_memory_is_short_and_never_whole_logits(job):
+    model = tiny.write_model(job / "model", vocab_size=1000, tie_word_embeddings=False)
+    result = tiny.python("-m", "tests.sharding.exchanges", f"model.path={model}", devices=8)
+    assert result.returncode == 0, result.stderr
+    report = json.loads(result.stdout)
+    assert report["data and fsdp"]["local_axes"] == ["data", "fsdp"]
+    assert report["data and fsdp"]["largest"] == 1, "only the metrics"
+    assert report["short of memory"]["local_axes"] == []
+    assert report["short of memory"]["largest"] >= 1000 * 32
+    assert report["short of memory"]["in_loops"] == 0
+    assert 0 < report["tensor"]["in_loops"] <= report["tensor"]["piece"] * 32, (
+        "hidden states at most, not 1,000 logits a token"
+    )
+
+
+def test_the_libraries_kernels_agree_with_the_plain_ones_on_a_mesh():
+    result = tiny.python("-m", "tests.sharding.library_kernels", devices=8)
+    assert result.returncode == 0, result.stderr
+    assert json.loads(result.stdout) == pytest.approx({"splash": 0, "megablox": 0}, abs=1e-4)
+
+
 def test_an_expert_axis_needs_experts(job, capsys):
     assert train.main(["--config", "job.yaml", "mesh.expert=2", "--dry-run"]) == 1
     assert "has no experts" in capsys.readouterr().err

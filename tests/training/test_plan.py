@@ -49,7 +49,7 @@ def test_the_gpu_workloads_are_planned_within_one_card_with_a_slot_for_every_row
     plan = plan_for(name).plan
     assert plan.peak < H100.memory
     assert plan.sampler.slots == WORKLOADS[name].prompts * GROUP_SIZE
-    assert len(plan.sampler.stages) <= 4
+    assert len(plan.sampler.stages) <= 5
 
 
 def test_less_memory_gives_smaller_sizes_and_then_remat():

@@ -1,7 +1,12 @@
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
 
+from jaxrl.models.tuning import by_path
+from jaxrl.sharding.programs import Program
+from jaxrl.training.compilation import compile_ahead
 from tests import tiny
 
 pytestmark = pytest.mark.usefixtures("job")
@@ -76,15 +81,55 @@ def test_after_the_first_step_fifty_of_varied_lengths_compile_nothing(job):
     def listen(event, _, **__):
         compiled.extend([event] if event.endswith("backend_compile_duration") else [])
 
+    tiny.finish_compiling()
     jax.monitoring.register_event_duration_secs_listener(listen)
     try:
         run(trainer, 1)
+        tiny.finish_compiling()
         during_warm_up = len(compiled)
         history = run(trainer, 50)
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
     assert len({step["completion/length"] for step in history}) > 25
     assert 0 < during_warm_up == len(compiled) < 30
+
+
+@pytest.mark.parametrize(
+    "algorithm", ["{name: grpo, kl_coef: 0.2}", "{name: ppo, update_epochs: 2, entropy_coef: 0.1}"]
+)
+def test_the_programs_compiled_ahead_are_those_that_the_first_step_takes(algorithm, monkeypatch):
+    trainer = tiny.make_trainer(f"algorithm={algorithm}", "rollout.max_new_tokens=11")
+    compile_ahead(trainer.job, trainer.networks, trainer.plan)
+    made = []
+    monkeypatch.setattr(Program, "__init__", lambda self, title, traced: made.append(title))
+    assert run(trainer, 1)[0]["update/applied"]
+    assert not made
+
+
+def test_a_sampler_with_stacked_projections_agrees_with_the_trainer(job):
+    model = tiny.write_model(job / "model", **tiny.GLM, attention_bias=True, n_shared_experts=1)
+    trainer = tiny.make_trainer(f"model.path={model}")
+    policy = trainer.networks.policy
+    served = dataclasses.replace(policy.served, fuses=True)
+    trainer.networks = dataclasses.replace(trainer.networks, policy=dataclasses.replace(policy, served=served))
+    assert max(step["sampler_gap"] for step in run(trainer, 2)) < 1e-5
+    stacks = {
+        path: leaf
+        for path, leaf in by_path(served.params(trainer.state.policy.weights, trainer.job.mesh)).items()
+        if "qkv" in path or "gate_up" in path
+    }
+    assert {"layer_0/attention/qkv/bias", "layer_0/mlp/gate_up/weight", "layer_1/mlp/shared/gate_up/weight"} < set(
+        stacks
+    )
+    assert served.copied_bytes(trainer.job.mesh) == sum(leaf.nbytes for leaf in stacks.values())
+
+
+def test_long_rows_that_skip_blocks_agree_with_the_sampler():
+    (step,) = run(
+        tiny.make_trainer("rollout={max_new_tokens: 300, min_new_tokens: 140, prompts: 2}", "update.remat=true"), 1
+    )
+    assert step["completion/length"] > 140
+    assert step["sampler_gap"] < 1e-5
 
 
 def test_a_prompt_longer_than_any_surveyed_is_trained_on(job, monkeypatch):

@@ -1,0 +1,59 @@
+"""The peak memory of a job's programs, as compiled for H100s, beside its plan."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from jax.stages import Compiled, Traced
+
+from benchmarks.planned import PlannedJob
+from jaxrl.models.tuning import tower_of
+from jaxrl.rollout.state import state_shapes
+from jaxrl.sharding.rules import bytes_per_device
+
+
+class Peak(NamedTuple):
+    """Bytes on each card."""
+
+    compiled: int
+    planned: int
+
+
+def working_bytes(program: Compiled) -> int:
+    """Returns what a call needs beside its arguments."""
+    memory = program.memory_analysis()
+    assert memory
+    return memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+
+
+def peaks(job: PlannedJob, compile_program: Callable[[str, Traced], Compiled]) -> dict[str, Peak]:
+    """Returns each phase's peak: the arrays that it holds, and the most that one of its programs works in.
+
+    Decoding is taken at its full size, and the update on its longest packs.
+    """
+    plan, passes, sampler = job.plan, job.passes, job.trace_sampler()
+    assert plan.sampler
+    always = sum(plan.always.values())
+
+    def most(name: str, *programs: Traced) -> int:
+        return max((working_bytes(compile_program(name, program)) for program in programs), default=0)
+
+    state = state_shapes(job.policy.served, plan.sampler, job.mesh, plan.sampler.pages)
+    sampling = job.policy.served.copied_bytes(job.mesh) + bytes_per_device(state)
+    smaller = max((stage.pages for stage in plan.sampler.stages if stage.pages < plan.sampler.pages), default=0)
+    sampling += max(
+        most("prefill", sampler.prefill),
+        most("decode", sampler.decode[plan.sampler.stages[0]]),
+        most("read", *sampler.read.values()),
+        # A move holds one layer of the smaller pool beside the full one.
+        bytes_per_device(state.pools[0]) * smaller // plan.sampler.pages,
+    )
+    updating = bytes_per_device(passes.gradient_shapes) + most("update", job.trace_update())
+    if plan.update.local_axes:
+        updating += most("gathering", passes.trace_local_start())
+    if job.policy.model.spec.vision:
+        sampling += most("the tower", job.trace_tower(backward=False))
+        updating += most("the tower", job.trace_tower(backward=bool(tower_of(passes.gradient_shapes))))
+    return {
+        phase: Peak(always + compiled, always + sum(plan.phases[phase].values()))
+        for phase, compiled in (("sampling", sampling), ("updating", updating))
+    }
