@@ -13,6 +13,7 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 from flax import struct
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jaxrl.kernels.fused_attention import fused_attention
@@ -58,8 +59,13 @@ class PackedAttention(struct.PyTreeNode):
         self, query: Queries, key: Keys, value: Keys, cache: None, window: int | None
     ) -> tuple[Queries, tuple[Keys, Keys]]:
         """Returns the attended values, and the keys and values for a cache to keep."""
+        dtype = query.dtype
+        computed = key, value
+        is_cpu = jax.default_backend() == "cpu"
+        if self.kernel == "plain":
+            query, key, value = (part.astype(attention_type(dtype, is_cpu=is_cpu)) for part in (query, key, value))
         ranges = self.key_ranges(window)
-        block = sparse_block_size(self.prompt_width + self.completion_width, is_cpu=jax.default_backend() == "cpu")
+        block = sparse_block_size(self.prompt_width + self.completion_width, is_cpu=is_cpu)
         if self.kernel != "plain":
             fused = functools.partial(fused_attention, self.kernel, is_causal=True)
             attended = _on_each_device(fused, query, key, value, ranges.contain(jnp.arange(query.shape[1])))
@@ -68,7 +74,7 @@ class PackedAttention(struct.PyTreeNode):
             attended = _on_each_device(sparse, query, key, value, ranges)
         else:
             attended = self._in_bands(query, key, value, ranges)
-        return attended, (key, value)
+        return attended.astype(dtype), computed
 
     def key_ranges(self, window: int | None) -> KeyRanges:
         place = jnp.arange(self.depth.shape[1])
@@ -105,10 +111,15 @@ class PackedAttention(struct.PyTreeNode):
         return jnp.concatenate([prompt, jnp.broadcast_to(band, (packs, *band.shape))], axis=-1)
 
 
+def attention_type(dtype: DTypeLike, *, is_cpu: bool) -> str:
+    """Returns the type of plain attention, and of the cache. A CPU widens a whole bfloat16 array to write into it."""
+    return "float32" if is_cpu else jnp.dtype(dtype).name
+
+
 def sparse_block_size(row: int, *, is_cpu: bool) -> int | None:
     """Returns the side of the blocks that the plain kernel skips, or None if rows are too short to skip any."""
     # An accelerator waits for the host after each block, so its blocks are large.
-    block = 128 if is_cpu else 512 if row <= 4096 else 1024
+    block = (64 if is_cpu else 512) * (1 if row <= 4096 else 2)
     return block if row > 2 * block else None
 
 

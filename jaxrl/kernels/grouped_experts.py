@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -50,10 +50,13 @@ def grouped_experts(
     rows: Rows,
     gates: Float[Array, "tokens k"],
     chosen: Int[Array, "tokens k"],
-    stacks: tuple[Stack, Stack, Stack],
+    stacks: Sequence[Stack],
     size: int,
 ) -> Rows:
-    """Returns the float32 sum over each token's experts. A choice that is out of range adds nothing."""
+    """Returns the float32 sum over each token's experts. A choice that is out of range adds nothing.
+
+    `stacks` are the gate, up and down matrices, and `size` is that of a round.
+    """
     held = len(stacks[0])
     choices = jnp.where((chosen >= 0) & (chosen < held), chosen, held).ravel()
     order = jnp.pad(jnp.argsort(choices), (0, -len(choices) % size))

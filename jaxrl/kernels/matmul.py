@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 # Up to this many rows, a product on the CPU is bound by reading the weights rather than by arithmetic.
-_FEW_ROWS = 128
+FEW_ROWS = 128
 
 
 def contract(subscripts: str, left: Array, right: Array, dtype: DTypeLike = jnp.float32) -> Array:
@@ -49,7 +49,7 @@ def project(
     """Returns `inputs @ weight.T`."""
     # With more than two axes, XLA copies an operand into transposed order for the gradient.
     rows = jax.lax.collapse(inputs, 0, 2)
-    if jax.default_backend() == "cpu" and len(rows) <= _FEW_ROWS:
+    if jax.default_backend() == "cpu" and len(rows) <= FEW_ROWS:
         # XLA repacks a product's right operand at every call, so the weights go on the left.
         product = jax.lax.optimization_barrier(contract("oi,ti->ot", weight, rows, dtype)).T
     else:

@@ -55,11 +55,13 @@ class PagedAttention(struct.PyTreeNode):
     def __call__(
         self, query: Array, key: Array, value: Array, cache: LayerCache, window: int | None
     ) -> tuple[Float[Array, "shards tokens heads dim"], LayerCache]:
+        dtype = query.dtype
+        query, key, value = (part.astype(cache.pages.key.dtype) for part in (query, key, value))
         write = jax.vmap(PagedAttention._write)
         pages = Pool(*(constrain(write(self, *pair), CACHE) for pair in zip(cache.pages, (key, value), strict=True)))
         cache = LayerCache(cache.prompts, pages)
         read = PagedAttention._fetch_and_read if self.fetches_keys else PagedAttention._read
-        return jax.vmap(read, (0, 0, 0, None))(self, query, cache, window), cache
+        return jax.vmap(read, (0, 0, 0, None))(self, query, cache, window).astype(dtype), cache
 
     def _write(self, pool: Float[Array, "kv_heads pages width dim"], new: Float[Array, "tokens heads dim"]) -> Array:
         kv_heads, pages, width, dim = pool.shape
@@ -105,7 +107,7 @@ class PagedAttention(struct.PyTreeNode):
         page_total, page_values = weighted(cache.pages, page_scores, peak, self.page_slot[:, None])
         total = of_slots(prompt_total, page_total, jnp.sum, 0)
         attended = (of_slots(prompt_values, page_values, jnp.sum, 0) / total[..., None]).reshape(by_slot.shape)
-        return jnp.moveaxis(attended, 0, 2).reshape(query.shape).astype(query.dtype)
+        return jnp.moveaxis(attended, 0, 2).reshape(query.shape)
 
     def _fetch_and_read(self, query: Float[Array, "tokens heads dim"], cache: LayerCache, window: int | None) -> Array:
         slots, new = self.offset.shape
@@ -125,6 +127,8 @@ class PagedAttention(struct.PyTreeNode):
         visible = (depth >= self.skips_first) & (distance >= 0) & (True if window is None else distance < window)
         by_slot = jnp.moveaxis(query.reshape(slots, new, kv_heads, -1, dim), 2, 0)
         visible = jnp.repeat(visible, by_slot.shape[3], axis=1)[None]
-        _, total, values = attend_unnormalised(jax.lax.collapse(by_slot, 2, 4), *map(row, *cache), visible)
+        keys = row(cache.prompts.key, cache.pages.key)
+        values = row(cache.prompts.value, cache.pages.value)
+        _, total, values = attend_unnormalised(jax.lax.collapse(by_slot, 2, 4), keys, values, visible)
         attended = (values / total[..., None]).reshape(by_slot.shape)
-        return jnp.moveaxis(attended, 0, 2).reshape(query.shape).astype(query.dtype)
+        return jnp.moveaxis(attended, 0, 2).reshape(query.shape)

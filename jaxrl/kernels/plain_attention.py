@@ -51,7 +51,8 @@ def dense_attention(query: Queries, key: Keys, value: Keys, visible: Bool[Array,
     """Computes every score, and then masks."""
     kv_heads = key.shape[2]
     visible = jnp.repeat(visible, query.shape[2] // kv_heads, axis=1)[:, None]
-    _, total, values = attend_unnormalised(*(_by_kv_head(part, kv_heads) for part in (query, key, value)), visible)
+    grouped, key, value = (_by_kv_head(part, kv_heads) for part in (query, key, value))
+    _, total, values = attend_unnormalised(grouped, key, value, visible)
     return _by_token((values / total[..., None]).astype(query.dtype), query.shape[1])
 
 

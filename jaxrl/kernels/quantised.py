@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, UInt8
 from jaxtyping import Int8 as Int8Array
 
-from jaxrl.kernels.matmul import contract, project
+from jaxrl.kernels.matmul import FEW_ROWS, contract, project
 
 _BLOCK = 64
 
@@ -76,10 +76,26 @@ def expanded(weight: Matrix, dtype: DTypeLike) -> Float[Array, "*stack out in"]:
 def project_quantised(inputs: Float[Array, "packs tokens in"], weight: Quantised) -> Float[Array, "packs tokens out"]:
     """The barriers make each expansion wait for its other operand, so XLA cannot do them all early and keep them."""
     inputs, weight = jax.lax.optimization_barrier((inputs, weight))
+    if isinstance(weight, Int8) and jax.default_backend() == "cpu" and math.prod(inputs.shape[:2]) <= FEW_ROWS:
+        return (_project_in_int8(inputs, weight.codes) * weight.scales).astype(inputs.dtype)
     if isinstance(weight, Int8):
         # Scaling afterwards lets an accelerator convert the codes inside the product.
         return (project(inputs, weight.codes.astype(inputs.dtype), jnp.float32) * weight.scales).astype(inputs.dtype)
     return project(inputs, weight.expand(inputs.dtype), inputs.dtype)
+
+
+def _project_in_int8(inputs: Float[Array, "packs tokens in"], codes: Int8Array[Array, "out in"]) -> Array:
+    """Multiplies without widening the weights, which takes a CPU longer than a product with few rows.
+
+    Each input is written as two int8 digits. One would lose the small channels beside a model's few huge ones.
+    """
+    wide = inputs.astype(jnp.float32)
+    unit = jnp.maximum(jnp.abs(wide).max(-1, keepdims=True), 1e-30) / 127
+    high = jnp.round(wide / unit)
+    low = jnp.round((wide / unit - high) * 254)
+    digits = jnp.concatenate([high, low], axis=1).astype(jnp.int8)
+    of_high, of_low = jnp.split(project(digits, codes, jnp.int32), 2, axis=1)
+    return (of_high + of_low / 254) * unit
 
 
 def _backward(weight: Quantised, cotangent: Float[Array, "packs tokens out"]) -> tuple[Array, None]:

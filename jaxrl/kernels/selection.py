@@ -72,9 +72,9 @@ def attention_fault(kernel: str, shape: AttentionShape) -> str | None:
     """Returns why a kernel cannot be trusted with heads of this shape, or None."""
     # Two rows after one prompt, at a length that needs padding and several blocks.
     row = np.repeat([0, 1, 2], [70, 190, 120])
-    visible = (row == row[:, None]) | (row == 0)
-    visible = np.stack([visible, row == row[:, None]])
-    visible = np.tril(visible) if shape.is_causal else visible
+    same_row = row == row[:, None]
+    visible = jnp.stack([same_row | (row == 0), same_row])
+    visible = jnp.tril(visible) if shape.is_causal else visible
     heads = 2 * shape.queries_per_key, 2, 2
     inputs = _noise(*((*visible.shape[:2], count, shape.head_size) for count in heads))
     fused = functools.partial(fused_attention, kernel, visible=visible, is_causal=shape.is_causal)

@@ -119,7 +119,7 @@ def _with_barrier(primals: tuple, tangents: tuple) -> tuple:
     # A frozen weight must not be given a gradient.
     moving = {index: leaf for index, leaf in enumerate(leaves) if not isinstance(leaf, SymbolicZero)}
     tied = jax.lax.optimization_barrier(moving)
-    return primals[0], structure.unflatten([tied.get(index, leaf) for index, leaf in enumerate(leaves)])
+    return primals[0], jax.tree.unflatten(structure, [tied.get(index, leaf) for index, leaf in enumerate(leaves)])
 
 
 # Under `jit`, like layers are traced, differentiated and lowered once, however many there are.

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxrl.data.packing import PackShape
 from jaxrl.errors import ConfigError
-from jaxrl.kernels.attention import SCORE_BUDGET, sparse_block_size, split_kv_heads
+from jaxrl.kernels.attention import SCORE_BUDGET, attention_type, sparse_block_size, split_kv_heads
 from jaxrl.models.spec import LayerSpec
 from jaxrl.rollout.config import RolloutConfig
 from jaxrl.rollout.served import Served
@@ -42,6 +42,7 @@ class SamplerSizes:
     """The full size first, then ever cheaper ones, for while rows are short and for when few remain."""
     steps_per_check: int
     """An accelerator waits for the host whenever a loop tests for its end, so it tests less often."""
+    cache_type: str
     cache_bytes: int
     work_bytes: int
 
@@ -114,7 +115,8 @@ def choose_sizes(
     page_size = min(max(1 << (limit // 32).bit_length(), 16 if device.is_cpu else 64), 128, max(limit - 1, 1))
     page_size = max(page_size, new) if stream else page_size
     row_pages = _pages_per_row(limit, page_size)
-    token_bytes = _token_bytes(served, mesh)
+    cache_type = attention_type(model.dtype, is_cpu=device.is_cpu)
+    token_bytes = _token_values(served, mesh) * jnp.dtype(cache_type).itemsize
     page_bytes, prompt_bytes = page_size * token_bytes, prompt_width * token_bytes
     heads, size = max((layer.heads, layer.head_size) for layer in model.spec.layers)
     heads = math.ceil(heads / mesh.shape["tensor"])
@@ -180,6 +182,7 @@ def choose_sizes(
         read_slots=read_slots,
         stages=stages,
         steps_per_check=1 if device.is_cpu else min(4, max(limit - 1, 1)),
+        cache_type=cache_type,
         cache_bytes=held_prompts * prompt_bytes + full.pages * page_bytes,
         work_bytes=work_bytes + full.pages * page_work,
     )
@@ -195,9 +198,9 @@ def _pages_per_row(max_new_tokens: int, page_size: int) -> int:
     return max(1, math.ceil((max_new_tokens - 1) / page_size))
 
 
-def _token_bytes(served: Served, mesh: AnyMesh) -> int:
+def _token_values(served: Served, mesh: AnyMesh) -> int:
     tensor, values = mesh.shape["tensor"], 0
     for layer in served.cached_layers:
         heads = cache_heads(layer, mesh)
         values += 2 * layer.head_size * (heads if heads % tensor else heads // tensor)
-    return values * jnp.dtype(served.model.dtype).itemsize
+    return values

@@ -135,7 +135,7 @@ def state_shapes(served: Served, sizes: SamplerSizes, mesh: AnyMesh, pages: int)
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, fit(spec, shape, mesh)))
 
     def pool(layer: LayerSpec, blocks: int, width: int) -> Pool:
-        half = array(cache_heads(layer, mesh), blocks, width, layer.head_size, dtype=served.model.dtype, spec=CACHE)
+        half = array(cache_heads(layer, mesh), blocks, width, layer.head_size, dtype=sizes.cache_type, spec=CACHE)
         return Pool(half, half)
 
     model, count, actions = served.model, sizes.prompts * sizes.group_size, sizes.max_new_tokens

@@ -81,7 +81,7 @@ class PlainStep:
 
         def store(pool: Array, new: Array) -> Array:
             def one_head(pool: Array, new: Float[Array, "tokens dim"], entry: Array, places: Array) -> Array:
-                return put(pool, entry, new[places])
+                return put(pool, entry, new[places].astype(pool.dtype))
 
             over_heads = jax.vmap(one_head, (0, 1, None, None))
             return jax.vmap(over_heads)(pool, repeat_heads(new, pool.shape[1]), prompts.entry, prompts.places)

@@ -36,8 +36,8 @@ class Device:
     def at_hand(cls) -> "Device":
         device = jax.local_devices()[0]
         if device.platform == "cpu":
-            memory = int(0.8 * _host_memory()) // jax.local_device_count()
-            return cls(memory, is_cpu=True, has_bfloat16=_processor_has_bfloat16())
+            share = int(0.8 * _host_memory()) // jax.local_device_count()
+            return cls(share, is_cpu=True, has_bfloat16=_processor_has_bfloat16())
         # NVIDIA cards before Ampere only emulate bfloat16.
         old_card = "cuda" in device.client.platform_version.lower() and float(device.compute_capability) < 8
         if not (memory := (device.memory_stats() or {}).get("bytes_limit")):

@@ -18,7 +18,7 @@ from jaxrl.sharding.rules import shardings_of
 logger = logging.getLogger(__name__)
 Item = TypeVar("Item")
 
-COMPILER_OPTIONS: dict[str, CompilerOptions] = {
+COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
     "cpu": {
         # By default XLA also hands reductions to YNNPACK, with the arithmetic that feeds them: several times slower.
         "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
@@ -28,8 +28,8 @@ COMPILER_OPTIONS: dict[str, CompilerOptions] = {
     # XLA would join the matrices that share an input, which copies them at every token.
     "gpu": {"xla_gpu_dot_merger_threshold_mb": 0},
 }
-# One compilation keeps a few cores busy and takes much memory, so small machines do one at a time.
-_BACKGROUND_TURNS = threading.Semaphore(max(1, (os.cpu_count() or 1) // 4))
+# One compilation keeps a few cores busy and takes much memory, so small machines do few at a time.
+_BACKGROUND_TURNS = threading.Semaphore(max(2, (os.cpu_count() or 1) // 4))
 _SILENT_SECONDS = 2
 _wait_listeners: list[Callable[[str], None]] = []
 

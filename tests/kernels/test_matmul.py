@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from jaxrl.kernels.matmul import contract
+from jaxrl.kernels.quantised import Int8, project_quantised
 
 
 @pytest.mark.parametrize(
@@ -32,3 +33,13 @@ def test_bfloat16_products_on_a_cpu_take_the_fast_form_both_ways_and_are_right(s
     assert types == [["bf16", "bf16", "f32"]] * 3
     for got, want in zip(narrow(*operands), results(jnp.einsum, *map(jnp.float32, operands)), strict=True):
         assert np.linalg.norm(np.float32(got) - want) < 0.01 * np.linalg.norm(want)
+
+
+@pytest.mark.parametrize("tokens", [3, 200], ids=["in int8", "widened"])
+def test_int8_weights_lose_next_to_nothing_of_inputs_with_a_huge_channel(tokens):
+    rng = np.random.default_rng(0)
+    inputs = np.float32(rng.normal(size=(2, tokens, 64)) * np.where(np.arange(64) == 5, 100, 1))
+    inputs[0, 0] = 0
+    weight = Int8.of(jnp.asarray(rng.normal(size=(24, 64)), jnp.float32))
+    want = np.float64(inputs) @ np.float64(weight.expand("float32")).T
+    assert np.linalg.norm(jax.jit(project_quantised)(inputs, weight) - want) < 2e-4 * np.linalg.norm(want)
