@@ -1,13 +1,13 @@
 """A job that is planned and traced from a `config.json` alone, for devices that need not be at hand."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
 from jax.stages import Traced
 
 from jaxrl.config.sections import Config
-from jaxrl.data.packing import PackShape
 from jaxrl.models.decoder import placed_weights
 from jaxrl.models.tuning import Weights, tower_of
 from jaxrl.models.vision.inputs import Patches
@@ -18,6 +18,7 @@ from jaxrl.sharding.devices import Device
 from jaxrl.sharding.mesh import AnyMesh
 from jaxrl.sharding.rules import BATCH
 from jaxrl.training.compilation import blank_batches
+from jaxrl.training.learner import trace_optimizer_step
 from jaxrl.training.networks import Networks
 from jaxrl.training.objective import PolicyObjective
 from jaxrl.training.passes import Passes
@@ -51,14 +52,24 @@ class PlannedJob:
         policy = dataclasses.replace(self.policy, **changes)
         return dataclasses.replace(self, networks=dataclasses.replace(self.networks, policy=policy))
 
-    def trace_sampler(self) -> SamplerPrograms:
+    @functools.cached_property
+    def sampler(self) -> SamplerPrograms:
         assert self.plan.sampler, "sft has no sampler"
         return trace_programs(self.policy.decode_step, self.plan.sampler, self.mesh)
 
-    def trace_update(self, shape: PackShape | None = None) -> Traced:
-        """By default, of the longest packs."""
+    @functools.cached_property
+    def updates(self) -> list[Traced]:
+        """One for each shape of micro-batch, the longest packs first."""
         batch, _ = blank_batches(self.config, needs_old_log_probs(self.config, self.networks))
-        return self.passes.trace_gradient(PolicyObjective.of(self.config), batch, shape or self.plan.update.shapes[0])
+        objective = PolicyObjective.of(self.config)
+        return [self.passes.trace_gradient(objective, batch, shape) for shape in self.plan.update.shapes]
+
+    @functools.cached_property
+    def optimizer_step(self) -> list[tuple[Traced, int]]:
+        """Each program, with the number of times that it runs."""
+        assert isinstance(self.mesh, jax.sharding.Mesh)
+        params = self.passes.gradient_shapes
+        return trace_optimizer_step(params, self.policy.model.dtype, self.config.optimizer, self.mesh)
 
     def trace_tower(self, *, backward: bool) -> Traced:
         """On the largest picture."""

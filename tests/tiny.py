@@ -219,5 +219,5 @@ def python(*arguments, devices=1):
 
 def finish_compiling():
     for thread in threading.enumerate():
-        if thread.name == "jaxrl-compile":
+        if thread.name.startswith("jaxrl-compile"):
             thread.join()

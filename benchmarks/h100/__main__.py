@@ -55,16 +55,15 @@ class Compiler:
 
     def __init__(self, case: str):
         self._case = case
-        self._done: dict[Any, Compiled] = {}
+        self._done: dict[int, tuple[Traced, Compiled]] = {}
 
     def __call__(self, phase: str, traced: Traced) -> Compiled:
-        key = phase, str(traced.args_info)
-        if key not in self._done:
+        if id(traced) not in self._done:
             start = time.perf_counter()
-            self._done[key] = compile_for_h100(traced.lower())
+            self._done[id(traced)] = traced, compile_for_h100(traced.lower())
             if (seconds := time.perf_counter() - start) > 5:
                 print(f"{self._case}: compiled a program for {phase} in {seconds:.0f} s", file=sys.stderr, flush=True)
-        return self._done[key]
+        return self._done[id(traced)][1]
 
 
 def plan(case: Case, overrides: list[str], layers: int | None) -> PlannedJob:
@@ -119,7 +118,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, help="fewer compile faster, but are planned at other sizes")
     parser.add_argument("--top", type=int, default=0, metavar="N", help="shows each phase's N costliest kernels")
     arguments = parser.parse_args()
-    # tokamax warns of every shape that it has not tuned.
+    # tokamax warns that it finds no card's compute capability.
     logging.disable(logging.WARNING)
     with as_on_gpu():
         for name in arguments.cases or CASES:

@@ -2,7 +2,8 @@
 
 Each of its three kernels goes through every block of 128 x 128 scores on or below a pack's diagonal, whatever the mask
 says. The times are those in tokamax 0.0.17's own table of tuned kernels (`data/autotuning/nvidia_h100_80gb_hbm3`), for
-causal attention on 16,384 tokens with 16 heads of 128. They were taken without a mask array, which jaxrl adds.
+causal attention on 16,384 tokens with 16 heads of 128. They are on the hopeful side: they were taken without the mask
+array that jaxrl adds, and with tuned tiles, where jaxrl's shapes get tokamax's default ones.
 """
 
 import math

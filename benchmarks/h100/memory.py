@@ -28,9 +28,9 @@ def working_bytes(program: Compiled) -> int:
 def peaks(job: PlannedJob, compile_program: Callable[[str, Traced], Compiled]) -> dict[str, Peak]:
     """Returns each phase's peak: the arrays that it holds, and the most that one of its programs works in.
 
-    Decoding is taken at its full size, and the update on its longest packs.
+    The arrays are counted from their shapes, and the rest is XLA's own figure. Decoding is taken at its full size.
     """
-    plan, passes, sampler = job.plan, job.passes, job.trace_sampler()
+    plan, passes, sampler = job.plan, job.passes, job.sampler
     assert plan.sampler
     always = sum(plan.always.values())
 
@@ -47,9 +47,13 @@ def peaks(job: PlannedJob, compile_program: Callable[[str, Traced], Compiled]) -
         # A move holds one layer of the smaller pool beside the full one.
         bytes_per_device(state.pools[0]) * smaller // plan.sampler.pages,
     )
-    updating = bytes_per_device(passes.gradient_shapes) + most("update", job.trace_update())
+    # A mixture's update takes many minutes to compile, and its other shapes hold no more tokens.
+    micro_batch = most("update", *job.updates[: 1 if job.policy.model.spec.mixtures else None])
     if plan.update.local_axes:
-        updating += most("gathering", passes.trace_local_start())
+        micro_batch = max(micro_batch, most("the gradients' sum", passes.trace_local_end()))
+        micro_batch += most("gathering", passes.trace_local_start())
+    optimizer = most("optimiser", *(traced for traced, _ in job.optimizer_step))
+    updating = bytes_per_device(passes.gradient_shapes) + max(micro_batch, optimizer)
     if job.policy.model.spec.vision:
         sampling += most("the tower", job.trace_tower(backward=False))
         updating += most("the tower", job.trace_tower(backward=bool(tower_of(passes.gradient_shapes))))

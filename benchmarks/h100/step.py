@@ -7,7 +7,6 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-import jax
 import numpy as np
 from jax.stages import Compiled, Traced
 
@@ -15,14 +14,12 @@ from benchmarks.h100.hlo_cost import Cost, Kernel, kernels_of
 from benchmarks.planned import PlannedJob
 from benchmarks.workloads import GROUP_SIZE, Workload
 from jaxrl.data.completions import Completions
-from jaxrl.models.decoder import placed_weights
 from jaxrl.rollout.desk import OneTurnDesk
 from jaxrl.rollout.sampler import demand
 from jaxrl.rollout.sizes import SamplerSizes
 from jaxrl.rollout.stages import STEPS_PER_CALL, Stage, choose_stage
 from jaxrl.rollout.stops import Stops
 from jaxrl.sharding.programs import trace_zeros
-from jaxrl.training.learner import trace_optimizer_step
 
 # Assumptions. The card idles while the host tests a loop's condition, and between two calls of the decode loop.
 LOOP_TEST_SECONDS = 30e-6
@@ -73,7 +70,7 @@ def decode_calls(sizes: SamplerSizes, lengths: np.ndarray) -> Iterator[DecodeCal
 
 
 def sampling_uses(job: PlannedJob, completions: Completions) -> Iterator[Use]:
-    sizes, programs = job.plan.sampler, job.trace_sampler()
+    sizes, programs = job.plan.sampler, job.sampler
     assert sizes
     desk, prefills = OneTurnDesk(completions.prompts, sizes, Stops(), 0), 0
     while desk.can_admit:
@@ -98,23 +95,26 @@ def sampling_uses(job: PlannedJob, completions: Completions) -> Iterator[Use]:
 def training_uses(job: PlannedJob, completions: Completions) -> Iterator[Use]:
     passes = job.passes
     batches = list(passes.pack(completions, completions.length > 0))
-    for shape in passes.sizes.shapes:
+    for shape, update in zip(passes.sizes.shapes, job.updates, strict=True):
         targets = [(packs.first_target + packs.length).max() for packs in batches if packs.shape == shape]
         pieces = sum(math.ceil(count / passes.sizes.piece(shape)) for count in targets)
         yield Use("reference", passes.trace_outputs(shape), len(targets), pieces)
-        yield Use("update", job.trace_update(shape), len(targets), pieces)
+        yield Use("update", update, len(targets), pieces)
     yield Use("optimiser", trace_zeros(passes.gradient_shapes), 1)
-    params = placed_weights(job.policy.model, job.mesh, "float32").trained
-    assert isinstance(job.mesh, jax.sharding.Mesh)
-    for traced, calls in trace_optimizer_step(params, job.policy.model.dtype, job.config.optimizer, job.mesh):
+    for traced, calls in job.optimizer_step:
         yield Use("optimiser", traced, calls)
 
 
 def charged(use: Use, kernels: Sequence[Kernel], steps_per_check: int = 1) -> list[Kernel]:
     """Returns all that a step launches of a program, and the waits for the host."""
-    loops = {kernel.loop for kernel in kernels if kernel.loop}
-    # A loop within the decode loop, as for top-p, runs at every step. It is counted as ending in its first round.
-    turns = {loop: use.iterations * (steps_per_check if "while/while" in loop else 1) for loop in loops}
+
+    def turns_of(loop: str) -> int:
+        if "Decoder" in loop:
+            raise ValueError(f"The count does not know how often this loop in a layer turns: {loop}")
+        # Each row has a loop of its own only for top-p. It is counted as ending in its first round.
+        return (use.iterations * steps_per_check or use.calls) if "vmap" in loop else use.iterations
+
+    turns = {kernel.loop: turns_of(kernel.loop) for kernel in kernels if kernel.loop}
     waits = Cost(seconds=use.host_seconds + LOOP_TEST_SECONDS * sum(turns.values()))
     launched = [kernel.times(turns.get(kernel.loop, use.calls))._replace(loop="") for kernel in kernels]
     return [*launched, Kernel("waiting for the host", waits)]

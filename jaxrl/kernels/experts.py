@@ -24,7 +24,6 @@ Rows = Float[Array, "tokens hidden"]
 Gates = Float[Array, "tokens k"]
 Chosen = Int[Array, "tokens k"]
 # An accelerator takes this many tokens a shard through every expert in about twice the time that it takes to read them.
-# That covers the decode loop, where a loop over tiles would wait for the host in every layer.
 _FEW_TOKENS = 512
 
 
@@ -63,12 +62,22 @@ class Tiling(NamedTuple):
         return cls(rows, 1 if is_cpu else min(held * math.ceil(load / rows), max(2**14 // rows, 1)))
 
 
+def decodes_densely(kernel: ExpertKernel, tokens: int, *, is_cpu: bool) -> bool:
+    """Whether a decode step takes its `tokens` through every expert.
+
+    A loop over tiles would wait for the host in every layer, and tokamax would transpose a copy of the weights.
+    """
+    return not is_cpu and kernel != "megablox" and tokens <= _FEW_TOKENS
+
+
 def apply_experts(
     hidden: Float[Array, "packs tokens hidden"],
     gates: Array,
     chosen: Array,
     experts: Experts,
     kernel: ExpertKernel = "plain",
+    *,
+    is_decoding: bool = False,
 ) -> Float[Array, "packs tokens hidden"]:
     """Devices along `expert` pool their tokens, apply the experts that each holds, and hand the sums back."""
     mesh = jax.sharding.get_abstract_mesh()
@@ -77,15 +86,17 @@ def apply_experts(
     batch = fit(BATCH, hidden.shape, mesh) if not is_alone else jax.P(None)
     is_split = batch[0] is not None
     is_quantised = any(isinstance(stack, Quantised) for stack in experts)
-    is_grouped = kernel != "plain" and not is_quantised and (is_alone or is_split)
-    has_few_tokens = jax.default_backend() != "cpu" and hidden.shape[1] <= _FEW_TOKENS
+    is_dense = is_decoding and decodes_densely(
+        "plain" if is_quantised else kernel, hidden.shape[1], is_cpu=jax.default_backend() == "cpu"
+    )
+    is_grouped = kernel != "plain" and not (is_quantised or is_dense) and (is_alone or is_split)
 
     def mix(hidden: Array, gates: Array, chosen: Array, experts: Experts) -> Array:
         rows, gates, chosen = (jax.lax.collapse(array, 0, 2) for array in (hidden, gates, chosen))
         if is_grouped:
             stacks = tuple(expanded(stack, rows.dtype) for stack in experts)
             sums = grouped_experts(kernel, rows, gates, chosen, stacks, round_size(chosen.size, experts.size, total))
-        elif has_few_tokens:
+        elif is_dense:
             sums = plain_experts(rows, gates, chosen, experts)
         else:
             sums = tiled_experts(rows, gates, chosen, experts, Tiling.of(chosen.size, experts.size, total))

@@ -4,7 +4,10 @@
 can skip any other block of a pack in its backward pass. They are therefore given short packs, several at a time.
 """
 
+import functools
+import logging
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -33,11 +36,18 @@ def fused_attention(
     return KERNELS[kernel](query, key, value, visible, is_causal)[:, :tokens]
 
 
-def _tokamax(query: Queries, key: Keys, value: Keys, visible: Visible, is_causal: bool) -> Queries:
+@functools.cache
+def import_tokamax() -> Any:
     import tokamax
 
-    mask = visible[:, None]
-    return tokamax.dot_product_attention(query, key, value, mask=mask, is_causal=is_causal, implementation="mosaic")
+    # It warns at length of every shape that is not in its table of tuned tiles, and then takes its default ones.
+    logging.getLogger("absl").addFilter(lambda record: not str(record.msg).startswith("Autotuning cache miss"))
+    return tokamax
+
+
+def _tokamax(query: Queries, key: Keys, value: Keys, visible: Visible, is_causal: bool) -> Queries:
+    attend = import_tokamax().dot_product_attention
+    return attend(query, key, value, mask=visible[:, None], is_causal=is_causal, implementation="mosaic")
 
 
 def _cudnn(query: Queries, key: Keys, value: Keys, visible: Visible, is_causal: bool) -> Queries:

@@ -1,4 +1,4 @@
-"""Experts through a library's grouped product, which reads each expert's matrix where it lies."""
+"""Experts through a library's grouped product, which multiplies only the rows that chose each."""
 
 import functools
 import math
@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from jaxrl.kernels.fused_attention import import_tokamax
 from jaxrl.kernels.matmul import zeros_after
 
 Rows = Float[Array, "tokens hidden"]
@@ -16,14 +17,12 @@ Stack = Float[Array, "experts out in"]
 # From rows that are sorted by expert, the experts' matrices and the count of rows for each, to the products.
 GroupedProduct = Callable[[Rows, Stack, Int[Array, "experts"]], Rows]
 _TILE_ROWS = 128
-# Up to this many choices go through in one round, without a loop. That covers every size of the decode loop.
+# Up to this many choices go through in one round, without a loop.
 _FEW_CHOICES = 2**15
 
 
 def _tokamax(rows: Rows, stack: Stack, counts: Array) -> Rows:
-    import tokamax
-
-    return tokamax.ragged_dot(rows, stack.swapaxes(1, 2), counts, implementation="mosaic")
+    return import_tokamax().ragged_dot(rows, stack.swapaxes(1, 2), counts, implementation="mosaic")
 
 
 def _megablox(rows: Rows, stack: Stack, counts: Array) -> Rows:

@@ -31,18 +31,18 @@ class Layer(nn.Module):
         is_visual: Bool[Array, "packs tokens"] | None = None,
     ) -> tuple[Hidden, Any, Routing | None]:
         spec, routing = self.spec, None
+        mixture = functools.partial(Mixture, kernel=self.expert_kernel, is_decoding=cache is not None)
         normed = RMSNorm(spec.norm_eps, name="attention_norm")(hidden)
         attended, cache = SelfAttention(spec, name="attention")(normed, rotate, attend, cache)
         hidden = constrain(hidden + attended, BATCH)
         normed = RMSNorm(spec.norm_eps, name="mlp_norm")(hidden)
         if spec.experts and spec.visual_experts and is_visual is not None:
-            update, of_text = Mixture(spec.experts, self.expert_kernel, name="mlp")(normed, replay, ~is_visual)
-            visual_mixture = Mixture(spec.visual_experts, self.expert_kernel, name="visual_mlp")
-            seen, of_pictures = visual_mixture(normed, replay, is_visual)
+            update, of_text = mixture(spec.experts, name="mlp")(normed, replay, ~is_visual)
+            seen, of_pictures = mixture(spec.visual_experts, name="visual_mlp")(normed, replay, is_visual)
             update += seen
             routing = jax.tree.map(functools.partial(jnp.where, is_visual[..., None]), of_pictures, of_text)
         elif spec.experts:
-            update, routing = Mixture(spec.experts, self.expert_kernel, name="mlp")(normed, replay)
+            update, routing = mixture(spec.experts, name="mlp")(normed, replay)
         else:
             update = MLP(spec.mlp_size, spec.mlp_bias, name="mlp")(normed)
         return constrain(hidden + update, BATCH), cache, routing

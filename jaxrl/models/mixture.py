@@ -55,6 +55,7 @@ def _within_best_groups(ranking: Float[Array, "*tokens experts"], spec: ExpertsS
 class Mixture(nn.Module):
     spec: ExpertsSpec
     kernel: ExpertKernel = "plain"
+    is_decoding: bool = False
 
     @nn.compact
     def __call__(
@@ -65,7 +66,7 @@ class Mixture(nn.Module):
         chosen = chosen if is_mine is None else jnp.where(is_mine[..., None], chosen, -1)
         stacks = self.variable("params", "experts", self._init_experts, hidden.shape[-1]).value
         experts = Experts(*(stacks[name]["weight"] for name in Experts._fields))
-        mixed = apply_experts(hidden, gates, chosen, experts, self.kernel)
+        mixed = apply_experts(hidden, gates, chosen, experts, self.kernel, is_decoding=self.is_decoding)
         if self.spec.shared_width:
             mixed += MLP(self.spec.shared_width, use_bias=False, name="shared")(hidden)
         return mixed, routing

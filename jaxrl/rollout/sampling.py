@@ -133,7 +133,9 @@ def _draw_from_nucleus(weights: Float[Array, "vocab"], share: float, least: floa
         is_outside = (held_before >= needed) & (held_before > 0)
         return is_outside.all(), tokens[is_outside.argmin()], weights[tokens].max(), round_key
 
-    return jax.lax.while_loop(lambda state: state[0], try_round, (True, jnp.int32(0), jnp.float32(0), key))[1]
+    # The keys of `split` are those of `fold_in` with small numbers, which a step uses for its other draws.
+    first_key = jax.random.fold_in(key, 2**20)
+    return jax.lax.while_loop(lambda state: state[0], try_round, (True, jnp.int32(0), jnp.float32(0), first_key))[1]
 
 
 def _nucleus_floor(weights: Float[Array, "vocab"], share: float) -> Float[Array, ""]:

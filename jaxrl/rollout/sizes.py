@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxrl.data.packing import PackShape
 from jaxrl.errors import ConfigError
 from jaxrl.kernels.attention import SCORE_BUDGET, attention_type, sparse_block_size, split_kv_heads
+from jaxrl.kernels.experts import decodes_densely
 from jaxrl.models.spec import LayerSpec
 from jaxrl.rollout.config import RolloutConfig
 from jaxrl.rollout.served import Served
@@ -152,7 +153,8 @@ def choose_sizes(
     read_scores = read_tokens * heads * (prompt_width + limit)
     read_slots = max(1, min(slots, (256 if device.is_cpu else 1024) // read_tokens, SCORE_BUDGET // read_scores))
     read_bytes = read_slots * (8 * read_scores + 2 * (prompt_width + limit) * layer_page_bytes // page_size)
-    work_bytes = max(work_bytes, read_bytes) + record_bytes
+    mixing_bytes = _mixing_bytes(served, slots * new, mesh, device)
+    work_bytes = max(work_bytes, read_bytes, slots * logit_bytes + mixing_bytes) + record_bytes
 
     if config.cache_tokens is None:
         pages = max(int((budget - work_bytes - held_prompts * prompt_bytes) / (page_bytes + page_work)), row_pages)
@@ -186,6 +188,15 @@ def choose_sizes(
         cache_bytes=held_prompts * prompt_bytes + full.pages * page_bytes,
         work_bytes=work_bytes + full.pages * page_work,
     )
+
+
+def _mixing_bytes(served: Served, tokens: int, mesh: AnyMesh, device: Device) -> int:
+    """Returns the activations of a mixture in a decode step, if it takes every token through every expert."""
+    spec = served.model.spec
+    if not (spec.mixtures and decodes_densely("plain", tokens, is_cpu=device.is_cpu)):
+        return 0
+    experts = spec.mixtures[0]
+    return 6 * tokens * experts.count * (spec.hidden_size + experts.width // mesh.shape["tensor"])
 
 
 def _even_share(total: int, most: int) -> int:

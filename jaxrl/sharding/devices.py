@@ -73,7 +73,7 @@ def prepare_runtime(*, deterministic: bool = False) -> None:
     if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "xla"))
         prune_cache(cache_folder() / "xla", COMPILATION_CACHE_BYTES)
-    if platform.libc_ver()[0] == "glibc" and "GLIBC_TUNABLES" not in os.environ and _is_cpu_only():
+    if platform.libc_ver()[0] == "glibc" and "GLIBC_TUNABLES" not in os.environ and is_cpu_only():
         HEAP.keep_freed_memory()
 
 
@@ -99,7 +99,7 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxrl"
 
 
-def _is_cpu_only() -> bool:
+def is_cpu_only() -> bool:
     """Answers without starting JAX's backend, and with it the threads that would each claim a heap."""
     has_plugin = any(importlib.util.find_spec(name) for name in ("jax_plugins", "libtpu"))
     return jax.config.values["jax_platforms"] == "cpu" or not has_plugin

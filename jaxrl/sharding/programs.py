@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.stages import Compiled, CompilerOptions, Traced
+from jax.stages import Compiled, CompilerOptions, Lowered, Traced
 
 from jaxrl.sharding.rules import shardings_of
 
@@ -25,12 +25,17 @@ COMPILER_OPTIONS: dict[str, dict[str, Any]] = {
         # This pass removes barriers before XLA fuses, which undoes rematerialisation and `materialised`.
         "xla_disable_hlo_passes": "cse_barrier_expander",
     },
-    # XLA would join the matrices that share an input, which copies them at every token.
-    "gpu": {"xla_gpu_dot_merger_threshold_mb": 0},
+    "gpu": {
+        # XLA would join the matrices that share an input, which copies them at every token.
+        "xla_gpu_dot_merger_threshold_mb": 0,
+        # Hosts would share out the tuning, and wait for each other's compilations, whose order is not the same.
+        "xla_gpu_shard_autotuning": False,
+    },
 }
 # One compilation keeps a few cores busy and takes much memory, so small machines do few at a time.
 _BACKGROUND_TURNS = threading.Semaphore(max(2, (os.cpu_count() or 1) // 4))
 _SILENT_SECONDS = 2
+_THREAD = "jaxrl-compile"
 _wait_listeners: list[Callable[[str], None]] = []
 
 
@@ -43,36 +48,40 @@ class Program:
     def __init__(self, title: str, traced: Traced):
         """`title` completes "Compiling ..."."""
         self._title = title
-        self._unclaimed = [(traced.lower(), _compiler_options())]
-        self._result = futures.Future[Compiled]()
-        threading.Thread(target=self._compile_in_turn, name="jaxrl-compile").start()
+        self._lowered: Lowered | None = traced.lower()
+        self._options = _compiler_options()
+        self._compiled: Compiled | None = None
+        self._lock = threading.Lock()
+        threading.Thread(target=self._compile_in_turn, name=_THREAD).start()
 
     def __call__(self, *arguments: Any) -> Any:
         return self.compiled()(*arguments)
 
     def compiled(self) -> Compiled:
-        if not self._result.done():
-            # On another thread, so that this one still notices Ctrl-C.
-            threading.Thread(target=self._compile, name="jaxrl-compile").start()
-            if futures.wait([self._result], _SILENT_SECONDS).not_done:
-                for listener in _wait_listeners[-1:]:
-                    listener(self._title)
-        return self._result.result()
+        if self._compiled:
+            return self._compiled
+        # On another thread, so that this one still notices Ctrl-C.
+        helper = futures.ThreadPoolExecutor(1, _THREAD)
+        result = helper.submit(self._compile)
+        helper.shutdown(wait=False)
+        if futures.wait([result], _SILENT_SECONDS).not_done:
+            for listener in _wait_listeners[-1:]:
+                listener(self._title)
+        return result.result()
 
     def _compile_in_turn(self) -> None:
-        with _BACKGROUND_TURNS:
+        # A failure may come from a device that is full just now. The first call tries again, and raises.
+        with _BACKGROUND_TURNS, contextlib.suppress(Exception):
             if threading.main_thread().is_alive():  # Python waits for this thread before it exits.
                 self._compile()
 
-    def _compile(self) -> None:
-        try:
-            lowered, options = self._unclaimed.pop()
-        except IndexError:
-            return
-        try:
-            self._result.set_result(lowered.compile(options))
-        except Exception as error:  # noqa: BLE001 - it is raised where the program is called.
-            self._result.set_exception(error)
+    def _compile(self) -> Compiled:
+        with self._lock:
+            if self._lowered:
+                self._compiled = self._lowered.compile(self._options)
+                self._lowered = None
+        assert self._compiled
+        return self._compiled
 
 
 @contextlib.contextmanager

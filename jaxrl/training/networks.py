@@ -158,11 +158,14 @@ def choose_kernels(config: Config, device: Device, *models: SavedModel, checked:
         wanted: Any = settings.attention, settings.expert_kernel if experts else "plain"
         return Kernels._make("plain" if not has_kernels else "tokamax" if it == "auto" else it for it in wanted)
     offered = ATTENTION_KERNELS.get(jax.default_backend(), ())
-    if config.run.deterministic and settings.attention == "auto":
-        # Its backward pass adds in an order that varies.
-        offered = tuple(kernel for kernel in offered if kernel != "cudnn")
+
+    def fault_of(kernel: str, shape: AttentionShape) -> str | None:
+        if kernel == "cudnn" and config.run.deterministic:
+            return "its gradient does not repeat bit for bit, as run.deterministic asks"
+        return attention_fault(kernel, shape)
+
     for_experts = EXPERT_KERNELS.get(jax.default_backend(), ())
     return Kernels(
-        select_kernel("model.attention", settings.attention, offered, dtype, attention_fault, heads),
+        select_kernel("model.attention", settings.attention, offered, dtype, fault_of, heads),
         select_kernel("model.expert_kernel", settings.expert_kernel, for_experts, dtype, expert_fault, experts),
     )

@@ -13,6 +13,7 @@ from jaxrl.errors import FolderError, JaxrlError, ModelError, naming_key
 from jaxrl.reporting import console
 from jaxrl.sharding import hosts
 from jaxrl.sharding.cluster import HostsConfig
+from jaxrl.sharding.devices import is_cpu_only
 from jaxrl.sharding.stopping import SIGNALS
 from jaxrl.training.checkpoint import Contents, Restorer, read_config, stored_trees, write_files
 from jaxrl.training.continuation import check_unchanged, essentials
@@ -201,12 +202,29 @@ def checkpoint_named(name: str) -> Path:
 
 
 def with_fixed_start(config: Config) -> Config:
+    """Fills in what was chosen when this run began, and might be chosen otherwise today."""
+    return _with_fixed_model(_with_fixed_dtype(config))
+
+
+def _with_fixed_dtype(config: Config) -> Config:
+    """On a CPU, `auto` stays what it was, since a job that is queued again may get another kind of processor."""
+    own = buckets.as_path(config.run.dir)
+    if config.model.dtype != "auto" or not is_cpu_only() or not _has_checkpoints(own):
+        return config
+    return config.model_copy(update={"model": config.model.model_copy(update={"dtype": read_config(own).model.dtype})})
+
+
+def _has_checkpoints(run: Path) -> bool:
+    return folders.kind_of(run) == "run" and any((run / "checkpoints").glob("*"))
+
+
+def _with_fixed_model(config: Config) -> Config:
     """Another run's folder stands for the checkpoint that was its newest when this run began."""
     shelf, own = buckets.as_path(config.model.path) / "checkpoints", buckets.as_path(config.run.dir)
     if folders.kind_of(shelf.parent) != "run" or not (checkpoints := folders.checkpoints_in(shelf)):
         return config
     start = checkpoints[-1]
-    if folders.kind_of(own) == "run" and any((own / "checkpoints").glob("*")):
+    if _has_checkpoints(own):
         before = buckets.as_path(read_config(own).model.path)
         start = before if before.parent == shelf else start
     return config.model_copy(update={"model": config.model.model_copy(update={"path": str(start)})})

@@ -1,6 +1,7 @@
-"""The counter behind `make h100`, on programs whose cost is known."""
+"""The counter behind `make h100`, on programs whose cost is known, and the decode loop as it counts it."""
 
 import importlib.util
+import json
 import math
 
 import jax
@@ -9,9 +10,15 @@ import numpy as np
 import pytest
 
 from benchmarks.h100.deviceless import abstract, as_on_gpu, compile_for_h100, h100_mesh
-from benchmarks.h100.hlo_cost import kernels_of, total
+from benchmarks.h100.hlo_cost import Cost, Kernel, kernels_of, total
 from benchmarks.h100.step import LOOP_TEST_SECONDS, Use, charged
+from benchmarks.planned import PlannedJob
+from jaxrl.config.loading import load_config
 from jaxrl.kernels.fused_attention import fused_attention
+from jaxrl.sharding.devices import GIB, Device
+from jaxrl.sharding.mesh import AXES
+from jaxrl.sharding.rules import bytes_per_device
+from tests import tiny
 
 has_compiler = all(map(importlib.util.find_spec, ("tokamax", "jax_plugins")))
 pytestmark = [pytest.mark.h100, pytest.mark.skipif(not has_compiler, reason="needs what `make h100` installs")]
@@ -81,3 +88,30 @@ def test_fused_attention_is_charged_its_blocks_and_at_a_published_size_its_publi
     assert [cost.flops for cost in costs] == [products * 2 * 128 * scores for products in (2, 3, 4)]
     forward, *backward = (cost.seconds - 2e-6 for cost in costs)
     assert (forward, math.fsum(backward)) == pytest.approx((0.280e-3, 0.953e-3))
+
+
+def test_a_loop_in_a_layer_is_refused_and_that_of_top_p_turns_at_every_step():
+    def kernels(loop):
+        return [Kernel("one", Cost(kernels=1), loop)]
+
+    use = Use("decode", None, calls=2, iterations=16)
+    assert total(charged(use, kernels("while.3 vmap(vmap())/while"), steps_per_check=4)).kernels == 64
+    with pytest.raises(ValueError, match="loop in a layer"):
+        charged(use, kernels("while.4 Decoder/Layer/attention/while"))
+
+
+@pytest.mark.parametrize("family", [{}, tiny.QWEN3_MOE], ids=["dense", "experts"])
+def test_decoding_copies_no_pool_or_weight_sorts_no_vocabulary_and_has_no_loop_in_a_layer(tmp_path, family):
+    sizes = {"vocab_size": 50_000, "hidden_size": 1024, "intermediate_size": 4096, "moe_intermediate_size": 2048}
+    (tmp_path / "config.json").write_text(json.dumps(tiny.CONFIG | family | sizes | {"head_dim": 128}))
+    rollout = {"prompts": 1, "max_new_tokens": 8192, "top_k": 50, "top_p": 0.9}
+    config = load_config(model={"path": str(tmp_path)}, rollout=rollout)
+    with as_on_gpu():
+        job = PlannedJob.of(config, 64, h100_mesh(**dict.fromkeys(AXES, 1)), Device(70 * GIB, is_cpu=False))
+        sampler = job.plan.sampler
+        kernels = kernels_of(compile_for_h100(job.sampler.decode[sampler.stages[0]].lower()).as_text())
+    needed = bytes_per_device(job.policy.served.shapes(job.mesh)) + sampler.cache_bytes
+    assert len({kernel.loop for kernel in kernels if kernel.loop}) == 1
+    assert total(kernel for kernel in kernels if not kernel.loop).bytes < 0.01 * needed
+    assert 1 < total(kernels).bytes / sampler.steps_per_check / needed < 1.2
+    assert total(kernel for kernel in kernels if "sort" in kernel.label).bytes < 0.01 * needed

@@ -18,7 +18,7 @@ def exchanges(mesh, memory):
     config = load_config("job.yaml", [*sys.argv[1:], f"mesh={mesh}", "update.pack_tokens=64"])
     job = PlannedJob.of(config, 16, make_mesh(config.mesh), Device(memory, is_cpu=True))
     sizes = {False: [0], True: [0]}
-    for found in re.finditer(COLLECTIVE, Program("the update", job.trace_update()).compiled().as_text()):
+    for found in re.finditer(COLLECTIVE, Program("the update", job.updates[0]).compiled().as_text()):
         shapes = re.findall(r"\[([\d,]*)\]", found[1])
         sizes["while/body" in found[0]] += [math.prod(map(int, re.findall(r"\d+", shape))) for shape in shapes]
     update = job.plan.update

@@ -27,8 +27,8 @@ if __name__ == "__main__":
     with folder.begun(trainer.resolved_config, 0):
         folder.save(trainer.networks, trainer.state)
     planned = PlannedJob(job.config, trainer.networks, plan, job.mesh)
-    loop = Program("the loop", planned.trace_sampler().decode[plan.sampler.stages[0]]).compiled()
-    add = Program("the update", planned.trace_update()).compiled()
+    loop = Program("the loop", planned.sampler.decode[plan.sampler.stages[0]]).compiled()
+    add = Program("the update", planned.updates[0]).compiled()
     (_, _, packs, _, _), _ = add.input_shardings
     report = {
         "metrics": metrics,

@@ -80,10 +80,10 @@ def test_sampler_and_update_lower_for_accelerators(monkeypatch, platform, kernel
     mesh = make_mesh(MeshConfig()) if kernel == "cudnn" else make_abstract_mesh(MeshConfig(data=2, tensor=2), 8)
     job = plan_for("long", mesh=mesh, layers=2, lora=lora, model={"attention": kernel})
     job = job.with_policy(sampling=Sampling(0.7, 50, 0.9, 0.01, 1.1, 2.0, 4))
-    sampler = job.trace_sampler()
+    sampler = job.sampler
     for program in jax.tree.leaves(sampler):
         program.lower(lowering_platforms=(platform,))
-    for program in (sampler.prefill, job.passes.trace_outputs(job.plan.update.shapes[0]), job.trace_update()):
+    for program in (sampler.prefill, job.passes.trace_outputs(job.plan.update.shapes[0]), job.updates[0]):
         text = program.lower(lowering_platforms=(platform,)).as_text()
         assert ("__cudnn$fmha" in text, "tpu_custom_call" in text) == (kernel == "cudnn", kernel == "splash")
 
@@ -97,7 +97,7 @@ def update_memory(shape, row_tokens, remat):
     rollout = {"prompts": 1, "group_size": 2, "max_new_tokens": row_tokens - 63}
     update = {"pack_tokens": row_tokens, "remat": remat}
     job = plan_of(shape, 64, CPU, model={"dtype": "float32"}, rollout=rollout, update=update)
-    return memory_of(job.trace_update()).temp_size_in_bytes, job.plan.update.work_bytes
+    return memory_of(job.updates[0]).temp_size_in_bytes, job.plan.update.work_bytes
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
@@ -110,8 +110,8 @@ def test_mixtures_lower_for_accelerators_with_speculation_int8_and_replay(monkey
     kernels = {"attention": "plain", "expert_kernel": "plain"}
     draft = {"tokens": 2, "loss_coef": 1}
     job = plan_of(tiny.CONFIG | tiny.GLM, 64, mesh=mesh, model=kernels, rollout=rollout, draft=draft)
-    sampler = job.trace_sampler()
-    for program in (sampler.prefill, *sampler.decode.values(), job.trace_update()):
+    sampler = job.sampler
+    for program in (sampler.prefill, *sampler.decode.values(), job.updates[0]):
         assert "reduce_scatter" in program.lower(lowering_platforms=(platform,)).as_text()
 
 
@@ -151,8 +151,8 @@ def test_compiled_programs_keep_the_savings_of_lora_and_qlora():
     def temporaries(lora):
         rollout = {"prompts": 1, "group_size": 4, "max_new_tokens": 49}
         job = plan_of(shape, 64, CPU, model={"dtype": "float32"}, lora=lora, rollout=rollout)
-        plan, sampler = job.plan, job.trace_sampler()
-        memories = list(map(memory_of, (sampler.prefill, sampler.decode[plan.sampler.stages[0]], job.trace_update())))
+        plan, sampler = job.plan, job.sampler
+        memories = list(map(memory_of, (sampler.prefill, sampler.decode[plan.sampler.stages[0]], job.updates[0])))
         assert memories[1].argument_size_in_bytes < sum(plan.always.values()) + 2 * plan.sampler.cache_bytes
         return np.array([memory.temp_size_in_bytes for memory in memories])
 

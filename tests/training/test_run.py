@@ -289,3 +289,14 @@ def test_the_packages_of_servers_maths_and_tables_are_imported_only_where_they_a
     script = "import sys, jaxrl.training.loop\n"
     script += "print({'httpx2', 'tenacity', 'math_verify', 'sympy', 'datasets', 'pyarrow'} & {*sys.modules})"
     assert tiny.python("-c", script).stdout == "set()\n"
+
+
+def test_a_run_that_is_resumed_on_a_processor_with_bfloat16_keeps_its_compute_type(job, monkeypatch):
+    def dtype_after(has_bfloat16, *settings):
+        monkeypatch.setattr("jaxrl.sharding.devices._processor_has_bfloat16", lambda: has_bfloat16)
+        jaxrl.run_training(config := jaxrl.load_config("job.yaml", ["model.dtype=auto", *settings]))
+        return jaxrl.load_config(f"{config.run.dir}/config.yaml").model.dtype
+
+    assert dtype_after(False, "run.steps=1") == "float32"
+    assert dtype_after(True, "run.steps=2") == "float32"
+    assert dtype_after(True, "run.steps=1", "run.dir=new") == "bfloat16"
