@@ -37,6 +37,7 @@ def compile_ahead(job: Job, networks: Networks, plan: Plan) -> None:
     zeros_program(policy)
     if critic:
         gradient_programs(critic, ValueObjective(config.critic.value_clip), value_batch)
+        zeros_program(critic)
 
 
 @functools.lru_cache(maxsize=8)
