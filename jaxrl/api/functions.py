@@ -57,7 +57,7 @@ def load(path: str | os.PathLike[str], dtype: DTypeLike = "float32") -> tuple[De
         path: A Hub id, a Hugging Face or Orbax folder, a run folder or one of its checkpoints.
         dtype: The type of the parameters and of the computation: "float32", "bfloat16" or "auto".
     """
-    name = Device.at_hand().compute_type(dtype)
+    name = Device.at_hand().loading_type(dtype)
     saved = SavedModel.open(path)
     return Decoder(saved.spec, name), read_model(saved, make_mesh(MeshConfig()), name)
 

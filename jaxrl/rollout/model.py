@@ -35,7 +35,7 @@ class RolloutModel(Described):
 
     Args:
         path: A Hub id or a folder. It needs only `config.json`, and a tokenizer to take text.
-        dtype: "float32", "bfloat16" or "auto".
+        dtype: "float32", "bfloat16" or "auto", which is float32 on any CPU.
         quantization: "wint8" holds projections and experts in eight bits.
         draft_tokens: Above 0, the model's multi-token-prediction head is held too, and drafts this many tokens a step.
         draft_path: The head's own folder or Hub id, for `load_weights()` without pairs.
@@ -70,7 +70,7 @@ class RolloutModel(Described):
         if naming == "older" and quantization:
             raise ConfigError("FastDeploy's older names have none for quantised weights.")
         self._path, self._naming, self._rollout, self._draft = path, naming, rollout, draft
-        self._dtype = Device.at_hand().compute_type(dtype)
+        self._dtype = Device.at_hand().loading_type(dtype)
         self._mesh = make_mesh(MeshConfig(tensor=tensor_parallel_size or devices))
         self._saved, self._names, self._served = self._open(weights=False)
         self._generator = Generator(self._saved, self._mesh)

@@ -50,6 +50,10 @@ class Device:
             raise ConfigError(f"dtype is {name!r}; it should be 'float32', 'bfloat16' or 'auto'.")
         return name if name != "auto" else "bfloat16" if self.has_bfloat16 else "float32"
 
+    def loading_type(self, wanted: DTypeLike) -> str:
+        """For weights that are handed to the caller. On a CPU `auto` is float32, whatever the processor."""
+        return dataclasses.replace(self, has_bfloat16=self.has_bfloat16 and not self.is_cpu).compute_type(wanted)
+
 
 @functools.cache
 def _processor_has_bfloat16() -> bool:

@@ -6,7 +6,6 @@ import pytest
 from jaxrl.kernels import fused_attention
 from jaxrl.kernels.plain_attention import dense_attention
 from jaxrl.kernels.selection import AttentionShape, ExpertShape, attention_fault, expert_fault, select_kernel
-from tests import tiny
 
 SHAPE = AttentionShape(queries_per_key=2, head_size=16, is_causal=True)
 
@@ -51,8 +50,3 @@ def test_float32_takes_the_plain_kernel_and_warns_only_if_another_was_named(capl
     assert not caplog.text
     assert select(["splash"], "splash", "float32") == "plain"
     assert "it needs model.dtype bfloat16" in caplog.text
-
-
-def test_a_run_that_names_another_devices_kernel_goes_on_without_it(job, caplog):
-    assert tiny.make_trainer("model.attention=tokamax").resolved_config.model.attention == "plain"
-    assert "model.attention: using plain in place of tokamax, since it does not run on a CPU." in caplog.text

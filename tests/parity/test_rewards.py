@@ -36,7 +36,7 @@ def test_a_reward_model_matches_transformers(tmp_path, case, pad):
         shutil.copy(file, tmp_path)
 
     config = load_config(
-        model={"path": SMOLLM2},
+        model={"path": SMOLLM2, "dtype": "float32"},
         rewards=[{"name": "reward_model", "path": str(tmp_path), "per_token": True}],
         rollout={"prompts": 1, "group_size": 3, "max_new_tokens": 32},
         shaping={"dense_rewards": True},

@@ -56,6 +56,7 @@ def test_peft_loads_our_adapter_with_the_towers_and_transformers_our_merged_mode
     monkeypatch.chdir(tmp_path)
     recorded = pictures.write_recorded(tmp_path / "model", case, "new")
     settings = ["model.path=model", f"data.train={pictures.write_rows(tmp_path)}", "algorithm.name=sft", "lora.rank=2"]
+    settings.append("model.dtype=float32")
     assert (
         train.main([*settings, "vision.train=true", "optimizer.learning_rate=0.003", "run={dir: run, steps: 2}"]) == 0
     )

@@ -222,7 +222,7 @@ def test_a_run_that_cannot_learn_says_so(job, capsys):
 
 def test_a_kernel_that_cannot_run_falls_back_and_says_so(job, capsys):
     assert main("model.attention=cudnn") == 0
-    assert "falling back to plain" in capsys.readouterr().err
+    assert "using plain in place of cudnn, since it does not run on a CPU" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -300,3 +300,4 @@ def test_a_run_that_is_resumed_on_a_processor_with_bfloat16_keeps_its_compute_ty
     assert dtype_after(False, "run.steps=1") == "float32"
     assert dtype_after(True, "run.steps=2") == "float32"
     assert dtype_after(True, "run.steps=1", "run.dir=new") == "bfloat16"
+    assert jaxrl.load("new", "auto")[0].dtype == "float32"
