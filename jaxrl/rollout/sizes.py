@@ -133,6 +133,14 @@ def choose_sizes(
         + (12 * min(layer.heads * 2 * prompt_width, SCORE_BUDGET // prompt_width) if in_bands else 0)
         for layer in model.spec.layers
     )
+    if served.fuses:
+        # Each layer's values are a slice of its whole stacked product, which stays until they are stored.
+        stacked = sum((layer.heads + layer.kv_heads) * layer.head_size for layer in model.spec.layers)
+        prefill_token_bytes += stacked * jnp.dtype(model.dtype).itemsize
+    if mixtures := model.spec.mixtures:
+        # It also holds the tokens of all devices along `expert`, their sums, and a row for each of its own choices.
+        hidden, experts = model.spec.hidden_size, mixtures[0]
+        prefill_token_bytes += 10 * hidden * mesh.shape["expert"] + experts.top_k * (6 * hidden + 8 * experts.width)
     budget = 0.9 * (device.memory - reserved)
     prefill_tokens = min(256 if device.is_cpu else 4096, int(budget / 8 / prefill_token_bytes))
 
