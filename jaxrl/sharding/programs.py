@@ -45,14 +45,20 @@ class Program:
     A call waits for it, and lets it go ahead of the others. So what is computed never depends on what is ready.
     """
 
-    def __init__(self, title: str, traced: Traced):
-        """`title` completes "Compiling ..."."""
+    def __init__(self, title: str, traced: Traced, *, ahead: bool = True):
+        """`title` completes "Compiling ...". Unless it is compiled `ahead`, it waits for `start` or for a call."""
         self._title = title
         self._lowered: Lowered | None = traced.lower()
         self._options = _compiler_options()
         self._compiled: Compiled | None = None
         self._lock = threading.Lock()
-        threading.Thread(target=self._compile_in_turn, name=_THREAD).start()
+        self._background = threading.Thread(target=self._compile_in_turn, name=_THREAD)
+        if ahead:
+            self.start()
+
+    def start(self) -> None:
+        if self._background.ident is None:
+            self._background.start()
 
     def __call__(self, *arguments: Any) -> Any:
         return self.compiled()(*arguments)

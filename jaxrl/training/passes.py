@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -213,17 +213,36 @@ def _rows_of(batch: Any, packs: Packs) -> Any:
     return jax.tree.map(rows, batch)
 
 
+class ByShape:
+    """A program for each shape of micro-batch, compiled ahead so that no later step waits for one.
+
+    A CPU compiles with the cores that it computes with, so there a shape starts only once one as large is in use.
+    """
+
+    def __init__(self, title: str, shapes: Sequence[PackShape], trace: Callable[[PackShape], Traced]):
+        self._programs = {}
+        for shape in shapes:
+            ahead = jax.default_backend() != "cpu" or shape == min(shapes)
+            size = f"{shape.packs:,} x {shape.tokens:,} tokens"
+            self._programs[shape] = Program(f"{title} over {size}", trace(shape), ahead=ahead)
+
+    def __getitem__(self, shape: PackShape) -> Program:
+        for other, program in self._programs.items():
+            if other < shape:
+                program.start()
+        return self._programs[shape]
+
+
 class GradientPrograms(NamedTuple):
-    add: dict[PackShape, Program]
+    add: ByShape
     start: Program | None
     end: Program | None
     """Both only where devices keep sums of their own."""
 
 
-# All shapes of a program start to compile at its first use, so that no later step waits for one.
 @functools.lru_cache(maxsize=32)
-def output_programs(passes: Passes) -> dict[PackShape, Program]:
-    return {it: Program(f"a forward pass over {_size(it)}", passes.trace_outputs(it)) for it in passes.sizes.shapes}
+def output_programs(passes: Passes) -> ByShape:
+    return ByShape("a forward pass", passes.sizes.shapes, passes.trace_outputs)
 
 
 def gradient_programs(passes: Passes, objective: Objective, batch: Any) -> GradientPrograms:
@@ -234,10 +253,7 @@ def gradient_programs(passes: Passes, objective: Objective, batch: Any) -> Gradi
 @functools.lru_cache(maxsize=32)
 def _gradient_programs(passes: Passes, objective: Objective, structure: Any, rows: tuple) -> GradientPrograms:
     batch = jax.tree.unflatten(structure, [np.zeros((1, *shape), dtype) for shape, dtype in rows])
-    add = {
-        shape: Program(f"the update over {_size(shape)}", passes.trace_gradient(objective, batch, shape))
-        for shape in passes.sizes.shapes
-    }
+    add = ByShape("the update", passes.sizes.shapes, functools.partial(passes.trace_gradient, objective, batch))
     if not passes.sizes.local_axes:
         return GradientPrograms(add, None, None)
     start = Program("the gathering of weights", passes.trace_local_start())
@@ -247,7 +263,3 @@ def _gradient_programs(passes: Passes, objective: Objective, structure: Any, row
 @functools.lru_cache(maxsize=32)
 def zeros_program(passes: Passes) -> Program:
     return Program("an empty gradient", trace_zeros(passes.gradient_shapes))
-
-
-def _size(shape: PackShape) -> str:
-    return f"{shape.packs:,} x {shape.tokens:,} tokens"

@@ -14,6 +14,8 @@ from jaxrl.sharding.mesh import AnyMesh, batch_shards
 from jaxrl.training.update_memory import UpdateMemory
 
 _LEAST_COMPLETION_TOKENS = 2048
+# Answers this short are mostly equal, so a pack has few targets, and a whole piece of logits would be mostly padding.
+_SHORT_ANSWER_TOKENS = 4
 
 
 class Workload(NamedTuple):
@@ -69,6 +71,8 @@ def choose_update_sizes(
     group = prompt_width + workload.group_size * (row - prompt_width)
     everything = math.ceil(workload.prompts / shards) * group
     logit_tokens = 256 if device.is_cpu else 2048 if device.memory > 32 * GIB else 1024
+    if limit <= _SHORT_ANSWER_TOKENS:
+        logit_tokens //= 4
     room = 0.95 * (device.memory - reserved)
     memory = UpdateMemory(model, kernel, mesh, device.is_cpu, prompt_width, limit, logit_tokens)
 

@@ -101,7 +101,7 @@ def test_the_programs_compiled_ahead_are_those_that_the_first_step_takes(algorit
     trainer = tiny.make_trainer(f"algorithm={algorithm}", "rollout.max_new_tokens=11")
     compile_ahead(trainer.job, trainer.networks, trainer.plan)
     made = []
-    monkeypatch.setattr(Program, "__init__", lambda self, title, traced: made.append(title))
+    monkeypatch.setattr(Program, "__init__", lambda self, title, traced, **_: made.append(title))
     assert run(trainer, 1)[0]["update/applied"]
     assert not made
 
