@@ -95,7 +95,7 @@ def choose_update_sizes(
         sizes = [(1, tokens - tokens % group)]
     elif device.is_cpu and not workload.is_even and parameter_count(model.spec) * tokens > 1e10:
         # A CPU gets through few packs in a step, so padding in the last one counts, unless the model is very small.
-        sizes = [(1, tokens * thirds // 3) for thirds in (3, 2, 1)]
+        sizes = [(1, tokens >> halvings) for halvings in range(3)]
     else:
         sizes = [(1, tokens)]
 
