@@ -11,8 +11,8 @@ from jaxrl.rewards.reward import TrainerState
 from jaxrl.rewards.scorer import Scorer
 
 
-def measure(title: str, scorer: Scorer, texts: list[str], answers: list) -> None:
-    rows, start = [Row("-", {"answer": answer}, "-") for answer in answers], time.perf_counter()
+def measure(title: str, scorer: Scorer, texts: list[str], answers: list, column: str = "answer") -> None:
+    rows, start = [Row("-", {column: answer}, "-") for answer in answers], time.perf_counter()
     right = scorer(rows, texts, [[0]] * len(rows), TrainerState()).total.sum()
     rate = len(rows) / (time.perf_counter() - start)
     print(f"{title}: {right:,.0f} of {len(rows):,} score 1, at {rate:,.0f} a second", flush=True)
@@ -37,9 +37,18 @@ def main() -> None:
     squares = [rf"\boxed{{(x + {number})^2}}" for number in range(200)]
     expanded = [f"x^2 + {2 * number}x + {number**2 + number % 2}" for number in range(200)]
     measure("polynomials, half of them wrong", strict, squares, expanded)
-    code = Scorer([RewardConfig(name="code", allow_execution=True)], "answer")
+    code = Scorer([RewardConfig(name="code")], "answer")
     programs = [f"```python\nprint(int(input()) + {number})\n```" for number in range(200)]
-    measure("programs of one test", code, programs, [{"inputs": [1], "outputs": [1 + it]} for it in range(200)])
+    measure(
+        "sandboxed programs of one test", code, programs, [{"inputs": [1], "outputs": [1 + it]} for it in range(200)]
+    )
+    functions = [f"```python\ndef add(x):\n    return x + {number}\n```" for number in range(200)]
+    calls = [
+        {"inputs": [[x] for x in range(20)], "outputs": list(range(it, it + 20)), "fn_name": "add"} for it in range(200)
+    ]
+    measure("sandboxed functions of 20 tests", code, functions, calls)
+    asserts = [[f"assert add({x}) == {x + number}" for x in range(3)] for number in range(200)]
+    measure("sandboxed functions of 3 asserts", code, functions, asserts, "test_list")
 
 
 if __name__ == "__main__":

@@ -225,6 +225,14 @@ class TeacherConfig(EndpointConfig):
     path: str | None = None
     """The model to distil from, which has to share the policy's vocabulary."""
 
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _drop_stored_default(cls, given: Any) -> Any:
+        # Runs stored by 0.1.0 spell out that release's default, even where they have no server.
+        if isinstance(given, dict) and not given.get("url") and given.get("attempts") == 5:
+            return {key: value for key, value in given.items() if key != "attempts"}
+        return given
+
     @pydantic.model_validator(mode="after")
     def _check(self) -> Self:
         self.check_endpoint("teacher")

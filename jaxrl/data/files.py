@@ -18,7 +18,8 @@ from typing import Any
 
 from jaxrl.errors import DataError
 
-MAX_LINE_LENGTH = 16_000_000
+# LiveCodeBench keeps a problem's tests in its row, and they can come to many megabytes.
+MAX_LINE_LENGTH = 256_000_000
 Lines = Iterator[tuple[int, str]]
 
 
@@ -61,12 +62,12 @@ def opened(file: Path, key: str) -> Iterator[io.BufferedReader]:
         raise DataError(f"{key}: cannot read {file}: {getattr(error, 'strerror', None) or error}.") from None
 
 
-def lines_of(stream: io.BufferedReader, origin: str, limit: int = MAX_LINE_LENGTH) -> Lines:
+def lines_of(stream: io.BufferedReader, origin: str) -> Lines:
     # Bytes that do not decode are carried along, so that they can be refused on their own line.
     text = io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)), errors="surrogateescape")
-    for number, line in enumerate(iter(lambda: text.readline(limit + 1), ""), 1):
-        if len(line) > limit:
-            raise DataError(f"{origin}, line {number} is longer than the limit of {limit:,} characters.")
+    for number, line in enumerate(iter(lambda: text.readline(MAX_LINE_LENGTH + 1), ""), 1):
+        if len(line) > MAX_LINE_LENGTH:
+            raise DataError(f"{origin}, line {number} is longer than the limit of {MAX_LINE_LENGTH:,} characters.")
         try:
             line.encode()
         except UnicodeEncodeError as error:

@@ -7,9 +7,10 @@ import reprlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from jaxrl.data.code_prompts import code_prompt
 from jaxrl.data.config import PLACEHOLDER
 from jaxrl.data.files import MAX_LINE_LENGTH
-from jaxrl.data.rows import Messages, checked_prompt, folded, respell
+from jaxrl.data.rows import Messages, Row, checked_prompt, folded, respell
 from jaxrl.errors import DataError
 from jaxrl.user_code import describe_exception
 
@@ -33,12 +34,14 @@ class Layout:
     input_template: str | None
     system_prompt: str | None
 
-    def __call__(self, given: dict[str, Any], place: str) -> tuple[str | Messages, dict[str, Any]]:
+    def __call__(self, given: dict[str, Any], place: str) -> Row:
         record = _copied(given, place)
         respell(record, self._spellings.values(), place)
         if self.transform:
             record |= _copied(_call(self.transform, record, place), place)
         prompts, answers = _found(record, [self.prompt_column]), _found(record, self.answer_origins)
+        if not prompts and self.prompt_column == "prompt" and (task := code_prompt(record)):
+            prompts = [task]
         if not prompts:
             raise DataError(
                 f"{place} has no column {self.prompt_column!r}, only {reprlib.repr(list(record))}. "
@@ -49,7 +52,9 @@ class Layout:
         elif self.answer_column in record:  # The source names another column, so this one is no reference.
             record[self.answer_column] = None
         record.pop(self.prompt_column, None)
-        return self._dressed(prompts[0], f"{place}, column {self.prompt_column!r}"), record
+        prompt = self._dressed(prompts[0], f"{place}, column {self.prompt_column!r}")
+        bare = prompts[0] if isinstance(prompts[0], str) else ""
+        return Row(prompt, record, place, system_prompt=self.system_prompt, bare_prompt=bare)
 
     def columns(self, stored: Iterable[str]) -> list[str]:
         """Returns the columns that rows get from the `stored` ones, leaving aside what `transform` adds."""

@@ -33,6 +33,8 @@ class Row:
     """Its `data_source` column, or else the name of its source."""
     system_prompt: str | None = None
     """Kept out of `prompt`, whose form decides whether rewards get text or messages."""
+    bare_prompt: str = ""
+    """A prompt that is text, as it was before the input template."""
 
     @property
     def messages(self) -> Messages:

@@ -96,10 +96,9 @@ def _layout(source: Source, key: str, config: DataConfig, column_key: str, modul
 
 def _rows(table: Table, layout: Layout, name: str) -> Rows:
     def read(index: int) -> Row:
-        record, place = table.record(index)
-        prompt, columns = layout(record, place)
-        source = name if (own := columns.get("data_source")) is None else str(own).strip() or name
-        return Row(prompt, columns, place, table.folder, source, layout.system_prompt)
+        row = layout(*table.record(index))
+        source = name if (own := row.columns.get("data_source")) is None else str(own).strip() or name
+        return dataclasses.replace(row, folder=table.folder, source=source)
 
     return Rows(read, np.arange(table.size), tuple(layout.columns(table.columns)))
 

@@ -50,7 +50,7 @@ def file_table(file: Path, key: str, prompt_column: str, spool: Spool) -> Table:
             records = read_delimited(lines_of(stream, origin), origin, prompt_column, "," if suffix == ".csv" else "\t")
             table = _spooled(((line, record, pydantic_core.to_json(record)) for line, record in records), origin, spool)
         elif suffix == ".json":
-            table = _spooled(_json_file(lines_of(stream, origin, MAX_JSON_LENGTH), origin), origin, spool)
+            table = _spooled(_json_file(lines_of(stream, origin), origin), origin, spool)
         elif suffix in (*FORMATS, ""):
             table = _spooled(_json_records(lines_of(stream, origin), origin), origin, spool)
         else:

@@ -1,4 +1,4 @@
-"""Finding the answer in a response or in a reference. Every search takes time linear in the text."""
+"""Finding the marked answer in a response or in a reference. Every search takes time linear in the text."""
 
 import re
 
@@ -11,18 +11,20 @@ FORMS: dict[AnswerForm, tuple[str, str]] = {
     "hashes": ("#### ", ""),
     "line": ("Answer: ", ""),
 }
+BOX = re.compile(r"\\(?:boxed|fbox)\s*+\{")
+_OPENINGS = {"box": BOX, "tags": re.compile("<answer>")}
 _LINE_MARKS = {
     "hashes": re.compile("####"),
     "line": re.compile(r"^[ \t*#]*+(?:final )?answer\**+[ \t]*+:", re.IGNORECASE | re.MULTILINE),
 }
-_ANSWER_IS = re.compile(r"\banswer is\b:?", re.IGNORECASE)
-_DIGITS = r"(?:\d{1,3}(?:(?:,|\{,\}|,\\!)\d{3}(?!\d))++|\d++)"
-# A dash after a word or a bracket subtracts, or joins a range.
-_NUMBER = re.compile(
-    rf"(?:(?<![\w)}}])[-\N{{MINUS SIGN}}](?:\\?\$)?)?"
-    rf"(?:\\[dt]?frac\{{\d+\}}\{{\d+\}}|{_DIGITS}(?:\.\d+|/\d+)?|(?<![\w.])\.\d+)"
-)
+_BRACE = re.compile(r"\\.|[{}]")
 _WORD = re.compile(r"(?<![\\{a-zA-Z])[a-zA-Z]{2,}+(?![({])")
+_SENTENCE_END = re.compile(r"[.!?][$*)\]\\]*+\s|\n(?![ \t]*+(?:[-*]|\d++[.)])\s)")
+# A sentence of these words alone goes on with a list of guesses.
+_LINKS = re.compile(r"(?i)or|and|also|else|maybe|perhaps|possibly|alternatively|it|is|be|could|might|may|answer")
+_DENIAL = re.compile(r"[nN](?:(?<!\w.)(?i:ot)|'t|(?<=\\n)eq?)(?: be| equal to)?[\s$*]*+(?:\\[(\[]\s*+)?$")
+_SCALE = re.compile(r"(?i)(?:[ $*]|\\[)\] ,]|\\text\{)*+((?:dozen|hundred|thousand|[bm]illion|trillion)s?)\b")
+_BLANK = re.compile(r"(?:[\s{}$~.]|\\[ ,;:!]|\\(?:q?quad|text\w*+|math\w++|mbox|boxed|[lc]?dots)|\\\Z)*+")
 
 
 def after_thought(response: str) -> str | None:
@@ -32,29 +34,39 @@ def after_thought(response: str) -> str | None:
 
 
 def find_answer(text: str, form: AnswerForm) -> str | None:
-    """Returns the last answer in this form; None if there is none, or if it is left open or empty."""
+    """Returns the last answer in this form, as a list if it has several parts."""
+    return ", ".join(find_parts(text, form)) or None
+
+
+def find_parts(text: str, form: AnswerForm) -> list[str]:
+    """Returns the last answer in this form; nothing if it is left open, empty or denied.
+
+    Different boxes or tags in the closing sentence are parts of one answer, so a list of guesses is no right one.
+    """
     if form in _LINE_MARKS:
         return _line_after(_LINE_MARKS[form], text)
-    opening, closing = FORMS[form]
-    _, found, rest = text.rpartition(opening)
-    end = closing_brace(rest) if form == "box" else rest.find(closing)
-    return rest[:end].strip() or None if found and end >= 0 else None
-
-
-def guess_answer(text: str, form: AnswerForm) -> str | None:
-    """Tries `form`, the other forms, what follows "answer is", and the last number."""
-    for one in dict.fromkeys((form, *FORMS)):
-        # Anywhere but on the last line, #### is more likely a heading.
-        if answer := find_answer(_last_line(text) if one == "hashes" != form else text, one):
-            return answer if one == "box" else _first_number_of_prose(answer)
-    if line := _line_after(_ANSWER_IS, text):
-        return _first_number_of_prose(line.partition(". ")[0])
-    return next(reversed(_NUMBER.findall(text)), None)
+    if not (marked := _marked(text, form)):
+        return []
+    *earlier, (before, last, after) = marked
+    if is_empty(last) or _DENIAL.search(before[-30:]):
+        return []
+    scale = _SCALE.match(after)
+    parts = [rf"{last} \text{{ {scale[1]}}}" if scale else last]
+    for gap, part, _ in reversed(earlier):
+        if _starts_sentence(before):
+            break
+        parts += [] if is_empty(part) else [part]
+        before = gap
+    return list(dict.fromkeys(reversed(parts)))
 
 
 def final_answer(reference: str) -> str:
     """A reference may be a worked solution, which ends as GSM8K's do or holds a box."""
-    return find_answer(_last_line(reference), "hashes") or find_answer(reference, "box") or reference
+    return find_answer(last_line(reference), "hashes") or find_answer(reference, "box") or reference
+
+
+def is_empty(answer: str) -> bool:
+    return bool(_BLANK.fullmatch(answer))
 
 
 def is_prose(text: str) -> bool:
@@ -68,22 +80,36 @@ def in_form(answer: str, form: AnswerForm) -> str:
 def closing_brace(text: str) -> int:
     r"""Returns where the brace that is open at the start of `text` closes, or -1. `\{` and `\}` are no braces."""
     depth = 1
-    for mark in re.finditer(r"\\.|[{}]", text):
+    for mark in _BRACE.finditer(text):
         depth += (mark[0] == "{") - (mark[0] == "}")
         if depth == 0:
             return mark.start()
     return -1
 
 
-def _line_after(mark: re.Pattern[str], text: str) -> str | None:
-    *before, rest = mark.split(text)
-    return rest.lstrip("* \t\r\n").partition("\n")[0].strip("* \t\r") or None if before else None
-
-
-def _last_line(text: str) -> str:
+def last_line(text: str) -> str:
     return text.rstrip().rpartition("\n")[2]
 
 
-def _first_number_of_prose(answer: str) -> str:
-    number = _NUMBER.search(answer)
-    return number[0] if number and _WORD.search(answer) else answer
+def _line_after(mark: re.Pattern[str], text: str) -> list[str]:
+    *before, rest = mark.split(text)
+    line = rest.lstrip("* \t\r\n").partition("\n")[0].strip("* \t\r")
+    return [line] if before and not is_empty(line) else []
+
+
+def _marked(text: str, form: AnswerForm) -> list[tuple[str, str, str]]:
+    """Returns what each box or tag holds, between the text before it and after it. One left open holds nothing."""
+    closing, marked = FORMS[form][1], []
+    before, *pieces = _OPENINGS[form].split(text)
+    for piece in pieces:
+        end = closing_brace(piece) if form == "box" else piece.find(closing)
+        content, after = (piece[:end].strip(), piece[end + len(closing) :]) if end >= 0 else ("", piece)
+        marked.append((before, content, after))
+        before = after
+    return marked
+
+
+def _starts_sentence(gap: str) -> bool:
+    """Whether the text between two answers ends one sentence, and begins another that says something."""
+    end = _SENTENCE_END.search(gap)
+    return end is not None and not all(map(_LINKS.fullmatch, _WORD.findall(gap[end.end() :])))

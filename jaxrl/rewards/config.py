@@ -24,8 +24,8 @@ class EndpointConfig(Settings):
     """The environment variable that holds a bearer token."""
     timeout: Annotated[float, pydantic.Field(gt=0, le=86_400)] | None = None
     """Seconds for one request; by default 120."""
-    attempts: PositiveInt = 5
-    """How often a request is tried."""
+    attempts: PositiveInt = 10
+    """How often a request is tried. The pauses double from a second to a minute, so ten take over four minutes."""
     concurrency: PositiveInt | None = None
     """The most requests at once; by default 8."""
 
@@ -91,7 +91,7 @@ class RewardConfig(EndpointConfig):
     pattern: _Text | None = None
     """What `regex` looks for, or what finds the verdict in a judge's reply."""
     allow_execution: bool = False
-    """Agrees that `code` runs the model's programs on this machine. See docs/rewards.md#code."""
+    """Where no sandbox works, lets `code` run the model's programs without one. See docs/rewards.md#code."""
     memory_mib: int = pydantic.Field(default=1024, gt=0, le=2**24)
     """The address space of such a program."""
 
@@ -138,7 +138,9 @@ class RewardConfig(EndpointConfig):
     @property
     def essentials(self) -> dict[str, Any]:
         """The settings that have to stay the same when a run is resumed."""
-        return self.model_dump(mode="json", exclude={"memory_mib", "batch_size", *EndpointConfig.model_fields})
+        return self.model_dump(
+            mode="json", exclude={"allow_execution", "memory_mib", "batch_size", *EndpointConfig.model_fields}
+        )
 
     def check(self, key: str) -> None:
         if ":" not in self.name and self.name not in _KEYS:
@@ -154,11 +156,6 @@ class RewardConfig(EndpointConfig):
         for name in self._keys[0].split():
             if getattr(self, name) is None:
                 raise ConfigError(f"{key}.{name} is missing, which {kind} needs.")
-        if self.name == "code" and not self.allow_execution:
-            raise ConfigError(
-                f"{key} (code) would run the model's programs on this machine, with your rights to its files and "
-                f"network. Use a container or a machine that you can spare, and set {key}.allow_execution: true."
-            )
 
     @property
     def _keys(self) -> tuple[str, str]:
@@ -183,6 +180,11 @@ class ScoringConfig(Settings):
 
     def __hash__(self) -> int:
         return hash((self.label_column, self.bias, self.scale))
+
+    @property
+    def total_of_nothing(self) -> float:
+        """The score of a completion that every reward gives 0."""
+        return 0.0 - self.bias * self.scale
 
 
 def check_rewards(rewards: Sequence[RewardConfig], scoring: ScoringConfig) -> None:

@@ -7,7 +7,17 @@ import regex
 
 from jaxrl.data.rows import Row
 from jaxrl.errors import ConfigError, DataError, RewardError
-from jaxrl.rewards.answers import END_THINK, THINK, after_thought, closing_brace, final_answer, find_answer, in_form
+from jaxrl.rewards.answers import (
+    BOX,
+    END_THINK,
+    THINK,
+    after_thought,
+    closing_brace,
+    final_answer,
+    find_answer,
+    in_form,
+    is_empty,
+)
 from jaxrl.rewards.config import AnswerForm, RewardConfig
 from jaxrl.rewards.reward import Batch, Episode, Reward
 
@@ -129,9 +139,10 @@ class Pattern:
 
 
 def has_think_and_box_format(text: str) -> bool:
-    r"""Whether the first `<think>...</think>` ends before the first `\boxed{...}` begins, and both are closed."""
-    before, _, boxed = text.partition("\\boxed{")
-    return END_THINK in before.partition(THINK)[2] and closing_brace(boxed) >= 0
+    r"""Whether the first `<think>...</think>` ends before the first box begins, which is closed and not empty."""
+    before, *boxed = BOX.split(text, maxsplit=1)
+    end = closing_brace(boxed[0]) if boxed else -1
+    return END_THINK in before.partition(THINK)[2] and end >= 0 and not is_empty(boxed[0][:end])
 
 
 def is_blank(value: Any) -> bool:

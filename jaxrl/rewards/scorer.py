@@ -15,11 +15,11 @@ from jaxrl.data.rows import Row
 from jaxrl.envs.dialogue import Outcome
 from jaxrl.errors import DataError, suggest
 from jaxrl.rewards.background import in_background
+from jaxrl.rewards.code.reward import CodeReward
 from jaxrl.rewards.config import RewardConfig, ScoringConfig, check_rewards
 from jaxrl.rewards.functions import Function
 from jaxrl.rewards.judge import ServedJudge
-from jaxrl.rewards.maths import Maths
-from jaxrl.rewards.programs import Programs
+from jaxrl.rewards.maths.reward import MathReward
 from jaxrl.rewards.remote import RemoteReward
 from jaxrl.rewards.responses import Responses
 from jaxrl.rewards.reward import Batch, EnvironmentScore, Episode, Reward, TrainerState
@@ -33,8 +33,8 @@ _BUILT_IN = {
     "exact_match": ExactMatch,
     "regex": Regex,
     "format": Format,
-    "math": Maths,
-    "code": Programs,
+    "math": MathReward,
+    "code": CodeReward,
     "judge": ServedJudge,
 }
 

@@ -58,7 +58,6 @@ def test_columns_can_be_named_and_a_gap_reads_as_none(tmp_path):
         (b'{"prompt": ["hi"]}', "message 1 is 'hi'"),
         (b'{"prompt": [{"role": "user"}]}', "'role' and 'content'"),
         pytest.param(b'{"prompt": ' + b"[" * 100_000, "recursion limit", id="deep"),
-        pytest.param(b"x" * (MAX_LINE_LENGTH + 1), "longer than the limit", id="long"),
     ],
 )
 def test_a_bad_line_is_named_with_its_cause(tmp_path, line, message):
@@ -70,6 +69,12 @@ def test_a_bad_line_is_named_with_its_cause(tmp_path, line, message):
 def test_one_odd_row_of_a_large_file_is_found_at_the_start(tmp_path, line):
     with pytest.raises(DataError, match=r"line 2\b"):
         read(tmp_path, '{"prompt": "a"}\n' + line + '\n{"prompt": "a"}' * CHECKED_ROWS)
+
+
+def test_a_line_may_hold_large_tests_but_not_be_endless(tmp_path):
+    assert read(tmp_path, f'{{"prompt": "a", "tests": "{"x" * 20_000_000}"}}')
+    with pytest.raises(DataError, match="line 1 is longer than the limit"):
+        read(tmp_path, b"x" * (MAX_LINE_LENGTH + 1))
 
 
 def test_a_number_prints_as_it_was_written(tmp_path):

@@ -22,6 +22,10 @@ def rows_with(*answers, prompt="p"):
     return [Row(prompt, {"answer": answer}, f"line {number}") for number, answer in enumerate(answers, 1)]
 
 
+def fenced(program):
+    return f"Here:\n```python\n{program}\n```\n"
+
+
 def scores_of(scorer, rows, texts, ids=None):
     return scorer(rows, texts, ids or [[7]] * len(texts), TrainerState())
 

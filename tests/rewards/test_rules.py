@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from jaxrl.data.encoder import Encoder
 from jaxrl.errors import ConfigError, DataError, RewardError
-from jaxrl.rewards.answers import FORMS, find_answer, guess_answer, in_form
+from jaxrl.rewards.answers import FORMS, find_answer, in_form
 from jaxrl.weights.saved_model import SavedModel
 from tests import tiny
 from tests.rewards.scoring import make_scorer, rows_with, score, scores_of
@@ -50,7 +50,8 @@ def test_answers_are_checked_up_front(rule):
 @pytest.mark.parametrize(
     ("form", "text", "want"),
     [
-        ("box", r"\boxed{1} or \boxed{\frac{1}{2}} {", r"\frac{1}{2}"),
+        ("box", r"\boxed{1}. No, \boxed{\frac{1}{2}} {", r"\frac{1}{2}"),
+        ("box", r"\boxed{1} or \boxed{2} or \boxed{1}", "1, 2"),
         ("box", r"\boxed{\left\{ x \right.}", r"\left\{ x \right."),
         ("box", r"\boxed{1} or \boxed{\frac{1}{2}", None),
         ("box", r"\boxed{ }", None),
@@ -59,7 +60,7 @@ def test_answers_are_checked_up_front(rule):
         ("line", "my answer: 2", None),
         ("hashes", "#### Steps\n1 + 1\n####2\n", "2"),
         ("hashes", "2 ####", None),
-        ("tags", "<answer>1</answer> <answer>\n2\n</answer>.", "2"),
+        ("tags", "<answer>1</answer> <answer>\n2\n</answer>.", "1, 2"),
         ("tags", "<answer>1</answer> <answer>2", None),
     ],
 )
@@ -74,27 +75,16 @@ _NESTED = st.recursive(
 
 @given(st.text(), _NESTED, st.sampled_from(list(FORMS)))
 def test_an_answer_put_into_a_form_is_found_after_any_text(before, answer, form):
-    text = f"{before}.\n{in_form(answer, form)}\n"
+    text = f"{before}.\nSo then\n{in_form(answer, form)}\n"
     assert find_answer(text, form) == answer
     assert score({"name": "exact_match", "answer_form": form}, f"</think>{text}", answer) == ("<think>" not in before)
 
 
-@pytest.mark.parametrize(
-    ("text", "want"),
-    [
-        (r"The answer is 3. \boxed{4} or 5", "4"),
-        ("#### Step 1\nThe answer is $1,200 a day. That took 3 steps.", "1,200"),
-        (r"The answer is $\sqrt{2}$.", r"$\sqrt{2}$."),
-        ("the answer is: Paris", "Paris"),
-        ("It fell from 3 to -1,200.5.", "-1,200.5"),
-        ("pages 10-12", "12"),
-        (r"so \frac{3}{4} of them", r"\frac{3}{4}"),
-        (r"\boxed{7", "7"),
-        ("no idea", None),
-    ],
-)
-def test_a_lenient_search_falls_back_in_order(text, want):
-    assert guess_answer(text, "box") == want
+@pytest.mark.parametrize("box", ["", " ", r"\ ", "{}", r"\text{ }", r"\quad", "$$", r"\dots"])
+def test_an_empty_box_earns_no_format_reward(box):
+    assert score("format", rf"<think></think>\boxed{{{box}}}") == 0
+    assert score({"name": "format", "answer_form": "tags"}, f"<think></think><answer>{box}</answer>") == 0
+    assert score("format", rf"<think></think>\boxed {{{box}0}}") == 1
 
 
 @pytest.mark.parametrize(

@@ -287,7 +287,7 @@ def test_importing_jaxrl_and_its_commands_loads_no_jax():
 
 def test_the_packages_of_servers_maths_and_tables_are_imported_only_where_they_are_used():
     script = "import sys, jaxrl.training.loop\n"
-    script += "print({'httpx2', 'tenacity', 'math_verify', 'sympy', 'datasets', 'pyarrow'} & {*sys.modules})"
+    script += "print({'httpx2', 'tenacity', 'latex2sympy2_extended', 'sympy', 'datasets', 'pyarrow'} & {*sys.modules})"
     assert tiny.python("-c", script).stdout == "set()\n"
 
 

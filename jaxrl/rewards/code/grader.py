@@ -1,0 +1,172 @@
+"""The worker process that runs a program against its tests. Expected values never enter the program's sandbox."""
+
+import contextlib
+import functools
+import json
+import os
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from typing import Any, Literal, NoReturn
+
+from jaxrl.rewards.code.comparison import same_output, same_result
+from jaxrl.rewards.code.extraction import find_program, parsed, used_names, usual_imports
+from jaxrl.rewards.code.guest.values import decode, encode
+from jaxrl.rewards.code.sandbox import Process, Sandbox, Tool, started
+from jaxrl.rewards.code.suites import AssertSuite, Case, CaseSuite, FaultyTests, Suite, read_suite
+from jaxrl.rewards.workers import serve
+
+OUTPUT_BYTES = 2**24
+Verdict = Literal["passed", "failed", "no program"]
+_PROBE = "try:\n    open(input())\nexcept OSError:\n    print('confined')"
+
+
+class _Failure(Exception):
+    """The program crashed, met a limit, or gave a wrong answer."""
+
+
+def grade(sandbox: Sandbox, response: str, suite: Suite) -> Verdict:
+    if (program := find_program(response, suite.tested_names)) is None:
+        return "no program"
+    try:
+        if isinstance(suite, AssertSuite):
+            _run_asserts(sandbox, program, suite)
+        else:
+            _run_cases(sandbox, program, suite, suite.cases)
+            _run_cases(sandbox, program, suite, suite.private_cases)
+    except _Failure:
+        return "failed"
+    return "passed"
+
+
+def working_tool() -> Tool:
+    """Returns the first that runs a program here and keeps a file from it. Bubblewrap hides more."""
+    tool: Tool
+    for tool in ("bubblewrap", "sandlock"):
+        # Each has its own ways to be missing, or to be refused by the kernel.
+        with tempfile.NamedTemporaryFile() as outside, contextlib.suppress(Exception):
+            _run_script(Sandbox(tool, 60, 2**30), _PROBE, Case(outside.name, "confined"))
+            return tool
+    return "none"
+
+
+def _run_cases(sandbox: Sandbox, program: str, suite: CaseSuite, cases: list[Case]) -> None:
+    if not (suite.function and cases):
+        for case in cases:
+            _run_script(sandbox, program, case)
+        return
+    tree = parsed(program)
+    assert tree
+    with _library(sandbox, [usual_imports(used_names(tree)), program], len(cases)) as library:
+        for given, expected in cases:
+            with _time_limit(sandbox.seconds):
+                is_right = same_result(_ask(library, "solve", suite.function, given), expected)
+            _require(is_right)
+
+
+def _run_script(sandbox: Sandbox, program: str, case: Case) -> None:
+    with started(sandbox, "script", {"program.py": program, "input.txt": case.given}) as process:
+        deadline = time.monotonic() + sandbox.seconds
+        with _time_limit(sandbox.seconds):
+            printed = process.stdout.read(OUTPUT_BYTES + 1)
+        _require(len(printed) <= OUTPUT_BYTES and process.succeeds_within(max(deadline - time.monotonic(), 0)))
+    _require(same_output(printed.decode(errors="replace"), case.expected))
+
+
+def _run_asserts(sandbox: Sandbox, program: str, suite: AssertSuite) -> None:
+    """Passes messages between the asserts and the program. Only the asserts' process can say that they passed."""
+    with (
+        started(sandbox, "checker", {}, len(suite.tests) + 2) as checker,
+        _library(sandbox, [suite.preamble, program], len(suite.tests) + 1) as library,
+    ):
+        first = json.dumps([suite.preamble, suite.tested_names, suite.tests]).encode() + b"\n"
+        with _time_limit(sandbox.seconds):
+            message = _relay(checker, library, _exchange(checker, first))
+        while message == "next test":
+            with _time_limit(sandbox.seconds):
+                message = _relay(checker, library, _exchange(checker, b""))
+
+
+def _relay(checker: Process, library: Process, line: bytes) -> str:
+    """Serves the checker's requests until it reports progress, and returns that report."""
+    while line not in (b'["next test"]\n', b'["passed"]\n'):
+        line = _exchange(checker, _exchange(library, line))
+    return json.loads(line)[0]
+
+
+@contextlib.contextmanager
+def _library(sandbox: Sandbox, sources: list[str], tests: int) -> Iterator[Process]:
+    with started(sandbox, "library", {}, tests + 1) as library:
+        with _time_limit(sandbox.seconds):
+            _ask(library, "load", sources)
+        yield library
+
+
+def _ask(library: Process, operation: str, *arguments: Any) -> Any:
+    request = json.dumps([operation, encode(arguments, id)]).encode() + b"\n"
+    reply = _exchange(library, request)
+    try:
+        outcome, content = json.loads(reply)
+        _require(outcome == "returned")
+        return decode(content, lambda _: object())
+    except (ValueError, TypeError, ArithmeticError, RecursionError):
+        raise _Failure from None
+
+
+def _exchange(process: Process, request: bytes) -> bytes:
+    """Sends a line, and returns the next one."""
+    unsent = memoryview(request)
+    try:
+        while unsent:
+            unsent = unsent[os.write(process.stdin, unsent) :]
+    except BrokenPipeError:
+        raise _Failure from None
+    reply = process.stdout.readline(OUTPUT_BYTES)
+    _require(reply.endswith(b"\n"))
+    return reply
+
+
+def _require(condition: bool) -> None:
+    if not condition:
+        raise _Failure
+
+
+@contextlib.contextmanager
+def _time_limit(seconds: float) -> Iterator[None]:
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+def _fail(*_: object) -> NoReturn:
+    raise _Failure
+
+
+# A row's completions come one after another.
+@functools.lru_cache(maxsize=1)
+def _suite_from(columns: str) -> Suite:
+    return read_suite(json.loads(columns))
+
+
+def _answer(sandbox: list[Any] | None = None, response: str = "", columns: str = "") -> str:
+    """Returns a verdict, or else what is wrong with the tests. Without arguments, it returns the tool to use."""
+    if sandbox is None:
+        return working_tool()
+    try:
+        return grade(Sandbox(*sandbox), response, _suite_from(columns))
+    except FaultyTests as error:
+        return str(error)
+
+
+def main() -> None:
+    signal.signal(signal.SIGALRM, _fail)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # Which ends the sandboxes, and removes their folders.
+    serve(_answer)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,41 @@
+"""The model's program as a library: it answers calls, and never learns what they should return."""
+
+import sys
+from collections.abc import Callable
+
+from values import Channel, decode, encode
+
+# LeetCode's solutions recurse over lists of this length.
+_RECURSION_LIMIT = 200_000
+
+
+def serve(execute: Callable[[str], dict]) -> None:
+    channel, objects, names = Channel(), dict[int, object](), execute("")
+    sys.setrecursionlimit(_RECURSION_LIMIT)
+
+    def refer(value: object) -> int:
+        objects[id(value)] = value
+        return id(value)
+
+    def load(sources: list[str]) -> None:
+        for source in sources:
+            execute(source)
+
+    def solve(name: str, arguments: list) -> object:
+        # LeetCode's problems ask for a method of `Solution`.
+        is_method = hasattr(names.get("Solution"), name)
+        return (getattr(names["Solution"](), name) if is_method else names[name])(*arguments)
+
+    def call(function: Callable, arguments: tuple, keywords: dict) -> tuple[object, tuple]:
+        return function(*arguments, **keywords), arguments
+
+    operations: dict[str, Callable] = {"load": load, "solve": solve, "call": call, "name": names.__getitem__}
+    operations |= {it.__name__: it for it in (getattr, setattr, list, len, bool, str)}
+    while True:
+        operation, encoded = channel.receive()
+        try:
+            result = operations[operation](*decode(encoded, objects.__getitem__))
+        except Exception as error:  # noqa: BLE001  A test may expect it.
+            channel.send("raised", next(it.__name__ for it in type(error).__mro__ if it.__module__ == "builtins"))
+        else:
+            channel.send("returned", encode(result, refer))

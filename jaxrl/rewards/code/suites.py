@@ -1,0 +1,216 @@
+"""A row's tests, from the columns that jaxrl, APPS, LiveCodeBench, HumanEval or MBPP keeps them in."""
+
+import ast
+import base64
+import builtins
+import collections
+import contextlib
+import dataclasses
+import functools
+import io
+import json
+import pickle
+import re
+import sys
+import zlib
+from collections.abc import Iterator, Mapping
+from decimal import Decimal
+from typing import Any, NamedTuple, NoReturn
+
+from jaxrl.rewards.code.extraction import bound_names, parsed, python_blocks, used_names
+
+MAX_UNPACKED_BYTES = 2**30
+# For each layout, the columns that a row has to fill, and the others that are read.
+_LAYOUTS = {
+    "LiveCodeBench": ("public_test_cases", "private_test_cases metadata"),
+    "HumanEval": ("test entry_point", "prompt"),
+    "MBPP": ("test_list", "challenge_test_list test_setup_code test_imports code"),
+    "APPS": ("input_output", "starter_code"),
+}
+
+
+class FaultyTests(Exception):
+    """Says why a row's tests cannot be used."""
+
+
+class Case(NamedTuple):
+    """Texts for a program that reads and prints; for a function, its arguments and its result."""
+
+    given: Any
+    expected: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class CaseSuite:
+    function: str
+    """Empty for a program that reads and prints."""
+    cases: list[Case]
+    packed: str = ""
+    """LiveCodeBench's private tests, which can be very large."""
+
+    @property
+    def tested_names(self) -> list[str]:
+        return [self.function] if self.function else []
+
+    @functools.cached_property
+    def private_cases(self) -> list[Case]:
+        with _explained("private_test_cases cannot be unpacked: "):
+            return _livecodebench_cases(_unpacked(self.packed), self.function) if self.packed else []
+
+
+@dataclasses.dataclass(frozen=True)
+class AssertSuite:
+    tested_names: list[str]
+    """What the program has to define."""
+    tests: list[str]
+    preamble: str = ""
+    """Runs before the tests, and before the program. It holds no answer."""
+
+
+Suite = CaseSuite | AssertSuite
+
+
+def suite_columns(columns: Mapping[str, Any], answer_column: str) -> dict[str, Any]:
+    """Returns what `read_suite` needs of a row's filled columns, and nothing if it has no tests."""
+    answer = columns.get(answer_column)
+    layouts = [(needed.split(), others.split()) for needed, others in _LAYOUTS.values()]
+    published = [[*needed, *others] for needed, others in layouts if columns.keys() >= set(needed)]
+    # Beside published tests, the answer's column may hold a copy of one of them, or a solution.
+    is_own = isinstance(answer, dict) or (isinstance(answer, str) and answer.lstrip().startswith("{"))
+    if published and not (is_own and answer != columns.get("input_output")):
+        return {name: columns[name] for name in published[0] if name in columns}
+    return {} if answer is None else {"answer": answer}
+
+
+def read_suite(columns: Mapping[str, Any]) -> Suite:
+    with _explained():
+        if "public_test_cases" in columns:
+            return _livecodebench(columns)
+        if "entry_point" in columns:
+            return _humaneval(columns)
+        if "test_list" in columns:
+            return _mbpp(columns)
+        return _apps(columns) if "input_output" in columns else _inputs_and_outputs(columns["answer"])
+
+
+@contextlib.contextmanager
+def _explained(opening: str = "") -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, EOFError, zlib.error, pickle.UnpicklingError) as error:
+        raise FaultyTests(f"{opening}{error}") from None
+    except (TypeError, LookupError, AttributeError, RecursionError) as error:
+        raise FaultyTests(f"{opening}a part is missing, or of the wrong type ({error})") from None
+
+
+def _inputs_and_outputs(given: Any) -> CaseSuite:
+    tests = _from_json(given)
+    if not (isinstance(tests, dict) and all(isinstance(tests.get(side), list) for side in ("inputs", "outputs"))):
+        raise ValueError("they lack a list of inputs or of outputs")
+    inputs, outputs, function = tests["inputs"], tests["outputs"], _function_name(tests.get("fn_name"), "fn_name")
+    if not inputs or len(inputs) != len(outputs):
+        raise ValueError(f"they have {len(inputs)} inputs and {len(outputs)} outputs")
+    return CaseSuite(function, [_case(function, *pair) for pair in zip(inputs, outputs, strict=True)])
+
+
+def _apps(columns: Mapping[str, Any]) -> CaseSuite:
+    """Most of its functions have each result wrapped in a list. Those from LeetCode do not, and state their type."""
+    suite = _inputs_and_outputs(columns["input_output"])
+    are_wrapped = all(isinstance(expected, list) and len(expected) == 1 for _, expected in suite.cases)
+    if not (suite.function and are_wrapped) or re.search(r"->\s*(List|list)", columns.get("starter_code", "")):
+        return suite
+    return CaseSuite(suite.function, [Case(given, expected[0]) for given, expected in suite.cases])
+
+
+def _livecodebench(columns: Mapping[str, Any]) -> CaseSuite:
+    function = _function_name(_from_json(columns.get("metadata", {})).get("func_name"), "func_name")
+    cases = _livecodebench_cases(_from_json(columns["public_test_cases"]), function)
+    private = columns.get("private_test_cases", [])
+    if isinstance(private, str) and not private.lstrip().startswith("["):
+        return CaseSuite(function, cases, private)
+    if not (cases := cases + _livecodebench_cases(_from_json(private), function)):
+        raise ValueError("there are none")
+    return CaseSuite(function, cases)
+
+
+def _livecodebench_cases(tests: Any, function: str) -> list[Case]:
+    if not all(isinstance(test, dict) and {"input", "output"} <= test.keys() for test in tests):
+        raise ValueError("each should have an input and an output")
+    return [_case(function, test["input"], test["output"]) for test in tests]
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> NoReturn:
+        raise pickle.UnpicklingError(f"it names {module}.{name}, and jaxrl loads no class")
+
+
+def _unpacked(packed: str) -> Any:
+    inflater = zlib.decompressobj()
+    data = inflater.decompress(base64.b64decode(packed), MAX_UNPACKED_BYTES)
+    if inflater.unconsumed_tail:
+        raise ValueError("they come to more than the limit of 1 GiB")
+    return _from_json(_PlainUnpickler(io.BytesIO(data)).load())
+
+
+def _humaneval(columns: Mapping[str, Any]) -> AssertSuite:
+    function = _function_name(columns["entry_point"], "entry_point")
+    if "check" not in bound_names(_syntax_tree(columns["test"])):
+        raise ValueError("test defines no function check")
+    # The prompt has the imports, and helpers that the tests call too.
+    prompt = columns.get("prompt", "")
+    sources = (source + end for source in (prompt, *python_blocks(prompt)) for end in ("", "\n    pass"))
+    preamble = next((source for source in sources if (tree := parsed(source)) and function in bound_names(tree)), "")
+    return AssertSuite([function], [f"{columns['test']}\ncheck({function})"], preamble)
+
+
+def _mbpp(columns: Mapping[str, Any]) -> AssertSuite:
+    asserts = [*_from_json(columns["test_list"]), *_from_json(columns.get("challenge_test_list", []))]
+    setup = "\n".join([*_from_json(columns.get("test_imports", [])), columns.get("test_setup_code", "")])
+    tree = _syntax_tree("\n".join([setup, *asserts]))
+    parameters = {node.arg for node in ast.walk(tree) if isinstance(node, ast.arg)}
+    imported = {node.asname or node.name for node in ast.walk(tree) if isinstance(node, ast.alias)}
+    free = used_names(tree) - bound_names(tree) - parameters - imported
+    # Were a program to supply `set` or `math.isclose`, it would decide its own tests.
+    ours = {
+        name for name in free if hasattr(builtins, name) or name in (*sys.stdlib_module_names, *collections.__all__)
+    }
+    ours -= set(re.findall(r"^(?:def|class)\s+(\w+)", columns.get("code", ""), re.MULTILINE))
+    if not (asserts and free - ours):
+        raise ValueError("they call no function")
+    imports = [f"import {name}" for name in sorted(ours & sys.stdlib_module_names)]
+    imports += [f"from collections import {name}" for name in sorted(ours.intersection(collections.__all__))]
+    return AssertSuite(sorted(free - ours), ["\n".join([*imports, setup]), *asserts])
+
+
+def _syntax_tree(source: str) -> ast.Module:
+    if (tree := parsed(source)) is None:
+        raise ValueError("they are not valid Python")
+    return tree
+
+
+def _function_name(name: Any, key: str) -> str:
+    if name and not (isinstance(name, str) and name.isidentifier()):
+        raise ValueError(f"{key} is no name of a function")
+    return name or ""
+
+
+def _case(function: str, given: Any, expected: Any) -> Case:
+    if not function:
+        return Case(_text(given), _text(expected))
+    if isinstance(given, str):  # LiveCodeBench writes an argument a line, and the result, as JSON text.
+        return Case([_from_json(line) for line in given.split("\n") if line.strip()], _from_json(expected))
+    if not isinstance(given, list):
+        raise ValueError("each input should be a list of arguments")
+    return Case(given, expected)
+
+
+def _text(value: Any) -> str:
+    lines = value if isinstance(value, list) else [value]
+    if not all(isinstance(line, str | int | float) for line in lines):
+        raise ValueError("without fn_name, each input and output should be text or a list of lines")
+    return "\n".join(map(str, lines))
+
+
+def _from_json(given: Any) -> Any:
+    """Some of APPS's numbers have more digits than `int` reads from text."""
+    return json.loads(given, parse_int=lambda digits: int(Decimal(digits))) if isinstance(given, str) else given
