@@ -11,6 +11,7 @@ import yaml
 
 from jaxrl.config.sections import Config
 from jaxrl.config.shipped import shipped_configs, with_shipped_data
+from jaxrl.credentials import as_stored, with_secrets
 from jaxrl.data.config import Source
 from jaxrl.data.in_memory import as_sources
 from jaxrl.errors import ConfigError, suggest
@@ -70,7 +71,7 @@ def load_config(file: str | os.PathLike[str] | None = None, overrides: Sequence[
         _assign(tree, key.strip(), _parse(text, f"The value of {key}"))
     for name, values in sections.items():
         _assign(tree, name, _in_full(name, values))
-    return validated(tree)
+    return validated(with_secrets(tree))
 
 
 def _in_full(section: str, given: Any) -> Any:
@@ -98,7 +99,7 @@ def validated(tree: dict[str, Any]) -> Config:
 
 
 def dump_config(config: Config) -> str:
-    return yaml.dump(config.model_dump(mode="json"), Dumper=_Dumper, sort_keys=False)
+    return yaml.dump(as_stored(config.model_dump(mode="json")), Dumper=_Dumper, sort_keys=False)
 
 
 def _read_config(name: str) -> dict[str, Any]:

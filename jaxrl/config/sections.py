@@ -9,6 +9,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 from jaxrl.config.algorithm import AlgorithmConfig, CriticConfig, ShapingConfig, TeacherConfig
 from jaxrl.config.memory import MemoryConfig
 from jaxrl.config.presets import shaping_defaults
+from jaxrl.credentials import without_secrets
 from jaxrl.data.config import DataConfig, PretrainConfig
 from jaxrl.data.vision.config import VisionConfig
 from jaxrl.display import facts_line, html_table
@@ -335,13 +336,13 @@ class Config(Settings):
 
     def _repr_html_(self) -> str:
         return html_table("Config", self._unusual().items()) + html_table(
-            "All keys", self.by_key().items(), folded=True
+            "All keys", without_secrets(self.by_key()).items(), folded=True
         )
 
     def _unusual(self) -> dict[str, Any]:
         """Returns the keys that are not at their defaults."""
         return {
             f"{section}.{key}": value
-            for section, values in self.model_dump(mode="json", exclude_defaults=True).items()
+            for section, values in without_secrets(self.model_dump(mode="json", exclude_defaults=True)).items()
             for key, value in (values.items() if isinstance(values, dict) else enumerate(values))
         }

@@ -6,10 +6,12 @@ import contextlib
 import dataclasses
 from collections.abc import Callable
 
+from jaxrl.credentials import scrubbed
 from jaxrl.data.rows import Messages
 from jaxrl.envs.config import EnvironmentConfig
 from jaxrl.envs.context import Context, said
-from jaxrl.envs.instance import Instance
+from jaxrl.envs.instance import Disconnected, Instance
+from jaxrl.envs.messages import parsed_message
 from jaxrl.envs.text import plain
 from jaxrl.envs.threads import Lane, RaisedError, submit
 from jaxrl.envs.tools import Tools, as_text
@@ -22,11 +24,17 @@ class Outcome:
     metrics: dict[str, float]
     messages: Messages = dataclasses.field(default_factory=list)
     """What followed the opening. An observation that the model never got to read is left out."""
+    parsed_messages: Messages = dataclasses.field(default_factory=list)
+    """The same, with each reply's `reasoning_content` and `tool_calls` taken out of its `content`."""
     transcript: str = ""
     last_reply: str = ""
     score: float | None = None
     truncated: bool = False
-    """Whether a limit or a timeout ended it."""
+    """Whether a limit, a timeout or a failed connection ended it."""
+    is_lost: bool = False
+    """Whether its environment hung or lost its connection after a reply, which may have been the cause."""
+    is_void: bool = False
+    """Whether its environment could not be opened, so that its reply means nothing."""
 
 
 class Dialogue(Outcome):
@@ -46,7 +54,9 @@ class Dialogue(Outcome):
         self._turn: asyncio.Task[object] | None = None
         self.opening = context.ids()
         """The first context, with the generation header."""
-        counts = ["turns", "cut_turns", "timeouts", *(["tool_calls", "malformed", "tool_errors"] if tools else [])]
+        counts = ["turns", "cut_turns", "timeouts"]
+        counts += ["failed_connections"] if instance else []
+        counts += ["tool_calls", "malformed", "tool_errors"] if tools else []
         super().__init__(dict.fromkeys(counts, 0.0))
 
     def reply(self, ids: list[int], cut: bool) -> concurrent.futures.Future[list[int] | None]:
@@ -69,6 +79,15 @@ class Dialogue(Outcome):
         self.messages.append(said(reply))
         self.metrics["turns"] += 1
         self.metrics["cut_turns"] += cut
+        self.is_void = self.truncated = self._instance is not None and not self._instance.is_open
+        self.metrics |= {"failed_connections": 1.0} if self.is_void else {}
+        if not self.is_void and (following := await self._play(ids, reply)):
+            return following
+        self.transcript = context.transcript(reply)
+        self.parsed_messages = [parsed_message(message, self._tools) for message in self.messages]
+        return None
+
+    async def _play(self, ids: list[int], reply: str) -> list[int] | None:
         try:
             observations = await self._answer(reply)
             if observations and (following := self._go_on(ids, observations)):
@@ -78,11 +97,10 @@ class Dialogue(Outcome):
                 self.score = await self._instance.score()
                 for name, value in (await self._instance.metrics()).items():
                     self.metrics[name] = self.metrics.get(name, 0.0) + value
-        except TimeoutError:
-            # The environment is still at work, and its state unknown, so it is not asked for a score.
-            self.truncated = True
-            self.metrics["timeouts"] += 1
-        self.transcript = context.transcript(reply)
+        except (TimeoutError, Disconnected) as error:
+            # The environment's state is unknown, so it is not asked for a score.
+            self.truncated, self.is_lost = True, self.score is None
+            self.metrics["timeouts" if isinstance(error, TimeoutError) else "failed_connections"] += 1
         return None
 
     async def _answer(self, reply: str) -> Messages:
@@ -106,7 +124,7 @@ class Dialogue(Outcome):
                 content = as_text(await lane.call(bound))
             except RaisedError as raised:
                 self.metrics["tool_errors"] += 1
-                content = f"Error: {type(raised.error).__name__}: {raised.error}"
+                content = f"Error: {type(raised.error).__name__}: {scrubbed(str(raised.error))}"
             except TimeoutError:
                 self.metrics["timeouts"] += 1
                 content = f"Error: {name} did not finish within {self._config.timeout:g} seconds"

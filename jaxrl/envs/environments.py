@@ -15,12 +15,14 @@ from typing import Any
 
 import pydantic
 
+from jaxrl.credentials import secrets_in
 from jaxrl.data.encoder import Encoder
 from jaxrl.data.rows import Messages, Row
 from jaxrl.envs.config import EnvironmentConfig
 from jaxrl.envs.context import Context
 from jaxrl.envs.dialogue import Dialogue
-from jaxrl.envs.instance import Instance
+from jaxrl.envs.instance import Disconnected, Instance
+from jaxrl.envs.outages import Streak
 from jaxrl.envs.search import Search, SearchOptions
 from jaxrl.envs.text import Speller
 from jaxrl.envs.threads import Lane, submit
@@ -54,6 +56,7 @@ class Environments:
         self._title = f"The environment {config.name}"
         self._kind, self._make = _open(config, modules)
         self._new_lane = functools.partial(Lane, asyncio.Semaphore(config.concurrency), config.timeout)
+        self._secrets, self._disconnections = secrets_in(config.options), Streak()
         self.has_score = hasattr(self._kind, "score")
 
     def encode(self, row: Row) -> list[int]:
@@ -69,7 +72,7 @@ class Environments:
 
     @contextlib.contextmanager
     def _opened(self, rows: Sequence[Row], seeds: Sequence[int], room: int, limit: float) -> Iterator[list[Dialogue]]:
-        instances = [Instance(self._make, self._new_lane(), self._title, row.place) for row in rows if self._kind]
+        instances = [self._new_instance(row) for row in rows if self._kind]
         dialogues: list[Dialogue] = []
         try:
             prompts = self._reset(instances, rows, seeds) if self._kind else []
@@ -84,10 +87,23 @@ class Environments:
             faults = submit(_close(dialogues, instances)).result()
         # An earlier error matters more, and a call that never returned may well keep an environment from closing.
         for fault, dialogue in zip(faults, dialogues, strict=False):
-            if isinstance(fault, TimeoutError) or (fault and dialogue.metrics["timeouts"]):
+            is_unsound = dialogue.metrics["timeouts"] or dialogue.metrics["failed_connections"]
+            if isinstance(fault, TimeoutError | Disconnected) or (fault and is_unsound):
                 logger.warning("%s", str(fault) or f"{self._title}: close took longer than environment.timeout.")
             elif fault:
                 raise fault
+        self._check_connections(instances)
+
+    def _new_instance(self, row: Row) -> Instance:
+        return Instance(self._make, self._new_lane(), self._title, row.place, self._secrets)
+
+    def _check_connections(self, instances: list[Instance]) -> None:
+        failures = [instance.disconnection for instance in instances if instance.disconnection]
+        self._disconnections.add(len(failures), of=len(instances))
+        if failures and self._disconnections.is_too_long:
+            raise EpisodeError(f"{failures[0]} That makes {self._disconnections.length} failed connections in a row.")
+        if failures:
+            logger.warning("%s This cost %d of %d episodes.", failures[0], len(failures), len(instances))
 
     def _reset(self, instances: list[Instance], rows: Sequence[Row], seeds: Sequence[int]) -> list[Any]:
         shown = {key: self._encoder.shown(row).columns for key, row in {id(row): row for row in rows}.items()}
@@ -106,7 +122,12 @@ class Environments:
             resetting.cancel()
         for error in (prompt for prompt in prompts if isinstance(prompt, BaseException)):
             raise error
-        return prompts
+        # An episode that could not be opened borrows its group's opening, since a group shares its prompt.
+        of_group = {id(row): it for row, it, instance in zip(rows, prompts, instances, strict=True) if instance.is_open}
+        return [
+            prompt if instance.is_open else of_group.get(id(row))
+            for row, prompt, instance in zip(rows, prompts, instances, strict=True)
+        ]
 
     def _reset_arguments(self, row: Row, columns: dict[str, Any], seed: int) -> dict[str, Any]:
         if not self._kind:

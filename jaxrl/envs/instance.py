@@ -2,31 +2,43 @@
 
 import math
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from jaxrl.credentials import scrubbed
 from jaxrl.data.rows import Messages, checked_prompt
+from jaxrl.envs.outages import is_failed_connection
 from jaxrl.envs.threads import Lane, RaisedError
 from jaxrl.errors import EpisodeError
 from jaxrl.user_code import describe_exception
 
 
-class Instance:
-    """A method that takes too long raises `TimeoutError`, unless it says otherwise."""
+class Disconnected(EpisodeError):
+    """An environment could not reach its server."""
 
-    def __init__(self, make: Callable[[], Any], lane: Lane, title: str, place: str):
-        self._make, self._lane, self._title, self._place = make, lane, title, place
+
+class Instance:
+    """Unless it says otherwise, a method may raise `TimeoutError` or `Disconnected`."""
+
+    def __init__(self, make: Callable[[], Any], lane: Lane, title: str, place: str, secrets: Sequence[str]):
+        """`secrets` are kept out of its errors."""
+        self._make, self._lane, self._title, self._place, self._secrets = make, lane, title, place, secrets
         self._environment: Any = None
+        self.is_open = False
+        self.disconnection: Disconnected | None = None
 
     async def reset(self, arguments: dict[str, Any]) -> str | Messages | None:
-        """Without an opening there is no episode, so here a timeout is an error."""
+        """Here a timeout is an error, and a failed connection leaves the instance not open."""
         try:
             self._environment = await self._call("__init__", self._make)
             opening = await self._call("reset", lambda: self._environment.reset(**arguments))
         except TimeoutError:
             raise self._fault("reset", "took longer than environment.timeout") from None
+        except Disconnected:
+            return None
+        self.is_open = True
         return None if opening is None else checked_prompt(opening, f"{self._title}, on {self._place}: reset's result")
 
     async def step(self, action: str) -> tuple[str, bool]:
@@ -62,7 +74,13 @@ class Instance:
         try:
             return await self._lane.call(function)
         except RaisedError as raised:
-            raise self._fault(method, f"raised {describe_exception(raised.error)}") from raised.error
+            fault = self._fault(method, f"raised {scrubbed(describe_exception(raised.error), self._secrets)}")
+            if not is_failed_connection(raised.error):
+                raise fault from raised.error
+            disconnection = Disconnected(*fault.args)
+            if method != "close":
+                self.disconnection = disconnection
+            raise disconnection from raised.error
 
     def _fault(self, method: str, what: str) -> EpisodeError:
         return EpisodeError(f"{self._title}, on {self._place}: {method} {what}.")

@@ -11,6 +11,7 @@ from jaxrl.data.config import DataConfig
 from jaxrl.data.rows import Messages, Row, as_messages, folded
 from jaxrl.data.sources import read_rows
 from jaxrl.envs.bm25 import Index
+from jaxrl.envs.short_answers import matches_alias
 from jaxrl.envs.text import after_thinking
 from jaxrl.errors import DataError
 from jaxrl.settings import Settings
@@ -48,7 +49,7 @@ class Search:
         if isinstance(answer, dict):  # As TriviaQA and Search-R1 have it.
             answer = answer.get("aliases") or answer.get("target")
         given = answer if isinstance(answer, list) else [answer]
-        self._aliases = [text for alias in given if alias is not None and (text := _comparable(str(alias)))]
+        self._aliases = [str(alias) for alias in given if alias is not None and str(alias).strip()]
         if not self._aliases:
             raise ValueError("the row has no answer; it should be a text, or a list of aliases")
         *earlier, last = as_messages(prompt)
@@ -58,15 +59,16 @@ class Search:
 
     def step(self, action: str) -> tuple[str, bool]:
         # Only the first tag counts: whatever follows a search was written without its results.
-        if not (tag := _ACTION.search(after_thinking(action))):
+        if not (tags := _ACTION.findall(after_thinking(action))):
             self.metrics["malformed"] += 1
             return f"That was neither a search nor an answer. {_RULES}", False
-        if tag[1] == "answer":
-            is_right = any(alias in _comparable(tag[2]) for alias in self._aliases)
+        if tags[0][0] == "answer":
+            # A list of guesses is no answer.
+            is_right = all(matches_alias(text, self._aliases) for kind, text in tags if kind == "answer")
             self._score = 1.0 if is_right else self._options.wrong_answer_score
             return "", True
         self.metrics["searches"] += 1
-        found = self._index.best(tag[2], self._options.passages)
+        found = self._index.best(tags[0][1], self._options.passages)
         return "\n".join(f"[{rank}] {self._texts[at]}" for rank, at in enumerate(found, 1)) or "Nothing found.", False
 
     def score(self) -> float:
@@ -78,7 +80,3 @@ def _passage(row: Row) -> str:
         raise DataError(f"{row.place} holds chat messages; a passage should be text.")
     title = next((str(value).strip() for name, value in row.columns.items() if folded(name) == "title" and value), "")
     return f"{title}: {row.prompt.strip()}" if title else row.prompt.strip()
-
-
-def _comparable(text: str) -> str:
-    return " ".join(text.casefold().split())

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import json
+import re
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
@@ -41,18 +42,28 @@ class Tools:
     def calls(self, reply: str) -> list[str]:
         return self._form.calls.findall(after_thinking(reply))
 
+    def split_calls(self, text: str) -> tuple[str, list[dict[str, Any]]]:
+        """Returns the text without the calls that can be read, and the name and arguments of each."""
+        calls = []
+
+        def take(call: re.Match[str]) -> str:
+            try:
+                name, arguments = self._read(call[1])
+            except ValueError:
+                return call[0]
+            calls.append({"name": name, "arguments": arguments})
+            return ""
+
+        return self._form.calls.sub(take, text), calls
+
     def bind(self, call: str) -> tuple[str, Callable[[], Any]]:
         """Returns the tool's name and the call, ready to make. Raises `ValueError` with words for the model."""
-        name, arguments = self._form.read(call)
+        name, arguments = self._read(call)
         if name not in self._functions:
             raise ValueError(f"there is no tool {name}. {suggest(name, self._functions)}")
-        described = self._schemas[name]["function"]["parameters"]["properties"]
-        for key, value in arguments.items():
-            if key not in described:
-                raise ValueError(f"{name} has no argument {key}. It takes {', '.join(described) or 'none'}")
-            if not self._form.has_types and described[key].get("type") != "string":
-                with contextlib.suppress(ValueError, RecursionError):
-                    arguments[key] = json.loads(value)
+        described = self._parameters(name)
+        for key in (key for key in arguments if key not in described):
+            raise ValueError(f"{name} has no argument {key}. It takes {', '.join(described) or 'none'}")
         try:
             positional, named = self._checkers[name](**arguments)
         except pydantic.ValidationError as error:
@@ -60,6 +71,17 @@ class Tools:
             is_missing = error.errors()[0]["type"].startswith("missing")
             raise ValueError(f"the argument {key} of {name} {'is missing' if is_missing else problem}") from None
         return name, functools.partial(self._functions[name], *positional, **named)
+
+    def _read(self, call: str) -> tuple[str, dict[str, Any]]:
+        name, arguments = self._form.read(call)
+        for key, described in self._parameters(name).items():
+            if key in arguments and not self._form.has_types and described.get("type") != "string":
+                with contextlib.suppress(ValueError, RecursionError):
+                    arguments[key] = json.loads(arguments[key])
+        return name, arguments
+
+    def _parameters(self, name: str) -> dict[str, Any]:
+        return self._schemas[name]["function"]["parameters"]["properties"] if name in self._schemas else {}
 
 
 def as_text(result: Any) -> str:

@@ -1,5 +1,6 @@
 """TensorBoard and Weights & Biases. Each gets a run's metrics, and tables of its completions."""
 
+import contextlib
 import html
 import math
 import os
@@ -7,7 +8,7 @@ import sys
 import time
 import uuid
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
@@ -95,19 +96,20 @@ class WeightsAndBiases:
         begun = log_file.rewind(file, sys.maxsize if last_step >= 0 else -1)
         self.is_new = not begun
         run_id = begun[-1]["id"] if begun else os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12]
-        self._run = wandb.init(
-            id=run_id,
-            resume="allow",
-            entity=settings.entity,
-            project=settings.project or os.environ.get("WANDB_PROJECT") or "jaxrl",
-            group=settings.group,
-            name=settings.name or os.environ.get("WANDB_NAME") or record.name,
-            config=record.config,
-            dir=file.parent,
-            # A run of the user's own stays as it is, and so does the terminal, where the progress bar is.
-            reinit="create_new",
-            settings=wandb.Settings(console="off", silent=True, finish_timeout=120, finish_timeout_raises=True),
-        )
+        with _without_arguments():
+            self._run = wandb.init(
+                id=run_id,
+                resume="allow",
+                entity=settings.entity,
+                project=settings.project or os.environ.get("WANDB_PROJECT") or "jaxrl",
+                group=settings.group,
+                name=settings.name or os.environ.get("WANDB_NAME") or record.name,
+                config=record.config,
+                dir=file.parent,
+                # A run of the user's own stays as it is, and so does the terminal, where the progress bar is.
+                reinit="create_new",
+                settings=wandb.Settings(console="off", silent=True, finish_timeout=120, finish_timeout_raises=True),
+            )
         self._open[file] = self
         if self.is_new:
             log_file.append_step(file, max(last_step, 0), {"id": run_id})
@@ -139,3 +141,13 @@ class WeightsAndBiases:
         row = max(self._row, step)
         self._run.log({**values, "step": step}, step=row, commit=commit)
         self._row = row + commit
+
+
+@contextlib.contextmanager
+def _without_arguments() -> Iterator[None]:
+    """Weights & Biases records the command line, where an override may hold a secret."""
+    arguments, sys.argv = sys.argv, sys.argv[:1]
+    try:
+        yield
+    finally:
+        sys.argv = arguments

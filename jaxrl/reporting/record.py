@@ -10,10 +10,10 @@ from typing import Any
 import pydantic
 import yaml
 
+from jaxrl.credentials import for_sharing
 from jaxrl.errors import FolderError
 from jaxrl.reporting import log_file
 from jaxrl.reporting.groups import MOST_STEPS, Group, crowded_step
-from jaxrl.reporting.redaction import redacted
 from jaxrl.reporting.series import Series
 from jaxrl.reporting.warning_log import read_warnings
 from jaxrl.settings import first_problem
@@ -37,7 +37,7 @@ class RunRecord:
             there = "has no config.yaml" if os.path.isdir(folder) else "is not a folder"  # noqa: PTH112
             raise FolderError(f"{folder} {there}. Give the folder of a run, which is its run.dir.")
         series = Series(log_file.read(folder / "metrics.jsonl"))
-        record = cls(name_of(folder), redacted(_read_config(folder / "config.yaml")), series, read_warnings(folder))
+        record = cls(name_of(folder), for_sharing(_read_config(folder / "config.yaml")), series, read_warnings(folder))
         record.read_groups(folder)
         return record
 

@@ -6,10 +6,10 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from jaxrl.credentials import for_sharing
 from jaxrl.display import printable
 from jaxrl.errors import FolderError
 from jaxrl.reporting import log_file
-from jaxrl.reporting.redaction import redacted
 
 _FILE = "warnings.jsonl"
 # An environment's errors can differ in every episode.
@@ -65,7 +65,7 @@ class WarningLog(logging.Handler):
         if logger.handlers == [self] and not (logger.propagate and logging.root.handlers):
             print(printable(message), file=sys.stderr)
         if len(self._waiting) < _MOST_WARNINGS:
-            self._waiting[redacted(message[:_MOST_CHARACTERS])] = None
+            self._waiting[for_sharing(message[:_MOST_CHARACTERS])] = None
         if self._is_open:
             self._write_waiting()
 

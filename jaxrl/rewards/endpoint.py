@@ -1,12 +1,20 @@
 """JSON over HTTP, to a server that the user named: with time limits, retries, and a bound on requests in flight."""
 
 import asyncio
+import calendar
+import email.utils
 import functools
 import json
+import logging
 import os
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+import random
+import re
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+from jaxrl.credentials import without_known
+from jaxrl.envs.outages import Streak
 from jaxrl.errors import ConfigError, RewardError
 from jaxrl.rewards.background import map_limited
 from jaxrl.rewards.config import EndpointConfig
@@ -16,34 +24,57 @@ if TYPE_CHECKING:
     import httpx2
     import tenacity
 
+logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
 SECONDS, REQUESTS = 120.0, 8
-PAUSE, LONGEST_PAUSE = 1.0, 60.0
+# Its own generator, so that waiting never changes what a user's code draws.
+_JITTER = random.Random()
+LONGEST_PAUSE, LONGEST_ASKED_PAUSE = 60.0, 3600.0
+# A request that is malformed, too large, impossible to process, or forbidden by law.
+_REFUSED_FOR_CONTENT = (400, 413, 422, 451)
 
 
 class MalformedReply(Exception):
     """Says what a reply should have been."""
 
 
-class _Passing(Exception):
-    """A fault that another try may not have."""
+class Refusal(NamedTuple):
+    """Stands for the reply to a request that the server will not take, though it may take others."""
 
-    def __init__(self, cause: str, pause: float = PAUSE):
+    reason: str
+
+
+class _RetryableError(Exception):
+    def __init__(self, cause: str, asked_pause: float = 0.0):
         super().__init__(cause)
-        self.pause = pause
+        self.asked_pause = asked_pause
 
 
 def _pause(state: "tenacity.RetryCallState") -> float:
+    """Doubles from a second. The spread keeps requests that failed together from returning together."""
     fault = state.outcome and state.outcome.exception()
-    return fault.pause if isinstance(fault, _Passing) else PAUSE
+    assert isinstance(fault, _RetryableError)
+    growing = min(2.0 ** min(state.attempt_number - 1, 16), LONGEST_PAUSE)
+    return max(growing, fault.asked_pause) + _JITTER.uniform(0, growing / 4)
+
+
+def asked_pause(headers: Mapping[str, str]) -> float:
+    """Reads `Retry-After`, as seconds or as a date, and the `retry-after-ms` of OpenAI and Azure."""
+    for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1.0)):
+        if re.fullmatch(r"[0-9]+(\.[0-9]*)?", value := headers.get(name, "").strip()):
+            return float(value) * unit
+    # A date is on the server's clock, which need not agree with ours.
+    until, now = (email.utils.parsedate(headers.get(name, "")) for name in ("retry-after", "date"))
+    return max(calendar.timegm(until) - (calendar.timegm(now) if now else time.time()), 0.0) if until else 0.0
 
 
 class Endpoint:
-    def __init__(self, config: EndpointConfig, key: str, path: str = ""):
-        """`path` is added to the URL, unless that ends with it."""
+    def __init__(self, config: EndpointConfig, key: str, path: str = "", secrets: Sequence[str] = ()):
+        """`path` is added to the URL, unless that ends with it. `secrets` are those that requests hold."""
         import httpx2
 
-        self._config, self._key = config, key
+        self._config, self._key, self._secrets = config, key, secrets
+        self._refusals, self._has_warned, self._quiet_until = Streak(), False, 0.0
         try:
             url = httpx2.URL(str(config.url))
         except httpx2.InvalidURL as error:
@@ -53,7 +84,7 @@ class Endpoint:
         if config.api_key_env and not (self._secret and self._secret.isascii() and self._secret.isprintable()):
             raise ConfigError(f"{key}.api_key_env: the environment variable {config.api_key_env} holds no key. Set it.")
 
-    async def post_all(self, requests: Sequence[Any], read: Callable[[Any, Any], Result]) -> list[Result]:
+    async def post_all(self, requests: Sequence[Any], read: Callable[[Any, Any], Result]) -> list[Result | Refusal]:
         """Returns `read(request, reply)` for each. It raises `MalformedReply` for a reply that it cannot use."""
         import httpx2
 
@@ -65,28 +96,55 @@ class Endpoint:
         ) as client:
             return await map_limited(functools.partial(self._post, client, read), requests, most)
 
+    def count_refusals(self, outcomes: Sequence[Any]) -> int:
+        """Takes what became of a batch's completions. A server that refuses them all is at fault, or its settings."""
+        refusals = [outcome for outcome in outcomes if isinstance(outcome, Refusal)]
+        self._refusals.add(len(refusals), of=len(outcomes))
+        if refusals and self._refusals.is_too_long:
+            raise self._error(f"refused {self._refusals.length} requests in a row; it {refusals[-1].reason}")
+        if refusals and not self._has_warned:
+            self._has_warned = True
+            what = f"refused {len(refusals)} of {len(outcomes)} completions, which are left out; it"
+            logger.warning("%s", self._error(f"{what} {refusals[0].reason}"))
+        return len(refusals)
+
     def redacted(self, text: str) -> str:
-        """What a server says may repeat the key, as it is or as JSON spells it."""
-        for spelling in (self._secret, json.dumps(self._secret)[1:-1], self._secret.replace("/", "\\/")):
-            text = text.replace(spelling, "[key]") if spelling else text
-        return text
+        """What a server says may repeat a key, as it is or as JSON spells it."""
+        secrets = self._secret, *self._secrets
+        spellings = (form for it in secrets for form in (it, json.dumps(it)[1:-1], it.replace("/", "\\/")))
+        return without_known(text, spellings)
+
+    def _described(self, response: "httpx2.Response") -> str:
+        return f"answered with status {response.status_code}, {self._quoted(response.text)}"
+
+    def _announce_wait(self, state: "tenacity.RetryCallState") -> None:
+        """A short wait passes unnoticed. A long one would look like a run that hangs."""
+        if state.idle_for > 10 and time.monotonic() > self._quiet_until:
+            self._quiet_until = time.monotonic() + LONGEST_PAUSE
+            fault = state.outcome and state.outcome.exception()
+            logger.warning("%s", self._error(f"will be tried again, since {fault}"))
 
     def _quoted(self, text: str) -> str:
         return repr(self.redacted(text)[:200].strip()) + "..." * (len(text) > 200)
 
-    async def _post(self, client: "httpx2.AsyncClient", read: Callable[[Any, Any], Result], request: Any) -> Result:
+    async def _post(
+        self, client: "httpx2.AsyncClient", read: Callable[[Any, Any], Result], request: Any
+    ) -> Result | Refusal:
         import tenacity
 
         retrying = tenacity.AsyncRetrying(
-            retry=tenacity.retry_if_exception_type(_Passing),
+            retry=tenacity.retry_if_exception_type(_RetryableError),
             stop=tenacity.stop_after_attempt(self._config.attempts),
             wait=_pause,
+            before_sleep=self._announce_wait,
             reraise=True,
         )
         try:
             response: httpx2.Response = await retrying(self._try, client, json.dumps(request, default=str).encode())
-        except _Passing as fault:
+        except _RetryableError as fault:
             raise self._error(f"failed {self._config.attempts} time(s); at the last, {fault}") from None
+        if response.status_code in _REFUSED_FOR_CONTENT:
+            return Refusal(self._described(response))
         try:
             return read(request, response.json())
         except MalformedReply as fault:
@@ -103,17 +161,19 @@ class Endpoint:
             async with asyncio.timeout(seconds):
                 response = await client.post(self._url, content=body)
         except TimeoutError:
-            raise _Passing(f"it did not reply within {self._key}.timeout ({seconds:g} s)") from None
+            raise _RetryableError(f"it did not reply within {self._key}.timeout ({seconds:g} s)") from None
         except httpx2.RequestError as error:
-            raise _Passing(f"the connection failed with {type(error).__name__} {self._quoted(str(error))}") from None
-        if response.is_success:
+            raise _RetryableError(
+                f"the connection failed with {type(error).__name__} {self._quoted(str(error))}"
+            ) from None
+        if response.is_success or response.status_code in _REFUSED_FOR_CONTENT:
             return response
-        refusal = f"answered with status {response.status_code}, {self._quoted(response.text)}"
         if response.status_code in (408, 429) or response.is_server_error:
-            asked = response.headers.get("Retry-After", "")
-            raise _Passing(f"it {refusal}", min(float(asked), LONGEST_PAUSE) if asked.isdecimal() else PAUSE)
+            if (pause := asked_pause(response.headers)) > LONGEST_ASKED_PAUSE:
+                raise self._error(f"{self._described(response)}, and asks for a wait of {pause / 3600:,.1f} hours")
+            raise _RetryableError(f"it {self._described(response)}", pause)
         hint = f". Check {self._key}.api_key_env" if response.status_code in (401, 403) else ""
-        raise self._error(refusal + hint)
+        raise self._error(self._described(response) + hint)
 
     def _error(self, what: str) -> RewardError:
         return RewardError(f"{self._key}.url ({self._url.copy_with(query=None)}) {what}.")

@@ -59,11 +59,11 @@ class Function(Reward):
         lists = {
             **{name: [it.row.columns.get(name) for it in episodes] for name in episodes[0].row.columns},
             "prompts": [it.row.prompt for it in episodes],
-            "completions": [it.text if isinstance(it.row.prompt, str) else it.messages for it in episodes],
+            "completions": [it.text if isinstance(it.row.prompt, str) else it.parsed_messages for it in episodes],
         }
         # TRL has no such argument, so on single turns it goes only to a function that names it.
         if episodes[0].dialogue or "episode_messages" in inspect.signature(self._function).parameters:
-            lists["episode_messages"] = [it.messages for it in episodes]
+            lists["episode_messages"] = [it.parsed_messages for it in episodes]
         # A reward that edits its arguments must not change the data, or what another reward sees.
         copies = _copied(accepted(self._function, lists), {})
         others = {

@@ -7,6 +7,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
+from jaxrl.credentials import secrets_in
 from jaxrl.data.rows import Row, text_of
 from jaxrl.data.vision.media import pictures_in, text_alone
 from jaxrl.errors import ConfigError, suggest
@@ -21,6 +22,8 @@ logger = logging.getLogger(__name__)
 BREAK = "\N{ZERO WIDTH SPACE}"
 # Braces that follow a LaTeX command, as in \boxed{x}, are text.
 _FIELD = re.compile(r"\\[a-zA-Z]+\{\w*\}|\{([^\W\d]\w*)\}")
+# OpenAI's own word for a reply that ended by itself, and those of servers that imitate its API.
+_NATURAL_ENDS = ("stop", "eos", "eos_token", "stop_sequence", "end_turn", "complete")
 _NUMBER = r"[-+]?\d{1,15}(?:\.\d+)?"
 # The whole of the last line or all that follows its colon, as in "**Score:** 7/10." or "Rating: [[7]]".
 _LAST_WORD = rf"(?i)(?:^|[\n:])[ \t*\[]*+({_NUMBER}|yes|no)(?: ?/ ?\d+)?[\s*\].]*+\Z"
@@ -30,6 +33,12 @@ class Question(NamedTuple):
     text: str
     pictured_row: int
     """The `id` of the row whose pictures come before the text, or 0."""
+
+
+class Reply(NamedTuple):
+    text: str
+    is_whole: bool
+    """A reply that was cut off may end in any number, so it holds no verdict."""
 
 
 class Judge(Reward):
@@ -57,20 +66,26 @@ class Judge(Reward):
         asked = ((self._question(episode), episode.row) for episode in batch.episodes)
         return {question: row for question, row in asked if question is not None}
 
-    def verdicts(self, batch: Batch, replies: Mapping[Question, str]) -> list[float | None]:
-        scores = {question: self._read(reply) for question, reply in replies.items()}
+    def verdicts(self, batch: Batch, replies: Mapping[Question, Reply]) -> list[float | None]:
+        """A question without a reply leaves its completions unscored."""
+        scores = {question: self._read(it.text) if it.is_whole else None for question, it in replies.items()}
         unread = [replies[question] for question, score in scores.items() if score is None]
         if replies:
             batch.log_metric(f"reward/{self.config.label}/no_verdict", len(unread) / len(replies))
         if unread and not self._has_warned:
             self._has_warned = True
             logger.warning(
-                "%s: %d of %d replies have no verdict, so their completions are not scored. One ends with %r. "
+                "%s: %d of %d replies have no verdict, so their completions are not scored. One %s %r. "
                 "Ask for a number on the last line, set %s.pattern, or raise %s.max_new_tokens.",
-                *(self.title, len(unread), len(replies), unread[0][-80:], self.key, self.key),
+                *(self.title, len(unread), len(replies)),
+                *("ends with" if unread[0].is_whole else "was cut off after", unread[0].text[-80:], self.key, self.key),
             )
         return [
-            scores[question] if (question := self._question(it)) is not None else 0.0 if self.check(it.row) else None
+            scores.get(question)
+            if (question := self._question(it)) is not None
+            else 0.0
+            if self.check(it.row)
+            else None
             for it in batch.episodes
         ]
 
@@ -109,7 +124,8 @@ class ServedJudge(Judge):
 
     def __init__(self, config: RewardConfig, key: str, answer_column: str):
         super().__init__(config, key, answer_column)
-        self._endpoint, self.sees = Endpoint(config, key, "/chat/completions"), config.send_images
+        self._endpoint = Endpoint(config, key, "/chat/completions", secrets_in(config.options))
+        self.sees = config.send_images
 
     async def score_async(self, batch: Batch) -> list[float | None]:
         config, questions = self.config, self.questions(batch)
@@ -117,8 +133,15 @@ class ServedJudge(Judge):
         fields = {name: value for name, value in fields.items() if value is not None}
         jpegs = await asyncio.to_thread(jpegs_by_row, (row for it, row in questions.items() if it.pictured_row))
         requests = [fields | {"messages": [_message(it.text, jpegs.get(it.pictured_row, []))]} for it in questions]
-        replies = await self._endpoint.post_all(requests, _content)
-        return self.verdicts(batch, dict(zip(questions, map(self._endpoint.redacted, replies), strict=True)))
+        outcomes = await self._endpoint.post_all(requests, _read_reply)
+        if outcomes:
+            batch.log_metric(f"reward/{config.label}/refused", self._endpoint.count_refusals(outcomes) / len(outcomes))
+        replies = {
+            question: reply._replace(text=self._endpoint.redacted(reply.text))
+            for question, reply in zip(questions, outcomes, strict=True)
+            if isinstance(reply, Reply)
+        }
+        return self.verdicts(batch, replies)
 
 
 def as_plain_text(text: str, special_tokens: Collection[str]) -> str:
@@ -133,9 +156,12 @@ def _message(text: str, jpegs: list[str]) -> dict[str, Any]:
     return {"role": "user", "content": [*images, {"type": "text", "text": text}] if images else text}
 
 
-def _content(_: Any, reply: Any) -> str:
+def _read_reply(request: dict[str, Any], reply: Any) -> Reply:
     message = dig(reply, "choices", 0, "message")
     # A model that thinks until its limit, or that refuses, has null content.
     if not (isinstance(message, dict) and isinstance(message.get("content"), str | None)):
         raise MalformedReply("text in choices[0].message.content")
-    return message.get("content") or ""
+    if reason := dig(reply, "choices", 0, "finish_reason"):
+        return Reply(message.get("content") or "", str(reason).lower() in _NATURAL_ENDS)
+    used, limit = dig(reply, "usage", "completion_tokens"), request.get("max_tokens")
+    return Reply(message.get("content") or "", not (isinstance(used, int) and isinstance(limit, int) and used >= limit))

@@ -13,11 +13,18 @@ from jaxrl.data.encoder import Encoder
 from jaxrl.data.rows import Row
 from jaxrl.data.vision.images import base64_jpeg
 from jaxrl.data.vision.media import pictures_in
+from jaxrl.data.vision.pictures import shots_of
+from jaxrl.errors import ConfigError
 from jaxrl.rewards.config import RewardConfig
-from jaxrl.rewards.endpoint import Endpoint, MalformedReply
+from jaxrl.rewards.endpoint import Endpoint, MalformedReply, Refusal
 from jaxrl.rewards.reward import Batch, Episode, Reward
 from jaxrl.rewards.rules import is_blank
 from jaxrl.sharding import hosts
+
+TEACHER_IS_BLIND = (
+    "teacher.url cannot apply: the data has pictures, but a remote teacher is sent only token ids. "
+    "Give the teacher as teacher.path."
+)
 
 
 class RemoteReward(Reward):
@@ -29,9 +36,22 @@ class RemoteReward(Reward):
 
     async def score_async(self, batch: Batch) -> list[float | None]:
         episodes, size = batch.episodes, self.config.batch_size
-        parts = (episodes[start : start + size] for start in range(0, len(episodes), size))
+        outcomes = await self._score([episodes[start : start + size] for start in range(0, len(episodes), size)])
+        batch.log_metric(f"reward/{self.config.label}/refused", self._endpoint.count_refusals(outcomes) / len(outcomes))
+        return [None if isinstance(outcome, Refusal) else outcome for outcome in outcomes]
+
+    async def _score(self, parts: Sequence[Sequence[Episode]]) -> list[float | Refusal | None]:
+        """Sends a request for each part. One that is refused is halved, until the completion to blame is found."""
         requests = await asyncio.to_thread(lambda: list(map(self._request, parts)))
-        return [score for scores in await self._endpoint.post_all(requests, _rewards) for score in scores]
+        outcomes: list[float | Refusal | None] = []
+        for part, reply in zip(parts, await self._endpoint.post_all(requests, _rewards), strict=True):
+            if not isinstance(reply, Refusal):
+                outcomes += reply
+            elif half := len(part) // 2:
+                outcomes += await self._score([part[:half], part[half:]])
+            else:
+                outcomes.append(reply)
+        return outcomes
 
     def _request(self, episodes: Sequence[Episode]) -> dict[str, list[Any]]:
         rows = {id(episode.row): episode.row for episode in episodes}
@@ -54,7 +74,12 @@ def jpegs_by_row(rows: Iterable[Row]) -> dict[int, list[str]]:
 
 
 async def teacher_log_probs(endpoint: Endpoint, completions: Completions) -> Float[np.ndarray, "episodes actions"]:
-    """Asks as SGLang's `/generate` is asked, once for each distinct sequence. Gives this host's share of the rows."""
+    """Asks as SGLang's `/generate` is asked, once for each distinct sequence. Gives this host's share of the rows.
+
+    The row of a sequence that the server refuses is NaN.
+    """
+    if shots_of(completions.prompts):
+        raise ConfigError(TEACHER_IS_BLIND)
     own, all_ids = hosts.share(len(completions.tokens)), completions.completions
     sequences = [(*completions.prompts[episode // completions.group_size], *all_ids[episode]) for episode in own]
     options = {
@@ -64,12 +89,12 @@ async def teacher_log_probs(endpoint: Endpoint, completions: Completions) -> Flo
     }
     distinct = list(dict.fromkeys(sequences))
     replies = await endpoint.post_all([{"input_ids": list(map(int, ids))} | options for ids in distinct], _log_probs)
-    by_sequence, log_probs = (
-        dict(zip(distinct, replies, strict=True)),
-        np.zeros_like(completions.tokens[own], np.float32),
-    )
+    endpoint.count_refusals(replies)
+    by_sequence = dict(zip(distinct, replies, strict=True))
+    log_probs = np.zeros_like(completions.tokens[own], np.float32)
     for row, sequence, length in zip(log_probs, sequences, completions.length[own], strict=True):
-        row[:length] = by_sequence[sequence][len(sequence) - 1 - length :]
+        reply = by_sequence[sequence]
+        row[:length] = np.nan if isinstance(reply, Refusal) else reply[len(sequence) - 1 - length :]
     return log_probs
 
 

@@ -35,6 +35,11 @@ class Episode(NamedTuple):
         """All that followed the prompt."""
         return self.dialogue.messages if self.dialogue else [{"role": "assistant", "content": self.text}]
 
+    @property
+    def parsed_messages(self) -> Messages:
+        """The same as TRL has them. It takes replies apart only where there are tools or an environment."""
+        return self.dialogue.parsed_messages if self.dialogue else self.messages
+
     def with_history(self) -> "Episode":
         """Returns the episode as one reply to a prompt that holds the turns before it."""
         if not (earlier := self.messages[:-1]):

@@ -4,13 +4,14 @@ import collections
 import dataclasses
 import reprlib
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
+from jaxrl.envs.dialogue import Outcome
 from jaxrl.errors import RewardError
 from jaxrl.rewards.reward import Episode
 
@@ -51,6 +52,23 @@ class Scores:
         # The tree's keys come back sorted.
         arrays["parts"] = {label: arrays["parts"][label] for label in pieces[0].parts}
         return Scores(**arrays, metrics={name: statistics.mean(it) for name, it in metrics.items()}, extras={**extras})
+
+    def with_forfeits(self, dialogues: Iterable[Outcome] | None, total_of_nothing: float) -> "Scores":
+        """A lost episode gets the lowest score of all, and at most that of earning nothing. A void one gets none.
+
+        Were lost ones left out, a model would gain by making its environment hang.
+        """
+        if dialogues is None:
+            return self
+        lost, void = np.array([(dialogue.is_lost, dialogue.is_void) for dialogue in dialogues]).T
+
+        def forfeited(values: np.ndarray, ceiling: float = 0.0, applies: Any = True) -> np.ndarray:
+            values = np.where(void, np.nan, values)
+            return np.where(lost & applies, np.nanmin(values, initial=ceiling), values)
+
+        parts = {label: forfeited(part, applies=self.in_recipe[label]) for label, part in self.parts.items()}
+        total = forfeited(self.total, total_of_nothing)
+        return dataclasses.replace(self, total=total, parts=parts, first=forfeited(self.first))
 
     def accuracy(self, label: str) -> Float[np.ndarray, "episodes"]:
         """Returns this reward's part. Where a recipe lacks it, the recipe's first reward stands in."""

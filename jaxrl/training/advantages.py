@@ -55,6 +55,10 @@ def estimate_advantages(
 ) -> Advantages:
     algorithm, metrics = config.algorithm, dict[str, float]()
     mask = signals.mask & ~np.isnan(signals.scores)[:, None] if algorithm.uses_scores else signals.mask
+    if signals.teacher_log_probs is not None and config.teacher.url:
+        refused = np.isnan(signals.teacher_log_probs).any(1)
+        signals = dataclasses.replace(signals, teacher_log_probs=np.nan_to_num(signals.teacher_log_probs))
+        mask, metrics["teacher_refused"] = mask & ~refused[:, None], float(refused.mean())
     baselined = _baselined(config, signals, mask, own)
     per_episode, per_token = (baselined, 0.0) if baselined.ndim == 1 else (np.zeros(len(mask)), baselined)
     if baselined.ndim > 1 and (config.shaping.running_norm or config.shaping.reward_clip):
@@ -73,7 +77,8 @@ def estimate_advantages(
     if signals.values is None:
         advantages = returns = estimators.discounted_returns(rewards, mask, algorithm.gamma)
     else:
-        advantages, returns, progress, metrics = _with_critic(config, signals, signals.values, rewards, mask, progress)
+        advantages, returns, progress, more = _with_critic(config, signals, signals.values, rewards, mask, progress)
+        metrics |= more
     if signals.teacher_log_probs is not None and signals.old_log_probs is not None:
         gap = estimators.teacher_gap(signals.old_log_probs, signals.teacher_log_probs, mask)
         per_token = -algorithm.distill_coef * gap

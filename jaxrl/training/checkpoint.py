@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import jax
 import pydantic
 
-from jaxrl.config.loading import load_config
+from jaxrl.config.loading import read_yaml, validated
 from jaxrl.config.sections import Config
 from jaxrl.errors import ConfigError, FolderError
 from jaxrl.models.tuning import Params, by_path, from_paths
@@ -91,8 +91,9 @@ def read_progress(folder: Path) -> Progress:
 
 
 def read_config(folder: Path) -> Config:
+    """Its secrets are left as they are stored."""
     with buckets.local_file(folder / "config.yaml") as file:
-        return load_config(file)
+        return validated(read_yaml(file))
 
 
 def _read(kind: type[Record], file: Path) -> Record:

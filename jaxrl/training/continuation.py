@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl.config.sections import Config
+from jaxrl.credentials import without_secrets
 from jaxrl.errors import FolderError
 from jaxrl.rewards.config import EndpointConfig
 
@@ -36,7 +37,7 @@ MAY_CHANGE = (
 
 def essentials(config: Config) -> dict[str, Any]:
     values = config.by_key() | {"rewards": [reward.essentials for reward in config.rewards]}
-    return {key: value for key, value in values.items() if not key.startswith(MAY_CHANGE)}
+    return without_secrets({key: value for key, value in values.items() if not key.startswith(MAY_CHANGE)})
 
 
 def check_unchanged(before: Mapping[str, Any], now: Mapping[str, Any], what: str, config: Config, run: Path) -> None:

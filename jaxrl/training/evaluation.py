@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxrl.config.memory import MemoryConfig
 from jaxrl.config.sections import Config
+from jaxrl.credentials import as_stored
 from jaxrl.data.rows import Row
 from jaxrl.data.sets import DataSets
 from jaxrl.errors import ConfigError, FolderError, naming_key
@@ -50,7 +51,8 @@ def evaluate_policy(
     def answer(settings: RolloutConfig) -> Answers:
         rollout = _complete(job, rows, policy, params, settings, reserved)
         texts = last_replies(job, rollout)
-        scores = _with_timeouts_lost(_score(job, rows, texts, rollout, state), rollout, config)
+        scores = _score(job, rows, texts, rollout, state)
+        scores = scores.with_forfeits(rollout.dialogues, config.scoring.total_of_nothing)
         return Answers(texts, rollout, scores, scores.accuracy(config.eval_reward))
 
     greedy = answer(config.eval_rollout(greedy=True))
@@ -69,21 +71,6 @@ def _score(job: EvaluationJob, rows: list[Row], texts: list[str], rollout: Rollo
         return job.scorer(shown, texts[episodes], rollout.last_turns[episodes], state, dialogues)
 
     return Scores.join(list(map(score_from, range(0, len(rows), at_once))))
-
-
-def _with_timeouts_lost(scores: Scores, rollout: Rollout, config: Config) -> Scores:
-    """An environment that hangs gives no score. Were those episodes left out, a model would gain by making it hang."""
-    labels = [reward.label for reward in config.rewards if reward.name == "environment"]
-    if rollout.dialogues is None or not labels:
-        return scores
-    timed_out = np.array([it.score is None and it.metrics["timeouts"] > 0 for it in rollout.dialogues])
-    timed_out &= np.any([scores.in_recipe[label] for label in labels], axis=0)
-
-    def lost(values: np.ndarray) -> np.ndarray:
-        return np.where(timed_out & np.isnan(values), np.nanmin(values, initial=0.0), values)
-
-    parts = scores.parts | {label: lost(scores.parts[label]) for label in labels}
-    return dataclasses.replace(scores, total=lost(scores.total), parts=parts, first=lost(scores.first))
 
 
 def _complete(
@@ -174,7 +161,8 @@ def _write(
     with folders.writing(folder):
         with (folder / "answers.jsonl").open("w", encoding="utf-8") as stream:
             stream.writelines(json.dumps(record, default=str) + "\n" for record in evaluation.records())
-        folders.write_json(folder / "results.json", {"metrics": metrics, "config": config.model_dump(mode="json")})
+        settings = as_stored(config.model_dump(mode="json"))
+        folders.write_json(folder / "results.json", {"metrics": metrics, "config": settings})
         write_more(evaluation, folder)
 
 

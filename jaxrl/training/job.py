@@ -18,10 +18,12 @@ from jaxrl.data.rows import Row, Rows, spread
 from jaxrl.data.sets import DataSets
 from jaxrl.data.sources import read_rows
 from jaxrl.data.vision.images import UnreadableError
+from jaxrl.data.vision.pictures import shots_of
 from jaxrl.data.vision.processor import Processor
 from jaxrl.envs.environments import Environments
 from jaxrl.errors import ConfigError, ModelError, naming_key
 from jaxrl.rewards.endpoint import Endpoint
+from jaxrl.rewards.remote import TEACHER_IS_BLIND
 from jaxrl.rewards.scorer import Scorer
 from jaxrl.rollout.stops import Stops, check_stop_ids
 from jaxrl.sharding.devices import Device, prepare_runtime
@@ -93,6 +95,8 @@ class Job(EvaluationJob):
                     check_vocabulary(other, job.encoder)
                     _check_sight(other, saved["model"], config)
         streams = _training_stream(job, rows), _pretraining_stream(config, job.encoder)
+        if teacher and shots_of(streams[0].survey.ids):
+            raise ConfigError(TEACHER_IS_BLIND)
         fields: Any = *vars(job).values(), *streams, *own, teacher
         return cls(*fields)
 

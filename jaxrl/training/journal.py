@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl.config.sections import Config
+from jaxrl.credentials import for_sharing
 from jaxrl.reporting import log_file
 from jaxrl.reporting.monitor import Monitor
 from jaxrl.reporting.record import RunRecord, name_of
-from jaxrl.reporting.redaction import redacted
 from jaxrl.reporting.series import Series
 from jaxrl.reporting.warning_log import WarningLog
 from jaxrl.weights import folders
@@ -82,7 +82,7 @@ class Journal:
                 log_file.rewind(self.path / f"{name}.jsonl", last_step)
             lines = self._rewind_metrics(last_step)
             self._warnings.load(afresh=last_step < 0 and self._openings == 1)
-        name, settings = name_of(Path(config.run.dir)), redacted(config.model_dump(mode="json"))
+        name, settings = name_of(Path(config.run.dir)), for_sharing(config.model_dump(mode="json"))
         record = RunRecord(name, settings, Series(lines), self._warnings.messages)
         record.read_groups(self.path)
         self._monitor = Monitor(self.path, record, config.monitoring)

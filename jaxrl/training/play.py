@@ -73,6 +73,12 @@ def _sendable(opening: list[int]) -> list[int]:
     return opening
 
 
+def are_lost(rollout: Rollout) -> np.ndarray:
+    if rollout.dialogues is None:
+        return np.zeros(len(rollout.length), bool)
+    return np.array([dialogue.is_lost for dialogue in rollout.dialogues])
+
+
 def last_replies(job: EvaluationJob, rollout: Rollout) -> list[str]:
     return job.encoder.decode(rollout.last_turns, job.stops.ids)
 

@@ -31,7 +31,7 @@ from jaxrl.training.networks import Networks
 from jaxrl.training.objective import PolicyObjective, ValueObjective
 from jaxrl.training.passes import Passes, Term
 from jaxrl.training.plan import Plan, make_plan, rollout_workload
-from jaxrl.training.play import Player, last_replies
+from jaxrl.training.play import Player, are_lost, last_replies
 from jaxrl.training.progress import Purpose
 from jaxrl.training.samples import Samples, Selection, sample_metrics, select
 from jaxrl.training.state import TrainState
@@ -112,7 +112,8 @@ class Exploration:
         signals = Signals(
             scores=np.where(selection.counts, self._rewards(selection.kept, actions), np.nan),
             mask=actions.mask,
-            truncated=actions.truncated,
+            # Shaping would mask a lost episode, or lift it to 0, and so let it escape its score.
+            truncated=actions.truncated & ~are_lost(draw.rollout),
             dense_scores=selection.kept.scores.dense,
             longest_turns=draw.rollout.longest_turns,
             **passes,
@@ -172,7 +173,8 @@ class Exploration:
 
         def finish() -> Samples:
             with self.stopwatch("time/reward"):
-                return Samples(draw.rows, rollout, draw.texts, scores())
+                final = scores().with_forfeits(rollout.dialogues, job.config.scoring.total_of_nothing)
+                return Samples(draw.rows, rollout, draw.texts, final)
 
         with contextlib.ExitStack() as background:
             with self.stopwatch("time/reward"):

@@ -9,6 +9,7 @@ from typing import Any
 from jaxrl.config.loading import dump_config
 from jaxrl.config.memory import STAGES
 from jaxrl.config.sections import Config
+from jaxrl.credentials import without_secrets
 from jaxrl.errors import FolderError, JaxrlError, ModelError, naming_key
 from jaxrl.reporting import console
 from jaxrl.sharding import hosts
@@ -41,7 +42,8 @@ class RunFolder:
         self._config, self._stage, self._whole = config, stage, whole
         self._config_text, self._inputs = _as_stored(self._as_started(config)), dict[str, str]()
         self.exported_step: int | None = None
-        hosts.require_same(self._config_text, "have different settings. Give all the same, but for hosts.index.")
+        settings = without_secrets(self._as_started(config).model_dump(mode="json", exclude={"hosts"}))
+        hosts.require_same(settings, "have different settings. Give all the same, but for hosts.index.")
         hosts.gather(self._inspect)
 
     def _inspect(self) -> None:

@@ -2,9 +2,12 @@
 
 import asyncio
 import dataclasses
+import socket
 import sqlite3
 import threading
+import urllib.request
 
+import httpx2
 import numpy as np
 import pytest
 
@@ -19,7 +22,7 @@ def having(**methods):
 
 
 def fail(*_):
-    raise TimeoutError("no luck")
+    raise LookupError("no luck")
 
 
 def test_a_class_in_a_file_gets_its_options_and_the_columns_that_it_names(tmp_path):
@@ -99,13 +102,43 @@ def test_as_many_calls_run_at_once_as_is_allowed_and_reply_does_not_wait():
 
 @pytest.mark.parametrize("method", ["step", "score"])
 @pytest.mark.parametrize("is_async", [False, True])
-def test_a_timeout_ends_the_episode_unscored_and_it_is_still_closed(method, is_async):
+def test_a_timeout_loses_the_episode_and_it_is_still_closed(method, is_async):
     closed = threading.Event()
     hang = {method: lambda *_: asyncio.sleep(WAIT) if is_async else closed.wait()}
     game = having(close=lambda _: closed.set(), **hang)
     dialogue = play(make(name=game, options={"observations": []}, timeout=0.5), "hi")
     assert (dialogue.truncated, dialogue.score, dialogue.metrics["timeouts"]) == (True, None, 1)
-    assert closed.is_set() and dialogue.transcript.endswith(f"hi{END}\n")
+    assert dialogue.is_lost and closed.is_set() and dialogue.transcript.endswith(f"hi{END}\n")
+
+
+@pytest.fixture
+def dead_url():
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{unheard.getsockname()[1]}"
+
+
+@pytest.mark.parametrize("fetch", [urllib.request.urlopen, httpx2.get])
+@pytest.mark.parametrize("method", ["reset", "step", "score", "close"])
+def test_a_failed_connection_costs_its_episode(method, fetch, dead_url, caplog):
+    game = having(**{method: lambda *_: fetch(dead_url)})
+    dialogue = play(make(name=game, options={"observations": []}), "hi")
+    assert (dialogue.is_void, dialogue.is_lost) == (method == "reset", method in ("step", "score"))
+    assert dialogue.metrics["failed_connections"] == (method != "close")
+    assert f"{method} raised" in caplog.text
+
+
+def test_many_failed_connections_in_a_row_are_an_error():
+    def step(self, action):
+        if action == "fail":
+            raise RuntimeError("no server") from ConnectionResetError()
+        return "", True
+
+    environments = make(name=having(step=step))
+    for reply in [*["fail"] * 15, "work", *["fail"] * 15]:
+        play(environments, reply)
+    with pytest.raises(EpisodeError, match=r"no server.*16 failed connections in a row"):
+        play(environments, "fail")
 
 
 def test_a_reset_that_hangs_is_an_error_and_a_close_a_warning(caplog):
@@ -154,7 +187,7 @@ async def cancelled(*_):
 @pytest.mark.parametrize(
     ("methods", "told"),
     [
-        *(({name: fail}, f"{name} raised TimeoutError: no luck") for name in ("reset", "step", "score", "close")),
+        *(({name: fail}, f"{name} raised LookupError: no luck") for name in ("reset", "step", "score", "close")),
         ({"step": lambda *_: next(iter(()))}, "step raised StopIteration"),
         ({"step": cancelled}, "step raised CancelledError"),
         ({"step": lambda *_: ("seen", 1.0, False)}, "it should return a text, and True or False"),

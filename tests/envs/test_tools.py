@@ -1,6 +1,7 @@
 """Functions that the model calls."""
 
 import asyncio
+import dataclasses
 import json
 import threading
 
@@ -8,8 +9,10 @@ import pytest
 
 from jaxrl.envs.calculator import calculator
 from jaxrl.errors import ConfigError, EpisodeError
+from jaxrl.rewards.reward import TrainerState
 from tests.envs import chat
 from tests.envs.chat import END, GLM, HERMES, LLAMA, ROW, START, encoder_of, ids_of, make, observed, play, say
+from tests.rewards.scoring import make_scorer
 
 
 def repeat(word: str, times: int, extra: list[int] | None = None):
@@ -66,7 +69,28 @@ def test_tools_are_described_called_and_answered_in_the_templates_own_form():
     ],
 )
 def test_arguments_get_the_functions_types(template, reply):
-    assert observed(play(make(template, tools=repeat), reply)) == ['["7", "7", 1]']
+    dialogue = play(make(template, tools=repeat), reply, "Done.")
+    assert observed(dialogue) == ['["7", "7", 1]']
+    (parsed,) = dialogue.parsed_messages[0]["tool_calls"]
+    assert (parsed["function"]["name"], parsed["function"]["arguments"]["extra"]) == ("repeat", [1])
+
+
+def test_a_reward_function_sees_thoughts_and_calls_apart_from_the_text():
+    def reward(completions, episode_messages):
+        seen.extend([*completions, *episode_messages])
+        return [0]
+
+    reply = f"<think>\nHm.\n</think>\n\nWait.\n{call('calculator', expression='6*7')}<tool_call>oops</tool_call>"
+    dialogue, seen = play(make(HERMES, tools=["calculator"]), reply, "42"), []
+    row = dataclasses.replace(ROW, prompt=ROW.messages)
+    make_scorer({"name": reward})([row], ["42"], [[7]], TrainerState(), [dialogue])
+    assert seen[0] == seen[1] and seen[0][-1] == {"role": "assistant", "content": "42"}
+    assert seen[0][0] == {
+        "role": "assistant",
+        "reasoning_content": "Hm.",
+        "content": "Wait.\n<tool_call>oops</tool_call>",
+        "tool_calls": [{"type": "function", "function": {"name": "calculator", "arguments": {"expression": "6*7"}}}],
+    }
 
 
 @pytest.mark.parametrize(

@@ -168,6 +168,50 @@ def test_an_episode_that_times_out_cannot_raise_an_evaluation(offset, scores):
     assert metrics["eval/episode/timeouts"] == 0.5
 
 
+class Risky(Echo):
+    """A reply of a to f makes it fail. Any other scores 1 or -1."""
+
+    def __init__(self, fault):
+        self.fault = fault
+
+    async def step(self, action):
+        self.won = action.strip() > "p"
+        if "a" <= action.strip() <= "f":
+            await asyncio.sleep(3600 * (self.fault == "hang"))
+            raise ConnectionResetError
+        return None, True
+
+    def score(self):
+        return 1 if self.won else -1
+
+
+@pytest.mark.parametrize("fault", ["hang", "disconnect"])
+def test_a_reply_that_breaks_its_environment_does_no_better_than_one_that_loses(fault):
+    environment = f"environment={{name: {__name__}:Risky, options: {{fault: {fault}}}, timeout: 2}}"
+    parts = tiny.make_trainer(*ECHO, environment, "shaping.mask_truncated=true").explore(Stopwatch())
+    experience = parts.score(parts.sample())
+    texts, estimate = np.array(experience.draw.texts), parts.advantages(experience)
+    breaks = (texts >= "a") & (texts <= "f")
+    np.testing.assert_array_equal(experience.signals.scores, np.where(texts > "p", 1, -1))
+    has_winner = np.repeat((texts > "p").reshape(8, 8).any(1), 8)
+    assert (breaks & has_winner).any() and (estimate.advantages[breaks & has_winner, 0] < 0).all()
+
+
+class Flaky(Echo):
+    resets = itertools.count()
+
+    def reset(self, seed):
+        if next(self.resets) % 5 == 0:
+            raise ConnectionRefusedError
+        return super().reset(seed)
+
+
+def test_an_episode_that_cannot_be_opened_is_left_out_and_counted():
+    rewards = "rewards=[environment, tests.tiny:share_of_vowels]"
+    (metrics,) = tiny.metrics_of(1, *ECHO, f"environment.name={__name__}:Flaky", rewards)
+    assert metrics["reward/unscored"] == 64 * metrics["episode/failed_connections"] in (12, 13)
+
+
 def test_the_environments_score_is_the_reward_unless_another_is_named():
     config = jaxrl.load_config(None, ["model.path=any", "environment.name=vault"])
     assert [reward.name for reward in config.rewards] == ["environment"]

@@ -1,7 +1,6 @@
 """Reward models and local judges, against the plain forward pass of one text at a time."""
 
 import dataclasses
-import itertools
 import json
 import re
 import threading
@@ -113,16 +112,19 @@ def test_a_local_judge_replies_greedily_to_its_prompt(job):
     judge = (
         f"{{name: judge, path: {folder}, prompt: '7 {{answer}} {{completion}}', max_new_tokens: 2, pattern: '\\d+'}}"
     )
-    texts, model, want = ["8", "9 10 11", "8", "20 21", "30"], jaxrl.load(folder), []
+    texts, model, replies = ["8", "9 10 11", "8", "20 21", "30"], jaxrl.load(folder), []
     for text in texts:
         ids = [tiny.BOS, tiny.USER, 7, 12, *map(int, text.split()), tiny.END, tiny.ASSISTANT]
         for _ in range(2):
             ids.append(int(jaxrl.forward(*model, [ids + [0] * (12 - len(ids))])[0, len(ids) - 1].argmax()))
-        reply = itertools.takewhile(lambda id_: id_ not in (tiny.EOS, tiny.END), ids[-2:])
-        want.append([id_ for id_ in reply if id_ >= 6][-1])
-    assert len(set(want)) > 1
+        replies.append(ids[-2:])
+    # The second tokens of some replies are made stop tokens. The other replies are cut off at the limit.
+    stops = {second for first, second in replies[:2] if first != second}
+    tiny.edit_json(folder / "generation_config.json", eos_token_id=[tiny.EOS, tiny.END, *stops])
+    want = [first if second in stops and first not in stops else np.nan for first, second in replies]
+    assert 0 < np.isnan(want).sum() < len(want)
     rows = [Row("x", {"answer": 12}, "")] * len(texts)
-    assert scores_of(loaded_scorer(f"rewards=[{judge}]"), rows, texts).total.tolist() == want
+    np.testing.assert_array_equal(scores_of(loaded_scorer(f"rewards=[{judge}]"), rows, texts).total, want)
 
     # Numbers in a thought that its template opened, and that it never closed, are no verdict.
     (folder / "chat_template.jinja").write_text(tiny.TEMPLATE + "<think>")

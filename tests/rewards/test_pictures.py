@@ -20,6 +20,7 @@ from jaxrl.config.loading import load_config
 from jaxrl.data.rows import Row
 from jaxrl.data.vision.processor import Processor
 from jaxrl.errors import ModelError
+from jaxrl.rewards.judge import Judge, Reply
 from jaxrl.training.job import Job
 from tests import pictures, tiny
 from tests.rewards.scoring import scores_of, serving
@@ -93,7 +94,7 @@ def test_a_reward_model_that_cannot_see_reads_the_text_alone(tmp_path):
 
 def test_a_local_judge_sees_each_rows_own_images_and_reads_each_once(tmp_path, monkeypatch):
     recorded = pictures.write_recorded(tmp_path / "judge", "qwen3_vl")
-    # It can only say digits, so that its whole reply is its verdict.
+    # It can only say digits, which have a token each. So it never stops, and is cut off.
     tensors, head, digits = tiny.read_tensors("judge"), head_name("judge"), ids_of(string.digits)
     weight = np.zeros_like(tensors[head])
     weight[digits] = np.concatenate([tensors[head][digits[:5]], -tensors[head][digits[:5]]])
@@ -108,14 +109,17 @@ def test_a_local_judge_sees_each_rows_own_images_and_reads_each_once(tmp_path, m
             for _ in range(6):
                 padded, pixels = ids + [TOKEN] * (128 - len(ids)), np.concatenate([patches[it] for it in order])
                 ids.append(int(jaxrl.forward(*model, [padded], pixels, grids[order])[0, len(ids) - 1].argmax()))
-            want.append(int("".join(str(digits.index(id_)) for id_ in ids[-6:])))
+            want.append(Reply("".join(str(digits.index(id_)) for id_ in ids[-6:]), is_whole=False))
     assert want[:2] != want[2:]
 
     readings, cut = [], Processor.patches
     monkeypatch.setattr(Processor, "patches", lambda *given: readings.append(1) or cut(*given))
     rows = [Row("<image><image>Why?", {"images": IMAGES[::step]}, "") for step in (2, -2)]
     judge = "{name: judge, path: judge, prompt: '{prompt} {completion}', max_new_tokens: 6}"
-    assert scores(judge, rows, texts).total.tolist() == want
+    replies, verdicts = [], Judge.verdicts
+    monkeypatch.setattr(Judge, "verdicts", lambda *given: replies.extend(given[2].values()) or verdicts(*given))
+    assert np.isnan(scores(judge, rows, texts).total).all()
+    assert replies == want
     assert len(readings) == 4
 
 

@@ -1,4 +1,8 @@
+import asyncio
 import contextlib
+import email.utils
+import json
+import math
 import re
 import threading
 import time
@@ -13,12 +17,13 @@ from jaxrl.data.completions import Completions
 from jaxrl.data.encoder import Encoder
 from jaxrl.data.rows import Row
 from jaxrl.errors import ConfigError, RewardError
+from jaxrl.reporting.stopwatch import Stopwatch
 from jaxrl.rewards.background import in_background
 from jaxrl.rewards.config import EndpointConfig
-from jaxrl.rewards.endpoint import Endpoint
+from jaxrl.rewards.endpoint import Endpoint, asked_pause
 from jaxrl.rewards.remote import teacher_log_probs
 from jaxrl.weights.saved_model import SavedModel
-from tests import tiny
+from tests import pictures, tiny
 from tests.rewards.scoring import make_scorer, rows_with, score, scores_of, serving
 
 SECRET = "sk-open/sesame"
@@ -34,8 +39,12 @@ def count_of_a(request):
     return {"rewards": [query.split().count("a") for query in request.body["queries"]], "other": 1}
 
 
-def chat(content):
-    return {"choices": [{"message": {"role": "assistant", "content": content}}]}
+def chat(content, **fields):
+    return {"choices": [{"message": {"role": "assistant", "content": content}} | fields]}
+
+
+def judge_at(server, **keys):
+    return {"name": "judge", "model": "m", "prompt": "{completion}", "url": server.url} | keys
 
 
 @pytest.mark.parametrize("dialect", ["lightrft", "openrlhf"])
@@ -100,14 +109,94 @@ def test_slow_replies_429_500_and_dropped_connections_are_retried(remote):
         (b"<html>\xff", 200, 1, "should reply with JSON, but sent '<html>"),
         (b'{"rewards": [Infinity]}', 200, 1, "must be finite"),
         (b"no such page", 404, 1, "status 404, 'no such page'"),
-        (b"busy", 503, 5, r"failed 5 time\(s\); at the last, it answered with status 503, 'busy'"),
+        (b"busy", 503, 2, r"failed 2 time\(s\); at the last, it answered with status 503, 'busy'"),
     ],
 )
 def test_a_faulty_server_is_named_with_its_fault(remote, reply, status, tries, message):
     server = serving(lambda request: request.reply(reply, status, Retry_After=0))
     with server as server, pytest.raises(RewardError, match=f"rewards.0.*{message}"):
-        score(remote(server), "")
+        score(remote(server, attempts=2), "")
     assert len(server.requests) == tries
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """Records the pauses between tries, in place of taking them."""
+    taken, sleep = [], asyncio.sleep
+    monkeypatch.setattr(asyncio, "sleep", lambda seconds: taken.append(seconds) or sleep(0))
+    return taken
+
+
+def test_pauses_grow_and_outlast_some_minutes(remote, pauses, caplog):
+    with serving(lambda it: count_of_a(it) if sum(pauses) > 240 else it.reply(b"down", 503)) as server:
+        assert score(remote(server), "") == 0
+    assert [int(math.log2(pause)) for pause in pauses[:6]] == [0, 1, 2, 3, 4, 5] and max(pauses) <= 75
+    assert "will be tried again, since it answered with status 503" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("headers", "seconds"),
+    [
+        ({"retry-after": "120"}, 120),
+        ({"retry-after": " 2.5 "}, 2.5),
+        ({"retry-after": "9", "retry-after-ms": "8500"}, 8.5),
+        ({"retry-after": "Sun, 06 Nov 1994 08:49:37 GMT"}, 37),
+        ({"retry-after": "Sunday, 06-Nov-94 08:49:37 GMT"}, 37),
+        ({"retry-after": "Sun Nov  6 08:49:37 1994"}, 37),
+        *(({"retry-after": value}, 0) for value in ("soon", "-1", "nan", "", "Sun, 06 Nov 1994 08:00:00 GMT")),
+    ],
+)
+def test_every_form_of_retry_after_is_read(headers, seconds):
+    assert asked_pause(headers | {"date": "Sun, 06 Nov 1994 08:49:00 GMT"}) == seconds
+
+
+def test_a_wait_that_a_server_asks_for_is_taken_up_to_an_hour(remote, pauses):
+    date = email.utils.formatdate(time.time() + 600, usegmt=True)
+    with serving(lambda it: count_of_a(it) if pauses else it.reply(b"", 429, Retry_After=date)) as server:
+        assert score(remote(server), "") == 0
+    assert pauses == [pytest.approx(600, abs=60)]
+    with (
+        serving(lambda it: it.reply(b"", 429, Retry_After=86_400)) as server,
+        pytest.raises(RewardError, match="hours"),
+    ):
+        score(remote(server), "")
+
+
+@pytest.mark.parametrize("status", [400, 413, 422])
+def test_a_refused_completion_is_unscored_and_counted_until_all_are_refused(remote, status, caplog):
+    def respond(request):
+        if " b" in json.dumps(request.body):
+            return request.reply(b"too long", status)
+        return count_of_a(request) if "queries" in request.body else chat("1")
+
+    def scores(scorer, letters):
+        texts = [f"{number} {letter}" for number, letter in enumerate(letters)]
+        return scores_of(scorer, rows_with(*texts), texts, [[tiny.WORDS.index(letter)] for letter in letters])
+
+    with serving(respond) as server:
+        for name, scorer in (("remote", remote(server)), ("judge", make_scorer(judge_at(server)))):
+            assert np.isnan(scores(scorer, "b" * 15).total).all()
+            mixed = scores(scorer, "aabab")
+            np.testing.assert_array_equal(mixed.total, [1, 1, np.nan, 1, np.nan])
+            assert mixed.metrics[f"reward/{name}/refused"] == 0.4
+            scores(scorer, "b" * 15)
+            with pytest.raises(RewardError, match=f"refused 16 requests in a row.*{status}, 'too long'"):
+                scores(scorer, "b")
+    assert "refused 15 of 15 completions" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("reply", "want"),
+    [
+        (chat("42 squared: 1764", finish_reason="stop"), 1764),
+        *((chat("42 squared: 1764", finish_reason=reason), None) for reason in ("length", "content_filter", "abort")),
+        (chat("42 squared: 1764") | {"usage": {"completion_tokens": 256}}, None),
+    ],
+)
+def test_a_reply_that_was_cut_off_is_no_verdict(reply, want, caplog):
+    with serving(lambda _: reply) as server:
+        assert score(judge_at(server), "x") == want
+    assert ("was cut off after" in caplog.text) == (want is None)
 
 
 @pytest.mark.parametrize(
@@ -145,7 +234,7 @@ def test_a_run_that_a_server_stops_resumes_at_another_and_keeps_no_secret(job, c
         status, error = main(server)
     assert server.requests[0].headers["Authorization"] == f"Bearer {SECRET}"
     assert status == 1
-    assert re.search(r"error: rewards.0.url \(.*\) should reply with 16 rewards, not 1.*Bearer \[key\]", error)
+    assert re.search(r"error: rewards.0.url \(.*\) should reply with 16 rewards, not 1.*Bearer \(hidden\)", error)
     assert Path("run/checkpoints/2").is_dir()
     status, error = main(server)
     assert status == 1
@@ -178,6 +267,29 @@ def test_a_remote_teacher_teaches_what_the_same_local_one_does(job):
         )
     for name in ("teacher_kl", "loss", "grad_norm"):
         assert served[name] == pytest.approx(local[name], rel=1e-4) != 0
+
+
+def test_a_sequence_that_the_teacher_refuses_is_left_out_of_the_loss(job):
+    def sglang(request):
+        if len(ids := request.body["input_ids"]) % 2:
+            return request.reply(b"too long", 400)
+        return {"meta_info": {"input_token_logprobs": [[-1.0, id_, None] for id_ in ids]}}
+
+    with serving(sglang) as server:
+        parts = tiny.make_trainer("algorithm.name=distill", f"teacher.url={server.url}").explore(Stopwatch())
+        experience = parts.score(parts.sample())
+    estimate, rollout = parts.advantages(experience), experience.actions
+    is_odd = (np.repeat(list(map(len, rollout.prompts)), 4) + rollout.length) % 2 == 1
+    assert 0 < estimate.metrics["teacher_refused"] == is_odd.mean() < 1
+    np.testing.assert_array_equal(estimate.mask, rollout.mask & ~is_odd[:, None])
+    assert np.isfinite(estimate.advantages).all()
+
+
+def test_a_remote_teacher_is_refused_where_the_policy_sees_pictures(job):
+    pictures.write_recorded(job / "seeing", "qwen2_5_vl")
+    pictures.write_rows(job, count=4)
+    with pytest.raises(ConfigError, match=r"teacher\.url cannot apply: the data has pictures"):
+        tiny.make_trainer("model.path=seeing", "algorithm.name=distill", "teacher.url=http://localhost")
 
 
 @pytest.mark.parametrize(
@@ -226,7 +338,7 @@ def test_a_verdict_is_read_and_never_guessed():
         scores = scores_of(make_scorer(judge), rows_with(*verdicts), [text.replace("<", "(") for text in verdicts])
         assert score(judge | {"pattern": r"\[(\d)\]"}, "[1] or [2] of 3") == 2
     np.testing.assert_array_equal(scores.total, list(verdicts.values()))
-    assert scores.metrics == {"reward/judge/no_verdict": 3 / 8}
+    assert scores.metrics == {"reward/judge/no_verdict": 3 / 8, "reward/judge/refused": 0}
 
 
 @pytest.mark.parametrize(

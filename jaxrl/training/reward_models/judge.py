@@ -6,7 +6,7 @@ from jax.sharding import Mesh
 from jaxrl.data.rows import Row
 from jaxrl.data.vision.media import Shown, pictures_in
 from jaxrl.data.vision.pictures import Picture
-from jaxrl.rewards.judge import Judge, Question
+from jaxrl.rewards.judge import Judge, Question, Reply
 from jaxrl.rewards.responses import Responses
 from jaxrl.rewards.reward import Batch
 from jaxrl.rollout.sampler import sample
@@ -37,7 +37,8 @@ class LocalJudge(Judge):
         params, key = on_device(self._params), jax.random.key(0)
         rollout = sample(self._step, sizes, self._mesh, params, prompts, key=key, stops=stops, keep_features=True)
         rows, ids = [Row(it.text, {}, row.place) for it, row in questions.items()], rollout.completions
-        replies = Responses(self._encoder)(rows, self._encoder.decode(ids), ids)
+        texts = Responses(self._encoder)(rows, self._encoder.decode(ids), ids)
+        replies = [Reply(text, not is_cut) for text, is_cut in zip(texts, rollout.truncated, strict=True)]
         return self.verdicts(batch, dict(zip(questions, replies, strict=True)))
 
     def _encode(self, questions: dict[Question, Row]) -> list[list[int]]:

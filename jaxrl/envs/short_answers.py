@@ -1,0 +1,30 @@
+"""Whether a short answer to a question, such as a name or a date, is one of its accepted spellings."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+
+_ARTICLES = ("a", "an", "the")
+# These marks carry meaning, as in -5, 3.5, 1/2, 10:30 and C#.
+_MEANINGFUL = re.compile(r"(?<![\w.])[-.](?=\d)|(?<=\d)[-./:](?=\d)|(?<=\w)#")
+
+
+def matches_alias(answer: str, aliases: Iterable[str]) -> bool:
+    """Case, punctuation, articles and extra white space do not count."""
+    spellings = _spellings(answer)
+    return any(spellings & _spellings(alias) for alias in aliases)
+
+
+def _spellings(text: str) -> set[tuple[str, ...]]:
+    """Punctuation may join words or part them: U.S. is US, and Jean-Paul is Jean Paul."""
+    text = unicodedata.normalize("NFKC", text).casefold()
+    kept = {mark.start() for mark in _MEANINGFUL.finditer(text)}
+    marks = {place for place, char in enumerate(text) if unicodedata.category(char)[0] == "P" or char == "`"} - kept
+    versions = ("".join(gap if place in marks else char for place, char in enumerate(text)) for gap in ("", " "))
+    spellings = {_without_articles(version.split()) or tuple(text.split()) for version in versions}
+    return spellings - {()}
+
+
+def _without_articles(words: list[str]) -> tuple[str, ...]:
+    """The last word is never an article, as in "vitamin A"."""
+    return (*(word for word in words[:-1] if word not in _ARTICLES), *words[-1:])
