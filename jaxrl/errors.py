@@ -39,6 +39,10 @@ class FormatError(FolderError):
     """A folder was written by a later jaxrl. It is not damaged, and nothing may be done about it."""
 
 
+class UnavailableError(FolderError):
+    """The system refuses to read a checkpoint. That is no sign of damage."""
+
+
 class HostError(JaxrlError):
     """The hosts of a job cannot reach each other, or differ in what they were given."""
 

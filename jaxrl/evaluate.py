@@ -1,4 +1,4 @@
-"""Score a model on data.eval. It gives greedy accuracy and, with evaluation.samples, pass@k and mean@k."""
+"""Score a model or a run on data.eval. Gives greedy accuracy and, with evaluation.samples, pass@k and mean@k."""
 
 import argparse
 import sys
@@ -13,7 +13,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = cli.make_parser("evaluate", __doc__, "--config quickstart model.path=runs/quickstart")
+    parser = cli.make_parser("evaluate", __doc__, "runs/quickstart", "--config quickstart", "--config job.yaml MODEL")
     cli.add_config_arguments(parser)
     parser.add_argument(
         "--output", type=Path, metavar="FOLDER", help="for the answers and results; by default in run.dir/evaluate"
@@ -22,13 +22,13 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def _command(arguments: argparse.Namespace) -> None:
-    from jaxrl.config.loading import load_config
     from jaxrl.memory.evaluation import evaluate_saved_memory
     from jaxrl.memory.saved import SavedMemory
     from jaxrl.sharding.cluster import joined
     from jaxrl.training.evaluation import evaluate_saved_model
+    from jaxrl.training.evaluation_config import evaluation_config
 
-    config = load_config(arguments.config, arguments.overrides)
+    config = evaluation_config(arguments.config, arguments.overrides)
     with joined(config.hosts, deterministic=bool(config.run.deterministic)):
         if memory := SavedMemory.find(config.model.path):
             evaluate_saved_memory(config, memory, arguments.output)

@@ -21,7 +21,8 @@ from jaxrl.training.home import Home
 from jaxrl.training.job import Job
 from jaxrl.training.loop import Callback, Course
 from jaxrl.training.progress import Progress
-from jaxrl.training.run_folder import RunFolder, with_fixed_start
+from jaxrl.training.run_folder import RunFolder
+from jaxrl.training.start import with_fixed_start
 from jaxrl.training.trainer import Trainer
 from jaxrl.training.update import Lesson
 
@@ -35,8 +36,8 @@ class Session:
             raise ConfigError("A Trainer runs on one host. For several, use jaxrl.run_training.")
         prepare_runtime(deterministic=bool(config.run.deterministic))
         WarningLog(Home(config.run.dir).local)  # The checks of the config come before the run has a journal.
-        check_for_training(config)
         config = with_fixed_start(config)
+        check_for_training(config)
         self._parked: Parked | None = None
         self._users, self._is_training = 0, False
         self.folder = RunFolder(config)

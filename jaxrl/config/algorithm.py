@@ -170,7 +170,8 @@ class ShapingConfig(Settings):
     """Dynamic sampling: the most rounds of prompts drawn to replace groups that tie. 1 only masks them. 10 in
     `dapo`."""
     dynamic_reward: str | None = None
-    """The reward that must not tie; by default the weighted sum, but the first reward in `dapo`."""
+    """The reward that must not tie; by default the weighted sum, but in `dapo` the one that judges
+    correctness, if that is known."""
     zero_truncated: bool = False
     """Scores 0 for a completion that was cut off."""
     overlong_buffer: NonNegativeInt = 0

@@ -58,6 +58,10 @@ def _requirements(config: Config) -> Iterator[tuple[str, Any, str]]:
     is_played = not algorithm.is_supervised or config.data.eval or config.data.holdout or config.memory.is_on
     yield "environment.", is_played, "sft plays episodes only in evaluations. Set data.eval"
     yield "run.keep_best", config.data.eval or config.data.holdout, "there is nothing to evaluate on. Set data.eval"
+    is_divided = config.data.holdout or config.memory.is_on or config.data.holdout_seed is None
+    yield "data.holdout_seed", is_divided, "it needs data.holdout"
+    unknown = "no reward is known to judge correctness. Name it in evaluation.reward, or keep the best eval/reward"
+    yield "run.keep_best", config.has_accuracy or not config.run.keeps_most_accurate, unknown
     yield "algorithm.sft_tokens", algorithm.is_supervised, "it needs algorithm.name sft"
 
     yield (

@@ -33,7 +33,7 @@ def with_algorithm_defaults(given: dict[str, Any]) -> dict[str, Any]:
     } | values
 
 
-def shaping_defaults(preset: str, max_new_tokens: int, first_reward: str) -> dict[str, Any]:
+def shaping_defaults(preset: str, max_new_tokens: int, correctness: str | None) -> dict[str, Any]:
     if preset != "dapo":
         return {}
-    return {"dynamic_rounds": 10, "dynamic_reward": first_reward, "overlong_buffer": math.ceil(max_new_tokens / 5)}
+    return {"dynamic_rounds": 10, "dynamic_reward": correctness, "overlong_buffer": math.ceil(max_new_tokens / 5)}

@@ -20,6 +20,7 @@ from jaxrl.kernels.attention import Kernel
 from jaxrl.kernels.experts import ExpertKernel
 from jaxrl.reporting.config import MonitoringConfig
 from jaxrl.rewards.config import RewardConfig, ScoringConfig, check_rewards
+from jaxrl.rewards.correctness import correctness_rewards
 from jaxrl.rollout.config import DraftConfig, RolloutConfig
 from jaxrl.settings import Settings, Several
 from jaxrl.sharding.cluster import HostsConfig
@@ -135,7 +136,7 @@ class EvaluationConfig(Settings):
     """How the prompts of `data.eval` are answered and scored. See docs/runs.md#evaluation."""
 
     reward: str | None = None
-    """The reward whose mean is `eval/accuracy`; by default the first."""
+    """The reward whose mean is `eval/accuracy`; by default the one that judges correctness, if that is known."""
     max_new_tokens: int | None = pydantic.Field(default=None, ge=1, le=2**20)
     """The most tokens in an answer; by default `rollout.max_new_tokens`."""
     samples: NonNegativeInt = 0
@@ -190,6 +191,10 @@ class RunConfig(Settings):
     """Steps between lines of `metrics.jsonl`. An evaluation and the last step always have one."""
     profile_step: PositiveInt | None = None
     """A step to trace with JAX's profiler, into `profile/` in the run's folder."""
+
+    @property
+    def keeps_most_accurate(self) -> bool:
+        return bool(re.search(r"(?<!/reward)/(accuracy|(mean|pass)@\d+)$", self.keep_best or ""))
 
     @pydantic.model_validator(mode="after")
     def _check_keeping(self) -> Self:
@@ -257,7 +262,8 @@ class Config(Settings):
         if not {"algorithm", "rollout", "rewards"} <= info.data.keys():
             return shaping
         algorithm, rollout, rewards = (info.data[section] for section in ("algorithm", "rollout", "rewards"))
-        defaults = shaping_defaults(algorithm.name, rollout.max_new_tokens, rewards[0].label)
+        correctness = next((reward.label for reward in correctness_rewards(rewards)), None)
+        defaults = shaping_defaults(algorithm.name, rollout.max_new_tokens, correctness)
         return ShapingConfig(**defaults | shaping.model_dump(exclude_unset=True))
 
     @pydantic.model_validator(mode="after")
@@ -293,8 +299,15 @@ class Config(Settings):
         return self.rollout.model_copy(update=changes | ({"group_size": 1, "temperature": 0.0} if greedy else {}))
 
     @property
-    def eval_reward(self) -> str:
-        return RewardConfig(name=self.evaluation.reward or self.rewards[0].name).label
+    def eval_reward(self) -> str | None:
+        """The label of the reward that the user has chosen for accuracy."""
+        return self.evaluation.reward and RewardConfig(name=self.evaluation.reward).label
+
+    @property
+    def has_accuracy(self) -> bool:
+        """Whether some rows have a reward that judges correctness."""
+        recipes = [[it for it in self.rewards if it.label in recipe] for recipe in self.scoring.recipes.values()]
+        return any(correctness_rewards(recipe, self.eval_reward) for recipe in recipes or [list(self.rewards)])
 
     @property
     def sampled(self) -> RolloutConfig:

@@ -96,6 +96,9 @@ class DataConfig(Settings):
     """The same, for each evaluation set."""
     holdout: float = pydantic.Field(default=0.0, ge=0, lt=1)
     """The share of each training source that is evaluated on instead."""
+    holdout_seed: int | None = pydantic.Field(default=0, ge=0)
+    """Decides which prompts those are, and which a memory is validated on. A run begun by release 0.1.0 has null, and
+    keeps the rows that `run.seed` gave it."""
     prompt_column: _Name = "prompt"
     """The column that holds the prompt, as text or as chat messages."""
     answer_column: _Name = "answer"

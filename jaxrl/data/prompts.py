@@ -43,6 +43,8 @@ class Prompts(Generic[Ids]):
     skipped: int = 0
     too_long: Sequence[TooLong] = ()
     """Which rows were dropped; not kept for a step's prompts."""
+    left_out: Sequence[Row] = ()
+    """Likewise, the rows that were dropped or skipped."""
 
     @property
     def longest(self) -> int:
@@ -70,7 +72,10 @@ def encode_all(rows: Sequence[Row], encode: Callable[[Row], Ids | None], limit: 
     chosen = rows.select(kept) if isinstance(rows, Rows) else [rows[index] for index in kept]
     dropped = ((rows[index], len(ids)) for index, ids in encoded.items() if len(ids) > limit.tokens)
     too_long = [TooLong(row.place, row.source, tokens) for row, tokens in dropped]
-    return Prompts(chosen, [encoded[index] for index in kept], len(too_long), len(rows) - len(encoded), too_long)
+    others = sorted(set(range(len(rows))) - set(kept))
+    left_out = rows.select(np.array(others, int)) if isinstance(rows, Rows) else [rows[index] for index in others]
+    skipped = len(rows) - len(encoded)
+    return Prompts(chosen, [encoded[index] for index in kept], len(too_long), skipped, too_long, left_out)
 
 
 class PromptStream(Generic[Ids]):

@@ -9,11 +9,13 @@ from types import ModuleType
 from typing import Literal
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 from jaxrl.data.config import DataConfig, Source
+from jaxrl.data.holdout import held_by_prompt
 from jaxrl.data.rows import Rows, all_columns
 from jaxrl.data.sources import read_rows, short_name
+from jaxrl.data.vision.config import VisionConfig
 from jaxrl.errors import ConfigError
 from jaxrl.given import Given
 
@@ -34,10 +36,12 @@ class DataSets:
     validation_share: float = 0.0
     max_validation_rows: int = 0
     """Of each training source."""
+    vision: VisionConfig = dataclasses.field(default_factory=VisionConfig, kw_only=True)
+    """Says where a prompt's pictures are."""
 
     @functools.cached_property
     def train(self) -> Rows:
-        config, parts = self.config, [kept.select(~self._validates(kept)) for kept, _ in self._divided]
+        config, parts = self.config, [trained for trained, _ in self._validated]
         if len(parts) == 1:
             return parts[0][: config.max_rows]
         sources, sizes = config.sources("train"), list(map(len, parts))
@@ -59,7 +63,7 @@ class DataSets:
         if self.config.holdout:
             held = Rows.join([held for _, held in self._divided])
             # Shuffled, so that a limit on its rows leaves some of every source.
-            sets.append((HELD_OUT, held.select(self._rng(_HOLDOUT_ORDER).permutation(len(held)))))
+            sets.append((HELD_OUT, held.select(self._split_rng(_HOLDOUT_ORDER).permutation(len(held)))))
         if twice := _repeated([name for name, _ in sets]):
             raise ConfigError(f"data.eval has two sets called {twice[0]!r}. Give each source a name of its own.")
         columns = all_columns(rows for _, rows in sets)
@@ -68,29 +72,44 @@ class DataSets:
     @functools.cached_property
     def validation(self) -> Rows:
         """Rows of the training sources that are neither trained nor reported on."""
-        return Rows.join([kept.select(self._validates(kept)) for kept, _ in self._divided])
+        return Rows.join([held for _, held in self._validated])
 
-    def _validates(self, rows: Rows) -> np.ndarray:
-        if not (count := min(max(round(self.validation_share * len(rows)), 1), self.max_validation_rows)):
-            return np.zeros(len(rows), bool)
-        if count == len(rows):
-            raise ConfigError(f"memory.validation leaves none of a source's {len(rows)} row(s) to train on.")
-        return self._rng(_VALIDATION).permutation(len(rows)) < count
+    @functools.cached_property
+    def _validated(self) -> list[tuple[Rows, Rows]]:
+        sources = {name: kept for name, (kept, _) in zip(self._train_keys, self._divided, strict=True)}
+        counts = [min(_share_of(rows, self.validation_share), self.max_validation_rows) for rows in sources.values()]
+        return self._divide(sources, counts, _VALIDATION, "memory.validation")
 
     @functools.cached_property
     def _divided(self) -> list[tuple[Rows, Rows]]:
         """Each training source's kept and held-out rows. They part before blending, which may repeat a row."""
-        if not (sources := self._open("train", split="train")):
+        if not (opened := self._open("train", split="train")):
             raise ConfigError("data.train is missing. Name a file of prompts, or a data set on the Hub.")
-        return [self._divide(name, rows) for name, rows in sources]
+        sources = {key: rows for key, (_, rows) in zip(self._train_keys, opened, strict=True)}
+        counts = [_share_of(rows, self.config.holdout) if self.config.holdout else 0 for rows in sources.values()]
+        return self._divide(sources, counts, _HOLDOUT, f"data.holdout ({self.config.holdout})")
 
-    def _divide(self, name: str, rows: Rows) -> tuple[Rows, Rows]:
-        if not (share := self.config.holdout):
-            return rows, rows[:0]
-        if (count := max(round(share * len(rows)), 1)) == len(rows):
-            raise ConfigError(f"data.holdout is {share}, which leaves none of {name}'s {len(rows)} row(s) to train on.")
-        is_held = self._rng(_HOLDOUT).permutation(len(rows)) < count
-        return rows.select(~is_held), rows.select(is_held)
+    @property
+    def _train_keys(self) -> list[str]:
+        return list(self.config.sources("train"))
+
+    def _divide(self, sources: dict[str, Rows], counts: list[int], purpose: int, key: str) -> list[tuple[Rows, Rows]]:
+        parts = []
+        for (name, rows), is_held in zip(
+            sources.items(), self._held([*sources.values()], counts, purpose), strict=True
+        ):
+            if is_held.all():
+                raise ConfigError(f"{key} leaves none of the {len(rows)} row(s) of {name} to train on.")
+            parts.append((rows.select(~is_held), rows.select(is_held)))
+        return parts
+
+    def _held(self, sources: list[Rows], counts: list[int], purpose: int) -> list[Bool[np.ndarray, "rows"]]:
+        if not any(counts):
+            return [np.zeros(len(rows), bool) for rows in sources]
+        if self.config.holdout_seed is None:
+            pairs = zip(sources, counts, strict=True)
+            return [self._rng(purpose).permutation(len(rows)) < count for rows, count in pairs]
+        return held_by_prompt(sources, counts, f"{self.config.holdout_seed} {purpose}", self.vision)
 
     def _open(self, use: Literal["train", "eval"], split: str) -> list[tuple[str, Rows]]:
         read = functools.partial(read_rows, config=self.config, split=split, modules=self.modules)
@@ -102,6 +121,14 @@ class DataSets:
 
     def _rng(self, purpose: int) -> np.random.Generator:
         return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=[purpose]))
+
+    def _split_rng(self, purpose: int) -> np.random.Generator:
+        seed = self.seed if self.config.holdout_seed is None else self.config.holdout_seed
+        return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=[purpose]))
+
+
+def _share_of(rows: Rows, share: float) -> int:
+    return max(round(share * len(rows)), 1)
 
 
 def blend(

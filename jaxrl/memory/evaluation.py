@@ -54,25 +54,22 @@ def write_answers(evaluation: Evaluation, folder: Path) -> None:
     """Writes `conversations.txt` for episodes, and otherwise `answer.json`, in which a dropped prompt scores 0."""
     answers, lines = evaluation.greedy, list[dict[str, Any]]()
     assert answers.rollout.turns is not None
-    for row, text, score, turns in zip(
-        evaluation.rows, answers.texts, answers.accuracy, answers.rollout.turns, strict=True
-    ):
+    scores = answers.outcomes
+    for row, text, score, turns in zip(evaluation.rows, answers.texts, scores, answers.rollout.turns, strict=False):
         insertions = sum(int(turn.choices["insertions"].sum()) for turn in turns)
         lines.append(
             {
                 "prompt": "\n\n".join(map(text_of, as_messages(row.prompt))),
                 "solution": row.columns.get(evaluation.answer_column),
                 "completion": text,
-                "metrics": {"accuracy": None if np.isnan(score) else float(score), "insertions": insertions},
+                "metrics": {"accuracy": float(score), "insertions": insertions},
             }
         )
     for dropped in (row for prompts in evaluation.sets.values() for row in prompts.too_long):
         error = f"{dropped.place} has {dropped.tokens} tokens, more than data.max_prompt_tokens."
         lines.append({"error": error, "metrics": {"accuracy": 0.0, "insertions": 0}})
-    known = {
-        name: [it["metrics"][name] for it in lines if it["metrics"][name] is not None] for name in lines[0]["metrics"]
-    }
-    lines.append({"summary_metrics": {name: float(np.mean(values)) for name, values in known.items() if values}})
+    mean_insertions = float(np.mean([line["metrics"]["insertions"] for line in lines]))
+    lines.append({"summary_metrics": {"accuracy": float(scores.mean()), "insertions": mean_insertions}})
     with folders.writing(folder):
         folder.mkdir(exist_ok=True)
         if not write_conversations(evaluation, folder):

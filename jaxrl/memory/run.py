@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
@@ -20,12 +21,14 @@ from jaxrl.memory.stages import Stage, stages_of
 from jaxrl.reporting import console
 from jaxrl.sharding import hosts
 from jaxrl.sharding.devices import Device
+from jaxrl.training.changes import Versions
 from jaxrl.training.checkpoint import read_progress
 from jaxrl.training.dry_run import dry_run
 from jaxrl.training.job import EvaluationJob, Job, as_questions, open_evaluation
 from jaxrl.training.loop import Callback, Course, say_accuracy
 from jaxrl.training.progress import Clock
-from jaxrl.training.run_folder import RunFolder, with_fixed_start
+from jaxrl.training.run_folder import RunFolder
+from jaxrl.training.start import with_fixed_start
 from jaxrl.training.update import Metrics
 from jaxrl.weights import folders
 from jaxrl.weights.staging import staged
@@ -49,14 +52,16 @@ def _train(
     callbacks: Sequence[Callback],
 ) -> Path:
     modules = dict[str, ModuleType]()
-    tests = open_evaluation(config, DataSets(config.data, config.run.seed, modules))
+    tests = open_evaluation(config, DataSets(config.data, config.run.seed, modules, vision=config.vision))
     opened = [_open(stage, start, modules, tests) for stage in stages]
     _check_order(stage_folders, [job for job, _ in opened])
+    for folder, (job, _) in zip(stage_folders, opened, strict=True):
+        folder.versions = Versions.of(job, tests)
     tests.scorer.load(0)
     first_step, is_called_off = 0, False
     for stage, folder, (job, validation) in zip(stages, stage_folders, opened, strict=True):
         folder.journal.first_step = first_step
-        if not _is_finished(folder, job):
+        if not _is_finished(folder, job) or (stage is stages[-1] and _was_evaluated_otherwise(folder)):
             networks = MemoryNetworks.of(job.config, job.device, job.encoder, start, stage.trains)
             console.say(f"Stage {stage.name}, with {len(validation.ids):,} rows to choose its best checkpoint by.")
             course = StageCourse(MemoryTrainer(job, folder, networks), folder, tests, validation)
@@ -69,7 +74,8 @@ def _train(
     assert start is not None
     with staged(path := stage_folders[0].path / "memory", replace=True) as unfinished:
         start.write(unfinished)
-    say_accuracy(stage_folders[0].rewind_metrics(first_step))
+    if tests.eval_sets:
+        say_accuracy(stage_folders[0].rewind_metrics(first_step))
     console.say(f"The memory is in {path}")
     return path
 
@@ -96,7 +102,8 @@ def _described(stage: Stage, start: SavedMemory | None, device: Device, job: Job
 
 def _data_of(stage: Stage, modules: dict[str, ModuleType]) -> DataSets:
     config, memory = stage.config, stage.config.memory
-    return DataSets(config.data, config.run.seed, modules, memory.validation, memory.max_validation_rows)
+    validation = memory.validation, memory.max_validation_rows
+    return DataSets(config.data, config.run.seed, modules, *validation, vision=config.vision)
 
 
 def _open(
@@ -114,7 +121,7 @@ def _open(
         if job.config.algorithm.is_supervised
         else as_questions(sets.validation, job.config, job.encoder)
     )
-    return job, encode_all(rows, job.stream.encode, job.stream.limit)
+    return job, dataclasses.replace(encode_all(rows, job.stream.encode, job.stream.limit), left_out=())
 
 
 def _is_finished(folder: RunFolder, job: Job) -> bool:
@@ -122,6 +129,10 @@ def _is_finished(folder: RunFolder, job: Job) -> bool:
     clock = Clock(job.config, len(job.stream.rows))
     shelf = folder.shelf
     return bool(shelf.latest and shelf.kept[shelf.step].is_last and clock.is_finished(read_progress(shelf.latest)))
+
+
+def _was_evaluated_otherwise(folder: RunFolder) -> bool:
+    return folder.shelf.kept[folder.shelf.step].evaluation != folder.versions.evaluation
 
 
 def _check_order(stage_folders: list[RunFolder], jobs: list[Job]) -> None:
@@ -152,6 +163,9 @@ class StageCourse(Course):
     trainer: MemoryTrainer
     tests: EvaluationJob
     validation: Prompts[Any]
+
+    def __post_init__(self) -> None:
+        """Every stage's versions were taken before the first one ran."""
 
     @property
     def has_exams(self) -> bool:
@@ -184,9 +198,21 @@ class StageCourse(Course):
             hosts.on_first(lambda: write_answers(evaluation, self.folder.home.local / "evaluate"))
         return metrics | {"validation/best_step": self.folder.journal.first_step + best_step}
 
+    def examine_checkpoint(self, step: int) -> Metrics:
+        """A stage's best is chosen by validation, whose loss no reward changes."""
+        shelf = self.folder.shelf
+        if self.trainer.job.config.algorithm.is_supervised:
+            return {"validation/loss": shelf.kept[step].metrics.get("validation/loss", math.nan)}
+        evaluation = self.trainer.evaluate_checkpoint(shelf.path / str(step), self._validation_job)
+        return {"validation/reward": evaluation.metrics["eval/reward"]}
+
+    @property
+    def _validation_job(self) -> EvaluationJob:
+        return dataclasses.replace(self.trainer.job, eval_sets={"validation": self.validation})
+
     def _validate(self) -> Metrics:
         trainer, job = self.trainer, self.trainer.job
         if job.config.algorithm.is_supervised:
             return {"validation/loss": trainer.mean_loss(self.validation.ids)}
-        evaluation = evaluate_memory(dataclasses.replace(job, eval_sets={"validation": self.validation}), trainer)
+        evaluation = evaluate_memory(self._validation_job, trainer)
         return {"validation/reward": evaluation.metrics["eval/reward"]}

@@ -22,6 +22,7 @@ _CHARTS = {
     "Reward": r"reward/mean",
     "Reward parts": r"reward/(?!(mean|std|unscored|tied_groups)$).+",
     "Evaluation": r"eval/(accuracy|(mean|pass)@\d+)",
+    "Evaluation by reward": r"eval/reward/.+",
     "Evaluation by set": r"eval/(?!reward/).+/accuracy",
     "Validation": r"validation/(loss|reward)",
     "Cross-entropy": r"(pretrain/)?cross_entropy",
@@ -38,6 +39,8 @@ _CHARTS = {
 def main_charts(keys: Collection[str]) -> dict[str, list[str]]:
     """Returns the keys of each chart that has any, by its title."""
     charts = {title: [key for key in keys if re.fullmatch(pattern, key)] for title, pattern in _CHARTS.items()}
+    if charts["Evaluation"]:
+        del charts["Evaluation by reward"]  # It stands in where there is no accuracy.
     return {title: own for title, own in charts.items() if own}
 
 

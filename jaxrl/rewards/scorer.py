@@ -79,7 +79,7 @@ class Scorer:
         """Refuses rows that the rewards could not be called with. It reads each once, and keeps none."""
         served, unserved = set[str](), dict[str, str]()
         for row in rows:
-            recipe = self._recipe(row)
+            recipe = self.recipe(row)
             able = {label for label in recipe if self._rewards[label].check(row)}
             if needs_scores and not able:
                 raise self._lacking(next(iter(recipe)), row.place)
@@ -121,7 +121,7 @@ class Scorer:
         responses, played = self._responses(rows, texts, ids), [None] * len(rows) if dialogues is None else dialogues
         episodes = list(map(Episode, rows, map(self._label, rows), texts, ids, responses, played))
         recipes, metrics, extras = (
-            list(map(self._recipe, rows)),
+            list(map(self.recipe, rows)),
             collections.defaultdict(list),
             collections.defaultdict(list),
         )
@@ -164,7 +164,7 @@ class Scorer:
         means = {}
         for label, rule in self._rewards.items():
             if isinstance(rule, Rule):
-                ideal = ((row, rule.ideal_response(row)) for row in rows if label in self._recipe(row))
+                ideal = ((row, rule.ideal_response(row)) for row in rows if label in self.recipe(row))
                 if episodes := [Episode(row, "", text, (), text) for row, text in ideal if text is not None]:
                     with _started(rule, Batch(episodes, TrainerState(), lambda *_: None, lambda *_: None)) as wait:
                         means[label] = mean_score(np.array(wait(), float))
@@ -187,8 +187,7 @@ class Scorer:
             dense[places] += weights[:, None] * per_token
         bias, scale = self._scoring.bias, self._scoring.scale
         total = np.where(np.isnan(list(parts.values())).all(0), np.nan, (total - bias) * scale)
-        first = np.array([parts[next(iter(recipe))][at] for at, recipe in enumerate(recipes)])
-        sums = {"total": total, "parts": parts, "in_recipe": in_recipe, "first": first}
+        sums = {"total": total, "parts": parts, "in_recipe": in_recipe}
         if self._dense_width:
             # Like a reward with one score, the bias falls on the last token.
             sums["dense"] = dense = dense * scale
@@ -202,7 +201,8 @@ class Scorer:
             raise DataError(f"{row.place} has nothing in the column {column!r}, which scoring.label_column names.")
         return str(label).strip()
 
-    def _recipe(self, row: Row) -> Mapping[str, float]:
+    def recipe(self, row: Row) -> Mapping[str, float]:
+        """Returns the weight of each reward that scores this row."""
         label, recipes = self._label(row), self._scoring.recipes
         if recipes and label not in recipes:
             origin = self._scoring.label_column or "data_source, or else the source's name"

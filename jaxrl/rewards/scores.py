@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import reprlib
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -13,6 +13,8 @@ from jaxtyping import Bool, Float
 
 from jaxrl.envs.dialogue import Outcome
 from jaxrl.errors import RewardError
+from jaxrl.rewards.config import RewardConfig
+from jaxrl.rewards.correctness import correctness_rewards
 from jaxrl.rewards.reward import Episode
 
 # Losses are float32, and a critic's squares the scores.
@@ -26,8 +28,6 @@ class Scores:
     """Each reward's own values, before its weight."""
     in_recipe: dict[str, Bool[np.ndarray, "episodes"]]
     """The episodes that each reward was asked about."""
-    first: Float[np.ndarray, "episodes"]
-    """The part of the first reward in each episode's recipe."""
     metrics: dict[str, float]
     """The means of what rewards gave `log_metric`."""
     extras: dict[str, list[Any]]
@@ -38,7 +38,7 @@ class Scores:
     @property
     def arrays(self) -> dict[str, Any]:
         """The fields that have a row for each episode."""
-        return {name: getattr(self, name) for name in ("total", "parts", "in_recipe", "first", "dense")}
+        return {name: getattr(self, name) for name in ("total", "parts", "in_recipe", "dense")}
 
     @staticmethod
     def join(pieces: Sequence["Scores"]) -> "Scores":
@@ -68,11 +68,32 @@ class Scores:
 
         parts = {label: forfeited(part, applies=self.in_recipe[label]) for label, part in self.parts.items()}
         total = forfeited(self.total, total_of_nothing)
-        return dataclasses.replace(self, total=total, parts=parts, first=forfeited(self.first))
+        return dataclasses.replace(self, total=total, parts=parts)
 
-    def accuracy(self, label: str) -> Float[np.ndarray, "episodes"]:
-        """Returns this reward's part. Where a recipe lacks it, the recipe's first reward stands in."""
-        return np.where(self.in_recipe[label], self.parts[label], self.first)
+    def with_unscored(self, recipes: Sequence[Collection[str]]) -> "Scores":
+        """Appends an episode without any score for each of `recipes`."""
+        blank = np.full(len(recipes), np.nan)
+        parts = {label: np.append(part, blank) for label, part in self.parts.items()}
+        in_recipe = {
+            label: np.array([*asked, *(label in recipe for recipe in recipes)])
+            for label, asked in self.in_recipe.items()
+        }
+        return Scores(np.append(self.total, blank), parts, in_recipe, self.metrics, self.extras)
+
+    def correctness(
+        self, rewards: Sequence[RewardConfig], chosen: str | None
+    ) -> tuple[Float[np.ndarray, "episodes"], Bool[np.ndarray, "episodes"]]:
+        """Returns each episode's score by the reward that judges it, and whether its recipe has such a reward.
+
+        Of several checkers, the first that gave a score counts.
+        """
+        values, is_judged = np.full(len(self.total), np.nan), np.zeros(len(self.total), bool)
+        for episode in range(len(values)):
+            recipe = [reward for reward in rewards if self.in_recipe[reward.label][episode]]
+            given = [self.parts[reward.label][episode] for reward in correctness_rewards(recipe, chosen)]
+            values[episode] = next((score for score in given if not np.isnan(score)), np.nan)
+            is_judged[episode] = bool(given)
+        return values, is_judged
 
 
 def mean_score(scores: np.ndarray) -> float:

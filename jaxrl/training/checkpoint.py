@@ -12,7 +12,7 @@ import pydantic
 from jaxrl.config.loading import read_yaml, validated
 from jaxrl.config.sections import Config
 from jaxrl.errors import ConfigError, FolderError
-from jaxrl.models.tuning import Params, by_path, from_paths
+from jaxrl.models.tuning import Params, Weights, by_path, from_paths
 from jaxrl.training.fingerprints import checksums, of_shapes
 from jaxrl.training.learner import Learner, copied
 from jaxrl.training.networks import Networks
@@ -35,6 +35,10 @@ class Contents(pydantic.BaseModel):
     trees: dict[str, StoredTree]
     inputs: dict[str, str]
     """Fingerprints of the data and the models, by config key."""
+    code: dict[str, str] = {}
+    """Fingerprints of the user's rewards and other code."""
+    evaluation: str = ""
+    """A fingerprint of how `metrics` were measured."""
     metrics: dict[str, float] = {}
     """Of this step's evaluation, if it had one."""
     is_last: bool = False
@@ -54,9 +58,8 @@ class Contents(pydantic.BaseModel):
 
 def stored_trees(state: TrainState, config: Config, networks: Networks) -> dict[str, Any]:
     """`params` is the run's result, so that a checkpoint is also a model."""
-    result = state.policy.result
     trees = {
-        "params": result.trained if networks.policy.model.tuning.is_partial else result.whole,
+        "params": _result_tree(state.policy.result, networks),
         "policy": state.policy.average and state.policy.params,
         "optimizer": state.policy.optimizer,
         "critic": state.critic and state.critic.params,
@@ -64,6 +67,10 @@ def stored_trees(state: TrainState, config: Config, networks: Networks) -> dict[
         "reference": state.reference if config.algorithm.reference_sync_every else None,
     }
     return {name: tree for name, tree in trees.items() if jax.tree.leaves(tree)}
+
+
+def _result_tree(result: Weights, networks: Networks) -> Params:
+    return result.trained if networks.policy.model.tuning.is_partial else result.whole
 
 
 def write_files(folder: Path, state: TrainState, networks: Networks, config_text: str) -> None:
@@ -93,7 +100,17 @@ def read_progress(folder: Path) -> Progress:
 def read_config(folder: Path) -> Config:
     """Its secrets are left as they are stored."""
     with buckets.local_file(folder / "config.yaml") as file:
-        return validated(read_yaml(file))
+        tree = read_yaml(file)
+    # Release 0.1.0 had no such key, and divided rows by their places.
+    if isinstance(tree.get("data"), dict):
+        tree["data"].setdefault("holdout_seed", None)
+    return validated(tree)
+
+
+def read_result(folder: Path, like: Weights, networks: Networks) -> Weights:
+    """Returns a checkpoint's result, in the types and places of the weights that it is `like`."""
+    leaves = by_path(orbax.read_tree(folder / "params", _result_tree(like, networks)))
+    return like._replace(trained=from_paths({path: leaves[path] for path in by_path(like.trained)}))
 
 
 def _read(kind: type[Record], file: Path) -> Record:

@@ -1,5 +1,6 @@
 """Whether a job is the one that a run began as. Any other would mix two experiments in one history."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from jaxrl.config.sections import Config
 from jaxrl.credentials import without_secrets
 from jaxrl.errors import FolderError
+from jaxrl.given import PREFIX
 from jaxrl.rewards.config import EndpointConfig
 
 MAY_CHANGE = (
@@ -36,7 +38,9 @@ MAY_CHANGE = (
 
 
 def essentials(config: Config) -> dict[str, Any]:
-    values = config.by_key() | {"rewards": [reward.essentials for reward in config.rewards]}
+    # An edited reward is remarked on, not refused, so the fingerprint in its name is left out.
+    rewards = [it.essentials | {"name": re.sub(f"^{PREFIX}\\w+>", "<python>", it.name)} for it in config.rewards]
+    values = config.by_key() | {"rewards": rewards}
     return without_secrets({key: value for key, value in values.items() if not key.startswith(MAY_CHANGE)})
 
 

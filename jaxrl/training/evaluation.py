@@ -18,6 +18,8 @@ from jaxrl.data.sets import DataSets
 from jaxrl.errors import ConfigError, FolderError, naming_key
 from jaxrl.models.decoder import Decoder, Params
 from jaxrl.reporting import console
+from jaxrl.rewards.config import RewardConfig
+from jaxrl.rewards.correctness import CHECKERS
 from jaxrl.rewards.reward import TrainerState
 from jaxrl.rewards.scores import Scores
 from jaxrl.rollout.config import RolloutConfig
@@ -46,18 +48,35 @@ def evaluate_policy(
     job: EvaluationJob, policy: Policy, params: Params, state: TrainerState, reserved: int
 ) -> Evaluation:
     """`params` are the sampler's copy, and `reserved` is the memory in use on each device, that copy included."""
-    config, rows = job.config, [row for prompts in job.eval_sets.values() for row in prompts.rows]
+    config = job.config
+    rows = [row for prompts in job.eval_sets.values() for row in prompts.rows]
+    unanswered = [job.scorer.recipe(row) for prompts in job.eval_sets.values() for row in prompts.left_out]
 
     def answer(settings: RolloutConfig) -> Answers:
         rollout = _complete(job, rows, policy, params, settings, reserved)
         texts = last_replies(job, rollout)
         scores = _score(job, rows, texts, rollout, state)
         scores = scores.with_forfeits(rollout.dialogues, config.scoring.total_of_nothing)
-        return Answers(texts, rollout, scores, scores.accuracy(config.eval_reward))
+        scores = scores.with_unscored([recipe for recipe in unanswered for _ in range(settings.group_size)])
+        return Answers(texts, rollout, scores, *_accuracy(scores, config))
 
     greedy = answer(config.eval_rollout(greedy=True))
     sampled = answer(config.eval_rollout(greedy=False)) if config.evaluation.samples else None
-    return Evaluation(job.eval_sets, rows, config.data.answer_column, greedy, sampled)
+    return Evaluation(job.eval_sets, rows, config.data.answer_column, greedy, sampled, config.scoring.total_of_nothing)
+
+
+def _accuracy(scores: Scores, config: Config) -> tuple[np.ndarray, np.ndarray]:
+    """A reward that was only guessed to judge correctness is not believed once it scores outside 0 to 1."""
+
+    def is_believed(reward: RewardConfig) -> bool:
+        part = scores.parts[reward.label]
+        is_known = reward.name in CHECKERS or reward.label == config.eval_reward or config.run.keeps_most_accurate
+        return is_known or not ((part < 0) | (part > 1)).any()
+
+    values, is_judged = scores.correctness(config.rewards, config.eval_reward)
+    _, has_believed = scores.correctness(list(filter(is_believed, config.rewards)), config.eval_reward)
+    is_judged &= has_believed
+    return np.where(is_judged, values, np.nan), is_judged
 
 
 def _score(job: EvaluationJob, rows: list[Row], texts: list[str], rollout: Rollout, state: TrainerState) -> Scores:
@@ -124,7 +143,7 @@ def evaluate_saved(
         raise ConfigError("data.eval is missing. Name a file of prompts, or set data.holdout.")
     if config.lora.adapter:
         logger.warning("lora.adapter is where training starts. model.path is evaluated as it is, without it.")
-    job = open_evaluation(config, DataSets(config.data, config.run.seed))
+    job = open_evaluation(config, DataSets(config.data, config.run.seed, vision=config.vision))
     output = output.expanduser()
     if folders.kind_of(output) == "run":
         raise FolderError(f"--output is {output}, a run with answers of its own. Choose another folder.")
@@ -172,8 +191,9 @@ def write_conversations(evaluation: Evaluation, folder: Path) -> bool:
     if answers.rollout.dialogues is None:
         return False
     lines = ["Evaluation Results", ""]
-    for dialogue, score in zip(answers.rollout.dialogues, answers.accuracy, strict=True):
+    scores = answers.outcomes
+    for dialogue, score in zip(answers.rollout.dialogues, scores, strict=False):
         lines += ["Conversation:", dialogue.transcript, f"Reward: {score:.4f}", "-" * 40]
-    lines += ["", "Final Results", "=" * 40, f"Average Reward: {evaluation.metrics['eval/accuracy']:.4f}", ""]
+    lines += ["", "Final Results", "=" * 40, f"Average Reward: {scores.mean():.4f}", ""]
     (folder / "conversations.txt").write_text("\n".join(lines), encoding="utf-8", errors="backslashreplace")
     return True

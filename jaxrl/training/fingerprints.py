@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxrl.data.identity import as_json
 from jaxrl.data.rows import Row, spread
 from jaxrl.sharding.devices import on_device
 from jaxrl.sharding.rules import path_name
@@ -35,6 +36,24 @@ def of_rows(rows: Sequence[Row]) -> str:
 
     # A transform that draws at random gives other rows each time.
     return f"{len(rows):,} rows" + (f" with checksum {of_some(_ROWS)}" if of_some(64) == of_some(64) else "")
+
+
+def of_objects(rows: Sequence[Row]) -> str:
+    """Covers the values that JSON has no form for, such as NumPy's, which `of_rows` passes over."""
+
+    def objects_in(row: Row) -> list[Any]:
+        found: list[Any] = []
+        json.dumps([row.prompt, sorted(row.columns.items())], default=found.append, skipkeys=True)
+        return [value for value in found if not isinstance(value, bytes)]
+
+    def of_some(most: int) -> str:
+        return _crc(as_json(objects_in(row)) for row in spread(rows, most))
+
+    return f"values with checksum {of_some(_ROWS)}" if of_some(64) == of_some(64) else "values drawn at random"
+
+
+def of_values(values: Any) -> str:
+    return _crc([as_json(values)])
 
 
 def of_model(saved: SavedModel) -> str:

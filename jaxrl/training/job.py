@@ -82,7 +82,7 @@ class Job(EvaluationJob):
     def open(cls, config: Config, sets: DataSets | None = None, *, evaluates: bool = True) -> "Job":
         """The quickest checks come first."""
         prepare_runtime()
-        sets = sets or DataSets(config.data, config.run.seed)
+        sets = sets or DataSets(config.data, config.run.seed, vision=config.vision)
         algorithm, modules, rows = config.algorithm, sets.modules, sets.train
         check_optimizer(config.optimizer)
         own = OwnEstimator.find(algorithm.estimator, modules), OwnLoss.find(algorithm.loss, modules)

@@ -64,6 +64,10 @@ class Journal:
             self._monitor.rewind(lines, self.first_step + last_step)
         return list(self._history)
 
+    def rewind_answers(self, last_step: int) -> None:
+        with folders.writing(self.path):
+            log_file.rewind(self.path / "answers.jsonl", self.first_step + last_step)
+
     def log(self, name: str, step: int, records: Sequence[Mapping[str, Any]]) -> None:
         stage, file = {"stage": self.stage} if self.stage else {}, self.path / f"{name}.jsonl"
         self._step, self._warnings.step = step, self.first_step + step

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import logging
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -11,34 +12,40 @@ import jax
 
 from jaxrl.config.checks import check_for_training
 from jaxrl.config.sections import Config
-from jaxrl.errors import ConfigError, DataError, EpisodeError, RewardError, Stopped, suggest
+from jaxrl.errors import ConfigError, FolderError, HostError, Stopped, TrainingError, suggest
 from jaxrl.models.decoder import parameter_count, weight_shapes
 from jaxrl.reporting import console
 from jaxrl.reporting.health import HealthCheck
+from jaxrl.reporting.series import CHANGED_EVALUATION
 from jaxrl.sharding import hosts
 from jaxrl.sharding.programs import on_long_wait
 from jaxrl.sharding.stopping import SIGNALS
+from jaxrl.training.changes import Versions, changed_code, code_marks, evaluation_marks
 from jaxrl.training.job import Job
 from jaxrl.training.results import Evaluation
-from jaxrl.training.run_folder import RunFolder, with_fixed_start
+from jaxrl.training.run_folder import RunFolder, scores_in
+from jaxrl.training.start import with_fixed_start
 from jaxrl.training.trainer import Trainer
 from jaxrl.training.update import Lesson, Metrics
+from jaxrl.user_code import describe_exception
 
+logger = logging.getLogger(__name__)
 # Gets each step's metrics once they are logged. If it returns True, the run is saved and ends there.
 Callback = Callable[[Metrics], bool | None]
 
 
 def train_model(config: Config, callbacks: Sequence[Callback] = ()) -> Path:
     """Trains to `run.steps`, from the last checkpoint if there is one. Returns the folder of the final model."""
-    check_for_training(config)
     config = with_fixed_start(config)
+    check_for_training(config)
     folder = RunFolder(config)
     with folder.locked():
         course = Course(Trainer(Job.open(config), folder, will_train=True), folder)
         history = course.run(callbacks)
         if not course.exported:  # A callback ended the run early.
             course.export()
-    say_accuracy(history)
+    if course.has_exams:
+        say_accuracy(history)
     for title, path in course.exported.items():
         console.say(f"The {title} is in {path}")
     if (best := folder.shelf.best_step) is not None:
@@ -47,8 +54,13 @@ def train_model(config: Config, callbacks: Sequence[Callback] = ()) -> Path:
 
 
 def say_accuracy(history: list[Metrics]) -> None:
-    if history and history[0]["step"] == 0 and all("eval/accuracy" in history[end] for end in (0, -1)):
-        console.say(f"Accuracy went from {history[0]['eval/accuracy']:.3f} to {history[-1]['eval/accuracy']:.3f}.")
+    if not history or "eval/accuracy" not in history[-1]:
+        return
+    accuracy = history[-1]["eval/accuracy"]
+    if changes := [line["step"] for line in history if CHANGED_EVALUATION in line]:
+        console.say(f"Accuracy is {accuracy:.3f}. Before step {changes[-1]}, it was measured another way.")
+    elif history[0]["step"] == 0 and "eval/accuracy" in history[0]:
+        console.say(f"Accuracy went from {history[0]['eval/accuracy']:.3f} to {accuracy:.3f}.")
 
 
 @dataclasses.dataclass
@@ -62,6 +74,9 @@ class Course:
     exported: dict[str, Path] = dataclasses.field(default_factory=dict, init=False)
     """The folders of the result, by what they hold, after `export`. A `run` that reaches the end calls that."""
 
+    def __post_init__(self) -> None:
+        self.folder.versions = Versions.of(self.trainer.job)
+
     def run(self, callbacks: Sequence[Callback] = (), steps: int | None = None) -> list[Metrics]:
         """Goes on from the trainer's step, to the end or for so many `steps`. Returns the whole history."""
         trainer, folder = self.trainer, self.folder
@@ -73,11 +88,15 @@ class Course:
             if steps is None:
                 _introduce(trainer)
             try:
+                self._catch_up_changes(history)
+                folder.shelf.thin()
                 self._catch_up_evaluation(history)
                 self.prepare()
                 self._take_steps(history, callbacks, math.inf if steps is None else trainer.state.step + steps)
                 self._conclude()
-            except (ConfigError, DataError, EpisodeError, RewardError, Stopped) as error:
+            except (FolderError, HostError, TrainingError):  # There is nowhere to save to, or nothing worth saving.
+                raise
+            except (Exception, SystemExit, Stopped) as error:
                 SIGNALS.hold()
                 if hosts.all_saw(error):
                     self._rescue(history)
@@ -104,8 +123,7 @@ class Course:
                     self._log(line, lesson)
                 self._store(line)
                 SIGNALS.release()
-                verdicts = [callback(line) is True for callback in callbacks]
-                if any(hosts.gather(functools.partial(any, verdicts))):
+                if _call_back(callbacks, line):
                     SIGNALS.hold()
                     self.folder.save(trainer.networks, trainer.state)
                     last, self.was_called_off = trainer.state.step, True
@@ -163,13 +181,48 @@ class Course:
             written = self.folder.export(trainer.job, trainer.networks, state, is_final=False)
             console.say(f"The model of step {state.step} is in {written['trained model']}")
 
+    def _catch_up_changes(self, history: list[Metrics]) -> None:
+        """Remarks on code that has changed since the checkpoint, and renews the scores of another evaluation."""
+        shelf, versions, step = self.folder.shelf, self.folder.versions, self.trainer.state.step
+        if not step or step not in shelf.kept:
+            return
+        before = shelf.kept[step]
+        line = old_line = _line_of(step, history)
+        edited = changed_code(before.code, versions.code)
+        for title in edited:
+            logger.warning("The code or data of %s has changed since step %d. The run goes on with it.", title, step)
+        for earlier in shelf.outdated(versions.evaluation):
+            console.say(f"Evaluating step {earlier} again, since the best is chosen by today's evaluation.")
+            shelf.amend(earlier, metrics=scores_in(self.examine_checkpoint(earlier)), evaluation=versions.evaluation)
+        if before.evaluation != versions.evaluation:
+            shelf.amend(step, metrics={})
+            if self.has_exams and any(map(scores_in, history)):
+                line = self._examined_again(line, is_known=bool(before.evaluation))
+        line = line | code_marks(edited)
+        if line != old_line:
+            self._replace_line(history, line)
+        shelf.amend(step, **dataclasses.asdict(versions))
+
+    def _examined_again(self, line: Metrics, *, is_known: bool) -> Metrics:
+        old, new = scores_in(line), Metrics()
+        if old:
+            self.folder.forget_answers(self.trainer.state.step)
+            new = self.examine()
+        if marks := evaluation_marks(old, new, is_known=is_known):
+            logger.warning("The evaluation has changed since step %d. Earlier scores do not compare.", line["step"])
+        return {key: value for key, value in line.items() if key not in old} | new | marks
+
+    def _replace_line(self, history: list[Metrics], line: Metrics) -> None:
+        step = self.trainer.state.step
+        history[:] = [*self.folder.rewind_metrics(step - 1), line]
+        self.folder.log("metrics", step, [line])
+
     def _catch_up_evaluation(self, history: list[Metrics]) -> None:
         """Gives the evaluation before the first step, or one that failed just before the run was saved."""
         step = self.trainer.state.step
-        line: Metrics = history[-1] if history and history[-1]["step"] == step else {"step": step}
+        line = _line_of(step, history)
         if not self.was_examined(line) and self._exam_is_due and (metrics := self.examine()):
-            history[:] = [*self.folder.rewind_metrics(step - 1), line := line | metrics]
-            self.folder.log("metrics", step, [line])
+            self._replace_line(history, line := line | metrics)
         if step:
             SIGNALS.hold()
             self._store(line)
@@ -190,6 +243,9 @@ class Course:
         if best_by and (name := best_by.removeprefix("-")) not in metrics:
             raise ConfigError(f"run.keep_best is {best_by!r}, which the evaluation lacks. {suggest(name, metrics)}")
         return metrics
+
+    def examine_checkpoint(self, step: int) -> Metrics:
+        return self.trainer.evaluate_checkpoint(self.folder.shelf.path / str(step)).metrics
 
     def report(self, evaluation: Evaluation) -> Metrics:
         step = self.trainer.state.step
@@ -212,6 +268,28 @@ class Course:
     @property
     def _exam_is_due(self) -> bool:
         return self.has_exams and self._is_due(self.trainer.job.config.run.eval_every)
+
+
+def _line_of(step: int, history: list[Metrics]) -> Metrics:
+    return history[-1] if history and history[-1]["step"] == step else {"step": step}
+
+
+def _call_back(callbacks: Sequence[Callback], line: Metrics) -> bool:
+    """Returns whether one of them ends the run. If one raises, all hosts do, so that they can still save together."""
+    verdicts, failure = list[bool](), None
+    try:
+        verdicts = [callback(line) is True for callback in callbacks]
+    except (Exception, SystemExit) as error:  # noqa: BLE001 (it is raised below)
+        failure = error
+    outcomes = hosts.gather(lambda: (any(verdicts), failure and describe_exception(failure)))
+    if hosts.count() == 1 and failure:
+        raise failure
+    for host, (_, description) in enumerate(outcomes):
+        if description:
+            shared = ConfigError(f"On host {host}, a callback raised {description}")
+            shared.is_on_all_hosts = True
+            raise shared from failure
+    return any(ends for ends, _ in outcomes)
 
 
 def _introduce(trainer: Trainer) -> None:

@@ -9,26 +9,33 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from jaxrl.data.prompts import Prompts
 from jaxrl.data.rows import Row, text_of
 from jaxrl.reporting import console
-from jaxrl.reporting.estimates import mean_and_error, pass_at, prompt_means
-from jaxrl.rewards.scores import Scores, mean_score
+from jaxrl.reporting.estimates import mean_and_error, pass_at, with_failures
+from jaxrl.rewards.scores import Scores
 from jaxrl.rollout.desk import Rollout
 from jaxrl.training.play import episode_metrics
 
 
 @dataclasses.dataclass(frozen=True)
 class Answers:
-    """As many for each prompt, in the order of the prompts."""
+    """As many for each prompt, in the order of the prompts. The scores go on over the prompts that were left out."""
 
     texts: list[str]
     rollout: Rollout
     scores: Scores
     accuracy: Float[np.ndarray, "episodes"]
-    """By `evaluation.reward`."""
+    """By the reward that judges correctness."""
+    is_judged: Bool[np.ndarray, "episodes"]
+    """Whether there is such a reward."""
+
+    @property
+    def outcomes(self) -> Float[np.ndarray, "episodes"]:
+        """The accuracy or, where there is none, the whole reward."""
+        return with_failures(np.where(self.is_judged, self.accuracy, self.scores.total))
 
     def record(self, episode: int) -> dict[str, Any]:
         dialogues = self.rollout.dialogues
@@ -46,10 +53,11 @@ class Answers:
 class Evaluation:
     sets: dict[str, Prompts[Any]]
     rows: list[Row]
-    """Those of all sets, one set after another."""
+    """Those that were answered, one set after another."""
     answer_column: str
     greedy: Answers
     sampled: Answers | None
+    total_of_nothing: float = 0.0
 
     @functools.cached_property
     def metrics(self) -> dict[str, float]:
@@ -65,7 +73,7 @@ class Evaluation:
 
     def records(self) -> Iterator[dict[str, Any]]:
         """Yields every answer: for each prompt the greedy one, and then its samples."""
-        for index, (row, name) in enumerate(zip(self.rows, self._set_names, strict=True)):
+        for index, (row, (name, _)) in enumerate(zip(self.rows, self._origins, strict=False)):
             prompt, answer = row.logged_prompt, row.columns.get(self.answer_column)
             question = {"set": name, "source": row.source, "row": row.place, "prompt": prompt, "answer": answer}
             yield question | {"sample": None} | self.greedy.record(index)
@@ -74,25 +82,35 @@ class Evaluation:
                     yield question | {"sample": sample} | self.sampled.record(index * self._samples + sample)
 
     def show(self, title: str, examples: int = 4) -> None:
-        metrics, count = self.metrics, len(self.rows)
-        notes = {
-            f"standard error {metrics['eval/accuracy_stderr']:.3f}": math.isfinite(metrics["eval/accuracy_stderr"]),
-            f"{metrics['eval/unscored']} not scored": metrics["eval/unscored"],
-            f"{metrics['eval/dropped']} more dropped as too long": metrics["eval/dropped"],
-            f"{metrics.get('eval/skipped')} more skipped as unreadable": metrics.get("eval/skipped"),
-        }
-        remarks = "".join(f", {note}" for note, applies in notes.items() if applies)
-        console.say(f"{title}: accuracy {metrics['eval/accuracy']:.3f} on {count} prompts{remarks}")
-        if self.sampled or len(self._groups) > 1:
+        console.say(f"{title}: {self._headline()}")
+        if self._has_accuracy and (self.sampled or len(self._groups) > 1):
             self._show_groups()
         if examples:
             self._show_examples(self.rows[:examples])
+
+    def _headline(self) -> str:
+        metrics = self.metrics
+        failures = {
+            "not scored": metrics["eval/unscored"],
+            "too long": metrics["eval/dropped"],
+            "unreadable": metrics.get("eval/skipped"),
+        }
+        counts = ", ".join(f"{count} {kind}" for kind, count in failures.items() if count)
+        remark = f" (counted as failed: {counts})" if counts else ""
+        if not self._has_accuracy:
+            labels = [label for label in self.greedy.scores.parts if f"eval/reward/{label}" in metrics]
+            means = ", ".join(f"{label} {metrics[f'eval/reward/{label}']:.3f}" for label in labels)
+            advice = "For accuracy and pass@k, set evaluation.reward to the reward that judges correctness."
+            return f"{means or 'no score'} on {len(self._origins)} prompts{remark}. {advice}"
+        error = metrics["eval/accuracy_stderr"]
+        spread = f", standard error {error:.3f}" if math.isfinite(error) else ""
+        return f"accuracy {metrics['eval/accuracy']:.3f} on {self._is_judged.sum()} prompts{spread}{remark}"
 
     def _show_examples(self, rows: Sequence[Row]) -> None:
         prompts = _without_shared_end([text_of(row.messages[-1]) for row in rows])
         table = [
             [prompt, text, str(row.columns.get(self.answer_column, "")), f"{score:g}"]
-            for row, prompt, text, score in zip(rows, prompts, self.greedy.texts, self.greedy.accuracy, strict=False)
+            for row, prompt, text, score in zip(rows, prompts, self.greedy.texts, self.greedy.outcomes, strict=False)
         ]
         console.show_table(["prompt", "completion", "answer", "score"], [[*map(console.excerpt, it)] for it in table])
 
@@ -100,38 +118,62 @@ class Evaluation:
         names = ["accuracy", f"mean@{self._samples}", f"pass@{self._samples}"] if self.sampled else ["accuracy"]
         table = []
         for group, members in self._groups.items():
-            summary = self._summary(members)
+            summary = collections.defaultdict(lambda: math.nan, self._summary(members))
             estimates = (_with_error(summary[name], summary[f"{name}_stderr"]) for name in names)
-            table.append([group or "all", str(len(members)), *estimates, f"{summary['truncated']:.0%}"])
+            cut_off = "-" if math.isnan(summary["truncated"]) else f"{summary['truncated']:.0%}"
+            table.append([group or "all", str(len(members)), *estimates, cut_off])
         console.show_table(["set", "prompts", *names, "cut off"], table)
 
     def _summary(self, members: Sequence[int]) -> dict[str, float]:
-        greedy, samples = self.greedy, self._samples
-        estimated = {"accuracy": greedy.accuracy[members]}
+        greedy = self.greedy
+        answered = [index for index in members if index < len(self.rows)]
+        is_unscored = np.isnan(np.where(greedy.is_judged, greedy.accuracy, greedy.scores.total))
+        summary = self._accuracies(members) | self._rewards(members)
+        if answered:
+            summary["length"] = float(greedy.rollout.length[answered].mean())
+            summary["truncated"] = float(greedy.rollout.truncated[answered].mean())
+        return summary | {"unscored": int(is_unscored[answered].sum()), "prompts": len(answered)}
+
+    def _accuracies(self, members: Sequence[int]) -> dict[str, float]:
+        if not (judged := [index for index in members if self._is_judged[index]]):
+            return {}
+        by_prompt = {"accuracy": with_failures(self.greedy.accuracy)[judged]}
         if self.sampled:
-            scores = self.sampled.accuracy.reshape(-1, samples)[members]
-            estimated[f"mean@{samples}"] = prompt_means(scores)
+            samples = self._samples
+            scores = with_failures(self.sampled.accuracy).reshape(-1, samples)[judged]
+            # One prompt's samples are alike, so errors are taken over prompts and never over samples.
+            by_prompt[f"mean@{samples}"] = scores.mean(1)
             powers = [1 << power for power in range(samples.bit_length())]
-            estimated |= {f"pass@{k}": pass_at(k, scores) for k in (*powers, samples)}
+            by_prompt |= {f"pass@{k}": pass_at(k, scores) for k in (*powers, samples)}
         summary: dict[str, float] = {}
-        for name, values in estimated.items():
+        for name, values in by_prompt.items():
             summary[name], summary[f"{name}_stderr"] = mean_and_error(values)
-        return summary | {
-            "reward": mean_score(greedy.scores.total[members]),
-            **{f"reward/{name}": mean_score(part[members]) for name, part in greedy.scores.parts.items()},
-            "length": float(greedy.rollout.length[members].mean()),
-            "truncated": float(greedy.rollout.truncated[members].mean()),
-            "unscored": int(np.isnan(greedy.accuracy[members]).sum()),
-            "prompts": len(members),
-        }
+        return summary
+
+    def _rewards(self, members: Sequence[int]) -> dict[str, float]:
+        scores = self.greedy.scores
+        summary = {"reward": float(with_failures(scores.total, self.total_of_nothing)[members].mean())}
+        for label, part in scores.parts.items():
+            asked = [index for index in members if scores.in_recipe[label][index]]
+            if not np.isnan(part[asked]).all():
+                summary[f"reward/{label}"] = float(with_failures(part)[asked].mean())
+        return summary
+
+    @functools.cached_property
+    def _is_judged(self) -> Bool[np.ndarray, "prompts"]:
+        return self.greedy.is_judged & (self.sampled.is_judged[:: self._samples] if self.sampled else True)
+
+    @property
+    def _has_accuracy(self) -> bool:
+        return bool(self._is_judged.any())
 
     @functools.cached_property
     def _groups(self) -> dict[str, list[int]]:
-        """Indices into `rows`: all under "", each set's if there are several, and each source's in a mixed set."""
+        """Indices of prompts: all under "", each set's if there are several, and each source's in a mixed set."""
         by_set: dict[str, dict[str, list[int]]] = {name: collections.defaultdict(list) for name in self.sets}
-        for index, (row, name) in enumerate(zip(self.rows, self._set_names, strict=True)):
-            by_set[name][row.source].append(index)
-        groups = {"": list(range(len(self.rows)))}
+        for index, (name, source) in enumerate(self._origins):
+            by_set[name][source].append(index)
+        groups = {"": list(range(len(self._origins)))}
         for name, sources in by_set.items():
             if len(by_set) > 1:
                 groups[name] = [index for members in sources.values() for index in members]
@@ -139,9 +181,12 @@ class Evaluation:
                 groups |= {f"{name}/{source}": sources[source] for source in sorted(sources)}
         return groups
 
-    @property
-    def _set_names(self) -> list[str]:
-        return [name for name, prompts in self.sets.items() for _ in prompts.ids]
+    @functools.cached_property
+    def _origins(self) -> list[tuple[str, str]]:
+        """The set and the source of each prompt: first those that were answered, and then those left out."""
+        names = [name for name, prompts in self.sets.items() for _ in prompts.ids]
+        answered = [(name, row.source) for name, row in zip(names, self.rows, strict=True)]
+        return answered + [(name, row.source) for name, prompts in self.sets.items() for row in prompts.left_out]
 
     @property
     def _samples(self) -> int:

@@ -1,6 +1,8 @@
 """A run's folder: its config, logs, checkpoints and exports."""
 
 import contextlib
+import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -10,16 +12,18 @@ from jaxrl.config.loading import dump_config
 from jaxrl.config.memory import STAGES
 from jaxrl.config.sections import Config
 from jaxrl.credentials import without_secrets
-from jaxrl.errors import FolderError, JaxrlError, ModelError, naming_key
+from jaxrl.errors import FolderError, JaxrlError, ModelError, UnavailableError, naming_key
 from jaxrl.reporting import console
 from jaxrl.sharding import hosts
 from jaxrl.sharding.cluster import HostsConfig
-from jaxrl.sharding.devices import is_cpu_only
 from jaxrl.sharding.stopping import SIGNALS
+from jaxrl.training.changes import Versions
 from jaxrl.training.checkpoint import Contents, Restorer, read_config, stored_trees, write_files
 from jaxrl.training.continuation import check_unchanged, essentials
+from jaxrl.training.damage import read_twice
+from jaxrl.training.dependents import claim_checkpoints
 from jaxrl.training.export import export
-from jaxrl.training.fingerprints import of_rows
+from jaxrl.training.fingerprints import of_objects, of_rows
 from jaxrl.training.home import Home
 from jaxrl.training.job import Job
 from jaxrl.training.journal import Journal
@@ -42,6 +46,8 @@ class RunFolder:
         self._config, self._stage, self._whole = config, stage, whole
         self._config_text, self._inputs = _as_stored(self._as_started(config)), dict[str, str]()
         self.exported_step: int | None = None
+        self.versions = Versions({}, "")
+        """Of the job that goes on here. Each checkpoint gets them."""
         settings = without_secrets(self._as_started(config).model_dump(mode="json", exclude={"hosts"}))
         hosts.require_same(settings, "have different settings. Give all the same, but for hosts.index.")
         hosts.gather(self._inspect)
@@ -94,6 +100,7 @@ class RunFolder:
         """A file can change while its name stays. This takes no weights to the devices."""
         streams = {"data.train": job.stream, "pretrain.data": job.pretrain_stream}
         self._inputs = {key: of_rows(it.rows) for key, it in streams.items() if it}
+        self._inputs |= {f"{key} (arrays and objects)": of_objects(it.rows) for key, it in streams.items() if it}
         self._inputs |= networks.fingerprints() | grader_fingerprints(self._config)
         hosts.require_same(self._inputs, "have different data or models under the same names.")
         if self.shelf.latest:
@@ -101,15 +108,17 @@ class RunFolder:
         elif self._config.run.init_from:
             with naming_key("run.init_from", JaxrlError):
                 checkpoint_named(self._config.run.init_from)
+        hosts.on_first(lambda: claim_checkpoints(self._as_started(self._config)))
 
     def restored(self, state: TrainState, networks: Networks) -> TrainState:
         """Returns the state of the newest sound checkpoint, or else that of `run.init_from`, or else `state`."""
         restorer, shelf = Restorer(state, self._config, networks), self.shelf
         while shelf.latest:
             try:
-                return restorer.resumed(shelf.latest, shelf.kept[shelf.step])
+                resume = functools.partial(restorer.resumed, shelf.latest, shelf.kept[shelf.step])
+                return read_twice(shelf.latest, resume, is_collective=True)
             except FolderError as error:
-                if not hosts.all_saw(error):
+                if isinstance(error, UnavailableError) or not hosts.all_saw(error):
                     raise
                 shelf.reject_latest(str(error))
         if not self._config.run.init_from:
@@ -158,6 +167,9 @@ class RunFolder:
     def rewind_metrics(self, last_step: int) -> list[Metrics]:
         return hosts.on_first(lambda: self.journal.rewind_metrics(last_step))
 
+    def forget_answers(self, step: int) -> None:
+        hosts.on_first(lambda: self.journal.rewind_answers(step - 1))
+
     def save(
         self,
         networks: Networks,
@@ -168,11 +180,12 @@ class RunFolder:
         block: bool = True,
     ) -> None:
         """`line` has the step's metrics, of which those of its evaluation are kept."""
-        judged = {key: it for key, it in (line or {}).items() if key.startswith(("eval/", "validation/"))}
-        facts: dict[str, Any] = {"metrics": {key: it for key, it in judged.items() if math.isfinite(it)}}
-        facts["is_last"] = is_last
+        scores = scores_in(line or {})
+        facts = {"metrics": scores, "is_last": is_last} | dataclasses.asdict(self.versions)
         if state.step in self.shelf.kept:
-            self.shelf.amend(**facts if judged else {})
+            self.shelf.amend(state.step, **facts if scores else {})
+            self.shelf.wait()
+            self.shelf.thin()
         elif self._config.run.keep_checkpoints:
             trees = stored_trees(state, self._config, networks)
             self.shelf.save(
@@ -194,42 +207,18 @@ class RunFolder:
         return written
 
 
+def scores_in(line: Metrics) -> Metrics:
+    """Returns the metrics that an evaluation gave."""
+    return {key: it for key, it in line.items() if key.startswith(("eval/", "validation/")) and math.isfinite(it)}
+
+
 def checkpoint_named(name: str) -> Path:
     """A run stands for its newest checkpoint."""
     path = buckets.as_path(name)
     found = folders.checkpoints_in(path / "checkpoints") if folders.kind_of(path) == "run" else [path]
-    if not (found and (found[-1] / folders.CONTENTS_FILE).exists()):
+    if not (found and folders.is_checkpoint(found[-1])):
         raise ModelError(f"{name} is neither a checkpoint nor a run that has one. A model goes in model.path.")
     return found[-1]
-
-
-def with_fixed_start(config: Config) -> Config:
-    """Fills in what was chosen when this run began, and might be chosen otherwise today."""
-    return _with_fixed_model(_with_fixed_dtype(config))
-
-
-def _with_fixed_dtype(config: Config) -> Config:
-    """On a CPU, `auto` stays what it was, since a job that is queued again may get another kind of processor."""
-    own = buckets.as_path(config.run.dir)
-    if config.model.dtype != "auto" or not is_cpu_only() or not _has_checkpoints(own):
-        return config
-    return config.model_copy(update={"model": config.model.model_copy(update={"dtype": read_config(own).model.dtype})})
-
-
-def _has_checkpoints(run: Path) -> bool:
-    return folders.kind_of(run) == "run" and any((run / "checkpoints").glob("*"))
-
-
-def _with_fixed_model(config: Config) -> Config:
-    """Another run's folder stands for the checkpoint that was its newest when this run began."""
-    shelf, own = buckets.as_path(config.model.path) / "checkpoints", buckets.as_path(config.run.dir)
-    if folders.kind_of(shelf.parent) != "run" or not (checkpoints := folders.checkpoints_in(shelf)):
-        return config
-    start = checkpoints[-1]
-    if _has_checkpoints(own):
-        before = buckets.as_path(read_config(own).model.path)
-        start = before if before.parent == shelf else start
-    return config.model_copy(update={"model": config.model.model_copy(update={"path": str(start)})})
 
 
 def _as_stored(config: Config) -> str:

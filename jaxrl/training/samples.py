@@ -71,9 +71,7 @@ def select(draw: Callable[[int], Samples], config: Config) -> Selection:
             episodes = np.take_along_axis(episodes, best, axis=1)
         if not shaping.dynamic_rounds:
             return Selection(drawn.take(episodes), np.ones(episodes.size, bool), drawn, {})
-        named = shaping.dynamic_reward
-        deciding = scores.accuracy(RewardConfig(name=named).label) if named else scores.total
-        teaches = has_spread(deciding[episodes])
+        teaches = has_spread(_deciding_scores(scores, config)[episodes])
         if teaches.sum() >= wanted or len(rounds) == shaping.dynamic_rounds:
             groups = np.sort(np.argsort(~teaches, kind="stable")[:wanted])
             metrics = {
@@ -82,6 +80,13 @@ def select(draw: Callable[[int], Samples], config: Config) -> Selection:
                 "dynamic/filled": teaches[groups].mean(),
             }
             return Selection(drawn.take(episodes[groups]), np.repeat(teaches[groups], size), drawn, metrics)
+
+
+def _deciding_scores(scores: Scores, config: Config) -> np.ndarray:
+    if not (name := config.shaping.dynamic_reward):
+        return scores.total
+    values, is_judged = scores.correctness(config.rewards, RewardConfig(name=name).label)
+    return np.where(is_judged, values, scores.total)
 
 
 def sample_metrics(samples: Samples, config: Config) -> dict[str, float]:

@@ -1,6 +1,7 @@
 """A run's checkpoints: written in the background, checked when they are found, and thinned out."""
 
 import contextlib
+import functools
 import itertools
 import logging
 import math
@@ -10,10 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl.config.sections import RunConfig
-from jaxrl.errors import FolderError, FormatError, JaxrlError
+from jaxrl.errors import FolderError, FormatError, JaxrlError, UnavailableError
 from jaxrl.sharding import hosts
 from jaxrl.sharding.devices import GIB
 from jaxrl.training.checkpoint import Contents, read_contents
+from jaxrl.training.damage import read_twice
+from jaxrl.training.dependents import is_claimed
 from jaxrl.weights import buckets, folders, orbax, staging
 
 logger = logging.getLogger(__name__)
@@ -31,8 +34,8 @@ class Shelf:
         self._has_warned = False
         for folder in folders.checkpoints_in(path):
             try:
-                self.kept[int(folder.name)] = read_contents(folder)
-            except FormatError:
+                self.kept[int(folder.name)] = read_twice(folder, functools.partial(read_contents, folder))
+            except (FormatError, UnavailableError):
                 raise
             except JaxrlError as error:
                 self._damaged[int(folder.name)] = str(error)
@@ -60,6 +63,11 @@ class Shelf:
         """Of two that are as good, the later: a memory's trigger may by then need fewer insertions."""
         merit, step = max(((self._merit(it.metrics), step) for step, it in self.kept.items()), default=(-math.inf, 0))
         return step if merit > -math.inf else None
+
+    def outdated(self, evaluation: str) -> list[int]:
+        """Returns the earlier steps that compete for `best` with scores from another evaluation."""
+        earlier = ((step, it) for step, it in self.kept.items() if step != self.step and self._best_by)
+        return [step for step, it in earlier if it.metrics and it.evaluation != evaluation]
 
     def would_be_best(self, metrics: Mapping[str, float]) -> bool:
         merit = self._merit(metrics)
@@ -95,7 +103,11 @@ class Shelf:
         staging.clear_unfinished(self.path, of_checkpoints=True)
         if 0 not in self.kept and (self.path / "0").exists():
             staging.discard(self.path / "0")
-        self._thin()
+
+    def thin(self) -> None:
+        if hosts.is_first():
+            with folders.writing(self.path):
+                self._thin()
 
     def save(
         self,
@@ -141,16 +153,15 @@ class Shelf:
             staging.publish(unfinished, target)
         self._thin()
 
-    def amend(self, **changes: Any) -> None:
-        """Gives the newest checkpoint an evaluation that came after it."""
-        contents = self.kept[self.step]
+    def amend(self, step: int, **changes: Any) -> None:
+        """Gives a checkpoint an evaluation that came after it."""
+        contents = self.kept[step]
         if any(getattr(contents, name) != value for name, value in changes.items()):
             self.wait()
-            contents = self.kept[self.step] = contents.model_copy(update=changes)
+            contents = self.kept[step] = contents.model_copy(update=changes)
             if hosts.is_first():
                 with folders.writing(self.path):
-                    folders.write_json(self.path / str(self.step) / folders.CONTENTS_FILE, contents.model_dump())
-                    self._thin()
+                    folders.write_json(self.path / str(step) / folders.CONTENTS_FILE, contents.model_dump())
 
     def wait(self, *, block: bool = True) -> None:
         """Raises the error of a save that failed, on all hosts, since the others would wait for the one that did."""
@@ -180,7 +191,7 @@ class Shelf:
             raise FolderError(f"{error} {earlier if self.step else 'There is no earlier checkpoint.'}") from error
 
     def _thin(self, room: int = 0) -> None:
-        """`room` is the size of a checkpoint to come. The newest and the best are never given up for it."""
+        """`room` is the size of a checkpoint to come. The newest, the best and any that another run uses all stay."""
         best, limit = self.best_step, (self._run.max_checkpoints_gib or math.inf) * GIB
         if best is not None:
             staging.link(self.path / "best", str(best))
@@ -188,7 +199,8 @@ class Shelf:
             (self.path / "best").unlink()
         steps, size = sorted(self.kept), room + sum(it.size for it in self.kept.values())
         for step in (step for step in steps[:-1] if step != best):
-            if size > limit or step not in steps[-self._run.keep_checkpoints :] or not step:
+            is_surplus = size > limit or step not in steps[-self._run.keep_checkpoints :] or not step
+            if is_surplus and not is_claimed(self.path / str(step)):
                 size -= self.kept[step].size
                 # A new dict, since the main thread may be reading the old one.
                 self.kept = {other: it for other, it in self.kept.items() if other != step}
@@ -196,7 +208,9 @@ class Shelf:
                     staging.discard(self.path / str(step))
         if size > limit and not self._has_warned:
             self._has_warned = True
-            needed = f"the newest{', the best' * (best not in (None, self.step))} and the one being written"
+            others = ", the best" * (best not in (None, self.step))
+            others += ", those that other runs use" * bool(self.kept.keys() - {best, self.step})
+            needed = f"the newest{others} and the one being written"
             logger.warning("Checkpoints need %.3g GiB, above run.max_checkpoints_gib: %s.", size / GIB, needed)
 
 

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -15,8 +16,10 @@ from jaxrl.models.tuning import Weights
 from jaxrl.reporting.stopwatch import Stopwatch
 from jaxrl.rewards.scorer import TrainerState
 from jaxrl.sharding.devices import GIB, explaining_memory
+from jaxrl.sharding.rules import bytes_per_device
 from jaxrl.sharding.stopping import SIGNALS
 from jaxrl.training.advantages import Advantages
+from jaxrl.training.checkpoint import read_progress, read_result
 from jaxrl.training.compilation import compile_ahead
 from jaxrl.training.evaluation import evaluate_policy
 from jaxrl.training.imitation import Replay, replay, supervised_lesson, with_pretraining
@@ -170,6 +173,13 @@ class Trainer:
         params = policy.served.params(weights or self.result, mesh)
         return evaluate_policy(job or self.job, policy, params, self.reward_state, self.bytes_while_serving)
 
+    def evaluate_checkpoint(self, checkpoint: Path, job: EvaluationJob | None = None) -> Evaluation:
+        """Of an earlier step of this run, whose weights are on the devices meanwhile beside the present ones."""
+        policy, weights = self.networks.policy.for_evaluation(), read_result(checkpoint, self.result, self.networks)
+        reserved = self.bytes_while_serving + bytes_per_device(weights.trained)
+        state = self._reward_state_at(read_progress(checkpoint))
+        return evaluate_policy(job or self.job, policy, policy.served.params(weights, self.job.mesh), state, reserved)
+
     @property
     def bytes_while_serving(self) -> int:
         """What each device holds while the `result` is sampled from."""
@@ -195,5 +205,7 @@ class Trainer:
 
     @property
     def reward_state(self) -> TrainerState:
-        progress = self.state.progress
+        return self._reward_state_at(self.state.progress)
+
+    def _reward_state_at(self, progress: Progress) -> TrainerState:
         return TrainerState(progress.step, self.clock.total_steps(progress), self.clock.epoch(progress))

@@ -79,5 +79,9 @@ def checkpoints_in(folder: Path) -> list[Path]:
     return [path for path in by_step(folder) if not is_remote(path) or (path / MARKER).exists()]
 
 
+def is_checkpoint(folder: Path) -> bool:
+    return (folder / CONTENTS_FILE).exists()
+
+
 def by_step(folder: Path) -> list[Path]:
     return sorted((path for path in folder.glob("*") if path.name.isdecimal()), key=lambda path: int(path.name))

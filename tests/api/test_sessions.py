@@ -97,7 +97,7 @@ def test_a_named_folder_resumes_but_never_mixes_two_runs(make):
     first = make(rewards=scaled(1), run=run)
     first.train(2)
     with pytest.raises(jaxrl.JaxrlError, match="holds a run with other settings: rewards"):
-        make(rewards=scaled(2), run=run)
+        make(rewards=tiny.share_of_vowels, run=run)
     second = make(rewards=scaled(1), run=run)
     assert second.step()["step"] == 3
     with pytest.raises(jaxrl.JaxrlError, match="by another trainer"):

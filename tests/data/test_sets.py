@@ -1,5 +1,6 @@
 import collections
 import re
+import uuid
 
 import numpy as np
 import pyarrow as pa
@@ -68,6 +69,48 @@ def test_held_out_rows_are_never_trained_on_even_when_a_source_repeats():
     held, trained = data.eval["held_out"], set(prompts(data.train))
     assert collections.Counter(row.source for row in held) == {"long": 20, "short": 2}
     assert len(trained) == 198 and trained.isdisjoint(prompts(held))
+
+
+def test_the_held_out_prompts_follow_neither_the_runs_seed_nor_the_order_of_the_rows(tmp_path):
+    def held(path="long.jsonl", seed=0, **data):
+        return prompts(sets(train=path, holdout=0.1, seed=seed, **data).eval["held_out"])
+
+    tiny.write_rows(tmp_path / "reversed.jsonl", [{"prompt": f"long {index}"} for index in reversed(range(200))])
+    assert held(max_eval_rows=5) == held(max_eval_rows=5, seed=1)
+    assert set(held()) == set(held("reversed.jsonl", seed=2)) != set(held(holdout_seed=1))
+
+
+@given(st.lists(st.lists(st.integers(0, 30), min_size=1, max_size=40), min_size=1, max_size=3), st.integers(0, 9))
+def test_all_rows_with_one_prompt_fall_on_one_side(numbers, seed):
+    forms = [
+        lambda number: f"What is {number}?",
+        lambda number: f" what is  {number}?\n",
+        lambda number: [{"role": "system", "content": "Be brief."}, {"role": "user", "content": f"What is {number}?"}],
+    ]
+    sources = [
+        [{"prompt": forms[place % 3](it), "number": it, "place": place} for place, it in enumerate([*own, *range(9)])]
+        for own in numbers
+    ]
+    data = sets(train=sources, holdout=0.1, holdout_seed=seed, blend_until="all_exhausted") if sources[1:] else None
+    data = data or sets(train=sources[0], holdout=0.1, holdout_seed=seed)
+    held, trained = ({row.columns["number"] for row in rows} for rows in (data.eval["held_out"], data.train))
+    assert held and held.isdisjoint(trained) and held | trained == set(range(9)).union(*numbers)
+
+
+@pytest.mark.parametrize("column", ["image", "target"])
+def test_rows_that_share_a_text_are_told_apart_by_their_pictures_or_their_task(column):
+    data = sets(train=[{"prompt": "What is it?", column: f"{index % 20}.png"} for index in range(40)], holdout=0.25)
+    held, trained = ({row.columns[column] for row in rows} for rows in (data.eval["held_out"], data.train))
+    assert (len(held), len(trained), held & trained) == (5, 15, set())
+
+
+def test_a_transform_that_draws_at_random_leaves_the_split_as_it_is():
+    def vary(row):
+        return {"prompt": f"{row['prompt']} {uuid.uuid4()}"}
+
+    splits = [sets(train="long.jsonl", holdout=0.1, transform=vary).eval["held_out"] for _ in range(2)]
+    first, second = ([row.columns["long_id"] for row in rows] for rows in splits)
+    assert first == second and len(first) == 20
 
 
 def test_evaluation_sets_are_named_and_limited():

@@ -6,6 +6,7 @@ import pytest
 from jaxrl.config.loading import dump_config, load_config
 from jaxrl.data.rows import Row
 from jaxrl.errors import ConfigError, DataError
+from jaxrl.rewards.config import RewardConfig
 from tests import tiny
 from tests.rewards.scoring import make_scorer, scores_of
 
@@ -29,7 +30,9 @@ def test_a_label_picks_the_rewards_and_their_weights():
     scores = scores_of(scorer, rows, ["abc", r"\boxed{4}", "a", r"<think></think>\boxed{4}"])
     np.testing.assert_allclose(scores.total, (np.array([3, 0.9, 1, 0.1]) - 0.5) * 2)
     np.testing.assert_array_equal(scores.parts["format"], [np.nan, 0, np.nan, 1])
-    assert scores.accuracy("math").tolist() == [3, 1, 1, 0]
+    rewards = [RewardConfig.model_validate(reward) for reward in REWARDS]
+    assert scores.correctness(rewards[::-1], None)[0].tolist() == [3, 1, 1, 0]
+    assert scores.correctness(rewards, "format")[0].tolist() == [3, 0, 1, 1]
     assert scores.extras == {"seen": ["abc", "a"]}
 
 

@@ -1,5 +1,7 @@
 """What a run keeps, what it does when that is damaged or cannot be written, and what it refuses to mix."""
 
+import errno
+import itertools
 import json
 import re
 import shutil
@@ -12,7 +14,7 @@ import pytest
 import jaxrl
 from jaxrl import convert, train
 from jaxrl.training.loop import train_model
-from jaxrl.weights import staging
+from jaxrl.weights import orbax, staging
 from tests import tiny
 
 pytestmark = pytest.mark.usefixtures("job")
@@ -180,6 +182,60 @@ def test_with_no_sound_checkpoint_nothing_is_changed(job, capsys, damage):
     before = files("run")
     assert main("run.steps=4") == 1
     assert ("no sound one before it" in capsys.readouterr().err, files("run")) == (True, before)
+
+
+@pytest.mark.parametrize("name", ["contents.json", "progress.json", "config.yaml"])
+def test_a_read_that_fails_is_no_damage(capsys, monkeypatch, name):
+    def opened(path, *arguments, **options):
+        if path.match(f"checkpoints/2/{name}") and next(faults, False):
+            raise OSError(errno.EIO, "Input/output error")
+        return real_open(path, *arguments, **options)
+
+    assert main("run={steps: 2, save_every: 1}") == 0
+    before, real_open, faults = files("run"), Path.open, itertools.repeat(True)
+    monkeypatch.setattr(Path, "open", opened)
+    assert main() == 1
+    assert "cannot be read just now" in capsys.readouterr().err
+    faults = iter(())
+    assert files("run") == before
+    faults = iter([True])
+    assert main() == 0
+    assert (kept(), "Resuming from step 2" in capsys.readouterr().out) == (["1", "2", "3"], True)
+
+
+def test_tensors_that_the_system_refuses_to_read_are_no_damage(job, capsys, monkeypatch):
+    """The file is fine when the checkpoint is found, and a loop of links by the time that it is read."""
+
+    def broken(*arguments):
+        if not file.is_symlink():
+            file.rename("aside")
+            file.symlink_to(file.name)
+        return read_tree(*arguments)
+
+    assert main("run={steps: 2, save_every: 1}") == 0
+    file, read_tree = largest_file(job / "run/checkpoints/2/optimizer"), orbax.read_tree
+    monkeypatch.setattr(orbax, "read_tree", broken)
+    assert main() == 1
+    assert ("cannot be read just now" in capsys.readouterr().err, kept()) == (True, ["1", "2"])
+
+
+@pytest.mark.parametrize("kind", [ZeroDivisionError, SystemExit])
+def test_a_callback_that_raises_loses_no_step(kind):
+    def fail(metrics):
+        if metrics["step"] == 2:
+            raise kind
+
+    with pytest.raises(kind):
+        jaxrl.run_training(jaxrl.load_config("job.yaml"), callbacks=fail)
+    assert kept() == ["2"]
+
+
+@pytest.mark.parametrize("base", ["run", "run/checkpoints/best"])
+def test_a_checkpoint_that_another_run_started_from_is_never_thinned_out(base):
+    first, second = (*GRADED, "run.keep_best=eval/accuracy"), (f"model.path={base}", "run.dir=next", "lora.rank=2")
+    assert main(*first, "run.steps=1") == main(*second, "run.steps=1") == main(*first) == 0
+    assert kept() == ["1", "2", "6", "best"]
+    assert main(*second, "run.steps=2") == 0
 
 
 def test_a_disk_that_takes_no_more_loses_only_the_steps_since_the_last_checkpoint(job):

@@ -27,10 +27,10 @@ function layoutOf(chart) {
     hoverlabel: { bgcolor: card, bordercolor: line, font: { color: text }, namelength: -1 },
     showlegend: chart.hasLegend,
     legend: { orientation: "h", yref: "container", y: 0, yanchor: "bottom", font: { size: 10 }, tracegroupgap: 0, maxheight: 0.3 },
-    shapes: chart.stages.slice(1).map(([, step]) => (
+    shapes: [...chart.stages.slice(1), ...chart.changes].map(([, step]) => (
       { type: "line", x0: step, x1: step, yref: "paper", y0: 0, y1: 1, line: { color: muted, width: 1, dash: "dot" } }
     )),
-    annotations: chart.stages.map(([name, step]) => (
+    annotations: [...chart.stages, ...chart.changes].map(([name, step]) => (
       { text: name, x: step, xanchor: "left", yref: "paper", y: 1, yanchor: "top", showarrow: false, font: { size: 9 } }
     )),
   };

@@ -1,5 +1,6 @@
 """The report's figures and settings, as text."""
 
+import bisect
 import datetime
 import json
 from collections.abc import Iterator, Sequence
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxrl.reporting.record import RunRecord
+from jaxrl.reporting.series import CHANGED_EVALUATION, CHANGED_REWARD, Series
 
 _HEADLINES = {
     "eval/accuracy": "Accuracy",
@@ -52,8 +54,18 @@ def _change(run: RunRecord, key: str) -> Figure | None:
     if key not in run.series.columns:
         return None
     steps, values = run.series.columns[key]
-    start = f"from {_number(values[0])}" if len(values) > 1 else f"at step {steps[0]:.0f}"
+    first = min(bisect.bisect_left(steps, _comparable_from(run.series, key)), len(steps) - 1)
+    start = f"from {_number(values[first])}" if len(values) > first + 1 else f"at step {steps[first]:.0f}"
     return Figure(_number(values[-1]), start)
+
+
+def _comparable_from(series: Series, key: str) -> float:
+    """Returns the first step at which `key` was measured as it is now."""
+    if key.startswith("eval/") and CHANGED_EVALUATION in series.columns:
+        return series.columns[CHANGED_EVALUATION][0][-1]
+    if key.startswith("reward/") and CHANGED_REWARD in series.columns:
+        return series.columns[CHANGED_REWARD][0][-1] + 1
+    return 0
 
 
 def _median(run: RunRecord, key: str) -> Figure | None:

@@ -1,0 +1,75 @@
+"""What may change in the middle of a run, but never unremarked: the user's code, and the evaluation."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from jaxrl.errors import ConfigError
+from jaxrl.reporting.series import CHANGED_CODE, CHANGED_EVALUATION, CHANGED_REWARD
+from jaxrl.sharding import hosts
+from jaxrl.training.code_fingerprints import of_code
+from jaxrl.training.fingerprints import of_objects, of_rows, of_values
+from jaxrl.training.job import EvaluationJob
+from jaxrl.user_code import import_function
+
+_REWARD = "the reward "
+
+
+@dataclasses.dataclass(frozen=True)
+class Versions:
+    code: dict[str, str]
+    """A fingerprint of each piece of the user's code, by what a message calls it."""
+    evaluation: str
+    """One of all that decides an evaluation's scores, other than the weights."""
+
+    @classmethod
+    def of(cls, job: EvaluationJob, tests: EvaluationJob | None = None) -> "Versions":
+        """`tests` is the job that evaluates, if that is another. Hosts have to agree, so the first decides."""
+
+        def find() -> dict[str, Any]:
+            jobs = [job, tests] if tests else [job]
+            return {"code": _code_of(job), "evaluation": of_values([_evaluation_of(it) for it in jobs])}
+
+        return cls(**hosts.on_first(find))
+
+
+def _code_of(job: EvaluationJob) -> dict[str, str]:
+    algorithm = job.config.algorithm
+    names = {"algorithm.loss": algorithm.loss, "algorithm.estimator": algorithm.estimator}
+    return _scoring_code_of(job) | _fingerprints(names, job)
+
+
+def _scoring_code_of(job: EvaluationJob) -> dict[str, str]:
+    environment = job.config.environment
+    names = {_REWARD + reward.label: reward.name for reward in job.config.rewards}
+    names |= {f"the tool {name.rpartition(':')[2]}": name for name in environment.tools}
+    return _fingerprints(names | {"the environment": environment.name or ""}, job)
+
+
+def _fingerprints(names: Mapping[str, str], job: EvaluationJob) -> dict[str, str]:
+    own = {title: name for title, name in names.items() if ":" in name}
+    return {title: of_code(import_function(name, title, job.modules, ConfigError)) for title, name in own.items()}
+
+
+def _evaluation_of(job: EvaluationJob) -> list[Any]:
+    sets = {
+        name: [of_rows(prompts.rows), of_objects(prompts.rows), prompts.rows[0].system_prompt, len(prompts.left_out)]
+        for name, prompts in job.eval_sets.items()
+    }
+    return [sets, job.config.evaluation.model_dump(), _scoring_code_of(job)]
+
+
+def changed_code(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+    return [title for title, fingerprint in now.items() if before.get(title, fingerprint) != fingerprint]
+
+
+def code_marks(titles: list[str]) -> dict[str, float]:
+    """Returns what a line of metrics gets, after which the report draws a rule."""
+    return {CHANGED_REWARD if title.startswith(_REWARD) else CHANGED_CODE: 1 for title in titles}
+
+
+def evaluation_marks(old: Mapping[str, float], new: Mapping[str, float], *, is_known: bool) -> dict[str, float]:
+    """Where a checkpoint does not say how it was evaluated, only other figures show that this has changed."""
+    differs = any(not math.isclose(value, new.get(key, math.inf), abs_tol=1e-6) for key, value in old.items())
+    return {CHANGED_EVALUATION: 1} if is_known or differs else {}
