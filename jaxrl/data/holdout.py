@@ -24,10 +24,11 @@ def held_by_prompt(
 
 
 def _lowest(hashes: UInt64[np.ndarray, "rows"], count: int) -> UInt64[np.ndarray, "prompts"]:
-    """Takes whole prompts until they have `count` rows, but never the last prompt."""
+    """Takes whole prompts until they have `count` rows, but the last prompt only if all rows are asked for."""
     distinct, copies = np.unique(hashes, return_counts=True)
     needed = int(np.searchsorted(np.cumsum(copies), count)) + 1
-    return distinct[: min(needed, max(len(distinct) - 1, 1))]
+    most = len(distinct) if count >= len(hashes) else max(len(distinct) - 1, 1)
+    return distinct[: min(needed, most)]
 
 
 def _hashes(rows: Rows, salt: str, vision: VisionConfig) -> UInt64[np.ndarray, "rows"]:

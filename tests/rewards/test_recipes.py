@@ -94,8 +94,9 @@ def test_dapo_learns_from_every_source_of_a_mixed_run_and_logs_each_part(job):
     tiny.write_rows(job / "train.jsonl", [row | {"data_source": "ab"[row["id"] % 2]} for row in tiny.ROWS])
     rewards = "rewards=[tests.tiny:nothing, tests.tiny:share_of_vowels, tests.tiny:length]"
     recipes = "scoring.recipes={a: {nothing: 1, length: 1}, b: {share_of_vowels: 1}}"
-    lesson = tiny.make_trainer("algorithm.name=dapo", rewards, recipes, "trajectories.save=16").step()
-    # The first reward always ties, so only groups of the other recipe are kept.
+    dapo = "algorithm.name=dapo", "shaping.dynamic_reward=nothing"
+    lesson = tiny.make_trainer(*dapo, rewards, recipes, "trajectories.save=16").step()
+    # That reward always ties, so only groups of the other recipe are kept.
     assert lesson.metrics["dynamic/filled"] == 1
     assert all(record["reward"] == record["rewards"]["share_of_vowels"] for record in lesson.trajectories)
     assert min(lesson.metrics["reward/length"], lesson.metrics["reward/share_of_vowels"]) > 0

@@ -30,6 +30,10 @@ def write_grades(*grades, comment=""):
     shutil.rmtree("__pycache__", ignore_errors=True)
 
 
+def first_id(completion_ids):
+    return [ids[0] for ids in completion_ids]
+
+
 def marked(key, run="run"):
     return [line["step"] for line in tiny.read_metrics(run) if f"changed/{key}" in line]
 
@@ -60,8 +64,8 @@ def test_a_changed_reward_goes_on_but_says_so_and_the_best_is_chosen_again(capsy
 
 
 def test_a_finished_run_and_its_best_are_scored_on_the_new_set_as_the_command_scores_them(job, capsys):
-    settings = "data.eval=eval.jsonl", "rewards=[tests.tiny:length]", "run={eval_every: 1, keep_best: -eval/reward}"
-    settings += ("rollout.max_new_tokens=16", "run.save_every=1")
+    settings = "data.eval=eval.jsonl", f"rewards=[{__name__}:first_id]", "run.keep_best=-eval/reward"
+    settings += ("run={eval_every: 1, save_every: 1}",)
     assert main(*settings) == 0
     tiny.write_rows(job / "eval.jsonl", tiny.ROWS[6:20])
     assert main(*settings) == 0
