@@ -16,7 +16,7 @@ def claim_checkpoints(config: Config) -> None:
     run = buckets.as_path(config.run.dir)
     run_name = str(run if buckets.is_remote(run) else run.resolve())
     names = [config.model.path, config.critic.path, config.teacher.path, config.draft.path]
-    names += [reward.path for reward in config.rewards]
+    names += [config.memory.weaver, config.memory.trigger, *(reward.path for reward in config.rewards)]
     paths = [buckets.as_path(name) for name in names if name]
     for checkpoint in (path for path in paths if folders.is_checkpoint(path)):
         note = checkpoint / USED_BY / f"{zlib.crc32(run_name.encode(errors='replace')):08x}.txt"

@@ -69,7 +69,8 @@ def _hush_echoes() -> None:
     others = sys.unraisablehook
 
     def unraisable(report: Any) -> None:
-        if not (report.object is None and str(report.exc_value) == "Event loop is closed"):
+        is_of_orbax = "orbax" in getattr(getattr(report.object, "cr_code", None), "co_filename", "")
+        if not (is_of_orbax or (report.object is None and str(report.exc_value) == "Event loop is closed")):
             others(report)
 
     sys.unraisablehook = unraisable

@@ -36,7 +36,7 @@ def test_presets(preset, estimator, loss, clips, aggregation, kl, whiten):
 
 def test_defaults_that_follow_from_other_keys():
     shaping = config_with("algorithm.name=dapo rewards=[my.py:first,exact_match]").shaping
-    assert (shaping.dynamic_rounds, shaping.dynamic_reward, shaping.overlong_buffer) == (10, "first", 4)
+    assert (shaping.dynamic_rounds, shaping.dynamic_reward, shaping.overlong_buffer) == (10, "exact_match", 4)
     assert config_with("algorithm.name=dapo shaping.overlong_buffer=0").shaping.overlong_buffer == 0
     assert config_with("algorithm.clip_low=0.1").algorithm.clip_high == 0.1
     rates = [config_with(f"optimizer.learning_rate={rate}").critic_optimizer.learning_rate for rate in (1e-6, 0.01)]

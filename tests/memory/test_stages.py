@@ -124,6 +124,17 @@ def test_one_log_goes_from_the_bare_reasoner_to_the_saved_memory(task, run, tmp_
     }
 
 
+def test_a_finished_run_is_scored_on_a_new_set_as_the_command_scores_it(task, run, tmp_path, capsys):
+    copy = shutil.copytree(run, tmp_path / "copy", symlinks=True)
+    rows = [{"prompt": f"c {word} a", "answer": "?", "wanted": Z if word < "e" else 0} for word in "cdef"]
+    other = f"data.eval={tiny.write_rows(tmp_path / 'other.jsonl', rows)}"
+    assert train.main(["--config", str(task / "job.yaml"), f"run.dir={copy}", other]) == 0
+    assert "Accuracy is 0.500. Before step 54" in capsys.readouterr().out
+    assert (copy / "memory/memory.safetensors").read_bytes() == (run / "memory/memory.safetensors").read_bytes()
+    assert evaluate.main([str(copy)]) == 0
+    assert json.loads((copy / "evaluate/results.json").read_text())["metrics"]["eval/accuracy"] == 0.5
+
+
 def test_a_stage_that_only_does_harm_keeps_what_it_started_from(task, run, tmp_path):
     stages = "memory.stages={weaver_sft: {optimizer: {learning_rate: 30}, run: {steps: 2}}, weaver_grpo: false}"
     settings = [stages, "memory.stages.trigger_grpo=false", "memory.sparsity=0", f"run.dir={tmp_path}"]

@@ -40,6 +40,7 @@ def resumed(tiny_model, tmp_path_factory, offline):
         "model": {"path": "model", "dtype": "float32"},
         "data": {"train": "train.jsonl", "eval": "eval.jsonl"},
         "rewards": ["tests.reporting.hostile:even_ids", "tests.tiny:length"],
+        "evaluation": {"reward": "even_ids"},
         "rollout": {"prompts": 4, "group_size": 4, "max_new_tokens": 8, "temperature": 0.7},
         "algorithm": {"clip_high": 0.3},
         "optimizer": {"learning_rate": 0.01},
