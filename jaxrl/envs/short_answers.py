@@ -5,8 +5,9 @@ import unicodedata
 from collections.abc import Iterable
 
 _ARTICLES = ("a", "an", "the")
-# These marks carry meaning, as in -5, 3.5, 1/2, 10:30 and C#.
-_MEANINGFUL = re.compile(r"(?<![\w.])[-.](?=\d)|(?<=\d)[-./:](?=\d)|(?<=\w)#")
+# These marks carry meaning, as in -5, 3.5, 3,5, 1/2, 10:30 and C#. A thousands separator has none.
+_MEANINGFUL = re.compile(r"(?<![\w.])[-.](?=\d)|(?<=\d)(?:[-./:]|,(?!\d{3}\b))(?=\d)|(?<=\w)#")
+_DASH = re.compile("[\N{HYPHEN}-\N{EM DASH}\N{MINUS SIGN}]")
 
 
 def matches_alias(answer: str, aliases: Iterable[str]) -> bool:
@@ -17,14 +18,15 @@ def matches_alias(answer: str, aliases: Iterable[str]) -> bool:
 
 def _spellings(text: str) -> set[tuple[str, ...]]:
     """Punctuation may join words or part them: U.S. is US, and Jean-Paul is Jean Paul."""
-    text = unicodedata.normalize("NFKC", text).casefold()
+    text = _DASH.sub("-", unicodedata.normalize("NFKC", text).casefold())
     kept = {mark.start() for mark in _MEANINGFUL.finditer(text)}
-    marks = {place for place, char in enumerate(text) if unicodedata.category(char)[0] == "P" or char == "`"} - kept
+    marks = {place for place, char in enumerate(text) if unicodedata.category(char)[0] == "P" or char in "`$"} - kept
     versions = ("".join(gap if place in marks else char for place, char in enumerate(text)) for gap in ("", " "))
     spellings = {_without_articles(version.split()) or tuple(text.split()) for version in versions}
     return spellings - {()}
 
 
 def _without_articles(words: list[str]) -> tuple[str, ...]:
-    """The last word is never an article, as in "vitamin A"."""
-    return (*(word for word in words[:-1] if word not in _ARTICLES), *words[-1:])
+    """At the end only "the" is one: compare "Beatles, The" with "vitamin A"."""
+    kept = (*(word for word in words[:-1] if word not in _ARTICLES), *words[-1:])
+    return kept[:-1] if len(kept) > 1 and kept[-1] == "the" else kept

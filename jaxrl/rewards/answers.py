@@ -19,12 +19,25 @@ _LINE_MARKS = {
 }
 _BRACE = re.compile(r"\\.|[{}]")
 _WORD = re.compile(r"(?<![\\{a-zA-Z])[a-zA-Z]{2,}+(?![({])")
-_SENTENCE_END = re.compile(r"[.!?][$*)\]\\]*+\s|\n(?![ \t]*+(?:[-*]|\d++[.)])\s)")
+_SENTENCE_END = re.compile(
+    r"[.!?](?<!i\.e\.)(?<!e\.g\.)(?<!approx\.)(?<!resp\.)(?<!vs\.)[$*)\]\\]*+\s|\n(?![ \t]*+(?:[-*]|\d++[.)])\s)"
+)
 # A sentence of these words alone goes on with a list of guesses.
 _LINKS = re.compile(r"(?i)or|and|also|else|maybe|perhaps|possibly|alternatively|it|is|be|could|might|may|answer")
 _DENIAL = re.compile(r"[nN](?:(?<!\w.)(?i:ot)|'t|(?<=\\n)eq?)(?: be| equal to)?[\s$*]*+(?:\\[(\[]\s*+)?$")
 _SCALE = re.compile(r"(?i)(?:[ $*]|\\[)\] ,]|\\text\{)*+((?:dozen|hundred|thousand|[bm]illion|trillion)s?)\b")
-_BLANK = re.compile(r"(?:[\s{}$~.]|\\[ ,;:!]|\\(?:q?quad|text\w*+|math\w++|mbox|boxed|[lc]?dots)|\\\Z)*+")
+_BLANK = re.compile(
+    r"""(?:
+    [\s{}$~._\u200b-\u200f\u2060\ufeff] | \\[ ,;:!_()\[\]\\] | \\\Z
+    | \\(?:[hv]?phantom|[hv]space\*?|(?:text)?color)\{(?:[^{}]|\{[^{}]*+\})*+\}
+    | \\(?:q?quad|[a-z]*space|[a-z]*style|text\w*+|math\w++|mbox|boxed|underline|[lc]?dots)
+    )*+""",
+    re.VERBOSE,
+)
+_DISPLAY = re.compile(r"\$\$.+?\$\$|\\\[.+?\\\]", re.DOTALL)
+# Between two operands, the stars are a power.
+_BOLD = re.compile(r"(?<![\w)])\*\*|\*\*(?![\w(-])")
+_BOX_WITHOUT_BRACES = re.compile(r"\\boxed ?(\d)(?=\.?\$)")
 
 
 def after_thought(response: str) -> str | None:
@@ -62,7 +75,8 @@ def find_parts(text: str, form: AnswerForm) -> list[str]:
 
 def final_answer(reference: str) -> str:
     """A reference may be a worked solution, which ends as GSM8K's do or holds a box."""
-    return find_answer(last_line(reference), "hashes") or find_answer(reference, "box") or reference
+    braced = _BOX_WITHOUT_BRACES.sub(r"\\boxed{\1}", reference)  # As some of MATH's have it.
+    return find_answer(last_line(reference), "hashes") or find_answer(braced, "box") or reference
 
 
 def is_empty(answer: str) -> bool:
@@ -93,7 +107,10 @@ def last_line(text: str) -> str:
 
 def _line_after(mark: re.Pattern[str], text: str) -> list[str]:
     *before, rest = mark.split(text)
-    line = rest.lstrip("* \t\r\n").partition("\n")[0].strip("* \t\r")
+    rest = rest.lstrip("* \t\r\n")
+    line = _BOLD.sub("", rest.partition("\n")[0]).strip("*` \t\r")
+    if is_empty(line) and (display := _DISPLAY.match(rest)):
+        line = display[0]
     return [line] if before and not is_empty(line) else []
 
 
@@ -111,5 +128,5 @@ def _marked(text: str, form: AnswerForm) -> list[tuple[str, str, str]]:
 
 def _starts_sentence(gap: str) -> bool:
     """Whether the text between two answers ends one sentence, and begins another that says something."""
-    end = _SENTENCE_END.search(gap)
-    return end is not None and not all(map(_LINKS.fullmatch, _WORD.findall(gap[end.end() :])))
+    sentences = map(_WORD.findall, _SENTENCE_END.split(gap)[1:])
+    return any(not all(map(_LINKS.fullmatch, words)) and words[0].lower() != "or" for words in sentences)

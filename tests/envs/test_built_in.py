@@ -75,6 +75,12 @@ def test_the_first_tag_after_the_thinking_is_the_action(search):
         ("C", "<answer>C++</answer>", 0.5),
         ("35", "<answer>3.5</answer>", 0.5),
         ("5", "<answer>-5</answer>", 0.5),
+        ("5", "<answer>\N{EN DASH}5</answer>", 0.5),
+        ("15", "<answer>1,5</answer>", 0.5),
+        ("-5", "<answer>\N{MINUS SIGN}5</answer>", 1),
+        ("1914-1918", "<answer>1914\N{EN DASH}1918</answer>", 1),
+        ("Beatles, The", "<answer>The Beatles</answer>", 1),
+        ("$5 million", "<answer>5 million</answer>", 1),
     ],
 )
 def test_only_a_tagged_answer_scores(tmp_path, answer, reply, score):

@@ -105,6 +105,25 @@ SAME = [
     (r"\text{(C)}", "C"),
     ("1e-07", 1e-7),
     ("4", r"We get $\boxed{2 + 2}$ in the end."),
+    ("9", r"There are $\boxed 9$ of them."),
+    ("204", "204.0"),
+    ("73", "073"),
+    ("12", r"12^{\mathrm{th}}\ \text{grade}"),
+    ("3rd", r"3^{\text{rd}}"),
+    ("21st", "21"),
+    ("12^{th}", "12"),
+    *((rf"{font}{{18}}", "18") for font in ("", r"\underline", r"\color{red}", r"\textcolor{red}", r"\large")),
+    *((rf"18{unit}", "18") for unit in (r"/\text{day}", r"\text{ T-shirts}", r"\text{ (dollars)}", "¢", r"\text{ N}")),
+    (r"\bf 18 \hspace{2mm} \text{m}", "18"),
+    (r"1 \text{ point}", "1"),
+    (r"\frac12 cup", "0.5"),
+    (r"{10 \choose 2}", "45"),
+    (r"\frac12 abh", r"\frac{h b a}{2}"),
+    ("2e - 1", "-1 + 2e"),
+    (r"\sqrt[3]{-8}", "-2"),
+    (r"\sqrt[3]{-2}", r"-\sqrt[3]{2}"),
+    (r"\text{Option C}", "C"),
+    (r"\vec{v} = \begin{pmatrix} 0.2 \\[4pt] -3 \end{pmatrix}", r"\left(\begin{array}{c} 1/5 \\ -3 \end{array}\right)"),
 ]
 DIFFERENT = [
     ("100001", "100000"),
@@ -201,6 +220,21 @@ DIFFERENT = [
     (r"\sum_{k=1}^{3} k", "6"),
     (r"\frac{1}{0}", r"\frac{2}{0}"),
     ("{" * 900 + "}" * 900, "2"),
+    ("2e - 1", "0.2"),
+    ("3e + 2", "300"),
+    ("2e3", "6e"),
+    ("1.2.3", "0.36"),
+    ("3!!", "720"),
+    (r"\phantom{5}", "5"),
+    *((product, "2") for product in ("2abh", "2uvw", r"2\text{n}", r"2\mathrm{a}", r"2 \text{ times n}")),
+    (r"\frac12 abh", "1/2"),
+    (r"4\pi kqe", r"4\pi"),
+    *((rf"7 \text{{ {words}}}", "7") for words in ("mln", "bil", "millones", "milioni", "sixteenths", "twelfths")),
+    *((rf"7 \text{{ {words}}}", "7") for words in ("doubled", "upwards", "excluded", "thirty-seconds", "permille")),
+    (r"2 + 3 \text{ million}", "5000000"),
+    (r"2 + 3\%", "0.05"),
+    (r"x = 2 \text{ or } y = 3", "(2, 3)"),
+    ("(A) BCD", "A"),
 ]
 
 
@@ -252,10 +286,26 @@ def test_known_cases(strict, lenient, case):
         (r"\boxed{\boxed{13}}", "13", 1),
         (r"Put it in \boxed{}: \boxed{13}", "13", 1),
         (r"\boxed{13}. Then \boxed{", "13", 0),
+        (r"It is \boxed{12}, i.e. twelve, or \boxed{13}.", "13", 0),
+        ("It is either\n$$\\boxed{12}$$\nor, if order matters,\n$$\\boxed{13}$$", "13", 0),
+        (r"It is \boxed{12}. Or did I miss one? Counting again gives \boxed{13}.", "13", 1),
     ],
 )
 def test_the_closing_sentence_holds_the_answer(strict, text, reference, want):
     assert score(strict, text, reference) == want
+
+
+@pytest.mark.parametrize(
+    "line", [" **18**.", " **18** apples", " `18`", " 2 * 3**2", "\n$$\n18\n$$", "**\n\\[\n\\boxed{18}\n\\]\nDone."]
+)
+def test_a_line_s_answer_may_be_set_in_markdown(line):
+    scorer = make_scorer({"name": "math", "answer_form": "line", "concurrency": 1})
+    assert scores_of(scorer, rows_with(18, 19), [f"So.\nAnswer:{line}"] * 2).total.tolist() == [1, 0]
+
+
+def test_a_whole_reference_that_is_stored_as_a_float_is_no_rounding(strict):
+    assert score(strict, r"\boxed{\sqrt{41617}}", 204.0) == 0
+    assert score(strict, r"\boxed{204.0}", r"\sqrt{41617}") == 1
 
 
 @pytest.mark.parametrize(
@@ -284,6 +334,10 @@ def test_the_closing_sentence_holds_the_answer(strict, text, reference, want):
         ("We find x = 4.", "4", "y = 4"),
         ("So 2x = 18.", "x = 9", "18"),
         ("pages 10-12", "-2", "12"),
+        ("He has 7 more apples than Tom.", "7", "8"),
+        ("He has 7 left over.", "7", "8"),
+        *((f"It {text}.", None, "7") for text in ("is 6 or else it must be 7", "exceeds 7", "is two hundred 7")),
+        *((f"The answer is {text}.", None, "7") for text in ("7 eggs in the box or 8", "not at all going to be 7")),
         *((f"It is {hedged}.", None, "7") for hedged in ("6 or 7", "more than 7", "at least 7", "6, 7", "5 to 7")),
         *((f"It is {piece}.", None, "7") for piece in ("2 out of 7", "minus 7", "7 squared", "half of 7", "x > 7")),
         *((f"It is {piece}.", None, "7") for piece in ("1 hour and 7 minutes", "7 and a half", "sqrt(7)", "7k")),

@@ -148,3 +148,12 @@ def test_rules_are_tried_on_the_references():
     rows = rows_with("2 + 2 = 4\n#### 4", 7, r"\frac{1}{2", "8", None)
     assert make_scorer(*rewards).score_references(rows) == {"math": 0.75, "format": 0.75, "regex": 0.5}
     assert make_scorer("math").score_references(rows_with("Two and two of them make 4 in all.")) == {"math": 0}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [r"\phantom{1}", r"\hspace{1cm}", r"\\", "\u200b", r"\displaystyle\enspace", r"\(\)", r"\underline{\quad}"],
+)
+def test_a_box_that_shows_nothing_is_empty(content):
+    assert score("format", rf"<think></think>\boxed{{{content}}}") == 0
+    assert score("format", rf"<think></think>\boxed{{{content} 1}}") == 1

@@ -61,10 +61,17 @@ def _parsed(text: str) -> sympy.Expr:
     written = _ExactParser().parse(text)
     if not isinstance(written, sympy.Expr) or written.has(*_TASKS):
         raise ValueError("It is no finished expression.")
-    value = written.xreplace({sympy.Symbol("i", real=True): sympy.I}).doit()
+    value = written.replace(_is_odd_root_of_negative, lambda root: -((-root.base) ** root.exp))
+    value = value.xreplace({sympy.Symbol("i", real=True): sympy.I}).doit()
     if value.has(*_UNDEFINED):
         raise ValueError("It has no value.")
     return value
+
+
+def _is_odd_root_of_negative(part: sympy.Basic) -> bool:
+    """To SymPy the cube root of -8 is complex. At school it is -2."""
+    is_odd_root = part.is_Pow and part.exp.is_Rational and part.exp.p == 1 and part.exp.q % 2 == 1
+    return bool(is_odd_root and part.base.is_negative)
 
 
 def _are_equal(ours: sympy.Expr, theirs: sympy.Expr) -> bool:

@@ -25,10 +25,17 @@ MAX_LENGTH = 2000
 Claim = Literal["equal", "multiple", "positive multiple"]
 Algebra = Callable[[Claim, str, str], bool]
 _INTEGER = re.compile(r"-?[0-9]{1,100}")
-# The parser would skip or misread these: words, a number's base, digits side by side, a time, primes and transposes.
+# The parser would skip or misread these.
 _NO_ALGEBRA = re.compile(
-    r"\\text|(?<![\w\\{])[\d)][\dA-F)]* ?_|\{\d+_|[\d.] [\d.]|[:'\"]|\^\{?(T|\\top)|\.\.|\{,\}|^[A-Z]{2,}$"
+    r"""
+    \\text | ^[A-Z]{2,}$ | \\[hv]?phantom     # words, and what is not shown
+    | (?<![\w\\{])[\d)][\dA-F)]*[ ]?_ | \{\d+_  # a number's base
+    | [\d.][ ][\d.] | \.\d*\. | \{,\} | \de\d   # digits that are no plain number
+    | [:'"] | \^\{?(T|\\top) | !!               # times, primes, transposes and double factorials
+    """,
+    re.VERBOSE,
 )
+_ZERO_DECIMALS = re.compile(r"(?<=\d)\.0+(?![\d\\.])")
 
 
 def is_right(parts: Sequence[str], reference: str, algebra: Algebra) -> bool:
@@ -43,7 +50,8 @@ def are_equivalent(answer: str, reference: str, algebra: Algebra) -> bool:
     if max(len(answer), len(reference)) > MAX_LENGTH:
         return answer.strip() == reference.strip()
     try:
-        return _Comparison(algebra).same(normalise(answer), normalise(reference))
+        # Data sets store whole numbers as floats, and their 204.0 is no rounding of anything.
+        return _Comparison(algebra).same(normalise(answer), _ZERO_DECIMALS.sub("", normalise(reference)))
     except RecursionError:
         return False
 
@@ -85,7 +93,8 @@ class _Comparison:
             names = _initials(named)
             if len(set(names)) > 1 and not _initials(other):  # As `x = 2, y = 3` beside `(2, 3)` or `2, 3`.
                 point = as_elements(other[0]) if len(other) == 1 and re.fullmatch(r"\(.*\)", other[0]) else None
-                return names == sorted(names) and self._same_in_order(named, point.parts if point else other)
+                is_point = names == sorted(names) and "or" not in ours.joints | theirs.joints
+                return is_point and self._same_in_order(named, point.parts if point else other)
         are_conditions = any(re.search(r"[<>]|\\[lgn]e ", part) for part in (*ours.parts, *theirs.parts))
         if are_conditions and len(ours.joints | theirs.joints) > 1:
             return False

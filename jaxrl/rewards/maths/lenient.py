@@ -23,6 +23,8 @@ _HAS_MATHS = re.compile(r"[\d\u00b2-\u00be\u2150-\u215eπ∞]|\\[a-zA-Z]{2}|\$.+
 # Between two expressions, these make one of them a piece: "2 out of 5", "3 hours and 20 minutes".
 _JOINING = {"and", "to", "of", "out", "by", "times", "through", "point"}
 _REACH = 3
+# After a number, these say what it counts, though some of their words could qualify it.
+_IDIOMS = re.compile(r"\bleft over\b|\b(?:more|fewer|less) \w+ than\b")
 
 
 class _Expression(NamedTuple):
@@ -48,7 +50,7 @@ def guess_parts(text: str, form: AnswerForm) -> list[str]:
     # Only the end is read, from a break between words.
     tail = text if len(text) <= MAX_LENGTH else re.sub(r"^.*?(?:[a-zA-Z]{3} |\n|$)", "", text[-MAX_LENGTH:], count=1)
     expressions = _expressions(tail)
-    return _whole(expressions, len(expressions) - 1) if expressions else []
+    return _whole(expressions, len(expressions) - 1, _REACH) if expressions else []
 
 
 def _stated(text: str) -> list[str]:
@@ -57,7 +59,7 @@ def _stated(text: str) -> list[str]:
         return [text]
     sentence = re.split(r"(?<![ap]\.m)\.\s+(?=[A-Z])", text)[0]
     expressions = _expressions(sentence)
-    return _whole(expressions, 0) if expressions else [sentence]
+    return _whole(expressions, 0, len(sentence)) if expressions else [sentence]
 
 
 def _expressions(text: str) -> list[_Expression]:
@@ -92,19 +94,20 @@ def _is_in_formula(word: re.Match[str]) -> bool:
 def _joins(words: list[str], following: str) -> bool:
     lowered = [word.lower() for word in words]
     are_units = all(word.removesuffix("s") in UNITS or scale_of(word) for word in lowered)
-    is_linked = len(words) <= 2 and bool(lowered) and lowered[-1] in _JOINING
+    is_linked = "or" in lowered or (0 < len(words) <= 2 and lowered[-1] in _JOINING)
     starts_with_operator = bool(re.match(r"\s*(?:[-*] |[+/])", following)) and "=" not in following
     return (are_units and "=" not in following and lowered[-1:] != ["in"]) or is_linked or starts_with_operator
 
 
-def _whole(expressions: list[_Expression], place: int) -> list[str]:
+def _whole(expressions: list[_Expression], place: int, words_before: int) -> list[str]:
     """Returns the expression at `place` with its unit; nothing if it is hedged, or a piece of something."""
     expression = expressions[place]
-    nearby = [*expression.before[-_REACH:], *expression.after[:_REACH]]
+    after = _IDIOMS.sub("_ _", " ".join(expression.after)).split()
+    nearby = [*expression.before[-words_before:], *after[:_REACH]]
     is_hedged = any(word.lower() in QUALIFIERS or word.lower().endswith("n't") for word in nearby)
     if is_hedged or any(it.is_joined for it in expressions[place : place + 2]):
         return []
-    if expression.before[-1:] and expression.before[-1].lower() in NUMERALS:
+    if any(word.lower() in NUMERALS or scale_of(word) for word in expression.before[-1:]):
         return []
     return [" ".join((_result(expression.text), *_unit_words(expression.after)))]
 

@@ -8,7 +8,7 @@ import unicodedata
 from fractions import Fraction
 
 from jaxrl.rewards.answers import closing_brace
-from jaxrl.rewards.maths.vocabulary import FUNCTIONS, is_word
+from jaxrl.rewards.maths.vocabulary import FUNCTIONS, KNOWN_WORDS, is_word
 
 WORD = r"\\text\{([^{}]+)\}"
 _SYMBOLS = str.maketrans(
@@ -36,7 +36,10 @@ _SYMBOLS = str.maketrans(
         "°": r"^\circ ",
     }
 )
-_FONT = re.compile(r"\\(?:(text(?:bf|it|rm|normal|sf|tt)?|mathrm|mbox)|math(?:bf|it|sf)|boldsymbol|bm|boxed|fbox)\s*\{")
+_FONT = re.compile(
+    r"\\(?:(text(?:bf|it|rm|normal|sf|tt)?|mathrm|mbox)|math(?:bf|it|sf)|boldsymbol|bm|boxed|fbox|underline"
+    r"|(?:text)?color\{\w+\})\s*\{"
+)
 _LETTERS = re.compile(r"\\(?:begin|end|text|operatorname)\{[^{}]*\}|\\[a-zA-Z]+|([^\W\d_]+)")
 # Other pairs of letters that touch a number may be variables, as in 2mg.
 _TOUCHING_UNITS = ("cm", "km", "mm", "kg", "ft", "am", "pm")
@@ -50,15 +53,22 @@ def _rules(*pairs: tuple[str, str]) -> list[tuple[re.Pattern[str], str]]:
 
 _BEFORE_WORDS = _rules(
     (r"(?<=\d)(?:\{,\}|,\\!\s*|\\,)(?=\d{3}(?!\d))", ""),
-    (r"(\\\\)|\\[ ,;:]|\\q?quad|~", r"\1 "),
+    (r"(\\\\)(?:\[[\d.]+[a-z]{2}\])?|\\[ ,;:]|\\q?quad|\\hspace\{[^{}]*\}|~", r"\1 "),
+    (rf"\\(?:[lL]arge|LARGE|[hH]uge|small|bf|rm|it){_END}|\\color\{{\w+\}}(?!\s*\{{)", " "),
     (rf"\\(?:left|right){_END}\.?|\\[bB]igg?[lr]?{_END}|\\displaystyle|\\!|(?<!\\)(?:\$|\\[()\[\]])", ""),
     (r"^\s*\*\*(.*)\*\*\.?\s*$", r"\1"),
+    (r"(?s)[(\[]\s*\\begin\{array\}\{[lcr]+\}(.*?)\\end\{array\}\s*[)\]]", r"\\begin{pmatrix}\1\\end{pmatrix}"),
+    # An ordinal's ending becomes a unit.
+    (r"(?:(?<=1)st|(?<=2)nd|(?<=3)rd|(?<=\d)th)(?=\.?$| [a-z]{3}| ?\\text)", r"\\text{th}"),
     (r"(?i)(?<![a-z\\])([ap])\.\s?m\b\.?", r"\1m"),
     (r"\\operatorname\{([a-z]+)\}", r"\\\1 "),
     (rf"(?i)(?<![a-z\\])inf(?:inity)?{_END}", r"\\infty "),
 )
 _AFTER_WORDS = _rules(
     (r"(?<!\.)\.\s*$", ""),
+    (r"(?<=\d)\s*(?:\^\{th\}|\^\{\s*\\text\{(?:st|nd|rd|th)\}\s*\}|\\text\{(?:st|nd|rd)\})", r"\\text{th}"),
+    (r"(\\text\{[a-zA-Z]+)\}-\\text\{(?=[a-zA-Z]{3})", r"\1-"),  # T-shirts
+    (r"(?<=\d)\s*\(\s*((?:\\text\{[a-z]{2,}\}\s*)+)\)\s*$", r" \1"),  # 18 (dollars)
     (r"\\?%", r"\\%"),
     (r"\^\s*\{\s*\\circ\s*\}|\^\s+\\circ|\\degree", r"^\\circ "),
     (r"\\[dtc](frac|binom)", r"\\\1"),
@@ -93,7 +103,7 @@ def normalise(text: str) -> str:
     if len(re.findall(r"(?<!\\)\$", text)) == 1:  # It closes no formula, so it is money.
         text = re.sub(r"(?<!\\)\$", r"\\$", text)
     text = _rewritten(text, _BEFORE_WORDS)
-    text = _without_fonts(text)
+    text = _without_outer_braces(_without_fonts(text).strip())
     text = _LETTERS.sub(_mark_bare_word, text)
     text = _rewritten(text, _AFTER_WORDS)
     text = re.sub(rf"\\frac{_END}{_ARGUMENT}{_ARGUMENT}", _braced_fraction, text)
@@ -137,6 +147,11 @@ def _without_fonts(text: str) -> str:
     return done + text
 
 
+def _without_outer_braces(text: str) -> str:
+    is_one_group = text.startswith("{") and closing_brace(text[1:]) == len(text) - 2
+    return text[1:-1] if is_one_group and r"\choose" not in text else text
+
+
 def _mark_word(letters: re.Match[str]) -> str:
     if not letters[1]:
         return letters[0]
@@ -157,6 +172,8 @@ def _is_bare_word(word: str, before: str, after: str) -> bool:
     if len(word) == 2 and word not in (*FUNCTIONS, *_TOUCHING_UNITS, "or"):
         is_term = re.search(r"\S$|[-+=*] $", before) or re.match(r" ?[-+=]", after)
         return is_word(word) and not is_term
+    if len(word) == 3 and re.search(r"[^\s(,]$|(?:[-+=*})]|\\[a-z]+\d*) $", before):  # As in 2abh.
+        return word.lower() in KNOWN_WORDS
     return word in FUNCTIONS or is_word(word)
 
 

@@ -13,10 +13,11 @@ _MOST_UNIT_WORDS = 5
 _DIGITS = r"\d++(?:\.\d*+)?"
 _DECIMAL = re.compile(rf"([-+]?{_DIGITS})(?:[eE]([-+]?\d{{1,3}})|\\(?:times|cdot)10\^(?:(\d)|\{{(-?\d{{1,3}})\}}))?")
 _FRACTION = re.compile(rf"([-+]?)(?:({_DIGITS})/({_DIGITS})|\\frac\{{(-?{_DIGITS})\}}\{{(-?{_DIGITS})\}})")
-_CURRENCIES = {r"\$": "dollar", "€": "euro", "£": "pound", "¥": "yen"}
+_CURRENCIES = {r"\$": "dollar", "€": "euro", "£": "pound", "¥": "yen", "₹": "rupee", "¢": "cent"}
 _CURRENCY = re.compile("|".join(map(re.escape, _CURRENCIES)))
 _SIGNS = {r"\%": "percent", r"^\circ": "degree", "/": "per", "^2": "^2", "^3": "^3"}
-_UNIT_START = re.compile(r"\\text\{|\\%|\^\\circ")
+_UNIT_START = re.compile(r"(?:/ ?(?=\\text\{\w{2}))?\\text\{|\\%|\^\\circ")
+_SUM = re.compile(r"[\d})] ?[-+]")
 _UNIT_PART = re.compile(rf"\s*(?:{WORD}\.?|(\\%|\^\\circ|/|\^[23])|((?<=\\circ )[CF]))")
 _TRIGONOMETRY = re.compile(r"\\(sin|cos|tan|cot|sec|csc)")
 
@@ -36,11 +37,13 @@ def as_quantity(text: str) -> Quantity:
         return Quantity(text, _unit(currencies))
     value, rest = text[: start.start()].strip(), text[start.start() :]
     words = [word or _SIGNS.get(sign) or letter for word, sign, letter in _UNIT_PART.findall(rest)]
+    if words and _SUM.search(value) and (scale_of(words[0]) or words[0] == "percent"):  # It scales only the last term.
+        return Quantity(text, _unit(currencies))
     while words and (scale := scale_of(words[0])):
         value, words = rf"({value})\cdot {scale}", words[1:]
     is_whole_unit = not _UNIT_PART.sub("", rest) and len(words) <= _MOST_UNIT_WORDS and all(map(is_unit, words))
-    # A power belongs to a unit, and "of a" takes a part of something.
-    if not is_whole_unit or words[:1] in (["^2"], ["^3"]) or words[-1:] == ["per"]:
+    # No unit starts with a power, or ends with "per". A last "a" is a variable.
+    if not is_whole_unit or words[:1] in (["^2"], ["^3"]) or words[-1:] in (["per"], ["a"]):
         return Quantity(text, _unit(currencies))
     return Quantity(value, _unit([*currencies, *words]))
 
@@ -51,12 +54,13 @@ def _unit(words: list[str]) -> tuple[str, ...]:
     unit = unit.replace("mph", "mile per hour").replace("kph", "kilometer per hour")
     unit = re.sub(r"square (\w+)", r"\1 ^2", unit)
     unit = re.sub(r"cubic (\w+)", r"\1 ^3", unit)
-    return tuple(re.sub(r"\b(dollar|euro|pound|yen)( \1)+", r"\1", unit).split())
+    return tuple(re.sub(r"\b(dollar|euro|pound|yen|rupee|cent)( \1)+", r"\1", unit).split())
 
 
 def as_decimal(text: str) -> Decimal | None:
     """Keeps the digits as they were written."""
-    if not (match := _DECIMAL.fullmatch(_compact(text))):
+    has_eulers_number = re.search(r" e|e[-+]? ", text)  # As in `2e - 1`.
+    if has_eulers_number or not (match := _DECIMAL.fullmatch(_compact(text))):
         return None
     return Decimal(f"{match[1]}e{match[2] or match[3] or match[4] or 0}")
 

@@ -13,6 +13,7 @@ _RELATION = rf"[=<>]|\\(?:le|ge|ne|approx|in){_END}"
 _VARIABLE = rf"(?:[a-zA-Z]|\\(?:alpha|beta|gamma|delta|theta|lambda|mu|sigma|phi|omega){_END})(?:_\w|_\{{[^{{}}]+\}})?"
 _NAME = re.compile(
     rf"{_VARIABLE}(?:\^\{{-1\}}|')?(?:\([\w, ]+\))?"  # x, or f(x)
+    rf"|\\vec ?\{{? ?{_VARIABLE} ?\}}?"
     rf"|\({_VARIABLE}(?:, ?{_VARIABLE})+\)"
     rf"|(?:m ?)?(?:\\angle ?)?[A-Z]{{1,3}}"
     rf"|(?:{WORD} ?)+"
@@ -25,7 +26,7 @@ _CHOICE = re.compile(rf"(?:\( ?({_LETTER}) ?\)|({_LETTER})[).:](?= ))[.:]? ?(.*)
 _LONE_CHOICE = re.compile(r"(?i)\( ?([a-j]|\\text\{[a-j]\}) ?\)|(\\text\{[a-j]\})\)?|([a-j])\)")
 # After a choice's letter, these start an operation or name another choice.
 _NO_CAPTION = re.compile(
-    rf"^[-+*/^_=<>,;(]\W|^[+*/^_=<>(]|(?<![\w\\]){_LETTER}(?!\w)|(?i:\{{(or|not|wrong|incorrect)\}})"
+    rf"^[-+*/^_=<>,;(]\W|^[+*/^_=<>(]|(?<![\w\\]){_LETTER}+(?!\w)|(?i:\{{(or|not|wrong|incorrect)\}})"
 )
 
 
@@ -143,6 +144,7 @@ def as_quotient(text: str) -> str:
 
 def as_choice(text: str) -> Choice | None:
     """Reads an option that is marked as one, such as `(b)` or `(C) 48`."""
+    text = re.sub(r"(?i)^\\text\{(?:option|choice)\} ?", "", text)
     if lone := _LONE_CHOICE.fullmatch(text):
         return Choice(squeezed(lone[1] or lone[2] or lone[3]).upper(), "")
     if (choice := _CHOICE.fullmatch(text)) and not _NO_CAPTION.search(choice[3]):

@@ -24,7 +24,7 @@ FUNCTIONS = _words("sqrt pi sin cos tan cot sec csc arcsin arccos arctan sinh co
 _UNIT_SPELLINGS = """
     meter m metre, centimeter cm centimetre, millimeter mm millimetre, kilometer km kilometre, inch in inches,
     foot ft feet, yard yd, mile mi, gram g, milligram mg, kilogram kg, pound lb lbs, ounce oz, liter l litre,
-    milliliter ml millilitre, gallon gal, second s sec, minute min, hour h hr hrs, day, week, month, year yr,
+    milliliter ml millilitre, gallon gal, cup, second s sec, minute min, hour h hr hrs, day, week, month, year yr,
     dollar usd, cent, euro eur, yen, percent, degree deg, radian rad, celsius c, fahrenheit f, newton n, joule j,
     watt w, volt v, hertz hz, square sq, cubic cu, per a an each every, mph, kph, unit
 """
@@ -37,18 +37,24 @@ QUALIFIERS = _words(
     false than least most over under above below between beyond plus minus negative squared cubed factorial root power
     twice double triple half halves third thirds quarter quarters fourth fourths fifth fifths sixth sixths seventh
     sevenths eighth eighths ninth ninths tenth tenths hundredth hundredths thousandth thousandths divided multiplied
-    mod modulo base binary octal hexadecimal repeating recurring ish bc bce
+    mod modulo base binary octal hexadecimal repeating recurring ish bc bce doubled tripled halved negated exceed
+    exceeds exceeding excluded excluding upward upwards onward onwards reciprocal sine cosine logarithm
     """
 )
 # These make a sentence of what follows a number, or change its size in a way that is not worked out.
 _NO_UNITS = _words(
     """
     and but if is are was were be no on to at by as it so up out off then because about around approximately roughly
-    nearly almost max maximum minimum etc am pm noon midnight point thirty forty fifty sixty seventy eighty ninety
-    score gross grand lakh lakhs crore crores mil mille bn mn mio
+    approx nearly almost max maximum minimum etc am pm noon midnight thirty forty fifty sixty seventy eighty ninety
+    score gross grand lakh lakhs crore crores myriad thou mil mill mille permille mln mio mn bil bln bn mrd trn tn
+    remainder something anything any other otherwise
     """
 )
-SHORT_WORDS = frozenset(word for word in (*UNITS, *QUALIFIERS, *_NO_UNITS, "of") if len(word) == 2)
+# Large numbers in any spelling, and fractions such as "sixteenths".
+_NUMBER_WORD = re.compile(r"[mbr]ill?i?[oó]n|illiard|(?:eleven|twelf|teen|tie)ths?$")
+# In another case, these are variables or scales: a capital M may be a million.
+_LETTER_UNITS = "mglsha" + "LNJWVCF"
+KNOWN_WORDS = frozenset((*UNITS, *QUALIFIERS, *_NO_UNITS, *NUMERALS, *FUNCTIONS, "of", "yes", "odd"))
 
 
 def scale_of(word: str) -> int | None:
@@ -57,10 +63,12 @@ def scale_of(word: str) -> int | None:
 
 def is_unit(word: str) -> bool:
     """Whether it may say what is counted. Any noun may, so this knows the words that may not."""
-    if len(word) == 1:  # A capital M or K may be a million or a thousand.
-        return word.lower() in UNITS and word not in "MSHG"
+    if len(word) == 1:
+        return word in _LETTER_UNITS
+    if "-" in word:
+        return all(len(part) == 1 or is_unit(part) for part in word.split("-"))
     word = word.lower()
-    is_number = word.removesuffix("s") in NUMERALS or scale_of(word) or re.search("illi(on|ard)", word)
+    is_number = word.removesuffix("s") in NUMERALS or scale_of(word) or _NUMBER_WORD.search(word)
     return word.isascii() and not (is_number or word in QUALIFIERS or word in _NO_UNITS)
 
 
@@ -68,5 +76,5 @@ def is_word(letters: str) -> bool:
     """Whether bare letters spell a word, rather than a product such as `xyz`, `abc` or `ax`."""
     letters = letters.lower()
     if len(letters) < 3:
-        return letters in SHORT_WORDS
+        return letters in KNOWN_WORDS
     return letters in UNITS or (bool(re.search("[aeiou]", letters)) and not set(letters) <= set("abcdxyz"))
