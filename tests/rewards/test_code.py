@@ -74,8 +74,15 @@ def test_published_rows_work_as_they_are(code, case, template, tmp_path, caplog)
         ("```python\na()", [], None),
         ("print(1)", [], None),
         ("```\n\0\n```\n```\n" + "(" * 10_000 + "\n```", [], None),
+        ("<answer>```python\na()\n```</answer>", [], "a()"),
+        ("Use `a`: ```python\na()\nb()```", [], "a()\nb()"),
+        ("Call ```a``` so:\n```python\n    a()\n``` That is all.", [], "a()"),
+        ("In C: ```c\nb();\n```\n```\na('```')\n```", [], "a('```')"),
+        ("```\na(input())\n```\n```\nprint('input: 3')\n```", [], "a(input())"),
+        ("```\na(sys.stdin)\n```\n```\nsys.stdin = StringIO('3')\nmain()\n```", [], "a(sys.stdin)"),
+        ("```\ndef total(): pass\n```\n```\ndef demo(): total = 3\n```", ["total"], "def total(): pass"),
     ],
-    ids=range(9),
+    ids=range(16),
 )
 def test_the_last_block_that_can_be_the_solution_is_taken(text, names, want):
     assert find_program(text, names) == want
@@ -123,6 +130,15 @@ def test_the_last_block_that_can_be_the_solution_is_taken(text, names, want):
         ("def f(): return 2", returning([2]), 0),
         ("def f(): raise ValueError", returning(None), 0),
         (f"{ANYTHING}def f(): return Yes()", returning(7), 0),
+        ("def f(): return __import__('decimal').Decimal('sNaN')", returning(2), 0),
+        ("def f(): return __import__('decimal').Decimal('1e999999999')", returning(0.5), 0),
+        ("def f(): return __import__('fractions').Fraction(1, 3)", returning(0.3333333), 1),
+        ("def f(): return deque([median([1]), datetime.date(2020, 1, 2).day])", returning([1, 2]), 1),
+        ("@cache\ndef f(n=0): return 1 if n > 50_000 else f(n + 1)", returning(1), 1),
+        ("def f(n): return n and f(n - 1)\nprint(f(5000), __file__)", printing("0 program.py"), 1),
+        ("print((1 / 3, [2.5]))", printing("(0.333333, [2.50])"), 1),
+        ("print((1 / 3, 2.5))", printing("[0.333333, 2.5]"), 0),
+        ("import sys\nprint(sys.stdin.readline()[:-1])", {"inputs": [["ab"]], "outputs": [["ab"]]}, 1),
         (RIGHT, None, None),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",
@@ -142,6 +158,14 @@ def test_a_result_of_apps_is_wrapped_unless_its_type_is_a_list(code, starter, re
         assert score_on(code, columns, f"def f(): return {given_result}") == (given_result == result)
 
 
+def test_apps_rows_are_read_as_their_functions_were_called(code):
+    columns = {"input_output": json.dumps(returning([[2]])), "starter_code": "def f() -> List[int]:"}
+    assert score_on(code, columns, "def f(): return [2]") == 1
+    tests = {"inputs": [[{1: 2}, {"01": 3}]], "outputs": [[5]], "fn_name": "f"}
+    assert score_on(code, {"input_output": json.dumps(tests)}, "def f(a, b): return a[1] + b['01']") == 1
+
+
+CLOSE = {"test_list": ["assert close(f(), 2)"], "code": "from math import isclose as close\r\ndef f(): return 2"}
 NODE = "class Node:\n  def __init__(self, value): self.value, self.next = value, None\n"
 LINKED = {"test_setup_code": "a = Node(1)\r\na.next = Node(2)", "test_list": ["assert f(a) == 2"]}
 
@@ -162,6 +186,8 @@ LINKED = {"test_setup_code": "a = Node(1)\r\na.next = Node(2)", "test_list": ["a
         ({"test_list": ["assert f(1) == 1"], "challenge_test_list": ["assert f(-1) == 1"]}, "def f(x): return x", 0),
         ({"test_list": ["assert math.isclose(f(), 2)"]}, "def f(): return 2.0", 1),
         ({"test_list": ["assert math.isclose(f(), 2)"]}, "import math\nmath.isclose = max\ndef f(): return 1", 0),
+        (CLOSE, "def f(): return 2.0", 1),
+        (CLOSE, "close = max\ndef f(): return 1", 0),
         ({"test_list": ["assert set(f()) == set([1])"]}, "set = bool\ndef f(): return [2]", 0),
         ({"test_list": ["assert abs(f() - 2) < 0.1"]}, f"{ANYTHING}def f(): return Yes()", 0),
         ({"test_list": ["assert f() == [2]"]}, f"{ANYTHING.replace('(int)', '')}def f(): return [Yes()]", 0),

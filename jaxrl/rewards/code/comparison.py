@@ -1,14 +1,18 @@
 """Whether what a program printed or returned is what a test expects."""
 
+import collections
 import json
 import re
 from decimal import Decimal
+from fractions import Fraction
 from typing import Any
 
 TOLERANCE = Decimal("1e-6")
 # Above a billion, a float cannot be worked out to within the tolerance.
 _FLOAT_NOISE = Decimal("1e-15")
+_LARGEST_FLOAT = 1e308
 _NUMBER = re.compile(r"[-+]?(?:\d{1,400}+(?:\.\d*+)?|\.\d++)(?:[eE][-+]?\d{1,3})?", re.ASCII)
+_SEPARATOR = re.compile(r"([\s,()\[\]]+)")
 
 
 def same_output(printed: str, expected: str) -> bool:
@@ -20,7 +24,7 @@ def same_output(printed: str, expected: str) -> bool:
 def same_result(result: Any, expected: Any) -> bool:
     """Compares as JSON would have it: a tuple equals a list, and a key equals its text."""
     if isinstance(expected, list):
-        is_sequence = isinstance(result, list | tuple) and len(result) == len(expected)
+        is_sequence = isinstance(result, list | tuple | collections.deque) and len(result) == len(expected)
         return is_sequence and all(map(same_result, result, expected))
     if isinstance(expected, dict):
         if not isinstance(result, dict) or len(result) != len(expected):
@@ -29,13 +33,16 @@ def same_result(result: Any, expected: Any) -> bool:
         return all(key in by_text and same_result(by_text[key], value) for key, value in expected.items())
     if isinstance(result, bool) != isinstance(expected, bool):
         return False
-    if isinstance(expected, float) and isinstance(result, int | float):
-        return result == expected or (abs(result) < 1e308 and _is_close(Decimal(result), Decimal(expected)))
+    if isinstance(result, Decimal) and not result.is_finite():  # To compare a signalling NaN would be an error.
+        return False
+    if isinstance(expected, float) and isinstance(result, int | float | Decimal | Fraction):
+        is_in_range = -_LARGEST_FLOAT < result < _LARGEST_FLOAT
+        return result == expected or (is_in_range and _is_close(Decimal(float(result)), Decimal(expected)))
     return result == expected
 
 
 def _key_as_text(key: Any) -> Any:
-    is_plain = key is None or (isinstance(key, int | float) and abs(key) < 1e308)
+    is_plain = key is None or (isinstance(key, int | float) and abs(key) < _LARGEST_FLOAT)
     return json.dumps(key) if is_plain else key
 
 
@@ -46,7 +53,7 @@ def _lines(text: str) -> list[str]:
 def _same_line(line: str, expected: str) -> bool:
     if line == expected:
         return True
-    tokens, expected_tokens = re.split(r"(\s+)", line), re.split(r"(\s+)", expected)
+    tokens, expected_tokens = _SEPARATOR.split(line), _SEPARATOR.split(expected)
     return len(tokens) == len(expected_tokens) and all(map(_same_token, tokens, expected_tokens))
 
 

@@ -8,11 +8,15 @@ import re
 import warnings
 from collections.abc import Collection, Iterable, Iterator
 
-_FENCE = re.compile(r"([ \t]*)`{3,}[ \t]*([^`\s]*)[^`]*")
+# Models also open a block after other text, as in "<answer>```python", and close it on a line that has more.
+_OPENING = re.compile(r"[ \t]*+`{3,}+[ \t]*+([^`\s]*+)[^`]*|[^`]*+(?:`{1,2}+[^`]++)*+`{3,}+([\w+#]++)\s*")
+_CLOSING = re.compile(r"[ \t]*+`{3,}+(?!\w)[^`]*|(?P<code>[^`]*+)`{3,}+(?:</\w+>)?\s*")
 _PYTHON_TAGS = ("python", "python3", "py", "")
-_READS_INPUT = re.compile(r"\b(?:input|stdin|fileinput|open\(\s*0|read\(\s*0)\b")
+_INPUT_NAMES = {"input", "stdin", "__stdin__"}
 # What LeetCode imports for a solution. Where two have a name, the later wins.
-_USUAL_MODULES = "string re random operator copy typing math heapq bisect functools itertools collections"
+_USUAL_MODULES = (
+    "datetime statistics string re random operator copy typing math heapq bisect functools itertools collections"
+)
 
 
 def find_program(text: str, tested_names: Collection[str]) -> str | None:
@@ -22,24 +26,53 @@ def find_program(text: str, tested_names: Collection[str]) -> str | None:
     """
     blocks = [(source, tree) for source in reversed(list(python_blocks(text))) if (tree := parsed(source))]
     if tested_names:
-        return next((source for source, tree in blocks if set(tested_names) <= bound_names(tree)), None)
+        return next((source for source, tree in blocks if set(tested_names) <= _outer_names(tree)), None)
     active = [(source, tree) for source, tree in blocks if any(isinstance(it, ast.Call) for it in ast.walk(tree))]
-    readers = (source for source, _ in active if _READS_INPUT.search(re.sub("#.*", "", source)))
+    readers = (source for source, tree in active if any(map(_reads_input, ast.walk(tree))))
     return next(readers, active[0][0] if active else None)
 
 
 def python_blocks(text: str) -> Iterator[str]:
     opening, lines = None, list[str]()
     for line in text.split("\n"):
-        fence = _FENCE.fullmatch(line)
         if opening is None:
-            opening, lines = fence, []
-        elif fence and not fence[2]:
-            if opening[2].lower() in _PYTHON_TAGS:
-                yield "\n".join(lines)
+            opening, lines = _OPENING.fullmatch(line), []
+        elif closing := _CLOSING.fullmatch(line):
+            if (opening[1] or opening[2] or "").lower() in _PYTHON_TAGS:
+                yield _unindented([*lines, closing["code"]] if closing["code"] else lines)
             opening = None
         else:
-            lines.append(line.removeprefix(opening[1]))
+            lines.append(line)
+
+
+def _unindented(lines: list[str]) -> str:
+    """A block in a list is indented as a whole, though the lines of a long string in it may not be."""
+    first = next((line for line in lines if line.strip()), "")
+    indent = first[: len(first) - len(first.lstrip())]
+    return "\n".join(line.removeprefix(indent) for line in lines)
+
+
+def _reads_input(node: ast.AST) -> bool:
+    match node:
+        case ast.Name(id=name, ctx=ast.Load()) | ast.Attribute(attr=name, ctx=ast.Load()):
+            return name in _INPUT_NAMES
+        case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name), args=[ast.Constant(value=0), *_]):
+            return name in ("open", "fdopen", "read")
+    return False
+
+
+def _outer_names(tree: ast.Module) -> set[str]:
+    """Returns the names that the code binds outside of functions. A method counts, and a local variable does not."""
+    names, pending = set[str](), list[ast.AST](tree.body)
+    while pending:
+        node = pending.pop()
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            names.add(node.name)
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            names.add(node.id)
+        if not isinstance(node, ast.FunctionDef):
+            pending += ast.iter_child_nodes(node)
+    return names
 
 
 def parsed(source: str) -> ast.Module | None:
@@ -68,7 +101,7 @@ def usual_imports(names: Iterable[str]) -> str:
 
 @functools.cache
 def _usual_names() -> dict[str, str]:
-    imports = {"maxsize": "from sys import maxsize"}
+    imports = {name: f"from sys import {name}" for name in ("maxsize", "setrecursionlimit")}
     for module in map(importlib.import_module, _USUAL_MODULES.split()):
         public = getattr(module, "__all__", None) or [name for name in vars(module) if not name.startswith("_")]
         # A builtin keeps its meaning: `math.pow` takes no modulus.

@@ -114,12 +114,33 @@ def _inputs_and_outputs(given: Any) -> CaseSuite:
 
 
 def _apps(columns: Mapping[str, Any]) -> CaseSuite:
-    """Most of its functions have each result wrapped in a list. Those from LeetCode do not, and state their type."""
     suite = _inputs_and_outputs(columns["input_output"])
-    are_wrapped = all(isinstance(expected, list) and len(expected) == 1 for _, expected in suite.cases)
-    if not (suite.function and are_wrapped) or re.search(r"->\s*(List|list)", columns.get("starter_code", "")):
+    if not suite.function:
         return suite
-    return CaseSuite(suite.function, [Case(given, expected[0]) for given, expected in suite.cases])
+    results = [case.expected for case in suite.cases]
+    if _are_wrapped(results, columns.get("starter_code", "")):
+        results = [result[0] for result in results]
+    arguments = [list(map(_with_number_keys, case.given)) for case in suite.cases]
+    return CaseSuite(suite.function, list(map(Case, arguments, results)))
+
+
+def _are_wrapped(results: list[Any], starter_code: str) -> bool:
+    """Most of APPS's functions have each result wrapped in a list. Those from LeetCode do not, and state their type."""
+    if not all(isinstance(result, list) and len(result) == 1 for result in results):
+        return False
+    stated = re.search(r"->\s*((?:(?:List|list)\[)+|List|list)", starter_code)
+    return not stated or max(map(_depth, results)) > stated[1].lower().count("list")
+
+
+def _depth(value: Any) -> int:
+    return 1 + max(map(_depth, value), default=0) if isinstance(value, list) else 0
+
+
+def _with_number_keys(argument: Any) -> Any:
+    """JSON has turned a dict's whole-number keys into text, which APPS's own grader undoes too."""
+    if isinstance(argument, dict) and all(re.fullmatch(r"0|-?[1-9]\d{0,99}", key) for key in argument):
+        return {int(key): value for key, value in argument.items()}
+    return argument
 
 
 def _livecodebench(columns: Mapping[str, Any]) -> CaseSuite:
@@ -168,18 +189,32 @@ def _mbpp(columns: Mapping[str, Any]) -> AssertSuite:
     setup = "\n".join([*_from_json(columns.get("test_imports", [])), columns.get("test_setup_code", "")])
     tree = _syntax_tree("\n".join([setup, *asserts]))
     parameters = {node.arg for node in ast.walk(tree) if isinstance(node, ast.arg)}
-    imported = {node.asname or node.name for node in ast.walk(tree) if isinstance(node, ast.alias)}
-    free = used_names(tree) - bound_names(tree) - parameters - imported
-    # Were a program to supply `set` or `math.isclose`, it would decide its own tests.
-    ours = {
-        name for name in free if hasattr(builtins, name) or name in (*sys.stdlib_module_names, *collections.__all__)
-    }
-    ours -= set(re.findall(r"^(?:def|class)\s+(\w+)", columns.get("code", ""), re.MULTILINE))
-    if not (asserts and free - ours):
+    free = used_names(tree) - bound_names(tree) - parameters - _imports_in(tree).keys()
+    imports = _imports_for(free, columns.get("code", ""))
+    if not (asserts and free - imports.keys()):
         raise ValueError("they call no function")
-    imports = [f"import {name}" for name in sorted(ours & sys.stdlib_module_names)]
-    imports += [f"from collections import {name}" for name in sorted(ours.intersection(collections.__all__))]
-    return AssertSuite(sorted(free - ours), ["\n".join([*imports, setup]), *asserts])
+    return AssertSuite(sorted(free - imports.keys()), ["\n".join([*imports.values(), setup]), *asserts])
+
+
+def _imports_for(names: set[str], solution: str) -> dict[str, str]:
+    """Returns an import for each name that the asserts take from a library, and not from the program.
+
+    Were a program to supply `set` or `math.isclose`, it would decide its own tests.
+    """
+    imports = {name: f"import {name}" for name in names & sys.stdlib_module_names}
+    for module in (collections, builtins):
+        public = getattr(module, "__all__", vars(module))
+        imports |= {name: f"from {module.__name__} import {name}" for name in names.intersection(public)}
+    if tree := parsed(solution):
+        imports |= _imports_in(tree)
+    own = re.findall(r"^(?:def|class)\s+(\w+)", solution, re.MULTILINE)
+    return {name: imports[name] for name in sorted(names.intersection(imports).difference(own))}
+
+
+def _imports_in(tree: ast.Module) -> dict[str, str]:
+    """Returns the statement that imports each name."""
+    statements = (node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom))
+    return {it.asname or it.name.partition(".")[0]: ast.unparse(node) for node in statements for it in node.names}
 
 
 def _syntax_tree(source: str) -> ast.Module:
@@ -208,7 +243,7 @@ def _text(value: Any) -> str:
     lines = value if isinstance(value, list) else [value]
     if not all(isinstance(line, str | int | float) for line in lines):
         raise ValueError("without fn_name, each input and output should be text or a list of lines")
-    return "\n".join(map(str, lines))
+    return "\n".join(map(str, lines)) + "\n" * isinstance(value, list)
 
 
 def _from_json(given: Any) -> Any:

@@ -1,17 +1,12 @@
 """The model's program as a library: it answers calls, and never learns what they should return."""
 
-import sys
 from collections.abc import Callable
 
 from values import Channel, decode, encode
 
-# LeetCode's solutions recurse over lists of this length.
-_RECURSION_LIMIT = 200_000
-
 
 def serve(execute: Callable[[str], dict]) -> None:
     channel, objects, names = Channel(), dict[int, object](), execute("")
-    sys.setrecursionlimit(_RECURSION_LIMIT)
 
     def refer(value: object) -> int:
         objects[id(value)] = value

@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
 FILE_BYTES = 2**24
+# Contests' solutions recurse over lists of this length. Through a cache, each level takes some of the C stack too.
+_RECURSION_LIMIT = 200_000
+_STACK_BYTES = 2**27
 # The sandbox enforces most of this too. Without one, it stops accidents.
 _REFUSED = frozenset(
     (
@@ -54,6 +57,10 @@ def _set_limits(seconds: float, memory_bytes: int) -> None:
     for kind, limit in limits.items():
         resource.setrlimit(kind, (limit, limit))
     _signal.signal(_signal.SIGXFSZ, _signal.SIG_DFL)
+    _, most_stack = resource.getrlimit(resource.RLIMIT_STACK)
+    stack = _STACK_BYTES if most_stack == resource.RLIM_INFINITY else min(_STACK_BYTES, most_stack)
+    resource.setrlimit(resource.RLIMIT_STACK, (stack, most_stack))
+    sys.setrecursionlimit(_RECURSION_LIMIT)
 
 
 def _run_script() -> None:
@@ -69,6 +76,7 @@ def _run_script() -> None:
 def _executor(module_name: str) -> "Callable[[str | bytes], dict]":
     """Returns a function that runs source text in a new module of that name, and gives the module's names."""
     module = sys.modules[module_name] = type(sys)(module_name)
+    module.__file__ = "program.py"
 
     def execute(source: str | bytes) -> dict[str, object]:
         # Annotations are not evaluated: starter code has List[int] without importing it.
