@@ -6,7 +6,7 @@ A stored config has `${NAME}` in a secret's place, which is read from the enviro
 import itertools
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from jaxrl.errors import ConfigError
@@ -14,19 +14,36 @@ from jaxrl.errors import ConfigError
 HIDDEN = "(hidden)"
 _REFERENCE = re.compile(r"\$\{([A-Za-z_]\w*)\}")
 _SECRET_NAME = re.compile(
-    r"(?i)(?:keys?|token|secrets?|password|passwd|pwd|pass|passphrase|credentials?|auth|authorization|cookies?|bearer"
-    r"|sig|signature|(?:^|[_.-])(?:pat|jwt|pin))$"
+    r"(?i)(?:keys?|token|secrets?|passwords?|passwd|pwd|pass|passphrase|passcode|credentials?|auth|authorization"
+    r"|cookies?|bearer|sig|signature|(?:api|access|auth)[_-]?tokens|(?:^|[_.-])(?:pat|jwt|pin|pw))"
+    r"(?:[_-]?(?:\d+|value|pem))?$"
 )
 _HARMLESS_NAME = re.compile(
     r"(?i)(?:^|[_.-])(?:(?:answer|prompt|question|input|output|label|text|column|sort|primary|cache|reward)_?keys?"
-    r"|(?:bos|eos|pad|unk|sep|stop|start|end|think|image|per|max|min)_?token|(?:by|com|first_|second_|multi_?)pass)$"
+    r"|(?:bos|eos|pad|unk|sep|cls|mask|stop|start|end|think|image|per|max|min)_?token"
+    r"|(?:mon|don|tur|hoc|hot)keys?|(?:by|com|first_|second_|multi_?)pass)(?:_?\d+)?$"
 )
 _VALUE = r"""(?:\$\{\w+\}|[^\s&;#'"]+)"""
 _LOGIN = re.compile(r"(?<=://)(?:[^/\s:@]*:)?(?P<secret>[^/\s]+)(?=@)")
-_PARAMETER = re.compile(rf"(?:(?<=[?&;\s])|^)(?P<name>[\w.-]{{1,64}})=(?P<secret>{_VALUE})")
+_PARAMETER = re.compile(rf"(?:(?<=[?&;,#\s])|^)(?P<name>[\w.-]{{1,64}})=(?P<secret>{_VALUE})")
+_WEBHOOK_PATH = re.compile(
+    r"(?:hooks\.slack\.com/services/|discord\.com/api/webhooks/|api\.telegram\.org/bot)"
+    r"(?P<secret>\$\{\w+\}|\d+:[\w-]+|[\w/-]+)"
+)
 _WEBHOOK_CODE = re.compile(rf"[?&]code=(?P<secret>{_VALUE})")
-_HEADER = re.compile(rf"(?:\bBearer |(?i:authorization: ?basic |api-key: ?))(?P<secret>{_VALUE})")
-_KNOWN_FORM = re.compile(r"(?<![\w-])(?P<secret>(?:sk-|hf_|ghp_|github_pat_|AIza|xox[bp]-)[\w-]{16,}|\$\{JAXRL_\w+\})")
+_AUTHORIZATION = re.compile(rf"(?:\bBearer |(?i:authorization: ?(?:bearer|basic|token) ))(?P<secret>{_VALUE})")
+_HEADER = re.compile(rf"(?<![\w-])(?P<name>(?:\w+-){{1,5}}(?i:key|token|secret)): ?(?P<secret>{_VALUE})")
+_FLAG = re.compile(rf"(?<!\S)(?P<name>--[\w-]{{1,64}}) (?!-)(?P<secret>{_VALUE})")
+# As in JSON text, or a database's connection string.
+_QUOTED = re.compile(r"""(?<![\w-])(?P<name>[\w-]{1,64})(?:["']: ?|=)(["'])(?P<secret>(?:(?!\2).)+)(?=\2)""")
+_KNOWN_FORM = re.compile(
+    r"(?<![\w-])(?P<secret>(?:sk-|gsk_|xai-|hf_|gh[pos]_|github_pat_|glpat-|AIza|xox[bp]-)[\w-]{16,}"
+    r"|eyJ[\w-]{8,}\.[\w-]+\.[\w-]+|\$\{JAXRL_\w+\})"
+)
+_IN_ADDRESSES = (_LOGIN, _PARAMETER, _WEBHOOK_CODE, _WEBHOOK_PATH)
+_IN_OPTIONS = (*_IN_ADDRESSES, _AUTHORIZATION, _HEADER, _FLAG, _QUOTED, _KNOWN_FORM)
+# A shorter text could equal an unrelated variable by chance, and a shorter number is a count or a setting.
+_SHORTEST_DISTINCTIVE = 8
 _QUERY = re.compile(r"(://[^\s?]+\?)\S+")
 
 
@@ -43,7 +60,11 @@ _Replace = Callable[[_Secret], str]
 
 def as_stored(settings: Any) -> Any:
     """Names each secret by the environment variable that holds it, or else by one that is made from its key."""
-    variables = {value: name for name, value in sorted(os.environ.items(), reverse=True) if name.isidentifier()}
+    variables = {
+        value: name
+        for name, value in sorted(os.environ.items(), reverse=True)
+        if name.isidentifier() and (len(value) >= _SHORTEST_DISTINCTIVE or _is_secret_name(name))
+    }
 
     def refer(secret: _Secret) -> str:
         own_name = "JAXRL_" + re.sub(r"[^A-Z0-9]", "_", secret.key.upper())
@@ -79,7 +100,8 @@ def secrets_in(options: Any) -> list[str]:
     found: list[str] = []
 
     def note(secret: _Secret) -> str:
-        found.append(secret.value)
+        # A server that quotes "Bearer abc" may leave out the first word.
+        found.extend({secret.value, re.sub(r"(?i)^(?:bearer|basic|token) ", "", secret.value)})
         return secret.value
 
     _replaced(options, "options", note)
@@ -111,35 +133,65 @@ def for_sharing(value: Any) -> Any:
     return without_queries(_replaced(value, "options", lambda _: HIDDEN))
 
 
-def _replaced(value: Any, key: str, replace: _Replace) -> Any:
-    """Only `options` hold what jaxrl does not know. Elsewhere a text may be a prompt, so only addresses count."""
+def _replaced(value: Any, key: str, replace: _Replace, label: object = None) -> Any:
+    """Only `options` hold what jaxrl does not know. Elsewhere a text may be a prompt, so only addresses count.
+
+    `label` is a name that stands beside the value, as a header's or a flag's does.
+    """
     if isinstance(value, dict):
-        return {name: _replaced(item, f"{key}.{name}".lstrip("."), replace) for name, item in value.items()}
+        labels = {"value": value.get("name")}
+        return {
+            name: _replaced(item, f"{key}.{name}".lstrip("."), replace, labels.get(name))
+            for name, item in value.items()
+        }
     if isinstance(value, list | tuple):
-        return [_replaced(item, f"{key}.{place}", replace) for place, item in enumerate(value)]
+        return [_replaced(item, f"{key}.{at}", replace, _label_before(value, at)) for at, item in enumerate(value)]
     _, is_option, option = f".{key}".partition(".options")
-    if any(map(_is_secret_name, option.split("."))) and value and not isinstance(value, bool | float):
-        is_counter = isinstance(value, int) and re.search(r"(?i)(keys?|token)$", option)
-        return value if is_counter or not isinstance(value, str | int) else replace(_Secret(key, str(value)))
+    names = [*option.split("."), str(label)] if is_option else []
+    if any(map(_is_secret_name, names)) and _may_be_secret(value, option):
+        return replace(_Secret(key, str(value)))
     if not isinstance(value, str) or not (is_option or "://" in value):
         return value
     return _replaced_in_text(value, key, replace, is_option=bool(is_option))
 
 
+def _label_before(items: Sequence[Any], place: int) -> str | None:
+    """Returns the name in `[--api-key, ...]`, or in a pair such as `[X-Api-Key, ...]`."""
+    previous = str(items[place - 1]) if place else ""
+    is_header = len(items) == 2 and re.fullmatch(r"(?i)authorization|\w+(?:-\w+)+", previous)
+    return previous if is_header or re.fullmatch(r"--[\w-]+", previous) else None
+
+
+def _may_be_secret(value: Any, option: str) -> bool:
+    if isinstance(value, int):  # A password may be a PIN, but a key or a token is long.
+        shortest = _SHORTEST_DISTINCTIVE if re.search(r"(?i)(keys?|token)$", option) else 4
+        return value >= 10 ** (shortest - 1)
+    return isinstance(value, str) and bool(value)
+
+
 def _replaced_in_text(text: str, key: str, replace: _Replace, *, is_option: bool) -> str:
     numbers = itertools.count(1)
-
-    def replace_match(match: re.Match[str]) -> str:
-        name, start = match.groupdict().get("name"), match.start("secret") - match.start()
-        if name and not _is_secret_name(name):
-            return match[0]
-        number = next(numbers)
-        secret = _Secret(key if number == 1 else f"{key}#{number}", match["secret"], match.re is not _KNOWN_FORM)
-        return match[0][:start] + replace(secret)
-
-    for pattern in (_LOGIN, _PARAMETER, _WEBHOOK_CODE, *((_HEADER, _KNOWN_FORM) if is_option else ())):
-        text = pattern.sub(replace_match, text)
+    for pattern in _IN_OPTIONS if is_option else _IN_ADDRESSES:
+        done, end = "", 0
+        for match in _secret_matches(pattern, text):
+            number = next(numbers)
+            secret = _Secret(key if number == 1 else f"{key}#{number}", match["secret"], pattern is not _KNOWN_FORM)
+            done += text[end : match.start("secret")] + replace(secret)
+            end = match.end()
+        text = done + text[end:]
     return text
+
+
+def _secret_matches(pattern: re.Pattern[str], text: str) -> Iterator[re.Match[str]]:
+    """A harmless name's value is searched too, as in `--url=https://host?token=abc`."""
+    position = 0
+    while match := pattern.search(text, position):
+        name = match.groupdict().get("name")
+        if name and not _is_secret_name(name):
+            position = match.start("secret")
+        else:
+            position = match.end()
+            yield match
 
 
 def _is_secret_name(name: str) -> bool:

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from jaxrl import evaluate, train
 from jaxrl.config.loading import load_config
-from jaxrl.credentials import as_stored, with_secrets, without_secrets
+from jaxrl.credentials import as_stored, secrets_in, with_secrets, without_secrets
 from tests import tiny
 from tests.rewards.scoring import serving
 
@@ -24,7 +24,20 @@ PLACES = [
     {"url": f"https://example.com/?page=2&access_token={SECRET}&sig={SECRET}x"},
     {"url": f"https://example.com/hook?code={SECRET}"},
     {"dsn": f"host=db password={SECRET} port=1"},
-    {"arguments": ["--with", f"sk-{SECRET}"]},
+    *({"arguments": ["--with", f"{start}{SECRET}"]} for start in ("sk-", "gsk_", "eyJhbGciOiJI.eyJzdWIi.")),
+    *({name: SECRET} for name in ("api_key_2", "private_key_pem", "db_pw", "passcode")),
+    *({name: [SECRET]} for name in ("api_tokens", "passwords")),
+    {"headers": [["Authorization", f"Basic {SECRET}"], ["x-api-key", SECRET]]},
+    {"headers": [{"name": "x-api-key", "value": SECRET}]},
+    *({"header": f"{start} {SECRET}"} for start in ("authorization: bearer", "Authorization: Token", "X-Auth-Token:")),
+    {"command": ["server", "--api-key", SECRET]},
+    {"command": f"server --token {SECRET} --port 1"},
+    {"body": json.dumps({"page": "2", "api_key": SECRET})},
+    {"dsn": f"host=db password='a {SECRET}'"},
+    {"dsn": f"port=1,password={SECRET}"},
+    {"command": f"server --url=https://example.com?token={SECRET}"},
+    {"url": f"https://example.com/#access_token={SECRET}"},
+    {"url": f"https://hooks.slack.com/services/T0/B0/{SECRET}"},
 ]
 
 
@@ -36,6 +49,7 @@ def test_a_secret_is_stored_as_the_name_of_a_variable(options):
     assert as_stored(stored) == stored
     rotated = json.loads(json.dumps(settings).replace("sesame", "barley"))
     assert without_secrets(settings) == without_secrets(stored) == without_secrets(rotated)
+    assert any(SECRET in secret for secret in secrets_in(options))
 
 
 @given(st.text("abcXYZ019-_.~%", min_size=1))
@@ -50,6 +64,7 @@ def test_a_stored_secret_comes_back_from_the_environment(secret):
 
 def test_what_only_resembles_a_secret_is_kept():
     options = {"max_tokens": 9, "eos_token": "</s>", "answer_key": "gold", "use_auth": True, "script": "echo ${HOME}"}
+    options |= {"monkey": "Bo", "mask_token": "<m>", "secret": 42, "num_keys": 5000, "items": ["key", "door"]}
     settings = {"options": options | {"url": "http://localhost/?page=2"}, "data": {"system_prompt": "Say password=x."}}
     assert as_stored(settings) == with_secrets(settings) == without_secrets(settings) == settings
 
@@ -107,3 +122,16 @@ def test_a_run_writes_no_secret_and_finds_them_again(job, monkeypatch, capsys):
 def test_a_secret_that_came_from_a_variable_is_stored_under_its_name(monkeypatch):
     monkeypatch.setenv("MY_KEY", SECRET)
     assert as_stored({"options": {"api_key": SECRET}}) == {"options": {"api_key": "${MY_KEY}"}}
+
+
+def test_a_short_secret_is_not_named_after_a_variable_that_equals_it_by_chance(monkeypatch):
+    monkeypatch.setenv("ACCOUNT", "admin")
+    assert as_stored({"options": {"password": "admin"}}) == {"options": {"password": "${JAXRL_OPTIONS_PASSWORD}"}}
+
+
+def test_a_number_may_be_a_secret():
+    assert secrets_in({"api_key": 123456789, "pin": 1234}) == ["123456789", "1234"]
+
+
+def test_a_token_is_known_without_its_scheme():
+    assert SECRET in secrets_in({"headers": {"Authorization": f"Bearer {SECRET}"}})

@@ -1,5 +1,6 @@
 """Tells a connection that failed from a fault in the user's code, and one failure from a server that is down."""
 
+import errno
 import socket
 import ssl
 from collections.abc import Iterator
@@ -8,9 +9,12 @@ MOST_IN_A_ROW = 16
 # The bases of such errors in requests, urllib, httpx, aiohttp, websockets and the clients of model APIs.
 _LIBRARY_ERRORS = {
     *("ConnectionError", "Timeout", "ChunkedEncodingError", "IncompleteRead", "NetworkError", "TimeoutException"),
+    "IncompleteReadError",
     *("RemoteProtocolError", "ClientConnectionError", "ClientPayloadError", "ConnectionClosed", "APIConnectionError"),
 }
 _PASSING_STATUSES = (429, 502, 503, 504)
+# Python has no class for these.
+_NO_ROUTE = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH)
 
 
 class Streak:
@@ -34,6 +38,10 @@ def is_failed_connection(error: BaseException) -> bool:
 def _is_network_error(error: BaseException) -> bool:
     if isinstance(error, ConnectionError | TimeoutError | socket.gaierror | ssl.SSLEOFError):
         return True
+    if isinstance(error, OSError) and error.errno in _NO_ROUTE:
+        return True
+    if isinstance(error, ExceptionGroup):  # As a task group raises, in the clients of MCP for example.
+        return all(map(is_failed_connection, error.exceptions))
     kinds = {kind.__name__ for kind in type(error).__mro__}
     status = getattr(getattr(error, "response", None), "status_code", None) or getattr(error, "status", None)
     return bool(kinds & _LIBRARY_ERRORS) or status in _PASSING_STATUSES or ("URLError" in kinds and status is None)

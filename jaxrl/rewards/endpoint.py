@@ -1,7 +1,7 @@
 """JSON over HTTP, to a server that the user named: with time limits, retries, and a bound on requests in flight."""
 
 import asyncio
-import calendar
+import datetime
 import email.utils
 import functools
 import json
@@ -64,8 +64,17 @@ def asked_pause(headers: Mapping[str, str]) -> float:
         if re.fullmatch(r"[0-9]+(\.[0-9]*)?", value := headers.get(name, "").strip()):
             return float(value) * unit
     # A date is on the server's clock, which need not agree with ours.
-    until, now = (email.utils.parsedate(headers.get(name, "")) for name in ("retry-after", "date"))
-    return max(calendar.timegm(until) - (calendar.timegm(now) if now else time.time()), 0.0) if until else 0.0
+    now = _timestamp(headers.get("date", "")) or time.time()
+    until = _timestamp(headers.get("retry-after", "")) or now
+    return max(until - now, 0.0)
+
+
+def _timestamp(date: str) -> float | None:
+    try:
+        moment = email.utils.parsedate_to_datetime(date)
+    except (ValueError, OverflowError):
+        return None
+    return moment.replace(tzinfo=moment.tzinfo or datetime.UTC).timestamp()
 
 
 class Endpoint:

@@ -80,14 +80,13 @@ class Judge(Reward):
                 *(self.title, len(unread), len(replies)),
                 *("ends with" if unread[0].is_whole else "was cut off after", unread[0].text[-80:], self.key, self.key),
             )
-        return [
-            scores.get(question)
-            if (question := self._question(it)) is not None
-            else 0.0
-            if self.check(it.row)
-            else None
-            for it in batch.episodes
-        ]
+        return [self._score(episode, scores) for episode in batch.episodes]
+
+    def _score(self, episode: Episode, scores: Mapping[Question, float | None]) -> float | None:
+        if not self.check(episode.row):
+            return None
+        question = self._question(episode)
+        return 0.0 if question is None else scores.get(question)  # A thought that is never closed is not asked about.
 
     def _question(self, episode: Episode) -> Question | None:
         """One pass fills all fields, so braces in a value stay as they are."""
@@ -163,5 +162,6 @@ def _read_reply(request: dict[str, Any], reply: Any) -> Reply:
         raise MalformedReply("text in choices[0].message.content")
     if reason := dig(reply, "choices", 0, "finish_reason"):
         return Reply(message.get("content") or "", str(reason).lower() in _NATURAL_ENDS)
-    used, limit = dig(reply, "usage", "completion_tokens"), request.get("max_tokens")
+    used = dig(reply, "usage", "completion_tokens")
+    limit = request.get("max_completion_tokens", request.get("max_tokens"))
     return Reply(message.get("content") or "", not (isinstance(used, int) and isinstance(limit, int) and used >= limit))

@@ -2,10 +2,12 @@
 
 import asyncio
 import dataclasses
+import errno
 import socket
 import sqlite3
 import threading
 import urllib.request
+from asyncio import IncompleteReadError
 
 import httpx2
 import numpy as np
@@ -126,6 +128,24 @@ def test_a_failed_connection_costs_its_episode(method, fetch, dead_url, caplog):
     assert (dialogue.is_void, dialogue.is_lost) == (method == "reset", method in ("step", "score"))
     assert dialogue.metrics["failed_connections"] == (method != "close")
     assert f"{method} raised" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        OSError(errno.EHOSTUNREACH, "no route"),
+        ExceptionGroup("", [ConnectionResetError()]),
+        IncompleteReadError(b"", 1),
+    ],
+    ids=repr,
+)
+def test_a_connection_fails_in_other_ways_too(error):
+    def step(self, action):
+        raise error if action == "fail" else ExceptionGroup("", [error, FileNotFoundError()])
+
+    assert play(make(name=having(step=step)), "fail").is_lost
+    with pytest.raises(EpisodeError, match="step raised"):
+        play(make(name=having(step=step)), "and have a bug")
 
 
 def test_many_failed_connections_in_a_row_are_an_error():

@@ -143,6 +143,8 @@ def test_pauses_grow_and_outlast_some_minutes(remote, pauses, caplog):
         ({"retry-after": "Sun, 06 Nov 1994 08:49:37 GMT"}, 37),
         ({"retry-after": "Sunday, 06-Nov-94 08:49:37 GMT"}, 37),
         ({"retry-after": "Sun Nov  6 08:49:37 1994"}, 37),
+        ({"retry-after": "Sun, 06 Nov 1994 09:49:37 +0100"}, 37),
+        *(({"retry-after": f"Sun, {day} 08:49:37 GMT"}, 0) for day in ("06 Nov 99999", "99 Nov 1994")),
         *(({"retry-after": value}, 0) for value in ("soon", "-1", "nan", "", "Sun, 06 Nov 1994 08:00:00 GMT")),
     ],
 )
