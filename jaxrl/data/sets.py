@@ -99,7 +99,10 @@ class DataSets:
             sources.items(), self._held([*sources.values()], counts, purpose), strict=True
         ):
             if is_held.all():
-                raise ConfigError(f"{key} leaves none of the {len(rows)} row(s) of {name} to train on.")
+                raise ConfigError(
+                    f"{key} leaves none of the {len(rows)} row(s) of {name} to train on. "
+                    "Rows with one prompt count as one."
+                )
             parts.append((rows.select(~is_held), rows.select(is_held)))
         return parts
 

@@ -75,7 +75,7 @@ def _train(
     with staged(path := stage_folders[0].path / "memory", replace=True) as unfinished:
         start.write(unfinished)
     if tests.eval_sets:
-        say_accuracy(stage_folders[0].rewind_metrics(first_step))
+        say_accuracy(stage_folders[0].rewind_metrics(first_step), stage_folders[0])
     console.say(f"The memory is in {path}")
     return path
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from jaxrl.reporting.change_log import Change
 from jaxrl.reporting.config import MonitoringConfig
 from jaxrl.reporting.groups import Group
 from jaxrl.reporting.loggers import Logger, TensorBoard, WeightsAndBiases
@@ -46,6 +47,8 @@ class Monitor:
             groups = [Group(**line) for line in lines]
             self._record.add_groups(groups)
             self._tell(lambda it: it.samples(step, [row for group in groups for row in group.table()]))
+        elif log == "changes":
+            self._record.changes += [Change(step, line["changed"]) for line in lines]
         elif log == "metrics":
             (line,) = lines
             self._record.series.add(line)

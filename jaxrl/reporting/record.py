@@ -13,6 +13,7 @@ import yaml
 from jaxrl.credentials import for_sharing
 from jaxrl.errors import FolderError
 from jaxrl.reporting import log_file
+from jaxrl.reporting.change_log import Change, read_changes
 from jaxrl.reporting.groups import MOST_STEPS, Group, crowded_step
 from jaxrl.reporting.series import Series
 from jaxrl.reporting.warning_log import read_warnings
@@ -29,6 +30,7 @@ class RunRecord:
     """The step after which each was first given."""
     groups: dict[int, list[str]] = dataclasses.field(default_factory=dict)
     """Those of a few steps, spread over the run. They are kept as JSON, which is small and ready for the page."""
+    changes: list[Change] = dataclasses.field(default_factory=list)
 
     @classmethod
     def read(cls, folder: Path) -> "RunRecord":
@@ -39,6 +41,7 @@ class RunRecord:
         series = Series(log_file.read(folder / "metrics.jsonl"))
         record = cls(name_of(folder), for_sharing(_read_config(folder / "config.yaml")), series, read_warnings(folder))
         record.read_groups(folder)
+        record.changes += read_changes(folder)
         return record
 
     def read_groups(self, folder: Path) -> None:

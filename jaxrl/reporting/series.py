@@ -11,8 +11,6 @@ import numpy as np
 from jaxtyping import Float
 
 MOST_POINTS = 500
-# These keys are on the line of the step at which a run was resumed with such a change.
-CHANGED_REWARD, CHANGED_CODE, CHANGED_EVALUATION = CHANGES = "changed/reward", "changed/code", "changed/evaluation"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,15 +47,6 @@ class Series:
             steps, values = self.columns.get(key) or self.columns.setdefault(key, (array.array("d"), array.array("d")))
             steps.append(step)
             values.append(value)
-
-    @property
-    def changes(self) -> dict[int, list[str]]:
-        """What was changed, by the step after which that held."""
-        found: dict[int, list[str]] = {}
-        for key in (key for key in CHANGES if key in self.columns):
-            for step in self.columns[key][0]:
-                found.setdefault(int(step), []).append(key.removeprefix("changed/"))
-        return found
 
     def curve(self, key: str) -> Curve:
         steps, values = map(np.array, self.columns[key])

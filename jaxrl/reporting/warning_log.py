@@ -65,7 +65,7 @@ class WarningLog(logging.Handler):
         if logger.handlers == [self] and not (logger.propagate and logging.root.handlers):
             print(printable(message), file=sys.stderr)
         if len(self._waiting) < _MOST_WARNINGS:
-            self._waiting[for_sharing(message[:_MOST_CHARACTERS])] = None
+            self._waiting[for_sharing(message)[:_MOST_CHARACTERS]] = None
         if self._is_open:
             self._write_waiting()
 

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxrl.errors import ConfigError
-from jaxrl.reporting.series import CHANGED_CODE, CHANGED_EVALUATION, CHANGED_REWARD
 from jaxrl.sharding import hosts
 from jaxrl.training.code_fingerprints import of_code
 from jaxrl.training.fingerprints import of_objects, of_rows, of_values
@@ -64,12 +63,9 @@ def changed_code(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]
     return [title for title, fingerprint in now.items() if before.get(title, fingerprint) != fingerprint]
 
 
-def code_marks(titles: list[str]) -> dict[str, float]:
-    """Returns what a line of metrics gets, after which the report draws a rule."""
-    return {CHANGED_REWARD if title.startswith(_REWARD) else CHANGED_CODE: 1 for title in titles}
+def kind_of_change(title: str) -> str:
+    return "reward" if title.startswith(_REWARD) else "code"
 
 
-def evaluation_marks(old: Mapping[str, float], new: Mapping[str, float], *, is_known: bool) -> dict[str, float]:
-    """Where a checkpoint does not say how it was evaluated, only other figures show that this has changed."""
-    differs = any(not math.isclose(value, new.get(key, math.inf), abs_tol=1e-6) for key, value in old.items())
-    return {CHANGED_EVALUATION: 1} if is_known or differs else {}
+def scores_differ(old: Mapping[str, float], new: Mapping[str, float]) -> bool:
+    return any(not math.isclose(value, new.get(key, math.inf), abs_tol=1e-6) for key, value in old.items())

@@ -11,6 +11,7 @@ from typing import Any
 from jaxrl.config.sections import Config
 from jaxrl.credentials import for_sharing
 from jaxrl.reporting import log_file
+from jaxrl.reporting.change_log import read_changes
 from jaxrl.reporting.monitor import Monitor
 from jaxrl.reporting.record import RunRecord, name_of
 from jaxrl.reporting.series import Series
@@ -82,13 +83,14 @@ class Journal:
         self._close_loggers()
         last_step = self.first_step + step or -1
         with folders.writing(self.path, key="run.dir"):
-            for name in ("extras", "trajectories", "answers", "groups"):
+            for name in ("extras", "trajectories", "answers", "groups", "changes"):
                 log_file.rewind(self.path / f"{name}.jsonl", last_step)
             lines = self._rewind_metrics(last_step)
             self._warnings.load(afresh=last_step < 0 and self._openings == 1)
         name, settings = name_of(Path(config.run.dir)), for_sharing(config.model_dump(mode="json"))
         record = RunRecord(name, settings, Series(lines), self._warnings.messages)
         record.read_groups(self.path)
+        record.changes += read_changes(self.path)
         self._monitor = Monitor(self.path, record, config.monitoring)
         self._close_loggers = weakref.finalize(self, self._monitor.close_loggers)
         self._monitor.start_loggers(lines, last_step)

@@ -15,12 +15,12 @@ from jaxrl.config.sections import Config
 from jaxrl.errors import ConfigError, FolderError, HostError, Stopped, TrainingError, suggest
 from jaxrl.models.decoder import parameter_count, weight_shapes
 from jaxrl.reporting import console
+from jaxrl.reporting.change_log import last_change, read_changes
 from jaxrl.reporting.health import HealthCheck
-from jaxrl.reporting.series import CHANGED_EVALUATION
 from jaxrl.sharding import hosts
 from jaxrl.sharding.programs import on_long_wait
 from jaxrl.sharding.stopping import SIGNALS
-from jaxrl.training.changes import Versions, changed_code, code_marks, evaluation_marks
+from jaxrl.training.changes import Versions, changed_code, kind_of_change, scores_differ
 from jaxrl.training.job import Job
 from jaxrl.training.results import Evaluation
 from jaxrl.training.run_folder import RunFolder, scores_in
@@ -45,7 +45,7 @@ def train_model(config: Config, callbacks: Sequence[Callback] = ()) -> Path:
         if not course.exported:  # A callback ended the run early.
             course.export()
     if course.has_exams:
-        say_accuracy(history)
+        say_accuracy(history, folder)
     for title, path in course.exported.items():
         console.say(f"The {title} is in {path}")
     if (best := folder.shelf.best_step) is not None:
@@ -53,12 +53,12 @@ def train_model(config: Config, callbacks: Sequence[Callback] = ()) -> Path:
     return course.exported["trained model"]
 
 
-def say_accuracy(history: list[Metrics]) -> None:
+def say_accuracy(history: list[Metrics], folder: RunFolder) -> None:
     if not history or "eval/accuracy" not in history[-1]:
         return
     accuracy = history[-1]["eval/accuracy"]
-    if changes := [line["step"] for line in history if CHANGED_EVALUATION in line]:
-        console.say(f"Accuracy is {accuracy:.3f}. Before step {changes[-1]}, it was measured another way.")
+    if changed_at := last_change(read_changes(folder.home.local), "evaluation"):
+        console.say(f"Accuracy is {accuracy:.3f}. Before step {changed_at}, it was measured another way.")
     elif history[0]["step"] == 0 and "eval/accuracy" in history[0]:
         console.say(f"Accuracy went from {history[0]['eval/accuracy']:.3f} to {accuracy:.3f}.")
 
@@ -187,30 +187,29 @@ class Course:
         if not step or step not in shelf.kept:
             return
         before = shelf.kept[step]
-        line = old_line = _line_of(step, history)
-        edited = changed_code(before.code, versions.code)
-        for title in edited:
+        for title in changed_code(before.code, versions.code):
             logger.warning("The code or data of %s has changed since step %d. The run goes on with it.", title, step)
+            self.folder.log("changes", step, [{"changed": kind_of_change(title)}])
         for earlier in shelf.outdated(versions.evaluation):
             console.say(f"Evaluating step {earlier} again, since the best is chosen by today's evaluation.")
             shelf.amend(earlier, metrics=scores_in(self.examine_checkpoint(earlier)), evaluation=versions.evaluation)
-        if before.evaluation != versions.evaluation:
+        if before.evaluation != versions.evaluation and self.has_exams and any(map(scores_in, history)):
             shelf.amend(step, metrics={})
-            if self.has_exams and any(map(scores_in, history)):
-                line = self._examined_again(line, is_known=bool(before.evaluation))
-        line = line | code_marks(edited)
-        if line != old_line:
-            self._replace_line(history, line)
+            # Where a checkpoint does not say how it was evaluated, only other scores show that this has changed.
+            if self._examine_again(history) or before.evaluation:
+                logger.warning("The evaluation has changed since step %d. Earlier scores do not compare.", step)
+                self.folder.log("changes", step, [{"changed": "evaluation"}])
         shelf.amend(step, **dataclasses.asdict(versions))
 
-    def _examined_again(self, line: Metrics, *, is_known: bool) -> Metrics:
-        old, new = scores_in(line), Metrics()
-        if old:
-            self.folder.forget_answers(self.trainer.state.step)
-            new = self.examine()
-        if marks := evaluation_marks(old, new, is_known=is_known):
-            logger.warning("The evaluation has changed since step %d. Earlier scores do not compare.", line["step"])
-        return {key: value for key, value in line.items() if key not in old} | new | marks
+    def _examine_again(self, history: list[Metrics]) -> bool:
+        """Renews this step's evaluation, if it had one. Returns whether the scores differ."""
+        line = _line_of(self.trainer.state.step, history)
+        if not (old := scores_in(line)):
+            return False
+        self.folder.forget_answers(self.trainer.state.step)
+        new = self.examine()
+        self._replace_line(history, {key: value for key, value in line.items() if key not in old} | new)
+        return scores_differ(old, new)
 
     def _replace_line(self, history: list[Metrics], line: Metrics) -> None:
         step = self.trainer.state.step

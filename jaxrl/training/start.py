@@ -27,8 +27,9 @@ def with_fixed_start(config: Config) -> Config:
 
 def stored_config(run: Path) -> Config | None:
     """Returns the config of a run that has been saved."""
-    is_saved = folders.kind_of(run) == "run" and any(any((run / name).glob("*")) for name in ("checkpoints", "exports"))
-    return read_config(run) if is_saved else None
+    if folders.kind_of(run) != "run" or not (run / "config.yaml").exists():
+        return None
+    return read_config(run) if any(any((run / name).glob("*")) for name in ("checkpoints", "exports")) else None
 
 
 def with_split_of(stored: Config, config: Config) -> Config:

@@ -274,14 +274,14 @@ def test_each_chosen_turn_of_a_conversation_is_learnt_after_its_history_without_
 
 
 def test_whatever_samples_from_a_whole_conversation_is_not_shown_its_last_turn(task, tmp_path):
-    rows = [{"prompt": [{"role": "user", "content": "c"}, {"role": "assistant", "content": "z"}]}] * 4
+    rows = [{"prompt": [{"role": "user", "content": it}, {"role": "assistant", "content": "z"}]} for it in "cdef"]
     file = str(tiny.write_rows(tmp_path / "rows.jsonl", rows))
     config = jaxrl.load_config(task / "job.yaml", data={"train": file, "eval": file}, rewards=["exact_match"])
     tests = open_evaluation(config, DataSets(config.data, 0))
     (sft, _), (grpo, validation) = (_open(stage, None, {}, tests) for stage in stages_of(config, None)[:2])
     assert sft.stream.survey.ids[0].rest == [Z, tiny.END]
     for prompts in (*tests.eval_sets.values(), grpo.stream.survey, validation):
-        assert (prompts.ids[0], prompts.rows[0].columns["answer"]) == (tiny.prompt_ids("c"), "z")
+        assert prompts.ids[0] in map(tiny.prompt_ids, "cdef") and prompts.rows[0].columns["answer"] == "z"
     assert grpo.scorer is tests.scorer
 
 

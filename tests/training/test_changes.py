@@ -35,7 +35,8 @@ def first_id(completion_ids):
 
 
 def marked(key, run="run"):
-    return [line["step"] for line in tiny.read_metrics(run) if f"changed/{key}" in line]
+    lines = [json.loads(line) for file in Path(run).glob("changes.jsonl") for line in file.read_text().splitlines()]
+    return [line["step"] for line in lines if line["changed"] == key]
 
 
 def answers(run="run"):

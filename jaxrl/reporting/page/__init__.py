@@ -12,10 +12,10 @@ from typing import Any
 import jinja2
 
 from jaxrl.display import printable
+from jaxrl.reporting.change_log import labels_by_step
 from jaxrl.reporting.curves import COLOURS, main_charts, plain, traces
 from jaxrl.reporting.page.tables import config_sections, headlines, summary
 from jaxrl.reporting.record import RunRecord
-from jaxrl.reporting.series import CHANGES
 
 _PLOTLY = "<!-- plotly -->"
 # A reward can log a metric for each of thousands of sources.
@@ -41,7 +41,7 @@ def _render(runs: Sequence[RunRecord]) -> str:
     if len(parts) == 1 and all(it.series.columns.get(parts[0]) == it.series.columns.get("reward/mean") for it in runs):
         del main["Reward parts"]  # It would be the same chart twice.
     shown = {key for own in main.values() for key in own}
-    others = sorted(key for key in keys if key not in shown and not key.endswith(("_stderr", *CHANGES)))
+    others = sorted(key for key in keys if key not in shown and not key.endswith("_stderr"))
     data = {
         "charts": _charts(main, runs),
         "otherCharts": _charts({key: [key] for key in others[:_MOST_OTHER_CHARTS]}, runs),
@@ -66,9 +66,9 @@ def _charts(keys_by_title: Mapping[str, Sequence[str]], runs: Sequence[RunRecord
     series = {run.name: run.series for run in runs}
     stages = [[plain(name), step] for name, step in runs[0].series.stages.items()] if len(runs) == 1 else []
     changes = [
-        [plain(f"{f'{name}: ' * (len(runs) > 1)}{' and '.join(kinds)} changed"), step]
-        for name, own in series.items()
-        for step, kinds in own.changes.items()
+        [plain(label if len(runs) == 1 else f"{run.name}: {label}"), step]
+        for run in runs
+        for step, label in labels_by_step(run.changes).items()
     ]
     return [
         {

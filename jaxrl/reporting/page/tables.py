@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxrl.reporting.change_log import last_change
 from jaxrl.reporting.record import RunRecord
-from jaxrl.reporting.series import CHANGED_EVALUATION, CHANGED_REWARD, Series
 
 _HEADLINES = {
     "eval/accuracy": "Accuracy",
@@ -54,18 +54,16 @@ def _change(run: RunRecord, key: str) -> Figure | None:
     if key not in run.series.columns:
         return None
     steps, values = run.series.columns[key]
-    first = min(bisect.bisect_left(steps, _comparable_from(run.series, key)), len(steps) - 1)
+    first = min(bisect.bisect_left(steps, _comparable_from(run, key)), len(steps) - 1)
     start = f"from {_number(values[first])}" if len(values) > first + 1 else f"at step {steps[first]:.0f}"
     return Figure(_number(values[-1]), start)
 
 
-def _comparable_from(series: Series, key: str) -> float:
+def _comparable_from(run: RunRecord, key: str) -> int:
     """Returns the first step at which `key` was measured as it is now."""
-    if key.startswith("eval/") and CHANGED_EVALUATION in series.columns:
-        return series.columns[CHANGED_EVALUATION][0][-1]
-    if key.startswith("reward/") and CHANGED_REWARD in series.columns:
-        return series.columns[CHANGED_REWARD][0][-1] + 1
-    return 0
+    if key.startswith("reward/"):
+        return last_change(run.changes, "reward") + 1
+    return last_change(run.changes, "evaluation") if key.startswith("eval/") else 0
 
 
 def _median(run: RunRecord, key: str) -> Figure | None:

@@ -1,0 +1,29 @@
+"""The steps from which a run was resumed with another reward, other code or another evaluation."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from jaxrl.reporting import log_file
+
+
+class Change(NamedTuple):
+    step: int
+    kind: str
+    """`reward`, `code` or `evaluation`."""
+
+
+def read_changes(folder: Path) -> list[Change]:
+    return [Change(line["step"], str(line.get("changed"))) for line in log_file.read(folder / "changes.jsonl")]
+
+
+def last_change(changes: Sequence[Change], kind: str) -> int:
+    """Returns its step, or 0 if there was none."""
+    return max((change.step for change in changes if change.kind == kind), default=0)
+
+
+def labels_by_step(changes: Sequence[Change]) -> dict[int, str]:
+    kinds: dict[int, list[str]] = {}
+    for change in dict.fromkeys(changes):
+        kinds.setdefault(change.step, []).append(change.kind)
+    return {step: f"{' and '.join(own)} changed" for step, own in kinds.items()}
