@@ -21,16 +21,19 @@ _TELLING = ("config.json", "adapter_config.json", MARKER)
 
 
 @contextlib.contextmanager
-def staged(folder: Path, *, replace: bool = False) -> Iterator[Path]:
+def staged(folder: Path, *, replace: bool = False, swap: bool = False) -> Iterator[Path]:
     """Yields an empty folder, which becomes `folder` once the block has ended well. Of several hosts, the first's.
 
     With `replace`, `folder` may hold an earlier model. Its other files, such as a model card or `.git`, stay.
+    With `swap`, which is for disks, all that it held goes.
     """
 
     def finish() -> None:
         with writing(folder):
             if replace and target.exists():
                 _renew(staging, target)
+            elif swap and target.exists():
+                _swap(staging, target)
             else:
                 (copy_into if buckets.is_remote(target) else publish)(staging, target)
 
@@ -76,6 +79,20 @@ def _renew(staging: Path, target: Path) -> None:
         (target / name).parent.mkdir(parents=True, exist_ok=True)
         (staging / name).replace(target / name)
     flush([target])
+
+
+def _swap(staging: Path, target: Path) -> None:
+    """The old folder is deleted only once the new one is flushed under its name, and comes back after a failure."""
+    flush([*staging.rglob("*"), staging])
+    old = unfinished_beside(target)
+    try:
+        target.rename(old)
+        staging.rename(target)
+    finally:
+        if not target.exists():
+            old.rename(target)
+    flush([target.parent])
+    buckets.remove(old)
 
 
 def publish(staging: Path, target: Path) -> None:
