@@ -110,7 +110,8 @@ class Generator:
         if "prompt" not in columns or columns.keys() - {"prompt", "images", "videos"}:
             raise DataError(f"{place} has the keys {list(columns)}; a dict should have prompt, and images or videos.")
         prompt = columns.pop("prompt")
-        if columns or isinstance(prompt, str) or (isinstance(prompt, list) and dict in map(type, prompt)):
+        is_chat = isinstance(prompt, list) and any(isinstance(it, dict) for it in prompt)
+        if columns or isinstance(prompt, str) or is_chat:
             encoder, row = self._encoder(chat_template), Row(checked_prompt(prompt, place), columns, place)
             encoder.check(row)
             return encoder.encode(row)
