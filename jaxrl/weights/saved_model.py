@@ -30,6 +30,7 @@ SIDE_FILES = (
     "chat_template.*",
     "additional_chat_templates/*.jinja",
     "*processor_config.json",
+    "*.ttf",
     "LICENSE*",
     "NOTICE*",
 )
