@@ -1,0 +1,51 @@
+"""Images that are decoded only if they are used. A photo takes 48 MB, and most rewards never look at it."""
+
+import copy
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from PIL import Image, ImageFile
+
+
+class LazyImage(Image.Image):
+    """Becomes a plain `Image` when it is first used. Until then it lacks an image's state, which each use asks for."""
+
+    def __init__(self, decode: Callable[[], Image.Image]):
+        self.decode, self._decoding = decode, threading.Lock()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(_decoded(self), name)
+
+    def __eq__(self, other: object) -> bool:
+        return _decoded(self) == _decoded(other)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _decoded(self).__reduce_ex__(protocol)
+
+
+def _decoded(image: Any) -> Any:
+    if isinstance(image, LazyImage):
+        with image._decoding:
+            if isinstance(image, LazyImage):  # Another thread may have come first.
+                vars(image).update(vars(image.decode()) | vars(image))
+                image.__class__ = Image.Image  # type: ignore[assignment]
+    return image
+
+
+def copied(value: Any) -> Any:
+    """A deep copy for a user's code. An image that is in it several times is copied once, and only if it is used."""
+    images: dict[int, Image.Image] = {}
+
+    def visit(item: Any) -> Any:
+        if isinstance(item, Image.Image):
+            if id(item) not in images:  # An open file cannot be read from several threads later on.
+                images[id(item)] = item.copy() if isinstance(item, ImageFile.ImageFile) else LazyImage(item.copy)
+            return images[id(item)]
+        if type(item) is list:
+            return list(map(visit, item))
+        if type(item) is dict:
+            return {key: visit(inner) for key, inner in item.items()}
+        return copy.deepcopy(item)
+
+    return visit(value)
