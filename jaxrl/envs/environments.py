@@ -18,6 +18,7 @@ import pydantic
 from jaxrl.credentials import secrets_in
 from jaxrl.data.encoder import Encoder
 from jaxrl.data.rows import Messages, Row
+from jaxrl.data.vision.lazy import copied
 from jaxrl.envs.config import EnvironmentConfig
 from jaxrl.envs.context import Context
 from jaxrl.envs.dialogue import Dialogue
@@ -52,7 +53,7 @@ class Environments:
             )
         self._config, self._max_new_tokens = config, max_new_tokens
         self._tools = Tools(config.tools, encoder, modules) if config.tools else None
-        self._encoder, self._speller = self._tools.encoder if self._tools else encoder, Speller(encoder)
+        self.encoder, self._speller = self._tools.encoder if self._tools else encoder, Speller(encoder)
         self._title = f"The environment {config.name}"
         self._kind, self._make = _open(config, modules)
         self._new_lane = functools.partial(Lane, asyncio.Semaphore(config.concurrency), config.timeout)
@@ -106,14 +107,12 @@ class Environments:
             logger.warning("%s This cost %d of %d episodes.", failures[0], len(failures), len(instances))
 
     def _reset(self, instances: list[Instance], rows: Sequence[Row], seeds: Sequence[int]) -> list[Any]:
-        shown = {key: self._encoder.shown(row).columns for key, row in {id(row): row for row in rows}.items()}
+        shown = {key: self.encoder.shown(row).columns for key, row in {id(row): row for row in rows}.items()}
         arguments = [self._reset_arguments(row, shown[id(row)], seed) for row, seed in zip(rows, seeds, strict=True)]
 
         async def reset_all() -> list[Any]:
             # Even after an error all are waited for, so that none opens something after it was closed.
-            return await asyncio.gather(
-                *map(Instance.reset, instances, map(copy.deepcopy, arguments)), return_exceptions=True
-            )
+            return await asyncio.gather(*map(Instance.reset, instances, map(copied, arguments)), return_exceptions=True)
 
         resetting = submit(reset_all())
         try:
@@ -146,8 +145,8 @@ class Environments:
     def _opening(self, row: Row, prompt: str | Messages | None, room: int, limit: float) -> Context:
         if prompt is not None:
             row = dataclasses.replace(row, prompt=prompt)
-            self._encoder.check(dataclasses.replace(row, place=f"The opening for {row.place}"))
-        context = Context.opening(row, self._encoder, self._speller)
+            self.encoder.check(dataclasses.replace(row, place=f"The opening for {row.place}"))
+        context = Context.opening(row, self.encoder, self._speller)
         if (length := len(context.ids())) + room > limit:
             raise DataError(
                 f"The opening for {row.place} has {length} tokens, which leaves no room for {room} new ones within "
