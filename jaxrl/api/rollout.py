@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from jaxrl.api.read_only import read_only
 from jaxrl.data.rows import Messages, text_of
 from jaxrl.display import facts_line, html_table
 from jaxrl.errors import ConfigError
@@ -19,7 +20,7 @@ _GROUPS_SHOWN, _GROUPS_OPEN = 32, 2
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Rollout:
-    """What `Trainer.sample` returns: a group of completions for each prompt. Its arrays are NumPy copies."""
+    """What `Trainer.sample` returns: a group of completions for each prompt. All of it is read-only."""
 
     _draw: Draw
     _step: int
@@ -29,18 +30,18 @@ class Rollout:
 
     @property
     def prompts(self) -> list[str | Messages]:
-        return [row.prompt for row in self._draw.rows]
+        return read_only([row.prompt for row in self._draw.rows])
 
     @property
     def columns(self) -> dict[str, list[Any]]:
         """The data's other columns, such as `answer`, with a value for each prompt."""
         rows = self._draw.rows
-        return {name: [row.columns.get(name) for row in rows] for name in rows[0].columns}
+        return read_only({name: [row.columns.get(name) for row in rows] for name in rows[0].columns})
 
     @property
     def completions(self) -> list[list[str]]:
         """Of an episode with several turns, the last."""
-        return self._by_group(np.array(self._draw.texts, object)).tolist()
+        return read_only(self._by_group(np.array(self._draw.texts, object)).tolist())
 
     @property
     def token_ids(self) -> Int[np.ndarray, "prompts group tokens"]:
@@ -71,7 +72,8 @@ class Rollout:
     @property
     def parts(self) -> dict[str, Float[np.ndarray, "prompts group"]]:
         """Each reward's own scores, before its weight."""
-        return {label: self._by_group(part) for label, part in self._scored.selection.kept.scores.parts.items()}
+        parts = self._scored.selection.kept.scores.parts
+        return read_only({label: self._by_group(part) for label, part in parts.items()})
 
     @property
     def _scored(self) -> Experience:
@@ -80,7 +82,7 @@ class Rollout:
         return self._experience
 
     def _by_group(self, array: np.ndarray) -> np.ndarray:
-        return array.reshape(len(self._draw.rows), -1, *array.shape[1:]).copy()
+        return read_only(array.reshape(len(self._draw.rows), -1, *array.shape[1:]))
 
     def _per_token(self, advantages: Any) -> Float[np.ndarray, "episodes actions"]:
         """Checks a user's advantages, and lays them out as the update reads them."""

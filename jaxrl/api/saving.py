@@ -6,7 +6,7 @@ from jaxrl.errors import FolderError
 from jaxrl.training.export import export
 from jaxrl.training.trainer import Trainer
 from jaxrl.weights import buckets, folders
-from jaxrl.weights.staging import discard, staged
+from jaxrl.weights.staging import staged
 
 _RECORD = ".jaxrl-saved.json"
 
@@ -17,18 +17,17 @@ def save_result(trainer: Trainer, folder: Path) -> Path:
         raise FolderError(f"save writes to this machine's disks, not to {folder}. A bucket can be the run.dir.")
     if any(folder.resolve() == saved.folder.resolve() for saved in trainer.networks.saved.values()):
         raise FolderError(f"{folder} holds a model that this run starts from, and still needs. Choose another folder.")
-    if not (is_ours := (folder / _RECORD).is_file()):
+    if not (folder / _RECORD).is_file():
         folders.require_vacant(folder)
     elif others := _contents(folder) - {_RECORD, *folders.read_json(folder / _RECORD).get("files", ())}:
         raise FolderError(f"{folder} holds {min(others)}, which save did not write. Move it, or choose another folder.")
-    with staged(folder) as staging:
+    # Nothing of an earlier save may stay: it may have been another trainer's, with other parts.
+    with staged(folder, swap=True) as staging:
         model = export(staging, trainer.job, trainer.networks, trainer.state)["trained model"]
         for path in list(model.iterdir()):
             path.rename(staging / path.name)
         model.rmdir()
         folders.write_json(staging / _RECORD, {"files": sorted(_contents(staging))})
-        if is_ours:  # It may have been another trainer's, with other parts.
-            discard(folder.resolve())
     return folder
 
 

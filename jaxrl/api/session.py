@@ -10,6 +10,7 @@ from pathlib import Path
 import jax
 
 from jaxrl.api.parking import Parked
+from jaxrl.api.seeds import Seeds
 from jaxrl.config.checks import check_for_training
 from jaxrl.config.sections import Config
 from jaxrl.errors import ConfigError, FolderError
@@ -39,6 +40,7 @@ class Session:
         config = with_fixed_start(config)
         self._parked: Parked | None = None
         self._users, self._is_training = 0, False
+        self.seeds = Seeds()
         self.folder = RunFolder(config)
         with self.folder.locked():
             job = Job.open(config)
@@ -67,6 +69,9 @@ class Session:
         self._users += 1
         try:
             yield self.trainer
+        except KeyboardInterrupt:
+            self.seeds.restart()
+            raise
         finally:
             self._users -= 1
 

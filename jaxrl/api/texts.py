@@ -86,8 +86,10 @@ def log_probs_of(trainer: Trainer, prompts: Any, completions: Sequence[str]) -> 
 
 
 def _prompt_ids(job: Job, row: Row) -> list[int]:
-    job.encoder.check(row)
-    return job.encoder.encode(row)
+    """With the schemas of the run's tools, as the model is trained."""
+    encoder = job.environments.encoder if job.environments else job.encoder
+    encoder.check(row)
+    return encoder.encode(row)
 
 
 def _completion_ids(job: Job, rows: Rows, texts: Any) -> list[list[int]]:

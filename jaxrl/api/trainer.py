@@ -15,6 +15,7 @@ from jaxrl.api import texts
 from jaxrl.api.functions import checked_callbacks
 from jaxrl.api.rollout import Rollout
 from jaxrl.api.saving import save_result
+from jaxrl.api.seeds import seeded
 from jaxrl.api.session import Session
 from jaxrl.config.loading import load_config
 from jaxrl.config.sections import Config
@@ -102,7 +103,8 @@ class Trainer(Described):
         """Returns `group_size` completions for each prompt, in order.
 
         Args:
-            prompts: A list of texts, conversations or rows. The settings of `data`, such as `system_prompt`, apply.
+            prompts: A list of texts, conversations or rows. The settings of `data`, such as `system_prompt`, apply,
+                and the chat template describes `environment.tools`.
             seed: The same seed gives the same samples.
             sampling: Keys of `rollout` in place of the run's, such as `temperature=0`. `group_size` is 1 by default.
         """
@@ -124,17 +126,23 @@ class Trainer(Described):
         with self._session.active() as trainer:
             return save_result(trainer, buckets.as_path(os.fspath(path)))
 
-    def sample(self, prompts: Any = None) -> Rollout:
+    def sample(self, prompts: Any = None, *, seed: int | None = None) -> Rollout:
         """Samples the next step's completions, for the data's next prompts or for `rollout.prompts` given ones.
 
-        Like every part but `update`, it changes nothing: until then, the same prompts give the same completions.
+        Args:
+            seed: Within a step, the same seed gives the same completions, and 0 those of the built-in step. By default
+                a step's calls on the same prompts take 0, 1, 2 and so on.
         """
         if self.config.algorithm.is_supervised:
             raise ConfigError("algorithm.name is sft, which samples nothing. Use step, train or generate.")
+        if not isinstance(seed, int | np.integer | None):
+            raise ConfigError(f"seed is {seed!r}; it should be a whole number.")
         stopwatch = Stopwatch()
         with self._session.active() as trainer, stopwatch("time/step"):
             given = None if prompts is None else texts.step_prompts(trainer.job, prompts)
-            draw = trainer.explore(stopwatch).sample(given)
+            if seed is None:
+                seed = self._session.seeds.take(trainer.state.step, given and tuple(map(tuple, given.ids)))
+            draw = seeded(trainer.explore(stopwatch), int(seed)).sample(given)
         return Rollout(draw, self.steps_done, stopwatch.seconds, self._token)
 
     def score(self, rollout: Rollout) -> Rollout:
@@ -148,7 +156,8 @@ class Trainer(Described):
     def advantages(self, rollout: Rollout) -> Float[np.ndarray, "prompts group tokens"]:
         """Returns the advantages that the config gives a scored rollout."""
         with self._session.active() as trainer:
-            return rollout._by_group(trainer.explore(Stopwatch()).advantages(self._current(rollout)._scored).advantages)
+            estimate = trainer.explore(Stopwatch()).advantages(self._current(rollout)._scored)
+        return rollout._by_group(estimate.advantages).copy()
 
     def loss(self, rollout: Rollout, advantages: ArrayLike, *, loss: Callable[..., Any] | None = None) -> Metrics:
         """Returns `loss`, `grad_norm` and the like as `update` would find them, but leaves the weights as they are."""

@@ -1,7 +1,11 @@
 """A loop of the user's own."""
 
+import copy
+import operator
 import re
+import sys
 
+import jax
 import numpy as np
 import pytest
 
@@ -27,7 +31,8 @@ def test_a_loop_from_the_parts_equals_the_built_in_one(make, sections):
     (built_in := make(**sections)).train()
     trainer = make(**sections)
     while trainer.steps_left:
-        trainer.sample()
+        trainer.sample(seed=5)
+        trainer.sample(tiny.ROWS[:4])
         rollout = trainer.score(trainer.sample())
         advantages = trainer.advantages(rollout)
         trainer.loss(rollout, advantages)
@@ -74,11 +79,99 @@ def test_given_prompts_take_the_place_of_the_data(make):
     assert spoken == rollout.completions[2][3].split()
 
 
+def test_each_sample_is_new_and_a_seed_repeats_one(make):
+    def drawn(*prompts, **seed):
+        return trainer.sample(*prompts, **seed).token_ids.tobytes()
+
+    trainer = make()
+    for prompts in (), (tiny.ROWS[:4],):
+        unseeded = [drawn(*prompts) for _ in range(3)]
+        assert len(set(unseeded)) == 3
+        assert [drawn(*prompts, seed=seed) for seed in (2, 1, 0)] == unseeded[::-1]
+        assert drawn(*prompts, seed=-1) not in unseeded
+    assert trainer.sample().prompts == trainer.sample(seed=0).prompts
+
+
+def test_a_seed_draws_anew_in_each_step(make):
+    trainer = make(rewards=tiny.nothing)  # So the weights stay as they are.
+    first = trainer.sample(tiny.ROWS[:4], seed=3)
+    trainer.step()
+    assert trainer.sample(tiny.ROWS[:4], seed=3).completions != first.completions
+
+
+def test_a_loop_that_samples_twice_a_step_resumes_exactly(make):
+    def loop(trainer, steps):
+        for _ in range(steps):
+            first, second = (trainer.score(trainer.sample()) for _ in range(2))
+            trainer.update(second, second.scores - first.scores)
+        return trainer
+
+    unbroken, run = loop(make(), 3), {"dir": "named", "steps": 3, "save_every": 1}
+    assert all(line["grad_norm"] > 0 for line in unbroken.history)
+    loop(make(run=run), 1).sample()
+    assert outcome(loop(make(run=run), 2)) == outcome(unbroken)
+
+
+@pytest.mark.parametrize("place", ["a reward", "the cell"])
+def test_a_loop_that_is_stopped_after_sampling_carries_on_as_if_unbroken(make, monkeypatch, place):
+    def reward(completions):
+        if stops:
+            raise stops.pop()
+        return tiny.share_of_vowels(completions)
+
+    stops = []
+    (unbroken := make(rewards=reward)).train()
+    trainer = make(rewards=reward)
+    rollout = trainer.sample()
+    if place == "a reward":
+        stops.append(KeyboardInterrupt())
+        with pytest.raises(KeyboardInterrupt):
+            trainer.score(rollout)
+    else:
+        monkeypatch.setattr(sys, "last_value", KeyboardInterrupt(), raising=False)  # As IPython leaves it.
+    while trainer.steps_left:
+        rollout = trainer.score(trainer.sample())
+        assert trainer.sample().completions != rollout.completions
+        trainer.update(rollout, trainer.advantages(rollout))
+    assert outcome(trainer) == outcome(unbroken)
+
+
+def test_an_edit_to_a_rollout_raises_and_one_to_a_copy_does_not(make, tiny_model):
+    chats = [{"prompt": [{"role": "user", "content": word}], "tags": [word]} for word in "abcd"]
+    trainer = make(data=chats, rewards=tiny.length)
+    rollout = trainer.score(trainer.sample(chats))
+    names = "scores", "mask", "token_ids", "log_probs", "entropy", "truncated"
+    for array in *(getattr(rollout, name) for name in names), rollout.parts["length"]:
+        with pytest.raises(ValueError, match="read-only"):
+            array[0] = 0
+        array.copy()[0] = 0
+    for name in *names, "prompts", "columns", "completions", "parts":
+        with pytest.raises(AttributeError):
+            setattr(rollout, name, None)
+    for edit in [
+        lambda: operator.setitem(rollout.completions[0], 0, "a"),
+        lambda: operator.setitem(rollout.prompts[0][0], "content", "z"),
+        lambda: rollout.prompts.pop(),
+        lambda: rollout.columns["tags"][0].append("z"),
+        lambda: rollout.parts.update(length=0),
+    ]:
+        with pytest.raises(jaxrl.JaxrlError, match="A rollout is read-only"):
+            edit()
+    copy.deepcopy(rollout.prompts)[0][0]["content"] = "z"
+    trainer.advantages(rollout)[0] = 0
+    assert rollout.prompts == [row["prompt"] for row in chats]
+    np.testing.assert_allclose(jax.tree.map(np.negative, rollout.parts)["length"], -rollout.mask.sum(2) / 100)
+    (model := jaxrl.RolloutModel(tiny_model)).load_weights()
+    greedy = {"temperature": 0, "max_new_tokens": 8}
+    assert model.generate(rollout.prompts, **greedy)[0].text == trainer.generate(rollout.prompts, **greedy)[0].text
+
+
 def test_a_part_out_of_order_or_misshapen_is_refused(make):
     trainer = make()
     bare = trainer.sample()
     rollout = trainer.score(bare)
     for call, message in [
+        (lambda: trainer.sample(seed=0.5), "seed is 0.5; it should be a whole number"),
         (lambda: trainer.advantages(bare), "no scores yet"),
         (lambda: make().score(bare), "what this trainer's sample or score returned"),
         (lambda: trainer.update(rollout, rollout.scores.ravel()), "(16,); it should have (4, 4), or (4, 4, 8)"),

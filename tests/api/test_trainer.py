@@ -1,16 +1,21 @@
 """A trainer as a notebook uses it."""
 
+import errno
+import os
 import re
 from pathlib import Path
 
 import datasets
 import numpy as np
 import pytest
+import scipy.special
+import transformers
 
 import jaxrl
 from jaxrl import train
 from tests import tiny
 from tests.api.outcome import outcome
+from tests.envs import chat
 
 PROMPTS = [row["prompt"] for row in tiny.ROWS[:4]]
 
@@ -84,12 +89,64 @@ def test_texts_are_scored_and_completed_in_the_form_of_the_data(make, tiny_model
     assert first.token_ids == make().generate(["q b", "q c", "q d", "q e"], group_size=4)[0].token_ids
 
 
+def double(number: int):
+    """Doubles a number.
+
+    Args:
+        number: Any.
+    """
+    return 2 * number
+
+
+def test_texts_follow_the_schemas_of_the_tools_as_in_training(make):
+    folder = tiny.with_random_weights(chat.folder_of(chat.HERMES))
+    trainer = make(model={"path": str(folder), "dtype": "float32"}, environment={"tools": [double]})
+    tokenizer, question = transformers.AutoTokenizer.from_pretrained(folder), [{"role": "user", "content": "Hi"}]
+    prompt = tokenizer.apply_chat_template(question, tools=[double], add_generation_prompt=True)["input_ids"]
+    assert "Doubles a number." in tokenizer.decode(prompt)
+
+    def expected(ids):
+        logits = jaxrl.forward(*jaxrl.load(folder), [prompt + ids])[0, len(prompt) - 1 : -1]
+        return scipy.special.log_softmax(logits, axis=1)[range(len(ids)), ids]
+
+    (completion,) = trainer.generate(["Hi"], temperature=1)
+    np.testing.assert_allclose(completion.log_probs, expected(completion.token_ids), atol=1e-4)
+    ids = tokenizer(f"ok{chat.END}")["input_ids"]
+    np.testing.assert_allclose(trainer.log_probs(["Hi"], ["ok"])[0], expected(ids), atol=1e-4)
+
+
+@pytest.mark.parametrize("call", ["flush", "rename"])
+def test_a_save_that_fails_at_the_last_leaves_the_old_model(make, monkeypatch, call):
+    def fsync(descriptor):
+        # The record is the last thing that is written.
+        if any(Path().glob(".*/.jaxrl-saved.json")):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    def rename(source, target):
+        if Path(target).name == "mine" and not failed:
+            failed.append(source)
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return Path(source).replace(target)
+
+    trainer, failed = make(), []
+    before = tiny.bits(tiny.read_tensors(trainer.save("mine")))
+    trainer.step()
+    with monkeypatch.context() as patch:
+        patch.setattr(os, *(("fsync", fsync) if call == "flush" else ("rename", rename)))
+        with pytest.raises(jaxrl.JaxrlError, match="No space left"):
+            trainer.save("mine")
+    assert tiny.bits(tiny.read_tensors("mine")) == before
+    assert tiny.bits(tiny.read_tensors(trainer.save("mine"))) != before
+    assert sorted(path.name for path in Path().iterdir()) == ["mine", "runs"]
+
+
 def test_saving_again_replaces_only_what_was_saved(make, tiny_model):
     trainer = make(lora={"rank": 2})
     before = tiny.bits(tiny.read_tensors(trainer.save("mine")))
     trainer.step()
     assert tiny.bits(tiny.read_tensors(trainer.save("mine"))) != before
     assert Path("mine/adapter/adapter_config.json").exists()
+    assert not (make().save("mine") / "adapter").exists()
     Path("mine/README.md").write_text("My card")
     for folder, message in ("mine", "holds README.md"), (".", "is not empty"), (tiny_model, "starts from"):
         with pytest.raises(jaxrl.JaxrlError, match=message):

@@ -1,0 +1,46 @@
+"""The seeds of `Trainer.sample`. Each step starts from 0 again, so a checkpoint has no need of them."""
+
+import collections
+import dataclasses
+import sys
+from collections.abc import Hashable
+
+import numpy as np
+
+from jaxrl.training.reinforcement import Exploration
+
+
+class Seeds:
+    """Counts a step's calls for each set of prompts, so that a look at other prompts leaves the run as it is."""
+
+    def __init__(self) -> None:
+        self._calls = collections.Counter[Hashable]()
+        self._step, self._stop = 0, _last_stop()
+
+    def take(self, step: int, prompts: Hashable) -> int:
+        stop = _last_stop()
+        if step != self._step or stop not in (None, self._stop):
+            self.restart()
+        self._step, self._stop = step, stop
+        self._calls[prompts] += 1
+        return self._calls[prompts] - 1
+
+    def restart(self) -> None:
+        """A cell that was stopped, and is run again, has to draw what it drew before."""
+        self._calls.clear()
+
+
+def _last_stop() -> BaseException | None:
+    """A stop may come while the user's own code runs. Notebooks and Python's prompt then leave it in `sys`."""
+    error = getattr(sys, "last_value", None)
+    return error if isinstance(error, KeyboardInterrupt) else None
+
+
+def seeded(parts: Exploration, seed: int) -> Exploration:
+    """Seed 0 draws what the built-in step does. Any other stands for another `run.seed`, on the same prompts."""
+    if seed == 0:
+        return parts
+    progress = parts.state.progress
+    (mixed,) = np.random.SeedSequence([progress.seed, seed % 2**64]).generate_state(1)
+    state = parts.state.replace(progress=dataclasses.replace(progress, seed=int(mixed)))
+    return dataclasses.replace(parts, state=state)
