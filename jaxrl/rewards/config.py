@@ -62,6 +62,7 @@ _KEYS = {
     "judge": ("prompt path", "pattern max_new_tokens chat_template_kwargs"),
     "remote": ("url", f"dialect batch_size send_images {_ENDPOINT}"),
 }
+_FUNCTION = ("", "timeout")
 _SERVED_JUDGE = ("prompt url model", f"pattern max_new_tokens options send_images {_ENDPOINT}")
 
 
@@ -71,8 +72,9 @@ class RewardConfig(EndpointConfig):
     The default is `exact_match` or, with an `environment.name`, `environment`. A key that belongs to another kind is an
     error.
 
-    `timeout` also limits a test of `code` (6 s), and a comparison of `math` or a search of `regex` (5 s). `concurrency`
-    also limits the processes of `math` and `code` (one for each core, up to 16).
+    `timeout` also limits a test of `code` (6 s), a comparison of `math` or a search of `regex` (5 s), and the wait for
+    a function of your own (no limit). `concurrency` also limits the processes of `math` and `code` (one for each core,
+    up to 16).
     """
 
     name: NameOrCode
@@ -159,7 +161,7 @@ class RewardConfig(EndpointConfig):
 
     @property
     def _keys(self) -> tuple[str, str]:
-        return _SERVED_JUDGE if self.name == "judge" and self.url else _KEYS.get(self.name, ("", ""))
+        return _SERVED_JUDGE if self.name == "judge" and self.url else _KEYS.get(self.name, _FUNCTION)
 
     @property
     def _own_keys(self) -> list[str]:

@@ -1,19 +1,18 @@
 """A user's reward function, called as TRL calls it."""
 
 import contextlib
-import copy
 import inspect
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
-from PIL import Image
-
 from jaxrl.data.rows import Row
+from jaxrl.data.vision.lazy import copied
 from jaxrl.errors import DataError, RewardError
 from jaxrl.rewards.background import in_background
 from jaxrl.rewards.config import RewardConfig
 from jaxrl.rewards.reward import Batch, Reward
+from jaxrl.rewards.watchdog import Watchdog
 from jaxrl.user_code import accepted, describe_exception, import_function
 
 ARGUMENTS = ("prompts", "completions", "completion_ids", "episode_messages", "trainer_state", "log_metric", "log_extra")
@@ -24,6 +23,7 @@ class Function(Reward):
         super().__init__(config, key)
         self._function = import_function(config.name, f"{key}.name", modules, RewardError)
         self.is_async = any(map(inspect.iscoroutinefunction, (self._function, type(self._function).__call__)))
+        self.watchdog = Watchdog(self.title, key, config.timeout)
         self._checked: set[tuple[str, ...]] = set()
 
     def check(self, row: Row) -> bool:
@@ -65,7 +65,7 @@ class Function(Reward):
         if episodes[0].dialogue or "episode_messages" in inspect.signature(self._function).parameters:
             lists["episode_messages"] = [it.parsed_messages for it in episodes]
         # A reward that edits its arguments must not change the data, or what another reward sees.
-        copies = _copied(accepted(self._function, lists), {})
+        copies = copied(accepted(self._function, lists))
         others = {
             "completion_ids": [list(it.ids) for it in episodes],
             "trainer_state": batch.state,
@@ -80,14 +80,3 @@ class Function(Reward):
             yield
         except (Exception, SystemExit) as error:
             raise RewardError(f"{self.title} raised {describe_exception(error)}") from error
-
-
-def _copied(value: Any, images: dict[int, Image.Image]) -> Any:
-    """Images are large, so the completions of a row share one copy of each."""
-    if isinstance(value, Image.Image):
-        return images.get(id(value)) or images.setdefault(id(value), value.copy())
-    if type(value) is list:
-        return [_copied(item, images) for item in value]
-    if type(value) is dict:
-        return {key: _copied(item, images) for key, item in value.items()}
-    return copy.deepcopy(value)

@@ -138,7 +138,7 @@ class Scorer:
 
         def results(labels: Iterable[str]) -> list[_Result]:
             in_order = sorted(labels, key=lambda label: self._rewards[label].is_async)
-            return [self._result(label, asked[label], waits[label](), episodes) for label in in_order]
+            return [self._result(label, asked[label], waits[label], episodes) for label in in_order]
 
         def finish() -> Scores:
             on_mesh = results(label for label in asked if self._rewards[label].config.path)
@@ -170,9 +170,10 @@ class Scorer:
                         means[label] = mean_score(np.array(wait(), float))
         return means
 
-    def _result(self, label: str, places: list[int], returned: Any, episodes: Sequence[Episode]) -> _Result:
-        asked, title = [episodes[at] for at in places], self._rewards[label].title
-        return label, places, *read_result(returned, asked, title, self._dense_width)
+    def _result(self, label: str, places: list[int], wait: Callable[[], Any], episodes: Sequence[Episode]) -> _Result:
+        asked, reward = [episodes[at] for at in places], self._rewards[label]
+        returned = reward.watchdog(wait) if isinstance(reward, Function) else wait()
+        return label, places, *read_result(returned, asked, reward.title, self._dense_width)
 
     def _add_up(
         self, results: Iterable[_Result], episodes: Sequence[Episode], recipes: Sequence[Mapping[str, float]]
