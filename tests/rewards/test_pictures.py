@@ -1,11 +1,13 @@
 """Rewards and evaluation on rows with pictures. The patches that are expected are those of transformers' processor."""
 
 import base64
+import concurrent.futures
+import copy
+import gc
 import io
 import json
+import pickle
 import string
-import threading
-import weakref
 
 import numpy as np
 import pytest
@@ -29,6 +31,7 @@ CHATS = pictures.conversations()
 IMAGES = [part["image"] for part in CHATS["images"][0]["content"] if part["type"] == "image"]
 RED, BLUE = Image.new("RGB", (30, 20), (200, 0, 0)), Image.new("RGB", (20, 40), (0, 0, 200))
 TOKEN = 17
+HELD = []
 
 
 @pytest.fixture(autouse=True)
@@ -182,28 +185,76 @@ def test_a_function_gets_one_copy_of_an_image_which_no_other_reward_sees():
     assert found.parts["paint"].tolist() == found.parts["again"].tolist() == [200] * 3
 
 
+def count_decoded(height):
+    gc.collect()
+    pixels = (vars(it).get("_im") for it in gc.get_objects() if issubclass(type(it), Image.Image))
+    return sum(it is not None and it.size[1] == height for it in pixels)
+
+
+class Blind:
+    def reset(self, **_):
+        return None
+
+    def step(self, action):
+        return None, True
+
+
+@pytest.mark.parametrize("environment", [{}, {"name": Blind}], ids=["one turn", "episodes"])
+def test_photos_are_not_kept_for_code_that_takes_every_column_and_reads_none(environment):
+    def blind(completions, **_):
+        held.append(count_decoded(height=301))
+        return [0] * len(completions)
+
+    held = []
+    pictures.noise_image(401, 301).save("photo.jpg")
+    rows = [{"prompt": "a", "image": "photo.jpg", "answer": "b"}] * 2
+    trainer = jaxrl.Trainer("job.yaml", data=rows, rewards=[blind, "exact_match"], environment=environment)
+    trainer.evaluate(rows)
+    assert held == [0]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        np.asarray,
+        copy.copy,
+        copy.deepcopy,
+        lambda image: pickle.loads(pickle.dumps(image)),
+        lambda image: image.resize(image.size),
+        lambda image: Image.blend(Image.new("RGB", (300, 200)), image, 1),
+        lambda image: pictures.noise_image(300, 200) == image and image,
+        lambda image: list(concurrent.futures.ThreadPoolExecutor(8).map(np.asarray, [image] * 8))[-1],
+    ],
+    ids=["array", "copy", "deep copy", "pickle", "method", "argument", "equality", "threads"],
+)
+def test_a_function_gets_the_whole_picture_however_it_first_uses_it(use):
+    def look(**columns):
+        seen.append(use(image := columns["image"][0]))
+        assert type(image) is Image.Image
+        return [0]
+
+    seen, photo = [], pictures.noise_image(300, 200)
+    photo.save("photo.png")
+    job = Job.open(load_config("job.yaml", rewards=look))
+    scores_of(job.scorer, [job.encoder.shown(Row("a", {"image": "photo.png"}, ""))], ["a"])
+    np.testing.assert_array_equal(seen[0], photo)
+
+
 def width(images, log_metric):
     log_metric("mean_width", np.mean([own[0].width for own in images]))
+    HELD.append(count_decoded(height=19))
     return [own[0].width for own in images]
 
 
-def test_an_evaluation_gives_rewards_the_images_a_few_rows_at_a_time_and_counts_what_it_skips(tmp_path, monkeypatch):
-    widths, decoded, most, convert = [20, 21, 22, 23, 29], [], [], Image.Image.convert
+def test_an_evaluation_gives_rewards_the_images_a_few_rows_at_a_time_and_counts_what_it_skips(tmp_path):
+    widths = [20, 21, 22, 23, 29]
     for it in widths:
-        pictures.noise_image(it, 16).save(f"{it}.png")
+        pictures.noise_image(it, 19).save(f"{it}.png")
     tiny.write_rows(tmp_path / "eval.jsonl", [{"prompt": "a", "image": f"{it}.png"} for it in ["gone", *widths]])
-
-    def counting(*given):
-        decoded.append(weakref.ref(image := convert(*given)))
-        if threading.current_thread() is threading.main_thread():  # The others read for the tower.
-            most.append(sum(ref() is not None for ref in decoded))
-        return image
-
-    monkeypatch.setattr(Image.Image, "convert", counting)
     settings = "data.eval=eval.jsonl", "vision.skip_unreadable=true", "rewards=[tests.rewards.test_pictures:width]"
     assert evaluate.main(["--config", "job.yaml", "--output=out", "evaluation.samples=2", *settings]) == 0
     answers = map(json.loads, (tmp_path / "out/answers.jsonl").read_text().splitlines())
     assert [answer["score"] for answer in answers] == np.repeat(widths, 3).tolist()
     metrics = json.loads((tmp_path / "out/results.json").read_text())["metrics"]
     assert [metrics[f"eval/{key}"] for key in ("prompts", "skipped", "accuracy", "mean_width")] == [5, 1, 23, 23]
-    assert max(most) == 2
+    assert max(HELD) == 2

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFont
 
 from jaxrl.data.encoder import Encoder
 from jaxrl.data.examples import Demonstrations
@@ -19,7 +19,7 @@ from jaxrl.data.vision.config import VisionConfig
 from jaxrl.data.vision.images import UnreadableError, open_image
 from jaxrl.errors import DataError, ModelError
 from jaxrl.weights.saved_model import SavedModel
-from tests import pictures
+from tests import pictures, tiny
 
 RED, WHITE, GREY = (255, 0, 0), (255, 255, 255), (128, 128, 128)
 SMALL, WIDE = pictures.noise_image(16, 16), pictures.noise_image(24, 16)
@@ -59,13 +59,20 @@ def written(encoder, prompt, **columns):
         (as_bytes(Image.new("L", (8, 8), 128)), GREY),
         (as_bytes(Image.new("1", (8, 8), 1)), WHITE),
         (as_bytes(Image.new("I;16", (8, 8), 128 * 257)), GREY),
+        (as_bytes(Image.new("I", (8, 8), 128 * 257), "PPM"), GREY),
+        (as_bytes(Image.new("I", (8, 8), 128), "TIFF"), GREY),
+        (as_bytes(Image.new("F", (8, 8), 128 / 255), "TIFF"), GREY),
+        (as_bytes(Image.new("F", (8, 8), 128), "TIFF"), GREY),
         (as_bytes(Image.new("RGB", (8, 8), RED).quantize(), "GIF"), RED),
         (as_bytes(Image.new("RGB", (8, 8), RED).quantize(), transparency=0), WHITE),
         (as_bytes(Image.new("RGBA", (8, 8), (0, 0, 0, 0))), WHITE),
         (as_bytes(Image.new("LA", (8, 8), (0, 127))), GREY),
         (as_bytes(Image.new("CMYK", (8, 8), (0, 255, 255, 0)), "JPEG"), RED),
     ],
-    ids=["grey", "bits", "16-bit", "palette", "clear palette", "clear", "half clear", "cmyk"],
+    ids=[
+        *("grey", "bits", "16-bit", "16-bit pgm", "32-bit", "fractions", "floats"),
+        *("palette", "clear palette", "clear", "half clear", "cmyk"),
+    ],
 )
 def test_every_mode_comes_out_as_it_looks(content, colour):
     image = opened(content)
@@ -209,6 +216,28 @@ def test_large_images_are_scaled_down_to_fit_and_no_further(folder, sizes, limit
     row = Row("a", {"images": [Image.new("RGB", size) for size in sizes]}, "line 7")
     natural, fitted = (len(encoder_of(folder, limit=limit, fit=fit).encode(row)) for fit in (False, True))
     assert fitted == natural if natural <= limit else limit - 12 * len(sizes) < fitted <= limit
+
+
+def test_ernie_has_the_time_drawn_on_each_frame_in_its_own_font(tmp_path):
+    def pixels(video, fps=2.0):
+        encoder = Encoder(SavedModel.open(tmp_path), None, vision=VisionConfig(fps=fps))
+        return np.concatenate([shot.read() for shot in encoder.encode(Row("a", {"video": video}, "")).shots])
+
+    pictures.write_recorded(tmp_path, "ernie_vl")
+    frames, typeface = [pictures.noise_image(700, 120, seed) for seed in range(3)], ImageFont.load_default().font_bytes
+    font = ImageFont.truetype(io.BytesIO(typeface), 12)
+    drawn = [frame.copy() for frame in frames]
+    for frame, time in zip(drawn, ["00:00:00.00", "00:33:20.00", "01:06:40.00"], strict=True):
+        ImageDraw.Draw(frame).text((0, 0), f"time: {time}", "black", font, stroke_width=1, stroke_fill="white")
+    bare, expected = pixels(frames), pixels(drawn)
+    (file := tmp_path / "Roboto-Regular.ttf").write_bytes(typeface)
+    np.testing.assert_array_equal(pixels(frames, fps=1 / 2000), expected)
+    tiny.edit_json(tmp_path / "video_preprocessor_config.json", draw_on_frames=False)
+    np.testing.assert_array_equal(pixels(frames), bare)
+    tiny.edit_json(tmp_path / "video_preprocessor_config.json", draw_on_frames=True)
+    file.unlink()
+    with pytest.raises(ModelError, match=r"lacks Roboto-Regular\.ttf"):
+        pixels(frames)
 
 
 def test_limits_on_pixels(folder):

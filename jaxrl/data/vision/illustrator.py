@@ -12,9 +12,11 @@ import numpy as np
 from jaxrl.data.rows import Messages, Row
 from jaxrl.data.vision.config import VisionConfig
 from jaxrl.data.vision.images import UnreadableError, open_image
+from jaxrl.data.vision.lazy import LazyImage
 from jaxrl.data.vision.media import Media, Shown, columns_of, media_of, with_media
 from jaxrl.data.vision.pictures import Illustrated, Picture, Shot, is_placeholder
 from jaxrl.data.vision.processor import Kind, Processor
+from jaxrl.data.vision.timestamps import stamped
 from jaxrl.errors import DataError
 from jaxrl.models.spec import VisionSpec
 from jaxrl.models.vision.inputs import Grid
@@ -71,19 +73,16 @@ class Illustrator:
         return Illustrated(np.repeat(ids, repeats).tolist(), pictures, self._spec) if pictures else ids, repeats
 
     def shown(self, row: Row) -> Shown:
-        decoded = set[int]()
-
         def opened(value: Any) -> Any:
             if isinstance(value, list | tuple):
                 return [opened(item) for item in value if item]
-            decoded.add(id(image := self._open(value, row)))
-            return image
+            return value if isinstance(value, LazyImage) else LazyImage(functools.partial(self._open, value, row))
 
         names = [*columns_of(row, "image", self._config), *columns_of(row, "video", self._config)]
         columns = row.columns | {name: opened(row.columns[name]) for name in names}
         turns = self._turns(dataclasses.replace(row, columns=columns))
         for media in media_of(turns):
-            media.frames = [frame if id(frame) in decoded else opened(frame) for frame in media.frames]
+            media.frames = list(map(opened, media.frames))
         columns["images"] = [media.frames[0] for media in media_of(turns) if media.kind == "image"]
         return Shown(**vars(dataclasses.replace(row, columns=columns)), turns=turns)
 
@@ -122,9 +121,13 @@ class Illustrator:
         frames = max(len(self._steps(media)[0]) // self._spec.patch_frames, 1)
         return Grid(frames, *processor.tokens_a_side(*shape, least, most))
 
+    def _frame(self, row: Row, media: Media, number: int) -> Any:
+        frame, font = self._open(media.frames[number], row), self._processor(media.kind).font
+        return stamped(frame, number / self._config.fps, font) if font else frame
+
     def _pictures(self, row: Row, media: Media, grid: Grid) -> list[Picture]:
         def read(frames: list[int]) -> np.ndarray:
-            opened = [self._open(media.frames[frame], row) for frame in frames]
+            opened = [self._frame(row, media, number) for number in frames]
             return self._processor(media.kind).patches(opened, grid.rows, grid.columns)
 
         spec, is_apart = self._spec, self._has_captions(media)

@@ -15,6 +15,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from jaxrl.data.rows import Row
+from jaxrl.data.vision.lazy import LazyImage
 from jaxrl.errors import DataError
 
 MAX_IMAGE_PIXELS = 128_000_000
@@ -35,6 +36,8 @@ class UnreadableError(DataError):
 
 def open_image(source: Any, row: Row, *, fetch_urls: bool) -> Image.Image:
     """`source` is a path, a URL, bytes, a PIL image, or a dict of `bytes` and `path` as in Parquet."""
+    if isinstance(source, LazyImage):  # It stays undecoded, and so small.
+        return source.decode()
     name, source = _named(source, row.folder)
     if isinstance(source, str) and not (fetch_urls or source.startswith("data:")):
         raise DataError(f"{row.place} has the image {name}. Set vision.fetch_urls: true to have it downloaded.")
@@ -42,10 +45,10 @@ def open_image(source: Any, row: Row, *, fetch_urls: bool) -> Image.Image:
         raise DataError(f"{row.place} has {reprlib.repr(source)} for an image; it should be a path, or its bytes.")
     try:
         if isinstance(source, Image.Image):
-            return _as_seen(source)
+            return _as_seen(source, is_ours=False)
         source = _download(source) if isinstance(source, str) else source
         with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=_FORMATS) as image:
-            return _as_seen(image)
+            return _as_seen(image, is_ours=True)
     except Image.UnidentifiedImageError:
         reason = f"it is not an image in {', '.join(_FORMATS)}"
     except Image.DecompressionBombError:
@@ -57,6 +60,7 @@ def open_image(source: Any, row: Row, *, fetch_urls: bool) -> Image.Image:
 
 def base64_jpeg(image: Image.Image) -> str:
     """For a server. Colours keep their full resolution, which thin lines and small print need."""
+    image = image.decode() if isinstance(image, LazyImage) else image
     image.save(file := io.BytesIO(), "JPEG", quality=95, subsampling=0)
     return base64.b64encode(file.getvalue()).decode()
 
@@ -86,14 +90,23 @@ def _download(url: str) -> bytes:
     return content
 
 
-def _as_seen(image: Image.Image) -> Image.Image:
+def _as_seen(image: Image.Image, *, is_ours: bool) -> Image.Image:
     if image.width * image.height > MAX_IMAGE_PIXELS:
         raise Image.DecompressionBombError
     if max(image.size) > MAX_ASPECT_RATIO * min(image.size):
         raise ValueError(f"one side is more than {MAX_ASPECT_RATIO} times the other")
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):  # Of 16-bit greys, `convert` would make all but the darkest white.
-        image = Image.fromarray((np.asarray(image).clip(0, 0xFFFF) >> 8).astype(np.uint8))
+    image = ImageOps.exif_transpose(image, in_place=is_ours) or image
+    if image.mode.startswith(("I", "F")):
+        image = Image.fromarray(_in_eight_bits(np.asarray(image)))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
+
+
+def _in_eight_bits(greys: np.ndarray) -> np.ndarray:
+    """`convert` would clip them to 0 to 255. Wider types declare no range, so the brightest pixel has to tell it."""
+    greys, is_16_bit = np.nan_to_num(greys).clip(0, 0xFFFF), greys.itemsize == 2
+    if is_16_bit or greys.max() >= 256:
+        return (greys // 256).astype(np.uint8)
+    is_fraction = greys.dtype.kind == "f" and greys.max() <= 1
+    return (np.rint(greys * 255) if is_fraction else greys).astype(np.uint8)

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from PIL import Image, ImageFile
+from PIL import Image
 
 
 class LazyImage(Image.Image):
@@ -34,13 +34,13 @@ def _decoded(image: Any) -> Any:
 
 
 def copied(value: Any) -> Any:
-    """A deep copy for a user's code. An image that is in it several times is copied once, and only if it is used."""
+    """A deep copy for a user's code. An image that is in it several times is copied once, and a lazy one stays so."""
     images: dict[int, Image.Image] = {}
 
     def visit(item: Any) -> Any:
         if isinstance(item, Image.Image):
-            if id(item) not in images:  # An open file cannot be read from several threads later on.
-                images[id(item)] = item.copy() if isinstance(item, ImageFile.ImageFile) else LazyImage(item.copy)
+            if id(item) not in images:
+                images[id(item)] = LazyImage(item.decode) if isinstance(item, LazyImage) else item.copy()
             return images[id(item)]
         if type(item) is list:
             return list(map(visit, item))

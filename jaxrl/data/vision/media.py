@@ -27,7 +27,7 @@ class Shown(Row):
     """A row as rewards get it: with PIL images in its image columns, and all of them under `images`."""
 
     turns: Messages
-    """As `with_media` found them for the policy, their frames decoded. Any other model is shown the same."""
+    """As `with_media` found them for the policy, their frames as images. Any other model is shown the same."""
 
 
 def pictures_in(row: Row) -> list[Media]:

@@ -39,12 +39,16 @@ class _Keys(pydantic.BaseModel):
     do_resize: Literal[True] = True
     do_rescale: bool = True
     do_normalize: bool = True
+    draw_on_frames: bool | None = None
+    font: str = "Roboto-Regular.ttf"
 
 
 @dataclasses.dataclass(frozen=True)
 class Processor:
     spec: VisionSpec
     keys: _Keys
+    font: bytes | None = dataclasses.field(default=None, repr=False)
+    """For the timestamps on a video's frames, if the model has those."""
 
     @classmethod
     def open(cls, model: SavedModel, kind: Kind) -> "Processor":
@@ -56,7 +60,8 @@ class Processor:
             try:
                 keys = json.loads(model.side_files.get(Path(name), "{}"))
                 if keys := keys.get(section) if section else keys:
-                    return cls(model.spec.vision, _Keys(**{key: it for key, it in keys.items() if it is not None}))
+                    keys = _Keys(**{key: it for key, it in keys.items() if it is not None})
+                    return cls(model.spec.vision, keys, _font(model, keys) if kind == "video" else None)
             except pydantic.ValidationError as error:
                 raise ModelError(f"{model.folder / name}: {' '.join(first_problem(error))}.") from None
             except (ValueError, AttributeError):
@@ -103,3 +108,12 @@ class Processor:
         scaled: Any = np.tile(np.arange(256) * (keys.rescale_factor if keys.do_rescale else 1), (3, 1))
         mean, std = np.array([keys.image_mean, keys.image_std], np.float32)[..., None]
         return (scaled.astype(np.float32) - mean) / std if keys.do_normalize else scaled.astype(np.float32)
+
+
+def _font(model: SavedModel, keys: _Keys) -> bytes | None:
+    """Baidu's files have no `draw_on_frames`, and only the font shows that they do."""
+    font = model.side_files.get(Path(keys.font))
+    if keys.draw_on_frames and font is None:
+        raise ModelError(f"{model.folder} lacks {keys.font}, the font of its timestamps on a video. Put it there.")
+    is_ernie = model.spec.vision and model.spec.vision.resampler_eps
+    return font if is_ernie and keys.draw_on_frames is not False else None
