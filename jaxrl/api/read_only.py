@@ -44,8 +44,7 @@ class _Dict(dict):
         return dict, (dict(self),)
 
 
-# JAX would take a subclass for a leaf.
-jax.tree_util.register_pytree_node(_List, lambda it: (it, None), lambda _, items: list(items))
-jax.tree_util.register_pytree_node(
-    _Dict, lambda it: (it.values(), tuple(it)), lambda keys, items: dict(zip(keys, items, strict=True))
-)
+# JAX would take a subclass for a leaf. What it maps comes back plain, which its annotations do not allow for.
+_register: Any = jax.tree_util.register_pytree_node
+_register(_List, lambda it: (it, None), lambda _, items: list(items))
+_register(_Dict, lambda it: (it.values(), tuple(it)), lambda keys, items: dict(zip(keys, items, strict=True)))

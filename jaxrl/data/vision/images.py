@@ -95,7 +95,10 @@ def _as_seen(image: Image.Image, *, is_ours: bool) -> Image.Image:
         raise Image.DecompressionBombError
     if max(image.size) > MAX_ASPECT_RATIO * min(image.size):
         raise ValueError(f"one side is more than {MAX_ASPECT_RATIO} times the other")
-    image = ImageOps.exif_transpose(image, in_place=is_ours) or image
+    if is_ours:  # That saves a copy.
+        ImageOps.exif_transpose(image, in_place=True)
+    else:
+        image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):
         image = Image.fromarray(_in_eight_bits(np.asarray(image)))
     if image.has_transparency_data:
