@@ -14,6 +14,7 @@ from jaxrl.memory.networks import MemoryNetworks
 from jaxrl.memory.saved import SavedMemory
 from jaxrl.models.decoder import Decoder, Params, parameter_shapes
 from jaxrl.models.tuning import by_path, from_paths
+from jaxrl.reporting.estimates import with_failures
 from jaxrl.rollout.served import Served
 from jaxrl.training.evaluation import evaluate_policy, evaluate_saved, write_conversations
 from jaxrl.training.home import Home
@@ -54,7 +55,7 @@ def write_answers(evaluation: Evaluation, folder: Path) -> None:
     """Writes `conversations.txt` for episodes, and otherwise `answer.json`, in which a dropped prompt scores 0."""
     answers, lines = evaluation.greedy, list[dict[str, Any]]()
     assert answers.rollout.turns is not None
-    scores = answers.outcomes
+    scores = with_failures(answers.score)
     for row, text, score, turns in zip(evaluation.rows, answers.texts, scores, answers.rollout.turns, strict=False):
         insertions = sum(int(turn.choices["insertions"].sum()) for turn in turns)
         lines.append(

@@ -18,6 +18,7 @@ from jaxrl.data.sets import DataSets
 from jaxrl.errors import ConfigError, FolderError, naming_key
 from jaxrl.models.decoder import Decoder, Params
 from jaxrl.reporting import console
+from jaxrl.reporting.estimates import with_failures
 from jaxrl.rewards.config import RewardConfig
 from jaxrl.rewards.correctness import CHECKERS
 from jaxrl.rewards.reward import TrainerState
@@ -191,7 +192,7 @@ def write_conversations(evaluation: Evaluation, folder: Path) -> bool:
     if answers.rollout.dialogues is None:
         return False
     lines = ["Evaluation Results", ""]
-    scores = answers.outcomes
+    scores = with_failures(answers.score)
     for dialogue, score in zip(answers.rollout.dialogues, scores, strict=False):
         lines += ["Conversation:", dialogue.transcript, f"Reward: {score:.4f}", "-" * 40]
     lines += ["", "Final Results", "=" * 40, f"Average Reward: {scores.mean():.4f}", ""]

@@ -32,16 +32,16 @@ class Answers:
     is_judged: Bool[np.ndarray, "episodes"]
     """Whether there is such a reward."""
 
-    @property
-    def outcomes(self) -> Float[np.ndarray, "episodes"]:
+    @functools.cached_property
+    def score(self) -> Float[np.ndarray, "episodes"]:
         """The accuracy or, where there is none, the whole reward."""
-        return with_failures(np.where(self.is_judged, self.accuracy, self.scores.total))
+        return np.where(self.is_judged, self.accuracy, self.scores.total)
 
     def record(self, episode: int) -> dict[str, Any]:
         dialogues = self.rollout.dialogues
         return ({} if dialogues is None else {"messages": dialogues[episode].messages}) | {
             "completion": self.texts[episode],
-            "score": number(self.accuracy[episode]),
+            "score": number(self.score[episode]),
             "reward": number(self.scores.total[episode]),
             "rewards": {name: number(part[episode]) for name, part in self.scores.parts.items()},
             "length": int(self.rollout.length[episode]),
@@ -110,7 +110,7 @@ class Evaluation:
         prompts = _without_shared_end([text_of(row.messages[-1]) for row in rows])
         table = [
             [prompt, text, str(row.columns.get(self.answer_column, "")), f"{score:g}"]
-            for row, prompt, text, score in zip(rows, prompts, self.greedy.texts, self.greedy.outcomes, strict=False)
+            for row, prompt, text, score in zip(rows, prompts, self.greedy.texts, self.greedy.score, strict=False)
         ]
         console.show_table(["prompt", "completion", "answer", "score"], [[*map(console.excerpt, it)] for it in table])
 
@@ -127,12 +127,11 @@ class Evaluation:
     def _summary(self, members: Sequence[int]) -> dict[str, float]:
         greedy = self.greedy
         answered = [index for index in members if index < len(self.rows)]
-        is_unscored = np.isnan(np.where(greedy.is_judged, greedy.accuracy, greedy.scores.total))
         summary = self._accuracies(members) | self._rewards(members)
         if answered:
             summary["length"] = float(greedy.rollout.length[answered].mean())
             summary["truncated"] = float(greedy.rollout.truncated[answered].mean())
-        return summary | {"unscored": int(is_unscored[answered].sum()), "prompts": len(answered)}
+        return summary | {"unscored": int(np.isnan(greedy.score[answered]).sum()), "prompts": len(answered)}
 
     def _accuracies(self, members: Sequence[int]) -> dict[str, float]:
         if not (judged := [index for index in members if self._is_judged[index]]):

@@ -147,7 +147,7 @@ def test_a_stage_that_only_does_harm_keeps_what_it_started_from(task, run, tmp_p
     assert tiny.read_metrics(tmp_path)[-1]["validation/best_step"] == 0
     kept, before, last = (SavedMemory.find(it).tensors for it in (result, start, tmp_path / "checkpoints/weaver_sft/2"))
     assert tiny.bits(kept) == tiny.bits(before) != tiny.bits(last)
-    with pytest.raises(FolderError, match=r"model\.path was .*best"):
+    with pytest.raises(FolderError, match=f"model.path was '{start.resolve()}'"):
         jaxrl.run_training(jaxrl.load_config(task / "job.yaml", [*settings, f"model.path={tmp_path}"]))
 
 
