@@ -16,6 +16,7 @@ import yaml
 from jaxrl.__main__ import COMMANDS, main
 from jaxrl.config.loading import load_config
 from jaxrl.config.sections import Config
+from jaxrl.training.evaluation_config import evaluation_config
 from tests import tiny
 from tests.manual import reference
 from tests.manual.pages import PAGES, ROOT, anchors, blocks, commands, prose
@@ -92,7 +93,9 @@ def check_other_program(words):
 
 def check_arguments(arguments):
     parsed = importlib.import_module(f"jaxrl.{arguments[0]}").make_parser().parse_intermixed_args(arguments[1:])
-    if "overrides" in parsed:
+    if arguments[0] == "evaluate":
+        evaluation_config(None, ["model.path=some", *parsed.overrides])
+    elif "overrides" in parsed:
         load_config(None, ["model.path=some", *parsed.overrides])
 
 
