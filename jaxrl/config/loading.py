@@ -1,5 +1,6 @@
 """From a YAML file and `section.key=value` overrides to a `Config`."""
 
+import json
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -7,46 +8,22 @@ from pathlib import Path
 from typing import Any
 
 import pydantic
-import yaml
 
+from jaxrl.config import yaml_text
 from jaxrl.config.sections import Config
 from jaxrl.config.shipped import shipped_configs, with_shipped_data
 from jaxrl.credentials import as_stored, with_secrets
 from jaxrl.data.config import Source
+from jaxrl.data.escapes import escape_in_setting
 from jaxrl.data.in_memory import as_sources
 from jaxrl.errors import ConfigError, suggest
 from jaxrl.rewards.config import RewardConfig
 from jaxrl.settings import Settings, first_problem
+from jaxrl.weights.folders import MARKER
 
 MAX_FILE_BYTES = 2**20
 _SOURCE_KEY = re.compile(r"data\.(train|eval)(\.\d+)?")
 _MAIN_KEYS = {"model": "path", "data": "train", "algorithm": "name"}
-
-
-class _Dumper(yaml.SafeDumper):
-    pass
-
-
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
-        # PyYAML would keep the last of two equal keys and drop the other unseen.
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
-# In YAML 1.1, which PyYAML follows, 1e-6 is text. The dumper must know too, so as to quote text that looks like it.
-yaml.add_implicit_resolver(
-    "tag:yaml.org,2002:float",
-    re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"),
-    list("-+.0123456789"),
-    Loader=_Loader,
-    Dumper=_Dumper,
-)
 
 
 def load_config(file: str | os.PathLike[str] | None = None, overrides: Sequence[str] = (), **sections: Any) -> Config:
@@ -54,7 +31,7 @@ def load_config(file: str | os.PathLike[str] | None = None, overrides: Sequence[
 
     Args:
         file: A YAML file, or the name of a shipped config, such as "quickstart".
-        overrides: Then, settings such as `"optimizer.learning_rate=1e-5"`, whose values are YAML.
+        overrides: Then, settings such as `"optimizer.learning_rate=1e-5"`, whose values are YAML, or text as typed.
         sections: Then, settings as Python values, such as `algorithm={"loss": my_loss}`. `model`, `data`, `rewards`
             and `algorithm` may be just the model's path, the rows to train on, one reward and the preset's name.
     """
@@ -68,10 +45,23 @@ def load_config(file: str | os.PathLike[str] | None = None, overrides: Sequence[
         usual = "environment" if isinstance(it := tree.get("environment"), dict) and it.get("name") else "exact_match"
         if key.strip().startswith("rewards.") and isinstance(rewards := tree.get("rewards") or [usual], list):
             tree["rewards"] = [{"name": reward} if isinstance(reward, str) else reward for reward in rewards]
-        _assign(tree, key.strip(), _parse(text, f"The value of {key}"))
+        is_spaced = key.endswith(" ")
+        _assign(tree, key.strip(), yaml_text.parse_override(key.strip(), text.strip() if is_spaced else text))
     for name, values in sections.items():
-        _assign(tree, name, _in_full(name, values))
+        _check_escapes(section := _in_full(name, values), name)
+        _assign(tree, name, section)
     return validated(with_secrets(tree))
+
+
+def _check_escapes(value: Any, key: str) -> None:
+    """Python's strings turn backslashes into control characters as YAML's double quotes do."""
+    if isinstance(value, dict | list | tuple):
+        for name, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            _check_escapes(inner, f"{key}.{name}")
+    elif isinstance(value, str):
+        source = json.dumps(value, ensure_ascii=False).replace(r"\u0007", r"\a").replace(r"\u000b", r"\v")
+        if escape := escape_in_setting(source):
+            raise ConfigError(f'{key} has {escape} in a Python string. Write a raw string, as in r"{escape.text}".')
 
 
 def _in_full(section: str, given: Any) -> Any:
@@ -99,7 +89,7 @@ def validated(tree: dict[str, Any]) -> Config:
 
 
 def dump_config(config: Config) -> str:
-    return yaml.dump(as_stored(config.model_dump(mode="json")), Dumper=_Dumper, sort_keys=False)
+    return yaml_text.dump(as_stored(config.model_dump(mode="json")))
 
 
 def _read_config(name: str) -> dict[str, Any]:
@@ -111,10 +101,11 @@ def _read_config(name: str) -> dict[str, Any]:
         raise ConfigError(
             f"There is no config file {name}, nor a shipped config of that name. {suggest(file.stem, shipped)}"
         )
-    return read_yaml(file)
+    is_stored = file.name == "config.yaml" and os.path.lexists(file.expanduser().with_name(MARKER))
+    return read_yaml(file, is_typed=not is_stored)
 
 
-def read_yaml(file: Path) -> dict[str, Any]:
+def read_yaml(file: Path, *, is_typed: bool = False) -> dict[str, Any]:
     try:
         with file.expanduser().open("rb") as stream:
             content = stream.read(MAX_FILE_BYTES + 1)
@@ -122,23 +113,10 @@ def read_yaml(file: Path) -> dict[str, Any]:
         raise ConfigError(f"Cannot read the config {file}: {error.strerror}.") from None
     if len(content) > MAX_FILE_BYTES:
         raise ConfigError(f"The config {file} is larger than the limit of 1 MiB.")
-    tree = _parse(content, str(file))
+    tree = yaml_text.parse(content, str(file), is_typed=is_typed)
     if not isinstance(tree, dict | None):
         raise ConfigError(f"{file} should hold sections such as `model:` and `data:`.")
     return tree or {}
-
-
-def _parse(text: str | bytes, source: str) -> Any:
-    try:
-        return yaml.load(text, _Loader)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}," if error.problem_mark else ""
-        began = f" ({error.context}, from line {error.context_mark.line + 1})" if error.context_mark else ""
-        raise ConfigError(f"{source}{line} is not valid YAML: {error.problem}{began}.") from None
-    except (yaml.YAMLError, ValueError) as error:
-        raise ConfigError(f"{source} is not valid YAML in UTF-8: {str(error).splitlines()[0]}.") from None
-    except RecursionError:
-        raise ConfigError(f"{source} is nested too deeply.") from None
 
 
 def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
