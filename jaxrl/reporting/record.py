@@ -63,8 +63,10 @@ def name_of(folder: Path) -> str:
 def _read_config(file: Path) -> dict[str, Any]:
     """Takes it as it is, unchecked, so that a run of another version can be shown."""
     try:
-        with file.open("rb") as stream:
-            config = json.loads(json.dumps(yaml.safe_load(stream), default=str, skipkeys=True))
+        content = file.read_bytes()
+        if any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(content, yaml.SafeLoader)):
+            raise FolderError(f"{file} has YAML aliases, which no run writes, and which may expand without bound.")
+        config = json.loads(json.dumps(yaml.safe_load(content), default=str, skipkeys=True))
     except OSError as error:
         raise FolderError(f"Cannot read {file}: {error.strerror}.") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
