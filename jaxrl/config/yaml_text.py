@@ -133,7 +133,7 @@ def _check_typing(node: yaml.Node, key: _Key, source: str) -> None:
     place, text = f"{source}, line {start.line + 1}: {name}", str(end.buffer)
     if node.style == '"' and (escape := escape_in_setting(text[start.pointer : end.pointer])):
         raise ConfigError(f"{place} has {escape} within double quotes. {_WRITE_BACKSLASHES}")
-    if node.style is None and key and key[-1] in _PROSE_KEYS and _HASH_IN_PROSE.match(text, end.pointer):
+    if node.style is None and key and key[-1] in _PROSE_KEYS and _HASH_IN_PROSE.match(text, end.pointer or 0):
         raise ConfigError(f"{place} would end at the #, which starts a comment. Put the text in single quotes.")
 
 

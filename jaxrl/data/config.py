@@ -39,6 +39,8 @@ class Source(Settings):
     before it."""
     subset: _Name | None = None
     """Of a Hub data set, or a folder laid out like one."""
+    revision: _Name | None = None
+    """A branch, tag or commit of a Hub data set; by default its main branch. A run keeps the commit it began with."""
     split: _Name | None = None
     """Of a folder or a Hub data set; by default `train` for training and `test` for evaluation. One that is missing
     is an error."""
@@ -157,9 +159,15 @@ class PretrainConfig(Settings):
 
     data: str | None = None
     """A file, glob, folder or Hub id of texts. Each update takes as many as it has rows."""
+    revision: _Name | None = None
+    """As `data.train.revision`."""
     column: str = "text"
     """The column that holds them, as text or as messages."""
     coef: PositiveFloat = 0.05
     """The weight of their loss."""
     max_tokens: int | None = pydantic.Field(default=None, ge=2, le=2**20)
     """Where a text is cut; by default at the limits for a prompt and a completion together."""
+
+    @property
+    def source(self) -> Source:
+        return Source(path=self.data or "", revision=self.revision)

@@ -2,8 +2,10 @@
 
 import collections
 import csv
+import functools
 import itertools
 import logging
+import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -14,6 +16,9 @@ from jaxrl.errors import DataError
 logger = logging.getLogger(__name__)
 HEADER_LINES = 20
 _DELIMITERS = ",;\t|"
+_QUOTING = 'A value that starts with " must end with one, and any " within it is written twice.'
+_TOTAL = re.compile(r"(?=[A-Z])(?i:(grand |sub-? ?)?totals?|sum|summe|gesamt):?|[\u5408\u603b]\u8ba1")
+_FIGURE = re.compile(r"[^\w=]*\d[\d\W]*|=[A-Z]+\(.*\)|#[A-Z/0]+[!?]|-")
 
 
 class _Header(NamedTuple):
@@ -33,24 +38,43 @@ def read_delimited(lines: Lines, origin: str, column: str, delimiter: str) -> It
     top = list(itertools.islice(texts, HEADER_LINES))
     if not (header := _find_header(top, column, delimiter)):
         return
+    titles = {_essence(next(csv.reader([line], delimiter=header.delimiter))) for line in top[: header.line - 1]}
     if any(line.strip(f"{_DELIMITERS} \n") for line in top[: header.line - 1]):
         logger.warning("%s: the header is on line %d, and what is above it is left out.", origin, header.line)
     rows = _rows(itertools.chain(top[header.line - 1 :], texts), header, origin)
     names = [cell.strip() for cell in next(rows)[1]]
     if twice := [name for name, count in collections.Counter(names).items() if name and count > 1]:
         raise DataError(f"{origin}, line {header.line} has two columns called {twice[0]!r}. Rename one.")
-    width = max(index for index, name in enumerate(names, 1) if name)
+    width, own = max(index for index, name in enumerate(names, 1) if name), _essence(names)
     keys = [name or f"column {index}" for index, name in enumerate(names[:width], 1)]
+    blanks, openings = dict.fromkeys(filter(None, names)), {*own, *(title[0] for title in titles if title)}
     for number, cells in rows:
-        if not any(map(str.strip, cells)) or cells == names:
+        if not (filled := [cell for cell in map(str.strip, cells) if cell]):
+            continue
+        place = f"{origin}, line {number}"
+        # Files that were joined repeat their headers and titles.
+        if _essence(filled[:1])[0] in openings and _is_repeated(_essence(cells), own, titles, place):
+            continue
+        if _TOTAL.fullmatch(filled[0]) and all(map(_FIGURE.fullmatch, filled[1:])):
+            logger.warning("%s is a spreadsheet's %r, and is left out.", place, filled[0])
             continue
         if any(map(str.strip, cells[width:])) or len(cells) == 1 < width:
             raise DataError(
-                f"{origin}, line {number} has {len(cells)} cell(s), but the header on line {header.line} has {width}. "
+                f"{place} has {len(cells)} cell(s), but the header on line {header.line} has {width}. "
                 f"Put double quotes around a value that holds {header.delimiter!r} or a line break."
             )
-        pairs = itertools.zip_longest(keys, cells[:width])
-        yield number, {key: cell or None for key, cell in pairs if cell or key in names}
+        yield number, blanks | {key: cell for key, cell in zip(keys, cells, strict=False) if cell}
+
+
+def _essence(cells: Sequence[str]) -> tuple[str, ...]:
+    """Returns what all spellings of a header share."""
+    return tuple("_".join(words) for cell in cells if (words := cell.casefold().split()))
+
+
+def _is_repeated(cells: tuple[str, ...], names: tuple[str, ...], titles: set[tuple[str, ...]], place: str) -> bool:
+    if cells != names and sorted(cells) == sorted(names):
+        raise DataError(f"{place} is the header again, with its columns in another order. Save two files instead.")
+    return cells == names or cells in titles
 
 
 def _find_header(top: Sequence[str], column: str, delimiter: str) -> _Header | None:
@@ -66,16 +90,48 @@ def _find_header(top: Sequence[str], column: str, delimiter: str) -> _Header | N
 
 
 def _rows(lines: Iterator[str], header: _Header, origin: str) -> Iterator[tuple[int, list[str]]]:
+    taken, returned = list[str](), collections.deque[str]()
+
+    def take() -> str:
+        taken.append(returned.popleft() if returned else next(lines, ""))
+        return taken[-1]
+
     # Space after a delimiter is part of the value, unless the header has it too.
     is_padded = any(cell.startswith(" ") for cell in header.cells[1:])
-    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=is_padded, strict=True)
-    start = header.line
-    try:
-        for cells in reader:
-            yield start, cells
-            start = header.line + reader.line_num
-    except csv.Error as error:
-        raise DataError(
-            f"{origin}, line {start} cannot be split into cells ({error}). "
-            'A value that starts with " must end with one, and any " within it is written twice.'
-        ) from None
+    read = functools.partial(csv.reader, delimiter=header.delimiter, skipinitialspace=is_padded, strict=True)
+    reader, number = read(iter(take, "")), header.line
+    while True:
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            # Many programs write tab-separated text without any quoting.
+            if header.delimiter != "\t" or len(cells := _split(taken[0], header)) != len(header.cells):
+                raise DataError(f"{origin}, line {number} cannot be split into cells ({error}). {_QUOTING}") from None
+            returned.extendleft(reversed(taken[1:]))
+            del taken[1:]
+            reader = read(iter(take, ""))
+        if cells is None:
+            return
+        if _are_rows(taken, header):
+            raise DataError(
+                f"{origin}, lines {number} to {number + len(taken) - 1} each look like a row, but quotes join them "
+                f"into one. {_QUOTING} If they are one row, save the file as JSON Lines."
+            )
+        yield number, cells
+        number += len(taken)
+        taken.clear()
+
+
+def _split(line: str, header: _Header) -> list[str]:
+    return line.removesuffix("\n").split(header.delimiter)
+
+
+def _are_rows(lines: Sequence[str], header: _Header) -> bool:
+    """Whether the lines of one record would also be a row each, were its quotes stray ones."""
+    is_tabbed = header.delimiter == "\t"
+    if len(lines) < (2 if is_tabbed else 3) or len(header.cells) < 2 or any('""' in line for line in lines):
+        return False
+    rows = [_split(line, header) for line in lines if line.strip()]
+    # Within a text, a tab indents a line, and a comma has a space after it or ends a line.
+    telling = (cell for cells in rows for cell in (cells[:1] if is_tabbed else cells))
+    return all(len(cells) == len(header.cells) for cells in rows) and all(cell[:1].strip() for cell in telling)

@@ -1,28 +1,38 @@
 """Between prompts and token ids, exactly as the model's tokenizer and chat template have it."""
 
 import copy
+import datetime
 import functools
 import itertools
 import os
-import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-import jinja2
 from tokenizers.decoders import DecodeStream
 
-from jaxrl.data.rows import Messages, Row, as_messages, text_of
+from jaxrl.data.rows import Messages, Row, as_messages
+from jaxrl.data.template import TODAY, ChatTemplate
+from jaxrl.data.tool_calls import name_of
 from jaxrl.data.vision.config import VisionConfig
 from jaxrl.data.vision.illustrator import Illustrator
 from jaxrl.data.vision.media import media_of, with_media
 from jaxrl.data.vision.pictures import Picture
-from jaxrl.errors import ConfigError, DataError, ModelError, suggest
+from jaxrl.errors import ConfigError, DataError, ModelError
 from jaxrl.weights.folders import read_json
 from jaxrl.weights.saved_model import SavedModel
 
 _PLACEHOLDER = "\N{OBJECT REPLACEMENT CHARACTER}"
 _OLDER_TEMPLATE = "chat_template.json"
-_ROLES = ("system", "user", "assistant", "tool")
+# A longer text is tokenised a part at a time, where only its start matters.
+_LONG_TEXT = 2**16
+
+
+class TooLongError(DataError):
+    """A text is so far above the limit that it was not tokenised in full."""
+
+    def __init__(self, place: str, tokens: int):
+        super().__init__(f"{place} has about {tokens:,} tokens, far more than the limit.")
+        self.tokens = tokens
 
 
 class Encoder:
@@ -36,22 +46,26 @@ class Encoder:
         key: str = "data",
         vision: VisionConfig | None = None,
         limit: int | None = None,
+        date: datetime.date | None = None,
     ):
         """`switch` tells the user how to turn the template off, and `key` is the section that has the kwargs.
 
-        Pictures are fitted into prompts of `limit` tokens.
+        Pictures are fitted into prompts of `limit` tokens. A template that asks for the day is told `date`, or else
+        the day on which the process began.
         """
-        self._vision, self._limit = vision or VisionConfig(), limit
-        self._switch, self._template_kwargs = switch, dict(template_kwargs or {})
+        self._vision, self.limit, self._switch, self.date = vision or VisionConfig(), limit, switch, date or TODAY
         self._tokenizer = _load_tokenizer(model)
+        self._template = ChatTemplate(self._tokenizer, dict(template_kwargs or {}), self.date)
+        self._most_tokens: int | None = None
+        self._callable_tools: list[str] = []
         self._vocab_size = model.spec.vocab_size
         self._illustrator = model.spec.vision and Illustrator(model, model.spec.vision, self._vision, self.spell)
         self.stop_ids = model.stop_ids | {self._tokenizer.eos_token_id} - {None}
         """Every id that `config.json`, the generation config or the tokenizer declares to end a text."""
         if chat_template and not self._tokenizer.chat_template:
             raise ConfigError(f"data.chat_template is true, but {model.folder} has no chat template. Set it to false.")
-        for name in self._template_kwargs:
-            if not re.search(rf"\b{re.escape(name)}\b", str(self._tokenizer.chat_template or "")):
+        for name in self._template.variables:
+            if not self._template.reads(name):
                 raise ConfigError(
                     f"{key}.chat_template_kwargs.{name} cannot apply: "
                     f"{model.origin} has no chat template that reads it."
@@ -67,24 +81,34 @@ class Encoder:
     def with_tools(self, schemas: Sequence[dict[str, Any]]) -> "Encoder":
         """Returns an encoder whose every prompt describes these tools, in the chat template's own words."""
         other = copy.copy(self)
-        other._template_kwargs = self._template_kwargs | {"tools": list(schemas)}
+        other._template = self._template.with_variables({"tools": list(schemas)})
+        other._callable_tools = list(map(name_of, schemas))
+        return other
+
+    def for_row(self, row: Row) -> "Encoder":
+        """Returns an encoder whose template is given the row's own tools and variables."""
+        if not row.template_kwargs:
+            return self
+        described = map(name_of, row.template_kwargs.get("tools") or ()) if self._callable_tools else ()
+        for name in (name for name in described if name not in self._callable_tools):
+            raise DataError(f"{row.place} describes the tool {name!r}, which environment.tools lacks. Add it there.")
+        other = copy.copy(self)
+        other._template = self._template.with_variables(row.template_kwargs)
+        return other
+
+    def within(self, tokens: int | None) -> "Encoder":
+        """Returns an encoder that raises `TooLongError` rather than tokenise a text of far more tokens."""
+        other = copy.copy(self)
+        other._most_tokens = tokens
         return other
 
     def check(self, row: Row) -> None:
         """Refuses a prompt that does not suit the template setting. It is quick enough to run on every row."""
-        if row.system_prompt and not self.is_templated:
-            raise DataError(f"{row.place} is given a system_prompt, which needs a chat template; the model has none.")
+        if not self.is_templated:
+            self._check_plain(row)
+            return
+        self.check_messages(row, row.messages)
         if not isinstance(row.prompt, str):
-            if not self.is_templated:
-                cause = "data.chat_template is false" if self._tokenizer.chat_template else "the model has none"
-                raise DataError(f"{row.place} holds chat messages, which need a chat template, but {cause}.")
-            # Some templates pass over a role that they do not know, and with it the question.
-            for message in (message for message in row.prompt if message["role"] not in _ROLES):
-                if text_of(message).strip() not in self.render(row.prompt, row.place):
-                    raise DataError(
-                        f"{row.place} has the role {message['role']!r}, which the model's chat template leaves out. "
-                        f"{suggest(message['role'], _ROLES)}"
-                    )
             return
         found = [marker for marker in self._markers if marker in row.prompt]
         if self._opening and self.closing and self._opening in row.prompt and self.closing in row.prompt:
@@ -94,6 +118,21 @@ class Encoder:
                 f"{row.place} already holds the chat template's marker {found[0]!r}, and would be wrapped twice. "
                 f"{self._switch} to send text as it is."
             )
+
+    def check_messages(self, row: Row, messages: Messages) -> None:
+        """Refuses a conversation of which the template would leave out the tools, a call or a role."""
+        self.for_row(row)._template.check(messages, row.place)
+
+    def _check_plain(self, row: Row) -> None:
+        """A text that went through a template beforehand holds its system prompt and its tools already."""
+        cause = "data.chat_template is false" if self._tokenizer.chat_template else "the model has none"
+        if not isinstance(row.prompt, str):
+            raise DataError(f"{row.place} holds chat messages, which need a chat template, but {cause}.")
+        way = f"a chat template, but {cause}. Put that into the prompt's text, or leave it out."
+        if row.system_prompt and row.system_prompt.strip() not in row.prompt:
+            raise DataError(f"{row.place} is given a system_prompt, which needs {way}")
+        if any(name_of(tool) not in row.prompt for tool in row.template_kwargs.get("tools") or ()):
+            raise DataError(f"{row.place} has tools, which need {way}")
 
     @property
     def sees(self) -> bool:
@@ -110,6 +149,8 @@ class Encoder:
         return self._tokenizer.get_vocab()
 
     def encode(self, row: Row) -> list[int]:
+        if row.messages[-1]["role"] == "assistant":
+            raise DataError(f"{row.place} ends with the assistant's turn, which is the model's to write. Leave it out.")
         row, pictures = self.illustrate(row)
         return self.expand(self._prompt_ids(row), pictures, row.place)[0]
 
@@ -119,14 +160,14 @@ class Encoder:
         return self.expand(self._prompt_ids(row), pictures, row.place)[0]
 
     def _prompt_ids(self, row: Row) -> list[int]:
-        text = self.render(row.messages, row.place) if self.is_templated else str(row.prompt)
+        text = self.for_row(row).render(row.messages, row.place) if self.is_templated else str(row.prompt)
         return self.tokenise(text, row.place, templated=self.is_templated)[0]
 
     def illustrate(self, row: Row) -> tuple[Row, list[Picture]]:
         """Returns the row with one placeholder for each of its pictures, and those pictures."""
         if self._illustrator:
             row, media = self._illustrator.place(row, as_parts=self._writes_placeholders)
-            return row, self._illustrator.pictures(row, media, self._prompt_ids(row), self._limit) if media else []
+            return row, self._illustrator.pictures(row, media, self._prompt_ids(row), self.limit) if media else []
         if media_of(with_media(row, self._vision, markers={})):
             raise DataError(
                 f"{row.place} has a picture, but the model reads only text. If a column only looks like one of "
@@ -154,6 +195,8 @@ class Encoder:
 
     def tokenise(self, text: str, place: str, *, templated: bool) -> tuple[list[int], list[int]]:
         """Returns the ids, and where in the text each token ends."""
+        if self._most_tokens and (start := self.start_of(text, self._most_tokens)) != text:
+            raise TooLongError(place, self._count(start) * len(text) // len(start))
         # A template writes its own special tokens, and so has one that was applied beforehand.
         has_special = templated or text.startswith(self._tokenizer.bos_token or ())
         tokens = self._tokenizer(text, add_special_tokens=not has_special, return_offsets_mapping=True, verbose=False)
@@ -166,6 +209,17 @@ class Encoder:
                 "Its tokenizer does not belong to it."
             )
         return ids, [end for _, end in tokens["offset_mapping"]]
+
+    def start_of(self, text: str, tokens: int) -> str:
+        """Returns the text or, of a very long one, a start whose first `tokens` tokens are those of the whole."""
+        length = _LONG_TEXT
+        # The cut may change the tokens just before it, so it is made far beyond those that matter.
+        while length < len(text) and self._count(text[:length]) < 2 * tokens + 64:
+            length *= 4
+        return text[:length]
+
+    def _count(self, text: str) -> int:
+        return len(self._tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
     def completion_ids(self, text: str, place: str) -> list[int]:
         return self.tokenise(text, place, templated=True)[0] if self._tokenizer.tokenize(text) else []
@@ -197,25 +251,11 @@ class Encoder:
         return self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
     def render(self, messages: Messages, place: str, *, open_turn: bool = True) -> str:
-        if not self._tokenizer.chat_template:
-            raise DataError(f"{place} holds chat messages, which need a chat template, but the model has none.")
-        try:
-            text = self._tokenizer.apply_chat_template(
-                list(map(_joined, messages)), tokenize=False, add_generation_prompt=open_turn, **self._template_kwargs
-            )
-        except (jinja2.TemplateError, TypeError) as error:
-            raise DataError(f"{place}: the model's chat template failed: {error}") from None
+        text = self._template.render(messages, place, open_turn=open_turn)
         # ERNIE's template writes these, for its processor to replace.
         for kind, placeholder in self._illustrator.placeholders.items() if self._illustrator else ():
             text = text.replace(f"<|{kind}@placeholder|>", placeholder)
         return text
-
-
-def _joined(message: dict[str, Any]) -> dict[str, Any]:
-    """Joins parts that are all text. Given a list, a text model's template fails, or leaves the message out."""
-    content = message.get("content")
-    is_all_text = isinstance(content, list) and all(part["type"] == "text" for part in content)
-    return message | {"content": text_of(message)} if is_all_text else message
 
 
 def _load_tokenizer(model: SavedModel) -> Any:

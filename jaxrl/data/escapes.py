@@ -31,7 +31,6 @@ _FORMULA_LENGTH = 80
 
 
 class Escape(NamedTuple):
-    start: int
     text: str
 
     def __str__(self) -> str:
@@ -51,7 +50,7 @@ def escape_in_setting(source: str) -> Escape | None:
 def _first(pattern: re.Pattern[str], source: str) -> Escape | None:
     for match in pattern.finditer(source):
         if not _is_escaped(source, match.start()) and (not match["short"] or _is_in_formula(match)):
-            return Escape(match.start(), match[0])
+            return Escape(match[0])
     return None
 
 

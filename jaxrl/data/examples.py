@@ -12,8 +12,13 @@ from jaxtyping import Bool
 from jaxrl.data.completions import Completions
 from jaxrl.data.encoder import Encoder
 from jaxrl.data.rows import Messages, Row, as_messages, checked_messages, text_of
+from jaxrl.data.tool_calls import calls_in
 from jaxrl.data.vision.pictures import Illustrated
 from jaxrl.errors import DataError
+
+_THOUGHTS = ("reasoning_content", "reasoning", "thinking")
+# How OpenAI, ms-swift, Axolotl and slime mark a turn that is read but not learnt.
+_WEIGHTS = ("weight", "loss", "train", "training", "step_loss_mask")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,9 +56,12 @@ def stack(examples: Sequence[Example], width: int) -> tuple[Completions, Bool[np
 def document(row: Row, encoder: Encoder, max_tokens: int) -> Example:
     """Returns a pre-training row, all of whose tokens are targets, cut at the limit."""
     if isinstance(row.prompt, str):
-        ids = [*encoder.tokenise(row.prompt, row.place, templated=False)[0], *encoder.end_ids]
+        text, end = row.prompt, encoder.end_ids
     else:
-        ids, _ = encoder.tokenise(encoder.render(row.prompt, row.place, open_turn=False), row.place, templated=True)
+        encoder.check_messages(row, row.messages)
+        text, end = encoder.for_row(row).render(row.messages, row.place, open_turn=False), []
+    ids, _ = encoder.tokenise(encoder.start_of(text, max_tokens), row.place, templated=not isinstance(row.prompt, str))
+    ids += end
     return Example.of(ids[:max_tokens], [True] * max_tokens, row.place)
 
 
@@ -87,43 +95,50 @@ class Demonstrations:
 
     def question(self, row: Row) -> Row:
         """Returns the row as an evaluation needs it: without the turn to learn, which is the answer if it has none."""
-        messages = as_messages(row.prompt)
-        is_whole = len(messages) > 1 and messages[-1]["role"] == "assistant"
+        if (asked := without_reply(row, self.answer_column)) is not row:
+            return asked
         answer = row.columns.get(self.answer_column)
-        is_completed = answer is None and row.columns.get("completion") is not None
-        reply = messages[-1:] if is_whole else self.reply(row) if is_completed else []
-        answer = text_of(reply[-1]) if answer is None and reply else answer
-        prompt = messages[:-1] if is_whole else row.prompt
-        return dataclasses.replace(row, prompt=prompt, columns=row.columns | {self.answer_column: answer})
+        if answer is None and row.columns.get("completion") is not None and (reply := self.reply(row)):
+            answer = text_of(reply[-1])
+        return _with_answer(row, self.answer_column, answer)
 
     def __call__(self, row: Row) -> Example:
         reply, (row, pictures) = self.reply(row), self.encoder.illustrate(row)
-        is_plain = isinstance(row.prompt, str) and not ((reply or row.system_prompt) and self.encoder.is_templated)
+        is_chat = bool(reply or row.system_prompt or row.template_kwargs) and self.encoder.is_templated
+        is_plain = isinstance(row.prompt, str) and not is_chat
         ids, is_target = self._plain(row, reply) if is_plain else self._conversation(row, reply)
         ids, repeats = self.encoder.expand(ids, pictures, row.place)
-        return Example.of(ids, np.repeat(is_target, repeats) | self.all_tokens, row.place)
+        return Example.of(ids, np.repeat(is_target, repeats), row.place)
 
     def _plain(self, row: Row, reply: Messages) -> tuple[list[int], list[bool]]:
         encoder, text = self.encoder, "".join(map(text_of, reply))
+        if any(calls_in(it, row.place) or _thoughts(it) or not _is_learnt(it, row.place) for it in reply):
+            raise DataError(
+                f"{row.place} has a reply with a tool call, a thought or a weight, which needs a chat template."
+            )
         prompt, _ = encoder.tokenise(str(row.prompt), row.place, templated=False)
         # Apart from the prompt, so that the prompt has the ids that a sampler would give it.
         ids = [*(encoder.tokenise(text, row.place, templated=True)[0] if text else ()), *encoder.end_ids]
-        return prompt + ids, [False] * len(prompt) + [True] * len(ids)
+        return prompt + ids, [self.all_tokens] * len(prompt) + [True] * len(ids)
 
     def _conversation(self, row: Row, reply: Messages) -> tuple[list[int], list[bool]]:
         """A turn's targets run from where a sampler would start it up to its stop token."""
-        encoder, messages = self.encoder, [*row.messages, *reply]
+        encoder, messages = self.encoder.for_row(row), [*row.messages, *reply]
+        self.encoder.check_messages(row, messages)
         text = encoder.render(messages, row.place, open_turn=False)
         ids, ends = encoder.tokenise(text, row.place, templated=True)
-        is_target, stops = [False] * len(ids), encoder.stop_ids.union(self.other_stops)
-        first = len(messages) - len(reply) if reply else 1
-        turns = [turn for turn in range(first, len(messages)) if messages[turn]["role"] == "assistant"]
-        for turn in [] if self.all_tokens else turns:
-            start = int(np.searchsorted(ends, self._start_of_turn(messages[:turn], text, row.place), side="right"))
+        is_target, stops = [self.all_tokens] * len(ids), encoder.stop_ids.union(self.other_stops)
+        first = len(messages) - len(reply) if reply and not self.all_tokens else 1
+        for turn in (turn for turn in range(first, len(messages)) if messages[turn]["role"] == "assistant"):
+            is_learnt = _is_learnt(messages[turn], row.place)
+            if is_learnt and self.all_tokens:
+                _check_written(messages[turn], text, row.place)
+            if is_learnt == self.all_tokens:
+                continue
+            start = int(np.searchsorted(ends, _start_of_turn(encoder, messages[:turn], text, row.place), side="right"))
             stop = next((index for index in range(start, len(ids)) if ids[index] in stops), None)
-            learnt = text[ends[start - 1] : ends[stop - 1] if stop else None]
-            if "".join(text_of(messages[turn]).split()) not in "".join(learnt.split()):
-                raise _lossy_template(row.place)
+            if is_learnt:
+                _check_written(messages[turn], text[ends[start - 1] : ends[stop - 1] if stop else None], row.place)
             if stop is None:
                 if turn != len(messages) - 1:
                     raise DataError(
@@ -132,19 +147,61 @@ class Demonstrations:
                     )
                 ids += encoder.end_ids
                 stop = len(ids) - 1
-            is_target[start : stop + 1] = [True] * (stop + 1 - start)
+            is_target[start : stop + 1] = [is_learnt] * (stop + 1 - start)
         return ids, is_target
 
-    def _start_of_turn(self, before: Messages, text: str, place: str) -> int:
-        """Returns where in `text` the turn after `before` begins."""
-        context = self.encoder.render(before, place, open_turn=True)
-        start = len(os.path.commonprefix([context, text]))  # noqa: RUF071 (text, not paths)
-        if start < len(context):
-            # A template may open a turn with something, such as a thought, that it leaves out of finished ones.
-            start = max(end for end in [0, *self.encoder.tokenise(context, place, templated=True)[1]] if end <= start)
-        if context[start:].strip() not in self.encoder.closing:
-            raise _lossy_template(place)
-        return start
+
+def without_reply(row: Row, answer_column: str) -> Row:
+    """Cuts a finished conversation before its last reply. Without an answer, the last one that is learnt becomes it."""
+    messages, answer = as_messages(row.prompt), row.columns.get(answer_column)
+    if len(messages) == 1 or messages[-1]["role"] != "assistant":
+        return row
+    end = len(messages) - 1
+    if answer is None:
+        replies = [turn for turn, message in enumerate(messages) if turn and message["role"] == "assistant"]
+        if learnt := [turn for turn in replies if _is_learnt(messages[turn], row.place)]:
+            end, answer = learnt[-1], text_of(messages[learnt[-1]])
+    while end > 1 and messages[end - 1]["role"] == "assistant":
+        end -= 1
+    return _with_answer(dataclasses.replace(row, prompt=messages[:end]), answer_column, answer)
+
+
+def _with_answer(row: Row, column: str, answer: Any) -> Row:
+    return dataclasses.replace(row, columns=row.own_columns | {column: answer})
+
+
+def _is_learnt(message: dict[str, Any], place: str) -> bool:
+    weights = {key: message[key] for key in _WEIGHTS if key in message}
+    for key in (key for key, weight in weights.items() if weight not in (0, 1)):
+        raise DataError(f"{place} has a message whose {key} is {reprlib.repr(weights[key])}; it should be 0 or 1.")
+    return all(weights.values())
+
+
+def _thoughts(message: dict[str, Any]) -> dict[str, str]:
+    return {key: it for key in _THOUGHTS if isinstance(it := message.get(key), str) and it.strip()}
+
+
+def _check_written(message: dict[str, Any], written: str, place: str) -> None:
+    squeezed = "".join(written.split())
+    if "".join(text_of(message).split()) not in squeezed:
+        raise _lossy_template(place)
+    for key in (key for key, thought in _thoughts(message).items() if "".join(thought.split()) not in squeezed):
+        raise DataError(
+            f"{place}: the chat template leaves out the assistant's {key}. Give one turn a row if it keeps only the "
+            "last thought. If it keeps none, put the thought into the content, or remove it, in data.transform."
+        )
+
+
+def _start_of_turn(encoder: Encoder, before: Messages, text: str, place: str) -> int:
+    """Returns where in `text` the turn after `before` begins."""
+    context = encoder.render(before, place, open_turn=True)
+    start = len(os.path.commonprefix([context, text]))  # noqa: RUF071 (text, not paths)
+    if start < len(context):
+        # A template may open a turn with something, such as a thought, that it leaves out of finished ones.
+        start = max(end for end in [0, *encoder.tokenise(context, place, templated=True)[1]] if end <= start)
+    if context[start:].strip() not in encoder.closing:
+        raise _lossy_template(place)
+    return start
 
 
 def _lossy_template(place: str) -> DataError:

@@ -73,6 +73,8 @@ def lines_of(stream: io.BufferedReader, origin: str) -> Lines:
         except UnicodeEncodeError as error:
             near = line[max(error.start - 20, 0) : error.start + 20].encode(errors="replace").decode().strip()
             raise DataError(f"{origin}, line {number} is not UTF-8, near {near!r}. Save the file as UTF-8.") from None
+        if number == 1 and line.startswith("```"):
+            raise DataError(f"{origin} starts with Markdown's ```. Remove that line, and the one that closes it.")
         yield number, line.removeprefix("\ufeff")  # Files that were joined keep their marks.
 
 

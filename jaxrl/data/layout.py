@@ -4,13 +4,14 @@ import dataclasses
 import functools
 import re
 import reprlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from jaxrl.data.code_prompts import code_prompt
+from jaxrl.data.code_prompts import code_prompt, code_spellings
 from jaxrl.data.config import PLACEHOLDER
 from jaxrl.data.files import MAX_LINE_LENGTH
-from jaxrl.data.rows import Messages, Row, checked_prompt, folded, respell
+from jaxrl.data.rows import Messages, Row, checked_messages, checked_prompt, folded, respell, text_of
+from jaxrl.data.tool_calls import Struct, object_in, tools_in
 from jaxrl.errors import DataError
 from jaxrl.user_code import describe_exception
 
@@ -18,7 +19,7 @@ MAX_DEPTH = 200
 # Where verl and LightRFT keep the reference.
 USUAL_ANSWERS = ("reward_model.ground_truth", "ground_truth")
 _KNOWN = ("completion", "data_source", "image", "images", "video", "videos")
-_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:.*\}\s*\]\s*\Z""", re.DOTALL)
+_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:.*\}\s*\]\s*\Z""", re.DOTALL)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -36,11 +37,11 @@ class Layout:
 
     def __call__(self, given: dict[str, Any], place: str) -> Row:
         record = _copied(given, place)
-        respell(record, self._spellings.values(), place)
+        respell(record, self._spellings_among(record).values(), place)
         if self.transform:
             record |= _copied(_call(self.transform, record, place), place)
         prompts, answers = _found(record, [self.prompt_column]), _found(record, self.answer_origins)
-        if not prompts and self.prompt_column == "prompt" and (task := code_prompt(record)):
+        if not prompts and self.prompt_column == "prompt" and (task := code_prompt(record, place)):
             prompts = [task]
         if not prompts:
             raise DataError(
@@ -54,13 +55,22 @@ class Layout:
         record.pop(self.prompt_column, None)
         prompt = self._dressed(prompts[0], f"{place}, column {self.prompt_column!r}")
         bare = prompts[0] if isinstance(prompts[0], str) else ""
-        return Row(prompt, record, place, system_prompt=self.system_prompt, bare_prompt=bare)
+        if isinstance(completion := record.get("completion"), str):
+            _refuse_messages_as_text(completion, f"{place}, column 'completion'")
+        by_name = {folded(name): value for name, value in record.items() if value is not None}
+        system, variables = _system_prompt(by_name, place) or self.system_prompt, _template_kwargs(by_name, place)
+        return Row(prompt, record, place, system_prompt=system, bare_prompt=bare, template_kwargs=variables)
 
-    def columns(self, stored: Iterable[str]) -> list[str]:
+    def columns(self, stored: Sequence[str]) -> list[str]:
         """Returns the columns that rows get from the `stored` ones, leaving aside what `transform` adds."""
-        names = [self._spellings.get(folded(name), name) for name in stored]
+        spellings = self._spellings_among(stored)
+        names = [spellings.get(folded(name), name) for name in stored]
         has_answer = any(origin in names or origin.partition(".")[0] in names for origin in self.answer_origins)
         return [name for name in names if name != self.prompt_column] + [self.answer_column] * has_answer
+
+    def _spellings_among(self, names: Iterable[str]) -> dict[str, str]:
+        """A transform was written for a code problem's columns as they are spelt."""
+        return self._spellings if self.transform else code_spellings(names) | self._spellings
 
     @functools.cached_property
     def _spellings(self) -> dict[str, str]:
@@ -69,12 +79,34 @@ class Layout:
 
     def _dressed(self, given: Any, place: str) -> str | Messages:
         prompt = checked_prompt(given, place)
-        if isinstance(prompt, str) and _MESSAGES_AS_TEXT.match(prompt):
-            raise DataError(
-                f"{place} is chat messages written out as text. Save them as a list, in JSON Lines or Parquet, "
-                "or parse them in data.transform."
-            )
+        if isinstance(prompt, str):
+            _refuse_messages_as_text(prompt, place)
         return _templated(prompt, self.input_template, place) if self.input_template else prompt
+
+
+def _refuse_messages_as_text(text: str, place: str) -> None:
+    if _MESSAGES_AS_TEXT.match(text):
+        raise DataError(
+            f"{place} is chat messages written out as text. Save them as a list, in JSON Lines or Parquet, "
+            "or parse them in data.transform."
+        )
+
+
+def _system_prompt(record: dict[str, Any], place: str) -> str | None:
+    for column in ("system", "system_prompt"):
+        given = record.get(column)
+        if isinstance(given, list) and given and isinstance(given[0], dict):
+            (message,) = checked_messages([{"role": "system", "content": given}], f"{place}, column {column!r}")
+            given = text_of(message)
+        if isinstance(given, str) and given.strip():
+            return given
+    return None
+
+
+def _template_kwargs(record: dict[str, Any], place: str) -> dict[str, Any]:
+    variables = object_in(record.get("chat_template_kwargs"), f"{place}, column 'chat_template_kwargs'")
+    tools = tools_in(record["tools"], f"{place}, column 'tools'") if "tools" in record else []
+    return variables | {"tools": tools} if tools else variables
 
 
 def _copied(value: Any, place: str, depth: int = 0) -> Any:
@@ -88,7 +120,8 @@ def _copied(value: Any, place: str, depth: int = 0) -> Any:
     if depth > MAX_DEPTH:
         raise DataError(f"{place} is nested deeper than the limit of {MAX_DEPTH} levels.")
     if isinstance(value, dict):
-        return {key if depth else str(key): _copied(item, place, depth + 1) for key, item in value.items()}
+        copy = {key if depth else str(key): _copied(item, place, depth + 1) for key, item in value.items()}
+        return Struct(copy) if isinstance(value, Struct) else copy
     if isinstance(value, list | tuple):
         return [_copied(item, place, depth + 1) for item in value]
     return value

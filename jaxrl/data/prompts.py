@@ -1,7 +1,8 @@
 """Encoded prompts or examples: an endless shuffled stream for training, and a plain list for evaluation.
 
 One rule holds on both paths: a prompt above the limit is dropped and counted, never cut. A row that `encode`
-returns None for is skipped, and counted apart.
+returns None for is skipped, and counted apart. For one far above the limit it may return just a `range` of about its
+length.
 """
 
 import dataclasses
@@ -24,6 +25,7 @@ Ids = TypeVar("Ids", bound=Sized)
 class Limit(NamedTuple):
     tokens: int
     keys: str = "data.max_prompt_tokens"
+    advice: str = "Raise the limit."
 
     def __str__(self) -> str:
         return f"{self.keys} ({self.tokens})"
@@ -64,7 +66,7 @@ def encode_all(rows: Sequence[Row], encode: Callable[[Row], Ids | None], limit: 
         shortest = min(encoded, key=lambda index: len(encoded[index]))
         raise DataError(
             f"Every prompt is longer than {limit}; the shortest has {len(encoded[shortest])} tokens "
-            f"({rows[shortest].place}). Raise the limit."
+            f"({rows[shortest].place}). {limit.advice}"
         )
     # Rows on disk stay there: their images may not fit in memory.
     chosen = rows.select(kept) if isinstance(rows, Rows) else [rows[index] for index in kept]
@@ -125,9 +127,9 @@ class PromptStream(Generic[Ids]):
         if self._hosts == 1:
             return encoded
         kind = type(self.survey.ids[0])
-        by_host = hosts.gather(lambda: [vars(ids) if dataclasses.is_dataclass(ids) else ids for _, ids in encoded])
+        by_host = hosts.gather(lambda: [_as_sent(ids) for _, ids in encoded])
         sent = (by_host[(position + index) % self._hosts][index] for index in range(count))
-        received = (kind(**ids) if isinstance(ids, dict) else ids for ids in sent)
+        received = (_as_received(ids, kind) for ids in sent)
         return [(row, ids) for (row, _), ids in zip(encoded, received, strict=True)]
 
     def _start(self, position: int, count: int) -> Iterator[tuple[Row, Ids | None]]:
@@ -136,3 +138,15 @@ class PromptStream(Generic[Ids]):
         # A thread encodes the next step's prompts while the device works on this one's.
         options = grain.ReadOptions(num_threads=1, prefetch_buffer_size=count)
         return iter(self._encoded[position:].to_iter_dataset(options))
+
+
+def _as_sent(ids: Any) -> Any:
+    if isinstance(ids, range):
+        return len(ids)
+    return vars(ids) if dataclasses.is_dataclass(ids) else ids
+
+
+def _as_received(sent: Any, kind: type) -> Any:
+    if isinstance(sent, int):
+        return range(sent)
+    return kind(**sent) if isinstance(sent, dict) else sent

@@ -12,18 +12,23 @@ from typing import Any, TypeVar, overload
 import numpy as np
 from jaxtyping import Int
 
+from jaxrl.data.columns import Columns
+from jaxrl.data.tool_calls import calls_in
 from jaxrl.errors import DataError
 
 # A source of up to this many rows is checked whole before a model loads.
 CHECKED_ROWS = 20_000
 Messages = list[dict[str, Any]]
 _Item = TypeVar("_Item")
+# ShareGPT's names for roles.
+_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "function_call": "assistant"}
+_ROLES |= {"observation": "tool", "function_response": "tool"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Row:
     prompt: str | Messages
-    columns: dict[str, Any]
+    columns: dict[str, Any] | Columns
     """Everything but the prompt. Images are as they were stored, not decoded."""
     place: str
     """Where the row came from, for errors."""
@@ -35,6 +40,13 @@ class Row:
     """Kept out of `prompt`, whose form decides whether rewards get text or messages."""
     bare_prompt: str = ""
     """A prompt that is text, as it was before the input template."""
+    template_kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """Its own variables for the chat template, such as `tools`."""
+
+    @property
+    def own_columns(self) -> dict[str, Any]:
+        """Without those that only other rows have, of which there may be thousands."""
+        return self.columns.own if isinstance(self.columns, Columns) else self.columns
 
     @property
     def messages(self) -> Messages:
@@ -91,9 +103,14 @@ class Rows(Sequence[Row]):
         if isinstance(index, slice):
             return self.select(index)
         row = self.read(int(self.order[index]))
-        if all(name in row.columns for name in self.columns):
-            return row
-        return dataclasses.replace(row, columns=dict.fromkeys(self.columns) | row.columns)
+        own = row.own_columns
+        return dataclasses.replace(
+            row, columns=own if own.keys() >= self._blanks.keys() else Columns(own, self._blanks)
+        )
+
+    @functools.cached_property
+    def _blanks(self) -> dict[str, None]:
+        return dict.fromkeys(self.columns)
 
 
 def all_columns(parts: Iterable[Rows]) -> tuple[str, ...]:
@@ -145,15 +162,25 @@ def checked_messages(messages: list[Any], place: str) -> Messages:
 
 def _checked_message(given: Any, place: str) -> dict[str, Any]:
     message = _without_gaps(given)
-    respell(message, ("role", "content"), place)
+    respell(message, ("role", "content", "from", "value"), place)
+    if "role" not in message and isinstance(message.get("from"), str):
+        message = _from_sharegpt(message)
     role, content = message.get("role"), message.get("content")
-    if not (isinstance(role, str) and (isinstance(content, str | list) or message.get("tool_calls"))):
+    has_calls = bool(calls_in(message, place))
+    if not (isinstance(role, str) and (isinstance(content, str | list) or has_calls)):
         raise DataError(f"{place} is {reprlib.repr(given)}; it should have text for 'role' and 'content'.")
     if isinstance(content, list):
         message["content"] = [_checked_part(part, place) for part in content]
     elif content is None and "content" in given:  # Templates read it even beside tool calls.
         message["content"] = None
     return message | {"role": role.strip().lower()}
+
+
+def _from_sharegpt(message: dict[str, Any]) -> dict[str, Any]:
+    rest = {key: value for key, value in message.items() if key not in ("from", "value")}
+    speaker = message["from"].strip().lower()
+    said = {"tool_calls" if speaker == "function_call" else "content": message.get("value")}
+    return {"role": _ROLES.get(speaker, speaker)} | said | rest
 
 
 def _checked_part(given: Any, place: str) -> dict[str, Any]:

@@ -1,12 +1,11 @@
 """Finds what a source names, on disk or on the Hub, and opens it as rows."""
 
-import contextlib
 import dataclasses
 import functools
 import glob
 import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,6 +14,7 @@ import numpy as np
 
 from jaxrl.data.config import DataConfig, Source
 from jaxrl.data.files import Spool, unpacked_name
+from jaxrl.data.hub import explaining, hub_dataset
 from jaxrl.data.in_memory import is_instance
 from jaxrl.data.layout import USUAL_ANSWERS, Layout
 from jaxrl.data.rows import Row, Rows, spread
@@ -57,7 +57,7 @@ def read_rows(
     kinds = [start + index for start, table in zip(starts, tables, strict=False) for index in table.kinds]
     columns, has_answer = dict.fromkeys(rows.columns), False
     for row in itertools.chain(spread(rows), (rows[index] for index in kinds if index < len(rows))):
-        columns.update(dict.fromkeys(row.columns))
+        columns.update(dict.fromkeys(row.own_columns))
         has_answer |= row.columns.get(config.answer_column) is not None
     if source.answer_column and not has_answer:
         raise DataError(
@@ -104,7 +104,7 @@ def _rows(table: Table, layout: Layout, name: str) -> Rows:
 
 
 def _without_new_column(columns: Mapping[str, None], row: Row) -> Row:
-    if new := row.columns.keys() - columns.keys():
+    if new := [name for name in row.own_columns if name not in columns]:
         raise DataError(
             f"{row.place} has a column {min(new)!r} that the rows checked at the start lack. "
             "A transform should return the same columns for every row."
@@ -116,12 +116,16 @@ def _tables(source: Source, key: str, split: str, prompt_column: str) -> list[Ta
     path, origin = Path(source.path).expanduser(), f"{key}: {source.path}"
     if source.path.startswith(PREFIX):
         raise DataError(f"{key} was passed from Python. Pass those rows again, or name a file that holds them.")
+    if is_on_hub(source.path):
+        dataset = hub_dataset(source.path, source.subset, source.revision, split := source.split or split, origin)
+        return [dataset_table(dataset, f"{origin}, split {split}")]
+    _refuse_unused(source, key, "revision")
     if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
         return [dataset_table(_saved_dataset(path, source, key, split), origin, path.absolute())]
-    if path.is_dir() or _is_hub_id(source.path):
+    if path.is_dir():
         split = source.split or split
         if not (files := _text_files(path, source, key, split)):
-            return [_hub_table(path, source, origin, split)]
+            return [_folder_table(path, source, origin, split)]
     else:
         files = _matching(path, key)
         _refuse_unused(source, key, "subset", "split")
@@ -132,7 +136,7 @@ def _tables(source: Source, key: str, split: str, prompt_column: str) -> list[Ta
 def _given_table(source: Source, key: str, split: str) -> Table:
     assert isinstance(source.path, Given)
     rows = source.path.value
-    _refuse_unused(source, key, "subset")
+    _refuse_unused(source, key, "subset", "revision")
     if is_instance(rows, "datasets", "DatasetDict"):
         rows = _split_of(rows, source.split or split, source, key)
     else:
@@ -154,7 +158,7 @@ def _is_file_name(path: Path) -> bool:
     return unpacked_name(path).suffix.lower() in FORMATS
 
 
-def _is_hub_id(name: str) -> bool:
+def is_on_hub(name: str) -> bool:
     """A slip in a local path must not fetch a stranger's data."""
     return bool(_HUB_ID.fullmatch(name)) and not (_is_file_name(Path(name)) or Path(name).parent.is_dir())
 
@@ -172,14 +176,14 @@ def _matching(path: Path, key: str) -> list[Path]:
 def _refuse_unused(source: Source, key: str, *options: str) -> None:
     for option in options:
         if getattr(source, option):
-            raise ConfigError(f"{key}.{option} cannot apply: {source.path} has no {option}s.")
+            raise ConfigError(f"{key.removesuffix('.data')}.{option} cannot apply: {source.path} has no {option}s.")
 
 
 def _saved_dataset(folder: Path, source: Source, key: str, split: str) -> Any:
     import datasets
 
     _refuse_unused(source, key, "subset")
-    with _explaining(f"{key}: {source.path} cannot be loaded"):
+    with explaining(f"{key}: {source.path} cannot be loaded"):
         saved = datasets.load_from_disk(str(folder.absolute()))
     if isinstance(saved, datasets.Dataset):
         _refuse_unused(source, key, "split")
@@ -189,11 +193,9 @@ def _saved_dataset(folder: Path, source: Source, key: str, split: str) -> Any:
 
 def _text_files(folder: Path, source: Source, key: str, split: str) -> list[Path]:
     """Returns the split's files if the folder is just CSV or JSON, in which `datasets` would read 007 as 7."""
-    if not folder.is_dir():
-        return []
     import datasets
 
-    with _explaining(f"{key}: {source.path} cannot be loaded"):
+    with explaining(f"{key}: {source.path} cannot be loaded"):
         builder = datasets.load_dataset_builder(str(folder.absolute()), source.subset)
     if not (builder.name == "csv" or (builder.name == "json" and not builder.config.field)):
         return []
@@ -207,21 +209,10 @@ def _split_of(splits: Mapping[str, Any], split: str, source: Source, key: str) -
     return splits[split]
 
 
-def _hub_table(path: Path, source: Source, origin: str, split: str) -> Table:
-    """Opens a data set on the Hub, or a folder that is laid out like one."""
+def _folder_table(folder: Path, source: Source, origin: str, split: str) -> Table:
+    """Opens a folder that is laid out like a data set on the Hub."""
     import datasets
 
-    is_local = path.is_dir()
-    where = "cannot be loaded" if is_local else "is no file or folder, and cannot be loaded from the Hugging Face Hub"
-    with _explaining(f"{origin} {where}"):
-        dataset = datasets.load_dataset(str(path.absolute()) if is_local else source.path, source.subset, split=split)
-    return dataset_table(dataset, f"{origin}, split {split}", path.absolute() if is_local else Path())
-
-
-@contextlib.contextmanager
-def _explaining(what: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # `datasets` has no common base for bad files, unknown names and network faults.
-        is_wrapper = type(error).__name__ == "DatasetGenerationError" and error.__cause__
-        raise DataError(f"{what}: {' '.join(str(error.__cause__ if is_wrapper else error).split())}") from error
+    with explaining(f"{origin} cannot be loaded"):
+        dataset = datasets.load_dataset(str(folder.absolute()), source.subset, split=split)
+    return dataset_table(dataset, f"{origin}, split {split}", folder.absolute())

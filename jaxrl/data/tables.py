@@ -15,8 +15,10 @@ from typing import Any
 import pydantic_core
 
 from jaxrl.data.delimited import read_delimited
+from jaxrl.data.escapes import escape_in_data
 from jaxrl.data.files import Lines, Spool, lines_of, opened, unpacked_name
 from jaxrl.data.rows import CHECKED_ROWS
+from jaxrl.data.tool_calls import Struct
 from jaxrl.errors import DataError
 
 FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet")
@@ -25,6 +27,8 @@ MAX_JSON_LENGTH = 256_000_000
 _BATCH_BYTES, _BATCH_ROWS = 2**16, 64
 _LIST_OPENING = re.compile(r"\s*\[\s*(?P<end>\]\s*\Z)?")
 _LIST_GAP = re.compile(r"\s*(?:,\s*|(?P<end>\]\s*\Z))")
+_ONE_A_LINE = "The file should have one JSON object a line, with no comments, or be one list of objects."
+_DOUBLE_IT = "In JSON, a backslash is written twice."
 # A record, with the line that it starts on and its JSON.
 _Found = tuple[int, dict[str, Any], bytes]
 
@@ -49,10 +53,8 @@ def file_table(file: Path, key: str, prompt_column: str, spool: Spool) -> Table:
         elif suffix in (".csv", ".tsv", ".txt"):
             records = read_delimited(lines_of(stream, origin), origin, prompt_column, "," if suffix == ".csv" else "\t")
             table = _spooled(((line, record, pydantic_core.to_json(record)) for line, record in records), origin, spool)
-        elif suffix == ".json":
-            table = _spooled(_json_file(lines_of(stream, origin), origin), origin, spool)
         elif suffix in (*FORMATS, ""):
-            table = _spooled(_json_records(lines_of(stream, origin), origin), origin, spool)
+            table = _spooled(_json_file(lines_of(stream, origin), origin), origin, spool)
         else:
             raise DataError(f"{origin} is in no known format. Save it as one of {', '.join(FORMATS)}.")
     return dataclasses.replace(table, folder=file.absolute().parent)
@@ -107,6 +109,7 @@ def _json_records(lines: Lines, origin: str) -> Iterator[_Found]:
     for number, line in lines:
         if not (text := line.strip().encode()):
             continue
+        _check_escapes(line, origin, number)
         try:
             # Quicker than `json`, and it refuses deep nesting and half a surrogate pair.
             record = pydantic_core.from_json(text)
@@ -114,22 +117,28 @@ def _json_records(lines: Lines, origin: str) -> Iterator[_Found]:
             reason = str(error).replace("line 1 ", "")
             raise DataError(
                 f"{origin}, line {number} is not valid JSON ({reason}). "
-                "The file should have one JSON object a line, or be a list of objects and end in .json."
+                f"{_DOUBLE_IT if 'escape' in reason else _ONE_A_LINE}"
             ) from None
         if not isinstance(record, dict):
             raise DataError(f"{origin}, line {number} is {reprlib.repr(record)}; each line should be one JSON object.")
         yield number, record, text
 
 
+def _check_escapes(line: str, origin: str, number: int) -> None:
+    if escape := escape_in_data(line):
+        raise DataError(f"{origin}, line {number} has {escape}. {_DOUBLE_IT}")
+
+
 def _json_file(lines: Lines, origin: str) -> Iterator[_Found]:
-    """A `.json` file is a list of objects or, as `datasets` writes it, JSON Lines."""
+    """A list of objects or JSON Lines, whatever its name: `datasets` writes the latter as `.json`."""
     number, opening = next(((number, line) for number, line in lines if line.strip()), (1, ""))
     lines = itertools.chain([(number, opening)], lines)
     if not opening.lstrip().startswith("["):
         return _json_records(lines, origin)
     buffer = io.StringIO()
     buffer.write("\n" * (number - 1))
-    for _, line in lines:
+    for number, line in lines:
+        _check_escapes(line, origin, number)
         if buffer.write(line) and buffer.tell() > MAX_JSON_LENGTH:
             raise DataError(f"{origin} is longer than the limit of {MAX_JSON_LENGTH:,} characters. Use JSON Lines.")
     return _json_items(buffer.getvalue(), origin)
@@ -144,7 +153,9 @@ def _json_items(text: str, origin: str) -> Iterator[_Found]:
             record, end = _DECODER.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
             line, reason = getattr(error, "lineno", number), getattr(error, "msg", error)
-            raise DataError(f"{origin}, line {line} is not valid JSON ({reason}).") from None
+            reason = "a comma comes after the last item" if text.startswith("]", start) else reason
+            way = f" {_DOUBLE_IT}" if "escape" in str(reason) else ""
+            raise DataError(f"{origin}, line {line} is not valid JSON ({reason}).{way}") from None
         if not isinstance(record, dict):
             raise DataError(f"{origin}, line {number} has {reprlib.repr(record)}; each item should be a JSON object.")
         yield number, record, text[start:end].encode()
@@ -214,7 +225,7 @@ def _with_json_parsed(value: Any, kind: Any, place: str) -> Any:
     if isinstance(value, str) and isinstance(kind, pyarrow.JsonType):
         return _parse(value, place)
     if isinstance(value, dict) and isinstance(kind, pyarrow.StructType):
-        return {field.name: _with_json_parsed(value[field.name], field.type, place) for field in kind}
+        return Struct({field.name: _with_json_parsed(value[field.name], field.type, place) for field in kind})
     if isinstance(value, list) and kind.num_fields == 1:
         return [_with_json_parsed(item, kind.value_type, place) for item in value]
     return value

@@ -1,9 +1,10 @@
 """Everything that a config names, opened and checked before any weights are read."""
 
-import contextlib
 import dataclasses
+import datetime
 import functools
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
 
@@ -11,9 +12,10 @@ from jax.sharding import Mesh
 
 from jaxrl.config.sections import Config
 from jaxrl.data.config import DataConfig
-from jaxrl.data.encoder import Encoder
-from jaxrl.data.examples import Demonstrations, Example, document
-from jaxrl.data.prompts import Ids, Limit, Prompts, PromptStream, encode_all
+from jaxrl.data.encoder import Encoder, TooLongError
+from jaxrl.data.examples import Demonstrations, Example, document, without_reply
+from jaxrl.data.positions import Positions
+from jaxrl.data.prompts import Limit, Prompts, PromptStream, encode_all
 from jaxrl.data.rows import Row, Rows, spread
 from jaxrl.data.sets import DataSets
 from jaxrl.data.sources import read_rows
@@ -34,6 +36,7 @@ from jaxrl.training.optimizer import check_optimizer
 from jaxrl.training.reward_models.scoring import open_scorer
 from jaxrl.weights.saved_model import SavedModel
 
+logger = logging.getLogger(__name__)
 # Reading a picture takes far longer than reading a text.
 _SURVEY_OF_PICTURES = 512
 # Each takes an instance of the environment.
@@ -52,16 +55,22 @@ class EvaluationJob:
     environments: Environments | None
     modules: dict[str, ModuleType]
     """The user's files that were run already."""
+    positions: Positions
+    """Of the model that has the fewest, among those that read the policy's tokens."""
 
     @property
     def stops(self) -> Stops:
         return Stops.of(self.config.rollout, self.encoder)
 
     def eval_set(self, questions: Rows) -> Prompts[list[int]]:
-        encode = _checked(self.encoder, (self.environments or self.encoder).encode, self.config)
-        prompts = encode_all(questions, encode, Limit(self.config.data.max_prompt_tokens))
+        prompts = encode_all(questions, _prompt_encoding(self, self._eval_limit), self._eval_limit)
         self.check_rewards_on(questions)
         return prompts
+
+    @functools.cached_property
+    def _eval_limit(self) -> Limit:
+        section = "evaluation" if self.config.evaluation.max_new_tokens else "rollout"
+        return _prompt_limit(self, section)
 
     def check_rewards_on(self, rows: Any, *, needs_scores: bool = True) -> None:
         """Adds the column that `Encoder.shown` does, without reading any picture."""
@@ -79,56 +88,75 @@ class Job(EvaluationJob):
     remote_teacher: Endpoint | None
 
     @classmethod
-    def open(cls, config: Config, sets: DataSets | None = None, *, evaluates: bool = True) -> "Job":
-        """The quickest checks come first."""
+    def open(
+        cls, config: Config, sets: DataSets | None = None, *, evaluates: bool = True, date: datetime.date | None = None
+    ) -> "Job":
+        """The quickest checks come first. `date` is the day that chat templates are told; by default today."""
         prepare_runtime()
         sets = sets or DataSets(config.data, config.run.seed)
         algorithm, modules, rows = config.algorithm, sets.modules, sets.train
         check_optimizer(config.optimizer)
         own = OwnEstimator.find(algorithm.estimator, modules), OwnLoss.find(algorithm.loss, modules)
         teacher = Endpoint(config.teacher, "teacher") if config.teacher.url else None
-        job = open_evaluation(config, sets, evaluates=evaluates)
-        saved = Networks.open(config, job.device, weights=False).saved
+        saved = Networks.open(config, Device.at_hand(), weights=False).saved
+        job = open_evaluation(config, sets, evaluates=evaluates, date=date, readers=saved.values())
         for section, other in saved.items():
             if section != "model":
                 with naming_key(f"{section}.path"):
                     check_vocabulary(other, job.encoder)
                     _check_sight(other, saved["model"], config)
-        streams = _training_stream(job, rows), _pretraining_stream(config, job.encoder)
+        streams = _training_stream(job, rows), _pretraining_stream(job)
         if teacher and shots_of(streams[0].survey.ids):
             raise ConfigError(TEACHER_IS_BLIND)
-        fields: Any = *vars(job).values(), *streams, *own, teacher
+        shared = (getattr(job, field.name) for field in dataclasses.fields(job))
+        fields: Any = *shared, *streams, *own, teacher
         return cls(*fields)
 
 
-def open_evaluation(config: Config, sets: DataSets, *, evaluates: bool = True) -> EvaluationJob:
+def open_evaluation(
+    config: Config,
+    sets: DataSets,
+    *,
+    evaluates: bool = True,
+    date: datetime.date | None = None,
+    readers: Iterable[SavedModel] = (),
+) -> EvaluationJob:
+    """`readers` are other models that read the policy's tokens, such as a critic."""
     prepare_runtime()
     mesh, data, rollout, named = make_mesh(config.mesh), config.data, config.rollout, sets.eval if evaluates else {}
     model = open_model(config, weights=False)
     check_stop_ids(rollout.stop_ids, model.spec.vocab_size, "rollout.stop_ids")
+    positions = min(map(Positions.of, (model, *readers)))
     with naming_key("model.path"):
         encoder = Encoder(
             model,
             data.chat_template,
             template_kwargs=data.chat_template_kwargs,
             vision=config.vision,
-            limit=data.max_prompt_tokens,
+            limit=positions.room_beside(rollout.max_new_tokens, data.max_prompt_tokens),
+            date=date,
         )
     scorer = open_scorer(config, encoder, mesh, sets.modules)
-    environments = _open_environments(config, encoder, sets.modules)
-    job = EvaluationJob(config, mesh, Device.at_hand(), scorer, encoder, {}, environments, sets.modules)
+    environments = _open_environments(config, encoder, sets.modules, positions)
+    job = EvaluationJob(config, mesh, Device.at_hand(), scorer, encoder, {}, environments, sets.modules, positions)
     job.eval_sets.update({name: job.eval_set(as_questions(rows, config, encoder)) for name, rows in named.items()})
     return job
 
 
 def as_questions(rows: Rows, config: Config, encoder: Encoder) -> Rows:
-    """Takes out the turn to learn where rows may have one: under `sft`, and for a memory, whose stages share rows."""
-    may_have_replies = config.algorithm.is_supervised or config.memory.is_on
-    return rows.map(_demonstrations(config, encoder).question) if may_have_replies else rows
+    """Takes out a conversation's last reply. Under `sft`, and for a memory, `completion` may also be the answer."""
+    if config.algorithm.is_supervised or config.memory.is_on:
+        return rows.map(_demonstrations(config, encoder).question)
+    return rows.map(functools.partial(without_reply, answer_column=config.data.answer_column))
 
 
-def _open_environments(config: Config, encoder: Encoder, modules: dict[str, ModuleType]) -> Environments | None:
+def _open_environments(
+    config: Config, encoder: Encoder, modules: dict[str, ModuleType], positions: Positions
+) -> Environments | None:
     settings, limit = config.environment, config.rollout.max_new_tokens
+    if settings.is_on and limit < positions.tokens < settings.max_context_tokens:
+        logger.warning("Episodes end within %s, which is less than environment.max_context_tokens.", positions)
+        settings = settings.model_copy(update={"max_context_tokens": int(positions.tokens)})
     environments = Environments(settings, encoder, modules, limit) if settings.is_on else None
     if any(it.name == "environment" for it in config.rewards) and not (environments and environments.has_score):
         raise ConfigError(
@@ -148,25 +176,47 @@ def _training_stream(job: EvaluationJob, rows: Rows) -> PromptStream[Any]:
     if not algorithm.is_supervised:
         rows = as_questions(rows, config, encoder)
         job.check_rewards_on(spread(rows), needs_scores=algorithm.uses_scores)
-        limit = Limit(config.data.max_prompt_tokens)
+        limit = _prompt_limit(job, "rollout")
         if config.environment.name:
             options["survey"] = _SURVEY_OF_OPENINGS
-        return PromptStream(rows, _checked(encoder, (job.environments or encoder).encode, config), limit, **options)
-    demonstrations = _demonstrations(config, encoder)
+        return PromptStream(rows, _prompt_encoding(job, limit), limit, **options)
+    limit = _narrowed(job, Limit(config.longest_row, "data.max_prompt_tokens plus rollout.max_new_tokens"))
+    demonstrations = _demonstrations(config, encoder.within(limit.tokens))
     for row in sample:
         demonstrations.reply(row)
-    limit = Limit(config.longest_row, "data.max_prompt_tokens plus rollout.max_new_tokens")
     return PromptStream(rows, _checked(encoder, demonstrations, config), limit, **options)
 
 
-def _checked(encoder: Encoder, encode: Callable[[Row], Ids], config: Config) -> Callable[[Row], Ids | None]:
+def _prompt_limit(job: EvaluationJob, section: str) -> Limit:
+    """Leaves room for as many new tokens as `section` allows."""
+    new_tokens = getattr(job.config, section).max_new_tokens
+    return _narrowed(job, Limit(job.config.data.max_prompt_tokens), new_tokens, f"{section}.max_new_tokens")
+
+
+def _narrowed(job: EvaluationJob, limit: Limit, new_tokens: int = 0, key: str = "") -> Limit:
+    narrowed = job.positions.narrowed(limit, new_tokens, key)
+    if narrowed != limit:
+        logger.warning("Rows of more than %d tokens are dropped, to stay within %s.", narrowed.tokens, narrowed.keys)
+    return narrowed
+
+
+def _prompt_encoding(job: EvaluationJob, limit: Limit) -> Callable[[Row], Any]:
+    return _checked(job.encoder, (job.environments or job.encoder.within(limit.tokens)).encode, job.config)
+
+
+def _checked(encoder: Encoder, encode: Callable[[Row], Any], config: Config) -> Callable[[Row], Any]:
     """Of a large source only a sample is checked at the start, so each row is checked as it is used."""
 
-    def check_and_encode(row: Row) -> Ids | None:
+    def check_and_encode(row: Row) -> Any:
         encoder.check(row)
-        with contextlib.suppress(*[UnreadableError] * config.vision.skip_unreadable):
+        try:
             return encode(row)
-        return None
+        except TooLongError as error:
+            return range(error.tokens)
+        except UnreadableError:
+            if config.vision.skip_unreadable:
+                return None
+            raise
 
     return check_and_encode
 
@@ -176,11 +226,12 @@ def _demonstrations(config: Config, encoder: Encoder) -> Demonstrations:
     return Demonstrations(encoder, config.data.answer_column, all_tokens, config.rollout.stop_ids)
 
 
-def _pretraining_stream(config: Config, encoder: Encoder) -> PromptStream[Example] | None:
+def _pretraining_stream(job: EvaluationJob) -> PromptStream[Example] | None:
+    config, encoder = job.config, job.encoder
     if not (pretrain := config.pretrain).data:
         return None
-    rows = read_rows(pretrain.data, "pretrain.data", DataConfig(prompt_column=pretrain.column), "pretrain.column")
-    limit = Limit(pretrain.max_tokens or config.longest_row)
+    rows = read_rows(pretrain.source, "pretrain.data", DataConfig(prompt_column=pretrain.column), "pretrain.column")
+    limit = job.positions.narrowed(Limit(pretrain.max_tokens or config.longest_row))
     encode = functools.partial(document, encoder=encoder, max_tokens=limit.tokens)
     return PromptStream(rows, encode, limit, seed=config.run.seed)
 

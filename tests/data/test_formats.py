@@ -206,3 +206,105 @@ def test_rows_are_not_held_in_memory(tmp_path, name):
     tracemalloc.stop()
     assert opened[-1].prompt.startswith("1399 ")
     assert held < (tmp_path / name).stat().st_size / 20
+
+
+SUMS = "prompt,answer\n1 + 1,2\n2 + 3,5\n"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        SUMS.replace("2 + 3", "prompt,answer \n2 + 3"),
+        SUMS.replace("2 + 3", " Prompt ,ANSWER,,\n2 + 3"),
+        "Sums,\n" + SUMS.replace("2 + 3", "Sums,\nprompt,answer\n2 + 3"),
+        SUMS + "Total,7\n",
+        SUMS + "TOTAL:,\n",
+        SUMS + "Total\n",
+        SUMS + 'Grand Total,"$1,007.00"\n',
+        SUMS.replace("2 + 3", "Subtotal,=SUM(B2:B2)\n2 + 3"),
+    ],
+)
+def test_repeated_headers_and_totals_are_no_rows(tmp_path, content):
+    assert read(saved(tmp_path / "rows.csv", content)) == [
+        {"prompt": "1 + 1", "answer": "2"},
+        {"prompt": "2 + 3", "answer": "5"},
+    ]
+
+
+def test_a_row_that_only_starts_like_a_total_is_kept(tmp_path):
+    content = "prompt,answer\nTotal,Gesamt\ntotal,5\nTotal 3 and 4,7\nanswer,6\n"
+    assert [row.prompt for row in rows(saved(tmp_path / "rows.csv", content))] == [
+        "Total",
+        "total",
+        "Total 3 and 4",
+        "answer",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.tsv", 'prompt\tanswer\n"Say a\t1\nb\t2\nA nail of 3"\t3\n', "lines 2 to 4 each look like a row"),
+        ("a.tsv", 'prompt\tanswer\na\t"1\nb\t2"\n', "lines 2 to 3 each look like a row"),
+        ("a.csv", 'prompt,answer\n"Say a,1\nb,2\nA nail of 3",3\n', "lines 2 to 4 each look like a row"),
+        ("a.csv", SUMS + "answer,prompt\n7,3 + 4\n", "line 4 is the header again, with its columns in another order"),
+        ("a.csv", f"```csv\n{SUMS}```\n", "starts with Markdown's ```"),
+        ("a.json", '[{"prompt": "a"},\n]', "a comma comes after the last item"),
+    ],
+)
+def test_an_ambiguous_file_is_refused_with_its_cause(tmp_path, name, content, message):
+    with pytest.raises(DataError, match=message):
+        read(saved(tmp_path / name, content))
+
+
+@pytest.mark.parametrize("name", ["rows.csv", "rows.tsv"])
+def test_quoted_lines_with_delimiters_stay_one_value(tmp_path, name):
+    records = [
+        {"prompt": "Dear Ann, hello.\nWell, I am here.\nYours", "answer": "a"},
+        {"prompt": "Write f.", "answer": "def f():\n\treturn 1"},
+    ]
+    WRITERS[name](pd.DataFrame(records), tmp_path / name)
+    assert read(tmp_path / name) == records
+
+
+def test_tab_separated_text_needs_no_quoting(tmp_path):
+    texts = ['"Cat" in French?', '"Open', "Plain", 'A 3" nail', '"Last']
+    content = "prompt\tanswer\n" + "".join(f"{text}\t{number}\n" for number, text in enumerate(texts))
+    opened = rows(saved(tmp_path / "rows.tsv", content))
+    assert [(row.prompt, row.columns["answer"]) for row in opened] == list(zip(texts, "01234", strict=True))
+    assert opened[-1].place.endswith("line 6")
+
+
+@pytest.mark.parametrize("name", ["rows.jsonl", "list.json"])
+@pytest.mark.parametrize("text", [r"\boxed{1}", r"\frac12", r"1 \text{ m}", r"2\times 3", r"$x \neq 1$", r"\sqrt{2}"])
+def test_latex_with_single_backslashes_in_json_is_refused(tmp_path, name, text):
+    def file(written):
+        line = f'{{"prompt": "{written}"}}'
+        return saved(tmp_path / name, f"\n{line}" if name.endswith("l") else f"[\n{line}]")
+
+    with pytest.raises(DataError, match=r"line 2 .*a backslash is written twice"):
+        read(file(text))
+    assert read(file(text.replace("\\", "\\\\"))) == [{"prompt": text}]
+
+
+def test_tabs_and_line_breaks_in_json_are_meant(tmp_path):
+    texts = [
+        "if a:\n\text = b\n\tan = 1\neq = 2",
+        "d) $5\ne $6",
+        "Page\fNext\r\nright\nu = $x$",
+        "$a$\ne $b$",
+        "\\\nabc",
+    ]
+    records = [{"prompt": text} for text in texts]
+    assert read(tiny.write_rows(tmp_path / "rows.jsonl", records)) == records
+
+
+def test_a_list_of_objects_may_have_any_json_ending(tmp_path):
+    assert read(saved(tmp_path / "rows.jsonl", json.dumps(RECORDS, indent=2))) == RECORDS
+
+
+def test_code_problems_may_be_a_table_with_a_header_in_words(tmp_path):
+    (mbpp,) = rows(saved(tmp_path / "mbpp.csv", 'Text,Test List\nAdd.,"[""assert add(1, 2) == 3""]"\n'))
+    assert mbpp.prompt.startswith("Add.\nIt should pass this test:\nassert add(1, 2) == 3\n")
+    (apps,) = rows(saved(tmp_path / "apps.csv", "QUESTION,INPUT_OUTPUT\nEcho.,{}\n"))
+    assert (apps.prompt[:5], apps.columns) == ("Echo.", {"question": "Echo.", "input_output": "{}"})

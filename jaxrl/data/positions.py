@@ -1,0 +1,41 @@
+"""How many tokens a model can read at once, and what that leaves for a prompt."""
+
+import math
+from typing import NamedTuple
+
+from jaxrl.data.prompts import Limit
+from jaxrl.errors import ConfigError
+from jaxrl.weights.saved_model import SavedModel
+
+
+class Positions(NamedTuple):
+    tokens: float
+    """Infinite if `config.json` states none."""
+    origin: str
+
+    @classmethod
+    def of(cls, model: SavedModel) -> "Positions":
+        """Linear and YaRN scaling stretch the stated length, unless it is the stretched one already."""
+        config = model.family.text_keys(model.config)
+        stated = config.get("max_position_embeddings") or math.inf
+        rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+        if rope.get("rope_type", rope.get("type")) not in ("linear", "yarn"):
+            return cls(stated, model.origin)
+        stretched = int(float(rope["factor"]) * (rope.get("original_max_position_embeddings") or stated))
+        return cls(max(stated, stretched), model.origin)
+
+    def room_beside(self, new_tokens: int, wanted: int) -> int:
+        return int(min(wanted, self.tokens - new_tokens)) if new_tokens < self.tokens else wanted
+
+    def __str__(self) -> str:
+        return f"the {self.tokens} positions of {self.origin} (max_position_embeddings, with any RoPE scaling)"
+
+    def narrowed(self, limit: Limit, new_tokens: int = 0, key: str = "") -> Limit:
+        """Lowers a limit so that `new_tokens`, which `key` sets, still have positions after it."""
+        if limit.tokens + new_tokens <= self.tokens:
+            return limit
+        if new_tokens >= self.tokens:
+            raise ConfigError(f"{key} ({new_tokens}) leaves no room for a prompt within {self}. Lower it.")
+        if not new_tokens:
+            return Limit(int(self.tokens), str(self), "Use a model with a longer context.")
+        return Limit(int(self.tokens) - new_tokens, f"{self} less {key}", f"Lower {key}.")

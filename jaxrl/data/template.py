@@ -1,0 +1,133 @@
+"""A model's chat template: what it writes for a conversation, and what it would leave out."""
+
+import dataclasses
+import datetime
+import functools
+import inspect
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import jinja2
+
+from jaxrl.data.rows import Messages, as_messages, text_of
+from jaxrl.data.tool_calls import calls_in, with_function
+from jaxrl.errors import DataError, suggest
+
+TODAY = datetime.date.today()
+"""It stays the same past midnight, so that a process never writes one prompt in two ways."""
+_ROLES = ("system", "user", "assistant", "tool")
+_DATE_LETTERS = "aAbBcCdDeFfgGhHIjklmMprRSTuUVwWxXyYzZ"
+_MARK = "jaxrl_mark"
+
+
+@dataclasses.dataclass(frozen=True)
+class ChatTemplate:
+    tokenizer: Any
+    variables: Mapping[str, Any]
+    date: datetime.date
+    _sound_shapes: set[Any] = dataclasses.field(default_factory=set)
+    """The kinds of conversation that were found to be written in full."""
+
+    def reads(self, name: str) -> bool:
+        return bool(re.search(rf"\b{re.escape(name)}\b", str(self.tokenizer.chat_template or "")))
+
+    def with_variables(self, variables: Mapping[str, Any]) -> "ChatTemplate":
+        """Leaves out the names that would steer the tokenizer rather than reach the template."""
+        taken = {"messages", *inspect.signature(self.tokenizer.apply_chat_template).parameters}
+        own = {name: value for name, value in variables.items() if name not in taken - {"tools", "documents"}}
+        return dataclasses.replace(self, variables={**self.variables, **own})
+
+    def render(self, messages: Messages, place: str, *, open_turn: bool = True) -> str:
+        if not self.tokenizer.chat_template:
+            raise DataError(f"{place} holds chat messages, which need a chat template, but the model has none.")
+        prepared = [_prepared(message, place) for message in messages]
+        try:
+            try:
+                return self._apply(prepared, open_turn)
+            except TypeError:  # DeepSeek's templates join a call's arguments to a text.
+                return self._apply(list(map(_with_arguments_as_text, prepared)), open_turn)
+        except (jinja2.TemplateError, TypeError) as error:
+            raise DataError(f"{place}: the model's chat template failed: {error}") from None
+
+    def check(self, messages: Messages, place: str) -> None:
+        """Refuses tools, calls and roles that the template passes over. It tries each shape of conversation once."""
+        prepared = [_prepared(message, place) for message in messages]
+        turns = [(message["role"], len(message.get("tool_calls", ()))) for message in prepared]
+        if (shape := (bool(self.variables.get("tools")), *turns)) in self._sound_shapes:
+            return
+        self._check_tools(place)
+        marked, losses = _marked(prepared)
+        text = self.render(marked, place, open_turn=False) if losses else ""
+        for loss in (loss for mark, loss in losses.items() if mark not in text):
+            raise DataError(f"{place} has {loss}")
+        self._sound_shapes.add(shape)
+
+    def _check_tools(self, place: str) -> None:
+        without, probe = self.with_variables({"tools": None}), as_messages(_MARK)
+        if self.variables.get("tools") and self.render(probe, place) == without.render(probe, place):
+            raise DataError(
+                f"{place} has tools, which the model's chat template leaves out. "
+                "Use a model that was trained to call tools, or describe them in the prompt and rename the column."
+            )
+
+    def _apply(self, messages: Messages, open_turn: bool) -> str:
+        source = self.tokenizer.get_chat_template(tools=self.variables.get("tools"))
+        source = _stopped_clock(self.date) + source if "strftime_now" in source else source
+        options = {"chat_template": source, "tokenize": False, "add_generation_prompt": open_turn}
+        return self.tokenizer.apply_chat_template(messages, **options | dict(self.variables))
+
+
+@functools.cache
+def _stopped_clock(date: datetime.date) -> str:
+    """Returns a macro that takes the place of transformers' `strftime_now`, since no function can be passed in."""
+    codes = [f"%{flag}{letter}" for flag in ("", "-") for letter in _DATE_LETTERS]
+    filters = "".join(f" | replace('{code}', {json.dumps(date.strftime(code))})" for code in codes)
+    body = (
+        f"{{% for part in format.split('%%') %}}{{{{ part{filters} }}}}{{{{ '' if loop.last else '%' }}}}{{% endfor %}}"
+    )
+    return f"{{% macro strftime_now(format) %}}{body}{{% endmacro %}}\n"
+
+
+def _prepared(message: dict[str, Any], place: str) -> dict[str, Any]:
+    """Joins parts that are all text. Given a list, a text model's template fails, or leaves the message out."""
+    prepared = {key: value for key, value in message.items() if key not in ("tool_calls", "function_call")}
+    content = message.get("content")
+    if isinstance(content, list) and all(part["type"] == "text" for part in content):
+        prepared["content"] = text_of(message)
+    if calls := calls_in(message, place):
+        # Several templates would fail on a content of None, or print the word.
+        prepared |= {"content": prepared.get("content") or "", "tool_calls": calls}
+    return prepared
+
+
+def _with_arguments_as_text(message: dict[str, Any]) -> dict[str, Any]:
+    calls = [
+        with_function(call, arguments=json.dumps(call["function"]["arguments"], ensure_ascii=False))
+        for call in message.get("tool_calls", ())
+    ]
+    return message | {"tool_calls": calls} if calls else message
+
+
+def _marked(messages: Messages) -> tuple[Messages, dict[str, str]]:
+    """Puts a mark on each thing that a template may not know. Also returns what to say if a mark is lost."""
+    losses: dict[str, str] = {}
+
+    def mark(what: str, advice: str) -> str:
+        name = f"{_MARK}_{len(losses)}_"
+        losses[name] = f"{what}, which the model's chat template leaves out. {advice}"
+        return name
+
+    def marked(message: dict[str, Any]) -> dict[str, Any]:
+        role, advice = message["role"], "Use a model whose template writes it, or put it into a message's text."
+        if role in ("user", "assistant"):
+            message = message | {"content": text_of(message)}  # Pictures have no placeholders yet.
+        else:
+            message = message | {
+                "content": mark(f"the role {role!r}", advice if role in _ROLES else suggest(role, _ROLES))
+            }
+        calls = [with_function(call, name=mark("a tool call", advice)) for call in message.get("tool_calls", ())]
+        return message | {"tool_calls": calls} if calls else message
+
+    return list(map(marked, messages)), losses
