@@ -28,6 +28,7 @@ class Context:
     @classmethod
     def opening(cls, row: Row, encoder: Encoder, speller: Speller) -> Self:
         row, pictures = encoder.illustrate(row)
+        encoder = encoder.for_row(row)
         text = encoder.render(row.messages, row.place)
         ids = encoder.tokenise(text, row.place, templated=True)[0]
         return cls(encoder, speller, row.place, pictures, row.messages, text, ids, [])

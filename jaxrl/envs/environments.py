@@ -129,7 +129,7 @@ class Environments:
             for row, prompt, instance in zip(rows, prompts, instances, strict=True)
         ]
 
-    def _reset_arguments(self, row: Row, columns: dict[str, Any], seed: int) -> dict[str, Any]:
+    def _reset_arguments(self, row: Row, columns: Any, seed: int) -> dict[str, Any]:
         if not self._kind:
             return {}
         own_seed = columns.get("seed")
@@ -147,7 +147,9 @@ class Environments:
         if prompt is not None:
             row = dataclasses.replace(row, prompt=prompt)
             self._encoder.check(dataclasses.replace(row, place=f"The opening for {row.place}"))
-        context = Context.opening(row, self._encoder, self._speller)
+        is_measured = limit == math.inf
+        encoder = self._encoder.within(self._config.max_context_tokens + (self._encoder.limit or 0))
+        context = Context.opening(row, encoder if is_measured else self._encoder, self._speller)
         if (length := len(context.ids())) + room > limit:
             raise DataError(
                 f"The opening for {row.place} has {length} tokens, which leaves no room for {room} new ones within "

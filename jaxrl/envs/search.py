@@ -78,5 +78,7 @@ class Search:
 def _passage(row: Row) -> str:
     if not isinstance(row.prompt, str):
         raise DataError(f"{row.place} holds chat messages; a passage should be text.")
-    title = next((str(value).strip() for name, value in row.columns.items() if folded(name) == "title" and value), "")
+    title = next(
+        (str(value).strip() for name, value in row.own_columns.items() if folded(name) == "title" and value), ""
+    )
     return f"{title}: {row.prompt.strip()}" if title else row.prompt.strip()

@@ -23,7 +23,9 @@ class Responses:
 
     def _opens_thought(self, row: Row) -> bool:
         encoder, row = self._encoder, text_alone(row)
-        prompt = encoder.render(row.messages, row.place) if encoder and encoder.is_templated else row.prompt
+        prompt = row.prompt
+        if encoder and encoder.is_templated:
+            prompt = encoder.for_row(row).render(row.messages, row.place)
         return isinstance(prompt, str) and prompt.rstrip().endswith(THINK)
 
     def _with_hidden_tags(self, text: str, ids: list[int]) -> str:

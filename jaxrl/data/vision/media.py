@@ -45,14 +45,16 @@ def text_alone(row: Row) -> Row:
         for turn in row.turns
     ]
     prompt = turns[0]["content"] if isinstance(row.prompt, str) else turns
-    return Row(prompt, row.columns, row.place, row.folder, row.source, row.system_prompt)
+    return Row(prompt, row.columns, row.place, row.folder, row.source, row.system_prompt, "", row.template_kwargs)
 
 
 def columns_of(row: Row, kind: Kind, config: VisionConfig) -> list[str]:
     """Returns the columns that hold this row's images, or its videos."""
     named = config.image_columns if kind == "image" else config.video_columns
     wanted = _USUAL_COLUMNS[kind] if named is None else named
-    found = [[name for name in row.columns if folded(name) == folded(column)] for column in wanted]
+    found = [[name for name in row.own_columns if folded(name) == folded(column)] for column in wanted]
+    if named is not None and [] in found:
+        found = [[name for name in row.columns if folded(name) == folded(column)] for column in wanted]
     if named is not None and [] in found:
         raise DataError(
             f"{row.place} has no column {wanted[found.index([])]!r} for vision.{kind}_columns, "

@@ -95,7 +95,7 @@ class CodeReward(Reward):
         return verdict
 
     def _test_columns(self, row: Row) -> dict[str, Any]:
-        filled = {name: it for name, it in row.columns.items() if isinstance(it, list | dict) or not is_blank(it)}
+        filled = {name: it for name, it in row.own_columns.items() if isinstance(it, list | dict) or not is_blank(it)}
         prompt = row.bare_prompt or text_of(as_messages(row.prompt)[-1])
         return suite_columns({"prompt": prompt} | filled, self._column)
 

@@ -44,7 +44,7 @@ class Classifier(Reward):
     def __init__(self, grader: Grader, mesh: Mesh, policy_encoder: Encoder):
         super().__init__(grader.config, grader.key)
         self._grader, self._mesh, self._policy_encoder = grader, mesh, policy_encoder
-        self._encoder = grader.encoder(False if grader.run.data.chat_template is False else None)
+        self._encoder = grader.encoder(False if grader.run.data.chat_template is False else None, policy_encoder.date)
         self._special_tokens = self._encoder.special_tokens
         self._padding = grader.saved.family.text_keys(grader.saved.config).get("pad_token_id")
 

@@ -1,6 +1,7 @@
 """A reward's model: what it is, how much memory it takes, and its weights."""
 
 import dataclasses
+import datetime
 from typing import Any
 
 import numpy as np
@@ -90,12 +91,14 @@ class Grader:
         kernels = choose_kernels(self.run, self.device, self.saved)
         return self.model.clone(expert_kernel=kernels.experts), kernels.attention
 
-    def encoder(self, chat_template: bool | None) -> Encoder:
+    def encoder(self, chat_template: bool | None, date: datetime.date) -> Encoder:
         """It looks for no pictures of its own, but is shown the policy's, and fits them within the same limits."""
         vision = self.run.vision.model_copy(update={"image_columns": (), "video_columns": ()})
         kwargs, limit = self.config.chat_template_kwargs, self.run.data.max_prompt_tokens
         with naming_key(f"{self.key}.path"):
-            return Encoder(self.saved, chat_template, template_kwargs=kwargs, key=self.key, vision=vision, limit=limit)
+            return Encoder(
+                self.saved, chat_template, template_kwargs=kwargs, key=self.key, vision=vision, limit=limit, date=date
+            )
 
     def weight_bytes(self, mesh: AnyMesh) -> int:
         return bytes_per_device(Served(self.model).shapes(mesh) if self.is_judge else placed_weights(self.model, mesh))

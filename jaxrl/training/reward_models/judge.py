@@ -1,5 +1,7 @@
 """A generative judge on the run's own devices. It runs through the sampler."""
 
+import datetime
+
 import jax
 from jax.sharding import Mesh
 
@@ -19,9 +21,9 @@ from jaxrl.training.reward_models.grader import Grader
 
 
 class LocalJudge(Judge):
-    def __init__(self, grader: Grader, mesh: Mesh):
+    def __init__(self, grader: Grader, mesh: Mesh, date: datetime.date):
         super().__init__(grader.config, grader.key, grader.run.data.answer_column)
-        self._grader, self._mesh, self._encoder = grader, mesh, grader.encoder(None)
+        self._grader, self._mesh, self._encoder = grader, mesh, grader.encoder(None, date)
         self.special_tokens, self.sees = self._encoder.special_tokens, self._encoder.sees
 
     def load(self, reserved: int) -> None:

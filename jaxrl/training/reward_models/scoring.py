@@ -21,7 +21,7 @@ def open_scorer(config: Config, encoder: Encoder, mesh: Mesh, modules: dict[str,
     for grader in (grader for grader in graders if has_pictures and grader.saved.spec.vision):
         with naming_key(f"{grader.key}.path"):
             Processor.open(grader.saved, "image")
-    models = [LocalJudge(it, mesh) if it.is_judge else Classifier(it, mesh, encoder) for it in graders]
+    models = [LocalJudge(it, mesh, encoder.date) if it.is_judge else Classifier(it, mesh, encoder) for it in graders]
     dense_limit = config.rollout.max_new_tokens if config.shaping.dense_rewards else None
     column, scoring = config.data.answer_column, config.scoring
     return Scorer(config.rewards, column, dense_limit, modules, scoring=scoring, encoder=encoder, models=models)
