@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from jaxrl.config.data_revisions import with_data_commits
 from jaxrl.config.loading import dump_config
 from jaxrl.config.memory import STAGES
 from jaxrl.config.sections import Config
@@ -205,6 +206,8 @@ def checkpoint_named(name: str) -> Path:
 
 def with_fixed_start(config: Config) -> Config:
     """Fills in what was chosen when this run began, and might be chosen otherwise today."""
+    own = buckets.as_path(config.run.dir)
+    config = with_data_commits(config, read_config(own) if _has_checkpoints(own) else None)
     return _with_fixed_model(_with_fixed_dtype(config))
 
 
