@@ -4,7 +4,7 @@ model:
 data:
   train: examples/environments/sums-train.jsonl
   eval: examples/environments/sums-test.jsonl
-  input_template: "{prompt} Put the final answer in \\boxed{}."
+  input_template: '{prompt} Put the final answer in \boxed{}.'
   max_prompt_tokens: 320
 environment:
   tools: [calculator]

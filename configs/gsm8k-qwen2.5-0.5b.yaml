@@ -7,7 +7,9 @@ data:
   train: {path: openai/gsm8k, subset: main}
   eval: {path: openai/gsm8k, subset: main} # its test split
   prompt_column: question
-  input_template: "{prompt}\nReason step by step, and put the final answer in \\boxed{}."
+  input_template: |-
+    {prompt}
+    Reason step by step, and put the final answer in \boxed{}.
   max_prompt_tokens: 320
 rewards:
   - name: math # the reference is what follows #### in the worked solution

@@ -5,7 +5,9 @@ data:
   train: {path: openai/gsm8k, subset: main}
   eval: {path: openai/gsm8k, subset: main}
   prompt_column: question
-  input_template: "{prompt}\nReason step by step, and give the final number after ####."
+  input_template: |-
+    {prompt}
+    Reason step by step, and give the final number after ####.
   max_prompt_tokens: 512
 rewards:
   - {name: math, answer_form: hashes}
