@@ -10,6 +10,10 @@ from jaxrl.data.sources import is_on_hub
 logger = logging.getLogger(__name__)
 
 
+def has_hub_data(config: Config) -> bool:
+    return any(is_on_hub(source.path) for source in _sources(config).values())
+
+
 def with_data_commits(config: Config, before: Config | None = None) -> Config:
     """Sets each `revision` to a commit: the one that the run has in its stored config, or else today's."""
     earlier = _sources(before) if before else {}

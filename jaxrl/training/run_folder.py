@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxrl.config.data_revisions import with_data_commits
+from jaxrl.config.data_revisions import has_hub_data, with_data_commits
 from jaxrl.config.loading import dump_config
 from jaxrl.config.memory import STAGES
 from jaxrl.config.sections import Config
@@ -206,8 +206,9 @@ def checkpoint_named(name: str) -> Path:
 
 def with_fixed_start(config: Config) -> Config:
     """Fills in what was chosen when this run began, and might be chosen otherwise today."""
-    own = buckets.as_path(config.run.dir)
-    config = with_data_commits(config, read_config(own) if _has_checkpoints(own) else None)
+    if has_hub_data(config):
+        own = buckets.as_path(config.run.dir)
+        config = with_data_commits(config, read_config(own) if _has_checkpoints(own) else None)
     return _with_fixed_model(_with_fixed_dtype(config))
 
 
