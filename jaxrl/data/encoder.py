@@ -107,7 +107,8 @@ class Encoder:
         if not self.is_templated:
             self._check_plain(row)
             return
-        self.check_messages(row, row.messages)
+        if row.system_prompt or row.template_kwargs or not isinstance(row.prompt, str):
+            self.check_messages(row, row.messages)
         if not isinstance(row.prompt, str):
             return
         found = [marker for marker in self._markers if marker in row.prompt]

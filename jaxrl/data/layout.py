@@ -104,7 +104,8 @@ def _system_prompt(record: dict[str, Any], place: str) -> str | None:
 
 
 def _template_kwargs(record: dict[str, Any], place: str) -> dict[str, Any]:
-    variables = object_in(record.get("chat_template_kwargs"), f"{place}, column 'chat_template_kwargs'")
+    given = record.get("chat_template_kwargs")
+    variables = object_in(given, f"{place}, column 'chat_template_kwargs'") if given else {}
     tools = tools_in(record["tools"], f"{place}, column 'tools'") if "tools" in record else []
     return variables | {"tools": tools} if tools else variables
 

@@ -103,10 +103,9 @@ class Rows(Sequence[Row]):
         if isinstance(index, slice):
             return self.select(index)
         row = self.read(int(self.order[index]))
-        own = row.own_columns
-        return dataclasses.replace(
-            row, columns=own if own.keys() >= self._blanks.keys() else Columns(own, self._blanks)
-        )
+        if row.own_columns.keys() >= self._blanks.keys():
+            return row
+        return dataclasses.replace(row, columns=Columns(row.own_columns, self._blanks))
 
     @functools.cached_property
     def _blanks(self) -> dict[str, None]:

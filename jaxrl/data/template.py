@@ -121,13 +121,10 @@ def _marked(messages: Messages) -> tuple[Messages, dict[str, str]]:
 
     def marked(message: dict[str, Any]) -> dict[str, Any]:
         role, advice = message["role"], "Use a model whose template writes it, or put it into a message's text."
-        if role in ("user", "assistant"):
-            message = message | {"content": text_of(message)}  # Pictures have no placeholders yet.
-        else:
-            message = message | {
-                "content": mark(f"the role {role!r}", advice if role in _ROLES else suggest(role, _ROLES))
-            }
+        content = text_of(message)  # Pictures have no placeholders yet.
+        if role not in ("user", "assistant"):
+            content = mark(f"the role {role!r}", advice if role in _ROLES else suggest(role, _ROLES))
         calls = [with_function(call, name=mark("a tool call", advice)) for call in message.get("tool_calls", ())]
-        return message | {"tool_calls": calls} if calls else message
+        return message | {"content": content} | ({"tool_calls": calls} if calls else {})
 
     return list(map(marked, messages)), losses
