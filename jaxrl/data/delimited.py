@@ -47,13 +47,14 @@ def read_delimited(lines: Lines, origin: str, column: str, delimiter: str) -> It
         raise DataError(f"{origin}, line {header.line} has two columns called {twice[0]!r}. Rename one.")
     width, own = max(index for index, name in enumerate(names, 1) if name), _essence(names)
     keys = [name or f"column {index}" for index, name in enumerate(names[:width], 1)]
-    blanks, openings = dict.fromkeys(filter(None, names)), {*own, *(title[0] for title in titles if title)}
+    blanks = dict.fromkeys(filter(None, names))
+    longest = max(len(cell) for line in (own, *titles) for cell in line)
     for number, cells in rows:
         if not (filled := [cell for cell in map(str.strip, cells) if cell]):
             continue
         place = f"{origin}, line {number}"
         # Files that were joined repeat their headers and titles.
-        if _essence(filled[:1])[0] in openings and _is_repeated(_essence(cells), own, titles, place):
+        if len(filled[0]) <= 2 * longest and _is_repeated(_essence(cells), own, titles, place):
             continue
         if _TOTAL.fullmatch(filled[0]) and all(map(_FIGURE.fullmatch, filled[1:])):
             logger.warning("%s is a spreadsheet's %r, and is left out.", place, filled[0])
