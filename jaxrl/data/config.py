@@ -1,5 +1,6 @@
 """Where prompts come from."""
 
+import datetime
 import json
 import math
 import os
@@ -39,6 +40,8 @@ class Source(Settings):
     before it."""
     subset: _Name | None = None
     """Of a Hub data set, or a folder laid out like one."""
+    revision: _Name | None = None
+    """A branch, tag or commit of a Hub data set; by default its main branch. A run keeps the commit it began with."""
     split: _Name | None = None
     """Of a folder or a Hub data set; by default `train` for training and `test` for evaluation. One that is missing
     is an error."""
@@ -113,6 +116,8 @@ class DataConfig(Settings):
     """Whether prompts go through the model's chat template; by default they do if it has one. `true` insists on one."""
     chat_template_kwargs: dict[str, pydantic.JsonValue] = pydantic.Field(default_factory=dict)
     """Variables for the chat template, such as `{enable_thinking: false}`."""
+    date: datetime.date | None = None
+    """The day that a chat template takes for today, such as `2026-01-31`; by default the one on which the run began."""
     max_prompt_tokens: PositiveInt = 1024
     """Longer prompts are dropped and counted, never cut."""
 
@@ -152,7 +157,7 @@ class DataConfig(Settings):
         return self
 
     def __hash__(self) -> int:
-        return hash(json.dumps(self.model_dump(), sort_keys=True))
+        return hash(json.dumps(self.model_dump(), sort_keys=True, default=str))
 
 
 class PretrainConfig(Settings):
@@ -160,9 +165,15 @@ class PretrainConfig(Settings):
 
     data: str | None = None
     """A file, glob, folder or Hub id of texts. Each update takes as many as it has rows."""
+    revision: _Name | None = None
+    """As `data.train.revision`."""
     column: str = "text"
     """The column that holds them, as text or as messages."""
     coef: PositiveFloat = 0.05
     """The weight of their loss."""
     max_tokens: int | None = pydantic.Field(default=None, ge=2, le=2**20)
     """Where a text is cut; by default at the limits for a prompt and a completion together."""
+
+    @property
+    def source(self) -> Source:
+        return Source(path=self.data or "", revision=self.revision)

@@ -43,4 +43,4 @@ def _hashes(rows: Rows, salt: str, vision: VisionConfig) -> UInt64[np.ndarray, "
     if (hashes != hashes[0]).any():
         return hashes
     # An environment's rows may share one prompt, and have the task in their other columns.
-    return np.array([hashed(as_json([row.prompt, sorted(row.columns.items())])) for row in rows], np.uint64)
+    return np.array([hashed(as_json([row.prompt, sorted(row.own_columns.items())])) for row in rows], np.uint64)

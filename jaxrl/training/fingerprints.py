@@ -3,7 +3,7 @@
 import collections
 import json
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -27,15 +27,26 @@ _ROWS, _TENSORS = 20_000, 256
 def of_rows(rows: Sequence[Row]) -> str:
     """Where the rows came from, and the order of their columns, make no difference."""
 
-    def plain(value: Any) -> Any:
-        return zlib.crc32(value) if isinstance(value, bytes) else None
-
     def of_some(most: int) -> str:
-        contents = ([row.prompt, sorted(row.columns.items())] for row in spread(rows, most))
-        return _crc(json.dumps(it, default=plain, skipkeys=True).encode() for it in contents)
+        return _crc(_json_of_each(spread(rows, most)))
 
     # A transform that draws at random gives other rows each time.
     return f"{len(rows):,} rows" + (f" with checksum {of_some(_ROWS)}" if of_some(64) == of_some(64) else "")
+
+
+def _json_of_each(rows: Sequence[Row]) -> Iterator[bytes]:
+    """Yields each row as JSON: its prompt, and its columns as sorted pairs. Those that it lacks are written only once."""
+
+    def plain(value: Any) -> Any:
+        return zlib.crc32(value) if isinstance(value, bytes) else None
+
+    dumps = json.JSONEncoder(default=plain, skipkeys=True).encode
+    blanks: dict[str, str] = {}
+    for row in rows:
+        if len(blanks) != len(row.columns) or not row.own_columns.keys() <= blanks.keys():
+            blanks = {name: dumps([name, None]) for name in sorted(row.columns)}
+        pairs = blanks | {name: dumps([name, value]) for name, value in row.own_columns.items()}
+        yield f"[{dumps(row.prompt)}, [{', '.join(pairs.values())}]]".encode()
 
 
 def of_objects(rows: Sequence[Row]) -> str:
@@ -43,7 +54,7 @@ def of_objects(rows: Sequence[Row]) -> str:
 
     def objects_in(row: Row) -> list[Any]:
         found: list[Any] = []
-        json.dumps([row.prompt, sorted(row.columns.items())], default=found.append, skipkeys=True)
+        json.dumps([row.prompt, sorted(row.own_columns.items())], default=found.append, skipkeys=True)
         return [value for value in found if not isinstance(value, bytes)]
 
     def of_some(most: int) -> str:

@@ -98,9 +98,11 @@ class RunFolder:
 
     def check_inputs(self, job: Job, networks: Networks) -> None:
         """A file can change while its name stays. This takes no weights to the devices."""
-        streams = {"data.train": job.stream, "pretrain.data": job.pretrain_stream}
-        self._inputs = {key: of_rows(it.rows) for key, it in streams.items() if it}
-        self._inputs |= {f"{key} (arrays and objects)": of_objects(it.rows) for key, it in streams.items() if it}
+        data = {"data.train": job.stream.rows if job.config.memory.is_on else job.rows}
+        if job.pretrain_stream:
+            data["pretrain.data"] = job.pretrain_stream.rows
+        self._inputs = {key: of_rows(rows) for key, rows in data.items()}
+        self._inputs |= {f"{key} (arrays and objects)": of_objects(rows) for key, rows in data.items()}
         self._inputs |= networks.fingerprints() | grader_fingerprints(self._config)
         hosts.require_same(self._inputs, "have different data or models under the same names.")
         if self.shelf.latest:

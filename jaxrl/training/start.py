@@ -1,9 +1,12 @@
 """What was chosen when a run began, and might be chosen otherwise today."""
 
+import datetime
 from pathlib import Path
 from typing import Any
 
+from jaxrl.config.data_revisions import has_hub_data, with_data_commits
 from jaxrl.config.sections import Config
+from jaxrl.sharding import hosts
 from jaxrl.sharding.devices import is_cpu_only
 from jaxrl.training.checkpoint import read_config
 from jaxrl.weights import buckets, folders
@@ -17,6 +20,8 @@ def with_fixed_start(config: Config) -> Config:
     stored = stored_config(buckets.as_path(config.run.dir))
     for section in _MODELS:
         config = _with_fixed_checkpoint(config, section, stored)
+    config = with_data_commits(config, stored) if has_hub_data(config) else config
+    config = changed(config, "data", date=config.data.date or (stored and stored.data.date) or _today())
     if stored is None:
         return config
     # A job that is queued again may get another kind of processor.
@@ -39,6 +44,10 @@ def with_split_of(stored: Config, config: Config) -> Config:
 
 def changed(config: Config, section: str, **values: Any) -> Config:
     return config.model_copy(update={section: getattr(config, section).model_copy(update=values)})
+
+
+def _today() -> datetime.date:
+    return datetime.date.fromisoformat(hosts.on_first(lambda: datetime.date.today().isoformat()))
 
 
 def _with_first_reward(config: Config, stored: Config) -> Config:

@@ -1,6 +1,8 @@
 import collections
+import json
 import re
 import uuid
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -102,6 +104,13 @@ def test_rows_that_share_a_text_are_told_apart_by_their_pictures_or_their_task(c
     data = sets(train=[{"prompt": "What is it?", column: f"{index % 20}.png"} for index in range(40)], holdout=0.25)
     held, trained = ({row.columns[column] for row in rows} for rows in (data.eval["held_out"], data.train))
     assert (len(held), len(trained), held & trained) == (5, 15, set())
+
+
+def test_the_recorded_case_of_repeated_rows_holds_out_one_whole_prompt():
+    cases = map(json.loads, (Path(__file__).parent / "cases/rows.jsonl").read_text().splitlines())
+    data = sets(train=next(case["rows"] for case in cases if "hold-out" in case["kind"]), holdout=0.25)
+    held = prompts(data.eval["held_out"])
+    assert (len(held), len(set(held)), len(data.train), held[0] in prompts(data.train)) == (3, 1, 9, False)
 
 
 def test_a_transform_that_draws_at_random_leaves_the_split_as_it_is():

@@ -5,6 +5,7 @@ import json
 import shutil
 import sys
 import types
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,9 @@ import pytest
 
 import jaxrl
 from jaxrl import evaluate
+from jaxrl.data.sets import DataSets
 from jaxrl.training.code_fingerprints import of_code
+from jaxrl.training.fingerprints import of_rows
 from tests import tiny
 from tests.training.test_checkpoints import STORED, kept, main
 
@@ -159,6 +162,23 @@ def test_changed_objects_in_rows_from_python_are_refused(value):
     assert trainer(1).steps_done == 1
     with pytest.raises(jaxrl.JaxrlError, match=r"other files: data\.train"):
         trainer(2)
+
+
+def test_a_rows_fingerprint_is_the_one_that_stored_runs_have():
+    given = [row | {f"rare {row['id'] % 5}": [b"x", {"é": 1.5}]} for row in tiny.ROWS]
+    rows = DataSets(jaxrl.load_config("job.yaml", data=given).data, 0).train
+    texts = [json.dumps([row.prompt, sorted(row.columns.items())], default=zlib.crc32) for row in rows]
+    assert of_rows(rows) == f"22 rows with checksum {zlib.crc32(''.join(texts).encode()):08x}"
+
+
+def test_a_run_keeps_the_date_that_it_began_with(job):
+    template = "{% if strftime_now('%Y') == '2001' %}y y {% endif %}" + tiny.TEMPLATE
+    model = f"model.path={tiny.write_model(job / 'dated', template)}"
+    assert main(model, "data.date=2001-02-03", "run.steps=1") == main(model) == 0
+    assert main(model, "data.date=2001-02-03", "run.dir=unbroken") == main(model, "run.dir=today") == 0
+    resumed, unbroken, today = (tiny.read_metrics(run, timings=False) for run in ("run", "unbroken", "today"))
+    assert resumed == unbroken != today
+    assert jaxrl.load_config("today/config.yaml").data.date.year > 2001
 
 
 def test_a_run_of_format_1_keeps_its_split_and_the_reward_that_it_went_by(job, monkeypatch, capsys):
