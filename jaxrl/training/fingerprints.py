@@ -35,7 +35,7 @@ def of_rows(rows: Sequence[Row]) -> str:
 
 
 def _json_of_each(rows: Sequence[Row]) -> Iterator[bytes]:
-    """Yields each row as JSON: its prompt, and its columns as sorted pairs. Those that it lacks are written only once."""
+    """Yields each row as JSON: its prompt and its sorted columns. The pairs for those that it lacks are made once."""
 
     def plain(value: Any) -> Any:
         return zlib.crc32(value) if isinstance(value, bytes) else None

@@ -33,14 +33,14 @@ def _in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def open_job(rows, template=chat.HERMES, *overrides, **options):
+def open_job(rows, template=chat.HERMES, *overrides):
     file = tiny.write_rows(Path("rows.jsonl"), rows) if isinstance(rows, list) else rows
     settings = f"model.path={folder_of(template)}", f"data.train={file}", *overrides
-    return Job.open(load_config(None, settings), **options)
+    return Job.open(load_config(None, settings))
 
 
-def prompts(rows, template=chat.HERMES, *overrides, **options):
-    job = open_job(rows, template, *overrides, **options)
+def prompts(rows, template=chat.HERMES, *overrides):
+    job = open_job(rows, template, *overrides)
     return list(map(job.encoder.spell, job.stream.survey.ids))
 
 
