@@ -15,10 +15,6 @@
 #SBATCH --open-mode=append
 set -u
 
-# Under Slurm, JAX would otherwise take one GPU for each process.
-JAX_LOCAL_DEVICE_IDS=$(seq -s, 0 $((SLURM_GPUS_ON_NODE - 1)))
-export JAX_LOCAL_DEVICE_IDS
-
 srun --kill-on-bad-exit=0 --wait=120 jaxrl train "$@"
 status=$?
 if [ "$status" -eq 143 ]; then

@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import importlib.util
 import os
 import sys
 from collections.abc import Iterator
@@ -17,6 +16,7 @@ from jaxrl.errors import ConfigError, HostError
 from jaxrl.settings import Settings
 from jaxrl.sharding import hosts
 from jaxrl.sharding.devices import is_out_of_memory, prepare_runtime
+from jaxrl.sharding.launchers import launcher, own_gpus
 
 _JOINING_SECONDS = 300
 _OF_THE_NETWORK = ("gloo", "nccl", "coordination service", "barrier")
@@ -47,8 +47,8 @@ class HostsConfig(Settings):
 def joined(config: HostsConfig, *, deterministic: bool = False) -> Iterator[None]:
     """Has to come before the first use of a device. Within the block, only the first host prints."""
     prepare_runtime(deterministic=deterministic)
-    if not jax.distributed.is_initialized() and (config.count > 1 if config.count else _has_fellows()):
-        _join(config)
+    if not jax.distributed.is_initialized() and (method := _detection_method(config)):
+        _join(config, None if method == "tpu" else method)
     console = rich.get_console()
     was_quiet, console.quiet = console.quiet, console.quiet or not hosts.is_first()
     try:
@@ -68,14 +68,14 @@ def joined(config: HostsConfig, *, deterministic: bool = False) -> Iterator[None
         console.quiet = was_quiet
 
 
-def _has_fellows() -> bool:
-    """A batch script's own process has the allocation's count of tasks, but only those of `srun` have a step's."""
-    counts = (os.environ.get(name, "1") for name in ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE"))
-    may_be_pod = importlib.util.find_spec("libtpu") and "tpu" in (jax.config.values["jax_platforms"] or "tpu")
-    return any(count != "1" for count in counts) or bool(may_be_pod)
+def _detection_method(config: HostsConfig) -> str | None:
+    """Returns how JAX should find the other hosts, or None if there are none."""
+    if config.count:
+        return "deactivate" if config.count > 1 else None
+    return launcher(os.environ)
 
 
-def _join(config: HostsConfig) -> None:
+def _join(config: HostsConfig, method: str | None) -> None:
     # That service would take SIGTERM for itself.
     jax.config.update("jax_enable_preemption_service", False)
     try:
@@ -83,11 +83,17 @@ def _join(config: HostsConfig) -> None:
             config.coordinator,
             config.count,
             config.index,
-            cluster_detection_method="deactivate" if config.coordinator else None,
+            local_device_ids=own_gpus(os.environ),
+            cluster_detection_method=method,
             initialization_timeout=max(_JOINING_SECONDS, config.timeout),
             heartbeat_timeout_seconds=config.timeout,
         )
-    except (RuntimeError, ValueError) as error:
+    except KeyError as error:
+        raise HostError(
+            f"Cannot find host 0: the launcher did not set {error.args[0]}. "
+            "Set JAX_COORDINATOR_ADDRESS to its address and a free port there, such as 10.0.0.1:1234."
+        ) from error
+    except (OSError, RuntimeError, ValueError) as error:
         raise HostError(
             f"Cannot join the job's other hosts: {str(error).splitlines()[0]} Set hosts.coordinator, hosts.count and "
             "hosts.index, or hosts.count=1 to run alone."
