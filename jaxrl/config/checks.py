@@ -20,6 +20,14 @@ _CLIPS = ("algorithm.clip_low", "algorithm.clip_high", "algorithm.dual_clip", "c
 
 
 def check_for_training(config: Config) -> None:
+    check_settings(config)
+    config.monitoring.check_installed()
+    for is_doubtful, message in _doubts(config, changed_keys(config)):
+        if is_doubtful:
+            logger.warning(message)
+
+
+def check_settings(config: Config) -> None:
     changed, known = changed_keys(config), config.by_key()
     for keys, applies, reason in _requirements(config):
         assert all(any(key.startswith(start) for key in known) for start in keys.split()), keys
@@ -28,10 +36,6 @@ def check_for_training(config: Config) -> None:
     for is_fault, message in _conflicts(config):
         if is_fault:
             raise ConfigError(message)
-    config.monitoring.check_installed()
-    for is_doubtful, message in _doubts(config, changed):
-        if is_doubtful:
-            logger.warning(message)
 
 
 def changed_keys(config: Config) -> dict[str, Any]:
