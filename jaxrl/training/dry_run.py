@@ -1,18 +1,21 @@
 """`--dry-run`: checks a job, and shows its data and its memory plan, without reading weights or starting a run."""
 
+import math
 from collections.abc import Callable
 
 import jax
 
-from jaxrl.config.checks import check_for_training
+from jaxrl.config.checks import check_for_training, check_settings
 from jaxrl.config.sections import Config
 from jaxrl.data.sets import DataSets
+from jaxrl.errors import ConfigError
 from jaxrl.reporting import console
 from jaxrl.sharding.devices import GIB, MEMORY_FRACTION, Device, prepare_runtime
 from jaxrl.sharding.mesh import AXES, MeshConfig, make_abstract_mesh
+from jaxrl.training.fitting import DEVICES, Changes, as_arguments, ways_to_fit, with_changes
 from jaxrl.training.job import Job
 from jaxrl.training.networks import Networks
-from jaxrl.training.plan import SHRINK_THE_JOB, Plan, check_plan, make_plan, rollout_workload, usual_workload
+from jaxrl.training.plan import Plan, check_plan, make_plan, rollout_workload, usual_workload
 from jaxrl.training.preview import show_data
 from jaxrl.training.update_sizes import Workload
 
@@ -24,20 +27,46 @@ def dry_run(
     sets: DataSets | None = None,
     own_networks: Callable[[Device, Job], Networks] | None = None,
 ) -> None:
-    """Plans for the devices at hand, or for `device_count` accelerators with `device_gib` of memory each."""
+    """Plans for the devices at hand, or for `device_count` accelerators with `device_gib` of memory each.
+
+    A job that does not fit is an error, which names settings with which it would.
+    """
     check_for_training(config)
     prepare_runtime()
     mesh = make_abstract_mesh(config.mesh, device_count or config.mesh.devices_wanted(jax.device_count()))
     device = Device(int(MEMORY_FRACTION * device_gib * GIB), is_cpu=False) if device_gib else Device.at_hand()
     networks = Networks.open(config, device, weights=False)
     job = _checked_job(config, networks.saved["model"].has_tokenizer, sets)
-    workload = usual_workload(config, job.stream.survey) if job else _longest_workload(config)
+    if job is None:
+        limit = config.data.max_prompt_tokens
+        console.say(f"Without both data.train and a tokenizer, prompts are taken to be {limit} tokens long.")
     networks = own_networks(device, job) if own_networks and job else networks
     axes, kind = ", ".join(f"{axis} {mesh.shape[axis]}" for axis in AXES), "CPU" if device.is_cpu else "accelerator"
     console.say(f"Plan for {mesh.size} {kind} device(s) ({axes}) in {networks.policy.model.dtype}.")
-    plan = make_plan(config, networks, workload, mesh, device)
+    plan = make_plan(config, networks, _workload(config, job), mesh, device)
     check_plan(config, plan)
     _show(plan, device)
+
+    def excess(changes: Changes) -> float:
+        other = with_changes(config, changes)
+        try:
+            check_settings(other)
+            its_mesh = make_abstract_mesh(other.mesh, changes.get(DEVICES, mesh.size))
+            its_networks = networks if own_networks and job else Networks.open(other, device, weights=False)
+            its_plan = make_plan(other, its_networks, _workload(other, job), its_mesh, device)
+            check_plan(other, its_plan)
+        except ConfigError:
+            return math.inf
+        return its_plan.excess(device)
+
+    if plan.excess(device):
+        raise ConfigError(_refusal(ways_to_fit(config, mesh.size, device.is_cpu, excess)))
+
+
+def _refusal(ways: list[Changes]) -> str:
+    if not ways:
+        return "The job does not fit, even with lora.rank and shorter texts. Use a smaller model or larger devices."
+    return f"The job does not fit. It would with {'; or with '.join(f'`{as_arguments(way)}`' for way in ways)}."
 
 
 def _checked_job(config: Config, has_tokenizer: bool, sets: DataSets | None) -> Job | None:
@@ -49,9 +78,11 @@ def _checked_job(config: Config, has_tokenizer: bool, sets: DataSets | None) -> 
     return job
 
 
-def _longest_workload(config: Config) -> Workload:
+def _workload(config: Config, job: Job | None) -> Workload:
+    """Without a job's data, every prompt is as long as it may be."""
+    if job:
+        return usual_workload(config, job.stream.survey)
     limit = config.data.max_prompt_tokens
-    console.say(f"Without both data.train and a tokenizer, prompts are taken to be {limit} tokens long.")
     workload = rollout_workload(config, limit, [range(limit)])
     supervised = workload._replace(prompts=config.minibatch_size, group_size=1, is_sampled=False)
     return supervised if config.algorithm.is_supervised else workload
@@ -69,13 +100,5 @@ def _show(plan: Plan, device: Device) -> None:
         f"rollout.slots={sampler.slots} rollout.cache_tokens={sampler.pages * sampler.page_size} " if sampler else ""
     )
     console.say(f"{sampling}update.pack_tokens={update.tokens} update.remat={str(update.remat).lower()}")
-    verdict = "It fits." if plan.peak <= device.memory else f"It does not fit: {_way_to_fit(plan, device)}."
+    verdict = "It does not fit." if plan.excess(device) else "It fits."
     console.say(f"Estimated peak: {plan.peak / GIB:.2f} of {device.memory / GIB:.2f} GiB usable. {verdict}")
-
-
-def _way_to_fit(plan: Plan, device: Device) -> str:
-    """More devices along `fsdp` do nothing for the weights that the sampler reads."""
-    sampled_with = plan.always["frozen weights"] + plan.phases["sampling"]["sampler's weights"]
-    if sampled_with > 0.8 * device.memory:
-        return "split the sampler's weights with mesh.tensor or, for a mixture, mesh.expert; or set lora.four_bit"
-    return SHRINK_THE_JOB

@@ -45,6 +45,11 @@ class Plan:
     def peak(self) -> int:
         return sum(self.always.values()) + max(sum(parts.values()) for parts in self.phases.values())
 
+    def excess(self, device: Device) -> int:
+        """The bytes that do not fit, summed over the phases."""
+        held = sum(self.always.values())
+        return sum(max(held + sum(parts.values()) - device.memory, 0) for parts in self.phases.values())
+
     @property
     def update_advice(self) -> str:
         """What to change if the update runs out of memory."""

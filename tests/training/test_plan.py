@@ -166,18 +166,39 @@ def test_dry_run_plans_a_mesh_that_is_not_at_hand_from_the_config_alone(tmp_path
     monkeypatch.chdir(tmp_path)
     (tmp_path / "config.json").write_text(json.dumps(QWEN3_1_7B | {"tie_word_embeddings": True}))
 
-    def plan(*arguments):
-        assert train.main(["model.path=.", "--dry-run", *arguments]) == 0
+    def plan(*arguments, status=0):
+        assert train.main(["model.path=.", "--dry-run", *arguments]) == status
         printed = capsys.readouterr().out
         return float(re.search(r"always +weights +([\d.]+)", printed)[1]), printed
 
-    (whole, small_card), (split, large_cards) = plan("--device-gib=16"), plan("mesh.fsdp=8", "--device-gib=80")
+    whole, small_card = plan("--device-gib=16", status=1)
+    split, large_cards = plan("mesh.fsdp=8", "--device-gib=80")
     assert whole == pytest.approx(4 * 1_720_574_976 / GIB, abs=0.01)
     assert split == pytest.approx(whole / 8, abs=0.01)
     assert "does not fit" in small_card
     assert "It fits" in large_cards
-    assert plan("--devices=8")[0] == split
+    assert plan("--devices=8", "--device-gib=80")[0] == split
     assert [file.name for file in tmp_path.iterdir()] == ["config.json"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "advised"),
+    [
+        ("--device-gib=4", "update.offload_optimizer=true"),
+        ("--device-gib=3 lora.rank=16 update.pack_tokens=500000", "update.pack_tokens=null"),
+        ("--device-gib=1 --devices=8", "mesh.tensor"),
+        ("--device-gib=0.25", "--devices"),
+    ],
+)
+def test_a_job_that_does_not_fit_fails_and_fits_with_each_way_that_is_advised(capsys, settings, advised):
+    Path("config.json").write_text(json.dumps(QWEN3_1_7B | {"num_hidden_layers": 4, "vocab_size": 4096}))
+    command = ["model.path=.", "--dry-run", *settings.split()]
+    assert train.main(command) == 1
+    ways = re.findall("`(.*?)`", capsys.readouterr().err)
+    assert any(advised in way for way in ways), ways
+    for way in ways:
+        assert train.main([*command, *way.split()]) == 0
+        assert "It fits." in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("name", ["Qwen3-30B-A3B", "GLM-4.5-Air"])
