@@ -13,6 +13,7 @@ from jaxtyping import ScalarLike
 
 from jaxrl.config.sections import OptimizerConfig
 from jaxrl.errors import ConfigError, suggest
+from jaxrl.training.muon import muon
 
 # Each of jaxrl's keys, with the arguments that it stands for.
 _ARGUMENTS = {"betas": ("b1", "b2"), "eps": ("eps",), "weight_decay": ("weight_decay",)}
@@ -70,7 +71,7 @@ def check_optimizer(config: OptimizerConfig) -> None:
 @functools.cache
 def _factories() -> dict[str, Callable[..., optax.GradientTransformation]]:
     """Optax's own optimisers and Muon; but not Rprop, which reads the rate only at the start."""
-    functions = dict(inspect.getmembers(optax, inspect.isfunction)) | {"muon": optax.contrib.muon}
+    functions = dict(inspect.getmembers(optax, inspect.isfunction)) | {"muon": muon}
     return {
         name: function
         for name, function in functions.items()
