@@ -15,6 +15,7 @@ from jaxrl.errors import ConfigError, FolderError
 from jaxrl.models.tuning import Params, by_path, from_paths
 from jaxrl.training.fingerprints import checksums, of_shapes
 from jaxrl.training.learner import Learner, copied
+from jaxrl.training.muon_state import former_shapes, regrouped
 from jaxrl.training.networks import Networks
 from jaxrl.training.progress import Progress
 from jaxrl.training.state import TrainState
@@ -160,15 +161,20 @@ class Restorer:
         leaves = by_path(tree)
         return from_paths({path: leaves[path] for path in by_path(self._state.policy.params)})
 
+    def _tree(self, folder: Path, name: str, stored: StoredTree | None) -> Any:
+        learner = {"optimizer": self._state.policy, "critic_optimizer": self._state.critic}.get(name)
+        if learner and self._config.optimizer.name == "muon" and not self._fits(name, stored):
+            former = former_shapes(learner.params, self._config.optimizer, self._shapes[name])
+            return regrouped(_read_tree(folder / name, former, stored), self._shapes[name])
+        return _read_tree(folder / name, self._shapes[name], stored)
+
     def _with(self, folder: Path, contents: Contents, names: set[str], progress: Progress) -> TrainState:
         state, frozen = self._state, {id(leaf) for leaf in jax.tree.leaves(self._state.policy.frozen)}
         replaced = [self._trees.get(name) for name in names], state.policy.cast, state.critic and state.critic.cast
         for leaf in jax.tree.leaves(replaced):
             if id(leaf) not in frozen and not leaf.is_deleted():
                 leaf.delete()
-        trees = {
-            name: _read_tree(folder / name, self._shapes[name], contents.trees.get(name)) for name in sorted(names)
-        }
+        trees = {name: self._tree(folder, name, contents.trees.get(name)) for name in sorted(names)}
 
         def restored(learner: Learner, params: Params, optimizer: str, average: Params | None = None) -> Learner:
             cast = learner.cast and copied(params, self._model.dtype)
