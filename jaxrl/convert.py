@@ -3,8 +3,12 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from jaxrl import cli
+
+if TYPE_CHECKING:
+    from jaxrl.weights.saved_model import SavedModel
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -22,19 +26,31 @@ def make_parser() -> argparse.ArgumentParser:
 def _command(arguments: argparse.Namespace) -> None:
     from jaxrl.reporting.console import say
     from jaxrl.weights.buckets import as_path
-    from jaxrl.weights.folders import require_vacant
+    from jaxrl.weights.folders import CONTENTS_FILE, require_vacant
     from jaxrl.weights.reading import leaves_of
     from jaxrl.weights.saved_model import SavedModel
     from jaxrl.weights.staging import staged
-    from jaxrl.weights.writing import write_model
+    from jaxrl.weights.writing import ROUNDING, write_model, write_stop_ids
 
     destination = as_path(arguments.destination)
     require_vacant(destination)
     model = SavedModel.open(arguments.source)
-    leaves = leaves_of(model)
+    leaves, is_checkpoint = leaves_of(model), (model.folder / CONTENTS_FILE).exists()
     with staged(destination) as folder:
         write_model(folder, model, leaves, arguments.to)
+        if is_checkpoint:
+            write_stop_ids(folder, model, _trained_stop_ids(model))
     say(f"Wrote {destination}")
+    if is_checkpoint and arguments.to == "hf":
+        say(f"It is float32. In vLLM, serve it with --dtype float32. {ROUNDING}")
+
+
+def _trained_stop_ids(checkpoint: "SavedModel") -> frozenset[int]:
+    """The ids that ended a completion in the checkpoint's run, as in that run's own export."""
+    from jaxrl.data.encoder import Encoder
+    from jaxrl.training.checkpoint import read_config
+
+    return Encoder(checkpoint, chat_template=False).stop_ids | set(read_config(checkpoint.folder).rollout.stop_ids)
 
 
 if __name__ == "__main__":

@@ -1,33 +1,43 @@
 """What a finished run leaves for other libraries: the model, its adapter and its critic."""
 
+import dataclasses
 from pathlib import Path
 
+from jaxrl.models.decoder import Decoder, parameter_shapes
+from jaxrl.models.tuning import Weights, by_path
 from jaxrl.training.job import Job
 from jaxrl.training.networks import Networks
 from jaxrl.training.state import TrainState
-from jaxrl.weights import folders
-from jaxrl.weights.peft import write_adapter
+from jaxrl.weights import buckets
+from jaxrl.weights.names import Leaves
+from jaxrl.weights.peft import Base, can_be_named, write_adapter
+from jaxrl.weights.reading import merged_leaves
 from jaxrl.weights.staging import staged
 from jaxrl.weights.tuned import merged
-from jaxrl.weights.writing import write_model
+from jaxrl.weights.writing import ROUNDING, write_model, write_stop_ids
 
 
-def export(run: Path, job: Job, networks: Networks, state: TrainState) -> dict[str, Path]:
-    """Returns the folders, by what they hold."""
+def export(
+    run: Path, job: Job, networks: Networks, state: TrainState, *, moves_to: Path | None = None
+) -> dict[str, Path]:
+    """Returns the folders, by what they hold. `moves_to` is where `run` will end up, if it is written elsewhere."""
     config, saved, model = job.config, networks.saved["model"], networks.policy.model
+    weights, stop_ids = state.policy.result, job.encoder.stop_ids | set(config.rollout.stop_ids)
     written: dict[str, Path] = {}
     # Added into bfloat16 weights, most of what adapters have learnt would round away.
     dtype = "float32" if model.tuning.adapted else model.dtype
     with staged(written.setdefault("trained model", run / "hf"), replace=True) as folder:
-        write_model(folder, saved, merged(model, state.policy.result), "hf", dtype)
-        # transformers should stop where the model was trained to.
-        generation, stop_ids = dict(saved.generation_config), job.encoder.stop_ids | set(config.rollout.stop_ids)
-        if stop_ids and stop_ids != saved.generation_stop_ids:
-            generation["eos_token_id"] = sorted(stop_ids)
-        folders.write_json(folder / "generation_config.json", generation)
+        write_model(folder, saved, merged(model, weights), "hf", dtype)
+        write_stop_ids(folder, saved, stop_ids)
     if model.tuning.adapted:
+        base = Base(saved.origin, networks.checksums["model"])
+        if model.tuning.four_bit or not can_be_named(saved, base.checksum):
+            with staged(written.setdefault("adapter's base", run / "base"), replace=True) as folder:
+                write_model(folder, saved, _without_adapters(model, weights), "hf", model.dtype)
+                write_stop_ids(folder, saved, stop_ids)
+            base = base._replace(name=_absolute((moves_to or run) / "base"))
         with staged(written.setdefault("adapter", run / "adapter"), replace=True) as folder:
-            write_adapter(folder, saved, model.tuning, state.policy.result.trained)
+            write_adapter(folder, saved, model.tuning, weights.trained, base)
     if networks.critic and state.critic and config.critic.export:
         moments = state.progress.value_moments
         units = {"value_mean": moments.mean, "value_std": moments.std} if config.critic.value_norm else {}
@@ -35,3 +45,23 @@ def export(run: Path, job: Job, networks: Networks, state: TrainState) -> dict[s
         with staged(written.setdefault("critic", run / "critic"), replace=True) as folder:
             write_model(folder, classifier, merged(networks.critic.model, state.critic.result), "hf", dtype)
     return written
+
+
+def serving_advice(written: dict[str, Path], dtype: str) -> str | None:
+    """For a run that computed in `dtype`. A float32 model loses its small updates in a loader that rounds it."""
+    if "adapter" in written:
+        return (
+            f"In vLLM, serve {written['adapter']} on its base with --enable-lora, or {written['trained model']} "
+            f"with --dtype float32. {ROUNDING}"
+        )
+    return f"In vLLM, serve it with --dtype float32. {ROUNDING}" if dtype == "float32" else None
+
+
+def _without_adapters(model: Decoder, weights: Weights) -> Leaves:
+    """The weights that the adapters were trained on, with any in four bits expanded."""
+    tuning = dataclasses.replace(model.tuning, adapted=())
+    return merged_leaves(by_path(parameter_shapes(model.spec)), tuning, {}, by_path(weights.whole))
+
+
+def _absolute(folder: Path) -> str:
+    return str(folder if buckets.is_remote(folder) else folder.resolve())

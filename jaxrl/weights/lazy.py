@@ -43,8 +43,12 @@ class Lazy:
         return self.read(bounds).astype(self.dtype, copy=False)
 
     @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+        return self.size * self.dtype.itemsize
 
     def pieces(self) -> Iterator[np.ndarray]:
         rows = max(self.shape[0] * _PIECE_BYTES // max(self.nbytes, 1), 1)
@@ -79,11 +83,11 @@ def are_equal(one: Lazy, other: Lazy) -> bool:
 
 def stacked(parts: Sequence[Lazy]) -> Lazy:
     shape = (len(parts), *parts[0].shape)
-    return Lazy(shape, _common_type(parts), lambda index: np.stack([part[index[1:]] for part in parts[index[0]]]))
+    return Lazy(shape, common_type(parts), lambda index: np.stack([part[index[1:]] for part in parts[index[0]]]))
 
 
 def joined(parts: Sequence[Lazy], axis: int) -> Lazy:
-    starts, dtype = np.cumsum([0, *(part.shape[axis] for part in parts)]).tolist(), _common_type(parts)
+    starts, dtype = np.cumsum([0, *(part.shape[axis] for part in parts)]).tolist(), common_type(parts)
 
     def read(index: Index) -> np.ndarray:
         first, last = index[axis].start, index[axis].stop
@@ -103,7 +107,7 @@ def _with(items: tuple, place: int, item: Any) -> tuple:
     return tuple(changed)
 
 
-def _common_type(parts: Sequence[Lazy]) -> np.dtype:
+def common_type(parts: Sequence[Lazy]) -> np.dtype:
     return np.dtype(functools.reduce(jnp.promote_types, {part.dtype for part in parts}))
 
 

@@ -1,16 +1,11 @@
 """From what a user names (a Hub id, a model folder, a run or a checkpoint) to a model folder."""
 
-import functools
 import os
-import re
 from pathlib import Path
-from typing import Any
 
 from jaxrl.errors import ModelError
-from jaxrl.weights import buckets
+from jaxrl.weights import buckets, hub
 from jaxrl.weights.folders import MARKER, TUNING_FILE, by_step, checkpoints_in, kind_of, read_json
-
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 def locate(name: str | os.PathLike[str], files: tuple[str, ...]) -> Path:
@@ -49,35 +44,4 @@ def local_folder(name: str | os.PathLike[str], files: tuple[str, ...]) -> Path:
     folder = buckets.as_path(name)
     if buckets.is_remote(folder):
         return buckets.local_model(folder)
-    return folder if folder.exists() else _download(os.fspath(name), files)
-
-
-@functools.cache
-def _download(name: str, files: tuple[str, ...]) -> Path:
-    import huggingface_hub
-
-    if not _HUB_ID.fullmatch(name):
-        raise ModelError(f"There is no folder {name}. Give a Hub id, or a folder that holds {files[0]}.")
-    try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(files), tqdm_class=_late_bar()))
-    except Exception as error:  # The Hub's client has no common base for refusals, bad ids and network faults.
-        raise ModelError(
-            f"There is no folder {name} with a {files[0]}, and the Hugging Face Hub gave no such model "
-            f"({str(error).strip().splitlines()[0]}). Check the name; a private or gated model needs `hf auth login`."
-        ) from error
-
-
-def _late_bar(seconds: float = 2.0) -> Any:
-    """Returns a kind of bar that shows only once a download has lasted a while, so not for a cached model."""
-    from huggingface_hub.utils import tqdm
-
-    class LateBar(tqdm):
-        def __init__(self, *args: Any, **options: Any):
-            super().__init__(*args, **options | {"delay": seconds})
-
-        def refresh(self, *args: Any, **options: Any) -> None:
-            # The Hub's client redraws its bars itself, which `delay` does not hold back.
-            if self.format_dict["elapsed"] >= seconds:
-                super().refresh(*args, **options)
-
-    return LateBar
+    return folder if folder.exists() else hub.download(os.fspath(name), files)

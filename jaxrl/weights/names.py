@@ -142,6 +142,9 @@ def checkpoint_table(family: Family, spec: ModelSpec) -> Table:
     also_read += itertools.chain(*_forms(family.in_memory, spec))
     # A tower may lie beside the language model, rather than in it.
     also_read += [it._replace(name=it.name.removeprefix("model.")) for it in written if is_vision(it.paths[0])]
+    if family.has_bare_tower:
+        also_read += written
+        written = [it._replace(name=it.name.replace(f"model.{family.bare_tower}", family.bare_tower)) for it in written]
     if spec.tied_head and not spec.scalar_head:
         # A tied matrix is saved under either name, or both.
         also_read.append(Stored(tensor_name(family, "head/weight"), ("embed/weight",)))
@@ -180,6 +183,10 @@ def _fused_forms(first: Stored) -> Iterator[Stored]:
     for single, names in _FUSED.items():
         for name in names if f".{single}" in first.name and not is_vision(first.paths[0]) else ():
             yield first._replace(name=first.name.replace(single, name), paths=with_followers(first.paths[0]))
+
+
+def has_bare_tower(family: Family, tensors: Mapping[str, Lazy]) -> bool:
+    return bool(family.bare_tower) and any(name.startswith(family.bare_tower) for name in tensors)
 
 
 def has_transposed_experts(family: Family, spec: ModelSpec, tensors: Mapping[str, Lazy]) -> bool:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import pydantic
 
@@ -12,12 +12,14 @@ from jaxrl.models.decoder import parameter_shapes
 from jaxrl.models.families import Family
 from jaxrl.models.tuning import Params, Tuning, by_path, can_be_adapted, is_vision
 from jaxrl.settings import first_problem
-from jaxrl.weights.folders import read_json, write_json
+from jaxrl.weights import buckets, hub
+from jaxrl.weights.folders import kind_of, read_json, write_json
 from jaxrl.weights.lazy import Lazy
 from jaxrl.weights.locate import local_folder
 from jaxrl.weights.names import Leaves, Stored, Table, tensor_name
+from jaxrl.weights.reading import of_model
 from jaxrl.weights.saved_model import SavedModel
-from jaxrl.weights.tensor_files import tensors_in, write_file
+from jaxrl.weights.tensor_files import metadata_of, tensors_in, write_file
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 # Each of these makes an adapter compute something other than plain LoRA over the unchanged base.
@@ -37,6 +39,8 @@ class Adapter:
     tuning: Tuning
     tensors: Leaves
     """By pytree path."""
+    trained_on: dict[str, str] = dataclasses.field(default_factory=dict)
+    """The name and the checksum of its base, if jaxrl wrote it."""
 
     @classmethod
     def open(cls, name: str, base: SavedModel) -> "Adapter":
@@ -56,7 +60,16 @@ class Adapter:
         wanted = by_path(tuning.shapes(shapes, "float32").trained)
         table = Table([Stored(_name(base.family, path), (path,)) for path in wanted])
         mismatch = f"{folder / WEIGHTS_FILE} is not an adapter of the projections of {base.origin}"
-        return cls(tuning, table.gather(stored, wanted, mismatch))
+        return cls(tuning, table.gather(stored, wanted, mismatch), metadata_of(folder / WEIGHTS_FILE))
+
+    def check_base(self, base: SavedModel) -> None:
+        """An adapter may be put on another model on purpose, but not on a changed one under its base's name."""
+        before = self.trained_on.get("base_checksum")
+        if self.trained_on.get("base") == hub.split(base.origin)[0] and before != (now := of_model(base)):
+            raise ModelError(
+                f"{base.origin} has changed since this adapter was trained on it: it had {before}, and now has {now}. "
+                "Give the original as model.path, or its commit as model.revision."
+            )
 
 
 def _read_config(file: Path) -> _AdapterConfig:
@@ -69,17 +82,38 @@ def _read_config(file: Path) -> _AdapterConfig:
         raise ModelError(f"{file}: {' '.join(first_problem(error))}.") from None
 
 
-def write_adapter(folder: Path, base: SavedModel, tuning: Tuning, trained: Params) -> None:
+class Base(NamedTuple):
+    name: str
+    """What PEFT should load."""
+    checksum: str
+    """Of the model that the run began with."""
+
+
+def can_be_named(saved: SavedModel, checksum: str) -> bool:
+    """Whether transformers, given only this model's name, will go on loading the weights that had this checksum."""
+    # A run's own export is replaced when that run is extended.
+    if buckets.is_remote(saved.origin) or kind_of(saved.folder) or kind_of(saved.folder.resolve().parent) == "run":
+        return False
+    try:
+        return of_model(saved) == checksum
+    except ModelError:  # It was removed during the run.
+        return False
+
+
+def write_adapter(folder: Path, saved: SavedModel, tuning: Tuning, trained: Params, base: Base) -> None:
     factors = {path: leaf for path, leaf in by_path(trained).items() if "/adapter/" in path}
-    write_file(folder / WEIGHTS_FILE, {_name(base.family, path): Lazy.of(leaf) for path, leaf in factors.items()})
+    tensors = {_name(saved.family, path): Lazy.of(leaf) for path, leaf in factors.items()}
+    write_file(folder / WEIGHTS_FILE, tensors, base=hub.split(saved.origin)[0], base_checksum=base.checksum)
+    repository, commit = hub.split(base.name)
     config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base.origin,
+        "base_model_name_or_path": repository,
+        "revision": commit,
         "r": tuning.rank,
         "lora_alpha": int(tuning.alpha) if float(tuning.alpha).is_integer() else tuning.alpha,
         "lora_dropout": tuning.dropout,
-        "target_modules": _target_modules(base, tuning),
+        "target_modules": _target_modules(saved, tuning),
     }
     write_json(folder / CONFIG_FILE, config)
 

@@ -19,8 +19,9 @@ from jaxrl.models.tuning import Params, Tuning, by_path, from_paths, held_type, 
 from jaxrl.sharding.devices import explaining_memory
 from jaxrl.sharding.rules import placed
 from jaxrl.weights import orbax
+from jaxrl.weights.checksums import of_checkpoint, of_tensors
 from jaxrl.weights.fastdeploy import FastDeployNames
-from jaxrl.weights.folders import MARKER, TUNING_FILE, kind_of, read_json
+from jaxrl.weights.folders import CONTENTS_FILE, MARKER, TUNING_FILE, kind_of, read_json
 from jaxrl.weights.lazy import Lazy
 from jaxrl.weights.locate import local_folder
 from jaxrl.weights.names import Leaves, checkpoint_table, draft_prefix
@@ -71,6 +72,13 @@ def leaves_of(saved: SavedModel) -> Leaves:
     return _in_own_folder(body) | _draft_leaves(saved, local_folder(saved.draft.origin, WEIGHT_FILES))
 
 
+def of_model(saved: SavedModel) -> str:
+    """Returns a short figure that tells whether a model's weights are still what they were."""
+    if (saved.folder / CONTENTS_FILE).exists():
+        return of_checkpoint(saved.folder)
+    return of_tensors(leaves_of(saved) if kind_of(saved.folder) == "model" else list_tensors(saved.folder))
+
+
 def _in_own_folder(saved: SavedModel) -> Leaves:
     folder, kind, shapes = saved.folder, kind_of(saved.folder), by_path(parameter_shapes(saved.spec))
     if kind == "model":
@@ -114,14 +122,32 @@ def _over_base(folder: Path, shapes: Mapping[str, Any]) -> Leaves:
     try:
         partial = Partial.model_validate(read_json(folder / TUNING_FILE))
         base = SavedModel.open(partial.base)
-        frozen = leaves_of(base.with_draft_from(partial.draft) if partial.draft else base)
+        base = base.with_draft_from(partial.draft) if partial.draft else base
+        frozen = leaves_of(base)
     except (ModelError, pydantic.ValidationError) as error:
         raise ModelError(
             f"{folder} holds only the weights that were trained, and its {TUNING_FILE} should name the model "
             f"that has the rest: {' '.join(str(error).split())}"
         ) from error
+    _check_unchanged(folder, base, frozen)
     trained = _in_orbax(folder, by_path(partial.tuning.shapes(from_paths(shapes), "float32").trained))
-    return merged_leaves(shapes, partial.tuning, trained, frozen)
+    return in_type(merged_leaves(shapes, partial.tuning, trained, frozen), "float32")
+
+
+def _check_unchanged(checkpoint: Path, base: SavedModel, frozen: Leaves) -> None:
+    """Trained weights make sense only with the frozen ones that they were trained beside."""
+    file = checkpoint / CONTENTS_FILE
+    before = read_json(file).get("inputs", {}) if file.exists() else {}
+    found = {"model.path": (base.origin, of_model(base))}
+    if base.draft:
+        found["draft.path"] = base.draft.origin, of_tensors({path: it for path, it in frozen.items() if is_draft(path)})
+    for key, (origin, now) in found.items():
+        if before.get(key, now) != now:
+            raise ModelError(
+                f"{checkpoint} holds only the weights that were trained, and its base {origin} has changed since: it "
+                f"had {before[key]}, and now has {now}. Use the run's hf/, or name the original base in "
+                f"{checkpoint / TUNING_FILE}, as a folder or as org/name@commit."
+            )
 
 
 def merged_leaves(

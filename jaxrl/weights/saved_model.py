@@ -11,10 +11,12 @@ import jax
 from jaxrl.errors import ModelError
 from jaxrl.models.families import Family, describe
 from jaxrl.models.spec import LayerSpec, ModelSpec
+from jaxrl.weights import hub
 from jaxrl.weights.folders import MARKER, kind_of, read_json
 from jaxrl.weights.lazy import Lazy, are_equal
 from jaxrl.weights.locate import locate
-from jaxrl.weights.names import draft_prefix, has_transposed_experts, tensor_name
+from jaxrl.weights.names import draft_prefix, has_bare_tower, has_transposed_experts, tensor_name
+from jaxrl.weights.remote_code import code_files, code_patterns
 from jaxrl.weights.tensor_files import WEIGHT_FILES, list_tensors
 
 # What travels with the weights, where present.
@@ -32,6 +34,7 @@ SIDE_FILES = (
     "*processor_config.json",
     "LICENSE*",
     "NOTICE*",
+    "*.ttf",
 )
 
 
@@ -46,7 +49,7 @@ class SeparateDraft(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class SavedModel:
     origin: str
-    """A Hub id or an absolute path, by which to find this model again."""
+    """A Hub id with its commit, or an absolute path, by which to find this model again."""
     folder: Path
     config: dict[str, Any]
     """The contents of `config.json`."""
@@ -67,24 +70,27 @@ class SavedModel:
         config = read_json(folder / "config.json")
         family, spec = describe(config | ({"architectures": []} if head_name else {}), str(folder / "config.json"))
         family = family.with_scalar_head(head_name) if head_name else family
-        has_draft, is_transposed = True, False
+        # transformers gives this family another `model_type` than its publisher, and another place to its tower.
+        has_draft, is_transposed, is_bare = True, False, config["model_type"] != family.model_type
         if kind_of(folder) is not None:
-            has_draft, is_transposed = (
-                bool(read_json(folder / MARKER).get(it)) for it in ("draft", "transposed_experts")
-            )
+            facts = read_json(folder / MARKER)
+            has_draft, is_transposed = bool(facts.get("draft")), bool(facts.get("transposed_experts"))
+            is_bare = bool(facts.get("bare_tower", is_bare))
         elif weights:
-            folder = locate(name, ("config.json", *SIDE_FILES, *WEIGHT_FILES))
+            folder = locate(name, ("config.json", *SIDE_FILES, *code_patterns(folder), *WEIGHT_FILES))
             tensors = list_tensors(folder)
             has_draft = any(tensor.startswith(draft_prefix(spec)) for tensor in tensors)
             is_transposed = has_transposed_experts(family, spec, tensors)
+            is_bare = has_bare_tower(family, tensors)
             spec = dataclasses.replace(spec, scalar_head=f"{head_name}.weight" in tensors)
             if spec.tied_head and _has_own_head(family, tensors):
                 config, spec = _untied(config), dataclasses.replace(spec, tied_head=False)
         spec = spec if has_draft else dataclasses.replace(spec, draft=None)
         family = family.with_transposed_experts() if is_transposed else family
+        family = family.with_bare_tower() if is_bare else family
         generation = folder / "generation_config.json"
         files = (file for pattern in SIDE_FILES for file in folder.glob(pattern) if file.is_file())
-        side_files = {file.relative_to(folder): file.read_bytes() for file in files}
+        side_files = {file.relative_to(folder): file.read_bytes() for file in (*files, *code_files(folder))}
         origin = _origin(name, folder)
         return cls(
             origin, folder, config, family, spec, read_json(generation) if generation.exists() else {}, side_files
@@ -102,7 +108,8 @@ class SavedModel:
     def facts(self) -> dict[str, bool]:
         """What only the tensors told, which a folder in another form has to record."""
         is_transposed = self.family == self.family.with_transposed_experts()
-        return {"draft": self.spec.draft is not None} | ({"transposed_experts": True} if is_transposed else {})
+        facts = {"draft": self.spec.draft is not None} | ({"transposed_experts": True} if is_transposed else {})
+        return facts | ({"bare_tower": self.family.has_bare_tower} if self.family.bare_tower else {})
 
     @property
     def has_tokenizer(self) -> bool:
@@ -138,7 +145,7 @@ def _untied(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _origin(name: str | os.PathLike[str], folder: Path) -> str:
-    return str(folder.resolve()) if Path(name).expanduser().exists() else os.fspath(name)
+    return str(folder.resolve()) if Path(name).expanduser().exists() else hub.pinned(os.fspath(name))
 
 
 def _stop_ids(config: Mapping[str, Any], file: Path) -> frozenset[int]:

@@ -48,6 +48,11 @@ def tensors_in(file: Path) -> dict[str, Lazy]:
         return {name: lazy(name, opened.get_slice(name)) for name in opened.keys()}  # noqa: SIM118 (not a dict)
 
 
+def metadata_of(file: Path) -> dict[str, str]:
+    with _open(file) as opened:
+        return opened.metadata() or {}
+
+
 def list_tensors(folder: Path) -> dict[str, Lazy]:
     return {name: tensor for file in _weight_files(folder) for name, tensor in tensors_in(file).items()}
 
@@ -81,7 +86,7 @@ def write_tensors(folder: Path, tensors: Mapping[str, Lazy], file_bytes: int = F
         write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": weight_map})
 
 
-def write_file(file: Path, tensors: Mapping[str, Lazy]) -> None:
+def write_file(file: Path, tensors: Mapping[str, Lazy], **metadata: str) -> None:
     """The library's own writer needs all of a file's tensors in memory at once."""
     codes = {dtype: code for code, dtype in _DTYPES.items()}
     # Wider types go first, so that every tensor is aligned.
@@ -91,7 +96,7 @@ def write_file(file: Path, tensors: Mapping[str, Lazy]) -> None:
         name: {"dtype": codes[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
         for (name, tensor), span in zip(ordered, spans, strict=True)
     }
-    header = json.dumps({"__metadata__": {"format": "pt"}} | entries).encode()
+    header = json.dumps({"__metadata__": {"format": "pt"} | metadata} | entries).encode()
     header += b" " * (-len(header) % 8)
     # Every host has to take part in fetching a tensor from the devices, but one writes it.
     with (file if hosts.is_first() else Path(os.devnull)).open("wb") as stream:

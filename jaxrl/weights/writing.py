@@ -1,5 +1,6 @@
 """Fills a folder with a model's weights, and with the other files of the saved model that they came from."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Literal
 
@@ -7,18 +8,22 @@ from jaxrl.models.tuning import Tuning, from_paths, is_router
 from jaxrl.weights import orbax
 from jaxrl.weights.fastdeploy import FastDeployNames
 from jaxrl.weights.folders import TUNING_FILE, mark, write_json
+from jaxrl.weights.lazy import common_type
 from jaxrl.weights.names import Leaves, checkpoint_table
 from jaxrl.weights.reading import Partial, in_type
 from jaxrl.weights.saved_model import SavedModel
 from jaxrl.weights.tensor_files import write_tensors
 
 Form = Literal["hf", "orbax", "fastdeploy"]
+ROUNDING = "By default it rounds float32 weights to 16 bits, which undoes small updates."
+_TYPE_KEYS = ("dtype", "torch_dtype")
+_DRAFT_KEYS = ("num_nextn_predict_layers", "num_mtp_layers")
 
 
 def write_model(folder: Path, source: SavedModel, leaves: Leaves, form: Form, dtype: Any = None) -> None:
     """Writes the leaves one at a time, in `dtype` or else as they are."""
     leaves = in_type(leaves, dtype)
-    _write_other_files(folder, source, str(leaves["embed/weight"].dtype))
+    _write_other_files(folder, source, loading_type(leaves))
     if form == "orbax":
         orbax.write_tree(folder / "params", from_paths(leaves))
         mark(folder, "model", **source.facts)
@@ -28,6 +33,19 @@ def write_model(folder: Path, source: SavedModel, leaves: Leaves, form: Form, dt
         mark(folder, "fastdeploy", router_types=types, **source.facts)
     else:
         write_tensors(folder, checkpoint_table(source.family, source.spec).export(leaves))
+
+
+def loading_type(leaves: Leaves) -> str:
+    """The type that holds every matrix exactly. Loaders round all weights to the one that `config.json` gives."""
+    return str(common_type([leaf for path, leaf in leaves.items() if len(leaf.shape) > 1 and not is_router(path)]))
+
+
+def write_stop_ids(folder: Path, source: SavedModel, stop_ids: Collection[int]) -> None:
+    """Other libraries should stop where the model was trained to."""
+    generation = dict(source.generation_config)
+    if stop_ids and set(stop_ids) != source.generation_stop_ids:
+        generation["eos_token_id"] = sorted(stop_ids)
+    write_json(folder / "generation_config.json", generation)
 
 
 def describe_trained(folder: Path, source: SavedModel, tuning: Tuning) -> None:
@@ -43,9 +61,18 @@ def _write_other_files(folder: Path, source: SavedModel, dtype: str) -> None:
     for name, content in source.side_files.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(content)
-    write_json(folder / "config.json", _in_type(source.config, dtype))
+    write_json(folder / "config.json", _in_type(_with_true_draft_count(source), dtype))
+
+
+def _with_true_draft_count(source: SavedModel) -> dict[str, Any]:
+    """An engine would speculate with a head that `config.json` declares, by a key or by default, and the files lack."""
+    config = source.config
+    if source.spec.draft:
+        return config
+    config = config | {key: 0 for key in _DRAFT_KEYS if config.get(key)}
+    return config | {_DRAFT_KEYS[0]: 0} if source.family.spec(config).draft else config
 
 
 def _in_type(config: dict[str, Any], dtype: str) -> dict[str, Any]:
     nested = {key: _in_type(config[key], dtype) for key in ("text_config", "vision_config") if config.get(key)}
-    return config | nested | {key: dtype for key in ("dtype", "torch_dtype") if key in config}
+    return config | nested | {key: dtype for key in _TYPE_KEYS if key in config}

@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 
-from jaxrl import train
+import jaxrl
+from jaxrl import convert, train
 from jaxrl.models.decoder import causal_logits
 from tests import tiny
 from tests.parity.test_transformers import load_whole, logits_of
+from tests.weights.test_exports import in_bfloat16
 
 pytestmark = [pytest.mark.parity, pytest.mark.usefixtures("job")]
 IDS = [[1, 4, 7, 20, 9, 3, 5, 11]]
@@ -49,3 +51,23 @@ def test_transformers_loads_the_critic_as_a_classifier():
     critic, report = AutoModelForSequenceClassification.from_pretrained("run/critic", output_loading_info=True)
     assert not any(report.values()), report
     assert logits_of(critic, IDS).item() == pytest.approx(tiny.critic_values("run/critic", IDS[0])[-1], abs=1e-5) != 0
+
+
+def test_a_default_load_keeps_all_that_a_converted_checkpoint_learnt(job):
+    from transformers import AutoModelForCausalLM
+
+    settings = f"model.path={in_bfloat16(job / 'base')}", "lora.rank=4", "optimizer.learning_rate=1e-4"
+    assert train.main(["--config", "job.yaml", *settings]) == 0
+    assert convert.main(["run/checkpoints/3", "converted", "--to", "hf"]) == 0
+    theirs = AutoModelForCausalLM.from_pretrained("converted")
+    np.testing.assert_allclose(logits_of(theirs, IDS), our_logits(*settings), atol=1e-4)
+
+
+@pytest.mark.parametrize("settings", ["model.path=first", "lora.four_bit=true"])
+def test_peft_finds_the_base_of_an_adapter_trained_from_a_run_or_in_four_bits(settings):
+    from peft import AutoPeftModelForCausalLM
+
+    assert train.main(["--config", "job.yaml", "run={dir: first, steps: 1}"]) == 0
+    assert train.main(["--config", "job.yaml", "lora.rank=4", settings]) == 0
+    theirs = AutoPeftModelForCausalLM.from_pretrained("run/adapter")
+    np.testing.assert_allclose(logits_of(theirs, IDS), jaxrl.forward(*jaxrl.load("run/hf"), IDS), atol=1e-4)

@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl import train
+from jaxrl import convert, train
 from jaxrl.weights.saved_model import SavedModel
 from tests import pictures, tiny
+from tests.weights.test_exports import rewrite
 
 pytestmark = pytest.mark.parity
 KEYS = "input_ids", "pixel_values", "image_grid_thw"
@@ -65,3 +66,11 @@ def test_peft_loads_our_adapter_with_the_towers_and_transformers_our_merged_mode
     adapted = PeftModel.from_pretrained(load_whole("model"), "run/adapter")
     for model in (adapted, load_whole("run/hf")):
         np.testing.assert_allclose(their_logits(model, recorded, case).detach(), ours, atol=1e-4, rtol=0)
+
+
+def test_transformers_loads_ernie_vl_with_its_tower_where_baidu_has_it(tmp_path):
+    recorded = pictures.write_recorded(source := tmp_path / "source", "ernie_vl", "new")
+    rewrite(source, lambda old: {name.replace("model.vision_model", "vision_model"): it for name, it in old.items()})
+    assert convert.main([str(source), str(tmp_path / "export"), "--to", "hf"]) == 0
+    logits = their_logits(load_whole(tmp_path / "export"), recorded, "ernie_vl").detach()
+    np.testing.assert_allclose(logits[:, -32:], recorded["images/logits"], atol=1e-4, rtol=0)

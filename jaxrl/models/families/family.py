@@ -64,6 +64,10 @@ class Family:
     stacks_experts: bool = False
     """Whether files hold a layer's experts together, as transformers does in memory, rather than one by one."""
     correction_is_row: bool = False
+    bare_tower: str = ""
+    """The tower's prefix in the publisher's files, where transformers writes `model.` before it."""
+    has_bare_tower: bool = False
+    """Whether a model's files use that prefix."""
     paddle_root: str = "model"
     """What FastDeploy's names begin with."""
     paddle_mlp: str = "gate_up_fused_proj"
@@ -94,6 +98,9 @@ class Family:
 
     def with_transposed_experts(self) -> "Family":
         return dataclasses.replace(self, transposed="/experts/")
+
+    def with_bare_tower(self) -> "Family":
+        return dataclasses.replace(self, has_bare_tower=True)
 
     def with_scalar_head(self, name: str) -> "Family":
         return dataclasses.replace(self, tensor_names={**self.tensor_names, "score": name})

@@ -156,6 +156,7 @@ ERNIE_4_5_VL = dataclasses.replace(
     tensor_names=_ERNIE_TEXT | _resampled_tower("model.vision_model.", "0", "2", "3"),
     memory_names=_nested(_ERNIE_TEXT_IN_MEMORY) | _resampled_tower("model.vision_tower.", "fc1", "fc2", "ln"),
     transposed=r"router/weight$",
+    bare_tower="vision_model.",
     has_older_paddle_names=False,
     expert_keys=_ErnieTextKeys,
     text_keys=vision_config.text_keys,

@@ -1,0 +1,30 @@
+"""Short figures that tell whether weights are still what they were. Stored runs depend on all that is in this file."""
+
+import json
+import math
+import zlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from jaxrl.weights.folders import CONTENTS_FILE, read_json
+from jaxrl.weights.lazy import Lazy
+
+_TENSORS = 256
+
+
+def of_checkpoint(folder: Path) -> str:
+    stored = read_json(folder / CONTENTS_FILE).get("trees", {}).get("params")
+    return _figure([json.dumps(stored).encode()])
+
+
+def of_tensors(tensors: Mapping[str, Any]) -> str:
+    """Reads the first row of each, which any training changes."""
+    stride = max(math.ceil(len(tensors) / _TENSORS), 1)
+    chosen = (Lazy.of(tensors[name]) for name in sorted(tensors)[::stride])
+    rows = (tensor[(slice(1),) * (len(tensor.shape) - 1)] for tensor in chosen)
+    return _figure(row.astype("<f4").tobytes() for row in rows)
+
+
+def _figure(parts: Iterable[bytes]) -> str:
+    return f"weights with checksum {zlib.crc32(b''.join(parts)):08x}"

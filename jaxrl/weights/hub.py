@@ -1,0 +1,89 @@
+"""Models on the Hugging Face Hub, which are named `org/name` or `org/name@revision`."""
+
+import functools
+import re
+from pathlib import Path
+from typing import Any
+
+from jaxrl.errors import ConfigError, ModelError
+
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w.+/-]+)?")
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+
+
+def is_hub_name(name: str) -> bool:
+    """A folder of the same name comes first."""
+    return bool(_HUB_NAME.fullmatch(name)) and not Path(name).exists()
+
+
+def is_commit(revision: str | None) -> bool:
+    return bool(_COMMIT.fullmatch(revision or ""))
+
+
+def split(name: str) -> tuple[str, str | None]:
+    """Returns the repository and the revision. Any other name is returned whole."""
+    repository, _, revision = name.partition("@")
+    return (repository, revision or None) if is_hub_name(name) else (name, None)
+
+
+def at_revision(name: str, revision: str | None) -> str:
+    """Joins `model.path` and `model.revision`."""
+    repository, own = split(name)
+    if revision and own and own != revision:
+        raise ConfigError(f"model.revision is {revision}, but model.path names the revision {own}. Give one of them.")
+    if revision and is_hub_name(name):
+        return f"{repository}@{revision}"
+    # A run's stored config has its base's commit, and may be used with the run's result as `model.path`.
+    if revision and not is_commit(revision):
+        raise ConfigError(f"model.revision is {revision}, but it cannot apply: model.path ({name}) is no Hub id.")
+    return name
+
+
+def pinned(name: str) -> str:
+    """Returns a Hub name with the commit that it stands for now. Any other name is returned as it is."""
+    repository, revision = split(name)
+    if not is_hub_name(name) or is_commit(revision):
+        return name
+    snapshot = _snapshot(name, ("config.json", "adapter_config.json"))
+    return f"{repository}@{snapshot.name}"
+
+
+def download(name: str, files: tuple[str, ...]) -> Path:
+    """All files come from one commit, even if the branch moves between two calls."""
+    if not is_hub_name(name):
+        raise ModelError(f"There is no folder {name}. Give a Hub id, or a folder that holds {files[0]}.")
+    return _snapshot(pinned(name), files)
+
+
+@functools.cache
+def _snapshot(name: str, files: tuple[str, ...]) -> Path:
+    import huggingface_hub
+
+    repository, revision = split(name)
+    try:
+        folder = huggingface_hub.snapshot_download(
+            repository, revision=revision, allow_patterns=list(files), tqdm_class=_late_bar()
+        )
+    except Exception as error:  # The Hub's client has no common base for refusals, bad ids and network faults.
+        raise ModelError(
+            f"There is no folder {repository}, and the Hugging Face Hub gave no such model"
+            f"{f' at revision {revision}' if revision else ''} ({str(error).strip().splitlines()[0]}). "
+            "Check the name; a private or gated model needs `hf auth login`."
+        ) from error
+    return Path(folder)
+
+
+def _late_bar(seconds: float = 2.0) -> Any:
+    """Returns a kind of bar that shows only once a download has lasted a while, so not for a cached model."""
+    from huggingface_hub.utils import tqdm
+
+    class LateBar(tqdm):
+        def __init__(self, *args: Any, **options: Any):
+            super().__init__(*args, **options | {"delay": seconds})
+
+        def refresh(self, *args: Any, **options: Any) -> None:
+            # The Hub's client redraws its bars itself, which `delay` does not hold back.
+            if self.format_dict["elapsed"] >= seconds:
+                super().refresh(*args, **options)
+
+    return LateBar
