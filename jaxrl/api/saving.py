@@ -22,7 +22,7 @@ def save_result(trainer: Trainer, folder: Path) -> Path:
     elif others := _contents(folder) - {_RECORD, *folders.read_json(folder / _RECORD).get("files", ())}:
         raise FolderError(f"{folder} holds {min(others)}, which save did not write. Move it, or choose another folder.")
     with staged(folder) as staging:
-        model = export(staging, trainer.job, trainer.networks, trainer.state)["trained model"]
+        model = export(staging, trainer.job, trainer.networks, trainer.state, moves_to=folder)["trained model"]
         for path in list(model.iterdir()):
             path.rename(staging / path.name)
         model.rmdir()

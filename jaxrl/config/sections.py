@@ -24,6 +24,7 @@ from jaxrl.rollout.config import DraftConfig, RolloutConfig
 from jaxrl.settings import Settings, Several
 from jaxrl.sharding.cluster import HostsConfig
 from jaxrl.sharding.mesh import MeshConfig
+from jaxrl.weights import hub
 from jaxrl.weights.config import LoraConfig
 
 
@@ -53,6 +54,9 @@ class ModelConfig(Settings):
 
     path: str = pydantic.Field(min_length=1)
     """A Hub id, a Hugging Face or Orbax folder, a run folder or one of its checkpoints."""
+    revision: str | None = pydantic.Field(default=None, pattern=r"^[\w.+/-]+$")
+    """The branch, tag or commit of a Hub id; by default `main`. A run records the commit, and resumes on it. See
+    docs/models.md#revisions."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """The compute type. `auto` is bfloat16 on TPUs, on NVIDIA cards from Ampere on, and under Linux on processors with
     AVX-512 BF16 or AMX; otherwise float32. Trained weights, optimiser state, log-probs and losses are always
@@ -65,11 +69,16 @@ class ModelConfig(Settings):
     freeze: Several[str] = ()
     """Patterns for parameters that are not trained. See docs/algorithms.md#lora-and-frozen-weights."""
 
+    @property
+    def source(self) -> str:
+        """`path` at its `revision`."""
+        return hub.at_revision(self.path, self.revision)
+
 
 class OptimizerConfig(Settings):
     name: str = "adamw"
     """An Optax optimiser that needs only gradients, such as `sgd`, `lion`, `adafactor` or `muon`. It runs on each
-    layer apart."""
+    layer apart. `muon` updates the layers' matrices, and leaves embeddings, heads and vectors to Adam."""
     learning_rate: NonNegativeFloat = 1e-6
     """The peak rate."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"

@@ -21,9 +21,9 @@ from jaxrl.models.tuning import Tuning, Weights, by_path
 from jaxrl.rollout.sampling import Sampling
 from jaxrl.sharding.devices import Device
 from jaxrl.sharding.hosts import fetch
-from jaxrl.training.fingerprints import of_tensors
 from jaxrl.training.job import check_vocabulary
 from jaxrl.training.networks import Networks, choose_kernels, open_model
+from jaxrl.weights.checksums import of_tensors
 from jaxrl.weights.config import LoraConfig
 from jaxrl.weights.reading import read_model
 from jaxrl.weights.saved_model import SavedModel
@@ -79,7 +79,10 @@ class MemoryNetworks(Networks):
             Sampling() if is_supervised else Sampling.of(config.rollout),
             kernels.attention,
         )
-        return cls(policy, saved=saved, start=start, encoder=encoder)
+        networks = cls(policy, saved=saved, start=start, encoder=encoder)
+        if start and weights:
+            start.check_models(networks.checksums, saved)
+        return networks
 
     @functools.cached_property
     def is_delimiter(self) -> np.ndarray:
@@ -130,6 +133,7 @@ class MemoryNetworks(Networks):
             shape=memory.shape.model_copy(update=origins),
             mode=memory.mode,
             probability=memory.probability,
+            checksums=self.checksums,
         )
         trained = {path: fetch(leaf) for path, leaf in by_path(weights.trained).items()}
         return SavedMemory(description, (start.tensors if start else {}) | trained)

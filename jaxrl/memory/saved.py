@@ -11,7 +11,8 @@ import safetensors.numpy
 from jaxrl.config.memory import MemoryConfig, MemoryShape, Mode
 from jaxrl.config.sections import Config
 from jaxrl.errors import ConfigError, ModelError
-from jaxrl.weights import buckets, folders
+from jaxrl.weights import buckets, folders, hub
+from jaxrl.weights.saved_model import SavedModel
 
 _TENSORS, _DESCRIPTION = "memory.safetensors", "memory.json"
 
@@ -21,6 +22,8 @@ class Description(pydantic.BaseModel):
     shape: MemoryShape
     mode: Mode
     probability: float
+    checksums: dict[str, str] = {}
+    """Of the reasoner, as `model`, and of a `weaver` and a `trigger` with models of their own."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +58,15 @@ class SavedMemory:
     def has(self, part: str) -> bool:
         return any(path.startswith(f"{part}/") for path in self.tensors)
 
+    def check_models(self, checksums: dict[str, str], models: dict[str, SavedModel]) -> None:
+        for name, now in checksums.items():
+            # A trigger that is still to be trained may be given another model.
+            if (name != "trigger" or self.has(name)) and (before := self.description.checksums.get(name, now)) != now:
+                raise ModelError(
+                    f"{models[name].origin} has changed since the memory {self.origin} was trained with it: it had "
+                    f"{before}, and now has {now}. Put the original back, or name it in the memory's {_DESCRIPTION}."
+                )
+
     def applied_to(self, config: Config) -> Config:
         """Returns a config whose `model.path` was this memory, with the reasoner and the shape that it is bound to."""
         saved, given, usual = self.description, config.memory, MemoryConfig()
@@ -63,8 +75,13 @@ class SavedMemory:
         }
         for key, value in bound.items():
             wanted = getattr(given, key)
-            if wanted not in (getattr(usual, key), value) and str(Path(str(wanted)).expanduser().resolve()) != value:
+            if wanted not in (getattr(usual, key), value) and not _is_same_model(str(wanted), str(value)):
                 raise ConfigError(f"memory.{key} is {wanted!r}, but {self.origin} was trained with {value!r}.")
         bound |= {} if given.mode else {"mode": saved.mode, "probability": saved.probability}
         model = config.model.model_copy(update={"path": saved.reasoner})
         return config.model_copy(update={"model": model, "memory": given.model_copy(update=bound)})
+
+
+def _is_same_model(given: str, stored: str) -> bool:
+    """A memory keeps its own commit of a Hub model."""
+    return hub.split(given)[0] == hub.split(stored)[0] or str(Path(given).expanduser().resolve()) == stored

@@ -37,6 +37,8 @@ MAY_CHANGE = (
 
 def essentials(config: Config) -> dict[str, Any]:
     values = config.by_key() | {"rewards": [reward.essentials for reward in config.rewards]}
+    if config.model.revision is None:  # A run that recorded no commit can be given the one that it began with.
+        del values["model.revision"]
     return without_secrets({key: value for key, value in values.items() if not key.startswith(MAY_CHANGE)})
 
 

@@ -1,9 +1,9 @@
-"""Short figures that tell whether the data, a model or a stored tree is still what it was."""
+"""Short figures that tell whether the data or a stored tree is still what it was."""
 
 import collections
 import json
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -13,14 +13,9 @@ import numpy as np
 from jaxrl.data.rows import Row, spread
 from jaxrl.sharding.devices import on_device
 from jaxrl.sharding.rules import path_name
-from jaxrl.weights.folders import CONTENTS_FILE, kind_of, read_json
-from jaxrl.weights.lazy import Lazy
-from jaxrl.weights.reading import leaves_of
-from jaxrl.weights.saved_model import SavedModel
-from jaxrl.weights.tensor_files import list_tensors
 
 # Stored runs depend on all that is in this file.
-_ROWS, _TENSORS = 20_000, 256
+_ROWS = 20_000
 
 
 def of_rows(rows: Sequence[Row]) -> str:
@@ -35,20 +30,6 @@ def of_rows(rows: Sequence[Row]) -> str:
 
     # A transform that draws at random gives other rows each time.
     return f"{len(rows):,} rows" + (f" with checksum {of_some(_ROWS)}" if of_some(64) == of_some(64) else "")
-
-
-def of_model(saved: SavedModel) -> str:
-    if (saved.folder / CONTENTS_FILE).exists():
-        stored = read_json(saved.folder / CONTENTS_FILE).get("trees", {}).get("params")
-        return f"weights with checksum {_crc([json.dumps(stored).encode()])}"
-    return of_tensors(leaves_of(saved) if kind_of(saved.folder) == "model" else list_tensors(saved.folder))
-
-
-def of_tensors(tensors: Mapping[str, Any]) -> str:
-    """Reads the first row of each, which any training changes."""
-    chosen = (Lazy.of(tensors[name]) for name in spread(sorted(tensors), _TENSORS))
-    rows = (tensor[(slice(1),) * (len(tensor.shape) - 1)] for tensor in chosen)
-    return f"weights with checksum {_crc(row.astype('<f4').tobytes() for row in rows)}"
 
 
 def of_shapes(tree: Any) -> str:

@@ -18,6 +18,7 @@ from jaxrl.reporting.health import HealthCheck
 from jaxrl.sharding import hosts
 from jaxrl.sharding.programs import on_long_wait
 from jaxrl.sharding.stopping import SIGNALS
+from jaxrl.training.export import serving_advice
 from jaxrl.training.job import Job
 from jaxrl.training.results import Evaluation
 from jaxrl.training.run_folder import RunFolder, with_fixed_start
@@ -41,6 +42,8 @@ def train_model(config: Config, callbacks: Sequence[Callback] = ()) -> Path:
     say_accuracy(history)
     for title, path in course.exported.items():
         console.say(f"The {title} is in {path}")
+    if advice := serving_advice(course.exported, course.trainer.networks.policy.model.dtype):
+        console.say(advice)
     if (best := folder.shelf.best_step) is not None:
         console.say(f"The best checkpoint by {config.run.keep_best} is {folder.shelf.path / str(best)}")
     return course.exported["trained model"]

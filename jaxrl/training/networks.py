@@ -29,11 +29,11 @@ from jaxrl.rollout.sampling import Sampling
 from jaxrl.rollout.served import Served
 from jaxrl.sharding.devices import Device
 from jaxrl.sharding.mesh import mesh_shape
-from jaxrl.training.fingerprints import of_model, of_tensors
 from jaxrl.training.policy import Critic, Policy
 from jaxrl.weights.buckets import as_path
+from jaxrl.weights.checksums import of_tensors
 from jaxrl.weights.peft import Adapter
-from jaxrl.weights.reading import leaves_of
+from jaxrl.weights.reading import leaves_of, of_model
 from jaxrl.weights.saved_model import SavedModel
 from jaxrl.weights.tuned import choose_tuning, read_tuned, tuning_of
 from jaxrl.weights.writing import describe_trained
@@ -62,6 +62,8 @@ class Networks:
         kernel, expert_kernel = choose_kernels(config, device, *saved.values(), checked=weights)
         with naming_key("lora.adapter"):
             adapter = Adapter.open(lora.adapter, saved["model"]) if lora.adapter else None
+            if adapter and weights:
+                adapter.check_base(saved["model"])
         choose = functools.partial(choose_tuning, freeze=freeze, trains_tower=config.vision.train)
         decoder = functools.partial(
             Decoder, dtype=dtype, replicates_tower=config.vision.replicate, expert_kernel=expert_kernel
@@ -95,9 +97,14 @@ class Networks:
         """Writes the files that, beside its `params`, make a checkpoint a model."""
         describe_trained(folder, self.saved["model"], self.policy.model.tuning)
 
+    @functools.cached_property
+    def checksums(self) -> dict[str, str]:
+        """Of each of `saved`, as it was when the run read it."""
+        return {section: of_model(saved) for section, saved in self.saved.items()}
+
     def fingerprints(self) -> dict[str, str]:
         """By config key, of the files that the weights are read from."""
-        found = {f"{section}.path": of_model(saved) for section, saved in self.saved.items()}
+        found = {f"{section}.path": it for section, it in self.checksums.items()}
         if self.adapter:
             found["lora.adapter"] = of_tensors(self.adapter.tensors)
         if (model := self.saved["model"]).draft:
@@ -117,7 +124,8 @@ def _check_features(config: Config, model: SavedModel) -> None:
 
 
 def open_model(config: Config, section: str = "model", *, weights: bool = True) -> SavedModel:
-    path, head_name = getattr(config, section).path, config.critic.head_name if section == "critic" else None
+    path = config.model.source if section == "model" else getattr(config, section).path
+    head_name = config.critic.head_name if section == "critic" else None
     if head_name and (as_path(path) / "critic" / "config.json").exists():
         path = as_path(path) / "critic"
     with naming_key(f"{section}.path"):

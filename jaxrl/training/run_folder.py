@@ -24,6 +24,7 @@ from jaxrl.training.home import Home
 from jaxrl.training.job import Job
 from jaxrl.training.journal import Journal
 from jaxrl.training.networks import Networks
+from jaxrl.training.revisions import record_commits, with_commits
 from jaxrl.training.reward_models.grader import grader_fingerprints
 from jaxrl.training.shelf import Shelf
 from jaxrl.training.state import TrainState
@@ -129,6 +130,7 @@ class RunFolder:
                 if folders.kind_of(self.path) is None:
                     folders.mark(self.path, "run")
                 folders.replace_text(self.path / "config.yaml", _as_stored(self._whole or resolved))
+                record_commits(self.path, self._whole or self._config)
                 for folder in (self.path, *folders.by_step(self.path / "exports")):
                     staging.clear_unfinished(folder)
                 self.home.fetch_logs()
@@ -205,7 +207,7 @@ def checkpoint_named(name: str) -> Path:
 
 def with_fixed_start(config: Config) -> Config:
     """Fills in what was chosen when this run began, and might be chosen otherwise today."""
-    return _with_fixed_model(_with_fixed_dtype(config))
+    return _with_fixed_model(_with_fixed_dtype(with_commits(config)))
 
 
 def _with_fixed_dtype(config: Config) -> Config:

@@ -20,10 +20,9 @@ from jaxrl.rollout.viewer import tower_work_bytes
 from jaxrl.sharding.devices import Device, on_host
 from jaxrl.sharding.mesh import AnyMesh
 from jaxrl.sharding.rules import bytes_per_device
-from jaxrl.training.fingerprints import of_model
 from jaxrl.training.networks import choose_kernels
 from jaxrl.training.update_sizes import UpdateSizes, Workload, choose_update_sizes
-from jaxrl.weights.reading import read_model
+from jaxrl.weights.reading import of_model, read_model
 from jaxrl.weights.saved_model import SavedModel
 from jaxrl.weights.tuned import read_tuned
 
