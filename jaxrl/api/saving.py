@@ -23,7 +23,7 @@ def save_result(trainer: Trainer, folder: Path) -> Path:
         raise FolderError(f"{folder} holds {min(others)}, which save did not write. Move it, or choose another folder.")
     # Nothing of an earlier save may stay: it may have been another trainer's, with other parts.
     with staged(folder, swap=True) as staging:
-        model = export(staging, trainer.job, trainer.networks, trainer.state)["trained model"]
+        model = export(staging, trainer.job, trainer.networks, trainer.state, moves_to=folder)["trained model"]
         for path in list(model.iterdir()):
             path.rename(staging / path.name)
         model.rmdir()

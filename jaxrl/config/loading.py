@@ -36,6 +36,7 @@ def load_config(file: str | os.PathLike[str] | None = None, overrides: Sequence[
             and `algorithm` may be just the model's path, the rows to train on, one reward and the preset's name.
     """
     tree = {} if file is None else _read_config(os.fspath(file))
+    revisions = [(node, node.get(key), key, node.pop("revision")) for node, key in _with_revisions(tree)]
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals or not key.strip():
@@ -50,7 +51,23 @@ def load_config(file: str | os.PathLike[str] | None = None, overrides: Sequence[
     for name, values in sections.items():
         _check_escapes(section := _in_full(name, values), name)
         _assign(tree, name, section)
+    # The file's revision is of the file's repository, and does not go with another.
+    for node, path, key, revision in revisions:
+        if node.get(key) == path:
+            node.setdefault("revision", revision)
     return validated(with_secrets(tree))
+
+
+def _with_revisions(tree: dict[str, Any]) -> list[tuple[dict[str, Any], str]]:
+    """Returns each mapping that has a `revision`, and the key of the path that it belongs to."""
+    data = tree["data"] if isinstance(tree.get("data"), dict) else {}
+    sources = [data.get("train"), data.get("eval")]
+    sources += [source for listed in sources if isinstance(listed, list) for source in listed]
+    nodes = [(tree.get("model"), "path"), (tree.get("pretrain"), "data"), *((source, "path") for source in sources)]
+    # An alias makes two sources one mapping.
+    return list(
+        {id(node): (node, key) for node, key in nodes if isinstance(node, dict) and "revision" in node}.values()
+    )
 
 
 def _check_escapes(value: Any, key: str) -> None:

@@ -43,6 +43,8 @@ def essentials(config: Config) -> dict[str, Any]:
     values = config.by_key() | {"rewards": rewards}
     if not config.data.date:  # Release 0.1.0 stored none.
         del values["data.date"]
+    if config.model.revision is None:  # A run that recorded no commit can be given the one that it began with.
+        del values["model.revision"]
     return without_secrets({key: value for key, value in values.items() if not key.startswith(MAY_CHANGE)})
 
 

@@ -39,7 +39,7 @@ from jaxrl.training.play import Player, last_replies
 from jaxrl.training.policy import Policy
 from jaxrl.training.results import Answers, Evaluation
 from jaxrl.training.reward_models.grader import open_graders
-from jaxrl.weights import folders
+from jaxrl.weights import folders, hub
 from jaxrl.weights.reading import read_model
 
 logger = logging.getLogger(__name__)
@@ -127,9 +127,11 @@ def _load_model(job: EvaluationJob) -> tuple[Policy, Params]:
 def evaluate_saved_model(config: Config, output: Path | None = None) -> Evaluation:
     if config.memory != MemoryConfig():
         logger.warning("model.path is evaluated bare. For a trained memory, give its run's folder as model.path.")
-    return evaluate_saved(
-        config, output or _default_output(config), config.model.path, _load_model, write_conversations
-    )
+    output, title = output or _default_output(config), config.model.source
+    with naming_key("model.path"):
+        path, commit = hub.split(hub.pinned(config.model.source))
+    model = config.model.model_copy(update={"path": path, "revision": commit})
+    return evaluate_saved(config.model_copy(update={"model": model}), output, title, _load_model, write_conversations)
 
 
 def evaluate_saved(
@@ -164,7 +166,7 @@ def evaluate_saved(
 
 def _default_output(config: Config) -> Path:
     """A folder for each model, so that a run's answers do not replace those of its base."""
-    return Home(config.run.dir).local / "evaluate" / "-".join(re.findall(r"\w[\w.-]*", config.model.path))[-100:]
+    return Home(config.run.dir).local / "evaluate" / "-".join(re.findall(r"\w[\w.-]*", config.model.source))[-100:]
 
 
 def _claim(folder: Path) -> None:

@@ -43,8 +43,9 @@ def evaluation_config(file: str | None, arguments: Sequence[str]) -> Config:
 
 def _load_stored(folder: Path, overrides: Sequence[str]) -> Config:
     run = next((it for it in (folder, *list(folder.parents)[:3]) if folders.kind_of(it) == "run"), folder)
+    result = [f"model.path={folder}", f"run.dir={run}"]
     with buckets.local_file(folder / "config.yaml") as file:
-        return load_config(file, [*_CHOSEN_AGAIN, f"model.path={folder}", f"run.dir={run}", *overrides])
+        return load_config(file, [*_CHOSEN_AGAIN, *result, *overrides])
 
 
 def _with_held_out_rows(stored: Config, config: Config) -> Config:

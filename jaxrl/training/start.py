@@ -9,6 +9,7 @@ from jaxrl.config.sections import Config
 from jaxrl.sharding import hosts
 from jaxrl.sharding.devices import is_cpu_only
 from jaxrl.training.checkpoint import read_config
+from jaxrl.training.revisions import with_commits
 from jaxrl.weights import buckets, folders
 
 # The sections whose `path` may be another run.
@@ -18,6 +19,7 @@ _MODELS = ("model", "critic", "teacher")
 def with_fixed_start(config: Config) -> Config:
     """Returns the config with those choices filled in: from the run in `run.dir`, if there is one."""
     stored = stored_config(buckets.as_path(config.run.dir))
+    config = with_commits(config)
     for section in _MODELS:
         config = _with_fixed_checkpoint(config, section, stored)
     config = with_data_commits(config, stored) if has_hub_data(config) else config
