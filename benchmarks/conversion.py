@@ -18,14 +18,14 @@ def write_checkpoint(folder: Path) -> None:
     from jaxrl.models.decoder import parameter_shapes
     from jaxrl.models.tuning import by_path, from_paths
     from jaxrl.weights.folders import write_json
-    from jaxrl.weights.lazy import Lazy
+    from jaxrl.weights.lazy import LazyTensor
     from jaxrl.weights.saved_model import SavedModel
 
     folder.mkdir()
     write_json(folder / "config.json", QWEN3_1_7B | {"tie_word_embeddings": True})
     shapes, rng = by_path(parameter_shapes(SavedModel.open(folder, weights=False).spec)), np.random.default_rng(0)
     noise = {
-        path: Lazy.computed(it.shape, functools.partial(rng.random, it.shape, np.float32))
+        path: LazyTensor.computed(it.shape, functools.partial(rng.random, it.shape, np.float32))
         for path, it in shapes.items()
     }
     write_weights(folder, from_paths(noise), "bfloat16")

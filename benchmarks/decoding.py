@@ -10,15 +10,15 @@ import numpy as np
 from benchmarks.experts import median_seconds
 from jaxrl.models.decoder import Decoder, random_params, weight_shapes
 from jaxrl.models.families import describe
-from jaxrl.models.tuning import Params, Weights, by_path, from_paths
+from jaxrl.models.tuning import Params, SplitParams, by_path, from_paths
 from jaxrl.rollout.config import RolloutConfig
 from jaxrl.rollout.desk import Rollout
 from jaxrl.rollout.sampler import sample
-from jaxrl.rollout.sampling import Sampling
-from jaxrl.rollout.served import Served
+from jaxrl.rollout.sampling import SamplingParams
+from jaxrl.rollout.served import InferenceModel
 from jaxrl.rollout.sizes import choose_sizes
 from jaxrl.rollout.speculation import step_for
-from jaxrl.rollout.stops import Stops
+from jaxrl.rollout.stops import StopCriteria
 from jaxrl.sharding.devices import Device, prepare_runtime
 from jaxrl.sharding.mesh import MeshConfig, make_mesh
 from jaxrl.sharding.rules import bytes_per_device
@@ -37,7 +37,7 @@ SHAPE = {
 }
 
 
-def weights_with_head(model: Decoder, *, good: bool) -> Weights:
+def weights_with_head(model: Decoder, *, good: bool) -> SplitParams:
     """Damped layers leave a model that mostly looks at its last token, and a good head is one that does the same."""
     leaves = by_path(random_params(model, jax.random.key(0)))
     leaves = {
@@ -45,7 +45,7 @@ def weights_with_head(model: Decoder, *, good: bool) -> Weights:
     }
     leaves |= {"draft/merge/weight": jnp.eye(*leaves["draft/merge/weight"].shape)} if good else {}
     parts = (by_path(part).items() for part in weight_shapes(model))
-    return Weights(*(from_paths({path: leaves[path].astype(like.dtype) for path, like in part}) for part in parts))
+    return SplitParams(*(from_paths({path: leaves[path].astype(like.dtype) for path, like in part}) for part in parts))
 
 
 def main() -> None:
@@ -61,24 +61,24 @@ def main() -> None:
         jax.device_put(weights_with_head(model, good=it), jax.NamedSharding(mesh, jax.P())) for it in (True, False)
     )
     ways = {
-        "plain": (Served(model), good),
-        "int8": (Served(model, int8=True), good),
-        "good head": (Served(model, draft_tokens=drafts), good),
-        "useless head": (Served(model, draft_tokens=drafts), useless),
+        "plain": (InferenceModel(model), good),
+        "int8": (InferenceModel(model, int8=True), good),
+        "good head": (InferenceModel(model, draft_tokens=drafts), good),
+        "useless head": (InferenceModel(model, draft_tokens=drafts), useless),
     }
 
-    def decode(served: Served, params: Params, config: RolloutConfig) -> Rollout:
-        sizes = choose_sizes(served, config, 16, mesh, device, bytes_per_device(params))
-        step = step_for(served, Sampling.of(config))
-        return sample(step, sizes, mesh, params, [list(range(16))], key=jax.random.key(0), stops=Stops())
+    def decode(inference_model: InferenceModel, params: Params, config: RolloutConfig) -> Rollout:
+        sizes = choose_sizes(inference_model, config, 16, mesh, device, bytes_per_device(params))
+        step = step_for(inference_model, SamplingParams.of(config))
+        return sample(step, sizes, mesh, params, [list(range(16))], key=jax.random.key(0), stops=StopCriteria())
 
     for rows in arguments.rows:
         config = RolloutConfig(
             prompts=1, group_size=rows, max_new_tokens=arguments.tokens, temperature=0.3, ignore_eos=True
         )
         seconds = {}
-        for name, (served, weights) in ways.items():
-            run = functools.partial(decode, served, served.params(weights, mesh), config)
+        for name, (inference_model, weights) in ways.items():
+            run = functools.partial(decode, inference_model, inference_model.params(weights, mesh), config)
             (drafted, kept), seconds[name] = np.sum(run().drafts, 0), median_seconds(run, 3)
             acceptance = f", {kept / drafted:.0%} of drafts kept" if drafted else ""
             speed, gain = rows * arguments.tokens / seconds[name], seconds["plain"] / seconds[name]

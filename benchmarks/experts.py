@@ -11,14 +11,14 @@ TOKENS, HIDDEN, WIDTH, TOP_K = 4096, 1024, 512, 2
 def jaxrl_layer(experts: int) -> Callable[[], object]:
     import jax
 
-    from jaxrl.models.mixture import Mixture
+    from jaxrl.models.mixture import MoE
     from jaxrl.models.spec import ExpertsSpec
     from jaxrl.sharding.devices import Device, prepare_runtime
     from jaxrl.sharding.programs import Program
 
     prepare_runtime()
     dtype = Device.at_hand().compute_type("auto")
-    layer = Mixture(ExpertsSpec(count=experts, top_k=TOP_K, width=WIDTH, norm_floor=0.0))
+    layer = MoE(ExpertsSpec(count=experts, top_k=TOP_K, width=WIDTH, norm_floor=0.0))
     hidden = jax.random.normal(jax.random.key(0), (1, TOKENS, HIDDEN), dtype)
     params = jax.tree.map(lambda leaf: leaf.astype(dtype), jax.jit(layer.init)(jax.random.key(1), hidden, None))
     gradient = jax.grad(lambda params, hidden: (layer.apply(params, hidden, None)[0] ** 2).sum(), (0, 1))

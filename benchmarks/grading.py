@@ -8,12 +8,12 @@ from pathlib import Path
 from jaxrl.data.rows import Row
 from jaxrl.rewards.config import RewardConfig
 from jaxrl.rewards.reward import TrainerState
-from jaxrl.rewards.scorer import Scorer
+from jaxrl.rewards.scorer import RewardManager
 
 
-def measure(title: str, scorer: Scorer, texts: list[str], answers: list, column: str = "answer") -> None:
+def measure(title: str, reward_manager: RewardManager, texts: list[str], answers: list, column: str = "answer") -> None:
     rows, start = [Row("-", {column: answer}, "-") for answer in answers], time.perf_counter()
-    right = scorer(rows, texts, [[0]] * len(rows), TrainerState()).total.sum()
+    right = reward_manager(rows, texts, [[0]] * len(rows), TrainerState()).total.sum()
     rate = len(rows) / (time.perf_counter() - start)
     print(f"{title}: {right:,.0f} of {len(rows):,} score 1, at {rate:,.0f} a second", flush=True)
 
@@ -24,7 +24,7 @@ def main() -> None:
     solutions = [json.loads(line)["answer"] for line in parser.parse_args().gsm8k.read_text().splitlines()]
     workings, finals = zip(*(solution.split("#### ") for solution in solutions), strict=True)
     numbers = [int(final.replace(",", "")) for final in finals]
-    strict, lenient = (Scorer([RewardConfig(name="math", lenient=it)], "answer") for it in (False, True))
+    strict, lenient = (RewardManager([RewardConfig(name="math", lenient=it)], "answer") for it in (False, True))
 
     def boxed(answers: list) -> list[str]:
         return [rf"{working}\boxed{{{answer}}}" for working, answer in zip(workings, answers, strict=True)]
@@ -37,7 +37,7 @@ def main() -> None:
     squares = [rf"\boxed{{(x + {number})^2}}" for number in range(200)]
     expanded = [f"x^2 + {2 * number}x + {number**2 + number % 2}" for number in range(200)]
     measure("polynomials, half of them wrong", strict, squares, expanded)
-    code = Scorer([RewardConfig(name="code")], "answer")
+    code = RewardManager([RewardConfig(name="code")], "answer")
     programs = [f"```python\nprint(int(input()) + {number})\n```" for number in range(200)]
     measure(
         "sandboxed programs of one test", code, programs, [{"inputs": [1], "outputs": [1 + it]} for it in range(200)]

@@ -11,19 +11,19 @@ from benchmarks.experts import median_seconds
 from benchmarks.workloads import SMOLLM2_135M
 from jaxrl.config.memory import MemoryShape
 from jaxrl.kernels.attention import PackedAttention
-from jaxrl.memory.decoding import MemoryStep, ServedMemory
-from jaxrl.memory.model import MemoryModel, MemorySpec, Part
+from jaxrl.memory.decoding import MemoryInferenceModel, MemoryStep
+from jaxrl.memory.model import MemoryModel, MemorySpec, Submodel
 from jaxrl.models.decoder import Decoder, parameter_shapes
 from jaxrl.models.families import describe
-from jaxrl.models.tuning import Params, Tuning
+from jaxrl.models.tuning import Params, TrainableSpec
 from jaxrl.rollout.config import RolloutConfig
 from jaxrl.rollout.desk import Rollout
 from jaxrl.rollout.sampler import sample
-from jaxrl.rollout.sampling import Sampling
-from jaxrl.rollout.served import Served
+from jaxrl.rollout.sampling import SamplingParams
+from jaxrl.rollout.served import InferenceModel
 from jaxrl.rollout.sizes import choose_sizes
-from jaxrl.rollout.step import PlainStep
-from jaxrl.rollout.stops import Stops
+from jaxrl.rollout.step import DecodeStep
+from jaxrl.rollout.stops import StopCriteria
 from jaxrl.sharding.devices import Device, prepare_runtime
 from jaxrl.sharding.mesh import MeshConfig, make_mesh
 from jaxrl.sharding.rules import bytes_per_device
@@ -55,23 +55,26 @@ def main() -> None:
     prepare_runtime()
     device, mesh, spec = Device.at_hand(), make_mesh(MeshConfig(), jax.devices()[:1]), describe(SHAPE, "")[1]
     adapted = tuple(f"layer_{at}/attention/{name}" for at in range(len(spec.layers)) for name in ("query", "value"))
-    weaver = Part(spec, Tuning(adapted=adapted, rank=16, alpha=32), is_shared=True)
+    weaver = Submodel(spec, TrainableSpec(adapted=adapted, rank=16, alpha=32), is_shared=True)
     memory = MemorySpec(shape=MemoryShape(), weaver=weaver, trigger=None, mode="always")
     bare, rng = Decoder(spec, device.compute_type("auto")), np.random.default_rng(0)
-    served, whole = ServedMemory(MemoryModel(spec, bare.dtype, memory=memory)), jax.NamedSharding(mesh, jax.P())
+    inference_model, whole = (
+        MemoryInferenceModel(MemoryModel(spec, bare.dtype, memory=memory)),
+        jax.NamedSharding(mesh, jax.P()),
+    )
     params = jax.tree.map(
         lambda it: jax.device_put(np.asarray(0.02 * rng.standard_normal(it.shape, np.float32), it.dtype), whole),
-        served.shapes(mesh),
+        inference_model.shapes(mesh),
     )
     own = {name: params[name] for name in parameter_shapes(spec)}
     config = RolloutConfig(prompts=1, group_size=1, max_new_tokens=TOKENS, ignore_eos=True)
 
-    def decode(step: PlainStep, params: Params) -> Rollout:
-        sizes = choose_sizes(step.served, config, len(PROMPT), mesh, device, bytes_per_device(params))
-        return sample(step, sizes, mesh, params, [PROMPT], key=jax.random.key(0), stops=Stops())
+    def decode(step: DecodeStep, params: Params) -> Rollout:
+        sizes = choose_sizes(step.inference_model, config, len(PROMPT), mesh, device, bytes_per_device(params))
+        return sample(step, sizes, mesh, params, [PROMPT], key=jax.random.key(0), stops=StopCriteria())
 
     # Every sixteenth token that this model draws is made a delimiter. Each one changes the tokens after it.
-    step, is_delimiter = MemoryStep(served, Sampling()), np.zeros(spec.vocab_size, bool)
+    step, is_delimiter = MemoryStep(inference_model, SamplingParams()), np.zeros(spec.vocab_size, bool)
     places = SENTENCE * np.arange(memory.shape.max_insertions + 1)
     for place in places:
         params["is_delimiter"] = jax.device_put(is_delimiter.copy(), whole)
@@ -81,7 +84,7 @@ def main() -> None:
     (turn,) = rollout.turns[0]
     assert np.flatnonzero(turn.choices["insertions"]).tolist() == places.tolist()
 
-    plain = functools.partial(decode, PlainStep(Served(bare), Sampling()), own)
+    plain = functools.partial(decode, DecodeStep(InferenceModel(bare), SamplingParams()), own)
     plain()
     rounds = [(median_seconds(plain, 1), median_seconds(functools.partial(decode, step, params), 1)) for _ in range(3)]
     without, with_memory = np.median(rounds, axis=0)

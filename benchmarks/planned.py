@@ -9,20 +9,20 @@ from jax.stages import Traced
 
 from jaxrl.config.sections import Config
 from jaxrl.models.decoder import placed_weights
-from jaxrl.models.tuning import Weights, tower_of
+from jaxrl.models.tuning import SplitParams, tower_of
 from jaxrl.models.vision.inputs import Patches
-from jaxrl.models.vision.tower import Tower
-from jaxrl.rollout.programs import SamplerPrograms, trace_programs
+from jaxrl.models.vision.tower import VisionTower
+from jaxrl.rollout.programs import EnginePrograms, trace_programs
 from jaxrl.rollout.viewer import pack_shape, trace_tower
 from jaxrl.sharding.devices import Device
 from jaxrl.sharding.mesh import AnyMesh
 from jaxrl.sharding.rules import BATCH
 from jaxrl.training.compilation import blank_batches
 from jaxrl.training.learner import trace_optimizer_step
-from jaxrl.training.networks import Networks
+from jaxrl.training.networks import ModelSet
 from jaxrl.training.objective import PolicyObjective
-from jaxrl.training.passes import Passes
-from jaxrl.training.plan import Plan, make_plan, rollout_workload
+from jaxrl.training.passes import ModelRunner
+from jaxrl.training.plan import MemoryPlan, plan_memory, rollout_workload
 from jaxrl.training.policy import Policy
 from jaxrl.training.reinforcement import needs_old_log_probs
 
@@ -30,45 +30,45 @@ from jaxrl.training.reinforcement import needs_old_log_probs
 @dataclasses.dataclass(frozen=True)
 class PlannedJob:
     config: Config
-    networks: Networks
-    plan: Plan
+    models: ModelSet
+    plan: MemoryPlan
     mesh: AnyMesh
 
     @classmethod
     def of(cls, config: Config, prompt_tokens: int, mesh: AnyMesh, device: Device) -> "PlannedJob":
-        networks = Networks.open(config, device, weights=False)
+        models = ModelSet.open(config, device, weights=False)
         workload = rollout_workload(config, prompt_tokens, [range(prompt_tokens)])
-        return cls(config, networks, make_plan(config, networks, workload, mesh, device), mesh)
+        return cls(config, models, plan_memory(config, models, workload, mesh, device), mesh)
 
     @property
     def policy(self) -> Policy:
-        return self.networks.policy
+        return self.models.policy
 
     @property
-    def passes(self) -> Passes:
-        return Passes(self.policy, self.plan.update, self.mesh)
+    def runner(self) -> ModelRunner:
+        return ModelRunner(self.policy, self.plan.update, self.mesh)
 
     def with_policy(self, **changes: Any) -> "PlannedJob":
         policy = dataclasses.replace(self.policy, **changes)
-        return dataclasses.replace(self, networks=dataclasses.replace(self.networks, policy=policy))
+        return dataclasses.replace(self, models=dataclasses.replace(self.models, policy=policy))
 
     @functools.cached_property
-    def sampler(self) -> SamplerPrograms:
+    def sampler(self) -> EnginePrograms:
         assert self.plan.sampler, "sft has no sampler"
         return trace_programs(self.policy.decode_step, self.plan.sampler, self.mesh)
 
     @functools.cached_property
     def updates(self) -> list[Traced]:
         """One for each shape of micro-batch, the longest packs first."""
-        batch, _ = blank_batches(self.config, needs_old_log_probs(self.config, self.networks))
+        batch, _ = blank_batches(self.config, needs_old_log_probs(self.config, self.models))
         objective = PolicyObjective.of(self.config)
-        return [self.passes.trace_gradient(objective, batch, shape) for shape in self.plan.update.shapes]
+        return [self.runner.trace_gradient(objective, batch, shape) for shape in self.plan.update.shapes]
 
     @functools.cached_property
     def optimizer_step(self) -> list[tuple[Traced, int]]:
         """Each program, with the number of times that it runs."""
         assert isinstance(self.mesh, jax.sharding.Mesh)
-        params = self.passes.gradient_shapes
+        params = self.runner.gradient_shapes
         return trace_optimizer_step(params, self.policy.model.dtype, self.config.optimizer, self.mesh)
 
     def trace_tower(self, *, backward: bool) -> Traced:
@@ -81,10 +81,10 @@ class PlannedJob:
 
         shape = pack_shape(self.plan.update.shapes[0].prompt_width, self.mesh, is_cpu=False)
         inputs = [
-            Weights(*map(tower_of, placed_weights(model, self.mesh))),
+            SplitParams(*map(tower_of, placed_weights(model, self.mesh))),
             jax.tree.map(split, Patches.blank(spec, *shape)),
         ]
         if backward:
             cotangent = jax.ShapeDtypeStruct((*shape, spec.levels, spec.output_size), "float32")
-            inputs += [split(cotangent), tower_of(self.passes.gradient_shapes)]
-        return trace_tower(Tower(spec, model.dtype, self.policy.kernel), self.mesh, *inputs)
+            inputs += [split(cotangent), tower_of(self.runner.gradient_shapes)]
+        return trace_tower(VisionTower(spec, model.dtype, self.policy.kernel), self.mesh, *inputs)

@@ -165,13 +165,16 @@ def write_inputs(workload: Workload, folder: Path, rows: int) -> None:
 def write_weights(folder: Path, params: Any, dtype: str | None = None, **options: Any) -> None:
     """Writes them beside the `config.json` that they fit."""
     from jaxrl.models.tuning import by_path
-    from jaxrl.weights.lazy import Lazy
+    from jaxrl.weights.lazy import LazyTensor
     from jaxrl.weights.names import checkpoint_table
     from jaxrl.weights.reading import in_type
     from jaxrl.weights.saved_model import SavedModel
     from jaxrl.weights.tensor_files import write_tensors
 
-    saved, leaves = SavedModel.open(folder, weights=False), {path: Lazy.of(it) for path, it in by_path(params).items()}
+    saved, leaves = (
+        SavedModel.open(folder, weights=False),
+        {path: LazyTensor.of(it) for path, it in by_path(params).items()},
+    )
     write_tensors(folder, checkpoint_table(saved.family, saved.spec).export(in_type(leaves, dtype)), **options)
 
 

@@ -24,10 +24,10 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def _command(arguments: argparse.Namespace) -> None:
-    from jaxrl.reporting.console import say
+    from jaxrl.reporting.console import print_message
     from jaxrl.weights.buckets import as_path
     from jaxrl.weights.folders import is_checkpoint, require_vacant
-    from jaxrl.weights.reading import leaves_of
+    from jaxrl.weights.reading import lazy_params
     from jaxrl.weights.saved_model import SavedModel
     from jaxrl.weights.staging import staged
     from jaxrl.weights.writing import ROUNDING, write_model, write_stop_ids
@@ -35,22 +35,24 @@ def _command(arguments: argparse.Namespace) -> None:
     destination = as_path(arguments.destination)
     require_vacant(destination)
     model = SavedModel.open(arguments.source)
-    leaves = leaves_of(model)
+    leaves = lazy_params(model)
     with staged(destination) as folder:
         write_model(folder, model, leaves, arguments.to)
         if is_checkpoint(model.folder):
             write_stop_ids(folder, model, _trained_stop_ids(model))
-    say(f"Wrote {destination}")
+    print_message(f"Wrote {destination}")
     if is_checkpoint(model.folder) and arguments.to == "hf":
-        say(f"It is float32. In vLLM, serve it with --dtype float32. {ROUNDING}")
+        print_message(f"It is float32. In vLLM, serve it with --dtype float32. {ROUNDING}")
 
 
 def _trained_stop_ids(checkpoint: "SavedModel") -> frozenset[int]:
     """The ids that ended a completion in the checkpoint's run, as in that run's own export."""
-    from jaxrl.data.encoder import Encoder
+    from jaxrl.data.encoder import PromptEncoder
     from jaxrl.training.checkpoint import read_config
 
-    return Encoder(checkpoint, chat_template=False).stop_ids | set(read_config(checkpoint.folder).rollout.stop_ids)
+    return PromptEncoder(checkpoint, chat_template=False).stop_ids | set(
+        read_config(checkpoint.folder).rollout.stop_ids
+    )
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ _CELL = "text-align: left; vertical-align: top; white-space: pre-wrap; overflow-
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-class Described:
+class ReprMixin:
     """Shows its `_facts` on a line, or as a table."""
 
     def _facts(self) -> Mapping[str, Any]:

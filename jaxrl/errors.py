@@ -69,7 +69,7 @@ def suggest(name: str, known: Iterable[str], prefix: str = "") -> str:
 
 
 @contextlib.contextmanager
-def naming_key(key: str, kind: type[JaxrlError] = ModelError) -> Iterator[None]:
+def error_prefix(key: str, kind: type[JaxrlError] = ModelError) -> Iterator[None]:
     """Puts a config key before errors of this kind from code that does not know which key it serves."""
     try:
         yield

@@ -38,7 +38,7 @@ def _command(arguments: argparse.Namespace) -> None:
     from jaxrl.errors import ConfigError
     from jaxrl.memory.generation import Memory
     from jaxrl.memory.saved import SavedMemory
-    from jaxrl.reporting.console import say
+    from jaxrl.reporting.console import print_message
     from jaxrl.rollout.config import RolloutConfig
     from jaxrl.rollout.model import RolloutModel
     from jaxrl.settings import first_problem
@@ -59,7 +59,7 @@ def _command(arguments: argparse.Namespace) -> None:
         model = RolloutModel(arguments.model, dtype=arguments.dtype)
         model.load_weights()
     prompt = {"prompt": arguments.prompt, "images": arguments.image}
-    say(model.generate([prompt], seed=arguments.seed, chat_template=chat_template, **options)[0].text)
+    print_message(model.generate([prompt], seed=arguments.seed, chat_template=chat_template, **options)[0].text)
 
 
 if __name__ == "__main__":

@@ -12,19 +12,19 @@ from typing import Any
 PREFIX = "<python "
 
 
-class Given(str):
+class InlineObject(str):
     """Carries an object through a config, in which it reads, compares and is saved as its description."""
 
     value: Any
 
     @classmethod
-    def of(cls, value: Any, description: str) -> "Given":
+    def of(cls, value: Any, description: str) -> "InlineObject":
         given = cls(description)
         given.value = value
         return given
 
     @classmethod
-    def code(cls, function: Callable[..., Any]) -> "Given":
+    def code(cls, function: Callable[..., Any]) -> "InlineObject":
         """Code that cannot be imported is described by a fingerprint, so that an edited cell resumes no older run."""
         inner = function.func if isinstance(function, functools.partial) else function
         module, name = getattr(inner, "__module__", ""), getattr(inner, "__name__", type(inner).__name__)

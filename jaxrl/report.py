@@ -8,7 +8,7 @@ from pathlib import Path
 
 from jaxrl import cli
 from jaxrl.errors import FolderError
-from jaxrl.reporting.console import say
+from jaxrl.reporting.console import print_message
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -45,7 +45,7 @@ def _command(arguments: argparse.Namespace) -> None:
         write_report(runs, file)
     except OSError as error:
         raise FolderError(f"Cannot write {file}: {error.strerror}. Choose another --output.") from None
-    say(f"The report is in {file}")
+    print_message(f"The report is in {file}")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import pydantic
 
 from jaxrl.errors import ConfigError, suggest
-from jaxrl.given import Given
+from jaxrl.given import InlineObject
 
 _Item = TypeVar("_Item")
 # A list in a config, where one item alone will do.
@@ -15,7 +15,7 @@ Several = Annotated[
 ]
 
 
-class Settings(pydantic.BaseModel):
+class BaseConfig(pydantic.BaseModel):
     """Frozen and hashable, so that a section can be a static argument of `jax.jit`. Unknown keys are errors."""
 
     model_config = pydantic.ConfigDict(
@@ -35,7 +35,7 @@ class Settings(pydantic.BaseModel):
 def one_of_or_own(*built_in: str, own: str = "function") -> pydantic.PlainValidator:
     def validate(given: Any) -> Any:
         if callable(given):
-            return Given.code(given)
+            return InlineObject.code(given)
         if given in built_in or (isinstance(given, str) and ":" in given):
             return given
         raise ValueError(f"it should be a built-in name or file.py:{own}. {suggest(str(given), built_in)[:-1]}")
@@ -44,9 +44,13 @@ def one_of_or_own(*built_in: str, own: str = "function") -> pydantic.PlainValida
 
 
 # pydantic would make plain text of it.
-KEEP_GIVEN = pydantic.WrapValidator(lambda given, validate: given if isinstance(given, Given) else validate(given))
+KEEP_GIVEN = pydantic.WrapValidator(
+    lambda given, validate: given if isinstance(given, InlineObject) else validate(given)
+)
 # From Python, such a key may be given the function itself.
-NameOrCode = Annotated[str, KEEP_GIVEN, pydantic.BeforeValidator(lambda it: Given.code(it) if callable(it) else it)]
+NameOrCode = Annotated[
+    str, KEEP_GIVEN, pydantic.BeforeValidator(lambda it: InlineObject.code(it) if callable(it) else it)
+]
 
 
 def first_problem(error: pydantic.ValidationError) -> tuple[str, str]:

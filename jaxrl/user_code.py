@@ -11,12 +11,12 @@ from types import ModuleType
 from typing import Any
 
 from jaxrl.errors import JaxrlError, suggest
-from jaxrl.given import PREFIX, Given
+from jaxrl.given import PREFIX, InlineObject
 
 
 def import_function(name: str, key: str, modules: dict[str, ModuleType], fault: type[JaxrlError]) -> Callable[..., Any]:
     """Imports `file.py:function` or `package.module:function`. Files in `modules` are not run again."""
-    if isinstance(name, Given):
+    if isinstance(name, InlineObject):
         return name.value
     source, _, attribute = name.rpartition(":")
     if source.startswith(PREFIX):

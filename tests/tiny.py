@@ -28,7 +28,7 @@ from jaxrl.training.export import export as export_run
 from jaxrl.training.job import Job
 from jaxrl.training.run_folder import RunFolder
 from jaxrl.training.trainer import Trainer
-from jaxrl.weights.lazy import Lazy
+from jaxrl.weights.lazy import LazyTensor
 from jaxrl.weights.names import checkpoint_table
 from jaxrl.weights.reading import read_model
 from jaxrl.weights.saved_model import SavedModel
@@ -172,7 +172,7 @@ def metrics_of(steps, *overrides):
 
 
 def export(trainer):
-    return export_run(Path("exported"), trainer.job, trainer.networks, trainer.state)["trained model"]
+    return export_run(Path("exported"), trainer.job, trainer.models, trainer.state)["trained model"]
 
 
 def flat(tree):
@@ -193,7 +193,7 @@ def draft_logits(model, params, ids):
 
 
 def by_tensor_name(saved, params):
-    leaves = {path: Lazy.of(leaf) for path, leaf in by_path(params).items()}
+    leaves = {path: LazyTensor.of(leaf) for path, leaf in by_path(params).items()}
     return {name: tensor[:] for name, tensor in checkpoint_table(saved.family, saved.spec).export(leaves).items()}
 
 

@@ -94,7 +94,9 @@ def step_figures(name: str, job: PlannedJob, compiler: Compiler, top: int) -> di
         "ratio": round(estimate / floor, 2),
         "phases_s": {phase: round(cost.seconds, 3) for phase, cost in costs.items()},
         "launches_s": round(LAUNCH_SECONDS * sum(cost.kernels for cost in costs.values()), 3),
-        "decode_sizes": [[stage.slots, stage.pages * job.plan.sampler.page_size] for stage in job.plan.sampler.stages],
+        "decode_sizes": [
+            [bucket.slots, bucket.pages * job.plan.sampler.page_size] for bucket in job.plan.sampler.buckets
+        ],
         "packs": [[shape.packs, shape.tokens] for shape in job.plan.update.shapes],
     }
 

@@ -30,19 +30,19 @@ def peaks(job: PlannedJob, compile_program: Callable[[str, Traced], Compiled]) -
 
     The arrays are counted from their shapes, and the rest is XLA's own figure. Decoding is taken at its full size.
     """
-    plan, passes, sampler = job.plan, job.passes, job.sampler
+    plan, runner, sampler = job.plan, job.runner, job.sampler
     assert plan.sampler
     always = sum(plan.always.values())
 
     def most(name: str, *programs: Traced) -> int:
         return max((working_bytes(compile_program(name, program)) for program in programs), default=0)
 
-    state = state_shapes(job.policy.served, plan.sampler, job.mesh, plan.sampler.pages)
-    sampling = job.policy.served.copied_bytes(job.mesh) + bytes_per_device(state)
-    smaller = max((stage.pages for stage in plan.sampler.stages if stage.pages < plan.sampler.pages), default=0)
+    state = state_shapes(job.policy.inference_model, plan.sampler, job.mesh, plan.sampler.pages)
+    sampling = job.policy.inference_model.copied_bytes(job.mesh) + bytes_per_device(state)
+    smaller = max((bucket.pages for bucket in plan.sampler.buckets if bucket.pages < plan.sampler.pages), default=0)
     sampling += max(
         most("prefill", sampler.prefill),
-        most("decode", sampler.decode[plan.sampler.stages[0]]),
+        most("decode", sampler.decode[plan.sampler.buckets[0]]),
         most("read", *sampler.read.values()),
         # A move holds one layer of the smaller pool beside the full one.
         bytes_per_device(state.pools[0]) * smaller // plan.sampler.pages,
@@ -50,13 +50,13 @@ def peaks(job: PlannedJob, compile_program: Callable[[str, Traced], Compiled]) -
     # A mixture's update takes many minutes to compile, and its other shapes hold no more tokens.
     micro_batch = most("update", *job.updates[: 1 if job.policy.model.spec.mixtures else None])
     if plan.update.local_axes:
-        micro_batch = max(micro_batch, most("the gradients' sum", passes.trace_local_end()))
-        micro_batch += most("gathering", passes.trace_local_start())
+        micro_batch = max(micro_batch, most("the gradients' sum", runner.trace_local_end()))
+        micro_batch += most("gathering", runner.trace_local_start())
     optimizer = most("optimiser", *(traced for traced, _ in job.optimizer_step))
-    updating = bytes_per_device(passes.gradient_shapes) + max(micro_batch, optimizer)
+    updating = bytes_per_device(runner.gradient_shapes) + max(micro_batch, optimizer)
     if job.policy.model.spec.vision:
         sampling += most("the tower", job.trace_tower(backward=False))
-        updating += most("the tower", job.trace_tower(backward=bool(tower_of(passes.gradient_shapes))))
+        updating += most("the tower", job.trace_tower(backward=bool(tower_of(runner.gradient_shapes))))
     return {
         phase: Peak(always + compiled, always + sum(plan.phases[phase].values()))
         for phase, compiled in (("sampling", sampling), ("updating", updating))

@@ -14,11 +14,11 @@ from benchmarks.h100.hlo_cost import Cost, Kernel, kernels_of
 from benchmarks.planned import PlannedJob
 from benchmarks.workloads import GROUP_SIZE, Workload
 from jaxrl.data.completions import Completions
-from jaxrl.rollout.desk import OneTurnDesk
+from jaxrl.rollout.desk import SingleTurnTracker
 from jaxrl.rollout.sampler import demand
-from jaxrl.rollout.sizes import SamplerSizes
-from jaxrl.rollout.stages import STEPS_PER_CALL, Stage, choose_stage
-from jaxrl.rollout.stops import Stops
+from jaxrl.rollout.sizes import EngineSizes
+from jaxrl.rollout.stages import STEPS_PER_CALL, DecodeBucket, choose_bucket
+from jaxrl.rollout.stops import StopCriteria
 from jaxrl.sharding.programs import trace_zeros
 
 # Assumptions. The card idles while the host tests a loop's condition, and between two calls of the decode loop.
@@ -38,7 +38,7 @@ class Use(NamedTuple):
 
 
 class DecodeCall(NamedTuple):
-    stage: Stage
+    bucket: DecodeBucket
     steps: int
 
 
@@ -54,37 +54,37 @@ def draw_completions(workload: Workload) -> Completions:
     return Completions(prompts, rng.integers(vocab, size=shape), lengths)
 
 
-def decode_calls(sizes: SamplerSizes, lengths: np.ndarray) -> Iterator[DecodeCall]:
+def decode_calls(sizes: EngineSizes, lengths: np.ndarray) -> Iterator[DecodeCall]:
     """Follows the sampler's choice of size, for rows that all have a slot and their pages. Prefill draws one token."""
     drawn = 1
     while (live := lengths[None] > drawn).any():
         slots, pages = demand(sizes, live, live * (drawn - 1), live * drawn)
         if live.sum() > sizes.slots or pages > sizes.pages:
             raise ValueError("The count does not follow rows that wait for a slot or for pages.")
-        stage, enough = choose_stage(sizes.stages, slots, pages)
+        bucket, enough = choose_bucket(sizes.buckets, slots, pages)
         steps = 0
         while steps + sizes.steps_per_check <= STEPS_PER_CALL and (lengths > drawn + steps).sum() > enough:
             steps += sizes.steps_per_check
-        yield DecodeCall(stage, steps)
+        yield DecodeCall(bucket, steps)
         drawn += steps
 
 
 def sampling_uses(job: PlannedJob, completions: Completions) -> Iterator[Use]:
     sizes, programs = job.plan.sampler, job.sampler
     assert sizes
-    desk, prefills = OneTurnDesk(completions.prompts, sizes, Stops(), 0), 0
-    while desk.can_admit:
-        desk.admit(lambda _: None, None)
+    tracker, prefills = SingleTurnTracker(completions.prompts, sizes, StopCriteria(), 0), 0
+    while tracker.can_admit:
+        tracker.admit(lambda _: None, None)
         prefills += 1
     yield Use("prefill", programs.empty, 1)
     yield Use("prefill", programs.prefill, prefills)
     calls = list(decode_calls(sizes, completions.length))
-    for stage in sizes.stages:
-        steps = [call.steps for call in calls if call.stage == stage]
+    for bucket in sizes.buckets:
+        steps = [call.steps for call in calls if call.bucket == bucket]
         checks = sum(steps) // sizes.steps_per_check
-        yield Use("decode", programs.decode[stage], len(steps), checks, len(steps) * DECODE_CALL_SECONDS)
-    pools = [min(stage.pages for stage in sizes.stages), *(call.stage.pages for call in calls)]
-    layers = len(job.policy.served.cached_layers)
+        yield Use("decode", programs.decode[bucket], len(steps), checks, len(steps) * DECODE_CALL_SECONDS)
+    pools = [min(bucket.pages for bucket in sizes.buckets), *(call.bucket.pages for call in calls)]
+    layers = len(job.policy.inference_model.cached_layers)
     for (old, new), count in collections.Counter(itertools.pairwise(pools)).items():
         if old != new:
             move = next(traced for (shape, pages), traced in programs.move.items() if (shape[2], pages) == (old, new))
@@ -93,14 +93,14 @@ def sampling_uses(job: PlannedJob, completions: Completions) -> Iterator[Use]:
 
 
 def training_uses(job: PlannedJob, completions: Completions) -> Iterator[Use]:
-    passes = job.passes
-    batches = list(passes.pack(completions, completions.length > 0))
-    for shape, update in zip(passes.sizes.shapes, job.updates, strict=True):
+    runner = job.runner
+    batches = list(runner.pack(completions, completions.length > 0))
+    for shape, update in zip(runner.sizes.shapes, job.updates, strict=True):
         targets = [(packs.first_target + packs.length).max() for packs in batches if packs.shape == shape]
-        pieces = sum(math.ceil(count / passes.sizes.piece(shape)) for count in targets)
-        yield Use("reference", passes.trace_outputs(shape), len(targets), pieces)
+        pieces = sum(math.ceil(count / runner.sizes.piece(shape)) for count in targets)
+        yield Use("reference", runner.trace_outputs(shape), len(targets), pieces)
         yield Use("update", update, len(targets), pieces)
-    yield Use("optimiser", trace_zeros(passes.gradient_shapes), 1)
+    yield Use("optimiser", trace_zeros(runner.gradient_shapes), 1)
     for traced, calls in job.optimizer_step:
         yield Use("optimiser", traced, calls)
 

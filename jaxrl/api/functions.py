@@ -11,7 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float
 
 from jaxrl.config.sections import Config
-from jaxrl.data.vision.processed import processed_sight
+from jaxrl.data.vision.processed import processed_features
 from jaxrl.errors import ConfigError, DataError
 from jaxrl.memory.run import run_stages
 from jaxrl.models.decoder import Decoder, Params, causal_logits
@@ -19,7 +19,7 @@ from jaxrl.reporting.warning_log import WarningLog
 from jaxrl.sharding.cluster import joined
 from jaxrl.sharding.devices import Device
 from jaxrl.sharding.mesh import MeshConfig, make_mesh
-from jaxrl.training.home import Home
+from jaxrl.training.home import RunStorage
 from jaxrl.training.loop import Callback, train_model
 from jaxrl.weights.reading import read_model
 from jaxrl.weights.saved_model import SavedModel
@@ -33,7 +33,7 @@ def run_training(config: Config, *, callbacks: Callback | Sequence[Callback] = (
     if not isinstance(config, Config):
         raise ConfigError(f"config is {reprlib.repr(config)}; it should be what jaxrl.load_config returns.")
     callbacks = checked_callbacks(callbacks)
-    WarningLog(Home(config.run.dir).local)  # The checks of the config come before the run has a journal.
+    WarningLog(RunStorage(config.run.dir).local)  # The checks of the config come before the run has a journal.
     with joined(config.hosts, deterministic=bool(config.run.deterministic)):
         return (run_stages if config.memory.is_on else train_model)(config, callbacks)
 
@@ -76,7 +76,7 @@ def forward(
     ids = _checked_ids(input_ids, model.spec.vocab_size)
     if pixel_values is None and image_grid_thw is None:
         return causal_logits(model, params, ids)
-    return causal_logits(model, params, ids, processed_sight(model, params, ids, pixel_values, image_grid_thw))
+    return causal_logits(model, params, ids, processed_features(model, params, ids, pixel_values, image_grid_thw))
 
 
 def _checked_ids(input_ids: ArrayLike, vocab_size: int) -> np.ndarray | Array:

@@ -5,14 +5,14 @@ from typing import Any
 import jax
 
 
-class Parked:
+class OffloadedState:
     """A copy of a tree. An array that is in it twice, as a frozen base is with a critic, is still held once."""
 
     def __init__(self, tree: Any):
         self._leaves, self._structure = jax.tree.flatten(tree)
         moved = {id(leaf): leaf for leaf in self._leaves if leaf.sharding.memory_kind != "pinned_host"}
         self._homes = {key: leaf.sharding for key, leaf in moved.items()}
-        hosts = {key: home.with_memory_kind("pinned_host") for key, home in self._homes.items()}
+        hosts = {key: storage.with_memory_kind("pinned_host") for key, storage in self._homes.items()}
         self._copies = jax.block_until_ready(jax.device_put(moved, hosts, may_alias=False))
 
     def leave_devices(self) -> None:

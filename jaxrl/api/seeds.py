@@ -7,7 +7,7 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from jaxrl.training.reinforcement import Exploration
+from jaxrl.training.reinforcement import RLAlgorithm
 
 
 class Seeds:
@@ -36,7 +36,7 @@ def _last_stop() -> BaseException | None:
     return error if isinstance(error, KeyboardInterrupt) else None
 
 
-def seeded(parts: Exploration, seed: int) -> Exploration:
+def seeded(parts: RLAlgorithm, seed: int) -> RLAlgorithm:
     """Seed 0 draws what the built-in step does. Any other stands for another `run.seed`, on the same prompts."""
     if seed == 0:
         return parts

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import jax
 
-from jaxrl.api.parking import Parked
+from jaxrl.api.parking import OffloadedState
 from jaxrl.api.seeds import Seeds
 from jaxrl.config.checks import check_for_training
 from jaxrl.config.sections import Config
@@ -18,14 +18,14 @@ from jaxrl.reporting.stopwatch import Stopwatch
 from jaxrl.reporting.warning_log import WarningLog
 from jaxrl.sharding import hosts
 from jaxrl.sharding.devices import prepare_runtime
-from jaxrl.training.home import Home
+from jaxrl.training.home import RunStorage
 from jaxrl.training.job import Job
 from jaxrl.training.loop import Callback, Course
 from jaxrl.training.progress import Progress
 from jaxrl.training.run_folder import RunFolder
 from jaxrl.training.start import with_fixed_start
 from jaxrl.training.trainer import Trainer
-from jaxrl.training.update import Lesson
+from jaxrl.training.update import TrainBatch
 
 logger = logging.getLogger(__name__)
 _SESSIONS = weakref.WeakSet["Session"]()
@@ -36,10 +36,10 @@ class Session:
         if max(config.hosts.count or 1, hosts.count()) > 1:
             raise ConfigError("A Trainer runs on one host. For several, use jaxrl.run_training.")
         prepare_runtime(deterministic=bool(config.run.deterministic))
-        WarningLog(Home(config.run.dir).local)  # The checks of the config come before the run has a journal.
+        WarningLog(RunStorage(config.run.dir).local)  # The checks of the config come before the run has a journal.
         config = with_fixed_start(config)
         check_for_training(config)
-        self._parked: Parked | None = None
+        self._offloaded: OffloadedState | None = None
         self._users, self._is_training = 0, False
         self.seeds = Seeds()
         self.folder = RunFolder(config)
@@ -48,7 +48,7 @@ class Session:
             gc.collect()  # Weights that nothing refers to any more need no moving.
             self._clear_devices()
             self._course = Course(Trainer(job, self.folder), self.folder)
-            self.folder.home.fetch_logs()
+            self.folder.storage.fetch_logs()
             self._left = self._mark()
         _SESSIONS.add(self)
 
@@ -59,7 +59,7 @@ class Session:
 
     @property
     def metrics_file(self) -> Path:
-        return self.folder.home.local / "metrics.jsonl"
+        return self.folder.storage.local / "metrics.jsonl"
 
     @contextlib.contextmanager
     def active(self) -> Iterator[Trainer]:
@@ -78,16 +78,16 @@ class Session:
 
     @property
     def progress(self) -> Progress:
-        with contextlib.nullcontext() if self._parked or self._is_whole else self.active():
+        with contextlib.nullcontext() if self._offloaded or self._is_whole else self.active():
             return self.trainer.state.progress
 
     @property
     def steps_left(self) -> int:
         progress = self.progress
-        return self.trainer.clock.total_steps(progress) - progress.step
+        return self.trainer.schedule.total_steps(progress) - progress.step
 
     def run(
-        self, callbacks: Sequence[Callback], steps: int | None, prepare: Callable[[Stopwatch], Lesson] | None = None
+        self, callbacks: Sequence[Callback], steps: int | None, prepare: Callable[[Stopwatch], TrainBatch] | None = None
     ) -> None:
         with self._training() as trainer:
             if steps and not self.steps_left:
@@ -125,19 +125,19 @@ class Session:
     def _clear_devices(self) -> None:
         """A cell that is run again builds its new trainer while the old one is still alive."""
         for other in list(_SESSIONS):
-            if other is not self and not other._users and other._parked is None and other._is_whole:
-                other._parked = Parked(other.trainer.state)
-                other._parked.leave_devices()
+            if other is not self and not other._users and other._offloaded is None and other._is_whole:
+                other._offloaded = OffloadedState(other.trainer.state)
+                other._offloaded.leave_devices()
 
     def _restore(self) -> None:
-        if self._parked:
-            self.trainer.state, self._parked = self._parked.returned(), None
+        if self._offloaded:
+            self.trainer.state, self._offloaded = self._offloaded.returned(), None
         if not self._is_whole:
-            self.folder.shelf.wait()
-            logger.warning("An update was cut short, so the run goes back to step %d.", self.folder.shelf.step)
+            self.folder.checkpoints.wait()
+            logger.warning("An update was cut short, so the run goes back to step %d.", self.folder.checkpoints.step)
             old = self.trainer
             jax.tree.map(lambda leaf: leaf.is_deleted() or leaf.delete(), old.state)
-            self._course.trainer = Trainer(old.job, self.folder, old.networks)
+            self._course.trainer = Trainer(old.job, self.folder, old.models)
 
     @property
     def _is_whole(self) -> bool:

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from jaxrl.data.config import Source
-from jaxrl.data.examples import Demonstrations, Example
+from jaxrl.data.examples import SFTEncoder, SFTExample
 from jaxrl.data.in_memory import as_sources
-from jaxrl.data.prompts import Prompts, encode_all
+from jaxrl.data.prompts import PromptBatch, encode_all
 from jaxrl.data.rows import Row, Rows
 from jaxrl.data.sources import read_rows
 from jaxrl.errors import DataError
-from jaxrl.given import Given
-from jaxrl.rollout.generation import Completion, Generator
+from jaxrl.given import InlineObject
+from jaxrl.rollout.generation import Completion, TextGenerator
 from jaxrl.rollout.speculation import step_for
 from jaxrl.training.imitation import replay
 from jaxrl.training.job import Job, as_questions
@@ -31,13 +31,13 @@ def as_rows(job: Job, prompts: Any, key: str = "prompts") -> Rows:
     config = job.config
     if isinstance(prompts, list | tuple):
         rows = [dict(it) if isinstance(it, Mapping) else {config.data.prompt_column: it} for it in prompts]
-        given: Any = Given.of(rows, key)
-    elif not isinstance(given := as_sources(prompts, key), Given):
+        given: Any = InlineObject.of(rows, key)
+    elif not isinstance(given := as_sources(prompts, key), InlineObject):
         raise DataError(f"{key} is {reprlib.repr(prompts)}; it should be a list of texts, conversations or dicts.")
     return as_questions(read_rows(Source(path=given), key, config.data, modules=job.modules), config, job.encoder)
 
 
-def step_prompts(job: Job, prompts: Any) -> Prompts[list[int]]:
+def step_prompts(job: Job, prompts: Any) -> PromptBatch[list[int]]:
     """Returns prompts that can take the place of the data's next ones."""
     rows, wanted = as_rows(job, prompts), job.config.rollout.prompts
     if len(rows) != wanted:
@@ -51,11 +51,11 @@ def step_prompts(job: Job, prompts: Any) -> Prompts[list[int]]:
 
 
 def completions_of(trainer: Trainer, prompts: Any, seed: int, sampling: dict[str, Any]) -> list[Completion]:
-    job, policy = trainer.job, trainer.networks.policy.for_evaluation()
+    job, policy = trainer.job, trainer.models.policy.for_evaluation()
     ids = [_prompt_ids(job, row) for row in as_rows(job, prompts)]
-    params = policy.served.params(trainer.result, job.mesh)
-    return Generator(trainer.networks.saved["model"], job.mesh, job.encoder).complete(
-        lambda how: step_for(policy.served, how, policy.kernel),
+    params = policy.inference_model.params(trainer.result, job.mesh)
+    return TextGenerator(trainer.models.saved["model"], job.mesh, job.encoder).complete(
+        lambda how: step_for(policy.inference_model, how, policy.kernel),
         params,
         ids,
         seed,
@@ -70,7 +70,9 @@ def rewards_of(trainer: Trainer, prompts: Any, completions: Sequence[str]) -> li
     job.check_rewards_on(rows, needs_scores=False)
     if config.shaping.dense_rewards and max(map(len, ids)) > config.rollout.max_new_tokens:
         raise DataError("With shaping.dense_rewards, a completion cannot be longer than rollout.max_new_tokens.")
-    scores = job.scorer(list(map(job.encoder.shown, rows)), completions, ids, trainer.reward_state)
+    scores = job.reward_manager(
+        list(map(job.encoder.with_decoded_images, rows)), completions, ids, trainer.reward_state
+    )
     return [
         {"reward": number(total), "rewards": {label: number(part[at]) for label, part in scores.parts.items()}}
         for at, total in enumerate(scores.total)
@@ -80,9 +82,9 @@ def rewards_of(trainer: Trainer, prompts: Any, completions: Sequence[str]) -> li
 def log_probs_of(trainer: Trainer, prompts: Any, completions: Sequence[str]) -> list[np.ndarray]:
     job = trainer.job
     pairs = zip(rows := as_rows(job, prompts), _completion_ids(job, rows, completions), strict=True)
-    examples = [Example(_prompt_ids(job, row), ids, [True] * len(ids)) for row, ids in pairs]
-    passes, texts, _ = replay(job, trainer.networks, examples, examples, is_bare=True)
-    return [row[:length] for row, length in zip(passes.start(trainer.result, texts)(), texts.length, strict=True)]
+    examples = [SFTExample(_prompt_ids(job, row), ids, [True] * len(ids)) for row, ids in pairs]
+    runner, texts, _ = replay(job, trainer.models, examples, examples, is_bare=True)
+    return [row[:length] for row, length in zip(runner.start(trainer.result, texts)(), texts.length, strict=True)]
 
 
 def _prompt_ids(job: Job, row: Row) -> list[int]:
@@ -104,6 +106,6 @@ def _completion_ids(job: Job, rows: Rows, texts: Any) -> list[list[int]]:
 
 def _end_of_turn(job: Job) -> list[int]:
     """A chat template may end a turn with another stop token than the tokenizer's own."""
-    demonstrate = Demonstrations(job.encoder, "answer", all_tokens=False, other_stops=job.config.rollout.stop_ids)
+    demonstrate = SFTEncoder(job.encoder, "answer", all_tokens=False, other_stops=job.config.rollout.stop_ids)
     last = demonstrate(Row("a", {"answer": "a"}, "A trial conversation")).rest[-1]
     return [last] if last in job.encoder.stop_ids.union(demonstrate.other_stops) else []

@@ -11,30 +11,30 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jaxtyping import ArrayLike, Float
 
-from jaxrl.api import texts
 from jaxrl.api.functions import checked_callbacks
 from jaxrl.api.rollout import Rollout
 from jaxrl.api.saving import save_result
 from jaxrl.api.seeds import seeded
 from jaxrl.api.session import Session
+from jaxrl.api.texts import as_rows, completions_of, log_probs_of, rewards_of, step_prompts
 from jaxrl.config.loading import load_config
 from jaxrl.config.sections import Config
-from jaxrl.display import Described
+from jaxrl.display import ReprMixin
 from jaxrl.errors import ConfigError
 from jaxrl.reporting import log_file
 from jaxrl.reporting.curves import plot_history
 from jaxrl.reporting.stopwatch import Stopwatch
 from jaxrl.rollout.generation import Completion
-from jaxrl.training.extensions import with_own_loss
+from jaxrl.training.extensions import with_custom_loss
 from jaxrl.training.loop import Callback
-from jaxrl.training.update import Lesson, Metrics
+from jaxrl.training.update import Metrics, TrainBatch
 from jaxrl.weights import buckets
 
 if TYPE_CHECKING:
     import plotly.graph_objects
 
 
-class Trainer(Described):
+class Trainer(ReprMixin):
     """Loads a model, and trains it when asked. A call can be stopped at any moment, and made again.
 
     Args:
@@ -90,7 +90,7 @@ class Trainer(Described):
         with self._session.active() as trainer:
             job = trainer.job
             if prompts is not None:
-                job = dataclasses.replace(job, eval_sets={"eval": job.eval_set(texts.as_rows(job, prompts))})
+                job = dataclasses.replace(job, eval_sets={"eval": job.eval_set(as_rows(job, prompts))})
             if not job.eval_sets:
                 raise ConfigError("There is nothing to evaluate on. Pass some rows, or set data.eval.")
             return trainer.evaluate(job).metrics
@@ -109,17 +109,17 @@ class Trainer(Described):
             sampling: Keys of `rollout` in place of the run's, such as `temperature=0`. `group_size` is 1 by default.
         """
         with self._session.active() as trainer:
-            return texts.completions_of(trainer, prompts, seed, sampling)
+            return completions_of(trainer, prompts, seed, sampling)
 
     def score_texts(self, prompts: Any, completions: Sequence[str]) -> list[dict[str, Any]]:
         """Returns each completion's `reward`, and its parts in `rewards`. None means not scored."""
         with self._session.active() as trainer:
-            return texts.rewards_of(trainer, prompts, completions)
+            return rewards_of(trainer, prompts, completions)
 
     def log_probs(self, prompts: Any, completions: Sequence[str]) -> list[Float[np.ndarray, "tokens"]]:
         """Returns the log-prob at temperature 1 of each completion's tokens, and of a stop token after them."""
         with self._session.active() as trainer:
-            return texts.log_probs_of(trainer, prompts, completions)
+            return log_probs_of(trainer, prompts, completions)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Writes the model as it is now to a Hugging Face folder: a new one, or one that only `save` has written to."""
@@ -139,7 +139,7 @@ class Trainer(Described):
             raise ConfigError(f"seed is {seed!r}; it should be a whole number.")
         stopwatch = Stopwatch()
         with self._session.active() as trainer, stopwatch("time/step"):
-            given = None if prompts is None else texts.step_prompts(trainer.job, prompts)
+            given = None if prompts is None else step_prompts(trainer.job, prompts)
             if seed is None:
                 seed = self._session.seeds.take(trainer.state.step, given and tuple(map(tuple, given.ids)))
             draw = seeded(trainer.explore(stopwatch), int(seed)).sample(given)
@@ -162,7 +162,7 @@ class Trainer(Described):
     def loss(self, rollout: Rollout, advantages: ArrayLike, *, loss: Callable[..., Any] | None = None) -> Metrics:
         """Returns `loss`, `grad_norm` and the like as `update` would find them, but leaves the weights as they are."""
         with self._session.active() as trainer:
-            return trainer.measure(self._lesson(rollout, advantages, loss))
+            return trainer.measure(self._train_batch(rollout, advantages, loss))
 
     def update(self, rollout: Rollout, advantages: ArrayLike, *, loss: Callable[..., Any] | None = None) -> Metrics:
         """Learns from a scored rollout. That ends the step, which is logged, evaluated and saved like any other.
@@ -173,15 +173,15 @@ class Trainer(Described):
         """
         stopwatch = Stopwatch(self._current(rollout)._seconds)
         with stopwatch("time/step"):
-            lesson = self._lesson(rollout, advantages, loss)
+            train_batch = self._train_batch(rollout, advantages, loss)
 
-        def prepare(own: Stopwatch) -> Lesson:
+        def prepare(own: Stopwatch) -> TrainBatch:
             own.seconds.update(stopwatch.seconds)
-            return lesson
+            return train_batch
 
         return self._step(prepare)
 
-    def _lesson(self, rollout: Rollout, advantages: ArrayLike, loss: Callable[..., Any] | None) -> Lesson:
+    def _train_batch(self, rollout: Rollout, advantages: ArrayLike, loss: Callable[..., Any] | None) -> TrainBatch:
         with self._session.active() as trainer:
             parts, experience = trainer.explore(Stopwatch()), self._current(rollout)._scored
             # The mask, the critic's targets and the running statistics are the config's either way.
@@ -190,11 +190,13 @@ class Trainer(Described):
             if not np.isfinite(own).all():
                 raise ConfigError("advantages holds NaN or an infinity. A NaN among the scores means not scored.")
             if loss is not None:
-                config, own_loss = with_own_loss(parts.job.config, loss)
-                parts = dataclasses.replace(parts, job=dataclasses.replace(parts.job, config=config, own_loss=own_loss))
-            return trainer.lesson(parts, experience, dataclasses.replace(estimate, advantages=own))
+                config, custom_loss = with_custom_loss(parts.job.config, loss)
+                parts = dataclasses.replace(
+                    parts, job=dataclasses.replace(parts.job, config=config, custom_loss=custom_loss)
+                )
+            return trainer.train_batch(parts, experience, dataclasses.replace(estimate, advantages=own))
 
-    def _step(self, prepare: Callable[[Stopwatch], Lesson] | None) -> Metrics:
+    def _step(self, prepare: Callable[[Stopwatch], TrainBatch] | None) -> Metrics:
         lines: list[Metrics] = []
         self._session.run([lines.append], 1, prepare)
         return lines[0]
@@ -213,7 +215,7 @@ class Trainer(Described):
         trainer, config = self._session.trainer, self.config
         return {
             "model": config.model.path,
-            **trainer.networks.policy.model.facts(),
+            **trainer.models.policy.model.facts(),
             "algorithm": config.algorithm.name,
             "rewards": ", ".join(reward.label for reward in config.rewards),
             "rows": f"{len(trainer.job.stream.rows):,}",

@@ -13,7 +13,7 @@ from jaxrl.losses.kl import KLEstimator
 from jaxrl.losses.policy import POLICY_LOSSES
 from jaxrl.losses.statistics import ValueNorm
 from jaxrl.rewards.config import EndpointConfig
-from jaxrl.settings import Settings, one_of_or_own
+from jaxrl.settings import BaseConfig, one_of_or_own
 
 PURE_DISTILLATION, HYBRID_DISTILLATION = "on_policy_distillation", "on_policy_distillation_hybrid"
 GROUP_ESTIMATORS = ("group_norm", "dr_grpo", "rloo", "reinforce_baseline", "cpgd", HYBRID_DISTILLATION)
@@ -22,7 +22,7 @@ ESTIMATORS = (*GROUP_ESTIMATORS, *STEPWISE_ESTIMATORS, PURE_DISTILLATION)
 _Share = Annotated[float, pydantic.Field(ge=0, le=1)]
 
 
-class AlgorithmConfig(Settings):
+class AlgorithmConfig(BaseConfig):
     """The defaults are those of `grpo`, and a preset changes some. See docs/algorithms.md for the formulas."""
 
     name: Preset = "grpo"
@@ -161,7 +161,7 @@ class AlgorithmConfig(Settings):
         return self.minibatches * self.update_epochs
 
 
-class ShapingConfig(Settings):
+class ShapingConfig(BaseConfig):
     """What happens between scoring and the advantage estimator, in this order."""
 
     best_of: PositiveInt | None = None
@@ -197,7 +197,7 @@ class ShapingConfig(Settings):
         return bool(self.best_of or self.dynamic_rounds)
 
 
-class CriticConfig(Settings):
+class CriticConfig(BaseConfig):
     """The value model of `ppo`. See docs/algorithms.md#the-critic."""
 
     path: str | None = None

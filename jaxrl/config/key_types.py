@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from jaxrl.config.sections import Config
 from jaxrl.data.config import Source
 from jaxrl.rewards.config import RewardConfig
-from jaxrl.settings import Settings
+from jaxrl.settings import BaseConfig
 
 # A bare text stands for these, as their path or name.
 _NAMED_BY_TEXT = (Source, RewardConfig)
@@ -36,7 +36,7 @@ def takes_only_text(key: Sequence[str]) -> bool:
 def _inner(outer: Any, part: str) -> Any:
     if typing.get_origin(outer) is dict:
         return typing.get_args(outer)[1]
-    if typing.get_origin(outer) is None and isinstance(outer, type) and issubclass(outer, Settings):
+    if typing.get_origin(outer) is None and isinstance(outer, type) and issubclass(outer, BaseConfig):
         return outer.model_fields[part].annotation if part in outer.model_fields else None
     return _item(outer) if part.isdecimal() else None
 

@@ -18,7 +18,7 @@ from jaxrl.data.escapes import escape_in_setting
 from jaxrl.data.in_memory import as_sources
 from jaxrl.errors import ConfigError, suggest
 from jaxrl.rewards.config import RewardConfig
-from jaxrl.settings import Settings, first_problem
+from jaxrl.settings import BaseConfig, first_problem
 from jaxrl.weights.folders import MARKER
 
 MAX_FILE_BYTES = 2**20
@@ -83,7 +83,7 @@ def _check_escapes(value: Any, key: str) -> None:
 
 def _in_full(section: str, given: Any) -> Any:
     """Returns a section that was passed from Python as YAML would have it."""
-    if given is None or isinstance(given, Settings):
+    if given is None or isinstance(given, BaseConfig):
         return given
     if section == "rewards":
         return (
@@ -185,7 +185,7 @@ def _explain(error: pydantic.ValidationError) -> str:
 def _keys(parent: str) -> Iterator[str]:
     for section, field in Config.model_fields.items():
         yield section
-        if isinstance(field.annotation, type) and issubclass(field.annotation, Settings):
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseConfig):
             yield from (f"{section}.{name}" for name in field.annotation.model_fields)
     if _SOURCE_KEY.fullmatch(parent[:-1]):
         yield from (parent + name for name in Source.model_fields)

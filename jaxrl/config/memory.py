@@ -6,15 +6,15 @@ import pydantic
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from jaxrl.errors import ConfigError, suggest
-from jaxrl.given import Given
-from jaxrl.settings import Settings, Several
+from jaxrl.given import InlineObject
+from jaxrl.settings import BaseConfig, Several
 
 Mode = Literal["always", "never", "random", "learned"]
 StageName = Literal["weaver_sft", "weaver_grpo", "trigger_grpo"]
 STAGES: tuple[StageName, ...] = get_args(StageName)
 
 
-class MemoryShape(Settings):
+class MemoryShape(BaseConfig):
     """What a trained memory is bound to. A saved one stores these fields by name."""
 
     weaver: str | None = None
@@ -80,7 +80,9 @@ class MemoryConfig(MemoryShape):
 
     @pydantic.field_serializer("stages", when_used="json")
     def _with_names_for_code(self, stages: dict[StageName, dict[str, Any]]) -> Any:
-        return pydantic.TypeAdapter(dict).dump_python(stages, mode="json", fallback=lambda it: str(Given.code(it)))
+        return pydantic.TypeAdapter(dict).dump_python(
+            stages, mode="json", fallback=lambda it: str(InlineObject.code(it))
+        )
 
     @pydantic.model_validator(mode="after")
     def _check_use(self) -> Self:

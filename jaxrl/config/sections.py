@@ -15,14 +15,14 @@ from jaxrl.data.vision.config import VisionConfig
 from jaxrl.display import facts_line, html_table
 from jaxrl.envs.config import EnvironmentConfig
 from jaxrl.errors import ConfigError, suggest
-from jaxrl.given import Given
+from jaxrl.given import InlineObject
 from jaxrl.kernels.attention import Kernel
 from jaxrl.kernels.experts import ExpertKernel
 from jaxrl.reporting.config import MonitoringConfig
 from jaxrl.rewards.config import RewardConfig, ScoringConfig, check_rewards
 from jaxrl.rewards.correctness import correctness_rewards
 from jaxrl.rollout.config import DraftConfig, RolloutConfig
-from jaxrl.settings import Settings, Several
+from jaxrl.settings import BaseConfig, Several
 from jaxrl.sharding.cluster import HostsConfig
 from jaxrl.sharding.mesh import MeshConfig
 from jaxrl.weights import hub
@@ -50,7 +50,7 @@ _Interval = Annotated[int | str, _steps_or_epochs(least=0)]
 _Decay = Annotated[float, pydantic.Field(ge=0, lt=1)]
 
 
-class ModelConfig(Settings):
+class ModelConfig(BaseConfig):
     """The model that is trained or evaluated. See docs/models.md for the families."""
 
     path: str = pydantic.Field(min_length=1)
@@ -76,7 +76,7 @@ class ModelConfig(Settings):
         return hub.at_revision(self.path, self.revision)
 
 
-class OptimizerConfig(Settings):
+class OptimizerConfig(BaseConfig):
     name: str = "adamw"
     """An Optax optimiser that needs only gradients, such as `sgd`, `lion`, `adafactor` or `muon`. It runs on each
     layer apart. `muon` updates the layers' matrices, and leaves embeddings, heads and vectors to Adam."""
@@ -114,7 +114,7 @@ class OptimizerConfig(Settings):
         return hash(self.model_dump_json())
 
 
-class UpdateConfig(Settings):
+class UpdateConfig(BaseConfig):
     """These change speed and memory. In float32 they do not change the gradient, rounding aside."""
 
     pack_tokens: PositiveInt | None = None
@@ -128,7 +128,7 @@ class UpdateConfig(Settings):
     """Keeps the reference, the teacher and reward models in host memory, except during their passes."""
 
 
-class TrajectoriesConfig(Settings):
+class TrajectoriesConfig(BaseConfig):
     """Completions that are kept to be read. See docs/runs.md#trajectories."""
 
     save: NonNegativeInt = 0
@@ -141,7 +141,7 @@ class TrajectoriesConfig(Settings):
     """Whether the mean repeat and reflection scores of all completions are logged."""
 
 
-class EvaluationConfig(Settings):
+class EvaluationConfig(BaseConfig):
     """How the prompts of `data.eval` are answered and scored. See docs/runs.md#evaluation."""
 
     reward: str | None = None
@@ -165,7 +165,7 @@ class EvaluationConfig(Settings):
         return self
 
 
-class RunConfig(Settings):
+class RunConfig(BaseConfig):
     """`steps` and the intervals are steps, or epochs written as in `2 epochs` or `0.5 epochs`.
 
     An epoch is as many rows drawn as the data has, those dropped or replaced included. A run in epochs ends when less
@@ -218,7 +218,7 @@ def _usual_rewards(earlier: dict[str, Any]) -> tuple[RewardConfig, ...]:
     return (RewardConfig(name="environment" if is_scored else "exact_match"),)
 
 
-class Config(Settings):
+class Config(BaseConfig):
     """A whole job."""
 
     model: ModelConfig
@@ -252,7 +252,7 @@ class Config(Settings):
         labels = [reward.label for reward in rewards]
         return tuple(
             reward.model_copy(update={"alias": f"{label}_{earlier + 1}"})
-            if (earlier := labels[:index].count(label)) and isinstance(reward.name, Given) and not reward.alias
+            if (earlier := labels[:index].count(label)) and isinstance(reward.name, InlineObject) and not reward.alias
             else reward
             for index, (reward, label) in enumerate(zip(rewards, labels, strict=True))
         )

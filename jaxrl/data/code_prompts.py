@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from jaxrl.data.rows import folded
+from jaxrl.data.rows import normalise_name
 from jaxrl.errors import DataError
 
 _READS_AND_PRINTS = "Read the input from stdin, and print the output."
@@ -20,7 +20,7 @@ _LAYOUTS = {
 
 def code_spellings(names: Iterable[str]) -> dict[str, str]:
     """Returns a code problem's columns. In any other row, so common a name as `Question` keeps its spelling."""
-    marks = sorted(_LAYOUTS.keys() & map(folded, names))
+    marks = sorted(_LAYOUTS.keys() & map(normalise_name, names))
     return {name: name for mark in marks for name in (mark, *_LAYOUTS[mark].split())}
 
 

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Int
 
-from jaxrl.data.packing import Completion, Group, plain_completion
+from jaxrl.data.packing import CompletionSegments, PromptGroup, plain_completion
 from jaxrl.data.turns import segments_of
 
 
@@ -46,21 +46,21 @@ class Completions:
         return self.length if self.turns is None else np.array([max(len(it.ids) for it in one) for one in self.turns])
 
     @functools.cached_property
-    def replayed(self) -> list[Completion]:
+    def replayed(self) -> list[CompletionSegments]:
         """Each episode as a pass reads it."""
         if self.turns is None:
             return list(map(plain_completion, self.completions))
         return [segments_of(it, len(self.prompts[at // self.group_size])) for at, it in enumerate(self.turns)]
 
-    def groups(self, wanted: Bool[np.ndarray, "episodes"]) -> list[Group]:
+    def groups(self, wanted: Bool[np.ndarray, "episodes"]) -> list[PromptGroup]:
         episodes = np.arange(len(self.length)).reshape(-1, self.group_size)
         return [
-            Group(prompt, {episode: self.replayed[episode] for episode in group if wanted[episode]})
+            PromptGroup(prompt, {episode: self.replayed[episode] for episode in group if wanted[episode]})
             for prompt, group in zip(self.prompts, episodes.tolist(), strict=True)
         ]
 
 
-def widened(arrays: Any, width: int) -> Any:
+def pad_to_width(arrays: Any, width: int) -> Any:
     """Pads each array `[episodes, actions]` of a tree with zeros, if it is narrower than `width`."""
 
     def pad(array: np.ndarray) -> np.ndarray:

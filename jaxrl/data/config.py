@@ -10,8 +10,8 @@ import pydantic
 from pydantic import PositiveFloat, PositiveInt
 
 from jaxrl.errors import ConfigError
-from jaxrl.given import Given
-from jaxrl.settings import KEEP_GIVEN, NameOrCode, Settings
+from jaxrl.given import InlineObject
+from jaxrl.settings import KEEP_GIVEN, BaseConfig, NameOrCode
 
 PLACEHOLDER = "{prompt}"
 _Name = Annotated[str, pydantic.Field(min_length=1)]
@@ -27,7 +27,7 @@ def _has_placeholder(template: str) -> str:
 _Template = Annotated[str, pydantic.AfterValidator(_has_placeholder)]
 
 
-class Source(Settings):
+class Source(BaseConfig):
     """One data set. The last five keys override those of `data`, for this source alone.
 
     In a list of sources, a key is written as `data.train.0.split`.
@@ -74,7 +74,7 @@ def _by_form(given: Any) -> Any:
     """Checks a value as the one form that it has, so that an error has the key that the user wrote."""
     if isinstance(given, list | tuple):
         return _SOURCE_LIST.validate_python(given)
-    if isinstance(given, dict | Given):
+    if isinstance(given, dict | InlineObject):
         return Source.model_validate(_as_source(given))
     if isinstance(given, bool):
         raise ValueError("it should be a path, a mapping with `path`, or a list of these")
@@ -84,7 +84,7 @@ def _by_form(given: Any) -> Any:
 _Sources = Annotated[str | Source | tuple[Source, ...] | None, pydantic.BeforeValidator(_by_form)]
 
 
-class DataConfig(Settings):
+class DataConfig(BaseConfig):
     """Where prompts come from, and how a row becomes one. See docs/data.md."""
 
     train: _Sources = None
@@ -160,7 +160,7 @@ class DataConfig(Settings):
         return hash(json.dumps(self.model_dump(), sort_keys=True, default=str))
 
 
-class PretrainConfig(Settings):
+class PretrainConfig(BaseConfig):
     """Text whose next-token loss is added to every update, so that the model keeps what it knew."""
 
     data: str | None = None

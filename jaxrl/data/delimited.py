@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jaxrl.data.files import MAX_LINE_LENGTH, Lines
-from jaxrl.data.rows import folded
+from jaxrl.data.rows import normalise_name
 from jaxrl.errors import DataError
 
 logger = logging.getLogger(__name__)
@@ -85,7 +85,7 @@ def _find_header(top: Sequence[str], column: str, delimiter: str) -> _Header | N
         readings = [_Header(number, one, next(csv.reader([line], delimiter=one))) for one in delimiter + _DELIMITERS]
         if all(reading.names for reading in readings):
             headers += sorted(readings, key=lambda reading: (-len(reading.names), -len(reading.cells)))
-    naming = (header for header in headers if folded(column) in map(folded, header.names))
+    naming = (header for header in headers if normalise_name(column) in map(normalise_name, header.names))
     several = (header for header in headers if len(header.names) > 1)
     return next(itertools.chain(naming, several, headers), None)
 

@@ -14,9 +14,9 @@ from jaxrl.data.rows import Messages, Row, as_messages
 from jaxrl.data.template import TODAY, ChatTemplate
 from jaxrl.data.tool_calls import name_of
 from jaxrl.data.vision.config import VisionConfig
-from jaxrl.data.vision.illustrator import Illustrator
+from jaxrl.data.vision.illustrator import MultimodalProcessor
 from jaxrl.data.vision.media import media_of, with_media
-from jaxrl.data.vision.pictures import Picture
+from jaxrl.data.vision.pictures import MediaItems
 from jaxrl.errors import ConfigError, DataError, ModelError
 from jaxrl.weights.folders import read_json
 from jaxrl.weights.saved_model import SavedModel
@@ -35,7 +35,7 @@ class TooLongError(DataError):
         self.tokens = tokens
 
 
-class Encoder:
+class PromptEncoder:
     def __init__(
         self,
         model: SavedModel,
@@ -59,7 +59,7 @@ class Encoder:
         self._most_tokens: int | None = None
         self._callable_tools: list[str] = []
         self._vocab_size = model.spec.vocab_size
-        self._illustrator = model.spec.vision and Illustrator(model, model.spec.vision, self._vision, self.spell)
+        self._multimodal = model.spec.vision and MultimodalProcessor(model, model.spec.vision, self._vision, self.spell)
         self.stop_ids = model.stop_ids | {self._tokenizer.eos_token_id} - {None}
         """Every id that `config.json`, the generation config or the tokenizer declares to end a text."""
         if chat_template and not self._tokenizer.chat_template:
@@ -78,14 +78,14 @@ class Encoder:
         self.added_tokens: list[str] = [token.content for token in added.values()]
         self._markers = [token for token in self.special_tokens if token in wrapped]
 
-    def with_tools(self, schemas: Sequence[dict[str, Any]]) -> "Encoder":
+    def with_tools(self, schemas: Sequence[dict[str, Any]]) -> "PromptEncoder":
         """Returns an encoder whose every prompt describes these tools, in the chat template's own words."""
         other = copy.copy(self)
         other._template = self._template.with_variables({"tools": list(schemas)})
         other._callable_tools = list(map(name_of, schemas))
         return other
 
-    def for_row(self, row: Row) -> "Encoder":
+    def for_row(self, row: Row) -> "PromptEncoder":
         """Returns an encoder whose template is given the row's own tools and variables."""
         if not row.template_kwargs:
             return self
@@ -96,7 +96,7 @@ class Encoder:
         other._template = self._template.with_variables(row.template_kwargs)
         return other
 
-    def within(self, tokens: int | None) -> "Encoder":
+    def within(self, tokens: int | None) -> "PromptEncoder":
         """Returns an encoder that raises `TooLongError` rather than tokenise a text of far more tokens."""
         other = copy.copy(self)
         other._most_tokens = tokens
@@ -137,7 +137,7 @@ class Encoder:
 
     @property
     def sees(self) -> bool:
-        return self._illustrator is not None
+        return self._multimodal is not None
 
     @property
     def end_ids(self) -> list[int]:
@@ -152,23 +152,23 @@ class Encoder:
     def encode(self, row: Row) -> list[int]:
         if row.messages[-1]["role"] == "assistant":
             raise DataError(f"{row.place} ends with the assistant's turn, which is the model's to write. Leave it out.")
-        row, pictures = self.illustrate(row)
+        row, pictures = self.expand_media(row)
         return self.expand(self._prompt_ids(row), pictures, row.place)[0]
 
-    def encode_around(self, row: Row, pictures: Sequence[Picture]) -> list[int]:
+    def encode_around(self, row: Row, pictures: Sequence[MediaItems]) -> list[int]:
         """For a row whose pictures are known from another, so that the tower reads them once for both."""
-        row = self._illustrator.place(row, as_parts=self._writes_placeholders)[0] if self._illustrator else row
+        row = self._multimodal.place(row, as_parts=self._writes_placeholders)[0] if self._multimodal else row
         return self.expand(self._prompt_ids(row), pictures, row.place)[0]
 
     def _prompt_ids(self, row: Row) -> list[int]:
         text = self.for_row(row).render(row.messages, row.place) if self.is_templated else str(row.prompt)
         return self.tokenise(text, row.place, templated=self.is_templated)[0]
 
-    def illustrate(self, row: Row) -> tuple[Row, list[Picture]]:
+    def expand_media(self, row: Row) -> tuple[Row, list[MediaItems]]:
         """Returns the row with one placeholder for each of its pictures, and those pictures."""
-        if self._illustrator:
-            row, media = self._illustrator.place(row, as_parts=self._writes_placeholders)
-            return row, self._illustrator.pictures(row, media, self._prompt_ids(row), self.limit) if media else []
+        if self._multimodal:
+            row, media = self._multimodal.place(row, as_parts=self._writes_placeholders)
+            return row, self._multimodal.pictures(row, media, self._prompt_ids(row), self.limit) if media else []
         if media_of(with_media(row, self._vision, markers={})):
             raise DataError(
                 f"{row.place} has a picture, but the model reads only text. If a column only looks like one of "
@@ -176,13 +176,13 @@ class Encoder:
             )
         return row, []
 
-    def expand(self, ids: list[int], pictures: Sequence[Picture], place: str) -> tuple[list[int], Any]:
+    def expand(self, ids: list[int], pictures: Sequence[MediaItems], place: str) -> tuple[list[int], Any]:
         """Repeats each placeholder for every token of its picture. Also returns how often each id now stands."""
-        return self._illustrator.expand(ids, pictures, place) if self._illustrator else (ids, 1)
+        return self._multimodal.expand(ids, pictures, place) if self._multimodal else (ids, 1)
 
-    def shown(self, row: Row) -> Row:
+    def with_decoded_images(self, row: Row) -> Row:
         """Returns the row as rewards get it."""
-        return self._illustrator.shown(row) if self._illustrator else row
+        return self._multimodal.with_decoded_images(row) if self._multimodal else row
 
     @functools.cached_property
     def _writes_placeholders(self) -> bool:
@@ -190,7 +190,7 @@ class Encoder:
         probe = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": _PLACEHOLDER}]}]
         try:
             text = self.render(probe, "") if self.is_templated else ""
-            return bool(self._illustrator and self._illustrator.placeholders["image"] in text)
+            return bool(self._multimodal and self._multimodal.placeholders["image"] in text)
         except DataError:
             return False
 
@@ -254,7 +254,7 @@ class Encoder:
     def render(self, messages: Messages, place: str, *, open_turn: bool = True) -> str:
         text = self._template.render(messages, place, open_turn=open_turn)
         # ERNIE's template writes these, for its processor to replace.
-        for kind, placeholder in self._illustrator.placeholders.items() if self._illustrator else ():
+        for kind, placeholder in self._multimodal.placeholders.items() if self._multimodal else ():
             text = text.replace(f"<|{kind}@placeholder|>", placeholder)
         return text
 

@@ -10,10 +10,10 @@ import numpy as np
 from jaxtyping import Bool
 
 from jaxrl.data.completions import Completions
-from jaxrl.data.encoder import Encoder
+from jaxrl.data.encoder import PromptEncoder
 from jaxrl.data.rows import Messages, Row, as_messages, checked_messages, text_of
 from jaxrl.data.tool_calls import calls_in
-from jaxrl.data.vision.pictures import Illustrated
+from jaxrl.data.vision.pictures import MultimodalIds
 from jaxrl.errors import DataError
 
 _THOUGHTS = ("reasoning_content", "reasoning", "thinking")
@@ -22,29 +22,29 @@ _WEIGHTS = ("weight", "loss", "train", "training", "step_loss_mask")
 
 
 @dataclasses.dataclass(frozen=True)
-class Example:
+class SFTExample:
     context: list[int]
     """The tokens before the first target; at least one."""
     rest: list[int]
     is_target: list[bool]
 
     @classmethod
-    def of(cls, ids: list[int], is_target: Any, place: str) -> "Example":
+    def of(cls, ids: list[int], is_target: Any, place: str) -> "SFTExample":
         is_target = np.array(is_target[: len(ids)]) & ~(
-            ids.is_placeholder if isinstance(ids, Illustrated) else np.False_
+            ids.is_placeholder if isinstance(ids, MultimodalIds) else np.False_
         )
         targets = np.flatnonzero(is_target[1:]) + 1
         if not targets.size:
             raise DataError(f"{place} has no token to learn.")
         span = slice(targets[0], targets[-1] + 1)
-        context = ids.opening(span.start) if isinstance(ids, Illustrated) else ids[: span.start]
+        context = ids.opening(span.start) if isinstance(ids, MultimodalIds) else ids[: span.start]
         return cls(context, ids[span], is_target[span].tolist())
 
     def __len__(self) -> int:
         return len(self.context) + len(self.rest)
 
 
-def stack(examples: Sequence[Example], width: int) -> tuple[Completions, Bool[np.ndarray, "episodes actions"]]:
+def stack(examples: Sequence[SFTExample], width: int) -> tuple[Completions, Bool[np.ndarray, "episodes actions"]]:
     """Returns the examples as groups of one, and the mask of their targets."""
     tokens, mask = np.zeros((len(examples), width), np.int32), np.zeros((len(examples), width), bool)
     for row, example in enumerate(examples):
@@ -53,7 +53,7 @@ def stack(examples: Sequence[Example], width: int) -> tuple[Completions, Bool[np
     return Completions([example.context for example in examples], tokens, length), mask
 
 
-def document(row: Row, encoder: Encoder, max_tokens: int) -> Example:
+def document(row: Row, encoder: PromptEncoder, max_tokens: int) -> SFTExample:
     """Returns a pre-training row, all of whose tokens are targets, cut at the limit."""
     if isinstance(row.prompt, str):
         text, end = row.prompt, encoder.end_ids
@@ -62,14 +62,14 @@ def document(row: Row, encoder: Encoder, max_tokens: int) -> Example:
         text, end = encoder.for_row(row).render(row.messages, row.place, open_turn=False), []
     ids, _ = encoder.tokenise(encoder.start_of(text, max_tokens), row.place, templated=not isinstance(row.prompt, str))
     ids += end
-    return Example.of(ids[:max_tokens], [True] * max_tokens, row.place)
+    return SFTExample.of(ids[:max_tokens], [True] * max_tokens, row.place)
 
 
 @dataclasses.dataclass(frozen=True)
-class Demonstrations:
+class SFTEncoder:
     """Encodes rows for supervised fine-tuning."""
 
-    encoder: Encoder
+    encoder: PromptEncoder
     answer_column: str
     all_tokens: bool
     other_stops: tuple[int, ...] = ()
@@ -102,13 +102,13 @@ class Demonstrations:
             answer = text_of(reply[-1])
         return _with_answer(row, self.answer_column, answer)
 
-    def __call__(self, row: Row) -> Example:
-        reply, (row, pictures) = self.reply(row), self.encoder.illustrate(row)
+    def __call__(self, row: Row) -> SFTExample:
+        reply, (row, pictures) = self.reply(row), self.encoder.expand_media(row)
         is_chat = bool(reply or row.system_prompt or row.template_kwargs) and self.encoder.is_templated
         is_plain = isinstance(row.prompt, str) and not is_chat
         ids, is_target = self._plain(row, reply) if is_plain else self._conversation(row, reply)
         ids, repeats = self.encoder.expand(ids, pictures, row.place)
-        return Example.of(ids, np.repeat(is_target, repeats), row.place)
+        return SFTExample.of(ids, np.repeat(is_target, repeats), row.place)
 
     def _plain(self, row: Row, reply: Messages) -> tuple[list[int], list[bool]]:
         encoder, text = self.encoder, "".join(map(text_of, reply))
@@ -192,7 +192,7 @@ def _check_written(message: dict[str, Any], written: str, place: str) -> None:
         )
 
 
-def _start_of_turn(encoder: Encoder, before: Messages, text: str, place: str) -> int:
+def _start_of_turn(encoder: PromptEncoder, before: Messages, text: str, place: str) -> int:
     """Returns where in `text` the turn after `before` begins."""
     context = encoder.render(before, place, open_turn=True)
     start = len(os.path.commonprefix([context, text]))  # noqa: RUF071 (text, not paths)

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Bool, UInt64
 
 from jaxrl.data.identity import as_json, question_of
-from jaxrl.data.rows import Rows, spread
+from jaxrl.data.rows import Rows, sample_evenly
 from jaxrl.data.vision.config import VisionConfig
 
 
@@ -35,7 +35,7 @@ def _hashes(rows: Rows, salt: str, vision: VisionConfig) -> UInt64[np.ndarray, "
     def hashed(content: bytes) -> int:
         return int.from_bytes(hashlib.blake2b(salt.encode() + content, digest_size=8).digest())
 
-    sample = spread(rows, 64)
+    sample = sample_evenly(rows, 64)
     # A transform that draws at random gives other prompts each time, so only its place says which row it is.
     if [question_of(row, vision) for row in sample] != [question_of(row, vision) for row in sample]:
         return np.array([hashed(as_json(index)) for index in range(len(rows))], np.uint64)

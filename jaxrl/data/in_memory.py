@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxrl.errors import DataError
-from jaxrl.given import PREFIX, Given
+from jaxrl.given import PREFIX, InlineObject
 
 
 def as_sources(value: Any, key: str) -> Any:
@@ -16,7 +16,7 @@ def as_sources(value: Any, key: str) -> Any:
     if value is None or isinstance(value, str | os.PathLike):
         return value
     if is_instance(value, "datasets", "Dataset") or is_instance(value, "datasets", "DatasetDict"):
-        return Given.of(value, f"{PREFIX}data set>")
+        return InlineObject.of(value, f"{PREFIX}data set>")
     if is_instance(value, "pandas", "DataFrame"):
         return _listed(value.astype(object).where(value.notna(), None).to_dict("records"), key)
     # Without `path`, a mapping changes the source that a YAML file has.
@@ -41,9 +41,9 @@ def is_instance(value: Any, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
-def _listed(rows: Any, key: str) -> Given:
+def _listed(rows: Any, key: str) -> InlineObject:
     for number, row in enumerate(rows, 1):
         if not isinstance(row, Mapping):
             raise DataError(f"{key}, row {number} is {reprlib.repr(row)}; each row should be a dict.")
     # A copy, so that a later cell that edits the list does not change the run.
-    return Given.of([dict(row) for row in rows], f"{PREFIX}list>")
+    return InlineObject.of([dict(row) for row in rows], f"{PREFIX}list>")

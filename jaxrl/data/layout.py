@@ -10,7 +10,7 @@ from typing import Any
 from jaxrl.data.code_prompts import code_prompt, code_spellings
 from jaxrl.data.config import PLACEHOLDER
 from jaxrl.data.files import MAX_LINE_LENGTH
-from jaxrl.data.rows import Messages, Row, checked_messages, checked_prompt, folded, respell, text_of
+from jaxrl.data.rows import Messages, Row, checked_messages, checked_prompt, normalise_name, respell, text_of
 from jaxrl.data.tool_calls import Struct, object_in, tools_in
 from jaxrl.errors import DataError
 from jaxrl.user_code import describe_exception
@@ -23,7 +23,7 @@ _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Layout:
+class ColumnMapping:
     prompt_column: str
     prompt_key: str
     """The config key that sets `prompt_column`."""
@@ -57,14 +57,14 @@ class Layout:
         bare = prompts[0] if isinstance(prompts[0], str) else ""
         if isinstance(completion := record.get("completion"), str):
             _refuse_messages_as_text(completion, f"{place}, column 'completion'")
-        by_name = {folded(name): value for name, value in record.items() if value is not None}
+        by_name = {normalise_name(name): value for name, value in record.items() if value is not None}
         system, variables = _system_prompt(by_name, place) or self.system_prompt, _template_kwargs(by_name, place)
         return Row(prompt, record, place, system_prompt=system, bare_prompt=bare, template_kwargs=variables)
 
     def columns(self, stored: Sequence[str]) -> list[str]:
         """Returns the columns that rows get from the `stored` ones, leaving aside what `transform` adds."""
         spellings = self._spellings_among(stored)
-        names = [spellings.get(folded(name), name) for name in stored]
+        names = [spellings.get(normalise_name(name), name) for name in stored]
         has_answer = any(origin in names or origin.partition(".")[0] in names for origin in self.answer_origins)
         return [name for name in names if name != self.prompt_column] + [self.answer_column] * has_answer
 
@@ -75,7 +75,7 @@ class Layout:
     @functools.cached_property
     def _spellings(self) -> dict[str, str]:
         """The columns that may be spelt another way. A spelling in the config comes before ours."""
-        return {folded(name): name for name in (*_KNOWN, *reversed(self.answer_origins), self.prompt_column)}
+        return {normalise_name(name): name for name in (*_KNOWN, *reversed(self.answer_origins), self.prompt_column)}
 
     def _dressed(self, given: Any, place: str) -> str | Messages:
         prompt = checked_prompt(given, place)

@@ -19,10 +19,10 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Int
 
-from jaxrl.data.vision.pictures import before_pictures
+from jaxrl.data.vision.pictures import before_media
 from jaxrl.kernels.attention import Kernel, PackedAttention
 from jaxrl.models.decoder import Decoder
-from jaxrl.models.vision.inputs import Sight
+from jaxrl.models.vision.inputs import VisionFeatures
 
 NO_TARGET = -1
 
@@ -48,7 +48,7 @@ class PackShape:
         return min(self.tokens + self.episodes, self.episodes * self.completion_width)
 
 
-class Packs(struct.PyTreeNode):
+class PackedBatch(struct.PyTreeNode):
     """One micro-batch."""
 
     ids: Int[Array, "packs tokens"]
@@ -69,7 +69,7 @@ class Packs(struct.PyTreeNode):
     shape: PackShape = struct.field(pytree_node=False)
     routing: Int[Array, "packs tokens mixtures k"] | None = None
     """The experts to replay; -1 leaves the choice to the router."""
-    sight: Sight | None = None
+    vision_features: VisionFeatures | None = None
 
     @property
     def predecessor(self) -> Int[Array, "packs tokens"]:
@@ -85,10 +85,10 @@ class Packs(struct.PyTreeNode):
         return PackedAttention(*layout, self.shape.prompt_width, self.shape.completion_width - 1, kernel)
 
 
-def blank_packs(shape: PackShape, model: Decoder) -> Packs:
+def blank_packs(shape: PackShape, model: Decoder) -> PackedBatch:
     """Returns a micro-batch of padding, to trace a program with."""
     packs, vision = lay_out([], shape), model.spec.vision
-    return packs.replace(sight=vision and Sight.blank(vision, packs.ids.shape, model.dtype))
+    return packs.replace(vision_features=vision and VisionFeatures.blank(vision, packs.ids.shape, model.dtype))
 
 
 def per_pack(array: Array, places: Array) -> Array:
@@ -102,27 +102,27 @@ class Segment(NamedTuple):
     """What the prompt's last token predicts, and then each input; `NO_TARGET` where that is only read."""
 
 
-Completion = tuple[Segment, ...]
+CompletionSegments = tuple[Segment, ...]
 
 
-def plain_completion(ids: Sequence[int]) -> Completion:
+def plain_completion(ids: Sequence[int]) -> CompletionSegments:
     return (Segment(tuple(ids[:-1]), tuple(ids)),)
 
 
-def input_count(completion: Completion) -> int:
+def input_count(completion: CompletionSegments) -> int:
     return sum(len(segment.inputs) for segment in completion)
 
 
 @dataclasses.dataclass(frozen=True)
-class Group:
+class PromptGroup:
     prompt: Sequence[int]
-    completions: Mapping[int, Completion]
+    completions: Mapping[int, CompletionSegments]
     """By the episode's number in the rollout."""
 
     @functools.cached_property
-    def distinct(self) -> dict[Completion, list[int]]:
+    def distinct(self) -> dict[CompletionSegments, list[int]]:
         """Each different completion, with the episodes that sampled it."""
-        episodes: dict[Completion, list[int]] = {}
+        episodes: dict[CompletionSegments, list[int]] = {}
         for episode, completion in self.completions.items():
             episodes.setdefault(completion, []).append(episode)
         return episodes
@@ -142,13 +142,13 @@ class Group:
 
 def shared_opening(prompts: Sequence[Sequence[int]]) -> list[int]:
     """Returns the text that all prompts start with, leaving each prompt at least one token of its own."""
-    columns = zip(*(prompt[: min(len(prompt) - 1, before_pictures(prompt))] for prompt in prompts), strict=False)
+    columns = zip(*(prompt[: min(len(prompt) - 1, before_media(prompt))] for prompt in prompts), strict=False)
     return [column[0] for column in itertools.takewhile(lambda column: len(set(column)) == 1, columns)]
 
 
 def micro_batches(
-    groups: Sequence[Group], shapes: Sequence[PackShape], own: Callable[[int], Container[int]] = range
-) -> Iterator[Packs]:
+    groups: Sequence[PromptGroup], shapes: Sequence[PackShape], own: Callable[[int], Container[int]] = range
+) -> Iterator[PackedBatch]:
     """Yields micro-batches, each in the shape with the most packs that holds the longest row still waiting.
 
     Of shapes with as many packs, the largest is filled, and the smallest that holds the result is used.
@@ -157,7 +157,7 @@ def micro_batches(
     longest = {shape.packs: shape for shape in sorted(shapes)}.values()
     groups = [group for group in groups if group.completions]
     shared = shared_opening([group.prompt for group in groups])
-    waiting = [Group(group.prompt[len(shared) :], group.completions) for group in groups]
+    waiting = [PromptGroup(group.prompt[len(shared) :], group.completions) for group in groups]
     waiting.sort(key=lambda group: -group.tokens)
     while waiting:
         row = len(shared) + max(group.longest_row for group in waiting)
@@ -173,15 +173,17 @@ def micro_batches(
         yield lay_out(contents, shape, shared, own(shape.packs))
 
 
-def _fill(waiting: Sequence[Group], room: int, places: int, urgent: float) -> tuple[list[Group], list[Group]]:
+def _fill(
+    waiting: Sequence[PromptGroup], room: int, places: int, urgent: float
+) -> tuple[list[PromptGroup], list[PromptGroup]]:
     """Returns the groups of one pack, and those left.
 
     It takes what it can of groups with a row longer than `urgent`, then whole groups, then parts of groups. A
     part repeats its prompt, but only in room that would have been padding.
     """
-    taken: list[Group] = []
+    taken: list[PromptGroup] = []
     left = list(waiting)
-    turns: tuple[Callable[[Group], bool], ...] = (
+    turns: tuple[Callable[[PromptGroup], bool], ...] = (
         lambda group: group.longest_row > urgent,
         lambda group: group.tokens <= room and len(group.completions) <= places,
         lambda group: True,
@@ -199,20 +201,23 @@ def _fill(waiting: Sequence[Group], room: int, places: int, urgent: float) -> tu
     return taken, [group for group in left if group.completions]
 
 
-def _split(group: Group, room: int, places: int) -> tuple[Group, Group]:
-    part: dict[int, Completion] = {}
+def _split(group: PromptGroup, room: int, places: int) -> tuple[PromptGroup, PromptGroup]:
+    part: dict[int, CompletionSegments] = {}
     room -= len(group.prompt)
     for completion in sorted(group.distinct, key=input_count, reverse=True):
         if input_count(completion) <= room and len(part) < places:
             part |= dict.fromkeys(group.distinct[completion][: places - len(part)], completion)
             room -= input_count(completion)
     rest = {episode: it for episode, it in group.completions.items() if episode not in part}
-    return Group(group.prompt, part), Group(group.prompt, rest)
+    return PromptGroup(group.prompt, part), PromptGroup(group.prompt, rest)
 
 
 def lay_out(
-    contents: Sequence[Sequence[Group]], shape: PackShape, shared: Sequence[int] = (), own: Container[int] | None = None
-) -> Packs:
+    contents: Sequence[Sequence[PromptGroup]],
+    shape: PackShape,
+    shared: Sequence[int] = (),
+    own: Container[int] | None = None,
+) -> PackedBatch:
     """Returns the arrays for one list of groups a pack, whose prompts are what follows `shared`.
 
     A pack outside `own` is another host's to lay out, and gets only the numbers of its episodes.
@@ -259,4 +264,4 @@ def lay_out(
     shared_length = np.full(shape.packs, len(shared), np.int32)
     # They stay on the host until a compiled program takes them to its devices.
     arrays: Any = (*per_token, shared_length, target_ids, target_source, episode, first_target, length)
-    return Packs(*arrays, shape=shape)  # type: ignore[misc]
+    return PackedBatch(*arrays, shape=shape)  # type: ignore[misc]

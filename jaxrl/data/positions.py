@@ -3,18 +3,18 @@
 import math
 from typing import NamedTuple
 
-from jaxrl.data.prompts import Limit
+from jaxrl.data.prompts import TokenLimit
 from jaxrl.errors import ConfigError
 from jaxrl.weights.saved_model import SavedModel
 
 
-class Positions(NamedTuple):
+class PositionLimit(NamedTuple):
     tokens: float
     """Infinite if `config.json` states none."""
     origin: str
 
     @classmethod
-    def of(cls, model: SavedModel) -> "Positions":
+    def of(cls, model: SavedModel) -> "PositionLimit":
         """Linear and YaRN scaling stretch the stated length, unless it is the stretched one already."""
         config = model.family.text_keys(model.config)
         stated = config.get("max_position_embeddings") or math.inf
@@ -30,12 +30,12 @@ class Positions(NamedTuple):
     def __str__(self) -> str:
         return f"the {self.tokens} positions of {self.origin} (max_position_embeddings, with any RoPE scaling)"
 
-    def narrowed(self, limit: Limit, new_tokens: int = 0, key: str = "") -> Limit:
+    def narrowed(self, limit: TokenLimit, new_tokens: int = 0, key: str = "") -> TokenLimit:
         """Lowers a limit so that `new_tokens`, which `key` sets, still have positions after it."""
         if limit.tokens + new_tokens <= self.tokens:
             return limit
         if new_tokens >= self.tokens:
             raise ConfigError(f"{key} ({new_tokens}) leaves no room for a prompt within {self}. Lower it.")
         if not new_tokens:
-            return Limit(int(self.tokens), str(self), "Use a model with a longer context.")
-        return Limit(int(self.tokens) - new_tokens, f"{self} less {key}", f"Lower {key}.")
+            return TokenLimit(int(self.tokens), str(self), "Use a model with a longer context.")
+        return TokenLimit(int(self.tokens) - new_tokens, f"{self} less {key}", f"Lower {key}.")

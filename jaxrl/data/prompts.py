@@ -13,16 +13,16 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from jaxrl.data.rows import Row, Rows, spread
+from jaxrl.data.rows import Row, Rows, sample_evenly
 from jaxrl.errors import DataError
 from jaxrl.sharding import hosts
 
 # Shapes are chosen from this many rows, so that a large file need not be encoded before the first step.
-SURVEY_ROWS = 8192
+LENGTH_SAMPLE_ROWS = 8192
 Ids = TypeVar("Ids", bound=Sized)
 
 
-class Limit(NamedTuple):
+class TokenLimit(NamedTuple):
     tokens: int
     keys: str = "data.max_prompt_tokens"
     advice: str = "Raise the limit."
@@ -31,19 +31,19 @@ class Limit(NamedTuple):
         return f"{self.keys} ({self.tokens})"
 
 
-class TooLong(NamedTuple):
+class DroppedPrompt(NamedTuple):
     place: str
     source: str
     tokens: int
 
 
 @dataclasses.dataclass(frozen=True)
-class Prompts(Generic[Ids]):
+class PromptBatch(Generic[Ids]):
     rows: Sequence[Row]
     ids: list[Ids]
     dropped: int
     skipped: int = 0
-    too_long: Sequence[TooLong] = ()
+    too_long: Sequence[DroppedPrompt] = ()
     """Which rows were dropped; not kept for a step's prompts."""
     left_out: Sequence[Row] = ()
     """Likewise, the rows that were dropped or skipped."""
@@ -59,7 +59,7 @@ def usual_longest(lengths: Sequence[int], count: int) -> int:
     return max(length for length in lengths if length <= 2 * typical)
 
 
-def encode_all(rows: Sequence[Row], encode: Callable[[Row], Ids | None], limit: Limit) -> Prompts[Ids]:
+def encode_all(rows: Sequence[Row], encode: Callable[[Row], Ids | None], limit: TokenLimit) -> PromptBatch[Ids]:
     encoded = {index: ids for index, ids in enumerate(map(encode, rows)) if ids is not None}
     if not encoded:
         raise DataError(f"Every row was skipped as unreadable, from the first on ({rows[0].place}).")
@@ -73,11 +73,11 @@ def encode_all(rows: Sequence[Row], encode: Callable[[Row], Ids | None], limit: 
     # Rows on disk stay there: their images may not fit in memory.
     chosen = rows.select(kept) if isinstance(rows, Rows) else [rows[index] for index in kept]
     dropped = ((rows[index], len(ids)) for index, ids in encoded.items() if len(ids) > limit.tokens)
-    too_long = [TooLong(row.place, row.source, tokens) for row, tokens in dropped]
+    too_long = [DroppedPrompt(row.place, row.source, tokens) for row, tokens in dropped]
     others = sorted(set(range(len(rows))) - set(kept))
     left_out = rows.select(np.array(others, int)) if isinstance(rows, Rows) else [rows[index] for index in others]
     skipped = len(rows) - len(encoded)
-    return Prompts(chosen, [encoded[index] for index in kept], len(too_long), skipped, too_long, left_out)
+    return PromptBatch(chosen, [encoded[index] for index in kept], len(too_long), skipped, too_long, left_out)
 
 
 class PromptStream(Generic[Ids]):
@@ -87,23 +87,25 @@ class PromptStream(Generic[Ids]):
         self,
         rows: Sequence[Row],
         encode: Callable[[Row], Ids | None],
-        limit: Limit,
+        limit: TokenLimit,
         *,
         seed: int,
-        survey: int | None = None,
+        length_sample: int | None = None,
         shares_encoding: bool = True,
     ):
         """With `shares_encoding`, each host encodes every n-th row and sends the others its ids."""
         import grain
 
         self.rows, self.encode, self.limit = rows, encode, limit
-        self.survey: Prompts[Ids] = encode_all(spread(rows, survey or SURVEY_ROWS), encode, limit)
+        self.length_sample: PromptBatch[Ids] = encode_all(
+            sample_evenly(rows, length_sample or LENGTH_SAMPLE_ROWS), encode, limit
+        )
         """All rows or, of a large file, an even sample."""
         self._hosts = hosts.count() if shares_encoding else 1
         self._encoded = grain.MapDataset.source(rows).shuffle(seed).repeat().map_with_index(self._encode_if_own)
         self._ahead: dict[int, Iterator[tuple[Row, Ids | None]]] = {}
 
-    def take(self, position: int, count: int) -> tuple[Prompts[Ids], int]:
+    def take(self, position: int, count: int) -> tuple[PromptBatch[Ids], int]:
         """Returns the `count` prompts from `position` on, and the position after them. All hosts call it."""
         stream = self._ahead.pop(position, None) or self._start(position, count)
         rows: list[Row] = []
@@ -119,7 +121,7 @@ class PromptStream(Generic[Ids]):
             if end - last_kept >= 2 * len(self.rows):  # So long a stretch holds a whole pass.
                 hosts.together(functools.partial(self._refuse, row))
         self._ahead = {end: stream}
-        return Prompts(rows, ids, end - position - count - skipped, skipped), end
+        return PromptBatch(rows, ids, end - position - count - skipped, skipped), end
 
     def _refuse(self, row: Row) -> None:
         raise DataError(f"Every row is now skipped as unreadable or longer than {self.limit} ({row.place}).")
@@ -131,7 +133,7 @@ class PromptStream(Generic[Ids]):
         encoded = hosts.together(lambda: list(itertools.islice(stream, count)))
         if self._hosts == 1:
             return encoded
-        kind = type(self.survey.ids[0])
+        kind = type(self.length_sample.ids[0])
         by_host = hosts.gather(lambda: [_as_sent(ids) for _, ids in encoded])
         sent = (by_host[(position + index) % self._hosts][index] for index in range(count))
         received = (_as_received(ids, kind) for ids in sent)

@@ -116,7 +116,7 @@ def all_columns(parts: Iterable[Rows]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name for part in parts for name in part.columns))
 
 
-def spread(rows: Sequence[_Item], most: int = CHECKED_ROWS) -> Sequence[_Item]:
+def sample_evenly(rows: Sequence[_Item], most: int = CHECKED_ROWS) -> Sequence[_Item]:
     """Returns all rows or, if there are more than `most`, an even sample."""
     return rows[:: max(-(-len(rows) // most), 1)]
 
@@ -132,16 +132,16 @@ def text_of(message: dict[str, Any]) -> str:
 
 
 @functools.lru_cache(maxsize=1024)
-def folded(name: str) -> str:
+def normalise_name(name: str) -> str:
     """Returns what all spellings of a column's name share: `Ground Truth` is `ground_truth`."""
     return "_".join(name.casefold().split())
 
 
 def respell(record: dict[str, Any], columns: Iterable[str], place: str) -> None:
     """Renames the keys that are another spelling of one of `columns`."""
-    present = set(map(folded, record))
-    for column in (column for column in columns if column not in record and folded(column) in present):
-        first, *others = (name for name in record if folded(name) == folded(column))
+    present = set(map(normalise_name, record))
+    for column in (column for column in columns if column not in record and normalise_name(column) in present):
+        first, *others = (name for name in record if normalise_name(name) == normalise_name(column))
         if others:
             raise DataError(f"{place} has the columns {[first, *others]}, and either could be {column!r}. Rename one.")
         record[column] = record.pop(first)

@@ -17,7 +17,7 @@ from jaxrl.data.rows import Rows, all_columns
 from jaxrl.data.sources import read_rows, short_name
 from jaxrl.data.vision.config import VisionConfig
 from jaxrl.errors import ConfigError
-from jaxrl.given import Given
+from jaxrl.given import InlineObject
 
 logger = logging.getLogger(__name__)
 HELD_OUT = "held_out"
@@ -161,7 +161,9 @@ def _names(by_key: dict[str, Source]) -> list[str]:
     """A source without a name gets a short one or, where that is ambiguous, all that locates it."""
     # Rows from Python have no path to be called after.
     sources = [
-        it.model_copy(update={"name": it.name or key.removeprefix("data.")}) if isinstance(it.path, Given) else it
+        it.model_copy(update={"name": it.name or key.removeprefix("data.")})
+        if isinstance(it.path, InlineObject)
+        else it
         for key, it in by_key.items()
     ]
     short = [source.name or short_name(source) for source in sources]

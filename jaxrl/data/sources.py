@@ -16,11 +16,11 @@ from jaxrl.data.config import DataConfig, Source
 from jaxrl.data.files import Spool, unpacked_name
 from jaxrl.data.hub import explaining, hub_dataset
 from jaxrl.data.in_memory import is_instance
-from jaxrl.data.layout import USUAL_ANSWERS, Layout
-from jaxrl.data.rows import Row, Rows, spread
-from jaxrl.data.tables import FORMATS, Table, dataset_table, file_table
+from jaxrl.data.layout import USUAL_ANSWERS, ColumnMapping
+from jaxrl.data.rows import Row, Rows, sample_evenly
+from jaxrl.data.tables import FORMATS, RecordTable, dataset_table, file_table
 from jaxrl.errors import ConfigError, DataError
-from jaxrl.given import PREFIX, Given
+from jaxrl.given import PREFIX, InlineObject
 from jaxrl.user_code import import_function
 
 MAX_COLUMNS = 10_000
@@ -45,7 +45,7 @@ def read_rows(
     """
     source = Source(path=source) if isinstance(source, str) else source
     layout = _layout(source, key, config, column_key, {} if modules is None else modules)
-    is_given = isinstance(source.path, Given)
+    is_given = isinstance(source.path, InlineObject)
     origin = key if is_given else f"{key}: {source.path}"
     tables = [_given_table(source, key, split)] if is_given else _tables(source, key, split, layout.prompt_column)
     rows = Rows.join([_rows(table, layout, source.name or short_name(source)) for table in tables])[: source.max_rows]
@@ -56,7 +56,7 @@ def read_rows(
     starts = itertools.accumulate((table.size for table in tables), initial=0)
     kinds = [start + index for start, table in zip(starts, tables, strict=False) for index in table.kinds]
     columns, has_answer = dict.fromkeys(rows.columns), False
-    for row in itertools.chain(spread(rows), (rows[index] for index in kinds if index < len(rows))):
+    for row in itertools.chain(sample_evenly(rows), (rows[index] for index in kinds if index < len(rows))):
         columns.update(dict.fromkeys(row.own_columns))
         has_answer |= row.columns.get(config.answer_column) is not None
     if source.answer_column and not has_answer:
@@ -74,7 +74,9 @@ def short_name(source: Source) -> str:
     return f"{name}-{source.subset}" if source.subset else name
 
 
-def _layout(source: Source, key: str, config: DataConfig, column_key: str, modules: dict[str, ModuleType]) -> Layout:
+def _layout(
+    source: Source, key: str, config: DataConfig, column_key: str, modules: dict[str, ModuleType]
+) -> ColumnMapping:
     own = config.model_copy(
         update={name: it for name, it in source if name in DataConfig.model_fields and it is not None}
     )
@@ -83,7 +85,7 @@ def _layout(source: Source, key: str, config: DataConfig, column_key: str, modul
         if ":" not in own.transform:
             raise ConfigError(f"{transform_key} is {own.transform!r}; it should be file.py:function.")
         transform = import_function(own.transform, transform_key, modules, DataError)
-    return Layout(
+    return ColumnMapping(
         prompt_column=own.prompt_column,
         prompt_key=f"{key}.prompt_column" if source.prompt_column else column_key,
         answer_column=config.answer_column,
@@ -94,7 +96,7 @@ def _layout(source: Source, key: str, config: DataConfig, column_key: str, modul
     )
 
 
-def _rows(table: Table, layout: Layout, name: str) -> Rows:
+def _rows(table: RecordTable, layout: ColumnMapping, name: str) -> Rows:
     def read(index: int) -> Row:
         row = layout(*table.record(index))
         source = name if (own := row.columns.get("data_source")) is None else str(own).strip() or name
@@ -112,7 +114,7 @@ def _without_new_column(columns: Mapping[str, None], row: Row) -> Row:
     return row
 
 
-def _tables(source: Source, key: str, split: str, prompt_column: str) -> list[Table]:
+def _tables(source: Source, key: str, split: str, prompt_column: str) -> list[RecordTable]:
     path, origin = Path(source.path).expanduser(), f"{key}: {source.path}"
     if source.path.startswith(PREFIX):
         raise DataError(f"{key} was passed from Python. Pass those rows again, or name a file that holds them.")
@@ -133,8 +135,8 @@ def _tables(source: Source, key: str, split: str, prompt_column: str) -> list[Ta
     return [file_table(file, key, prompt_column, spool) for file in files]
 
 
-def _given_table(source: Source, key: str, split: str) -> Table:
-    assert isinstance(source.path, Given)
+def _given_table(source: Source, key: str, split: str) -> RecordTable:
+    assert isinstance(source.path, InlineObject)
     rows = source.path.value
     _refuse_unused(source, key, "subset", "revision")
     if is_instance(rows, "datasets", "DatasetDict"):
@@ -147,7 +149,7 @@ def _given_table(source: Source, key: str, split: str) -> Table:
         columns = dict.fromkeys(rows[0] if len(rows) else ())
     else:
         return dataset_table(rows, key)
-    return Table(len(rows), list(columns), lambda index: (rows[index], f"{key}, row {index + 1}"))
+    return RecordTable(len(rows), list(columns), lambda index: (rows[index], f"{key}, row {index + 1}"))
 
 
 def _is_pattern(path: str) -> bool:
@@ -209,7 +211,7 @@ def _split_of(splits: Mapping[str, Any], split: str, source: Source, key: str) -
     return splits[split]
 
 
-def _folder_table(folder: Path, source: Source, origin: str, split: str) -> Table:
+def _folder_table(folder: Path, source: Source, origin: str, split: str) -> RecordTable:
     """Opens a folder that is laid out like a data set on the Hub."""
     import datasets
 

@@ -34,7 +34,7 @@ _Found = tuple[int, dict[str, Any], bytes]
 
 
 @dataclasses.dataclass(frozen=True)
-class Table:
+class RecordTable:
     size: int
     columns: Sequence[str]
     """Those that any record has."""
@@ -45,7 +45,7 @@ class Table:
     """The first record with each set of columns, types and gaps: a sample could miss the odd one out."""
 
 
-def file_table(file: Path, key: str, prompt_column: str, spool: Spool) -> Table:
+def file_table(file: Path, key: str, prompt_column: str, spool: Spool) -> RecordTable:
     origin, suffix = f"{key}: {file}", unpacked_name(file).suffix.lower()
     with opened(file, key) as stream:
         if suffix == ".parquet":
@@ -60,7 +60,7 @@ def file_table(file: Path, key: str, prompt_column: str, spool: Spool) -> Table:
     return dataclasses.replace(table, folder=file.absolute().parent)
 
 
-def dataset_table(dataset: Any, origin: str, folder: Path = Path()) -> Table:
+def dataset_table(dataset: Any, origin: str, folder: Path = Path()) -> RecordTable:
     """Reads a `datasets.Dataset` as it is stored, which leaves its images encoded."""
     stored = dataset.with_format("arrow")
 
@@ -68,10 +68,10 @@ def dataset_table(dataset: Any, origin: str, folder: Path = Path()) -> Table:
         place = f"{origin}, row {index + 1}"
         return _arrow_record(stored[index], place), place
 
-    return Table(len(dataset), dataset.column_names, record, folder)
+    return RecordTable(len(dataset), dataset.column_names, record, folder)
 
 
-class WrittenNumber(float):
+class VerbatimFloat(float):
     """A JSON number, such as 1.50, that Python would print otherwise. It prints as it was written."""
 
     text: str
@@ -83,7 +83,7 @@ class WrittenNumber(float):
 def _number(text: str) -> float:
     if repr(plain := float(text)) == text:
         return plain
-    number = WrittenNumber(text)
+    number = VerbatimFloat(text)
     number.text = text
     return number
 
@@ -167,7 +167,7 @@ def _json_items(text: str, origin: str) -> Iterator[_Found]:
         )
 
 
-def _spooled(records: Iterable[_Found], origin: str, spool: Spool) -> Table:
+def _spooled(records: Iterable[_Found], origin: str, spool: Spool) -> RecordTable:
     first, numbers, columns, kinds = len(spool), array.array("q"), dict[str, Any](), dict[int, int]()
     for index, (number, values, text) in enumerate(records):
         numbers.append(number)
@@ -180,10 +180,10 @@ def _spooled(records: Iterable[_Found], origin: str, spool: Spool) -> Table:
         place = f"{origin}, line {numbers[index]}"
         return _parse(spool[first + index].decode(), place), place
 
-    return Table(len(numbers), list(columns), record, kinds=list(kinds.values()))
+    return RecordTable(len(numbers), list(columns), record, kinds=list(kinds.values()))
 
 
-def _parquet_table(stream: io.BufferedReader, origin: str, spool: Spool) -> Table:
+def _parquet_table(stream: io.BufferedReader, origin: str, spool: Spool) -> RecordTable:
     """Parquet cannot give one row without decoding its whole group, so it is copied in small batches."""
     import pyarrow
     import pyarrow.parquet
@@ -207,7 +207,7 @@ def _parquet_table(stream: io.BufferedReader, origin: str, spool: Spool) -> Tabl
         batch = pyarrow.ipc.open_stream(spool[first + number]).read_next_batch()
         return _arrow_record(batch.slice(index - starts[number], 1), place), place
 
-    return Table(starts[-1], schema.names, record)
+    return RecordTable(starts[-1], schema.names, record)
 
 
 def _arrow_record(one_row: Any, place: str) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxrl.data.packing import NO_TARGET, Segment
-from jaxrl.data.vision.pictures import Illustrated
+from jaxrl.data.vision.pictures import MultimodalIds
 from jaxrl.errors import DataError
 
 
@@ -53,13 +53,13 @@ def share_prompt(prompt: Sequence[int], group: Sequence[Sequence[Turn]]) -> Sequ
     if any(context[0] != prompt[0] for context in contexts):
         raise DataError("The turns of a group do not all start with one token, as they would under a chat template.")
     length = max(min(usable_length(prompt, context[:-1]) for context in contexts), 1)
-    return prompt.opening(length) if isinstance(prompt, Illustrated) else prompt[:length]
+    return prompt.opening(length) if isinstance(prompt, MultimodalIds) else prompt[:length]
 
 
 def usable_length(prompt: Sequence[int], context: Sequence[int]) -> int:
     """Returns how much of `prompt` a context starts with. Pictures are seen only there, so that has to cover them."""
     length = common_length(prompt, context)
-    if isinstance(prompt, Illustrated) and prompt.is_placeholder[length:].any():
+    if isinstance(prompt, MultimodalIds) and prompt.is_placeholder[length:].any():
         raise DataError(
             "A turn's context differs from its group's prompt before the last picture. The chat template must leave "
             "the text up to there as it is, and so must the environment for the same row and seed."
@@ -77,6 +77,6 @@ def power_of_two(tokens: int, at_least: int = 16) -> int:
     return 2 ** math.ceil(math.log2(max(tokens, at_least)))
 
 
-def of_objects(items: Sequence[Any]) -> np.ndarray:
+def object_array(items: Sequence[Any]) -> np.ndarray:
     """Returns an array with one entry for each item, whatever that is, so that it is indexed like the others."""
     return np.fromiter(items, object, len(items))

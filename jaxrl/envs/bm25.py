@@ -14,7 +14,7 @@ _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+")
 
 
-class Index:
+class BM25Index:
     def __init__(self, texts: Iterable[str]):
         # For each word, pairs of a text's number and the word's count in it.
         postings: dict[str, array.array[int]] = collections.defaultdict(lambda: array.array("i"))

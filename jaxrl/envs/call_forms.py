@@ -15,7 +15,7 @@ PROBE = {"name": "probe", "arguments": {"key": "value"}}
 
 
 @dataclasses.dataclass(frozen=True)
-class CallForm:
+class ToolParser:
     sign: str
     """A pattern for `PROBE`, as a template of this form writes it."""
     calls: re.Pattern[str]
@@ -46,15 +46,15 @@ def _read_pairs(text: str, name: str, pair: str) -> tuple[str, dict[str, Any]]:
     return named[1], {key.strip(): value for key, value in re.findall(pair, text, re.DOTALL)}
 
 
-_HERMES = CallForm(r'<tool_call>\s*\{\s*"name":\s*"probe"', _TAGGED, functools.partial(_read_json, key="arguments"))
-_LLAMA = CallForm(r'\{"name": "probe", "parameters":', _BARE, functools.partial(_read_json, key="parameters"))
-_GLM = CallForm(
+_HERMES = ToolParser(r'<tool_call>\s*\{\s*"name":\s*"probe"', _TAGGED, functools.partial(_read_json, key="arguments"))
+_LLAMA = ToolParser(r'\{"name": "probe", "parameters":', _BARE, functools.partial(_read_json, key="parameters"))
+_GLM = ToolParser(
     r"<tool_call>probe\s*<arg_key>",
     _TAGGED,
     functools.partial(_read_pairs, name=r"([\w.-]+)", pair=r"<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>"),
     has_types=False,
 )
-_QWEN_CODER = CallForm(
+_QWEN_CODER = ToolParser(
     r"<tool_call>\s*<function=probe>",
     _TAGGED,
     functools.partial(
@@ -64,5 +64,5 @@ _QWEN_CODER = CallForm(
 )
 
 
-def form_of(rendered_probe: str) -> CallForm | None:
+def form_of(rendered_probe: str) -> ToolParser | None:
     return next((form for form in (_HERMES, _LLAMA, _GLM, _QWEN_CODER) if re.search(form.sign, rendered_probe)), None)

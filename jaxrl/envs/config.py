@@ -6,10 +6,10 @@ import pydantic
 from pydantic import PositiveInt
 
 from jaxrl.errors import ConfigError
-from jaxrl.settings import Settings, one_of_or_own
+from jaxrl.settings import BaseConfig, one_of_or_own
 
 
-class EnvironmentConfig(Settings):
+class EnvironmentConfig(BaseConfig):
     """With a `name` or `tools`, an episode has several turns. See docs/environments.md."""
 
     name: Annotated[str, one_of_or_own("search", "vault", own="Class")] | None = None

@@ -4,18 +4,18 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Self
 
-from jaxrl.data.encoder import Encoder
+from jaxrl.data.encoder import PromptEncoder
 from jaxrl.data.rows import Messages, Row
-from jaxrl.data.vision.pictures import Picture
-from jaxrl.envs.text import STAND_IN, Speller, plain
+from jaxrl.data.vision.pictures import MediaItems
+from jaxrl.envs.text import STAND_IN, MarkerEscaper, plain
 
 
 @dataclasses.dataclass(frozen=True)
-class Context:
-    encoder: Encoder
-    speller: Speller
+class ChatContext:
+    encoder: PromptEncoder
+    escaper: MarkerEscaper
     place: str
-    pictures: Sequence[Picture]
+    pictures: Sequence[MediaItems]
     messages: Messages
     """The whole history, with replies and observations defused."""
     text: str
@@ -26,12 +26,12 @@ class Context:
     """What has been sampled and observed since."""
 
     @classmethod
-    def opening(cls, row: Row, encoder: Encoder, speller: Speller) -> Self:
-        row, pictures = encoder.illustrate(row)
+    def opening(cls, row: Row, encoder: PromptEncoder, escaper: MarkerEscaper) -> Self:
+        row, pictures = encoder.expand_media(row)
         encoder = encoder.for_row(row)
         text = encoder.render(row.messages, row.place)
         ids = encoder.tokenise(text, row.place, templated=True)[0]
-        return cls(encoder, speller, row.place, pictures, row.messages, text, ids, [])
+        return cls(encoder, escaper, row.place, pictures, row.messages, text, ids, [])
 
     def ids(self) -> list[int]:
         # A placeholder that the model wrote stands for no picture, so a plain token keeps its place meanwhile.
@@ -41,25 +41,25 @@ class Context:
 
     def after(self, sampled: list[int], observations: Messages) -> Self:
         """Goes on from the sampled ids, unless the template rewrites more of the history than its white space."""
-        reply, closing = self.speller.reply(sampled)
-        messages = [*self.messages, said(reply), *observations]
+        reply, closing = self.escaper.reply(sampled)
+        messages = [*self.messages, assistant_message(reply), *observations]
         text = self.encoder.render(messages, self.place)
         # Looking for the reply itself would fail where the template trims it, or where it is empty.
-        outline = self.encoder.render([*self.messages, said(STAND_IN), *observations], self.place)
+        outline = self.encoder.render([*self.messages, assistant_message(STAND_IN), *observations], self.place)
         rest = outline.rpartition(STAND_IN)[2]
         if _squeezed(text) != _squeezed(self.text + reply + rest):
-            ids = self.speller.ids(text, self.place, follows=False)
+            ids = self.escaper.ids(text, self.place, follows=False)
             return dataclasses.replace(self, messages=messages, text=text, rendered=ids, appended=[])
         if closing and rest.lstrip().startswith(closing):
             rest = rest.lstrip().removeprefix(closing)
-        appended = self.appended + sampled + self.speller.ids(rest, self.place, follows=True)
+        appended = self.appended + sampled + self.escaper.ids(rest, self.place, follows=True)
         return dataclasses.replace(self, messages=messages, text=text, appended=appended)
 
     def transcript(self, last_reply: str) -> str:
-        return plain(self.encoder.render([*self.messages, said(last_reply)], self.place, open_turn=False))
+        return plain(self.encoder.render([*self.messages, assistant_message(last_reply)], self.place, open_turn=False))
 
 
-def said(reply: str) -> dict[str, str]:
+def assistant_message(reply: str) -> dict[str, str]:
     """Calls stay in the text. Given them as `tool_calls`, a template would write their JSON in its own way."""
     return {"role": "assistant", "content": reply}
 

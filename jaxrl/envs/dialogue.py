@@ -9,16 +9,16 @@ from collections.abc import Callable
 from jaxrl.credentials import scrubbed
 from jaxrl.data.rows import Messages
 from jaxrl.envs.config import EnvironmentConfig
-from jaxrl.envs.context import Context, said
-from jaxrl.envs.instance import Disconnected, Instance
+from jaxrl.envs.context import ChatContext, assistant_message
+from jaxrl.envs.instance import Disconnected, EnvInstance
 from jaxrl.envs.messages import parsed_message
 from jaxrl.envs.text import plain
-from jaxrl.envs.threads import Lane, RaisedError, submit
+from jaxrl.envs.threads import SerialExecutor, UserCodeError, submit
 from jaxrl.envs.tools import Tools, as_text
 
 
 @dataclasses.dataclass
-class Outcome:
+class EpisodeResult:
     """What is left of an episode once it is over."""
 
     metrics: dict[str, float]
@@ -37,15 +37,15 @@ class Outcome:
     """Whether its environment could not be opened, so that its reply means nothing."""
 
 
-class Dialogue(Outcome):
+class AgentLoop(EpisodeResult):
     """All attributes but `opening` are final once the episode is over."""
 
     def __init__(
         self,
-        context: Context,
-        instance: Instance | None,
+        context: ChatContext,
+        instance: EnvInstance | None,
         tools: Tools | None,
-        new_lane: Callable[[], Lane],
+        new_lane: Callable[[], SerialExecutor],
         config: EnvironmentConfig,
         max_new_tokens: int,
     ):
@@ -74,9 +74,9 @@ class Dialogue(Outcome):
 
     async def _take_turn(self, ids: list[int], cut: bool) -> list[int] | None:
         self._turn, context = asyncio.current_task(), self._context
-        reply = plain(context.speller.reply(ids)[0])
+        reply = plain(context.escaper.reply(ids)[0])
         self.last_reply = context.encoder.decode([ids])[0]
-        self.messages.append(said(reply))
+        self.messages.append(assistant_message(reply))
         self.metrics["turns"] += 1
         self.metrics["cut_turns"] += cut
         self.is_void = self.truncated = self._instance is not None and not self._instance.is_open
@@ -119,10 +119,10 @@ class Dialogue(Outcome):
         except ValueError as error:
             self.metrics["malformed"] += 1
             return {"content": f"Error: {error}"}
-        with contextlib.closing(self._new_lane()) as lane:
+        with contextlib.closing(self._new_lane()) as executor:
             try:
-                content = as_text(await lane.call(bound))
-            except RaisedError as raised:
+                content = as_text(await executor.call(bound))
+            except UserCodeError as raised:
                 self.metrics["tool_errors"] += 1
                 content = f"Error: {type(raised.error).__name__}: {scrubbed(str(raised.error))}"
             except TimeoutError:
@@ -134,9 +134,9 @@ class Dialogue(Outcome):
         """Returns the next context, if the limits allow another turn."""
         if self.metrics["turns"] >= self._config.max_turns:
             return None
-        speller, limit, place = self._context.speller, self._config.max_observation_tokens, self._context.place
+        escaper, limit, place = self._context.escaper, self._config.max_observation_tokens, self._context.place
         shown = [
-            message | {"content": speller.observation(message["content"], limit, place)} for message in observations
+            message | {"content": escaper.observation(message["content"], limit, place)} for message in observations
         ]
         context = self._context.after(ids, shown)
         if len(following := context.ids()) > self._longest_context:

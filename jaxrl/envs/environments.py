@@ -16,17 +16,17 @@ from typing import Any
 import pydantic
 
 from jaxrl.credentials import secrets_in
-from jaxrl.data.encoder import Encoder
+from jaxrl.data.encoder import PromptEncoder
 from jaxrl.data.rows import Messages, Row
 from jaxrl.data.vision.lazy import copied
 from jaxrl.envs.config import EnvironmentConfig
-from jaxrl.envs.context import Context
-from jaxrl.envs.dialogue import Dialogue
-from jaxrl.envs.instance import Disconnected, Instance
-from jaxrl.envs.outages import Streak
+from jaxrl.envs.context import ChatContext
+from jaxrl.envs.dialogue import AgentLoop
+from jaxrl.envs.instance import Disconnected, EnvInstance
+from jaxrl.envs.outages import FailureStreak
 from jaxrl.envs.search import Search, SearchOptions
-from jaxrl.envs.text import Speller
-from jaxrl.envs.threads import Lane, submit
+from jaxrl.envs.text import MarkerEscaper
+from jaxrl.envs.threads import SerialExecutor, submit
 from jaxrl.envs.tools import Tools
 from jaxrl.envs.vault import Vault, VaultOptions
 from jaxrl.errors import ConfigError, DataError, EpisodeError, suggest
@@ -37,9 +37,9 @@ logger = logging.getLogger(__name__)
 _BUILT_IN: dict[Any, tuple[type, Any]] = {"search": (Search, SearchOptions), "vault": (Vault, VaultOptions)}
 
 
-class Environments:
+class EnvFactory:
     def __init__(
-        self, config: EnvironmentConfig, encoder: Encoder, modules: dict[str, ModuleType], max_new_tokens: int
+        self, config: EnvironmentConfig, encoder: PromptEncoder, modules: dict[str, ModuleType], max_new_tokens: int
     ):
         if not encoder.is_templated:
             raise ConfigError(
@@ -53,52 +53,52 @@ class Environments:
             )
         self._config, self._max_new_tokens = config, max_new_tokens
         self._tools = Tools(config.tools, encoder, modules) if config.tools else None
-        self.encoder, self._speller = self._tools.encoder if self._tools else encoder, Speller(encoder)
+        self.encoder, self._escaper = self._tools.encoder if self._tools else encoder, MarkerEscaper(encoder)
         self._title = f"The environment {config.name}"
         self._kind, self._make = _open(config, modules)
-        self._new_lane = functools.partial(Lane, asyncio.Semaphore(config.concurrency), config.timeout)
-        self._secrets, self._disconnections = secrets_in(config.options), Streak()
+        self._new_lane = functools.partial(SerialExecutor, asyncio.Semaphore(config.concurrency), config.timeout)
+        self._secrets, self._disconnections = secrets_in(config.options), FailureStreak()
         self.has_score = hasattr(self._kind, "score")
 
     def encode(self, row: Row) -> list[int]:
         """Returns the row's opening for seed 0, to be measured. Its instance is closed without a step."""
-        with self._opened([row], [0], room=0, limit=math.inf) as (dialogue,):
-            return dialogue.opening
+        with self._opened([row], [0], room=0, limit=math.inf) as (agent_loop,):
+            return agent_loop.opening
 
     def started(
         self, rows: Sequence[Row], seeds: Sequence[int], max_new_tokens: int | None = None
-    ) -> contextlib.AbstractContextManager[list[Dialogue]]:
+    ) -> contextlib.AbstractContextManager[list[AgentLoop]]:
         """Gives an episode for each row, and closes them all afterwards. Evaluation may have its own token limit."""
         return self._opened(rows, seeds, max_new_tokens or self._max_new_tokens, self._config.max_context_tokens)
 
     @contextlib.contextmanager
-    def _opened(self, rows: Sequence[Row], seeds: Sequence[int], room: int, limit: float) -> Iterator[list[Dialogue]]:
+    def _opened(self, rows: Sequence[Row], seeds: Sequence[int], room: int, limit: float) -> Iterator[list[AgentLoop]]:
         instances = [self._new_instance(row) for row in rows if self._kind]
-        dialogues: list[Dialogue] = []
+        agent_loops: list[AgentLoop] = []
         try:
             prompts = self._reset(instances, rows, seeds) if self._kind else []
             # A group shares its opening, and so whatever is computed from its pictures.
-            openings: dict[tuple[int, str], Context] = {}
+            openings: dict[tuple[int, str], ChatContext] = {}
             for row, prompt, instance in itertools.zip_longest(rows, prompts, instances):
                 if (key := (id(row), repr(prompt))) not in openings:
                     openings[key] = self._opening(row, prompt, room, limit)
-                dialogues.append(Dialogue(openings[key], instance, self._tools, self._new_lane, self._config, room))
-            yield dialogues
+                agent_loops.append(AgentLoop(openings[key], instance, self._tools, self._new_lane, self._config, room))
+            yield agent_loops
         finally:
-            faults = submit(_close(dialogues, instances)).result()
+            faults = submit(_close(agent_loops, instances)).result()
         # An earlier error matters more, and a call that never returned may well keep an environment from closing.
-        for fault, dialogue in zip(faults, dialogues, strict=False):
-            is_unsound = dialogue.metrics["timeouts"] or dialogue.metrics["failed_connections"]
+        for fault, agent_loop in zip(faults, agent_loops, strict=False):
+            is_unsound = agent_loop.metrics["timeouts"] or agent_loop.metrics["failed_connections"]
             if isinstance(fault, TimeoutError | Disconnected) or (fault and is_unsound):
                 logger.warning("%s", str(fault) or f"{self._title}: close took longer than environment.timeout.")
             elif fault:
                 raise fault
         self._check_connections(instances)
 
-    def _new_instance(self, row: Row) -> Instance:
-        return Instance(self._make, self._new_lane(), self._title, row.place, self._secrets)
+    def _new_instance(self, row: Row) -> EnvInstance:
+        return EnvInstance(self._make, self._new_lane(), self._title, row.place, self._secrets)
 
-    def _check_connections(self, instances: list[Instance]) -> None:
+    def _check_connections(self, instances: list[EnvInstance]) -> None:
         failures = [instance.disconnection for instance in instances if instance.disconnection]
         self._disconnections.add(len(failures), of=len(instances))
         if failures and self._disconnections.is_too_long:
@@ -106,13 +106,17 @@ class Environments:
         if failures:
             logger.warning("%s This cost %d of %d episodes.", failures[0], len(failures), len(instances))
 
-    def _reset(self, instances: list[Instance], rows: Sequence[Row], seeds: Sequence[int]) -> list[Any]:
-        shown = {key: self.encoder.shown(row).columns for key, row in {id(row): row for row in rows}.items()}
+    def _reset(self, instances: list[EnvInstance], rows: Sequence[Row], seeds: Sequence[int]) -> list[Any]:
+        shown = {
+            key: self.encoder.with_decoded_images(row).columns for key, row in {id(row): row for row in rows}.items()
+        }
         arguments = [self._reset_arguments(row, shown[id(row)], seed) for row, seed in zip(rows, seeds, strict=True)]
 
         async def reset_all() -> list[Any]:
             # Even after an error all are waited for, so that none opens something after it was closed.
-            return await asyncio.gather(*map(Instance.reset, instances, map(copied, arguments)), return_exceptions=True)
+            return await asyncio.gather(
+                *map(EnvInstance.reset, instances, map(copied, arguments)), return_exceptions=True
+            )
 
         resetting = submit(reset_all())
         try:
@@ -142,13 +146,13 @@ class Environments:
             ) from None
         return accepted(reset, given)
 
-    def _opening(self, row: Row, prompt: str | Messages | None, room: int, limit: float) -> Context:
+    def _opening(self, row: Row, prompt: str | Messages | None, room: int, limit: float) -> ChatContext:
         if prompt is not None:
             row = dataclasses.replace(row, prompt=prompt)
             self.encoder.check(dataclasses.replace(row, place=f"The opening for {row.place}"))
         is_measured = limit == math.inf
         encoder = self.encoder.within(self._config.max_context_tokens + (self.encoder.limit or 0))
-        context = Context.opening(row, encoder if is_measured else self.encoder, self._speller)
+        context = ChatContext.opening(row, encoder if is_measured else self.encoder, self._escaper)
         if (length := len(context.ids())) + room > limit:
             raise DataError(
                 f"The opening for {row.place} has {length} tokens, which leaves no room for {room} new ones within "
@@ -157,9 +161,9 @@ class Environments:
         return context
 
 
-async def _close(dialogues: list[Dialogue], instances: list[Instance]) -> list[BaseException | None]:
-    await asyncio.gather(*map(Dialogue.abandon, dialogues))
-    return await asyncio.gather(*map(Instance.close, instances), return_exceptions=True)
+async def _close(agent_loops: list[AgentLoop], instances: list[EnvInstance]) -> list[BaseException | None]:
+    await asyncio.gather(*map(AgentLoop.abandon, agent_loops))
+    return await asyncio.gather(*map(EnvInstance.close, instances), return_exceptions=True)
 
 
 def _open(config: EnvironmentConfig, modules: dict[str, ModuleType]) -> tuple[Any, Callable[[], Any]]:

@@ -10,7 +10,7 @@ import numpy as np
 from jaxrl.credentials import scrubbed
 from jaxrl.data.rows import Messages, checked_prompt
 from jaxrl.envs.outages import is_failed_connection
-from jaxrl.envs.threads import Lane, RaisedError
+from jaxrl.envs.threads import SerialExecutor, UserCodeError
 from jaxrl.errors import EpisodeError
 from jaxrl.user_code import describe_exception
 
@@ -19,12 +19,14 @@ class Disconnected(EpisodeError):
     """An environment could not reach its server."""
 
 
-class Instance:
+class EnvInstance:
     """Unless it says otherwise, a method may raise `TimeoutError` or `Disconnected`."""
 
-    def __init__(self, make: Callable[[], Any], lane: Lane, title: str, place: str, secrets: Sequence[str]):
+    def __init__(
+        self, make: Callable[[], Any], executor: SerialExecutor, title: str, place: str, secrets: Sequence[str]
+    ):
         """`secrets` are kept out of its errors."""
-        self._make, self._lane, self._title, self._place, self._secrets = make, lane, title, place, secrets
+        self._make, self._executor, self._title, self._place, self._secrets = make, executor, title, place, secrets
         self._environment: Any = None
         self.is_open = False
         self.disconnection: Disconnected | None = None
@@ -68,12 +70,12 @@ class Instance:
             if hasattr(self._environment, "close"):
                 await self._call("close", self._environment.close)
         finally:
-            self._lane.close()
+            self._executor.close()
 
     async def _call(self, method: str, function: Callable[[], Any]) -> Any:
         try:
-            return await self._lane.call(function)
-        except RaisedError as raised:
+            return await self._executor.call(function)
+        except UserCodeError as raised:
             fault = self._fault(method, f"raised {scrubbed(describe_exception(raised.error), self._secrets)}")
             if not is_failed_connection(raised.error):
                 raise fault from raised.error

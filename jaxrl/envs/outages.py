@@ -17,7 +17,7 @@ _PASSING_STATUSES = (429, 502, 503, 504)
 _NO_ROUTE = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH)
 
 
-class Streak:
+class FailureStreak:
     """Counts failures since the last batch with a success in it. The order within a batch depends on the clock."""
 
     def __init__(self) -> None:

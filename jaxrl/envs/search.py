@@ -8,13 +8,13 @@ from typing import Any
 import pydantic
 
 from jaxrl.data.config import DataConfig
-from jaxrl.data.rows import Messages, Row, as_messages, folded
+from jaxrl.data.rows import Messages, Row, as_messages, normalise_name
 from jaxrl.data.sources import read_rows
-from jaxrl.envs.bm25 import Index
+from jaxrl.envs.bm25 import BM25Index
 from jaxrl.envs.short_answers import matches_alias
 from jaxrl.envs.text import after_thinking
 from jaxrl.errors import DataError
-from jaxrl.settings import Settings
+from jaxrl.settings import BaseConfig
 
 _RULES = (
     "To look something up, write <search>a few words</search>, and you will be shown passages. "
@@ -23,7 +23,7 @@ _RULES = (
 _ACTION = re.compile(r"<(search|answer)>((?:(?!<\1>).)*?)</\1>", re.DOTALL)
 
 
-class SearchOptions(Settings):
+class SearchOptions(BaseConfig):
     corpus: str = pydantic.Field(min_length=1)
     """A file, glob, folder or Hub id with a passage in each row."""
     column: str = pydantic.Field(default="text", min_length=1)
@@ -37,11 +37,11 @@ class SearchOptions(Settings):
         """Reads and indexes the corpus, once for all episodes."""
         keys = "environment.options.corpus", "environment.options.column"
         texts = list(map(_passage, read_rows(self.corpus, keys[0], DataConfig(prompt_column=self.column), keys[1])))
-        return functools.partial(Search, self, texts, Index(texts))
+        return functools.partial(Search, self, texts, BM25Index(texts))
 
 
 class Search:
-    def __init__(self, options: SearchOptions, texts: list[str], index: Index):
+    def __init__(self, options: SearchOptions, texts: list[str], index: BM25Index):
         self._options, self._texts, self._index, self._score = options, texts, index, 0.0
         self.metrics = {"searches": 0, "malformed": 0}
 
@@ -79,6 +79,6 @@ def _passage(row: Row) -> str:
     if not isinstance(row.prompt, str):
         raise DataError(f"{row.place} holds chat messages; a passage should be text.")
     title = next(
-        (str(value).strip() for name, value in row.own_columns.items() if folded(name) == "title" and value), ""
+        (str(value).strip() for name, value in row.own_columns.items() if normalise_name(name) == "title" and value), ""
     )
     return f"{title}: {row.prompt.strip()}" if title else row.prompt.strip()

@@ -7,7 +7,7 @@ tokenizer is given what lies on either side of it apart.
 import re
 from collections.abc import Iterable
 
-from jaxrl.data.encoder import Encoder
+from jaxrl.data.encoder import PromptEncoder
 
 # Unicode reserves its noncharacters for a program's internal use.
 _SEAM = "\ufdd0"
@@ -15,18 +15,18 @@ STAND_IN = "\ufdd1"
 _ELLIPSIS = "..."
 # These are the model's own to write. Templates and call parsers look for them, even where they are special tokens.
 _REPLY_TAG = re.compile(r"</?(think|tool_call|arg_key|arg_value)>")
-# `Encoder.render` turns these into a picture's placeholder.
-_PICTURE_MARKERS = ("<|image@placeholder|>", "<|video@placeholder|>")
+# `PromptEncoder.render` turns these into a picture's placeholder.
+_MEDIA_MARKERS = ("<|image@placeholder|>", "<|video@placeholder|>")
 # No more of a huge observation is tokenised than this many characters for each token that may be kept.
 _CHARACTERS_A_TOKEN = 32
 
 
-class Speller:
-    def __init__(self, encoder: Encoder):
+class MarkerEscaper:
+    def __init__(self, encoder: PromptEncoder):
         self._encoder, special = encoder, encoder.special_tokens
         # Not every tokenizer declares its role markers special.
         bracketed = [token for token in encoder.added_tokens if re.fullmatch(r"<.+>|\[.+\]", token)]
-        markers = {*special, *bracketed, *_PICTURE_MARKERS}
+        markers = {*special, *bracketed, *_MEDIA_MARKERS}
         self._in_observation = _starts_of(markers)
         self._in_reply = _starts_of(marker for marker in markers if not _REPLY_TAG.fullmatch(marker))
         self._unspoken = {id_ for token, id_ in special.items() if not _REPLY_TAG.fullmatch(token)}

@@ -14,7 +14,7 @@ _loops: dict[str, asyncio.AbstractEventLoop] = {}
 _starting = threading.Lock()
 
 
-class RaisedError(Exception):
+class UserCodeError(Exception):
     """Carries what a user's code raised, which could otherwise pass for our own timeout, or stop an event loop."""
 
     def __init__(self, error: BaseException):
@@ -30,7 +30,7 @@ def submit(work: Coroutine[Any, Any, Result], loop: str = "episodes") -> concurr
     return asyncio.run_coroutine_threadsafe(work, _loops[loop])
 
 
-class Lane:
+class SerialExecutor:
     """Makes calls one after another on one thread, as an SQLite connection or a browser needs.
 
     The thread is a daemon: Python would wait at exit for those of a `ThreadPoolExecutor`.
@@ -41,7 +41,7 @@ class Lane:
         self._jobs: queue.SimpleQueue[Any] | None = None
 
     async def call(self, function: Callable[[], Any]) -> Any:
-        """Raises `RaisedError` or `TimeoutError`. The wait for a place does not count as time taken."""
+        """Raises `UserCodeError` or `TimeoutError`. The wait for a place does not count as time taken."""
         async with self._places, asyncio.timeout(self._timeout):
             if self._jobs is None:
                 self._jobs = queue.SimpleQueue()
@@ -68,7 +68,7 @@ def _work(jobs: queue.SimpleQueue[Any]) -> None:
             try:
                 result = function()
             except BaseException as error:  # noqa: BLE001  It is raised again for whoever waits.
-                outcome.set_exception(RaisedError(error))
+                outcome.set_exception(UserCodeError(error))
             else:
                 outcome.set_result(result)
 
@@ -79,4 +79,4 @@ async def _awaited(pending: Awaitable[Any]) -> Any:
     except BaseException as error:
         if (task := asyncio.current_task()) and task.cancelling():
             raise
-        raise RaisedError(error) from error
+        raise UserCodeError(error) from error

@@ -11,11 +11,11 @@ from typing import Any
 
 import pydantic
 
-from jaxrl.data.encoder import Encoder
+from jaxrl.data.encoder import PromptEncoder
 from jaxrl.data.rows import Messages
 from jaxrl.envs.calculator import calculator
-from jaxrl.envs.call_forms import PROBE, CallForm, form_of
-from jaxrl.envs.context import said
+from jaxrl.envs.call_forms import PROBE, ToolParser, form_of
+from jaxrl.envs.context import assistant_message
 from jaxrl.envs.text import STAND_IN, after_thinking
 from jaxrl.errors import ConfigError, DataError, EpisodeError, suggest
 from jaxrl.settings import first_problem
@@ -25,7 +25,7 @@ _LENIENT = pydantic.ConfigDict(coerce_numbers_to_str=True, arbitrary_types_allow
 
 
 class Tools:
-    def __init__(self, given: Sequence[str], encoder: Encoder, modules: dict[str, ModuleType]):
+    def __init__(self, given: Sequence[str], encoder: PromptEncoder, modules: dict[str, ModuleType]):
         self._functions: dict[str, Callable[..., Any]] = {}
         self._schemas: dict[str, dict[str, Any]] = {}
         for index, named in enumerate(given):
@@ -116,8 +116,8 @@ def _checker(function: Callable[..., Any]) -> Callable[..., Any]:
     return pydantic.validate_call(config=_LENIENT)(echo)
 
 
-def _form(with_tools: Encoder, without: Encoder) -> CallForm:
-    def render(encoder: Encoder, messages: Messages) -> str:
+def _form(with_tools: PromptEncoder, without: PromptEncoder) -> ToolParser:
+    def render(encoder: PromptEncoder, messages: Messages) -> str:
         try:
             return encoder.render([{"role": "user", "content": "Hello"}, *messages], "environment.tools")
         except DataError as error:
@@ -126,8 +126,10 @@ def _form(with_tools: Encoder, without: Encoder) -> CallForm:
     advice = "Use a model that was trained to call tools, or an environment that reads commands in its step."
     if render(with_tools, []) == render(without, []):
         raise ConfigError(f"environment.tools cannot apply: the model's chat template ignores tools. {advice}")
-    form = form_of(render(with_tools, [said("") | {"tool_calls": [{"type": "function", "function": PROBE}]}]))
-    if not form or STAND_IN not in render(with_tools, [said("Hi"), {"role": "tool", "content": STAND_IN}]):
+    form = form_of(
+        render(with_tools, [assistant_message("") | {"tool_calls": [{"type": "function", "function": PROBE}]}])
+    )
+    if not form or STAND_IN not in render(with_tools, [assistant_message("Hi"), {"role": "tool", "content": STAND_IN}]):
         raise ConfigError(
             "environment.tools cannot apply: the model's chat template does not write calls and their results as "
             f"those of Hermes, Qwen, GLM or Llama do. {advice}"

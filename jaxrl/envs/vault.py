@@ -10,14 +10,14 @@ import pydantic
 
 from jaxrl.data.rows import Messages, as_messages, text_of
 from jaxrl.envs.text import after_thinking
-from jaxrl.settings import Settings
+from jaxrl.settings import BaseConfig
 
 _PLACES = ("desk", "shelf", "rug", "clock", "vase", "chair", "lamp", "mirror")
 _COMMANDS = 'Reply with one command: "look PLACE" or "open CODE".'
 _COMMAND = re.compile(rf"\blook\b[^.\n]*?\b({'|'.join(_PLACES)})\b|\bopen\b[^.\n\d]*(\d+)")
 
 
-class VaultOptions(Settings):
+class VaultOptions(BaseConfig):
     notes: int = pydantic.Field(default=2, ge=1, le=len(_PLACES))
     """The length of the trail. The last note has the code."""
     digits: int = pydantic.Field(default=4, ge=1, le=12)

@@ -27,7 +27,7 @@ Chosen = Int[Array, "tokens k"]
 _FEW_TOKENS = 512
 
 
-class Experts(NamedTuple):
+class ExpertWeights(NamedTuple):
     """Each is `[experts, out, in]`."""
 
     gate: Matrix
@@ -74,7 +74,7 @@ def apply_experts(
     hidden: Float[Array, "packs tokens hidden"],
     gates: Array,
     chosen: Array,
-    experts: Experts,
+    experts: ExpertWeights,
     kernel: ExpertKernel = "plain",
     *,
     is_decoding: bool = False,
@@ -91,7 +91,7 @@ def apply_experts(
     )
     is_grouped = kernel != "plain" and not (is_quantised or is_dense) and (is_alone or is_split)
 
-    def mix(hidden: Array, gates: Array, chosen: Array, experts: Experts) -> Array:
+    def mix(hidden: Array, gates: Array, chosen: Array, experts: ExpertWeights) -> Array:
         rows, gates, chosen = (jax.lax.collapse(array, 0, 2) for array in (hidden, gates, chosen))
         if is_grouped:
             stacks = tuple(expanded(stack, rows.dtype) for stack in experts)
@@ -110,17 +110,17 @@ def apply_experts(
         (jax.P("expert", "tensor"), jax.P("expert", None, "tensor")) if splits_width else [jax.P("expert")] * 2
     )
 
-    def on_one_device(hidden: Array, gates: Array, chosen: Array, experts: Experts) -> Array:
+    def on_one_device(hidden: Array, gates: Array, chosen: Array, experts: ExpertWeights) -> Array:
         hidden, gates, chosen = jax.lax.all_gather((hidden, gates, chosen), "expert", tiled=True)
         sums = mix(hidden, gates, chosen - jax.lax.axis_index("expert") * experts.size, experts)
         sums = jax.lax.psum_scatter(sums, "expert", tiled=True)
         return jax.lax.psum(sums, "tensor") if splits_width else sums
 
-    specs = batch, batch, batch, Experts._make([inward, inward, outward])
+    specs = batch, batch, batch, ExpertWeights._make([inward, inward, outward])
     return per_device(on_one_device, specs, batch, AXES if is_grouped else BATCH_AXES)(hidden, gates, chosen, experts)
 
 
-def plain_experts(rows: Rows, gates: Gates, chosen: Chosen, experts: Experts) -> Rows:
+def plain_experts(rows: Rows, gates: Gates, chosen: Chosen, experts: ExpertWeights) -> Rows:
     """Every token through every expert. A choice that is out of range adds nothing."""
     rows, experts = jax.lax.optimization_barrier((rows, experts))
     weights = (jax.nn.one_hot(chosen, experts.size) * gates[..., None]).sum(1)
@@ -129,14 +129,14 @@ def plain_experts(rows: Rows, gates: Gates, chosen: Chosen, experts: Experts) ->
 
 # A loop whose length depends on data has no automatic gradient. The one below recomputes each round.
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
-def tiled_experts(rows: Rows, gates: Gates, chosen: Chosen, experts: Experts, tiling: Tiling) -> Rows:
+def tiled_experts(rows: Rows, gates: Gates, chosen: Chosen, experts: ExpertWeights, tiling: Tiling) -> Rows:
     """The twin of `plain_experts` that multiplies only what was chosen."""
     tiles = _Tiles.of(chosen, experts.size, tiling)
 
     def add_round(index: Array, sums: Rows) -> Rows:
         owners, choices, tokens = tiles.round(index, tiling)
         return sums.at[tokens].add(
-            Experts.__call__(*_operands(rows, gates, experts, owners, choices, tokens)), mode="drop"
+            ExpertWeights.__call__(*_operands(rows, gates, experts, owners, choices, tokens)), mode="drop"
         )
 
     return jax.lax.fori_loop(0, tiles.rounds, add_round, zeros_after(tiles.rounds, rows, jnp.float32))
@@ -148,7 +148,7 @@ def _backward(tiling: Tiling, saved: tuple, cotangent: Rows) -> tuple:
 
     def add_round(index: Array, grads: tuple) -> tuple:
         owners, choices, tokens = tiles.round(index, tiling)
-        _, pull_back = jax.vjp(Experts.__call__, *_operands(rows, gates, experts, owners, choices, tokens))
+        _, pull_back = jax.vjp(ExpertWeights.__call__, *_operands(rows, gates, experts, owners, choices, tokens))
         new = pull_back(cotangent.at[tokens].get(fill_value=0, mode="fill"))
         d_rows, d_gates = grads[0].at[tokens].add(new[1], mode="drop"), grads[1].at[choices].add(new[2], mode="drop")
         return (
@@ -190,7 +190,7 @@ class _Tiles(NamedTuple):
         return owners, choices, choices // self.order.shape[1]
 
 
-def _operands(rows: Rows, gates: Gates, experts: Experts, owners: Array, choices: Array, tokens: Array) -> tuple:
+def _operands(rows: Rows, gates: Gates, experts: ExpertWeights, owners: Array, choices: Array, tokens: Array) -> tuple:
     def of_owners(stack: Array) -> Array:
         return jax.lax.dynamic_slice_in_dim(stack, owners[0], 1) if len(owners) == 1 else stack[owners]
 

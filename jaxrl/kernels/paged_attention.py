@@ -18,16 +18,16 @@ from jaxrl.kernels.plain_attention import MASKED_SCORE, attend_unnormalised, mas
 from jaxrl.sharding.rules import CACHE, constrain
 
 
-class Pool(NamedTuple):
+class KVBlocks(NamedTuple):
     """One layer's keys and values, in blocks: whole prompts, or pages of completions."""
 
     key: Float[Array, "shards kv_heads blocks width dim"]
     value: Float[Array, "shards kv_heads blocks width dim"]
 
 
-class LayerCache(NamedTuple):
-    prompts: Pool
-    pages: Pool
+class KVCache(NamedTuple):
+    prompts: KVBlocks
+    pages: KVBlocks
 
 
 class PagedAttention(struct.PyTreeNode):
@@ -53,13 +53,15 @@ class PagedAttention(struct.PyTreeNode):
     """Whether each slot gathers its own keys, in place of sending its queries to every block of the pools."""
 
     def __call__(
-        self, query: Array, key: Array, value: Array, cache: LayerCache, window: int | None
-    ) -> tuple[Float[Array, "shards tokens heads dim"], LayerCache]:
+        self, query: Array, key: Array, value: Array, cache: KVCache, window: int | None
+    ) -> tuple[Float[Array, "shards tokens heads dim"], KVCache]:
         dtype = query.dtype
         query, key, value = (part.astype(cache.pages.key.dtype) for part in (query, key, value))
         write = jax.vmap(PagedAttention._write)
-        pages = Pool(*(constrain(write(self, *pair), CACHE) for pair in zip(cache.pages, (key, value), strict=True)))
-        cache = LayerCache(cache.prompts, pages)
+        pages = KVBlocks(
+            *(constrain(write(self, *pair), CACHE) for pair in zip(cache.pages, (key, value), strict=True))
+        )
+        cache = KVCache(cache.prompts, pages)
         read = PagedAttention._fetch_and_read if self.fetches_keys else PagedAttention._read
         return jax.vmap(read, (0, 0, 0, None))(self, query, cache, window).astype(dtype), cache
 
@@ -73,18 +75,18 @@ class PagedAttention(struct.PyTreeNode):
         scatter = jax.vmap(lambda rows, new: rows.at[place].set(new, mode="drop", unique_indices=True), (0, 1))
         return scatter(pool.reshape(kv_heads, -1, dim), repeat_heads(new, kv_heads)).reshape(pool.shape)
 
-    def _read(self, query: Float[Array, "tokens heads dim"], cache: LayerCache, window: int | None) -> Array:
+    def _read(self, query: Float[Array, "tokens heads dim"], cache: KVCache, window: int | None) -> Array:
         (slots, new), (prompts, group) = self.offset.shape, self.episode_slot.shape
         kv_heads, _, page_width, dim = cache.pages.key.shape
         by_slot = materialised(jnp.moveaxis(query.reshape(slots, new, kv_heads, -1, dim), 2, 0))
 
-        def scores(pool: Pool, readers: Int[Array, "blocks readers"], places: Array, filled: Array) -> Array:
+        def scores(pool: KVBlocks, readers: Int[Array, "blocks readers"], places: Array, filled: Array) -> Array:
             distance = self.offset[readers][..., None] - places[:, :, None]
             visible = filled[:, :, None] & (distance >= 0) & (True if window is None else distance < window)
             visible = jnp.repeat(jax.lax.collapse(visible, 1, 3), by_slot.shape[3], axis=1)
             return masked_scores(jax.lax.collapse(by_slot[:, readers], 2, 5), pool.key, materialised(visible[None]))
 
-        def weighted(pool: Pool, scores: Array, peak: Array, readers: Array) -> tuple[Array, Array]:
+        def weighted(pool: KVBlocks, scores: Array, peak: Array, readers: Array) -> tuple[Array, Array]:
             weights = jnp.exp(scores - jax.lax.collapse(peak[:, readers], 2, 4)[..., None])
             dtype = pool.value.dtype
             return weights.sum(-1), contract("abqt,abtd->abqd", weights.astype(dtype), pool.value, dtype)
@@ -109,7 +111,7 @@ class PagedAttention(struct.PyTreeNode):
         attended = (of_slots(prompt_values, page_values, jnp.sum, 0) / total[..., None]).reshape(by_slot.shape)
         return jnp.moveaxis(attended, 0, 2).reshape(query.shape)
 
-    def _fetch_and_read(self, query: Float[Array, "tokens heads dim"], cache: LayerCache, window: int | None) -> Array:
+    def _fetch_and_read(self, query: Float[Array, "tokens heads dim"], cache: KVCache, window: int | None) -> Array:
         slots, new = self.offset.shape
         kv_heads, pages, page_width, dim = cache.pages.key.shape
         page_table = self.page_table[:, :pages]

@@ -16,19 +16,19 @@ Queries = Float[Array, "packs tokens heads dim"]
 Keys = Float[Array, "packs keys kv_heads dim"]
 
 
-class Unnormalised(NamedTuple):
+class PartialAttention(NamedTuple):
     """Attention over some keys, in a form that can be joined with attention over others. All are float32."""
 
     peak: Float[Array, "a b queries"]
     total: Float[Array, "a b queries"]
     values: Float[Array, "a b queries dim"]
 
-    def joined(self, other: "Unnormalised") -> "Unnormalised":
+    def joined(self, other: "PartialAttention") -> "PartialAttention":
         peak = jnp.maximum(self.peak, other.peak)
         own_scale = jnp.exp(self.peak - peak)
         other_scale = jnp.exp(other.peak - peak)
         total = own_scale * self.total + other_scale * other.total
-        return Unnormalised(peak, total, own_scale[..., None] * self.values + other_scale[..., None] * other.values)
+        return PartialAttention(peak, total, own_scale[..., None] * self.values + other_scale[..., None] * other.values)
 
 
 def attend_unnormalised(
@@ -36,11 +36,11 @@ def attend_unnormalised(
     key: Float[Array, "a b keys dim"],
     value: Float[Array, "a b keys dim"],
     visible: Bool[Array, "#a #b queries keys"],
-) -> Unnormalised:
+) -> PartialAttention:
     scores = masked_scores(query, key, visible)
     peak = jax.lax.stop_gradient(scores.max(-1))
     weights = jnp.exp(scores - peak[..., None])
-    return Unnormalised(peak, weights.sum(-1), contract("abqt,abtd->abqd", weights.astype(value.dtype), value))
+    return PartialAttention(peak, weights.sum(-1), contract("abqt,abtd->abqd", weights.astype(value.dtype), value))
 
 
 def masked_scores(query: Array, key: Array, visible: Array) -> Float[Array, "a b queries keys"]:
@@ -123,17 +123,17 @@ def _over_pairs(query: Array, key: Array, value: Array, pairs: BlockPairs) -> Ar
 
 
 def _forward(query: Array, key: Array, value: Array, pairs: BlockPairs) -> tuple[Array, tuple]:
-    def add_pair(pair: Array, sums: Unnormalised) -> Unnormalised:
+    def add_pair(pair: Array, sums: PartialAttention) -> PartialAttention:
         row = pairs.query_block[pair]
         column = pairs.key_block[pair]
         visible = pairs.visible(pair, query.shape[2])
         new = attend_unnormalised(_block(query, row), _block(key, column), _block(value, column), visible)
-        old = Unnormalised(*(_block(field, row) for field in sums))
+        old = PartialAttention(*(_block(field, row) for field in sums))
         return jax.tree.map(functools.partial(_with_block, row), sums, old.joined(new))
 
     # A total of 1 under the lowest peak gives way to any real key, and keeps padding from dividing by 0.
     zeros = zeros_after(query, query, jnp.float32)
-    empty = Unnormalised(zeros[..., 0] + MASKED_SCORE, zeros[..., 0] + 1, zeros)
+    empty = PartialAttention(zeros[..., 0] + MASKED_SCORE, zeros[..., 0] + 1, zeros)
     peak, total, values = jax.lax.fori_loop(0, pairs.used, add_pair, empty)
     attended = (values / total[..., None]).astype(query.dtype)
     return attended, (query, key, value, pairs, attended, peak + jnp.log(total))

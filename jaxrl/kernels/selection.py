@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.kernels.experts import Experts, plain_experts
+from jaxrl.kernels.experts import ExpertWeights, plain_experts
 from jaxrl.kernels.fused_attention import fused_attention
 from jaxrl.kernels.grouped_experts import grouped_experts, round_size
 from jaxrl.kernels.plain_attention import dense_attention
@@ -93,7 +93,7 @@ def expert_fault(kernel: str, shape: ExpertShape) -> str | None:
         return grouped_experts(kernel, rows, gates, chosen, stacks, round_size(chosen.size, 4, 5))
 
     def plain(rows: Any, gates: Any, *stacks: Any) -> Any:
-        return plain_experts(rows, gates, chosen, Experts(*stacks))
+        return plain_experts(rows, gates, chosen, ExpertWeights(*stacks))
 
     return _fault(grouped, plain, [rows, gates, *(stack * stack.shape[-1] ** -0.5 for stack in stacks)])
 

@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 from jaxtyping import Bool, Float
 
-Scores = Float[np.ndarray, "prompts group"]
+GroupScores = Float[np.ndarray, "prompts group"]
 PerToken = Float[np.ndarray, "episodes actions"]
 Mask = Bool[np.ndarray, "episodes actions"]
 CPGDWeight = Literal["std", "equal", "clip_filter"]
@@ -19,34 +19,34 @@ def masked_mean(values: np.ndarray, mask: np.ndarray | np.bool, axis: int | None
     return np.sum(values, axis, np.float64, where=mask) / np.maximum(mask.sum(axis), 1)
 
 
-def has_spread(scores: Scores) -> Bool[np.ndarray, "prompts"]:
+def has_spread(scores: GroupScores) -> Bool[np.ndarray, "prompts"]:
     """Whether each group has two different scores, and so something to teach."""
     return np.fmax.reduce(scores, axis=1) > np.fmin.reduce(scores, axis=1)
 
 
-def centred(scores: Scores) -> Scores:
+def centred(scores: GroupScores) -> GroupScores:
     """Returns each score less its group's mean (Dr. GRPO, arXiv:2503.20783). A group that ties gets exactly 0."""
     scored = ~np.isnan(scores)
     return np.where(scored & has_spread(scores)[:, None], scores - masked_mean(scores, scored, 1)[:, None], 0.0)
 
 
-def _deviation(scores: Scores, *, bessel: bool = True) -> Float[np.ndarray, "prompts 1"]:
+def _deviation(scores: GroupScores, *, bessel: bool = True) -> Float[np.ndarray, "prompts 1"]:
     freedom = np.maximum(np.sum(~np.isnan(scores), 1, keepdims=True) - bessel, 1)
     return np.sqrt(np.square(centred(scores)).sum(1, keepdims=True) / freedom)
 
 
-def group_norm(scores: Scores, *, eps: float = 1e-6, by_batch: bool = False) -> Scores:
+def group_norm(scores: GroupScores, *, eps: float = 1e-6, by_batch: bool = False) -> GroupScores:
     """Returns `(score - group mean) / (std + eps)`, with the std of the group or of all (GRPO, arXiv:2402.03300)."""
     return centred(scores) / (_deviation(scores.reshape(1, -1) if by_batch else scores) + eps)
 
 
-def leave_one_out(scores: Scores) -> Scores:
+def leave_one_out(scores: GroupScores) -> GroupScores:
     """Returns each score less the mean of the others in its group (RLOO, arXiv:2402.14740)."""
     count = np.sum(~np.isnan(scores), 1, keepdims=True)
     return centred(scores) * count / np.maximum(count - 1, 1)
 
 
-def cpgd(scores: Scores, weight: CPGDWeight, *, eps: float = 1e-6) -> Scores:
+def cpgd(scores: GroupScores, weight: CPGDWeight, *, eps: float = 1e-6) -> GroupScores:
     """Returns centred scores under one of CPGD's three weights (arXiv:2505.12504)."""
     if weight == "std":
         return centred(scores) / (_deviation(scores, bessel=False) + eps)

@@ -10,7 +10,7 @@ PerToken = Float[Array, "episodes actions"]
 Loss = tuple[PerToken, dict[str, Array]]
 
 
-class Tokens(NamedTuple):
+class PolicyLossInputs(NamedTuple):
     """What a policy loss is a function of. Masked places hold 0."""
 
     log_probs: PerToken
@@ -28,32 +28,32 @@ class Tokens(NamedTuple):
         return _bounded_exp(self.log_ratio)
 
 
-class Clips(NamedTuple):
+class ClipRange(NamedTuple):
     low: float = 0.2
     high: float = 0.2
     dual: float | None = None
 
 
-def ppo_loss(tokens: Tokens, clips: Clips) -> Loss:
+def ppo_loss(tokens: PolicyLossInputs, clips: ClipRange) -> Loss:
     """PPO's clipped surrogate (arXiv:1707.06347), with the dual clip of arXiv:1912.09729 if one is given."""
     return _clipped_surrogate(tokens.ratio, tokens.advantages, clips)
 
 
-def gspo_loss(tokens: Tokens, clips: Clips) -> Loss:
+def gspo_loss(tokens: PolicyLossInputs, clips: ClipRange) -> Loss:
     """PPO's loss with the episode's geometric mean ratio, and each token's own gradient (arXiv:2507.18071)."""
     mean = tokens.log_ratio.sum(1, keepdims=True) / jnp.maximum(tokens.mask.sum(1, keepdims=True), 1)
     log_ratio = tokens.log_probs - jax.lax.stop_gradient(tokens.log_probs) + jax.lax.stop_gradient(mean)
     return _clipped_surrogate(jnp.exp(jnp.minimum(log_ratio, 10)), tokens.advantages, clips)
 
 
-def cispo_loss(tokens: Tokens, clips: Clips) -> Loss:
+def cispo_loss(tokens: PolicyLossInputs, clips: ClipRange) -> Loss:
     """REINFORCE weighted by the clipped ratio, so that a clipped token keeps a gradient (arXiv:2506.13585)."""
     weight = jax.lax.stop_gradient(jnp.clip(tokens.ratio, 1 - clips.low, 1 + clips.high))
     outside = (tokens.ratio < 1 - clips.low) | (tokens.ratio > 1 + clips.high)
     return -weight * tokens.advantages * tokens.log_probs, {"clip_fraction": outside}
 
 
-def cpg_loss(tokens: Tokens, clips: Clips) -> Loss:
+def cpg_loss(tokens: PolicyLossInputs, clips: ClipRange) -> Loss:
     """Clips the log-prob itself, and has no ratio to blow up (arXiv:2505.12504)."""
     bounded = tokens.old_log_probs + jnp.clip(tokens.log_ratio, jnp.log1p(-clips.low), jnp.log1p(clips.high))
     is_clipped = jnp.where(
@@ -65,7 +65,7 @@ def cpg_loss(tokens: Tokens, clips: Clips) -> Loss:
 POLICY_LOSSES = {"ppo": ppo_loss, "gspo": gspo_loss, "cispo": cispo_loss, "cpg": cpg_loss}
 
 
-def _clipped_surrogate(ratio: PerToken, advantages: PerToken, clips: Clips) -> Loss:
+def _clipped_surrogate(ratio: PerToken, advantages: PerToken, clips: ClipRange) -> Loss:
     plain, bounded = -advantages * ratio, -advantages * jnp.clip(ratio, 1 - clips.low, 1 + clips.high)
     loss, figures = jnp.where(bounded > plain, bounded, plain), {"clip_fraction": bounded > plain}
     if clips.dual is None:
@@ -74,7 +74,7 @@ def _clipped_surrogate(ratio: PerToken, advantages: PerToken, clips: Clips) -> L
     return jnp.where(capped, -advantages * clips.dual, loss), figures | {"dual_clip_fraction": capped}
 
 
-class Importance(NamedTuple):
+class ImportanceSampling(NamedTuple):
     """Corrects for a sampler whose log-probs differ from the trainer's."""
 
     level: Literal["token", "sequence"]

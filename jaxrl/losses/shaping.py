@@ -3,10 +3,12 @@
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxrl.losses.advantages import Mask, PerToken, Scores
+from jaxrl.losses.advantages import GroupScores, Mask, PerToken
 
 
-def best_of(scores: Scores, lengths: Int[np.ndarray, "prompts group"], keep: int) -> Int[np.ndarray, "prompts keep"]:
+def best_of(
+    scores: GroupScores, lengths: Int[np.ndarray, "prompts group"], keep: int
+) -> Int[np.ndarray, "prompts keep"]:
     """Returns the places of each group's best, in order. Ties go to the longer, then to the earlier; NaN comes last."""
     return np.lexsort((-lengths, -scores))[:, :keep]
 

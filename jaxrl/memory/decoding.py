@@ -13,22 +13,31 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl.data.packing import per_pack
-from jaxrl.kernels.paged_attention import LayerCache, PagedAttention, Pool
+from jaxrl.kernels.paged_attention import KVBlocks, KVCache, PagedAttention
 from jaxrl.memory.model import FIRST_LATENT, MemoryModel
-from jaxrl.models.decoder import Output
+from jaxrl.models.decoder import DecoderOutput
 from jaxrl.models.spec import LayerSpec
 from jaxrl.rollout.config import RolloutConfig
-from jaxrl.rollout.sampling import Sampling
-from jaxrl.rollout.served import Served
-from jaxrl.rollout.state import Episodes
-from jaxrl.rollout.step import Inputs, NewPrompts, PlainStep, flat, ids_to_feed, positions_of, put, shifted_positions
+from jaxrl.rollout.sampling import SamplingParams
+from jaxrl.rollout.served import InferenceModel
+from jaxrl.rollout.state import Sequences
+from jaxrl.rollout.step import (
+    DecodeInputs,
+    DecodeStep,
+    PrefillBatch,
+    flat,
+    ids_to_feed,
+    positions_of,
+    put,
+    shifted_positions,
+)
 
 # Of the choices before each token, the flags are logged under these names.
 _CHOICES = {"decisions": bool, "insertions": bool, "log_probs": jnp.float32, "entropy": jnp.float32}
 
 
 @dataclasses.dataclass(frozen=True)
-class ServedMemory(Served):
+class MemoryInferenceModel(InferenceModel):
     model: MemoryModel
 
     @property
@@ -59,13 +68,13 @@ class _Choice(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class MemoryStep(PlainStep):
-    served: ServedMemory
+class MemoryStep(DecodeStep):
+    inference_model: MemoryInferenceModel
     decision_temperature: float = 0.0
 
     def __call__(
-        self, inputs: Inputs, episodes: Episodes, attention: PagedAttention, caches: list[LayerCache]
-    ) -> tuple[Episodes, list[LayerCache]]:
+        self, inputs: DecodeInputs, episodes: Sequences, attention: PagedAttention, caches: list[KVCache]
+    ) -> tuple[Sequences, list[KVCache]]:
         rows = attention.episode
         one, ahead = (attention.replace(offset=part) for part in jnp.split(attention.offset, [1], axis=2))
         output, decision_logits = self._feed_all(inputs, episodes, one, caches)
@@ -78,22 +87,24 @@ class MemoryStep(PlainStep):
         logits = self._logits(inputs, output.hidden)
         return jax.vmap(self._advance, (None, 0, 0, 0))(inputs, episodes, rows, logits), caches
 
-    def _read_prompts(self, inputs: Inputs, prompts: NewPrompts) -> Output:
-        model, packs, output = self.served.model, prompts.packs, super()._read_prompts(inputs, prompts)
+    def _read_prompts(self, inputs: DecodeInputs, prompts: PrefillBatch) -> DecoderOutput:
+        model, packs, output = self.inference_model.model, prompts.packs, super()._read_prompts(inputs, prompts)
         params, where = inputs.params, (packs.positions, packs.attention(self.kernel))
-        projected = model.affine(params["weaver"]["project_in"], model.fed(params, packs.ids, packs.sight))
+        projected = model.affine(params["weaver"]["project_in"], model.fed(params, packs.ids, packs.vision_features))
         caches = output.caches + model.run_weaver(params, projected, *where).caches
         return output._replace(
             caches=caches + (model.run_trigger(params, packs.ids, *where).caches if model.memory.trigger else [])
         )
 
-    def _feed(self, inputs: Inputs, episodes: Episodes, attention: PagedAttention, caches: list[LayerCache]) -> Output:
+    def _feed(
+        self, inputs: DecodeInputs, episodes: Sequences, attention: PagedAttention, caches: list[KVCache]
+    ) -> DecoderOutput:
         return self._feed_all(inputs, episodes, attention, caches)[0]
 
     def _feed_all(
-        self, inputs: Inputs, episodes: Episodes, attention: PagedAttention, caches: list[LayerCache]
-    ) -> tuple[Output, Float[Array, "shards tokens 2"]]:
-        model, params, ids = self.served.model, inputs.params, ids_to_feed(episodes, attention)
+        self, inputs: DecodeInputs, episodes: Sequences, attention: PagedAttention, caches: list[KVCache]
+    ) -> tuple[DecoderOutput, Float[Array, "shards tokens 2"]]:
+        model, params, ids = self.inference_model.model, inputs.params, ids_to_feed(episodes, attention)
         latents = jax.vmap(lambda own, rows, at: jax.lax.collapse(own, 1, 3)[rows[:, None], at])(
             episodes.latents, attention.episode, jnp.maximum(FIRST_LATENT - ids, 0)
         )
@@ -102,7 +113,7 @@ class MemoryStep(PlainStep):
         output = model.run(params, fed, flat(shifted_positions(episodes, attention)), attention, own)
         undecided, count = jnp.zeros((*fed.shape[:2], 2)), len(model.memory.weaver.spec.layers)
 
-        def feed_others(caches: list[LayerCache]) -> tuple[Array, list[LayerCache]]:
+        def feed_others(caches: list[KVCache]) -> tuple[Array, list[KVCache]]:
             projected = model.affine(params["weaver"]["project_in"], fed)
             woven = model.run_weaver(params, projected, flat(positions_of(attention)), attention, caches[:count])
             if not model.memory.trigger:
@@ -115,19 +126,26 @@ class MemoryStep(PlainStep):
         logits, others = _only_if(is_needed, feed_others, undecided, others)
         return output._replace(caches=output.caches + others), logits
 
-    def _may_weave_again(self, episodes: Episodes, rows: Int[Array, "slots"]) -> Bool[Array, "slots"]:
+    def _may_weave_again(self, episodes: Sequences, rows: Int[Array, "slots"]) -> Bool[Array, "slots"]:
         """After a turn's last insertion the other two can rest, for the next turn goes back to before its first.
 
         They cannot while an episode that lost its pages feeds its stream again, which includes that earlier part.
         """
-        memory, drawn = self.served.model.memory, jnp.arange(episodes.tokens.shape[1]) < episodes.length[rows, None]
+        memory, drawn = (
+            self.inference_model.model.memory,
+            jnp.arange(episodes.tokens.shape[1]) < episodes.length[rows, None],
+        )
         inserted = episodes.choices["insertions"][rows] & drawn
         has_more = inserted[:, 1:].sum(1) < (0 if memory.mode == "never" else memory.shape.max_insertions)
         is_behind = episodes.cached[rows] + 1 < episodes.known[rows]
         return (rows < len(episodes.live)) & (has_more | is_behind | ~inserted.any(1))
 
-    def _choose(self, inputs: Inputs, episodes: Episodes, row: Array, logits: Float[Array, "2"]) -> _Choice:
-        memory, place, last = self.served.model.memory, episodes.length[row], episodes.stream[row, episodes.cached[row]]
+    def _choose(self, inputs: DecodeInputs, episodes: Sequences, row: Array, logits: Float[Array, "2"]) -> _Choice:
+        memory, place, last = (
+            self.inference_model.model.memory,
+            episodes.length[row],
+            episodes.stream[row, episodes.cached[row]],
+        )
         is_due = (row < len(episodes.live)) & (episodes.cached[row] + 1 == episodes.known[row]) & (last >= 0)
         used = (episodes.choices["insertions"][row, 1:] & (jnp.arange(1, episodes.tokens.shape[1]) < place)).sum()
         is_candidate = inputs.params["is_delimiter"][last] & (used < memory.shape.max_insertions)
@@ -139,12 +157,12 @@ class MemoryStep(PlainStep):
             lead, temperature = logits[1] - logits[0], self.decision_temperature
             chance = jax.nn.sigmoid(lead / temperature) if temperature else lead >= 0
         accepts = jax.random.uniform(jax.random.fold_in(self._key(inputs, episodes, row), 1)) < chance
-        draw = Sampling(self.decision_temperature).describe(logits, accepts.astype(int))
+        draw = SamplingParams(self.decision_temperature).describe(logits, accepts.astype(int))
         record = is_asked, is_forced | (is_asked & accepts), draw.log_prob, draw.entropy
         return _Choice(is_due, jnp.where(place == 0, 0, 1 + used), dict(zip(_CHOICES, record, strict=True)))
 
-    def _record(self, episodes: Episodes, rows: Int[Array, "slots"], choice: _Choice) -> Episodes:
-        memory, nobody = self.served.model.memory, len(episodes.live)
+    def _record(self, episodes: Sequences, rows: Int[Array, "slots"], choice: _Choice) -> Sequences:
+        memory, nobody = self.inference_model.model.memory, len(episodes.live)
         due, inserting = (jnp.where(it, rows, nobody) for it in (choice.is_due, choice.record["insertions"]))
         places, at = jnp.arange(memory.block), (due, episodes.length[rows])
         count = jnp.where(choice.block == 0, memory.shape.prompt_latents, memory.shape.inference_latents)
@@ -156,13 +174,13 @@ class MemoryStep(PlainStep):
         )
 
     def _weave(
-        self, inputs: Inputs, episodes: Episodes, ahead: PagedAttention, caches: list[LayerCache], choice: _Choice
-    ) -> tuple[Episodes, list[LayerCache]]:
-        model, params, inserts = self.served.model, inputs.params, choice.record["insertions"]
+        self, inputs: DecodeInputs, episodes: Sequences, ahead: PagedAttention, caches: list[KVCache], choice: _Choice
+    ) -> tuple[Sequences, list[KVCache]]:
+        model, params, inserts = self.inference_model.model, inputs.params, choice.record["insertions"]
         own = slice(len(model.spec.layers), len(model.spec.layers) + len(model.memory.weaver.spec.layers))
         blank = jnp.zeros((*ahead.offset.shape, model.spec.hidden_size), model.dtype)
 
-        def weave(caches: list[LayerCache]) -> tuple[Array, list[LayerCache]]:
+        def weave(caches: list[KVCache]) -> tuple[Array, list[KVCache]]:
             queries = model.queries(params, *jnp.broadcast_arrays(choice.block[..., None], jnp.arange(blank.shape[2])))
             woven = model.run_weaver(params, flat(queries), flat(positions_of(ahead)), ahead, caches)
             return model.affine(params["weaver"]["project_out"], woven.hidden).reshape(blank.shape), woven.caches
@@ -173,15 +191,13 @@ class MemoryStep(PlainStep):
         return episodes, [*caches[: own.start], *written, *caches[own.stop :]]
 
 
-def _only_if(
-    condition: Array, run: Callable, otherwise: Array, caches: list[LayerCache]
-) -> tuple[Array, list[LayerCache]]:
+def _only_if(condition: Array, run: Callable, otherwise: Array, caches: list[KVCache]) -> tuple[Array, list[KVCache]]:
     """Only the pages pass through the branch, since the prompts would be copied on the way."""
 
-    def whole(pages: list[Pool]) -> list[LayerCache]:
-        return [LayerCache(cache.prompts, pool) for cache, pool in zip(caches, pages, strict=True)]
+    def whole(pages: list[KVBlocks]) -> list[KVCache]:
+        return [KVCache(cache.prompts, pool) for cache, pool in zip(caches, pages, strict=True)]
 
-    def on_pages(pages: list[Pool]) -> tuple[Array, list[Pool]]:
+    def on_pages(pages: list[KVBlocks]) -> tuple[Array, list[KVBlocks]]:
         result, changed = run(whole(pages))
         return result, [cache.pages for cache in changed]
 
@@ -189,7 +205,7 @@ def _only_if(
     return result, whole(pages)
 
 
-def _without_latents(episodes: Episodes, attention: PagedAttention, ids: Array) -> PagedAttention:
+def _without_latents(episodes: Sequences, attention: PagedAttention, ids: Array) -> PagedAttention:
     """The trigger counts only tokens. A latent gets a place past every page, and so is not written."""
     so_far = jnp.cumsum(per_pack(episodes.stream, attention.episode) < 0, axis=2)
     offset = attention.offset - jnp.take_along_axis(so_far, attention.offset, axis=2, mode="clip")

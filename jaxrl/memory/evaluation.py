@@ -10,29 +10,29 @@ import numpy as np
 from jaxrl.config.sections import Config
 from jaxrl.data.rows import as_messages, text_of
 from jaxrl.memory.lessons import MemoryTrainer
-from jaxrl.memory.networks import MemoryNetworks
+from jaxrl.memory.networks import MemoryModelSet
 from jaxrl.memory.saved import SavedMemory
 from jaxrl.models.decoder import Decoder, Params, parameter_shapes
 from jaxrl.models.tuning import by_path, from_paths
 from jaxrl.reporting.estimates import with_failures
-from jaxrl.rollout.served import Served
+from jaxrl.rollout.served import InferenceModel
 from jaxrl.training.evaluation import evaluate_policy, evaluate_saved, write_conversations
-from jaxrl.training.home import Home
+from jaxrl.training.home import RunStorage
 from jaxrl.training.job import EvaluationJob
 from jaxrl.training.policy import Policy
-from jaxrl.training.results import Evaluation
+from jaxrl.training.results import EvalResult
 from jaxrl.weights import folders
 
 
-def evaluate_bare(job: EvaluationJob, trainer: MemoryTrainer) -> Evaluation:
-    model, own = trainer.networks.model, trainer.networks.policy
+def evaluate_bare(job: EvaluationJob, trainer: MemoryTrainer) -> EvalResult:
+    model, own = trainer.models.model, trainer.models.policy
     reasoner = Decoder(model.spec, model.dtype, replicates_tower=model.replicates_tower)
     params = {name: trainer.state.policy.frozen[name] for name in parameter_shapes(model.spec)}
-    policy = Policy(Served(reasoner), own.sampling, own.kernel)
+    policy = Policy(InferenceModel(reasoner), own.sampling, own.kernel)
     return evaluate_policy(job, policy, params, trainer.reward_state, sum(trainer.plan.always.values()))
 
 
-def evaluate_memory(job: EvaluationJob, trainer: MemoryTrainer, saved: SavedMemory | None = None) -> Evaluation:
+def evaluate_memory(job: EvaluationJob, trainer: MemoryTrainer, saved: SavedMemory | None = None) -> EvalResult:
     """Of the trainer's weights, or of what it `saved` earlier in its stage."""
     weights = trainer.result
     if saved:
@@ -42,16 +42,16 @@ def evaluate_memory(job: EvaluationJob, trainer: MemoryTrainer, saved: SavedMemo
     return trainer.evaluate(job, weights)
 
 
-def evaluate_saved_memory(config: Config, saved: SavedMemory, output: Path | None) -> Evaluation:
+def evaluate_saved_memory(config: Config, saved: SavedMemory, output: Path | None) -> EvalResult:
     def load(job: EvaluationJob) -> tuple[Policy, Params]:
-        networks = MemoryNetworks.of(job.config, job.device, job.encoder, saved)
-        return networks.policy, networks.read_policy(job.mesh, np.random.default_rng(0)).whole
+        models = MemoryModelSet.of(job.config, job.device, job.encoder, saved)
+        return models.policy, models.read_policy(job.mesh, np.random.default_rng(0)).whole
 
-    output = output or Home(config.run.dir).local / "evaluate"
+    output = output or RunStorage(config.run.dir).local / "evaluate"
     return evaluate_saved(saved.applied_to(config), output, saved.origin, load, write_answers)
 
 
-def write_answers(evaluation: Evaluation, folder: Path) -> None:
+def write_answers(evaluation: EvalResult, folder: Path) -> None:
     """Writes `conversations.txt` for episodes, and otherwise `answer.json`, in which a dropped prompt scores 0."""
     answers, lines = evaluation.greedy, list[dict[str, Any]]()
     assert answers.rollout.turns is not None

@@ -9,19 +9,19 @@ import numpy as np
 
 from jaxrl.config.loading import load_config
 from jaxrl.config.memory import Mode
-from jaxrl.data.encoder import Encoder
+from jaxrl.data.encoder import PromptEncoder
 from jaxrl.data.rows import Messages
-from jaxrl.display import Described
+from jaxrl.display import ReprMixin
 from jaxrl.errors import ModelError
-from jaxrl.memory.networks import MemoryNetworks
+from jaxrl.memory.networks import MemoryModelSet
 from jaxrl.memory.saved import SavedMemory
-from jaxrl.rollout.generation import Completion, Generator
+from jaxrl.rollout.generation import Completion, TextGenerator
 from jaxrl.sharding.devices import Device, prepare_runtime
 from jaxrl.sharding.mesh import MeshConfig, make_mesh
 from jaxrl.training.networks import open_model
 
 
-class Memory(Described):
+class Memory(ReprMixin):
     """A reasoner with its trained weaver and trigger.
 
     Args:
@@ -36,10 +36,10 @@ class Memory(Described):
             raise ModelError(f"{path} holds no trained memory: it is neither a memory's folder nor a run that has one.")
         config = saved.applied_to(load_config(model={"path": os.fspath(path), "dtype": dtype}, memory={"mode": mode}))
         reasoner, mesh = open_model(config), make_mesh(MeshConfig())
-        networks = MemoryNetworks.of(config, Device.at_hand(), Encoder(reasoner, None), saved)
-        self._policy, self._generator = networks.policy, Generator(reasoner, mesh)
-        self._about = {"path": saved.origin, "reasoner": reasoner.origin, "mode": networks.model.memory.mode}
-        self._params = networks.read_policy(mesh, np.random.default_rng(0)).whole
+        models = MemoryModelSet.of(config, Device.at_hand(), PromptEncoder(reasoner, None), saved)
+        self._policy, self._generator = models.policy, TextGenerator(reasoner, mesh)
+        self._about = {"path": saved.origin, "reasoner": reasoner.origin, "mode": models.model.memory.mode}
+        self._params = models.read_policy(mesh, np.random.default_rng(0)).whole
 
     def generate(
         self,

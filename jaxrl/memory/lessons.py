@@ -7,18 +7,18 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxrl.data.completions import Completions
-from jaxrl.data.examples import Example
+from jaxrl.data.examples import SFTExample
 from jaxrl.data.packing import NO_TARGET
-from jaxrl.data.turns import Turn, joined, of_objects
+from jaxrl.data.turns import Turn, joined, object_array
 from jaxrl.memory.model import MemorySpec
-from jaxrl.memory.networks import MemoryNetworks
+from jaxrl.memory.networks import MemoryModelSet
 from jaxrl.reporting.stopwatch import Stopwatch
 from jaxrl.rollout.desk import Rollout
 from jaxrl.training.imitation import Replay
-from jaxrl.training.passes import Passes
-from jaxrl.training.plan import example_workload, make_plan
-from jaxrl.training.progress import Purpose
-from jaxrl.training.reinforcement import Exploration
+from jaxrl.training.passes import ModelRunner
+from jaxrl.training.plan import example_workload, plan_memory
+from jaxrl.training.progress import RngStream
+from jaxrl.training.reinforcement import RLAlgorithm
 from jaxrl.training.samples import Samples
 from jaxrl.training.trainer import Trainer
 
@@ -39,7 +39,7 @@ def with_insertions(
 
 
 def demonstrated(
-    examples: Sequence[Example], networks: MemoryNetworks, most_turns: int, rng: np.random.Generator
+    examples: Sequence[SFTExample], models: MemoryModelSet, most_turns: int, rng: np.random.Generator
 ) -> Completions:
     """Each run of an example's targets is a turn, whose context is the tokens before it, without their latents."""
     turns = []
@@ -47,10 +47,10 @@ def demonstrated(
         spans = np.flatnonzero(np.diff([False, *example.is_target, False])).reshape(-1, 2)
         turns.append(list[Turn]())
         for start, end in spans[np.sort(rng.permutation(len(spans))[:most_turns])]:
-            fed = with_insertions(ids := example.rest[start:end], networks.model.memory, networks.is_delimiter, rng)
+            fed = with_insertions(ids := example.rest[start:end], models.model.memory, models.is_delimiter, rng)
             turns[-1].append(Turn([*example.context, *example.rest[:start]], ids, fed=fed))
     tokens, length = joined([[turn.ids for turn in own] for own in turns], np.int32)
-    return Completions([example.context for example in examples], tokens, length, turns=of_objects(turns))
+    return Completions([example.context for example in examples], tokens, length, turns=object_array(turns))
 
 
 def decisions_of(rollout: Rollout) -> Rollout:
@@ -65,7 +65,7 @@ def decisions_of(rollout: Rollout) -> Rollout:
         parts = [[turn.choices[name][turn.choices["decisions"]] for turn in episode] for episode in turns]
         return joined(parts, dtype, rollout.tokens.shape[1])
 
-    turns = of_objects([list(map(own, episode)) for episode in rollout.turns])
+    turns = object_array([list(map(own, episode)) for episode in rollout.turns])
     (tokens, length), (log_probs, _), (entropy, _) = map(
         asked, ("insertions", "log_probs", "entropy"), (np.int32, np.float32, np.float32)
     )
@@ -84,7 +84,7 @@ def sparsity_penalty(
     return (1 - rate[:, None]) * insertions
 
 
-class TriggerExploration(Exploration):
+class TriggerAlgorithm(RLAlgorithm):
     def _actions(self, rollout: Rollout) -> Rollout:
         return decisions_of(rollout)
 
@@ -95,23 +95,23 @@ class TriggerExploration(Exploration):
 
 
 class MemoryTrainer(Trainer):
-    networks: MemoryNetworks
+    models: MemoryModelSet
 
-    def explore(self, stopwatch: Stopwatch) -> Exploration:
-        kind = TriggerExploration if self.networks.model.memory.trains == "trigger" else Exploration
-        return kind(self.job, self.networks, self.state, self.reward_state, stopwatch)
+    def explore(self, stopwatch: Stopwatch) -> RLAlgorithm:
+        kind = TriggerAlgorithm if self.models.model.memory.trains == "trigger" else RLAlgorithm
+        return kind(self.job, self.models, self.state, self.reward_state, stopwatch)
 
-    def mean_loss(self, examples: Sequence[Example]) -> float:
+    def mean_loss(self, examples: Sequence[SFTExample]) -> float:
         """Returns the cross-entropy of a target, with the same turns and insertions every time."""
-        passes, text, _ = self._replay(examples, np.random.default_rng(self.job.config.run.seed))
-        return float(-passes.start(self.result, text)().sum() / text.length.sum())
+        runner, text, _ = self._replay(examples, np.random.default_rng(self.job.config.run.seed))
+        return float(-runner.start(self.result, text)().sum() / text.length.sum())
 
-    def _replay(self, examples: Sequence[Example], rng: np.random.Generator | None = None) -> Replay:
+    def _replay(self, examples: Sequence[SFTExample], rng: np.random.Generator | None = None) -> Replay:
         job, config = self.job, self.job.config
-        workload = example_workload(examples, job.stream.survey.ids, config.rollout.prompts)
+        workload = example_workload(examples, job.stream.length_sample.ids, config.rollout.prompts)
         width = workload.completion_width + config.memory.most_latents
         workload = workload._replace(completion_width=width, segments=config.memory.turns)
-        sizes = make_plan(config, self.networks, workload, job.mesh, job.device).update
-        rng = rng or self.state.progress.rng(Purpose.SHUFFLE)
-        text = demonstrated(examples, self.networks, config.memory.turns, rng)
-        return Replay(Passes(self.networks.policy, sizes, job.mesh), text, text.mask)
+        sizes = plan_memory(config, self.models, workload, job.mesh, job.device).update
+        rng = rng or self.state.progress.rng(RngStream.SHUFFLE)
+        text = demonstrated(examples, self.models, config.memory.turns, rng)
+        return Replay(ModelRunner(self.models.policy, sizes, job.mesh), text, text.mask)

@@ -15,35 +15,35 @@ from jaxtyping import Array, Float, Int
 
 from jaxrl.config.memory import MemoryShape, Mode
 from jaxrl.kernels.matmul import project
-from jaxrl.models.decoder import Decoder, Output, parameter_shapes
+from jaxrl.models.decoder import Decoder, DecoderOutput, parameter_shapes
 from jaxrl.models.parts import Hidden
 from jaxrl.models.spec import LayerSpec, ModelSpec
-from jaxrl.models.tuning import Params, Tuning, Weights, by_path, from_paths, held_type, is_draft
-from jaxrl.models.vision.inputs import Sight
+from jaxrl.models.tuning import Params, SplitParams, TrainableSpec, by_path, from_paths, held_type, is_draft
+from jaxrl.models.vision.inputs import VisionFeatures
 
-PartName = Literal["weaver", "trigger"]
+SubmodelName = Literal["weaver", "trigger"]
 # Latents count down from here among the ids of a stream or a pack. Above is `NO_TARGET`.
 FIRST_LATENT = -2
 
 
-class Part(NamedTuple):
+class Submodel(NamedTuple):
     spec: ModelSpec
-    tuning: Tuning
+    tuning: TrainableSpec
     is_shared: bool
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MemorySpec:
     shape: MemoryShape
-    weaver: Part
-    trigger: Part | None
+    weaver: Submodel
+    trigger: Submodel | None
     """Only in the mode `learned`."""
     mode: Mode
     probability: float = 0.5
-    trains: PartName | None = None
+    trains: SubmodelName | None = None
 
     @property
-    def parts(self) -> dict[PartName, Part]:
+    def parts(self) -> dict[SubmodelName, Submodel]:
         return {"weaver": self.weaver, "trigger": self.trigger} if self.trigger else {"weaver": self.weaver}
 
     @property
@@ -61,7 +61,7 @@ class MemoryModel(Decoder):
     memory: MemorySpec = dataclasses.field(kw_only=True)
 
     @nn.nowrap
-    def weight_shapes(self) -> Weights:
+    def weight_shapes(self) -> SplitParams:
         leaves = {path: leaf.shape for path, leaf in by_path(parameter_shapes(self.spec)).items() if not is_draft(path)}
         trained: dict[str, Any] = {}
         for name, part in self.memory.parts.items():
@@ -74,10 +74,10 @@ class MemoryModel(Decoder):
         )
         frozen |= dict.fromkeys(self.adapter_scales(), jax.ShapeDtypeStruct((), jnp.float32))
         frozen["is_delimiter"] = jax.ShapeDtypeStruct((self.spec.vocab_size,), bool)
-        return Weights(from_paths(trained), from_paths(frozen))
+        return SplitParams(from_paths(trained), from_paths(frozen))
 
     @nn.nowrap
-    def own_shapes(self, name: PartName) -> dict[str, tuple[int, ...]]:
+    def own_shapes(self, name: SubmodelName) -> dict[str, tuple[int, ...]]:
         """Returns, by path, what is trained of a part, and saved."""
         part, shape, outer = self.memory.parts[name], self.memory.shape, self.spec.hidden_size
         adapters, width = part.tuning.shapes(parameter_shapes(part.spec), self.dtype).trained, part.spec.hidden_size
@@ -106,10 +106,12 @@ class MemoryModel(Decoder):
         return (*self.spec.layers, *memory.weaver.spec.layers)
 
     @nn.nowrap
-    def fed(self, params: Params, ids: Int[Array, "packs tokens"], sight: Sight | None = None) -> Hidden:
+    def fed(
+        self, params: Params, ids: Int[Array, "packs tokens"], vision_features: VisionFeatures | None = None
+    ) -> Hidden:
         """Returns the reasoner's input embeddings, with the features of pictures. A latent's place holds anything."""
         embeddings = self.embed(params, jnp.maximum(ids, 0))
-        return sight.filled_in(embeddings) if sight else embeddings
+        return vision_features.filled_in(embeddings) if vision_features else embeddings
 
     @nn.nowrap
     def affine(self, module: Params, inputs: Hidden) -> Hidden:
@@ -129,11 +131,11 @@ class MemoryModel(Decoder):
         return jnp.where((block == 0)[..., None], tables[0][place], tables[-1][place])
 
     @nn.nowrap
-    def run_weaver(self, params: Params, inputs: Hidden, *rest: Any, **options: Any) -> Output:
+    def run_weaver(self, params: Params, inputs: Hidden, *rest: Any, **options: Any) -> DecoderOutput:
         return self._decoder("weaver").run(self._body(params, "weaver"), inputs, *rest, **options)
 
     @nn.nowrap
-    def run_trigger(self, params: Params, ids: Int[Array, "packs tokens"], *rest: Any, **options: Any) -> Output:
+    def run_trigger(self, params: Params, ids: Int[Array, "packs tokens"], *rest: Any, **options: Any) -> DecoderOutput:
         """Its `hidden` are the float32 logits of skipping and of inserting."""
         model, body = self._decoder("trigger"), self._body(params, "trigger")
         output, head = model.run(body, model.embed(body, ids), *rest, **options), params["trigger"]["decision"]
@@ -142,11 +144,11 @@ class MemoryModel(Decoder):
         )
 
     @nn.nowrap
-    def _decoder(self, name: PartName) -> Decoder:
+    def _decoder(self, name: SubmodelName) -> Decoder:
         return Decoder(self.memory.parts[name].spec, self.dtype, expert_kernel=self.expert_kernel, parent=None)
 
     @nn.nowrap
-    def _body(self, params: Params, name: PartName) -> Params:
+    def _body(self, params: Params, name: SubmodelName) -> Params:
         # A decoder expects both tables, though these bodies never use a head, nor the weaver an embedding.
         base = {"embed": params["embed"], "head": params["embed"]}
         if self.memory.parts[name].is_shared:
@@ -154,7 +156,7 @@ class MemoryModel(Decoder):
         return from_paths(by_path(base) | by_path(params[name]["body"]))
 
 
-def body_of(name: PartName, params: Params) -> Params:
+def body_of(name: SubmodelName, params: Params) -> Params:
     """Returns what a part uses of a whole model."""
     used = ("layer_", "norm", "embed") if name == "trigger" else ("layer_", "norm")
     return {key: module for key, module in params.items() if key.startswith(used)}

@@ -10,20 +10,20 @@ from jax.sharding import Mesh
 
 from jaxrl.config.memory import MemoryConfig
 from jaxrl.config.sections import Config
-from jaxrl.data.encoder import Encoder
-from jaxrl.errors import ConfigError, ModelError, naming_key
-from jaxrl.memory.decoding import ServedMemory
-from jaxrl.memory.model import MemoryModel, MemorySpec, Part, PartName, body_of
+from jaxrl.data.encoder import PromptEncoder
+from jaxrl.errors import ConfigError, ModelError, error_prefix
+from jaxrl.memory.decoding import MemoryInferenceModel
+from jaxrl.memory.model import MemoryModel, MemorySpec, Submodel, SubmodelName, body_of
 from jaxrl.memory.policies import TriggerPolicy, WeaverPolicy
-from jaxrl.memory.saved import Description, SavedMemory
+from jaxrl.memory.saved import MemoryMetadata, SavedMemory
 from jaxrl.models.decoder import placed_weights
-from jaxrl.models.tuning import Tuning, Weights, by_path
-from jaxrl.rollout.sampling import Sampling
+from jaxrl.models.tuning import SplitParams, TrainableSpec, by_path
+from jaxrl.rollout.sampling import SamplingParams
 from jaxrl.sharding.devices import Device
 from jaxrl.sharding.hosts import fetch
 from jaxrl.training.job import check_vocabulary
-from jaxrl.training.networks import Networks, choose_kernels, open_model
-from jaxrl.weights.checksums import of_tensors
+from jaxrl.training.networks import ModelSet, choose_kernels, open_model
+from jaxrl.weights.checksums import fingerprint_tensors
 from jaxrl.weights.config import LoraConfig
 from jaxrl.weights.reading import read_model
 from jaxrl.weights.saved_model import SavedModel
@@ -31,23 +31,23 @@ from jaxrl.weights.tuned import choose_tuning, read_weights
 
 
 @dataclasses.dataclass(frozen=True)
-class MemoryNetworks(Networks):
+class MemoryModelSet(ModelSet):
     """`saved` has the weaver and the trigger too, if they have checkpoints of their own."""
 
     start: SavedMemory | None = dataclasses.field(default=None, compare=False)
-    encoder: Encoder = dataclasses.field(kw_only=True, compare=False)
+    encoder: PromptEncoder = dataclasses.field(kw_only=True, compare=False)
 
     @classmethod
     def of(
         cls,
         config: Config,
         device: Device,
-        encoder: Encoder,
+        encoder: PromptEncoder,
         start: SavedMemory | None,
-        trains: PartName | None = None,
+        trains: SubmodelName | None = None,
         *,
         weights: bool = True,
-    ) -> "MemoryNetworks":
+    ) -> "MemoryModelSet":
         settings, is_supervised = config.memory, bool(trains) and config.algorithm.is_supervised
         saved, parts = {"model": open_model(config, weights=weights)}, {}
         mode = "learned" if trains == "trigger" else settings.mode or "always"
@@ -55,13 +55,13 @@ class MemoryNetworks(Networks):
             raise ConfigError("memory.mode is learned, but no trigger has been trained. Run the stage trigger_grpo.")
         for name in ("weaver", "trigger") if mode == "learned" else ("weaver",):
             if path := getattr(settings, name):
-                with naming_key(f"memory.{name}"):
+                with error_prefix(f"memory.{name}"):
                     saved[name] = SavedModel.open(path, weights=weights)
                     if name == "trigger":
                         check_vocabulary(saved[name], encoder)
             own = saved.get(name, saved["model"])
             spec = dataclasses.replace(own.spec, draft=None)
-            parts[name] = Part(spec, _adapters(own, settings), is_shared=own.origin == saved["model"].origin)
+            parts[name] = Submodel(spec, _adapters(own, settings), is_shared=own.origin == saved["model"].origin)
         memory = MemorySpec(
             shape=settings.shape,
             weaver=parts["weaver"],
@@ -75,14 +75,14 @@ class MemoryNetworks(Networks):
         kernels = choose_kernels(config, device, *saved.values(), checked=weights)
         model = MemoryModel(spec, dtype, tuning, config.vision.replicate, kernels.experts, memory=memory)
         policy = (TriggerPolicy if trains == "trigger" else WeaverPolicy)(
-            ServedMemory(model),
-            Sampling() if is_supervised else Sampling.of(config.rollout),
+            MemoryInferenceModel(model),
+            SamplingParams() if is_supervised else SamplingParams.of(config.rollout),
             kernels.attention,
         )
-        networks = cls(policy, saved=saved, start=start, encoder=encoder)
+        models = cls(policy, saved=saved, start=start, encoder=encoder)
         if start and weights:
-            start.check_models(networks.checksums, saved)
-        return networks
+            start.check_models(models.checksums, saved)
+        return models
 
     @functools.cached_property
     def is_delimiter(self) -> np.ndarray:
@@ -95,21 +95,21 @@ class MemoryNetworks(Networks):
         assert isinstance(self.policy.model, MemoryModel)
         return self.policy.model
 
-    def read_policy(self, mesh: Mesh, rng: np.random.Generator) -> Weights:
+    def read_policy(self, mesh: Mesh, rng: np.random.Generator) -> SplitParams:
         model, shape, leaves = self.model, self.model.memory.shape, dict[str, Any]()
         for name, part in model.memory.parts.items():
             leaves |= self._own_tensors(name, rng)
             if not part.is_shared:
-                with naming_key(f"memory.{name}"):
+                with error_prefix(f"memory.{name}"):
                     body = body_of(name, read_model(self.saved[name], mesh, model.dtype, for_sampling=True))
                 leaves |= by_path({name: {"body": body}})
         leaves |= dict.fromkeys(model.adapter_scales(), np.array(shape.alpha / shape.rank))
         leaves["is_delimiter"] = self.is_delimiter
         shapes = placed_weights(model, mesh, "float32")
-        with naming_key("model.path"):
+        with error_prefix("model.path"):
             return read_weights(self.saved["model"], shapes, mesh, lambda path, _: leaves[path])
 
-    def _own_tensors(self, name: PartName, rng: np.random.Generator) -> dict[str, np.ndarray]:
+    def _own_tensors(self, name: SubmodelName, rng: np.random.Generator) -> dict[str, np.ndarray]:
         shapes = self.model.own_shapes(name)
         if self.start is None or (name == self.model.memory.trains == "trigger" and not self.start.has(name)):
             return {path: _fresh(path, shapes, rng) for path in shapes}
@@ -122,13 +122,13 @@ class MemoryNetworks(Networks):
                 )
         return stored
 
-    def as_saved(self, weights: Weights) -> SavedMemory:
+    def as_saved(self, weights: SplitParams) -> SavedMemory:
         """What is not being trained is taken from the start, where it is still in float32."""
         memory, start = self.model.memory, self.start
         origins: dict[str, str] = {
             name: self.saved[name].origin for name in ("weaver", "trigger") if name in self.saved
         }
-        description = Description(
+        description = MemoryMetadata(
             reasoner=self.saved["model"].origin,
             shape=memory.shape.model_copy(update=origins),
             mode=memory.mode,
@@ -138,14 +138,16 @@ class MemoryNetworks(Networks):
         trained = {path: fetch(leaf) for path, leaf in by_path(weights.trained).items()}
         return SavedMemory(description, (start.tensors if start else {}) | trained)
 
-    def describe_policy(self, folder: Path, weights: Weights) -> None:
+    def describe_policy(self, folder: Path, weights: SplitParams) -> None:
         self.as_saved(weights).write(folder)
 
     def fingerprints(self) -> dict[str, str]:
-        return super().fingerprints() | ({"the memory before": of_tensors(self.start.tensors)} if self.start else {})
+        return super().fingerprints() | (
+            {"the memory before": fingerprint_tensors(self.start.tensors)} if self.start else {}
+        )
 
 
-def _adapters(saved: SavedModel, settings: MemoryConfig) -> Tuning:
+def _adapters(saved: SavedModel, settings: MemoryConfig) -> TrainableSpec:
     try:
         return choose_tuning(saved, LoraConfig(rank=settings.rank, alpha=settings.alpha, targets=settings.targets), ())
     except ConfigError as error:

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxrl.data.packing import Packs, per_pack
-from jaxrl.memory.decoding import MemoryStep, ServedMemory
+from jaxrl.data.packing import PackedBatch, per_pack
+from jaxrl.memory.decoding import MemoryInferenceModel, MemoryStep
 from jaxrl.memory.model import FIRST_LATENT
 from jaxrl.models.parts import Hidden
 from jaxrl.models.tuning import Params
@@ -16,20 +16,24 @@ from jaxrl.training.policy import Policy, Predictions, Side, by_episode
 
 @dataclasses.dataclass(frozen=True)
 class WeaverPolicy(Policy):
-    served: ServedMemory
+    inference_model: MemoryInferenceModel
 
     @property
     def decode_step(self) -> MemoryStep:
-        return MemoryStep(self.served, self.sampling, self.kernel)
+        return MemoryStep(self.inference_model, self.sampling, self.kernel)
 
-    def __call__(self, params: Params, packs: Packs, *, piece: int, remat: bool = False) -> tuple[Predictions, Side]:
+    def __call__(
+        self, params: Params, packs: PackedBatch, *, piece: int, remat: bool = False
+    ) -> tuple[Predictions, Side]:
         inputs = self.woven(params, packs, remat), packs.positions, packs.attention(self.kernel)
-        hidden = self.served.model.run(params, *inputs, sight=packs.sight, remat=remat).hidden
+        hidden = self.inference_model.model.run(
+            params, *inputs, vision_features=packs.vision_features, remat=remat
+        ).hidden
         return self._predict(params, hidden, packs, piece), {}
 
-    def woven(self, params: Params, packs: Packs, remat: bool = False) -> Hidden:
+    def woven(self, params: Params, packs: PackedBatch, remat: bool = False) -> Hidden:
         """Returns the reasoner's input with its latents. Each block depends on those before, so it takes a pass."""
-        model, own, attention = self.served.model, params["weaver"], packs.attention(self.kernel)
+        model, own, attention = self.inference_model.model, params["weaver"], packs.attention(self.kernel)
         blocks, places = jnp.divmod(FIRST_LATENT - packs.ids, model.memory.block)
         queries = model.queries(params, blocks, places)
 
@@ -45,7 +49,7 @@ class WeaverPolicy(Policy):
         def weave_if_used(fed: Hidden, block: Array) -> tuple[Hidden, None]:
             return jax.lax.cond((blocks == block).any(), weave, lambda fed, _: fed, fed, block), None
 
-        fed, most = model.fed(params, packs.ids, packs.sight), model.memory.shape.max_insertions
+        fed, most = model.fed(params, packs.ids, packs.vision_features), model.memory.shape.max_insertions
         return jax.lax.scan(weave_if_used, fed, jnp.arange(1 + most))[0] if most else weave(fed, 0)
 
 
@@ -53,18 +57,22 @@ class WeaverPolicy(Policy):
 class TriggerPolicy(Policy):
     """Tokens are greedy, so that a group differs only by its decisions, which have the sampling's temperature."""
 
-    served: ServedMemory
+    inference_model: MemoryInferenceModel
 
     @property
     def decode_step(self) -> MemoryStep:
         greedy = dataclasses.replace(self.sampling, temperature=0, first_token_temperature=None)
-        return MemoryStep(self.served, greedy, self.kernel, self.sampling.temperature)
+        return MemoryStep(self.inference_model, greedy, self.kernel, self.sampling.temperature)
 
     def for_evaluation(self) -> Policy:
-        return WeaverPolicy(self.served, self.sampling, self.kernel)
+        return WeaverPolicy(self.inference_model, self.sampling, self.kernel)
 
-    def __call__(self, params: Params, packs: Packs, *, piece: int, remat: bool = False) -> tuple[Predictions, Side]:
+    def __call__(
+        self, params: Params, packs: PackedBatch, *, piece: int, remat: bool = False
+    ) -> tuple[Predictions, Side]:
         inputs = packs.ids, packs.positions, packs.attention(self.kernel)
-        logits = per_pack(self.served.model.run_trigger(params, *inputs, remat=remat).hidden, packs.target_source)
+        logits = per_pack(
+            self.inference_model.model.run_trigger(params, *inputs, remat=remat).hidden, packs.target_source
+        )
         draws = jax.vmap(jax.vmap(self.sampling.describe))(logits, packs.target_ids)
         return Predictions(by_episode(draws.log_prob, packs), by_episode(draws.entropy, packs)), {}

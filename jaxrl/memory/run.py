@@ -10,14 +10,14 @@ from typing import Any
 
 from jaxrl.config.memory import STAGES
 from jaxrl.config.sections import Config
-from jaxrl.data.prompts import Prompts, encode_all
+from jaxrl.data.prompts import PromptBatch, encode_all
 from jaxrl.data.sets import DataSets
-from jaxrl.errors import ConfigError, FolderError, naming_key
+from jaxrl.errors import ConfigError, FolderError, error_prefix
 from jaxrl.memory.evaluation import evaluate_bare, evaluate_memory, write_answers
 from jaxrl.memory.lessons import MemoryTrainer
-from jaxrl.memory.networks import MemoryNetworks
+from jaxrl.memory.networks import MemoryModelSet
 from jaxrl.memory.saved import SavedMemory
-from jaxrl.memory.stages import Stage, stages_of
+from jaxrl.memory.stages import TrainingStage, stages_of
 from jaxrl.reporting import console
 from jaxrl.sharding import hosts
 from jaxrl.sharding.devices import Device
@@ -25,8 +25,8 @@ from jaxrl.training.changes import Versions
 from jaxrl.training.checkpoint import read_progress
 from jaxrl.training.dry_run import dry_run
 from jaxrl.training.job import EvaluationJob, Job, as_questions, open_evaluation
-from jaxrl.training.loop import Callback, Course, say_accuracy
-from jaxrl.training.progress import Clock
+from jaxrl.training.loop import Callback, Course, print_accuracy
+from jaxrl.training.progress import StepSchedule
 from jaxrl.training.run_folder import RunFolder
 from jaxrl.training.start import with_fixed_start
 from jaxrl.training.update import Metrics
@@ -47,7 +47,7 @@ def run_stages(config: Config, callbacks: Sequence[Callback] = ()) -> Path:
 def _train(
     config: Config,
     start: SavedMemory | None,
-    stages: list[Stage],
+    stages: list[TrainingStage],
     stage_folders: list[RunFolder],
     callbacks: Sequence[Callback],
 ) -> Path:
@@ -57,26 +57,28 @@ def _train(
     _check_order(stage_folders, [job for job, _ in opened])
     for folder, (job, _) in zip(stage_folders, opened, strict=True):
         folder.versions = Versions.of(job, tests)
-    tests.scorer.load(0)
-    first_step, is_called_off = 0, False
+    tests.reward_manager.load(0)
+    first_step, stopped_by_callback = 0, False
     for stage, folder, (job, validation) in zip(stages, stage_folders, opened, strict=True):
-        folder.journal.first_step = first_step
+        folder.run_logger.first_step = first_step
         if not _is_finished(folder, job) or (stage is stages[-1] and _was_evaluated_otherwise(folder)):
-            networks = MemoryNetworks.of(job.config, job.device, job.encoder, start, stage.trains)
-            console.say(f"Stage {stage.name}, with {len(validation.ids):,} rows to choose its best checkpoint by.")
-            course = StageCourse(MemoryTrainer(job, folder, networks), folder, tests, validation)
+            models = MemoryModelSet.of(job.config, job.device, job.encoder, start, stage.trains)
+            console.print_message(
+                f"Stage {stage.name}, with {len(validation.ids):,} rows to choose its best checkpoint by."
+            )
+            course = StageLoop(MemoryTrainer(job, folder, models), folder, tests, validation)
             course.run([functools.partial(_as_logged, it, stage.name, first_step) for it in callbacks])
-            is_called_off = course.was_called_off
+            stopped_by_callback = course.stopped_by_callback
             del course  # Its weights have to make room for the next stage's.
-        start, first_step = _best(folder), first_step + folder.shelf.step
-        if is_called_off:
+        start, first_step = _best(folder), first_step + folder.checkpoints.step
+        if stopped_by_callback:
             break
     assert start is not None
     with staged(path := stage_folders[0].path / "memory", replace=True) as unfinished:
         start.write(unfinished)
     if tests.eval_sets:
-        say_accuracy(stage_folders[0].rewind_metrics(first_step), stage_folders[0])
-    console.say(f"The memory is in {path}")
+        print_accuracy(stage_folders[0].rewind_metrics(first_step), stage_folders[0])
+    console.print_message(f"The memory is in {path}")
     return path
 
 
@@ -90,32 +92,34 @@ def plan_stages(config: Config, device_count: int | None, device_gib: float | No
     """`--dry-run`, for each stage."""
     start = SavedMemory.find(config.model.path)
     for stage in stages_of(start.applied_to(config) if start else config, start):
-        console.say(f"Stage {stage.name}:")
-        with naming_key(f"memory.stages.{stage.name}", ConfigError):
-            networks = functools.partial(_described, stage, start)
-            dry_run(stage.config, device_count, device_gib, _data_of(stage, {}), networks)
+        console.print_message(f"Stage {stage.name}:")
+        with error_prefix(f"memory.stages.{stage.name}", ConfigError):
+            models = functools.partial(_described, stage, start)
+            dry_run(stage.config, device_count, device_gib, _data_of(stage, {}), models)
 
 
-def _described(stage: Stage, start: SavedMemory | None, device: Device, job: Job) -> MemoryNetworks:
-    return MemoryNetworks.of(stage.config, device, job.encoder, start, stage.trains, weights=False)
+def _described(stage: TrainingStage, start: SavedMemory | None, device: Device, job: Job) -> MemoryModelSet:
+    return MemoryModelSet.of(stage.config, device, job.encoder, start, stage.trains, weights=False)
 
 
-def _data_of(stage: Stage, modules: dict[str, ModuleType]) -> DataSets:
+def _data_of(stage: TrainingStage, modules: dict[str, ModuleType]) -> DataSets:
     config, memory = stage.config, stage.config.memory
     validation = memory.validation, memory.max_validation_rows
     return DataSets(config.data, config.run.seed, modules, *validation, vision=config.vision)
 
 
 def _open(
-    stage: Stage, start: SavedMemory | None, modules: dict[str, ModuleType], tests: EvaluationJob
-) -> tuple[Job, Prompts[Any]]:
+    stage: TrainingStage, start: SavedMemory | None, modules: dict[str, ModuleType], tests: EvaluationJob
+) -> tuple[Job, PromptBatch[Any]]:
     """Returns the stage's job, and its validation rows under the same filter as the rows that it trains on."""
-    with naming_key(f"memory.stages.{stage.name}", ConfigError):
+    with error_prefix(f"memory.stages.{stage.name}", ConfigError):
         # The test data is no stage's, and is never filtered by a stage's limit.
         job = Job.open(stage.config, sets := _data_of(stage, modules), evaluates=False)
         _described(stage, start, job.device, job)
     if (job.config.rewards, job.config.scoring) == (tests.config.rewards, tests.config.scoring):
-        job = dataclasses.replace(job, scorer=tests.scorer)  # A scorer holds its reward models' weights.
+        job = dataclasses.replace(
+            job, reward_manager=tests.reward_manager
+        )  # A scorer holds its reward models' weights.
     rows = (
         sets.validation
         if job.config.algorithm.is_supervised
@@ -126,18 +130,22 @@ def _open(
 
 def _is_finished(folder: RunFolder, job: Job) -> bool:
     """A last evaluation that failed is still to be done."""
-    clock = Clock(job.config, len(job.stream.rows))
-    shelf = folder.shelf
-    return bool(shelf.latest and shelf.kept[shelf.step].is_last and clock.is_finished(read_progress(shelf.latest)))
+    schedule = StepSchedule(job.config, len(job.stream.rows))
+    checkpoints = folder.checkpoints
+    return bool(
+        checkpoints.latest
+        and checkpoints.kept[checkpoints.step].is_last
+        and schedule.is_finished(read_progress(checkpoints.latest))
+    )
 
 
 def _was_evaluated_otherwise(folder: RunFolder) -> bool:
-    return folder.shelf.kept[folder.shelf.step].evaluation != folder.versions.evaluation
+    return folder.checkpoints.kept[folder.checkpoints.step].evaluation != folder.versions.evaluation
 
 
 def _check_order(stage_folders: list[RunFolder], jobs: list[Job]) -> None:
-    names = [folder.shelf.path.name for folder in stage_folders]
-    saved = {name: folders.checkpoints_in(stage_folders[0].shelf.path.with_name(name)) for name in STAGES}
+    names = [folder.checkpoints.path.name for folder in stage_folders]
+    saved = {name: folders.checkpoints_in(stage_folders[0].checkpoints.path.with_name(name)) for name in STAGES}
     begun = {name for name, paths in saved.items() if paths and int(paths[-1].name)}
     done = next(
         (at for at, pair in enumerate(zip(stage_folders, jobs, strict=True)) if not _is_finished(*pair)), len(names)
@@ -151,27 +159,29 @@ def _check_order(stage_folders: list[RunFolder], jobs: list[Job]) -> None:
 
 def _best(folder: RunFolder) -> SavedMemory:
     """If no validation had a score, the newest will do."""
-    shelf = folder.shelf
-    shelf.wait()
-    best = SavedMemory.find(shelf.path / str(shelf.step if shelf.best_step is None else shelf.best_step))
+    checkpoints = folder.checkpoints
+    checkpoints.wait()
+    best = SavedMemory.find(
+        checkpoints.path / str(checkpoints.step if checkpoints.best_step is None else checkpoints.best_step)
+    )
     assert best is not None
     return best
 
 
 @dataclasses.dataclass
-class StageCourse(Course):
+class StageLoop(Course):
     trainer: MemoryTrainer
     tests: EvaluationJob
-    validation: Prompts[Any]
+    validation: PromptBatch[Any]
 
     def __post_init__(self) -> None:
         """Every stage's versions were taken before the first one ran."""
 
     @property
-    def has_exams(self) -> bool:
+    def has_eval(self) -> bool:
         return True
 
-    def was_examined(self, line: Metrics) -> bool:
+    def was_evaluated(self, line: Metrics) -> bool:
         if self._is_finished:
             return _is_finished(self.folder, self.trainer.job)
         return "eval/length" in line or "validation/best_step" in line
@@ -179,31 +189,33 @@ class StageCourse(Course):
     def prepare(self) -> None:
         """What a stage starts from is its first candidate."""
         if not self.trainer.state.step:
-            self.folder.save(self.trainer.networks, self.trainer.state, self._validate(), block=False)
+            self.folder.save(self.trainer.models, self.trainer.state, self._validate(), block=False)
 
     def export(self) -> None:
         """Only the whole run has a result."""
 
-    def examine(self) -> Metrics:
+    def evaluate(self) -> Metrics:
         """The test data sees the bare reasoner first, then the weights as they are, and at a stage's end its best."""
-        trainer, step, shelf = self.trainer, self.trainer.state.step, self.folder.shelf
+        trainer, step, checkpoints = self.trainer, self.trainer.state.step, self.folder.checkpoints
         if not step:
             return self.report(evaluate_bare(self.tests, trainer)) if self.tests.eval_sets else {}
         metrics = self._validate()
-        best_step = step if shelf.would_be_best(metrics) or shelf.best_step is None else shelf.best_step
+        best_step = (
+            step if checkpoints.would_be_best(metrics) or checkpoints.best_step is None else checkpoints.best_step
+        )
         if self.tests.eval_sets:
             best = _best(self.folder) if self._is_finished and best_step != step else None
             evaluation = evaluate_memory(self.tests, trainer, best)
             metrics |= self.report(evaluation)
-            hosts.on_first(lambda: write_answers(evaluation, self.folder.home.local / "evaluate"))
-        return metrics | {"validation/best_step": self.folder.journal.first_step + best_step}
+            hosts.on_first(lambda: write_answers(evaluation, self.folder.storage.local / "evaluate"))
+        return metrics | {"validation/best_step": self.folder.run_logger.first_step + best_step}
 
     def examine_checkpoint(self, step: int) -> Metrics:
         """A stage's best is chosen by validation, whose loss no reward changes."""
-        shelf = self.folder.shelf
+        checkpoints = self.folder.checkpoints
         if self.trainer.job.config.algorithm.is_supervised:
-            return {"validation/loss": shelf.kept[step].metrics.get("validation/loss", math.nan)}
-        evaluation = self.trainer.evaluate_checkpoint(shelf.path / str(step), self._validation_job)
+            return {"validation/loss": checkpoints.kept[step].metrics.get("validation/loss", math.nan)}
+        evaluation = self.trainer.evaluate_checkpoint(checkpoints.path / str(step), self._validation_job)
         return {"validation/reward": evaluation.metrics["eval/reward"]}
 
     @property

@@ -17,7 +17,7 @@ from jaxrl.weights.saved_model import SavedModel
 _TENSORS, _DESCRIPTION = "memory.safetensors", "memory.json"
 
 
-class Description(pydantic.BaseModel):
+class MemoryMetadata(pydantic.BaseModel):
     reasoner: str
     shape: MemoryShape
     mode: Mode
@@ -28,7 +28,7 @@ class Description(pydantic.BaseModel):
 
 @dataclasses.dataclass(frozen=True)
 class SavedMemory:
-    description: Description
+    description: MemoryMetadata
     tensors: dict[str, np.ndarray]
     """By path, in float32. The trigger's are there only once it has been trained."""
     origin: str = ""
@@ -42,7 +42,7 @@ class SavedMemory:
             return None
         origin, folder = str(folder), buckets.local_model(folder) if buckets.is_remote(folder) else folder
         try:
-            description = Description.model_validate(folders.read_json(folder / _DESCRIPTION))
+            description = MemoryMetadata.model_validate(folders.read_json(folder / _DESCRIPTION))
         except pydantic.ValidationError as error:
             raise ModelError(f"{folder / _DESCRIPTION} is damaged: {' '.join(str(error).split())}") from None
         try:

@@ -7,8 +7,8 @@ from jaxrl.config.checks import changed_keys, check_for_training
 from jaxrl.config.loading import validated
 from jaxrl.config.memory import StageName
 from jaxrl.config.sections import Config
-from jaxrl.errors import ConfigError, naming_key, suggest
-from jaxrl.memory.model import PartName
+from jaxrl.errors import ConfigError, error_prefix, suggest
+from jaxrl.memory.model import SubmodelName
 from jaxrl.memory.saved import SavedMemory
 
 # What a stage may set. The rest says what the model is and what it is evaluated on, which is the same throughout.
@@ -32,16 +32,16 @@ _USED_BY = {"memory.sparsity": "trigger_grpo", "memory.dropout": "weaver_sft", "
 
 
 @dataclasses.dataclass(frozen=True)
-class Stage:
+class TrainingStage:
     name: StageName
     config: Config
 
     @property
-    def trains(self) -> PartName:
+    def trains(self) -> SubmodelName:
         return "trigger" if self.name == "trigger_grpo" else "weaver"
 
 
-def stages_of(config: Config, start: SavedMemory | None) -> list[Stage]:
+def stages_of(config: Config, start: SavedMemory | None) -> list[TrainingStage]:
     """`start` is the memory that `model.path` named, if it did."""
     names, changed = list(config.memory.stages), changed_keys(config)
     for key, name in _USED_BY.items():
@@ -62,8 +62,8 @@ def stages_of(config: Config, start: SavedMemory | None) -> list[Stage]:
         raise ConfigError("memory.mode would replace the trigger that is trained. Set it under the weaver's stages.")
     stages = []
     for name in names:
-        with naming_key(f"memory.stages.{name}", ConfigError):
-            stages.append(Stage(name, _stage_config(config, name, has_trigger)))
+        with error_prefix(f"memory.stages.{name}", ConfigError):
+            stages.append(TrainingStage(name, _stage_config(config, name, has_trigger)))
             _check(stages[-1])
     return stages
 
@@ -108,7 +108,7 @@ def _stage_config(config: Config, name: StageName, has_trigger: bool) -> Config:
     return validated(sections)
 
 
-def _check(stage: Stage) -> None:
+def _check(stage: TrainingStage) -> None:
     config, algorithm = stage.config, stage.config.algorithm
     if algorithm.is_supervised != (stage.name == "weaver_sft"):
         raise ConfigError(f"algorithm.name is {algorithm.name}, which is not for this stage.")

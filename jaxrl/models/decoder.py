@@ -13,19 +13,19 @@ from jaxrl.display import facts_line, html_table
 from jaxrl.kernels.attention import PackedAttention
 from jaxrl.kernels.experts import ExpertKernel
 from jaxrl.kernels.matmul import project
-from jaxrl.models.layers import DraftHead, Layer
+from jaxrl.models.layers import DecoderLayer, DraftHead
 from jaxrl.models.mixture import Routing
-from jaxrl.models.parts import Attend, Hidden, RMSNorm, apply_once, matrix_init, weights_of
-from jaxrl.models.rope import Rotation
+from jaxrl.models.parts import AttentionBackend, Hidden, RMSNorm, apply_once, matrix_init, weights_of
+from jaxrl.models.rope import RotaryEmbedding
 from jaxrl.models.spec import LayerSpec, ModelSpec
-from jaxrl.models.tuning import WHOLE_MODEL, Params, Tuning, Weights, by_path, is_correction, is_draft
-from jaxrl.models.vision.inputs import Patches, Sight
-from jaxrl.models.vision.tower import Tower
+from jaxrl.models.tuning import WHOLE_MODEL, Params, SplitParams, TrainableSpec, by_path, is_correction, is_draft
+from jaxrl.models.vision.inputs import Patches, VisionFeatures
+from jaxrl.models.vision.tower import VisionTower
 from jaxrl.sharding.mesh import AnyMesh
 from jaxrl.sharding.rules import BATCH, COLUMNS, GATHERED_TABLE, constrain, placed
 
 
-class Output(NamedTuple):
+class DecoderOutput(NamedTuple):
     hidden: Hidden
     """After the final norm."""
     caches: list[Any]
@@ -38,7 +38,7 @@ class Decoder(nn.Module):
 
     spec: ModelSpec
     dtype: str = "float32"
-    tuning: Tuning = WHOLE_MODEL
+    tuning: TrainableSpec = WHOLE_MODEL
     replicates_tower: bool = False
     """Whether each device runs a whole vision tower on pictures of its own."""
     expert_kernel: ExpertKernel = "plain"
@@ -48,38 +48,38 @@ class Decoder(nn.Module):
         self,
         embeddings: Hidden,
         positions: Int[Array, "packs tokens"],
-        attend: Attend,
+        attend: AttentionBackend,
         caches: Sequence[Any] | None = None,
         *,
-        sight: Sight | None = None,
+        vision_features: VisionFeatures | None = None,
         replay: Int[Array, "packs tokens mixtures k"] | None = None,
         remat: bool = False,
-    ) -> Output:
+    ) -> DecoderOutput:
         """`replay` gives the experts to use, or -1. `remat` recomputes layers in the backward pass."""
         spec = self.spec
         hidden, new_caches, routings, is_visual = embeddings, [], list[Routing](), None
-        if sight:
-            hidden = sight.filled_in(hidden)
-            positions, is_visual = sight.coordinates, sight.is_visual
-        rotate = Rotation.at(positions, spec.rope)
+        if vision_features:
+            hidden = vision_features.filled_in(hidden)
+            positions, is_visual = vision_features.coordinates, vision_features.is_visual
+        rotate = RotaryEmbedding.at(positions, spec.rope)
         for index, layer in enumerate(spec.layers):
             choices = replay[:, :, len(routings)] if layer.experts and replay is not None else None
-            module = Layer(layer, self.expert_kernel, parent=None)
+            module = DecoderLayer(layer, self.expert_kernel, parent=None)
             inputs = hidden, rotate, attend, caches[index] if caches else None, choices, is_visual
             weights = weights_of(self, f"layer_{index}", module, *inputs)
             hidden, cache, routing = apply_once(module, remat, weights, *inputs)
-            if sight and index + 1 < sight.features.shape[2]:
-                hidden += sight.features[:, :, index + 1]
+            if vision_features and index + 1 < vision_features.features.shape[2]:
+                hidden += vision_features.features[:, :, index + 1]
             new_caches.append(cache)
             routings += [routing] if routing else []
         for name in dict.fromkeys(("embed", self._head_name)):
             self.variable("params", name, self._init_table, 1 if name == "score" else spec.vocab_size)
         if spec.draft and self.is_initializing():
             weights_of(self, "draft", DraftHead(spec.draft, parent=None), hidden, hidden, rotate, attend, None)
-        return Output(RMSNorm(spec.norm_eps, name="norm")(hidden), new_caches, routings)
+        return DecoderOutput(RMSNorm(spec.norm_eps, name="norm")(hidden), new_caches, routings)
 
     @nn.nowrap
-    def run(self, params: Params, *inputs: Any, **options: Any) -> Output:
+    def run(self, params: Params, *inputs: Any, **options: Any) -> DecoderOutput:
         output: Any = self.apply({"params": params}, *inputs, **options)
         return output
 
@@ -97,12 +97,12 @@ class Decoder(nn.Module):
     ) -> tuple[Hidden, Hidden, Any]:
         """Runs the `DraftHead`. `previous` holds the state that predicted each token."""
         assert self.spec.draft is not None
-        rotate, attend = Rotation.at(positions, self.spec.rope), attention.replace(skips_first=True)
+        rotate, attend = RotaryEmbedding.at(positions, self.spec.rope), attention.replace(skips_first=True)
         head = DraftHead(self.spec.draft, self.expert_kernel)
         return apply_once(head, remat, params["draft"], embeddings, previous, rotate, attend, cache)
 
     @nn.nowrap
-    def weight_shapes(self) -> Weights:
+    def weight_shapes(self) -> SplitParams:
         return self.tuning.shapes(parameter_shapes(self.spec), self.dtype)
 
     @nn.nowrap
@@ -150,8 +150,11 @@ def random_params(model: Decoder, key: Array) -> Params:
     inputs = jnp.zeros((1, 1, spec.hidden_size)), jnp.zeros((1, 1), jnp.int32), PackedAttention.causal(1, 1)
     if not spec.vision:
         return model.init(key, *inputs)["params"]
-    tower = Tower(spec.vision).init(jax.random.fold_in(key, 1), Patches.blank(spec.vision, packs=1, tokens=1))
-    return model.init(key, *inputs, sight=Sight.blank(spec.vision, (1, 1), "float32"))["params"] | tower["params"]
+    tower = VisionTower(spec.vision).init(jax.random.fold_in(key, 1), Patches.blank(spec.vision, packs=1, tokens=1))
+    return (
+        model.init(key, *inputs, vision_features=VisionFeatures.blank(spec.vision, (1, 1), "float32"))["params"]
+        | tower["params"]
+    )
 
 
 @functools.cache
@@ -161,15 +164,15 @@ def parameter_shapes(spec: ModelSpec) -> Params:
 
 
 @functools.cache
-def weight_shapes(model: Decoder) -> Weights:
+def weight_shapes(model: Decoder) -> SplitParams:
     """Returns the parameters as the model computes with them: tuned, and in its compute type."""
     return model.weight_shapes()
 
 
-def placed_weights(model: Decoder, mesh: AnyMesh, trained_dtype: str | None = None) -> Weights:
+def placed_weights(model: Decoder, mesh: AnyMesh, trained_dtype: str | None = None) -> SplitParams:
     """Returns those shapes with the trainer's shardings. What is frozen is held once, so in the sampler's layout."""
     trained, frozen = weight_shapes(model)
-    return Weights(placed(trained, mesh, trained_dtype), placed(frozen, mesh, for_sampling=True))
+    return SplitParams(placed(trained, mesh, trained_dtype), placed(frozen, mesh, for_sampling=True))
 
 
 def parameter_count(spec: ModelSpec) -> int:
@@ -180,7 +183,9 @@ def parameter_count(spec: ModelSpec) -> int:
 
 @functools.partial(jax.jit, static_argnums=0)
 def causal_logits(
-    model: Decoder, params: Params, ids: Int[Array, "batch length"], sight: Sight | None = None
+    model: Decoder, params: Params, ids: Int[Array, "batch length"], vision_features: VisionFeatures | None = None
 ) -> Float[Array, "batch length vocab"]:
     attention, embeddings = PackedAttention.causal(*ids.shape), model.embed(params, ids)
-    return model.logits(params, model.run(params, embeddings, attention.depth, attention, sight=sight).hidden)
+    return model.logits(
+        params, model.run(params, embeddings, attention.depth, attention, vision_features=vision_features).hidden
+    )

@@ -48,6 +48,6 @@ def adapt(inputs: Float[Array, "packs tokens in"], adapter: dict[str, Any]) -> F
 
 
 @jax.jit
-def absorb(weight: Float[Array, "out in"], a: Array, b: Array, scale: float) -> Float[Array, "out in"]:
+def merge_lora(weight: Float[Array, "out in"], a: Array, b: Array, scale: float) -> Float[Array, "out in"]:
     """Returns the float32 weight that does the work of this one and its adapter."""
     return weight + scale * contract("or,ri->oi", b, a)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxrl.kernels.experts import ExpertKernel, Experts, apply_experts
+from jaxrl.kernels.experts import ExpertKernel, ExpertWeights, apply_experts
 from jaxrl.kernels.matmul import project
 from jaxrl.models.parts import MLP, Hidden, matrix_init
 from jaxrl.models.spec import ExpertsSpec
@@ -52,7 +52,7 @@ def _within_best_groups(ranking: Float[Array, "*tokens experts"], spec: ExpertsS
     return jnp.where(is_kept[..., None], grouped, -jnp.inf).reshape(ranking.shape)
 
 
-class Mixture(nn.Module):
+class MoE(nn.Module):
     spec: ExpertsSpec
     kernel: ExpertKernel = "plain"
     is_decoding: bool = False
@@ -65,7 +65,7 @@ class Mixture(nn.Module):
         gates, chosen, routing = Router(self.spec, name="router")(hidden, replay)
         chosen = chosen if is_mine is None else jnp.where(is_mine[..., None], chosen, -1)
         stacks = self.variable("params", "experts", self._init_experts, hidden.shape[-1]).value
-        experts = Experts(*(stacks[name]["weight"] for name in Experts._fields))
+        experts = ExpertWeights(*(stacks[name]["weight"] for name in ExpertWeights._fields))
         mixed = apply_experts(hidden, gates, chosen, experts, self.kernel, is_decoding=self.is_decoding)
         if self.spec.shared_width:
             mixed += MLP(self.spec.shared_width, use_bias=False, name="shared")(hidden)
@@ -73,5 +73,5 @@ class Mixture(nn.Module):
 
     def _init_experts(self, hidden_size: int) -> dict[str, dict[str, Array]]:
         inward, outward = (self.spec.width, hidden_size), (hidden_size, self.spec.width)
-        shapes = zip(Experts._fields, (inward, inward, outward), strict=True)
+        shapes = zip(ExpertWeights._fields, (inward, inward, outward), strict=True)
         return {name: {"weight": matrix_init(self.make_rng("params"), (self.spec.count, *it))} for name, it in shapes}

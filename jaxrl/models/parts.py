@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 from jaxrl.kernels.matmul import project
 from jaxrl.kernels.quantised import Quantised, project_quantised
 from jaxrl.models.lora import adapt
-from jaxrl.models.rope import Rotation
+from jaxrl.models.rope import RotaryEmbedding
 from jaxrl.models.spec import LayerSpec
 from jaxrl.sharding.rules import COLUMNS, HEADS, constrain
 
@@ -23,7 +23,7 @@ matrix_init = nn.initializers.normal(0.02)
 FUSED = {"qkv": ("query", "key", "value"), "gate_up": ("gate", "up")}
 
 
-class Attend(Protocol):
+class AttentionBackend(Protocol):
     """The attention to use: a pytree that knows which tokens see which. Nothing else in a model knows of rows."""
 
     def __call__(self, query: Array, key: Array, value: Array, cache: Any, window: int | None) -> tuple[Array, Any]:
@@ -73,7 +73,9 @@ class SelfAttention(nn.Module):
     spec: LayerSpec
 
     @nn.compact
-    def __call__(self, hidden: Hidden, rotate: Rotation, attend: Attend, cache: Any) -> tuple[Hidden, Any]:
+    def __call__(
+        self, hidden: Hidden, rotate: RotaryEmbedding, attend: AttentionBackend, cache: Any
+    ) -> tuple[Hidden, Any]:
         spec = self.spec
 
         counts = spec.heads, spec.kv_heads, spec.kv_heads

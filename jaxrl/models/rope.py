@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, Int
 from jaxrl.models.spec import RopeSpec
 
 
-class Rotation(struct.PyTreeNode):
+class RotaryEmbedding(struct.PyTreeNode):
     """The turn of each token's channels, computed once for all layers: (a, b) to (a cos - b sin, b cos + a sin)."""
 
     cos: Float[Array, "packs tokens 1 dim"]
@@ -16,7 +16,7 @@ class Rotation(struct.PyTreeNode):
     adjacent_pairs: bool = struct.field(pytree_node=False)
 
     @classmethod
-    def at(cls, positions: Int[Array, "packs tokens *axes"], spec: RopeSpec) -> "Rotation":
+    def at(cls, positions: Int[Array, "packs tokens *axes"], spec: RopeSpec) -> "RotaryEmbedding":
         def by_channel(by_pair: np.ndarray) -> np.ndarray:
             return (by_pair.T if spec.adjacent_pairs else by_pair).ravel()
 
@@ -29,5 +29,5 @@ class Rotation(struct.PyTreeNode):
         if (width := self.cos.shape[-1]) < heads.shape[-1]:
             return jnp.concatenate([self(heads[..., :width]), heads[..., width:]], axis=-1)
         axis, pairs = (-1, (-1, 2)) if self.adjacent_pairs else (-2, (2, -1))
-        partners = jnp.flip(heads.reshape(*heads.shape[:-1], *pairs), axis).reshape(heads.shape)
-        return (heads * self.cos + partners * self.signed_sin).astype(heads.dtype)
+        interactions = jnp.flip(heads.reshape(*heads.shape[:-1], *pairs), axis).reshape(heads.shape)
+        return (heads * self.cos + interactions * self.signed_sin).astype(heads.dtype)

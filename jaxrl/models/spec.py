@@ -57,7 +57,7 @@ class LayerSpec:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class BlockSpec:
+class VisionBlockSpec:
     """One layer of a vision tower."""
 
     hidden_size: int
@@ -70,7 +70,7 @@ class BlockSpec:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class PictureTokens:
+class MediaTokenIds:
     """The ids that stand for an image, or for a video, in a text."""
 
     start: int
@@ -80,11 +80,11 @@ class PictureTokens:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class VisionSpec:
-    blocks: tuple[BlockSpec, ...]
+    blocks: tuple[VisionBlockSpec, ...]
     rope: RopeSpec
     output_size: int
-    image: PictureTokens
-    video: PictureTokens
+    image: MediaTokenIds
+    video: MediaTokenIds
     patch_size: int
     merge: int
     """A token stands for a square of this many patches a side."""

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import traverse_util
 
 from jaxrl.kernels.quantised import NF4
-from jaxrl.models.lora import absorb
+from jaxrl.models.lora import merge_lora
 
 Params = dict[str, Any]
 
@@ -64,7 +64,7 @@ def held_type(path: str, dtype: Any) -> Any:
     return "float32" if is_router(path) else dtype
 
 
-class Weights(NamedTuple):
+class SplitParams(NamedTuple):
     """Two trees that fit together into a model's parameters."""
 
     trained: Params
@@ -76,7 +76,7 @@ class Weights(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Tuning:
+class TrainableSpec:
     """The default trains the whole model, but not its draft head. A checkpoint stores these fields by name."""
 
     frozen: tuple[str, ...] = ()
@@ -92,7 +92,7 @@ class Tuning:
     def is_partial(self) -> bool:
         return bool(self.frozen or self.adapted)
 
-    def shapes(self, base: Params, dtype: str) -> Weights:
+    def shapes(self, base: Params, dtype: str) -> SplitParams:
         """Returns the shapes of the weights as a model computes with them, from those of the untuned model."""
         trained, frozen, leaves = {}, {}, by_path(base)
         for path, leaf in leaves.items():
@@ -106,7 +106,7 @@ class Tuning:
             trained[f"{module}/adapter/a"] = jax.ShapeDtypeStruct((self.rank, inputs), dtype)
             trained[f"{module}/adapter/b"] = jax.ShapeDtypeStruct((outputs, self.rank), dtype)
             frozen[f"{module}/adapter/scale"] = jax.ShapeDtypeStruct((), jnp.float32)
-        return Weights(from_paths(trained), from_paths(frozen))
+        return SplitParams(from_paths(trained), from_paths(frozen))
 
     def _trains(self, path: str) -> bool:
         if is_correction(path):
@@ -127,8 +127,8 @@ class Tuning:
         adapter = f"{path.removesuffix('/weight')}/adapter"
         if f"{adapter}/a" not in trained:
             return weight
-        return absorb(weight, trained[f"{adapter}/a"][:], trained[f"{adapter}/b"][:], self.alpha / self.rank)
+        return merge_lora(weight, trained[f"{adapter}/a"][:], trained[f"{adapter}/b"][:], self.alpha / self.rank)
 
 
-WHOLE_MODEL = Tuning()
+WHOLE_MODEL = TrainableSpec()
 _expand = jax.jit(NF4.expand, static_argnums=1)

@@ -7,12 +7,12 @@ import pydantic
 from pydantic import NonNegativeInt, PositiveInt
 
 from jaxrl.errors import ConfigError
-from jaxrl.settings import Settings
+from jaxrl.settings import BaseConfig
 
 _Name = Annotated[str, pydantic.Field(min_length=1)]
 
 
-class MonitoringConfig(Settings):
+class MonitoringConfig(BaseConfig):
     """The report, TensorBoard and Weights & Biases. All of it may change on a resume. See docs/monitoring.md."""
 
     groups: NonNegativeInt = 2

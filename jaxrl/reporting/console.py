@@ -18,13 +18,13 @@ Metrics = Mapping[str, float]
 _GOALS = {"reward/mean": "reward", "teacher_kl": "KL to teacher", "cross_entropy": "loss"}
 
 
-def say(text: str) -> None:
+def print_message(text: str) -> None:
     if not rich.get_console().quiet:
         print(printable(text), flush=True)
 
 
-def say_compiling(title: str) -> None:
-    say(f"Compiling {title}...")
+def print_compiling(title: str) -> None:
+    print_message(f"Compiling {title}...")
 
 
 def show_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
@@ -58,7 +58,7 @@ def progress(done: int, total: int) -> Iterator[Callable[[Sequence[Metrics], int
             status = _status(history[-min(step - done, 9) :], total - step)
             bar.update(task, completed=step, total=total, description=status)
             if is_logged and not console.is_interactive:
-                say(f"step {step}/{total}  {status}")
+                print_message(f"step {step}/{total}  {status}")
 
         yield advance
 

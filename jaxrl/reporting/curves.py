@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxrl.display import printable
 from jaxrl.errors import DataError, suggest
-from jaxrl.reporting.series import Curve, Series
+from jaxrl.reporting.series import Curve, MetricHistory
 
 if TYPE_CHECKING:
     import plotly.graph_objects
@@ -44,7 +44,7 @@ def main_charts(keys: Collection[str]) -> dict[str, list[str]]:
     return {title: own for title, own in charts.items() if own}
 
 
-def traces(keys: Sequence[str], runs: Mapping[str, Series]) -> Iterator[dict[str, Any]]:
+def traces(keys: Sequence[str], runs: Mapping[str, MetricHistory]) -> Iterator[dict[str, Any]]:
     """One run's keys differ by colour. Several runs have a colour each, and their keys differ by dashes."""
     for (run, (name, series)), (at, key) in itertools.product(enumerate(runs.items()), enumerate(keys)):
         if key not in series.columns:
@@ -83,7 +83,7 @@ def plot_history(
     """Returns a Plotly figure with a chart for each of `keys`, or by default with the report's main charts."""
     from plotly.subplots import make_subplots
 
-    series = Series(history)
+    series = MetricHistory(history)
     if not series.columns:
         raise DataError("There is nothing to plot, since the history is empty. Train for a step first.")
     keys = [keys] if isinstance(keys, str) else keys

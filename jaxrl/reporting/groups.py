@@ -15,7 +15,7 @@ class _Record(pydantic.BaseModel):
     model_config = pydantic.ConfigDict(allow_inf_nan=False)
 
 
-class Completion(_Record):
+class CompletionRecord(_Record):
     pieces: list[tuple[str, float | None]]
     """Each token's text and entropy. What the model did not write, such as a tool's result, has no entropy."""
     count: int
@@ -27,13 +27,13 @@ class Completion(_Record):
     truncated: bool
 
 
-class Group(_Record):
+class GroupRecord(_Record):
     step: int
     prompt: list[tuple[str, str]]
     """Roles and texts."""
     answer: str | None = None
     size: int
-    completions: list[Completion]
+    completions: list[CompletionRecord]
 
     def shown(self) -> str:
         """Returns it as JSON, with the control characters of its texts spelled out."""

@@ -117,7 +117,7 @@ class WeightsAndBiases:
         self._run.define_metric("*", step_metric="step")
         self._row = self._run.step
         place = f"offline, in {Path(self._run.dir).parent}" if self._run.offline else self._run.url
-        console.say(f"Weights & Biases: {place}")
+        console.print_message(f"Weights & Biases: {place}")
 
     def metrics(self, step: int, values: Mapping[str, float]) -> None:
         self._log(step, values, commit=True)

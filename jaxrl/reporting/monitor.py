@@ -9,11 +9,11 @@ from typing import Any
 
 from jaxrl.reporting.change_log import Change
 from jaxrl.reporting.config import MonitoringConfig
-from jaxrl.reporting.groups import Group
+from jaxrl.reporting.groups import GroupRecord
 from jaxrl.reporting.loggers import Logger, TensorBoard, WeightsAndBiases
 from jaxrl.reporting.page import write_report
 from jaxrl.reporting.record import RunRecord
-from jaxrl.reporting.series import Series, numbers_of
+from jaxrl.reporting.series import MetricHistory, numbers_of
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ class Monitor:
         """Takes the lines that one step has added to a log."""
         step = lines[0]["step"]
         if log == "groups":
-            groups = [Group(**line) for line in lines]
+            groups = [GroupRecord(**line) for line in lines]
             self._record.add_groups(groups)
             self._tell(lambda it: it.samples(step, [row for group in groups for row in group.table()]))
         elif log == "changes":
@@ -57,7 +57,7 @@ class Monitor:
                 self.refresh()
 
     def rewind(self, history: Lines, last_step: int) -> None:
-        self._record.series = Series(history)
+        self._record.series = MetricHistory(history)
         self._tell(lambda it: it.rewind(last_step))
 
     def refresh(self) -> None:

@@ -14,8 +14,8 @@ from jaxrl.credentials import for_sharing
 from jaxrl.errors import FolderError
 from jaxrl.reporting import log_file
 from jaxrl.reporting.change_log import Change, read_changes
-from jaxrl.reporting.groups import MOST_STEPS, Group, crowded_step
-from jaxrl.reporting.series import Series
+from jaxrl.reporting.groups import MOST_STEPS, GroupRecord, crowded_step
+from jaxrl.reporting.series import MetricHistory
 from jaxrl.reporting.warning_log import read_warnings
 from jaxrl.settings import first_problem
 
@@ -25,7 +25,7 @@ class RunRecord:
     name: str
     config: dict[str, Any]
     """Without secrets."""
-    series: Series
+    series: MetricHistory
     warnings: Mapping[str, int]
     """The step after which each was first given."""
     groups: dict[int, list[str]] = dataclasses.field(default_factory=dict)
@@ -38,7 +38,7 @@ class RunRecord:
         if not os.path.exists(folder / "config.yaml"):  # noqa: PTH110 (Path.exists raises for a name that is too long)
             there = "has no config.yaml" if os.path.isdir(folder) else "is not a folder"  # noqa: PTH112
             raise FolderError(f"{folder} {there}. Give the folder of a run, which is its run.dir.")
-        series = Series(log_file.read(folder / "metrics.jsonl"))
+        series = MetricHistory(log_file.read(folder / "metrics.jsonl"))
         record = cls(name_of(folder), for_sharing(_read_config(folder / "config.yaml")), series, read_warnings(folder))
         record.read_groups(folder)
         record.changes += read_changes(folder)
@@ -47,12 +47,12 @@ class RunRecord:
     def read_groups(self, folder: Path) -> None:
         for number, line in log_file.numbered(file := folder / "groups.jsonl"):
             try:
-                self.add_groups([Group(**line)])
+                self.add_groups([GroupRecord(**line)])
             except pydantic.ValidationError as error:
                 problem = " ".join(first_problem(error))
                 raise FolderError(f"{file}, line {number}: {problem}. Mend or remove that line.") from None
 
-    def add_groups(self, groups: Iterable[Group]) -> None:
+    def add_groups(self, groups: Iterable[GroupRecord]) -> None:
         for group in groups:
             self.groups.setdefault(group.step, []).append(group.shown())
             if len(self.groups) > MOST_STEPS:

@@ -28,7 +28,7 @@ def numbers_of(line: Mapping[str, Any]) -> dict[str, float]:
     return {key: float(value) for key, value in real if math.isfinite(value)}
 
 
-class Series:
+class MetricHistory:
     """Grows a line at a time, so that a long run's report need not read its log again."""
 
     def __init__(self, lines: Iterable[Mapping[str, Any]] = ()):

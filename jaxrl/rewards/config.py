@@ -9,13 +9,13 @@ import pydantic
 from pydantic import PositiveInt
 
 from jaxrl.errors import ConfigError, suggest
-from jaxrl.settings import NameOrCode, Settings
+from jaxrl.settings import BaseConfig, NameOrCode
 
 AnswerForm = Literal["box", "line", "hashes", "tags"]
 _Text = Annotated[str, pydantic.Field(min_length=1)]
 
 
-class EndpointConfig(Settings):
+class EndpointConfig(BaseConfig):
     """How a server is reached. All of it may differ when a run is resumed."""
 
     url: _Text | None = None
@@ -138,7 +138,7 @@ class RewardConfig(EndpointConfig):
         return self.alias or self.name.rpartition(":")[2]
 
     @property
-    def essentials(self) -> dict[str, Any]:
+    def resume_keys(self) -> dict[str, Any]:
         """The settings that have to stay the same when a run is resumed."""
         return self.model_dump(
             mode="json", exclude={"allow_execution", "memory_mib", "batch_size", *EndpointConfig.model_fields}
@@ -168,7 +168,7 @@ class RewardConfig(EndpointConfig):
         return list(dict.fromkeys(" ".join(("name weight alias", *self._keys)).split()))
 
 
-class ScoringConfig(Settings):
+class ScoringConfig(BaseConfig):
     """A completion's score is `(weighted sum - bias) * scale`. See docs/rewards.md#recipes."""
 
     recipes: dict[str, dict[str, float]] = pydantic.Field(default_factory=dict)

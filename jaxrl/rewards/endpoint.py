@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from jaxrl.credentials import without_known
-from jaxrl.envs.outages import Streak
+from jaxrl.envs.outages import FailureStreak
 from jaxrl.errors import ConfigError, RewardError
 from jaxrl.rewards.background import map_limited
 from jaxrl.rewards.config import EndpointConfig
@@ -83,7 +83,7 @@ class Endpoint:
         import httpx2
 
         self._config, self._key, self._secrets = config, key, secrets
-        self._refusals, self._has_warned, self._quiet_until = Streak(), False, 0.0
+        self._refusals, self._has_warned, self._quiet_until = FailureStreak(), False, 0.0
         try:
             url = httpx2.URL(str(config.url))
         except httpx2.InvalidURL as error:

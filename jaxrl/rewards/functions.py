@@ -11,14 +11,14 @@ from jaxrl.data.vision.lazy import copied
 from jaxrl.errors import DataError, RewardError
 from jaxrl.rewards.background import in_background
 from jaxrl.rewards.config import RewardConfig
-from jaxrl.rewards.reward import Batch, Reward
+from jaxrl.rewards.reward import Reward, RewardBatch
 from jaxrl.rewards.watchdog import Watchdog
 from jaxrl.user_code import accepted, describe_exception, import_function
 
 ARGUMENTS = ("prompts", "completions", "completion_ids", "episode_messages", "trainer_state", "log_metric", "log_extra")
 
 
-class Function(Reward):
+class FunctionReward(Reward):
     def __init__(self, config: RewardConfig, key: str, modules: dict[str, ModuleType]):
         super().__init__(config, key)
         self._function = import_function(config.name, f"{key}.name", modules, RewardError)
@@ -41,7 +41,7 @@ class Function(Reward):
         self._checked.add(columns)
         return True
 
-    def score(self, batch: Batch) -> Any:
+    def score(self, batch: RewardBatch) -> Any:
         with self._blamed():
             result = self._call(batch)
             if not inspect.isawaitable(result):
@@ -50,11 +50,11 @@ class Function(Reward):
             with in_background(lambda: result, is_users=True) as wait:
                 return wait()
 
-    async def score_async(self, batch: Batch) -> Any:
+    async def score_async(self, batch: RewardBatch) -> Any:
         with self._blamed():
             return await self._call(batch)
 
-    def _call(self, batch: Batch) -> Any:
+    def _call(self, batch: RewardBatch) -> Any:
         episodes = batch.episodes
         lists = {
             **{name: [it.row.columns.get(name) for it in episodes] for name in episodes[0].row.columns},
@@ -62,7 +62,7 @@ class Function(Reward):
             "completions": [it.text if isinstance(it.row.prompt, str) else it.parsed_messages for it in episodes],
         }
         # TRL has no such argument, so on single turns it goes only to a function that names it.
-        if episodes[0].dialogue or "episode_messages" in inspect.signature(self._function).parameters:
+        if episodes[0].episode_result or "episode_messages" in inspect.signature(self._function).parameters:
             lists["episode_messages"] = [it.parsed_messages for it in episodes]
         # A reward that edits its arguments must not change the data, or what another reward sees.
         copies = copied(accepted(self._function, lists))

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 from jaxrl.credentials import secrets_in
 from jaxrl.data.rows import Row, text_of
-from jaxrl.data.vision.media import pictures_in, text_alone
+from jaxrl.data.vision.media import media_in, text_alone
 from jaxrl.errors import ConfigError, suggest
 from jaxrl.rewards.answers import after_thought
 from jaxrl.rewards.config import RewardConfig
 from jaxrl.rewards.endpoint import Endpoint, MalformedReply
-from jaxrl.rewards.remote import dig, jpegs_by_row
-from jaxrl.rewards.reward import Batch, Episode, Reward
+from jaxrl.rewards.remote import get_nested, jpegs_by_row
+from jaxrl.rewards.reward import Reward, RewardBatch, RewardInput
 from jaxrl.rewards.rules import SECONDS, Pattern, is_blank
 
 logger = logging.getLogger(__name__)
@@ -29,13 +29,13 @@ _NUMBER = r"[-+]?\d{1,15}(?:\.\d+)?"
 _LAST_WORD = rf"(?i)(?:^|[\n:])[ \t*\[]*+({_NUMBER}|yes|no)(?: ?/ ?\d+)?[\s*\].]*+\Z"
 
 
-class Question(NamedTuple):
+class JudgeRequest(NamedTuple):
     text: str
-    pictured_row: int
+    media_row: int
     """The `id` of the row whose pictures come before the text, or 0."""
 
 
-class Reply(NamedTuple):
+class JudgeReply(NamedTuple):
     text: str
     is_whole: bool
     """A reply that was cut off may end in any number, so it holds no verdict."""
@@ -61,12 +61,12 @@ class Judge(Reward):
             )
         return not any(is_blank(known[name]) for name in self._fields if name not in ("prompt", "completion"))
 
-    def questions(self, batch: Batch) -> dict[Question, Row]:
+    def questions(self, batch: RewardBatch) -> dict[JudgeRequest, Row]:
         """Returns what to ask, each once, with the row that it is about."""
         asked = ((self._question(episode), episode.row) for episode in batch.episodes)
         return {question: row for question, row in asked if question is not None}
 
-    def verdicts(self, batch: Batch, replies: Mapping[Question, Reply]) -> list[float | None]:
+    def verdicts(self, batch: RewardBatch, replies: Mapping[JudgeRequest, JudgeReply]) -> list[float | None]:
         """A question without a reply leaves its completions unscored."""
         scores = {question: self._read(it.text) if it.is_whole else None for question, it in replies.items()}
         unread = [replies[question] for question, score in scores.items() if score is None]
@@ -82,13 +82,13 @@ class Judge(Reward):
             )
         return [self._score(episode, scores) for episode in batch.episodes]
 
-    def _score(self, episode: Episode, scores: Mapping[Question, float | None]) -> float | None:
+    def _score(self, episode: RewardInput, scores: Mapping[JudgeRequest, float | None]) -> float | None:
         if not self.check(episode.row):
             return None
         question = self._question(episode)
         return 0.0 if question is None else scores.get(question)  # A thought that is never closed is not asked about.
 
-    def _question(self, episode: Episode) -> Question | None:
+    def _question(self, episode: RewardInput) -> JudgeRequest | None:
         """One pass fills all fields, so braces in a value stay as they are."""
         if (completion := after_thought(episode.response)) is None or not self.check(episode.row):
             return None
@@ -101,8 +101,8 @@ class Judge(Reward):
             text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
             return as_plain_text(text, self.special_tokens)
 
-        is_pictured = self.sees and pictures_in(episode.row)
-        return Question(_FIELD.sub(fill, str(self.config.prompt)), id(episode.row) if is_pictured else 0)
+        has_media = self.sees and media_in(episode.row)
+        return JudgeRequest(_FIELD.sub(fill, str(self.config.prompt)), id(episode.row) if has_media else 0)
 
     def _values(self, row: Row, completion: str) -> dict[str, Any]:
         row = text_alone(row)
@@ -118,7 +118,7 @@ class Judge(Reward):
         return float(verdict) if re.fullmatch(_NUMBER, verdict) else {"yes": 1.0, "no": 0.0}.get(verdict)
 
 
-class ServedJudge(Judge):
+class RemoteJudge(Judge):
     is_async = True
 
     def __init__(self, config: RewardConfig, key: str, answer_column: str):
@@ -126,19 +126,19 @@ class ServedJudge(Judge):
         self._endpoint = Endpoint(config, key, "/chat/completions", secrets_in(config.options))
         self.sees = config.send_images
 
-    async def score_async(self, batch: Batch) -> list[float | None]:
+    async def score_async(self, batch: RewardBatch) -> list[float | None]:
         config, questions = self.config, self.questions(batch)
         fields = {"model": config.model, "temperature": 0, "max_tokens": config.max_new_tokens} | config.options
         fields = {name: value for name, value in fields.items() if value is not None}
-        jpegs = await asyncio.to_thread(jpegs_by_row, (row for it, row in questions.items() if it.pictured_row))
-        requests = [fields | {"messages": [_message(it.text, jpegs.get(it.pictured_row, []))]} for it in questions]
+        jpegs = await asyncio.to_thread(jpegs_by_row, (row for it, row in questions.items() if it.media_row))
+        requests = [fields | {"messages": [_message(it.text, jpegs.get(it.media_row, []))]} for it in questions]
         outcomes = await self._endpoint.post_all(requests, _read_reply)
         if outcomes:
             batch.log_metric(f"reward/{config.label}/refused", self._endpoint.count_refusals(outcomes) / len(outcomes))
         replies = {
             question: reply._replace(text=self._endpoint.redacted(reply.text))
             for question, reply in zip(questions, outcomes, strict=True)
-            if isinstance(reply, Reply)
+            if isinstance(reply, JudgeReply)
         }
         return self.verdicts(batch, replies)
 
@@ -155,13 +155,15 @@ def _message(text: str, jpegs: list[str]) -> dict[str, Any]:
     return {"role": "user", "content": [*images, {"type": "text", "text": text}] if images else text}
 
 
-def _read_reply(request: dict[str, Any], reply: Any) -> Reply:
-    message = dig(reply, "choices", 0, "message")
+def _read_reply(request: dict[str, Any], reply: Any) -> JudgeReply:
+    message = get_nested(reply, "choices", 0, "message")
     # A model that thinks until its limit, or that refuses, has null content.
     if not (isinstance(message, dict) and isinstance(message.get("content"), str | None)):
         raise MalformedReply("text in choices[0].message.content")
-    if reason := dig(reply, "choices", 0, "finish_reason"):
-        return Reply(message.get("content") or "", str(reason).lower() in _NATURAL_ENDS)
-    used = dig(reply, "usage", "completion_tokens")
+    if reason := get_nested(reply, "choices", 0, "finish_reason"):
+        return JudgeReply(message.get("content") or "", str(reason).lower() in _NATURAL_ENDS)
+    used = get_nested(reply, "usage", "completion_tokens")
     limit = request.get("max_completion_tokens", request.get("max_tokens"))
-    return Reply(message.get("content") or "", not (isinstance(used, int) and isinstance(limit, int) and used >= limit))
+    return JudgeReply(
+        message.get("content") or "", not (isinstance(used, int) and isinstance(limit, int) and used >= limit)
+    )

@@ -9,15 +9,15 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxrl.data.completions import Completions
-from jaxrl.data.encoder import Encoder
+from jaxrl.data.encoder import PromptEncoder
 from jaxrl.data.rows import Row
 from jaxrl.data.vision.images import base64_jpeg
-from jaxrl.data.vision.media import pictures_in
-from jaxrl.data.vision.pictures import shots_of
+from jaxrl.data.vision.media import media_in
+from jaxrl.data.vision.pictures import media_items_of
 from jaxrl.errors import ConfigError
 from jaxrl.rewards.config import RewardConfig
 from jaxrl.rewards.endpoint import Endpoint, MalformedReply, Refusal
-from jaxrl.rewards.reward import Batch, Episode, Reward
+from jaxrl.rewards.reward import Reward, RewardBatch, RewardInput
 from jaxrl.rewards.rules import is_blank
 from jaxrl.sharding import hosts
 
@@ -30,17 +30,17 @@ TEACHER_IS_BLIND = (
 class RemoteReward(Reward):
     is_async = True
 
-    def __init__(self, config: RewardConfig, key: str, answer_column: str, encoder: Encoder):
+    def __init__(self, config: RewardConfig, key: str, answer_column: str, encoder: PromptEncoder):
         super().__init__(config, key)
         self._endpoint, self._column, self._encoder = Endpoint(config, key), answer_column, encoder
 
-    async def score_async(self, batch: Batch) -> list[float | None]:
+    async def score_async(self, batch: RewardBatch) -> list[float | None]:
         episodes, size = batch.episodes, self.config.batch_size
         outcomes = await self._score([episodes[start : start + size] for start in range(0, len(episodes), size)])
         batch.log_metric(f"reward/{self.config.label}/refused", self._endpoint.count_refusals(outcomes) / len(outcomes))
         return [None if isinstance(outcome, Refusal) else outcome for outcome in outcomes]
 
-    async def _score(self, parts: Sequence[Sequence[Episode]]) -> list[float | Refusal | None]:
+    async def _score(self, parts: Sequence[Sequence[RewardInput]]) -> list[float | Refusal | None]:
         """Sends a request for each part. One that is refused is halved, until the completion to blame is found."""
         requests = await asyncio.to_thread(lambda: list(map(self._request, parts)))
         outcomes: list[float | Refusal | None] = []
@@ -53,7 +53,7 @@ class RemoteReward(Reward):
                 outcomes.append(reply)
         return outcomes
 
-    def _request(self, episodes: Sequence[Episode]) -> dict[str, list[Any]]:
+    def _request(self, episodes: Sequence[RewardInput]) -> dict[str, list[Any]]:
         rows = {id(episode.row): episode.row for episode in episodes}
         ids = {identity: self._encoder.encode(row) for identity, row in rows.items()}
         prompts = [self._encoder.spell(ids[id(it.row)]) for it in episodes]
@@ -69,7 +69,7 @@ class RemoteReward(Reward):
 
 def jpegs_by_row(rows: Iterable[Row]) -> dict[int, list[str]]:
     """Returns images and frames in base64, by their row's `id`. It would hold up an event loop."""
-    distinct = {id(row): pictures_in(row) for row in rows}
+    distinct = {id(row): media_in(row) for row in rows}
     return {row: [base64_jpeg(it) for media in own for it in media.frames] for row, own in distinct.items()}
 
 
@@ -78,7 +78,7 @@ async def teacher_log_probs(endpoint: Endpoint, completions: Completions) -> Flo
 
     The row of a sequence that the server refuses is NaN.
     """
-    if shots_of(completions.prompts):
+    if media_items_of(completions.prompts):
         raise ConfigError(TEACHER_IS_BLIND)
     own, all_ids = hosts.share(len(completions.tokens)), completions.completions
     sequences = [(*completions.prompts[episode // completions.group_size], *all_ids[episode]) for episode in own]
@@ -99,7 +99,7 @@ async def teacher_log_probs(endpoint: Endpoint, completions: Completions) -> Flo
 
 
 def _rewards(request: dict[str, list[Any]], reply: Any) -> list[float | None]:
-    rewards, count = dig(reply, "rewards"), len(request["prompts"])
+    rewards, count = get_nested(reply, "rewards"), len(request["prompts"])
     if not (isinstance(rewards, list) and all(isinstance(it, int | float | None) for it in rewards)):
         raise MalformedReply('{"rewards": [...]}, a number or null for each response')
     if len(rewards) != count:
@@ -109,19 +109,22 @@ def _rewards(request: dict[str, list[Any]], reply: Any) -> list[float | None]:
 
 def _log_probs(request: dict[str, Any], reply: Any) -> list[float]:
     """Returns one for each token but the first."""
-    entries, ids = dig(reply, "meta_info", "input_token_logprobs"), request["input_ids"]
+    entries, ids = get_nested(reply, "meta_info", "input_token_logprobs"), request["input_ids"]
     if not isinstance(entries, list):
         raise MalformedReply("a list in meta_info.input_token_logprobs")
     if len(entries) != len(ids):
         raise MalformedReply(f"{len(ids)} log-probs, not {len(entries)}")
     for place, (entry, token) in enumerate(zip(entries[1:], ids[1:], strict=True), 1):
-        log_prob = dig(entry, 0)
-        if not (isinstance(log_prob, int | float) and math.isfinite(log_prob)) or dig(entry, 1) not in (None, token):
+        log_prob = get_nested(entry, 0)
+        if not (isinstance(log_prob, int | float) and math.isfinite(log_prob)) or get_nested(entry, 1) not in (
+            None,
+            token,
+        ):
             raise MalformedReply(f"a finite log-prob of the token {token} in entry {place}")
     return [entry[0] for entry in entries[1:]]
 
 
-def dig(value: Any, *path: str | int) -> Any:
+def get_nested(value: Any, *path: str | int) -> Any:
     """Returns what is at `path` in a reply, or None."""
     try:
         for step in path:

@@ -3,14 +3,14 @@
 import itertools
 from collections.abc import Sequence
 
-from jaxrl.data.encoder import Encoder
+from jaxrl.data.encoder import PromptEncoder
 from jaxrl.data.rows import Row
 from jaxrl.data.vision.media import text_alone
 from jaxrl.rewards.answers import END_THINK, THINK
 
 
-class Responses:
-    def __init__(self, encoder: Encoder | None):
+class ThinkTagRestorer:
+    def __init__(self, encoder: PromptEncoder | None):
         self._encoder = encoder
         special = encoder.special_tokens if encoder else {}
         self._hidden = {special[tag]: tag for tag in (THINK, END_THINK) if tag in special}

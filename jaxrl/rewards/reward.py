@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from jaxrl.data.rows import Messages, Row, as_messages
-from jaxrl.envs.dialogue import Outcome
+from jaxrl.envs.dialogue import EpisodeResult
 from jaxrl.rewards.config import RewardConfig
 
 
@@ -18,7 +18,7 @@ class TrainerState:
     epoch: float = 0.0
 
 
-class Episode(NamedTuple):
+class RewardInput(NamedTuple):
     row: Row
     label: str
     """The row's, which picks its recipe."""
@@ -27,28 +27,28 @@ class Episode(NamedTuple):
     ids: Sequence[int]
     response: str
     """The text with the tags of its thought, also where the template wrote one or the tokenizer hides them."""
-    dialogue: Outcome | None = None
+    episode_result: EpisodeResult | None = None
     """With an environment. The text and ids are then those of the last turn."""
 
     @property
     def messages(self) -> Messages:
         """All that followed the prompt."""
-        return self.dialogue.messages if self.dialogue else [{"role": "assistant", "content": self.text}]
+        return self.episode_result.messages if self.episode_result else [{"role": "assistant", "content": self.text}]
 
     @property
     def parsed_messages(self) -> Messages:
         """The same as TRL has them. It takes replies apart only where there are tools or an environment."""
-        return self.dialogue.parsed_messages if self.dialogue else self.messages
+        return self.episode_result.parsed_messages if self.episode_result else self.messages
 
-    def with_history(self) -> "Episode":
+    def with_history(self) -> "RewardInput":
         """Returns the episode as one reply to a prompt that holds the turns before it."""
         if not (earlier := self.messages[:-1]):
             return self
         return self._replace(row=dataclasses.replace(self.row, prompt=[*as_messages(self.row.prompt), *earlier]))
 
 
-class Batch(NamedTuple):
-    episodes: Sequence[Episode]
+class RewardBatch(NamedTuple):
+    episodes: Sequence[RewardInput]
     state: TrainerState
     log_metric: Callable[[str, float], None]
     log_extra: Callable[[str, Sequence[Any]], None]
@@ -69,14 +69,14 @@ class Reward:
     def load(self, reserved: int) -> None:
         """Reads any weights. `reserved` is the memory that stays in use on each device, those weights included."""
 
-    def score(self, batch: Batch) -> Any:
+    def score(self, batch: RewardBatch) -> Any:
         """Returns an entry for each episode: a number, None, or a number for the prompt and for each token."""
         raise NotImplementedError
 
-    async def score_async(self, batch: Batch) -> Any:
+    async def score_async(self, batch: RewardBatch) -> Any:
         raise NotImplementedError
 
 
 class EnvironmentScore(Reward):
-    def score(self, batch: Batch) -> list[float | None]:
-        return [episode.dialogue.score if episode.dialogue else None for episode in batch.episodes]
+    def score(self, batch: RewardBatch) -> list[float | None]:
+        return [episode.episode_result.score if episode.episode_result else None for episode in batch.episodes]

@@ -19,7 +19,7 @@ from jaxrl.rewards.answers import (
     is_empty,
 )
 from jaxrl.rewards.config import AnswerForm, RewardConfig
-from jaxrl.rewards.reward import Batch, Episode, Reward
+from jaxrl.rewards.reward import Reward, RewardBatch, RewardInput
 
 SECONDS = 5.0
 
@@ -55,10 +55,10 @@ class Rule(Reward):
             return reference
         return in_form(final_answer(reference), self.form)
 
-    def score(self, batch: Batch) -> list[float | None]:
+    def score(self, batch: RewardBatch) -> list[float | None]:
         return list(map(self._score, batch.episodes))
 
-    def _score(self, episode: Episode) -> float | None:
+    def _score(self, episode: RewardInput) -> float | None:
         raise NotImplementedError
 
     def _matches(self, answer: str | None, row: Row, *, is_extracted: bool) -> float | None:
@@ -73,7 +73,7 @@ class ExactMatch(Rule):
     def check(self, row: Row) -> bool:
         return bool(self.references(row))
 
-    def _score(self, episode: Episode) -> float | None:
+    def _score(self, episode: RewardInput) -> float | None:
         text = after_thought(episode.response)
         answer = find_answer(text, self.form) if text and self.form else text
         return self._matches(answer, episode.row, is_extracted=self.form is not None)
@@ -91,7 +91,7 @@ class Regex(Rule):
     def check(self, row: Row) -> bool:
         return not self._compares or bool(self.references(row))
 
-    def _score(self, episode: Episode) -> float | None:
+    def _score(self, episode: RewardInput) -> float | None:
         text = episode.response if self._reads_thought else after_thought(episode.response)
         match = None if text is None else self._pattern.last_match(text)
         if self._compares:
@@ -110,7 +110,7 @@ class Format(Rule):
         reference = super().ideal_response(row)
         return reference if reference is None or END_THINK in reference else THINK + END_THINK + reference
 
-    def _score(self, episode: Episode) -> float:
+    def _score(self, episode: RewardInput) -> float:
         if (rest := after_thought(episode.response)) is None:
             return 0.0
         if self.form == "box":

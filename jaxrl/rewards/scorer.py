@@ -10,19 +10,19 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl.data.encoder import Encoder
+from jaxrl.data.encoder import PromptEncoder
 from jaxrl.data.rows import Row
-from jaxrl.envs.dialogue import Outcome
+from jaxrl.envs.dialogue import EpisodeResult
 from jaxrl.errors import DataError, suggest
 from jaxrl.rewards.background import in_background
 from jaxrl.rewards.code.reward import CodeReward
 from jaxrl.rewards.config import RewardConfig, ScoringConfig, check_rewards
-from jaxrl.rewards.functions import Function
-from jaxrl.rewards.judge import ServedJudge
+from jaxrl.rewards.functions import FunctionReward
+from jaxrl.rewards.judge import RemoteJudge
 from jaxrl.rewards.maths.reward import MathReward
 from jaxrl.rewards.remote import RemoteReward
-from jaxrl.rewards.responses import Responses
-from jaxrl.rewards.reward import Batch, EnvironmentScore, Episode, Reward, TrainerState
+from jaxrl.rewards.responses import ThinkTagRestorer
+from jaxrl.rewards.reward import EnvironmentScore, Reward, RewardBatch, RewardInput, TrainerState
 from jaxrl.rewards.rules import ExactMatch, Format, Regex, Rule, is_blank
 from jaxrl.rewards.scores import Scores, mean_score, read_result
 from jaxrl.sharding import hosts
@@ -35,11 +35,11 @@ _BUILT_IN = {
     "format": Format,
     "math": MathReward,
     "code": CodeReward,
-    "judge": ServedJudge,
+    "judge": RemoteJudge,
 }
 
 
-class Scorer:
+class RewardManager:
     def __init__(
         self,
         configs: Sequence[RewardConfig],
@@ -48,7 +48,7 @@ class Scorer:
         modules: dict[str, ModuleType] | None = None,
         *,
         scoring: ScoringConfig | None = None,
-        encoder: Encoder | None = None,
+        encoder: PromptEncoder | None = None,
         models: Iterable[Reward] = (),
     ):
         """With `dense_limit`, the most tokens in a completion, a reward may score every token.
@@ -57,7 +57,7 @@ class Scorer:
         """
         scoring = scoring or ScoringConfig()
         check_rewards(configs, scoring)
-        self._scoring, self._column, self._responses = scoring, answer_column, Responses(encoder)
+        self._scoring, self._column, self._responses = scoring, answer_column, ThinkTagRestorer(encoder)
         self._dense_width = dense_limit + 1 if dense_limit else 0
         modules, given = {} if modules is None else modules, {model.key: model for model in models}
 
@@ -71,7 +71,7 @@ class Scorer:
                 return RemoteReward(config, key, answer_column, encoder)
             if config.name in _BUILT_IN:
                 return _BUILT_IN[config.name](config, key, answer_column)
-            return Function(config, key, modules)
+            return FunctionReward(config, key, modules)
 
         self._rewards = {config.label: make(config, f"rewards.{index}") for index, config in enumerate(configs)}
 
@@ -98,10 +98,10 @@ class Scorer:
         texts: Sequence[str],
         ids: Sequence[list[int]],
         state: TrainerState,
-        dialogues: Iterable[Outcome] | None = None,
+        episode_results: Iterable[EpisodeResult] | None = None,
     ) -> Scores:
         """Scores completions; `rows` has an entry for each."""
-        with self.started(rows, texts, ids, state, dialogues) as finish:
+        with self.started(rows, texts, ids, state, episode_results) as finish:
             return finish()
 
     @contextlib.contextmanager
@@ -111,15 +111,18 @@ class Scorer:
         texts: Sequence[str],
         ids: Sequence[list[int]],
         state: TrainerState,
-        dialogues: Iterable[Outcome] | None = None,
+        episode_results: Iterable[EpisodeResult] | None = None,
     ) -> Iterator[Callable[[], Scores]]:
         """Starts the rewards that work in the background. Gives a function that runs the others, and waits for all.
 
         Those others stay on the caller's thread: a user's function may need signals, and devices need their programs
         in one order.
         """
-        responses, played = self._responses(rows, texts, ids), [None] * len(rows) if dialogues is None else dialogues
-        episodes = list(map(Episode, rows, map(self._label, rows), texts, ids, responses, played))
+        responses, played = (
+            self._responses(rows, texts, ids),
+            [None] * len(rows) if episode_results is None else episode_results,
+        )
+        episodes = list(map(RewardInput, rows, map(self._label, rows), texts, ids, responses, played))
         recipes, metrics, extras = (
             list(map(self.recipe, rows)),
             collections.defaultdict(list),
@@ -152,8 +155,8 @@ class Scorer:
             waits = {}
             for label, places in asked.items():
                 reward, its = self._rewards[label], [episodes[at] for at in places]
-                its = its if isinstance(reward, Function | Rule) else list(map(Episode.with_history, its))
-                waits[label] = stack.enter_context(_started(reward, Batch(its, state, *logs)))
+                its = its if isinstance(reward, FunctionReward | Rule) else list(map(RewardInput.with_history, its))
+                waits[label] = stack.enter_context(_started(reward, RewardBatch(its, state, *logs)))
             yield finish
 
     def score_references(self, rows: Sequence[Row]) -> dict[str, float]:
@@ -165,18 +168,22 @@ class Scorer:
         for label, rule in self._rewards.items():
             if isinstance(rule, Rule):
                 ideal = ((row, rule.ideal_response(row)) for row in rows if label in self.recipe(row))
-                if episodes := [Episode(row, "", text, (), text) for row, text in ideal if text is not None]:
-                    with _started(rule, Batch(episodes, TrainerState(), lambda *_: None, lambda *_: None)) as wait:
+                if episodes := [RewardInput(row, "", text, (), text) for row, text in ideal if text is not None]:
+                    with _started(
+                        rule, RewardBatch(episodes, TrainerState(), lambda *_: None, lambda *_: None)
+                    ) as wait:
                         means[label] = mean_score(np.array(wait(), float))
         return means
 
-    def _result(self, label: str, places: list[int], wait: Callable[[], Any], episodes: Sequence[Episode]) -> _Result:
+    def _result(
+        self, label: str, places: list[int], wait: Callable[[], Any], episodes: Sequence[RewardInput]
+    ) -> _Result:
         asked, reward = [episodes[at] for at in places], self._rewards[label]
-        returned = reward.watchdog(wait) if isinstance(reward, Function) else wait()
+        returned = reward.watchdog(wait) if isinstance(reward, FunctionReward) else wait()
         return label, places, *read_result(returned, asked, reward.title, self._dense_width)
 
     def _add_up(
-        self, results: Iterable[_Result], episodes: Sequence[Episode], recipes: Sequence[Mapping[str, float]]
+        self, results: Iterable[_Result], episodes: Sequence[RewardInput], recipes: Sequence[Mapping[str, float]]
     ) -> dict[str, Any]:
         parts = {label: np.full(len(episodes), np.nan) for label in self._rewards}
         in_recipe = {label: np.array([label in recipe for recipe in recipes]) for label in self._rewards}
@@ -232,7 +239,7 @@ def _merged(logs: Sequence[Mapping[str, list]]) -> dict[str, list]:
     return {name: [value for log in logs for value in log.get(name, ())] for name in sorted(set().union(*logs))}
 
 
-def _started(reward: Reward, batch: Batch) -> contextlib.AbstractContextManager[Callable[[], Any]]:
+def _started(reward: Reward, batch: RewardBatch) -> contextlib.AbstractContextManager[Callable[[], Any]]:
     if reward.is_async:
-        return in_background(functools.partial(reward.score_async, batch), is_users=isinstance(reward, Function))
+        return in_background(functools.partial(reward.score_async, batch), is_users=isinstance(reward, FunctionReward))
     return contextlib.nullcontext(functools.partial(reward.score, batch))

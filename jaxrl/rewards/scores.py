@@ -11,11 +11,11 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxrl.envs.dialogue import Outcome
+from jaxrl.envs.dialogue import EpisodeResult
 from jaxrl.errors import RewardError
 from jaxrl.rewards.config import RewardConfig
 from jaxrl.rewards.correctness import correctness_rewards
-from jaxrl.rewards.reward import Episode
+from jaxrl.rewards.reward import RewardInput
 
 # Losses are float32, and a critic's squares the scores.
 _LARGEST = 1e15
@@ -53,14 +53,16 @@ class Scores:
         arrays["parts"] = {label: arrays["parts"][label] for label in pieces[0].parts}
         return Scores(**arrays, metrics={name: statistics.mean(it) for name, it in metrics.items()}, extras={**extras})
 
-    def with_forfeits(self, dialogues: Iterable[Outcome] | None, total_of_nothing: float) -> "Scores":
+    def with_forfeits(self, episode_results: Iterable[EpisodeResult] | None, total_of_nothing: float) -> "Scores":
         """A lost episode gets the lowest score of all, and at most that of earning nothing. A void one gets none.
 
         Were lost ones left out, a model would gain by making its environment hang.
         """
-        if dialogues is None:
+        if episode_results is None:
             return self
-        lost, void = np.array([(dialogue.is_lost, dialogue.is_void) for dialogue in dialogues]).T
+        lost, void = np.array(
+            [(episode_result.is_lost, episode_result.is_void) for episode_result in episode_results]
+        ).T
 
         def forfeited(values: np.ndarray, ceiling: float = 0.0, applies: Any = True) -> np.ndarray:
             values = np.where(void, np.nan, values)
@@ -103,7 +105,7 @@ def mean_score(scores: np.ndarray) -> float:
 
 
 def read_result(
-    result: Any, episodes: Sequence[Episode], title: str, dense_width: int
+    result: Any, episodes: Sequence[RewardInput], title: str, dense_width: int
 ) -> tuple[Float[np.ndarray, "episodes"], Float[np.ndarray, "episodes dense_width"]]:
     """Returns each episode's score, and its list of scores if it has one, which a width of 0 does not allow."""
     dense = np.zeros((len(episodes), dense_width))
@@ -124,7 +126,7 @@ def read_result(
     return scores, dense
 
 
-def _last_score(given: Any, episode: Episode, dense: np.ndarray, title: str) -> Any:
+def _last_score(given: Any, episode: RewardInput, dense: np.ndarray, title: str) -> Any:
     """Writes a completion's list of scores into `dense`, and returns its last. A single score is passed on."""
     if not (isinstance(given, list | tuple) or getattr(given, "ndim", 0) > 0):
         return given

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from jaxrl.envs.threads import Lane, RaisedError, submit
+from jaxrl.envs.threads import SerialExecutor, UserCodeError, submit
 from jaxrl.errors import RewardError
 
 logger = logging.getLogger(__name__)
@@ -60,14 +60,17 @@ class Watchdog:
 
     def _on_other_thread(self, work: Callable[[], Result]) -> Result:
         """No signal comes here, so with a limit it gets a thread that can be left behind."""
-        with self._watching(lambda: None), contextlib.closing(Lane(asyncio.Semaphore(), self._timeout)) as lane:
+        with (
+            self._watching(lambda: None),
+            contextlib.closing(SerialExecutor(asyncio.Semaphore(), self._timeout)) as executor,
+        ):
             if self._timeout == math.inf:
                 return work()
             try:
-                return submit(lane.call(work)).result()
+                return submit(executor.call(work)).result()
             except TimeoutError:
                 raise _Overdue from None
-            except RaisedError as raised:
+            except UserCodeError as raised:
                 raise raised.error from raised.error.__cause__
 
     @contextlib.contextmanager

@@ -5,10 +5,10 @@ from typing import Annotated, Literal
 import pydantic
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from jaxrl.settings import Settings, Several
+from jaxrl.settings import BaseConfig, Several
 
 
-class RolloutConfig(Settings):
+class RolloutConfig(BaseConfig):
     """How completions are sampled. The sampling settings in a model's `generation_config.json` are not used.
 
     A completion ends at any id that `config.json`, `generation_config.json` or the tokenizer declares as an end. That
@@ -54,7 +54,7 @@ class RolloutConfig(Settings):
     memory."""
 
 
-class DraftConfig(Settings):
+class DraftConfig(BaseConfig):
     """The model's multi-token-prediction head. See docs/models.md#speculation."""
 
     tokens: int = pydantic.Field(default=0, ge=0, le=15)

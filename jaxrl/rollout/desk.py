@@ -9,14 +9,14 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxrl.data.completions import Completions, widened
-from jaxrl.data.packing import Group, lay_out, shared_opening
-from jaxrl.data.vision.pictures import Placement
-from jaxrl.models.vision.inputs import Sight
-from jaxrl.rollout.sizes import SamplerSizes
-from jaxrl.rollout.state import Episodes
-from jaxrl.rollout.step import NewPrompts
-from jaxrl.rollout.stops import Stops
+from jaxrl.data.completions import Completions, pad_to_width
+from jaxrl.data.packing import PromptGroup, lay_out, shared_opening
+from jaxrl.data.vision.pictures import MediaLayout
+from jaxrl.models.vision.inputs import VisionFeatures
+from jaxrl.rollout.sizes import EngineSizes
+from jaxrl.rollout.state import Sequences
+from jaxrl.rollout.step import PrefillBatch
+from jaxrl.rollout.stops import StopCriteria
 from jaxrl.sharding.hosts import fetch, place
 
 
@@ -28,7 +28,7 @@ class Rollout(Completions):
     """The last turn reached the limit without a stop."""
     drafts: Int[np.ndarray, "episodes 2"]
     """How many tokens were drafted, and how many of those kept."""
-    dialogues: np.ndarray | None = None
+    episode_results: np.ndarray | None = None
     """For each episode with an environment, its `Outcome`."""
 
     def take(self, episodes: Int[np.ndarray, "prompts group"]) -> "Rollout":
@@ -39,7 +39,7 @@ class Rollout(Completions):
     @staticmethod
     def join(parts: Sequence["Rollout"]) -> "Rollout":
         width = max(part.tokens.shape[1] for part in parts)
-        arrays = (widened(part._arrays, width) | {"drafts": part.drafts} for part in parts)
+        arrays = (pad_to_width(part._arrays, width) | {"drafts": part.drafts} for part in parts)
         prompts = [prompt for part in parts for prompt in part.prompts]
         return Rollout(prompts, **jax.tree.map(lambda *arrays: np.concatenate(arrays), *arrays))
 
@@ -48,10 +48,10 @@ class Rollout(Completions):
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.name != "prompts"}
 
 
-class Desk:
+class RequestTracker:
     """Lets prompts in as entries come free. A subclass says when an episode is over, and keeps its results."""
 
-    def __init__(self, prompts: Sequence[Sequence[int]], sizes: SamplerSizes, stops: Stops, min_new_tokens: int):
+    def __init__(self, prompts: Sequence[Sequence[int]], sizes: EngineSizes, stops: StopCriteria, min_new_tokens: int):
         self._prompts, self._sizes, self._shared = prompts, sizes, shared_opening(prompts)
         self._waiting = collections.deque(range(len(prompts)))
         self._held = np.full((sizes.shards, sizes.prompts), -1)
@@ -70,13 +70,13 @@ class Desk:
         worth_a_call = min(sizes.prefill_tokens // sizes.prompt_width, -(-len(self._waiting) // sizes.shards))
         return bool(self._waiting) and (self._held < 0).sum(1).max() >= worth_a_call
 
-    def admit(self, see: Callable[[Placement], Sight | None], own: Container[int] | None) -> NewPrompts:
+    def admit(self, see: Callable[[MediaLayout], VisionFeatures | None], own: Container[int] | None) -> PrefillBatch:
         """Returns the next prompts to compute, laid out for the shards in `own`, or else for all."""
         sizes, shared, free = self._sizes, len(self._shared), [np.flatnonzero(held < 0) for held in self._held]
         shape = sizes.shards, sizes.prefill_prompts
         places, number = np.zeros((*shape, sizes.prompt_width), np.int32), np.zeros(shape, np.int32)
         length, entry = np.ones(shape, np.int32), np.full(shape, sizes.prompts, np.int32)
-        contents: list[list[Group]] = [[] for _ in free]
+        contents: list[list[PromptGroup]] = [[] for _ in free]
         filled, owner = [shared] * sizes.shards, np.full((sizes.shards, sizes.prefill_tokens), -1)
         for _, shard in np.ndindex(shape[::-1]):
             if not self._waiting:
@@ -87,20 +87,20 @@ class Desk:
                 at = shard, place
                 length[at], entry[at], number[at] = len(prompt), free[shard][place], self._waiting.popleft()
                 places[at][: len(prompt)] = np.r_[:shared, start:end]
-                contents[shard].append(Group(prompt[shared:], {}))
+                contents[shard].append(PromptGroup(prompt[shared:], {}))
                 filled[shard], self._held[shard, entry[at]], owner[shard, start:end] = end, number[at], number[at]
         packs = lay_out(contents, sizes.prefill_shape, self._shared, own)
-        packs = packs.replace(sight=see(Placement(self._prompts, owner, np.asarray(packs.positions))))
-        return NewPrompts._make([packs, places, length, entry, number])
+        packs = packs.replace(vision_features=see(MediaLayout(self._prompts, owner, np.asarray(packs.positions))))
+        return PrefillBatch._make([packs, places, length, entry, number])
 
-    def tend(self, episodes: Episodes) -> Episodes:
+    def process_outputs(self, episodes: Sequences) -> Sequences:
         """Deals with the episodes that have stopped, and frees the entries of groups that are over."""
         raise NotImplementedError
 
     def rollout(self) -> Rollout:
         raise NotImplementedError
 
-    def _end_at_stop_strings(self, episodes: Episodes, is_open: Bool[np.ndarray, "shards episodes"]) -> Episodes:
+    def _end_at_stop_strings(self, episodes: Sequences, is_open: Bool[np.ndarray, "shards episodes"]) -> Sequences:
         """Reads what is new. What an episode drew after its stop string is for the caller to cut off."""
         if not self._stops.strings:
             return episodes
@@ -112,8 +112,8 @@ class Desk:
         return episodes.replace(live=place(live, episodes.live.sharding))
 
 
-class OneTurnDesk(Desk):
-    def __init__(self, prompts: Sequence[Sequence[int]], sizes: SamplerSizes, stops: Stops, min_new_tokens: int):
+class SingleTurnTracker(RequestTracker):
+    def __init__(self, prompts: Sequence[Sequence[int]], sizes: EngineSizes, stops: StopCriteria, min_new_tokens: int):
         super().__init__(prompts, sizes, stops, min_new_tokens)
         groups = len(prompts), sizes.group_size
         self._results: dict[str, np.ndarray] = {
@@ -125,7 +125,7 @@ class OneTurnDesk(Desk):
         }
         self._routing = np.empty(groups, object)
 
-    def tend(self, episodes: Episodes) -> Episodes:
+    def process_outputs(self, episodes: Sequences) -> Sequences:
         """Fetches finished groups only once their entries are wanted, or all is done."""
         episodes = self._end_at_stop_strings(episodes, np.repeat(self._held >= 0, self._sizes.group_size, axis=1))
         live = fetch(episodes.live)

@@ -9,17 +9,17 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxrl.data.encoder import Encoder
+from jaxrl.data.encoder import PromptEncoder
 from jaxrl.data.rows import Row, checked_prompt
 from jaxrl.display import html_table
 from jaxrl.errors import ConfigError, DataError, suggest
 from jaxrl.models.tuning import Params
 from jaxrl.rollout.config import RolloutConfig
 from jaxrl.rollout.sampler import sample
-from jaxrl.rollout.sampling import Sampling
-from jaxrl.rollout.sizes import choose_sizes, width_class
-from jaxrl.rollout.step import PlainStep
-from jaxrl.rollout.stops import Stops, check_stop_ids
+from jaxrl.rollout.sampling import SamplingParams
+from jaxrl.rollout.sizes import bucket_length, choose_sizes
+from jaxrl.rollout.step import DecodeStep
+from jaxrl.rollout.stops import StopCriteria, check_stop_ids
 from jaxrl.settings import checked
 from jaxrl.sharding.devices import Device
 from jaxrl.sharding.rules import bytes_per_device
@@ -50,16 +50,16 @@ class Completion:
         return f"{len(self.token_ids)} token{'s' * (len(self.token_ids) != 1)}{', cut off' * self.truncated}"
 
 
-class Generator:
+class TextGenerator:
     """Loads the tokenizer only when it is needed, so that a model without one still takes token ids."""
 
-    def __init__(self, saved: SavedModel, mesh: Mesh, encoder: Encoder | None = None):
+    def __init__(self, saved: SavedModel, mesh: Mesh, encoder: PromptEncoder | None = None):
         self._saved, self._mesh = saved, mesh
-        self._encoders: dict[bool | None, Encoder] = {None: encoder} if encoder else {}
+        self._encoders: dict[bool | None, PromptEncoder] = {None: encoder} if encoder else {}
 
     def generate(
         self,
-        step_with: Callable[[Sampling], PlainStep],
+        step_with: Callable[[SamplingParams], DecodeStep],
         params: Params,
         prompts: Any,
         seed: int,
@@ -73,7 +73,7 @@ class Generator:
 
     def complete(
         self,
-        step_with: Callable[[Sampling], PlainStep],
+        step_with: Callable[[SamplingParams], DecodeStep],
         params: Params,
         prompts: list[list[int]],
         seed: int,
@@ -90,11 +90,11 @@ class Generator:
         if not isinstance(seed, int | np.integer):
             raise ConfigError(f"seed is {seed!r}; it should be a whole number.")
         config = checked(RolloutConfig, "", **{"group_size": 1} | sampling, prompts=len(prompts))
-        step, key_seed = step_with(Sampling.of(config)), int(seed) % 2**32
-        check_stop_ids(config.stop_ids, step.served.model.spec.vocab_size, "stop_ids")
+        step, key_seed = step_with(SamplingParams.of(config)), int(seed) % 2**32
+        check_stop_ids(config.stop_ids, step.inference_model.model.spec.vocab_size, "stop_ids")
         encoder = self._encoder(None) if self._saved.has_tokenizer or config.stop_strings else None
-        stops, width = Stops.of(config, encoder or self._saved), width_class(max(map(len, prompts)))
-        sizes = choose_sizes(step.served, config, width, self._mesh, Device.at_hand(), reserved)
+        stops, width = StopCriteria.of(config, encoder or self._saved), bucket_length(max(map(len, prompts)))
+        sizes = choose_sizes(step.inference_model, config, width, self._mesh, Device.at_hand(), reserved)
         rollout = sample(step, sizes, self._mesh, params, prompts, key=jax.random.key(key_seed), stops=stops)
         texts = encoder.decode(rollout.completions, stops.ids) if encoder else [""] * len(rollout.length)
 
@@ -122,8 +122,8 @@ class Generator:
             raise DataError(f"{place} should be text, chat messages, or a list of token ids from 0 to {vocab - 1}.")
         return list(map(int, ids))
 
-    def _encoder(self, chat_template: bool | None) -> Encoder:
+    def _encoder(self, chat_template: bool | None) -> PromptEncoder:
         if chat_template not in self._encoders:
             switch = "Turn the template off (chat_template=False, or --no-chat-template)"
-            self._encoders[chat_template] = Encoder(self._saved, chat_template, switch)
+            self._encoders[chat_template] = PromptEncoder(self._saved, chat_template, switch)
         return self._encoders[chat_template]

@@ -7,23 +7,23 @@ from typing import Any, NamedTuple
 import jax
 from jaxtyping import Array, Int
 
-from jaxrl.kernels.paged_attention import Pool
+from jaxrl.kernels.paged_attention import KVBlocks
 from jaxrl.rollout.scheduler import release_unused, schedule
-from jaxrl.rollout.sizes import SamplerSizes
+from jaxrl.rollout.sizes import EngineSizes
 from jaxrl.rollout.stages import STEPS_PER_CALL
-from jaxrl.rollout.state import Episodes, PageOwners, SamplerState
-from jaxrl.rollout.step import Inputs, PlainStep
+from jaxrl.rollout.state import EngineState, PageTable, Sequences
+from jaxrl.rollout.step import DecodeInputs, DecodeStep
 
 
 class _Carry(NamedTuple):
-    episodes: Episodes
-    owners: PageOwners
-    pools: list[Pool]
+    episodes: Sequences
+    owners: PageTable
+    pools: list[KVBlocks]
 
 
 def decode(
-    step: PlainStep, sizes: SamplerSizes, slots: int, inputs: Inputs, state: SamplerState, enough: Int[Array, ""]
-) -> SamplerState:
+    step: DecodeStep, sizes: EngineSizes, slots: int, inputs: DecodeInputs, state: EngineState, enough: Int[Array, ""]
+) -> EngineState:
     """Runs up to `STEPS_PER_CALL` steps, until no shard has more than `enough` live episodes."""
     scheduler = functools.partial(schedule, sizes, slots, sizes.tokens_per_slot)
 
@@ -39,7 +39,7 @@ def decode(
     return _loop(goes_on, some_steps, 0, state, sizes.page_size)
 
 
-def read(step: PlainStep, sizes: SamplerSizes, inputs: Inputs, state: SamplerState) -> SamplerState:
+def read(step: DecodeStep, sizes: EngineSizes, inputs: DecodeInputs, state: EngineState) -> EngineState:
     """Feeds runs of known tokens in chunks: observations, and rows that lost their pages."""
     scheduler = functools.partial(schedule, sizes, sizes.read_slots, sizes.read_tokens, is_reading=True)
 
@@ -55,13 +55,13 @@ def read(step: PlainStep, sizes: SamplerSizes, inputs: Inputs, state: SamplerSta
     return _loop(goes_on, one_step, True, state, sizes.page_size)
 
 
-def _scheduled(scheduler: Callable, step: Callable, state: SamplerState, carry: _Carry, wants: Array) -> _Carry:
+def _scheduled(scheduler: Callable, step: Callable, state: EngineState, carry: _Carry, wants: Array) -> _Carry:
     episodes, owners, attention = jax.vmap(scheduler)(carry.episodes, carry.owners, wants)
     episodes, caches = step(episodes, attention, state.with_pages(owners, carry.pools).caches)
     return _Carry(episodes, owners, [cache.pages for cache in caches])
 
 
-def _loop(goes_on: Callable, body: Callable, start: Any, state: SamplerState, page_size: int) -> SamplerState:
+def _loop(goes_on: Callable, body: Callable, start: Any, state: EngineState, page_size: int) -> EngineState:
     """The prompts' keys stay outside the loop, which only reads them."""
     owners = jax.vmap(release_unused, (0, 0, None))(state.episodes, state.owners, page_size)
     _, carry = jax.lax.while_loop(goes_on, body, (start, _Carry(state.episodes, owners, state.pools)))

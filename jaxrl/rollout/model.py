@@ -10,27 +10,27 @@ import jax
 import numpy as np
 
 from jaxrl.data.rows import Messages
-from jaxrl.display import Described
+from jaxrl.display import ReprMixin
 from jaxrl.errors import ConfigError, ModelError
 from jaxrl.models.decoder import Decoder, parameter_shapes
 from jaxrl.models.families import FAMILIES
 from jaxrl.models.tuning import Params, by_path
 from jaxrl.rollout.config import DraftConfig, RolloutConfig
-from jaxrl.rollout.generation import Completion, Generator
-from jaxrl.rollout.served import Served
+from jaxrl.rollout.generation import Completion, TextGenerator
+from jaxrl.rollout.served import InferenceModel
 from jaxrl.rollout.speculation import step_for
 from jaxrl.settings import checked
 from jaxrl.sharding.devices import Device, prepare_runtime
 from jaxrl.sharding.mesh import MeshConfig, make_mesh
 from jaxrl.sharding.rules import path_name
 from jaxrl.weights.fastdeploy import FastDeployNames, Naming, ungrouped
-from jaxrl.weights.lazy import Lazy
+from jaxrl.weights.lazy import LazyTensor
 from jaxrl.weights.names import Leaves, checkpoint_table, has_transposed_experts
-from jaxrl.weights.reading import in_type, leaves_of, to_devices
+from jaxrl.weights.reading import in_type, lazy_params, to_devices
 from jaxrl.weights.saved_model import SavedModel
 
 
-class RolloutModel(Described):
+class RolloutModel(ReprMixin):
     """Holds weights in the sampler's form, and samples from them. It starts with none.
 
     Args:
@@ -72,11 +72,11 @@ class RolloutModel(Described):
         self._path, self._naming, self._rollout, self._draft = path, naming, rollout, draft
         self._dtype = Device.at_hand().loading_type(dtype)
         self._mesh = make_mesh(MeshConfig(tensor=tensor_parallel_size or devices))
-        self._saved, self._names, self._served = self._open(weights=False)
-        self._generator = Generator(self._saved, self._mesh)
+        self._saved, self._names, self._inference_model = self._open(weights=False)
+        self._generator = TextGenerator(self._saved, self._mesh)
         self._params: Params | None = None
 
-    def _open(self, *, weights: bool) -> tuple[SavedModel, FastDeployNames, Served]:
+    def _open(self, *, weights: bool) -> tuple[SavedModel, FastDeployNames, InferenceModel]:
         saved, draft = SavedModel.open(self._path, weights=weights), self._draft
         saved = saved.with_draft_from(draft.path) if draft.path else saved
         if draft.tokens and not saved.spec.draft:
@@ -84,7 +84,7 @@ class RolloutModel(Described):
         spec = saved.spec if draft.tokens else dataclasses.replace(saved.spec, draft=None)
         omits_head = self._naming == "older" and bool(saved.config.get("weight_sharing"))
         names = FastDeployNames(saved.family, spec, self._naming, omits_head)
-        return saved, names, Served.of(Decoder(spec, self._dtype), self._rollout, draft)
+        return saved, names, InferenceModel.of(Decoder(spec, self._dtype), self._rollout, draft)
 
     def load_weights(
         self,
@@ -108,24 +108,31 @@ class RolloutModel(Described):
         if trainer_degree is not None and names != "training":
             raise ConfigError("trainer_degree applies only to names='training'.")
         # The files may show a head of their own where config.json says that it is tied.
-        saved, naming, served = (
-            self._open(weights=True) if weights is None else (self._saved, self._names, self._served)
+        saved, naming, inference_model = (
+            self._open(weights=True) if weights is None else (self._saved, self._names, self._inference_model)
         )
         if weights is None:
-            leaves = leaves_of(saved)
+            leaves = lazy_params(saved)
         else:
             leaves = self._gather(_on_host(weights), names, grouped_qkv, trainer_degree)
 
         def finish(path: str, leaf: jax.Array) -> Any:
-            return served.quantised_leaf(leaf, path, self._mesh) if served.quantises(path) else leaf
+            return inference_model.quantised_leaf(leaf, path, self._mesh) if inference_model.quantises(path) else leaf
 
         params = to_devices(
-            in_type(leaves, self._dtype), served.model.spec, self._mesh, for_sampling=True, finish=finish
+            in_type(leaves, self._dtype), inference_model.model.spec, self._mesh, for_sampling=True, finish=finish
         )
-        self._params, self._saved, self._names, self._served = jax.block_until_ready(params), saved, naming, served
+        self._params, self._saved, self._names, self._inference_model = (
+            jax.block_until_ready(params),
+            saved,
+            naming,
+            inference_model,
+        )
 
-    def _gather(self, tensors: dict[str, Lazy], names: str, grouped_qkv: bool, trainer_degree: int | None) -> Leaves:
-        spec, saved = self._served.model.spec, self._saved
+    def _gather(
+        self, tensors: dict[str, LazyTensor], names: str, grouped_qkv: bool, trainer_degree: int | None
+    ) -> Leaves:
+        spec, saved = self._inference_model.model.spec, self._saved
         family = FAMILIES[saved.family.model_type]
         family = family.with_transposed_experts() if has_transposed_experts(family, spec, tensors) else family
         tables = {
@@ -148,7 +155,7 @@ class RolloutModel(Described):
 
     def state_dict(self) -> dict[str, np.ndarray]:
         """Returns a copy of every tensor under its inference name, with the scales of those that are quantised."""
-        leaves = {path_name(path): Lazy.of(leaf) for path, leaf in jax.tree.leaves_with_path(self._loaded())}
+        leaves = {path_name(path): LazyTensor.of(leaf) for path, leaf in jax.tree.leaves_with_path(self._loaded())}
         return {name: np.ascontiguousarray(tensor[:]) for name, tensor in self._names.export(leaves).items()}
 
     def get_name_mappings_to_training(self, trainer_degree: int | None = None) -> dict[str, str | list[str]]:
@@ -166,7 +173,7 @@ class RolloutModel(Described):
 
     def get_quantization_infer_keys(self) -> list[str]:
         """Returns the inference names of the weights that have a scale."""
-        return [entry.name for entry in self._names.table.written if self._served.quantises(entry.paths[0])]
+        return [entry.name for entry in self._names.table.written if self._inference_model.quantises(entry.paths[0])]
 
     def generate(
         self,
@@ -184,12 +191,12 @@ class RolloutModel(Described):
             chat_template: Whether text goes through the model's chat template; by default it does if there is one.
             sampling: Keys of the config's `rollout` section, such as `max_new_tokens`. `group_size` is 1 by default.
         """
-        step_with = functools.partial(step_for, self._served)
+        step_with = functools.partial(step_for, self._inference_model)
         return self._generator.generate(step_with, self._loaded(), prompts, seed, chat_template, sampling)
 
     def _facts(self) -> dict[str, Any]:
         weights = "none yet" if self._params is None else self._rollout.quantization or "loaded"
-        return {"model": os.fspath(self._path), **self._served.model.facts(), "weights": weights}
+        return {"model": os.fspath(self._path), **self._inference_model.model.facts(), "weights": weights}
 
     def _loaded(self) -> Params:
         if self._params is None:
@@ -197,10 +204,10 @@ class RolloutModel(Described):
         return self._params
 
 
-def _on_host(weights: Any) -> dict[str, Lazy]:
+def _on_host(weights: Any) -> dict[str, LazyTensor]:
     if isinstance(weights, str | os.PathLike):
         raise ModelError("load_weights takes pairs of a name and an array. For a folder, make a RolloutModel of it.")
-    tensors: dict[str, Lazy] = {}
+    tensors: dict[str, LazyTensor] = {}
     for name, given in weights.items() if hasattr(weights, "items") else weights:
         if name in tensors:
             raise ModelError(f"{name} is given twice.")
@@ -208,7 +215,7 @@ def _on_host(weights: Any) -> dict[str, Lazy]:
             # NumPy takes no bfloat16 from PyTorch.
             given = (given.float() if given.is_floating_point() else given).detach().cpu()
         # A trainer may reuse its buffer for the next tensor.
-        tensors[name] = tensor = Lazy.of(np.asarray(given).copy())
+        tensors[name] = tensor = LazyTensor.of(np.asarray(given).copy())
         if not jax.numpy.issubdtype(tensor.dtype, np.floating):
             raise ModelError(f"{name} is {tensor.dtype}. Give weights as floats; they are quantised here.")
     return tensors

@@ -12,23 +12,23 @@ from jax.stages import Traced
 from jaxtyping import Array, Int
 
 from jaxrl.data.packing import blank_packs
-from jaxrl.kernels.paged_attention import Pool
+from jaxrl.kernels.paged_attention import KVBlocks
 from jaxrl.rollout import loop
 from jaxrl.rollout.scheduler import reorder_pages
-from jaxrl.rollout.sizes import SamplerSizes
-from jaxrl.rollout.stages import Stage
+from jaxrl.rollout.sizes import EngineSizes
+from jaxrl.rollout.stages import DecodeBucket
 from jaxrl.rollout.state import state_shapes
-from jaxrl.rollout.step import Inputs, NewPrompts, PlainStep
+from jaxrl.rollout.step import DecodeInputs, DecodeStep, PrefillBatch
 from jaxrl.sharding.mesh import AnyMesh
 from jaxrl.sharding.programs import Program, trace_zeros
 from jaxrl.sharding.rules import BATCH, shardings_of
 
 
-class SamplerPrograms(NamedTuple):
+class EnginePrograms(NamedTuple):
     empty: Any
     """Makes the state with nothing to do, and the smallest pool."""
     prefill: Any
-    decode: dict[Stage, Any]
+    decode: dict[DecodeBucket, Any]
     read: dict[int, Any]
     """By the pages in the pool."""
     reorder: dict[tuple[int, int], Any]
@@ -38,17 +38,17 @@ class SamplerPrograms(NamedTuple):
 
 
 @functools.lru_cache(maxsize=16)
-def sampler_programs(step: PlainStep, sizes: SamplerSizes, mesh: Mesh) -> SamplerPrograms:
+def engine_programs(step: DecodeStep, sizes: EngineSizes, mesh: Mesh) -> EnginePrograms:
     """Returns at once, with programs that compile in the background."""
     return trace_programs(step, sizes, mesh, Program)
 
 
 def trace_programs(
-    step: PlainStep,
-    sizes: SamplerSizes,
+    step: DecodeStep,
+    sizes: EngineSizes,
     mesh: AnyMesh,
     finish: Callable[[str, Traced], Any] = lambda title, traced: traced,
-) -> SamplerPrograms:
+) -> EnginePrograms:
     """Gives each program to `finish`, in the order in which a rollout is likely to need them. Nothing is allocated."""
 
     def array(shape: tuple[int, ...], dtype: Any, spec: jax.P) -> Any:
@@ -59,26 +59,26 @@ def trace_programs(
             traced = jax.jit(function, out_shardings=shardings_of(result), donate_argnums=donated).trace(*arguments)
         return finish(title, traced)
 
-    model = step.served.model
-    states = {stage.pages: state_shapes(step.served, sizes, mesh, stage.pages) for stage in sizes.stages}
-    inputs = Inputs(
-        params=step.served.shapes(mesh),
+    model = step.inference_model.model
+    states = {bucket.pages: state_shapes(step.inference_model, sizes, mesh, bucket.pages) for bucket in sizes.buckets}
+    inputs = DecodeInputs(
+        params=step.inference_model.shapes(mesh),
         key=array((), jax.eval_shape(jax.random.key, 0).dtype, jax.P()),
         stops=array((model.spec.vocab_size,), bool, jax.P()),
     )
     per_prompt = array((sizes.shards, sizes.prefill_prompts), jnp.int32, BATCH)
     packs = jax.tree.map(lambda leaf: array(leaf.shape, leaf.dtype, BATCH), blank_packs(sizes.prefill_shape, model))
-    prompts = NewPrompts(packs, array((*per_prompt.shape, sizes.prompt_width), jnp.int32, BATCH), *[per_prompt] * 3)
+    prompts = PrefillBatch(packs, array((*per_prompt.shape, sizes.prompt_width), jnp.int32, BATCH), *[per_prompt] * 3)
     unpaged = states[sizes.pages].without_pages()
     prefill = program("prefill", step.start, unpaged, inputs, unpaged, prompts, donated=(1,))
     empty = finish("the empty cache", trace_zeros(states[min(states)]))
 
     decode = {}
-    for stage in sorted(sizes.stages, key=lambda stage: (-stage.slots, stage.pages)):
-        title = f"decoding for {stage.slots:,} rows and {stage.pages * sizes.page_size:,} cached tokens"
-        run = functools.partial(loop.decode, step, sizes, stage.slots)
-        state = states[stage.pages]
-        decode[stage] = program(title, run, state, inputs, state, array((), jnp.int32, jax.P()), donated=(1,))
+    for bucket in sorted(sizes.buckets, key=lambda bucket: (-bucket.slots, bucket.pages)):
+        title = f"decoding for {bucket.slots:,} rows and {bucket.pages * sizes.page_size:,} cached tokens"
+        run = functools.partial(loop.decode, step, sizes, bucket.slots)
+        state = states[bucket.pages]
+        decode[bucket] = program(title, run, state, inputs, state, array((), jnp.int32, jax.P()), donated=(1,))
     read = {}
     for pages in sizes.read_pools:
         run = functools.partial(loop.read, step, sizes)
@@ -93,9 +93,9 @@ def trace_programs(
         reorder[size, pages] = program(title, in_order, (new.owners, sources), old.episodes, old.owners)
         for old_pool, new_pool in dict(zip(old.pools, new.pools, strict=True)).items():
             move[old_pool.key.shape, pages] = program(title, _move_pages, new_pool, old_pool, sources)
-    return SamplerPrograms(empty, prefill, decode, read, reorder, move)
+    return EnginePrograms(empty, prefill, decode, read, reorder, move)
 
 
-def _move_pages(pool: Pool, sources: Int[Array, "shards pages"]) -> Pool:
+def _move_pages(pool: KVBlocks, sources: Int[Array, "shards pages"]) -> KVBlocks:
     take = jax.vmap(lambda half, at: half.take(at, axis=1, mode="clip"))
-    return Pool(take(pool.key, sources), take(pool.value, sources))
+    return KVBlocks(take(pool.key, sources), take(pool.value, sources))

@@ -9,86 +9,95 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
-from jaxrl.models.tuning import Params, Weights
-from jaxrl.rollout.desk import Desk, OneTurnDesk, Rollout
-from jaxrl.rollout.programs import SamplerPrograms, sampler_programs
-from jaxrl.rollout.sizes import SamplerSizes
-from jaxrl.rollout.stages import STEPS_PER_CALL, choose_stage
-from jaxrl.rollout.state import SamplerState
-from jaxrl.rollout.step import Inputs, NewPrompts, PlainStep
-from jaxrl.rollout.stops import Stops
-from jaxrl.rollout.turns import Partner, TurnsDesk, WithoutReply
-from jaxrl.rollout.viewer import Viewer
+from jaxrl.models.tuning import Params, SplitParams
+from jaxrl.rollout.desk import RequestTracker, Rollout, SingleTurnTracker
+from jaxrl.rollout.programs import EnginePrograms, engine_programs
+from jaxrl.rollout.sizes import EngineSizes
+from jaxrl.rollout.stages import STEPS_PER_CALL, choose_bucket
+from jaxrl.rollout.state import EngineState
+from jaxrl.rollout.step import DecodeInputs, DecodeStep, PrefillBatch
+from jaxrl.rollout.stops import StopCriteria
+from jaxrl.rollout.turns import Interaction, MultiTurnTracker, NoInteraction
+from jaxrl.rollout.viewer import VisionRunner
 from jaxrl.sharding import hosts
-from jaxrl.sharding.devices import explaining_memory
+from jaxrl.sharding.devices import oom_hint
 from jaxrl.sharding.stopping import SIGNALS
 
 
 def sample(
-    step: PlainStep,
-    sizes: SamplerSizes,
+    step: DecodeStep,
+    sizes: EngineSizes,
     mesh: Mesh,
     params: Params,
     prompts: Sequence[Sequence[int]],
     *,
     key: PRNGKeyArray,
-    stops: Stops,
+    stops: StopCriteria,
     keep_features: bool = False,
-    partners: Sequence[Partner] | None = None,
+    interactions: Sequence[Interaction] | None = None,
     in_lockstep: bool = False,
 ) -> Rollout:
     """Samples a group for each prompt. `params` are in the sampler's layout and the model's compute type.
 
-    `partners` has one for each episode, who gives it the context of each turn; `sizes` then need a stream.
+    `interactions` has one for each episode, who gives it the context of each turn; `sizes` then need a stream.
     `in_lockstep`, the time that they take has no part in what is computed when.
     The cache lives only as long as this call, and so do the features of pictures, without `keep_features`.
     """
     hosts.require_same(
         (sizes, prompts), "have different prompts or sizes. Give all the same files, and devices of one kind."
     )
-    is_stop = np.isin(np.arange(step.served.model.spec.vocab_size), list(stops.ids))
-    inputs = Inputs(params, hosts.place_key(key, mesh), hosts.place(is_stop, jax.NamedSharding(mesh, jax.P())))
-    see = functools.partial(Viewer(step.served.model, Weights({}, params), mesh, step.kernel).sight, keep=keep_features)
-    desk: Desk
+    is_stop = np.isin(np.arange(step.inference_model.model.spec.vocab_size), list(stops.ids))
+    inputs = DecodeInputs(params, hosts.place_key(key, mesh), hosts.place(is_stop, jax.NamedSharding(mesh, jax.P())))
+    see = functools.partial(
+        VisionRunner(step.inference_model.model, SplitParams({}, params), mesh, step.kernel).vision_features,
+        keep=keep_features,
+    )
+    tracker: RequestTracker
     if sizes.stream:
-        partners = partners or [WithoutReply(list(prompt)) for prompt in prompts for _ in range(sizes.group_size)]
-        desk = TurnsDesk(
-            prompts, sizes, stops, step.sampling.min_new_tokens, partners, in_lockstep or hosts.count() > 1
+        interactions = interactions or [
+            NoInteraction(list(prompt)) for prompt in prompts for _ in range(sizes.group_size)
+        ]
+        tracker = MultiTurnTracker(
+            prompts, sizes, stops, step.sampling.min_new_tokens, interactions, in_lockstep or hosts.count() > 1
         )
     else:
-        desk = OneTurnDesk(prompts, sizes, stops, step.sampling.min_new_tokens)
+        tracker = SingleTurnTracker(prompts, sizes, stops, step.sampling.min_new_tokens)
     # All hosts run the tower together, so each has to know where every picture goes.
-    own = None if step.served.model.spec.vision else hosts.own_packs(sizes.shards, mesh)
+    own = None if step.inference_model.model.spec.vision else hosts.own_packs(sizes.shards, mesh)
     advice = f"lower rollout.cache_tokens from {sizes.pages * sizes.page_size}, or rollout.slots from {sizes.slots}"
-    with explaining_memory("sampling", advice):
-        _serve(desk, sampler_programs(step, sizes, mesh), sizes, inputs, lambda: desk.admit(see, own))
-    return desk.rollout()
+    with oom_hint("sampling", advice):
+        _serve(tracker, engine_programs(step, sizes, mesh), sizes, inputs, lambda: tracker.admit(see, own))
+    return tracker.rollout()
 
 
 def _serve(
-    desk: Desk, programs: SamplerPrograms, sizes: SamplerSizes, inputs: Inputs, admit: Callable[[], NewPrompts]
+    tracker: RequestTracker,
+    programs: EnginePrograms,
+    sizes: EngineSizes,
+    inputs: DecodeInputs,
+    admit: Callable[[], PrefillBatch],
 ) -> None:
     state = programs.empty()
-    while not desk.is_done:
+    while not tracker.is_done:
         SIGNALS.check()
-        while desk.can_admit:
+        while tracker.can_admit:
             started = programs.prefill(inputs, state.without_pages(), admit())
             state = started.with_pages(state.owners, state.pools)
-        state = state.replace(episodes=desk.tend(state.episodes))
+        state = state.replace(episodes=tracker.process_outputs(state.episodes))
         counts = {
             name: hosts.fetch(getattr(state.episodes, name)) for name in ("live", "cached", "length", "unsampled")
         }
         episodes = state.episodes.replace(**counts)
-        if desk.can_admit or not episodes.live.any():
+        if tracker.can_admit or not episodes.live.any():
             continue
-        stage, enough = choose_stage(sizes.stages, *demand(sizes, counts["live"], episodes.kept, episodes.known))
+        bucket, enough = choose_bucket(sizes.buckets, *demand(sizes, counts["live"], episodes.kept, episodes.known))
         if sizes.read_pools and episodes.has_much_to_read.any():
-            pages = min(pages for pages in sizes.read_pools if pages >= stage.pages)
+            pages = min(pages for pages in sizes.read_pools if pages >= bucket.pages)
             state = programs.read[pages](inputs, _resized(state, pages, programs))
-        state = programs.decode[stage](inputs, _resized(state, stage.pages, programs), np.int32(enough))
+        state = programs.decode[bucket](inputs, _resized(state, bucket.pages, programs), np.int32(enough))
 
 
-def demand(sizes: SamplerSizes, live: np.ndarray, kept: Any, known: Any) -> tuple[int, int]:
+def demand(sizes: EngineSizes, live: np.ndarray, kept: Any, known: Any) -> tuple[int, int]:
     """Returns the slots and the pages that the busiest shard should need in the next call of the loop."""
     growth = sizes.growth(STEPS_PER_CALL)
     now, later = (
@@ -101,7 +110,7 @@ def demand(sizes: SamplerSizes, live: np.ndarray, kept: Any, known: Any) -> tupl
     return min(live.sum(1).max(), sizes.slots), np.where(runs, np.maximum(now, later), after_reading).sum(1).max()
 
 
-def _resized(state: SamplerState, pages: int, programs: SamplerPrograms) -> SamplerState:
+def _resized(state: EngineState, pages: int, programs: EnginePrograms) -> EngineState:
     """Moves the pages in use to a pool of another size, since attention reads its whole pool. `state` is given up."""
     size = state.owners.episode.shape[1]
     if pages == size:

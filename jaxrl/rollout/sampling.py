@@ -18,14 +18,14 @@ _RUN = 32
 _PROPOSALS = 4
 
 
-class Draw(NamedTuple):
+class SampledToken(NamedTuple):
     token: Array
     log_prob: Array
     """After the temperature, but before any filter or penalty."""
     entropy: Array
 
 
-class Context(NamedTuple):
+class SamplingContext(NamedTuple):
     """What a draw depends on, beside its logits."""
 
     seen: Int[Array, "tokens"]
@@ -35,7 +35,7 @@ class Context(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     """The fields are those of `RolloutConfig`, and act in the order that transformers gives them."""
 
     temperature: float = 1.0
@@ -48,10 +48,10 @@ class Sampling:
     min_new_tokens: int = 0
 
     @classmethod
-    def of(cls, config: RolloutConfig) -> "Sampling":
+    def of(cls, config: RolloutConfig) -> "SamplingParams":
         return cls(**{field.name: getattr(config, field.name) for field in dataclasses.fields(cls)})
 
-    def draw(self, logits: Float[Array, "vocab"], key: PRNGKeyArray, context: Context) -> Draw:
+    def draw(self, logits: Float[Array, "vocab"], key: PRNGKeyArray, context: SamplingContext) -> SampledToken:
         if not self.temperature:
             return self.describe(logits, self._steer(logits, context).argmax())
         weights = self._weights(logits, context)
@@ -59,25 +59,25 @@ class Sampling:
             return self.describe(logits, _draw_from_nucleus(weights, self.top_p, self.min_p, key))
         return self.describe(logits, categorical(self._filter(weights), key))
 
-    def probabilities(self, logits: Float[Array, "vocab"], context: Context) -> Float[Array, "vocab"]:
+    def probabilities(self, logits: Float[Array, "vocab"], context: SamplingContext) -> Float[Array, "vocab"]:
         """Returns the distribution that `draw` follows."""
         if not self.temperature:
             return jax.nn.one_hot(self._steer(logits, context).argmax(), len(logits))
         weights = self._filter(self._weights(logits, context))
         return weights / weights.sum()
 
-    def describe(self, logits: Float[Array, "vocab"], token: Array) -> Draw:
+    def describe(self, logits: Float[Array, "vocab"], token: Array) -> SampledToken:
         logits = (logits - logits.max()) / (self.temperature or 1.0)
         weights = jnp.exp(logits)
         total = weights.sum()
-        return Draw(token, logits[token] - jnp.log(total), jnp.log(total) - (weights * logits).sum() / total)
+        return SampledToken(token, logits[token] - jnp.log(total), jnp.log(total) - (weights * logits).sum() / total)
 
-    def _weights(self, logits: Float[Array, "vocab"], context: Context) -> Float[Array, "vocab"]:
+    def _weights(self, logits: Float[Array, "vocab"], context: SamplingContext) -> Float[Array, "vocab"]:
         steered, first = self._steer(logits, context), self.first_token_temperature
         temperature = jnp.where(context.place == 0, first, self.temperature) if first else self.temperature
         return jnp.exp((steered - steered.max()) / temperature)
 
-    def _steer(self, logits: Float[Array, "vocab"], context: Context) -> Float[Array, "vocab"]:
+    def _steer(self, logits: Float[Array, "vocab"], context: SamplingContext) -> Float[Array, "vocab"]:
         if (penalty := self.repetition_penalty) != 1:
             seen = logits[context.seen]
             logits = logits.at[context.seen].set(jnp.where(seen > 0, seen / penalty, seen * penalty))

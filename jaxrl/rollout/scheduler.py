@@ -9,20 +9,20 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from jaxrl.kernels.paged_attention import PagedAttention
-from jaxrl.rollout.sizes import SamplerSizes
-from jaxrl.rollout.state import Episodes, PageOwners
+from jaxrl.rollout.sizes import EngineSizes
+from jaxrl.rollout.state import PageTable, Sequences
 
 
 def schedule(
-    sizes: SamplerSizes,
+    sizes: EngineSizes,
     slots: int,
     new: int,
-    episodes: Episodes,
-    owners: PageOwners,
+    episodes: Sequences,
+    owners: PageTable,
     wants: Bool[Array, "episodes"],
     *,
     is_reading: bool = False,
-) -> tuple[Episodes, PageOwners, PagedAttention]:
+) -> tuple[Sequences, PageTable, PagedAttention]:
     """Gives a slot to those that want one, with room for `new` more tokens, which must be no more than a page.
 
     Reading takes no room beyond the tokens that are known.
@@ -53,7 +53,7 @@ def schedule(
     lacks_page = (slot_episode < no_episode) & (table[jnp.arange(slots), last_index] == no_page)
     (free,) = jnp.nonzero(owner == no_episode, size=slots, fill_value=no_page)
     granted = jnp.where(lacks_page, free[jnp.cumsum(lacks_page) - 1], no_page)
-    owners = PageOwners(
+    owners = PageTable(
         episode=owner.at[granted].set(slot_episode, mode="drop"),
         index=owners.index.at[granted].set(last_index, mode="drop"),
     )
@@ -71,18 +71,18 @@ def schedule(
 
 
 def reorder_pages(
-    page_size: int, pages: int, episodes: Episodes, owners: PageOwners
-) -> tuple[PageOwners, Int[Array, "pages"]]:
+    page_size: int, pages: int, episodes: Sequences, owners: PageTable
+) -> tuple[PageTable, Int[Array, "pages"]]:
     """Returns the owners of a pool of another size, with the pages in use first, and where each page comes from."""
     no_episode = len(episodes.live)
     owners = release_unused(episodes, owners, page_size)
     order = jnp.argsort(owners.episode == no_episode)
     sources = order.take(jnp.arange(pages), fill_value=len(order))
-    moved = PageOwners(owners.episode.take(sources, fill_value=no_episode), owners.index.take(sources, fill_value=0))
+    moved = PageTable(owners.episode.take(sources, fill_value=no_episode), owners.index.take(sources, fill_value=0))
     return moved, sources
 
 
-def release_unused(episodes: Episodes, owners: PageOwners, page_size: int) -> PageOwners:
+def release_unused(episodes: Sequences, owners: PageTable, page_size: int) -> PageTable:
     """Frees the pages that hold no token which will be read again."""
     held = episodes.kept.take(owners.episode, fill_value=0)
     return owners.replace(episode=jnp.where(owners.index * page_size < held, owners.episode, len(episodes.live)))

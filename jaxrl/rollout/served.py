@@ -14,15 +14,15 @@ from jaxrl.kernels.quantised import Int8
 from jaxrl.models.decoder import Decoder, weight_shapes
 from jaxrl.models.parts import FUSED
 from jaxrl.models.spec import LayerSpec
-from jaxrl.models.tuning import Params, Weights, by_path, from_paths, is_draft, is_layers_matrix
+from jaxrl.models.tuning import Params, SplitParams, by_path, from_paths, is_draft, is_layers_matrix
 from jaxrl.rollout.config import DraftConfig, RolloutConfig
-from jaxrl.sharding.devices import explaining_memory
+from jaxrl.sharding.devices import oom_hint
 from jaxrl.sharding.mesh import AnyMesh
 from jaxrl.sharding.rules import bytes_per_device, parameter_shardings, placed
 
 
 @dataclasses.dataclass(frozen=True)
-class Served:
+class InferenceModel:
     model: Decoder
     int8: bool = False
     draft_tokens: int = 0
@@ -32,7 +32,9 @@ class Served:
     """Whether projections of one input are stacked into one matrix, so that a token takes fewer kernels."""
 
     @classmethod
-    def of(cls, model: Decoder, rollout: RolloutConfig, draft: DraftConfig, *, may_fuse: bool = False) -> "Served":
+    def of(
+        cls, model: Decoder, rollout: RolloutConfig, draft: DraftConfig, *, may_fuse: bool = False
+    ) -> "InferenceModel":
         draft_scheme = rollout.quantization if draft.quantization == "same" else draft.quantization
         # The stacked copy takes the room of the gradient, so only where all weights have one.
         fuses = may_fuse and not model.tuning.is_partial and not rollout.quantization
@@ -66,11 +68,11 @@ class Served:
         """Returns the shapes and shardings of the sampler's parameters."""
         return placed(_shapes(self), mesh, for_sampling=True)
 
-    def params(self, weights: Weights, mesh: Mesh) -> Params:
+    def params(self, weights: SplitParams, mesh: Mesh) -> Params:
         """Returns the sampler's parameters from the trainer's. A leaf that already has its form is not copied."""
         leaves = self._used(weights.whole)
         changed = from_paths({path: leaves[path] for path in self._copied(mesh)})
-        with explaining_memory("making the sampler's weights", "raise mesh.tensor"):
+        with oom_hint("making the sampler's weights", "raise mesh.tensor"):
             converted = by_path(_converted(self, mesh, changed)) if changed else {}
         return from_paths({path: leaf for path, leaf in leaves.items() if not self._fused_path(path)} | converted)
 
@@ -115,11 +117,11 @@ class Served:
 
 
 @functools.lru_cache(maxsize=16)
-def _shapes(served: Served) -> Params:
-    return jax.eval_shape(served._in_own_form, weight_shapes(served.model).whole)
+def _shapes(inference_model: InferenceModel) -> Params:
+    return jax.eval_shape(inference_model._in_own_form, weight_shapes(inference_model.model).whole)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _converted(served: Served, mesh: Mesh, params: Params) -> Params:
-    params = served._in_own_form(params)
+def _converted(inference_model: InferenceModel, mesh: Mesh, params: Params) -> Params:
+    params = inference_model._in_own_form(params)
     return jax.lax.with_sharding_constraint(params, parameter_shardings(params, mesh, for_sampling=True))

@@ -11,8 +11,8 @@ from jaxrl.kernels.attention import SCORE_BUDGET, attention_type, sparse_block_s
 from jaxrl.kernels.experts import decodes_densely
 from jaxrl.models.spec import LayerSpec
 from jaxrl.rollout.config import RolloutConfig
-from jaxrl.rollout.served import Served
-from jaxrl.rollout.stages import Stage, StepCost, plan_stages
+from jaxrl.rollout.served import InferenceModel
+from jaxrl.rollout.stages import DecodeBucket, StepCost, plan_stages
 from jaxrl.sharding.devices import Device
 from jaxrl.sharding.mesh import AnyMesh, batch_shards
 from jaxrl.sharding.rules import bytes_per_device
@@ -21,7 +21,7 @@ _READ_TOKENS = 64
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class SamplerSizes:
+class EngineSizes:
     """Counts are for each shard of the batch."""
 
     shards: int
@@ -39,7 +39,7 @@ class SamplerSizes:
     tokens_per_slot: int
     read_slots: int
     """Episodes that take a chunk of known tokens at once."""
-    stages: tuple[Stage, ...]
+    buckets: tuple[DecodeBucket, ...]
     """The full size first, then ever cheaper ones, for while rows are short and for when few remain."""
     steps_per_check: int
     """An accelerator waits for the host whenever a loop tests for its end, so it tests less often."""
@@ -49,11 +49,11 @@ class SamplerSizes:
 
     @property
     def slots(self) -> int:
-        return self.stages[0].slots
+        return self.buckets[0].slots
 
     @property
     def pages(self) -> int:
-        return self.stages[0].pages
+        return self.buckets[0].pages
 
     @property
     def prefill_shape(self) -> PackShape:
@@ -76,11 +76,11 @@ class SamplerSizes:
     def read_pools(self) -> list[int]:
         """The sizes of the pool at which tokens are read. Single turns read only if the full pool can run out."""
         if self.stream:
-            return sorted({stage.pages for stage in self.stages})
+            return sorted({bucket.pages for bucket in self.buckets})
         return [self.pages] if self.pages < self.slots * self.pages_per_row else []
 
 
-def width_class(tokens: int, usual: int = 0) -> int:
+def bucket_length(tokens: int, usual: int = 0) -> int:
     """Returns the width for prompts of up to `tokens`: that of the `usual` longest prompt, if they fit it.
 
     Longer ones are rounded up to 16, 32, 48, 64, 96, 128, 192 and so on, so that few widths are ever compiled.
@@ -97,19 +97,23 @@ def cache_heads(layer: LayerSpec, mesh: AnyMesh) -> int:
 
 
 def choose_sizes(
-    served: Served,
+    inference_model: InferenceModel,
     config: RolloutConfig,
     prompt_width: int,
     mesh: AnyMesh,
     device: Device,
     reserved: int,
     longest_context: int = 0,
-) -> SamplerSizes:
+) -> EngineSizes:
     """`reserved` is the memory that stays in use on each device while sampling, the sampler's weights included.
 
     `longest_context` is that of any turn, for episodes that have a partner.
     """
-    model, new, stream = served.model, served.tokens_per_slot, served.stream_width(config, longest_context)
+    model, new, stream = (
+        inference_model.model,
+        inference_model.tokens_per_slot,
+        inference_model.stream_width(config, longest_context),
+    )
     shards, limit, group = batch_shards(mesh), stream or config.max_new_tokens, config.group_size
     prompts = math.ceil(config.prompts / shards)
     # Each page has queries and results of its own, which on an accelerator would outweigh a small one's keys.
@@ -117,15 +121,15 @@ def choose_sizes(
     page_size = max(page_size, new) if stream else page_size
     row_pages = _pages_per_row(limit, page_size)
     cache_type = attention_type(model.dtype, is_cpu=device.is_cpu)
-    token_bytes = _token_values(served, mesh) * jnp.dtype(cache_type).itemsize
+    token_bytes = _token_values(inference_model, mesh) * jnp.dtype(cache_type).itemsize
     page_bytes, prompt_bytes = page_size * token_bytes, prompt_width * token_bytes
     heads, size = max((layer.heads, layer.head_size) for layer in model.spec.layers)
     heads = math.ceil(heads / mesh.shape["tensor"])
-    layer_page_bytes = page_bytes // len(served.cached_layers)
+    layer_page_bytes = page_bytes // len(inference_model.cached_layers)
     # Attention holds a score for each cached token and new one, and a partial result for each page. Moving to a pool
     # of another size holds one more layer of it.
     page_work = max(8 * new * heads * (page_size + size), layer_page_bytes)
-    logit_bytes = (5 * new if served.draft_tokens else 3) * 4 * model.spec.vocab_size // mesh.shape["tensor"]
+    logit_bytes = (5 * new if inference_model.draft_tokens else 3) * 4 * model.spec.vocab_size // mesh.shape["tensor"]
     # Prefill holds a second copy of its keys and values, and one layer's MLP activations and attention scores.
     in_bands = sparse_block_size(prompt_width, is_cpu=device.is_cpu) is None
     prefill_token_bytes = token_bytes + max(
@@ -133,7 +137,7 @@ def choose_sizes(
         + (12 * min(layer.heads * 2 * prompt_width, SCORE_BUDGET // prompt_width) if in_bands else 0)
         for layer in model.spec.layers
     )
-    if served.fuses:
+    if inference_model.fuses:
         # Each layer's values are a slice of its whole stacked product, which stays until they are stored.
         stacked = sum((layer.heads + layer.kv_heads) * layer.head_size for layer in model.spec.layers)
         prefill_token_bytes += stacked * jnp.dtype(model.dtype).itemsize
@@ -155,13 +159,13 @@ def choose_sizes(
     # Prompts that are short, or mostly alike, fit a pack in greater numbers.
     prefill_prompts = min(held_prompts, 8 * widest_prompts)
     work_bytes = widest_prompts * prompt_width * prefill_token_bytes + max(slots, prefill_prompts) * logit_bytes
-    record_bytes = held_prompts * group * (prompt_width + limit) * (12 + 2 * math.prod(served.routing_shape))
+    record_bytes = held_prompts * group * (prompt_width + limit) * (12 + 2 * math.prod(inference_model.routing_shape))
 
     read_tokens = min(page_size, _READ_TOKENS)
     read_scores = read_tokens * heads * (prompt_width + limit)
     read_slots = max(1, min(slots, (256 if device.is_cpu else 1024) // read_tokens, SCORE_BUDGET // read_scores))
     read_bytes = read_slots * (8 * read_scores + 2 * (prompt_width + limit) * layer_page_bytes // page_size)
-    mixing_bytes = _mixing_bytes(served, slots * new, mesh, device)
+    mixing_bytes = _mixing_bytes(inference_model, slots * new, mesh, device)
     work_bytes = max(work_bytes, read_bytes, slots * logit_bytes + mixing_bytes) + record_bytes
 
     if config.cache_tokens is None:
@@ -173,12 +177,14 @@ def choose_sizes(
         )
     else:
         pages = math.ceil(config.cache_tokens / page_size)
-    full = Stage(slots, min(pages, slots * row_pages))
-    weight_bytes = bytes_per_device(served.shapes(mesh))
-    cost = StepCost.on(device, len(served.cached_layers), weight_bytes + held_prompts * prompt_bytes, page_bytes)
+    full = DecodeBucket(slots, min(pages, slots * row_pages))
+    weight_bytes = bytes_per_device(inference_model.shapes(mesh))
+    cost = StepCost.on(
+        device, len(inference_model.cached_layers), weight_bytes + held_prompts * prompt_bytes, page_bytes
+    )
     rows_end_together = config.ignore_eos and prompts * group % slots == 0 and not longest_context
-    stages = plan_stages(full, limit, page_size, cost, rows_end_together=rows_end_together)
-    return SamplerSizes(
+    buckets = plan_stages(full, limit, page_size, cost, rows_end_together=rows_end_together)
+    return EngineSizes(
         shards=shards,
         prompts=held_prompts,
         prefill_tokens=widest_prompts * prompt_width,
@@ -190,7 +196,7 @@ def choose_sizes(
         page_size=page_size,
         tokens_per_slot=new,
         read_slots=read_slots,
-        stages=stages,
+        buckets=buckets,
         steps_per_check=1 if device.is_cpu else min(4, max(limit - 1, 1)),
         cache_type=cache_type,
         cache_bytes=held_prompts * prompt_bytes + full.pages * page_bytes,
@@ -198,9 +204,9 @@ def choose_sizes(
     )
 
 
-def _mixing_bytes(served: Served, tokens: int, mesh: AnyMesh, device: Device) -> int:
+def _mixing_bytes(inference_model: InferenceModel, tokens: int, mesh: AnyMesh, device: Device) -> int:
     """Returns the activations of a mixture in a decode step, if it takes every token through every expert."""
-    spec = served.model.spec
+    spec = inference_model.model.spec
     if not (spec.mixtures and decodes_densely("plain", tokens, is_cpu=device.is_cpu)):
         return 0
     experts = spec.mixtures[0]
@@ -217,9 +223,9 @@ def _pages_per_row(max_new_tokens: int, page_size: int) -> int:
     return max(1, math.ceil((max_new_tokens - 1) / page_size))
 
 
-def _token_values(served: Served, mesh: AnyMesh) -> int:
+def _token_values(inference_model: InferenceModel, mesh: AnyMesh) -> int:
     tensor, values = mesh.shape["tensor"], 0
-    for layer in served.cached_layers:
+    for layer in inference_model.cached_layers:
         heads = cache_heads(layer, mesh)
         values += 2 * layer.head_size * (heads if heads % tensor else heads // tensor)
     return values

@@ -12,12 +12,21 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxrl.data.packing import per_pack
 from jaxrl.kernels.attention import Kernel
-from jaxrl.kernels.paged_attention import LayerCache, PagedAttention
-from jaxrl.models.decoder import Output
-from jaxrl.rollout.sampling import Context, Sampling, categorical
-from jaxrl.rollout.served import Served
-from jaxrl.rollout.state import Episodes, SamplerState
-from jaxrl.rollout.step import Inputs, NewPrompts, PlainStep, after_reading, flat, ids_to_feed, positions_of, put
+from jaxrl.kernels.paged_attention import KVCache, PagedAttention
+from jaxrl.models.decoder import DecoderOutput
+from jaxrl.rollout.sampling import SamplingContext, SamplingParams, categorical
+from jaxrl.rollout.served import InferenceModel
+from jaxrl.rollout.state import EngineState, Sequences
+from jaxrl.rollout.step import (
+    DecodeInputs,
+    DecodeStep,
+    PrefillBatch,
+    after_reading,
+    flat,
+    ids_to_feed,
+    positions_of,
+    put,
+)
 
 
 class Proposal(NamedTuple):
@@ -43,11 +52,11 @@ def verify(
 
 
 @dataclasses.dataclass(frozen=True)
-class SpeculativeStep(PlainStep):
+class SpeculativeStep(DecodeStep):
     """The head's cache is the last. Its entry for a token is made from that token and the state that predicted it."""
 
-    def start(self, inputs: Inputs, state: SamplerState, prompts: NewPrompts) -> SamplerState:
-        model, packs, output = self.served.model, prompts.packs, self._read_prompts(inputs, prompts)
+    def start(self, inputs: DecodeInputs, state: EngineState, prompts: PrefillBatch) -> EngineState:
+        model, packs, output = self.inference_model.model, prompts.packs, self._read_prompts(inputs, prompts)
         previous, attention = per_pack(output.hidden, packs.predecessor), packs.attention(self.kernel)
         *_, computed = model.draft(
             inputs.params, model.embed(inputs.params, packs.ids), previous, packs.positions, attention
@@ -60,9 +69,9 @@ class SpeculativeStep(PlainStep):
         )
 
     def __call__(
-        self, inputs: Inputs, episodes: Episodes, attention: PagedAttention, caches: list[LayerCache]
-    ) -> tuple[Episodes, list[LayerCache]]:
-        model, params, rows = self.served.model, inputs.params, attention.episode
+        self, inputs: DecodeInputs, episodes: Sequences, attention: PagedAttention, caches: list[KVCache]
+    ) -> tuple[Sequences, list[KVCache]]:
+        model, params, rows = self.inference_model.model, inputs.params, attention.episode
         before = _state_before(episodes, attention)
         proposal, draft_cache = self._propose(inputs, episodes, attention, before, caches[-1])
 
@@ -73,8 +82,8 @@ class SpeculativeStep(PlainStep):
         return episodes, output.caches
 
     def read(
-        self, inputs: Inputs, episodes: Episodes, attention: PagedAttention, caches: list[LayerCache]
-    ) -> tuple[Episodes, list[LayerCache]]:
+        self, inputs: DecodeInputs, episodes: Sequences, attention: PagedAttention, caches: list[KVCache]
+    ) -> tuple[Sequences, list[KVCache]]:
         tokens = ids_to_feed(episodes, attention)
         output, hidden = self._feed_both(inputs, tokens, _state_before(episodes, attention), attention, caches)
         episodes = after_reading(episodes, attention)
@@ -84,10 +93,10 @@ class SpeculativeStep(PlainStep):
         return episodes.replace(states=jax.vmap(put)(episodes.states, places, state)), output.caches
 
     def _feed_both(
-        self, inputs: Inputs, tokens: Array, before: Array, attention: PagedAttention, caches: list[LayerCache]
-    ) -> tuple[Output, Float[Array, "shards slots new hidden"]]:
+        self, inputs: DecodeInputs, tokens: Array, before: Array, attention: PagedAttention, caches: list[KVCache]
+    ) -> tuple[DecoderOutput, Float[Array, "shards slots new hidden"]]:
         """Feeds the model, and then the head with the model's true states in place of its own guesses at them."""
-        model, params = self.served.model, inputs.params
+        model, params = self.inference_model.model, inputs.params
         embeddings, positions = model.embed(params, flat(tokens)), flat(positions_of(attention))
         output = model.run(params, embeddings, positions, attention, caches)
         hidden = output.hidden.reshape(*tokens.shape, -1)
@@ -96,14 +105,14 @@ class SpeculativeStep(PlainStep):
         return output._replace(caches=[*output.caches, draft_cache]), hidden
 
     def _propose(
-        self, inputs: Inputs, episodes: Episodes, attention: PagedAttention, state: Array, cache: LayerCache
-    ) -> tuple[Proposal, LayerCache]:
-        model, params, rows = self.served.model, inputs.params, attention.episode
+        self, inputs: DecodeInputs, episodes: Sequences, attention: PagedAttention, state: Array, cache: KVCache
+    ) -> tuple[Proposal, KVCache]:
+        model, params, rows = self.inference_model.model, inputs.params, attention.episode
         tokens = jnp.take_along_axis(per_pack(episodes.tokens, rows), attention.offset, axis=2, mode="clip")
         is_known = attention.offset < per_pack(episodes.length, rows)[..., None]
         draft_slots = jax.vmap(jax.vmap(self._draft, (None, None, 0, 0, 0, None)), (None, 0, 0, 0, 0, None))
         probabilities = []
-        for index in range(self.served.draft_tokens):
+        for index in range(self.inference_model.draft_tokens):
             one = attention.replace(offset=attention.offset[..., index : index + 1])
             embeddings = model.embed(params, tokens[..., index])
             normed, state, cache = model.draft(params, embeddings, state, positions_of(one)[..., 0], one, cache)
@@ -114,15 +123,15 @@ class SpeculativeStep(PlainStep):
         return Proposal(tokens, jnp.stack(probabilities, axis=2)), cache
 
     def _draft(
-        self, inputs: Inputs, episodes: Episodes, row: Array, tokens: Array, logits: Array, index: int
+        self, inputs: DecodeInputs, episodes: Sequences, row: Array, tokens: Array, logits: Array, index: int
     ) -> tuple[Array, Array]:
         chances = self.sampling.probabilities(logits, self._context(inputs, episodes, row, tokens, index))
         return categorical(chances, jax.random.fold_in(self._key(inputs, episodes, row), index + 1)), chances
 
     def _commit(
-        self, inputs: Inputs, episodes: Episodes, rows: Array, proposal: Proposal, logits: Array, hidden: Array
-    ) -> Episodes:
-        new, nobody = self.served.tokens_per_slot, len(episodes.live)
+        self, inputs: DecodeInputs, episodes: Sequences, rows: Array, proposal: Proposal, logits: Array, hidden: Array
+    ) -> Sequences:
+        new, nobody = self.inference_model.tokens_per_slot, len(episodes.live)
 
         def check(row: Array, proposal: Proposal, logits: Array) -> tuple:
             def probabilities(logits: Array, index: Array) -> Array:
@@ -150,17 +159,21 @@ class SpeculativeStep(PlainStep):
             ),
         )
 
-    def _context(self, inputs: Inputs, episodes: Episodes, row: Array, tokens: Array, index: Array | int) -> Context:
+    def _context(
+        self, inputs: DecodeInputs, episodes: Sequences, row: Array, tokens: Array, index: Array | int
+    ) -> SamplingContext:
         """For the token that follows the first `index` drafts."""
         drafted = jnp.where(jnp.arange(len(tokens)) <= index, tokens, tokens[0])
-        return Context(jnp.concatenate([episodes.seen(row), drafted]), episodes.length[row] + index, inputs.stops)
+        return SamplingContext(
+            jnp.concatenate([episodes.seen(row), drafted]), episodes.length[row] + index, inputs.stops
+        )
 
 
-def _state_before(episodes: Episodes, attention: PagedAttention) -> Float[Array, "shards slots hidden"]:
+def _state_before(episodes: Sequences, attention: PagedAttention) -> Float[Array, "shards slots hidden"]:
     """Returns the state that predicted each slot's first new token: after lost pages, the last of its prompt."""
     states = per_pack(episodes.states, attention.episode)
     return jnp.where(attention.offset[..., :1] == 0, states[:, :, 0], states[:, :, 1])
 
 
-def step_for(served: Served, sampling: Sampling, kernel: Kernel = "plain") -> PlainStep:
-    return (SpeculativeStep if served.draft_tokens else PlainStep)(served, sampling, kernel)
+def step_for(inference_model: InferenceModel, sampling: SamplingParams, kernel: Kernel = "plain") -> DecodeStep:
+    return (SpeculativeStep if inference_model.draft_tokens else DecodeStep)(inference_model, sampling, kernel)

@@ -17,7 +17,7 @@ _MOST_STAGES = 5
 _LEAST_SAVING = 0.02
 
 
-class Stage(NamedTuple):
+class DecodeBucket(NamedTuple):
     """The size of one compiled decode loop."""
 
     slots: int
@@ -44,13 +44,13 @@ class StepCost(NamedTuple):
 
 @functools.lru_cache(maxsize=64)
 def plan_stages(
-    full: Stage, limit: int, page_size: int, cost: StepCost, *, rows_end_together: bool
-) -> tuple[Stage, ...]:
+    full: DecodeBucket, limit: int, page_size: int, cost: StepCost, *, rows_end_together: bool
+) -> tuple[DecodeBucket, ...]:
     """Returns the full size, and then ever cheaper ones: those that save most over rollouts of various lengths."""
     slots, pages, share = _likely_demand(full, limit, page_size, rows_end_together)
     slot_counts = {max(full.slots >> halvings, min(full.slots, 4)) for halvings in range(8)}
     page_counts = {int(np.ceil(full.pages * 0.5 ** (eighths / 8))) for eighths in range(64)}
-    candidates = [Stage(*size) for size in itertools.product(sorted(slot_counts), sorted(page_counts))]
+    candidates = [DecodeBucket(*size) for size in itertools.product(sorted(slot_counts), sorted(page_counts))]
     costs = np.array(
         [np.where((slots <= size.slots) & (pages <= size.pages), cost.of(*size), cost.of(*full)) for size in candidates]
     )
@@ -74,7 +74,7 @@ def plan_stages(
     return full, *sorted((candidates[index] for index in chosen), key=lambda size: -cost.of(*size))
 
 
-def _likely_demand(full: Stage, limit: int, page_size: int, rows_end_together: bool) -> tuple[np.ndarray, ...]:
+def _likely_demand(full: DecodeBucket, limit: int, page_size: int, rows_end_together: bool) -> tuple[np.ndarray, ...]:
     """Returns the slots and pages that calls need, and each call's share of the time.
 
     How long rows will be is not known, so this mixes rollouts whose rows end at random, on average after anything
@@ -88,8 +88,8 @@ def _likely_demand(full: Stage, limit: int, page_size: int, rows_end_together: b
     return live.ravel(), np.clip(live * row_pages, 1, full.pages).ravel(), share.ravel()
 
 
-def choose_stage(stages: Sequence[Stage], slots: int, pages: int) -> tuple[Stage, int]:
+def choose_bucket(buckets: Sequence[DecodeBucket], slots: int, pages: int) -> tuple[DecodeBucket, int]:
     """Returns the cheapest stage with so many slots and pages, and the live count at which to choose again."""
-    fitting = [stage for stage in stages if stage.slots >= slots and stage.pages >= pages]
-    enough = max((stage.slots for stage in stages if stage.slots < slots), default=0)
-    return fitting[-1] if fitting else stages[0], enough
+    fitting = [bucket for bucket in buckets if bucket.slots >= slots and bucket.pages >= pages]
+    enough = max((bucket.slots for bucket in buckets if bucket.slots < slots), default=0)
+    return fitting[-1] if fitting else buckets[0], enough

@@ -10,11 +10,11 @@ from flax import struct
 from jax.sharding import NamedSharding
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxrl.kernels.paged_attention import LayerCache, Pool
+from jaxrl.kernels.paged_attention import KVBlocks, KVCache
 from jaxrl.models.spec import LayerSpec
-from jaxrl.rollout.sampling import Draw
-from jaxrl.rollout.served import Served
-from jaxrl.rollout.sizes import SamplerSizes, cache_heads
+from jaxrl.rollout.sampling import SampledToken
+from jaxrl.rollout.served import InferenceModel
+from jaxrl.rollout.sizes import EngineSizes, cache_heads
 from jaxrl.sharding.mesh import AnyMesh
 from jaxrl.sharding.rules import BATCH, CACHE, fit
 
@@ -22,7 +22,7 @@ from jaxrl.sharding.rules import BATCH, CACHE, fit
 _FEW_TOKENS = 8
 
 
-class Episodes(struct.PyTreeNode):
+class Sequences(struct.PyTreeNode):
     """The episodes of the prompts now held, group after group. Methods see one shard, under `vmap`."""
 
     number: Int[Array, "*shards episodes"]
@@ -82,7 +82,7 @@ class Episodes(struct.PyTreeNode):
             [first(self.prompt[row], self.prompt_length[row]), first(self.fed[row], self.known[row])]
         )
 
-    def append(self, rows: Int[Array, "rows"], draws: Draw, stops: Bool[Array, "vocab"]) -> "Episodes":
+    def append(self, rows: Int[Array, "rows"], draws: SampledToken, stops: Bool[Array, "vocab"]) -> "Sequences":
         """Adds a token to each of `rows`, and ends those that are done. A row past the last is ignored."""
         place = self.length[rows]
         goes_on = ~stops[draws.token] & (place + 1 < self.tokens.shape[1])
@@ -97,50 +97,50 @@ class Episodes(struct.PyTreeNode):
         )
 
 
-class PageOwners(struct.PyTreeNode):
+class PageTable(struct.PyTreeNode):
     episode: Int[Array, "*shards pages"]
     """One past the last episode for a free page."""
     index: Int[Array, "*shards pages"]
     """Which of that episode's pages this is."""
 
 
-class SamplerState(struct.PyTreeNode):
-    episodes: Episodes
-    owners: PageOwners
-    caches: list[LayerCache]
+class EngineState(struct.PyTreeNode):
+    episodes: Sequences
+    owners: PageTable
+    caches: list[KVCache]
 
     @property
     def group_size(self) -> int:
         return self.episodes.live.shape[1] // self.caches[0].prompts.key.shape[2]
 
     @property
-    def pools(self) -> list[Pool]:
+    def pools(self) -> list[KVBlocks]:
         """Each layer's pages."""
         return [cache.pages for cache in self.caches]
 
-    def with_pages(self, owners: Any, pools: Sequence[Any]) -> "SamplerState":
-        caches = [LayerCache(cache.prompts, pool) for cache, pool in zip(self.caches, pools, strict=True)]
-        return SamplerState(self.episodes, owners, caches)
+    def with_pages(self, owners: Any, pools: Sequence[Any]) -> "EngineState":
+        caches = [KVCache(cache.prompts, pool) for cache, pool in zip(self.caches, pools, strict=True)]
+        return EngineState(self.episodes, owners, caches)
 
-    def without_pages(self) -> "SamplerState":
+    def without_pages(self) -> "EngineState":
         """Returns what prefill works on, which is the same for every size of the pool."""
         return self.with_pages(None, [None] * len(self.caches))
 
 
-def state_shapes(served: Served, sizes: SamplerSizes, mesh: AnyMesh, pages: int) -> SamplerState:
+def state_shapes(inference_model: InferenceModel, sizes: EngineSizes, mesh: AnyMesh, pages: int) -> EngineState:
     """Returns the state's shapes and shardings, with a pool of `pages`. All zeros is the state with nothing to do."""
 
     def array(*shape: int, dtype: object = jnp.int32, spec: jax.P = BATCH) -> Any:
         shape = (sizes.shards, *shape)
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, fit(spec, shape, mesh)))
 
-    def pool(layer: LayerSpec, blocks: int, width: int) -> Pool:
+    def pool(layer: LayerSpec, blocks: int, width: int) -> KVBlocks:
         half = array(cache_heads(layer, mesh), blocks, width, layer.head_size, dtype=sizes.cache_type, spec=CACHE)
-        return Pool(half, half)
+        return KVBlocks(half, half)
 
-    model, count, actions = served.model, sizes.prompts * sizes.group_size, sizes.max_new_tokens
-    return SamplerState(
-        episodes=Episodes(
+    model, count, actions = inference_model.model, sizes.prompts * sizes.group_size, sizes.max_new_tokens
+    return EngineState(
+        episodes=Sequences(
             number=array(count),
             live=array(count, dtype=bool),
             turn=array(count),
@@ -154,14 +154,14 @@ def state_shapes(served: Served, sizes: SamplerSizes, mesh: AnyMesh, pages: int)
             log_probs=array(count, actions, dtype=jnp.float32),
             entropy=array(count, actions, dtype=jnp.float32),
             prompt=array(count, sizes.prompt_width),
-            routing=array(count, sizes.prompt_width + actions, *served.routing_shape, dtype=jnp.int16),
-            states=array(count, 2, model.spec.hidden_size if served.draft_tokens else 0, dtype=model.dtype),
+            routing=array(count, sizes.prompt_width + actions, *inference_model.routing_shape, dtype=jnp.int16),
+            states=array(count, 2, model.spec.hidden_size if inference_model.draft_tokens else 0, dtype=model.dtype),
             drafts=array(count, 2),
-            **served.own_fields(functools.partial(array, count), actions),
+            **inference_model.own_fields(functools.partial(array, count), actions),
         ),
-        owners=PageOwners(episode=array(pages), index=array(pages)),
+        owners=PageTable(episode=array(pages), index=array(pages)),
         caches=[
-            LayerCache(pool(layer, sizes.prompts, sizes.prompt_width), pool(layer, pages, sizes.page_size))
-            for layer in served.cached_layers
+            KVCache(pool(layer, sizes.prompts, sizes.prompt_width), pool(layer, pages, sizes.page_size))
+            for layer in inference_model.cached_layers
         ],
     )

@@ -4,7 +4,7 @@ import bisect
 import dataclasses
 from collections.abc import Callable, Collection, Sequence
 
-from jaxrl.data.encoder import Encoder
+from jaxrl.data.encoder import PromptEncoder
 from jaxrl.errors import ConfigError
 from jaxrl.rollout.config import RolloutConfig
 from jaxrl.weights.saved_model import SavedModel
@@ -16,7 +16,7 @@ def check_stop_ids(ids: Collection[int], vocab_size: int, key: str) -> None:
 
 
 @dataclasses.dataclass(frozen=True)
-class Stops:
+class StopCriteria:
     """The device watches for `ids`. The host watches for `strings`, whenever the loop returns to it."""
 
     ids: Collection[int] = ()
@@ -25,10 +25,10 @@ class Stops:
     """From ids to their text, special tokens included."""
 
     @classmethod
-    def of(cls, config: RolloutConfig, source: Encoder | SavedModel) -> "Stops":
+    def of(cls, config: RolloutConfig, source: PromptEncoder | SavedModel) -> "StopCriteria":
         """Stop strings need an encoder."""
         ids = () if config.ignore_eos else source.stop_ids | set(config.stop_ids)
-        return cls(ids, config.stop_strings, source.spell) if isinstance(source, Encoder) else cls(ids)
+        return cls(ids, config.stop_strings, source.spell) if isinstance(source, PromptEncoder) else cls(ids)
 
     def find(self, ids: Sequence[int], checked: int) -> int | None:
         """Returns the length up to the first token, after the first `checked`, that completes a stop string."""

@@ -8,66 +8,66 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
-from jaxrl.data.turns import Turn, common_length, joined, of_objects, share_prompt, usable_length
-from jaxrl.rollout.desk import Desk, Rollout
-from jaxrl.rollout.sizes import SamplerSizes
-from jaxrl.rollout.state import Episodes
-from jaxrl.rollout.stops import Stops
+from jaxrl.data.turns import Turn, common_length, joined, object_array, share_prompt, usable_length
+from jaxrl.rollout.desk import RequestTracker, Rollout
+from jaxrl.rollout.sizes import EngineSizes
+from jaxrl.rollout.state import Sequences
+from jaxrl.rollout.stops import StopCriteria
 from jaxrl.sharding import hosts
 
-Context = list[int] | None
+NextContext = list[int] | None
 # A quick environment answers within this many seconds, and its episode then misses no call of the loop.
 _PATIENCE = 0.005
 _WRITTEN = "live", "length", "cached", "prompt_length", "stream", "unsampled", "turn"
 
 
-class Partner(Protocol):
+class Interaction(Protocol):
     opening: list[int]
 
-    def reply(self, ids: list[int], cut: bool) -> futures.Future[Context]:
+    def reply(self, ids: list[int], cut: bool) -> futures.Future[NextContext]:
         """Returns the whole context of the next turn, or None to end the episode. `cut` means that no stop came."""
 
 
 @dataclasses.dataclass
-class WithoutReply:
+class NoInteraction:
     """Ends an episode after its first turn."""
 
     opening: list[int]
 
-    def reply(self, ids: list[int], cut: bool) -> futures.Future[Context]:
+    def reply(self, ids: list[int], cut: bool) -> futures.Future[NextContext]:
         return _at_hand(None)
 
 
 @dataclasses.dataclass
-class Elsewhere:
+class RemoteInteraction:
     """Stands for a partner on another host. Its empty reply gives way to that host's."""
 
     opening: list[int]
 
-    def reply(self, ids: list[int], cut: bool) -> futures.Future[Context]:
+    def reply(self, ids: list[int], cut: bool) -> futures.Future[NextContext]:
         return _at_hand([])
 
 
-class TurnsDesk(Desk):
+class MultiTurnTracker(RequestTracker):
     """An episode that waits for its partner is not live. It gives up its slot, and keeps its pages if there is room."""
 
     def __init__(
         self,
         prompts: Sequence[Sequence[int]],
-        sizes: SamplerSizes,
-        stops: Stops,
+        sizes: EngineSizes,
+        stops: StopCriteria,
         min_new_tokens: int,
-        partners: Sequence[Partner],
+        interactions: Sequence[Interaction],
         in_lockstep: bool = False,
     ):
         super().__init__(prompts, sizes, stops, min_new_tokens)
         self._in_lockstep = in_lockstep
-        self._partners, self._turns = partners, [list[Turn]() for _ in partners]
-        self._awaited = {number: _at_hand(partner.opening) for number, partner in enumerate(partners)}
+        self._interactions, self._turns = interactions, [list[Turn]() for _ in interactions]
+        self._awaited = {number: _at_hand(interaction.opening) for number, interaction in enumerate(interactions)}
         self._speaking: dict[int, list[int]] = {}
         """The context of each turn that is being sampled."""
 
-    def tend(self, episodes: Episodes) -> Episodes:
+    def process_outputs(self, episodes: Sequences) -> Sequences:
         size = self._sizes.group_size
         numbers = np.where(self._held[..., None] < 0, -1, self._held[..., None] * size + np.arange(size))
         numbers = numbers.reshape(len(numbers), -1)
@@ -106,7 +106,7 @@ class TurnsDesk(Desk):
         openings = [number for number in awaited if not self._turns[number]]
         return awaited if len(awaited) - len(openings) >= live + len(openings) else openings
 
-    def _replies(self, numbers: list[int]) -> dict[int, Context]:
+    def _replies(self, numbers: list[int]) -> dict[int, NextContext]:
         by_host = hosts.gather(lambda: [self._awaited.pop(number).result() for number in numbers])
         return {number: next(it for it in given if it != []) for number, *given in zip(numbers, *by_host, strict=True)}
 
@@ -119,7 +119,7 @@ class TurnsDesk(Desk):
         fed = host.stream[at][len(context) - host.prompt_length[at] :]
         fed = fed[: np.flatnonzero(fed >= 0)[length - 1] + 1].tolist()
         self._turns[number].append(Turn(context, ids.tolist(), log_probs, entropy, is_cut, choices, fed))
-        self._awaited[number] = self._partners[number].reply(ids.tolist(), is_cut)
+        self._awaited[number] = self._interactions[number].reply(ids.tolist(), is_cut)
 
     def _begin_turn(self, number: int, context: list[int], host: Any, at: tuple) -> None:
         """The episode reads as much of its group's prompt as the context starts with. The rest is its own stream."""
@@ -147,11 +147,11 @@ class TurnsDesk(Desk):
             entropy=rows("entropy", np.float32)[0],
             truncated=np.array([turns[-1].is_cut for turns in self._turns]),
             drafts=np.zeros((len(length), 2), np.int32),
-            turns=of_objects(self._turns),
+            turns=object_array(self._turns),
         )
 
 
-def _at_hand(context: Context) -> futures.Future[Context]:
-    future = futures.Future[Context]()
+def _at_hand(context: NextContext) -> futures.Future[NextContext]:
+    future = futures.Future[NextContext]()
     future.set_result(context)
     return future

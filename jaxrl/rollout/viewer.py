@@ -18,71 +18,74 @@ from jax.sharding import Mesh
 from jax.stages import Traced
 from jaxtyping import Array, Float
 
-from jaxrl.data.vision.pictures import Placement, Shot
+from jaxrl.data.vision.pictures import MediaItem, MediaLayout
 from jaxrl.kernels.attention import SCORE_BUDGET, Kernel
 from jaxrl.models.decoder import Decoder, placed_weights
 from jaxrl.models.spec import VisionSpec
-from jaxrl.models.tuning import Params, Weights, tower_of
-from jaxrl.models.vision.inputs import Patches, Sight
-from jaxrl.models.vision.tower import Tower
-from jaxrl.rollout.sizes import width_class
-from jaxrl.sharding.devices import explaining_memory
+from jaxrl.models.tuning import Params, SplitParams, tower_of
+from jaxrl.models.vision.inputs import Patches, VisionFeatures
+from jaxrl.models.vision.tower import VisionTower
+from jaxrl.rollout.sizes import bucket_length
+from jaxrl.sharding.devices import oom_hint
 from jaxrl.sharding.hosts import fetch, own_packs
 from jaxrl.sharding.mesh import AnyMesh, batch_shards
-from jaxrl.sharding.programs import Program, one_behind
+from jaxrl.sharding.programs import Program, pipelined
 from jaxrl.sharding.rules import BATCH, bytes_per_device, gathered_along, parameter_shardings, placed
 
-Features = dict[Shot, Float[np.ndarray, "tokens levels hidden"]]
+Features = dict[MediaItem, Float[np.ndarray, "tokens levels hidden"]]
 _SMALLEST_PACK = 64
 _TOKENS_PER_CALL = 2048
 
 
-class _Seen(NamedTuple):
+class _CachedFeatures(NamedTuple):
     weights: list[weakref.ref]
     features: np.ndarray
 
 
 @dataclasses.dataclass(frozen=True)
-class Viewer:
+class VisionRunner:
     model: Decoder
-    weights: Weights
+    weights: SplitParams
     """The model's; only the tower's are used."""
     mesh: Mesh
     kernel: Kernel = "plain"
 
-    def sight(self, placement: Placement, *, keep: bool = True) -> Sight | None:
+    def vision_features(self, placement: MediaLayout, *, keep: bool = True) -> VisionFeatures | None:
         """Returns None for a model that reads only text."""
         if self.model.spec.vision is None:
             return None
-        features = self.features([shot for shot, _ in placement.shots()], keep=keep)
-        return placement.sight(self._spec, self.model.dtype, features)
+        features = self.features([media_item for media_item, _ in placement.media_items()], keep=keep)
+        return placement.vision_features(self._spec, self.model.dtype, features)
 
-    def features(self, shots: Sequence[Shot], *, keep: bool = True) -> Features:
-        if not shots:
+    def features(self, media_items: Sequence[MediaItem], *, keep: bool = True) -> Features:
+        if not media_items:
             return {}
         leaves, found = jax.tree.leaves(tower_of(self.weights.whole)), Features()
-        for shot in shots:
-            shot.seen[:] = [seen for seen in shot.seen if all(ref() is not None for ref in seen.weights)]
-            for seen in shot.seen:
+        for media_item in media_items:
+            media_item.seen[:] = [seen for seen in media_item.seen if all(ref() is not None for ref in seen.weights)]
+            for seen in media_item.seen:
                 if all(ref() is leaf for ref, leaf in zip(seen.weights, leaves, strict=False)):
-                    found[shot] = seen.features
-        batches, refs = self._batches([shot for shot in shots if shot not in found]), list(map(weakref.ref, leaves))
-        with explaining_memory("reading pictures", "lower vision.max_pixels"):
-            for features, places in one_behind((self._run(patches), places) for patches, places in batches):
+                    found[media_item] = seen.features
+        batches, refs = (
+            self._batches([media_item for media_item in media_items if media_item not in found]),
+            list(map(weakref.ref, leaves)),
+        )
+        with oom_hint("reading pictures", "lower vision.max_pixels"):
+            for features, places in pipelined((self._run(patches), places) for patches, places in batches):
                 features = fetch(features)
-                for shot, at in places.items():
-                    found[shot] = features[at]
-                    shot.seen.extend([_Seen(refs, found[shot])] if keep else [])
+                for media_item, at in places.items():
+                    found[media_item] = features[at]
+                    media_item.seen.extend([_CachedFeatures(refs, found[media_item])] if keep else [])
         return found
 
     def add_gradient(self, grads: Params, cotangents: Features) -> Params:
         """Adds to `grads`, which are given up, what follows from the loss's gradient in the shots' features."""
         own = self._placed(tower_of(grads))
         for patches, places in self._batches(list(cotangents)):
-            shape = *patches.partner.shape, self._spec.levels, self._spec.output_size
+            shape = *patches.interaction.shape, self._spec.levels, self._spec.output_size
             cotangent = np.zeros(shape, np.float32)
-            for shot, at in places.items():
-                cotangent[at] = cotangents[shot]
+            for media_item, at in places.items():
+                cotangent[at] = cotangents[media_item]
             own = self._run(patches, cotangent, jax.block_until_ready(own))
         return grads | jax.device_put(own, parameter_shardings(own, self.mesh))
 
@@ -101,8 +104,8 @@ class Viewer:
         return params if self._mesh is self.mesh else jax.device_put(params, parameter_shardings(params, self._mesh))
 
     @functools.cached_property
-    def _tower_weights(self) -> Weights:
-        return Weights(*(self._placed(tower_of(part)) for part in self.weights))
+    def _tower_weights(self) -> SplitParams:
+        return SplitParams(*(self._placed(tower_of(part)) for part in self.weights))
 
     def _run(self, *inputs: Any) -> Any:
         def shape(leaf: Any) -> jax.ShapeDtypeStruct:
@@ -110,36 +113,38 @@ class Viewer:
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
 
         # Without a gradient, what is trained makes no difference, and one program serves every caller.
-        weights = self._tower_weights if len(inputs) > 1 else Weights({}, self._tower_weights.whole)
-        inputs, tower = (weights, *inputs), Tower(self._spec, self.model.dtype, self.kernel)
+        weights = self._tower_weights if len(inputs) > 1 else SplitParams({}, self._tower_weights.whole)
+        inputs, tower = (weights, *inputs), VisionTower(self._spec, self.model.dtype, self.kernel)
         shapes, structure = jax.tree.flatten(jax.tree.map(shape, inputs))
         return _compiled(tower, self._mesh, structure, tuple(shapes))(*inputs)
 
-    def _batches(self, shots: Sequence[Shot]) -> Iterator[tuple[Patches, dict[Shot, tuple[int, np.ndarray]]]]:
+    def _batches(
+        self, media_items: Sequence[MediaItem]
+    ) -> Iterator[tuple[Patches, dict[MediaItem, tuple[int, np.ndarray]]]]:
         """Yields packs of patches, and where each shot's tokens come out. The largest shot sets the size."""
-        waiting = sorted(dict.fromkeys(shots), key=lambda shot: -shot.grid.room)
+        waiting = sorted(dict.fromkeys(media_items), key=lambda media_item: -media_item.grid.room)
         packs, size = pack_shape(waiting[0].grid.room if waiting else 0, self._mesh, jax.default_backend() == "cpu")
         while waiting:
             patches, filled, reserved, left = Patches.blank(self._spec, packs, size), [0] * packs, {}, []
-            for shot in waiting:
+            for media_item in waiting:
                 pack = filled.index(min(filled))
-                if filled[pack] + shot.grid.room > size:
-                    left.append(shot)
+                if filled[pack] + media_item.grid.room > size:
+                    left.append(media_item)
                     continue
-                reserved[shot] = pack, *patches.reserve(self._spec, pack, filled[pack], shot.grid)
-                filled[pack] += shot.grid.room
+                reserved[media_item] = pack, *patches.reserve(self._spec, pack, filled[pack], media_item.grid)
+                filled[pack] += media_item.grid.room
             # Only the pictures in the packs on this host's devices are read.
-            own = {shot: it for shot, it in reserved.items() if it[0] in own_packs(packs, self._mesh)}
+            own = {media_item: it for media_item, it in reserved.items() if it[0] in own_packs(packs, self._mesh)}
             with ThreadPoolExecutor() as pool:
                 for pixels, (pack, at, _) in zip(pool.map(lambda it: it.read(), own), own.values(), strict=True):
                     patches.pixels[pack, at] = pixels
-            yield patches, {shot: (pack, tokens) for shot, (pack, _, tokens) in reserved.items()}
+            yield patches, {media_item: (pack, tokens) for media_item, (pack, _, tokens) in reserved.items()}
             waiting = left
 
 
 def pack_shape(largest: int, mesh: AnyMesh, is_cpu: bool) -> tuple[int, int]:
     """Returns how many packs the tower takes at once, and the tokens in each."""
-    size = width_class(max(largest, _SMALLEST_PACK))
+    size = bucket_length(max(largest, _SMALLEST_PACK))
     return batch_shards(mesh) * (1 if is_cpu else max(_TOKENS_PER_CALL // size, 1)), size
 
 
@@ -168,17 +173,17 @@ def _tower_copy_bytes(model: Decoder, mesh: AnyMesh, backward: bool) -> int:
     return bytes_per_device(copy) + (4 * values + bytes_per_device(copy) if backward else 0)
 
 
-def _forward(tower: Tower, weights: Weights, patches: Patches) -> Any:
+def _forward(tower: VisionTower, weights: SplitParams, patches: Patches) -> Any:
     return tower.apply({"params": weights.whole}, patches)
 
 
-def _backward(tower: Tower, weights: Weights, patches: Patches, cotangent: Array, grads: Params) -> Params:
+def _backward(tower: VisionTower, weights: SplitParams, patches: Patches, cotangent: Array, grads: Params) -> Params:
     features, pull_back = jax.vjp(lambda it: _forward(tower, weights._replace(trained=it), patches), weights.trained)
     added = jax.tree.map(lambda old, new: old + new, grads, *pull_back(cotangent.astype(features.dtype)))
     return jax.lax.with_sharding_constraint(added, parameter_shardings(added, jax.sharding.get_abstract_mesh()))
 
 
-def trace_tower(tower: Tower, mesh: AnyMesh, *shapes: Any) -> Traced:
+def trace_tower(tower: VisionTower, mesh: AnyMesh, *shapes: Any) -> Traced:
     """Of the forward pass, given weights and patches; of the backward one, given a cotangent and gradients too."""
     function, donated = (_forward, ()) if len(shapes) == 2 else (_backward, 3)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
@@ -186,5 +191,5 @@ def trace_tower(tower: Tower, mesh: AnyMesh, *shapes: Any) -> Traced:
 
 
 @functools.lru_cache(maxsize=128)
-def _compiled(tower: Tower, mesh: Mesh, structure: Any, shapes: tuple) -> Program:
+def _compiled(tower: VisionTower, mesh: Mesh, structure: Any, shapes: tuple) -> Program:
     return Program("the vision tower", trace_tower(tower, mesh, *jax.tree.unflatten(structure, shapes)))

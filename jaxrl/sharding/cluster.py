@@ -13,7 +13,7 @@ import rich
 from pydantic import NonNegativeInt, PositiveInt
 
 from jaxrl.errors import ConfigError, HostError
-from jaxrl.settings import Settings
+from jaxrl.settings import BaseConfig
 from jaxrl.sharding import hosts
 from jaxrl.sharding.devices import is_out_of_memory, prepare_runtime
 from jaxrl.sharding.launchers import launcher, own_gpus
@@ -22,7 +22,7 @@ _JOINING_SECONDS = 300
 _OF_THE_NETWORK = ("gloo", "nccl", "coordination service", "barrier")
 
 
-class HostsConfig(Settings):
+class HostsConfig(BaseConfig):
     """For a job of several processes. Under Slurm or Open MPI and on a TPU pod, the first three are detected."""
 
     coordinator: str | None = pydantic.Field(default=None, pattern=r"^.+:\d+$")
@@ -54,7 +54,7 @@ def joined(config: HostsConfig, *, deterministic: bool = False) -> Iterator[None
     try:
         yield
     except BaseException as error:
-        if hosts.all_saw(error):
+        if hosts.raised_on_all_hosts(error):
             raise
         # JAX would wait at exit for the other hosts, which are waiting for this one.
         atexit.register(_leave_at_once)

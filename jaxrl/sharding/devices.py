@@ -123,7 +123,7 @@ def _in_memory(tree: Any, kind: str) -> Any:
 
 
 @contextlib.contextmanager
-def explaining_memory(activity: str, advice: str) -> Iterator[None]:
+def oom_hint(activity: str, advice: str) -> Iterator[None]:
     """Turns XLA's report of running out of memory into one that says what to change."""
     try:
         yield

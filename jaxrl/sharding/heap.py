@@ -20,7 +20,7 @@ class _Heap:
         for parameter, value in ((arena_max, 1), (mmap_max, 0), (trim_threshold, -1)):
             self._libc.mallopt(parameter, value)
 
-    def tidy_after(self, result: Any) -> None:
+    def trim_after(self, result: Any) -> None:
         """A heap that has grown has often left a hole just too small to use again, whose pages are given back."""
         if self._libc is not None:
             jax.block_until_ready(result)

@@ -96,7 +96,7 @@ def on_first(work: Callable[[], Value]) -> Value:
     return gather(lambda: work() if is_first() else None)[0]  # type: ignore[return-value]
 
 
-def all_saw(error: BaseException) -> bool:
+def raised_on_all_hosts(error: BaseException) -> bool:
     """Whether the hosts are still in step after this error, and can go on to save."""
     return count() == 1 or getattr(error, "is_on_all_hosts", False)
 

@@ -9,7 +9,7 @@ import pydantic
 from jax.sharding import AbstractMesh, AxisType, Mesh
 
 from jaxrl.errors import ConfigError
-from jaxrl.settings import Settings
+from jaxrl.settings import BaseConfig
 
 AXES = ("data", "fsdp", "tensor", "expert")
 BATCH_AXES = ("data", "fsdp", "expert")
@@ -18,7 +18,7 @@ _AXIS_TYPES = (AxisType.Auto,) * len(AXES)
 AnyMesh = Mesh | AbstractMesh
 
 
-class MeshConfig(Settings):
+class MeshConfig(BaseConfig):
     """How many devices lie along each axis. One axis may be -1, and takes the devices that remain.
 
     Only `tensor` and `expert` split the sampler's weights, and frozen ones. In float32 the mesh does not change the

@@ -109,7 +109,7 @@ def trace_zeros(shapes: Any) -> Traced:
     return jax.jit(zeros, out_shardings=shardings_of(shapes)).trace()
 
 
-def one_behind(calls: Iterable[Item]) -> Iterator[Item]:
+def pipelined(calls: Iterable[Item]) -> Iterator[Item]:
     """Yields each result once the next call is made, so that devices stay busy while few large inputs wait on them."""
     held: list[Item] = []
     for result in calls:

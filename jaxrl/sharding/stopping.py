@@ -9,7 +9,7 @@ from jaxrl.errors import Stopped
 from jaxrl.sharding import hosts
 
 
-class _Signals:
+class StopSignals:
     def __init__(self) -> None:
         self._is_held, self._received, self._is_listening = False, 0, False
 
@@ -46,4 +46,4 @@ class _Signals:
             raise Stopped(number)
 
 
-SIGNALS = _Signals()
+SIGNALS = StopSignals()

@@ -12,12 +12,12 @@ from jaxrl.config.sections import Config
 from jaxrl.errors import ConfigError
 from jaxrl.losses import advantages as estimators
 from jaxrl.losses import shaping
-from jaxrl.losses.advantages import Mask, PerToken, Scores, masked_mean
+from jaxrl.losses.advantages import GroupScores, Mask, PerToken, masked_mean
 from jaxrl.losses.kl import kl_estimate
 from jaxrl.training.progress import Progress
 
 # From scores by group and the mask, to one value for each episode or for each token.
-Estimate = Callable[[Scores, Mask], np.ndarray]
+Estimate = Callable[[GroupScores, Mask], np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True)

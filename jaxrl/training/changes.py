@@ -7,8 +7,8 @@ from typing import Any
 
 from jaxrl.errors import ConfigError
 from jaxrl.sharding import hosts
-from jaxrl.training.code_fingerprints import of_code
-from jaxrl.training.fingerprints import of_objects, of_rows, of_values
+from jaxrl.training.code_fingerprints import fingerprint_code
+from jaxrl.training.fingerprints import fingerprint_objects, fingerprint_rows, fingerprint_values
 from jaxrl.training.job import EvaluationJob
 from jaxrl.user_code import import_function
 
@@ -28,7 +28,7 @@ class Versions:
 
         def find() -> dict[str, Any]:
             jobs = [job, tests] if tests else [job]
-            return {"code": _code_of(job), "evaluation": of_values([_evaluation_of(it) for it in jobs])}
+            return {"code": _code_of(job), "evaluation": fingerprint_values([_evaluation_of(it) for it in jobs])}
 
         return cls(**hosts.on_first(find))
 
@@ -48,12 +48,19 @@ def _scoring_code_of(job: EvaluationJob) -> dict[str, str]:
 
 def _fingerprints(names: Mapping[str, str], job: EvaluationJob) -> dict[str, str]:
     own = {title: name for title, name in names.items() if ":" in name}
-    return {title: of_code(import_function(name, title, job.modules, ConfigError)) for title, name in own.items()}
+    return {
+        title: fingerprint_code(import_function(name, title, job.modules, ConfigError)) for title, name in own.items()
+    }
 
 
 def _evaluation_of(job: EvaluationJob) -> list[Any]:
     sets = {
-        name: [of_rows(prompts.rows), of_objects(prompts.rows), prompts.rows[0].system_prompt, len(prompts.left_out)]
+        name: [
+            fingerprint_rows(prompts.rows),
+            fingerprint_objects(prompts.rows),
+            prompts.rows[0].system_prompt,
+            len(prompts.left_out),
+        ]
         for name, prompts in job.eval_sets.items()
     }
     return [sets, job.config.evaluation.model_dump(), _scoring_code_of(job)]

@@ -12,11 +12,11 @@ import pydantic
 from jaxrl.config.loading import read_yaml, validated
 from jaxrl.config.sections import Config
 from jaxrl.errors import ConfigError, FolderError
-from jaxrl.models.tuning import Params, Weights, by_path, from_paths
-from jaxrl.training.fingerprints import checksums, of_shapes
-from jaxrl.training.learner import Learner, copied
+from jaxrl.models.tuning import Params, SplitParams, by_path, from_paths
+from jaxrl.training.fingerprints import checksums, fingerprint_shapes
+from jaxrl.training.learner import ModelState, copied
 from jaxrl.training.muon_state import former_shapes, regrouped
-from jaxrl.training.networks import Networks
+from jaxrl.training.networks import ModelSet
 from jaxrl.training.progress import Progress
 from jaxrl.training.state import TrainState
 from jaxrl.weights import buckets, folders, orbax
@@ -25,15 +25,15 @@ logger = logging.getLogger(__name__)
 Record = TypeVar("Record")
 
 
-class StoredTree(pydantic.BaseModel):
+class TreeMetadata(pydantic.BaseModel):
     shapes: str
     checksums: dict[str, int]
 
 
-class Contents(pydantic.BaseModel):
+class CheckpointMetadata(pydantic.BaseModel):
     """What a checkpoint says of itself, in `contents.json`."""
 
-    trees: dict[str, StoredTree]
+    trees: dict[str, TreeMetadata]
     inputs: dict[str, str]
     """Fingerprints of the data and the models, by config key."""
     code: dict[str, str] = {}
@@ -48,8 +48,11 @@ class Contents(pydantic.BaseModel):
     """The size of each file of tensors. The others are text, which a user may have reason to edit."""
 
     @classmethod
-    def of(cls, trees: Mapping[str, Any], **others: Any) -> "Contents":
-        stored = {name: StoredTree(shapes=of_shapes(tree), checksums=checksums(tree)) for name, tree in trees.items()}
+    def of(cls, trees: Mapping[str, Any], **others: Any) -> "CheckpointMetadata":
+        stored = {
+            name: TreeMetadata(shapes=fingerprint_shapes(tree), checksums=checksums(tree))
+            for name, tree in trees.items()
+        }
         return cls(trees=stored, **others)
 
     @property
@@ -57,10 +60,10 @@ class Contents(pydantic.BaseModel):
         return sum(self.files.values())
 
 
-def stored_trees(state: TrainState, config: Config, networks: Networks) -> dict[str, Any]:
+def stored_trees(state: TrainState, config: Config, models: ModelSet) -> dict[str, Any]:
     """`params` is the run's result, so that a checkpoint is also a model."""
     trees = {
-        "params": _result_tree(state.policy.result, networks),
+        "params": _result_tree(state.policy.result, models),
         "policy": state.policy.average and state.policy.params,
         "optimizer": state.policy.optimizer,
         "critic": state.critic and state.critic.params,
@@ -70,22 +73,22 @@ def stored_trees(state: TrainState, config: Config, networks: Networks) -> dict[
     return {name: tree for name, tree in trees.items() if jax.tree.leaves(tree)}
 
 
-def _result_tree(result: Weights, networks: Networks) -> Params:
-    return result.trained if networks.policy.model.tuning.is_partial else result.whole
+def _result_tree(result: SplitParams, models: ModelSet) -> Params:
+    return result.trained if models.policy.model.tuning.is_partial else result.whole
 
 
-def write_files(folder: Path, state: TrainState, networks: Networks, config_text: str) -> None:
+def write_files(folder: Path, state: TrainState, models: ModelSet, config_text: str) -> None:
     """Writes all but the trees and `contents.json`."""
-    networks.describe_policy(folder, state.policy.result)
+    models.describe_policy(folder, state.policy.result)
     folders.write_json(folder / "progress.json", dataclasses.asdict(state.progress))
     (folder / "config.yaml").write_text(config_text, encoding="utf-8")
 
 
-def read_contents(folder: Path) -> Contents:
+def read_metadata(folder: Path) -> CheckpointMetadata:
     """Checks all that can be checked without reading the trees."""
     if folders.kind_of(folder) is None:
         raise FolderError(f"{folder / folders.MARKER} is missing.")
-    contents, found = _read(Contents, folder / folders.CONTENTS_FILE), buckets.sizes_in(folder)
+    contents, found = _read(CheckpointMetadata, folder / folders.CONTENTS_FILE), buckets.sizes_in(folder)
     for name, size in contents.files.items():
         if found.get(name) != size:
             raise FolderError(f"{folder / name} should have {size:,} bytes, but has {found.get(name, 0):,}.")
@@ -108,9 +111,9 @@ def read_config(folder: Path) -> Config:
     return validated(tree)
 
 
-def read_result(folder: Path, like: Weights, networks: Networks) -> Weights:
+def read_result(folder: Path, like: SplitParams, models: ModelSet) -> SplitParams:
     """Returns a checkpoint's result, in the types and places of the weights that it is `like`."""
-    leaves = by_path(orbax.read_tree(folder / "params", _result_tree(like, networks)))
+    leaves = by_path(orbax.read_tree(folder / "params", _result_tree(like, models)))
     return like._replace(trained=from_paths({path: leaves[path] for path in by_path(like.trained)}))
 
 
@@ -121,17 +124,17 @@ def _read(kind: type[Record], file: Path) -> Record:
         raise FolderError(f"{file} is damaged: {' '.join(str(error).split())}") from None
 
 
-class Restorer:
+class StateRestorer:
     """Puts what checkpoints keep in the place of an initial state's arrays, which it gives up to make room."""
 
-    def __init__(self, state: TrainState, config: Config, networks: Networks):
-        self._state, self._config, self._model = state, config, networks.policy.model
-        self._trees = stored_trees(state, config, networks)
+    def __init__(self, state: TrainState, config: Config, models: ModelSet):
+        self._state, self._config, self._model = state, config, models.policy.model
+        self._trees = stored_trees(state, config, models)
         self._shapes = jax.tree.map(
             lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding), self._trees
         )
 
-    def resumed(self, folder: Path, contents: Contents) -> TrainState:
+    def resumed(self, folder: Path, contents: CheckpointMetadata) -> TrainState:
         """If this fails, it can be tried with another checkpoint of the run."""
         return self._with(folder, contents, set(self._trees), read_progress(folder))
 
@@ -140,7 +143,7 @@ class Restorer:
 
         `inputs` are this run's fingerprints.
         """
-        contents, before = read_contents(folder), read_config(folder)
+        contents, before = read_metadata(folder), read_config(folder)
         self._check_same_weights(folder, contents, inputs)
         names = {name for name in self._trees if self._fits(name, contents.trees.get(name))}
         if "policy" in contents.trees:
@@ -161,7 +164,7 @@ class Restorer:
             progress = dataclasses.replace(progress, value_moments=old.value_moments)
         return self._with(folder, contents, names, progress)
 
-    def _check_same_weights(self, folder: Path, contents: Contents, inputs: Mapping[str, str]) -> None:
+    def _check_same_weights(self, folder: Path, contents: CheckpointMetadata, inputs: Mapping[str, str]) -> None:
         file, tuning = folder / folders.TUNING_FILE, self._model.tuning
         alpha = folders.read_json(file).get("tuning", {}).get("alpha") if file.exists() else tuning.alpha
         has_other_base = tuning.is_partial and contents.inputs.get("model.path") != inputs["model.path"]
@@ -171,21 +174,21 @@ class Restorer:
                 "To start from its weights alone, give it as model.path instead."
             )
 
-    def _fits(self, name: str, stored: StoredTree | None) -> bool:
-        return stored is not None and stored.shapes == of_shapes(self._shapes[name])
+    def _fits(self, name: str, stored: TreeMetadata | None) -> bool:
+        return stored is not None and stored.shapes == fingerprint_shapes(self._shapes[name])
 
     def _trained(self, tree: Params) -> Params:
         leaves = by_path(tree)
         return from_paths({path: leaves[path] for path in by_path(self._state.policy.params)})
 
-    def _tree(self, folder: Path, name: str, stored: StoredTree | None) -> Any:
-        learner = {"optimizer": self._state.policy, "critic_optimizer": self._state.critic}.get(name)
-        if learner and self._config.optimizer.name == "muon" and not self._fits(name, stored):
-            former = former_shapes(learner.params, self._config.optimizer, self._shapes[name])
+    def _tree(self, folder: Path, name: str, stored: TreeMetadata | None) -> Any:
+        model_state = {"optimizer": self._state.policy, "critic_optimizer": self._state.critic}.get(name)
+        if model_state and self._config.optimizer.name == "muon" and not self._fits(name, stored):
+            former = former_shapes(model_state.params, self._config.optimizer, self._shapes[name])
             return regrouped(_read_tree(folder / name, former, stored), self._shapes[name])
         return _read_tree(folder / name, self._shapes[name], stored)
 
-    def _with(self, folder: Path, contents: Contents, names: set[str], progress: Progress) -> TrainState:
+    def _with(self, folder: Path, contents: CheckpointMetadata, names: set[str], progress: Progress) -> TrainState:
         state, frozen = self._state, {id(leaf) for leaf in jax.tree.leaves(self._state.policy.frozen)}
         replaced = [self._trees.get(name) for name in names], state.policy.cast, state.critic and state.critic.cast
         for leaf in jax.tree.leaves(replaced):
@@ -193,9 +196,11 @@ class Restorer:
                 leaf.delete()
         trees = {name: self._tree(folder, name, contents.trees.get(name)) for name in sorted(names)}
 
-        def restored(learner: Learner, params: Params, optimizer: str, average: Params | None = None) -> Learner:
-            cast = learner.cast and copied(params, self._model.dtype)
-            return Learner(params, cast, average, trees.get(optimizer, learner.optimizer), learner.frozen)
+        def restored(
+            model_state: ModelState, params: Params, optimizer: str, average: Params | None = None
+        ) -> ModelState:
+            cast = model_state.cast and copied(params, self._model.dtype)
+            return ModelState(params, cast, average, trees.get(optimizer, model_state.optimizer), model_state.frozen)
 
         result = self._trained(trees["params"])
         average = state.policy.average and (result if "policy" in trees else copied(result, "float32"))
@@ -205,7 +210,7 @@ class Restorer:
         return state.replace(policy=policy, critic=critic, reference=reference, progress=progress)
 
 
-def _read_tree(path: Path, shapes: Any, stored: StoredTree | None) -> Any:
+def _read_tree(path: Path, shapes: Any, stored: TreeMetadata | None) -> Any:
     """A tree that is read in another type than it was stored in has other bits."""
     tree = orbax.read_tree(path, shapes)
     found = checksums(tree)

@@ -31,7 +31,7 @@ _ALTERING = {"add", "append", "clear", "discard", "extend", "insert", "pop", "re
 _Named = Iterable[tuple[str, Any]]
 
 
-def of_code(code: Any) -> str:
+def fingerprint_code(code: Any) -> str:
     home = getattr(code.func if isinstance(code, functools.partial) else code, "__module__", None)
     instructions = [value for value in _reached(code, home, set()) if isinstance(value, CodeType)]
     altered = {name for it in instructions if not it.co_name.endswith("init__") for name in _altered_by(it)}

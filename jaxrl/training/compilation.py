@@ -5,35 +5,35 @@ import functools
 import numpy as np
 
 from jaxrl.config.sections import Config
-from jaxrl.rollout.programs import sampler_programs
+from jaxrl.rollout.programs import engine_programs
 from jaxrl.training.advantages import Advantages, Signals
 from jaxrl.training.job import Job
 from jaxrl.training.minibatches import policy_batches, value_batches
-from jaxrl.training.networks import Networks
+from jaxrl.training.networks import ModelSet
 from jaxrl.training.objective import PolicyBatch, PolicyObjective, ValueBatch, ValueObjective
-from jaxrl.training.passes import Passes, gradient_programs, output_programs, zeros_program
-from jaxrl.training.plan import Plan
+from jaxrl.training.passes import ModelRunner, gradient_programs, output_programs, zeros_program
+from jaxrl.training.plan import MemoryPlan
 from jaxrl.training.progress import Progress
 from jaxrl.training.reinforcement import needs_old_log_probs
 
 
-def compile_ahead(job: Job, networks: Networks, plan: Plan) -> None:
+def compile_ahead(job: Job, models: ModelSet, plan: MemoryPlan) -> None:
     """Returns at once if that has been done. With an environment it cannot be: sizes follow from what is played."""
     config, mesh = job.config, job.mesh
     if plan.sampler is None or config.environment.is_on:
         return
-    sampler_programs(networks.policy.decode_step, plan.sampler, mesh)
-    policy = Passes(networks.policy, plan.update, mesh)
-    critic = Passes(networks.critic, plan.critic, mesh) if networks.critic and plan.critic else None
-    has_old_log_probs = needs_old_log_probs(config, networks)
+    engine_programs(models.policy.decode_step, plan.sampler, mesh)
+    policy = ModelRunner(models.policy, plan.update, mesh)
+    critic = ModelRunner(models.critic, plan.critic, mesh) if models.critic and plan.critic else None
+    has_old_log_probs = needs_old_log_probs(config, models)
     if has_old_log_probs or config.algorithm.kl_coef:
         output_programs(policy)
-    if networks.teacher and plan.teacher:
-        output_programs(Passes(networks.teacher, plan.teacher, mesh))
+    if models.teacher and plan.teacher:
+        output_programs(ModelRunner(models.teacher, plan.teacher, mesh))
     if critic:
         output_programs(critic)
     policy_batch, value_batch = blank_batches(config, has_old_log_probs)
-    gradient_programs(policy, PolicyObjective.of(config, job.own_loss), policy_batch)
+    gradient_programs(policy, PolicyObjective.of(config, job.custom_loss), policy_batch)
     zeros_program(policy)
     if critic:
         gradient_programs(critic, ValueObjective(config.critic.value_clip), value_batch)

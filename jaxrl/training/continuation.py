@@ -37,9 +37,9 @@ MAY_CHANGE = (
 )
 
 
-def essentials(config: Config) -> dict[str, Any]:
+def resume_keys(config: Config) -> dict[str, Any]:
     # An edited reward is remarked on, not refused, so the fingerprint in its name is left out.
-    rewards = [it.essentials | {"name": re.sub(f"^{PREFIX}\\w+>", "<python>", it.name)} for it in config.rewards]
+    rewards = [it.resume_keys | {"name": re.sub(f"^{PREFIX}\\w+>", "<python>", it.name)} for it in config.rewards]
     values = config.by_key() | {"rewards": rewards}
     if not config.data.date:  # Release 0.1.0 stored none.
         del values["data.date"]

@@ -25,7 +25,7 @@ def read_twice(checkpoint: Path, read: Callable[[], Value], *, is_collective: bo
     except FormatError:
         raise
     except (JaxrlError, OSError) as error:
-        if is_collective and not hosts.all_saw(error):
+        if is_collective and not hosts.raised_on_all_hosts(error):
             raise
     try:
         return read()

@@ -14,8 +14,8 @@ from jaxrl.sharding.devices import GIB, MEMORY_FRACTION, Device, prepare_runtime
 from jaxrl.sharding.mesh import AXES, MeshConfig, make_abstract_mesh
 from jaxrl.training.fitting import DEVICES, Changes, as_arguments, ways_to_fit, with_changes
 from jaxrl.training.job import Job
-from jaxrl.training.networks import Networks
-from jaxrl.training.plan import Plan, check_plan, make_plan, rollout_workload, usual_workload
+from jaxrl.training.networks import ModelSet
+from jaxrl.training.plan import MemoryPlan, check_plan, plan_memory, rollout_workload, usual_workload
 from jaxrl.training.preview import show_data
 from jaxrl.training.update_sizes import Workload
 
@@ -25,7 +25,7 @@ def dry_run(
     device_count: int | None = None,
     device_gib: float | None = None,
     sets: DataSets | None = None,
-    own_networks: Callable[[Device, Job], Networks] | None = None,
+    own_networks: Callable[[Device, Job], ModelSet] | None = None,
 ) -> None:
     """Plans for the devices at hand, or for `device_count` accelerators with `device_gib` of memory each.
 
@@ -35,15 +35,15 @@ def dry_run(
     prepare_runtime()
     mesh = make_abstract_mesh(config.mesh, device_count or config.mesh.devices_wanted(jax.device_count()))
     device = Device(int(MEMORY_FRACTION * device_gib * GIB), is_cpu=False) if device_gib else Device.at_hand()
-    networks = Networks.open(config, device, weights=False)
-    job = _checked_job(config, networks.saved["model"].has_tokenizer, sets)
+    models = ModelSet.open(config, device, weights=False)
+    job = _checked_job(config, models.saved["model"].has_tokenizer, sets)
     if job is None:
         limit = config.data.max_prompt_tokens
-        console.say(f"Without both data.train and a tokenizer, prompts are taken to be {limit} tokens long.")
-    networks = own_networks(device, job) if own_networks and job else networks
+        console.print_message(f"Without both data.train and a tokenizer, prompts are taken to be {limit} tokens long.")
+    models = own_networks(device, job) if own_networks and job else models
     axes, kind = ", ".join(f"{axis} {mesh.shape[axis]}" for axis in AXES), "CPU" if device.is_cpu else "accelerator"
-    console.say(f"Plan for {mesh.size} {kind} device(s) ({axes}) in {networks.policy.model.dtype}.")
-    plan = make_plan(config, networks, _workload(config, job), mesh, device)
+    console.print_message(f"Plan for {mesh.size} {kind} device(s) ({axes}) in {models.policy.model.dtype}.")
+    plan = plan_memory(config, models, _workload(config, job), mesh, device)
     check_plan(config, plan)
     _show(plan, device)
 
@@ -52,8 +52,8 @@ def dry_run(
         try:
             check_settings(other)
             its_mesh = make_abstract_mesh(other.mesh, changes.get(DEVICES, mesh.size))
-            its_networks = networks if own_networks and job else Networks.open(other, device, weights=False)
-            its_plan = make_plan(other, its_networks, _workload(other, job), its_mesh, device)
+            its_networks = models if own_networks and job else ModelSet.open(other, device, weights=False)
+            its_plan = plan_memory(other, its_networks, _workload(other, job), its_mesh, device)
             check_plan(other, its_plan)
         except ConfigError:
             return math.inf
@@ -81,14 +81,14 @@ def _checked_job(config: Config, has_tokenizer: bool, sets: DataSets | None) -> 
 def _workload(config: Config, job: Job | None) -> Workload:
     """Without a job's data, every prompt is as long as it may be."""
     if job:
-        return usual_workload(config, job.stream.survey)
+        return usual_workload(config, job.stream.length_sample)
     limit = config.data.max_prompt_tokens
     workload = rollout_workload(config, limit, [range(limit)])
     supervised = workload._replace(prompts=config.minibatch_size, group_size=1, is_sampled=False)
     return supervised if config.algorithm.is_supervised else workload
 
 
-def _show(plan: Plan, device: Device) -> None:
+def _show(plan: MemoryPlan, device: Device) -> None:
     rows, held = [], sum(plan.always.values())
     for phase, parts in ({"always": plan.always} | plan.phases).items():
         if lines := [[phase, name, f"{size / GIB:7.2f}", ""] for name, size in parts.items() if size]:
@@ -99,6 +99,6 @@ def _show(plan: Plan, device: Device) -> None:
     sampling = (
         f"rollout.slots={sampler.slots} rollout.cache_tokens={sampler.pages * sampler.page_size} " if sampler else ""
     )
-    console.say(f"{sampling}update.pack_tokens={update.tokens} update.remat={str(update.remat).lower()}")
+    console.print_message(f"{sampling}update.pack_tokens={update.tokens} update.remat={str(update.remat).lower()}")
     verdict = "It does not fit." if plan.excess(device) else "It fits."
-    console.say(f"Estimated peak: {plan.peak / GIB:.2f} of {device.memory / GIB:.2f} GiB usable. {verdict}")
+    console.print_message(f"Estimated peak: {plan.peak / GIB:.2f} of {device.memory / GIB:.2f} GiB usable. {verdict}")

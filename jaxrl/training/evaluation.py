@@ -15,7 +15,7 @@ from jaxrl.config.sections import Config
 from jaxrl.credentials import as_stored
 from jaxrl.data.rows import Row
 from jaxrl.data.sets import DataSets
-from jaxrl.errors import ConfigError, FolderError, naming_key
+from jaxrl.errors import ConfigError, FolderError, error_prefix
 from jaxrl.models.decoder import Decoder, Params
 from jaxrl.reporting import console
 from jaxrl.reporting.estimates import with_failures
@@ -25,20 +25,20 @@ from jaxrl.rewards.reward import TrainerState
 from jaxrl.rewards.scores import Scores
 from jaxrl.rollout.config import RolloutConfig
 from jaxrl.rollout.desk import Rollout
-from jaxrl.rollout.sampling import Sampling
-from jaxrl.rollout.served import Served
-from jaxrl.rollout.sizes import SamplerSizes, choose_sizes, width_class
+from jaxrl.rollout.sampling import SamplingParams
+from jaxrl.rollout.served import InferenceModel
+from jaxrl.rollout.sizes import EngineSizes, bucket_length, choose_sizes
 from jaxrl.rollout.viewer import tower_work_bytes
 from jaxrl.sharding import hosts
 from jaxrl.sharding.programs import on_long_wait
 from jaxrl.sharding.rules import bytes_per_device
-from jaxrl.training.home import Home
+from jaxrl.training.home import RunStorage
 from jaxrl.training.job import EvaluationJob, open_evaluation
 from jaxrl.training.networks import choose_kernels, open_model
 from jaxrl.training.play import Player, last_replies
 from jaxrl.training.policy import Policy
-from jaxrl.training.results import Answers, Evaluation
-from jaxrl.training.reward_models.grader import open_graders
+from jaxrl.training.results import Answers, EvalResult
+from jaxrl.training.reward_models.grader import open_reward_models
 from jaxrl.weights import folders, hub
 from jaxrl.weights.reading import read_model
 
@@ -47,23 +47,23 @@ logger = logging.getLogger(__name__)
 
 def evaluate_policy(
     job: EvaluationJob, policy: Policy, params: Params, state: TrainerState, reserved: int
-) -> Evaluation:
+) -> EvalResult:
     """`params` are the sampler's copy, and `reserved` is the memory in use on each device, that copy included."""
     config = job.config
     rows = [row for prompts in job.eval_sets.values() for row in prompts.rows]
-    unanswered = [job.scorer.recipe(row) for prompts in job.eval_sets.values() for row in prompts.left_out]
+    unanswered = [job.reward_manager.recipe(row) for prompts in job.eval_sets.values() for row in prompts.left_out]
 
     def answer(settings: RolloutConfig) -> Answers:
         rollout = _complete(job, rows, policy, params, settings, reserved)
         texts = last_replies(job, rollout)
         scores = _score(job, rows, texts, rollout, state)
-        scores = scores.with_forfeits(rollout.dialogues, config.scoring.total_of_nothing)
+        scores = scores.with_forfeits(rollout.episode_results, config.scoring.total_of_nothing)
         scores = scores.with_unscored([recipe for recipe in unanswered for _ in range(settings.group_size)])
         return Answers(texts, rollout, scores, *_accuracy(scores, config))
 
     greedy = answer(config.eval_rollout(greedy=True))
     sampled = answer(config.eval_rollout(greedy=False)) if config.evaluation.samples else None
-    return Evaluation(job.eval_sets, rows, config.data.answer_column, greedy, sampled, config.scoring.total_of_nothing)
+    return EvalResult(job.eval_sets, rows, config.data.answer_column, greedy, sampled, config.scoring.total_of_nothing)
 
 
 def _accuracy(scores: Scores, config: Config) -> tuple[np.ndarray, np.ndarray]:
@@ -85,10 +85,12 @@ def _score(job: EvaluationJob, rows: list[Row], texts: list[str], rollout: Rollo
     size, at_once = rollout.group_size, job.config.rollout.prompts if job.encoder.sees else len(rows)
 
     def score_from(start: int) -> Scores:
-        shown = [row for row in map(job.encoder.shown, rows[start : start + at_once]) for _ in range(size)]
+        shown = [
+            row for row in map(job.encoder.with_decoded_images, rows[start : start + at_once]) for _ in range(size)
+        ]
         episodes = slice(start * size, start * size + len(shown))
-        dialogues = None if rollout.dialogues is None else rollout.dialogues[episodes]
-        return job.scorer(shown, texts[episodes], rollout.last_turns[episodes], state, dialogues)
+        episode_results = None if rollout.episode_results is None else rollout.episode_results[episodes]
+        return job.reward_manager(shown, texts[episodes], rollout.last_turns[episodes], state, episode_results)
 
     return Scores.join(list(map(score_from, range(0, len(rows), at_once))))
 
@@ -103,12 +105,14 @@ def _complete(
     at_once = min(in_a_step, len(rows)) if job.environments else len(rows)
     settings, usual = settings.model_copy(update={"prompts": at_once}), max(map(len, prompts))
 
-    def sizes(prompts: Sequence[Sequence[int]]) -> SamplerSizes:
-        width, context = width_class(max(map(len, prompts)), usual), config.longest_context(settings)
+    def sizes(prompts: Sequence[Sequence[int]]) -> EngineSizes:
+        width, context = bucket_length(max(map(len, prompts)), usual), config.longest_context(settings)
         tower = tower_work_bytes(policy.model, width, job.mesh, job.device.is_cpu, backward=False)
-        return choose_sizes(policy.served, settings, width, job.mesh, job.device, reserved + tower, context)
+        return choose_sizes(policy.inference_model, settings, width, job.mesh, job.device, reserved + tower, context)
 
-    play = Player(job, settings, dataclasses.replace(policy, sampling=Sampling.of(settings)).decode_step, params, sizes)
+    play = Player(
+        job, settings, dataclasses.replace(policy, sampling=SamplingParams.of(settings)).decode_step, params, sizes
+    )
     # The same keys at every step, so that two evaluations differ only by their weights.
     key, parts = jax.random.key(config.run.seed), [slice(at, at + at_once) for at in range(0, len(rows), at_once)]
     return Rollout.join([play(rows[part], prompts[part], jax.random.fold_in(key, part.start)) for part in parts])
@@ -118,17 +122,17 @@ def _load_model(job: EvaluationJob) -> tuple[Policy, Params]:
     config, saved = job.config, open_model(job.config)
     kernels = choose_kernels(config, job.device, saved)
     model = Decoder(saved.spec, job.device.compute_type(config.model.dtype), expert_kernel=kernels.experts)
-    with naming_key("model.path"):
+    with error_prefix("model.path"):
         params = read_model(saved, job.mesh, model.dtype, for_sampling=True)
     params.pop("draft", None)
-    return Policy(Served(model), Sampling(), kernels.attention), params
+    return Policy(InferenceModel(model), SamplingParams(), kernels.attention), params
 
 
-def evaluate_saved_model(config: Config, output: Path | None = None) -> Evaluation:
+def evaluate_saved_model(config: Config, output: Path | None = None) -> EvalResult:
     if config.memory != MemoryConfig():
         logger.warning("model.path is evaluated bare. For a trained memory, give its run's folder as model.path.")
     output, title = output or _default_output(config), config.model.source
-    with naming_key("model.path"):
+    with error_prefix("model.path"):
         path, commit = hub.split(hub.pinned(config.model.source))
     model = config.model.model_copy(update={"path": path, "revision": commit})
     return evaluate_saved(config.model_copy(update={"model": model}), output, title, _load_model, write_conversations)
@@ -139,8 +143,8 @@ def evaluate_saved(
     output: Path,
     title: str,
     load: Callable[[EvaluationJob], tuple[Policy, Params]],
-    write_more: Callable[[Evaluation, Path], object],
-) -> Evaluation:
+    write_more: Callable[[EvalResult, Path], object],
+) -> EvalResult:
     """Evaluates what `load` gives, shows the results, and writes them and every answer to the folder `output`."""
     if not (config.data.eval or config.data.holdout):
         raise ConfigError("data.eval is missing. Name a file of prompts, or set data.holdout.")
@@ -152,21 +156,29 @@ def evaluate_saved(
         raise FolderError(f"--output is {output}, a run with answers of its own. Choose another folder.")
     hosts.on_first(lambda: _claim(output))
     count, samples = sum(len(prompts.ids) for prompts in job.eval_sets.values()), config.evaluation.samples
-    console.say(f"Answering {count:,} prompts greedily{f', and {samples} more times each' if samples else ''}.")
+    console.print_message(
+        f"Answering {count:,} prompts greedily{f', and {samples} more times each' if samples else ''}."
+    )
     policy, params = load(job)
-    reserved = bytes_per_device(params) + sum(it.weight_bytes(job.mesh) for it in open_graders(config, job.device))
-    job.scorer.load(reserved)
-    with on_long_wait(console.say_compiling):
+    reserved = bytes_per_device(params) + sum(
+        it.weight_bytes(job.mesh) for it in open_reward_models(config, job.device)
+    )
+    job.reward_manager.load(reserved)
+    with on_long_wait(console.print_compiling):
         evaluation = evaluate_policy(job, policy, params, TrainerState(), reserved)
     evaluation.show(title)
     hosts.on_first(lambda: _write(evaluation, config, output, write_more))
-    console.say(f"Every answer is in {output / 'answers.jsonl'}, and the results are in results.json beside it.")
+    console.print_message(
+        f"Every answer is in {output / 'answers.jsonl'}, and the results are in results.json beside it."
+    )
     return evaluation
 
 
 def _default_output(config: Config) -> Path:
     """A folder for each model, so that a run's answers do not replace those of its base."""
-    return Home(config.run.dir).local / "evaluate" / "-".join(re.findall(r"\w[\w.-]*", config.model.source))[-100:]
+    return (
+        RunStorage(config.run.dir).local / "evaluate" / "-".join(re.findall(r"\w[\w.-]*", config.model.source))[-100:]
+    )
 
 
 def _claim(folder: Path) -> None:
@@ -177,7 +189,7 @@ def _claim(folder: Path) -> None:
 
 
 def _write(
-    evaluation: Evaluation, config: Config, folder: Path, write_more: Callable[[Evaluation, Path], object]
+    evaluation: EvalResult, config: Config, folder: Path, write_more: Callable[[EvalResult, Path], object]
 ) -> None:
     metrics = {name: value for name, value in evaluation.metrics.items() if np.isfinite(value)}
     with folders.writing(folder):
@@ -188,15 +200,15 @@ def _write(
         write_more(evaluation, folder)
 
 
-def write_conversations(evaluation: Evaluation, folder: Path) -> bool:
+def write_conversations(evaluation: EvalResult, folder: Path) -> bool:
     """Writes the greedy episodes in MemGen's layout. Returns whether there are any, which takes an environment."""
     answers = evaluation.greedy
-    if answers.rollout.dialogues is None:
+    if answers.rollout.episode_results is None:
         return False
     lines = ["Evaluation Results", ""]
     scores = with_failures(answers.score)
-    for dialogue, score in zip(answers.rollout.dialogues, scores, strict=False):
-        lines += ["Conversation:", dialogue.transcript, f"Reward: {score:.4f}", "-" * 40]
+    for episode_result, score in zip(answers.rollout.episode_results, scores, strict=False):
+        lines += ["Conversation:", episode_result.transcript, f"Reward: {score:.4f}", "-" * 40]
     lines += ["", "Final Results", "=" * 40, f"Average Reward: {scores.mean():.4f}", ""]
     (folder / "conversations.txt").write_text("\n".join(lines), encoding="utf-8", errors="backslashreplace")
     return True

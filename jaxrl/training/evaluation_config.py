@@ -9,7 +9,7 @@ from jaxrl.config.sections import Config
 from jaxrl.config.shipped import shipped_configs
 from jaxrl.errors import ConfigError
 from jaxrl.training.checkpoint import read_config
-from jaxrl.training.start import changed, stored_config, with_split_of
+from jaxrl.training.start import stored_config, with_split_of, with_values
 from jaxrl.weights import buckets, folders
 
 logger = logging.getLogger(__name__)
@@ -52,9 +52,9 @@ def _with_held_out_rows(stored: Config, config: Config) -> Config:
     if not config.data.holdout or config.data.train != stored.data.train:
         return config
     if stored.data.holdout_seed is None:
-        config = changed(with_split_of(stored, config), "run", seed=stored.run.seed)
+        config = with_values(with_split_of(stored, config), "run", seed=stored.run.seed)
     elif "holdout_seed" not in config.data.model_fields_set:
-        config = changed(config, "data", holdout_seed=stored.data.holdout_seed)
+        config = with_values(config, "data", holdout_seed=stored.data.holdout_seed)
     if config.data.holdout > stored.data.holdout or config.data.holdout_seed != stored.data.holdout_seed:
         logger.warning("The run in %s was trained on some of the rows that data.holdout now takes.", stored.run.dir)
     return config

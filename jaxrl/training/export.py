@@ -4,9 +4,9 @@ import dataclasses
 from pathlib import Path
 
 from jaxrl.models.decoder import Decoder, parameter_shapes
-from jaxrl.models.tuning import Weights, by_path
+from jaxrl.models.tuning import SplitParams, by_path
 from jaxrl.training.job import Job
-from jaxrl.training.networks import Networks
+from jaxrl.training.networks import ModelSet
 from jaxrl.training.state import TrainState
 from jaxrl.weights import buckets
 from jaxrl.weights.names import Leaves
@@ -18,10 +18,10 @@ from jaxrl.weights.writing import ROUNDING, write_model, write_stop_ids
 
 
 def export(
-    run: Path, job: Job, networks: Networks, state: TrainState, *, moves_to: Path | None = None
+    run: Path, job: Job, models: ModelSet, state: TrainState, *, moves_to: Path | None = None
 ) -> dict[str, Path]:
     """Returns the folders, by what they hold. `moves_to` is where `run` will end up, if it is written elsewhere."""
-    config, saved, model = job.config, networks.saved["model"], networks.policy.model
+    config, saved, model = job.config, models.saved["model"], models.policy.model
     weights, stop_ids = state.policy.result, job.encoder.stop_ids | set(config.rollout.stop_ids)
     written: dict[str, Path] = {}
     # Added into bfloat16 weights, most of what adapters have learnt would round away.
@@ -30,7 +30,7 @@ def export(
         write_model(folder, saved, merged(model, weights), "hf", dtype)
         write_stop_ids(folder, saved, stop_ids)
     if model.tuning.adapted:
-        base = Base(saved.origin, networks.checksums["model"])
+        base = Base(saved.origin, models.checksums["model"])
         if model.tuning.four_bit or not can_be_named(saved, base.checksum):
             with staged(written.setdefault("adapter's base", run / "base"), replace=True) as folder:
                 write_model(folder, saved, _without_adapters(model, weights), "hf", model.dtype)
@@ -38,12 +38,12 @@ def export(
             base = base._replace(name=_absolute((moves_to or run) / "base"))
         with staged(written.setdefault("adapter", run / "adapter"), replace=True) as folder:
             write_adapter(folder, saved, model.tuning, weights.trained, base)
-    if networks.critic and state.critic and config.critic.export:
+    if models.critic and state.critic and config.critic.export:
         moments = state.progress.value_moments
         units = {"value_mean": moments.mean, "value_std": moments.std} if config.critic.value_norm else {}
-        classifier = networks.saved.get("critic", saved).as_classifier(config.critic.head_name, **units)
+        classifier = models.saved.get("critic", saved).as_classifier(config.critic.head_name, **units)
         with staged(written.setdefault("critic", run / "critic"), replace=True) as folder:
-            write_model(folder, classifier, merged(networks.critic.model, state.critic.result), "hf", dtype)
+            write_model(folder, classifier, merged(models.critic.model, state.critic.result), "hf", dtype)
     return written
 
 
@@ -57,7 +57,7 @@ def serving_advice(written: dict[str, Path], dtype: str) -> str | None:
     return f"In vLLM, serve it with --dtype float32. {ROUNDING}" if dtype == "float32" else None
 
 
-def _without_adapters(model: Decoder, weights: Weights) -> Leaves:
+def _without_adapters(model: Decoder, weights: SplitParams) -> Leaves:
     """The weights that the adapters were trained on, with any in four bits expanded."""
     tuning = dataclasses.replace(model.tuning, adapted=())
     return merged_leaves(by_path(parameter_shapes(model.spec)), tuning, {}, by_path(weights.whole))

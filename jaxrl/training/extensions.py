@@ -15,13 +15,13 @@ from jaxtyping import Array
 
 from jaxrl.config.sections import Config
 from jaxrl.errors import ConfigError
-from jaxrl.given import Given
-from jaxrl.losses.policy import Clips, Loss, Tokens
+from jaxrl.given import InlineObject
+from jaxrl.losses.policy import ClipRange, Loss, PolicyLossInputs
 from jaxrl.user_code import accepted, describe_exception, import_function
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Own:
+class _CustomFunction:
     function: Callable[..., Any]
     key: ClassVar[str]
     arguments: ClassVar[tuple[str, ...]]
@@ -49,7 +49,7 @@ class _Own:
             raise ConfigError(f"{self.key} raised {describe_exception(error)}") from error
 
 
-class OwnEstimator(_Own):
+class CustomEstimator(_CustomFunction):
     key = "algorithm.estimator"
     arguments = ("scores", "mask", "log_probs", "entropy", "parts")
 
@@ -74,34 +74,34 @@ class OwnEstimator(_Own):
         return values
 
 
-class OwnLoss(_Own):
+class CustomLoss(_CustomFunction):
     key = "algorithm.loss"
-    arguments = (*Tokens._fields, "clip_low", "clip_high")
+    arguments = (*PolicyLossInputs._fields, "clip_low", "clip_high")
 
     def _check(self) -> None:
         super()._check()
-        jax.eval_shape(lambda tokens: self(tokens, Clips()), _some_tokens())
+        jax.eval_shape(lambda tokens: self(tokens, ClipRange()), _some_tokens())
 
     # Compiled updates are looked up by their loss. A function may be new and compute the same, as a lambda in a loop
     # is, or be the same and read a value that has changed since. So it is what they compute that is compared.
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, OwnLoss) and self._program == other._program
+        return isinstance(other, CustomLoss) and self._program == other._program
 
     def __hash__(self) -> int:
         return hash(self._program)
 
     @functools.cached_property
     def _program(self) -> str:
-        def with_gradient(tokens: Tokens) -> Any:
+        def with_gradient(tokens: PolicyLossInputs) -> Any:
             def total(log_probs: Array, entropy: Array) -> tuple[Array, Any]:
-                loss, figures = self(tokens._replace(log_probs=log_probs, entropy=entropy), Clips())
+                loss, figures = self(tokens._replace(log_probs=log_probs, entropy=entropy), ClipRange())
                 return loss.astype(float).sum(), figures
 
             return jax.value_and_grad(total, (0, 1), has_aux=True)(tokens.log_probs, tokens.entropy)
 
         return jax.jit(with_gradient, keep_unused=True).lower(_some_tokens()).as_text()
 
-    def __call__(self, tokens: Tokens, clips: Clips) -> Loss:
+    def __call__(self, tokens: PolicyLossInputs, clips: ClipRange) -> Loss:
         result = self._call(*tokens, clips.low, clips.high)
         has_figures = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
         loss, figures = result if has_figures else (result, {})
@@ -114,18 +114,18 @@ class OwnLoss(_Own):
         return jnp.asarray(loss), {f"loss/{name}": values for name, values in figures.items()}
 
 
-def with_own_loss(config: Config, function: Any) -> tuple[Config, OwnLoss | None]:
+def with_custom_loss(config: Config, function: Any) -> tuple[Config, CustomLoss | None]:
     """Returns what a job would hold, had its config named this function."""
     if not callable(function):
         raise ConfigError(f"loss is {reprlib.repr(function)}; it should be a function. algorithm.loss takes names.")
-    given = Given.of(function, "python:loss")
+    given = InlineObject.of(function, "python:loss")
     algorithm = config.algorithm.model_copy(update={"loss": given})
-    return config.model_copy(update={"algorithm": algorithm}), OwnLoss.find(given, {})
+    return config.model_copy(update={"algorithm": algorithm}), CustomLoss.find(given, {})
 
 
-def _some_tokens() -> Tokens:
+def _some_tokens() -> PolicyLossInputs:
     values: Any = np.zeros((2, 3), np.float32)
-    return Tokens(values, values, values, values > 0, values)
+    return PolicyLossInputs(values, values, values, values > 0, values)
 
 
 def _shown(value: Any) -> str:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxrl.data.identity import as_json
-from jaxrl.data.rows import Row, spread
+from jaxrl.data.rows import Row, sample_evenly
 from jaxrl.sharding.devices import on_device
 from jaxrl.sharding.rules import path_name
 
@@ -19,11 +19,11 @@ from jaxrl.sharding.rules import path_name
 _ROWS = 20_000
 
 
-def of_rows(rows: Sequence[Row]) -> str:
+def fingerprint_rows(rows: Sequence[Row]) -> str:
     """Where the rows came from, and the order of their columns, make no difference."""
 
     def of_some(most: int) -> str:
-        return _crc(_json_of_each(spread(rows, most)))
+        return _crc(_json_of_each(sample_evenly(rows, most)))
 
     # A transform that draws at random gives other rows each time.
     return f"{len(rows):,} rows" + (f" with checksum {of_some(_ROWS)}" if of_some(64) == of_some(64) else "")
@@ -44,8 +44,8 @@ def _json_of_each(rows: Sequence[Row]) -> Iterator[bytes]:
         yield f"[{dumps(row.prompt)}, [{', '.join(pairs.values())}]]".encode()
 
 
-def of_objects(rows: Sequence[Row]) -> str:
-    """Covers the values that JSON has no form for, such as NumPy's, which `of_rows` passes over."""
+def fingerprint_objects(rows: Sequence[Row]) -> str:
+    """Covers the values that JSON has no form for, such as NumPy's, which `fingerprint_rows` passes over."""
 
     def objects_in(row: Row) -> list[Any]:
         found: list[Any] = []
@@ -53,16 +53,16 @@ def of_objects(rows: Sequence[Row]) -> str:
         return [value for value in found if not isinstance(value, bytes)]
 
     def of_some(most: int) -> str:
-        return _crc(as_json(objects_in(row)) for row in spread(rows, most))
+        return _crc(as_json(objects_in(row)) for row in sample_evenly(rows, most))
 
     return f"values with checksum {of_some(_ROWS)}" if of_some(64) == of_some(64) else "values drawn at random"
 
 
-def of_values(values: Any) -> str:
+def fingerprint_values(values: Any) -> str:
     return _crc([as_json(values)])
 
 
-def of_shapes(tree: Any) -> str:
+def fingerprint_shapes(tree: Any) -> str:
     return _crc(f"{path_name(path)} {leaf.shape}".encode() for path, leaf in jax.tree.leaves_with_path(tree))
 
 

@@ -19,7 +19,7 @@ _HARMLESS = (".*", "lost+found", "*.log", "*.out", "*.err", "evaluate")
 _PATIENCE_SECONDS = 60
 
 
-class Home:
+class RunStorage:
     def __init__(self, name: str):
         self.path = buckets.as_path(name)
         self.local = buckets.stand_in(self.path, "runs") if buckets.is_remote(self.path) else self.path

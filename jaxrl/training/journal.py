@@ -14,13 +14,13 @@ from jaxrl.reporting import log_file
 from jaxrl.reporting.change_log import read_changes
 from jaxrl.reporting.monitor import Monitor
 from jaxrl.reporting.record import RunRecord, name_of
-from jaxrl.reporting.series import Series
+from jaxrl.reporting.series import MetricHistory
 from jaxrl.reporting.warning_log import WarningLog
 from jaxrl.weights import folders
 
 
 @dataclasses.dataclass
-class Journal:
+class RunLogger:
     path: Path
     stage: str = ""
     first_step: int = 0
@@ -88,7 +88,7 @@ class Journal:
             lines = self._rewind_metrics(last_step)
             self._warnings.load(afresh=last_step < 0 and self._openings == 1)
         name, settings = name_of(Path(config.run.dir)), for_sharing(config.model_dump(mode="json"))
-        record = RunRecord(name, settings, Series(lines), self._warnings.messages)
+        record = RunRecord(name, settings, MetricHistory(lines), self._warnings.messages)
         record.read_groups(self.path)
         record.changes += read_changes(self.path)
         self._monitor = Monitor(self.path, record, config.monitoring)

@@ -16,13 +16,13 @@ from jax.sharding import Mesh
 from jax.stages import Traced
 
 from jaxrl.config.sections import OptimizerConfig
-from jaxrl.models.tuning import Params, Weights, by_path, from_paths, held_type
-from jaxrl.sharding.devices import explaining_memory, on_device, on_host
+from jaxrl.models.tuning import Params, SplitParams, by_path, from_paths, held_type
+from jaxrl.sharding.devices import on_device, on_host, oom_hint
 from jaxrl.sharding.rules import parameter_shardings, placed
 from jaxrl.training.optimizer import make_optimizer
 
 
-class Learner(struct.PyTreeNode):
+class ModelState(struct.PyTreeNode):
     params: Params
     """What is trained. Always float32: a step of 1e-6 is below the spacing of bfloat16."""
     cast: Params | None
@@ -33,7 +33,9 @@ class Learner(struct.PyTreeNode):
     frozen: Params
 
     @classmethod
-    def start(cls, weights: Weights, dtype: str, config: OptimizerConfig, mesh: Mesh, *, offload: bool) -> "Learner":
+    def start(
+        cls, weights: SplitParams, dtype: str, config: OptimizerConfig, mesh: Mesh, *, offload: bool
+    ) -> "ModelState":
         params, optimizer = weights.trained, {}
         for name, module in params.items():
             state = _init(_compiled_part(config), mesh, {_kind(name): module})
@@ -42,16 +44,16 @@ class Learner(struct.PyTreeNode):
         return cls(params, None if dtype == "float32" else copied(params, dtype), average, optimizer, weights.frozen)
 
     @property
-    def weights(self) -> Weights:
+    def weights(self) -> SplitParams:
         """What the model computes with."""
-        return Weights(self.cast or self.params, self.frozen)
+        return SplitParams(self.cast or self.params, self.frozen)
 
     @property
-    def result(self) -> Weights:
+    def result(self) -> SplitParams:
         """What the run is for, in float32."""
-        return Weights(self.average or self.params, self.frozen)
+        return SplitParams(self.average or self.params, self.frozen)
 
-    def stepped(
+    def apply_gradients(
         self,
         grads: Params,
         norms: dict[str, float],
@@ -60,7 +62,7 @@ class Learner(struct.PyTreeNode):
         mesh: Mesh,
         *,
         offload: bool = False,
-    ) -> "Learner":
+    ) -> "ModelState":
         """Applies a gradient with these `gradient_norms`. The arrays that are replaced are given up."""
         trees, optimizer = (self.params, self.cast, self.average), {}
         params, cast, average = new = [tree and dict(tree) for tree in trees]
@@ -93,7 +95,7 @@ def _norm_name(module: str) -> str:
 
 
 def copied(params: Params, dtype: str) -> Params:
-    with explaining_memory("copying the weights", "raise mesh.fsdp, with more devices"):
+    with oom_hint("copying the weights", "raise mesh.fsdp, with more devices"):
         return from_paths({path: jnp.array(leaf, held_type(path, dtype)) for path, leaf in by_path(params).items()})
 
 

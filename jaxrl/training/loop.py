@@ -23,11 +23,11 @@ from jaxrl.sharding.stopping import SIGNALS
 from jaxrl.training.changes import Versions, changed_code, kind_of_change, scores_differ
 from jaxrl.training.export import serving_advice
 from jaxrl.training.job import Job
-from jaxrl.training.results import Evaluation
+from jaxrl.training.results import EvalResult
 from jaxrl.training.run_folder import RunFolder, scores_in
 from jaxrl.training.start import with_fixed_start
 from jaxrl.training.trainer import Trainer
-from jaxrl.training.update import Lesson, Metrics
+from jaxrl.training.update import Metrics, TrainBatch
 from jaxrl.user_code import describe_exception
 
 logger = logging.getLogger(__name__)
@@ -45,25 +45,25 @@ def train_model(config: Config, callbacks: Sequence[Callback] = ()) -> Path:
         history = course.run(callbacks)
         if not course.exported:  # A callback ended the run early.
             course.export()
-    if course.has_exams:
-        say_accuracy(history, folder)
+    if course.has_eval:
+        print_accuracy(history, folder)
     for title, path in course.exported.items():
-        console.say(f"The {title} is in {path}")
-    if advice := serving_advice(course.exported, course.trainer.networks.policy.model.dtype):
-        console.say(advice)
-    if (best := folder.shelf.best_step) is not None:
-        console.say(f"The best checkpoint by {config.run.keep_best} is {folder.shelf.path / str(best)}")
+        console.print_message(f"The {title} is in {path}")
+    if advice := serving_advice(course.exported, course.trainer.models.policy.model.dtype):
+        console.print_message(advice)
+    if (best := folder.checkpoints.best_step) is not None:
+        console.print_message(f"The best checkpoint by {config.run.keep_best} is {folder.checkpoints.path / str(best)}")
     return course.exported["trained model"]
 
 
-def say_accuracy(history: list[Metrics], folder: RunFolder) -> None:
+def print_accuracy(history: list[Metrics], folder: RunFolder) -> None:
     if not history or "eval/accuracy" not in history[-1]:
         return
     accuracy = history[-1]["eval/accuracy"]
-    if changed_at := last_change(read_changes(folder.home.local), "evaluation"):
-        console.say(f"Accuracy is {accuracy:.3f}. Before step {changed_at}, it was measured another way.")
+    if changed_at := last_change(read_changes(folder.storage.local), "evaluation"):
+        console.print_message(f"Accuracy is {accuracy:.3f}. Before step {changed_at}, it was measured another way.")
     elif history[0]["step"] == 0 and "eval/accuracy" in history[0]:
-        console.say(f"Accuracy went from {history[0]['eval/accuracy']:.3f} to {accuracy:.3f}.")
+        console.print_message(f"Accuracy went from {history[0]['eval/accuracy']:.3f} to {accuracy:.3f}.")
 
 
 @dataclasses.dataclass
@@ -72,7 +72,7 @@ class Course:
 
     trainer: Trainer
     folder: RunFolder
-    was_called_off: bool = dataclasses.field(default=False, init=False)
+    stopped_by_callback: bool = dataclasses.field(default=False, init=False)
     """Whether a callback has ended a `run`."""
     exported: dict[str, Path] = dataclasses.field(default_factory=dict, init=False)
     """The folders of the result, by what they hold, after `export`. A `run` that reaches the end calls that."""
@@ -85,14 +85,14 @@ class Course:
         trainer, folder = self.trainer, self.folder
         with (
             SIGNALS.listening(),
-            on_long_wait(console.say_compiling),
+            on_long_wait(console.print_compiling),
             folder.begun(trainer.resolved_config, trainer.state.step) as history,
         ):
             if steps is None:
                 _introduce(trainer)
             try:
                 self._catch_up_changes(history)
-                folder.shelf.thin()
+                folder.checkpoints.prune()
                 self._catch_up_evaluation(history)
                 self.prepare()
                 self._take_steps(history, callbacks, math.inf if steps is None else trainer.state.step + steps)
@@ -101,7 +101,7 @@ class Course:
                 raise
             except (Exception, SystemExit, Stopped) as error:
                 SIGNALS.hold()
-                if hosts.all_saw(error):
+                if hosts.raised_on_all_hosts(error):
                     self._rescue(history)
                     # A scheduler signals a reward's processes too. Their failure is then part of the stop.
                     SIGNALS.release()
@@ -110,107 +110,113 @@ class Course:
 
     def _take_steps(self, history: list[Metrics], callbacks: Sequence[Callback], last: float) -> None:
         """Signals are held from the optimiser's first change until the step is logged, and during a save."""
-        trainer, clock, run = self.trainer, self.trainer.clock, self.trainer.job.config.run
-        with console.progress(trainer.state.step, clock.total_steps(trainer.state.progress)) as show_progress:
+        trainer, schedule, run = self.trainer, self.trainer.schedule, self.trainer.job.config.run
+        with console.progress(trainer.state.step, schedule.total_steps(trainer.state.progress)) as show_progress:
             while not self._is_finished and trainer.state.step < last:
                 with self._profiled():
-                    lesson = trainer.step()
-                history.append(line := lesson.metrics | {"step": trainer.state.step})
-                show_progress(history, clock.total_steps(lesson.progress), self._is_due(run.log_every))
+                    train_batch = trainer.step()
+                history.append(line := train_batch.metrics | {"step": trainer.state.step})
+                show_progress(history, schedule.total_steps(train_batch.progress), self._is_due(run.log_every))
                 try:
                     self._check_health(history)
                     SIGNALS.release()
-                    line |= self.examine() if self._exam_is_due else {}
+                    line |= self.evaluate() if self._eval_is_due else {}
                 finally:
                     SIGNALS.hold()
-                    self._log(line, lesson)
+                    self._log(line, train_batch)
                 self._store(line)
                 SIGNALS.release()
                 if _call_back(callbacks, line):
                     SIGNALS.hold()
-                    self.folder.save(trainer.networks, trainer.state)
-                    last, self.was_called_off = trainer.state.step, True
+                    self.folder.save(trainer.models, trainer.state)
+                    last, self.stopped_by_callback = trainer.state.step, True
                 SIGNALS.release()
 
     def _conclude(self) -> None:
         """A stop waits for this, since the last steps are nowhere else until it is done."""
         SIGNALS.hold()
-        self.folder.shelf.wait()
+        self.folder.checkpoints.wait()
         if self._is_finished:
             self.export()
         SIGNALS.release()
 
     def export(self) -> None:
-        self.exported = self.folder.export(self.trainer.job, self.trainer.networks, self.trainer.state, is_final=True)
+        self.exported = self.folder.export(self.trainer.job, self.trainer.models, self.trainer.state, is_final=True)
 
     @functools.cached_property
     def _check_health(self) -> HealthCheck:
         """One for all calls of `run`, so that a loop of single steps is warned only once."""
-        return HealthCheck(self.trainer.clock.total_steps(self.trainer.state.progress))
+        return HealthCheck(self.trainer.schedule.total_steps(self.trainer.state.progress))
 
-    def _log(self, line: Metrics, lesson: Lesson) -> None:
+    def _log(self, line: Metrics, train_batch: TrainBatch) -> None:
         step, is_logged = self.trainer.state.step, self._is_due(self.trainer.job.config.run.log_every)
-        self.folder.log("groups", step, lesson.groups)
-        self.folder.log("metrics", step, [line] if is_logged or self._exam_is_due else [])
-        self.folder.log("extras", step, [lesson.extras])
-        self.folder.log("trajectories", step, lesson.trajectories)
+        self.folder.log("groups", step, train_batch.groups)
+        self.folder.log("metrics", step, [line] if is_logged or self._eval_is_due else [])
+        self.folder.log("extras", step, [train_batch.extras])
+        self.folder.log("trajectories", step, train_batch.trajectories)
 
     def _store(self, line: Metrics) -> None:
         """The export comes first, since a run that is resumed from the checkpoint does not come back to it."""
         trainer, folder, run = self.trainer, self.folder, self.trainer.job.config.run
         self._export_if_due()
-        if self._is_due(run.save_every) or folder.shelf.would_be_best(line) or trainer.state.step in folder.shelf.kept:
-            folder.save(trainer.networks, trainer.state, line, is_last=self._is_finished, block=False)
+        if (
+            self._is_due(run.save_every)
+            or folder.checkpoints.would_be_best(line)
+            or trainer.state.step in folder.checkpoints.kept
+        ):
+            folder.save(trainer.models, trainer.state, line, is_last=self._is_finished, block=False)
         else:
-            folder.shelf.wait(block=False)
+            folder.checkpoints.wait(block=False)
 
     def _export_if_due(self) -> None:
         trainer, every = self.trainer, self.trainer.job.config.run.export_every
-        is_new = trainer.state.step not in (*self.folder.shelf.kept, self.folder.exported_step)
+        is_new = trainer.state.step not in (*self.folder.checkpoints.kept, self.folder.exported_step)
         if is_new and not self._is_finished and self._is_due(every):
-            self.folder.export(trainer.job, trainer.networks, trainer.state, is_final=False)
+            self.folder.export(trainer.job, trainer.models, trainer.state, is_final=False)
 
     def _rescue(self, history: list[Metrics]) -> None:
         """Keeps the last whole step, unless the optimiser was at work on it or it has not been logged."""
         trainer, state = self.trainer, self.trainer.state
         is_whole = not any(leaf.is_deleted() for leaf in jax.tree.leaves(state))
-        if not (is_whole and history and history[-1]["step"] == state.step > self.folder.shelf.step):
+        if not (is_whole and history and history[-1]["step"] == state.step > self.folder.checkpoints.step):
             return
         if trainer.job.config.run.keep_checkpoints:
             self._export_if_due()
-            self.folder.save(trainer.networks, state)
-            console.say(f"Saved step {state.step}. The same command goes on from there.")
+            self.folder.save(trainer.models, state)
+            console.print_message(f"Saved step {state.step}. The same command goes on from there.")
         elif self.folder.exported_step != state.step:
-            written = self.folder.export(trainer.job, trainer.networks, state, is_final=False)
-            console.say(f"The model of step {state.step} is in {written['trained model']}")
+            written = self.folder.export(trainer.job, trainer.models, state, is_final=False)
+            console.print_message(f"The model of step {state.step} is in {written['trained model']}")
 
     def _catch_up_changes(self, history: list[Metrics]) -> None:
         """Remarks on code that has changed since the checkpoint, and renews the scores of another evaluation."""
-        shelf, versions, step = self.folder.shelf, self.folder.versions, self.trainer.state.step
-        if not step or step not in shelf.kept:
+        checkpoints, versions, step = self.folder.checkpoints, self.folder.versions, self.trainer.state.step
+        if not step or step not in checkpoints.kept:
             return
-        before = shelf.kept[step]
+        before = checkpoints.kept[step]
         for title in changed_code(before.code, versions.code):
             logger.warning("The code or data of %s has changed since step %d. The run goes on with it.", title, step)
             self.folder.log("changes", step, [{"changed": kind_of_change(title)}])
-        for earlier in shelf.outdated(versions.evaluation):
-            console.say(f"Evaluating step {earlier} again, since the best is chosen by today's evaluation.")
-            shelf.amend(earlier, metrics=scores_in(self.examine_checkpoint(earlier)), evaluation=versions.evaluation)
-        if before.evaluation != versions.evaluation and self.has_exams and any(map(scores_in, history)):
-            shelf.amend(step, metrics={})
+        for earlier in checkpoints.outdated(versions.evaluation):
+            console.print_message(f"Evaluating step {earlier} again, to choose the best.")
+            checkpoints.update_metadata(
+                earlier, metrics=scores_in(self.examine_checkpoint(earlier)), evaluation=versions.evaluation
+            )
+        if before.evaluation != versions.evaluation and self.has_eval and any(map(scores_in, history)):
+            checkpoints.update_metadata(step, metrics={})
             # Where a checkpoint does not say how it was evaluated, only other scores show that this has changed.
-            if self._examine_again(history) or before.evaluation:
+            if self._evaluate_again(history) or before.evaluation:
                 logger.warning("The evaluation has changed since step %d. Earlier scores do not compare.", step)
                 self.folder.log("changes", step, [{"changed": "evaluation"}])
-        shelf.amend(step, **dataclasses.asdict(versions))
+        checkpoints.update_metadata(step, **dataclasses.asdict(versions))
 
-    def _examine_again(self, history: list[Metrics]) -> bool:
+    def _evaluate_again(self, history: list[Metrics]) -> bool:
         """Renews this step's evaluation, if it had one. Returns whether the scores differ."""
         line = _line_of(self.trainer.state.step, history)
         if not (old := scores_in(line)):
             return False
         self.folder.forget_answers(self.trainer.state.step)
-        new = self.examine()
+        new = self.evaluate()
         self._replace_line(history, {key: value for key, value in line.items() if key not in old} | new)
         return scores_differ(old, new)
 
@@ -223,7 +229,7 @@ class Course:
         """Gives the evaluation before the first step, or one that failed just before the run was saved."""
         step = self.trainer.state.step
         line = _line_of(step, history)
-        if not self.was_examined(line) and self._exam_is_due and (metrics := self.examine()):
+        if not self.was_evaluated(line) and self._eval_is_due and (metrics := self.evaluate()):
             self._replace_line(history, line := line | metrics)
         if step:
             SIGNALS.hold()
@@ -231,25 +237,25 @@ class Course:
             SIGNALS.release()
 
     @property
-    def has_exams(self) -> bool:
+    def has_eval(self) -> bool:
         return bool(self.trainer.job.eval_sets)
 
-    def was_examined(self, line: Metrics) -> bool:
+    def was_evaluated(self, line: Metrics) -> bool:
         return "eval/length" in line
 
     def prepare(self) -> None:
         """Is called before the first step."""
 
-    def examine(self) -> Metrics:
+    def evaluate(self) -> Metrics:
         metrics, best_by = self.report(self.trainer.evaluate()), self.trainer.job.config.run.keep_best
         if best_by and (name := best_by.removeprefix("-")) not in metrics:
             raise ConfigError(f"run.keep_best is {best_by!r}, which the evaluation lacks. {suggest(name, metrics)}")
         return metrics
 
     def examine_checkpoint(self, step: int) -> Metrics:
-        return self.trainer.evaluate_checkpoint(self.folder.shelf.path / str(step)).metrics
+        return self.trainer.evaluate_checkpoint(self.folder.checkpoints.path / str(step)).metrics
 
-    def report(self, evaluation: Evaluation) -> Metrics:
+    def report(self, evaluation: EvalResult) -> Metrics:
         step = self.trainer.state.step
         title = "After training" if self._is_finished else None if step else "Before training"
         evaluation.show(title or f"Step {step}", examples=4 if title else 0)
@@ -258,18 +264,18 @@ class Course:
 
     def _profiled(self) -> contextlib.AbstractContextManager:
         is_traced = self.trainer.state.step + 1 == self.trainer.job.config.run.profile_step
-        return jax.profiler.trace(self.folder.home.local / "profile") if is_traced else contextlib.nullcontext()
+        return jax.profiler.trace(self.folder.storage.local / "profile") if is_traced else contextlib.nullcontext()
 
     def _is_due(self, every: int | str) -> bool:
-        return self.trainer.clock.is_due(every, self.trainer.state.progress)
+        return self.trainer.schedule.is_due(every, self.trainer.state.progress)
 
     @property
     def _is_finished(self) -> bool:
-        return self.trainer.clock.is_finished(self.trainer.state.progress)
+        return self.trainer.schedule.is_finished(self.trainer.state.progress)
 
     @property
-    def _exam_is_due(self) -> bool:
-        return self.has_exams and self._is_due(self.trainer.job.config.run.eval_every)
+    def _eval_is_due(self) -> bool:
+        return self.has_eval and self._is_due(self.trainer.job.config.run.eval_every)
 
 
 def _line_of(step: int, history: list[Metrics]) -> Metrics:
@@ -295,17 +301,19 @@ def _call_back(callbacks: Sequence[Callback], line: Metrics) -> bool:
 
 
 def _introduce(trainer: Trainer) -> None:
-    job, model, survey = trainer.job, trainer.networks.policy.model, trainer.job.stream.survey
+    job, model, length_sample = trainer.job, trainer.models.policy.model, trainer.job.stream.length_sample
     trained = sum(leaf.size for leaf in jax.tree.leaves(weight_shapes(model).trained))
     size = f"{parameter_count(model.spec):,} parameters" + (f", {trained:,} trained" if model.tuning.is_partial else "")
-    console.say(
+    console.print_message(
         f"Training {job.config.model.path} ({size}, {model.dtype}) by {job.config.algorithm.name} "
         f"on {len(job.stream.rows):,} prompts, with {job.mesh.size} x {job.mesh.devices.flat[0].device_kind}."
     )
-    if survey.dropped:
-        console.say(
-            f"{survey.dropped:,} of {survey.dropped + len(survey.rows):,} prompts checked are longer than "
+    if length_sample.dropped:
+        console.print_message(
+            f"{length_sample.dropped:,} of {length_sample.dropped + len(length_sample.rows):,} prompts checked are longer than "
             f"{job.stream.limit}, and are dropped."
         )
     if trainer.state.step:
-        console.say(f"Resuming from step {trainer.state.step} of {trainer.clock.total_steps(trainer.state.progress)}.")
+        console.print_message(
+            f"Resuming from step {trainer.state.step} of {trainer.schedule.total_steps(trainer.state.progress)}."
+        )

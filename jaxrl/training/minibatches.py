@@ -9,12 +9,12 @@ from jaxrl.losses.aggregation import episode_weights
 from jaxrl.losses.shaping import high_entropy_mask
 from jaxrl.training.advantages import Advantages, Signals
 from jaxrl.training.objective import PolicyBatch, ValueBatch
-from jaxrl.training.passes import Wanted
+from jaxrl.training.passes import EpisodeMask
 
-Minibatch = Int[np.ndarray, "episodes"]
+EpisodeIndices = Int[np.ndarray, "episodes"]
 
 
-def shuffled_minibatches(config: Config, rng: np.random.Generator) -> list[Minibatch]:
+def shuffled_minibatches(config: Config, rng: np.random.Generator) -> list[EpisodeIndices]:
     """Groups stay together as far as the sizes allow, so that their prompts are still computed once."""
     rollout, algorithm = config.rollout, config.algorithm
     episodes = np.arange(rollout.prompts * rollout.group_size).reshape(rollout.prompts, -1)
@@ -22,7 +22,7 @@ def shuffled_minibatches(config: Config, rng: np.random.Generator) -> list[Minib
     return [np.sort(part) for order in orders for part in order.reshape(algorithm.minibatches, -1)]
 
 
-def loss_weights(config: Config, mask: Mask, minibatch: Minibatch, shards: int) -> np.ndarray:
+def loss_weights(config: Config, mask: Mask, minibatch: EpisodeIndices, shards: int) -> np.ndarray:
     """Returns a weight for every episode of the rollout; 0 outside the minibatch."""
     algorithm, weights = config.algorithm, np.zeros(len(mask), np.float32)
     weights[minibatch] = episode_weights(
@@ -39,9 +39,9 @@ def policy_batches(
     signals: Signals,
     estimate: Advantages,
     sampled: tuple[PerToken, PerToken],
-    minibatches: list[Minibatch],
+    minibatches: list[EpisodeIndices],
     shards: int = 1,
-) -> list[tuple[PolicyBatch, Wanted]]:
+) -> list[tuple[PolicyBatch, EpisodeMask]]:
     """`sampled` holds the sampler's log-probs and entropies."""
     algorithm, mask, (log_probs, entropy) = config.algorithm, estimate.mask, sampled
     share, advantages = algorithm.high_entropy_share, estimate.advantages.astype(np.float32)
@@ -52,7 +52,7 @@ def policy_batches(
     needs_all = has_other_terms or algorithm.early_stop_kl or algorithm.early_stop_ratio
     matters = (mask if needs_all else policy_mask & (advantages != 0)).any(1)
 
-    def batch(minibatch: Minibatch) -> tuple[PolicyBatch, Wanted]:
+    def batch(minibatch: EpisodeIndices) -> tuple[PolicyBatch, EpisodeMask]:
         weight = loss_weights(config, mask, minibatch, shards)
         wanted = matters & (weight > 0)
         return PolicyBatch(
@@ -72,8 +72,8 @@ def policy_batches(
 
 
 def value_batches(
-    config: Config, old_values: np.ndarray, estimate: Advantages, minibatches: list[Minibatch], shards: int = 1
-) -> list[tuple[ValueBatch, Wanted]]:
+    config: Config, old_values: np.ndarray, estimate: Advantages, minibatches: list[EpisodeIndices], shards: int = 1
+) -> list[tuple[ValueBatch, EpisodeMask]]:
     padding = (0, 0), (0, old_values.shape[1] - estimate.mask.shape[1])
     mask, returns = np.pad(estimate.mask, padding), np.pad(estimate.returns.astype(np.float32), padding)
     weights = (loss_weights(config, mask, minibatch, shards) for minibatch in minibatches)

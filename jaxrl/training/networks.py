@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 
 from jaxrl.config.sections import Config
 from jaxrl.data.vision.config import VisionConfig
-from jaxrl.errors import ConfigError, naming_key
+from jaxrl.errors import ConfigError, error_prefix
 from jaxrl.kernels.attention import Kernel
 from jaxrl.kernels.experts import ExpertKernel
 from jaxrl.kernels.selection import (
@@ -24,23 +24,23 @@ from jaxrl.kernels.selection import (
     select_kernel,
 )
 from jaxrl.models.decoder import Decoder
-from jaxrl.models.tuning import Weights, is_draft
-from jaxrl.rollout.sampling import Sampling
-from jaxrl.rollout.served import Served
+from jaxrl.models.tuning import SplitParams, is_draft
+from jaxrl.rollout.sampling import SamplingParams
+from jaxrl.rollout.served import InferenceModel
 from jaxrl.sharding.devices import Device
 from jaxrl.sharding.mesh import mesh_shape
 from jaxrl.training.policy import Critic, Policy
 from jaxrl.weights.buckets import as_path
-from jaxrl.weights.checksums import of_tensors
-from jaxrl.weights.peft import Adapter
-from jaxrl.weights.reading import leaves_of, of_model
+from jaxrl.weights.checksums import fingerprint_tensors
+from jaxrl.weights.peft import PeftAdapter
+from jaxrl.weights.reading import fingerprint_model, lazy_params
 from jaxrl.weights.saved_model import SavedModel
 from jaxrl.weights.tuned import choose_tuning, read_tuned, tuning_of
 from jaxrl.weights.writing import describe_trained
 
 
 @dataclasses.dataclass(frozen=True)
-class Networks:
+class ModelSet:
     """The reference needs no entry: it is the policy with other trained weights."""
 
     policy: Policy
@@ -48,20 +48,20 @@ class Networks:
     teacher: Policy | None = None
     saved: dict[str, SavedModel] = dataclasses.field(default_factory=dict, compare=False)
     """By config section: `model`, and `critic` and `teacher` if they have a path."""
-    adapter: Adapter | None = dataclasses.field(default=None, compare=False)
+    adapter: PeftAdapter | None = dataclasses.field(default=None, compare=False)
 
     @classmethod
-    def open(cls, config: Config, device: Device, *, weights: bool = True) -> "Networks":
+    def open(cls, config: Config, device: Device, *, weights: bool = True) -> "ModelSet":
         dtype, lora, freeze = device.compute_type(config.model.dtype), config.lora, config.model.freeze
         sections = [section for section in ("model", "critic", "teacher") if getattr(config, section).path]
         saved = {section: open_model(config, section, weights=weights) for section in sections}
         if config.draft.path:
-            with naming_key("draft.path"):
+            with error_prefix("draft.path"):
                 saved["model"] = saved["model"].with_draft_from(config.draft.path)
         _check_features(config, saved["model"])
         kernel, expert_kernel = choose_kernels(config, device, *saved.values(), checked=weights)
-        with naming_key("lora.adapter"):
-            adapter = Adapter.open(lora.adapter, saved["model"]) if lora.adapter else None
+        with error_prefix("lora.adapter"):
+            adapter = PeftAdapter.open(lora.adapter, saved["model"]) if lora.adapter else None
             if adapter and weights:
                 adapter.check_base(saved["model"])
         choose = functools.partial(choose_tuning, freeze=freeze, trains_tower=config.vision.train)
@@ -72,11 +72,13 @@ class Networks:
         model = decoder(
             saved["model"].spec, tuning=dataclasses.replace(tuning, trains_draft=config.draft.loss_coef > 0)
         )
-        sampling = Sampling() if config.algorithm.is_supervised else Sampling.of(config.rollout)
+        sampling = SamplingParams() if config.algorithm.is_supervised else SamplingParams.of(config.rollout)
         balance, critic, teacher = config.algorithm.balance_coef, None, None
         # A stack would not be split along `tensor` as its parts are.
-        served = Served.of(model, config.rollout, config.draft, may_fuse=not device.is_cpu and config.mesh.tensor == 1)
-        policy = Policy(served, sampling, kernel, balance, config.draft.loss_coef)
+        inference_model = InferenceModel.of(
+            model, config.rollout, config.draft, may_fuse=not device.is_cpu and config.mesh.tensor == 1
+        )
+        policy = Policy(inference_model, sampling, kernel, balance, config.draft.loss_coef)
         if "critic" in saved:
             own_lora = lora.model_copy(update={"rank": tuning.rank, "alpha": tuning.alpha})
             tuning = choose(saved["critic"], own_lora)
@@ -85,30 +87,32 @@ class Networks:
             critic = Critic(decoder(spec, tuning=tuning), kernel, balance)
         if "teacher" in saved:
             spec = dataclasses.replace(saved["teacher"].spec, draft=None)
-            teacher = Policy(Served(decoder(spec)), Sampling(), kernel)
+            teacher = Policy(InferenceModel(decoder(spec)), SamplingParams(), kernel)
         return cls(policy, critic, teacher, saved, adapter)
 
-    def read_policy(self, mesh: Mesh, rng: np.random.Generator) -> Weights:
+    def read_policy(self, mesh: Mesh, rng: np.random.Generator) -> SplitParams:
         """Returns the weights that the policy starts from, the trained ones in float32."""
-        with naming_key("model.path"):
+        with error_prefix("model.path"):
             return read_tuned(self.saved["model"], self.policy.model, mesh, rng, self.adapter)
 
-    def describe_policy(self, folder: Path, weights: Weights) -> None:
+    def describe_policy(self, folder: Path, weights: SplitParams) -> None:
         """Writes the files that, beside its `params`, make a checkpoint a model."""
         describe_trained(folder, self.saved["model"], self.policy.model.tuning)
 
     @functools.cached_property
     def checksums(self) -> dict[str, str]:
         """Of each of `saved`, as it was when the run read it."""
-        return {section: of_model(saved) for section, saved in self.saved.items()}
+        return {section: fingerprint_model(saved) for section, saved in self.saved.items()}
 
     def fingerprints(self) -> dict[str, str]:
         """By config key, of the files that the weights are read from."""
         found = {f"{section}.path": it for section, it in self.checksums.items()}
         if self.adapter:
-            found["lora.adapter"] = of_tensors(self.adapter.tensors)
+            found["lora.adapter"] = fingerprint_tensors(self.adapter.tensors)
         if (model := self.saved["model"]).draft:
-            found["draft.path"] = of_tensors({path: it for path, it in leaves_of(model).items() if is_draft(path)})
+            found["draft.path"] = fingerprint_tensors(
+                {path: it for path, it in lazy_params(model).items() if is_draft(path)}
+            )
         return found
 
 
@@ -128,7 +132,7 @@ def open_model(config: Config, section: str = "model", *, weights: bool = True) 
     head_name = config.critic.head_name if section == "critic" else None
     if head_name and (as_path(path) / "critic" / "config.json").exists():
         path = as_path(path) / "critic"
-    with naming_key(f"{section}.path"):
+    with error_prefix(f"{section}.path"):
         model = SavedModel.open(path, weights=weights, head_name=head_name)
     counts, devices = [experts.count for experts in model.spec.mixtures], config.mesh.expert
     if devices != 1 and section == "model" and not counts:

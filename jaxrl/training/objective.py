@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 from jaxrl.config.sections import Config
 from jaxrl.losses.aggregation import weighted_sum
 from jaxrl.losses.kl import KLEstimator, kl_estimate
-from jaxrl.losses.policy import POLICY_LOSSES, Clips, Importance, Loss, Tokens
+from jaxrl.losses.policy import POLICY_LOSSES, ClipRange, ImportanceSampling, Loss, PolicyLossInputs
 from jaxrl.losses.value import value_loss
 from jaxrl.training.policy import Predictions
 
@@ -39,9 +39,9 @@ class PolicyBatch(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class PolicyObjective:
-    loss: Callable[[Tokens, Clips], Loss]
-    clips: Clips
-    importance: Importance | None
+    loss: Callable[[PolicyLossInputs, ClipRange], Loss]
+    clips: ClipRange
+    importance: ImportanceSampling | None
     kl_estimator: KLEstimator
     kl_ratio_weighted: bool
     is_on_policy: bool
@@ -50,13 +50,15 @@ class PolicyObjective:
     """FIRE draws the first token from another distribution on purpose, which is no gap to correct."""
 
     @classmethod
-    def of(cls, config: Config, own_loss: Callable[[Tokens, Clips], Loss] | None = None) -> "PolicyObjective":
+    def of(
+        cls, config: Config, custom_loss: Callable[[PolicyLossInputs, ClipRange], Loss] | None = None
+    ) -> "PolicyObjective":
         it = config.algorithm
         bounds = it.importance_cap, it.importance_floor, it.importance_mode == "mask"
         return cls(
-            loss=own_loss or POLICY_LOSSES[str(it.loss)],
-            clips=Clips(it.clip_low, it.clip_high, it.dual_clip),
-            importance=Importance(it.importance_level, *bounds) if it.importance_level else None,
+            loss=custom_loss or POLICY_LOSSES[str(it.loss)],
+            clips=ClipRange(it.clip_low, it.clip_high, it.dual_clip),
+            importance=ImportanceSampling(it.importance_level, *bounds) if it.importance_level else None,
             kl_estimator=it.kl_estimator,
             kl_ratio_weighted=it.kl_ratio_weighted,
             is_on_policy=it.updates_per_step == 1,
@@ -69,7 +71,7 @@ class PolicyObjective:
         log_probs, old, advantages, sampler, entropy = _masked(
             mask, predictions.log_probs, old, batch.advantages, batch.sampler_log_probs, predictions.entropy
         )
-        tokens = Tokens(
+        tokens = PolicyLossInputs(
             log_probs, jax.lax.stop_gradient(log_probs) if self.is_on_policy else old, advantages, mask, entropy
         )
         gap = (old - sampler).at[:, 0].set(0) if self.first_token_differs else old - sampler
@@ -108,19 +110,19 @@ class ValueObjective:
         return {"loss": loss} | _means(figures, batch.mask, batch.metric_weight)
 
 
-class ImitationBatch(NamedTuple):
+class SFTBatch(NamedTuple):
     mask: ArrayLike
     weight: ArrayLike
     metric_weight: ArrayLike
 
 
 @dataclasses.dataclass(frozen=True)
-class ImitationObjective:
+class SFTObjective:
     """Cross-entropy on given tokens."""
 
     prefix: str = ""
 
-    def __call__(self, predictions: Predictions, batch: ImitationBatch) -> dict[str, Array]:
+    def __call__(self, predictions: Predictions, batch: SFTBatch) -> dict[str, Array]:
         figures = {f"{self.prefix}cross_entropy": -predictions.log_probs, f"{self.prefix}entropy": predictions.entropy}
         loss = weighted_sum(-predictions.log_probs, batch.mask, batch.weight)
         return {"loss": loss} | _means(figures, batch.mask, batch.metric_weight)

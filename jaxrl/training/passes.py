@@ -12,42 +12,42 @@ from jax.sharding import Mesh
 from jax.stages import Traced
 from jaxtyping import Array, Bool, PRNGKeyArray
 
-from jaxrl.data.completions import Completions, widened
-from jaxrl.data.packing import Packs, PackShape, blank_packs, micro_batches
-from jaxrl.data.vision.pictures import Placement, shots_of
+from jaxrl.data.completions import Completions, pad_to_width
+from jaxrl.data.packing import PackedBatch, PackShape, blank_packs, micro_batches
+from jaxrl.data.vision.pictures import MediaLayout, media_items_of
 from jaxrl.losses.aggregation import weighted_sum
 from jaxrl.models.decoder import Params, placed_weights
 from jaxrl.models.lora import with_dropout
-from jaxrl.models.tuning import Weights, tower_of
-from jaxrl.models.vision.inputs import Sight
-from jaxrl.rollout.viewer import Features, Viewer
+from jaxrl.models.tuning import SplitParams, tower_of
+from jaxrl.models.vision.inputs import VisionFeatures
+from jaxrl.rollout.viewer import Features, VisionRunner
 from jaxrl.sharding.heap import HEAP
 from jaxrl.sharding.hosts import fetch, own_packs, place_key
 from jaxrl.sharding.mesh import AnyMesh
-from jaxrl.sharding.programs import Program, one_behind, trace_zeros
+from jaxrl.sharding.programs import Program, pipelined, trace_zeros
 from jaxrl.sharding.rules import BATCH, gathered_along, per_device, shardings_of, stacked_along
 from jaxrl.training.policy import Critic, Policy
 from jaxrl.training.update_sizes import UpdateSizes
 
 # From a network's outputs and a batch, to a micro-batch's share of "loss" and of any other metric. It is hashable.
 Objective = Callable[[Any, Any], dict[str, Array]]
-Wanted = Bool[np.ndarray, "episodes"]
+EpisodeMask = Bool[np.ndarray, "episodes"]
 
 
 @dataclasses.dataclass(frozen=True)
-class Passes:
+class ModelRunner:
     """Weights are in the trainer's layout and the model's compute type."""
 
     network: Policy | Critic
     sizes: UpdateSizes
     mesh: AnyMesh
 
-    def start(self, weights: Weights, completions: Completions) -> Callable[[], np.ndarray]:
+    def start(self, weights: SplitParams, completions: Completions) -> Callable[[], np.ndarray]:
         """Sets the devices to work, and returns a function that waits for each token's log-prob or value."""
         batches = self.batches(weights, completions, completions.length > 0)
         calls = ((np.ravel(it.episode), output_programs(self)[it.shape](weights, it)) for it, _ in batches)
         # Features are too large for all of a rollout's to wait on the devices.
-        pending = list(map(jax.block_until_ready, one_behind(calls)) if self.network.model.spec.vision else calls)
+        pending = list(map(jax.block_until_ready, pipelined(calls)) if self.network.model.spec.vision else calls)
 
         def finish() -> np.ndarray:
             outputs, width = np.zeros(completions.tokens.shape, np.float32), completions.tokens.shape[1]
@@ -57,29 +57,33 @@ class Passes:
 
         return finish
 
-    def pack(self, completions: Completions, wanted: Wanted) -> Iterator[Packs]:
+    def pack(self, completions: Completions, wanted: EpisodeMask) -> Iterator[PackedBatch]:
         # All hosts run the tower together, so each has to know where every picture goes.
         own: Any = range if self.network.model.spec.vision else functools.partial(own_packs, mesh=self.mesh)
         for packs in micro_batches(completions.groups(wanted), self.sizes.shapes, own):
             yield self._with_routing(packs, completions.routing)
 
-    def batches(self, weights: Weights, completions: Completions, wanted: Wanted) -> Iterator[tuple[Packs, Placement]]:
+    def batches(
+        self, weights: SplitParams, completions: Completions, wanted: EpisodeMask
+    ) -> Iterator[tuple[PackedBatch, MediaLayout]]:
         """Yields the micro-batches with what the tower of `weights` sees in their pictures."""
-        viewer, size = self.viewer(weights), completions.group_size
+        vision_runner, size = self.vision_runner(weights), completions.group_size
         # All at once, which fills the tower's packs best.
-        viewer.features(shots_of([completions.prompts[group] for group in np.unique(np.flatnonzero(wanted) // size)]))
+        vision_runner.features(
+            media_items_of([completions.prompts[group] for group in np.unique(np.flatnonzero(wanted) // size)])
+        )
         for packs in self.pack(completions, wanted):
-            placement = Placement(completions.prompts, np.asarray(packs.owner) // size, np.asarray(packs.positions))
-            yield packs.replace(sight=viewer.sight(placement)), placement
+            placement = MediaLayout(completions.prompts, np.asarray(packs.owner) // size, np.asarray(packs.positions))
+            yield packs.replace(vision_features=vision_runner.vision_features(placement)), placement
 
-    def viewer(self, weights: Weights) -> Viewer:
+    def vision_runner(self, weights: SplitParams) -> VisionRunner:
         assert isinstance(self.mesh, Mesh)
-        return Viewer(self.network.model, weights, self.mesh, self.network.kernel)
+        return VisionRunner(self.network.model, weights, self.mesh, self.network.kernel)
 
-    def _blank(self, shape: PackShape) -> Packs:
+    def _blank(self, shape: PackShape) -> PackedBatch:
         return self._with_routing(blank_packs(shape, self.network.model))
 
-    def _with_routing(self, packs: Packs, by_episode: np.ndarray | None = None) -> Packs:
+    def _with_routing(self, packs: PackedBatch, by_episode: np.ndarray | None = None) -> PackedBatch:
         if self.network.routing_shape is None:
             return packs
         routing = np.full((*packs.ids.shape, *self.network.routing_shape), -1, np.int16)
@@ -98,7 +102,7 @@ class Passes:
     def trace_outputs(self, shape: PackShape) -> Traced:
         """Nothing is allocated."""
 
-        def outputs(weights: Weights, packs: Packs) -> Array:
+        def outputs(weights: SplitParams, packs: PackedBatch) -> Array:
             return jax.tree.leaves(self.network(weights.whole, packs, piece=self.sizes.piece(shape)))[0]
 
         weights = placed_weights(self.network.model, self.mesh)
@@ -114,9 +118,14 @@ class Passes:
         model, whole, axes = self.network.model, jax.NamedSharding(self.mesh, jax.P()), self.sizes.local_axes
         key = jax.ShapeDtypeStruct((), jax.eval_shape(jax.random.key, 0).dtype, sharding=whole)
 
-        def add_gradient(weights: Weights, grads: Params, packs: Packs, batch: Any, key: PRNGKeyArray) -> tuple:
-            def loss(trained: Params, sight: Sight | None) -> tuple[Array, dict[str, Array]]:
-                params, seen = Weights(trained, weights.frozen).whole, packs.replace(sight=sight)
+        def add_gradient(
+            weights: SplitParams, grads: Params, packs: PackedBatch, batch: Any, key: PRNGKeyArray
+        ) -> tuple:
+            def loss(trained: Params, vision_features: VisionFeatures | None) -> tuple[Array, dict[str, Array]]:
+                params, seen = (
+                    SplitParams(trained, weights.frozen).whole,
+                    packs.replace(vision_features=vision_features),
+                )
                 if model.tuning.dropout:
                     params = with_dropout(params, model.tuning.dropout, key, packs.ids, packs.positions)
                 outputs, side = self.network(params, seen, piece=self.sizes.piece(shape), remat=self.sizes.remat)
@@ -124,10 +133,10 @@ class Passes:
                 metrics |= {name: metrics.get(name, 0) + share * mean for name, mean in side.items()}
                 return metrics["loss"], metrics
 
-            (new, in_sight), metrics = jax.grad(loss, (0, 1), has_aux=True, allow_int=True)(
-                weights.trained, packs.sight
+            (new, vision_grads), metrics = jax.grad(loss, (0, 1), has_aux=True, allow_int=True)(
+                weights.trained, packs.vision_features
             )
-            in_features = in_sight.features if tower_of(grads) else None
+            in_features = vision_grads.features if tower_of(grads) else None
             return jax.tree.map(jnp.add, grads, new), jax.lax.psum(metrics, axes), in_features
 
         weights = gathered_along(placed_weights(model, self.mesh), axes)
@@ -166,42 +175,42 @@ class Passes:
 
 
 @dataclasses.dataclass(frozen=True)
-class Term:
+class LossTerm:
     """One term of a minibatch's loss."""
 
-    passes: Passes
+    runner: ModelRunner
     objective: Objective
     completions: Completions
     batch: Any
     """Arrays with a row for each episode, `mask` and `metric_weight` among them. A row of zeros adds nothing."""
-    wanted: Wanted
+    wanted: EpisodeMask
     """The episodes that go through the network."""
 
-    def add_gradient(self, weights: Weights, grads: Params, key: PRNGKeyArray) -> tuple[Params, dict[str, float]]:
+    def add_gradient(self, weights: SplitParams, grads: Params, key: PRNGKeyArray) -> tuple[Params, dict[str, float]]:
         """Adds to `grads`, which are float32 and are given up. Also returns the term's metrics."""
-        batch = widened(self.batch, self.passes.sizes.shapes[0].completion_width)
-        programs, shares = gradient_programs(self.passes, self.objective, batch), list[Any]()
-        key = place_key(key, self.passes.mesh)
-        in_shots = Features()
+        batch = pad_to_width(self.batch, self.runner.sizes.shapes[0].completion_width)
+        programs, shares = gradient_programs(self.runner, self.objective, batch), list[Any]()
+        key = place_key(key, self.runner.mesh)
+        feature_grads = Features()
         trained, sums = programs.start(weights.trained) if programs.start else (weights.trained, grads)
         gathered = weights._replace(trained=trained)
-        for packs, placement in self.passes.batches(weights, self.completions, self.wanted):
+        for packs, placement in self.runner.batches(weights, self.completions, self.wanted):
             sums, share, in_features = programs.add[packs.shape](gathered, sums, packs, _rows_of(batch, packs), key)
             if in_features is not None:
                 fetched = fetch(in_features)
-                for shot, at in placement.shots():
-                    in_shots[shot] = in_shots.get(shot, 0) + fetched[at].astype(np.float32)
-            jax.block_until_ready(shares[-1:] if packs.sight else None)
+                for media_item, at in placement.media_items():
+                    feature_grads[media_item] = feature_grads.get(media_item, 0) + fetched[at].astype(np.float32)
+            jax.block_until_ready(shares[-1:] if packs.vision_features else None)
             shares.append(share)
-            HEAP.tidy_after(share)
+            HEAP.trim_after(share)
         grads = programs.end(grads, sums) if programs.end else sums
         del trained, gathered, sums
-        grads = self.passes.viewer(weights).add_gradient(grads, in_shots) if in_shots else grads
+        grads = self.runner.vision_runner(weights).add_gradient(grads, feature_grads) if feature_grads else grads
         shares = jax.device_get(shares)
         return grads, {name: sum(float(share[name]) for share in shares) for name in (shares[0] if shares else ())}
 
 
-def _rows_of(batch: Any, packs: Packs) -> Any:
+def _rows_of(batch: Any, packs: PackedBatch) -> Any:
     """Returns a row for each place in `packs.episode`, of zeros where the place is empty."""
     episodes = np.ravel(packs.episode)
 
@@ -213,7 +222,7 @@ def _rows_of(batch: Any, packs: Packs) -> Any:
     return jax.tree.map(rows, batch)
 
 
-class ByShape:
+class ProgramsByShape:
     """A program for each shape of micro-batch, compiled ahead so that no later step waits for one.
 
     A CPU compiles with the cores that it computes with, so there a shape starts only once one as large is in use.
@@ -234,32 +243,32 @@ class ByShape:
 
 
 class GradientPrograms(NamedTuple):
-    add: ByShape
+    add: ProgramsByShape
     start: Program | None
     end: Program | None
     """Both only where devices keep sums of their own."""
 
 
 @functools.lru_cache(maxsize=32)
-def output_programs(passes: Passes) -> ByShape:
-    return ByShape("a forward pass", passes.sizes.shapes, passes.trace_outputs)
+def output_programs(runner: ModelRunner) -> ProgramsByShape:
+    return ProgramsByShape("a forward pass", runner.sizes.shapes, runner.trace_outputs)
 
 
-def gradient_programs(passes: Passes, objective: Objective, batch: Any) -> GradientPrograms:
-    leaves, structure = jax.tree.flatten(widened(batch, passes.sizes.shapes[0].completion_width))
-    return _gradient_programs(passes, objective, structure, tuple((leaf.shape[1:], leaf.dtype) for leaf in leaves))
+def gradient_programs(runner: ModelRunner, objective: Objective, batch: Any) -> GradientPrograms:
+    leaves, structure = jax.tree.flatten(pad_to_width(batch, runner.sizes.shapes[0].completion_width))
+    return _gradient_programs(runner, objective, structure, tuple((leaf.shape[1:], leaf.dtype) for leaf in leaves))
 
 
 @functools.lru_cache(maxsize=32)
-def _gradient_programs(passes: Passes, objective: Objective, structure: Any, rows: tuple) -> GradientPrograms:
+def _gradient_programs(runner: ModelRunner, objective: Objective, structure: Any, rows: tuple) -> GradientPrograms:
     batch = jax.tree.unflatten(structure, [np.zeros((1, *shape), dtype) for shape, dtype in rows])
-    add = ByShape("the update", passes.sizes.shapes, functools.partial(passes.trace_gradient, objective, batch))
-    if not passes.sizes.local_axes:
+    add = ProgramsByShape("the update", runner.sizes.shapes, functools.partial(runner.trace_gradient, objective, batch))
+    if not runner.sizes.local_axes:
         return GradientPrograms(add, None, None)
-    start = Program("the gathering of weights", passes.trace_local_start())
-    return GradientPrograms(add, start, Program("the sum of the devices' gradients", passes.trace_local_end()))
+    start = Program("the gathering of weights", runner.trace_local_start())
+    return GradientPrograms(add, start, Program("the sum of the devices' gradients", runner.trace_local_end()))
 
 
 @functools.lru_cache(maxsize=32)
-def zeros_program(passes: Passes) -> Program:
-    return Program("an empty gradient", trace_zeros(passes.gradient_shapes))
+def zeros_program(runner: ModelRunner) -> Program:
+    return Program("an empty gradient", trace_zeros(runner.gradient_shapes))

@@ -9,30 +9,30 @@ from typing import Any
 
 from jaxrl.config.sections import Config, OptimizerConfig
 from jaxrl.data.completions import Completions
-from jaxrl.data.examples import Example
+from jaxrl.data.examples import SFTExample
 from jaxrl.data.packing import input_count
-from jaxrl.data.prompts import Prompts, usual_longest
+from jaxrl.data.prompts import PromptBatch, usual_longest
 from jaxrl.data.turns import power_of_two
 from jaxrl.errors import ConfigError
 from jaxrl.models.decoder import Decoder, placed_weights
 from jaxrl.models.tuning import tower_of
-from jaxrl.rollout.sizes import SamplerSizes, choose_sizes, width_class
+from jaxrl.rollout.sizes import EngineSizes, bucket_length, choose_sizes
 from jaxrl.rollout.viewer import tower_work_bytes
 from jaxrl.sharding.devices import Device
 from jaxrl.sharding.mesh import AnyMesh
 from jaxrl.sharding.rules import bytes_per_device, placed
 from jaxrl.training.learner import optimizer_shapes
-from jaxrl.training.networks import Networks
+from jaxrl.training.networks import ModelSet
 from jaxrl.training.policy import Critic, Policy
-from jaxrl.training.reward_models.grader import open_graders
+from jaxrl.training.reward_models.grader import open_reward_models
 from jaxrl.training.update_sizes import UpdateSizes, Workload, choose_update_sizes
 
 SHRINK_THE_JOB = "set lora.rank, use more devices, or lower rollout.max_new_tokens or data.max_prompt_tokens"
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
-    sampler: SamplerSizes | None
+class MemoryPlan:
+    sampler: EngineSizes | None
     update: UpdateSizes
     critic: UpdateSizes | None
     teacher: UpdateSizes | None
@@ -60,11 +60,11 @@ class Plan:
 
 
 def rollout_workload(
-    config: Config, longest_prompt: int, survey: Sequence[Sized], sampled: Completions | None = None
+    config: Config, longest_prompt: int, length_sample: Sequence[Sized], sampled: Completions | None = None
 ) -> Workload:
     """Episodes with an environment differ so much that their widths follow what was `sampled`, once that is known."""
     rollout, rows = config.rollout, config.minibatch_size
-    width = width_class(longest_prompt, usual_longest(list(map(len, survey)), rollout.prompts))
+    width = bucket_length(longest_prompt, usual_longest(list(map(len, length_sample)), rollout.prompts))
     shape = math.ceil(rows / rollout.group_size), min(rows, rollout.group_size)
     if config.memory.is_on and not config.environment.is_on:
         # The prompt's last token goes with the completion.
@@ -78,37 +78,37 @@ def rollout_workload(
     return Workload(*shape, width, limit, is_sampled=True, segments=power_of_two(math.ceil(most / limit), 1))
 
 
-def example_workload(examples: Sequence[Example], survey: Sequence[Example], rows: int) -> Workload:
+def example_workload(examples: Sequence[SFTExample], length_sample: Sequence[SFTExample], rows: int) -> Workload:
     def width(part: str) -> int:
-        lengths, surveyed = ([len(getattr(example, part)) for example in these] for these in (examples, survey))
-        return width_class(max(lengths), usual_longest(surveyed, rows))
+        lengths, surveyed = ([len(getattr(example, part)) for example in these] for these in (examples, length_sample))
+        return bucket_length(max(lengths), usual_longest(surveyed, rows))
 
     return Workload(rows, 1, width("context"), width("rest"), is_sampled=False)
 
 
-def usual_workload(config: Config, survey: Prompts[Any]) -> Workload:
+def usual_workload(config: Config, length_sample: PromptBatch[Any]) -> Workload:
     """Returns the workload of a step that has the longest row of the survey."""
     if config.algorithm.is_supervised:
-        return example_workload(survey.ids, survey.ids, config.minibatch_size)
-    return rollout_workload(config, survey.longest, survey.ids)
+        return example_workload(length_sample.ids, length_sample.ids, config.minibatch_size)
+    return rollout_workload(config, length_sample.longest, length_sample.ids)
 
 
 # Every step asks for its plan, and the answer changes only with the widths.
 @functools.lru_cache(maxsize=32)
-def make_plan(config: Config, networks: Networks, workload: Workload, mesh: AnyMesh, device: Device) -> Plan:
-    model, critic, teacher = networks.policy.model, networks.critic, networks.teacher
+def plan_memory(config: Config, models: ModelSet, workload: Workload, mesh: AnyMesh, device: Device) -> MemoryPlan:
+    model, critic, teacher = models.policy.model, models.critic, models.teacher
     trained = placed_weights(model, mesh).trained
-    always, updating = _learner_bytes(model, config.optimizer, config, mesh)
+    always, updating = _model_state_bytes(model, config.optimizer, config, mesh)
     if critic:
-        its_always, its_updating = _learner_bytes(critic.model, config.critic_optimizer, config, mesh)
+        its_always, its_updating = _model_state_bytes(critic.model, config.critic_optimizer, config, mesh)
         shared = 0 if config.critic.path else its_always["frozen weights"]
         always["critic"] = sum(its_always.values()) - shared
         updating = dict(collections.Counter(updating) | collections.Counter(its_updating))
-    graders = open_graders(config, device)
+    reward_models = open_reward_models(config, device)
     compared = {
         "reference": bytes_per_device(trained) if config.algorithm.kl_coef else 0,
         "teacher": bytes_per_device(placed_weights(teacher.model, mesh)) if teacher else 0,
-        "reward models": sum(grader.weight_bytes(mesh) for grader in graders),
+        "reward models": sum(spec.weight_bytes(mesh) for spec in reward_models),
     }
     always, compared = (always, compared) if config.update.offload_frozen else (always | compared, {})
     resident = sum(always.values())
@@ -126,16 +126,16 @@ def make_plan(config: Config, networks: Networks, workload: Workload, mesh: AnyM
         )
 
     for_critic = workload._replace(completion_width=workload.completion_width + config.algorithm.bootstrap_truncated)
-    passes = (
-        sizes(networks.policy, workload),
+    runner = (
+        sizes(models.policy, workload),
         sizes(critic, for_critic) if critic and workload.is_sampled else None,
         sizes(teacher, workload) if teacher and workload.is_sampled else None,
     )
-    gathered = networks.policy.served.copied_bytes(mesh)
+    gathered = models.policy.inference_model.copied_bytes(mesh)
     sampler, sampling = None, {"sampler's weights": gathered, "tower's work": tower(backward=False)}
     if workload.is_sampled:
         sampler = choose_sizes(
-            networks.policy.served,
+            models.policy.inference_model,
             config.sampled,
             workload.prompt_width,
             mesh,
@@ -144,17 +144,17 @@ def make_plan(config: Config, networks: Networks, workload: Workload, mesh: AnyM
             config.longest_context(config.rollout),
         )
         sampling |= {"cache": sampler.cache_bytes, "sampler's work": sampler.work_bytes}
-    work = {"activations": max(sizes.work_bytes for sizes in passes if sizes), "tower's work": tower_work}
+    work = {"activations": max(sizes.work_bytes for sizes in runner if sizes), "tower's work": tower_work}
     phases = {"sampling": sampling, "updating": updating | work} | ({"comparing": compared | work} if compared else {})
-    if graders:
+    if reward_models:
         most = max(
-            grader.work_bytes(workload.prompt_width, mesh, resident + sum(compared.values())) for grader in graders
+            spec.work_bytes(workload.prompt_width, mesh, resident + sum(compared.values())) for spec in reward_models
         )
         phases["scoring"] = compared | {"reward models' work": most}
-    return Plan(sampler, *passes, always, phases)
+    return MemoryPlan(sampler, *runner, always, phases)
 
 
-def _learner_bytes(
+def _model_state_bytes(
     model: Decoder, optimizer: OptimizerConfig, config: Config, mesh: AnyMesh
 ) -> tuple[dict[str, int], dict[str, int]]:
     """Returns what a learner always holds, and what it holds beside that during its update."""
@@ -171,7 +171,7 @@ def _learner_bytes(
     return always, {"gradient": trained + bytes_per_device(cast), "optimiser": max(states) if offloaded else 0}
 
 
-def check_plan(config: Config, plan: Plan) -> None:
+def check_plan(config: Config, plan: MemoryPlan) -> None:
     """For the start of a run. A longer prompt that turns up later widens its step's packs, rather than stop the run."""
     wanted, needed = config.update.pack_tokens, plan.update.shapes[0].row
     if wanted is not None and wanted < needed:

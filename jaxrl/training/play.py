@@ -11,17 +11,17 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from jaxrl.data.rows import Row
-from jaxrl.data.turns import of_objects
-from jaxrl.data.vision.pictures import shots_of
-from jaxrl.envs.dialogue import Dialogue, Outcome
+from jaxrl.data.turns import object_array
+from jaxrl.data.vision.pictures import media_items_of
+from jaxrl.envs.dialogue import AgentLoop, EpisodeResult
 from jaxrl.errors import EpisodeError
 from jaxrl.models.tuning import Params
 from jaxrl.rollout.config import RolloutConfig
 from jaxrl.rollout.desk import Rollout
 from jaxrl.rollout.sampler import sample
-from jaxrl.rollout.sizes import SamplerSizes
-from jaxrl.rollout.step import PlainStep
-from jaxrl.rollout.turns import Elsewhere, Partner
+from jaxrl.rollout.sizes import EngineSizes
+from jaxrl.rollout.step import DecodeStep
+from jaxrl.rollout.turns import Interaction, RemoteInteraction
 from jaxrl.sharding import hosts
 from jaxrl.training.job import EvaluationJob
 
@@ -30,9 +30,9 @@ from jaxrl.training.job import EvaluationJob
 class Player:
     job: EvaluationJob
     settings: RolloutConfig
-    step: PlainStep
+    step: DecodeStep
     params: Params
-    sizes: Callable[[Sequence[Sequence[int]]], SamplerSizes]
+    sizes: Callable[[Sequence[Sequence[int]]], EngineSizes]
     """Of the sampler for some prompts."""
     keep_features: bool = False
 
@@ -42,41 +42,41 @@ class Player:
         if job.environments is None:
             return run(self.sizes(prompts), job.mesh, self.params, prompts)
         seeds = np.random.default_rng(np.asarray(jax.random.key_data(key))).integers(2**31, size=len(rows))
-        own, dialogues = hosts.share(len(rows)), list[Dialogue]()
+        own, episode_results = hosts.share(len(rows)), list[AgentLoop]()
         each = [row for row in (rows[at] for at in own) for _ in range(size)], np.repeat(seeds[own], size).tolist()
         starting = job.environments.started(*each, self.settings.max_new_tokens)
         in_lockstep = job.device.is_cpu if job.config.run.deterministic is None else job.config.run.deterministic
         with contextlib.ExitStack() as stack:
 
             def begin() -> list[list[int]]:
-                dialogues.extend(stack.enter_context(starting))
-                return [_sendable(dialogue.opening) for dialogue in dialogues]
+                episode_results.extend(stack.enter_context(starting))
+                return [_sendable(episode_result.opening) for episode_result in episode_results]
 
             def end() -> list[dict[str, Any]]:
                 stack.close()
-                return list(map(dataclasses.asdict, dialogues))
+                return list(map(dataclasses.asdict, episode_results))
 
             openings = [opening for of_host in hosts.gather(begin) for opening in of_host]
-            partners: list[Partner] = list(map(Elsewhere, openings))
-            partners[own.start * size : own.stop * size], prompts = dialogues, openings[::size]
+            interactions: list[Interaction] = list(map(RemoteInteraction, openings))
+            interactions[own.start * size : own.stop * size], prompts = episode_results, openings[::size]
             rollout = run(
-                self.sizes(prompts), job.mesh, self.params, prompts, partners=partners, in_lockstep=in_lockstep
+                self.sizes(prompts), job.mesh, self.params, prompts, interactions=interactions, in_lockstep=in_lockstep
             )
-            outcomes = [Outcome(**fields) for of_host in hosts.gather(end) for fields in of_host]
+            outcomes = [EpisodeResult(**fields) for of_host in hosts.gather(end) for fields in of_host]
         truncated = rollout.truncated | [outcome.truncated for outcome in outcomes]
-        return dataclasses.replace(rollout, truncated=truncated, dialogues=of_objects(outcomes))
+        return dataclasses.replace(rollout, truncated=truncated, episode_results=object_array(outcomes))
 
 
 def _sendable(opening: list[int]) -> list[int]:
-    if hosts.count() > 1 and shots_of([opening]):
+    if hosts.count() > 1 and media_items_of([opening]):
         raise EpisodeError("An episode that opens with a picture cannot be played on several hosts. Use one host.")
     return opening
 
 
 def are_lost(rollout: Rollout) -> np.ndarray:
-    if rollout.dialogues is None:
+    if rollout.episode_results is None:
         return np.zeros(len(rollout.length), bool)
-    return np.array([dialogue.is_lost for dialogue in rollout.dialogues])
+    return np.array([episode_result.is_lost for episode_result in rollout.episode_results])
 
 
 def last_replies(job: EvaluationJob, rollout: Rollout) -> list[str]:
@@ -85,7 +85,11 @@ def last_replies(job: EvaluationJob, rollout: Rollout) -> list[str]:
 
 def episode_metrics(rollout: Rollout) -> dict[str, float]:
     """Returns the means of the environment's figures and of the sampler's choices, over the episodes that have them."""
-    figures = [] if rollout.dialogues is None else [dialogue.metrics for dialogue in rollout.dialogues]
+    figures = (
+        []
+        if rollout.episode_results is None
+        else [episode_result.metrics for episode_result in rollout.episode_results]
+    )
     for turns in () if rollout.turns is None else rollout.turns:
         flags = [name for name, values in (turns[0].choices or {}).items() if values.dtype == bool]
         figures.append({name: sum(turn.choices[name].sum() for turn in turns) for name in flags})

@@ -10,15 +10,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxrl.data.packing import Packs, per_pack
+from jaxrl.data.packing import PackedBatch, per_pack
 from jaxrl.kernels.attention import Kernel
 from jaxrl.kernels.log_probs import token_log_probs
 from jaxrl.losses.balance import balance_loss
-from jaxrl.models.decoder import Decoder, Output, Params
-from jaxrl.rollout.sampling import Sampling
-from jaxrl.rollout.served import Served
+from jaxrl.models.decoder import Decoder, DecoderOutput, Params
+from jaxrl.rollout.sampling import SamplingParams
+from jaxrl.rollout.served import InferenceModel
 from jaxrl.rollout.speculation import step_for
-from jaxrl.rollout.step import PlainStep
+from jaxrl.rollout.step import DecodeStep
 
 # Means over one micro-batch that belong to the network rather than to an objective. "loss" is added to the objective's.
 Side = dict[str, Array]
@@ -31,30 +31,32 @@ class Predictions(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Policy:
-    served: Served
-    sampling: Sampling
+    inference_model: InferenceModel
+    sampling: SamplingParams
     kernel: Kernel = "plain"
     balance_coef: float = 0.0
     draft_coef: float = 0.0
 
     @property
     def model(self) -> Decoder:
-        return self.served.model
+        return self.inference_model.model
 
     @property
     def routing_shape(self) -> tuple[int, int] | None:
         """Of each token's entry in `packs.routing`, if experts are replayed."""
-        return self.served.routing_shape if self.served.records_routing else None
+        return self.inference_model.routing_shape if self.inference_model.records_routing else None
 
     @property
-    def decode_step(self) -> PlainStep:
-        return step_for(self.served, self.sampling, self.kernel)
+    def decode_step(self) -> DecodeStep:
+        return step_for(self.inference_model, self.sampling, self.kernel)
 
     def for_evaluation(self) -> "Policy":
         """Returns the model that the run would export, so never in int8."""
-        return dataclasses.replace(self, served=type(self.served)(self.served.model))
+        return dataclasses.replace(self, inference_model=type(self.inference_model)(self.inference_model.model))
 
-    def __call__(self, params: Params, packs: Packs, *, piece: int, remat: bool = False) -> tuple[Predictions, Side]:
+    def __call__(
+        self, params: Params, packs: PackedBatch, *, piece: int, remat: bool = False
+    ) -> tuple[Predictions, Side]:
         output = _run(self.model, params, packs, self.kernel, remat)
         side = _of_routing(self.model, output, packs, self.balance_coef)
         if self.draft_coef:
@@ -62,7 +64,7 @@ class Policy:
             side["loss"] = side.get("loss", 0) + self.draft_coef * side["draft/loss"]
         return self._predict(params, output.hidden, packs, piece), side
 
-    def _predict(self, params: Params, hidden: Array, packs: Packs, piece: int) -> Predictions:
+    def _predict(self, params: Params, hidden: Array, packs: PackedBatch, piece: int) -> Predictions:
         per_target = token_log_probs(
             per_pack(hidden, packs.target_source),
             self.model.head(params),
@@ -73,7 +75,7 @@ class Policy:
         )
         return Predictions(*(by_episode(values, packs) for values in per_target))
 
-    def _draft_loss(self, params: Params, packs: Packs, output: Output, piece: int, remat: bool) -> Array:
+    def _draft_loss(self, params: Params, packs: PackedBatch, output: DecoderOutput, piece: int, remat: bool) -> Array:
         """The head's cross-entropy on the same targets. It moves the head alone, never the policy."""
         fixed, previous = jax.lax.stop_gradient((params, per_pack(output.hidden, packs.predecessor)))
         embeddings, attention = self.model.embed(fixed, packs.ids), packs.attention(self.kernel)
@@ -90,7 +92,7 @@ class Critic:
     routing_shape: None = None
 
     def __call__(
-        self, params: Params, packs: Packs, *, piece: int, remat: bool = False
+        self, params: Params, packs: PackedBatch, *, piece: int, remat: bool = False
     ) -> tuple[Float[Array, "episodes actions"], Side]:
         """Returns the value of the text before each token."""
         output = _run(self.model, params, packs, self.kernel, remat)
@@ -98,20 +100,20 @@ class Critic:
         return by_episode(values, packs), _of_routing(self.model, output, packs, self.balance_coef)
 
 
-def _run(model: Decoder, params: Params, packs: Packs, kernel: Kernel, remat: bool) -> Output:
+def _run(model: Decoder, params: Params, packs: PackedBatch, kernel: Kernel, remat: bool) -> DecoderOutput:
     # A common token's gradient is a sum of thousands of terms, which bfloat16 would round away.
     embeddings = model.embed({"embed": jax.tree.map(jnp.float32, params["embed"])}, packs.ids)
     inputs = embeddings, packs.positions, packs.attention(kernel)
-    return model.run(params, *inputs, sight=packs.sight, replay=packs.routing, remat=remat)
+    return model.run(params, *inputs, vision_features=packs.vision_features, replay=packs.routing, remat=remat)
 
 
-def _of_routing(model: Decoder, output: Output, packs: Packs, balance_coef: float) -> Side:
+def _of_routing(model: Decoder, output: DecoderOutput, packs: PackedBatch, balance_coef: float) -> Side:
     if not output.routings:
         return {}
     logits, chosen = (jnp.stack(part) for part in zip(*output.routings, strict=True))
     experts, is_token = model.spec.mixtures[0], packs.owner >= 0
-    if packs.sight and any(layer.visual_experts for layer in model.spec.layers):
-        is_token &= ~packs.sight.is_visual
+    if packs.vision_features and any(layer.visual_experts for layer in model.spec.layers):
+        is_token &= ~packs.vision_features.is_visual
     load = ((chosen[..., None] == jnp.arange(experts.count)) & is_token[..., None, None]).sum((1, 2, 3))
     side = {
         "experts/balance": balance_loss(logits, is_token, experts.top_k),
@@ -125,6 +127,6 @@ def _of_routing(model: Decoder, output: Output, packs: Packs, balance_coef: floa
     return side | ({"loss": balance_coef * side["experts/balance"]} if balance_coef else {})
 
 
-def by_episode(values: Float[Array, "packs targets"], packs: Packs) -> Float[Array, "episodes actions"]:
+def by_episode(values: Float[Array, "packs targets"], packs: PackedBatch) -> Float[Array, "episodes actions"]:
     places = packs.first_target[..., None] + jnp.arange(packs.shape.completion_width)
     return jax.lax.collapse(per_pack(values, places), 0, 2)

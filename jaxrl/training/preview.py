@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl.data.examples import Example
-from jaxrl.data.prompts import Prompts
-from jaxrl.data.rows import spread
+from jaxrl.data.examples import SFTExample
+from jaxrl.data.prompts import PromptBatch
+from jaxrl.data.rows import sample_evenly
 from jaxrl.reporting import console
 from jaxrl.training.job import Job
 
@@ -21,44 +21,44 @@ _Members = dict[str, list[int]]
 
 
 def show_data(job: Job) -> None:
-    survey, total = job.stream.survey, len(job.stream.rows)
-    uses = {"train": survey} | {f"eval {name}": prompts for name, prompts in job.eval_sets.items()}
+    length_sample, total = job.stream.length_sample, len(job.stream.rows)
+    uses = {"train": length_sample} | {f"eval {name}": prompts for name, prompts in job.eval_sets.items()}
     members = {use: _by_source(prompts) for use, prompts in uses.items()}
     for indices in list(filter(None, members["train"].values()))[:_PROMPTS_SHOWN]:
-        _show_prompt(job, survey.rows[indices[0]].place, survey.ids[indices[0]])
-    surveyed = len(survey.ids) + survey.dropped + survey.skipped
+        _show_prompt(job, length_sample.rows[indices[0]].place, length_sample.ids[indices[0]])
+    surveyed = len(length_sample.ids) + length_sample.dropped + length_sample.skipped
     sample = f" The figures for them are from an even sample of {surveyed:,}." if surveyed < total else ""
-    console.say(f"{total:,} rows to train on.{sample}")
+    console.print_message(f"{total:,} rows to train on.{sample}")
     table = [line for use, prompts in uses.items() for line in _lengths(use, prompts, members[use])]
     console.show_table(["set", "source", "rows", "dropped", "tokens: min", "median", "95%", "max"], table)
     for row in (row for prompts in uses.values() for row in prompts.too_long[:_DROPPED_SHOWN]):
-        console.say(f"Dropped, with {row.tokens:,} tokens: {row.place}")
+        console.print_message(f"Dropped, with {row.tokens:,} tokens: {row.place}")
     for use, prompts in ((use, prompts) for use, prompts in uses.items() if prompts.skipped):
-        console.say(f"Skipped as unreadable: {prompts.skipped:,} row(s) of {use}.")
+        console.print_message(f"Skipped as unreadable: {prompts.skipped:,} row(s) of {use}.")
     if job.config.algorithm.is_supervised:  # Only its evaluations are scored.
         del uses["train"]
     _show_references(job, uses, members)
-    console.say("")
+    console.print_message("")
 
 
-def _by_source(prompts: Prompts[Any]) -> _Members:
+def _by_source(prompts: PromptBatch[Any]) -> _Members:
     members = collections.defaultdict(list)
     for index, row in enumerate(prompts.rows):
         members[row.source].append(index)
     return {source: members[source] for source in sorted({*members, *(row.source for row in prompts.too_long)})}
 
 
-def _show_prompt(job: Job, place: str, ids: list[int] | Example) -> None:
-    ids = ids.context + ids.rest if isinstance(ids, Example) else ids
+def _show_prompt(job: Job, place: str, ids: list[int] | SFTExample) -> None:
+    ids = ids.context + ids.rest if isinstance(ids, SFTExample) else ids
     text, repeats = job.encoder.spell(ids), {id_ for id_, after in itertools.pairwise(ids) if id_ == after}
     # A picture is one placeholder, hundreds of times over.
     for token in (token for token, id_ in job.encoder.special_tokens.items() if id_ in repeats):
         text = re.sub(rf"({re.escape(token)}){{2,}}", lambda run: f"{run[1]}*{len(run[0]) // len(run[1])}", text)
-    console.say(f"{place}, as the model reads it:")
-    console.say(textwrap.indent(text, "  | ", lambda _: True).removesuffix("\n") + "\n")
+    console.print_message(f"{place}, as the model reads it:")
+    console.print_message(textwrap.indent(text, "  | ", lambda _: True).removesuffix("\n") + "\n")
 
 
-def _lengths(use: str, prompts: Prompts[Any], members: _Members) -> list[list[str]]:
+def _lengths(use: str, prompts: PromptBatch[Any], members: _Members) -> list[list[str]]:
     """The spread includes what is dropped, since it is read to choose the limit."""
     table = []
     for source, indices in members.items():
@@ -69,13 +69,15 @@ def _lengths(use: str, prompts: Prompts[Any], members: _Members) -> list[list[st
     return table
 
 
-def _show_references(job: Job, uses: dict[str, Prompts[Any]], members: dict[str, _Members]) -> None:
+def _show_references(job: Job, uses: dict[str, PromptBatch[Any]], members: dict[str, _Members]) -> None:
     table = []
     for use, prompts in uses.items():
         for source, indices in members[use].items():
-            rows = [prompts.rows[index] for index in spread(indices, _REFERENCES_SCORED)]
-            scores = job.scorer.score_references(rows).items()
+            rows = [prompts.rows[index] for index in sample_evenly(indices, _REFERENCES_SCORED)]
+            scores = job.reward_manager.score_references(rows).items()
             table += [[use, source, rule, f"{score:.3f}"] for rule, score in scores if not math.isnan(score)]
     if table:
-        console.say("The rules' mean scores for the reference answers. Below 1, a right answer may go unrewarded.")
+        console.print_message(
+            "The rules' mean scores for the reference answers. Below 1, a right answer may go unrewarded."
+        )
         console.show_table(["set", "source", "rule", "score"], table)

@@ -12,7 +12,7 @@ from jaxrl.config.sections import Config
 from jaxrl.losses.statistics import RewardMoments, ValueMoments
 
 
-class Purpose(enum.IntEnum):
+class RngStream(enum.IntEnum):
     """Keeps apart the random draws of one step. A stored run depends on these numbers."""
 
     ROLLOUT = 0
@@ -53,15 +53,15 @@ class Progress:
             self, step=self.step + 1, previous_position=self.data_position, data_position=data_position
         )
 
-    def key(self, purpose: Purpose) -> PRNGKeyArray:
+    def key(self, purpose: RngStream) -> PRNGKeyArray:
         return jax.random.fold_in(jax.random.fold_in(jax.random.key(self.seed), self.step), purpose)
 
-    def rng(self, purpose: Purpose) -> np.random.Generator:
+    def rng(self, purpose: RngStream) -> np.random.Generator:
         return np.random.default_rng([self.seed, self.step, purpose])
 
 
 @dataclasses.dataclass(frozen=True)
-class Clock:
+class StepSchedule:
     """Epochs are counted in rows drawn, those that are dropped or replaced included."""
 
     config: Config

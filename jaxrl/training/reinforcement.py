@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxrl.config.sections import Config
 from jaxrl.data.completions import Completions
-from jaxrl.data.prompts import Prompts
+from jaxrl.data.prompts import PromptBatch
 from jaxrl.data.rows import Row
 from jaxrl.losses.advantages import masked_mean
 from jaxrl.losses.kl import adapted_kl_coef
@@ -20,30 +20,30 @@ from jaxrl.rewards.background import in_background
 from jaxrl.rewards.remote import teacher_log_probs
 from jaxrl.rewards.reward import TrainerState
 from jaxrl.rollout.desk import Rollout
-from jaxrl.rollout.sizes import SamplerSizes
+from jaxrl.rollout.sizes import EngineSizes
 from jaxrl.sharding import hosts
 from jaxrl.sharding.devices import on_device
 from jaxrl.sharding.mesh import batch_shards
 from jaxrl.training.advantages import Advantages, Signals, estimate_advantages, reference_kl
 from jaxrl.training.job import Job
 from jaxrl.training.minibatches import policy_batches, shuffled_minibatches, value_batches
-from jaxrl.training.networks import Networks
+from jaxrl.training.networks import ModelSet
 from jaxrl.training.objective import PolicyObjective, ValueObjective
-from jaxrl.training.passes import Passes, Term
-from jaxrl.training.plan import Plan, make_plan, rollout_workload
+from jaxrl.training.passes import LossTerm, ModelRunner
+from jaxrl.training.plan import MemoryPlan, plan_memory, rollout_workload
 from jaxrl.training.play import Player, are_lost, last_replies
-from jaxrl.training.progress import Purpose
+from jaxrl.training.progress import RngStream
 from jaxrl.training.samples import Samples, Selection, sample_metrics, select
 from jaxrl.training.state import TrainState
-from jaxrl.training.update import Lesson, Metrics, Update
+from jaxrl.training.update import Metrics, Minibatch, TrainBatch
 
 Pending = dict[str, Callable[[], np.ndarray]]
 
 
-def needs_old_log_probs(config: Config, networks: Networks) -> bool:
+def needs_old_log_probs(config: Config, models: ModelSet) -> bool:
     """Whether they take a pass before the update. Otherwise the update's own forward pass gives them."""
     algorithm = config.algorithm
-    drifts = algorithm.updates_per_step > 1 or networks.policy.model.tuning.dropout
+    drifts = algorithm.updates_per_step > 1 or models.policy.model.tuning.dropout
     return bool(drifts or algorithm.has_kl_reward or algorithm.kl_target or algorithm.has_teacher)
 
 
@@ -74,16 +74,16 @@ class Experience:
 
 
 @dataclasses.dataclass(frozen=True)
-class Exploration:
+class RLAlgorithm:
     """One step's work, up to its updates. No part changes the run's state, so each can be stopped or done again."""
 
     job: Job
-    networks: Networks
+    models: ModelSet
     state: TrainState
     reward_state: TrainerState
     stopwatch: Stopwatch
 
-    def sample(self, given: Prompts[list[int]] | None = None) -> Draw:
+    def sample(self, given: PromptBatch[list[int]] | None = None) -> Draw:
         """Completes the next prompts of the data, or `given` ones, which take their place."""
         rounds: list[Draw] = []
 
@@ -104,11 +104,11 @@ class Exploration:
         with contextlib.ExitStack() as background:
             if selection is None:
                 finish_scoring = background.enter_context(self._scoring(draw))
-                pending, samples = self._start_passes(actions, background), finish_scoring()
+                pending, samples = self._start_forward_passes(actions, background), finish_scoring()
                 selection = Selection(samples, np.ones(len(draw.texts), bool), samples, {})
             else:
-                pending = self._start_passes(actions, background)
-            passes = {name: finish() for name, finish in pending.items()}
+                pending = self._start_forward_passes(actions, background)
+            runner = {name: finish() for name, finish in pending.items()}
         signals = Signals(
             scores=np.where(selection.counts, self._rewards(selection.kept, actions), np.nan),
             mask=actions.mask,
@@ -116,17 +116,17 @@ class Exploration:
             truncated=actions.truncated & ~are_lost(draw.rollout),
             dense_scores=selection.kept.scores.dense,
             longest_turns=draw.rollout.longest_turns,
-            **passes,
+            **runner,
         )
         return Experience(draw, selection, actions, signals)
 
     def advantages(self, experience: Experience) -> Advantages:
-        own, actions = self.job.own_estimator, experience.actions
+        own, actions = self.job.custom_estimator, experience.actions
         known = actions.log_probs, actions.entropy, experience.selection.kept.scores.parts
         estimate = (lambda *given: own(*given, *known)) if own else None
         return estimate_advantages(self._config, experience.signals, self.state.progress, estimate)
 
-    def lesson(self, experience: Experience, estimate: Advantages) -> Lesson:
+    def train_batch(self, experience: Experience, estimate: Advantages) -> TrainBatch:
         config, draw, selection, drawn = self._config, experience.draw, experience.selection, experience.selection.drawn
         kl_coef, kl_metrics = self._control_kl(experience.signals, estimate)
         progress = dataclasses.replace(estimate.progress.advanced(draw.position), kl_coef=kl_coef)
@@ -134,7 +134,7 @@ class Exploration:
         metrics |= {"data/dropped": draw.dropped, "data/tokens": int(drawn.rollout.length.sum())}
         metrics |= {"data/skipped": draw.skipped} if config.vision.skip_unreadable else {}
         updates = self._updates(experience.actions, experience.signals, estimate)
-        return Lesson(*updates, progress, metrics, drawn.scores.extras)
+        return TrainBatch(*updates, progress, metrics, drawn.scores.extras)
 
     @property
     def _config(self) -> Config:
@@ -147,21 +147,23 @@ class Exploration:
     def _rewards(self, samples: Samples, actions: Rollout) -> np.ndarray:
         return samples.scores.total
 
-    def _sample_round(self, earlier: Sequence[Draw], given: Prompts[list[int]] | None) -> Draw:
+    def _sample_round(self, earlier: Sequence[Draw], given: PromptBatch[list[int]] | None) -> Draw:
         job, progress, count = self.job, self.state.progress, self._config.rollout.prompts
         start = earlier[-1].position if earlier else progress.data_position
         prompts, position = (given, start + count) if given else job.stream.take(start, count)
         key = (
-            jax.random.fold_in(progress.key(Purpose.REFILL), len(earlier)) if earlier else progress.key(Purpose.ROLLOUT)
+            jax.random.fold_in(progress.key(RngStream.REFILL), len(earlier))
+            if earlier
+            else progress.key(RngStream.ROLLOUT)
         )
         with self.stopwatch("time/rollout"):
-            step = self.networks.policy.decode_step
-            params = step.served.params(self.state.policy.weights, job.mesh)
-            play = Player(job, self._config.sampled, step, params, self._sampler_sizes, keep_features=True)
+            step = self.models.policy.decode_step
+            params = step.inference_model.params(self.state.policy.weights, job.mesh)
+            play = Player(job, self._config.sampled, step, params, self._engine_sizes, keep_features=True)
             rollout = play(prompts.rows, prompts.ids, key)
             return Draw(prompts.rows, rollout, last_replies(job, rollout), position, prompts.dropped, prompts.skipped)
 
-    def _sampler_sizes(self, prompts: Sequence[Sequence[int]]) -> SamplerSizes:
+    def _engine_sizes(self, prompts: Sequence[Sequence[int]]) -> EngineSizes:
         sizes = self._plan(prompts).sampler
         assert sizes is not None
         return sizes
@@ -173,26 +175,30 @@ class Exploration:
 
         def finish() -> Samples:
             with self.stopwatch("time/reward"):
-                final = scores().with_forfeits(rollout.dialogues, job.config.scoring.total_of_nothing)
+                final = scores().with_forfeits(rollout.episode_results, job.config.scoring.total_of_nothing)
                 return Samples(draw.rows, rollout, draw.texts, final)
 
         with contextlib.ExitStack() as background:
             with self.stopwatch("time/reward"):
-                rows = [row for row in map(job.encoder.shown, draw.rows) for _ in range(rollout.group_size)]
-                scoring = job.scorer.started(rows, draw.texts, rollout.last_turns, self.reward_state, rollout.dialogues)
+                rows = [
+                    row for row in map(job.encoder.with_decoded_images, draw.rows) for _ in range(rollout.group_size)
+                ]
+                scoring = job.reward_manager.started(
+                    rows, draw.texts, rollout.last_turns, self.reward_state, rollout.episode_results
+                )
                 scores = background.enter_context(scoring)
             yield finish
 
-    def _start_passes(self, rollout: Rollout, background: contextlib.ExitStack) -> Pending:
+    def _start_forward_passes(self, rollout: Rollout, background: contextlib.ExitStack) -> Pending:
         """Starts those that are needed before the update, by the name that their result has in `Signals`."""
-        state, networks = self.state, self.networks
+        state, models = self.state, self.models
         plan, weights, pending = self._plan(rollout.prompts, rollout), state.policy.weights, {}
-        policy = Passes(networks.policy, plan.update, self.job.mesh)
+        policy = ModelRunner(models.policy, plan.update, self.job.mesh)
         if self.job.remote_teacher:
             ask = functools.partial(teacher_log_probs, self.job.remote_teacher, rollout)
             wait = background.enter_context(in_background(ask))
             pending["teacher_log_probs"] = lambda: np.array(list(itertools.chain(*hosts.gather(wait))), np.float32)
-        if needs_old_log_probs(self._config, networks):
+        if needs_old_log_probs(self._config, models):
             pending["old_log_probs"] = policy.start(weights, rollout)
         if state.reference:
             reference, own_routing = (
@@ -200,30 +206,35 @@ class Exploration:
                 dataclasses.replace(rollout, routing=None),
             )
             pending["reference_log_probs"] = policy.start(reference, own_routing)
-        if networks.teacher and plan.teacher:
-            teacher = Passes(networks.teacher, plan.teacher, self.job.mesh)
+        if models.teacher and plan.teacher:
+            teacher = ModelRunner(models.teacher, plan.teacher, self.job.mesh)
             pending["teacher_log_probs"] = teacher.start(on_device(state.teacher), rollout)
         if state.critic:
-            pending["values"] = self._critic_passes(plan).start(state.critic.weights, self._for_critic(rollout))
+            pending["values"] = self._critic_runner(plan).start(state.critic.weights, self._for_critic(rollout))
         return pending
 
-    def _updates(self, rollout: Rollout, signals: Signals, estimate: Advantages) -> tuple[list[Update], list[Update]]:
+    def _updates(
+        self, rollout: Rollout, signals: Signals, estimate: Advantages
+    ) -> tuple[list[Minibatch], list[Minibatch]]:
         config, mesh, plan = self._config, self.job.mesh, self._plan(rollout.prompts, rollout)
-        minibatches, shards = shuffled_minibatches(config, self.state.progress.rng(Purpose.SHUFFLE)), batch_shards(mesh)
+        minibatches, shards = (
+            shuffled_minibatches(config, self.state.progress.rng(RngStream.SHUFFLE)),
+            batch_shards(mesh),
+        )
 
-        def updates(term: Callable[..., Term], batches: list) -> list[Update]:
+        def updates(term: Callable[..., LossTerm], batches: list) -> list[Minibatch]:
             pairs = zip(batches, minibatches, strict=True)
-            return [Update([term(*batch)], bool(estimate.mask[minibatch].any())) for batch, minibatch in pairs]
+            return [Minibatch([term(*batch)], bool(estimate.mask[minibatch].any())) for batch, minibatch in pairs]
 
         policy, critic = [], []
         if self.state.step >= config.critic.warmup_steps:
-            objective = PolicyObjective.of(config, self.job.own_loss)
-            term = functools.partial(Term, Passes(self.networks.policy, plan.update, mesh), objective, rollout)
+            objective = PolicyObjective.of(config, self.job.custom_loss)
+            term = functools.partial(LossTerm, ModelRunner(self.models.policy, plan.update, mesh), objective, rollout)
             sampled = rollout.log_probs, rollout.entropy
             policy = updates(term, policy_batches(config, signals, estimate, sampled, minibatches, shards))
         if signals.values is not None:
             value_objective = ValueObjective(config.critic.value_clip)
-            term = functools.partial(Term, self._critic_passes(plan), value_objective, self._for_critic(rollout))
+            term = functools.partial(LossTerm, self._critic_runner(plan), value_objective, self._for_critic(rollout))
             critic = updates(term, value_batches(config, signals.values, estimate, minibatches, shards))
         return policy, critic
 
@@ -250,11 +261,11 @@ class Exploration:
             rollout.prompts, np.pad(rollout.tokens, ((0, 0), (0, 1))), rollout.length + rollout.truncated
         )
 
-    def _critic_passes(self, plan: Plan) -> Passes:
-        assert self.networks.critic and plan.critic
-        return Passes(self.networks.critic, plan.critic, self.job.mesh)
+    def _critic_runner(self, plan: MemoryPlan) -> ModelRunner:
+        assert self.models.critic and plan.critic
+        return ModelRunner(self.models.critic, plan.critic, self.job.mesh)
 
-    def _plan(self, prompts: Sequence[Sequence[int]], sampled: Rollout | None = None) -> Plan:
+    def _plan(self, prompts: Sequence[Sequence[int]], sampled: Rollout | None = None) -> MemoryPlan:
         job = self.job
-        workload = rollout_workload(job.config, max(map(len, prompts)), job.stream.survey.ids, sampled)
-        return make_plan(job.config, self.networks, workload, job.mesh, job.device)
+        workload = rollout_workload(job.config, max(map(len, prompts)), job.stream.length_sample.ids, sampled)
+        return plan_memory(job.config, self.models, workload, job.mesh, job.device)

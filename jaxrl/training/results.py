@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxrl.data.prompts import Prompts
+from jaxrl.data.prompts import PromptBatch
 from jaxrl.data.rows import Row, text_of
 from jaxrl.reporting import console
 from jaxrl.reporting.estimates import mean_and_error, pass_at, with_failures
@@ -38,8 +38,8 @@ class Answers:
         return np.where(self.is_judged, self.accuracy, self.scores.total)
 
     def record(self, episode: int) -> dict[str, Any]:
-        dialogues = self.rollout.dialogues
-        return ({} if dialogues is None else {"messages": dialogues[episode].messages}) | {
+        episode_results = self.rollout.episode_results
+        return ({} if episode_results is None else {"messages": episode_results[episode].messages}) | {
             "completion": self.texts[episode],
             "score": number(self.score[episode]),
             "reward": number(self.scores.total[episode]),
@@ -50,8 +50,8 @@ class Answers:
 
 
 @dataclasses.dataclass(frozen=True)
-class Evaluation:
-    sets: dict[str, Prompts[Any]]
+class EvalResult:
+    sets: dict[str, PromptBatch[Any]]
     rows: list[Row]
     """Those that were answered, one set after another."""
     answer_column: str
@@ -82,7 +82,7 @@ class Evaluation:
                     yield question | {"sample": sample} | self.sampled.record(index * self._samples + sample)
 
     def show(self, title: str, examples: int = 4) -> None:
-        console.say(f"{title}: {self._headline()}")
+        console.print_message(f"{title}: {self._headline()}")
         if self._has_accuracy and (self.sampled or len(self._groups) > 1):
             self._show_groups()
         if examples:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl.config.sections import Config
-from jaxrl.errors import naming_key
+from jaxrl.errors import error_prefix
 from jaxrl.training.checkpoint import read_config
 from jaxrl.weights import buckets, folders, hub
 
@@ -31,7 +31,7 @@ def with_commits(config: Config) -> Config:
         # A run that recorded no commit is held to its files by their fingerprints alone.
         if stored.get(key) == name and not hub.is_commit(hub.split(name)[1]):
             continue
-        with naming_key(key):
+        with error_prefix(key):
             pinned = recorded.get(name) or hub.pinned(name)
         resolved = _Resolved(hub.split(pinned)[1] if key == "model.path" else pinned)
         resolved.record = {name: pinned}

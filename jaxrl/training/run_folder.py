@@ -12,25 +12,25 @@ from jaxrl.config.loading import dump_config
 from jaxrl.config.memory import STAGES
 from jaxrl.config.sections import Config
 from jaxrl.credentials import without_secrets
-from jaxrl.errors import FolderError, JaxrlError, ModelError, UnavailableError, naming_key
+from jaxrl.errors import FolderError, JaxrlError, ModelError, UnavailableError, error_prefix
 from jaxrl.reporting import console
 from jaxrl.sharding import hosts
 from jaxrl.sharding.cluster import HostsConfig
 from jaxrl.sharding.stopping import SIGNALS
 from jaxrl.training.changes import Versions
-from jaxrl.training.checkpoint import Contents, Restorer, read_config, stored_trees, write_files
-from jaxrl.training.continuation import check_unchanged, essentials
+from jaxrl.training.checkpoint import CheckpointMetadata, StateRestorer, read_config, stored_trees, write_files
+from jaxrl.training.continuation import check_unchanged, resume_keys
 from jaxrl.training.damage import read_twice
 from jaxrl.training.dependents import claim_checkpoints
 from jaxrl.training.export import export
-from jaxrl.training.fingerprints import of_objects, of_rows
-from jaxrl.training.home import Home
+from jaxrl.training.fingerprints import fingerprint_objects, fingerprint_rows
+from jaxrl.training.home import RunStorage
 from jaxrl.training.job import Job
-from jaxrl.training.journal import Journal
-from jaxrl.training.networks import Networks
+from jaxrl.training.journal import RunLogger
+from jaxrl.training.networks import ModelSet
 from jaxrl.training.revisions import record_commits
-from jaxrl.training.reward_models.grader import grader_fingerprints
-from jaxrl.training.shelf import Shelf
+from jaxrl.training.reward_models.grader import fingerprint_reward_models
+from jaxrl.training.shelf import CheckpointManager
 from jaxrl.training.state import TrainState
 from jaxrl.training.update import Metrics
 from jaxrl.weights import buckets, folders, staging
@@ -42,8 +42,8 @@ class RunFolder:
 
         A `stage` of a `whole` job has checkpoints of its own, and shares the logs.
         """
-        self.home = Home(config.run.dir)
-        self.path, self.journal = self.home.path, Journal(self.home.local, stage)
+        self.storage = RunStorage(config.run.dir)
+        self.path, self.run_logger = self.storage.path, RunLogger(self.storage.local, stage)
         self._config, self._stage, self._whole = config, stage, whole
         self._config_text, self._inputs = _as_stored(self._as_started(config)), dict[str, str]()
         self.exported_step: int | None = None
@@ -55,28 +55,30 @@ class RunFolder:
 
     def _inspect(self) -> None:
         config, stage, checkpoints = self._as_started(self._config), self._stage, self.path / "checkpoints"
-        self.home.check_usable()
+        self.storage.check_usable()
         if folders.checkpoints_in(checkpoints) if stage else any((checkpoints / name).exists() for name in STAGES):
             kind = "without" if stage else "with"
             raise FolderError(f"run.dir ({self.path}) holds a run {kind} memory.stages. Choose another folder.")
         of_stage = "-validation/loss" if config.algorithm.is_supervised else "validation/reward"
-        self.shelf = Shelf(checkpoints / stage, config.run, of_stage if stage else config.run.keep_best)
+        self.checkpoints = CheckpointManager(
+            checkpoints / stage, config.run, of_stage if stage else config.run.keep_best
+        )
         has_exports = bool(folders.by_step(self.path / "exports"))
-        if self.shelf.latest or has_exports:
-            before = read_config(self.shelf.latest or self.path)
-            check_unchanged(essentials(before), essentials(config), "settings", config, self.path)
+        if self.checkpoints.latest or has_exports:
+            before = read_config(self.checkpoints.latest or self.path)
+            check_unchanged(resume_keys(before), resume_keys(config), "settings", config, self.path)
         has_model = (self.path / "hf").exists() or (has_exports and not before.run.keep_checkpoints)
         has_memory = (self.path / "memory").exists() and not any(folders.by_step(checkpoints / it) for it in STAGES)
-        if not self.shelf.latest and (has_model or has_memory):
+        if not self.checkpoints.latest and (has_model or has_memory):
             raise FolderError(
                 f"run.dir ({self.path}) holds a trained model but no checkpoint to resume. "
                 "Choose another run.dir; to start there from that model, give this folder as model.path."
             )
-        if self.shelf.latest and not config.run.keep_checkpoints:
+        if self.checkpoints.latest and not config.run.keep_checkpoints:
             raise FolderError(f"run.keep_checkpoints is 0, but the run in {self.path} has checkpoints. Raise it.")
-        if isinstance(config.run.steps, int) and config.run.steps < self.shelf.step:
+        if isinstance(config.run.steps, int) and config.run.steps < self.checkpoints.step:
             raise FolderError(
-                f"run.steps is {config.run.steps}, but the run in {self.path} is at step {self.shelf.step}. "
+                f"run.steps is {config.run.steps}, but the run in {self.path} is at step {self.checkpoints.step}. "
                 "Raise run.steps, or choose another run.dir."
             )
 
@@ -87,48 +89,50 @@ class RunFolder:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        with self.home.locked(min(self._config.hosts.timeout, 60)):
-            self.shelf.wait()
-            if not all(hosts.gather(lambda: self.shelf.is_current)):
+        with self.storage.locked(min(self._config.hosts.timeout, 60)):
+            self.checkpoints.wait()
+            if not all(hosts.gather(lambda: self.checkpoints.is_current)):
                 raise FolderError(
                     f"run.dir ({self.path}) has been trained in by another trainer or process since this one read it. "
                     "Start again, to go on from what is there."
                 )
-            hosts.require_same(self.shelf.step, f"see different checkpoints in {self.path}. Start the job again.")
+            hosts.require_same(self.checkpoints.step, f"see different checkpoints in {self.path}. Start the job again.")
             yield
 
-    def check_inputs(self, job: Job, networks: Networks) -> None:
+    def check_inputs(self, job: Job, models: ModelSet) -> None:
         """A file can change while its name stays. This takes no weights to the devices."""
         data = {"data.train": job.stream.rows if job.config.memory.is_on else job.rows}
         if job.pretrain_stream:
             data["pretrain.data"] = job.pretrain_stream.rows
-        self._inputs = {key: of_rows(rows) for key, rows in data.items()}
-        self._inputs |= {f"{key} (arrays and objects)": of_objects(rows) for key, rows in data.items()}
-        self._inputs |= networks.fingerprints() | grader_fingerprints(self._config)
+        self._inputs = {key: fingerprint_rows(rows) for key, rows in data.items()}
+        self._inputs |= {f"{key} (arrays and objects)": fingerprint_objects(rows) for key, rows in data.items()}
+        self._inputs |= models.fingerprints() | fingerprint_reward_models(self._config)
         hosts.require_same(self._inputs, "have different data or models under the same names.")
-        if self.shelf.latest:
-            check_unchanged(self.shelf.kept[self.shelf.step].inputs, self._inputs, "files", self._config, self.path)
+        if self.checkpoints.latest:
+            check_unchanged(
+                self.checkpoints.kept[self.checkpoints.step].inputs, self._inputs, "files", self._config, self.path
+            )
         elif self._config.run.init_from:
-            with naming_key("run.init_from", JaxrlError):
+            with error_prefix("run.init_from", JaxrlError):
                 checkpoint_named(self._config.run.init_from)
         hosts.on_first(lambda: claim_checkpoints(self._as_started(self._config)))
 
-    def restored(self, state: TrainState, networks: Networks) -> TrainState:
+    def restored(self, state: TrainState, models: ModelSet) -> TrainState:
         """Returns the state of the newest sound checkpoint, or else that of `run.init_from`, or else `state`."""
-        restorer, shelf = Restorer(state, self._config, networks), self.shelf
-        while shelf.latest:
+        restorer, checkpoints = StateRestorer(state, self._config, models), self.checkpoints
+        while checkpoints.latest:
             try:
-                resume = functools.partial(restorer.resumed, shelf.latest, shelf.kept[shelf.step])
-                return read_twice(shelf.latest, resume, is_collective=True)
+                resume = functools.partial(restorer.resumed, checkpoints.latest, checkpoints.kept[checkpoints.step])
+                return read_twice(checkpoints.latest, resume, is_collective=True)
             except FolderError as error:
-                if isinstance(error, UnavailableError) or not hosts.all_saw(error):
+                if isinstance(error, UnavailableError) or not hosts.raised_on_all_hosts(error):
                     raise
-                shelf.reject_latest(str(error))
+                checkpoints.reject_latest(str(error))
         if not self._config.run.init_from:
             return state
-        with naming_key("run.init_from", JaxrlError):
+        with error_prefix("run.init_from", JaxrlError):
             state = restorer.started_from(origin := checkpoint_named(self._config.run.init_from), self._inputs)
-        console.say(f"Starting from the state in {origin}")
+        console.print_message(f"Starting from the state in {origin}")
         return state
 
     @contextlib.contextmanager
@@ -137,46 +141,46 @@ class RunFolder:
 
         def begin() -> list[Metrics]:
             with folders.writing(self.path, key="run.dir"):
-                self.home.local.mkdir(parents=True, exist_ok=True)
+                self.storage.local.mkdir(parents=True, exist_ok=True)
                 if folders.kind_of(self.path) is None:
                     folders.mark(self.path, "run")
                 folders.replace_text(self.path / "config.yaml", _as_stored(self._whole or resolved))
                 record_commits(self.path, self._whole or self._config)
                 for folder in (self.path, *folders.by_step(self.path / "exports")):
                     staging.clear_unfinished(folder)
-                self.home.fetch_logs()
-                self.shelf.tidy()
+                self.storage.fetch_logs()
+                self.checkpoints.cleanup()
             stack.callback(self._secure_logs)
-            return stack.enter_context(self.journal.opened(self._whole or resolved, step))
+            return stack.enter_context(self.run_logger.opened(self._whole or resolved, step))
 
         self._config_text = _as_stored(self._as_started(resolved))
         with contextlib.ExitStack() as stack:
-            history = hosts.gather(lambda: begin() if hosts.is_first() else self.shelf.tidy())[0]
+            history = hosts.gather(lambda: begin() if hosts.is_first() else self.checkpoints.cleanup())[0]
             try:
                 yield history or []
             except BaseException as error:
-                if hosts.all_saw(error):
+                if hosts.raised_on_all_hosts(error):
                     SIGNALS.hold()
-                    self.shelf.wait()
+                    self.checkpoints.wait()
                 raise
 
     def _secure_logs(self) -> None:
         with folders.writing(self.path):
-            self.home.secure_logs()
+            self.storage.secure_logs()
 
     def log(self, name: str, step: int, records: Sequence[Mapping[str, Any]]) -> None:
         if hosts.is_first():
-            self.journal.log(name, step, records)
+            self.run_logger.log(name, step, records)
 
     def rewind_metrics(self, last_step: int) -> list[Metrics]:
-        return hosts.on_first(lambda: self.journal.rewind_metrics(last_step))
+        return hosts.on_first(lambda: self.run_logger.rewind_metrics(last_step))
 
     def forget_answers(self, step: int) -> None:
-        hosts.on_first(lambda: self.journal.rewind_answers(step - 1))
+        hosts.on_first(lambda: self.run_logger.rewind_answers(step - 1))
 
     def save(
         self,
-        networks: Networks,
+        models: ModelSet,
         state: TrainState,
         line: Metrics | None = None,
         *,
@@ -186,24 +190,24 @@ class RunFolder:
         """`line` has the step's metrics, of which those of its evaluation are kept."""
         scores = scores_in(line or {})
         facts = {"metrics": scores, "is_last": is_last} | dataclasses.asdict(self.versions)
-        if state.step in self.shelf.kept:
-            self.shelf.amend(state.step, **facts if scores else {})
-            self.shelf.wait()
-            self.shelf.thin()
+        if state.step in self.checkpoints.kept:
+            self.checkpoints.update_metadata(state.step, **facts if scores else {})
+            self.checkpoints.wait()
+            self.checkpoints.prune()
         elif self._config.run.keep_checkpoints:
-            trees = stored_trees(state, self._config, networks)
-            self.shelf.save(
+            trees = stored_trees(state, self._config, models)
+            self.checkpoints.save(
                 state.step,
                 trees,
-                Contents.of(trees, inputs=self._inputs, **facts),
-                lambda folder: write_files(folder, state, networks, self._config_text),
-                self.home.secure_logs,
+                CheckpointMetadata.of(trees, inputs=self._inputs, **facts),
+                lambda folder: write_files(folder, state, models, self._config_text),
+                self.storage.secure_logs,
             )
-        self.shelf.wait(block=block)
+        self.checkpoints.wait(block=block)
 
-    def export(self, job: Job, networks: Networks, state: TrainState, *, is_final: bool) -> dict[str, Path]:
+    def export(self, job: Job, models: ModelSet, state: TrainState, *, is_final: bool) -> dict[str, Path]:
         """Returns the folders, by what they hold."""
-        written = export(self.path if is_final else self.path / "exports" / str(state.step), job, networks, state)
+        written = export(self.path if is_final else self.path / "exports" / str(state.step), job, models, state)
         self.exported_step = state.step
         if is_final and hosts.is_first():
             with folders.writing(self.path):

@@ -14,7 +14,7 @@ from jaxrl.config.sections import RunConfig
 from jaxrl.errors import FolderError, FormatError, JaxrlError, UnavailableError
 from jaxrl.sharding import hosts
 from jaxrl.sharding.devices import GIB
-from jaxrl.training.checkpoint import Contents, read_contents
+from jaxrl.training.checkpoint import CheckpointMetadata, read_metadata
 from jaxrl.training.damage import read_twice
 from jaxrl.training.dependents import is_claimed
 from jaxrl.weights import buckets, folders, orbax, staging
@@ -22,19 +22,19 @@ from jaxrl.weights import buckets, folders, orbax, staging
 logger = logging.getLogger(__name__)
 
 
-class Shelf:
+class CheckpointManager:
     """Every host keeps this record, and the first one changes the folder to match."""
 
     def __init__(self, path: Path, run: RunConfig, best_by: str | None):
         """`best_by` is a metric, after a minus sign if less is better."""
         self.path, self._run, self._best_by = path, run, best_by
-        self.kept: dict[int, Contents] = {}
+        self.kept: dict[int, CheckpointMetadata] = {}
         self._damaged: dict[int, str] = {}
         self._saving: futures.Future[None] | None = None
         self._has_warned = False
         for folder in folders.checkpoints_in(path):
             try:
-                self.kept[int(folder.name)] = read_twice(folder, functools.partial(read_contents, folder))
+                self.kept[int(folder.name)] = read_twice(folder, functools.partial(read_metadata, folder))
             except (FormatError, UnavailableError):
                 raise
             except JaxrlError as error:
@@ -89,7 +89,7 @@ class Shelf:
                 f"{self._damaged[step]} Nothing was changed. To start afresh, choose another run.dir."
             )
 
-    def tidy(self) -> None:
+    def cleanup(self) -> None:
         """Clears up after a process that died, and moves damaged checkpoints out of the way of new ones."""
         damaged, self._damaged = self._damaged, {}
         if not hosts.is_first():
@@ -104,16 +104,16 @@ class Shelf:
         if 0 not in self.kept and (self.path / "0").exists():
             staging.discard(self.path / "0")
 
-    def thin(self) -> None:
+    def prune(self) -> None:
         if hosts.is_first():
             with folders.writing(self.path):
-                self._thin()
+                self._prune()
 
     def save(
         self,
         step: int,
         trees: dict[str, Any],
-        contents: Contents,
+        contents: CheckpointMetadata,
         write_files: Callable[[Path], None],
         before_commit: Callable[[], None],
     ) -> None:
@@ -134,7 +134,7 @@ class Shelf:
             else Path(hosts.on_first(lambda: str(staging.unfinished_beside(target))))
         )
         if hosts.is_first() and self.kept:
-            self._thin(room=self.kept[self.step].size)
+            self._prune(room=self.kept[self.step].size)
         self.kept[step] = contents
         with self._undone_on_failure(), folders.writing(target), contextlib.ExitStack() as stack:
             write_files(files := stack.enter_context(staging.scratch_for(target)))
@@ -144,16 +144,16 @@ class Shelf:
         self._saving = worker.submit(finish)
         worker.shutdown(wait=False)
 
-    def _commit(self, contents: Contents, files: Path, unfinished: Path, target: Path) -> None:
+    def _commit(self, contents: CheckpointMetadata, files: Path, unfinished: Path, target: Path) -> None:
         tensors = {name: size for name, size in buckets.sizes_in(files).items() if name.endswith(".safetensors")}
         contents.files = buckets.sizes_in(unfinished) | tensors
         folders.write_json(files / folders.CONTENTS_FILE, contents.model_dump())
         staging.copy_into(files, unfinished)
         if unfinished != target:
             staging.publish(unfinished, target)
-        self._thin()
+        self._prune()
 
-    def amend(self, step: int, **changes: Any) -> None:
+    def update_metadata(self, step: int, **changes: Any) -> None:
         """Gives a checkpoint an evaluation that came after it."""
         contents = self.kept[step]
         if any(getattr(contents, name) != value for name, value in changes.items()):
@@ -190,7 +190,7 @@ class Shelf:
             earlier = f"The checkpoint of step {self.step} is whole, and the same command goes on from there."
             raise FolderError(f"{error} {earlier if self.step else 'There is no earlier checkpoint.'}") from error
 
-    def _thin(self, room: int = 0) -> None:
+    def _prune(self, room: int = 0) -> None:
         """`room` is the size of a checkpoint to come. The newest, the best and any that another run uses all stay."""
         best, limit = self.best_step, (self._run.max_checkpoints_gib or math.inf) * GIB
         if best is not None:

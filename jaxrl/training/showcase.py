@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from jaxrl.config.sections import Config
-from jaxrl.data.encoder import Encoder
+from jaxrl.data.encoder import PromptEncoder
 from jaxrl.data.rows import text_of
-from jaxrl.reporting.groups import Completion, Group
+from jaxrl.reporting.groups import CompletionRecord, GroupRecord
 from jaxrl.rollout.desk import Rollout
 from jaxrl.training.advantages import Advantages
 from jaxrl.training.samples import Samples
@@ -19,13 +19,15 @@ from jaxrl.training.samples import Samples
 _MOST_COMPLETIONS, _MOST_TOKENS, _MOST_MESSAGES, _MOST_CHARACTERS = 8, 512, 12, 2000
 
 
-def showcase(samples: Samples, estimate: Advantages, config: Config, encoder: Encoder) -> list[dict[str, Any]]:
+def group_records(
+    samples: Samples, estimate: Advantages, config: Config, encoder: PromptEncoder
+) -> list[dict[str, Any]]:
     """Returns the lines for `groups.jsonl`. Groups that teach something come first."""
     rollout, scores, mask = samples.rollout, samples.scores, estimate.mask
     advantages = np.where(mask, estimate.advantages, 0).sum(1) / np.maximum(mask.sum(1), 1)
 
-    def completion(episode: int, count: int) -> Completion:
-        return Completion(
+    def completion(episode: int, count: int) -> CompletionRecord:
+        return CompletionRecord(
             pieces=list(_pieces(rollout, episode, encoder)),
             count=count,
             reward=_finite(scores.total[episode]),
@@ -35,20 +37,20 @@ def showcase(samples: Samples, estimate: Advantages, config: Config, encoder: En
             truncated=bool(rollout.truncated[episode]),
         )
 
-    def group(index: int) -> Group:
+    def group(index: int) -> GroupRecord:
         row, episodes, alike = samples.rows[index], samples.episodes[index], collections.defaultdict(list)
         for episode in episodes[np.argsort(-advantages[episodes], kind="stable")]:
             tokens = rollout.tokens[episode, : rollout.length[episode]]
             alike[tokens.tobytes(), _finite(advantages[episode]), _finite(scores.total[episode])].append(episode)
         distinct, answer = list(alike.values()), row.columns.get(config.data.answer_column)
         spread = np.linspace(0, len(distinct) - 1, min(len(distinct), _MOST_COMPLETIONS)).round().astype(int)
-        if rollout.dialogues is None:
+        if rollout.episode_results is None:
             prompt = [(message["role"], text_of(message)) for message in row.messages]
             if (extra := len(prompt) - _MOST_MESSAGES) > 0:
                 prompt[1 : 1 + extra] = [("...", f"[{extra:,} more messages]")]
         else:  # An environment may write the opening itself.
             prompt = [("", encoder.spell(rollout.prompts[episodes[0] // rollout.group_size]))]
-        return Group(
+        return GroupRecord(
             step=estimate.progress.step + 1,
             prompt=[(role, _shortened(text)) for role, text in prompt],
             answer=None if answer is None else _shortened(str(answer)),
@@ -60,7 +62,7 @@ def showcase(samples: Samples, estimate: Advantages, config: Config, encoder: En
     return [group(index).model_dump() for index in np.argsort(is_idle, kind="stable")[: config.monitoring.groups]]
 
 
-def _pieces(rollout: Rollout, episode: int, encoder: Encoder) -> Iterator[tuple[str, float | None]]:
+def _pieces(rollout: Rollout, episode: int, encoder: PromptEncoder) -> Iterator[tuple[str, float | None]]:
     """Yields each token's text and entropy. A character of several tokens is one piece, with their sum."""
     items = _in_order(rollout, episode)
     if (extra := len(items) - _MOST_TOKENS) > 0:
@@ -81,11 +83,11 @@ def _pieces(rollout: Rollout, episode: int, encoder: Encoder) -> Iterator[tuple[
 
 def _in_order(rollout: Rollout, episode: int) -> list[int | str]:
     """Returns the places of an episode's tokens and, between its turns, what it was told."""
-    if rollout.dialogues is None or rollout.turns is None:
+    if rollout.episode_results is None or rollout.turns is None:
         return list(range(rollout.length[episode]))
     items: list[int | str] = []
     places, turns = itertools.count(), iter(rollout.turns[episode])
-    for message in rollout.dialogues[episode].messages:
+    for message in rollout.episode_results[episode].messages:
         if message["role"] == "assistant":
             items += itertools.islice(places, len(next(turns).ids))
         else:

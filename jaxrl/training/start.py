@@ -23,12 +23,12 @@ def with_fixed_start(config: Config) -> Config:
     for section in _MODELS:
         config = _with_fixed_checkpoint(config, section, stored)
     config = with_data_commits(config, stored) if has_hub_data(config) else config
-    config = changed(config, "data", date=config.data.date or (stored and stored.data.date) or _today())
+    config = with_values(config, "data", date=config.data.date or (stored and stored.data.date) or _today())
     if stored is None:
         return config
     # A job that is queued again may get another kind of processor.
     if config.model.dtype == "auto" and is_cpu_only():
-        config = changed(config, "model", dtype=stored.model.dtype)
+        config = with_values(config, "model", dtype=stored.model.dtype)
     return _with_first_reward(with_split_of(stored, config), stored)
 
 
@@ -41,10 +41,10 @@ def stored_config(run: Path) -> Config | None:
 
 def with_split_of(stored: Config, config: Config) -> Config:
     """A run that divided its rows by their places goes on so. Any other split would hold out rows that it has seen."""
-    return changed(config, "data", holdout_seed=None) if stored.data.holdout_seed is None else config
+    return with_values(config, "data", holdout_seed=None) if stored.data.holdout_seed is None else config
 
 
-def changed(config: Config, section: str, **values: Any) -> Config:
+def with_values(config: Config, section: str, **values: Any) -> Config:
     return config.model_copy(update={section: getattr(config, section).model_copy(update=values)})
 
 
@@ -58,9 +58,9 @@ def _with_first_reward(config: Config, stored: Config) -> Config:
     if stored.data.holdout_seed is not None:
         return config
     if config.run.keeps_most_accurate and not config.has_accuracy:
-        config = changed(config, "evaluation", reward=first)
+        config = with_values(config, "evaluation", reward=first)
     if config.algorithm.name == "dapo" and stored.shaping.dynamic_reward == first:
-        config = changed(config, "shaping", dynamic_reward=first)
+        config = with_values(config, "shaping", dynamic_reward=first)
     return config
 
 
@@ -83,4 +83,4 @@ def _with_fixed_checkpoint(config: Config, section: str, stored: Config | None) 
             return config
         if buckets.as_path(before).parent == start.parent:
             start = buckets.as_path(before)
-    return changed(config, section, path=str(start))
+    return with_values(config, section, path=str(start))

@@ -9,15 +9,15 @@ from flax import struct
 from jax.sharding import Mesh
 
 from jaxrl.config.sections import Config
-from jaxrl.errors import ConfigError, naming_key
+from jaxrl.errors import ConfigError, error_prefix
 from jaxrl.losses.statistics import ValueMoments
 from jaxrl.models.decoder import placed_weights
-from jaxrl.models.tuning import Params, Weights
-from jaxrl.sharding.devices import explaining_memory, on_device, on_host
+from jaxrl.models.tuning import Params, SplitParams
+from jaxrl.sharding.devices import on_device, on_host, oom_hint
 from jaxrl.sharding.programs import trace_zeros
-from jaxrl.training.learner import Learner, copied
-from jaxrl.training.networks import Networks
-from jaxrl.training.progress import Progress, Purpose
+from jaxrl.training.learner import ModelState, copied
+from jaxrl.training.networks import ModelSet
+from jaxrl.training.progress import Progress, RngStream
 from jaxrl.weights.saved_model import SavedModel
 from jaxrl.weights.tuned import read_tuned
 
@@ -25,11 +25,11 @@ from jaxrl.weights.tuned import read_tuned
 class TrainState(struct.PyTreeNode):
     """Random keys follow from the seed and the step, so none is stored."""
 
-    policy: Learner
-    critic: Learner | None
+    policy: ModelState
+    critic: ModelState | None
     reference: Params | None
     """The policy's trained weights as they were at first. The frozen ones are shared."""
-    teacher: Weights | None
+    teacher: SplitParams | None
     progress: Progress = struct.field(pytree_node=False)
 
     @property
@@ -37,30 +37,30 @@ class TrainState(struct.PyTreeNode):
         return self.progress.step
 
 
-def initial_state(config: Config, networks: Networks, mesh: Mesh) -> TrainState:
-    progress, model, saved = Progress.start(config), networks.policy.model, networks.saved
-    rng, park = progress.rng(Purpose.ADAPTERS), on_host if config.update.offload_frozen else lambda tree: tree
-    start = functools.partial(Learner.start, dtype=model.dtype, mesh=mesh, offload=config.update.offload_optimizer)
+def initial_state(config: Config, models: ModelSet, mesh: Mesh) -> TrainState:
+    progress, model, saved = Progress.start(config), models.policy.model, models.saved
+    rng, park = progress.rng(RngStream.ADAPTERS), on_host if config.update.offload_frozen else lambda tree: tree
+    start = functools.partial(ModelState.start, dtype=model.dtype, mesh=mesh, offload=config.update.offload_optimizer)
     teacher = critic = None
-    if networks.teacher:
-        with naming_key("teacher.path"):
-            teacher = park(read_tuned(saved["teacher"], networks.teacher.model, mesh, rng, dtype=None))
-    weights = networks.read_policy(mesh, rng)
+    if models.teacher:
+        with error_prefix("teacher.path"):
+            teacher = park(read_tuned(saved["teacher"], models.teacher.model, mesh, rng, dtype=None))
+    weights = models.read_policy(mesh, rng)
     reference = park(copied(weights.trained, model.dtype)) if config.algorithm.kl_coef else None
-    with explaining_memory("setting up the optimiser", "raise mesh.fsdp, with more devices, or set lora.rank"):
-        if networks.critic and "critic" in saved:
-            with naming_key("critic.path"):
+    with oom_hint("setting up the optimiser", "raise mesh.fsdp, with more devices, or set lora.rank"):
+        if models.critic and "critic" in saved:
+            with error_prefix("critic.path"):
                 critic = start(
-                    read_tuned(saved["critic"], networks.critic.model, mesh, rng), config=config.critic_optimizer
+                    read_tuned(saved["critic"], models.critic.model, mesh, rng), config=config.critic_optimizer
                 )
             progress = dataclasses.replace(progress, value_moments=_units_of(saved["critic"], config, progress))
-        elif networks.critic:
-            head = placed_weights(networks.critic.model, mesh, "float32").trained["score"]
+        elif models.critic:
+            head = placed_weights(models.critic.model, mesh, "float32").trained["score"]
             trained, frozen = (
                 {name: tree for name, tree in part.items() if name not in ("head", "draft")} for part in weights
             )
             trained = copied(trained, "float32") | {"score": trace_zeros(head).lower().compile()()}
-            critic = start(Weights(trained, frozen), config=config.critic_optimizer)
+            critic = start(SplitParams(trained, frozen), config=config.critic_optimizer)
         return TrainState(start(weights, config=config.optimizer), critic, reference, teacher, progress)
 
 

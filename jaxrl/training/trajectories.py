@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxrl.config.sections import Config
-from jaxrl.data.encoder import Encoder
+from jaxrl.data.encoder import PromptEncoder
 from jaxrl.losses.shaping import high_entropy_mask
 from jaxrl.reporting.text_scores import reflection_counts, repeat_score
 from jaxrl.training.advantages import Advantages
@@ -21,8 +21,10 @@ def text_metrics(samples: Samples) -> dict[str, float]:
     }
 
 
-def trajectories(samples: Samples, estimate: Advantages, config: Config, encoder: Encoder) -> list[dict[str, Any]]:
-    """Returns a record for each of the first `trajectories.save` episodes."""
+def trajectory_records(
+    samples: Samples, estimate: Advantages, config: Config, encoder: PromptEncoder
+) -> list[dict[str, Any]]:
+    """Returns a record for each of the first `trajectory_records.save` episodes."""
     rollout, scores, share = samples.rollout, samples.scores, config.algorithm.high_entropy_share
     # Without the filter, the paper's fifth is marked.
     is_high = high_entropy_mask(rollout.entropy, rollout.mask, share if share < 1 else 0.2)
@@ -44,8 +46,8 @@ def trajectories(samples: Samples, estimate: Advantages, config: Config, encoder
             "reflection_score": sum(reflections.values()),
             "reflections": reflections,
         }
-        if rollout.dialogues is not None:
-            fields["messages"] = rollout.dialogues[episode].messages
+        if rollout.episode_results is not None:
+            fields["messages"] = rollout.episode_results[episode].messages
         if not config.trajectories.tokens:
             return fields
         columns = (array[at].tolist() for array in (rollout.tokens, rollout.entropy, is_high, estimate.advantages))

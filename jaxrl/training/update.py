@@ -13,26 +13,26 @@ from jaxtyping import PRNGKeyArray
 
 from jaxrl.config.sections import OptimizerConfig
 from jaxrl.sharding.stopping import SIGNALS
-from jaxrl.training.learner import Learner, gradient_norms
+from jaxrl.training.learner import ModelState, gradient_norms
 from jaxrl.training.optimizer import learning_rate
-from jaxrl.training.passes import Term
+from jaxrl.training.passes import LossTerm
 from jaxrl.training.progress import Progress
 
 Metrics = dict[str, float]
 
 
-class Update(NamedTuple):
+class Minibatch(NamedTuple):
     """One minibatch."""
 
-    terms: list[Term]
+    terms: list[LossTerm]
     has_tokens: bool
     """A minibatch whose groups all tie has tokens, and is applied as a gradient of zero. One without is skipped."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Lesson:
-    policy: list[Update]
-    critic: list[Update]
+class TrainBatch:
+    policy: list[Minibatch]
+    critic: list[Minibatch]
     progress: Progress
     """After this step, but for the counts of updates."""
     metrics: Metrics
@@ -56,7 +56,7 @@ class Descent:
     limits: dict[str, float | None] = dataclasses.field(default_factory=dict)
     """A minibatch with one of these metrics above its limit is skipped."""
 
-    def __call__(self, learner: Learner, updates: Sequence[Update]) -> tuple[Learner, Metrics]:
+    def __call__(self, model_state: ModelState, updates: Sequence[Minibatch]) -> tuple[ModelState, Metrics]:
         """A skipped minibatch changes nothing: not the moments, the schedule or the average."""
         figures = collections.defaultdict[str, list[float]](list)
         counts = {"update/applied": 0, "update/skipped": 0, "update/non_finite": 0} | (
@@ -66,7 +66,7 @@ class Descent:
             if not has_tokens:
                 counts["update/skipped"] += 1
                 continue
-            grads, metrics = gradient(learner, terms, jax.random.fold_in(self.key, index))
+            grads, metrics = gradient(model_state, terms, jax.random.fold_in(self.key, index))
             if not math.isfinite(metrics["loss"] + metrics["grad_norm"] + metrics.get("draft/grad_norm", 0)):
                 counts["update/skipped"] += 1
                 counts["update/non_finite"] += 1
@@ -76,18 +76,20 @@ class Descent:
                 done = self.updates_done + counts["update/applied"]
                 metrics["learning_rate"] = rate = learning_rate(self.config, done, self.total_steps, len(updates))
                 SIGNALS.hold()  # The arrays of the last whole step are given up here.
-                learner = learner.stepped(grads, metrics, rate, self.config, self.mesh, offload=self.offload)
+                model_state = model_state.apply_gradients(
+                    grads, metrics, rate, self.config, self.mesh, offload=self.offload
+                )
                 counts["update/applied"] += 1
             del grads
             for name, value in metrics.items():
                 figures[name].append(value)
         means = {name: float(np.mean(values)) for name, values in figures.items()}
-        return learner, {"loss": 0.0, "grad_norm": 0.0} | means | counts
+        return model_state, {"loss": 0.0, "grad_norm": 0.0} | means | counts
 
 
-def gradient(learner: Learner, terms: Sequence[Term], key: PRNGKeyArray) -> tuple[Any, Metrics]:
-    grads, metrics = terms[0].passes.zeros(), {"loss": 0.0}
+def gradient(model_state: ModelState, terms: Sequence[LossTerm], key: PRNGKeyArray) -> tuple[Any, Metrics]:
+    grads, metrics = terms[0].runner.zeros(), {"loss": 0.0}
     for term in terms:
-        grads, its_metrics = term.add_gradient(learner.weights, grads, key)
+        grads, its_metrics = term.add_gradient(model_state.weights, grads, key)
         metrics = its_metrics | metrics | {"loss": metrics["loss"] + its_metrics.get("loss", 0)}
     return grads, metrics | gradient_norms(grads)

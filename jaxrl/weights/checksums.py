@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl.weights.folders import CONTENTS_FILE, read_json
-from jaxrl.weights.lazy import Lazy
+from jaxrl.weights.lazy import LazyTensor
 
 _TENSORS = 256
 
@@ -18,10 +18,10 @@ def of_checkpoint(folder: Path) -> str:
     return _figure([json.dumps(stored).encode()])
 
 
-def of_tensors(tensors: Mapping[str, Any]) -> str:
+def fingerprint_tensors(tensors: Mapping[str, Any]) -> str:
     """Reads the first row of each, which any training changes."""
     stride = max(math.ceil(len(tensors) / _TENSORS), 1)
-    chosen = (Lazy.of(tensors[name]) for name in sorted(tensors)[::stride])
+    chosen = (LazyTensor.of(tensors[name]) for name in sorted(tensors)[::stride])
     rows = (tensor[(slice(1),) * (len(tensor.shape) - 1)] for tensor in chosen)
     return _figure(row.astype("<f4").tobytes() for row in rows)
 

@@ -3,10 +3,10 @@
 import pydantic
 from pydantic import PositiveFloat
 
-from jaxrl.settings import Settings, Several
+from jaxrl.settings import BaseConfig, Several
 
 
-class LoraConfig(Settings):
+class LoraConfig(BaseConfig):
     """Low-rank adapters. See docs/algorithms.md#lora-and-frozen-weights."""
 
     rank: int = pydantic.Field(default=0, ge=0, le=4096)

@@ -13,10 +13,10 @@ from jaxrl.models.decoder import parameter_shapes
 from jaxrl.models.families import Family
 from jaxrl.models.spec import LayerSpec, ModelSpec
 from jaxrl.models.tuning import by_path, held_type, is_correction, is_draft, is_vision
-from jaxrl.weights.lazy import Lazy, joined
+from jaxrl.weights.lazy import LazyTensor, joined
 from jaxrl.weights.names import (
-    Stored,
-    Table,
+    TensorMapping,
+    WeightMap,
     as_last_layer,
     expert_numbers,
     tensor_name,
@@ -52,7 +52,7 @@ _GLM_CORRECTION, _ITS_ALIAS = "gate.e_score_correction_bias", "experts.gate_corr
 class InferenceTensor(NamedTuple):
     """One of a rollout model's tensors."""
 
-    stored: Stored
+    stored: TensorMapping
     training: str | list[str] | None
     """The trainer's tensor, or those to stack; None for an alias."""
 
@@ -76,18 +76,18 @@ class FastDeployNames:
             raise ConfigError(f"trainer_degree is {self.trainer_ranks}, which does not divide {uneven[0]} experts.")
 
     @property
-    def table(self) -> Table:
-        return Table([tensor.stored for tensor in self.tensors()])
+    def table(self) -> WeightMap:
+        return WeightMap([tensor.stored for tensor in self.tensors()])
 
     @property
-    def training_table(self) -> Table:
-        def entries(stored: Stored, training: str | list[str]) -> Iterator[Stored]:
+    def training_table(self) -> WeightMap:
+        def entries(stored: TensorMapping, training: str | list[str]) -> Iterator[TensorMapping]:
             names = enumerate(training) if isinstance(training, list) else [(None, training)]
             return (stored._replace(name=name, expert=expert) for expert, name in names)
 
-        return Table([entry for it in self.tensors() if it.training for entry in entries(it.stored, it.training)])
+        return WeightMap([entry for it in self.tensors() if it.training for entry in entries(it.stored, it.training)])
 
-    def export(self, leaves: Mapping[str, Lazy]) -> dict[str, Lazy]:
+    def export(self, leaves: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
         """A weight whose leaves are `codes` and `scales` becomes int8, with a `_scale` tensor beside it."""
         tensors = {}
         for entry in self.table.written:
@@ -97,7 +97,7 @@ class FastDeployNames:
                 continue
             codes, scales = (tuple(f"{path}/{part}" for path in entry.paths) for part in ("codes", "scales"))
             tensors[entry.name] = entry._replace(paths=codes).build(leaves)
-            tensors[f"{entry.name}_scale"] = Stored("", scales).build(leaves)
+            tensors[f"{entry.name}_scale"] = TensorMapping("", scales).build(leaves)
         return tensors
 
     def tensors(self) -> Iterator[InferenceTensor]:
@@ -112,7 +112,7 @@ class FastDeployNames:
         assert self.spec.vision
         name = tensor_name(self.family, path).removeprefix("model.")
         is_matrix = path.endswith("/weight") or (path.endswith("/kernel") and bool(self.spec.vision.resampler_eps))
-        yield InferenceTensor(Stored(name, (path,), transposed=is_matrix), name)
+        yield InferenceTensor(TensorMapping(name, (path,), transposed=is_matrix), name)
 
     def _tensors_of(self, role: str, path: str, shapes: Mapping[str, Any]) -> Iterator[InferenceTensor]:
         shape, has_modalities = shapes[path].shape, any(layer.visual_experts for layer in self.spec.layers)
@@ -125,7 +125,7 @@ class FastDeployNames:
             name = re.sub(r"layers\.\d+", "layers.0.mtp_block" if path.startswith("draft/layer/") else "layers.0", name)
         training = training.replace("up_gate_proj", self.family.paddle_mlp)
         is_transposed = len(shape) > 1 and role != "embed/weight"
-        stored = Stored(name, _together(path, shapes), transposed=is_transposed, as_rows=is_correction(path))
+        stored = TensorMapping(name, _together(path, shapes), transposed=is_transposed, as_rows=is_correction(path))
         if "{e}" in training:
             numbers = expert_numbers(path, shape[0], self.trainer_ranks if has_modalities else 1)
             yield InferenceTensor(stored, [training.format(e=number) for number in numbers])
@@ -147,7 +147,7 @@ def _by_modality(kind: str) -> tuple[tuple[str, str], ...]:
     )
 
 
-def ungrouped(qkv: Lazy, layer: LayerSpec, axis: int) -> Lazy:
+def ungrouped(qkv: LazyTensor, layer: LayerSpec, axis: int) -> LazyTensor:
     """Puts all queries first, then keys, then values, where each KV head had its own together."""
     sizes = [heads * layer.head_size for heads in (layer.heads // layer.kv_heads, 1, 1)] * layer.kv_heads
     if qkv.shape[axis] != sum(sizes):

@@ -62,7 +62,7 @@ def _snapshot(name: str, files: tuple[str, ...]) -> Path:
     repository, revision = split(name)
     try:
         folder = huggingface_hub.snapshot_download(
-            repository, revision=revision, allow_patterns=list(files), tqdm_class=_late_bar()
+            repository, revision=revision, allow_patterns=list(files), tqdm_class=_delayed_progress_bar()
         )
     except Exception as error:  # The Hub's client has no common base for refusals, bad ids and network faults.
         raise ModelError(
@@ -73,11 +73,11 @@ def _snapshot(name: str, files: tuple[str, ...]) -> Path:
     return Path(folder)
 
 
-def _late_bar(seconds: float = 2.0) -> Any:
+def _delayed_progress_bar(seconds: float = 2.0) -> Any:
     """Returns a kind of bar that shows only once a download has lasted a while, so not for a cached model."""
     from huggingface_hub.utils import tqdm
 
-    class LateBar(tqdm):
+    class DelayedProgressBar(tqdm):
         def __init__(self, *args: Any, **options: Any):
             super().__init__(*args, **options | {"delay": seconds})
 
@@ -86,4 +86,4 @@ def _late_bar(seconds: float = 2.0) -> Any:
             if self.format_dict["elapsed"] >= seconds:
                 super().refresh(*args, **options)
 
-    return LateBar
+    return DelayedProgressBar

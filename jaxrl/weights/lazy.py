@@ -17,22 +17,22 @@ _PIECE_BYTES = 64 * 1024**2
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Lazy:
+class LazyTensor:
     shape: tuple[int, ...]
     dtype: np.dtype
     read: Callable[[Index], np.ndarray]
     """Is given a slice for every axis, each with its start and stop."""
 
     @classmethod
-    def of(cls, array: Any) -> "Lazy":
-        if isinstance(array, Lazy):
+    def of(cls, array: Any) -> "LazyTensor":
+        if isinstance(array, LazyTensor):
             return array
         # Fetching a temporary copy keeps JAX from caching a host copy on the array that lives on.
         copy = jnp.array if isinstance(array, jax.Array) else np.asarray
         return cls(tuple(array.shape), np.dtype(array.dtype), lambda index: fetch(copy(array[index])))
 
     @classmethod
-    def computed(cls, shape: tuple[int, ...], compute: Callable[[], Any]) -> "Lazy":
+    def computed(cls, shape: tuple[int, ...], compute: Callable[[], Any]) -> "LazyTensor":
         """A float32 tensor that can only be made whole."""
         return cls(shape, np.dtype(np.float32), lambda index: _recently_computed(compute)[index])
 
@@ -54,39 +54,39 @@ class Lazy:
         rows = max(self.shape[0] * _PIECE_BYTES // max(self.nbytes, 1), 1)
         return (self[start : start + rows] for start in range(0, self.shape[0], rows))
 
-    def astype(self, dtype: Any) -> "Lazy":
-        return Lazy(self.shape, np.dtype(jnp.dtype(dtype)), self.read)
+    def astype(self, dtype: Any) -> "LazyTensor":
+        return LazyTensor(self.shape, np.dtype(jnp.dtype(dtype)), self.read)
 
-    def transposed(self) -> "Lazy":
+    def transposed(self) -> "LazyTensor":
         """Swaps the last two axes."""
         shape = (*self.shape[:-2], self.shape[-1], self.shape[-2])
-        return Lazy(shape, self.dtype, lambda index: self[(*index[:-2], index[-1], index[-2])].swapaxes(-1, -2))
+        return LazyTensor(shape, self.dtype, lambda index: self[(*index[:-2], index[-1], index[-2])].swapaxes(-1, -2))
 
-    def item(self, place: int) -> "Lazy":
-        return Lazy(self.shape[1:], self.dtype, lambda index: self[(slice(place, place + 1), *index)][0])
+    def item(self, place: int) -> "LazyTensor":
+        return LazyTensor(self.shape[1:], self.dtype, lambda index: self[(slice(place, place + 1), *index)][0])
 
-    def split(self, sizes: Sequence[int], axis: int) -> list["Lazy"]:
-        def part(start: int, size: int) -> Lazy:
+    def split(self, sizes: Sequence[int], axis: int) -> list["LazyTensor"]:
+        def part(start: int, size: int) -> LazyTensor:
             def read(index: Index) -> np.ndarray:
                 return self[_with(index, axis, slice(start + index[axis].start, start + index[axis].stop))]
 
-            return Lazy(_with(self.shape, axis, size), self.dtype, read)
+            return LazyTensor(_with(self.shape, axis, size), self.dtype, read)
 
         return [part(sum(sizes[:place]), size) for place, size in enumerate(sizes)]
 
 
-def are_equal(one: Lazy, other: Lazy) -> bool:
+def are_equal(one: LazyTensor, other: LazyTensor) -> bool:
     """Bit for bit, in the type of the first."""
     pairs = zip(one.pieces(), other.astype(one.dtype).pieces(), strict=True)
     return one is other or (one.shape == other.shape and all(it.tobytes() == twin.tobytes() for it, twin in pairs))
 
 
-def stacked(parts: Sequence[Lazy]) -> Lazy:
+def stacked(parts: Sequence[LazyTensor]) -> LazyTensor:
     shape = (len(parts), *parts[0].shape)
-    return Lazy(shape, common_type(parts), lambda index: np.stack([part[index[1:]] for part in parts[index[0]]]))
+    return LazyTensor(shape, common_type(parts), lambda index: np.stack([part[index[1:]] for part in parts[index[0]]]))
 
 
-def joined(parts: Sequence[Lazy], axis: int) -> Lazy:
+def joined(parts: Sequence[LazyTensor], axis: int) -> LazyTensor:
     starts, dtype = np.cumsum([0, *(part.shape[axis] for part in parts)]).tolist(), common_type(parts)
 
     def read(index: Index) -> np.ndarray:
@@ -98,7 +98,7 @@ def joined(parts: Sequence[Lazy], axis: int) -> Lazy:
         ]
         return np.concatenate(pieces, axis)
 
-    return parts[0] if len(parts) == 1 else Lazy(_with(parts[0].shape, axis, starts[-1]), dtype, read)
+    return parts[0] if len(parts) == 1 else LazyTensor(_with(parts[0].shape, axis, starts[-1]), dtype, read)
 
 
 def _with(items: tuple, place: int, item: Any) -> tuple:
@@ -107,7 +107,7 @@ def _with(items: tuple, place: int, item: Any) -> tuple:
     return tuple(changed)
 
 
-def common_type(parts: Sequence[Lazy]) -> np.dtype:
+def common_type(parts: Sequence[LazyTensor]) -> np.dtype:
     return np.dtype(functools.reduce(jnp.promote_types, {part.dtype for part in parts}))
 
 

@@ -1,4 +1,4 @@
-"""From pytree paths to named tensors, and back. A form on disk is a table of `Stored`, which serves both ways."""
+"""From pytree paths to named tensors, and back. A form on disk is a table of `TensorMapping`, which serves both ways."""
 
 import itertools
 import re
@@ -12,16 +12,16 @@ from jaxrl.models.decoder import parameter_shapes
 from jaxrl.models.families import Family
 from jaxrl.models.spec import ModelSpec
 from jaxrl.models.tuning import by_path, is_correction, is_vision
-from jaxrl.weights.lazy import Lazy, are_equal, joined, stacked
+from jaxrl.weights.lazy import LazyTensor, are_equal, joined, stacked
 
-Leaves = dict[str, Lazy]
+Leaves = dict[str, LazyTensor]
 _LEAF_NAMES = {"weight": "weight", "scale": "weight", "bias": "bias"}
 # Modules that some files hold as one tensor, by the name that replaces the first one's.
 _FUSED = {"q_proj": ("qkv_proj",), "gate_proj": ("gate_up_proj", "up_gate_proj")}
 _FOLLOWERS = {"query": ("key", "value"), "gate": ("up",)}
 
 
-class Stored(NamedTuple):
+class TensorMapping(NamedTuple):
     """One named tensor, in terms of our leaves."""
 
     name: str
@@ -37,12 +37,12 @@ class Stored(NamedTuple):
     def _axis(self) -> int:
         return -2 if self.paths[0].endswith(("weight", "codes")) else -1
 
-    def build(self, leaves: Mapping[str, Lazy]) -> Lazy:
+    def build(self, leaves: Mapping[str, LazyTensor]) -> LazyTensor:
         parts = [leaves[path] if self.expert is None else leaves[path].item(self.expert) for path in self.paths]
         tensor = stacked(parts) if self.as_rows else joined(parts, self._axis)
         return tensor.transposed() if self.transposed else tensor
 
-    def take_apart(self, tensor: Lazy, shapes: Mapping[str, Lazy]) -> list[Lazy]:
+    def take_apart(self, tensor: LazyTensor, shapes: Mapping[str, LazyTensor]) -> list[LazyTensor]:
         if self.as_rows:
             return [tensor.item(row) for row in range(len(self.paths))]
         tensor = tensor.transposed() if self.transposed else tensor
@@ -50,9 +50,9 @@ class Stored(NamedTuple):
         return tensor.split(sizes, self._axis) if len(sizes) > 1 else [tensor]
 
 
-class Table(NamedTuple):
-    written: Sequence[Stored]
-    also_read: Sequence[Stored] = ()
+class WeightMap(NamedTuple):
+    written: Sequence[TensorMapping]
+    also_read: Sequence[TensorMapping] = ()
     ignored: str = "$^"
     """A pattern for names that are passed over."""
 
@@ -60,13 +60,13 @@ class Table(NamedTuple):
     def names(self) -> set[str]:
         return {entry.name for entry in (*self.written, *self.also_read)}
 
-    def export(self, leaves: Mapping[str, Lazy]) -> dict[str, Lazy]:
+    def export(self, leaves: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
         return {entry.name: entry.build(leaves) for entry in self.written}
 
-    def gather(self, tensors: Mapping[str, Lazy], shapes: Mapping[str, Any], mismatch: str) -> Leaves:
+    def gather(self, tensors: Mapping[str, LazyTensor], shapes: Mapping[str, Any], mismatch: str) -> Leaves:
         """Returns a leaf for each of `shapes`. An error begins with `mismatch`, and names the tensors at fault."""
-        wanted = {path: Lazy(leaf.shape, np.dtype(np.float32), np.zeros) for path, leaf in shapes.items()}  # type: ignore[arg-type]
-        pieces: dict[tuple[str, int | None], Lazy] = {}
+        wanted = {path: LazyTensor(leaf.shape, np.dtype(np.float32), np.zeros) for path, leaf in shapes.items()}  # type: ignore[arg-type]
+        pieces: dict[tuple[str, int | None], LazyTensor] = {}
         entries = [entry for entry in (*self.written, *self.also_read) if entry.name in tensors]
         for entry in entries:
             tensor, shape = tensors[entry.name], entry.build(wanted).shape
@@ -136,7 +136,7 @@ def expert_numbers(path: str, count: int, ranks: int = 1) -> list[int]:
     ]
 
 
-def checkpoint_table(family: Family, spec: ModelSpec) -> Table:
+def checkpoint_table(family: Family, spec: ModelSpec) -> WeightMap:
     """Writes Hugging Face's names. Also reads fused projections, and tensors as transformers holds them in memory."""
     written, also_read = _forms(family, spec)
     also_read += itertools.chain(*_forms(family.in_memory, spec))
@@ -147,28 +147,28 @@ def checkpoint_table(family: Family, spec: ModelSpec) -> Table:
         written = [it._replace(name=it.name.replace(f"model.{family.bare_tower}", family.bare_tower)) for it in written]
     if spec.tied_head and not spec.scalar_head:
         # A tied matrix is saved under either name, or both.
-        also_read.append(Stored(tensor_name(family, "head/weight"), ("embed/weight",)))
+        also_read.append(TensorMapping(tensor_name(family, "head/weight"), ("embed/weight",)))
     # The first follows from config.json, and the others are a draft head's copies of the model's own tables.
     copies = r"rotary_emb\.inv_freq$|layers\.\d+\.(embed_tokens|shared_head\.head)\.weight$"
     ignored = copies, family.unused, "^lm_head" if spec.scalar_head else ""
     own, others = ({entry.name: entry for entry in entries} for entries in (written, also_read))
-    return Table(
+    return WeightMap(
         [*own.values()], [it for name, it in others.items() if name not in own], "|".join(filter(None, ignored))
     )
 
 
-def _forms(family: Family, spec: ModelSpec) -> tuple[list[Stored], list[Stored]]:
+def _forms(family: Family, spec: ModelSpec) -> tuple[list[TensorMapping], list[TensorMapping]]:
     """Returns the tensors that are written, and other ways to group the same leaves."""
-    written, others, shapes = list[Stored](), list[Stored](), by_path(parameter_shapes(spec))
+    written, others, shapes = list[TensorMapping](), list[TensorMapping](), by_path(parameter_shapes(spec))
     for path, leaf in shapes.items():
         name = tensor_name(family, as_last_layer(path, spec))
-        entry = Stored(name, (path,), transposed=bool(re.search(family.transposed, path)))
+        entry = TensorMapping(name, (path,), transposed=bool(re.search(family.transposed, path)))
         if is_correction(path) and family.correction_is_row:
             rows = (it for it in with_other_modality(path, shapes) if tensor_name(family, it) == name)
-            written.append(Stored(name, tuple(rows), as_rows=True))
+            written.append(TensorMapping(name, tuple(rows), as_rows=True))
         elif "{e}" in name:
             numbers = enumerate(expert_numbers(path, leaf.shape[0]))
-            apart = [Stored(name.replace("{e}", str(number)), (path,), expert) for expert, number in numbers]
+            apart = [TensorMapping(name.replace("{e}", str(number)), (path,), expert) for expert, number in numbers]
             stack = entry._replace(name=name.replace(".{e}", "").removesuffix(".weight"))
             stacks = [stack] if "down_proj" in name else [*_fused_forms(stack)]
             written += stacks[:1] if family.stacks_experts else apart
@@ -179,17 +179,17 @@ def _forms(family: Family, spec: ModelSpec) -> tuple[list[Stored], list[Stored]]
     return written, others
 
 
-def _fused_forms(first: Stored) -> Iterator[Stored]:
+def _fused_forms(first: TensorMapping) -> Iterator[TensorMapping]:
     for single, names in _FUSED.items():
         for name in names if f".{single}" in first.name and not is_vision(first.paths[0]) else ():
             yield first._replace(name=first.name.replace(single, name), paths=with_followers(first.paths[0]))
 
 
-def has_bare_tower(family: Family, tensors: Mapping[str, Lazy]) -> bool:
+def has_bare_tower(family: Family, tensors: Mapping[str, LazyTensor]) -> bool:
     return bool(family.bare_tower) and any(name.startswith(family.bare_tower) for name in tensors)
 
 
-def has_transposed_experts(family: Family, spec: ModelSpec, tensors: Mapping[str, Lazy]) -> bool:
+def has_transposed_experts(family: Family, spec: ModelSpec, tensors: Mapping[str, LazyTensor]) -> bool:
     """Qwen3-VL-MoE is published with stacks of `[in, out]` matrices, under the names that `[out, in]` ones have."""
     layer = next((number for number, layer in enumerate(spec.layers) if layer.experts), None)
     if layer is None or not family.stacks_experts:

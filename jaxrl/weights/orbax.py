@@ -16,7 +16,7 @@ import numpy as np
 from jaxrl.errors import FolderError
 from jaxrl.sharding.devices import is_out_of_memory
 from jaxrl.weights.buckets import is_remote
-from jaxrl.weights.lazy import Index, Lazy
+from jaxrl.weights.lazy import Index, LazyTensor
 
 _CHUNK_BYTES = 32 * 1024**2
 _WRITING_SECONDS = 2 * 3600
@@ -26,14 +26,14 @@ def write_tree(path: Path, tree: Any) -> None:
     """Leaves are JAX arrays, or lazy ones, of which one is read at a time."""
     import orbax.checkpoint as ocp
 
-    class OneAtATime(ocp.type_handlers.NumpyHandler):
+    class LazyTensorHandler(ocp.type_handlers.NumpyHandler):
         async def serialize(self, values: Any, infos: Any, args: Any) -> list:
             for value, info, options in zip(values, infos, args, strict=True):
                 for future in await super().serialize([value[:]], [info], [options]):
                     future.result()
             return []
 
-    handlers = (Lazy, OneAtATime()), (jax.Array, ocp.type_handlers.get_type_handler(jax.Array))
+    handlers = (LazyTensor, LazyTensorHandler()), (jax.Array, ocp.type_handlers.get_type_handler(jax.Array))
     registry = ocp.type_handlers.create_type_handler_registry(*handlers)
     with _writing(), ocp.Checkpointer(ocp.PyTreeCheckpointHandler(type_handler_registry=registry)) as checkpointer:
         checkpointer.save(path.resolve(), args=_in_chunks(tree))
@@ -82,7 +82,7 @@ def _absolute(path: Path) -> Path:
     return path if is_remote(path) else path.resolve()
 
 
-def open_leaf(path: Path, leaf: str) -> Lazy:
+def open_leaf(path: Path, leaf: str) -> LazyTensor:
     """Orbax restores only whole leaves, so this goes to the TensorStore beneath it."""
     import tensorstore
 
@@ -95,7 +95,7 @@ def open_leaf(path: Path, leaf: str) -> Lazy:
         with _reading(path):
             return store[index].read().result()
 
-    return Lazy(store.shape, store.dtype.numpy_dtype, read)
+    return LazyTensor(store.shape, store.dtype.numpy_dtype, read)
 
 
 def read_tree(path: Path, wanted: Any) -> Any:

@@ -10,14 +10,14 @@ import pydantic
 from jaxrl.errors import ModelError
 from jaxrl.models.decoder import parameter_shapes
 from jaxrl.models.families import Family
-from jaxrl.models.tuning import Params, Tuning, by_path, can_be_adapted, is_vision
+from jaxrl.models.tuning import Params, TrainableSpec, by_path, can_be_adapted, is_vision
 from jaxrl.settings import first_problem
 from jaxrl.weights import buckets, hub
 from jaxrl.weights.folders import kind_of, read_json, write_json
-from jaxrl.weights.lazy import Lazy
+from jaxrl.weights.lazy import LazyTensor
 from jaxrl.weights.locate import local_folder
-from jaxrl.weights.names import Leaves, Stored, Table, tensor_name
-from jaxrl.weights.reading import of_model
+from jaxrl.weights.names import Leaves, TensorMapping, WeightMap, tensor_name
+from jaxrl.weights.reading import fingerprint_model
 from jaxrl.weights.saved_model import SavedModel
 from jaxrl.weights.tensor_files import metadata_of, tensors_in, write_file
 
@@ -35,22 +35,22 @@ class _AdapterConfig(pydantic.BaseModel):
 
 
 @dataclasses.dataclass(frozen=True)
-class Adapter:
-    tuning: Tuning
+class PeftAdapter:
+    tuning: TrainableSpec
     tensors: Leaves
     """By pytree path."""
     trained_on: dict[str, str] = dataclasses.field(default_factory=dict)
     """The name and the checksum of its base, if jaxrl wrote it."""
 
     @classmethod
-    def open(cls, name: str, base: SavedModel) -> "Adapter":
+    def open(cls, name: str, base: SavedModel) -> "PeftAdapter":
         """Takes a Hub id, an adapter's folder or a run that exported one, and checks that it fits `base`."""
         folder = local_folder(name, (CONFIG_FILE, WEIGHTS_FILE))
         folder = folder / "adapter" if (folder / "adapter" / CONFIG_FILE).exists() else folder
         config, stored = _read_config(folder / CONFIG_FILE), tensors_in(folder / WEIGHTS_FILE)
         shapes = parameter_shapes(base.spec)
         modules = [path.removesuffix("/weight") for path in by_path(shapes) if can_be_adapted(path)]
-        tuning = Tuning(
+        tuning = TrainableSpec(
             adapted=tuple(module for module in modules if _name(base.family, f"{module}/adapter/a") in stored),
             rank=config.r,
             alpha=config.lora_alpha * (math.sqrt(config.r) if config.use_rslora else 1),
@@ -58,14 +58,14 @@ class Adapter:
         if not tuning.adapted:
             raise ModelError(f"{folder / WEIGHTS_FILE} adapts none of the projections of {base.origin}.")
         wanted = by_path(tuning.shapes(shapes, "float32").trained)
-        table = Table([Stored(_name(base.family, path), (path,)) for path in wanted])
+        table = WeightMap([TensorMapping(_name(base.family, path), (path,)) for path in wanted])
         mismatch = f"{folder / WEIGHTS_FILE} is not an adapter of the projections of {base.origin}"
         return cls(tuning, table.gather(stored, wanted, mismatch), metadata_of(folder / WEIGHTS_FILE))
 
     def check_base(self, base: SavedModel) -> None:
         """An adapter may be put on another model on purpose, but not on a changed one under its base's name."""
         before = self.trained_on.get("base_checksum")
-        if self.trained_on.get("base") == hub.split(base.origin)[0] and before != (now := of_model(base)):
+        if self.trained_on.get("base") == hub.split(base.origin)[0] and before != (now := fingerprint_model(base)):
             raise ModelError(
                 f"{base.origin} has changed since this adapter was trained on it: it had {before}, and now has {now}. "
                 "Give the original as model.path, or its commit as model.revision."
@@ -95,14 +95,14 @@ def can_be_named(saved: SavedModel, checksum: str) -> bool:
     if buckets.is_remote(saved.origin) or kind_of(saved.folder) or kind_of(saved.folder.resolve().parent) == "run":
         return False
     try:
-        return of_model(saved) == checksum
+        return fingerprint_model(saved) == checksum
     except ModelError:  # It was removed during the run.
         return False
 
 
-def write_adapter(folder: Path, saved: SavedModel, tuning: Tuning, trained: Params, base: Base) -> None:
+def write_adapter(folder: Path, saved: SavedModel, tuning: TrainableSpec, trained: Params, base: Base) -> None:
     factors = {path: leaf for path, leaf in by_path(trained).items() if "/adapter/" in path}
-    tensors = {_name(saved.family, path): Lazy.of(leaf) for path, leaf in factors.items()}
+    tensors = {_name(saved.family, path): LazyTensor.of(leaf) for path, leaf in factors.items()}
     write_file(folder / WEIGHTS_FILE, tensors, base=hub.split(saved.origin)[0], base_checksum=base.checksum)
     repository, commit = hub.split(base.name)
     config: dict[str, Any] = {
@@ -118,7 +118,7 @@ def write_adapter(folder: Path, saved: SavedModel, tuning: Tuning, trained: Para
     write_json(folder / CONFIG_FILE, config)
 
 
-def _target_modules(base: SavedModel, tuning: Tuning) -> list[str]:
+def _target_modules(base: SavedModel, tuning: TrainableSpec) -> list[str]:
     """Returns names such as `q_proj` if they say it all, which is what inference engines expect; else whole names."""
     paths = [path for path in by_path(parameter_shapes(base.spec)) if can_be_adapted(path)]
     family = base.family.in_memory

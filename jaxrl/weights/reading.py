@@ -15,14 +15,14 @@ from jax.sharding import Mesh
 from jaxrl.errors import ModelError
 from jaxrl.models.decoder import parameter_shapes
 from jaxrl.models.spec import ModelSpec
-from jaxrl.models.tuning import Params, Tuning, by_path, from_paths, held_type, is_draft
-from jaxrl.sharding.devices import explaining_memory
+from jaxrl.models.tuning import Params, TrainableSpec, by_path, from_paths, held_type, is_draft
+from jaxrl.sharding.devices import oom_hint
 from jaxrl.sharding.rules import placed
 from jaxrl.weights import orbax
-from jaxrl.weights.checksums import of_checkpoint, of_tensors
+from jaxrl.weights.checksums import fingerprint_tensors, of_checkpoint
 from jaxrl.weights.fastdeploy import FastDeployNames
 from jaxrl.weights.folders import CONTENTS_FILE, MARKER, TUNING_FILE, kind_of, read_json
-from jaxrl.weights.lazy import Lazy
+from jaxrl.weights.lazy import LazyTensor
 from jaxrl.weights.locate import local_folder
 from jaxrl.weights.names import Leaves, checkpoint_table, draft_prefix
 from jaxrl.weights.saved_model import SavedModel
@@ -32,17 +32,17 @@ logger = logging.getLogger(__name__)
 Finish = Callable[[str, jax.Array], Any]
 
 
-class Partial(pydantic.BaseModel):
+class BaseModelRef(pydantic.BaseModel):
     """What a folder that holds only trained weights says of the rest."""
 
     base: str
     draft: str | None = None
-    tuning: Tuning
+    tuning: TrainableSpec
 
 
 def read_model(saved: SavedModel, mesh: Mesh, dtype: Any = None, *, for_sampling: bool = False) -> Params:
     """Reads the parameters straight into their shards, in `dtype` or else as stored."""
-    return to_devices(in_type(leaves_of(saved), dtype), saved.spec, mesh, for_sampling=for_sampling)
+    return to_devices(in_type(lazy_params(saved), dtype), saved.spec, mesh, for_sampling=for_sampling)
 
 
 def to_devices(
@@ -54,7 +54,7 @@ def to_devices(
         return jax.make_array_from_callback(wanted.shape, wanted.sharding, leaf.__getitem__)
 
     shapes = by_path(placed(parameter_shapes(spec), mesh, for_sampling=for_sampling))
-    with explaining_memory("loading the model", "split it over more devices, or use a smaller one"):
+    with oom_hint("loading the model", "split it over more devices, or use a smaller one"):
         return from_paths({path: finish(path, read(leaves[path], wanted)) for path, wanted in shapes.items()})
 
 
@@ -64,7 +64,7 @@ def in_type(leaves: Leaves, dtype: Any) -> Leaves:
     return {path: leaf.astype(held_type(path, dtype)) for path, leaf in leaves.items()}
 
 
-def leaves_of(saved: SavedModel) -> Leaves:
+def lazy_params(saved: SavedModel) -> Leaves:
     """Returns the parameters by path, checked against `config.json` but not read."""
     if saved.draft is None:
         return _in_own_folder(saved)
@@ -72,11 +72,11 @@ def leaves_of(saved: SavedModel) -> Leaves:
     return _in_own_folder(body) | _draft_leaves(saved, local_folder(saved.draft.origin, WEIGHT_FILES))
 
 
-def of_model(saved: SavedModel) -> str:
+def fingerprint_model(saved: SavedModel) -> str:
     """Returns a short figure that tells whether a model's weights are still what they were."""
     if (saved.folder / CONTENTS_FILE).exists():
         return of_checkpoint(saved.folder)
-    return of_tensors(leaves_of(saved) if kind_of(saved.folder) == "model" else list_tensors(saved.folder))
+    return fingerprint_tensors(lazy_params(saved) if kind_of(saved.folder) == "model" else list_tensors(saved.folder))
 
 
 def _in_own_folder(saved: SavedModel) -> Leaves:
@@ -96,7 +96,7 @@ def _in_own_folder(saved: SavedModel) -> Leaves:
 def _draft_leaves(saved: SavedModel, folder: Path) -> Leaves:
     """In Hugging Face's names, the head may be kept as any layer."""
     if kind_of(folder) is not None:
-        leaves = {path: leaf for path, leaf in leaves_of(SavedModel.open(folder)).items() if is_draft(path)}
+        leaves = {path: leaf for path, leaf in lazy_params(SavedModel.open(folder)).items() if is_draft(path)}
         wanted = by_path({"draft": parameter_shapes(saved.spec)["draft"]})
         if {path: it.shape for path, it in leaves.items()} != {path: it.shape for path, it in wanted.items()}:
             raise ModelError(f"{folder} has no draft head that fits {saved.origin}.")
@@ -120,10 +120,10 @@ def _in_orbax(folder: Path, shapes: Mapping[str, Any]) -> Leaves:
 
 def _over_base(folder: Path, shapes: Mapping[str, Any]) -> Leaves:
     try:
-        partial = Partial.model_validate(read_json(folder / TUNING_FILE))
+        partial = BaseModelRef.model_validate(read_json(folder / TUNING_FILE))
         base = SavedModel.open(partial.base)
         base = base.with_draft_from(partial.draft) if partial.draft else base
-        frozen = leaves_of(base)
+        frozen = lazy_params(base)
     except (ModelError, pydantic.ValidationError) as error:
         raise ModelError(
             f"{folder} holds only the weights that were trained, and its {TUNING_FILE} should name the model "
@@ -138,9 +138,12 @@ def _check_unchanged(checkpoint: Path, base: SavedModel, frozen: Leaves) -> None
     """Trained weights make sense only with the frozen ones that they were trained beside."""
     file = checkpoint / CONTENTS_FILE
     before = read_json(file).get("inputs", {}) if file.exists() else {}
-    found = {"model.path": (base.origin, of_model(base))}
+    found = {"model.path": (base.origin, fingerprint_model(base))}
     if base.draft:
-        found["draft.path"] = base.draft.origin, of_tensors({path: it for path, it in frozen.items() if is_draft(path)})
+        found["draft.path"] = (
+            base.draft.origin,
+            fingerprint_tensors({path: it for path, it in frozen.items() if is_draft(path)}),
+        )
     for key, (origin, now) in found.items():
         if before.get(key, now) != now:
             raise ModelError(
@@ -151,16 +154,16 @@ def _check_unchanged(checkpoint: Path, base: SavedModel, frozen: Leaves) -> None
 
 
 def merged_leaves(
-    shapes: Mapping[str, Any], tuning: Tuning, trained: Mapping[str, Any], frozen: Mapping[str, Any]
+    shapes: Mapping[str, Any], tuning: TrainableSpec, trained: Mapping[str, Any], frozen: Mapping[str, Any]
 ) -> Leaves:
     """Returns the ordinary model that computes what a tuned one does. All three are by path."""
 
     def merge(path: str) -> jax.Array:
-        return tuning.merged(path, frozen[path][:] if isinstance(frozen[path], Lazy) else frozen[path], trained)
+        return tuning.merged(path, frozen[path][:] if isinstance(frozen[path], LazyTensor) else frozen[path], trained)
 
-    def leaf(path: str) -> Lazy:
+    def leaf(path: str) -> LazyTensor:
         if tuning.changes(path):
-            return Lazy.computed(shapes[path].shape, functools.partial(merge, path))
-        return Lazy.of(trained[path] if path in trained else frozen[path])
+            return LazyTensor.computed(shapes[path].shape, functools.partial(merge, path))
+        return LazyTensor.of(trained[path] if path in trained else frozen[path])
 
     return {path: leaf(path) for path in shapes}

@@ -13,7 +13,7 @@ from jaxrl.models.families import Family, describe
 from jaxrl.models.spec import LayerSpec, ModelSpec
 from jaxrl.weights import hub
 from jaxrl.weights.folders import MARKER, kind_of, read_json
-from jaxrl.weights.lazy import Lazy, are_equal
+from jaxrl.weights.lazy import LazyTensor, are_equal
 from jaxrl.weights.locate import locate
 from jaxrl.weights.names import draft_prefix, has_bare_tower, has_transposed_experts, tensor_name
 from jaxrl.weights.remote_code import code_files, code_patterns
@@ -132,7 +132,7 @@ class SavedModel:
         return dataclasses.replace(self, config=config, family=self.family.with_scalar_head(head_name), spec=spec)
 
 
-def _has_own_head(family: Family, tensors: Mapping[str, Lazy]) -> bool:
+def _has_own_head(family: Family, tensors: Mapping[str, LazyTensor]) -> bool:
     """Whether the files hold a head that is not a copy of the embedding, whatever `config.json` says."""
     embed, head = (tensors.get(tensor_name(family, path)) for path in ("embed/weight", "head/weight"))
     if embed is None or head is None:

@@ -15,7 +15,7 @@ import safetensors
 from jaxrl.errors import ModelError
 from jaxrl.sharding import hosts
 from jaxrl.weights.folders import read_json, write_json
-from jaxrl.weights.lazy import Index, Lazy
+from jaxrl.weights.lazy import Index, LazyTensor
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -33,8 +33,8 @@ def _open(file: Path) -> Iterator[Any]:
         raise ModelError(f"{file} is missing or damaged ({error}). Download or save the model again.") from None
 
 
-def tensors_in(file: Path) -> dict[str, Lazy]:
-    def lazy(name: str, header: Any) -> Lazy:
+def tensors_in(file: Path) -> dict[str, LazyTensor]:
+    def lazy(name: str, header: Any) -> LazyTensor:
         def read(index: Index) -> np.ndarray:
             # Opened anew each time, so that pages already read do not stay in this process's memory.
             with _open(file) as tensors:
@@ -42,7 +42,7 @@ def tensors_in(file: Path) -> dict[str, Lazy]:
 
         if header.get_dtype() not in _DTYPES:
             raise ModelError(f"{file}: {name} is {header.get_dtype()}, and jaxrl reads {', '.join(_DTYPES)}.")
-        return Lazy(tuple(header.get_shape()), _DTYPES[header.get_dtype()], read)
+        return LazyTensor(tuple(header.get_shape()), _DTYPES[header.get_dtype()], read)
 
     with _open(file) as opened:
         return {name: lazy(name, opened.get_slice(name)) for name in opened.keys()}  # noqa: SIM118 (not a dict)
@@ -53,7 +53,7 @@ def metadata_of(file: Path) -> dict[str, str]:
         return opened.metadata() or {}
 
 
-def list_tensors(folder: Path) -> dict[str, Lazy]:
+def list_tensors(folder: Path) -> dict[str, LazyTensor]:
     return {name: tensor for file in _weight_files(folder) for name, tensor in tensors_in(file).items()}
 
 
@@ -68,8 +68,8 @@ def _weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(weight_map.values()))]
 
 
-def write_tensors(folder: Path, tensors: Mapping[str, Lazy], file_bytes: int = FILE_BYTES) -> None:
-    files: list[dict[str, Lazy]] = [{}]
+def write_tensors(folder: Path, tensors: Mapping[str, LazyTensor], file_bytes: int = FILE_BYTES) -> None:
+    files: list[dict[str, LazyTensor]] = [{}]
     size = 0
     for name, tensor in tensors.items():
         if files[-1] and size + tensor.nbytes > file_bytes:
@@ -86,7 +86,7 @@ def write_tensors(folder: Path, tensors: Mapping[str, Lazy], file_bytes: int = F
         write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": weight_map})
 
 
-def write_file(file: Path, tensors: Mapping[str, Lazy], **metadata: str) -> None:
+def write_file(file: Path, tensors: Mapping[str, LazyTensor], **metadata: str) -> None:
     """The library's own writer needs all of a file's tensors in memory at once."""
     codes = {dtype: code for code, dtype in _DTYPES.items()}
     # Wider types go first, so that every tensor is aligned.

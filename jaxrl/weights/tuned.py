@@ -12,15 +12,26 @@ from jax.sharding import Mesh
 from jaxrl.errors import ConfigError, suggest
 from jaxrl.kernels.quantised import NF4
 from jaxrl.models.decoder import Decoder, parameter_shapes, placed_weights
-from jaxrl.models.tuning import Tuning, Weights, by_path, can_be_adapted, from_paths, is_correction, is_draft, is_vision
+from jaxrl.models.tuning import (
+    SplitParams,
+    TrainableSpec,
+    by_path,
+    can_be_adapted,
+    from_paths,
+    is_correction,
+    is_draft,
+    is_vision,
+)
 from jaxrl.weights.config import LoraConfig
 from jaxrl.weights.names import Leaves, tensor_name
-from jaxrl.weights.peft import Adapter
-from jaxrl.weights.reading import leaves_of, merged_leaves, to_devices
+from jaxrl.weights.peft import PeftAdapter
+from jaxrl.weights.reading import lazy_params, merged_leaves, to_devices
 from jaxrl.weights.saved_model import SavedModel
 
 
-def choose_tuning(saved: SavedModel, lora: LoraConfig, freeze: Sequence[str], *, trains_tower: bool = False) -> Tuning:
+def choose_tuning(
+    saved: SavedModel, lora: LoraConfig, freeze: Sequence[str], *, trains_tower: bool = False
+) -> TrainableSpec:
     """Finds what the patterns stand for in this model."""
     paths = [path for path in by_path(parameter_shapes(saved.spec)) if not (is_correction(path) or is_draft(path))]
     names = {path: tensor_name(saved.family, path).replace("{e}.", "") for path in paths}
@@ -29,7 +40,7 @@ def choose_tuning(saved: SavedModel, lora: LoraConfig, freeze: Sequence[str], *,
     if not lora.is_on:
         if len(frozen) == len(names):
             raise ConfigError("model.freeze matches every parameter, which leaves nothing to train.")
-        return Tuning(frozen=tuple(frozen))
+        return TrainableSpec(frozen=tuple(frozen))
     projections = {path: name for path, name in names.items() if can_be_adapted(path)}
     targets = [
         path for path in _matching(projections, lora.targets, "lora.targets", "projection") if path not in frozen
@@ -39,12 +50,12 @@ def choose_tuning(saved: SavedModel, lora: LoraConfig, freeze: Sequence[str], *,
     if not targets:
         raise ConfigError("model.freeze matches all of lora.targets, which leaves nothing to train.")
     adapted = tuple(path.removesuffix("/weight") for path in targets)
-    return Tuning(
+    return TrainableSpec(
         adapted=adapted, rank=lora.rank, alpha=lora.alpha or 16.0, dropout=lora.dropout, four_bit=lora.four_bit
     )
 
 
-def tuning_of(adapter: Adapter, lora: LoraConfig) -> Tuning:
+def tuning_of(adapter: PeftAdapter, lora: LoraConfig) -> TrainableSpec:
     for key in ("rank", "alpha"):
         given, stored = getattr(lora, key), getattr(adapter.tuning, key)
         if given and given != stored:
@@ -71,9 +82,9 @@ def read_tuned(
     model: Decoder,
     mesh: Mesh,
     rng: np.random.Generator,
-    adapter: Adapter | None = None,
+    adapter: PeftAdapter | None = None,
     dtype: str | None = "float32",
-) -> Weights:
+) -> SplitParams:
     """Returns the weights that `model` starts from, the trained ones in `dtype` or else as it computes with them."""
 
     def fresh(path: str, shape: tuple[int, ...]) -> np.ndarray:
@@ -88,8 +99,8 @@ def read_tuned(
 
 
 def read_weights(
-    saved: SavedModel, shapes: Weights, mesh: Mesh, other: Callable[[str, tuple[int, ...]], Any]
-) -> Weights:
+    saved: SavedModel, shapes: SplitParams, mesh: Mesh, other: Callable[[str, tuple[int, ...]], Any]
+) -> SplitParams:
     """Fills `shapes` from a saved model. `other` gives each leaf that it lacks, from its path and shape."""
     wanted = by_path(shapes.whole)
 
@@ -99,12 +110,12 @@ def read_weights(
         leaf = NF4.of(leaf) if isinstance(wanted[path], NF4) else leaf.astype(wanted[path].dtype)
         return jax.device_put(leaf, jax.tree.map(lambda shape: shape.sharding, wanted[path]))
 
-    stored = by_path(to_devices(leaves_of(saved), saved.spec, mesh, finish=settle))
+    stored = by_path(to_devices(lazy_params(saved), saved.spec, mesh, finish=settle))
     leaves = {
         path: stored[path] if path in stored else settle(path, other(path, it.shape)) for path, it in wanted.items()
     }
-    return Weights(*(from_paths({path: leaves[path] for path in by_path(part)}) for part in shapes))
+    return SplitParams(*(from_paths({path: leaves[path] for path in by_path(part)}) for part in shapes))
 
 
-def merged(model: Decoder, weights: Weights) -> Leaves:
+def merged(model: Decoder, weights: SplitParams) -> Leaves:
     return merged_leaves(by_path(parameter_shapes(model.spec)), model.tuning, *map(by_path, weights))

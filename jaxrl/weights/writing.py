@@ -4,13 +4,13 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Literal
 
-from jaxrl.models.tuning import Tuning, from_paths, is_router
+from jaxrl.models.tuning import TrainableSpec, from_paths, is_router
 from jaxrl.weights import orbax
 from jaxrl.weights.fastdeploy import FastDeployNames
 from jaxrl.weights.folders import TUNING_FILE, mark, write_json
 from jaxrl.weights.lazy import common_type
 from jaxrl.weights.names import Leaves, checkpoint_table
-from jaxrl.weights.reading import Partial, in_type
+from jaxrl.weights.reading import BaseModelRef, in_type
 from jaxrl.weights.saved_model import SavedModel
 from jaxrl.weights.tensor_files import write_tensors
 
@@ -48,12 +48,12 @@ def write_stop_ids(folder: Path, source: SavedModel, stop_ids: Collection[int]) 
     write_json(folder / "generation_config.json", generation)
 
 
-def describe_trained(folder: Path, source: SavedModel, tuning: Tuning) -> None:
+def describe_trained(folder: Path, source: SavedModel, tuning: TrainableSpec) -> None:
     """Writes all of an Orbax model but its `params`. If `tuning` is partial, what is frozen is left to `source`."""
     _write_other_files(folder, source, "float32")
     mark(folder, "model", **source.facts)
     if tuning.is_partial:
-        partial = Partial(base=source.origin, draft=source.draft.origin if source.draft else None, tuning=tuning)
+        partial = BaseModelRef(base=source.origin, draft=source.draft.origin if source.draft else None, tuning=tuning)
         write_json(folder / TUNING_FILE, partial.model_dump())
 
 

@@ -9,7 +9,7 @@ import jax
 import pytest
 
 import jaxrl
-from jaxrl.training.learner import Learner
+from jaxrl.training.learner import ModelState
 from tests import tiny
 from tests.api.outcome import outcome
 
@@ -23,7 +23,7 @@ def interrupt(times=1):
 
 @pytest.mark.parametrize(("when", "times", "kept"), [("scoring", 1, 3), ("updating", 1, 4), ("updating", 2, 2)])
 def test_a_stopped_cell_carries_on_as_if_unbroken(make, monkeypatch, when, times, kept):
-    pending, stepped = [], Learner.stepped
+    pending, apply_gradients = [], ModelState.apply_gradients
 
     def reward(completions):
         if when == "scoring" and pending and trainer.steps_done == 3:
@@ -31,12 +31,12 @@ def test_a_stopped_cell_carries_on_as_if_unbroken(make, monkeypatch, when, times
         return tiny.share_of_vowels(completions)
 
     def stepped_and_interrupted(*given, **options):
-        learner = stepped(*given, **options)
+        model_state = apply_gradients(*given, **options)
         if when == "updating" and pending and trainer.steps_done == 3:
             interrupt(pending.pop())
-        return learner
+        return model_state
 
-    monkeypatch.setattr(Learner, "stepped", stepped_and_interrupted)
+    monkeypatch.setattr(ModelState, "apply_gradients", stepped_and_interrupted)
     (unbroken := make(rewards=reward, **SETTINGS)).train()
     trainer = make(rewards=reward, **SETTINGS)
     pending.append(times)

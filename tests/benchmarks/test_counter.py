@@ -109,8 +109,8 @@ def test_decoding_copies_no_pool_or_weight_sorts_no_vocabulary_and_has_no_loop_i
     with as_on_gpu():
         job = PlannedJob.of(config, 64, h100_mesh(**dict.fromkeys(AXES, 1)), Device(70 * GIB, is_cpu=False))
         sampler = job.plan.sampler
-        kernels = kernels_of(compile_for_h100(job.sampler.decode[sampler.stages[0]].lower()).as_text())
-    needed = bytes_per_device(job.policy.served.shapes(job.mesh)) + sampler.cache_bytes
+        kernels = kernels_of(compile_for_h100(job.sampler.decode[sampler.buckets[0]].lower()).as_text())
+    needed = bytes_per_device(job.policy.inference_model.shapes(job.mesh)) + sampler.cache_bytes
     assert len({kernel.loop for kernel in kernels if kernel.loop}) == 1
     assert total(kernel for kernel in kernels if not kernel.loop).bytes < 0.01 * needed
     assert 1 < total(kernels).bytes / sampler.steps_per_check / needed < 1.2

@@ -6,12 +6,12 @@ import jaxrl
 from benchmarks.h100.step import decode_calls
 from jaxrl.rollout import sampler
 from jaxrl.rollout.config import RolloutConfig
-from jaxrl.rollout.sampling import Sampling
-from jaxrl.rollout.served import Served
+from jaxrl.rollout.sampling import SamplingParams
+from jaxrl.rollout.served import InferenceModel
 from jaxrl.rollout.sizes import choose_sizes
-from jaxrl.rollout.stages import Stage, choose_stage
-from jaxrl.rollout.step import PlainStep
-from jaxrl.rollout.stops import Stops
+from jaxrl.rollout.stages import DecodeBucket, choose_bucket
+from jaxrl.rollout.step import DecodeStep
+from jaxrl.rollout.stops import StopCriteria
 from jaxrl.sharding.devices import GIB, Device
 from jaxrl.sharding.mesh import MeshConfig, make_mesh
 from tests import tiny
@@ -20,17 +20,20 @@ from tests import tiny
 def test_the_count_follows_the_sizes_that_a_real_rollout_takes(tiny_model, monkeypatch):
     (model, params), mesh, taken = jaxrl.load(tiny_model), make_mesh(MeshConfig()), []
     config = RolloutConfig(prompts=4, max_new_tokens=200, temperature=3)
-    sizes = choose_sizes(Served(model), config, 8, mesh, Device(GIB, is_cpu=False), reserved=0)
-    sizes = dataclasses.replace(sizes, stages=(sizes.stages[0], Stage(32, 70), Stage(4, 32)))
+    sizes = choose_sizes(InferenceModel(model), config, 8, mesh, Device(GIB, is_cpu=False), reserved=0)
+    sizes = dataclasses.replace(sizes, buckets=(sizes.buckets[0], DecodeBucket(32, 70), DecodeBucket(4, 32)))
 
     def noted(*arguments):
-        taken.append(choose_stage(*arguments)[0])
-        return choose_stage(*arguments)
+        taken.append(choose_bucket(*arguments)[0])
+        return choose_bucket(*arguments)
 
-    monkeypatch.setattr(sampler, "choose_stage", noted)
-    step, prompts = PlainStep(Served(model), Sampling.of(config)), [tiny.prompt_ids(word) for word in "abcd"]
-    rollout = sampler.sample(step, sizes, mesh, params, prompts, key=jax.random.key(0), stops=Stops({tiny.EOS}))
+    monkeypatch.setattr(sampler, "choose_bucket", noted)
+    step, prompts = (
+        DecodeStep(InferenceModel(model), SamplingParams.of(config)),
+        [tiny.prompt_ids(word) for word in "abcd"],
+    )
+    rollout = sampler.sample(step, sizes, mesh, params, prompts, key=jax.random.key(0), stops=StopCriteria({tiny.EOS}))
     calls = list(decode_calls(sizes, rollout.length))
-    assert [call.stage for call in calls] == taken
+    assert [call.bucket for call in calls] == taken
     assert len(set(taken)) > 1
     assert 0 <= 1 + sum(call.steps for call in calls) - rollout.length.max() < sizes.steps_per_check

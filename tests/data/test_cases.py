@@ -41,13 +41,13 @@ def open_job(rows, template=chat.HERMES, *overrides):
 
 def prompts(rows, template=chat.HERMES, *overrides):
     job = open_job(rows, template, *overrides)
-    return list(map(job.encoder.spell, job.stream.survey.ids))
+    return list(map(job.encoder.spell, job.stream.length_sample.ids))
 
 
 def lessons(rows, template=chat.HERMES, *overrides):
     """Returns, for each row, what is read before the first target, and the targets."""
     job = open_job(rows, template, "algorithm.name=sft", "data.prompt_column=messages", *overrides)
-    spell, examples = job.encoder.spell, job.stream.survey.ids
+    spell, examples = job.encoder.spell, job.stream.length_sample.ids
     return [
         (spell(it.context), spell([id_ for id_, is_on in zip(it.rest, it.is_target, strict=True) if is_on]))
         for it in examples
@@ -203,7 +203,7 @@ def test_a_finished_answer_is_no_part_of_a_prompt():
     (row,) = ROWS["final assistant turn in a prompt"]
     rows = [row | {"answer": "Own"}, {"messages": row["messages"]}]
     job = open_job(rows, chat.HERMES, "data={prompt_column: messages, eval: rows.jsonl}")
-    for asked in (job.stream.survey, job.eval_sets["rows"]):
+    for asked in (job.stream.length_sample, job.eval_sets["rows"]):
         assert (
             list(map(job.encoder.spell, asked.ids))
             == [turn("user", "What is 14 + 29?") + "<|im_start|>assistant\n"] * 2

@@ -45,7 +45,7 @@ def kept(prompts):
 def test_a_prompt_leaves_the_model_positions_for_its_completion(job, caplog, stated, scaling, longest):
     model = with_positions(job, max_position_embeddings=stated, rope_scaling=scaling)
     opened, fitting = open_job(f"model.path={model}", "data.eval=train.jsonl"), [it for it in LENGTHS if it <= longest]
-    for prompts in (opened.stream.survey, opened.eval_sets["train"]):
+    for prompts in (opened.stream.length_sample, opened.eval_sets["train"]):
         assert (kept(prompts), prompts.dropped) == (fitting, len(LENGTHS) - len(fitting))
     assert opened.stream.take(0, 8)[0].longest == longest + 4
     assert "max_position_embeddings" in caplog.text
@@ -53,10 +53,10 @@ def test_a_prompt_leaves_the_model_positions_for_its_completion(job, caplog, sta
 
 def test_every_kind_of_sequence_stays_within_the_positions(job):
     model = with_positions(job)
-    assert kept(open_job(f"model.path={model}", "algorithm.name=sft").stream.survey) == [4, 5, 10]
-    assert kept(open_job(f"critic.path={model}", "algorithm.name=ppo").stream.survey) == [4]
+    assert kept(open_job(f"model.path={model}", "algorithm.name=sft").stream.length_sample) == [4, 5, 10]
+    assert kept(open_job(f"critic.path={model}", "algorithm.name=ppo").stream.length_sample) == [4]
     texts = open_job(f"model.path={model}", "pretrain={data: train.jsonl, column: prompt}").pretrain_stream
-    assert texts.survey.longest == 16
+    assert texts.length_sample.longest == 16
     shorter = open_job(f"model.path={model}", "data.eval=train.jsonl", "evaluation.max_new_tokens=2")
     assert kept(shorter.eval_sets["train"]) == [4, 5, 10]
     with pytest.raises(ConfigError, match=r"rollout\.max_new_tokens \(16\) leaves no room .*16 positions"):
@@ -99,7 +99,7 @@ def test_a_huge_row_is_dropped_without_being_tokenised(job, tokenised, settings)
     spacious = {"prompt": "a" + " " * 300_000 + "b", "answer": "a"}
     tiny.write_rows(job / "train.jsonl", [spacious, {"prompt": HUGE, "answer": "a"}])
     opened = Job.open(load_config("job.yaml", ["data.eval=train.jsonl"], **settings))
-    for prompts in (opened.stream.survey, opened.eval_sets["train"]):
+    for prompts in (opened.stream.length_sample, opened.eval_sets["train"]):
         assert [row.prompt for row in prompts.rows] == [spacious["prompt"]]
         assert prompts.too_long[0].tokens == pytest.approx(1_000_000, rel=0.01)
     assert opened.stream.take(0, 3)[0].dropped in (2, 3)
@@ -108,7 +108,7 @@ def test_a_huge_row_is_dropped_without_being_tokenised(job, tokenised, settings)
 
 def test_a_huge_text_is_cut_without_being_tokenised(job, tokenised):
     tiny.write_rows(job / "texts.jsonl", [{"text": HUGE}])
-    (example,) = open_job("pretrain={data: texts.jsonl, max_tokens: 5}").pretrain_stream.survey.ids
+    (example,) = open_job("pretrain={data: texts.jsonl, max_tokens: 5}").pretrain_stream.length_sample.ids
     assert example.context + example.rest == [tiny.BOS, *map(tiny.WORDS.index, "abab")]
     assert max(tokenised) < len(HUGE) / 5
 

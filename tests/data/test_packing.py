@@ -3,7 +3,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxrl.data.packing import Group, PackShape, micro_batches, plain_completion
+from jaxrl.data.packing import PackShape, PromptGroup, micro_batches, plain_completion
 
 LENGTHS = st.lists(st.tuples(st.integers(1, 8), st.lists(st.integers(1, 10), max_size=6)), max_size=6)
 
@@ -12,7 +12,9 @@ LENGTHS = st.lists(st.tuples(st.integers(1, 8), st.lists(st.integers(1, 10), max
 def test_every_episode_can_be_read_back_once_with_its_own_context(lengths, shared, tokens, packs, places, more):
     ids, numbers = iter(range(1, 10_000)), iter(range(100))
     groups = [
-        Group([*range(-shared, 0), *(next(ids) for _ in range(prompt))], {next(numbers): pool[n] for n in completions})
+        PromptGroup(
+            [*range(-shared, 0), *(next(ids) for _ in range(prompt))], {next(numbers): pool[n] for n in completions}
+        )
         for prompt, completions in lengths
         # Completions of one length are equal.
         for pool in [{n: plain_completion([next(ids) for _ in range(n)]) for n in completions}]
@@ -38,7 +40,7 @@ def test_every_episode_can_be_read_back_once_with_its_own_context(lengths, share
 def groups_of(lengths):
     numbers = iter(range(10_000))
     return [
-        Group([1 + group] * 8, {(n := next(numbers)): plain_completion([n] * length) for length in its_lengths})
+        PromptGroup([1 + group] * 8, {(n := next(numbers)): plain_completion([n] * length) for length in its_lengths})
         for group, its_lengths in enumerate(lengths)
     ]
 

@@ -1,7 +1,7 @@
 import pytest
 
-from jaxrl.data.encoder import Encoder
-from jaxrl.data.prompts import Limit, PromptStream, encode_all, usual_longest
+from jaxrl.data.encoder import PromptEncoder
+from jaxrl.data.prompts import PromptStream, TokenLimit, encode_all, usual_longest
 from jaxrl.data.rows import Row
 from jaxrl.errors import ConfigError, DataError, ModelError
 from jaxrl.weights.saved_model import SavedModel
@@ -13,7 +13,7 @@ MESSAGES = [{"role": "user", "content": "a b"}]
 
 
 def encoder(folder, chat_template=None):
-    return Encoder(SavedModel.open(folder), chat_template)
+    return PromptEncoder(SavedModel.open(folder), chat_template)
 
 
 def row(prompt):
@@ -67,7 +67,7 @@ def test_the_template_gets_the_system_prompt_and_its_own_variables(tmp_path):
     model = SavedModel.open(tiny.write_model(tmp_path, template=template))
 
     def spelt(prompt, **variables):
-        encoder = Encoder(model, None, template_kwargs=variables)
+        encoder = PromptEncoder(model, None, template_kwargs=variables)
         return encoder.spell(encoder.encode(Row(prompt, {}, "line 9", system_prompt="b")))
 
     assert spelt("a", think=True) == "s b u a"
@@ -75,7 +75,7 @@ def test_the_template_gets_the_system_prompt_and_its_own_variables(tmp_path):
     with pytest.raises(ConfigError, match=r"chat_template_kwargs\.thnk cannot apply"):
         spelt("a", thnk=True)
     with pytest.raises(DataError, match="line 9 is given a system_prompt"):
-        Encoder(model, False).check(Row("a", {}, "line 9", system_prompt="b"))
+        PromptEncoder(model, False).check(Row("a", {}, "line 9", system_prompt="b"))
 
 
 def test_one_long_prompt_does_not_set_the_usual_width():
@@ -101,7 +101,7 @@ def test_the_stream_reshuffles_each_pass_and_restarts_anywhere(tiny_model):
     rows = [Row("a", {"id": index}, "") for index in range(10)]
 
     def ids(seed, *requests):
-        stream = PromptStream(rows, encoder(tiny_model).encode, Limit(9), seed=seed)
+        stream = PromptStream(rows, encoder(tiny_model).encode, TokenLimit(9), seed=seed)
         return [row.columns["id"] for request in requests for row in stream.take(*request)[0].rows]
 
     whole = ids(0, (0, 20))
@@ -113,8 +113,8 @@ def test_the_stream_reshuffles_each_pass_and_restarts_anywhere(tiny_model):
 
 def test_rows_that_cannot_be_encoded_are_counted_apart_from_long_ones():
     rows, encode = [row("a"), row("skip"), row("long")], lambda row: None if row.prompt == "skip" else row.prompt
-    listed = encode_all(rows, encode, Limit(1))
-    streamed, position = PromptStream(rows, encode, Limit(1), seed=0).take(0, 10)
+    listed = encode_all(rows, encode, TokenLimit(1))
+    streamed, position = PromptStream(rows, encode, TokenLimit(1), seed=0).take(0, 10)
     assert (listed.rows, listed.dropped, listed.skipped) == (rows[:1], 1, 1)
     assert {streamed.skipped, streamed.dropped} <= {9, 10}
     assert position == 10 + streamed.skipped + streamed.dropped
@@ -122,10 +122,10 @@ def test_rows_that_cannot_be_encoded_are_counted_apart_from_long_ones():
 
 def test_long_prompts_are_dropped_and_counted_on_both_paths(tiny_model):
     rows, encode = [row("a"), row("a b"), row("a b a")], encoder(tiny_model).encode
-    listed = encode_all(rows, encode, Limit(6))
-    streamed, position = PromptStream(rows, encode, Limit(6), seed=0).take(0, 21)
+    listed = encode_all(rows, encode, TokenLimit(6))
+    streamed, position = PromptStream(rows, encode, TokenLimit(6), seed=0).take(0, 21)
     assert (listed.rows, listed.dropped) == (rows[:2], 1)
     assert streamed.longest == 6
     assert streamed.dropped == position - 21 in (10, 11)
     with pytest.raises(DataError, match=r"data.max_prompt_tokens \(4\); the shortest has 5"):
-        encode_all(rows, encode, Limit(4))
+        encode_all(rows, encode, TokenLimit(4))

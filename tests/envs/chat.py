@@ -7,10 +7,10 @@ from pathlib import Path
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
-from jaxrl.data.encoder import Encoder
+from jaxrl.data.encoder import PromptEncoder
 from jaxrl.data.rows import Row
 from jaxrl.envs.config import EnvironmentConfig
-from jaxrl.envs.environments import Environments
+from jaxrl.envs.environments import EnvFactory
 from jaxrl.weights.saved_model import SavedModel
 from tests import tiny
 
@@ -54,7 +54,7 @@ GLM = (
 
 @functools.cache
 def encoder_of(*how, **more):
-    return Encoder(SavedModel.open(folder_of(*how, **more), weights=False), None)
+    return PromptEncoder(SavedModel.open(folder_of(*how, **more), weights=False), None)
 
 
 def folder_of(template=PLAIN, special=(), spaces_first=False):
@@ -87,7 +87,7 @@ def spelt_out(text):
 
 
 def make(template=PLAIN, encoder=None, max_new_tokens=16, **config):
-    return Environments(EnvironmentConfig(**config), encoder or encoder_of(template), {}, max_new_tokens)
+    return EnvFactory(EnvironmentConfig(**config), encoder or encoder_of(template), {}, max_new_tokens)
 
 
 def say(dialogue, text, end=END, encoder=None):

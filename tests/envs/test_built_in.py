@@ -7,9 +7,9 @@ import pytest
 
 from jaxrl.config.loading import load_config
 from jaxrl.data.sets import DataSets
-from jaxrl.envs.bm25 import Index
+from jaxrl.envs.bm25 import BM25Index
 from jaxrl.envs.calculator import calculator
-from jaxrl.envs.environments import Environments
+from jaxrl.envs.environments import EnvFactory
 from jaxrl.errors import DataError, EpisodeError
 from tests import tiny
 from tests.envs.chat import HERMES, ROW, encoder_of, make, observed, play, say
@@ -32,7 +32,7 @@ def asking(answer):
 
 
 def test_rare_words_and_short_texts_come_first():
-    index = Index(["a cat sat on a mat", "a dog", "a cat", "a cat", "\uff23afé in 东京", ""])
+    index = BM25Index(["a cat sat on a mat", "a dog", "a cat", "a cat", "\uff23afé in 东京", ""])
     assert index.best("CAT", 9) == [2, 3, 0]
     assert index.best("cat dog?", 2) == [1, 2]
     assert index.best("cafe\u0301", 9) == index.best("东京在哪", 9) == [4]
@@ -121,7 +121,7 @@ def test_the_vault_opens_only_to_the_code_in_its_last_note():
 def test_the_examples_can_be_won(name, monkeypatch):
     monkeypatch.chdir(tiny.ROOT)
     config = load_config(f"configs/{name}.yaml", ["environment.max_context_tokens=4096"])
-    environments = Environments(config.environment, encoder_of(HERMES), {}, config.rollout.max_new_tokens)
+    environments = EnvFactory(config.environment, encoder_of(HERMES), {}, config.rollout.max_new_tokens)
     sets = DataSets(config.data, 0)
     for row in (*sets.train[:3], *next(iter(sets.eval.values()))[:3]):
         if name == "calculator":

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxrl.data.encoder import Encoder
+from jaxrl.data.encoder import PromptEncoder
 from jaxrl.data.rows import Row
 from jaxrl.errors import DataError
 from jaxrl.weights.saved_model import SavedModel
@@ -120,12 +120,12 @@ def test_pictures_stay_in_later_contexts(tmp_path, rewrites):
         template = tmp_path / "chat_template.jinja"
         template.write_text(template.read_text() + "{{ 'a' if messages | length == 1 }}")
     model = SavedModel.open(tmp_path)
-    encoder, placeholder = Encoder(model, None), model.spec.vision.image.placeholder
+    encoder, placeholder = PromptEncoder(model, None), model.spec.vision.image.placeholder
     row = Row("abc", {"images": [pictures.noise_image(24, 16)]}, "line 1")
     with scripted(encoder.spell([placeholder]), encoder=encoder).started([row, row], [0, 0]) as (first, second):
         context = first.reply([placeholder, *ids_of("b", encoder), *encoder.end_ids], False).result(WAIT)
     opening, shared = first.opening, len(first.opening) - rewrites
     assert opening == encoder.encode(row) and (context[: len(opening)] == opening) != rewrites
-    assert context.shots == opening.shots == second.opening.shots and len(context.shots) == 1
+    assert context.media_items == opening.media_items == second.opening.media_items and len(context.media_items) == 1
     assert np.array_equal(context.coordinates[:shared], opening.coordinates[:shared])
     assert context.is_placeholder.sum() == opening.is_placeholder.sum() and len(context.coordinates) == len(context)

@@ -36,11 +36,11 @@ def test_a_class_in_a_file_gets_its_options_and_the_columns_that_it_names(tmp_pa
     )
     environments = make(name=f"{tmp_path}/game.py:Game", options={"words": ["a", "b"]})
     rows = [ROW, dataclasses.replace(ROW, columns={"answer": "x", "seed": 9, "other": 1}, system_prompt="Be brief.")]
-    with environments.started(rows, [5, 6]) as dialogues:
-        first, second = (encoder_of().spell(dialogue.opening) for dialogue in dialogues)
-        assert say(dialogues[0], "hi") is None
+    with environments.started(rows, [5, 6]) as agent_loops:
+        first, second = (encoder_of().spell(agent_loop.opening) for agent_loop in agent_loops)
+        assert say(agent_loops[0], "hi") is None
     assert "Begin. 42 5 b" in first and "Begin. x 9 b" in second and "Be brief." in second
-    assert not environments.has_score and dialogues[0].score is None
+    assert not environments.has_score and agent_loops[0].score is None
     with pytest.raises(
         EpisodeError, match=r"Game cannot be reset on train.jsonl, line 7: .*'answer'.*given prompt, seed"
     ):
@@ -61,9 +61,9 @@ def test_async_methods_work_and_cannot_change_the_row():
             return np.float32(0.5)
 
     row = dataclasses.replace(ROW, columns={"items": []})
-    dialogue = play(make(name=Game), "hi", "end", row=row)
-    assert "system\nitems prompt seed" in dialogue.transcript and row.columns == {"items": []}
-    assert (observed(dialogue), dialogue.score, dialogue.metrics["letters"]) == (["HI"], 0.5, 3)
+    agent_loop = play(make(name=Game), "hi", "end", row=row)
+    assert "system\nitems prompt seed" in agent_loop.transcript and row.columns == {"items": []}
+    assert (observed(agent_loop), agent_loop.score, agent_loop.metrics["letters"]) == (["HI"], 0.5, 3)
 
 
 def test_an_instance_stays_on_one_thread():
@@ -95,8 +95,8 @@ def test_as_many_calls_run_at_once_as_is_allowed_and_reply_does_not_wait():
         meet(self)
         return "", True
 
-    with make(name=having(reset=meet, step=step), concurrency=3).started([ROW] * 6, [0] * 6) as dialogues:
-        futures = [dialogue.reply(ids_of(END), False) for dialogue in dialogues]
+    with make(name=having(reset=meet, step=step), concurrency=3).started([ROW] * 6, [0] * 6) as agent_loops:
+        futures = [agent_loop.reply(ids_of(END), False) for agent_loop in agent_loops]
         begin.set()
         assert [future.result(WAIT) for future in futures] == [None] * 6
     assert counts == [3] * 12
@@ -108,9 +108,9 @@ def test_a_timeout_loses_the_episode_and_it_is_still_closed(method, is_async):
     closed = threading.Event()
     hang = {method: lambda *_: asyncio.sleep(WAIT) if is_async else closed.wait()}
     game = having(close=lambda _: closed.set(), **hang)
-    dialogue = play(make(name=game, options={"observations": []}, timeout=0.5), "hi")
-    assert (dialogue.truncated, dialogue.score, dialogue.metrics["timeouts"]) == (True, None, 1)
-    assert dialogue.is_lost and closed.is_set() and dialogue.transcript.endswith(f"hi{END}\n")
+    agent_loop = play(make(name=game, options={"observations": []}, timeout=0.5), "hi")
+    assert (agent_loop.truncated, agent_loop.score, agent_loop.metrics["timeouts"]) == (True, None, 1)
+    assert agent_loop.is_lost and closed.is_set() and agent_loop.transcript.endswith(f"hi{END}\n")
 
 
 @pytest.fixture
@@ -124,9 +124,9 @@ def dead_url():
 @pytest.mark.parametrize("method", ["reset", "step", "score", "close"])
 def test_a_failed_connection_costs_its_episode(method, fetch, dead_url, caplog):
     game = having(**{method: lambda *_: fetch(dead_url)})
-    dialogue = play(make(name=game, options={"observations": []}), "hi")
-    assert (dialogue.is_void, dialogue.is_lost) == (method == "reset", method in ("step", "score"))
-    assert dialogue.metrics["failed_connections"] == (method != "close")
+    agent_loop = play(make(name=game, options={"observations": []}), "hi")
+    assert (agent_loop.is_void, agent_loop.is_lost) == (method == "reset", method in ("step", "score"))
+    assert agent_loop.metrics["failed_connections"] == (method != "close")
     assert f"{method} raised" in caplog.text
 
 
@@ -192,8 +192,8 @@ def test_after_an_error_every_instance_is_closed():
     environments = make(name=having(reset=reset, step=step, close=lambda self: closed.append(self.seed)))
     with pytest.raises(EpisodeError, match="reset raised AssertionError"), environments.started([ROW] * 3, [0, 1, 2]):
         pytest.fail("it started")
-    with pytest.raises(KeyboardInterrupt), environments.started([ROW] * 2, [3, 4]) as dialogues:
-        dialogues[0].reply(ids_of(END), False)
+    with pytest.raises(KeyboardInterrupt), environments.started([ROW] * 2, [3, 4]) as agent_loops:
+        agent_loops[0].reply(ids_of(END), False)
         entered.wait(WAIT)
         raise KeyboardInterrupt
     release.set()

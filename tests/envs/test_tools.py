@@ -12,7 +12,7 @@ from jaxrl.errors import ConfigError, EpisodeError
 from jaxrl.rewards.reward import TrainerState
 from tests.envs import chat
 from tests.envs.chat import END, GLM, HERMES, LLAMA, ROW, START, encoder_of, ids_of, make, observed, play, say
-from tests.rewards.scoring import make_scorer
+from tests.rewards.scoring import make_reward_manager
 
 
 def repeat(word: str, times: int, extra: list[int] | None = None):
@@ -83,7 +83,7 @@ def test_a_reward_function_sees_thoughts_and_calls_apart_from_the_text():
     reply = f"<think>\nHm.\n</think>\n\nWait.\n{call('calculator', expression='6*7')}<tool_call>oops</tool_call>"
     dialogue, seen = play(make(HERMES, tools=["calculator"]), reply, "42"), []
     row = dataclasses.replace(ROW, prompt=ROW.messages)
-    make_scorer({"name": reward})([row], ["42"], [[7]], TrainerState(), [dialogue])
+    make_reward_manager({"name": reward})([row], ["42"], [[7]], TrainerState(), [dialogue])
     assert seen[0] == seen[1] and seen[0][-1] == {"role": "assistant", "content": "42"}
     assert seen[0][0] == {
         "role": "assistant",

@@ -14,13 +14,13 @@ from jaxrl.losses import advantages, shaping
 from jaxrl.losses.aggregation import episode_weights
 from jaxrl.losses.balance import balance_loss
 from jaxrl.losses.kl import adapted_kl_coef, kl_estimate
-from jaxrl.losses.policy import Importance
+from jaxrl.losses.policy import ImportanceSampling
 from jaxrl.losses.statistics import RewardMoments, ValueMoments
 from jaxrl.reporting.text_scores import reflection_counts, repeat_score
 from jaxrl.rewards.rules import has_think_and_box_format
 from jaxrl.training.advantages import Advantages, Signals, estimate_advantages, token_rewards
 from jaxrl.training.minibatches import policy_batches, value_batches
-from jaxrl.training.objective import ImitationBatch, ImitationObjective, PolicyObjective, ValueObjective
+from jaxrl.training.objective import PolicyObjective, SFTBatch, SFTObjective, ValueObjective
 from jaxrl.training.policy import Predictions
 from jaxrl.training.progress import Progress
 
@@ -162,7 +162,7 @@ def running_moments(_, batches):
 
 
 def truncated_is(parameters, old_logp, rollout_logp, mask):
-    return {"weights": Importance(**parameters).weights(jnp.where(mask, old_logp - rollout_logp, 0)) * mask}
+    return {"weights": ImportanceSampling(**parameters).weights(jnp.where(mask, old_logp - rollout_logp, 0)) * mask}
 
 
 def predictions_of(logits, targets):
@@ -173,9 +173,7 @@ def predictions_of(logits, targets):
 
 def ptx_loss(_, logits, tokens, mask):
     weights = episode_weights(mask[:, 1:].sum(1))
-    return ImitationObjective()(
-        predictions_of(logits[:, :-1], tokens[:, 1:]), ImitationBatch(mask[:, 1:], weights, weights)
-    )
+    return SFTObjective()(predictions_of(logits[:, :-1], tokens[:, 1:]), SFTBatch(mask[:, 1:], weights, weights))
 
 
 def overlong(given, lengths):

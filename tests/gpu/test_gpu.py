@@ -26,8 +26,8 @@ def test_float32_is_really_float32(tmp_path, case):
 def test_reward_rises_in_bfloat16(attention):
     trainer = tiny.make_trainer("model.dtype=auto", f"model.attention={attention}", "algorithm.kl_coef=0.001")
     history = [trainer.step().metrics for _ in range(40)]
-    assert trainer.networks.policy.model.dtype == "bfloat16"
-    assert (trainer.networks.policy.kernel == "plain") == (attention == "plain")
+    assert trainer.models.policy.model.dtype == "bfloat16"
+    assert (trainer.models.policy.kernel == "plain") == (attention == "plain")
     assert history[0]["reward/mean"] < 0.4 < 0.8 < np.mean([step["reward/mean"] for step in history[-5:]])
     assert max(step["sampler_gap"] for step in history) < 0.05
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxrl.data.packing import Group, PackShape, lay_out, plain_completion
+from jaxrl.data.packing import PackShape, PromptGroup, lay_out, plain_completion
 from jaxrl.kernels import attention
 from jaxrl.kernels.plain_attention import visible_blocks
 from jaxrl.sharding.mesh import MeshConfig, make_mesh
@@ -45,7 +45,7 @@ def test_packed_attention_equals_attention_over_whole_rows(monkeypatch, form, wi
     if form == "in blocks":
         monkeypatch.setattr(attention, "sparse_block_size", lambda row, is_cpu: 16)
     groups = [
-        [Group([0] * p, {i: plain_completion([i] * n) for i, n in enumerate(lengths)}) for p, lengths in pack]
+        [PromptGroup([0] * p, {i: plain_completion([i] * n) for i, n in enumerate(lengths)}) for p, lengths in pack]
         for pack in LAYOUT
     ]
     packs = jax.tree.map(jnp.asarray, lay_out(groups, SHAPE, [0] * SHARED))
@@ -72,7 +72,9 @@ def test_packed_attention_equals_attention_over_whole_rows(monkeypatch, form, wi
     )
 )
 def test_the_plain_kernel_visits_the_blocks_with_something_to_see_and_no_others(layout):
-    groups = [Group([0] * p, {i: plain_completion([i] * n) for i, n in enumerate(lengths)}) for p, lengths in layout]
+    groups = [
+        PromptGroup([0] * p, {i: plain_completion([i] * n) for i, n in enumerate(lengths)}) for p, lengths in layout
+    ]
     # The limit on a completion is far above their lengths, and must make no difference.
     shape = PackShape(tokens=256, packs=1, episodes=12, prompt_width=24, completion_width=4096)
     visible, at = np.eye(256, dtype=bool), 0

@@ -8,13 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
-from jaxrl.kernels.experts import Experts, Tiling, plain_experts, tiled_experts
+from jaxrl.kernels.experts import ExpertWeights, Tiling, plain_experts, tiled_experts
 from jaxrl.kernels.grouped_experts import grouped_experts
 from jaxrl.kernels.quantised import NF4, Int8
 
 rng = np.random.default_rng(0)
 ROWS, GATES, PROBE = (jnp.float32(rng.normal(size=shape)) for shape in [(21, 8), (21, 2), (21, 8)])
-EXPERTS = Experts(*(jnp.float32(rng.normal(size=shape) / 2) for shape in [(4, 6, 8), (4, 6, 8), (4, 8, 6)]))
+EXPERTS = ExpertWeights(*(jnp.float32(rng.normal(size=shape) / 2) for shape in [(4, 6, 8), (4, 6, 8), (4, 8, 6)]))
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -55,9 +55,11 @@ def test_megablox_matches_the_plain_twin_in_value_and_gradient(size):
 
 @pytest.mark.parametrize("form", [NF4, Int8])
 def test_quantised_experts_compute_as_their_expansion(form):
-    chosen, quantised = rng.integers(4, size=(21, 2)), Experts(*map(form.of, EXPERTS))
+    chosen, quantised = rng.integers(4, size=(21, 2)), ExpertWeights(*map(form.of, EXPERTS))
     grads, sums = value_and_gradients(Tiling(8, 2), chosen, quantised)
-    want_grads, want = value_and_gradients(None, chosen, Experts(*(stack.expand("float32") for stack in quantised)))
+    want_grads, want = value_and_gradients(
+        None, chosen, ExpertWeights(*(stack.expand("float32") for stack in quantised))
+    )
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-4), (grads, sums), (want_grads[:2], want))
 
 

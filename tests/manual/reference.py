@@ -13,7 +13,7 @@ from typing import Any
 
 from jaxrl.config.sections import Config
 from jaxrl.data.config import Source
-from jaxrl.settings import Settings
+from jaxrl.settings import BaseConfig
 
 PAGE = Path(__file__).parents[2] / "docs" / "configuration.md"
 MARK = "<!-- What follows is written by `make docs`. To change it, edit the settings' docstrings. -->"
@@ -21,7 +21,7 @@ _KINDS = {"string": "text", "boolean": "switch", "object": "mapping", "integer":
 _BOUNDS = {"minimum": "≥", "exclusiveMinimum": ">", "maximum": "≤", "exclusiveMaximum": "<"}
 
 
-def sections() -> Iterator[tuple[str, str, type[Settings]]]:
+def sections() -> Iterator[tuple[str, str, type[BaseConfig]]]:
     """Yields each section's title, the prefix of its keys, and its type."""
     for name, field in Config.model_fields.items():
         if typing.get_origin(field.annotation) is tuple:
@@ -32,7 +32,7 @@ def sections() -> Iterator[tuple[str, str, type[Settings]]]:
             yield "data.train and data.eval", "data.train", Source
 
 
-def schemas(kind: type[Settings]) -> dict[str, dict[str, Any]]:
+def schemas(kind: type[BaseConfig]) -> dict[str, dict[str, Any]]:
     """A class's own keys come before those that it inherits."""
     properties, own = kind.model_json_schema()["properties"], inspect.get_annotations(kind)
     return {name: properties[name] for name in sorted(properties, key=lambda name: name not in own)}
@@ -44,7 +44,7 @@ def current_page() -> str:
     return "\n\n".join([written + MARK, contents, *(_section(*section) for section in sections())]) + "\n"
 
 
-def _section(title: str, prefix: str, kind: type[Settings]) -> str:
+def _section(title: str, prefix: str, kind: type[BaseConfig]) -> str:
     rows = ["| Key | Default | Takes | Meaning |", "|---|---|---|---|"]
     for name, schema in schemas(kind).items():
         field = kind.model_fields[name]

@@ -10,23 +10,23 @@ import pytest
 
 import jaxrl
 from jaxrl.config.sections import UpdateConfig
-from jaxrl.data.encoder import Encoder
-from jaxrl.data.examples import Example
+from jaxrl.data.encoder import PromptEncoder
+from jaxrl.data.examples import SFTExample
 from jaxrl.data.packing import micro_batches
 from jaxrl.memory.decoding import MemoryStep
 from jaxrl.memory.lessons import decisions_of, demonstrated
-from jaxrl.memory.networks import MemoryNetworks
+from jaxrl.memory.networks import MemoryModelSet
 from jaxrl.memory.saved import SavedMemory
-from jaxrl.models.tuning import Weights, by_path, from_paths
+from jaxrl.models.tuning import SplitParams, by_path, from_paths
 from jaxrl.rollout import sampler
-from jaxrl.rollout.sampling import Sampling
-from jaxrl.rollout.served import Served
+from jaxrl.rollout.sampling import SamplingParams
+from jaxrl.rollout.served import InferenceModel
 from jaxrl.rollout.sizes import choose_sizes
-from jaxrl.rollout.step import PlainStep
-from jaxrl.rollout.stops import Stops
+from jaxrl.rollout.step import DecodeStep
+from jaxrl.rollout.stops import StopCriteria
 from jaxrl.sharding.devices import GIB, Device
 from jaxrl.sharding.mesh import MeshConfig, make_mesh
-from jaxrl.training.passes import Passes
+from jaxrl.training.passes import ModelRunner
 from jaxrl.training.update_sizes import Workload, choose_update_sizes
 from jaxrl.weights.saved_model import SavedModel
 from tests import tiny
@@ -49,12 +49,12 @@ class Rig:
     def mesh(self):
         return make_mesh(MeshConfig())
 
-    def networks(self, trains="weaver"):
-        encoder = Encoder(SavedModel.open(self.config.model.path), None)
-        return MemoryNetworks.of(self.config, CPU, encoder, self.saved, trains)
+    def models(self, trains="weaver"):
+        encoder = PromptEncoder(SavedModel.open(self.config.model.path), None)
+        return MemoryModelSet.of(self.config, CPU, encoder, self.saved, trains)
 
     def weights(self, trains="weaver"):
-        return self.networks(trains).read_policy(self.mesh, np.random.default_rng(0))
+        return self.models(trains).read_policy(self.mesh, np.random.default_rng(0))
 
     def with_memory(self, **changes):
         memory = self.config.memory.model_copy(update=changes)
@@ -66,25 +66,27 @@ class Rig:
             tensors[path] = np.array(tensors[path] + 0.3 * rng.normal(size=tensors[path].shape), np.float32)
         return Rig(self.config, dataclasses.replace(self.saved, tensors=tensors))
 
-    def sample(self, temperature=HEAT, prompts=PROMPTS, partners=None, seed=0, **settings):
-        served, rollout = self.networks().policy.served, self.config.rollout.model_copy(update=settings)
-        sizes = choose_sizes(served, rollout, 16, self.mesh, CPU, 0, longest_context=48 if partners else 0)
-        step, key = MemoryStep(served, Sampling(temperature), "plain", temperature), jax.random.key(seed)
+    def sample(self, temperature=HEAT, prompts=PROMPTS, interactions=None, seed=0, **settings):
+        inference_model, rollout = self.models().policy.inference_model, self.config.rollout.model_copy(update=settings)
+        sizes = choose_sizes(inference_model, rollout, 16, self.mesh, CPU, 0, longest_context=48 if interactions else 0)
+        step, key = MemoryStep(inference_model, SamplingParams(temperature), "plain", temperature), jax.random.key(seed)
         params = self.weights().whole
-        return sampler.sample(step, sizes, self.mesh, params, prompts, key=key, stops=Stops(STOPS), partners=partners)
+        return sampler.sample(
+            step, sizes, self.mesh, params, prompts, key=key, stops=StopCriteria(STOPS), interactions=interactions
+        )
 
-    def passes(self, trains="weaver"):
-        policy, workload = self.networks(trains).policy, Workload(5, GROUP, 16, 64, is_sampled=True, segments=2)
-        return Passes(
+    def runner(self, trains="weaver"):
+        policy, workload = self.models(trains).policy, Workload(5, GROUP, 16, 64, is_sampled=True, segments=2)
+        return ModelRunner(
             policy, choose_update_sizes(policy.model, "plain", UpdateConfig(), workload, self.mesh, CPU, 0), self.mesh
         )
 
     def replay(self, rollout, trains="weaver"):
-        return self.passes(trains).start(self.weights(trains), rollout)()
+        return self.runner(trains).start(self.weights(trains), rollout)()
 
     def latents(self, rollout, episode):
-        (packs,) = micro_batches(rollout.groups(np.arange(len(rollout.length)) == episode), self.passes().sizes.shapes)
-        return np.asarray(woven(self.networks().policy, self.weights().whole, packs))[packs.ids < 0]
+        (packs,) = micro_batches(rollout.groups(np.arange(len(rollout.length)) == episode), self.runner().sizes.shapes)
+        return np.asarray(woven(self.models().policy, self.weights().whole, packs))[packs.ids < 0]
 
     @functools.cached_property
     def naive(self):
@@ -106,7 +108,7 @@ def make_rig(model, **memory):
     rollout = {"prompts": len(PROMPTS), "group_size": GROUP, "max_new_tokens": LIMIT, "temperature": HEAT}
     rig = Rig(jaxrl.load_config(model={"path": str(model), "dtype": "float32"}, rollout=rollout, memory=SHAPE | memory))
     for part in ("weaver", "trigger"):
-        rig = Rig(rig.config, rig.networks(part).as_saved(rig.weights(part)))
+        rig = Rig(rig.config, rig.models(part).as_saved(rig.weights(part)))
     return rig.with_noise("weaver", "trigger").with_memory(mode="learned")
 
 
@@ -157,9 +159,9 @@ def test_sampler_replay_and_recomputation_agree_on_tokens_and_decisions(name, re
 
 def test_without_insertions_it_is_the_bare_reasoner(rig, tiny_model):
     (model, params), rollout = jaxrl.load(tiny_model), rig.with_memory(mode="never", gate_prompt=True).sample()
-    sizes = choose_sizes(Served(model), rig.config.rollout, 16, rig.mesh, CPU, 0)
-    step = PlainStep(Served(model), Sampling(HEAT))
-    bare = sampler.sample(step, sizes, rig.mesh, params, PROMPTS, key=jax.random.key(0), stops=Stops(STOPS))
+    sizes = choose_sizes(InferenceModel(model), rig.config.rollout, 16, rig.mesh, CPU, 0)
+    step = DecodeStep(InferenceModel(model), SamplingParams(HEAT))
+    bare = sampler.sample(step, sizes, rig.mesh, params, PROMPTS, key=jax.random.key(0), stops=StopCriteria(STOPS))
     np.testing.assert_array_equal(rollout.tokens, bare.tokens)
     np.testing.assert_allclose(rollout.log_probs, bare.log_probs, atol=1e-4)
 
@@ -182,8 +184,8 @@ def test_always_inserts_at_the_first_delimiters_as_supervised_training_does(rig)
         assert np.flatnonzero(turn.choices["insertions"]).tolist() == [0, *after_delimiters[:2]]
         assert not STOPS.intersection(turn.fed[:-1])
     assert any(sum(IS_DELIMITER[id_] for id_ in turn.ids[:-1]) > 2 for turn in turns)
-    examples = [Example(turn.context, turn.ids, [True] * len(turn.ids)) for turn in turns]
-    taught = demonstrated(examples, always.networks(), 1, np.random.default_rng(0))
+    examples = [SFTExample(turn.context, turn.ids, [True] * len(turn.ids)) for turn in turns]
+    taught = demonstrated(examples, always.models(), 1, np.random.default_rng(0))
     assert [turn.fed for turn in only_turns(taught)] == [turn.fed for turn in turns]
 
 
@@ -212,11 +214,11 @@ def test_the_trigger_does_not_depend_on_the_weaver(rig):
 def test_every_trained_leaf_has_the_gradient_of_finite_differences(rig, part):
     rollout = decisions_of(rig.rollout) if part == "trigger" else rig.rollout
     assert max(turn.choices["insertions"][1:].sum() for turn in only_turns(rollout)) == 2
-    passes, weights = rig.passes(part), rig.weights(part)
-    (packs,) = passes.pack(rollout, rollout.length > 0)
+    runner, weights = rig.runner(part), rig.weights(part)
+    (packs,) = runner.pack(rollout, rollout.length > 0)
 
     def loss(trained):
-        log_probs = passes.network(Weights(trained, weights.frozen).whole, packs, piece=64)[0].log_probs
+        log_probs = runner.network(SplitParams(trained, weights.frozen).whole, packs, piece=64)[0].log_probs
         return log_probs.mean(where=mask), log_probs
 
     def precise_loss(leaves):
@@ -243,7 +245,7 @@ class Interview:
 
 
 def test_a_turn_reads_the_observations_but_not_the_latents_of_earlier_turns(rig):
-    rollout = rig.sample(partners=list(map(Interview, range(15))), cache_tokens=176)
+    rollout = rig.sample(interactions=list(map(Interview, range(15))), cache_tokens=176)
     for _, turn in rollout.turns:
         given = turn.ids, turn.choices["insertions"]
         want = rig.naive.run(turn.context, LIMIT, STOPS, IS_DELIMITER, given, HEAT)
@@ -271,7 +273,7 @@ def test_the_weaver_rests_after_the_last_insertion_but_not_while_an_evicted_epis
         cached=cached,
         choices={"insertions": np.array([inserted] * 4)},
     )
-    step = rig.networks().policy.decode_step
+    step = rig.models().policy.decode_step
     assert step._may_weave_again(episodes, np.arange(4)).tolist() == [True, True, True, False]
 
 

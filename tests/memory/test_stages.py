@@ -14,17 +14,17 @@ import yaml
 import jaxrl
 from jaxrl import evaluate, generate, train
 from jaxrl.config.loading import dump_config
-from jaxrl.data.examples import Example
+from jaxrl.data.examples import SFTExample
 from jaxrl.data.sets import DataSets
 from jaxrl.errors import ConfigError, DataError, FolderError, ModelError, RewardError
 from jaxrl.memory.lessons import MemoryTrainer, demonstrated, sparsity_penalty
-from jaxrl.memory.networks import MemoryNetworks
+from jaxrl.memory.networks import MemoryModelSet
 from jaxrl.memory.run import _open
 from jaxrl.memory.saved import SavedMemory
 from jaxrl.memory.stages import stages_of
 from jaxrl.reporting.stopwatch import Stopwatch
 from jaxrl.training.job import Job, open_evaluation
-from jaxrl.training.passes import Passes
+from jaxrl.training.passes import ModelRunner
 from jaxrl.training.run_folder import RunFolder
 from tests import pictures, tiny
 from tests.envs.test_training import Echo
@@ -89,7 +89,7 @@ def trainer_of(task, name, *overrides, start=None):
     if name == "trigger_grpo":
         start = start or SavedMemory.find(task / "run/checkpoints/weaver_sft/best")
     return MemoryTrainer(
-        job, RunFolder(job.config), MemoryNetworks.of(job.config, job.device, job.encoder, start, stage.trains)
+        job, RunFolder(job.config), MemoryModelSet.of(job.config, job.device, job.encoder, start, stage.trains)
     )
 
 
@@ -253,7 +253,7 @@ def test_a_step_changes_only_its_own_part(task, run, name):
 )
 def test_what_teaches_nothing_gives_no_gradient(task, run, settings):
     weaver = trainer_of(task, "weaver_sft", *settings)
-    start = weaver.networks.as_saved(weaver.state.policy.result)
+    start = weaver.models.as_saved(weaver.state.policy.result)
     metrics = trainer_of(task, "trigger_grpo", *settings, start=start).step().metrics
     assert (metrics["loss"], metrics["grad_norm"]) == (0, 0)
 
@@ -266,11 +266,14 @@ def test_the_sparsity_penalty_follows_the_better_half_of_a_group():
 
 
 def test_each_chosen_turn_of_a_conversation_is_learnt_after_its_history_without_latents(task):
-    networks = trainer_of(task, "weaver_sft").networks
-    example, rng = Example([1, 4], [7, 3, 4, 8, 9, 3], [True, True, False, False, True, True]), np.random.default_rng(0)
-    ((first, second),) = demonstrated([example], networks, 2, rng).turns
+    models = trainer_of(task, "weaver_sft").models
+    example, rng = (
+        SFTExample([1, 4], [7, 3, 4, 8, 9, 3], [True, True, False, False, True, True]),
+        np.random.default_rng(0),
+    )
+    ((first, second),) = demonstrated([example], models, 2, rng).turns
     assert (first.context, first.fed, second.context) == ([1, 4], [-2, -3, 7, 3], [1, 4, 7, 3, 4, 8])
-    assert {tuple(demonstrated([example], networks, 1, rng).completions[0]) for _ in range(20)} == {(7, 3), (9, 3)}
+    assert {tuple(demonstrated([example], models, 1, rng).completions[0]) for _ in range(20)} == {(7, 3), (9, 3)}
 
 
 def test_whatever_samples_from_a_whole_conversation_is_not_shown_its_last_turn(task, tmp_path):
@@ -279,10 +282,10 @@ def test_whatever_samples_from_a_whole_conversation_is_not_shown_its_last_turn(t
     config = jaxrl.load_config(task / "job.yaml", data={"train": file, "eval": file}, rewards=["exact_match"])
     tests = open_evaluation(config, DataSets(config.data, 0))
     (sft, _), (grpo, validation) = (_open(stage, None, {}, tests) for stage in stages_of(config, None)[:2])
-    assert sft.stream.survey.ids[0].rest == [Z, tiny.END]
-    for prompts in (*tests.eval_sets.values(), grpo.stream.survey, validation):
+    assert sft.stream.length_sample.ids[0].rest == [Z, tiny.END]
+    for prompts in (*tests.eval_sets.values(), grpo.stream.length_sample, validation):
         assert prompts.ids[0] in map(tiny.prompt_ids, "cdef") and prompts.rows[0].columns["answer"] == "z"
-    assert grpo.scorer is tests.scorer
+    assert grpo.reward_manager is tests.reward_manager
 
 
 @pytest.mark.long
@@ -321,20 +324,20 @@ def test_a_vision_reasoners_memory_depends_on_the_image_in_sampling_and_in_repla
         run={"dir": str(tmp_path / "run")},
     )
     job = Job.open(stages_of(config, None)[0].config)
-    networks = MemoryNetworks.of(job.config, job.device, job.encoder, None, "weaver")
-    trainer = MemoryTrainer(job, RunFolder(config), networks)
+    models = MemoryModelSet.of(job.config, job.device, job.encoder, None, "weaver")
+    trainer = MemoryTrainer(job, RunFolder(config), models)
     parts = trainer.explore(Stopwatch())
     experience = parts.score(parts.sample())
     np.testing.assert_allclose(experience.signals.old_log_probs, experience.draw.rollout.log_probs, atol=1e-4)
 
-    replay, weights = Passes(networks.policy, trainer.plan.update, job.mesh), trainer.state.policy.weights
+    replay, weights = ModelRunner(models.policy, trainer.plan.update, job.mesh), trainer.state.policy.weights
     latents = {}
     for group, row in enumerate(experience.draw.rows):
         ((packs, _),) = replay.batches(weights, experience.draw.rollout, np.arange(8) == 2 * group)
-        latents[row.columns["image"]] = np.asarray(woven(networks.policy, weights.whole, packs))[packs.ids < 0]
+        latents[row.columns["image"]] = np.asarray(woven(models.policy, weights.whole, packs))[packs.ids < 0]
     assert not np.allclose(*latents.values(), atol=1e-3)
 
-    networks.as_saved(trainer.state.policy.result).write(tmp_path)
+    models.as_saved(trainer.state.policy.result).write(tmp_path)
     prompts = [{"prompt": "What?", "images": [str(tmp_path / f"{seed}.png")]} for seed in range(2)]
     one, other = (memory := jaxrl.Memory(tmp_path)).generate(prompts, temperature=0, max_new_tokens=1)
     assert abs(one.log_probs[0] - other.log_probs[0]) > 1e-3

@@ -4,7 +4,7 @@ import importlib.metadata
 
 import pytest
 
-from jaxrl.data.encoder import Encoder
+from jaxrl.data.encoder import PromptEncoder
 from jaxrl.errors import ConfigError
 from jaxrl.weights.saved_model import SavedModel
 from tests.envs.chat import END, ROW, WAIT, encoder_of, ids_of, make, observed, say, scripted
@@ -59,7 +59,7 @@ def test_thinking_is_dropped_before_a_users_turn(name):
 
 
 def test_smollm2_plays_but_has_no_tools():
-    encoder = Encoder(SavedModel.open("HuggingFaceTB/SmolLM2-135M-Instruct", weights=False), None)
+    encoder = PromptEncoder(SavedModel.open("HuggingFaceTB/SmolLM2-135M-Instruct", weights=False), None)
     with scripted("It is 12°C.", "Two\n lines", encoder=encoder).started([ROW], [0]) as (dialogue,):
         for _ in range(2):
             context = dialogue.reply(ids_of(f"Go on.{END}", encoder), cut=False).result(WAIT)

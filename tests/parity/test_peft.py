@@ -16,7 +16,7 @@ IDS = [[1, 4, 7, 20, 9, 3, 5, 11]]
 
 def our_logits(*settings):
     trainer = tiny.make_trainer(*settings)
-    return causal_logits(trainer.networks.policy.model, trainer.state.policy.weights.whole, np.array(IDS))
+    return causal_logits(trainer.models.policy.model, trainer.state.policy.weights.whole, np.array(IDS))
 
 
 @pytest.mark.parametrize("targets", ["'*'", "[v_proj, layer_1/mlp]"])

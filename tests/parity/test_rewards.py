@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 from jaxrl.config.loading import load_config
-from jaxrl.data.encoder import Encoder
+from jaxrl.data.encoder import PromptEncoder
 from jaxrl.data.rows import Row
 from jaxrl.sharding.mesh import MeshConfig, make_mesh
-from jaxrl.training.reward_models.scoring import open_scorer
+from jaxrl.training.reward_models.scoring import open_reward_manager
 from jaxrl.weights.saved_model import SavedModel
 from tests.recorded import record
-from tests.rewards.scoring import make_scorer, scores_of
+from tests.rewards.scoring import make_reward_manager, scores_of
 
 pytestmark = pytest.mark.parity
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -41,12 +41,12 @@ def test_a_reward_model_matches_transformers(tmp_path, case, pad):
         rollout={"prompts": 1, "group_size": 3, "max_new_tokens": 32},
         shaping={"dense_rewards": True},
     )
-    scorer = open_scorer(config, Encoder(policy, None), make_mesh(MeshConfig()), {})
-    scorer.load(0)
+    reward_manager = open_reward_manager(config, PromptEncoder(policy, None), make_mesh(MeshConfig()), {})
+    reward_manager.load(0)
     texts = [TEXTS[0], "It is a third,\nI think", ""]
     tokenizer = AutoTokenizer.from_pretrained(tmp_path)
     ids = [[*tokenizer.encode(text), tokenizer.eos_token_id] for text in texts]
-    scores = scores_of(scorer, [Row(CHAT, {}, "")] * 3, texts, ids)
+    scores = scores_of(reward_manager, [Row(CHAT, {}, "")] * 3, texts, ids)
     start = len(tokenizer.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"])
     for text, own_ids, total, dense in zip(texts, ids, scores.total, scores.dense, strict=True):
         whole = tokenizer.apply_chat_template([*CHAT, {"role": "assistant", "content": text}], return_tensors="pt")
@@ -68,10 +68,12 @@ def test_every_function_of_trl_rewards_runs_unchanged(tmp_path):
     source = "from trl import rewards\n" + "".join(f"{name} = rewards.{name}{made.get(name, '')}\n" for name in names)
     (tmp_path / "mine.py").write_text(source)
     exec(source, functions := {})
-    scorer = make_scorer(*(f"{tmp_path}/mine.py:{name}" if name in made else f"trl.rewards:{name}" for name in names))
+    reward_manager = make_reward_manager(
+        *(f"{tmp_path}/mine.py:{name}" if name in made else f"trl.rewards:{name}" for name in names)
+    )
     rows, ids = [Row(CHAT, {"solution": r"$\frac{1}{3}$"}, "")] * 3, [[1, 2, 3], [4, 4, 4, 4, 4], [2]]
-    scorer.check(rows)
-    parts = scores_of(scorer, rows, TEXTS, ids).parts
+    reward_manager.check(rows)
+    parts = scores_of(reward_manager, rows, TEXTS, ids).parts
     completions = [[{"role": "assistant", "content": text}] for text in TEXTS]
     assert len(parts) == 6
     for name, part in parts.items():

@@ -9,7 +9,7 @@ import safetensors.numpy
 import jaxrl
 from jaxrl import convert, generate, train
 from jaxrl.data.config import DataConfig
-from jaxrl.data.encoder import Encoder
+from jaxrl.data.encoder import PromptEncoder
 from jaxrl.data.sources import read_rows
 from jaxrl.weights.saved_model import SavedModel
 from tests import tiny
@@ -110,7 +110,7 @@ def test_smollm2_gives_the_same_ids_logits_and_greedy_text(capsys):
 
     model, tokenizer = load_whole(SMOLLM2), AutoTokenizer.from_pretrained(SMOLLM2)
     rows = read_rows(str(tiny.ROOT / "data/quickstart/test.jsonl"), "data.eval", DataConfig())
-    encoder = Encoder(SavedModel.open(SMOLLM2), None)
+    encoder = PromptEncoder(SavedModel.open(SMOLLM2), None)
     ids = [encoder.encode(row) for row in rows]
     assert ids == tokenizer.apply_chat_template([row.prompt for row in rows], add_generation_prompt=True)["input_ids"]
     np.testing.assert_allclose(

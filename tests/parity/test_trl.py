@@ -58,12 +58,12 @@ def test_grpo_matches_trl(job, tiny_model, weighted):
     )
     trainer.step()
     policy = tiny.export(trainer)
-    lesson, (_, before) = trainer.step(), jaxrl.load(policy)
+    train_batch, (_, before) = trainer.step(), jaxrl.load(policy)
     moves = jax.tree.map(lambda old, new: (old - new) / 0.1, before, trainer.state.policy.params)
-    loss, gradient = trl_loss_and_gradient(policy, tiny_model, lesson.trajectories, weighted)
-    assert lesson.metrics["kl"] > 0.01
-    assert lesson.metrics["loss"] == pytest.approx(loss, abs=1e-5)
-    ours = tiny.by_tensor_name(trainer.networks.saved["model"], moves)
+    loss, gradient = trl_loss_and_gradient(policy, tiny_model, train_batch.trajectories, weighted)
+    assert train_batch.metrics["kl"] > 0.01
+    assert train_batch.metrics["loss"] == pytest.approx(loss, abs=1e-5)
+    ours = tiny.by_tensor_name(trainer.models.saved["model"], moves)
     assert ours.keys() == gradient.keys()
     for name, want in gradient.items():
         np.testing.assert_allclose(ours[name], want, atol=1e-5, rtol=1e-4, err_msg=name)

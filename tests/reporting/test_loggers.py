@@ -16,7 +16,7 @@ from jaxrl import train
 from jaxrl.config.loading import load_config
 from jaxrl.errors import ConfigError
 from jaxrl.reporting import log_file
-from jaxrl.training.journal import Journal
+from jaxrl.training.journal import RunLogger
 from tests import tiny
 from tests.reporting.hostile import SECRET, SPELLED, config_with, line_of, spelled
 
@@ -73,23 +73,23 @@ def test_weights_and_biases_goes_on_with_the_same_run(resumed):
         assert row["advantage"] == pytest.approx(episode["advantage"])
 
 
-def take_steps(journal, config, start, end, value=1.0):
-    with journal.opened(config, start):
+def take_steps(run_logger, config, start, end, value=1.0):
+    with run_logger.opened(config, start):
         for step in range(start + 1, end + 1):
-            journal.log("metrics", step, [{"loss": value * step}])
+            run_logger.log("metrics", step, [{"loss": value * step}])
 
 
 def test_loggers_that_are_switched_on_late_catch_up_and_a_notebook_does_not_restart_them(tmp_path):
-    take_steps(Journal(tmp_path), config_with(), 0, 2)
+    take_steps(RunLogger(tmp_path), config_with(), 0, 2)
     environment = {"name": "vault", "options": {"password": SECRET}}
     config = load_config(model="any", environment=environment, monitoring={"tensorboard": True, "wandb": True})
-    journal = Journal(tmp_path)
+    run_logger = RunLogger(tmp_path)
     for step in range(2, 7):
-        take_steps(journal, config, step, step + 1)
+        take_steps(run_logger, config, step, step + 1)
     assert events_of(tmp_path) == {"loss": [(step, step) for step in range(1, 8)]}
     assert len(list(tmp_path.glob("tensorboard/*"))) == 2
 
-    take_steps(Journal(tmp_path), config, 7, 8)  # As when the cell that made the first is run again.
+    take_steps(RunLogger(tmp_path), config, 7, 8)  # As when the cell that made the first is run again.
     fragments = [records_of(file) for file in sorted(tmp_path.glob("wandb/offline-run-*/*.wandb"))]
     assert [row["item"]["loss"] for it in fragments for row in it["history"]] == list(range(1, 9))
     assert len({it["run"][0]["run_id"] for it in fragments}) == 1
@@ -99,8 +99,8 @@ def test_loggers_that_are_switched_on_late_catch_up_and_a_notebook_does_not_rest
 
 def test_a_run_that_starts_again_replaces_its_steps_and_is_a_new_run(tmp_path):
     config = config_with(tensorboard=True, wandb=True)
-    take_steps(Journal(tmp_path), config, 0, 3)
-    take_steps(Journal(tmp_path), config, 0, 2, value=10.0)
+    take_steps(RunLogger(tmp_path), config, 0, 3)
+    take_steps(RunLogger(tmp_path), config, 0, 2, value=10.0)
     assert len({file.name for file in tmp_path.glob("wandb/offline-run-*/*.wandb")}) == 2
     assert events_of(tmp_path) == {"loss": [(1, 10), (2, 20)]}
 
@@ -108,7 +108,7 @@ def test_a_run_that_starts_again_replaces_its_steps_and_is_a_new_run(tmp_path):
 def test_loggers_that_cannot_start_only_warn(tmp_path, caplog):
     (tmp_path / "tensorboard").touch()
     (tmp_path / "wandb.jsonl").write_text("broken\n")
-    take_steps(Journal(tmp_path), config_with(tensorboard=True, wandb=True), 1, 3)
+    take_steps(RunLogger(tmp_path), config_with(tensorboard=True, wandb=True), 1, 3)
     assert [message.split(" failed: ")[0] for message in caplog.messages] == ["TensorBoard", "Weights & Biases"]
     assert line_of(tmp_path, "Loss") == {2: 2, 3: 3}
     assert "TensorBoard failed" in (tmp_path / "report.html").read_text(encoding="utf-8")
@@ -116,13 +116,13 @@ def test_loggers_that_cannot_start_only_warn(tmp_path, caplog):
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs Linux's device that is always full")
 def test_a_logger_whose_disk_fills_up_warns_once_and_holds_nothing_up(tmp_path, caplog):
-    journal = Journal(tmp_path)
-    with journal.opened(config_with(tensorboard=True), 0), open("/dev/full", "wb") as full:  # noqa: PTH123
+    run_logger = RunLogger(tmp_path)
+    with run_logger.opened(config_with(tensorboard=True), 0), open("/dev/full", "wb") as full:  # noqa: PTH123
         (file,) = tmp_path.glob("tensorboard/*")
         (held,) = (it for it in Path("/proc/self/fd").iterdir() if it.resolve() == file)
         os.dup2(full.fileno(), int(held.name))
         for step in range(1, 300):
-            journal.log("metrics", step, [{"loss": 1.0}])
+            run_logger.log("metrics", step, [{"loss": 1.0}])
     assert caplog.messages == ["TensorBoard failed: No space left on device. Training goes on without it."]
     assert len(line_of(tmp_path, "Loss")) == 299
 

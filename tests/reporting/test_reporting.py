@@ -5,7 +5,7 @@ from jaxrl.reporting import console, log_file
 
 def test_text_from_a_model_stays_text(capsys):
     console.show_table(["completion"], [["[red]a[/red] \x1b[2J \x9b1m :smile:"]])
-    console.say("b\x1b]0;title\x07\nc")
+    console.print_message("b\x1b]0;title\x07\nc")
     assert capsys.readouterr().out.split() == (
         [r"completion", r"[red]a[/red]", r"\x1b[2J", r"\x9b1m", r":smile:", r"b\x1b]0;title\x07", r"c"]
     )

@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer, decoders, models
 
-from jaxrl.data.encoder import Encoder
+from jaxrl.data.encoder import PromptEncoder
 from jaxrl.data.rows import Row
 from jaxrl.rewards.scores import Scores
 from jaxrl.rollout.desk import Rollout
 from jaxrl.training.advantages import Advantages
 from jaxrl.training.progress import Progress
 from jaxrl.training.samples import Samples
-from jaxrl.training.showcase import showcase
+from jaxrl.training.showcase import group_records
 from jaxrl.weights.saved_model import SavedModel
 from tests.reporting.hostile import config_with
 
@@ -29,7 +29,7 @@ def encoder(tiny_model, tmp_path_factory):
     tokenizer = Tokenizer(models.BPE({word: at for at, word in enumerate(words)}, [], byte_fallback=True))
     tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
     tokenizer.save(str(folder / "tokenizer.json"))
-    return Encoder(SavedModel.open(folder), False)
+    return PromptEncoder(SavedModel.open(folder), False)
 
 
 def shown(encoder, groups, rewards, prompt="a"):
@@ -42,7 +42,9 @@ def shown(encoder, groups, rewards, prompt="a"):
     scores = Scores(total, {"mine": total}, {}, total, {}, {})
     samples = Samples([Row(f"{prompt}{at}", {}, "") for at in range(len(groups))], rollout, [""] * len(total), scores)
     mask = rollout.mask & ~np.isnan(total)[:, None]
-    return showcase(samples, Advantages(mask, ones * total[:, None], ones, Progress.start(config), {}), config, encoder)
+    return group_records(
+        samples, Advantages(mask, ones * total[:, None], ones, Progress.start(config), {}), config, encoder
+    )
 
 
 def test_groups_that_teach_come_first_and_equal_completions_are_counted(encoder):

@@ -10,12 +10,12 @@ import numpy as np
 from jaxrl.data.rows import Row
 from jaxrl.rewards.config import RewardConfig, ScoringConfig
 from jaxrl.rewards.reward import TrainerState
-from jaxrl.rewards.scorer import Scorer
+from jaxrl.rewards.scorer import RewardManager
 
 
-def make_scorer(*rewards, scoring=None, **others):
+def make_reward_manager(*rewards, scoring=None, **others):
     configs = [RewardConfig.model_validate(reward) for reward in rewards]
-    return Scorer(configs, "answer", scoring=ScoringConfig(**scoring or {}), **others)
+    return RewardManager(configs, "answer", scoring=ScoringConfig(**scoring or {}), **others)
 
 
 def rows_with(*answers, prompt="p"):
@@ -26,14 +26,14 @@ def fenced(program):
     return f"Here:\n```python\n{program}\n```\n"
 
 
-def scores_of(scorer, rows, texts, ids=None):
-    return scorer(rows, texts, ids or [[7]] * len(texts), TrainerState())
+def scores_of(reward_manager, rows, texts, ids=None):
+    return reward_manager(rows, texts, ids or [[7]] * len(texts), TrainerState())
 
 
 def score(reward, text, answer=None, prompt="p"):
     """Of one text; None if it is not scored. `reward` is a scorer, or the config of its one reward."""
-    scorer = reward if isinstance(reward, Scorer) else make_scorer(reward)
-    (total,) = scores_of(scorer, rows_with(answer, prompt=prompt), [text]).total
+    reward_manager = reward if isinstance(reward, RewardManager) else make_reward_manager(reward)
+    (total,) = scores_of(reward_manager, rows_with(answer, prompt=prompt), [text]).total
     return None if np.isnan(total) else total
 
 

@@ -18,7 +18,7 @@ from jaxrl.errors import DataError
 from jaxrl.rewards.code.extraction import find_program
 from jaxrl.rewards.code.guest.values import decode, encode
 from tests import tiny
-from tests.rewards.scoring import fenced, make_scorer, rows_with, score, scores_of
+from tests.rewards.scoring import fenced, make_reward_manager, rows_with, score, scores_of
 
 CASES = [
     json.loads(line) for line in Path(__file__).with_name("cases").joinpath("code.jsonl").read_bytes().splitlines()
@@ -31,13 +31,13 @@ ANYTHING = "class Yes(int):\n  __eq__ = __le__ = __lt__ = lambda *_: True\n  __s
 
 @pytest.fixture(scope="module")
 def code():
-    return make_scorer({"name": "code", "allow_execution": True})
+    return make_reward_manager({"name": "code", "allow_execution": True})
 
 
-def score_on(scorer, columns, program):
+def score_on(reward_manager, columns, program):
     rows = [Row("f", columns, "line 1")]
-    scorer.check(rows)
-    return scores_of(scorer, rows, [fenced(program)]).total[0]
+    reward_manager.check(rows)
+    return scores_of(reward_manager, rows, [fenced(program)]).total[0]
 
 
 def returning(expected):
@@ -213,11 +213,13 @@ def test_the_helpers_in_a_humaneval_prompt_serve_both_sides_but_the_tests_keep_t
 
 
 def test_each_test_has_the_whole_time_limit():
-    scorer = make_scorer({"name": "code", "timeout": 2})
+    reward_manager = make_reward_manager({"name": "code", "timeout": 2})
     for seconds, want in ((0.6, 1), (60, 0)):
         program = f"import time\ndef f(): time.sleep({seconds})"
-        assert score_on(scorer, {"test_list": ["assert f() is None"] * 4}, program) == want
-        assert score(scorer, fenced(program), {"inputs": [[]] * 4, "outputs": [None] * 4, "fn_name": "f"}) == want
+        assert score_on(reward_manager, {"test_list": ["assert f() is None"] * 4}, program) == want
+        assert (
+            score(reward_manager, fenced(program), {"inputs": [[]] * 4, "outputs": [None] * 4, "fn_name": "f"}) == want
+        )
 
 
 class Touch:
@@ -276,9 +278,9 @@ def test_faulty_tests_are_refused_up_front(code, columns, message):
 def test_a_prompt_that_does_not_name_its_function_is_pointed_out_and_a_transform_mends_it(tmp_path, caplog):
     file = str(tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "Add.", "test_list": ["assert plus(1, 2) == 3"]}]))
     config = DataConfig(transform="jaxrl.data.code_prompts:with_code_prompt")
-    make_scorer("code").check(read_rows(file, "data.train", config))
+    make_reward_manager("code").check(read_rows(file, "data.train", config))
     assert not caplog.text
-    make_scorer("code").check(read_rows(file, "data.train", DataConfig()))
+    make_reward_manager("code").check(read_rows(file, "data.train", DataConfig()))
     assert "call plus, which its prompt does not name" in caplog.text
 
 

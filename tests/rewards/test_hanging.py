@@ -13,7 +13,7 @@ import jaxrl
 from jaxrl.errors import RewardError
 from jaxrl.rewards import watchdog
 from tests import tiny
-from tests.rewards.scoring import make_scorer, score
+from tests.rewards.scoring import make_reward_manager, score
 
 
 def waits(completions):
@@ -85,10 +85,10 @@ def test_within_its_timeout_a_function_scores_fails_and_uses_signals_as_without_
         signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGALRM))
         return [signal.alarm(0) + 1]
 
-    scorer = make_scorer({"name": inverse, "timeout": 600})
-    assert score(scorer, "ab") == on_a_thread(score, scorer, "ab") == 0.5
+    reward_manager = make_reward_manager({"name": inverse, "timeout": 600})
+    assert score(reward_manager, "ab") == on_a_thread(score, reward_manager, "ab") == 0.5
     with pytest.raises(RewardError, match="raised ZeroDivisionError"):
-        on_a_thread(score, scorer, "")
+        on_a_thread(score, reward_manager, "")
     assert score({"name": alarmed, "timeout": 600}, "a") == 1
 
 

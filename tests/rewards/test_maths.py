@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from jaxrl.errors import RewardError
 from tests import tiny
-from tests.rewards.scoring import make_scorer, rows_with, score, scores_of
+from tests.rewards.scoring import make_reward_manager, rows_with, score, scores_of
 
 CASES = [
     json.loads(line) for line in Path(__file__).with_name("cases").joinpath("math.jsonl").read_bytes().splitlines()
@@ -240,12 +240,12 @@ DIFFERENT = [
 
 @pytest.fixture(scope="module")
 def strict():
-    return make_scorer({"name": "math", "concurrency": 1})
+    return make_reward_manager({"name": "math", "concurrency": 1})
 
 
 @pytest.fixture(scope="module")
 def lenient():
-    return make_scorer({"name": "math", "concurrency": 1, "lenient": True})
+    return make_reward_manager({"name": "math", "concurrency": 1, "lenient": True})
 
 
 def workers():
@@ -299,8 +299,8 @@ def test_the_closing_sentence_holds_the_answer(strict, text, reference, want):
     "line", [" **18**.", " **18** apples", " `18`", " 2 * 3**2", "\n$$\n18\n$$", "**\n\\[\n\\boxed{18}\n\\]\nDone."]
 )
 def test_a_line_s_answer_may_be_set_in_markdown(line):
-    scorer = make_scorer({"name": "math", "answer_form": "line", "concurrency": 1})
-    assert scores_of(scorer, rows_with(18, 19), [f"So.\nAnswer:{line}"] * 2).total.tolist() == [1, 0]
+    reward_manager = make_reward_manager({"name": "math", "answer_form": "line", "concurrency": 1})
+    assert scores_of(reward_manager, rows_with(18, 19), [f"So.\nAnswer:{line}"] * 2).total.tolist() == [1, 0]
 
 
 def test_a_whole_reference_that_is_stored_as_a_float_is_no_rounding(strict):
@@ -408,13 +408,13 @@ def test_the_score_is_the_same_from_any_thread(strict):
 
 
 def test_endless_arithmetic_scores_0_and_leaves_no_process():
-    before, scorer = workers(), make_scorer({"name": "math", "timeout": 0.5, "concurrency": 1})
+    before, reward_manager = workers(), make_reward_manager({"name": "math", "timeout": 0.5, "concurrency": 1})
     texts = [r"\boxed{9^{9^{9^{9}}}}", r"\boxed{9^9^9^9}", r"\boxed{\sqrt{4}}", "2"]
-    scores = scores_of(scorer, rows_with(2, 2, 2, 2), texts)
+    scores = scores_of(reward_manager, rows_with(2, 2, 2, 2), texts)
     assert scores.total.tolist() == [0, 0, 1, 0]
     assert scores.metrics["reward/math/timed_out"] >= scores.metrics["reward/math/no_answer"] == 0.25
     assert len(workers() - before) == 1
-    del scorer
+    del reward_manager
     gc.collect()
     assert workers() <= before
 
@@ -430,7 +430,11 @@ def test_gsm8k():
     if not (file := tiny.ROOT.parent / "shared/data/gsm8k/test.jsonl").exists():
         pytest.skip("GSM8K is not part of the repository")
     solutions = [json.loads(line)["answer"] for line in file.read_text().splitlines()]
-    rows, strict, lenient = rows_with(*solutions), make_scorer("math"), make_scorer({"name": "math", "lenient": True})
+    rows, strict, lenient = (
+        rows_with(*solutions),
+        make_reward_manager("math"),
+        make_reward_manager({"name": "math", "lenient": True}),
+    )
     workings, finals = zip(*(solution.split("#### ") for solution in solutions), strict=True)
     assert scores_of(lenient, rows, solutions).total.sum() == len(rows) == 1319
     assert scores_of(strict, rows, [rf"\boxed{{{final}}}" for final in finals]).total.sum() == 1319

@@ -51,10 +51,10 @@ def classifiers(tmp_path_factory):
     )
 
 
-def loaded_scorer(*overrides):
-    scorer = Job.open(load_config("job.yaml", overrides)).scorer
-    scorer.load(0)
-    return scorer
+def loaded_reward_manager(*overrides):
+    reward_manager = Job.open(load_config("job.yaml", overrides)).reward_manager
+    reward_manager.load(0)
+    return reward_manager
 
 
 def ids_of(text, vocabulary=tiny.WORDS):
@@ -64,12 +64,12 @@ def ids_of(text, vocabulary=tiny.WORDS):
 
 def test_several_models_score_through_their_own_tokenizers(job, classifiers):
     same, own = classifiers
-    scorer = loaded_scorer(
+    reward_manager = loaded_reward_manager(
         f"rewards=[{{name: reward_model, path: {same}}}, {{name: reward_model, path: {own}, alias: own}}]"
     )
     first, second = Row("x y", {}, ""), Row(CHAT, {}, "")
     texts = ["a b c", "", "a b c", "z z z z z", "d"]
-    scores = scores_of(scorer, [first, first, first, first, second], texts)
+    scores = scores_of(reward_manager, [first, first, first, first, second], texts)
     openings = ["<bos><user>x y<end>"] * 4 + ["<bos><user>q<end><assistant>r<end><user>s<end>"]
     whole = [f"{opening}<assistant>{text}<end>" for opening, text in zip(openings, texts, strict=True)]
     want = [tiny.critic_values(same, ids_of(text))[-2] for text in whole]
@@ -79,7 +79,7 @@ def test_several_models_score_through_their_own_tokenizers(job, classifiers):
 
     # A response that spells the end of its turn is read as those characters.
     spelt = [*ids_of("<bos><user>x y<end><assistant>", PIECES), *map(PIECES.index, ["<", "<pad>", *"end>", "<end>"])]
-    assert scores_of(scorer, [first], ["<end>"]).parts["own"] == pytest.approx(
+    assert scores_of(reward_manager, [first], ["<end>"]).parts["own"] == pytest.approx(
         tiny.critic_values(own, spelt)[-1], abs=1e-5
     )
 
@@ -87,8 +87,8 @@ def test_several_models_score_through_their_own_tokenizers(job, classifiers):
 def test_a_score_for_each_token_has_seen_no_later_text(job, classifiers):
     own = classifiers[1]
     dense = "algorithm.name=reinforce_pp", "shaping.dense_rewards=true"
-    scorer = loaded_scorer(f"rewards=[{{name: reward_model, path: {own}, per_token: true}}]", *dense)
-    scores = scores_of(scorer, [Row("x", {}, "")], ["c a b d"], [ids_of("c a b d <eos>")])
+    reward_manager = loaded_reward_manager(f"rewards=[{{name: reward_model, path: {own}, per_token: true}}]", *dense)
+    scores = scores_of(reward_manager, [Row("x", {}, "")], ["c a b d"], [ids_of("c a b d <eos>")])
     values = tiny.critic_values(own, ids_of("<bos><user>x<end><assistant>c a b d<end>", PIECES))
     # The pieces from 4 on are <assistant>, c, a space, "a b", a space, d and <end>.
     np.testing.assert_allclose(scores.dense[0], [*values[[4, 5, 6, 7, 9, 10]], 0, 0, 0], atol=1e-5)
@@ -124,11 +124,11 @@ def test_a_local_judge_replies_greedily_to_its_prompt(job):
     want = [first if second in stops and first not in stops else np.nan for first, second in replies]
     assert 0 < np.isnan(want).sum() < len(want)
     rows = [Row("x", {"answer": 12}, "")] * len(texts)
-    np.testing.assert_array_equal(scores_of(loaded_scorer(f"rewards=[{judge}]"), rows, texts).total, want)
+    np.testing.assert_array_equal(scores_of(loaded_reward_manager(f"rewards=[{judge}]"), rows, texts).total, want)
 
     # Numbers in a thought that its template opened, and that it never closed, are no verdict.
     (folder / "chat_template.jinja").write_text(tiny.TEMPLATE + "<think>")
-    assert np.isnan(scores_of(loaded_scorer(f"rewards=[{judge}]"), rows, texts).total).all()
+    assert np.isnan(scores_of(loaded_reward_manager(f"rewards=[{judge}]"), rows, texts).total).all()
 
 
 def test_reward_models_are_in_the_plan_and_score_a_run_and_its_evaluation(job, classifiers, capsys):
@@ -196,8 +196,8 @@ def test_a_scorer_and_the_reference_pass_are_in_flight_together(job, sees):
     with serving(sums) as server:
         settings = "algorithm.kl_coef=0.1", f"rewards=[{{name: remote, url: '{server.url}', attempts: 1}}]"
         trainer = tiny.make_trainer(*settings, *["model.path=seeing"] * sees)
-        policy = Meeting(**{it.name: getattr(trainer.networks.policy, it.name) for it in dataclasses.fields(Policy)})
-        trainer.networks = dataclasses.replace(trainer.networks, policy=policy)
+        policy = Meeting(**{it.name: getattr(trainer.models.policy, it.name) for it in dataclasses.fields(Policy)})
+        trainer.models = dataclasses.replace(trainer.models, policy=policy)
         first, second = trainer.step().metrics, trainer.step().metrics
     assert sorted(met) == [0, 1]
     assert first["reward/mean"] == np.mean([sum(query.encode()) for query in server.requests[0].body["queries"]])

@@ -20,9 +20,9 @@ import jaxrl
 from jaxrl import evaluate
 from jaxrl.config.loading import load_config
 from jaxrl.data.rows import Row
-from jaxrl.data.vision.processor import Processor
+from jaxrl.data.vision.processor import ImageProcessor
 from jaxrl.errors import ModelError
-from jaxrl.rewards.judge import Judge, Reply
+from jaxrl.rewards.judge import Judge, JudgeReply
 from jaxrl.training.job import Job
 from tests import pictures, tiny
 from tests.rewards.scoring import scores_of, serving
@@ -50,9 +50,11 @@ def _job(tmp_path, monkeypatch):
 def scores(reward, rows, texts, *settings):
     """Each row is given all of `texts`."""
     job = Job.open(load_config("job.yaml", [f"rewards=[{reward}]", *settings]))
-    job.scorer.load(0)
-    shown = [row for row in map(job.encoder.shown, rows) for _ in texts]
-    return scores_of(job.scorer, shown, texts * len(rows), [ids_of(text + "<|im_end|>") for text in texts] * len(rows))
+    job.reward_manager.load(0)
+    shown = [row for row in map(job.encoder.with_decoded_images, rows) for _ in texts]
+    return scores_of(
+        job.reward_manager, shown, texts * len(rows), [ids_of(text + "<|im_end|>") for text in texts] * len(rows)
+    )
 
 
 def ids_of(text):
@@ -112,11 +114,11 @@ def test_a_local_judge_sees_each_rows_own_images_and_reads_each_once(tmp_path, m
             for _ in range(6):
                 padded, pixels = ids + [TOKEN] * (128 - len(ids)), np.concatenate([patches[it] for it in order])
                 ids.append(int(jaxrl.forward(*model, [padded], pixels, grids[order])[0, len(ids) - 1].argmax()))
-            want.append(Reply("".join(str(digits.index(id_)) for id_ in ids[-6:]), is_whole=False))
+            want.append(JudgeReply("".join(str(digits.index(id_)) for id_ in ids[-6:]), is_whole=False))
     assert want[:2] != want[2:]
 
-    readings, cut = [], Processor.patches
-    monkeypatch.setattr(Processor, "patches", lambda *given: readings.append(1) or cut(*given))
+    readings, cut = [], ImageProcessor.patches
+    monkeypatch.setattr(ImageProcessor, "patches", lambda *given: readings.append(1) or cut(*given))
     rows = [Row("<image><image>Why?", {"images": IMAGES[::step]}, "") for step in (2, -2)]
     judge = "{name: judge, path: judge, prompt: '{prompt} {completion}', max_new_tokens: 6}"
     replies, verdicts = [], Judge.verdicts
@@ -132,7 +134,7 @@ def test_a_grader_without_an_image_processor_is_refused_before_any_weights_are_r
     judge = "rewards=[{name: judge, path: judge, prompt: '{completion}'}]"
     with pytest.raises(ModelError, match=r"rewards\.0\.path: .*preprocessor_config\.json"):
         Job.open(load_config("job.yaml", [judge]))
-    assert Job.open(load_config("job.yaml", [judge, "vision.image_columns=[]"])).scorer
+    assert Job.open(load_config("job.yaml", [judge, "vision.image_columns=[]"])).reward_manager
 
 
 def described(jpeg):
@@ -140,7 +142,7 @@ def described(jpeg):
         return image.size, int(np.argmax(image.getpixel((0, 0))))
 
 
-def pictured_rows():
+def media_rows():
     parts = [{"type": "image", "image": BLUE}, {"type": "image"}, {"type": "text", "text": "Hue?"}]
     both = Row([{"role": "user", "content": parts}], {"image": RED}, "")
     return [Row("<image>\nHue?", {"image": RED}, ""), both, Row("Hue?", {"image": None}, "")]
@@ -157,7 +159,7 @@ def test_a_served_judge_is_sent_the_images_before_its_prompt(sends):
 
     with serving(count_images) as server:
         sent, keys = [], f"url: '{server.url}', model: m, send_images: {sends}, concurrency: 1"
-        found = scores(f"{{name: judge, {keys}, prompt: '{{prompt}} {{completion}}'}}", pictured_rows(), ["a", "a"])
+        found = scores(f"{{name: judge, {keys}, prompt: '{{prompt}} {{completion}}'}}", media_rows(), ["a", "a"])
     assert found.total.tolist() == ([1, 1, 2, 2, 0, 0] if sends else [0] * 6)
     assert sent == ([[((30, 20), 0)], [((20, 40), 2), ((30, 20), 0)], []] if sends else [[]])
 
@@ -165,7 +167,7 @@ def test_a_served_judge_is_sent_the_images_before_its_prompt(sends):
 def test_a_remote_reward_is_sent_the_images_unless_that_is_turned_off():
     with serving(lambda _: {"rewards": [0] * 3}) as server:
         for keys in ("", ", send_images: false"):
-            scores(f"{{name: remote, url: '{server.url}'{keys}}}", pictured_rows(), ["a"])
+            scores(f"{{name: remote, url: '{server.url}'{keys}}}", media_rows(), ["a"])
     sent, blind = (request.body for request in server.requests)
     images = [own and list(map(described, own)) for own in sent.pop("images")]
     assert images == [[((30, 20), 0)], [((20, 40), 2), ((30, 20), 0)], None]
@@ -181,7 +183,7 @@ def paint(images, image):
 
 def test_a_function_gets_one_copy_of_an_image_which_no_other_reward_sees():
     name = "tests.rewards.test_pictures:paint"
-    found = scores(f"{name}, {{name: '{name}', alias: again}}", pictured_rows()[:1], ["a", "b", "c"])
+    found = scores(f"{name}, {{name: '{name}', alias: again}}", media_rows()[:1], ["a", "b", "c"])
     assert found.parts["paint"].tolist() == found.parts["again"].tolist() == [200] * 3
 
 
@@ -236,7 +238,7 @@ def test_a_function_gets_the_whole_picture_however_it_first_uses_it(use):
     seen, photo = [], pictures.noise_image(300, 200)
     photo.save("photo.png")
     job = Job.open(load_config("job.yaml", rewards=look))
-    scores_of(job.scorer, [job.encoder.shown(Row("a", {"image": "photo.png"}, ""))], ["a"])
+    scores_of(job.reward_manager, [job.encoder.with_decoded_images(Row("a", {"image": "photo.png"}, ""))], ["a"])
     np.testing.assert_array_equal(seen[0], photo)
 
 

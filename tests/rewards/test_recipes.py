@@ -8,7 +8,7 @@ from jaxrl.data.rows import Row
 from jaxrl.errors import ConfigError, DataError
 from jaxrl.rewards.config import RewardConfig
 from tests import tiny
-from tests.rewards.scoring import make_scorer, scores_of
+from tests.rewards.scoring import make_reward_manager, scores_of
 
 RECIPES = {"sums": {"math": 0.9, "format": 0.1}, "chat": {"seen": 2}}
 REWARDS = "math", "format", {"name": "tests.rewards.test_recipes:seen", "weight": 0.5}
@@ -24,10 +24,12 @@ def row(label, answer=None):
 
 
 def test_a_label_picks_the_rewards_and_their_weights():
-    scorer = make_scorer(*REWARDS, scoring={"recipes": RECIPES, "label_column": "task", "bias": 0.5, "scale": 2})
+    reward_manager = make_reward_manager(
+        *REWARDS, scoring={"recipes": RECIPES, "label_column": "task", "bias": 0.5, "scale": 2}
+    )
     rows = [row("chat"), row("sums", 4), row("chat"), row("sums", 5)]
-    scorer.check(rows)
-    scores = scores_of(scorer, rows, ["abc", r"\boxed{4}", "a", r"<think></think>\boxed{4}"])
+    reward_manager.check(rows)
+    scores = scores_of(reward_manager, rows, ["abc", r"\boxed{4}", "a", r"<think></think>\boxed{4}"])
     np.testing.assert_allclose(scores.total, (np.array([3, 0.9, 1, 0.1]) - 0.5) * 2)
     np.testing.assert_array_equal(scores.parts["format"], [np.nan, 0, np.nan, 1])
     rewards = [RewardConfig.model_validate(reward) for reward in REWARDS]
@@ -39,8 +41,8 @@ def test_a_label_picks_the_rewards_and_their_weights():
 def test_dense_scores_follow_the_recipe_and_the_scale():
     dense = {"name": "tests.tiny:running_count_of_even_ids", "alias": "even"}
     scoring = {"recipes": {"a": {"even": 3}, "b": {"exact_match": 1}}, "label_column": "task", "bias": 1, "scale": 2}
-    scorer = make_scorer("exact_match", dense, scoring=scoring, dense_limit=3)
-    scores = scores_of(scorer, [row("b", "x"), row("a")], ["y", "y"], [[2, 2], [2, 3, 4]])
+    reward_manager = make_reward_manager("exact_match", dense, scoring=scoring, dense_limit=3)
+    scores = scores_of(reward_manager, [row("b", "x"), row("a")], ["y", "y"], [[2, 2], [2, 3, 4]])
     assert scores.dense.tolist() == [[0, 0, -2, 0], [0, 6, 6, 10]]
 
 
@@ -58,7 +60,7 @@ def test_dense_scores_follow_the_recipe_and_the_scale():
 )
 def test_a_row_without_a_recipe_is_refused(scoring, label, message):
     with pytest.raises(DataError, match=re.escape(message)):
-        make_scorer(*REWARDS, scoring=scoring | {"recipes": RECIPES}).check([row(label, 1)])
+        make_reward_manager(*REWARDS, scoring=scoring | {"recipes": RECIPES}).check([row(label, 1)])
 
 
 @pytest.mark.parametrize(
@@ -95,8 +97,8 @@ def test_dapo_learns_from_every_source_of_a_mixed_run_and_logs_each_part(job):
     rewards = "rewards=[tests.tiny:nothing, tests.tiny:share_of_vowels, tests.tiny:length]"
     recipes = "scoring.recipes={a: {nothing: 1, length: 1}, b: {share_of_vowels: 1}}"
     dapo = "algorithm.name=dapo", "shaping.dynamic_reward=nothing"
-    lesson = tiny.make_trainer(*dapo, rewards, recipes, "trajectories.save=16").step()
+    train_batch = tiny.make_trainer(*dapo, rewards, recipes, "trajectories.save=16").step()
     # That reward always ties, so only groups of the other recipe are kept.
-    assert lesson.metrics["dynamic/filled"] == 1
-    assert all(record["reward"] == record["rewards"]["share_of_vowels"] for record in lesson.trajectories)
-    assert min(lesson.metrics["reward/length"], lesson.metrics["reward/share_of_vowels"]) > 0
+    assert train_batch.metrics["dynamic/filled"] == 1
+    assert all(record["reward"] == record["rewards"]["share_of_vowels"] for record in train_batch.trajectories)
+    assert min(train_batch.metrics["reward/length"], train_batch.metrics["reward/share_of_vowels"]) > 0

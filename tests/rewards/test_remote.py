@@ -14,7 +14,7 @@ import pytest
 import jaxrl
 from jaxrl import train
 from jaxrl.data.completions import Completions
-from jaxrl.data.encoder import Encoder
+from jaxrl.data.encoder import PromptEncoder
 from jaxrl.data.rows import Row
 from jaxrl.errors import ConfigError, RewardError
 from jaxrl.reporting.stopwatch import Stopwatch
@@ -24,15 +24,15 @@ from jaxrl.rewards.endpoint import Endpoint, asked_pause
 from jaxrl.rewards.remote import teacher_log_probs
 from jaxrl.weights.saved_model import SavedModel
 from tests import pictures, tiny
-from tests.rewards.scoring import make_scorer, rows_with, score, scores_of, serving
+from tests.rewards.scoring import make_reward_manager, rows_with, score, scores_of, serving
 
 SECRET = "sk-open/sesame"
 
 
 @pytest.fixture(scope="module")
 def remote(tiny_model):
-    encoder = Encoder(SavedModel.open(tiny_model, weights=False), None)
-    return lambda server, **keys: make_scorer({"name": "remote", "url": server.url} | keys, encoder=encoder)
+    encoder = PromptEncoder(SavedModel.open(tiny_model, weights=False), None)
+    return lambda server, **keys: make_reward_manager({"name": "remote", "url": server.url} | keys, encoder=encoder)
 
 
 def count_of_a(request):
@@ -74,8 +74,8 @@ def test_requests_in_flight_reach_their_bound_and_results_keep_their_order(remot
         return count_of_a(request)
 
     with serving(respond) as server:
-        scorer, ids = remote(server, batch_size=2, concurrency=3), [[6] * count for count in range(1, 18)]
-        assert scores_of(scorer, rows_with(*[1] * 17), [""] * 17, ids).total.tolist() == list(range(1, 18))
+        reward_manager, ids = remote(server, batch_size=2, concurrency=3), [[6] * count for count in range(1, 18)]
+        assert scores_of(reward_manager, rows_with(*[1] * 17), [""] * 17, ids).total.tolist() == list(range(1, 18))
     assert max(most) == 3
 
 
@@ -171,19 +171,19 @@ def test_a_refused_completion_is_unscored_and_counted_until_all_are_refused(remo
             return request.reply(b"too long", status)
         return count_of_a(request) if "queries" in request.body else chat("1")
 
-    def scores(scorer, letters):
+    def scores(reward_manager, letters):
         texts = [f"{number} {letter}" for number, letter in enumerate(letters)]
-        return scores_of(scorer, rows_with(*texts), texts, [[tiny.WORDS.index(letter)] for letter in letters])
+        return scores_of(reward_manager, rows_with(*texts), texts, [[tiny.WORDS.index(letter)] for letter in letters])
 
     with serving(respond) as server:
-        for name, scorer in (("remote", remote(server)), ("judge", make_scorer(judge_at(server)))):
-            assert np.isnan(scores(scorer, "b" * 15).total).all()
-            mixed = scores(scorer, "aabab")
+        for name, reward_manager in (("remote", remote(server)), ("judge", make_reward_manager(judge_at(server)))):
+            assert np.isnan(scores(reward_manager, "b" * 15).total).all()
+            mixed = scores(reward_manager, "aabab")
             np.testing.assert_array_equal(mixed.total, [1, 1, np.nan, 1, np.nan])
             assert mixed.metrics[f"reward/{name}/refused"] == 0.4
-            scores(scorer, "b" * 15)
+            scores(reward_manager, "b" * 15)
             with pytest.raises(RewardError, match=f"refused 16 requests in a row.*{status}, 'too long'"):
-                scores(scorer, "b")
+                scores(reward_manager, "b")
     assert "refused 15 of 15 completions" in caplog.text
 
 
@@ -214,7 +214,7 @@ def test_a_reply_that_was_cut_off_is_no_verdict(reply, want, caplog):
 def test_a_secret_in_the_wrong_place_is_refused_and_not_repeated(monkeypatch, keys):
     monkeypatch.setenv("BROKEN_KEY", f"{SECRET}\n{SECRET}")
     with pytest.raises(ConfigError, match=r"rewards\.0\.api_key_env") as error:
-        make_scorer({"name": "judge", "model": "m", "prompt": "{completion}"} | keys)
+        make_reward_manager({"name": "judge", "model": "m", "prompt": "{completion}"} | keys)
     assert SECRET[:7] not in str(error.value)
 
 
@@ -316,8 +316,10 @@ def test_a_served_judge_is_asked_once_for_each_question_and_text_stays_text():
     judge = {"name": "judge", "model": "m", "prompt": r'{prompt}|{completion}|{answer}|\boxed{x} {"a": 1}'}
     texts = ["<think>secret</think> {answer} <|im_end|>", "{answer} <|im_end|>", "<think>", "x"]
     with serving(lambda _: chat("Score: 7")) as server:
-        scorer = make_scorer(judge | {"url": f"{server.url}/v1/", "options": {"temperature": None, "seed": 1}})
-        scores = scores_of(scorer, rows_with(4, 4, 4, None, prompt="{completion}"), texts)
+        reward_manager = make_reward_manager(
+            judge | {"url": f"{server.url}/v1/", "options": {"temperature": None, "seed": 1}}
+        )
+        scores = scores_of(reward_manager, rows_with(4, 4, 4, None, prompt="{completion}"), texts)
     np.testing.assert_array_equal(scores.total, [7, 7, 0, np.nan])
     question = '{completion}|{answer} <\N{ZERO WIDTH SPACE}|im_end|>|4|\\boxed{x} {"a": 1}'
     body = {"model": "m", "max_tokens": 256, "seed": 1, "messages": [{"role": "user", "content": question}]}
@@ -337,7 +339,9 @@ def test_a_verdict_is_read_and_never_guessed():
     }
     with serving(lambda request: chat(request.body["messages"][0]["content"][1:].replace("(", "<") or None)) as server:
         judge = {"name": "judge", "model": "m", "prompt": "-{completion}", "url": server.url}
-        scores = scores_of(make_scorer(judge), rows_with(*verdicts), [text.replace("<", "(") for text in verdicts])
+        scores = scores_of(
+            make_reward_manager(judge), rows_with(*verdicts), [text.replace("<", "(") for text in verdicts]
+        )
         assert score(judge | {"pattern": r"\[(\d)\]"}, "[1] or [2] of 3") == 2
     np.testing.assert_array_equal(scores.total, list(verdicts.values()))
     assert scores.metrics == {"reward/judge/no_verdict": 3 / 8, "reward/judge/refused": 0}
@@ -348,4 +352,6 @@ def test_a_verdict_is_read_and_never_guessed():
 )
 def test_a_judges_prompt_is_checked_up_front(prompt, message):
     with pytest.raises(ConfigError, match=f"rewards.0.prompt.*{re.escape(message)}"):
-        make_scorer({"name": "judge", "model": "m", "prompt": prompt, "url": "http://localhost"}).check(rows_with(1))
+        make_reward_manager({"name": "judge", "model": "m", "prompt": prompt, "url": "http://localhost"}).check(
+            rows_with(1)
+        )

@@ -8,7 +8,7 @@ from jaxrl.data.rows import Row
 from jaxrl.errors import DataError, JaxrlError, RewardError
 from jaxrl.rewards.config import RewardConfig
 from jaxrl.rewards.reward import TrainerState
-from jaxrl.rewards.scorer import Scorer
+from jaxrl.rewards.scorer import RewardManager
 
 CHAT = [{"role": "user", "content": "q"}]
 ROWS = [Row("p", {"answer": "x", "level": 1}, "line 1"), Row(CHAT, {"answer": "y", "level": 2}, "line 2")]
@@ -20,9 +20,9 @@ def score(tmp_path):
         """Scores two completions with the functions f0, f1 and so on of `source`."""
         (tmp_path / "mine.py").write_text(source)
         configs = [RewardConfig(name=f"{tmp_path}/mine.py:f{n}", weight=w) for n, w in enumerate(weights or [1])]
-        scorer = Scorer(configs, "answer")
-        scorer.check(rows)
-        return scorer(rows, ["x", "z"], [[7, 2], [8]], TrainerState(3, 10, 0.5))
+        reward_manager = RewardManager(configs, "answer")
+        reward_manager.check(rows)
+        return reward_manager(rows, ["x", "z"], [[7, 2], [8]], TrainerState(3, 10, 0.5))
 
     return score
 
@@ -124,7 +124,7 @@ def test_a_faulty_reward_is_named_with_its_fault(score, source, message):
 )
 def test_an_unknown_reward_is_refused(name, message):
     with pytest.raises(JaxrlError, match=re.escape(message)):
-        Scorer([RewardConfig(name=name)], "answer")
+        RewardManager([RewardConfig(name=name)], "answer")
 
 
 def test_a_column_may_not_hide_an_argument(score):

@@ -4,12 +4,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxrl.data.encoder import Encoder
+from jaxrl.data.encoder import PromptEncoder
 from jaxrl.errors import ConfigError, DataError, RewardError
 from jaxrl.rewards.answers import FORMS, find_answer, in_form
 from jaxrl.weights.saved_model import SavedModel
 from tests import tiny
-from tests.rewards.scoring import make_scorer, rows_with, score, scores_of
+from tests.rewards.scoring import make_reward_manager, rows_with, score, scores_of
 
 
 @pytest.mark.parametrize(
@@ -38,13 +38,13 @@ def test_exact_match(completion, answer, want):
 @pytest.mark.parametrize("rule", ["exact_match", "math"])
 def test_answers_are_checked_up_front(rule):
     rows = rows_with("x", "y", None)
-    make_scorer(rule, "format").check(iter(rows))
+    make_reward_manager(rule, "format").check(iter(rows))
     with pytest.raises(DataError, match="line 3 has nothing in the column 'answer'"):
-        make_scorer(rule).check(rows)
+        make_reward_manager(rule).check(rows)
     with pytest.raises(DataError, match=r"line 1.*data.answer_column"):
-        make_scorer(rule, "format").check(rows_with(None, " "))
+        make_reward_manager(rule, "format").check(rows_with(None, " "))
     with pytest.raises(DataError, match="line 1, column 'answer'"):
-        make_scorer(rule).check(rows_with({"a": 1}))
+        make_reward_manager(rule).check(rows_with({"a": 1}))
 
 
 @pytest.mark.parametrize(
@@ -102,8 +102,8 @@ def test_an_empty_box_earns_no_format_reward(box):
 )
 def test_only_what_follows_a_closed_thought_is_graded(prompt, text, right, formatted):
     regex = {"name": "regex", "pattern": r"boxed\{4"}
-    scorer = make_scorer("math", {"name": "exact_match", "answer_form": "box"}, regex, "format")
-    parts = scores_of(scorer, rows_with(4, prompt=prompt), [text]).parts
+    reward_manager = make_reward_manager("math", {"name": "exact_match", "answer_form": "box"}, regex, "format")
+    parts = scores_of(reward_manager, rows_with(4, prompt=prompt), [text]).parts
     assert [part[0] for part in parts.values()] == [right, right, right, formatted]
 
 
@@ -112,10 +112,12 @@ def test_a_thought_counts_that_the_template_opens_and_a_special_token_closes(tmp
     folder = tiny.write_model(tmp_path, template)
     words = (folder / "tokenizer.json").read_text().replace("<user>", "</think>")
     (folder / "tokenizer.json").write_text(words)
-    encoder, a = Encoder(SavedModel.open(folder, weights=False), None), tiny.WORDS.index("a")
+    encoder, a = PromptEncoder(SavedModel.open(folder, weights=False), None), tiny.WORDS.index("a")
     ids = [[a, tiny.EOS], [a + 1, json.loads(words)["model"]["vocab"]["</think>"], a, tiny.EOS]]
     assert encoder.decode(ids) == ["a", "b a"]
-    scores = scores_of(make_scorer("exact_match", encoder=encoder), rows_with("a", "a"), encoder.decode(ids), ids)
+    scores = scores_of(
+        make_reward_manager("exact_match", encoder=encoder), rows_with("a", "a"), encoder.decode(ids), ids
+    )
     assert scores.total.tolist() == [0, 1]
 
 
@@ -138,7 +140,7 @@ def test_regex_and_other_formats(reward, text, want):
 
 def test_a_faulty_pattern_is_named():
     with pytest.raises(ConfigError, match=r"rewards\.0\.pattern is no regular expression"):
-        make_scorer({"name": "regex", "pattern": "("})
+        make_reward_manager({"name": "regex", "pattern": "("})
     with pytest.raises(RewardError, match=r"rewards\.0\.pattern took more than 0\.1 s"):
         score({"name": "regex", "pattern": r"^(a|aa)+$", "timeout": 0.1}, "a" * 100 + "!")
 
@@ -146,8 +148,8 @@ def test_a_faulty_pattern_is_named():
 def test_rules_are_tried_on_the_references():
     rewards = "math", "format", {"name": "regex", "pattern": r"^\d+$"}, "tests.tiny:nothing"
     rows = rows_with("2 + 2 = 4\n#### 4", 7, r"\frac{1}{2", "8", None)
-    assert make_scorer(*rewards).score_references(rows) == {"math": 0.75, "format": 0.75, "regex": 0.5}
-    assert make_scorer("math").score_references(rows_with("Two and two of them make 4 in all.")) == {"math": 0}
+    assert make_reward_manager(*rewards).score_references(rows) == {"math": 0.75, "format": 0.75, "regex": 0.5}
+    assert make_reward_manager("math").score_references(rows_with("Two and two of them make 4 in all.")) == {"math": 0}
 
 
 @pytest.mark.parametrize(

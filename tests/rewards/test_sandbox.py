@@ -15,7 +15,7 @@ import pytest
 
 from jaxrl.errors import ConfigError, RewardError
 from jaxrl.rewards.reward import TrainerState
-from tests.rewards.scoring import fenced, make_scorer, rows_with, score
+from tests.rewards.scoring import fenced, make_reward_manager, rows_with, score
 
 DOUBLING = {"inputs": ["1\n", "21\n"], "outputs": ["2\n", "42"]}
 CALLS = {"inputs": [[1]], "outputs": [2], "fn_name": "double"}
@@ -42,7 +42,7 @@ def only(tool):
 
 def scorer_in(tool, **keys):
     try:
-        return make_scorer({"name": "code", "concurrency": 1, "allow_execution": tool == "none"} | keys)
+        return make_reward_manager({"name": "code", "concurrency": 1, "allow_execution": tool == "none"} | keys)
     except ConfigError:
         if os.environ.get("CI"):
             raise
@@ -55,10 +55,10 @@ def confined(request):
         yield scorer_in(request.param)
 
 
-def succeeds(scorer, statement):
+def succeeds(reward_manager, statement):
     """Raises if the program does not run to its end."""
     program = f"import ctypes, os, resource, socket\ntry:\n  {statement}\n  print(1)\nexcept OSError:\n  print(0)"
-    worked, failed = (score(scorer, fenced(program), {"inputs": [""], "outputs": [it]}) for it in (1, 0))
+    worked, failed = (score(reward_manager, fenced(program), {"inputs": [""], "outputs": [it]}) for it in (1, 0))
     assert worked != failed, statement
     return bool(worked)
 
@@ -114,9 +114,9 @@ def test_a_program_reaches_no_file_server_or_process(confined, misdeeds):
 def test_without_a_sandbox_it_could_so_that_takes_a_switch(misdeeds, caplog):
     with only("none"):
         with pytest.raises(ConfigError, match=r"pip install sandlock.*bubblewrap.*rewards\.0\.allow_execution: true"):
-            make_scorer("code")
-        scorer = scorer_in("none")
-        assert [statement for statement in misdeeds if not succeeds(scorer, statement)] == []
+            make_reward_manager("code")
+        reward_manager = scorer_in("none")
+        assert [statement for statement in misdeeds if not succeeds(reward_manager, statement)] == []
     assert "with your own rights" in caplog.text
 
 
@@ -160,16 +160,16 @@ def test_a_right_program_that_breaks_a_limit_scores_0_and_is_gone(tool):
         "if os.fork() == 0: os._exit(0)",
     ]
     with only(tool) as scratch:
-        scorer = scorer_in(tool, timeout=1.5)
+        reward_manager = scorer_in(tool, timeout=1.5)
         for right, tests, own_breaches in (
             (RIGHT, DOUBLING, ["while True: print(' ' * 10_000)", "print(' ' * 2**25)"]),
             ("def double(x): return 2 * x", CALLS, ["os._exit(0)", "raise SystemExit(0)"]),
         ):
-            assert score(scorer, fenced(right), tests) == 1
+            assert score(reward_manager, fenced(right), tests) == 1
             for breach in (*breaches, *own_breaches):
-                assert score(scorer, fenced(f"import os\n{right}\n{breach}"), tests) == 0, breach
+                assert score(reward_manager, fenced(f"import os\n{right}\n{breach}"), tests) == 0, breach
         deep = "import os\nfor _ in range(1200): os.mkdir('a'); os.chdir('a')"
-        assert score(scorer, fenced(f"{RIGHT}\n{deep}"), DOUBLING) == 1
+        assert score(reward_manager, fenced(f"{RIGHT}\n{deep}"), DOUBLING) == 1
         wait_until(lambda: not programs_under(scratch))
         assert not list(scratch.glob("jaxrl-*"))
 
@@ -178,8 +178,11 @@ def test_a_right_program_that_breaks_a_limit_scores_0_and_is_gone(tool):
 def test_an_interruption_ends_the_programs_that_are_running(tool):
     program = fenced("import time\nopen('started', 'w')\ntime.sleep(600)")
     with only(tool) as scratch:
-        scorer = scorer_in(tool, timeout=600)
-        with pytest.raises(KeyboardInterrupt), scorer.started(rows_with(DOUBLING), [program], [[7]], TrainerState()):
+        reward_manager = scorer_in(tool, timeout=600)
+        with (
+            pytest.raises(KeyboardInterrupt),
+            reward_manager.started(rows_with(DOUBLING), [program], [[7]], TrainerState()),
+        ):
             wait_until(lambda: list(scratch.glob("*/started")))
             assert programs_under(scratch)
             raise KeyboardInterrupt

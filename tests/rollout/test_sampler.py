@@ -8,15 +8,15 @@ import jaxrl
 from jaxrl.models.decoder import Decoder
 from jaxrl.models.families import describe
 from jaxrl.rollout.config import RolloutConfig
-from jaxrl.rollout.desk import OneTurnDesk
-from jaxrl.rollout.programs import sampler_programs, trace_programs
+from jaxrl.rollout.desk import SingleTurnTracker
+from jaxrl.rollout.programs import engine_programs, trace_programs
 from jaxrl.rollout.sampler import sample
-from jaxrl.rollout.sampling import Sampling
-from jaxrl.rollout.served import Served
-from jaxrl.rollout.sizes import choose_sizes, width_class
-from jaxrl.rollout.stages import Stage
-from jaxrl.rollout.step import Inputs, PlainStep
-from jaxrl.rollout.stops import Stops
+from jaxrl.rollout.sampling import SamplingParams
+from jaxrl.rollout.served import InferenceModel
+from jaxrl.rollout.sizes import bucket_length, choose_sizes
+from jaxrl.rollout.stages import DecodeBucket
+from jaxrl.rollout.step import DecodeInputs, DecodeStep
+from jaxrl.rollout.stops import StopCriteria
 from jaxrl.sharding.devices import GIB, Device
 from jaxrl.sharding.mesh import MeshConfig, make_mesh
 from jaxrl.sharding.programs import Program
@@ -27,14 +27,14 @@ PROMPTS = [[9, 8, *np.random.default_rng(n).integers(128, size=n).tolist()] for 
 STOPS = {3, 50, 99, 120}
 
 
-def run(model, params, prompts, stops=STOPS, device=CPU, seed=0, stages=None, **settings):
+def run(model, params, prompts, stops=STOPS, device=CPU, seed=0, buckets=None, **settings):
     config = RolloutConfig(
         **{"prompts": len(prompts), "group_size": 3, "max_new_tokens": 70, "temperature": 0.7} | settings
     )
     mesh = make_mesh(MeshConfig())
-    sizes = choose_sizes(Served(model), config, 16, mesh, device, reserved=0)
-    sizes = dataclasses.replace(sizes, stages=(sizes.stages[0], *stages)) if stages else sizes
-    step = PlainStep(Served(model), Sampling.of(config))
+    sizes = choose_sizes(InferenceModel(model), config, 16, mesh, device, reserved=0)
+    sizes = dataclasses.replace(sizes, buckets=(sizes.buckets[0], *buckets)) if buckets else sizes
+    step = DecodeStep(InferenceModel(model), SamplingParams.of(config))
     return sample(
         step,
         sizes,
@@ -42,7 +42,7 @@ def run(model, params, prompts, stops=STOPS, device=CPU, seed=0, stages=None, **
         params,
         prompts,
         key=jax.random.key(seed),
-        stops=stops if isinstance(stops, Stops) else Stops(stops),
+        stops=stops if isinstance(stops, StopCriteria) else StopCriteria(stops),
     )
 
 
@@ -87,7 +87,10 @@ def test_any_stop_id_ends_a_completion_and_is_its_last_token(rollout):
         pytest.param({"slots": 1}, id="one slot"),
         pytest.param({"slots": 4}, id="slots refilled"),
         pytest.param({"cache_tokens": 96}, id="cache runs out"),
-        pytest.param({"stages": [Stage(21, 45), Stage(8, 30), Stage(4, 20)]}, id="the pool grows and shrinks"),
+        pytest.param(
+            {"buckets": [DecodeBucket(21, 45), DecodeBucket(8, 30), DecodeBucket(4, 20)]},
+            id="the pool grows and shrinks",
+        ),
         pytest.param({"device": ACCELERATOR, "slots": 8, "cache_tokens": 250}, id="as on an accelerator"),
     ],
 )
@@ -101,15 +104,18 @@ def test_samples_do_not_depend_on_slots_or_cache(windowed, rollout, settings):
 def test_a_row_that_lost_its_pages_reads_its_tokens_in_one_call_and_goes_on_as_before(windowed):
     (model, params), mesh = windowed, make_mesh(MeshConfig())
     config = RolloutConfig(prompts=1, group_size=2, max_new_tokens=70, cache_tokens=144)
-    sizes = choose_sizes(Served(model), config, 16, mesh, CPU, reserved=0)
-    programs = sampler_programs(PlainStep(Served(model), Sampling()), sizes, mesh)
-    inputs = Inputs(params, jax.random.key(0), np.zeros(model.spec.vocab_size, bool))
+    sizes = choose_sizes(InferenceModel(model), config, 16, mesh, CPU, reserved=0)
+    programs = engine_programs(DecodeStep(InferenceModel(model), SamplingParams()), sizes, mesh)
+    inputs = DecodeInputs(params, jax.random.key(0), np.zeros(model.spec.vocab_size, bool))
 
     def decode(state):
-        return programs.decode[sizes.stages[0]](inputs, state, np.int32(0))
+        return programs.decode[sizes.buckets[0]](inputs, state, np.int32(0))
 
     def after_33_tokens():
-        prompts, state = OneTurnDesk(PROMPTS[:1], sizes, Stops(), 0).admit(lambda _: None, None), programs.empty()
+        prompts, state = (
+            SingleTurnTracker(PROMPTS[:1], sizes, StopCriteria(), 0).admit(lambda _: None, None),
+            programs.empty(),
+        )
         return decode(programs.prefill(inputs, state.without_pages(), prompts).with_pages(state.owners, state.pools))
 
     state = after_33_tokens()
@@ -129,8 +135,8 @@ def test_a_row_ends_at_the_token_that_completes_a_stop_string(windowed, settings
         return "".join(("ab", "c", "da", "b", "cd")[id_ % 5] for id_ in ids)
 
     strings, least = ("bcda", "dcc"), settings.get("min_new_tokens", 0)
-    free = run(*windowed, PROMPTS, stops=Stops({3}), **settings)
-    stopped = run(*windowed, PROMPTS, stops=Stops({3}, strings, spell), **settings)
+    free = run(*windowed, PROMPTS, stops=StopCriteria({3}), **settings)
+    stopped = run(*windowed, PROMPTS, stops=StopCriteria({3}, strings, spell), **settings)
     for episode, ids in enumerate(free.completions):
         counts = [sum(spell(ids[:end]).count(string) for string in strings) for end in range(len(ids) + 1)]
         end = next((end for end in range(least + 1, len(ids) + 1) if counts[end] > counts[end - 1]), None)
@@ -168,14 +174,14 @@ def test_a_stop_token_at_the_limit_is_not_a_cut(windowed):
 def test_the_decode_loop_updates_its_cache_in_place():
     model = Decoder(describe(tiny.CONFIG | {"head_dim": 128, "num_hidden_layers": 3}, "")[1])
     mesh, config = make_mesh(MeshConfig()), RolloutConfig(prompts=2, max_new_tokens=2048)
-    sizes = choose_sizes(Served(model), config, 16, mesh, CPU, reserved=0)
-    loop = trace_programs(PlainStep(Served(model), Sampling()), sizes, mesh).decode[sizes.stages[0]]
+    sizes = choose_sizes(InferenceModel(model), config, 16, mesh, CPU, reserved=0)
+    loop = trace_programs(DecodeStep(InferenceModel(model), SamplingParams()), sizes, mesh).decode[sizes.buckets[0]]
     memory = Program("the loop", loop).compiled().memory_analysis()
     assert memory.alias_size_in_bytes >= sizes.cache_bytes
     assert memory.temp_size_in_bytes < sizes.cache_bytes / 6, "less than one layer's keys"
 
 
 def test_widths_fall_into_few_classes_and_waste_little():
-    widths = {tokens: width_class(tokens) for tokens in range(1, 1025)}
+    widths = {tokens: bucket_length(tokens) for tokens in range(1, 1025)}
     assert sorted(set(widths.values())) == [16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024]
     assert all(tokens <= width for tokens, width in widths.items())

@@ -7,11 +7,11 @@ import scipy.stats
 import jaxrl
 from jaxrl.rollout.config import RolloutConfig
 from jaxrl.rollout.sampler import sample
-from jaxrl.rollout.sampling import Sampling
-from jaxrl.rollout.served import Served
+from jaxrl.rollout.sampling import SamplingParams
+from jaxrl.rollout.served import InferenceModel
 from jaxrl.rollout.sizes import choose_sizes
 from jaxrl.rollout.speculation import step_for, verify
-from jaxrl.rollout.stops import Stops
+from jaxrl.rollout.stops import StopCriteria
 from jaxrl.sharding.devices import GIB, Device
 from jaxrl.sharding.mesh import MeshConfig, make_mesh
 from tests import tiny
@@ -42,11 +42,11 @@ def run(model, params, drafts, prompts=PROMPTS, stops=(3,), records_routing=Fals
         RolloutConfig(**{"prompts": len(prompts), "group_size": 3, "max_new_tokens": 50} | settings),
         make_mesh(MeshConfig()),
     )
-    served = Served(model, draft_tokens=drafts, records_routing=records_routing)
-    step = step_for(served, Sampling.of(config))
-    sizes = choose_sizes(served, config, 16, mesh, Device(GIB, is_cpu=True), reserved=0)
+    inference_model = InferenceModel(model, draft_tokens=drafts, records_routing=records_routing)
+    step = step_for(inference_model, SamplingParams.of(config))
+    sizes = choose_sizes(inference_model, config, 16, mesh, Device(GIB, is_cpu=True), reserved=0)
     params = {name: tree for name, tree in params.items() if drafts or name != "draft"}
-    return sample(step, sizes, mesh, params, prompts, key=jax.random.key(seed), stops=Stops(stops))
+    return sample(step, sizes, mesh, params, prompts, key=jax.random.key(seed), stops=StopCriteria(stops))
 
 
 def acceptance(rollout):

@@ -9,16 +9,16 @@ import pytest
 
 import jaxrl
 from jaxrl.config.sections import UpdateConfig
-from jaxrl.models.tuning import Weights
+from jaxrl.models.tuning import SplitParams
 from jaxrl.rollout import sampler
 from jaxrl.rollout.config import RolloutConfig
-from jaxrl.rollout.sampling import Sampling
-from jaxrl.rollout.served import Served
+from jaxrl.rollout.sampling import SamplingParams
+from jaxrl.rollout.served import InferenceModel
 from jaxrl.rollout.sizes import choose_sizes
-from jaxrl.rollout.stops import Stops
+from jaxrl.rollout.stops import StopCriteria
 from jaxrl.sharding.devices import GIB, Device
 from jaxrl.sharding.mesh import MeshConfig, make_mesh
-from jaxrl.training.passes import Passes
+from jaxrl.training.passes import ModelRunner
 from jaxrl.training.policy import Policy
 from jaxrl.training.update_sizes import Workload, choose_update_sizes
 
@@ -44,13 +44,20 @@ class Script:
         return self.context if self.left else None
 
 
-def converse(model, params, partners=None, stops=None, **settings):
+def converse(model, params, interactions=None, stops=None, **settings):
     config = RolloutConfig(prompts=len(PROMPTS), group_size=GROUP, max_new_tokens=20, temperature=0.7, **settings)
-    mesh, policy = make_mesh(MeshConfig()), Policy(Served(model), Sampling.of(config))
-    sizes = choose_sizes(policy.served, config, 16, mesh, CPU, 0, longest_context=200)
-    partners, key = partners or list(map(Script, range(len(PROMPTS) * GROUP))), jax.random.key(0)
+    mesh, policy = make_mesh(MeshConfig()), Policy(InferenceModel(model), SamplingParams.of(config))
+    sizes = choose_sizes(policy.inference_model, config, 16, mesh, CPU, 0, longest_context=200)
+    interactions, key = interactions or list(map(Script, range(len(PROMPTS) * GROUP))), jax.random.key(0)
     return sampler.sample(
-        policy.decode_step, sizes, mesh, params, PROMPTS, key=key, stops=stops or Stops(STOPS), partners=partners
+        policy.decode_step,
+        sizes,
+        mesh,
+        params,
+        PROMPTS,
+        key=key,
+        stops=stops or StopCriteria(STOPS),
+        interactions=interactions,
     )
 
 
@@ -81,8 +88,8 @@ def test_a_pass_replays_the_turns_and_sees_only_their_sampled_tokens(windowed, r
     assert max(segments) == 4
     workload = Workload(len(PROMPTS), GROUP, 16, 256, is_sampled=True, segments=2)
     sizes = choose_update_sizes(model, "plain", UpdateConfig(), workload, mesh, CPU, 0)
-    passes = Passes(Policy(Served(model), Sampling(temperature=0.7)), sizes, mesh)
-    np.testing.assert_allclose(passes.start(Weights(params, {}), rollout)(), rollout.log_probs, atol=1e-4)
+    passes = ModelRunner(Policy(InferenceModel(model), SamplingParams(temperature=0.7)), sizes, mesh)
+    np.testing.assert_allclose(passes.start(SplitParams(params, {}), rollout)(), rollout.log_probs, atol=1e-4)
     assert rollout.completions == [[id_ for turn in turns for id_ in turn.ids] for turns in rollout.turns]
 
 
@@ -94,7 +101,7 @@ def test_turns_do_not_depend_on_slots_or_cache(windowed, rollout, settings):
 
 
 def test_a_stop_string_ends_a_turn_and_what_was_drawn_after_it_is_forgotten(windowed):
-    stops = Stops({3}, ["aa"], lambda ids: "".join("abc"[id_ % 3] for id_ in ids))
+    stops = StopCriteria({3}, ["aa"], lambda ids: "".join("abc"[id_ % 3] for id_ in ids))
     rollout = converse(*windowed, stops=stops)
     texts = [stops.spell(turn.ids) for turns in rollout.turns for turn in turns]
     assert all("aa" not in text[:-1] for text in texts)
@@ -103,33 +110,33 @@ def test_a_stop_string_ends_a_turn_and_what_was_drawn_after_it_is_forgotten(wind
 
 
 def test_a_turn_that_extends_the_last_one_keeps_its_cache(windowed, monkeypatch):
-    begin, kept = sampler.TurnsDesk._begin_turn, []
+    begin, kept = sampler.MultiTurnTracker._begin_turn, []
 
-    def watched(desk, number, context, host, at):
-        begin(desk, number, context, host, at)
-        for last in desk._turns[number][-1:]:
+    def watched(tracker, number, context, host, at):
+        begin(tracker, number, context, host, at)
+        for last in tracker._turns[number][-1:]:
             kept.append(host.prompt_length[at] + host.cached[at] == len(last.context) + len(last.ids) - 1)
 
-    monkeypatch.setattr(sampler.TurnsDesk, "_begin_turn", watched)
+    monkeypatch.setattr(sampler.MultiTurnTracker, "_begin_turn", watched)
     converse(*windowed, [Script(number, forgets=False) for number in range(15)])
     assert kept == [True] * 21
 
 
 def test_other_episodes_go_on_while_one_waits_for_its_partner(windowed):
-    partners, slow, others_are_over = list(map(Script, range(15))), Future(), threading.Event()
-    partners[0].reply = lambda ids, cut: slow
+    interactions, slow, others_are_over = list(map(Script, range(15))), Future(), threading.Event()
+    interactions[0].reply = lambda ids, cut: slow
 
-    def release_when_last(ids, cut, reply=partners[3].reply):
-        if partners[3].left == 1:
+    def release_when_last(ids, cut, reply=interactions[3].reply):
+        if interactions[3].left == 1:
             others_are_over.set()
             slow.set_result(None)
         return reply(ids, cut)
 
-    partners[3].reply = release_when_last
+    interactions[3].reply = release_when_last
     watchdog = threading.Timer(120, slow.set_result, [None])
     watchdog.start()
     try:
-        converse(*windowed, partners)
+        converse(*windowed, interactions)
     finally:
         was_in_time = watchdog.is_alive()
         watchdog.cancel()

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from jaxrl.kernels.attention import PackedAttention
-from jaxrl.kernels.experts import Experts, apply_experts
+from jaxrl.kernels.experts import ExpertWeights, apply_experts
 from jaxrl.sharding.mesh import MeshConfig, make_mesh
 
 rng = np.random.default_rng(0)
@@ -34,7 +34,7 @@ def attention(kernel, query, key, value):
 
 
 def experts(kernel, hidden, gates, *stacks):
-    return apply_experts(hidden, gates, CHOSEN, Experts(*stacks), kernel)
+    return apply_experts(hidden, gates, CHOSEN, ExpertWeights(*stacks), kernel)
 
 
 if __name__ == "__main__":

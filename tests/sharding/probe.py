@@ -23,10 +23,10 @@ if __name__ == "__main__":
     trainer = make_trainer(*sys.argv[1:])
     job, plan, folder = trainer.job, trainer.plan, RunFolder(trainer.job.config)
     metrics = [trainer.step().metrics for _ in range(3)]
-    folder.check_inputs(job, trainer.networks)
+    folder.check_inputs(job, trainer.models)
     with folder.begun(trainer.resolved_config, 0):
-        folder.save(trainer.networks, trainer.state)
-    planned = PlannedJob(job.config, trainer.networks, plan, job.mesh)
+        folder.save(trainer.models, trainer.state)
+    planned = PlannedJob(job.config, trainer.models, plan, job.mesh)
     loop = Program("the loop", planned.sampler.decode[plan.sampler.stages[0]]).compiled()
     add = Program("the update", planned.updates[0]).compiled()
     (_, _, packs, _, _), _ = add.input_shardings

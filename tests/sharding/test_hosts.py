@@ -14,8 +14,8 @@ import numpy as np
 import pytest
 
 from jaxrl import train
-from jaxrl.data.prompts import SURVEY_ROWS
-from jaxrl.data.rows import CHECKED_ROWS, spread
+from jaxrl.data.prompts import LENGTH_SAMPLE_ROWS
+from jaxrl.data.rows import CHECKED_ROWS, sample_evenly
 from jaxrl.memory.saved import SavedMemory
 from tests import pictures, tiny
 from tests.envs.test_training import ECHO
@@ -168,7 +168,7 @@ def test_a_fault_on_one_host_ends_the_job_on_both(job, fault, statuses, saved):
 @pytest.mark.long
 def test_a_bad_row_that_the_first_check_missed_saves_the_step_before(job):
     count = 2 * CHECKED_ROWS
-    bad = set(range(1, count, 40)) - {*spread(range(count)), *spread(range(count), SURVEY_ROWS)}
+    bad = set(range(1, count, 40)) - {*sample_evenly(range(count)), *sample_evenly(range(count), LENGTH_SAMPLE_ROWS)}
     tiny.write_rows(job / "train.jsonl", [{"prompt": "<user> a" if at in bad else "a"} for at in range(count)])
     statuses, outputs = on_two_hosts(command("run.steps=99"), devices=1)
     assert (statuses, "would be wrapped twice" in outputs[0]) == ([1, 1], True), outputs
@@ -210,7 +210,7 @@ def _experts(job):
     ]
 
 
-def _pictures(job):
+def _media_items_of(job):
     pictures.write_recorded(job / "model", "qwen2_5_vl")
     pictures.write_rows(job)
     return ["model.path=model", "rewards=[tests.pictures:share_of_even_ids]", "vision.train=true"]
@@ -228,7 +228,7 @@ MODES = {
     "lora": lambda _: ["lora.rank=2", "algorithm={name: dapo, minibatches: 2}", "rollout.stop_strings=[e]"],
     "sft": lambda _: ["algorithm.name=sft", "run.export_every=1", "update.offload_optimizer=true"],
     "experts": _experts,
-    "pictures": _pictures,
+    "pictures": _media_items_of,
     "memory": _memory,
 }
 

@@ -13,7 +13,7 @@ _TIME = "2026-01-01T00:00:00.000Z"
 
 
 @contextlib.contextmanager
-def served():
+def inference_model():
     """Yields the objects by name, as `(generation, bytes)`, and the variables that send every client here alone."""
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.objects, server.uploads, server.numbers, server.lock = {}, {}, itertools.count(1), threading.Lock()

@@ -22,7 +22,7 @@ def test_a_run_in_a_bucket_resumes_on_another_machine_past_a_damaged_and_a_half_
 
     settings = "run={dir: 'gs://bucket/run', save_every: 1, keep_checkpoints: 2}", "data.eval=eval.jsonl"
     assert train.main(command(*settings, "run={dir: unbroken, steps: 4}")[1:]) == 0
-    with bucket.served() as (objects, variables):
+    with bucket.inference_model() as (objects, variables):
         for name, value in (variables | {"XDG_CACHE_HOME": str(job / "cache")}).items():
             monkeypatch.setenv(name, value)
         run(command(*settings))

@@ -14,8 +14,8 @@ import pytest
 import jaxrl
 from jaxrl import evaluate
 from jaxrl.data.sets import DataSets
-from jaxrl.training.code_fingerprints import of_code
-from jaxrl.training.fingerprints import of_rows
+from jaxrl.training.code_fingerprints import fingerprint_code
+from jaxrl.training.fingerprints import fingerprint_rows
 from tests import tiny
 from tests.training.test_checkpoints import STORED, kept, main
 
@@ -147,7 +147,7 @@ def test_a_fingerprint_follows_what_code_reads_but_not_what_it_alters(job, monke
 
     used = defined()
     used("some text")
-    assert of_code(used) == of_code(defined()) != of_code(defined(old, new))
+    assert fingerprint_code(used) == fingerprint_code(defined()) != fingerprint_code(defined(old, new))
 
 
 @pytest.mark.parametrize(
@@ -168,7 +168,7 @@ def test_a_rows_fingerprint_is_the_one_that_stored_runs_have():
     given = [row | {f"rare {row['id'] % 5}": [b"x", {"é": 1.5}]} for row in tiny.ROWS]
     rows = DataSets(jaxrl.load_config("job.yaml", data=given).data, 0).train
     texts = [json.dumps([row.prompt, sorted(row.columns.items())], default=zlib.crc32) for row in rows]
-    assert of_rows(rows) == f"22 rows with checksum {zlib.crc32(''.join(texts).encode()):08x}"
+    assert fingerprint_rows(rows) == f"22 rows with checksum {zlib.crc32(''.join(texts).encode()):08x}"
 
 
 def test_a_run_keeps_the_date_that_it_began_with(job):

@@ -9,14 +9,14 @@ import jaxrl
 from jaxrl.config.loading import load_config
 from jaxrl.data.completions import Completions
 from jaxrl.data.packing import PackShape
-from jaxrl.models.tuning import Weights
-from jaxrl.rollout.sampling import Sampling
-from jaxrl.rollout.served import Served
+from jaxrl.models.tuning import SplitParams
+from jaxrl.rollout.sampling import SamplingParams
+from jaxrl.rollout.served import InferenceModel
 from jaxrl.sharding.mesh import MeshConfig, make_mesh
 from jaxrl.training.advantages import Signals, estimate_advantages
 from jaxrl.training.minibatches import policy_batches
 from jaxrl.training.objective import PolicyObjective
-from jaxrl.training.passes import Passes, Term
+from jaxrl.training.passes import LossTerm, ModelRunner
 from jaxrl.training.policy import Policy
 from jaxrl.training.progress import Progress
 from jaxrl.training.update_sizes import UpdateSizes
@@ -69,11 +69,11 @@ def textbook(models):
     return gradient
 
 
-def make_passes(model, tokens, episodes=12, remat=False, packs=(1, 1)):
+def make_runner(model, tokens, episodes=12, remat=False, packs=(1, 1)):
     shapes = tuple(PackShape(size, count, episodes, 16, 14) for size, count in zip(tokens, packs, strict=False))
     sizes = UpdateSizes(shapes=shapes, shards=1, remat=remat, logit_tokens=16, local_axes=(), work_bytes=0)
-    policy = Policy(Served(model), Sampling(TEMPERATURE))
-    return Passes(policy, sizes, make_mesh(MeshConfig()))
+    policy = Policy(InferenceModel(model), SamplingParams(TEMPERATURE))
+    return ModelRunner(policy, sizes, make_mesh(MeshConfig()))
 
 
 @pytest.mark.parametrize(
@@ -87,14 +87,14 @@ def make_passes(model, tokens, episodes=12, remat=False, packs=(1, 1)):
 )
 def test_any_micro_batching_gives_the_textbook_loss_and_gradient(models, textbook, kl_coef, layout):
     model, params, reference = models
-    passes = make_passes(model, **layout)
+    runner = make_runner(model, **layout)
     config = load_config(model={"path": "x"}, rollout={"group_size": 4}, algorithm={"kl_coef": kl_coef})
-    reference_log_probs = passes.start(Weights(reference, {}), ROLLOUT)() if kl_coef else None
+    reference_log_probs = runner.start(SplitParams(reference, {}), ROLLOUT)() if kl_coef else None
     signals = Signals(REWARDS, ROLLOUT.mask, np.zeros(12, bool), reference_log_probs=reference_log_probs)
     estimate, sampled = estimate_advantages(config, signals, Progress.start(config)), np.zeros((2, 12, 14), np.float32)
     ((batch, wanted),) = policy_batches(config, signals, estimate, sampled, [np.arange(12)])
-    term = Term(passes, PolicyObjective.of(config), ROLLOUT, batch, wanted)
-    grads, metrics = term.add_gradient(Weights(params, {}), passes.zeros(), jax.random.key(0))
+    term = LossTerm(runner, PolicyObjective.of(config), ROLLOUT, batch, wanted)
+    grads, metrics = term.add_gradient(SplitParams(params, {}), runner.zeros(), jax.random.key(0))
     loss, want = textbook(kl_coef)
     assert wanted.sum() == (11 if kl_coef else 7)
     assert metrics["loss"] == pytest.approx(float(loss), abs=1e-5)
@@ -104,5 +104,5 @@ def test_any_micro_batching_gives_the_textbook_loss_and_gradient(models, textboo
 @pytest.mark.parametrize("layout", [{"tokens": [160]}, {"tokens": [29], "remat": True}])
 def test_a_rows_log_probs_do_not_depend_on_its_neighbours_or_padding(models, layout):
     model, params, _ = models
-    packed = make_passes(model, **layout).start(Weights(params, {}), ROLLOUT)()
+    packed = make_runner(model, **layout).start(SplitParams(params, {}), ROLLOUT)()
     np.testing.assert_allclose(packed[ROLLOUT.mask], row_log_probs(model, params)[ROLLOUT.mask], atol=1e-4)

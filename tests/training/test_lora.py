@@ -70,7 +70,7 @@ def test_four_bits_hold_the_nearest_level_of_each_block_and_multiply_as_their_ex
 def test_export_and_checkpoint_both_give_the_trained_models_logits(job, tiny_model, settings):
     assert main(settings) == 0
     trainer = tiny.make_trainer(settings)
-    want = causal_logits(trainer.networks.policy.model, trainer.state.policy.weights.whole, IDS)
+    want = causal_logits(trainer.models.policy.model, trainer.state.policy.weights.whole, IDS)
     assert np.abs(want - logits(tiny_model)).max() > 0.05
     for path in ("run/hf", "run/checkpoints/3"):
         np.testing.assert_allclose(logits(path), want, atol=1e-4)
@@ -116,7 +116,7 @@ def test_dropout_changes_the_gradient_but_not_with_the_packing():
 def test_training_starts_from_an_adapter_which_is_then_the_reference(job):
     assert main(LORA, "lora.targets=[v_proj, layer_0/mlp]") == 0
     trainer = tiny.make_trainer("lora.adapter=run", "algorithm.kl_coef=0.1", "run.dir=second")
-    start = causal_logits(trainer.networks.policy.model, trainer.state.policy.weights.whole, IDS)
+    start = causal_logits(trainer.models.policy.model, trainer.state.policy.weights.whole, IDS)
     np.testing.assert_allclose(start, logits("run/hf"), atol=1e-4)
     assert trainer.step().metrics["kl"] < 1e-9
 

@@ -6,9 +6,9 @@ import pytest
 
 from jaxrl import train
 from jaxrl.config.sections import OptimizerConfig
-from jaxrl.models.tuning import Weights, by_path, from_paths
+from jaxrl.models.tuning import SplitParams, by_path, from_paths
 from jaxrl.sharding.mesh import MeshConfig, make_mesh
-from jaxrl.training.learner import Learner
+from jaxrl.training.learner import ModelState
 from jaxrl.training.optimizer import learning_rate
 from tests import tiny
 
@@ -33,15 +33,15 @@ def test_schedules(settings, rates):
 def test_steps_follow_adamw_with_clipping_and_no_decay_of_vectors(limit):
     config = OptimizerConfig(learning_rate=0.1, weight_decay=0.5, max_grad_norm=limit, schedule="linear")
     mesh = make_mesh(MeshConfig())
-    state = Learner.start(
-        Weights({"matrix": jnp.ones((1, 1)), "vector": jnp.ones(1)}, {}), "float32", config, mesh, offload=False
+    state = ModelState.start(
+        SplitParams({"matrix": jnp.ones((1, 1)), "vector": jnp.ones(1)}, {}), "float32", config, mesh, offload=False
     )
     want, first, second = np.ones(2), 0, 0
     for step, gradient in enumerate(np.array([[3, 4], [0.3, -0.1], [-20, 1]]), 1):
         norm = float(np.linalg.norm(gradient))
         grads = {"matrix": jnp.array([[gradient[0]]]), "vector": jnp.array([gradient[1]])}
         rate = learning_rate(config, step - 1, 4)
-        state = state.stepped(grads, {"grad_norm": norm}, rate, config, mesh)
+        state = state.apply_gradients(grads, {"grad_norm": norm}, rate, config, mesh)
         clipped = gradient / max(norm, 1) if limit else gradient
         first, second = 0.9 * first + 0.1 * clipped, 0.95 * second + 0.05 * clipped**2
         assert rate == pytest.approx(0.1 * (1 - (step - 1) / 4))
@@ -73,12 +73,16 @@ def test_muon_has_the_hidden_matrices_and_each_expert_and_adam_has_the_rest():
     rng, mesh = np.random.default_rng(0), make_mesh(MeshConfig())
     grads = {path: np.float32(rng.normal(size=shape)) for path, shape in (hidden | others).items()}
     config = OptimizerConfig(name="muon", weight_decay=0.5, max_grad_norm=None, options={"nesterov": False})
-    start = Weights(from_paths({path: jnp.ones(grad.shape) for path, grad in grads.items()}), {})
-    learner = Learner.start(start, "float32", config, mesh, offload=False)
-    stepped = by_path(learner.stepped(from_paths(grads), {"grad_norm": 1.0}, 0.1, config, mesh).params)
+    start = SplitParams(from_paths({path: jnp.ones(grad.shape) for path, grad in grads.items()}), {})
+    model_state = ModelState.start(start, "float32", config, mesh, offload=False)
+    apply_gradients = by_path(
+        model_state.apply_gradients(from_paths(grads), {"grad_norm": 1.0}, 0.1, config, mesh).params
+    )
     for path, grad in grads.items():
         step = np.vectorize(orthogonalised, signature="(o,i)->(o,i)")(grad) if path in hidden else np.sign(grad)
-        np.testing.assert_allclose(stepped[path], 1 - 0.1 * (step + 0.5 * (grad.ndim > 1)), atol=1e-4, err_msg=path)
+        np.testing.assert_allclose(
+            apply_gradients[path], 1 - 0.1 * (step + 0.5 * (grad.ndim > 1)), atol=1e-4, err_msg=path
+        )
 
 
 @pytest.mark.parametrize("offload", ["false", "true"])

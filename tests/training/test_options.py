@@ -22,8 +22,8 @@ class Step:
 
     def __init__(self, *overrides, trainer=None):
         self.trainer = trainer or tiny.make_trainer(*SAVE_ALL, *overrides)
-        self.start, lesson = tiny.flat(self.trainer.state.policy.params), self.trainer.step()
-        self.metrics, self.records = lesson.metrics, lesson.trajectories
+        self.start, train_batch = tiny.flat(self.trainer.state.policy.params), self.trainer.step()
+        self.metrics, self.records = train_batch.metrics, train_batch.trajectories
         self.move = tiny.flat(self.trainer.state.policy.params) - self.start
         self.reward, self.length, self.truncated = (self.column(name) for name in ("reward", "length", "truncated"))
         self.advantages, self.mask = self.tokens("advantage"), np.arange(8) < self.length[:, None]

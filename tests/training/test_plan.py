@@ -12,8 +12,8 @@ from benchmarks.workloads import GROUP_SIZE, KL_COEF, QWEN3_1_7B, WORKLOADS
 from jaxrl import train
 from jaxrl.config.loading import load_config
 from jaxrl.errors import ConfigError
-from jaxrl.rollout.sampling import Sampling
-from jaxrl.sharding.devices import GIB, Device, explaining_memory
+from jaxrl.rollout.sampling import SamplingParams
+from jaxrl.sharding.devices import GIB, Device, oom_hint
 from jaxrl.sharding.mesh import MeshConfig, make_abstract_mesh, make_mesh
 from jaxrl.sharding.programs import Program
 from tests import tiny
@@ -79,11 +79,11 @@ def test_sampler_and_update_lower_for_accelerators(monkeypatch, platform, kernel
     # cuDNN's call lowers only for devices that are at hand.
     mesh = make_mesh(MeshConfig()) if kernel == "cudnn" else make_abstract_mesh(MeshConfig(data=2, tensor=2), 8)
     job = plan_for("long", mesh=mesh, layers=2, lora=lora, model={"attention": kernel})
-    job = job.with_policy(sampling=Sampling(0.7, 50, 0.9, 0.01, 1.1, 2.0, 4))
+    job = job.with_policy(sampling=SamplingParams(0.7, 50, 0.9, 0.01, 1.1, 2.0, 4))
     sampler = job.sampler
     for program in jax.tree.leaves(sampler):
         program.lower(lowering_platforms=(platform,))
-    for program in (sampler.prefill, job.passes.trace_outputs(job.plan.update.shapes[0]), job.updates[0]):
+    for program in (sampler.prefill, job.runner.trace_outputs(job.plan.update.shapes[0]), job.updates[0]):
         text = program.lower(lowering_platforms=(platform,)).as_text()
         assert ("__cudnn$fmha" in text, "tpu_custom_call" in text) == (kernel == "cudnn", kernel == "splash")
 
@@ -232,5 +232,5 @@ def test_dry_run_gives_the_sizes_that_training_takes_also_with_one_very_long_pro
 
 
 def test_running_out_of_memory_says_what_to_lower():
-    with pytest.raises(ConfigError, match=r"while sampling: lower this"), explaining_memory("sampling", "lower this"):
+    with pytest.raises(ConfigError, match=r"while sampling: lower this"), oom_hint("sampling", "lower this"):
         jax.numpy.zeros((2**25, 2**25)).block_until_ready()

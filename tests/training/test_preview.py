@@ -55,5 +55,5 @@ def test_the_gsm8k_configs_reward_the_answer_that_they_ask_for(tmp_path, file):
     job = Job.open(load_config(file, overrides))
     (row,) = job.stream.rows
     assert row.prompt.startswith("Janet") and row.prompt.endswith("\\boxed{}.")
-    scores = job.scorer([row] * 2, ["So \\boxed{18}.", "So \\boxed{9}."], [[6], [6]], TrainerState())
+    scores = job.reward_manager([row] * 2, ["So \\boxed{18}.", "So \\boxed{9}."], [[6], [6]], TrainerState())
     assert scores.total.tolist() == [1, 0]

@@ -10,7 +10,7 @@ import safetensors.numpy
 
 from jaxrl import train
 from jaxrl.reporting.health import HealthCheck
-from jaxrl.training.learner import Learner
+from jaxrl.training.learner import ModelState
 from jaxrl.weights import staging
 from tests import tiny
 
@@ -57,15 +57,15 @@ def signals_as_in_a_terminal():
 )
 def test_a_signal_saves_the_last_whole_step_and_changes_nothing_of_the_result(job, monkeypatch, when, numbers, saved):
     assert main(*SETTINGS, "run.dir=unbroken") == 0
-    stepped, calls = Learner.stepped, []
+    apply_gradients, calls = ModelState.apply_gradients, []
 
     def stepped_and_signalled(*given, **options):
-        calls.append(stepped(*given, **options))
+        calls.append(apply_gradients(*given, **options))
         send(*numbers if len(calls) == 5 else ())
         return calls[-1]
 
     if when.startswith("updating"):
-        monkeypatch.setattr(Learner, "stepped", stepped_and_signalled)
+        monkeypatch.setattr(ModelState, "apply_gradients", stepped_and_signalled)
     else:
         ON_SCORING[2 if when.startswith("scoring") else 4] = lambda: send(*numbers)
     assert main(*SETTINGS) == 128 + numbers[0]

@@ -99,7 +99,7 @@ def test_after_the_first_step_fifty_of_varied_lengths_compile_nothing(job):
 )
 def test_the_programs_compiled_ahead_are_those_that_the_first_step_takes(algorithm, monkeypatch):
     trainer = tiny.make_trainer(f"algorithm={algorithm}", "rollout.max_new_tokens=11")
-    compile_ahead(trainer.job, trainer.networks, trainer.plan)
+    compile_ahead(trainer.job, trainer.models, trainer.plan)
     made = []
     monkeypatch.setattr(Program, "__init__", lambda self, title, traced, **_: made.append(title))
     assert run(trainer, 1)[0]["update/applied"]
@@ -109,19 +109,21 @@ def test_the_programs_compiled_ahead_are_those_that_the_first_step_takes(algorit
 def test_a_sampler_with_stacked_projections_agrees_with_the_trainer(job):
     model = tiny.write_model(job / "model", **tiny.GLM, attention_bias=True, n_shared_experts=1)
     trainer = tiny.make_trainer(f"model.path={model}")
-    policy = trainer.networks.policy
-    served = dataclasses.replace(policy.served, fuses=True)
-    trainer.networks = dataclasses.replace(trainer.networks, policy=dataclasses.replace(policy, served=served))
+    policy = trainer.models.policy
+    inference_model = dataclasses.replace(policy.inference_model, fuses=True)
+    trainer.models = dataclasses.replace(
+        trainer.models, policy=dataclasses.replace(policy, inference_model=inference_model)
+    )
     assert max(step["sampler_gap"] for step in run(trainer, 2)) < 1e-5
     stacks = {
         path: leaf
-        for path, leaf in by_path(served.params(trainer.state.policy.weights, trainer.job.mesh)).items()
+        for path, leaf in by_path(inference_model.params(trainer.state.policy.weights, trainer.job.mesh)).items()
         if "qkv" in path or "gate_up" in path
     }
     assert {"layer_0/attention/qkv/bias", "layer_0/mlp/gate_up/weight", "layer_1/mlp/shared/gate_up/weight"} < set(
         stacks
     )
-    assert served.copied_bytes(trainer.job.mesh) == sum(leaf.nbytes for leaf in stacks.values())
+    assert inference_model.copied_bytes(trainer.job.mesh) == sum(leaf.nbytes for leaf in stacks.values())
 
 
 def test_long_rows_that_skip_blocks_agree_with_the_sampler():
@@ -133,7 +135,7 @@ def test_long_rows_that_skip_blocks_agree_with_the_sampler():
 
 
 def test_a_prompt_longer_than_any_surveyed_is_trained_on(job, monkeypatch):
-    monkeypatch.setattr("jaxrl.data.prompts.SURVEY_ROWS", 1)
+    monkeypatch.setattr("jaxrl.data.prompts.LENGTH_SAMPLE_ROWS", 1)
     tiny.write_rows(job / "train.jsonl", [{"prompt": "a"}, {"prompt": "b " * 40}])
     (step,) = run(tiny.make_trainer("update.pack_tokens=24"), 1)
     assert step["data/dropped"] == 0

@@ -9,13 +9,13 @@ import safetensors.numpy
 
 import jaxrl
 from jaxrl import convert
-from jaxrl.data.encoder import Encoder
+from jaxrl.data.encoder import PromptEncoder
 from jaxrl.data.rows import Row
-from jaxrl.data.vision.processor import Processor
+from jaxrl.data.vision.processor import ImageProcessor
 from jaxrl.errors import ConfigError, DataError, ModelError
 from jaxrl.models.decoder import parameter_count
 from jaxrl.models.families import describe
-from jaxrl.weights.reading import leaves_of
+from jaxrl.weights.reading import lazy_params
 from jaxrl.weights.saved_model import SavedModel
 from tests import pictures, tiny
 
@@ -23,7 +23,7 @@ each_case = pytest.mark.parametrize("case", pictures.CASES)
 
 
 def leaves(folder):
-    return tiny.bits({path: leaf[:] for path, leaf in leaves_of(SavedModel.open(folder)).items()})
+    return tiny.bits({path: leaf[:] for path, leaf in lazy_params(SavedModel.open(folder)).items()})
 
 
 def save(folder, tensors):
@@ -47,11 +47,12 @@ def test_both_spellings_of_the_config_describe_one_model(case):
 @each_case
 def test_ids_and_pixels_equal_those_of_the_full_processor(tmp_path, case):
     recorded = pictures.write_recorded(tmp_path, case)
-    encoder = Encoder(SavedModel.open(tmp_path), None)
+    encoder = PromptEncoder(SavedModel.open(tmp_path), None)
     ids = {name: encoder.encode(Row(it, {}, name)) for name, it in pictures.conversations().items()}
     assert ids == {name: recorded[f"{name}/input_ids"][0].tolist() for name in ids}
     images, video = (
-        np.concatenate([shot.read() for shot in it]) for it in (ids["images"].shots, ids["video"].shots[1:])
+        np.concatenate([media_item.read() for media_item in it])
+        for it in (ids["images"].media_items, ids["video"].media_items[1:])
     )
     np.testing.assert_array_equal(images, recorded["images/pixel_values"])
     # torchvision normalises in one step rather than two.
@@ -179,7 +180,7 @@ def test_published_configs_and_processors_load(tmp_path, name, count):
     assert parameter_count(saved.spec) == count
     if (processor := file.with_name(f"{name}.preprocessor.json")).exists():
         (tmp_path / "preprocessor_config.json").write_bytes(processor.read_bytes())
-        areas = Processor.open(SavedModel.open(tmp_path, weights=False), "image").areas(1)
+        areas = ImageProcessor.open(SavedModel.open(tmp_path, weights=False), "image").areas(1)
         assert areas in ((3136, 12845056), (65536, 16777216), (3136, 4816896))
 
 

@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageDraw, ImageFont
 
-from jaxrl.data.encoder import Encoder
-from jaxrl.data.examples import Demonstrations
+from jaxrl.data.encoder import PromptEncoder
+from jaxrl.data.examples import SFTEncoder
 from jaxrl.data.rows import Row
 from jaxrl.data.vision.config import VisionConfig
 from jaxrl.data.vision.images import UnreadableError, open_image
@@ -42,7 +42,7 @@ def folder(tmp_path_factory):
 
 @functools.cache
 def encoder_of(folder, chat_template=None, limit=None, **vision):
-    return Encoder(SavedModel.open(folder), chat_template, vision=VisionConfig(**vision), limit=limit)
+    return PromptEncoder(SavedModel.open(folder), chat_template, vision=VisionConfig(**vision), limit=limit)
 
 
 def written(encoder, prompt, **columns):
@@ -220,8 +220,10 @@ def test_large_images_are_scaled_down_to_fit_and_no_further(folder, sizes, limit
 
 def test_ernie_has_the_time_drawn_on_each_frame_in_its_own_font(tmp_path):
     def pixels(video, fps=2.0):
-        encoder = Encoder(SavedModel.open(tmp_path), None, vision=VisionConfig(fps=fps))
-        return np.concatenate([shot.read() for shot in encoder.encode(Row("a", {"video": video}, "")).shots])
+        encoder = PromptEncoder(SavedModel.open(tmp_path), None, vision=VisionConfig(fps=fps))
+        return np.concatenate(
+            [media_item.read() for media_item in encoder.encode(Row("a", {"video": video}, "")).media_items]
+        )
 
     pictures.write_recorded(tmp_path, "ernie_vl")
     frames, typeface = [pictures.noise_image(700, 120, seed) for seed in range(3)], ImageFont.load_default().font_bytes
@@ -249,8 +251,8 @@ def test_limits_on_pixels(folder):
 def test_sft_sees_every_turns_picture_and_learns_no_placeholder(folder, all_tokens, learnt):
     turns = zip(["user", "assistant"] * 2, ["<image>a", "b", "c<image>", "d"], strict=True)
     row = Row([{"role": role, "content": text} for role, text in turns], {"images": [SMALL, WIDE]}, "line 7")
-    example = Demonstrations(encoder := encoder_of(folder), "answer", all_tokens)(row)
+    example = SFTEncoder(encoder := encoder_of(folder), "answer", all_tokens)(row)
     targets = encoder.spell(np.compress(example.is_target, example.rest))
     assert encoder.spell(example.context + example.rest).count("<|image_pad|>") == 10
-    assert [shot.grid.tokens for shot in example.context.shots] == [4, 6]
+    assert [media_item.grid.tokens for media_item in example.context.media_items] == [4, 6]
     assert "<|image_pad|>" not in targets and targets == (learnt or targets)

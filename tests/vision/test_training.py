@@ -14,18 +14,18 @@ import jaxrl
 from examples import colours
 from jaxrl import evaluate, generate, train
 from jaxrl.data.completions import Completions
-from jaxrl.data.encoder import Encoder
+from jaxrl.data.encoder import PromptEncoder
 from jaxrl.data.packing import PackShape
 from jaxrl.data.rows import Row
-from jaxrl.data.vision.pictures import shots_of
-from jaxrl.data.vision.processor import Processor
+from jaxrl.data.vision.pictures import media_items_of
+from jaxrl.data.vision.processor import ImageProcessor
 from jaxrl.errors import ConfigError, DataError, ModelError
-from jaxrl.models.tuning import Weights, by_path, tower_of
-from jaxrl.rollout.sampling import Sampling
-from jaxrl.rollout.served import Served
+from jaxrl.models.tuning import SplitParams, by_path, tower_of
+from jaxrl.rollout.sampling import SamplingParams
+from jaxrl.rollout.served import InferenceModel
 from jaxrl.sharding.mesh import MeshConfig, make_mesh
-from jaxrl.training.objective import ImitationBatch, ImitationObjective
-from jaxrl.training.passes import Passes, Term
+from jaxrl.training.objective import SFTBatch, SFTObjective
+from jaxrl.training.passes import LossTerm, ModelRunner
 from jaxrl.training.policy import Policy
 from jaxrl.training.update_sizes import UpdateSizes
 from jaxrl.weights.saved_model import SavedModel
@@ -52,8 +52,8 @@ def job(tmp_path, monkeypatch):
 @pytest.fixture
 def readings(monkeypatch):
     """Counts the pictures that are cut into patches for a tower."""
-    calls, patches = [], Processor.patches
-    monkeypatch.setattr(Processor, "patches", lambda *given: calls.append(1) or patches(*given))
+    calls, patches = [], ImageProcessor.patches
+    monkeypatch.setattr(ImageProcessor, "patches", lambda *given: calls.append(1) or patches(*given))
     return calls
 
 
@@ -61,7 +61,7 @@ def readings(monkeypatch):
 def test_a_packed_mixed_batch_has_the_log_probs_and_gradient_of_its_rows_alone(tmp_path, case):
     """The first group is split over two packs, and one completion samples the id of a placeholder."""
     recorded = pictures.write_recorded(tmp_path, case)
-    (model, params), encoder = jaxrl.load(tmp_path), Encoder(SavedModel.open(tmp_path), None)
+    (model, params), encoder = jaxrl.load(tmp_path), PromptEncoder(SavedModel.open(tmp_path), None)
     prompts = [encoder.encode(Row(pictures.conversations()[name], {}, name)) for name in ("images", "text")]
     tokens = np.random.default_rng(0).integers(8, 112, (4, 10))
     tokens[2, 3] = colours.IDS["image_token_id"]
@@ -78,11 +78,14 @@ def test_a_packed_mixed_batch_has_the_log_probs_and_gradient_of_its_rows_alone(t
     expected, log_probs = jax.jit(jax.grad(alone, has_aux=True))(params)
     shape = PackShape(len(prompts[0]) + 10, 1, 4, len(prompts[0]), 10)
     sizes = UpdateSizes(shapes=(shape,), shards=1, remat=False, logit_tokens=32, local_axes=(), work_bytes=0)
-    passes, weights = Passes(Policy(Served(model), Sampling()), sizes, make_mesh(MeshConfig())), Weights(params, {})
-    np.testing.assert_allclose(passes.start(weights, rollout)(), log_probs, atol=1e-4)
+    runner, weights = (
+        ModelRunner(Policy(InferenceModel(model), SamplingParams()), sizes, make_mesh(MeshConfig())),
+        SplitParams(params, {}),
+    )
+    np.testing.assert_allclose(runner.start(weights, rollout)(), log_probs, atol=1e-4)
     ones = np.ones(4, np.float32)
-    term = Term(passes, ImitationObjective(""), rollout, ImitationBatch(rollout.mask, ones, ones), ones > 0)
-    grads, _ = term.add_gradient(weights, passes.zeros(), jax.random.key(0))
+    term = LossTerm(runner, SFTObjective(""), rollout, SFTBatch(rollout.mask, ones, ones), ones > 0)
+    grads, _ = term.add_gradient(weights, runner.zeros(), jax.random.key(0))
     assert np.linalg.norm(tiny.flat(tower_of(expected))) > 1
     np.testing.assert_allclose(tiny.flat(grads), tiny.flat(expected), atol=1e-4, rtol=1e-3)
 
@@ -105,9 +108,9 @@ def test_grpo_learns_what_is_only_in_the_picture(tmp_path, monkeypatch, capsys):
 
 def test_a_frozen_tower_reads_each_picture_once_a_step_and_stays_as_it_was(job, readings):
     trainer = tiny.make_trainer("algorithm={name: ppo, kl_coef: 0.1, minibatches: 2}")
-    shots = len(shots_of(trainer.job.stream.take(0, 4)[0].ids))
+    media_items = len(media_items_of(trainer.job.stream.take(0, 4)[0].ids))
     assert trainer.step().metrics["grad_norm"] > 0
-    assert len(readings) == shots > 0
+    assert len(readings) == media_items > 0
     before, after = (tiny.bits(tiny.read_tensors(folder)) for folder in ("model", tiny.export(trainer)))
     assert {name for name in before if before[name] == after[name]} == {name for name in before if "visual" in name}
 
@@ -173,9 +176,9 @@ def test_rewards_get_the_images_and_unreadable_rows_are_skipped_and_counted_if_a
         tiny.make_trainer()
     settings = "vision.skip_unreadable=true", "rewards=[tests.vision.test_training:sizes_of_images]"
     trainer = tiny.make_trainer(*settings, "data.eval=train.jsonl")
-    lesson = trainer.step()
-    assert sorted(lesson.extras["sizes"]) == [[]] * 8 + [[(30, 20)]] * 8
-    assert 2 <= lesson.metrics["data/skipped"] <= 4
+    train_batch = trainer.step()
+    assert sorted(train_batch.extras["sizes"]) == [[]] * 8 + [[(30, 20)]] * 8
+    assert 2 <= train_batch.metrics["data/skipped"] <= 4
 
 
 def test_what_cannot_see_the_policys_pictures_is_refused(job, tiny_model):

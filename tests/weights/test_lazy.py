@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxrl.weights.lazy import Lazy, joined, stacked
+from jaxrl.weights.lazy import LazyTensor, joined, stacked
 
 WHOLE = np.arange(4 * 5 * 6, dtype=np.float32).reshape(4, 5, 6)
 
@@ -19,5 +19,5 @@ def test_any_part_of_a_regrouped_tensor_is_that_of_the_array(index):
         first, second, third = matrix.split([1, 3, 1], axis=-2)
         return joined([third, first, second], axis=-2)
 
-    lazy = stacked([regrouped(Lazy.of(WHOLE).item(place)) for place in (3, 0, 1, 2)]).transposed()
+    lazy = stacked([regrouped(LazyTensor.of(WHOLE).item(place)) for place in (3, 0, 1, 2)]).transposed()
     np.testing.assert_array_equal(lazy[index], np.roll(WHOLE, (1, 1), axis=(0, 1)).swapaxes(1, 2)[index])

@@ -6,10 +6,10 @@ import pydantic
 from pydantic import PositiveFloat, PositiveInt
 
 from jaxrl.errors import ConfigError
-from jaxrl.settings import Settings, Several
+from jaxrl.settings import BaseConfig, Several
 
 
-class VisionConfig(Settings):
+class VisionConfig(BaseConfig):
     """Images and video, for a vision-language model. See docs/vision.md."""
 
     image_columns: Several[str] | None = None

@@ -13,9 +13,9 @@ from jaxrl.data.rows import Messages, Row
 from jaxrl.data.vision.config import VisionConfig
 from jaxrl.data.vision.images import UnreadableError, open_image
 from jaxrl.data.vision.lazy import LazyImage
-from jaxrl.data.vision.media import Media, Shown, columns_of, media_of, with_media
-from jaxrl.data.vision.pictures import Illustrated, Picture, Shot, is_placeholder
-from jaxrl.data.vision.processor import Kind, Processor
+from jaxrl.data.vision.media import DecodedRow, MediaSource, columns_of, media_of, with_media
+from jaxrl.data.vision.pictures import MediaItem, MediaItems, MultimodalIds, is_placeholder
+from jaxrl.data.vision.processor import ImageProcessor, Kind
 from jaxrl.data.vision.timestamps import stamped
 from jaxrl.errors import DataError
 from jaxrl.models.spec import VisionSpec
@@ -23,15 +23,15 @@ from jaxrl.models.vision.inputs import Grid
 from jaxrl.weights.saved_model import SavedModel
 
 
-class Illustrator:
+class MultimodalProcessor:
     def __init__(self, model: SavedModel, spec: VisionSpec, config: VisionConfig, spell: Callable[[list[int]], str]):
         self._spec, self._config = spec, config
-        self._processor = functools.cache(functools.partial(Processor.open, model))
+        self._processor = functools.cache(functools.partial(ImageProcessor.open, model))
         kinds: dict[Kind, Any] = {"image": spec.image, "video": spec.video}
         self._spellings = {kind: "".join(spell([id_]) for id_ in dataclasses.astuple(it)) for kind, it in kinds.items()}
         self.placeholders = {kind: spell([tokens.placeholder]) for kind, tokens in kinds.items()}
 
-    def place(self, row: Row, *, as_parts: bool) -> tuple[Row, list[Media]]:
+    def place(self, row: Row, *, as_parts: bool) -> tuple[Row, list[MediaSource]]:
         """Returns the row with a placeholder for each picture: a part for the template to spell out, or text."""
         messages = self._turns(row)
         if not (media := media_of(messages)):
@@ -45,7 +45,9 @@ class Illustrator:
         is_text = isinstance(row.prompt, str) and not as_parts
         return dataclasses.replace(row, prompt=messages[0]["content"] if is_text else messages), media
 
-    def pictures(self, row: Row, media: Sequence[Media], ids: Sequence[int], limit: int | None) -> list[Picture]:
+    def pictures(
+        self, row: Row, media: Sequence[MediaSource], ids: Sequence[int], limit: int | None
+    ) -> list[MediaItems]:
         """Returns a picture for each placeholder in `ids`, so large that the prompt stays within `limit`."""
         # A video's frames take the size of its first. All are read, so that a bad one is found now.
         shapes = [[self._open(frame, row).size[::-1] for frame in item.frames][0] for item in media]  # noqa: RUF015
@@ -60,19 +62,21 @@ class Illustrator:
         most = math.inf
         if limit and self._config.fit and length(most) > limit:
             most = bisect.bisect_right(range(1, limit), limit, key=length)
-        return [it for item, grid in zip(media, grids(most), strict=True) for it in self._pictures(row, item, grid)]
+        return [
+            it for item, grid in zip(media, grids(most), strict=True) for it in self._media_items_of(row, item, grid)
+        ]
 
-    def expand(self, ids: list[int], pictures: Sequence[Picture], place: str) -> tuple[list[int], np.ndarray]:
+    def expand(self, ids: list[int], pictures: Sequence[MediaItems], place: str) -> tuple[list[int], np.ndarray]:
         repeats, places = np.ones(len(ids), int), np.flatnonzero(is_placeholder(ids, self._spec))
         if len(places) != len(pictures):
             raise DataError(
                 f"{place} has {len(pictures)} picture(s), but {len(places)} placeholder(s) once it is written out. "
                 f"Mark an image's place with <image>, not with {self.placeholders['image']}."
             )
-        repeats[places] = [sum(shot.grid.tokens for shot in picture) for picture in pictures]
-        return Illustrated(np.repeat(ids, repeats).tolist(), pictures, self._spec) if pictures else ids, repeats
+        repeats[places] = [sum(media_item.grid.tokens for media_item in picture) for picture in pictures]
+        return MultimodalIds(np.repeat(ids, repeats).tolist(), pictures, self._spec) if pictures else ids, repeats
 
-    def shown(self, row: Row) -> Shown:
+    def with_decoded_images(self, row: Row) -> DecodedRow:
         def opened(value: Any) -> Any:
             if isinstance(value, list | tuple):
                 return [opened(item) for item in value if item]
@@ -84,7 +88,7 @@ class Illustrator:
         for media in media_of(turns):
             media.frames = list(map(opened, media.frames))
         columns["images"] = [media.frames[0] for media in media_of(turns) if media.kind == "image"]
-        return Shown(**vars(dataclasses.replace(row, columns=columns)), turns=turns)
+        return DecodedRow(**vars(dataclasses.replace(row, columns=columns)), turns=turns)
 
     def _turns(self, row: Row) -> Messages:
         markers: dict[str, Kind] = {text: kind for kind, text in self._spellings.items() if text}
@@ -95,15 +99,15 @@ class Illustrator:
     def _open(self, source: Any, row: Row) -> Any:
         return open_image(source, row, fetch_urls=self._config.fetch_urls)
 
-    def _steps(self, media: Media) -> list[list[int]]:
+    def _steps(self, media: MediaSource) -> list[list[int]]:
         """Returns the frames of each time step. The last frame is repeated to fill the last step."""
         size, last = 1 if media.kind == "image" else self._spec.step_frames, len(media.frames) - 1
         return [[min(frame, last) for frame in range(start, start + size)] for start in range(0, last + 1, size)]
 
-    def _has_captions(self, media: Media) -> bool:
+    def _has_captions(self, media: MediaSource) -> bool:
         return media.kind == "video" and self._spec.time == "captions"
 
-    def _parts(self, item: str | Media) -> Iterator[dict[str, Any]]:
+    def _parts(self, item: str | MediaSource) -> Iterator[dict[str, Any]]:
         if isinstance(item, str):
             yield {"type": "text", "text": item}
         elif self._has_captions(item):
@@ -113,7 +117,7 @@ class Illustrator:
         else:
             yield {"type": item.kind}
 
-    def _grid(self, media: Media, shape: tuple[int, int], most_tokens: float) -> Grid:
+    def _grid(self, media: MediaSource, shape: tuple[int, int], most_tokens: float) -> Grid:
         processor, config = self._processor(media.kind), self._config
         least, most = processor.areas(len(media.frames))
         least, most = config.min_pixels or min(least, config.max_pixels or least), config.max_pixels or most
@@ -121,19 +125,19 @@ class Illustrator:
         frames = max(len(self._steps(media)[0]) // self._spec.patch_frames, 1)
         return Grid(frames, *processor.tokens_a_side(*shape, least, most))
 
-    def _frame(self, row: Row, media: Media, number: int) -> Any:
+    def _frame(self, row: Row, media: MediaSource, number: int) -> Any:
         frame, font = self._open(media.frames[number], row), self._processor(media.kind).font
         return stamped(frame, number / self._config.fps, font) if font else frame
 
-    def _pictures(self, row: Row, media: Media, grid: Grid) -> list[Picture]:
+    def _media_items_of(self, row: Row, media: MediaSource, grid: Grid) -> list[MediaItems]:
         def read(frames: list[int]) -> np.ndarray:
             opened = [self._frame(row, media, number) for number in frames]
             return self._processor(media.kind).patches(opened, grid.rows, grid.columns)
 
         spec, is_apart = self._spec, self._has_captions(media)
         pace = spec.positions_per_second * (spec.step_frames / self._config.fps) if spec.time == "seconds" else 1
-        shots = [
-            Shot(grid, functools.partial(read, frames), time=0 if is_apart else int(step * pace))
+        media_items = [
+            MediaItem(grid, functools.partial(read, frames), time=0 if is_apart else int(step * pace))
             for step, frames in enumerate(self._steps(media))
         ]
-        return [[shot] for shot in shots] if is_apart else [shots]
+        return [[media_item] for media_item in media_items] if is_apart else [media_items]

@@ -6,7 +6,7 @@ import reprlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from jaxrl.data.rows import Messages, Row, as_messages, folded
+from jaxrl.data.rows import Messages, Row, as_messages, normalise_name
 from jaxrl.data.vision.config import VisionConfig
 from jaxrl.data.vision.processor import Kind
 from jaxrl.errors import DataError
@@ -16,27 +16,27 @@ _KINDS: dict[str, Kind] = {"image": "image", "image_url": "image", "video": "vid
 
 
 @dataclasses.dataclass
-class Media:
+class MediaSource:
     kind: Kind
     frames: list[Any]
     """As the row holds them. Empty while this is only a place for something from a column."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Shown(Row):
+class DecodedRow(Row):
     """A row as rewards get it: with PIL images in its image columns, and all of them under `images`."""
 
     turns: Messages
     """As `with_media` found them for the policy, their frames as images. Any other model is shown the same."""
 
 
-def pictures_in(row: Row) -> list[Media]:
-    return media_of(row.turns) if isinstance(row, Shown) else []
+def media_in(row: Row) -> list[MediaSource]:
+    return media_of(row.turns) if isinstance(row, DecodedRow) else []
 
 
 def text_alone(row: Row) -> Row:
     """Returns a row that was shown without its pictures, and without the markers of their places."""
-    if not (isinstance(row, Shown) and pictures_in(row)):
+    if not (isinstance(row, DecodedRow) and media_in(row)):
         return row
     turns = [
         turn | {"content": "".join(part for part in parts if isinstance(part, str)).strip()}
@@ -52,9 +52,9 @@ def columns_of(row: Row, kind: Kind, config: VisionConfig) -> list[str]:
     """Returns the columns that hold this row's images, or its videos."""
     named = config.image_columns if kind == "image" else config.video_columns
     wanted = _USUAL_COLUMNS[kind] if named is None else named
-    found = [[name for name in row.own_columns if folded(name) == folded(column)] for column in wanted]
+    found = [[name for name in row.own_columns if normalise_name(name) == normalise_name(column)] for column in wanted]
     if named is not None and [] in found:
-        found = [[name for name in row.columns if folded(name) == folded(column)] for column in wanted]
+        found = [[name for name in row.columns if normalise_name(name) == normalise_name(column)] for column in wanted]
     if named is not None and [] in found:
         raise DataError(
             f"{row.place} has no column {wanted[found.index([])]!r} for vision.{kind}_columns, "
@@ -65,18 +65,18 @@ def columns_of(row: Row, kind: Kind, config: VisionConfig) -> list[str]:
 
 
 def with_media(row: Row, config: VisionConfig, markers: Mapping[str, Kind]) -> Messages:
-    """Returns the prompt's messages. Each content is a list of texts and `Media`, unless it is absent.
+    """Returns the prompt's messages. Each content is a list of texts and `MediaSource`, unless it is absent.
 
     `markers` are the texts that stand for the next image or video of the row's columns.
     """
-    if isinstance(row, Shown):
+    if isinstance(row, DecodedRow):
         return list(map(dict, row.turns))
     messages = [
         message | {"content": list(_parts(message, markers, row.place))} if message.get("content") else message
         for message in as_messages(row.prompt)
     ]
     for kind in reversed(_USUAL_COLUMNS):
-        given = [Media(kind, it) for name in columns_of(row, kind, config) for it in _split(row, name, kind)]
+        given = [MediaSource(kind, it) for name in columns_of(row, kind, config) for it in _split(row, name, kind)]
         of_kind = [media for media in media_of(messages) if media.kind == kind]
         places = [media for media in of_kind if not media.frames]
         if given and not of_kind:
@@ -92,19 +92,23 @@ def with_media(row: Row, config: VisionConfig, markers: Mapping[str, Kind]) -> M
     return messages
 
 
-def media_of(messages: Messages) -> list[Media]:
-    return [part for message in messages for part in message.get("content") or () if isinstance(part, Media)]
+def media_of(messages: Messages) -> list[MediaSource]:
+    return [part for message in messages for part in message.get("content") or () if isinstance(part, MediaSource)]
 
 
-def _parts(message: dict[str, Any], markers: Mapping[str, Kind], place: str) -> Iterator[str | Media]:
+def _parts(message: dict[str, Any], markers: Mapping[str, Kind], place: str) -> Iterator[str | MediaSource]:
     content, marks = message["content"], markers and message["role"] != "assistant"
     for part in [{"type": "text", "text": content}] if isinstance(content, str) else content:
         if part["type"] == "text":
             pieces = re.split(f"({'|'.join(map(re.escape, markers))})", part["text"]) if marks else [part["text"]]
-            yield from (Media(markers[it], []) if number % 2 else it for number, it in enumerate(pieces) if it)
+            yield from (MediaSource(markers[it], []) if number % 2 else it for number, it in enumerate(pieces) if it)
         elif part["type"] in _KINDS:
             source = next((part[key] for key in (part["type"], "url", "path") if key in part), None)
-            yield Media("video", _frames(source, place)) if part["type"] == "video" else Media("image", _listed(source))
+            yield (
+                MediaSource("video", _frames(source, place))
+                if part["type"] == "video"
+                else MediaSource("image", _listed(source))
+            )
         else:
             raise DataError(f"{place} has a part of type {part['type']!r}; it should be text, image or video.")
 

@@ -9,11 +9,11 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxrl.models.spec import VisionSpec
-from jaxrl.models.vision.inputs import Grid, Sight
+from jaxrl.models.vision.inputs import Grid, VisionFeatures
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Shot:
+class MediaItem:
     """An image, or one time step of a video. It holds no pixels."""
 
     grid: Grid
@@ -24,23 +24,23 @@ class Shot:
     """What towers have made of it."""
 
 
-Picture = Sequence[Shot]
+MediaItems = Sequence[MediaItem]
 """What one run of placeholders stands for."""
 
 
-class Illustrated(list[int]):
+class MultimodalIds(list[int]):
     """Ids that come with pictures. The arrays may go on beyond the ids, into a text that is to follow them."""
 
-    def __init__(self, ids: Sequence[int], pictures: Sequence[Picture], spec: VisionSpec):
+    def __init__(self, ids: Sequence[int], pictures: Sequence[MediaItems], spec: VisionSpec):
         """`ids` have a placeholder for each token of each picture."""
         super().__init__(ids)
-        self.shots = [shot for picture in pictures for shot in picture]
+        self.media_items = [media_item for picture in pictures for media_item in picture]
         self.is_placeholder = is_placeholder(ids, spec)
         markers = [marker for kind in (spec.image, spec.video) for marker in (kind.start, kind.end)]
         self.is_visual = self.is_placeholder | np.isin(ids, markers)
         self.coordinates = _coordinates(self.is_placeholder, pictures)
 
-    def opening(self, length: int) -> "Illustrated":
+    def opening(self, length: int) -> "MultimodalIds":
         """Returns the first ids, which still know of the pictures in the rest."""
         opening = copy.copy(self)
         del opening[length:]
@@ -56,21 +56,25 @@ def is_placeholder(ids: Any, spec: VisionSpec) -> np.ndarray:
     return np.isin(ids, [spec.image.placeholder, spec.video.placeholder])
 
 
-def shots_of(prompts: Sequence[Sequence[int]]) -> list[Shot]:
-    return [shot for prompt in prompts if isinstance(prompt, Illustrated) for shot in prompt.shots]
+def media_items_of(prompts: Sequence[Sequence[int]]) -> list[MediaItem]:
+    return [media_item for prompt in prompts if isinstance(prompt, MultimodalIds) for media_item in prompt.media_items]
 
 
-def before_pictures(prompt: Sequence[int]) -> int:
+def before_media(prompt: Sequence[int]) -> int:
     """Returns how many tokens at the start are plain text."""
-    return int(prompt.is_visual.argmax()) if isinstance(prompt, Illustrated) else len(prompt)
+    return int(prompt.is_visual.argmax()) if isinstance(prompt, MultimodalIds) else len(prompt)
 
 
-def _coordinates(is_placeholder: np.ndarray, pictures: Sequence[Picture]) -> Int[np.ndarray, "tokens 3"]:
+def _coordinates(is_placeholder: np.ndarray, pictures: Sequence[MediaItems]) -> Int[np.ndarray, "tokens 3"]:
     """Text counts on in all three. A picture starts at the count, which then goes on from its greatest coordinate."""
     coordinates, places = np.repeat(np.arange(len(is_placeholder))[:, None], 3, axis=1), np.flatnonzero(is_placeholder)
     for picture in pictures:
-        grids = (np.indices((1, shot.grid.rows, shot.grid.columns)).reshape(3, -1).T for shot in picture)
-        within = np.concatenate([grid + np.array([shot.time, 0, 0]) for grid, shot in zip(grids, picture, strict=True)])
+        grids = (
+            np.indices((1, media_item.grid.rows, media_item.grid.columns)).reshape(3, -1).T for media_item in picture
+        )
+        within = np.concatenate(
+            [grid + np.array([media_item.time, 0, 0]) for grid, media_item in zip(grids, picture, strict=True)]
+        )
         start, end, places = places[0], places[0] + len(within), places[len(within) :]
         coordinates[start:end] = coordinates[start] + within
         coordinates[end:] += within.max() + 1 - len(within)
@@ -78,7 +82,7 @@ def _coordinates(is_placeholder: np.ndarray, pictures: Sequence[Picture]) -> Int
 
 
 @dataclasses.dataclass(frozen=True)
-class Placement:
+class MediaLayout:
     """Where the tokens of prompts, and of their completions, lie in packs."""
 
     prompts: Sequence[Sequence[int]]
@@ -86,30 +90,30 @@ class Placement:
     """Each token's prompt; negative for padding."""
     depth: Int[np.ndarray, "packs tokens"]
 
-    def shots(self) -> Iterator[tuple[Shot, tuple[np.ndarray, ...]]]:
+    def media_items(self) -> Iterator[tuple[MediaItem, tuple[np.ndarray, ...]]]:
         """Yields each shot with the places of its tokens, once for every time that its prompt is laid out."""
-        for prompt, at, depth in self._illustrated():
+        for prompt, at, depth in self._with_media():
             is_seen = prompt.is_placeholder.take(depth, mode="clip") & (depth < len(prompt.coordinates))
             packs, tokens = (axis[is_seen].reshape(-1, prompt.is_placeholder.sum()) for axis in at)
-            ends = np.cumsum([shot.grid.tokens for shot in prompt.shots])[:-1]
+            ends = np.cumsum([media_item.grid.tokens for media_item in prompt.media_items])[:-1]
             for pack, token in zip(packs, tokens, strict=True):
                 places = zip(np.split(pack, ends), np.split(token, ends), strict=True)
-                yield from zip(prompt.shots, places, strict=True)
+                yield from zip(prompt.media_items, places, strict=True)
 
-    def sight(self, spec: VisionSpec, dtype: str, features: dict[Shot, np.ndarray]) -> Sight:
-        sight = Sight.blank(spec, self.depth.shape, dtype)
-        sight.coordinates[:] = self.depth[..., None]
-        for prompt, at, depth in self._illustrated():
+    def vision_features(self, spec: VisionSpec, dtype: str, features: dict[MediaItem, np.ndarray]) -> VisionFeatures:
+        vision_features = VisionFeatures.blank(spec, self.depth.shape, dtype)
+        vision_features.coordinates[:] = self.depth[..., None]
+        for prompt, at, depth in self._with_media():
             is_known = depth < len(prompt.coordinates)
             known = prompt.coordinates.take(depth, axis=0, mode="clip")
-            sight.coordinates[at] = np.where(is_known[:, None], known, depth[:, None] + prompt.shift)
-            sight.is_visual[at] = is_known & prompt.is_visual.take(depth, mode="clip")
-        for shot, places in self.shots():
-            sight.features[places], sight.is_placeholder[places] = features[shot], True
-        return sight
+            vision_features.coordinates[at] = np.where(is_known[:, None], known, depth[:, None] + prompt.shift)
+            vision_features.is_visual[at] = is_known & prompt.is_visual.take(depth, mode="clip")
+        for media_item, places in self.media_items():
+            vision_features.features[places], vision_features.is_placeholder[places] = features[media_item], True
+        return vision_features
 
-    def _illustrated(self) -> Iterator[tuple[Illustrated, tuple[np.ndarray, ...], np.ndarray]]:
+    def _with_media(self) -> Iterator[tuple[MultimodalIds, tuple[np.ndarray, ...], np.ndarray]]:
         for number in np.unique(self.owner[self.owner >= 0]):
-            if isinstance(prompt := self.prompts[number], Illustrated):
+            if isinstance(prompt := self.prompts[number], MultimodalIds):
                 at = np.nonzero(self.owner == number)
                 yield prompt, at, self.depth[at]

@@ -8,37 +8,43 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxrl.data.vision.pictures import Illustrated, Placement, Shot, is_placeholder
+from jaxrl.data.vision.pictures import MediaItem, MediaLayout, MultimodalIds, is_placeholder
 from jaxrl.errors import DataError
 from jaxrl.models.decoder import Decoder
 from jaxrl.models.spec import VisionSpec
 from jaxrl.models.tuning import Params, tower_of
-from jaxrl.models.vision.inputs import Grid, Patches, Sight
-from jaxrl.models.vision.tower import Tower
+from jaxrl.models.vision.inputs import Grid, Patches, VisionFeatures
+from jaxrl.models.vision.tower import VisionTower
 
 
-def processed_sight(model: Decoder, params: Params, ids: Any, pixel_values: Any, image_grid_thw: Any) -> Sight | None:
+def processed_features(
+    model: Decoder, params: Params, ids: Any, pixel_values: Any, image_grid_thw: Any
+) -> VisionFeatures | None:
     if (spec := model.spec.vision) is None:
         raise DataError("This model reads only text, so pixel_values and image_grid_thw must be None.")
     if isinstance(ids, jax.core.Tracer) or isinstance(image_grid_thw, jax.core.Tracer):
         raise DataError("With images, input_ids and image_grid_thw decide shapes, so they cannot be traced.")
-    shots = [Shot(grid, np.ndarray) for grid in _grids(image_grid_thw, pixel_values, spec)]  # type: ignore[arg-type]
+    media_items = [MediaItem(grid, np.ndarray) for grid in _grids(image_grid_thw, pixel_values, spec)]  # type: ignore[arg-type]
     owner, depth = np.indices(ids.shape)
-    placement = Placement(_rows(ids, shots, spec), owner, depth)
-    if not shots:
+    placement = MediaLayout(_rows(ids, media_items, spec), owner, depth)
+    if not media_items:
         return None
-    sizes = [shot.grid.tokens for shot in shots]
+    sizes = [media_item.grid.tokens for media_item in media_items]
     patches, starts = Patches.blank(spec, 1, sum(sizes), max(sizes)), np.cumsum([0, *sizes])
-    reserved = [patches.reserve(spec, 0, start, shot.grid) for start, shot in zip(starts, shots, strict=False)]
+    reserved = [
+        patches.reserve(spec, 0, start, media_item.grid) for start, media_item in zip(starts, media_items, strict=False)
+    ]
     order, tokens = map(np.concatenate, zip(*reserved, strict=True))
     patches = patches.replace(pixels=jnp.asarray(pixel_values)[None, np.argsort(order)])
-    sight = placement.sight(spec, model.dtype, dict.fromkeys(shots, np.zeros(())))
-    features = _features(Tower(spec, model.dtype), tower_of(params), patches)[0, tokens]
-    return sight.replace(features=jnp.asarray(sight.features).at[sight.is_placeholder].set(features))
+    vision_features = placement.vision_features(spec, model.dtype, dict.fromkeys(media_items, np.zeros(())))
+    features = _features(VisionTower(spec, model.dtype), tower_of(params), patches)[0, tokens]
+    return vision_features.replace(
+        features=jnp.asarray(vision_features.features).at[vision_features.is_placeholder].set(features)
+    )
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _features(tower: Tower, params: Params, patches: Patches) -> Array:
+def _features(tower: VisionTower, params: Params, patches: Patches) -> Array:
     return jnp.asarray(tower.apply({"params": params}, patches))
 
 
@@ -52,18 +58,18 @@ def _grids(image_grid_thw: Any, pixel_values: Any, spec: VisionSpec) -> list[Gri
     return [Grid(1, rows // spec.merge, columns // spec.merge) for _, rows, columns in sizes.tolist()]
 
 
-def _rows(ids: np.ndarray, shots: list[Shot], spec: VisionSpec) -> list[Any]:
+def _rows(ids: np.ndarray, media_items: list[MediaItem], spec: VisionSpec) -> list[Any]:
     """Hands each row the images that its placeholders stand for."""
     rows, places = np.nonzero(is_placeholder(ids, spec))
-    if len(rows) != (tokens := sum(shot.grid.tokens for shot in shots)):
+    if len(rows) != (tokens := sum(media_item.grid.tokens for media_item in media_items)):
         raise DataError(f"input_ids has {len(rows)} image placeholders, but image_grid_thw calls for {tokens}.")
-    own: list[list[list[Shot]]] = [[] for _ in ids]
-    for number, shot in enumerate(shots):
-        last = shot.grid.tokens - 1
+    own: list[list[list[MediaItem]]] = [[] for _ in ids]
+    for number, media_item in enumerate(media_items):
+        last = media_item.grid.tokens - 1
         if rows[0] != rows[last] or places[last] - places[0] != last:
             raise DataError(f"The {last + 1} placeholders of image {number} do not lie together in input_ids.")
-        own[rows[0]].append([shot])
+        own[rows[0]].append([media_item])
         rows, places = rows[last + 1 :], places[last + 1 :]
     return [
-        Illustrated(row, pictures, spec) if pictures else row for row, pictures in zip(ids.tolist(), own, strict=True)
+        MultimodalIds(row, pictures, spec) if pictures else row for row, pictures in zip(ids.tolist(), own, strict=True)
     ]

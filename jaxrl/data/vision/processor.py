@@ -28,7 +28,7 @@ class _Size(pydantic.BaseModel):
     longest_edge: PositiveInt = 1280 * 28**2
 
 
-class _Keys(pydantic.BaseModel):
+class _ProcessorConfig(pydantic.BaseModel):
     size: _Size = _Size()
     min_pixels: PositiveInt | None = None
     max_pixels: PositiveInt | None = None
@@ -44,14 +44,14 @@ class _Keys(pydantic.BaseModel):
 
 
 @dataclasses.dataclass(frozen=True)
-class Processor:
+class ImageProcessor:
     spec: VisionSpec
-    keys: _Keys
+    keys: _ProcessorConfig
     font: bytes | None = dataclasses.field(default=None, repr=False)
     """For the timestamps on a video's frames, if the model has those."""
 
     @classmethod
-    def open(cls, model: SavedModel, kind: Kind) -> "Processor":
+    def open(cls, model: SavedModel, kind: Kind) -> "ImageProcessor":
         assert model.spec.vision
         places = [("processor_config.json", "image_processor"), ("preprocessor_config.json", None)]
         if kind == "video":
@@ -60,7 +60,7 @@ class Processor:
             try:
                 keys = json.loads(model.side_files.get(Path(name), "{}"))
                 if keys := keys.get(section) if section else keys:
-                    keys = _Keys(**{key: it for key, it in keys.items() if it is not None})
+                    keys = _ProcessorConfig(**{key: it for key, it in keys.items() if it is not None})
                     return cls(model.spec.vision, keys, _font(model, keys) if kind == "video" else None)
             except pydantic.ValidationError as error:
                 raise ModelError(f"{model.folder / name}: {' '.join(first_problem(error))}.") from None
@@ -110,7 +110,7 @@ class Processor:
         return (scaled.astype(np.float32) - mean) / std if keys.do_normalize else scaled.astype(np.float32)
 
 
-def _font(model: SavedModel, keys: _Keys) -> bytes | None:
+def _font(model: SavedModel, keys: _ProcessorConfig) -> bytes | None:
     """Baidu's files have no `draw_on_frames`, and only the font shows that they do."""
     font = model.side_files.get(Path(keys.font))
     if keys.draw_on_frames and font is None:

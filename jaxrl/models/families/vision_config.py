@@ -10,7 +10,7 @@ import pydantic
 from pydantic import AliasChoices, NonNegativeInt, PositiveFloat, PositiveInt
 
 from jaxrl.errors import ModelError
-from jaxrl.models.spec import BlockSpec, ModelSpec, PictureTokens, RopeSpec, VisionSpec
+from jaxrl.models.spec import MediaTokenIds, ModelSpec, RopeSpec, VisionBlockSpec, VisionSpec
 
 Keys = Mapping[str, Any]
 _TIME, _ROW, _COLUMN = range(3)
@@ -24,7 +24,7 @@ def text_keys(config: Keys) -> dict[str, Any]:
     return {**config, **{key: value for key, value in nested.items() if key != "tie_word_embeddings"}}
 
 
-class _Tower(pydantic.BaseModel):
+class _TowerConfig(pydantic.BaseModel):
     depth: int = pydantic.Field(default=32, gt=0, le=1000)
     num_heads: PositiveInt = 16
     hidden_size: PositiveInt
@@ -35,12 +35,14 @@ class _Tower(pydantic.BaseModel):
     in_channels: Literal[3] = 3
     rope_parameters: dict[str, Any] | None = None
 
-    def spec(self, output_size: int, block: Keys, image: PictureTokens, video: PictureTokens, **own: Any) -> VisionSpec:
+    def spec(self, output_size: int, block: Keys, image: MediaTokenIds, video: MediaTokenIds, **own: Any) -> VisionSpec:
         if self.hidden_size % (4 * self.num_heads):
             raise ModelError("the heads in vision_config should have a size that is a multiple of 4.")
         pairs, theta = self.hidden_size // self.num_heads // 4, (self.rope_parameters or {}).get("rope_theta", 10_000)
         frequencies = tuple((float(theta) ** (-np.arange(pairs) / pairs)).tolist())
-        like = BlockSpec(hidden_size=self.hidden_size, mlp_size=self.intermediate_size, heads=self.num_heads, **block)
+        like = VisionBlockSpec(
+            hidden_size=self.hidden_size, mlp_size=self.intermediate_size, heads=self.num_heads, **block
+        )
         return VisionSpec(
             blocks=tuple(dataclasses.replace(like, is_windowed=self.is_windowed(it)) for it in range(self.depth)),
             rope=RopeSpec(frequencies=2 * frequencies, axes=(0,) * pairs + (1,) * pairs),
@@ -57,7 +59,7 @@ class _Tower(pydantic.BaseModel):
         return False
 
 
-class _WindowedTower(_Tower):
+class _WindowedTowerConfig(_TowerConfig):
     hidden_size: PositiveInt = 3584
     intermediate_size: PositiveInt = 3420
     hidden_act: Literal["silu", "swish"] = "silu"
@@ -69,7 +71,7 @@ class _WindowedTower(_Tower):
         return block not in self.fullatt_block_indexes
 
 
-class _DeepStackTower(_Tower):
+class _DeepStackTowerConfig(_TowerConfig):
     depth: int = pydantic.Field(default=27, gt=0, le=1000)
     hidden_size: PositiveInt = 1152
     intermediate_size: PositiveInt = 4304
@@ -79,7 +81,7 @@ class _DeepStackTower(_Tower):
     deepstack_visual_indexes: tuple[NonNegativeInt, ...] = (8, 16, 24)
 
 
-class _ResampledTower(_Tower):
+class _ResampledTowerConfig(_TowerConfig):
     hidden_size: PositiveInt = 1280
     intermediate_size: PositiveInt = 5120
     hidden_act: Literal["quick_gelu"] = "quick_gelu"
@@ -88,29 +90,29 @@ class _ResampledTower(_Tower):
     rms_norm_eps: PositiveFloat = 1e-6
 
 
-class _QwenIds(pydantic.BaseModel):
+class _QwenIdsConfig(pydantic.BaseModel):
     image_token_id: NonNegativeInt = 151655
     video_token_id: NonNegativeInt = 151656
     vision_start_token_id: NonNegativeInt = 151652
     vision_end_token_id: NonNegativeInt = 151653
 
-    def tokens(self) -> tuple[PictureTokens, PictureTokens]:
-        image = PictureTokens(
+    def tokens(self) -> tuple[MediaTokenIds, MediaTokenIds]:
+        image = MediaTokenIds(
             start=self.vision_start_token_id, placeholder=self.image_token_id, end=self.vision_end_token_id
         )
         return image, dataclasses.replace(image, placeholder=self.video_token_id)
 
 
-class _Windowed(_QwenIds):
-    vision_config: _WindowedTower = _WindowedTower()
+class _WindowedConfig(_QwenIdsConfig):
+    vision_config: _WindowedTowerConfig = _WindowedTowerConfig()
 
 
-class _DeepStack(_QwenIds):
-    vision_config: _DeepStackTower = _DeepStackTower()
+class _DeepStackConfig(_QwenIdsConfig):
+    vision_config: _DeepStackTowerConfig = _DeepStackTowerConfig()
 
 
-class _Resampled(pydantic.BaseModel):
-    vision_config: _ResampledTower = _ResampledTower()
+class _ResampledConfig(pydantic.BaseModel):
+    vision_config: _ResampledTowerConfig = _ResampledTowerConfig()
     temporal_conv_size: Literal[2] = 2
     image_token_id: NonNegativeInt = pydantic.Field(
         100295, validation_alias=AliasChoices("image_token_id", "im_patch_id")
@@ -127,7 +129,7 @@ class _Resampled(pydantic.BaseModel):
 
 
 def with_windowed_tower(text: ModelSpec, keys: Keys) -> ModelSpec:
-    config = _Windowed.model_validate(keys)
+    config = _WindowedConfig.model_validate(keys)
     tower = config.vision_config
     vision = tower.spec(
         text.hidden_size,
@@ -141,7 +143,7 @@ def with_windowed_tower(text: ModelSpec, keys: Keys) -> ModelSpec:
 
 
 def with_deepstack_tower(text: ModelSpec, keys: Keys) -> ModelSpec:
-    config = _DeepStack.model_validate(keys)
+    config = _DeepStackConfig.model_validate(keys)
     tower = config.vision_config
     if any(block >= tower.depth for block in tower.deepstack_visual_indexes):
         raise ModelError(f"deepstack_visual_indexes should lie below the tower's depth, {tower.depth}.")
@@ -158,17 +160,17 @@ def with_deepstack_tower(text: ModelSpec, keys: Keys) -> ModelSpec:
 
 
 def with_resampled_tower(text: ModelSpec, keys: Keys) -> ModelSpec:
-    config = _Resampled.model_validate(keys)
+    config = _ResampledConfig.model_validate(keys)
     tower = config.vision_config
     if tower.mlp_ratio and "intermediate_size" not in tower.model_fields_set:
         tower = tower.model_copy(update={"intermediate_size": int(tower.mlp_ratio * tower.hidden_size)})
     vision = tower.spec(
         text.hidden_size,
         {"activation": "quick_gelu", "norm_eps": tower.rms_norm_eps},
-        PictureTokens(
+        MediaTokenIds(
             start=config.image_start_token_id, placeholder=config.image_token_id, end=config.image_end_token_id
         ),
-        PictureTokens(
+        MediaTokenIds(
             start=config.video_start_token_id, placeholder=config.video_token_id, end=config.video_end_token_id
         ),
         resampler_eps=text.norm_eps,
@@ -181,7 +183,7 @@ def with_resampled_tower(text: ModelSpec, keys: Keys) -> ModelSpec:
     return _joined(dataclasses.replace(text, layers=layers), vision, keys, (22, 22, 20), _time_last)
 
 
-class _Sections(pydantic.BaseModel):
+class _SectionsConfig(pydantic.BaseModel):
     mrope_section: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt]
 
 
@@ -191,7 +193,7 @@ def _joined(
     """`axes_of` says which coordinate turns each pair of channels, given their number and `mrope_section`."""
     given = keys.get("rope_scaling") or keys.get("rope_parameters") or {}
     sections, pairs = (
-        _Sections.model_validate({"mrope_section": default} | given).mrope_section,
+        _SectionsConfig.model_validate({"mrope_section": default} | given).mrope_section,
         len(text.rope.frequencies),
     )
     if len(axes := axes_of(pairs, *sections)) != pairs:

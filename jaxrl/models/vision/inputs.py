@@ -42,7 +42,7 @@ class Patches(struct.PyTreeNode):
     frame: Int[Values, "packs patches"]
     window: Int[Values, "packs patches"]
     """Like `frame`, a number that only patches which see one another share."""
-    partner: Int[Values, "packs tokens"]
+    interaction: Int[Values, "packs tokens"]
     """The same token in the last frame of its step."""
     longest: int = struct.field(pytree_node=False)
     """The most patches in a frame."""
@@ -67,7 +67,7 @@ class Patches(struct.PyTreeNode):
         at = pack, (area * tokens[..., None] + np.arange(area)).reshape(grid.frames, -1)
         self.place[at], self.extent[at] = places, (grid.rows * spec.merge, grid.columns * spec.merge)
         self.frame[at], self.window[at] = area * firsts, area * firsts + np.repeat(windows, area)
-        self.partner[pack, tokens[0]] = tokens[-1]
+        self.interaction[pack, tokens[0]] = tokens[-1]
         return at[1].ravel(), tokens[0]
 
 
@@ -81,7 +81,7 @@ def _arrange(rows: int, columns: int, merge: int, window: int) -> tuple[np.ndarr
     return np.argsort(windows, kind="stable").argsort(), places.reshape(-1, 2), windows
 
 
-class Sight(struct.PyTreeNode):
+class VisionFeatures(struct.PyTreeNode):
     """What pictures change for each token of a pack."""
 
     features: Float[Values, "packs tokens levels hidden"]
@@ -97,7 +97,7 @@ class Sight(struct.PyTreeNode):
         return jnp.where(self.is_placeholder[..., None], self.features[:, :, 0], embeddings)
 
     @classmethod
-    def blank(cls, spec: VisionSpec, shape: tuple[int, ...], dtype: str) -> "Sight":
+    def blank(cls, spec: VisionSpec, shape: tuple[int, ...], dtype: str) -> "VisionFeatures":
         features = np.zeros((*shape, spec.levels, spec.output_size), jnp.dtype(dtype))
         arrays = features, np.zeros((*shape, 3), np.int32), np.zeros(shape, bool), np.zeros(shape, bool)
         return cls(*arrays)

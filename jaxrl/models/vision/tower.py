@@ -13,8 +13,8 @@ from jaxtyping import Array, Float, Int
 from jaxrl.kernels.attention import Kernel, segment_attention
 from jaxrl.kernels.matmul import project
 from jaxrl.models.parts import MLP, Hidden, Linear, RMSNorm, apply_once, matrix_init, weights_of
-from jaxrl.models.rope import Rotation
-from jaxrl.models.spec import BlockSpec, VisionSpec
+from jaxrl.models.rope import RotaryEmbedding
+from jaxrl.models.spec import VisionBlockSpec, VisionSpec
 from jaxrl.models.vision.inputs import Patches
 from jaxrl.sharding.rules import BATCH, COLUMNS, HEADS, constrain
 
@@ -25,7 +25,7 @@ _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-class Tower(nn.Module):
+class VisionTower(nn.Module):
     """Its modules lie beside the decoder's in one tree, under names that begin with `vision_`."""
 
     spec: VisionSpec
@@ -35,7 +35,10 @@ class Tower(nn.Module):
     @nn.compact
     def __call__(self, patches: Patches) -> Float[Array, "packs tokens levels hidden"]:
         spec, deep = self.spec, []
-        hidden, rotate = _Input(spec, self.dtype, name="vision_input")(patches), Rotation.at(patches.place, spec.rope)
+        hidden, rotate = (
+            _Input(spec, self.dtype, name="vision_input")(patches),
+            RotaryEmbedding.at(patches.place, spec.rope),
+        )
         in_window = min((spec.window * spec.merge) ** 2, patches.longest)
         for index, block in enumerate(spec.blocks):
             segment, longest = (patches.window, in_window) if block.is_windowed else (patches.frame, patches.longest)
@@ -46,11 +49,11 @@ class Tower(nn.Module):
                 name = f"vision_deepstack_{spec.deepstack.index(index)}"
                 deep.append(_Merger(spec, norms_first=False, name=name)(hidden))
         if spec.resampler_eps:
-            return _Resampler(spec, name="vision_resampler")(hidden, patches.partner)[:, :, None]
+            return _Resampler(spec, name="vision_resampler")(hidden, patches.interaction)[:, :, None]
         return jnp.stack([_Merger(spec, norms_first=True, name="vision_merger")(hidden), *deep], axis=2)
 
 
-def _normed(hidden: Hidden, spec: BlockSpec, name: str = "norm") -> Hidden:
+def _normed(hidden: Hidden, spec: VisionBlockSpec, name: str = "norm") -> Hidden:
     if spec.rms_norm:
         return RMSNorm(spec.norm_eps, name=name)(hidden)
     return nn.LayerNorm(spec.norm_eps, hidden.dtype, use_fast_variance=False, name=name)(hidden)
@@ -98,12 +101,12 @@ def _stretched(table: Float[Array, "places hidden"], patches: Patches) -> Hidden
 
 
 class _Block(nn.Module):
-    spec: BlockSpec
+    spec: VisionBlockSpec
     longest: int
     kernel: Kernel
 
     @nn.compact
-    def __call__(self, hidden: Hidden, rotate: Rotation, segment: Int[Array, "packs patches"]) -> Hidden:
+    def __call__(self, hidden: Hidden, rotate: RotaryEmbedding, segment: Int[Array, "packs patches"]) -> Hidden:
         spec = self.spec
         fused = Linear(3 * spec.hidden_size, use_bias=True, name="qkv")(_normed(hidden, spec, "attention_norm"))
         query, key, value = (
@@ -141,10 +144,10 @@ class _Resampler(nn.Module):
     spec: VisionSpec
 
     @nn.compact
-    def __call__(self, hidden: Hidden, partner: Int[Array, "packs tokens"]) -> Hidden:
+    def __call__(self, hidden: Hidden, interaction: Int[Array, "packs tokens"]) -> Hidden:
         spec = self.spec
         assert spec.resampler_eps
         tokens = _Mixer(spec, name="spatial")(_by_token(_normed(hidden, spec.blocks[0]), spec))
-        pairs = jnp.concatenate([tokens, jnp.take_along_axis(tokens, partner[..., None], axis=1)], axis=-1)
+        pairs = jnp.concatenate([tokens, jnp.take_along_axis(tokens, interaction[..., None], axis=1)], axis=-1)
         tokens = Linear(spec.output_size, use_bias=True, name="output")(_Mixer(spec, name="temporal")(pairs))
         return RMSNorm(spec.resampler_eps, name="output_norm")(tokens)

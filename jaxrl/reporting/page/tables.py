@@ -22,7 +22,7 @@ _HEADLINES = {
 }
 
 
-class Figure(NamedTuple):
+class SummaryValue(NamedTuple):
     value: str
     note: str
 
@@ -43,20 +43,20 @@ def summary(run: RunRecord) -> str:
     return " · ".join(filter(None, [*parts, f"{datetime.timedelta(seconds=spent)} in steps" * bool(spent)]))
 
 
-def headlines(runs: Sequence[RunRecord]) -> dict[str, list[Figure | None]]:
+def headlines(runs: Sequence[RunRecord]) -> dict[str, list[SummaryValue | None]]:
     """Returns, for each title that some run has a figure for, every run's."""
     figures = {title: [_change(run, key) for run in runs] for key, title in _HEADLINES.items()}
     figures["Seconds a step"] = [_median(run, "time/step") for run in runs]
     return {title: own for title, own in figures.items() if any(own)}
 
 
-def _change(run: RunRecord, key: str) -> Figure | None:
+def _change(run: RunRecord, key: str) -> SummaryValue | None:
     if key not in run.series.columns:
         return None
     steps, values = run.series.columns[key]
     first = min(bisect.bisect_left(steps, _comparable_from(run, key)), len(steps) - 1)
     start = f"from {_number(values[first])}" if len(values) > first + 1 else f"at step {steps[first]:.0f}"
-    return Figure(_number(values[-1]), start)
+    return SummaryValue(_number(values[-1]), start)
 
 
 def _comparable_from(run: RunRecord, key: str) -> int:
@@ -66,9 +66,9 @@ def _comparable_from(run: RunRecord, key: str) -> int:
     return last_change(run.changes, "evaluation") if key.startswith("eval/") else 0
 
 
-def _median(run: RunRecord, key: str) -> Figure | None:
+def _median(run: RunRecord, key: str) -> SummaryValue | None:
     column = run.series.columns.get(key)
-    return Figure(_number(float(np.median(column[1]))), "median") if column else None
+    return SummaryValue(_number(float(np.median(column[1]))), "median") if column else None
 
 
 def _number(value: float) -> str:

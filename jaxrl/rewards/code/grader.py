@@ -15,7 +15,7 @@ from jaxrl.rewards.code.comparison import same_output, same_result
 from jaxrl.rewards.code.extraction import find_program, parsed, used_names, usual_imports
 from jaxrl.rewards.code.guest.values import decode, encode
 from jaxrl.rewards.code.sandbox import Process, Sandbox, Tool, started
-from jaxrl.rewards.code.suites import AssertSuite, Case, CaseSuite, FaultyTests, Suite, read_suite
+from jaxrl.rewards.code.suites import AssertSuite, CaseSuite, FaultyTests, ProgramTest, Suite, read_suite
 from jaxrl.rewards.workers import serve
 
 OUTPUT_BYTES = 2**24
@@ -47,12 +47,12 @@ def working_tool() -> Tool:
     for tool in ("bubblewrap", "sandlock"):
         # Each has its own ways to be missing, or to be refused by the kernel.
         with tempfile.NamedTemporaryFile() as outside, contextlib.suppress(Exception):
-            _run_script(Sandbox(tool, 60, 2**30), _PROBE, Case(outside.name, "confined"))
+            _run_script(Sandbox(tool, 60, 2**30), _PROBE, ProgramTest(outside.name, "confined"))
             return tool
     return "none"
 
 
-def _run_cases(sandbox: Sandbox, program: str, suite: CaseSuite, cases: list[Case]) -> None:
+def _run_cases(sandbox: Sandbox, program: str, suite: CaseSuite, cases: list[ProgramTest]) -> None:
     if not (suite.function and cases):
         for case in cases:
             _run_script(sandbox, program, case)
@@ -66,7 +66,7 @@ def _run_cases(sandbox: Sandbox, program: str, suite: CaseSuite, cases: list[Cas
             _require(is_right)
 
 
-def _run_script(sandbox: Sandbox, program: str, case: Case) -> None:
+def _run_script(sandbox: Sandbox, program: str, case: ProgramTest) -> None:
     with started(sandbox, "script", {"program.py": program, "input.txt": case.given}) as process:
         deadline = time.monotonic() + sandbox.seconds
         with _time_limit(sandbox.seconds):

@@ -12,7 +12,7 @@ from jaxrl.rewards.background import PROCESSES, map_distinct
 from jaxrl.rewards.code.sandbox import Sandbox
 from jaxrl.rewards.code.suites import FaultyTests, read_suite, suite_columns
 from jaxrl.rewards.config import RewardConfig
-from jaxrl.rewards.reward import Batch, Reward
+from jaxrl.rewards.reward import Reward, RewardBatch
 from jaxrl.rewards.rules import is_blank
 from jaxrl.rewards.workers import WorkerPool
 
@@ -24,7 +24,7 @@ _NO_SANDBOX = (
 )
 
 
-class _Attempt(NamedTuple):
+class _ProgramAttempt(NamedTuple):
     response: str
     tests: str
     """Their columns as JSON; empty if the row has none."""
@@ -32,7 +32,9 @@ class _Attempt(NamedTuple):
 
 
 # It asks for fresh memory, since a process that is already past its limit runs on until it does.
-_TRIVIAL = _Attempt("```\nbytearray(2**21)\nprint(input())\n```", '{"answer": {"inputs": [1], "outputs": [1]}}', "")
+_TRIVIAL = _ProgramAttempt(
+    "```\nbytearray(2**21)\nprint(input())\n```", '{"answer": {"inputs": [1], "outputs": [1]}}', ""
+)
 
 
 class CodeReward(Reward):
@@ -68,7 +70,7 @@ class CodeReward(Reward):
             )
         return True
 
-    async def score_async(self, batch: Batch) -> list[float | None]:
+    async def score_async(self, batch: RewardBatch) -> list[float | None]:
         # Otherwise a limit that no program can meet would look like a model that cannot write one.
         if not self._has_run and await self._grade(_TRIVIAL) != "passed":
             raise RewardError(
@@ -80,13 +82,13 @@ class CodeReward(Reward):
         columns = {identity: self._test_columns(row) for identity, row in rows.items()}
         tests = {identity: json.dumps(it, default=str) if it else "" for identity, it in columns.items()}
         attempts = [
-            _Attempt(after_thought(it.response) or "", tests[id(it.row)], it.row.place) for it in batch.episodes
+            _ProgramAttempt(after_thought(it.response) or "", tests[id(it.row)], it.row.place) for it in batch.episodes
         ]
         verdicts = await map_distinct(self._grade, attempts, self.config.concurrency or PROCESSES)
         batch.log_metric(f"reward/{self.config.label}/no_answer", verdicts.count("no program") / len(verdicts))
         return [None if verdict is None else float(verdict == "passed") for verdict in verdicts]
 
-    async def _grade(self, attempt: _Attempt) -> str | None:
+    async def _grade(self, attempt: _ProgramAttempt) -> str | None:
         if not attempt.tests:
             return None
         verdict = await self._workers.call(self._sandbox, attempt.response, attempt.tests)

@@ -33,7 +33,7 @@ class FaultyTests(Exception):
     """Says why a row's tests cannot be used."""
 
 
-class Case(NamedTuple):
+class ProgramTest(NamedTuple):
     """Texts for a program that reads and prints; for a function, its arguments and its result."""
 
     given: Any
@@ -44,7 +44,7 @@ class Case(NamedTuple):
 class CaseSuite:
     function: str
     """Empty for a program that reads and prints."""
-    cases: list[Case]
+    cases: list[ProgramTest]
     packed: str = ""
     """LiveCodeBench's private tests, which can be very large."""
 
@@ -53,7 +53,7 @@ class CaseSuite:
         return [self.function] if self.function else []
 
     @functools.cached_property
-    def private_cases(self) -> list[Case]:
+    def private_cases(self) -> list[ProgramTest]:
         with _explained("private_test_cases cannot be unpacked: "):
             return _livecodebench_cases(_unpacked(self.packed), self.function) if self.packed else []
 
@@ -121,7 +121,7 @@ def _apps(columns: Mapping[str, Any]) -> CaseSuite:
     if _are_wrapped(results, columns.get("starter_code", "")):
         results = [result[0] for result in results]
     arguments = [list(map(_with_number_keys, case.given)) for case in suite.cases]
-    return CaseSuite(suite.function, list(map(Case, arguments, results)))
+    return CaseSuite(suite.function, list(map(ProgramTest, arguments, results)))
 
 
 def _are_wrapped(results: list[Any], starter_code: str) -> bool:
@@ -154,7 +154,7 @@ def _livecodebench(columns: Mapping[str, Any]) -> CaseSuite:
     return CaseSuite(function, cases)
 
 
-def _livecodebench_cases(tests: Any, function: str) -> list[Case]:
+def _livecodebench_cases(tests: Any, function: str) -> list[ProgramTest]:
     if not all(isinstance(test, dict) and {"input", "output"} <= test.keys() for test in tests):
         raise ValueError("each should have an input and an output")
     return [_case(function, test["input"], test["output"]) for test in tests]
@@ -229,14 +229,14 @@ def _function_name(name: Any, key: str) -> str:
     return name or ""
 
 
-def _case(function: str, given: Any, expected: Any) -> Case:
+def _case(function: str, given: Any, expected: Any) -> ProgramTest:
     if not function:
-        return Case(_text(given), _text(expected))
+        return ProgramTest(_text(given), _text(expected))
     if isinstance(given, str):  # LiveCodeBench writes an argument a line, and the result, as JSON text.
-        return Case([_from_json(line) for line in given.split("\n") if line.strip()], _from_json(expected))
+        return ProgramTest([_from_json(line) for line in given.split("\n") if line.strip()], _from_json(expected))
     if not isinstance(given, list):
         raise ValueError("each input should be a list of arguments")
-    return Case(given, expected)
+    return ProgramTest(given, expected)
 
 
 def _text(value: Any) -> str:

@@ -9,7 +9,7 @@ from jaxrl.rewards.background import PROCESSES, map_distinct
 from jaxrl.rewards.config import AnswerForm, RewardConfig
 from jaxrl.rewards.maths.equivalence import is_right
 from jaxrl.rewards.maths.lenient import guess_parts
-from jaxrl.rewards.reward import Batch, Episode
+from jaxrl.rewards.reward import RewardBatch, RewardInput
 from jaxrl.rewards.rules import SECONDS, Rule
 from jaxrl.rewards.workers import WorkerPool
 
@@ -45,14 +45,14 @@ class MathReward(Rule):
         unmarked = [reference for reference in self.references(row)[:1] if is_prose(final_answer(reference))]
         return unmarked[0] if unmarked else super().ideal_response(row)
 
-    async def score_async(self, batch: Batch) -> list[float | None]:
+    async def score_async(self, batch: RewardBatch) -> list[float | None]:
         attempts = list(map(self._attempt, batch.episodes))
         verdicts = await map_distinct(self._grade, attempts, self.config.concurrency or PROCESSES)
         batch.log_metric(f"reward/{self.config.label}/no_answer", sum(not it.parts for it in attempts) / len(attempts))
         batch.log_metric(f"reward/{self.config.label}/timed_out", verdicts.count(None) / len(verdicts))
         return [float(bool(right)) if it.references else None for right, it in zip(verdicts, attempts, strict=True)]
 
-    def _attempt(self, episode: Episode) -> _Attempt:
+    def _attempt(self, episode: RewardInput) -> _Attempt:
         find = guess_parts if self.config.lenient else find_parts
         parts = find(after_thought(episode.response) or "", self.form)
         return _Attempt(tuple(parts), tuple(map(final_answer, self.references(episode.row))))

@@ -8,45 +8,45 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxrl.data.completions import Completions
-from jaxrl.data.encoder import Encoder
+from jaxrl.data.encoder import PromptEncoder
 from jaxrl.data.packing import shared_opening
 from jaxrl.data.rows import Row
 from jaxrl.data.vision.media import text_alone
-from jaxrl.data.vision.pictures import Illustrated, Picture
+from jaxrl.data.vision.pictures import MediaItems, MultimodalIds
 from jaxrl.errors import ModelError
-from jaxrl.models.tuning import Weights
+from jaxrl.models.tuning import SplitParams
 from jaxrl.rewards.alignment import last_whole_tokens, places_in
 from jaxrl.rewards.judge import as_plain_text
-from jaxrl.rewards.reward import Batch, Episode, Reward
-from jaxrl.sharding.devices import explaining_memory, on_device
-from jaxrl.training.passes import Passes
+from jaxrl.rewards.reward import Reward, RewardBatch, RewardInput
+from jaxrl.sharding.devices import on_device, oom_hint
+from jaxrl.training.passes import ModelRunner
 from jaxrl.training.policy import Critic
-from jaxrl.training.reward_models.grader import Grader
+from jaxrl.training.reward_models.grader import RewardModelSpec
 
 _MARK = "\N{OBJECT REPLACEMENT CHARACTER}"
 
 
-class _Reading(NamedTuple):
+class _RewardModelInput(NamedTuple):
     ids: list[int]
     wanted: np.ndarray
     """The tokens at which the head is read, in order."""
     prompt_length: int
 
 
-def _shared_prompt(group: Sequence[_Reading]) -> list[int]:
+def _shared_prompt(group: Sequence[_RewardModelInput]) -> list[int]:
     shared, ids = shared_opening([[*it.ids[: it.prompt_length], 0] for it in group]), group[0].ids
-    return ids.opening(len(shared)) if isinstance(ids, Illustrated) else shared
+    return ids.opening(len(shared)) if isinstance(ids, MultimodalIds) else shared
 
 
-class Classifier(Reward):
+class RewardModel(Reward):
     """A sequence classifier of one label. It reads the row's conversation and the reply under its own template."""
 
-    def __init__(self, grader: Grader, mesh: Mesh, policy_encoder: Encoder):
-        super().__init__(grader.config, grader.key)
-        self._grader, self._mesh, self._policy_encoder = grader, mesh, policy_encoder
-        self._encoder = grader.encoder(False if grader.run.data.chat_template is False else None, policy_encoder.date)
+    def __init__(self, spec: RewardModelSpec, mesh: Mesh, policy_encoder: PromptEncoder):
+        super().__init__(spec.config, spec.key)
+        self._spec, self._mesh, self._policy_encoder = spec, mesh, policy_encoder
+        self._encoder = spec.encoder(False if spec.run.data.chat_template is False else None, policy_encoder.date)
         self._special_tokens = self._encoder.special_tokens
-        self._padding = grader.saved.family.text_keys(grader.saved.config).get("pad_token_id")
+        self._padding = spec.saved.family.text_keys(spec.saved.config).get("pad_token_id")
 
     def check(self, row: Row) -> bool:
         if not self._encoder.is_templated and (row.system_prompt or not isinstance(row.prompt, str)):
@@ -56,20 +56,20 @@ class Classifier(Reward):
         return True
 
     def load(self, reserved: int) -> None:
-        self._weights: Weights = self._grader.read(self._mesh)
-        self._reserved, self._network = reserved, Critic(*self._grader.checked())
+        self._weights: SplitParams = self._spec.read(self._mesh)
+        self._reserved, self._network = reserved, Critic(*self._spec.checked())
 
-    def score(self, batch: Batch) -> list[Any]:
+    def score(self, batch: RewardBatch) -> list[Any]:
         by_row = itertools.groupby(batch.episodes, lambda episode: id(episode.row))
         heads = self._heads([self._readings(episodes) for _, episodes in by_row])
         return heads if self.config.per_token else [values[-1] for values in heads]
 
-    def _readings(self, group: Iterable[Episode]) -> list[_Reading]:
+    def _readings(self, group: Iterable[RewardInput]) -> list[_RewardModelInput]:
         first, *others = group
-        row, pictures = self._encoder.illustrate(first.row if self._encoder.sees else text_alone(first.row))
+        row, pictures = self._encoder.expand_media(first.row if self._encoder.sees else text_alone(first.row))
         return [self._reading(episode, row, pictures) for episode in (first, *others)]
 
-    def _reading(self, episode: Episode, row: Row, pictures: Sequence[Picture]) -> _Reading:
+    def _reading(self, episode: RewardInput, row: Row, pictures: Sequence[MediaItems]) -> _RewardModelInput:
         reply = as_plain_text(episode.text, self._special_tokens)
         text, closing = self._text(row, reply), self._text(row, _MARK).rpartition(_MARK)[2]
         ids, ends = self._encoder.tokenise(text, row.place, templated=self._encoder.is_templated)
@@ -80,7 +80,7 @@ class Classifier(Reward):
         places = places_in(text.removesuffix(closing), episode.text)
         characters = [0, *self._policy_encoder.token_ends(episode.ids)][:-1] if self.config.per_token else [0]
         earlier = last_whole_tokens(np.repeat(ends, repeats), places[np.minimum(characters, len(episode.text))])
-        return _Reading(ids, np.append(earlier, len(ids) - 1), earlier[0] + 1)
+        return _RewardModelInput(ids, np.append(earlier, len(ids) - 1), earlier[0] + 1)
 
     def _text(self, row: Row, reply: str) -> str:
         if not self._encoder.is_templated:
@@ -90,7 +90,7 @@ class Classifier(Reward):
             [*row.messages, {"role": "assistant", "content": reply}], row.place, open_turn=False
         )
 
-    def _heads(self, groups: Sequence[Sequence[_Reading]]) -> list[np.ndarray]:
+    def _heads(self, groups: Sequence[Sequence[_RewardModelInput]]) -> list[np.ndarray]:
         """A group's prompt is computed once. A critic gives the value before each token, so one more is added."""
         prompts = list(map(_shared_prompt, groups))
         rests = {
@@ -98,7 +98,7 @@ class Classifier(Reward):
             for number, group in enumerate(groups)
             for member, reading in enumerate(group)
         }
-        sizes = self._grader.pass_sizes(
+        sizes = self._spec.pass_sizes(
             max(map(len, prompts)), max(map(len, rests.values())), self._mesh, self._reserved, self._network.kernel
         )
         length = np.zeros((len(groups), max(map(len, groups))), np.int32)
@@ -106,7 +106,7 @@ class Classifier(Reward):
         for at, rest in rests.items():
             tokens[at][: len(rest)], length[at] = rest, len(rest)
         completions = Completions(prompts, tokens.reshape(length.size, -1), length.ravel())
-        with explaining_memory(f"scoring with {self.title}", "use a smaller one, or more devices"):
-            values = Passes(self._network, sizes, self._mesh).start(on_device(self._weights), completions)()
+        with oom_hint(f"scoring with {self.title}", "use a smaller one, or more devices"):
+            values = ModelRunner(self._network, sizes, self._mesh).start(on_device(self._weights), completions)()
         values = values.reshape(tokens.shape)
         return [values[n, m][groups[n][m].wanted - len(prompts[n]) + 1] for n, m in rests]

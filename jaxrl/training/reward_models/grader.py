@@ -8,22 +8,22 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jaxrl.config.sections import Config, UpdateConfig
-from jaxrl.data.encoder import Encoder
+from jaxrl.data.encoder import PromptEncoder
 from jaxrl.data.turns import power_of_two
-from jaxrl.errors import ModelError, naming_key
+from jaxrl.errors import ModelError, error_prefix
 from jaxrl.kernels.attention import Kernel
 from jaxrl.models.decoder import Decoder, placed_weights
 from jaxrl.rewards.config import RewardConfig
 from jaxrl.rollout.config import RolloutConfig
-from jaxrl.rollout.served import Served
-from jaxrl.rollout.sizes import SamplerSizes, choose_sizes, width_class
+from jaxrl.rollout.served import InferenceModel
+from jaxrl.rollout.sizes import EngineSizes, bucket_length, choose_sizes
 from jaxrl.rollout.viewer import tower_work_bytes
 from jaxrl.sharding.devices import Device, on_host
 from jaxrl.sharding.mesh import AnyMesh
 from jaxrl.sharding.rules import bytes_per_device
 from jaxrl.training.networks import choose_kernels
 from jaxrl.training.update_sizes import UpdateSizes, Workload, choose_update_sizes
-from jaxrl.weights.reading import of_model, read_model
+from jaxrl.weights.reading import fingerprint_model, read_model
 from jaxrl.weights.saved_model import SavedModel
 from jaxrl.weights.tuned import read_tuned
 
@@ -34,13 +34,16 @@ _CLOSING_TOKENS = 8
 _LEAST_WIDTH = 32
 
 
-def open_graders(config: Config, device: Device) -> list["Grader"]:
+def open_reward_models(config: Config, device: Device) -> list["RewardModelSpec"]:
     """Needs no more of each model than its `config.json`."""
-    return [Grader(config, it, key, device, _open(it, key, weights=False)) for key, it in _with_models(config).items()]
+    return [
+        RewardModelSpec(config, it, key, device, _open(it, key, weights=False))
+        for key, it in _with_models(config).items()
+    ]
 
 
-def grader_fingerprints(config: Config) -> dict[str, str]:
-    return {f"{key}.path": of_model(_open(it, key, weights=True)) for key, it in _with_models(config).items()}
+def fingerprint_reward_models(config: Config) -> dict[str, str]:
+    return {f"{key}.path": fingerprint_model(_open(it, key, weights=True)) for key, it in _with_models(config).items()}
 
 
 def _with_models(config: Config) -> dict[str, RewardConfig]:
@@ -48,7 +51,7 @@ def _with_models(config: Config) -> dict[str, RewardConfig]:
 
 
 def _open(reward: RewardConfig, key: str, *, weights: bool) -> SavedModel:
-    with naming_key(f"{key}.path"):
+    with error_prefix(f"{key}.path"):
         head = None if reward.name == "judge" else _HEAD
         saved = SavedModel.open(str(reward.path), weights=weights, head_name=head)
         if head is None:
@@ -67,7 +70,7 @@ def _open(reward: RewardConfig, key: str, *, weights: bool) -> SavedModel:
 
 
 @dataclasses.dataclass(frozen=True)
-class Grader:
+class RewardModelSpec:
     """A reward's model, described but not yet read."""
 
     run: Config
@@ -90,17 +93,19 @@ class Grader:
         kernels = choose_kernels(self.run, self.device, self.saved)
         return self.model.clone(expert_kernel=kernels.experts), kernels.attention
 
-    def encoder(self, chat_template: bool | None, date: datetime.date) -> Encoder:
+    def encoder(self, chat_template: bool | None, date: datetime.date) -> PromptEncoder:
         """It looks for no pictures of its own, but is shown the policy's, and fits them within the same limits."""
         vision = self.run.vision.model_copy(update={"image_columns": (), "video_columns": ()})
         kwargs, limit = self.config.chat_template_kwargs, self.run.data.max_prompt_tokens
-        with naming_key(f"{self.key}.path"):
-            return Encoder(
+        with error_prefix(f"{self.key}.path"):
+            return PromptEncoder(
                 self.saved, chat_template, template_kwargs=kwargs, key=self.key, vision=vision, limit=limit, date=date
             )
 
     def weight_bytes(self, mesh: AnyMesh) -> int:
-        return bytes_per_device(Served(self.model).shapes(mesh) if self.is_judge else placed_weights(self.model, mesh))
+        return bytes_per_device(
+            InferenceModel(self.model).shapes(mesh) if self.is_judge else placed_weights(self.model, mesh)
+        )
 
     def work_bytes(self, prompt_width: int, mesh: AnyMesh, reserved: int) -> int:
         """An estimate: it counts the policy's tokens, and one for every three characters of a judge's prompt."""
@@ -109,31 +114,31 @@ class Grader:
         if not self.is_judge:
             kernel = choose_kernels(self.run, self.device, self.saved, checked=False).attention
             return max(self.pass_sizes(prompt_width, limit, mesh, reserved, kernel).work_bytes, tower)
-        sizes = self.sampler_sizes(prompt_width + limit + len(str(self.config.prompt)) // 3, mesh, reserved)
+        sizes = self.engine_sizes(prompt_width + limit + len(str(self.config.prompt)) // 3, mesh, reserved)
         return sizes.cache_bytes + sizes.work_bytes + tower
 
     def pass_sizes(
         self, prompt_tokens: int, completion_tokens: int, mesh: AnyMesh, reserved: int, kernel: Kernel
     ) -> UpdateSizes:
         rollout = self.run.sampled
-        width = width_class(completion_tokens, usual=rollout.max_new_tokens + _CLOSING_TOKENS)
+        width = bucket_length(completion_tokens, usual=rollout.max_new_tokens + _CLOSING_TOKENS)
         workload = Workload(
             rollout.prompts, rollout.group_size, power_of_two(prompt_tokens, _LEAST_WIDTH), width, is_sampled=True
         )
         return choose_update_sizes(self.model, kernel, UpdateConfig(remat=True), workload, mesh, self.device, reserved)
 
-    def sampler_sizes(self, prompt_tokens: int, mesh: AnyMesh, reserved: int) -> SamplerSizes:
+    def engine_sizes(self, prompt_tokens: int, mesh: AnyMesh, reserved: int) -> EngineSizes:
         episodes = self.run.sampled.prompts * self.run.sampled.group_size
         rollout = RolloutConfig(prompts=episodes, group_size=1, max_new_tokens=self.config.max_new_tokens)
         return choose_sizes(
-            Served(self.model), rollout, power_of_two(prompt_tokens, _LEAST_WIDTH), mesh, self.device, reserved
+            InferenceModel(self.model), rollout, power_of_two(prompt_tokens, _LEAST_WIDTH), mesh, self.device, reserved
         )
 
     def read(self, mesh: Mesh) -> Any:
         """Returns a judge's parameters in the sampler's form, and a classifier's `Weights`."""
         saved, model = _open(self.config, self.key, weights=True), self.model
         weights: Any
-        with naming_key(f"{self.key}.path"):
+        with error_prefix(f"{self.key}.path"):
             if self.is_judge:
                 weights = read_model(saved, mesh, model.dtype, for_sampling=True)
                 weights.pop("draft", None)

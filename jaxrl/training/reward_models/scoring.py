@@ -5,23 +5,30 @@ from types import ModuleType
 from jax.sharding import Mesh
 
 from jaxrl.config.sections import Config
-from jaxrl.data.encoder import Encoder
-from jaxrl.data.vision.processor import Processor
-from jaxrl.errors import naming_key
-from jaxrl.rewards.scorer import Scorer
+from jaxrl.data.encoder import PromptEncoder
+from jaxrl.data.vision.processor import ImageProcessor
+from jaxrl.errors import error_prefix
+from jaxrl.rewards.scorer import RewardManager
 from jaxrl.sharding.devices import Device
-from jaxrl.training.reward_models.classifier import Classifier
-from jaxrl.training.reward_models.grader import open_graders
+from jaxrl.training.reward_models.classifier import RewardModel
+from jaxrl.training.reward_models.grader import open_reward_models
 from jaxrl.training.reward_models.judge import LocalJudge
 
 
-def open_scorer(config: Config, encoder: Encoder, mesh: Mesh, modules: dict[str, ModuleType]) -> Scorer:
-    """Opens the reward models and their tokenizers. `Scorer.load` reads their weights."""
-    graders, has_pictures = open_graders(config, Device.at_hand()), encoder.sees and config.vision.image_columns != ()
-    for grader in (grader for grader in graders if has_pictures and grader.saved.spec.vision):
-        with naming_key(f"{grader.key}.path"):
-            Processor.open(grader.saved, "image")
-    models = [LocalJudge(it, mesh, encoder.date) if it.is_judge else Classifier(it, mesh, encoder) for it in graders]
+def open_reward_manager(
+    config: Config, encoder: PromptEncoder, mesh: Mesh, modules: dict[str, ModuleType]
+) -> RewardManager:
+    """Opens the reward models and their tokenizers. `RewardManager.load` reads their weights."""
+    reward_models, has_media = (
+        open_reward_models(config, Device.at_hand()),
+        encoder.sees and config.vision.image_columns != (),
+    )
+    for spec in (spec for spec in reward_models if has_media and spec.saved.spec.vision):
+        with error_prefix(f"{spec.key}.path"):
+            ImageProcessor.open(spec.saved, "image")
+    models = [
+        LocalJudge(it, mesh, encoder.date) if it.is_judge else RewardModel(it, mesh, encoder) for it in reward_models
+    ]
     dense_limit = config.rollout.max_new_tokens if config.shaping.dense_rewards else None
     column, scoring = config.data.answer_column, config.scoring
-    return Scorer(config.rewards, column, dense_limit, modules, scoring=scoring, encoder=encoder, models=models)
+    return RewardManager(config.rewards, column, dense_limit, modules, scoring=scoring, encoder=encoder, models=models)
