@@ -16,7 +16,7 @@ def write_checkpoint(folder: Path) -> None:
 
     from benchmarks.workloads import write_weights
     from jaxrl.models.decoder import parameter_shapes
-    from jaxrl.models.tuning import by_path, from_paths
+    from jaxrl.models.trainable import by_path, from_paths
     from jaxrl.weights.folders import write_json
     from jaxrl.weights.lazy import LazyTensor
     from jaxrl.weights.saved_model import SavedModel

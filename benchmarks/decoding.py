@@ -10,12 +10,12 @@ import numpy as np
 from benchmarks.experts import median_seconds
 from jaxrl.models.decoder import Decoder, random_params, weight_shapes
 from jaxrl.models.families import describe
-from jaxrl.models.tuning import Params, SplitParams, by_path, from_paths
+from jaxrl.models.trainable import Params, SplitParams, by_path, from_paths
 from jaxrl.rollout.config import RolloutConfig
-from jaxrl.rollout.desk import Rollout
-from jaxrl.rollout.sampler import sample
+from jaxrl.rollout.engine import sample
+from jaxrl.rollout.inference_model import InferenceModel
+from jaxrl.rollout.requests import Rollout
 from jaxrl.rollout.sampling import SamplingParams
-from jaxrl.rollout.served import InferenceModel
 from jaxrl.rollout.sizes import choose_sizes
 from jaxrl.rollout.speculation import step_for
 from jaxrl.rollout.stops import StopCriteria

@@ -11,10 +11,10 @@ TOKENS, HIDDEN, WIDTH, TOP_K = 4096, 1024, 512, 2
 def jaxrl_layer(experts: int) -> Callable[[], object]:
     import jax
 
-    from jaxrl.models.mixture import MoE
+    from jaxrl.models.layers.moe import MoE
     from jaxrl.models.spec import ExpertsSpec
+    from jaxrl.sharding.compilation import Program
     from jaxrl.sharding.devices import Device, prepare_runtime
-    from jaxrl.sharding.programs import Program
 
     prepare_runtime()
     dtype = Device.at_hand().compute_type("auto")

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from jaxrl.data.rows import Row
 from jaxrl.rewards.config import RewardConfig
+from jaxrl.rewards.manager import RewardManager
 from jaxrl.rewards.reward import TrainerState
-from jaxrl.rewards.scorer import RewardManager
 
 
 def measure(title: str, reward_manager: RewardManager, texts: list[str], answers: list, column: str = "answer") -> None:

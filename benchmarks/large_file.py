@@ -46,7 +46,7 @@ def first_batch(model: str, file: Path) -> tuple[float, int]:
     """Returns the seconds, imports included, and the process's peak memory in bytes."""
     start = time.perf_counter()
     from jaxrl.config.loading import load_config
-    from jaxrl.training.job import Job
+    from jaxrl.job.job import Job
 
     config = load_config(model={"path": model}, data={"train": file})
     Job.open(config).stream.take(0, config.rollout.prompts)

@@ -11,18 +11,18 @@ from benchmarks.experts import median_seconds
 from benchmarks.workloads import SMOLLM2_135M
 from jaxrl.config.memory import MemoryShape
 from jaxrl.kernels.attention import PackedAttention
-from jaxrl.memory.decoding import MemoryInferenceModel, MemoryStep
-from jaxrl.memory.model import MemoryModel, MemorySpec, Submodel
+from jaxrl.memgen.decoding import MemoryInferenceModel, MemoryStep
+from jaxrl.memgen.model import MemoryModel, MemorySpec, Submodel
 from jaxrl.models.decoder import Decoder, parameter_shapes
 from jaxrl.models.families import describe
-from jaxrl.models.tuning import Params, TrainableSpec
+from jaxrl.models.trainable import Params, TrainableSpec
 from jaxrl.rollout.config import RolloutConfig
-from jaxrl.rollout.desk import Rollout
-from jaxrl.rollout.sampler import sample
+from jaxrl.rollout.decode_step import DecodeStep
+from jaxrl.rollout.engine import sample
+from jaxrl.rollout.inference_model import InferenceModel
+from jaxrl.rollout.requests import Rollout
 from jaxrl.rollout.sampling import SamplingParams
-from jaxrl.rollout.served import InferenceModel
 from jaxrl.rollout.sizes import choose_sizes
-from jaxrl.rollout.step import DecodeStep
 from jaxrl.rollout.stops import StopCriteria
 from jaxrl.sharding.devices import Device, prepare_runtime
 from jaxrl.sharding.mesh import MeshConfig, make_mesh

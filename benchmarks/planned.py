@@ -7,24 +7,24 @@ from typing import Any
 import jax
 from jax.stages import Traced
 
+from jaxrl.algorithms.objective import PolicyObjective
+from jaxrl.algorithms.rl import needs_old_log_probs
 from jaxrl.config.sections import Config
 from jaxrl.models.decoder import placed_weights
-from jaxrl.models.tuning import SplitParams, tower_of
+from jaxrl.models.trainable import SplitParams, tower_of
 from jaxrl.models.vision.inputs import Patches
 from jaxrl.models.vision.tower import VisionTower
 from jaxrl.rollout.programs import EnginePrograms, trace_programs
-from jaxrl.rollout.viewer import pack_shape, trace_tower
+from jaxrl.rollout.vision_runner import pack_shape, trace_tower
 from jaxrl.sharding.devices import Device
 from jaxrl.sharding.mesh import AnyMesh
 from jaxrl.sharding.rules import BATCH
-from jaxrl.training.compilation import blank_batches
-from jaxrl.training.learner import trace_optimizer_step
-from jaxrl.training.networks import ModelSet
-from jaxrl.training.objective import PolicyObjective
-from jaxrl.training.passes import ModelRunner
-from jaxrl.training.plan import MemoryPlan, plan_memory, rollout_workload
-from jaxrl.training.policy import Policy
-from jaxrl.training.reinforcement import needs_old_log_probs
+from jaxrl.training.precompile import blank_batches
+from jaxrl.workers.memory_plan import MemoryPlan, plan_memory, rollout_workload
+from jaxrl.workers.model_set import ModelSet
+from jaxrl.workers.model_state import trace_optimizer_step
+from jaxrl.workers.policy import Policy
+from jaxrl.workers.runner import ModelRunner
 
 
 @dataclasses.dataclass(frozen=True)

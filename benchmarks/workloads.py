@@ -164,10 +164,10 @@ def write_inputs(workload: Workload, folder: Path, rows: int) -> None:
 
 def write_weights(folder: Path, params: Any, dtype: str | None = None, **options: Any) -> None:
     """Writes them beside the `config.json` that they fit."""
-    from jaxrl.models.tuning import by_path
+    from jaxrl.models.trainable import by_path
     from jaxrl.weights.lazy import LazyTensor
-    from jaxrl.weights.names import checkpoint_table
-    from jaxrl.weights.reading import in_type
+    from jaxrl.weights.loader import in_type
+    from jaxrl.weights.mapping import checkpoint_table
     from jaxrl.weights.saved_model import SavedModel
     from jaxrl.weights.tensor_files import write_tensors
 

@@ -25,11 +25,11 @@ def make_parser() -> argparse.ArgumentParser:
 
 def _command(arguments: argparse.Namespace) -> None:
     from jaxrl.reporting.console import print_message
+    from jaxrl.weights.atomic import staged
     from jaxrl.weights.buckets import as_path
     from jaxrl.weights.folders import is_checkpoint, require_vacant
-    from jaxrl.weights.reading import lazy_params
+    from jaxrl.weights.loader import lazy_params
     from jaxrl.weights.saved_model import SavedModel
-    from jaxrl.weights.staging import staged
     from jaxrl.weights.writing import ROUNDING, write_model, write_stop_ids
 
     destination = as_path(arguments.destination)
@@ -47,8 +47,8 @@ def _command(arguments: argparse.Namespace) -> None:
 
 def _trained_stop_ids(checkpoint: "SavedModel") -> frozenset[int]:
     """The ids that ended a completion in the checkpoint's run, as in that run's own export."""
+    from jaxrl.checkpoint.state import read_config
     from jaxrl.data.encoder import PromptEncoder
-    from jaxrl.training.checkpoint import read_config
 
     return PromptEncoder(checkpoint, chat_template=False).stop_ids | set(
         read_config(checkpoint.folder).rollout.stop_ids

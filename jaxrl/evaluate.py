@@ -22,10 +22,10 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def _command(arguments: argparse.Namespace) -> None:
-    from jaxrl.memory.evaluation import evaluate_saved_memory
-    from jaxrl.memory.saved import SavedMemory
-    from jaxrl.sharding.cluster import joined
-    from jaxrl.training.evaluation import evaluate_saved_model
+    from jaxrl.evaluation.evaluator import evaluate_saved_model
+    from jaxrl.memgen.evaluation import evaluate_saved_memory
+    from jaxrl.memgen.saved import SavedMemory
+    from jaxrl.sharding.distributed import joined
     from jaxrl.training.evaluation_config import evaluation_config
 
     config = evaluation_config(arguments.config, arguments.overrides)

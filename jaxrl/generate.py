@@ -36,11 +36,11 @@ def _command(arguments: argparse.Namespace) -> None:
     import pydantic
 
     from jaxrl.errors import ConfigError
-    from jaxrl.memory.generation import Memory
-    from jaxrl.memory.saved import SavedMemory
+    from jaxrl.memgen.generation import Memory
+    from jaxrl.memgen.saved import SavedMemory
     from jaxrl.reporting.console import print_message
     from jaxrl.rollout.config import RolloutConfig
-    from jaxrl.rollout.model import RolloutModel
+    from jaxrl.rollout.rollout_model import RolloutModel
     from jaxrl.settings import first_problem
 
     options = {name: getattr(arguments, name) for name in ("max_new_tokens", "temperature", "top_k", "top_p")}

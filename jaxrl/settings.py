@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import pydantic
 
 from jaxrl.errors import ConfigError, suggest
-from jaxrl.given import InlineObject
+from jaxrl.inline import InlineObject
 
 _Item = TypeVar("_Item")
 # A list in a config, where one item alone will do.

@@ -30,7 +30,7 @@ def _command(arguments: argparse.Namespace) -> None:
     from jaxrl.api import run_training
     from jaxrl.config.loading import load_config
     from jaxrl.errors import ConfigError
-    from jaxrl.memory.run import plan_stages
+    from jaxrl.memgen.run import plan_stages
     from jaxrl.training.dry_run import dry_run
 
     config = load_config(arguments.config, arguments.overrides)

@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from jaxrl.errors import JaxrlError, suggest
-from jaxrl.given import PREFIX, InlineObject
+from jaxrl.inline import PREFIX, InlineObject
 
 
 def import_function(name: str, key: str, modules: dict[str, ModuleType], fault: type[JaxrlError]) -> Callable[..., Any]:

@@ -18,19 +18,19 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import jaxrl
 from benchmarks.workloads import write_weights
+from jaxrl.checkpoint.export import export as export_run
 from jaxrl.config.checks import check_for_training
 from jaxrl.config.loading import load_config
+from jaxrl.job.job import Job
 from jaxrl.kernels.attention import PackedAttention
 from jaxrl.models.decoder import Decoder, causal_logits, random_params
-from jaxrl.models.tuning import by_path
+from jaxrl.models.trainable import by_path
 from jaxrl.sharding.mesh import MeshConfig, make_mesh
-from jaxrl.training.export import export as export_run
-from jaxrl.training.job import Job
 from jaxrl.training.run_folder import RunFolder
-from jaxrl.training.trainer import Trainer
+from jaxrl.training.step import Trainer
 from jaxrl.weights.lazy import LazyTensor
-from jaxrl.weights.names import checkpoint_table
-from jaxrl.weights.reading import read_model
+from jaxrl.weights.loader import read_model
+from jaxrl.weights.mapping import checkpoint_table
 from jaxrl.weights.saved_model import SavedModel
 
 ROOT = Path(__file__).parent.parent

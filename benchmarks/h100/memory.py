@@ -6,7 +6,7 @@ from typing import NamedTuple
 from jax.stages import Compiled, Traced
 
 from benchmarks.planned import PlannedJob
-from jaxrl.models.tuning import tower_of
+from jaxrl.models.trainable import tower_of
 from jaxrl.rollout.state import state_shapes
 from jaxrl.sharding.rules import bytes_per_device
 

@@ -13,13 +13,13 @@ from jax.stages import Compiled, Traced
 from benchmarks.h100.hlo_cost import Cost, Kernel, kernels_of
 from benchmarks.planned import PlannedJob
 from benchmarks.workloads import GROUP_SIZE, Workload
-from jaxrl.data.completions import Completions
-from jaxrl.rollout.desk import SingleTurnTracker
-from jaxrl.rollout.sampler import demand
+from jaxrl.data.batch import Completions
+from jaxrl.rollout.buckets import STEPS_PER_CALL, DecodeBucket, choose_bucket
+from jaxrl.rollout.engine import demand
+from jaxrl.rollout.requests import SingleTurnTracker
 from jaxrl.rollout.sizes import EngineSizes
-from jaxrl.rollout.stages import STEPS_PER_CALL, DecodeBucket, choose_bucket
 from jaxrl.rollout.stops import StopCriteria
-from jaxrl.sharding.programs import trace_zeros
+from jaxrl.sharding.compilation import trace_zeros
 
 # Assumptions. The card idles while the host tests a loop's condition, and between two calls of the decode loop.
 LOOP_TEST_SECONDS = 30e-6

@@ -5,9 +5,9 @@ from jaxrl.api.rollout import Rollout
 from jaxrl.api.trainer import Trainer
 from jaxrl.config.loading import load_config
 from jaxrl.config.sections import Config
-from jaxrl.memory.generation import Memory
+from jaxrl.memgen.generation import Memory
 from jaxrl.rollout.generation import Completion
-from jaxrl.rollout.model import RolloutModel
+from jaxrl.rollout.rollout_model import RolloutModel
 
 __all__ = [
     "Completion",

@@ -11,17 +11,17 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float
 
 from jaxrl.config.sections import Config
-from jaxrl.data.vision.processed import processed_features
+from jaxrl.data.vision.processor_inputs import processed_features
 from jaxrl.errors import ConfigError, DataError
-from jaxrl.memory.run import run_stages
+from jaxrl.job.storage import RunStorage
+from jaxrl.memgen.run import run_stages
 from jaxrl.models.decoder import Decoder, Params, causal_logits
 from jaxrl.reporting.warning_log import WarningLog
-from jaxrl.sharding.cluster import joined
 from jaxrl.sharding.devices import Device
+from jaxrl.sharding.distributed import joined
 from jaxrl.sharding.mesh import MeshConfig, make_mesh
-from jaxrl.training.home import RunStorage
 from jaxrl.training.loop import Callback, train_model
-from jaxrl.weights.reading import read_model
+from jaxrl.weights.loader import read_model
 from jaxrl.weights.saved_model import SavedModel
 
 

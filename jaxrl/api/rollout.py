@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from jaxrl.algorithms.rl import Draw, Experience
 from jaxrl.api.read_only import read_only
 from jaxrl.data.rows import Messages, text_of
 from jaxrl.display import facts_line, html_table
 from jaxrl.errors import ConfigError
 from jaxrl.rewards.scores import mean_score
-from jaxrl.training.reinforcement import Draw, Experience
 
 _GROUPS_SHOWN, _GROUPS_OPEN = 32, 2
 

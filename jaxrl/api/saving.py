@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
+from jaxrl.checkpoint.export import export
 from jaxrl.errors import FolderError
-from jaxrl.training.export import export
-from jaxrl.training.trainer import Trainer
+from jaxrl.training.step import Trainer
 from jaxrl.weights import buckets, folders
-from jaxrl.weights.staging import staged
+from jaxrl.weights.atomic import staged
 
 _RECORD = ".jaxrl-saved.json"
 

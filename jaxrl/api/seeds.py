@@ -7,7 +7,7 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from jaxrl.training.reinforcement import RLAlgorithm
+from jaxrl.algorithms.rl import RLAlgorithm
 
 
 class Seeds:

@@ -9,23 +9,23 @@ from pathlib import Path
 
 import jax
 
-from jaxrl.api.parking import OffloadedState
+from jaxrl.api.offload import OffloadedState
 from jaxrl.api.seeds import Seeds
+from jaxrl.checkpoint.start import with_fixed_start
 from jaxrl.config.checks import check_for_training
 from jaxrl.config.sections import Config
 from jaxrl.errors import ConfigError, FolderError
+from jaxrl.job.job import Job
+from jaxrl.job.storage import RunStorage
 from jaxrl.reporting.stopwatch import Stopwatch
 from jaxrl.reporting.warning_log import WarningLog
-from jaxrl.sharding import hosts
+from jaxrl.sharding import multihost
 from jaxrl.sharding.devices import prepare_runtime
-from jaxrl.training.home import RunStorage
-from jaxrl.training.job import Job
 from jaxrl.training.loop import Callback, Course
-from jaxrl.training.progress import Progress
 from jaxrl.training.run_folder import RunFolder
-from jaxrl.training.start import with_fixed_start
-from jaxrl.training.trainer import Trainer
-from jaxrl.training.update import TrainBatch
+from jaxrl.training.step import Trainer
+from jaxrl.workers.progress import Progress
+from jaxrl.workers.update import TrainBatch
 
 logger = logging.getLogger(__name__)
 _SESSIONS = weakref.WeakSet["Session"]()
@@ -33,7 +33,7 @@ _SESSIONS = weakref.WeakSet["Session"]()
 
 class Session:
     def __init__(self, config: Config):
-        if max(config.hosts.count or 1, hosts.count()) > 1:
+        if max(config.hosts.count or 1, multihost.count()) > 1:
             raise ConfigError("A Trainer runs on one host. For several, use jaxrl.run_training.")
         prepare_runtime(deterministic=bool(config.run.deterministic))
         WarningLog(RunStorage(config.run.dir).local)  # The checks of the config come before the run has a journal.

@@ -12,23 +12,23 @@ import numpy as np
 from jaxtyping import ArrayLike, Float
 
 from jaxrl.api.functions import checked_callbacks
+from jaxrl.api.prompts import as_rows, completions_of, log_probs_of, rewards_of, step_prompts
 from jaxrl.api.rollout import Rollout
 from jaxrl.api.saving import save_result
 from jaxrl.api.seeds import seeded
 from jaxrl.api.session import Session
-from jaxrl.api.texts import as_rows, completions_of, log_probs_of, rewards_of, step_prompts
 from jaxrl.config.loading import load_config
 from jaxrl.config.sections import Config
 from jaxrl.display import ReprMixin
 from jaxrl.errors import ConfigError
+from jaxrl.job.custom import with_custom_loss
 from jaxrl.reporting import log_file
 from jaxrl.reporting.curves import plot_history
 from jaxrl.reporting.stopwatch import Stopwatch
 from jaxrl.rollout.generation import Completion
-from jaxrl.training.extensions import with_custom_loss
 from jaxrl.training.loop import Callback
-from jaxrl.training.update import Metrics, TrainBatch
 from jaxrl.weights import buckets
+from jaxrl.workers.update import Metrics, TrainBatch
 
 if TYPE_CHECKING:
     import plotly.graph_objects

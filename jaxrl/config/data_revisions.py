@@ -4,8 +4,8 @@ import logging
 
 from jaxrl.config.sections import Config
 from jaxrl.data.config import Source
-from jaxrl.data.hub import commit_of, is_commit
-from jaxrl.data.sources import is_on_hub
+from jaxrl.data.readers.hub import commit_of, is_commit
+from jaxrl.data.readers.sources import is_on_hub
 
 logger = logging.getLogger(__name__)
 

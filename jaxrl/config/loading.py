@@ -15,7 +15,7 @@ from jaxrl.config.shipped import shipped_configs, with_shipped_data
 from jaxrl.credentials import as_stored, with_secrets
 from jaxrl.data.config import Source
 from jaxrl.data.escapes import escape_in_setting
-from jaxrl.data.in_memory import as_sources
+from jaxrl.data.readers.in_memory import as_sources
 from jaxrl.errors import ConfigError, suggest
 from jaxrl.rewards.config import RewardConfig
 from jaxrl.settings import BaseConfig, first_problem

@@ -6,7 +6,7 @@ import pydantic
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from jaxrl.errors import ConfigError, suggest
-from jaxrl.given import InlineObject
+from jaxrl.inline import InlineObject
 from jaxrl.settings import BaseConfig, Several
 
 Mode = Literal["always", "never", "random", "learned"]

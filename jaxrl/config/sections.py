@@ -15,7 +15,7 @@ from jaxrl.data.vision.config import VisionConfig
 from jaxrl.display import facts_line, html_table
 from jaxrl.envs.config import EnvironmentConfig
 from jaxrl.errors import ConfigError, suggest
-from jaxrl.given import InlineObject
+from jaxrl.inline import InlineObject
 from jaxrl.kernels.attention import Kernel
 from jaxrl.kernels.experts import ExpertKernel
 from jaxrl.reporting.config import MonitoringConfig
@@ -23,7 +23,7 @@ from jaxrl.rewards.config import RewardConfig, ScoringConfig, check_rewards
 from jaxrl.rewards.correctness import correctness_rewards
 from jaxrl.rollout.config import DraftConfig, RolloutConfig
 from jaxrl.settings import BaseConfig, Several
-from jaxrl.sharding.cluster import HostsConfig
+from jaxrl.sharding.distributed import HostsConfig
 from jaxrl.sharding.mesh import MeshConfig
 from jaxrl.weights import hub
 from jaxrl.weights.config import LoraConfig

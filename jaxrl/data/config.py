@@ -10,7 +10,7 @@ import pydantic
 from pydantic import PositiveFloat, PositiveInt
 
 from jaxrl.errors import ConfigError
-from jaxrl.given import InlineObject
+from jaxrl.inline import InlineObject
 from jaxrl.settings import KEEP_GIVEN, BaseConfig, NameOrCode
 
 PLACEHOLDER = "{prompt}"

@@ -14,9 +14,9 @@ from jaxrl.data.rows import Messages, Row, as_messages
 from jaxrl.data.template import TODAY, ChatTemplate
 from jaxrl.data.tool_calls import name_of
 from jaxrl.data.vision.config import VisionConfig
-from jaxrl.data.vision.illustrator import MultimodalProcessor
 from jaxrl.data.vision.media import media_of, with_media
-from jaxrl.data.vision.pictures import MediaItems
+from jaxrl.data.vision.media_tokens import MediaItems
+from jaxrl.data.vision.multimodal import MultimodalProcessor
 from jaxrl.errors import ConfigError, DataError, ModelError
 from jaxrl.weights.folders import read_json
 from jaxrl.weights.saved_model import SavedModel

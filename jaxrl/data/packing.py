@@ -19,7 +19,7 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Int
 
-from jaxrl.data.vision.pictures import before_media
+from jaxrl.data.vision.media_tokens import before_media
 from jaxrl.kernels.attention import Kernel, PackedAttention
 from jaxrl.models.decoder import Decoder
 from jaxrl.models.vision.inputs import VisionFeatures

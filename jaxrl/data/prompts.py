@@ -15,7 +15,7 @@ import numpy as np
 
 from jaxrl.data.rows import Row, Rows, sample_evenly
 from jaxrl.errors import DataError
-from jaxrl.sharding import hosts
+from jaxrl.sharding import multihost
 
 # Shapes are chosen from this many rows, so that a large file need not be encoded before the first step.
 LENGTH_SAMPLE_ROWS = 8192
@@ -101,7 +101,7 @@ class PromptStream(Generic[Ids]):
             sample_evenly(rows, length_sample or LENGTH_SAMPLE_ROWS), encode, limit
         )
         """All rows or, of a large file, an even sample."""
-        self._hosts = hosts.count() if shares_encoding else 1
+        self._hosts = multihost.count() if shares_encoding else 1
         self._encoded = grain.MapDataset.source(rows).shuffle(seed).repeat().map_with_index(self._encode_if_own)
         self._ahead: dict[int, Iterator[tuple[Row, Ids | None]]] = {}
 
@@ -119,7 +119,7 @@ class PromptStream(Generic[Ids]):
                     ids.append(row_ids)
                     last_kept = end
             if end - last_kept >= 2 * len(self.rows):  # So long a stretch holds a whole pass.
-                hosts.together(functools.partial(self._refuse, row))
+                multihost.together(functools.partial(self._refuse, row))
         self._ahead = {end: stream}
         return PromptBatch(rows, ids, end - position - count - skipped, skipped), end
 
@@ -127,14 +127,14 @@ class PromptStream(Generic[Ids]):
         raise DataError(f"Every row is now skipped as unreadable or longer than {self.limit} ({row.place}).")
 
     def _encode_if_own(self, position: int, row: Row) -> tuple[Row, Ids | None]:
-        return row, self.encode(row) if position % self._hosts == hosts.index() % self._hosts else None
+        return row, self.encode(row) if position % self._hosts == multihost.index() % self._hosts else None
 
     def _next(self, stream: Iterator[tuple[Row, Any]], position: int, count: int) -> list[tuple[Row, Ids | None]]:
-        encoded = hosts.together(lambda: list(itertools.islice(stream, count)))
+        encoded = multihost.together(lambda: list(itertools.islice(stream, count)))
         if self._hosts == 1:
             return encoded
         kind = type(self.length_sample.ids[0])
-        by_host = hosts.gather(lambda: [_as_sent(ids) for _, ids in encoded])
+        by_host = multihost.gather(lambda: [_as_sent(ids) for _, ids in encoded])
         sent = (by_host[(position + index) % self._hosts][index] for index in range(count))
         received = (_as_received(ids, kind) for ids in sent)
         return [(row, ids) for (row, _), ids in zip(encoded, received, strict=True)]

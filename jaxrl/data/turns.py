@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxrl.data.packing import NO_TARGET, Segment
-from jaxrl.data.vision.pictures import MultimodalIds
+from jaxrl.data.vision.media_tokens import MultimodalIds
 from jaxrl.errors import DataError
 
 

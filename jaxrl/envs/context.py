@@ -6,8 +6,8 @@ from typing import Self
 
 from jaxrl.data.encoder import PromptEncoder
 from jaxrl.data.rows import Messages, Row
-from jaxrl.data.vision.pictures import MediaItems
-from jaxrl.envs.text import STAND_IN, MarkerEscaper, plain
+from jaxrl.data.vision.media_tokens import MediaItems
+from jaxrl.envs.escaping import STAND_IN, MarkerEscaper, plain
 
 
 @dataclasses.dataclass(frozen=True)

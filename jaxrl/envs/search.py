@@ -8,11 +8,11 @@ from typing import Any
 import pydantic
 
 from jaxrl.data.config import DataConfig
+from jaxrl.data.readers.sources import read_rows
 from jaxrl.data.rows import Messages, Row, as_messages, normalise_name
-from jaxrl.data.sources import read_rows
 from jaxrl.envs.bm25 import BM25Index
+from jaxrl.envs.escaping import after_thinking
 from jaxrl.envs.short_answers import matches_alias
-from jaxrl.envs.text import after_thinking
 from jaxrl.errors import DataError
 from jaxrl.settings import BaseConfig
 

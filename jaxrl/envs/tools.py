@@ -14,9 +14,9 @@ import pydantic
 from jaxrl.data.encoder import PromptEncoder
 from jaxrl.data.rows import Messages
 from jaxrl.envs.calculator import calculator
-from jaxrl.envs.call_forms import PROBE, ToolParser, form_of
 from jaxrl.envs.context import assistant_message
-from jaxrl.envs.text import STAND_IN, after_thinking
+from jaxrl.envs.escaping import STAND_IN, after_thinking
+from jaxrl.envs.tool_parsers import PROBE, ToolParser, form_of
 from jaxrl.errors import ConfigError, DataError, EpisodeError, suggest
 from jaxrl.settings import first_problem
 from jaxrl.user_code import import_function

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import pydantic
 
 from jaxrl.data.rows import Messages, as_messages, text_of
-from jaxrl.envs.text import after_thinking
+from jaxrl.envs.escaping import after_thinking
 from jaxrl.settings import BaseConfig
 
 _PLACES = ("desk", "shelf", "rug", "clock", "vase", "chair", "lamp", "mirror")

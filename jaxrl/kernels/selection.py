@@ -13,7 +13,7 @@ from jaxrl.kernels.experts import ExpertWeights, plain_experts
 from jaxrl.kernels.fused_attention import fused_attention
 from jaxrl.kernels.grouped_experts import grouped_experts, round_size
 from jaxrl.kernels.plain_attention import dense_attention
-from jaxrl.sharding import hosts
+from jaxrl.sharding import multihost
 
 logger = logging.getLogger(__name__)
 # By platform, the best first.
@@ -57,7 +57,7 @@ def select_kernel(
     chosen = "plain"
     faults = {}
     for kernel in offered if wanted == "auto" else (wanted,):
-        fault = next(filter(None, hosts.gather(functools.partial(own_fault, kernel))), None)
+        fault = next(filter(None, multihost.gather(functools.partial(own_fault, kernel))), None)
         if fault is None:
             chosen = kernel
             break

@@ -13,12 +13,12 @@ from jaxrl.display import facts_line, html_table
 from jaxrl.kernels.attention import PackedAttention
 from jaxrl.kernels.experts import ExpertKernel
 from jaxrl.kernels.matmul import project
-from jaxrl.models.layers import DecoderLayer, DraftHead
-from jaxrl.models.mixture import Routing
-from jaxrl.models.parts import AttentionBackend, Hidden, RMSNorm, apply_once, matrix_init, weights_of
+from jaxrl.models.layers.blocks import AttentionBackend, Hidden, RMSNorm, apply_once, matrix_init, weights_of
+from jaxrl.models.layers.decoder_layer import DecoderLayer, DraftHead
+from jaxrl.models.layers.moe import Routing
 from jaxrl.models.rope import RotaryEmbedding
 from jaxrl.models.spec import LayerSpec, ModelSpec
-from jaxrl.models.tuning import WHOLE_MODEL, Params, SplitParams, TrainableSpec, by_path, is_correction, is_draft
+from jaxrl.models.trainable import WHOLE_MODEL, Params, SplitParams, TrainableSpec, by_path, is_correction, is_draft
 from jaxrl.models.vision.inputs import Patches, VisionFeatures
 from jaxrl.models.vision.tower import VisionTower
 from jaxrl.sharding.mesh import AnyMesh

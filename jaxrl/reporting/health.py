@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Mapping, Sequence
 
 from jaxrl.errors import TrainingError
-from jaxrl.sharding import hosts
+from jaxrl.sharding import multihost
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ class HealthCheck:
         for symptom in list(self._pending):
             shows, advice = symptom
             if len(recent) == self._window and all(map(shows, recent)):
-                if hosts.is_first():
+                if multihost.is_first():
                     logger.warning(advice)
                 self._pending.remove(symptom)
 

@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from jaxrl.data.completions import Completions
+from jaxrl.data.batch import Completions
 from jaxrl.data.encoder import PromptEncoder
 from jaxrl.data.rows import Row
 from jaxrl.data.vision.images import base64_jpeg
 from jaxrl.data.vision.media import media_in
-from jaxrl.data.vision.pictures import media_items_of
+from jaxrl.data.vision.media_tokens import media_items_of
 from jaxrl.errors import ConfigError
 from jaxrl.rewards.config import RewardConfig
 from jaxrl.rewards.endpoint import Endpoint, MalformedReply, Refusal
 from jaxrl.rewards.reward import Reward, RewardBatch, RewardInput
 from jaxrl.rewards.rules import is_blank
-from jaxrl.sharding import hosts
+from jaxrl.sharding import multihost
 
 TEACHER_IS_BLIND = (
     "teacher.url cannot apply: the data has pictures, but a remote teacher is sent only token ids. "
@@ -80,7 +80,7 @@ async def teacher_log_probs(endpoint: Endpoint, completions: Completions) -> Flo
     """
     if media_items_of(completions.prompts):
         raise ConfigError(TEACHER_IS_BLIND)
-    own, all_ids = hosts.share(len(completions.tokens)), completions.completions
+    own, all_ids = multihost.share(len(completions.tokens)), completions.completions
     sequences = [(*completions.prompts[episode // completions.group_size], *all_ids[episode]) for episode in own]
     options = {
         "sampling_params": {"temperature": 0, "max_new_tokens": 0},

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from jaxrl.data.rows import Messages, Row, as_messages
-from jaxrl.envs.dialogue import EpisodeResult
+from jaxrl.envs.agent_loop import EpisodeResult
 from jaxrl.rewards.config import RewardConfig
 
 

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxrl.envs.dialogue import EpisodeResult
+from jaxrl.envs.agent_loop import EpisodeResult
 from jaxrl.errors import RewardError
 from jaxrl.rewards.config import RewardConfig
 from jaxrl.rewards.correctness import correctness_rewards

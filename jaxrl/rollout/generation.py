@@ -13,12 +13,12 @@ from jaxrl.data.encoder import PromptEncoder
 from jaxrl.data.rows import Row, checked_prompt
 from jaxrl.display import html_table
 from jaxrl.errors import ConfigError, DataError, suggest
-from jaxrl.models.tuning import Params
+from jaxrl.models.trainable import Params
 from jaxrl.rollout.config import RolloutConfig
-from jaxrl.rollout.sampler import sample
+from jaxrl.rollout.decode_step import DecodeStep
+from jaxrl.rollout.engine import sample
 from jaxrl.rollout.sampling import SamplingParams
 from jaxrl.rollout.sizes import bucket_length, choose_sizes
-from jaxrl.rollout.step import DecodeStep
 from jaxrl.rollout.stops import StopCriteria, check_stop_ids
 from jaxrl.settings import checked
 from jaxrl.sharding.devices import Device

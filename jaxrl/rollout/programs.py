@@ -13,14 +13,14 @@ from jaxtyping import Array, Int
 
 from jaxrl.data.packing import blank_packs
 from jaxrl.kernels.paged_attention import KVBlocks
-from jaxrl.rollout import loop
+from jaxrl.rollout import decode_loop
+from jaxrl.rollout.buckets import DecodeBucket
+from jaxrl.rollout.decode_step import DecodeInputs, DecodeStep, PrefillBatch
 from jaxrl.rollout.scheduler import reorder_pages
 from jaxrl.rollout.sizes import EngineSizes
-from jaxrl.rollout.stages import DecodeBucket
 from jaxrl.rollout.state import state_shapes
-from jaxrl.rollout.step import DecodeInputs, DecodeStep, PrefillBatch
+from jaxrl.sharding.compilation import Program, trace_zeros
 from jaxrl.sharding.mesh import AnyMesh
-from jaxrl.sharding.programs import Program, trace_zeros
 from jaxrl.sharding.rules import BATCH, shardings_of
 
 
@@ -76,12 +76,12 @@ def trace_programs(
     decode = {}
     for bucket in sorted(sizes.buckets, key=lambda bucket: (-bucket.slots, bucket.pages)):
         title = f"decoding for {bucket.slots:,} rows and {bucket.pages * sizes.page_size:,} cached tokens"
-        run = functools.partial(loop.decode, step, sizes, bucket.slots)
+        run = functools.partial(decode_loop.decode, step, sizes, bucket.slots)
         state = states[bucket.pages]
         decode[bucket] = program(title, run, state, inputs, state, array((), jnp.int32, jax.P()), donated=(1,))
     read = {}
     for pages in sizes.read_pools:
-        run = functools.partial(loop.read, step, sizes)
+        run = functools.partial(decode_loop.read, step, sizes)
         read[pages] = program("the reading of known tokens", run, states[pages], inputs, states[pages], donated=(1,))
 
     reorder, move = {}, {}

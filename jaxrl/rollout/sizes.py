@@ -10,9 +10,9 @@ from jaxrl.errors import ConfigError
 from jaxrl.kernels.attention import SCORE_BUDGET, attention_type, sparse_block_size, split_kv_heads
 from jaxrl.kernels.experts import decodes_densely
 from jaxrl.models.spec import LayerSpec
+from jaxrl.rollout.buckets import DecodeBucket, StepCost, plan_stages
 from jaxrl.rollout.config import RolloutConfig
-from jaxrl.rollout.served import InferenceModel
-from jaxrl.rollout.stages import DecodeBucket, StepCost, plan_stages
+from jaxrl.rollout.inference_model import InferenceModel
 from jaxrl.sharding.devices import Device
 from jaxrl.sharding.mesh import AnyMesh, batch_shards
 from jaxrl.sharding.rules import bytes_per_device

@@ -14,10 +14,7 @@ from jaxrl.data.packing import per_pack
 from jaxrl.kernels.attention import Kernel
 from jaxrl.kernels.paged_attention import KVCache, PagedAttention
 from jaxrl.models.decoder import DecoderOutput
-from jaxrl.rollout.sampling import SamplingContext, SamplingParams, categorical
-from jaxrl.rollout.served import InferenceModel
-from jaxrl.rollout.state import EngineState, Sequences
-from jaxrl.rollout.step import (
+from jaxrl.rollout.decode_step import (
     DecodeInputs,
     DecodeStep,
     PrefillBatch,
@@ -27,6 +24,9 @@ from jaxrl.rollout.step import (
     positions_of,
     put,
 )
+from jaxrl.rollout.inference_model import InferenceModel
+from jaxrl.rollout.sampling import SamplingContext, SamplingParams, categorical
+from jaxrl.rollout.state import EngineState, Sequences
 
 
 class Proposal(NamedTuple):

@@ -12,8 +12,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl.kernels.paged_attention import KVBlocks, KVCache
 from jaxrl.models.spec import LayerSpec
+from jaxrl.rollout.inference_model import InferenceModel
 from jaxrl.rollout.sampling import SampledToken
-from jaxrl.rollout.served import InferenceModel
 from jaxrl.rollout.sizes import EngineSizes, cache_heads
 from jaxrl.sharding.mesh import AnyMesh
 from jaxrl.sharding.rules import BATCH, CACHE, fit

@@ -1,1 +1,1 @@
-"""The training loop and its parts."""
+"""Runs training: the loop, the step and the run folder."""

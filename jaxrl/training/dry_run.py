@@ -7,17 +7,17 @@ import jax
 
 from jaxrl.config.checks import check_for_training, check_settings
 from jaxrl.config.sections import Config
-from jaxrl.data.sets import DataSets
+from jaxrl.data.datasets import DataSets
 from jaxrl.errors import ConfigError
+from jaxrl.job.job import Job
 from jaxrl.reporting import console
 from jaxrl.sharding.devices import GIB, MEMORY_FRACTION, Device, prepare_runtime
 from jaxrl.sharding.mesh import AXES, MeshConfig, make_abstract_mesh
 from jaxrl.training.fitting import DEVICES, Changes, as_arguments, ways_to_fit, with_changes
-from jaxrl.training.job import Job
-from jaxrl.training.networks import ModelSet
-from jaxrl.training.plan import MemoryPlan, check_plan, plan_memory, rollout_workload, usual_workload
 from jaxrl.training.preview import show_data
-from jaxrl.training.update_sizes import Workload
+from jaxrl.workers.memory_plan import MemoryPlan, check_plan, plan_memory, rollout_workload, usual_workload
+from jaxrl.workers.model_set import ModelSet
+from jaxrl.workers.update_sizes import Workload
 
 
 def dry_run(

@@ -4,12 +4,12 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
+from jaxrl.checkpoint.start import stored_config, with_split_of, with_values
+from jaxrl.checkpoint.state import read_config
 from jaxrl.config.loading import load_config
 from jaxrl.config.sections import Config
 from jaxrl.config.shipped import shipped_configs
 from jaxrl.errors import ConfigError
-from jaxrl.training.checkpoint import read_config
-from jaxrl.training.start import stored_config, with_split_of, with_values
 from jaxrl.weights import buckets, folders
 
 logger = logging.getLogger(__name__)

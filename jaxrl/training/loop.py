@@ -10,25 +10,25 @@ from pathlib import Path
 
 import jax
 
+from jaxrl.checkpoint.changes import Versions, changed_code, kind_of_change, scores_differ
+from jaxrl.checkpoint.export import serving_advice
+from jaxrl.checkpoint.start import with_fixed_start
 from jaxrl.config.checks import check_for_training
 from jaxrl.config.sections import Config
 from jaxrl.errors import ConfigError, FolderError, HostError, Stopped, TrainingError, suggest
+from jaxrl.evaluation.results import EvalResult
+from jaxrl.job.job import Job
 from jaxrl.models.decoder import parameter_count, weight_shapes
 from jaxrl.reporting import console
 from jaxrl.reporting.change_log import last_change, read_changes
 from jaxrl.reporting.health import HealthCheck
-from jaxrl.sharding import hosts
-from jaxrl.sharding.programs import on_long_wait
-from jaxrl.sharding.stopping import SIGNALS
-from jaxrl.training.changes import Versions, changed_code, kind_of_change, scores_differ
-from jaxrl.training.export import serving_advice
-from jaxrl.training.job import Job
-from jaxrl.training.results import EvalResult
+from jaxrl.sharding import multihost
+from jaxrl.sharding.compilation import on_long_wait
+from jaxrl.sharding.signals import SIGNALS
 from jaxrl.training.run_folder import RunFolder, scores_in
-from jaxrl.training.start import with_fixed_start
-from jaxrl.training.trainer import Trainer
-from jaxrl.training.update import Metrics, TrainBatch
+from jaxrl.training.step import Trainer
 from jaxrl.user_code import describe_exception
+from jaxrl.workers.update import Metrics, TrainBatch
 
 logger = logging.getLogger(__name__)
 # Gets each step's metrics once they are logged. If it returns True, the run is saved and ends there.
@@ -101,7 +101,7 @@ class Course:
                 raise
             except (Exception, SystemExit, Stopped) as error:
                 SIGNALS.hold()
-                if hosts.raised_on_all_hosts(error):
+                if multihost.raised_on_all_hosts(error):
                     self._rescue(history)
                     # A scheduler signals a reward's processes too. Their failure is then part of the stop.
                     SIGNALS.release()
@@ -289,8 +289,8 @@ def _call_back(callbacks: Sequence[Callback], line: Metrics) -> bool:
         verdicts = [callback(line) is True for callback in callbacks]
     except (Exception, SystemExit) as error:  # noqa: BLE001 (it is raised below)
         failure = error
-    outcomes = hosts.gather(lambda: (any(verdicts), failure and describe_exception(failure)))
-    if hosts.count() == 1 and failure:
+    outcomes = multihost.gather(lambda: (any(verdicts), failure and describe_exception(failure)))
+    if multihost.count() == 1 and failure:
         raise failure
     for host, (_, description) in enumerate(outcomes):
         if description:

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl.data.examples import SFTExample
 from jaxrl.data.prompts import PromptBatch
 from jaxrl.data.rows import sample_evenly
+from jaxrl.data.sft import SFTExample
+from jaxrl.job.job import Job
 from jaxrl.reporting import console
-from jaxrl.training.job import Job
 
 _PROMPTS_SHOWN, _DROPPED_SHOWN, _REFERENCES_SCORED = 4, 3, 500
 # For each source, the places of its rows among those that were kept.

@@ -8,32 +8,32 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from jaxrl.checkpoint.changes import Versions
+from jaxrl.checkpoint.damage import read_twice
+from jaxrl.checkpoint.dependents import claim_checkpoints
+from jaxrl.checkpoint.export import export
+from jaxrl.checkpoint.manager import CheckpointManager
+from jaxrl.checkpoint.resume import check_unchanged, resume_keys
+from jaxrl.checkpoint.revisions import record_commits
+from jaxrl.checkpoint.state import CheckpointMetadata, StateRestorer, read_config, stored_trees, write_files
 from jaxrl.config.loading import dump_config
 from jaxrl.config.memory import STAGES
 from jaxrl.config.sections import Config
 from jaxrl.credentials import without_secrets
 from jaxrl.errors import FolderError, JaxrlError, ModelError, UnavailableError, error_prefix
+from jaxrl.job.job import Job
+from jaxrl.job.storage import RunStorage
 from jaxrl.reporting import console
-from jaxrl.sharding import hosts
-from jaxrl.sharding.cluster import HostsConfig
-from jaxrl.sharding.stopping import SIGNALS
-from jaxrl.training.changes import Versions
-from jaxrl.training.checkpoint import CheckpointMetadata, StateRestorer, read_config, stored_trees, write_files
-from jaxrl.training.continuation import check_unchanged, resume_keys
-from jaxrl.training.damage import read_twice
-from jaxrl.training.dependents import claim_checkpoints
-from jaxrl.training.export import export
-from jaxrl.training.fingerprints import fingerprint_objects, fingerprint_rows
-from jaxrl.training.home import RunStorage
-from jaxrl.training.job import Job
-from jaxrl.training.journal import RunLogger
-from jaxrl.training.networks import ModelSet
-from jaxrl.training.revisions import record_commits
-from jaxrl.training.reward_models.grader import fingerprint_reward_models
-from jaxrl.training.shelf import CheckpointManager
-from jaxrl.training.state import TrainState
-from jaxrl.training.update import Metrics
-from jaxrl.weights import buckets, folders, staging
+from jaxrl.sharding import multihost
+from jaxrl.sharding.distributed import HostsConfig
+from jaxrl.sharding.signals import SIGNALS
+from jaxrl.training.run_logger import RunLogger
+from jaxrl.weights import atomic, buckets, folders
+from jaxrl.workers.fingerprints import fingerprint_objects, fingerprint_rows
+from jaxrl.workers.model_set import ModelSet
+from jaxrl.workers.reward_models.spec import fingerprint_reward_models
+from jaxrl.workers.state import TrainState
+from jaxrl.workers.update import Metrics
 
 
 class RunFolder:
@@ -50,8 +50,8 @@ class RunFolder:
         self.versions = Versions({}, "")
         """Of the job that goes on here. Each checkpoint gets them."""
         settings = without_secrets(self._as_started(config).model_dump(mode="json", exclude={"hosts"}))
-        hosts.require_same(settings, "have different settings. Give all the same, but for hosts.index.")
-        hosts.gather(self._inspect)
+        multihost.require_same(settings, "have different settings. Give all the same, but for hosts.index.")
+        multihost.gather(self._inspect)
 
     def _inspect(self) -> None:
         config, stage, checkpoints = self._as_started(self._config), self._stage, self.path / "checkpoints"
@@ -91,12 +91,14 @@ class RunFolder:
     def locked(self) -> Iterator[None]:
         with self.storage.locked(min(self._config.hosts.timeout, 60)):
             self.checkpoints.wait()
-            if not all(hosts.gather(lambda: self.checkpoints.is_current)):
+            if not all(multihost.gather(lambda: self.checkpoints.is_current)):
                 raise FolderError(
                     f"run.dir ({self.path}) has been trained in by another trainer or process since this one read it. "
                     "Start again, to go on from what is there."
                 )
-            hosts.require_same(self.checkpoints.step, f"see different checkpoints in {self.path}. Start the job again.")
+            multihost.require_same(
+                self.checkpoints.step, f"see different checkpoints in {self.path}. Start the job again."
+            )
             yield
 
     def check_inputs(self, job: Job, models: ModelSet) -> None:
@@ -107,7 +109,7 @@ class RunFolder:
         self._inputs = {key: fingerprint_rows(rows) for key, rows in data.items()}
         self._inputs |= {f"{key} (arrays and objects)": fingerprint_objects(rows) for key, rows in data.items()}
         self._inputs |= models.fingerprints() | fingerprint_reward_models(self._config)
-        hosts.require_same(self._inputs, "have different data or models under the same names.")
+        multihost.require_same(self._inputs, "have different data or models under the same names.")
         if self.checkpoints.latest:
             check_unchanged(
                 self.checkpoints.kept[self.checkpoints.step].inputs, self._inputs, "files", self._config, self.path
@@ -115,7 +117,7 @@ class RunFolder:
         elif self._config.run.init_from:
             with error_prefix("run.init_from", JaxrlError):
                 checkpoint_named(self._config.run.init_from)
-        hosts.on_first(lambda: claim_checkpoints(self._as_started(self._config)))
+        multihost.on_first(lambda: claim_checkpoints(self._as_started(self._config)))
 
     def restored(self, state: TrainState, models: ModelSet) -> TrainState:
         """Returns the state of the newest sound checkpoint, or else that of `run.init_from`, or else `state`."""
@@ -125,7 +127,7 @@ class RunFolder:
                 resume = functools.partial(restorer.resumed, checkpoints.latest, checkpoints.kept[checkpoints.step])
                 return read_twice(checkpoints.latest, resume, is_collective=True)
             except FolderError as error:
-                if isinstance(error, UnavailableError) or not hosts.raised_on_all_hosts(error):
+                if isinstance(error, UnavailableError) or not multihost.raised_on_all_hosts(error):
                     raise
                 checkpoints.reject_latest(str(error))
         if not self._config.run.init_from:
@@ -147,7 +149,7 @@ class RunFolder:
                 folders.replace_text(self.path / "config.yaml", _as_stored(self._whole or resolved))
                 record_commits(self.path, self._whole or self._config)
                 for folder in (self.path, *folders.by_step(self.path / "exports")):
-                    staging.clear_unfinished(folder)
+                    atomic.clear_unfinished(folder)
                 self.storage.fetch_logs()
                 self.checkpoints.cleanup()
             stack.callback(self._secure_logs)
@@ -155,11 +157,11 @@ class RunFolder:
 
         self._config_text = _as_stored(self._as_started(resolved))
         with contextlib.ExitStack() as stack:
-            history = hosts.gather(lambda: begin() if hosts.is_first() else self.checkpoints.cleanup())[0]
+            history = multihost.gather(lambda: begin() if multihost.is_first() else self.checkpoints.cleanup())[0]
             try:
                 yield history or []
             except BaseException as error:
-                if hosts.raised_on_all_hosts(error):
+                if multihost.raised_on_all_hosts(error):
                     SIGNALS.hold()
                     self.checkpoints.wait()
                 raise
@@ -169,14 +171,14 @@ class RunFolder:
             self.storage.secure_logs()
 
     def log(self, name: str, step: int, records: Sequence[Mapping[str, Any]]) -> None:
-        if hosts.is_first():
+        if multihost.is_first():
             self.run_logger.log(name, step, records)
 
     def rewind_metrics(self, last_step: int) -> list[Metrics]:
-        return hosts.on_first(lambda: self.run_logger.rewind_metrics(last_step))
+        return multihost.on_first(lambda: self.run_logger.rewind_metrics(last_step))
 
     def forget_answers(self, step: int) -> None:
-        hosts.on_first(lambda: self.run_logger.rewind_answers(step - 1))
+        multihost.on_first(lambda: self.run_logger.rewind_answers(step - 1))
 
     def save(
         self,
@@ -209,7 +211,7 @@ class RunFolder:
         """Returns the folders, by what they hold."""
         written = export(self.path if is_final else self.path / "exports" / str(state.step), job, models, state)
         self.exported_step = state.step
-        if is_final and hosts.is_first():
+        if is_final and multihost.is_first():
             with folders.writing(self.path):
                 folders.mark(self.path, "run", exported_step=state.step)
         return written

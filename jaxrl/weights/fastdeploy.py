@@ -12,9 +12,9 @@ from jaxrl.errors import ConfigError
 from jaxrl.models.decoder import parameter_shapes
 from jaxrl.models.families import Family
 from jaxrl.models.spec import LayerSpec, ModelSpec
-from jaxrl.models.tuning import by_path, held_type, is_correction, is_draft, is_vision
+from jaxrl.models.trainable import by_path, held_type, is_correction, is_draft, is_vision
 from jaxrl.weights.lazy import LazyTensor, joined
-from jaxrl.weights.names import (
+from jaxrl.weights.mapping import (
     TensorMapping,
     WeightMap,
     as_last_layer,

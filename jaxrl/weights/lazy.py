@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.sharding.hosts import fetch
+from jaxrl.sharding.multihost import fetch
 
 Index = tuple[slice, ...]
 _PIECE_BYTES = 64 * 1024**2

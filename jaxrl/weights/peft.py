@@ -10,14 +10,14 @@ import pydantic
 from jaxrl.errors import ModelError
 from jaxrl.models.decoder import parameter_shapes
 from jaxrl.models.families import Family
-from jaxrl.models.tuning import Params, TrainableSpec, by_path, can_be_adapted, is_vision
+from jaxrl.models.trainable import Params, TrainableSpec, by_path, can_be_adapted, is_vision
 from jaxrl.settings import first_problem
 from jaxrl.weights import buckets, hub
 from jaxrl.weights.folders import kind_of, read_json, write_json
 from jaxrl.weights.lazy import LazyTensor
+from jaxrl.weights.loader import fingerprint_model
 from jaxrl.weights.locate import local_folder
-from jaxrl.weights.names import Leaves, TensorMapping, WeightMap, tensor_name
-from jaxrl.weights.reading import fingerprint_model
+from jaxrl.weights.mapping import Leaves, TensorMapping, WeightMap, tensor_name
 from jaxrl.weights.saved_model import SavedModel
 from jaxrl.weights.tensor_files import metadata_of, tensors_in, write_file
 

@@ -15,7 +15,7 @@ from jaxrl.weights import hub
 from jaxrl.weights.folders import MARKER, kind_of, read_json
 from jaxrl.weights.lazy import LazyTensor, are_equal
 from jaxrl.weights.locate import locate
-from jaxrl.weights.names import draft_prefix, has_bare_tower, has_transposed_experts, tensor_name
+from jaxrl.weights.mapping import draft_prefix, has_bare_tower, has_transposed_experts, tensor_name
 from jaxrl.weights.remote_code import code_files, code_patterns
 from jaxrl.weights.tensor_files import WEIGHT_FILES, list_tensors
 

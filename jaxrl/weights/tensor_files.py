@@ -13,7 +13,7 @@ import numpy as np
 import safetensors
 
 from jaxrl.errors import ModelError
-from jaxrl.sharding import hosts
+from jaxrl.sharding import multihost
 from jaxrl.weights.folders import read_json, write_json
 from jaxrl.weights.lazy import Index, LazyTensor
 
@@ -99,7 +99,7 @@ def write_file(file: Path, tensors: Mapping[str, LazyTensor], **metadata: str) -
     header = json.dumps({"__metadata__": {"format": "pt"} | metadata} | entries).encode()
     header += b" " * (-len(header) % 8)
     # Every host has to take part in fetching a tensor from the devices, but one writes it.
-    with (file if hosts.is_first() else Path(os.devnull)).open("wb") as stream:
+    with (file if multihost.is_first() else Path(os.devnull)).open("wb") as stream:
         stream.write(len(header).to_bytes(8, "little") + header)
         for _, tensor in ordered:
             stream.writelines(piece.tobytes() for piece in tensor.pieces())

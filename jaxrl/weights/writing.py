@@ -4,13 +4,13 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Literal
 
-from jaxrl.models.tuning import TrainableSpec, from_paths, is_router
+from jaxrl.models.trainable import TrainableSpec, from_paths, is_router
 from jaxrl.weights import orbax
 from jaxrl.weights.fastdeploy import FastDeployNames
 from jaxrl.weights.folders import TUNING_FILE, mark, write_json
 from jaxrl.weights.lazy import common_type
-from jaxrl.weights.names import Leaves, checkpoint_table
-from jaxrl.weights.reading import BaseModelRef, in_type
+from jaxrl.weights.loader import BaseModelRef, in_type
+from jaxrl.weights.mapping import Leaves, checkpoint_table
 from jaxrl.weights.saved_model import SavedModel
 from jaxrl.weights.tensor_files import write_tensors
 

@@ -9,7 +9,7 @@ import jax
 import pytest
 
 import jaxrl
-from jaxrl.training.learner import ModelState
+from jaxrl.workers.model_state import ModelState
 from tests import tiny
 from tests.api.outcome import outcome
 

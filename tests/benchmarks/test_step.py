@@ -4,13 +4,13 @@ import jax
 
 import jaxrl
 from benchmarks.h100.step import decode_calls
-from jaxrl.rollout import sampler
+from jaxrl.rollout import engine
+from jaxrl.rollout.buckets import DecodeBucket, choose_bucket
 from jaxrl.rollout.config import RolloutConfig
+from jaxrl.rollout.decode_step import DecodeStep
+from jaxrl.rollout.inference_model import InferenceModel
 from jaxrl.rollout.sampling import SamplingParams
-from jaxrl.rollout.served import InferenceModel
 from jaxrl.rollout.sizes import choose_sizes
-from jaxrl.rollout.stages import DecodeBucket, choose_bucket
-from jaxrl.rollout.step import DecodeStep
 from jaxrl.rollout.stops import StopCriteria
 from jaxrl.sharding.devices import GIB, Device
 from jaxrl.sharding.mesh import MeshConfig, make_mesh
@@ -27,12 +27,12 @@ def test_the_count_follows_the_sizes_that_a_real_rollout_takes(tiny_model, monke
         taken.append(choose_bucket(*arguments)[0])
         return choose_bucket(*arguments)
 
-    monkeypatch.setattr(sampler, "choose_bucket", noted)
+    monkeypatch.setattr(engine, "choose_bucket", noted)
     step, prompts = (
         DecodeStep(InferenceModel(model), SamplingParams.of(config)),
         [tiny.prompt_ids(word) for word in "abcd"],
     )
-    rollout = sampler.sample(step, sizes, mesh, params, prompts, key=jax.random.key(0), stops=StopCriteria({tiny.EOS}))
+    rollout = engine.sample(step, sizes, mesh, params, prompts, key=jax.random.key(0), stops=StopCriteria({tiny.EOS}))
     calls = list(decode_calls(sizes, rollout.length))
     assert [call.bucket for call in calls] == taken
     assert len(set(taken)) > 1

@@ -9,7 +9,7 @@ from jaxrl.config.checks import check_for_training
 from jaxrl.config.loading import dump_config, load_config
 from jaxrl.config.sections import Config
 from jaxrl.errors import ConfigError
-from jaxrl.memory.stages import stages_of
+from jaxrl.memgen.stages import stages_of
 from tests.tiny import ROOT
 
 COMPLETE = """\

@@ -8,9 +8,9 @@ import pytest
 import yaml
 
 from jaxrl import report
+from jaxrl.checkpoint.state import read_config
 from jaxrl.config.loading import dump_config, load_config
 from jaxrl.errors import ConfigError
-from jaxrl.training.checkpoint import read_config
 from tests.tiny import ROOT
 
 STORED_RUN = ROOT / "tests/stored/format_1/run"

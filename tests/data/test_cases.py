@@ -13,7 +13,7 @@ import pytest
 from jaxrl.config.loading import load_config
 from jaxrl.data.rows import Row
 from jaxrl.errors import DataError
-from jaxrl.training.job import Job
+from jaxrl.job.job import Job
 from tests import tiny
 from tests.envs import chat
 

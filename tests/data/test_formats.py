@@ -16,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxrl.data.config import DataConfig, Source
-from jaxrl.data.sources import read_rows
+from jaxrl.data.readers.sources import read_rows
 from jaxrl.errors import ConfigError, DataError, JaxrlError
 from tests import tiny
 

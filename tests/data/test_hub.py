@@ -15,7 +15,7 @@ from jaxrl import train
 from jaxrl.config.data_revisions import with_data_commits
 from jaxrl.config.loading import load_config
 from jaxrl.data.config import DataConfig, Source
-from jaxrl.data.sources import read_rows
+from jaxrl.data.readers.sources import read_rows
 from jaxrl.errors import ConfigError, DataError
 from tests import tiny
 

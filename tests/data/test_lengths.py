@@ -7,9 +7,9 @@ import transformers
 
 from jaxrl.config.loading import load_config
 from jaxrl.data.config import DataConfig
-from jaxrl.data.sources import read_rows
+from jaxrl.data.readers.sources import read_rows
 from jaxrl.errors import ConfigError
-from jaxrl.training.job import Job
+from jaxrl.job.job import Job
 from tests import tiny
 
 pytestmark = pytest.mark.usefixtures("job")

@@ -1,9 +1,9 @@
 import pytest
 
 from jaxrl.data.config import DataConfig
-from jaxrl.data.files import MAX_LINE_LENGTH
+from jaxrl.data.readers.files import MAX_LINE_LENGTH
+from jaxrl.data.readers.sources import read_rows
 from jaxrl.data.rows import CHECKED_ROWS
-from jaxrl.data.sources import read_rows
 from jaxrl.errors import DataError
 
 CLEAN = '{"prompt": "caf\u00e9", "answer": "007"}\n{"prompt": [{"role": "user", "content": "hi"}], "answer": "b"}\n'

@@ -10,7 +10,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from jaxrl.data.encoder import PromptEncoder
 from jaxrl.data.rows import Row
 from jaxrl.envs.config import EnvironmentConfig
-from jaxrl.envs.environments import EnvFactory
+from jaxrl.envs.factory import EnvFactory
 from jaxrl.weights.saved_model import SavedModel
 from tests import tiny
 

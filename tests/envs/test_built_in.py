@@ -6,10 +6,10 @@ import re
 import pytest
 
 from jaxrl.config.loading import load_config
-from jaxrl.data.sets import DataSets
+from jaxrl.data.datasets import DataSets
 from jaxrl.envs.bm25 import BM25Index
 from jaxrl.envs.calculator import calculator
-from jaxrl.envs.environments import EnvFactory
+from jaxrl.envs.factory import EnvFactory
 from jaxrl.errors import DataError, EpisodeError
 from tests import tiny
 from tests.envs.chat import HERMES, ROW, encoder_of, make, observed, play, say

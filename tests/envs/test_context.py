@@ -9,7 +9,7 @@ from jaxrl.data.encoder import PromptEncoder
 from jaxrl.data.rows import Row
 from jaxrl.errors import DataError
 from jaxrl.weights.saved_model import SavedModel
-from tests import pictures
+from tests import image_data
 from tests.envs import chat
 from tests.envs.chat import END, OTHER_END, ROW, START, WAIT, encoder_of, ids_of, observed, say, scripted, spelt_out
 
@@ -115,13 +115,13 @@ def test_a_context_has_to_leave_room_for_a_whole_reply():
 
 @pytest.mark.parametrize("rewrites", [False, True])
 def test_pictures_stay_in_later_contexts(tmp_path, rewrites):
-    pictures.write_recorded(tmp_path, "qwen2_5_vl")
+    image_data.write_recorded(tmp_path, "qwen2_5_vl")
     if rewrites:
         template = tmp_path / "chat_template.jinja"
         template.write_text(template.read_text() + "{{ 'a' if messages | length == 1 }}")
     model = SavedModel.open(tmp_path)
     encoder, placeholder = PromptEncoder(model, None), model.spec.vision.image.placeholder
-    row = Row("abc", {"images": [pictures.noise_image(24, 16)]}, "line 1")
+    row = Row("abc", {"images": [image_data.noise_image(24, 16)]}, "line 1")
     with scripted(encoder.spell([placeholder]), encoder=encoder).started([row, row], [0, 0]) as (first, second):
         context = first.reply([placeholder, *ids_of("b", encoder), *encoder.end_ids], False).result(WAIT)
     opening, shared = first.opening, len(first.opening) - rewrites

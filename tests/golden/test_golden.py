@@ -8,6 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxrl.algorithms.advantages import Advantages, Signals, estimate_advantages, token_rewards
+from jaxrl.algorithms.minibatches import policy_batches, value_batches
+from jaxrl.algorithms.objective import PolicyObjective, SFTBatch, SFTObjective, ValueObjective
 from jaxrl.config.loading import load_config
 from jaxrl.kernels.log_probs import token_log_probs
 from jaxrl.losses import advantages, shaping
@@ -18,11 +21,8 @@ from jaxrl.losses.policy import ImportanceSampling
 from jaxrl.losses.statistics import RewardMoments, ValueMoments
 from jaxrl.reporting.text_scores import reflection_counts, repeat_score
 from jaxrl.rewards.rules import has_think_and_box_format
-from jaxrl.training.advantages import Advantages, Signals, estimate_advantages, token_rewards
-from jaxrl.training.minibatches import policy_batches, value_batches
-from jaxrl.training.objective import PolicyObjective, SFTBatch, SFTObjective, ValueObjective
-from jaxrl.training.policy import Predictions
-from jaxrl.training.progress import Progress
+from jaxrl.workers.policy import Predictions
+from jaxrl.workers.progress import Progress
 
 GOLDEN = json.loads(Path(__file__).with_name("algorithms.json").read_text())
 KEYS = {

@@ -8,13 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
+from jaxrl.algorithms.objective import PolicyBatch, PolicyObjective, ValueBatch, ValueObjective
 from jaxrl.config.loading import load_config
 from jaxrl.losses import advantages, shaping
 from jaxrl.losses.aggregation import episode_weights
 from jaxrl.losses.statistics import RewardMoments
 from jaxrl.reporting.text_scores import repeat_score
-from jaxrl.training.objective import PolicyBatch, PolicyObjective, ValueBatch, ValueObjective
-from jaxrl.training.policy import Predictions
+from jaxrl.workers.policy import Predictions
 
 EIGHTHS = st.integers(-1000, 1000).map(lambda value: value / 8)
 BASELINES = [

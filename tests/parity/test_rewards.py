@@ -10,8 +10,8 @@ from jaxrl.config.loading import load_config
 from jaxrl.data.encoder import PromptEncoder
 from jaxrl.data.rows import Row
 from jaxrl.sharding.mesh import MeshConfig, make_mesh
-from jaxrl.training.reward_models.scoring import open_reward_manager
 from jaxrl.weights.saved_model import SavedModel
+from jaxrl.workers.reward_models.scoring import open_reward_manager
 from tests.recorded import record
 from tests.rewards.scoring import make_reward_manager, scores_of
 

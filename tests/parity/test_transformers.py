@@ -10,7 +10,7 @@ import jaxrl
 from jaxrl import convert, generate, train
 from jaxrl.data.config import DataConfig
 from jaxrl.data.encoder import PromptEncoder
-from jaxrl.data.sources import read_rows
+from jaxrl.data.readers.sources import read_rows
 from jaxrl.weights.saved_model import SavedModel
 from tests import tiny
 from tests.recorded import record

@@ -7,7 +7,7 @@ import pytest
 import jaxrl
 from jaxrl import convert, train
 from jaxrl.weights.saved_model import SavedModel
-from tests import pictures, tiny
+from tests import image_data, tiny
 from tests.weights.test_exports import rewrite
 
 pytestmark = pytest.mark.parity
@@ -32,9 +32,9 @@ def their_logits(model, recorded, case):
     return model(**inputs).logits
 
 
-@pytest.mark.parametrize("case", pictures.CASES)
+@pytest.mark.parametrize("case", image_data.CASES)
 def test_gradients_match_and_tensors_are_read_as_transformers_holds_them(tmp_path, case):
-    recorded = pictures.write_recorded(tmp_path, case, "new")
+    recorded = image_data.write_recorded(tmp_path, case, "new")
     theirs, (model, params) = load_whole(tmp_path), jaxrl.load(tmp_path)
     by_file, by_memory = jaxrl.RolloutModel(tmp_path), jaxrl.RolloutModel(tmp_path)
     by_file.load_weights()
@@ -55,8 +55,13 @@ def test_peft_loads_our_adapter_with_the_towers_and_transformers_our_merged_mode
     from peft import PeftModel
 
     monkeypatch.chdir(tmp_path)
-    recorded = pictures.write_recorded(tmp_path / "model", case, "new")
-    settings = ["model.path=model", f"data.train={pictures.write_rows(tmp_path)}", "algorithm.name=sft", "lora.rank=2"]
+    recorded = image_data.write_recorded(tmp_path / "model", case, "new")
+    settings = [
+        "model.path=model",
+        f"data.train={image_data.write_rows(tmp_path)}",
+        "algorithm.name=sft",
+        "lora.rank=2",
+    ]
     settings.append("model.dtype=float32")
     assert (
         train.main([*settings, "vision.train=true", "optimizer.learning_rate=0.003", "run={dir: run, steps: 2}"]) == 0
@@ -69,7 +74,7 @@ def test_peft_loads_our_adapter_with_the_towers_and_transformers_our_merged_mode
 
 
 def test_transformers_loads_ernie_vl_with_its_tower_where_baidu_has_it(tmp_path):
-    recorded = pictures.write_recorded(source := tmp_path / "source", "ernie_vl", "new")
+    recorded = image_data.write_recorded(source := tmp_path / "source", "ernie_vl", "new")
     rewrite(source, lambda old: {name.replace("model.vision_model", "vision_model"): it for name, it in old.items()})
     assert convert.main([str(source), str(tmp_path / "export"), "--to", "hf"]) == 0
     logits = their_logits(load_whole(tmp_path / "export"), recorded, "ernie_vl").detach()

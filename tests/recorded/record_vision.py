@@ -11,7 +11,7 @@ import numpy as np
 import safetensors.numpy
 
 from examples.colours import IDS
-from tests import pictures
+from tests import image_data
 from tests.tiny import noise_tensors
 
 TEXT = {
@@ -85,15 +85,15 @@ def build(case, folder):
 def full_processor(case, folder):
     import transformers
 
-    pictures.write_processor(folder, case)
+    image_data.write_processor(folder, case)
     family, images, videos, options = {
         "qwen2_5_vl": ("Qwen2_5_VL", "Qwen2VL", "Qwen2VL", {}),
         "ernie_vl": ("Ernie4_5_VLMoe", "Ernie4_5_VLMoe", "Ernie4_5_VLMoe", {"draw_on_frames": False}),
     }.get(case, ("Qwen3VL", "Qwen2VL", "Qwen3VL", {}))
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
     return getattr(transformers, f"{family}Processor")(
-        image_processor=getattr(transformers, f"{images}ImageProcessorPil")(**pictures.IMAGE_PROCESSOR),
-        video_processor=getattr(transformers, f"{videos}VideoProcessor")(**pictures.VIDEO_PROCESSOR, **options),
+        image_processor=getattr(transformers, f"{images}ImageProcessorPil")(**image_data.IMAGE_PROCESSOR),
+        video_processor=getattr(transformers, f"{videos}VideoProcessor")(**image_data.VIDEO_PROCESSOR, **options),
         tokenizer=tokenizer,
         chat_template=tokenizer.chat_template,
     )
@@ -116,7 +116,7 @@ def record(case, folder):
     import torch
 
     (described, model), processor, outputs = build(case, folder), full_processor(case, folder), {}
-    for name, messages in pictures.conversations().items():
+    for name, messages in image_data.conversations().items():
         inputs = process(processor, messages)
         with torch.no_grad():
             greedy = model.generate(
@@ -126,11 +126,11 @@ def record(case, folder):
             kept |= {"logits": model(**inputs).logits[:, -32:], "greedy": greedy.sequences[0, -NEW_TOKENS:]}
             kept["log_probs"] = torch.cat(greedy.logits).log_softmax(-1).max(-1).values
         outputs |= {f"{name}/{key}": tensor.numpy() for key, tensor in kept.items()}
-    (pictures.RECORDED / f"{case}.json").write_text(json.dumps(described, sort_keys=True) + "\n")
-    np.savez_compressed(pictures.RECORDED / f"{case}.npz", **outputs)
+    (image_data.RECORDED / f"{case}.json").write_text(json.dumps(described, sort_keys=True) + "\n")
+    np.savez_compressed(image_data.RECORDED / f"{case}.npz", **outputs)
 
 
 if __name__ == "__main__":
-    for case in pictures.CASES:
+    for case in image_data.CASES:
         with tempfile.TemporaryDirectory() as scratch:
             record(case, Path(scratch))

@@ -10,7 +10,7 @@ import pytest
 from jaxrl.errors import RewardError, Stopped
 from jaxrl.reporting import log_file, monitor
 from jaxrl.reporting.groups import MOST_STEPS
-from jaxrl.training.journal import RunLogger
+from jaxrl.training.run_logger import RunLogger
 from tests.reporting.hostile import ATTACKS, SPELLED, config_with, data_of, line_of
 
 logger = logging.getLogger("jaxrl.anywhere")

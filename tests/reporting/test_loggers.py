@@ -16,7 +16,7 @@ from jaxrl import train
 from jaxrl.config.loading import load_config
 from jaxrl.errors import ConfigError
 from jaxrl.reporting import log_file
-from jaxrl.training.journal import RunLogger
+from jaxrl.training.run_logger import RunLogger
 from tests import tiny
 from tests.reporting.hostile import SECRET, SPELLED, config_with, line_of, spelled
 

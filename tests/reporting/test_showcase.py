@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer, decoders, models
 
+from jaxrl.algorithms.advantages import Advantages
+from jaxrl.algorithms.filtering import Samples
+from jaxrl.algorithms.group_logs import group_records
 from jaxrl.data.encoder import PromptEncoder
 from jaxrl.data.rows import Row
 from jaxrl.rewards.scores import Scores
-from jaxrl.rollout.desk import Rollout
-from jaxrl.training.advantages import Advantages
-from jaxrl.training.progress import Progress
-from jaxrl.training.samples import Samples
-from jaxrl.training.showcase import group_records
+from jaxrl.rollout.requests import Rollout
 from jaxrl.weights.saved_model import SavedModel
+from jaxrl.workers.progress import Progress
 from tests.reporting.hostile import config_with
 
 EURO, STRAY, A, B = [0, 1, 2], 3, 4, 5

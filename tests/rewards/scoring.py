@@ -9,8 +9,8 @@ import numpy as np
 
 from jaxrl.data.rows import Row
 from jaxrl.rewards.config import RewardConfig, ScoringConfig
+from jaxrl.rewards.manager import RewardManager
 from jaxrl.rewards.reward import TrainerState
-from jaxrl.rewards.scorer import RewardManager
 
 
 def make_reward_manager(*rewards, scoring=None, **others):

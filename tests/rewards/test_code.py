@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 import jaxrl
 from jaxrl.data.config import DataConfig
+from jaxrl.data.readers.sources import read_rows
 from jaxrl.data.rows import Row
-from jaxrl.data.sources import read_rows
 from jaxrl.errors import DataError
 from jaxrl.rewards.code.extraction import find_program
 from jaxrl.rewards.code.guest.values import decode, encode
@@ -277,7 +277,7 @@ def test_faulty_tests_are_refused_up_front(code, columns, message):
 
 def test_a_prompt_that_does_not_name_its_function_is_pointed_out_and_a_transform_mends_it(tmp_path, caplog):
     file = str(tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "Add.", "test_list": ["assert plus(1, 2) == 3"]}]))
-    config = DataConfig(transform="jaxrl.data.code_prompts:with_code_prompt")
+    config = DataConfig(transform="jaxrl.data.readers.code_prompts:with_code_prompt")
     make_reward_manager("code").check(read_rows(file, "data.train", config))
     assert not caplog.text
     make_reward_manager("code").check(read_rows(file, "data.train", DataConfig()))

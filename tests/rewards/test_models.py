@@ -17,10 +17,10 @@ from jaxrl import train
 from jaxrl.config.loading import load_config
 from jaxrl.data.rows import Row
 from jaxrl.errors import JaxrlError
+from jaxrl.job.job import Job
 from jaxrl.rewards.alignment import places_in
-from jaxrl.training.job import Job
-from jaxrl.training.policy import Policy
-from tests import pictures, tiny
+from jaxrl.workers.policy import Policy
+from tests import image_data, tiny
 from tests.rewards.scoring import scores_of, serving
 
 # Two of the policy's words are one token here, and the rest are spelt a character at a time.
@@ -174,8 +174,8 @@ def test_an_unsuitable_model_is_refused_before_any_weights_are_read(job, classif
 def test_a_scorer_and_the_reference_pass_are_in_flight_together(job, sees):
     """Neither can end until the other has begun: the server and the compiled pass wait for each other."""
     if sees:
-        pictures.write_recorded(job / "seeing", "qwen2_5_vl")
-        pictures.write_rows(job, count=4)
+        image_data.write_recorded(job / "seeing", "qwen2_5_vl")
+        image_data.write_rows(job, count=4)
     meeting, met = threading.Barrier(2, timeout=60), []
 
     def meet():

@@ -22,12 +22,12 @@ from jaxrl.config.loading import load_config
 from jaxrl.data.rows import Row
 from jaxrl.data.vision.processor import ImageProcessor
 from jaxrl.errors import ModelError
+from jaxrl.job.job import Job
 from jaxrl.rewards.judge import Judge, JudgeReply
-from jaxrl.training.job import Job
-from tests import pictures, tiny
+from tests import image_data, tiny
 from tests.rewards.scoring import scores_of, serving
 
-CHATS = pictures.conversations()
+CHATS = image_data.conversations()
 IMAGES = [part["image"] for part in CHATS["images"][0]["content"] if part["type"] == "image"]
 RED, BLUE = Image.new("RGB", (30, 20), (200, 0, 0)), Image.new("RGB", (20, 40), (0, 0, 200))
 TOKEN = 17
@@ -37,7 +37,7 @@ HELD = []
 @pytest.fixture(autouse=True)
 def _job(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    pictures.write_recorded(tmp_path / "model", "qwen2_5_vl")
+    image_data.write_recorded(tmp_path / "model", "qwen2_5_vl")
     tiny.write_rows(tmp_path / "train.jsonl", [{"prompt": "a", "image": None}])
     config = {
         "model": {"path": "model", "dtype": "float32"},
@@ -73,7 +73,7 @@ def head_name(folder):
 
 
 def test_a_reward_model_of_another_vision_family_sees_images_and_video(tmp_path):
-    recorded = pictures.write_recorded(tmp_path / "rm", "qwen3_vl")
+    recorded = image_data.write_recorded(tmp_path / "rm", "qwen3_vl")
     model = jaxrl.load("rm")
     make_classifier(tmp_path / "rm", "Qwen3VL")
     marked = Row("Look:<image> and <image><image>Why?", {"images": IMAGES}, "")
@@ -98,7 +98,7 @@ def test_a_reward_model_that_cannot_see_reads_the_text_alone(tmp_path):
 
 
 def test_a_local_judge_sees_each_rows_own_images_and_reads_each_once(tmp_path, monkeypatch):
-    recorded = pictures.write_recorded(tmp_path / "judge", "qwen3_vl")
+    recorded = image_data.write_recorded(tmp_path / "judge", "qwen3_vl")
     # It can only say digits, which have a token each. So it never stops, and is cut off.
     tensors, head, digits = tiny.read_tensors("judge"), head_name("judge"), ids_of(string.digits)
     weight = np.zeros_like(tensors[head])
@@ -129,7 +129,7 @@ def test_a_local_judge_sees_each_rows_own_images_and_reads_each_once(tmp_path, m
 
 
 def test_a_grader_without_an_image_processor_is_refused_before_any_weights_are_read(tmp_path):
-    pictures.write_recorded(tmp_path / "judge", "qwen3_vl")
+    image_data.write_recorded(tmp_path / "judge", "qwen3_vl")
     (tmp_path / "judge/preprocessor_config.json").unlink()
     judge = "rewards=[{name: judge, path: judge, prompt: '{completion}'}]"
     with pytest.raises(ModelError, match=r"rewards\.0\.path: .*preprocessor_config\.json"):
@@ -208,7 +208,7 @@ def test_photos_are_not_kept_for_code_that_takes_every_column_and_reads_none(env
         return [0] * len(completions)
 
     held = []
-    pictures.noise_image(401, 301).save("photo.jpg")
+    image_data.noise_image(401, 301).save("photo.jpg")
     rows = [{"prompt": "a", "image": "photo.jpg", "answer": "b"}] * 2
     trainer = jaxrl.Trainer("job.yaml", data=rows, rewards=[blind, "exact_match"], environment=environment)
     trainer.evaluate(rows)
@@ -224,7 +224,7 @@ def test_photos_are_not_kept_for_code_that_takes_every_column_and_reads_none(env
         lambda image: pickle.loads(pickle.dumps(image)),
         lambda image: image.resize(image.size),
         lambda image: Image.blend(Image.new("RGB", (300, 200)), image, 1),
-        lambda image: pictures.noise_image(300, 200) == image and image,
+        lambda image: image_data.noise_image(300, 200) == image and image,
         lambda image: list(concurrent.futures.ThreadPoolExecutor(8).map(np.asarray, [image] * 8))[-1],
     ],
     ids=["array", "copy", "deep copy", "pickle", "method", "argument", "equality", "threads"],
@@ -235,7 +235,7 @@ def test_a_function_gets_the_whole_picture_however_it_first_uses_it(use):
         assert type(image) is Image.Image
         return [0]
 
-    seen, photo = [], pictures.noise_image(300, 200)
+    seen, photo = [], image_data.noise_image(300, 200)
     photo.save("photo.png")
     job = Job.open(load_config("job.yaml", rewards=look))
     scores_of(job.reward_manager, [job.encoder.with_decoded_images(Row("a", {"image": "photo.png"}, ""))], ["a"])
@@ -251,7 +251,7 @@ def width(images, log_metric):
 def test_an_evaluation_gives_rewards_the_images_a_few_rows_at_a_time_and_counts_what_it_skips(tmp_path):
     widths = [20, 21, 22, 23, 29]
     for it in widths:
-        pictures.noise_image(it, 19).save(f"{it}.png")
+        image_data.noise_image(it, 19).save(f"{it}.png")
     tiny.write_rows(tmp_path / "eval.jsonl", [{"prompt": "a", "image": f"{it}.png"} for it in ["gone", *widths]])
     settings = "data.eval=eval.jsonl", "vision.skip_unreadable=true", "rewards=[tests.rewards.test_pictures:width]"
     assert evaluate.main(["--config", "job.yaml", "--output=out", "evaluation.samples=2", *settings]) == 0

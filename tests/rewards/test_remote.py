@@ -13,7 +13,7 @@ import pytest
 
 import jaxrl
 from jaxrl import train
-from jaxrl.data.completions import Completions
+from jaxrl.data.batch import Completions
 from jaxrl.data.encoder import PromptEncoder
 from jaxrl.data.rows import Row
 from jaxrl.errors import ConfigError, RewardError
@@ -23,7 +23,7 @@ from jaxrl.rewards.config import EndpointConfig
 from jaxrl.rewards.endpoint import Endpoint, asked_pause
 from jaxrl.rewards.remote import teacher_log_probs
 from jaxrl.weights.saved_model import SavedModel
-from tests import pictures, tiny
+from tests import image_data, tiny
 from tests.rewards.scoring import make_reward_manager, rows_with, score, scores_of, serving
 
 SECRET = "sk-open/sesame"
@@ -288,8 +288,8 @@ def test_a_sequence_that_the_teacher_refuses_is_left_out_of_the_loss(job):
 
 
 def test_a_remote_teacher_is_refused_where_the_policy_sees_pictures(job):
-    pictures.write_recorded(job / "seeing", "qwen2_5_vl")
-    pictures.write_rows(job, count=4)
+    image_data.write_recorded(job / "seeing", "qwen2_5_vl")
+    image_data.write_rows(job, count=4)
     with pytest.raises(ConfigError, match=r"teacher\.url cannot apply: the data has pictures"):
         tiny.make_trainer("model.path=seeing", "algorithm.name=distill", "teacher.url=http://localhost")
 

@@ -7,8 +7,8 @@ import pytest
 from jaxrl.data.rows import Row
 from jaxrl.errors import DataError, JaxrlError, RewardError
 from jaxrl.rewards.config import RewardConfig
+from jaxrl.rewards.manager import RewardManager
 from jaxrl.rewards.reward import TrainerState
-from jaxrl.rewards.scorer import RewardManager
 
 CHAT = [{"role": "user", "content": "q"}]
 ROWS = [Row("p", {"answer": "x", "level": 1}, "line 1"), Row(CHAT, {"answer": "y", "level": 2}, "line 2")]

@@ -6,9 +6,9 @@ import scipy.stats
 
 import jaxrl
 from jaxrl.rollout.config import RolloutConfig
-from jaxrl.rollout.sampler import sample
+from jaxrl.rollout.engine import sample
+from jaxrl.rollout.inference_model import InferenceModel
 from jaxrl.rollout.sampling import SamplingParams
-from jaxrl.rollout.served import InferenceModel
 from jaxrl.rollout.sizes import choose_sizes
 from jaxrl.rollout.speculation import step_for, verify
 from jaxrl.rollout.stops import StopCriteria

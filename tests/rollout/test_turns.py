@@ -9,18 +9,18 @@ import pytest
 
 import jaxrl
 from jaxrl.config.sections import UpdateConfig
-from jaxrl.models.tuning import SplitParams
-from jaxrl.rollout import sampler
+from jaxrl.models.trainable import SplitParams
+from jaxrl.rollout import engine
 from jaxrl.rollout.config import RolloutConfig
+from jaxrl.rollout.inference_model import InferenceModel
 from jaxrl.rollout.sampling import SamplingParams
-from jaxrl.rollout.served import InferenceModel
 from jaxrl.rollout.sizes import choose_sizes
 from jaxrl.rollout.stops import StopCriteria
 from jaxrl.sharding.devices import GIB, Device
 from jaxrl.sharding.mesh import MeshConfig, make_mesh
-from jaxrl.training.passes import ModelRunner
-from jaxrl.training.policy import Policy
-from jaxrl.training.update_sizes import Workload, choose_update_sizes
+from jaxrl.workers.policy import Policy
+from jaxrl.workers.runner import ModelRunner
+from jaxrl.workers.update_sizes import Workload, choose_update_sizes
 
 CPU, GROUP, STOPS = Device(GIB, is_cpu=True), 3, {3, 50, 99, 120, 17, 64}
 PROMPTS = [[9, 8, *np.random.default_rng(n).integers(128, size=n).tolist()] for n in (3, 14, 7, 5, 12)]
@@ -49,7 +49,7 @@ def converse(model, params, interactions=None, stops=None, **settings):
     mesh, policy = make_mesh(MeshConfig()), Policy(InferenceModel(model), SamplingParams.of(config))
     sizes = choose_sizes(policy.inference_model, config, 16, mesh, CPU, 0, longest_context=200)
     interactions, key = interactions or list(map(Script, range(len(PROMPTS) * GROUP))), jax.random.key(0)
-    return sampler.sample(
+    return engine.sample(
         policy.decode_step,
         sizes,
         mesh,
@@ -110,14 +110,14 @@ def test_a_stop_string_ends_a_turn_and_what_was_drawn_after_it_is_forgotten(wind
 
 
 def test_a_turn_that_extends_the_last_one_keeps_its_cache(windowed, monkeypatch):
-    begin, kept = sampler.MultiTurnTracker._begin_turn, []
+    begin, kept = engine.MultiTurnTracker._begin_turn, []
 
     def watched(tracker, number, context, host, at):
         begin(tracker, number, context, host, at)
         for last in tracker._turns[number][-1:]:
             kept.append(host.prompt_length[at] + host.cached[at] == len(last.context) + len(last.ids) - 1)
 
-    monkeypatch.setattr(sampler.MultiTurnTracker, "_begin_turn", watched)
+    monkeypatch.setattr(engine.MultiTurnTracker, "_begin_turn", watched)
     converse(*windowed, [Script(number, forgets=False) for number in range(15)])
     assert kept == [True] * 21
 

@@ -7,9 +7,9 @@ import sys
 
 from benchmarks.planned import PlannedJob
 from jaxrl.config.loading import load_config
+from jaxrl.sharding.compilation import Program
 from jaxrl.sharding.devices import GIB, Device
 from jaxrl.sharding.mesh import make_mesh
-from jaxrl.sharding.programs import Program
 
 COLLECTIVE = r"= (.*?) (?:all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute)\(.*"
 

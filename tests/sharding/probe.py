@@ -8,7 +8,7 @@ import sys
 import jax
 
 from benchmarks.planned import PlannedJob
-from jaxrl.sharding.programs import Program
+from jaxrl.sharding.compilation import Program
 from jaxrl.sharding.rules import path_name
 from jaxrl.training.run_folder import RunFolder
 from tests.tiny import make_trainer

@@ -16,8 +16,8 @@ import pytest
 from jaxrl import train
 from jaxrl.data.prompts import LENGTH_SAMPLE_ROWS
 from jaxrl.data.rows import CHECKED_ROWS, sample_evenly
-from jaxrl.memory.saved import SavedMemory
-from tests import pictures, tiny
+from jaxrl.memgen.saved import SavedMemory
+from tests import image_data, tiny
 from tests.envs.test_training import ECHO
 
 pytestmark = pytest.mark.usefixtures("job")
@@ -35,10 +35,10 @@ print(jaxrl.run_training(config, callbacks=[lambda line: line["step"] == 2] if c
 """
 TOKENISING = """
 import json, sys, jaxrl
-from jaxrl.data.examples import Example
+from jaxrl.data.sft import Example
 from jaxrl.data.prompts import Limit, PromptStream
-from jaxrl.data.sets import DataSets
-from jaxrl.sharding.cluster import joined
+from jaxrl.data.datasets import DataSets
+from jaxrl.sharding.distributed import joined
 config, encoded = jaxrl.load_config("job.yaml", sys.argv[2:]), []
 def encode(row):
     encoded.append(row.place)
@@ -211,9 +211,9 @@ def _experts(job):
 
 
 def _media_items_of(job):
-    pictures.write_recorded(job / "model", "qwen2_5_vl")
-    pictures.write_rows(job)
-    return ["model.path=model", "rewards=[tests.pictures:share_of_even_ids]", "vision.train=true"]
+    image_data.write_recorded(job / "model", "qwen2_5_vl")
+    image_data.write_rows(job)
+    return ["model.path=model", "rewards=[tests.image_data:share_of_even_ids]", "vision.train=true"]
 
 
 def _memory(_):

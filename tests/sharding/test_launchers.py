@@ -15,7 +15,7 @@ from tests import tiny
 JOINING = """
 import json, jax
 from jax._src import distributed
-from jaxrl.sharding.cluster import HostsConfig, joined
+from jaxrl.sharding.distributed import HostsConfig, joined
 
 with joined(HostsConfig()):
     print(json.dumps([distributed.global_state.num_processes, jax.config.values["jax_cuda_visible_devices"]]))

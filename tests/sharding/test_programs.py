@@ -5,9 +5,9 @@ import jax
 import numpy as np
 import pytest
 
-from jaxrl.sharding import programs
+from jaxrl.sharding import compilation
+from jaxrl.sharding.compilation import Program, on_long_wait
 from jaxrl.sharding.devices import prune_cache
-from jaxrl.sharding.programs import Program, on_long_wait
 from tests import tiny
 
 
@@ -16,9 +16,9 @@ def doubling(title):
 
 
 def test_a_program_that_is_called_does_not_wait_for_its_turn_and_is_named(monkeypatch):
-    turns = programs.threading.Semaphore(0)
-    monkeypatch.setattr(programs, "_BACKGROUND_TURNS", turns)
-    monkeypatch.setattr(programs, "_SILENT_SECONDS", 0)
+    turns = compilation.threading.Semaphore(0)
+    monkeypatch.setattr(compilation, "_BACKGROUND_TURNS", turns)
+    monkeypatch.setattr(compilation, "_SILENT_SECONDS", 0)
     _, wanted, named = doubling("the first"), doubling("the second"), []
     try:
         with on_long_wait(named.append):
@@ -39,7 +39,7 @@ def test_a_failed_compilation_is_raised_where_the_program_is_called():
 def test_python_exits_without_compiling_what_nobody_called():
     script = """
 import threading, jax
-from jaxrl.sharding import programs
+from jaxrl.sharding import compilation
 programs._BACKGROUND_TURNS = turns = threading.Semaphore(0)
 programs.Program("unused", jax.jit(lambda: 1).trace())
 jax.monitoring.register_event_duration_secs_listener(lambda name, *_, **__: print(name))

@@ -4,9 +4,9 @@ import pytest
 
 from jaxrl import train
 from jaxrl.config.loading import load_config
-from jaxrl.rewards.scorer import TrainerState
-from jaxrl.training.job import Job
-from tests import pictures, tiny
+from jaxrl.job.job import Job
+from jaxrl.rewards.manager import TrainerState
+from tests import image_data, tiny
 
 GSM8K = tiny.ROOT.parent / "shared/data/gsm8k/test.jsonl"
 
@@ -26,8 +26,8 @@ def test_a_dry_run_shows_a_prompt_the_lengths_and_what_is_dropped(job, capsys):
 
 
 def test_a_dry_run_counts_a_pictures_placeholders_and_the_rows_that_are_skipped(job, capsys):
-    pictures.write_recorded(job / "seeing", "qwen2_5_vl")
-    pictures.noise_image(32, 24).save("a.png")
+    image_data.write_recorded(job / "seeing", "qwen2_5_vl")
+    image_data.noise_image(32, 24).save("a.png")
     tiny.write_rows(job / "train.jsonl", [{"prompt": "aa", "image": name} for name in ("a.png", "gone.png")])
     printed = dry_run(capsys, "model.path=seeing", "vision.skip_unreadable=true")
     assert "| <|vision_start|><|image_pad|>*12<|vision_end|>aa<|im_end|>" in printed

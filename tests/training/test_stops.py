@@ -10,8 +10,8 @@ import safetensors.numpy
 
 from jaxrl import train
 from jaxrl.reporting.health import HealthCheck
-from jaxrl.training.learner import ModelState
-from jaxrl.weights import staging
+from jaxrl.weights import atomic
+from jaxrl.workers.model_state import ModelState
 from tests import tiny
 
 pytestmark = pytest.mark.usefixtures("job")
@@ -79,7 +79,7 @@ def test_a_signal_saves_the_last_whole_step_and_changes_nothing_of_the_result(jo
 
 @pytest.mark.parametrize(("kept", "saved"), [(3, ["3"]), (0, [])])
 def test_a_signal_waits_for_the_last_checkpoint_and_the_export(job, monkeypatch, kept, saved):
-    publish = staging.publish
+    publish = atomic.publish
 
     def signalled_and_published(*paths):
         time.sleep(0.5)  # Until the main thread has nothing left to do but wait.
@@ -87,7 +87,7 @@ def test_a_signal_waits_for_the_last_checkpoint_and_the_export(job, monkeypatch,
         time.sleep(0.5)
         publish(*paths)
 
-    monkeypatch.setattr(staging, "publish", signalled_and_published)
+    monkeypatch.setattr(atomic, "publish", signalled_and_published)
     assert main(f"run.keep_checkpoints={kept}") == 143
     assert [path.name for path in job.glob("run/checkpoints/*")] == saved
     assert ((job / "run/hf/model.safetensors").exists(), (job / "run/exports").exists()) == (True, False)

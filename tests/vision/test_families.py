@@ -15,11 +15,11 @@ from jaxrl.data.vision.processor import ImageProcessor
 from jaxrl.errors import ConfigError, DataError, ModelError
 from jaxrl.models.decoder import parameter_count
 from jaxrl.models.families import describe
-from jaxrl.weights.reading import lazy_params
+from jaxrl.weights.loader import lazy_params
 from jaxrl.weights.saved_model import SavedModel
-from tests import pictures, tiny
+from tests import image_data, tiny
 
-each_case = pytest.mark.parametrize("case", pictures.CASES)
+each_case = pytest.mark.parametrize("case", image_data.CASES)
 
 
 def leaves(folder):
@@ -32,7 +32,7 @@ def save(folder, tensors):
 
 @each_case
 def test_logits_match_transformers(tmp_path, case):
-    recorded = pictures.write_recorded(tmp_path, case)
+    recorded = image_data.write_recorded(tmp_path, case)
     inputs = (recorded[f"images/{key}"] for key in ("input_ids", "pixel_values", "image_grid_thw"))
     logits = jaxrl.forward(*jaxrl.load(tmp_path), *inputs)
     np.testing.assert_allclose(logits[:, -32:], recorded["images/logits"], atol=1e-4, rtol=0)
@@ -40,15 +40,15 @@ def test_logits_match_transformers(tmp_path, case):
 
 @each_case
 def test_both_spellings_of_the_config_describe_one_model(case):
-    described = json.loads((pictures.RECORDED / f"{case}.json").read_text())
+    described = json.loads((image_data.RECORDED / f"{case}.json").read_text())
     assert describe(described["old"], "old") == describe(described["new"], "new")
 
 
 @each_case
 def test_ids_and_pixels_equal_those_of_the_full_processor(tmp_path, case):
-    recorded = pictures.write_recorded(tmp_path, case)
+    recorded = image_data.write_recorded(tmp_path, case)
     encoder = PromptEncoder(SavedModel.open(tmp_path), None)
-    ids = {name: encoder.encode(Row(it, {}, name)) for name, it in pictures.conversations().items()}
+    ids = {name: encoder.encode(Row(it, {}, name)) for name, it in image_data.conversations().items()}
     assert ids == {name: recorded[f"{name}/input_ids"][0].tolist() for name in ids}
     images, video = (
         np.concatenate([media_item.read() for media_item in it])
@@ -61,7 +61,7 @@ def test_ids_and_pixels_equal_those_of_the_full_processor(tmp_path, case):
 
 @each_case
 def test_greedy_decoding_of_a_mixed_batch_matches_generate_on_each_row_alone(tmp_path, case):
-    recorded, rows = pictures.write_recorded(tmp_path, case), pictures.conversations()
+    recorded, rows = image_data.write_recorded(tmp_path, case), image_data.conversations()
     model = jaxrl.RolloutModel(tmp_path, dtype="float32")
     model.load_weights()
     completions = model.generate(list(rows.values()), temperature=0, max_new_tokens=12, ignore_eos=True)
@@ -72,15 +72,15 @@ def test_greedy_decoding_of_a_mixed_batch_matches_generate_on_each_row_alone(tmp
 
 @each_case
 def test_round_trips_change_no_bit(tmp_path, case):
-    pictures.write_recorded(source := tmp_path / "source", case)
+    image_data.write_recorded(source := tmp_path / "source", case)
     for form in ("orbax", "fastdeploy", "hf"):
         assert convert.main([str(source), str(source := tmp_path / form), "--to", form]) == 0
     assert tiny.bits(tiny.read_tensors(source)) == tiny.bits(tiny.read_tensors(tmp_path / "source"))
-    assert json.loads((source / "preprocessor_config.json").read_text()) == pictures.IMAGE_PROCESSOR
+    assert json.loads((source / "preprocessor_config.json").read_text()) == image_data.IMAGE_PROCESSOR
 
 
 def test_experts_as_published_for_qwen3_vl_are_read_and_written_back_that_way(tmp_path):
-    pictures.write_recorded(source := tmp_path / "source", "qwen3_vl_moe")
+    image_data.write_recorded(source := tmp_path / "source", "qwen3_vl_moe")
     expected = leaves(source)
     save(source, {k: v.swapaxes(1, 2) if ".experts." in k else v for k, v in tiny.read_tensors(source).items()})
     assert leaves(source) == expected
@@ -90,15 +90,15 @@ def test_experts_as_published_for_qwen3_vl_are_read_and_written_back_that_way(tm
 
 
 def test_ernies_tower_may_lie_beside_the_language_model(tmp_path):
-    pictures.write_recorded(tmp_path, "ernie_vl")
+    image_data.write_recorded(tmp_path, "ernie_vl")
     expected = leaves(tmp_path)
     save(tmp_path, {k.replace("model.vision_model", "vision_model"): v for k, v in tiny.read_tensors(tmp_path).items()})
     assert leaves(tmp_path) == expected
 
 
-@pytest.mark.parametrize(("case", "degree"), [*((case, 1) for case in pictures.CASES), ("ernie_vl", 2)])
+@pytest.mark.parametrize(("case", "degree"), [*((case, 1) for case in image_data.CASES), ("ernie_vl", 2)])
 def test_inference_tensors_follow_from_their_training_tensors(tmp_path, case, degree):
-    pictures.write_recorded(tmp_path, case)
+    image_data.write_recorded(tmp_path, case)
     model = jaxrl.RolloutModel(tmp_path, dtype="float32")
     model.load_weights()
     state, mapping, training = model.state_dict(), model.get_name_mappings_to_training(degree), {}
@@ -114,7 +114,7 @@ def test_inference_tensors_follow_from_their_training_tensors(tmp_path, case, de
     ("degree", "text", "image"), [(None, "0123", "4567"), (2, "0145", "2367"), (4, "0246", "1357")]
 )
 def test_ernie_numbers_its_experts_rank_by_rank(tmp_path, degree, text, image):
-    pictures.write_recorded(tmp_path, "ernie_vl")
+    image_data.write_recorded(tmp_path, "ernie_vl")
     mapping = jaxrl.RolloutModel(tmp_path).get_name_mappings_to_training(degree)
     for kind, numbers in (("text", text), ("image", image)):
         names = [f"ernie.layers.1.mlp.experts.{number}.up_gate_proj.weight" for number in numbers]
@@ -150,14 +150,14 @@ def test_ernie_numbers_its_experts_rank_by_rank(tmp_path, degree, text, image):
     ],
 )
 def test_fastdeploys_names_and_shapes(tmp_path, case, name, training, shape):
-    pictures.write_recorded(tmp_path, case)
+    image_data.write_recorded(tmp_path, case)
     model = jaxrl.RolloutModel(tmp_path)
     model.load_weights()
     assert (model.get_name_mappings_to_training()[name], model.state_dict()[name].shape) == (training or name, shape)
 
 
 def test_int8_leaves_the_tower_alone(tmp_path):
-    pictures.write_recorded(tmp_path, "ernie_vl")
+    image_data.write_recorded(tmp_path, "ernie_vl")
     keys = jaxrl.RolloutModel(tmp_path, quantization="wint8").get_quantization_infer_keys()
     assert "ernie.layers.1.mlp.image_fused_moe.experts.down_proj_weight" in keys
     assert all(key.startswith("ernie.layers.") for key in keys)
@@ -174,7 +174,7 @@ def test_int8_leaves_the_tower_alone(tmp_path):
 )
 def test_published_configs_and_processors_load(tmp_path, name, count):
     file = tiny.published_config(name)
-    pictures.write_processor(tmp_path, "qwen2_5_vl")
+    image_data.write_processor(tmp_path, "qwen2_5_vl")
     (tmp_path / "config.json").write_bytes(file.read_bytes())
     saved = SavedModel.open(tmp_path, weights=False)
     assert parameter_count(saved.spec) == count
@@ -196,11 +196,11 @@ def test_published_configs_and_processors_load(tmp_path, name, count):
 )
 def test_what_is_not_supported_is_refused_by_name(case, change, named):
     with pytest.raises(ModelError, match=named):
-        describe(json.loads((pictures.RECORDED / f"{case}.json").read_text())["old"] | change, "config.json")
+        describe(json.loads((image_data.RECORDED / f"{case}.json").read_text())["old"] | change, "config.json")
 
 
 def test_forward_refuses_images_that_do_not_fit_their_ids(tmp_path):
-    recorded = pictures.write_recorded(tmp_path, "qwen2_5_vl")
+    recorded = image_data.write_recorded(tmp_path, "qwen2_5_vl")
     model, params = jaxrl.load(tmp_path)
     ids, pixels, grids = (recorded[f"images/{key}"] for key in ("input_ids", "pixel_values", "image_grid_thw"))
     for inputs, named in [

@@ -13,16 +13,16 @@ from hypothesis import strategies as st
 from PIL import Image, ImageDraw, ImageFont
 
 from jaxrl.data.encoder import PromptEncoder
-from jaxrl.data.examples import SFTEncoder
 from jaxrl.data.rows import Row
+from jaxrl.data.sft import SFTEncoder
 from jaxrl.data.vision.config import VisionConfig
 from jaxrl.data.vision.images import UnreadableError, open_image
 from jaxrl.errors import DataError, ModelError
 from jaxrl.weights.saved_model import SavedModel
-from tests import pictures, tiny
+from tests import image_data, tiny
 
 RED, WHITE, GREY = (255, 0, 0), (255, 255, 255), (128, 128, 128)
-SMALL, WIDE = pictures.noise_image(16, 16), pictures.noise_image(24, 16)
+SMALL, WIDE = image_data.noise_image(16, 16), image_data.noise_image(24, 16)
 
 
 def as_bytes(image, form="PNG", **options):
@@ -36,7 +36,7 @@ def opened(source, folder=None, fetch_urls=False):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    pictures.write_recorded(folder := tmp_path_factory.mktemp("model"), "qwen2_5_vl")
+    image_data.write_recorded(folder := tmp_path_factory.mktemp("model"), "qwen2_5_vl")
     return folder
 
 
@@ -205,7 +205,7 @@ def test_a_text_model_refuses_pictures(tiny_model):
 
 
 def test_a_model_without_a_processor_says_so(tmp_path):
-    pictures.write_recorded(tmp_path, "qwen3_vl")
+    image_data.write_recorded(tmp_path, "qwen3_vl")
     (tmp_path / "preprocessor_config.json").unlink()
     with pytest.raises(ModelError, match=r"no preprocessor_config\.json"):
         written(encoder_of(tmp_path), "a", image=SMALL)
@@ -225,8 +225,11 @@ def test_ernie_has_the_time_drawn_on_each_frame_in_its_own_font(tmp_path):
             [media_item.read() for media_item in encoder.encode(Row("a", {"video": video}, "")).media_items]
         )
 
-    pictures.write_recorded(tmp_path, "ernie_vl")
-    frames, typeface = [pictures.noise_image(700, 120, seed) for seed in range(3)], ImageFont.load_default().font_bytes
+    image_data.write_recorded(tmp_path, "ernie_vl")
+    frames, typeface = (
+        [image_data.noise_image(700, 120, seed) for seed in range(3)],
+        ImageFont.load_default().font_bytes,
+    )
     font = ImageFont.truetype(io.BytesIO(typeface), 12)
     drawn = [frame.copy() for frame in frames]
     for frame, time in zip(drawn, ["00:00:00.00", "00:33:20.00", "01:06:40.00"], strict=True):

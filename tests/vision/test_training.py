@@ -13,34 +13,34 @@ import yaml
 import jaxrl
 from examples import colours
 from jaxrl import evaluate, generate, train
-from jaxrl.data.completions import Completions
+from jaxrl.algorithms.objective import SFTBatch, SFTObjective
+from jaxrl.data.batch import Completions
 from jaxrl.data.encoder import PromptEncoder
 from jaxrl.data.packing import PackShape
 from jaxrl.data.rows import Row
-from jaxrl.data.vision.pictures import media_items_of
+from jaxrl.data.vision.media_tokens import media_items_of
 from jaxrl.data.vision.processor import ImageProcessor
 from jaxrl.errors import ConfigError, DataError, ModelError
-from jaxrl.models.tuning import SplitParams, by_path, tower_of
+from jaxrl.models.trainable import SplitParams, by_path, tower_of
+from jaxrl.rollout.inference_model import InferenceModel
 from jaxrl.rollout.sampling import SamplingParams
-from jaxrl.rollout.served import InferenceModel
 from jaxrl.sharding.mesh import MeshConfig, make_mesh
-from jaxrl.training.objective import SFTBatch, SFTObjective
-from jaxrl.training.passes import LossTerm, ModelRunner
-from jaxrl.training.policy import Policy
-from jaxrl.training.update_sizes import UpdateSizes
 from jaxrl.weights.saved_model import SavedModel
-from tests import pictures, tiny
+from jaxrl.workers.policy import Policy
+from jaxrl.workers.runner import LossTerm, ModelRunner
+from jaxrl.workers.update_sizes import UpdateSizes
+from tests import image_data, tiny
 
 
 @pytest.fixture
 def job(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    pictures.write_recorded(tmp_path / "model", "qwen2_5_vl")
-    pictures.write_rows(tmp_path)
+    image_data.write_recorded(tmp_path / "model", "qwen2_5_vl")
+    image_data.write_rows(tmp_path)
     config = {
         "model": {"path": "model", "dtype": "float32"},
         "data": {"train": "train.jsonl"},
-        "rewards": ["tests.pictures:share_of_even_ids"],
+        "rewards": ["tests.image_data:share_of_even_ids"],
         "rollout": {"prompts": 4, "group_size": 4, "max_new_tokens": 6},
         "optimizer": {"learning_rate": 0.003},
         "run": {"dir": "run", "steps": 2},
@@ -60,9 +60,9 @@ def readings(monkeypatch):
 @pytest.mark.parametrize("case", ["qwen2_5_vl", "qwen3_vl"])
 def test_a_packed_mixed_batch_has_the_log_probs_and_gradient_of_its_rows_alone(tmp_path, case):
     """The first group is split over two packs, and one completion samples the id of a placeholder."""
-    recorded = pictures.write_recorded(tmp_path, case)
+    recorded = image_data.write_recorded(tmp_path, case)
     (model, params), encoder = jaxrl.load(tmp_path), PromptEncoder(SavedModel.open(tmp_path), None)
-    prompts = [encoder.encode(Row(pictures.conversations()[name], {}, name)) for name in ("images", "text")]
+    prompts = [encoder.encode(Row(image_data.conversations()[name], {}, name)) for name in ("images", "text")]
     tokens = np.random.default_rng(0).integers(8, 112, (4, 10))
     tokens[2, 3] = colours.IDS["image_token_id"]
     rollout = Completions(prompts, tokens, np.full(4, 10))
@@ -131,7 +131,7 @@ def test_a_trained_tower_moves_and_its_reference_does_not(job):
     ],
 )
 def test_sampler_and_trainer_agree_after_an_update_and_a_run_resumes(job, case, settings):
-    pictures.write_recorded(job / "model", case)
+    image_data.write_recorded(job / "model", case)
     command = ["--config", "job.yaml", *settings]
     assert train.main([*command, "run.steps=1"]) == train.main(command) == 0
     assert train.main([*command, "run.dir=unbroken"]) == 0
@@ -150,7 +150,7 @@ def test_sft_lowers_its_loss(job):
 def test_fifty_steps_of_varied_pictures_compile_the_tower_for_three_sizes_and_nothing_else(job, caplog):
     rng = np.random.default_rng(0)
     for number in range(40):
-        pictures.noise_image(*rng.integers(16, 90, 2).tolist()).save(f"{number}.png")
+        image_data.noise_image(*rng.integers(16, 90, 2).tolist()).save(f"{number}.png")
     tiny.write_rows(job / "train.jsonl", [{"prompt": "a", "image": f"{number}.png"} for number in range(40)])
     trainer = tiny.make_trainer("vision.max_pixels=8192", "rollout.prompts=2")
     trainer.step(), trainer.step()
@@ -167,7 +167,7 @@ def sizes_of_images(completions, images, log_extra):
 
 
 def test_rewards_get_the_images_and_unreadable_rows_are_skipped_and_counted_if_asked(job):
-    pictures.noise_image(30, 20).save("a.png")
+    image_data.noise_image(30, 20).save("a.png")
     (job / "bad.png").write_bytes((job / "a.png").read_bytes()[:100])
     tiny.write_rows(
         job / "train.jsonl", [{"prompt": "a", "image": it} for it in ("a.png", None, "bad.png", "gone.png")]
@@ -182,9 +182,9 @@ def test_rewards_get_the_images_and_unreadable_rows_are_skipped_and_counted_if_a
 
 
 def test_what_cannot_see_the_policys_pictures_is_refused(job, tiny_model):
-    pictures.write_recorded(job / "teacher", "qwen3_vl")
+    image_data.write_recorded(job / "teacher", "qwen3_vl")
     (job / "teacher/preprocessor_config.json").write_text(
-        json.dumps(pictures.IMAGE_PROCESSOR | {"image_mean": [0] * 3})
+        json.dumps(image_data.IMAGE_PROCESSOR | {"image_mean": [0] * 3})
     )
     with pytest.raises(ModelError, match=r"teacher\.path.*pictures"):
         tiny.make_trainer("algorithm.name=distill", "teacher.path=teacher")

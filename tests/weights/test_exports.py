@@ -11,7 +11,7 @@ import safetensors.numpy
 
 import jaxrl
 from jaxrl import convert, train
-from tests import pictures, tiny
+from tests import image_data, tiny
 
 pytestmark = pytest.mark.usefixtures("job")
 IDS = np.array([[1, 4, 7, 20, 9, 3, 5, 11]])
@@ -151,7 +151,7 @@ def test_a_config_declares_a_draft_head_only_if_the_files_have_one(job, family, 
 
 
 def test_ernie_vl_in_baidus_form_keeps_its_names_and_the_code_that_its_config_names(job):
-    pictures.write_recorded(source := job / "source", "ernie_vl")
+    image_data.write_recorded(source := job / "source", "ernie_vl")
     rewrite(source, lambda old: {name.replace("model.vision_model", "vision_model"): it for name, it in old.items()})
     tiny.edit_json(source / "config.json", auto_map={"AutoModel": "modeling_ernie.Model"})
     code = {"modeling_ernie.py": "from .configuration_ernie import Config\n", "configuration_ernie.py": "raise Error\n"}

@@ -11,7 +11,7 @@ from benchmarks.workloads import write_weights
 from jaxrl import convert
 from jaxrl.errors import FolderError, ModelError
 from jaxrl.weights import tensor_files
-from jaxrl.weights.staging import staged
+from jaxrl.weights.atomic import staged
 from tests import tiny
 
 EMBED, HEAD = "model.embed_tokens.weight", "lm_head.weight"

@@ -8,8 +8,8 @@ import pydantic
 from jaxrl.errors import ModelError
 from jaxrl.models.families.dense import ERNIE_4_5, LLAMA, QWEN2, QWEN3
 from jaxrl.models.families.family import Family
-from jaxrl.models.families.sparse import ERNIE_4_5_MOE, GLM_4_5, QWEN3_MOE
-from jaxrl.models.families.visual import ERNIE_4_5_VL, QWEN2_5_VL, QWEN3_VL, QWEN3_VL_MOE
+from jaxrl.models.families.moe import ERNIE_4_5_MOE, GLM_4_5, QWEN3_MOE
+from jaxrl.models.families.vision_language import ERNIE_4_5_VL, QWEN2_5_VL, QWEN3_VL, QWEN3_VL_MOE
 from jaxrl.models.spec import ModelSpec
 from jaxrl.settings import first_problem
 

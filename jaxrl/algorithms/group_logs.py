@@ -1,0 +1,104 @@
+"""A few of a step's groups, cut down to a size that the report and the loggers can hold for a whole run."""
+
+import collections
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxrl.algorithms.advantages import Advantages
+from jaxrl.algorithms.filtering import Samples
+from jaxrl.config.sections import Config
+from jaxrl.data.encoder import PromptEncoder
+from jaxrl.data.rows import text_of
+from jaxrl.reporting.groups import CompletionRecord, GroupRecord
+from jaxrl.rollout.requests import Rollout
+
+_MOST_COMPLETIONS, _MOST_TOKENS, _MOST_MESSAGES, _MOST_CHARACTERS = 8, 512, 12, 2000
+
+
+def group_records(
+    samples: Samples, estimate: Advantages, config: Config, encoder: PromptEncoder
+) -> list[dict[str, Any]]:
+    """Returns the lines for `groups.jsonl`. Groups that teach something come first."""
+    rollout, scores, mask = samples.rollout, samples.scores, estimate.mask
+    advantages = np.where(mask, estimate.advantages, 0).sum(1) / np.maximum(mask.sum(1), 1)
+
+    def completion(episode: int, count: int) -> CompletionRecord:
+        return CompletionRecord(
+            pieces=list(_pieces(rollout, episode, encoder)),
+            count=count,
+            reward=_finite(scores.total[episode]),
+            rewards={label: float(part[episode]) for label, part in scores.parts.items() if np.isfinite(part[episode])},
+            advantage=_finite(advantages[episode]),
+            length=int(rollout.length[episode]),
+            truncated=bool(rollout.truncated[episode]),
+        )
+
+    def group(index: int) -> GroupRecord:
+        row, episodes, alike = samples.rows[index], samples.episodes[index], collections.defaultdict(list)
+        for episode in episodes[np.argsort(-advantages[episodes], kind="stable")]:
+            tokens = rollout.tokens[episode, : rollout.length[episode]]
+            alike[tokens.tobytes(), _finite(advantages[episode]), _finite(scores.total[episode])].append(episode)
+        distinct, answer = list(alike.values()), row.columns.get(config.data.answer_column)
+        spread = np.linspace(0, len(distinct) - 1, min(len(distinct), _MOST_COMPLETIONS)).round().astype(int)
+        if rollout.episode_results is None:
+            prompt = [(message["role"], text_of(message)) for message in row.messages]
+            if (extra := len(prompt) - _MOST_MESSAGES) > 0:
+                prompt[1 : 1 + extra] = [("...", f"[{extra:,} more messages]")]
+        else:  # An environment may write the opening itself.
+            prompt = [("", encoder.spell(rollout.prompts[episodes[0] // rollout.group_size]))]
+        return GroupRecord(
+            step=estimate.progress.step + 1,
+            prompt=[(role, _shortened(text)) for role, text in prompt],
+            answer=None if answer is None else _shortened(str(answer)),
+            size=len(episodes),
+            completions=[completion(distinct[at][0], len(distinct[at])) for at in spread],
+        )
+
+    is_idle = ~advantages[samples.episodes].any(1)
+    return [group(index).model_dump() for index in np.argsort(is_idle, kind="stable")[: config.monitoring.groups]]
+
+
+def _pieces(rollout: Rollout, episode: int, encoder: PromptEncoder) -> Iterator[tuple[str, float | None]]:
+    """Yields each token's text and entropy. A character of several tokens is one piece, with their sum."""
+    items = _in_order(rollout, episode)
+    if (extra := len(items) - _MOST_TOKENS) > 0:
+        items[_MOST_TOKENS // 2 : -_MOST_TOKENS // 2] = [f"\n[{extra:,} more tokens]\n"]
+    for is_text, run in itertools.groupby(items, lambda item: isinstance(item, str)):
+        if is_text:
+            yield "".join(map(str, run)), None
+            continue
+        places, owed = np.fromiter(run, int), 0.0
+        texts = encoder.spell_each(rollout.tokens[episode, places].tolist())
+        texts[-1] = texts[-1] or "\N{REPLACEMENT CHARACTER}"
+        for text, entropy in zip(texts, rollout.entropy[episode, places].tolist(), strict=True):
+            owed += entropy if math.isfinite(entropy) else 0
+            if text:
+                yield text, round(max(owed, 0.0), 3)
+                owed = 0.0
+
+
+def _in_order(rollout: Rollout, episode: int) -> list[int | str]:
+    """Returns the places of an episode's tokens and, between its turns, what it was told."""
+    if rollout.episode_results is None or rollout.turns is None:
+        return list(range(rollout.length[episode]))
+    items: list[int | str] = []
+    places, turns = itertools.count(), iter(rollout.turns[episode])
+    for message in rollout.episode_results[episode].messages:
+        if message["role"] == "assistant":
+            items += itertools.islice(places, len(next(turns).ids))
+        else:
+            items.append(f"\n{message['role']}: {_shortened(text_of(message), _MOST_CHARACTERS // 4)}\n")
+    return items
+
+
+def _shortened(text: str, most: int = _MOST_CHARACTERS) -> str:
+    extra = len(text) - most
+    return text if extra <= 0 else f"{text[: most // 2]} [{extra:,} more characters] {text[-most // 2 :]}"
+
+
+def _finite(value: float) -> float | None:
+    return float(value) if math.isfinite(value) else None

@@ -1,0 +1,111 @@
+"""Prompts and texts that are handed to a trainer. They take the same way as its data, so the model sees them alike."""
+
+import reprlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxrl.algorithms.sft import replay
+from jaxrl.data.config import Source
+from jaxrl.data.prompts import PromptBatch, encode_all
+from jaxrl.data.readers.in_memory import as_sources
+from jaxrl.data.readers.sources import read_rows
+from jaxrl.data.rows import Row, Rows
+from jaxrl.data.sft import SFTEncoder, SFTExample
+from jaxrl.errors import DataError
+from jaxrl.evaluation.results import number
+from jaxrl.inline import InlineObject
+from jaxrl.job.job import Job, as_questions
+from jaxrl.rollout.generation import Completion, TextGenerator
+from jaxrl.rollout.speculation import step_for
+from jaxrl.training.step import Trainer
+
+# The rest of `rollout` is about how a step explores, or is sized for one.
+_KEPT_IN_GENERATION = {"max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"}
+_KEPT_IN_GENERATION |= {"min_new_tokens", "stop_ids", "stop_strings"}
+
+
+def as_rows(job: Job, prompts: Any, key: str = "prompts") -> Rows:
+    """Takes rows as `data.train` does from Python, or a list of bare texts and conversations."""
+    config = job.config
+    if isinstance(prompts, list | tuple):
+        rows = [dict(it) if isinstance(it, Mapping) else {config.data.prompt_column: it} for it in prompts]
+        given: Any = InlineObject.of(rows, key)
+    elif not isinstance(given := as_sources(prompts, key), InlineObject):
+        raise DataError(f"{key} is {reprlib.repr(prompts)}; it should be a list of texts, conversations or dicts.")
+    return as_questions(read_rows(Source(path=given), key, config.data, modules=job.modules), config, job.encoder)
+
+
+def step_prompts(job: Job, prompts: Any) -> PromptBatch[list[int]]:
+    """Returns prompts that can take the place of the data's next ones."""
+    rows, wanted = as_rows(job, prompts), job.config.rollout.prompts
+    if len(rows) != wanted:
+        raise DataError(f"prompts has {len(rows)} rows, but a step takes rollout.prompts, which is {wanted}.")
+    job.check_rewards_on(rows, needs_scores=False)
+    encoded = encode_all(rows, job.stream.encode, job.stream.limit)
+    if len(encoded.ids) < wanted:
+        place = encoded.too_long[0].place if encoded.too_long else "One of the prompts"
+        raise DataError(f"{place} is longer than {job.stream.limit}, or has a picture that cannot be read.")
+    return encoded
+
+
+def completions_of(trainer: Trainer, prompts: Any, seed: int, sampling: dict[str, Any]) -> list[Completion]:
+    job, policy = trainer.job, trainer.models.policy.for_evaluation()
+    ids = [_prompt_ids(job, row) for row in as_rows(job, prompts)]
+    params = policy.inference_model.params(trainer.result, job.mesh)
+    return TextGenerator(trainer.models.saved["model"], job.mesh, job.encoder).complete(
+        lambda how: step_for(policy.inference_model, how, policy.kernel),
+        params,
+        ids,
+        seed,
+        job.config.rollout.model_dump(include=_KEPT_IN_GENERATION) | sampling,
+        reserved=trainer.bytes_while_serving,
+    )
+
+
+def rewards_of(trainer: Trainer, prompts: Any, completions: Sequence[str]) -> list[dict[str, Any]]:
+    job, config = trainer.job, trainer.job.config
+    ids = _completion_ids(job, rows := as_rows(job, prompts), completions)
+    job.check_rewards_on(rows, needs_scores=False)
+    if config.shaping.dense_rewards and max(map(len, ids)) > config.rollout.max_new_tokens:
+        raise DataError("With shaping.dense_rewards, a completion cannot be longer than rollout.max_new_tokens.")
+    scores = job.reward_manager(
+        list(map(job.encoder.with_decoded_images, rows)), completions, ids, trainer.reward_state
+    )
+    return [
+        {"reward": number(total), "rewards": {label: number(part[at]) for label, part in scores.parts.items()}}
+        for at, total in enumerate(scores.total)
+    ]
+
+
+def log_probs_of(trainer: Trainer, prompts: Any, completions: Sequence[str]) -> list[np.ndarray]:
+    job = trainer.job
+    pairs = zip(rows := as_rows(job, prompts), _completion_ids(job, rows, completions), strict=True)
+    examples = [SFTExample(_prompt_ids(job, row), ids, [True] * len(ids)) for row, ids in pairs]
+    runner, texts, _ = replay(job, trainer.models, examples, examples, is_bare=True)
+    return [row[:length] for row, length in zip(runner.start(trainer.result, texts)(), texts.length, strict=True)]
+
+
+def _prompt_ids(job: Job, row: Row) -> list[int]:
+    """With the schemas of the run's tools, as the model is trained."""
+    encoder = job.environments.encoder if job.environments else job.encoder
+    encoder.check(row)
+    return encoder.encode(row)
+
+
+def _completion_ids(job: Job, rows: Rows, texts: Any) -> list[list[int]]:
+    """As if the model had written each text, and then stopped."""
+    if not (isinstance(texts, list | tuple) and len(texts) == len(rows) and all(isinstance(it, str) for it in texts)):
+        raise DataError(
+            f"completions is {reprlib.repr(texts)}; it should list a text for each of the {len(rows)} prompts."
+        )
+    end = _end_of_turn(job)
+    return [job.encoder.completion_ids(text, f"Completion {place}") + end for place, text in enumerate(texts, 1)]
+
+
+def _end_of_turn(job: Job) -> list[int]:
+    """A chat template may end a turn with another stop token than the tokenizer's own."""
+    demonstrate = SFTEncoder(job.encoder, "answer", all_tokens=False, other_stops=job.config.rollout.stop_ids)
+    last = demonstrate(Row("a", {"answer": "a"}, "A trial conversation")).rest[-1]
+    return [last] if last in job.encoder.stop_ids.union(demonstrate.other_stops) else []

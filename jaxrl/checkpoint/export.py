@@ -1,0 +1,67 @@
+"""What a finished run leaves for other libraries: the model, its adapter and its critic."""
+
+import dataclasses
+from pathlib import Path
+
+from jaxrl.job.job import Job
+from jaxrl.models.decoder import Decoder, parameter_shapes
+from jaxrl.models.trainable import SplitParams, by_path
+from jaxrl.weights import buckets
+from jaxrl.weights.atomic import staged
+from jaxrl.weights.loader import merged_leaves
+from jaxrl.weights.mapping import Leaves
+from jaxrl.weights.peft import Base, can_be_named, write_adapter
+from jaxrl.weights.trainable import merged
+from jaxrl.weights.writing import ROUNDING, write_model, write_stop_ids
+from jaxrl.workers.model_set import ModelSet
+from jaxrl.workers.state import TrainState
+
+
+def export(
+    run: Path, job: Job, models: ModelSet, state: TrainState, *, moves_to: Path | None = None
+) -> dict[str, Path]:
+    """Returns the folders, by what they hold. `moves_to` is where `run` will end up, if it is written elsewhere."""
+    config, saved, model = job.config, models.saved["model"], models.policy.model
+    weights, stop_ids = state.policy.result, job.encoder.stop_ids | set(config.rollout.stop_ids)
+    written: dict[str, Path] = {}
+    # Added into bfloat16 weights, most of what adapters have learnt would round away.
+    dtype = "float32" if model.tuning.adapted else model.dtype
+    with staged(written.setdefault("trained model", run / "hf"), replace=True) as folder:
+        write_model(folder, saved, merged(model, weights), "hf", dtype)
+        write_stop_ids(folder, saved, stop_ids)
+    if model.tuning.adapted:
+        base = Base(saved.origin, models.checksums["model"])
+        if model.tuning.four_bit or not can_be_named(saved, base.checksum):
+            with staged(written.setdefault("adapter's base", run / "base"), replace=True) as folder:
+                write_model(folder, saved, _without_adapters(model, weights), "hf", model.dtype)
+                write_stop_ids(folder, saved, stop_ids)
+            base = base._replace(name=_absolute((moves_to or run) / "base"))
+        with staged(written.setdefault("adapter", run / "adapter"), replace=True) as folder:
+            write_adapter(folder, saved, model.tuning, weights.trained, base)
+    if models.critic and state.critic and config.critic.export:
+        moments = state.progress.value_moments
+        units = {"value_mean": moments.mean, "value_std": moments.std} if config.critic.value_norm else {}
+        classifier = models.saved.get("critic", saved).as_classifier(config.critic.head_name, **units)
+        with staged(written.setdefault("critic", run / "critic"), replace=True) as folder:
+            write_model(folder, classifier, merged(models.critic.model, state.critic.result), "hf", dtype)
+    return written
+
+
+def serving_advice(written: dict[str, Path], dtype: str) -> str | None:
+    """For a run that computed in `dtype`. A float32 model loses its small updates in a loader that rounds it."""
+    if "adapter" in written:
+        return (
+            f"In vLLM, serve {written['adapter']} on its base with --enable-lora, or {written['trained model']} "
+            f"with --dtype float32. {ROUNDING}"
+        )
+    return f"In vLLM, serve it with --dtype float32. {ROUNDING}" if dtype == "float32" else None
+
+
+def _without_adapters(model: Decoder, weights: SplitParams) -> Leaves:
+    """The weights that the adapters were trained on, with any in four bits expanded."""
+    tuning = dataclasses.replace(model.tuning, adapted=())
+    return merged_leaves(by_path(parameter_shapes(model.spec)), tuning, {}, by_path(weights.whole))
+
+
+def _absolute(folder: Path) -> str:
+    return str(folder if buckets.is_remote(folder) else folder.resolve())

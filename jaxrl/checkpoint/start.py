@@ -1,0 +1,86 @@
+"""What was chosen when a run began, and might be chosen otherwise today."""
+
+import datetime
+from pathlib import Path
+from typing import Any
+
+from jaxrl.checkpoint.revisions import with_commits
+from jaxrl.checkpoint.state import read_config
+from jaxrl.config.data_revisions import has_hub_data, with_data_commits
+from jaxrl.config.sections import Config
+from jaxrl.sharding import multihost
+from jaxrl.sharding.devices import is_cpu_only
+from jaxrl.weights import buckets, folders
+
+# The sections whose `path` may be another run.
+_MODELS = ("model", "critic", "teacher")
+
+
+def with_fixed_start(config: Config) -> Config:
+    """Returns the config with those choices filled in: from the run in `run.dir`, if there is one."""
+    stored = stored_config(buckets.as_path(config.run.dir))
+    config = with_commits(config)
+    for section in _MODELS:
+        config = _with_fixed_checkpoint(config, section, stored)
+    config = with_data_commits(config, stored) if has_hub_data(config) else config
+    config = with_values(config, "data", date=config.data.date or (stored and stored.data.date) or _today())
+    if stored is None:
+        return config
+    # A job that is queued again may get another kind of processor.
+    if config.model.dtype == "auto" and is_cpu_only():
+        config = with_values(config, "model", dtype=stored.model.dtype)
+    return _with_first_reward(with_split_of(stored, config), stored)
+
+
+def stored_config(run: Path) -> Config | None:
+    """Returns the config of a run that has been saved."""
+    if folders.kind_of(run) != "run" or not (run / "config.yaml").exists():
+        return None
+    return read_config(run) if any(any((run / name).glob("*")) for name in ("checkpoints", "exports")) else None
+
+
+def with_split_of(stored: Config, config: Config) -> Config:
+    """A run that divided its rows by their places goes on so. Any other split would hold out rows that it has seen."""
+    return with_values(config, "data", holdout_seed=None) if stored.data.holdout_seed is None else config
+
+
+def with_values(config: Config, section: str, **values: Any) -> Config:
+    return config.model_copy(update={section: getattr(config, section).model_copy(update=values)})
+
+
+def _today() -> datetime.date:
+    return datetime.date.fromisoformat(multihost.on_first(lambda: datetime.date.today().isoformat()))
+
+
+def _with_first_reward(config: Config, stored: Config) -> Config:
+    """Release 0.1.0 took the first reward for the one that judges correctness."""
+    first = config.rewards[0].label
+    if stored.data.holdout_seed is not None:
+        return config
+    if config.run.keeps_most_accurate and not config.has_accuracy:
+        config = with_values(config, "evaluation", reward=first)
+    if config.algorithm.name == "dapo" and stored.shaping.dynamic_reward == first:
+        config = with_values(config, "shaping", dynamic_reward=first)
+    return config
+
+
+def _with_fixed_checkpoint(config: Config, section: str, stored: Config | None) -> Config:
+    """Another run's folder, or its `best`, stands for the checkpoint that it stood for when this run began."""
+    name = getattr(config, section).path
+    if not name or (section == "critic" and config.critic.head_name):  # That is read from the run's `critic/`.
+        return config
+    path = buckets.as_path(name)
+    if not buckets.is_remote(path) and path.name == "best" and path.is_symlink():
+        start = path.with_name(path.resolve().name)
+    elif folders.kind_of(path) == "run" and (checkpoints := folders.checkpoints_in(path / "checkpoints")):
+        start = checkpoints[-1]
+    else:
+        return config
+    if not folders.is_checkpoint(start):
+        return config
+    if stored and (before := getattr(stored, section).path):
+        if before == name:
+            return config
+        if buckets.as_path(before).parent == start.parent:
+            start = buckets.as_path(before)
+    return with_values(config, section, path=str(start))

@@ -1,0 +1,1 @@
+"""Reads rows from files, from the Hub and from Python."""

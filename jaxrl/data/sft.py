@@ -1,0 +1,211 @@
+"""Rows as text to imitate: for supervised fine-tuning, and for the pre-training loss."""
+
+import dataclasses
+import os
+import reprlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool
+
+from jaxrl.data.batch import Completions
+from jaxrl.data.encoder import PromptEncoder
+from jaxrl.data.rows import Messages, Row, as_messages, checked_messages, text_of
+from jaxrl.data.tool_calls import calls_in
+from jaxrl.data.vision.media_tokens import MultimodalIds
+from jaxrl.errors import DataError
+
+_THOUGHTS = ("reasoning_content", "reasoning", "thinking")
+# How OpenAI, ms-swift, Axolotl and slime mark a turn that is read but not learnt.
+_WEIGHTS = ("weight", "loss", "train", "training", "step_loss_mask")
+
+
+@dataclasses.dataclass(frozen=True)
+class SFTExample:
+    context: list[int]
+    """The tokens before the first target; at least one."""
+    rest: list[int]
+    is_target: list[bool]
+
+    @classmethod
+    def of(cls, ids: list[int], is_target: Any, place: str) -> "SFTExample":
+        is_target = np.array(is_target[: len(ids)]) & ~(
+            ids.is_placeholder if isinstance(ids, MultimodalIds) else np.False_
+        )
+        targets = np.flatnonzero(is_target[1:]) + 1
+        if not targets.size:
+            raise DataError(f"{place} has no token to learn.")
+        span = slice(targets[0], targets[-1] + 1)
+        context = ids.opening(span.start) if isinstance(ids, MultimodalIds) else ids[: span.start]
+        return cls(context, ids[span], is_target[span].tolist())
+
+    def __len__(self) -> int:
+        return len(self.context) + len(self.rest)
+
+
+def stack(examples: Sequence[SFTExample], width: int) -> tuple[Completions, Bool[np.ndarray, "episodes actions"]]:
+    """Returns the examples as groups of one, and the mask of their targets."""
+    tokens, mask = np.zeros((len(examples), width), np.int32), np.zeros((len(examples), width), bool)
+    for row, example in enumerate(examples):
+        tokens[row, : len(example.rest)], mask[row, : len(example.rest)] = example.rest, example.is_target
+    length = np.array([len(example.rest) for example in examples])
+    return Completions([example.context for example in examples], tokens, length), mask
+
+
+def document(row: Row, encoder: PromptEncoder, max_tokens: int) -> SFTExample:
+    """Returns a pre-training row, all of whose tokens are targets, cut at the limit."""
+    if isinstance(row.prompt, str):
+        text, end = row.prompt, encoder.end_ids
+    else:
+        encoder.check_messages(row, row.messages)
+        text, end = encoder.for_row(row).render(row.messages, row.place, open_turn=False), []
+    ids, _ = encoder.tokenise(encoder.start_of(text, max_tokens), row.place, templated=not isinstance(row.prompt, str))
+    ids += end
+    return SFTExample.of(ids[:max_tokens], [True] * max_tokens, row.place)
+
+
+@dataclasses.dataclass(frozen=True)
+class SFTEncoder:
+    """Encodes rows for supervised fine-tuning."""
+
+    encoder: PromptEncoder
+    answer_column: str
+    all_tokens: bool
+    other_stops: tuple[int, ...] = ()
+
+    def reply(self, row: Row) -> Messages:
+        """Returns what follows the prompt: `completion`, or else the answer. A whole conversation needs neither."""
+        column = "completion" if row.columns.get("completion") is not None else self.answer_column
+        given, place = row.columns.get(column), f"{row.place}, column {column!r}"
+        if column != "completion" and as_messages(row.prompt)[-1]["role"] == "assistant":
+            return []
+        if isinstance(given, list) and given:
+            if isinstance(given[0], dict):
+                return checked_messages(given, place)
+            given = given[0]
+        if isinstance(given, str | int | float) and given == given and str(given).strip():
+            return [{"role": "assistant", "content": str(given)}]
+        if self.all_tokens and not isinstance(given, dict):
+            return []
+        raise DataError(
+            f"{place}, is {reprlib.repr(given)}. sft learns the column 'completion', or else data.answer_column, "
+            "or else the assistant's turns of a conversation that ends with one."
+        )
+
+    def question(self, row: Row) -> Row:
+        """Returns the row as an evaluation needs it: without the turn to learn, which is the answer if it has none."""
+        if (asked := without_reply(row, self.answer_column)) is not row:
+            return asked
+        answer = row.columns.get(self.answer_column)
+        if answer is None and row.columns.get("completion") is not None and (reply := self.reply(row)):
+            answer = text_of(reply[-1])
+        return _with_answer(row, self.answer_column, answer)
+
+    def __call__(self, row: Row) -> SFTExample:
+        reply, (row, pictures) = self.reply(row), self.encoder.expand_media(row)
+        is_chat = bool(reply or row.system_prompt or row.template_kwargs) and self.encoder.is_templated
+        is_plain = isinstance(row.prompt, str) and not is_chat
+        ids, is_target = self._plain(row, reply) if is_plain else self._conversation(row, reply)
+        ids, repeats = self.encoder.expand(ids, pictures, row.place)
+        return SFTExample.of(ids, np.repeat(is_target, repeats), row.place)
+
+    def _plain(self, row: Row, reply: Messages) -> tuple[list[int], list[bool]]:
+        encoder, text = self.encoder, "".join(map(text_of, reply))
+        if any(calls_in(it, row.place) or _thoughts(it) or not _is_learnt(it, row.place) for it in reply):
+            raise DataError(
+                f"{row.place} has a reply with a tool call, a thought or a weight, which needs a chat template."
+            )
+        prompt, _ = encoder.tokenise(str(row.prompt), row.place, templated=False)
+        # Apart from the prompt, so that the prompt has the ids that a sampler would give it.
+        ids = [*(encoder.tokenise(text, row.place, templated=True)[0] if text else ()), *encoder.end_ids]
+        return prompt + ids, [self.all_tokens] * len(prompt) + [True] * len(ids)
+
+    def _conversation(self, row: Row, reply: Messages) -> tuple[list[int], list[bool]]:
+        """A turn's targets run from where a sampler would start it up to its stop token."""
+        encoder, messages = self.encoder.for_row(row), [*row.messages, *reply]
+        self.encoder.check_messages(row, messages)
+        text = encoder.render(messages, row.place, open_turn=False)
+        ids, ends = encoder.tokenise(text, row.place, templated=True)
+        is_target, stops = [self.all_tokens] * len(ids), encoder.stop_ids.union(self.other_stops)
+        first = len(messages) - len(reply) if reply and not self.all_tokens else 1
+        for turn in (turn for turn in range(first, len(messages)) if messages[turn]["role"] == "assistant"):
+            is_learnt = _is_learnt(messages[turn], row.place)
+            if is_learnt and self.all_tokens:
+                _check_written(messages[turn], text, row.place)
+            if is_learnt == self.all_tokens:
+                continue
+            start = int(np.searchsorted(ends, _start_of_turn(encoder, messages[:turn], text, row.place), side="right"))
+            stop = next((index for index in range(start, len(ids)) if ids[index] in stops), None)
+            if is_learnt:
+                _check_written(messages[turn], text[ends[start - 1] : ends[stop - 1] if stop else None], row.place)
+            if stop is None:
+                if turn != len(messages) - 1:
+                    raise DataError(
+                        f"{row.place}: the chat template ends the assistant's turns with no stop token of the model's. "
+                        "Give the id of the token that does end them as rollout.stop_ids."
+                    )
+                ids += encoder.end_ids
+                stop = len(ids) - 1
+            is_target[start : stop + 1] = [is_learnt] * (stop + 1 - start)
+        return ids, is_target
+
+
+def without_reply(row: Row, answer_column: str) -> Row:
+    """Cuts a finished conversation before its last reply. Without an answer, the last one that is learnt becomes it."""
+    messages, answer = as_messages(row.prompt), row.columns.get(answer_column)
+    if len(messages) == 1 or messages[-1]["role"] != "assistant":
+        return row
+    end = len(messages) - 1
+    if answer is None:
+        replies = [turn for turn, message in enumerate(messages) if turn and message["role"] == "assistant"]
+        if learnt := [turn for turn in replies if _is_learnt(messages[turn], row.place)]:
+            end, answer = learnt[-1], text_of(messages[learnt[-1]])
+    while end > 1 and messages[end - 1]["role"] == "assistant":
+        end -= 1
+    return _with_answer(dataclasses.replace(row, prompt=messages[:end]), answer_column, answer)
+
+
+def _with_answer(row: Row, column: str, answer: Any) -> Row:
+    return dataclasses.replace(row, columns=row.own_columns | {column: answer})
+
+
+def _is_learnt(message: dict[str, Any], place: str) -> bool:
+    weights = {key: message[key] for key in _WEIGHTS if key in message}
+    for key in (key for key, weight in weights.items() if weight not in (0, 1)):
+        raise DataError(f"{place} has a message whose {key} is {reprlib.repr(weights[key])}; it should be 0 or 1.")
+    return all(weights.values())
+
+
+def _thoughts(message: dict[str, Any]) -> dict[str, str]:
+    return {key: it for key in _THOUGHTS if isinstance(it := message.get(key), str) and it.strip()}
+
+
+def _check_written(message: dict[str, Any], written: str, place: str) -> None:
+    squeezed = "".join(written.split())
+    if "".join(text_of(message).split()) not in squeezed:
+        raise _lossy_template(place)
+    for key in (key for key, thought in _thoughts(message).items() if "".join(thought.split()) not in squeezed):
+        raise DataError(
+            f"{place}: the chat template leaves out the assistant's {key}. Give one turn a row if it keeps only the "
+            "last thought. If it keeps none, put the thought into the content, or remove it, in data.transform."
+        )
+
+
+def _start_of_turn(encoder: PromptEncoder, before: Messages, text: str, place: str) -> int:
+    """Returns where in `text` the turn after `before` begins."""
+    context = encoder.render(before, place, open_turn=True)
+    start = len(os.path.commonprefix([context, text]))  # noqa: RUF071 (text, not paths)
+    if start < len(context):
+        # A template may open a turn with something, such as a thought, that it leaves out of finished ones.
+        start = max(end for end in [0, *encoder.tokenise(context, place, templated=True)[1]] if end <= start)
+    if context[start:].strip() not in encoder.closing:
+        raise _lossy_template(place)
+    return start
+
+
+def _lossy_template(place: str) -> DataError:
+    return DataError(
+        f"{place}: the chat template rewrites earlier turns or leaves out part of the assistant's, such as its "
+        "thought. Give one turn a row or, if that is refused too, finished text with data.chat_template: false."
+    )

@@ -1,0 +1,75 @@
+"""Images that come as one of transformers' processors gives them, for a forward pass that can be differentiated."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jaxrl.data.vision.media_tokens import MediaItem, MediaLayout, MultimodalIds, is_placeholder
+from jaxrl.errors import DataError
+from jaxrl.models.decoder import Decoder
+from jaxrl.models.spec import VisionSpec
+from jaxrl.models.trainable import Params, tower_of
+from jaxrl.models.vision.inputs import Grid, Patches, VisionFeatures
+from jaxrl.models.vision.tower import VisionTower
+
+
+def processed_features(
+    model: Decoder, params: Params, ids: Any, pixel_values: Any, image_grid_thw: Any
+) -> VisionFeatures | None:
+    if (spec := model.spec.vision) is None:
+        raise DataError("This model reads only text, so pixel_values and image_grid_thw must be None.")
+    if isinstance(ids, jax.core.Tracer) or isinstance(image_grid_thw, jax.core.Tracer):
+        raise DataError("With images, input_ids and image_grid_thw decide shapes, so they cannot be traced.")
+    media_items = [MediaItem(grid, np.ndarray) for grid in _grids(image_grid_thw, pixel_values, spec)]  # type: ignore[arg-type]
+    owner, depth = np.indices(ids.shape)
+    placement = MediaLayout(_rows(ids, media_items, spec), owner, depth)
+    if not media_items:
+        return None
+    sizes = [media_item.grid.tokens for media_item in media_items]
+    patches, starts = Patches.blank(spec, 1, sum(sizes), max(sizes)), np.cumsum([0, *sizes])
+    reserved = [
+        patches.reserve(spec, 0, start, media_item.grid) for start, media_item in zip(starts, media_items, strict=False)
+    ]
+    order, tokens = map(np.concatenate, zip(*reserved, strict=True))
+    patches = patches.replace(pixels=jnp.asarray(pixel_values)[None, np.argsort(order)])
+    vision_features = placement.vision_features(spec, model.dtype, dict.fromkeys(media_items, np.zeros(())))
+    features = _features(VisionTower(spec, model.dtype), tower_of(params), patches)[0, tokens]
+    return vision_features.replace(
+        features=jnp.asarray(vision_features.features).at[vision_features.is_placeholder].set(features)
+    )
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _features(tower: VisionTower, params: Params, patches: Patches) -> Array:
+    return jnp.asarray(tower.apply({"params": params}, patches))
+
+
+def _grids(image_grid_thw: Any, pixel_values: Any, spec: VisionSpec) -> list[Grid]:
+    sizes = np.asarray(image_grid_thw)
+    is_table = sizes.ndim == 2 and sizes.shape[1] == 3 and np.issubdtype(sizes.dtype, np.integer)
+    if not is_table or (sizes < 1).any() or (sizes[:, 0] != 1).any() or (sizes[:, 1:] % spec.merge).any():
+        raise DataError(f"image_grid_thw should have a row for each image: 1, and two multiples of {spec.merge}.")
+    if np.shape(pixel_values) != (shape := (int(sizes.prod(1).sum()), spec.patch_values)):
+        raise DataError(f"pixel_values has shape {np.shape(pixel_values)}, but image_grid_thw calls for {shape}.")
+    return [Grid(1, rows // spec.merge, columns // spec.merge) for _, rows, columns in sizes.tolist()]
+
+
+def _rows(ids: np.ndarray, media_items: list[MediaItem], spec: VisionSpec) -> list[Any]:
+    """Hands each row the images that its placeholders stand for."""
+    rows, places = np.nonzero(is_placeholder(ids, spec))
+    if len(rows) != (tokens := sum(media_item.grid.tokens for media_item in media_items)):
+        raise DataError(f"input_ids has {len(rows)} image placeholders, but image_grid_thw calls for {tokens}.")
+    own: list[list[list[MediaItem]]] = [[] for _ in ids]
+    for number, media_item in enumerate(media_items):
+        last = media_item.grid.tokens - 1
+        if rows[0] != rows[last] or places[last] - places[0] != last:
+            raise DataError(f"The {last + 1} placeholders of image {number} do not lie together in input_ids.")
+        own[rows[0]].append([media_item])
+        rows, places = rows[last + 1 :], places[last + 1 :]
+    return [
+        MultimodalIds(row, pictures, spec) if pictures else row for row, pictures in zip(ids.tolist(), own, strict=True)
+    ]

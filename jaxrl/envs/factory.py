@@ -1,0 +1,189 @@
+"""A job's environment and tools, checked once, and then started for each batch of rows."""
+
+import asyncio
+import contextlib
+import copy
+import dataclasses
+import functools
+import inspect
+import itertools
+import logging
+import math
+from collections.abc import Callable, Iterator, Sequence
+from types import ModuleType
+from typing import Any
+
+import pydantic
+
+from jaxrl.credentials import secrets_in
+from jaxrl.data.encoder import PromptEncoder
+from jaxrl.data.rows import Messages, Row
+from jaxrl.data.vision.lazy import copied
+from jaxrl.envs.agent_loop import AgentLoop
+from jaxrl.envs.config import EnvironmentConfig
+from jaxrl.envs.context import ChatContext
+from jaxrl.envs.escaping import MarkerEscaper
+from jaxrl.envs.instance import Disconnected, EnvInstance
+from jaxrl.envs.outages import FailureStreak
+from jaxrl.envs.search import Search, SearchOptions
+from jaxrl.envs.threads import SerialExecutor, submit
+from jaxrl.envs.tools import Tools
+from jaxrl.envs.vault import Vault, VaultOptions
+from jaxrl.errors import ConfigError, DataError, EpisodeError, suggest
+from jaxrl.settings import first_problem
+from jaxrl.user_code import accepted, import_function
+
+logger = logging.getLogger(__name__)
+_BUILT_IN: dict[Any, tuple[type, Any]] = {"search": (Search, SearchOptions), "vault": (Vault, VaultOptions)}
+
+
+class EnvFactory:
+    def __init__(
+        self, config: EnvironmentConfig, encoder: PromptEncoder, modules: dict[str, ModuleType], max_new_tokens: int
+    ):
+        if not encoder.is_templated:
+            raise ConfigError(
+                f"environment.{'name' if config.name else 'tools'} needs a chat template to mark the turns, "
+                "but the model has none or data.chat_template is false."
+            )
+        if max_new_tokens >= config.max_context_tokens:
+            raise ConfigError(
+                f"environment.max_context_tokens ({config.max_context_tokens}) leaves no room for a prompt beside "
+                f"rollout.max_new_tokens ({max_new_tokens}). Raise it."
+            )
+        self._config, self._max_new_tokens = config, max_new_tokens
+        self._tools = Tools(config.tools, encoder, modules) if config.tools else None
+        self.encoder, self._escaper = self._tools.encoder if self._tools else encoder, MarkerEscaper(encoder)
+        self._title = f"The environment {config.name}"
+        self._kind, self._make = _open(config, modules)
+        self._new_lane = functools.partial(SerialExecutor, asyncio.Semaphore(config.concurrency), config.timeout)
+        self._secrets, self._disconnections = secrets_in(config.options), FailureStreak()
+        self.has_score = hasattr(self._kind, "score")
+
+    def encode(self, row: Row) -> list[int]:
+        """Returns the row's opening for seed 0, to be measured. Its instance is closed without a step."""
+        with self._opened([row], [0], room=0, limit=math.inf) as (agent_loop,):
+            return agent_loop.opening
+
+    def started(
+        self, rows: Sequence[Row], seeds: Sequence[int], max_new_tokens: int | None = None
+    ) -> contextlib.AbstractContextManager[list[AgentLoop]]:
+        """Gives an episode for each row, and closes them all afterwards. Evaluation may have its own token limit."""
+        return self._opened(rows, seeds, max_new_tokens or self._max_new_tokens, self._config.max_context_tokens)
+
+    @contextlib.contextmanager
+    def _opened(self, rows: Sequence[Row], seeds: Sequence[int], room: int, limit: float) -> Iterator[list[AgentLoop]]:
+        instances = [self._new_instance(row) for row in rows if self._kind]
+        agent_loops: list[AgentLoop] = []
+        try:
+            prompts = self._reset(instances, rows, seeds) if self._kind else []
+            # A group shares its opening, and so whatever is computed from its pictures.
+            openings: dict[tuple[int, str], ChatContext] = {}
+            for row, prompt, instance in itertools.zip_longest(rows, prompts, instances):
+                if (key := (id(row), repr(prompt))) not in openings:
+                    openings[key] = self._opening(row, prompt, room, limit)
+                agent_loops.append(AgentLoop(openings[key], instance, self._tools, self._new_lane, self._config, room))
+            yield agent_loops
+        finally:
+            faults = submit(_close(agent_loops, instances)).result()
+        # An earlier error matters more, and a call that never returned may well keep an environment from closing.
+        for fault, agent_loop in zip(faults, agent_loops, strict=False):
+            is_unsound = agent_loop.metrics["timeouts"] or agent_loop.metrics["failed_connections"]
+            if isinstance(fault, TimeoutError | Disconnected) or (fault and is_unsound):
+                logger.warning("%s", str(fault) or f"{self._title}: close took longer than environment.timeout.")
+            elif fault:
+                raise fault
+        self._check_connections(instances)
+
+    def _new_instance(self, row: Row) -> EnvInstance:
+        return EnvInstance(self._make, self._new_lane(), self._title, row.place, self._secrets)
+
+    def _check_connections(self, instances: list[EnvInstance]) -> None:
+        failures = [instance.disconnection for instance in instances if instance.disconnection]
+        self._disconnections.add(len(failures), of=len(instances))
+        if failures and self._disconnections.is_too_long:
+            raise EpisodeError(f"{failures[0]} That makes {self._disconnections.length} failed connections in a row.")
+        if failures:
+            logger.warning("%s This cost %d of %d episodes.", failures[0], len(failures), len(instances))
+
+    def _reset(self, instances: list[EnvInstance], rows: Sequence[Row], seeds: Sequence[int]) -> list[Any]:
+        shown = {
+            key: self.encoder.with_decoded_images(row).columns for key, row in {id(row): row for row in rows}.items()
+        }
+        arguments = [self._reset_arguments(row, shown[id(row)], seed) for row, seed in zip(rows, seeds, strict=True)]
+
+        async def reset_all() -> list[Any]:
+            # Even after an error all are waited for, so that none opens something after it was closed.
+            return await asyncio.gather(
+                *map(EnvInstance.reset, instances, map(copied, arguments)), return_exceptions=True
+            )
+
+        resetting = submit(reset_all())
+        try:
+            prompts = resetting.result()
+        finally:
+            resetting.cancel()
+        for error in (prompt for prompt in prompts if isinstance(prompt, BaseException)):
+            raise error
+        # An episode that could not be opened borrows its group's opening, since a group shares its prompt.
+        of_group = {id(row): it for row, it, instance in zip(rows, prompts, instances, strict=True) if instance.is_open}
+        return [
+            prompt if instance.is_open else of_group.get(id(row))
+            for row, prompt, instance in zip(rows, prompts, instances, strict=True)
+        ]
+
+    def _reset_arguments(self, row: Row, columns: Any, seed: int) -> dict[str, Any]:
+        if not self._kind:
+            return {}
+        own_seed = columns.get("seed")
+        given = columns | {"prompt": row.prompt, "seed": int(seed) if own_seed is None else own_seed}
+        reset = functools.partial(self._kind.reset, None)
+        try:
+            inspect.signature(reset).bind(**accepted(reset, given))
+        except TypeError as error:
+            raise EpisodeError(
+                f"{self._title} cannot be reset on {row.place}: {error}. reset is given {', '.join(given)}, by name."
+            ) from None
+        return accepted(reset, given)
+
+    def _opening(self, row: Row, prompt: str | Messages | None, room: int, limit: float) -> ChatContext:
+        if prompt is not None:
+            row = dataclasses.replace(row, prompt=prompt)
+            self.encoder.check(dataclasses.replace(row, place=f"The opening for {row.place}"))
+        is_measured = limit == math.inf
+        encoder = self.encoder.within(self._config.max_context_tokens + (self.encoder.limit or 0))
+        context = ChatContext.opening(row, encoder if is_measured else self.encoder, self._escaper)
+        if (length := len(context.ids())) + room > limit:
+            raise DataError(
+                f"The opening for {row.place} has {length} tokens, which leaves no room for {room} new ones within "
+                f"environment.max_context_tokens ({self._config.max_context_tokens}). Raise that limit."
+            )
+        return context
+
+
+async def _close(agent_loops: list[AgentLoop], instances: list[EnvInstance]) -> list[BaseException | None]:
+    await asyncio.gather(*map(AgentLoop.abandon, agent_loops))
+    return await asyncio.gather(*map(EnvInstance.close, instances), return_exceptions=True)
+
+
+def _open(config: EnvironmentConfig, modules: dict[str, ModuleType]) -> tuple[Any, Callable[[], Any]]:
+    """Returns the environment's class, and what makes an instance."""
+    if not config.name:
+        return None, object
+    if config.name in _BUILT_IN:
+        kind, options = _BUILT_IN[config.name]
+        for name in (name for name in config.options if name not in options.model_fields):
+            raise ConfigError(f"environment.options.{name} is not an option. {suggest(name, options.model_fields)}")
+        try:
+            return kind, options(**config.options).maker()
+        except pydantic.ValidationError as error:
+            raise ConfigError(f"environment.options.{' '.join(first_problem(error))}.") from None
+    given = config.name
+    own: Any = import_function(given, "environment.name", modules, EpisodeError)
+    if not (inspect.isclass(own) and all(callable(getattr(own, method, None)) for method in ("reset", "step"))):
+        raise EpisodeError(f"environment.name is {given}; it should be a class with the methods reset and step.")
+    try:
+        inspect.signature(own).bind(**config.options)
+    except TypeError as error:
+        raise ConfigError(f"environment.options do not suit the constructor of {given}: {error}.") from None
+    return own, lambda: own(**copy.deepcopy(config.options))

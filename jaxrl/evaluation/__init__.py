@@ -1,0 +1,1 @@
+"""Answers the evaluation sets, and turns the answers into metrics."""

@@ -1,0 +1,208 @@
+"""An evaluation's answers, and what is made of them: metrics, lines for a file, and a table."""
+
+import collections
+import dataclasses
+import functools
+import math
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from jaxrl.data.prompts import PromptBatch
+from jaxrl.data.rows import Row, text_of
+from jaxrl.reporting import console
+from jaxrl.reporting.estimates import mean_and_error, pass_at, with_failures
+from jaxrl.rewards.scores import Scores
+from jaxrl.rollout.episodes import episode_metrics
+from jaxrl.rollout.requests import Rollout
+
+
+@dataclasses.dataclass(frozen=True)
+class Answers:
+    """As many for each prompt, in the order of the prompts. The scores go on over the prompts that were left out."""
+
+    texts: list[str]
+    rollout: Rollout
+    scores: Scores
+    accuracy: Float[np.ndarray, "episodes"]
+    """By the reward that judges correctness."""
+    is_judged: Bool[np.ndarray, "episodes"]
+    """Whether there is such a reward."""
+
+    @functools.cached_property
+    def score(self) -> Float[np.ndarray, "episodes"]:
+        """The accuracy or, where there is none, the whole reward."""
+        return np.where(self.is_judged, self.accuracy, self.scores.total)
+
+    def record(self, episode: int) -> dict[str, Any]:
+        episode_results = self.rollout.episode_results
+        return ({} if episode_results is None else {"messages": episode_results[episode].messages}) | {
+            "completion": self.texts[episode],
+            "score": number(self.score[episode]),
+            "reward": number(self.scores.total[episode]),
+            "rewards": {name: number(part[episode]) for name, part in self.scores.parts.items()},
+            "length": int(self.rollout.length[episode]),
+            "truncated": bool(self.rollout.truncated[episode]),
+        }
+
+
+@dataclasses.dataclass(frozen=True)
+class EvalResult:
+    sets: dict[str, PromptBatch[Any]]
+    rows: list[Row]
+    """Those that were answered, one set after another."""
+    answer_column: str
+    greedy: Answers
+    sampled: Answers | None
+    total_of_nothing: float = 0.0
+
+    @functools.cached_property
+    def metrics(self) -> dict[str, float]:
+        own = self.greedy.scores.metrics | episode_metrics(self.greedy.rollout)
+        metrics = {f"eval/{name}": value for name, value in own.items()}
+        metrics["eval/dropped"] = sum(prompts.dropped for prompts in self.sets.values())
+        if skipped := sum(prompts.skipped for prompts in self.sets.values()):
+            metrics["eval/skipped"] = skipped
+        for group, members in self._groups.items():
+            prefix = f"eval/{group}/" if group else "eval/"
+            metrics |= {prefix + name: value for name, value in self._summary(members).items()}
+        return metrics
+
+    def records(self) -> Iterator[dict[str, Any]]:
+        """Yields every answer: for each prompt the greedy one, and then its samples."""
+        for index, (row, (name, _)) in enumerate(zip(self.rows, self._origins, strict=False)):
+            prompt, answer = row.logged_prompt, row.columns.get(self.answer_column)
+            question = {"set": name, "source": row.source, "row": row.place, "prompt": prompt, "answer": answer}
+            yield question | {"sample": None} | self.greedy.record(index)
+            if self.sampled:
+                for sample in range(self._samples):
+                    yield question | {"sample": sample} | self.sampled.record(index * self._samples + sample)
+
+    def show(self, title: str, examples: int = 4) -> None:
+        console.print_message(f"{title}: {self._headline()}")
+        if self._has_accuracy and (self.sampled or len(self._groups) > 1):
+            self._show_groups()
+        if examples:
+            self._show_examples(self.rows[:examples])
+
+    def _headline(self) -> str:
+        metrics = self.metrics
+        failures = {
+            "not scored": metrics["eval/unscored"],
+            "too long": metrics["eval/dropped"],
+            "unreadable": metrics.get("eval/skipped"),
+        }
+        counts = ", ".join(f"{count} {kind}" for kind, count in failures.items() if count)
+        remark = f" (counted as failed: {counts})" if counts else ""
+        if not self._has_accuracy:
+            labels = [label for label in self.greedy.scores.parts if f"eval/reward/{label}" in metrics]
+            means = ", ".join(f"{label} {metrics[f'eval/reward/{label}']:.3f}" for label in labels)
+            advice = "For accuracy and pass@k, set evaluation.reward to the reward that judges correctness."
+            return f"{means or 'no score'} on {len(self._origins)} prompts{remark}. {advice}"
+        error = metrics["eval/accuracy_stderr"]
+        spread = f", standard error {error:.3f}" if math.isfinite(error) else ""
+        return f"accuracy {metrics['eval/accuracy']:.3f} on {self._is_judged.sum()} prompts{spread}{remark}"
+
+    def _show_examples(self, rows: Sequence[Row]) -> None:
+        prompts = _without_shared_end([text_of(row.messages[-1]) for row in rows])
+        table = [
+            [prompt, text, str(row.columns.get(self.answer_column, "")), f"{score:g}"]
+            for row, prompt, text, score in zip(rows, prompts, self.greedy.texts, self.greedy.score, strict=False)
+        ]
+        console.show_table(["prompt", "completion", "answer", "score"], [[*map(console.excerpt, it)] for it in table])
+
+    def _show_groups(self) -> None:
+        names = ["accuracy", f"mean@{self._samples}", f"pass@{self._samples}"] if self.sampled else ["accuracy"]
+        table = []
+        for group, members in self._groups.items():
+            summary = collections.defaultdict(lambda: math.nan, self._summary(members))
+            estimates = (_with_error(summary[name], summary[f"{name}_stderr"]) for name in names)
+            cut_off = "-" if math.isnan(summary["truncated"]) else f"{summary['truncated']:.0%}"
+            table.append([group or "all", str(len(members)), *estimates, cut_off])
+        console.show_table(["set", "prompts", *names, "cut off"], table)
+
+    def _summary(self, members: Sequence[int]) -> dict[str, float]:
+        greedy = self.greedy
+        answered = [index for index in members if index < len(self.rows)]
+        summary = self._accuracies(members) | self._rewards(members)
+        if answered:
+            summary["length"] = float(greedy.rollout.length[answered].mean())
+            summary["truncated"] = float(greedy.rollout.truncated[answered].mean())
+        return summary | {"unscored": int(np.isnan(greedy.score[answered]).sum()), "prompts": len(answered)}
+
+    def _accuracies(self, members: Sequence[int]) -> dict[str, float]:
+        if not (judged := [index for index in members if self._is_judged[index]]):
+            return {}
+        by_prompt = {"accuracy": with_failures(self.greedy.accuracy)[judged]}
+        if self.sampled:
+            samples = self._samples
+            scores = with_failures(self.sampled.accuracy).reshape(-1, samples)[judged]
+            # One prompt's samples are alike, so errors are taken over prompts and never over samples.
+            by_prompt[f"mean@{samples}"] = scores.mean(1)
+            powers = [1 << power for power in range(samples.bit_length())]
+            by_prompt |= {f"pass@{k}": pass_at(k, scores) for k in (*powers, samples)}
+        summary: dict[str, float] = {}
+        for name, values in by_prompt.items():
+            summary[name], summary[f"{name}_stderr"] = mean_and_error(values)
+        return summary
+
+    def _rewards(self, members: Sequence[int]) -> dict[str, float]:
+        scores = self.greedy.scores
+        summary = {"reward": float(with_failures(scores.total, self.total_of_nothing)[members].mean())}
+        for label, part in scores.parts.items():
+            asked = [index for index in members if scores.in_recipe[label][index]]
+            if not np.isnan(part[asked]).all():
+                summary[f"reward/{label}"] = float(with_failures(part)[asked].mean())
+        return summary
+
+    @functools.cached_property
+    def _is_judged(self) -> Bool[np.ndarray, "prompts"]:
+        return self.greedy.is_judged & (self.sampled.is_judged[:: self._samples] if self.sampled else True)
+
+    @property
+    def _has_accuracy(self) -> bool:
+        return bool(self._is_judged.any())
+
+    @functools.cached_property
+    def _groups(self) -> dict[str, list[int]]:
+        """Indices of prompts: all under "", each set's if there are several, and each source's in a mixed set."""
+        by_set: dict[str, dict[str, list[int]]] = {name: collections.defaultdict(list) for name in self.sets}
+        for index, (name, source) in enumerate(self._origins):
+            by_set[name][source].append(index)
+        groups = {"": list(range(len(self._origins)))}
+        for name, sources in by_set.items():
+            if len(by_set) > 1:
+                groups[name] = [index for members in sources.values() for index in members]
+            if len(sources) > 1:
+                groups |= {f"{name}/{source}": sources[source] for source in sorted(sources)}
+        return groups
+
+    @functools.cached_property
+    def _origins(self) -> list[tuple[str, str]]:
+        """The set and the source of each prompt: first those that were answered, and then those left out."""
+        names = [name for name, prompts in self.sets.items() for _ in prompts.ids]
+        answered = [(name, row.source) for name, row in zip(names, self.rows, strict=True)]
+        return answered + [(name, row.source) for name, prompts in self.sets.items() for row in prompts.left_out]
+
+    @property
+    def _samples(self) -> int:
+        return len(self.sampled.texts) // len(self.rows) if self.sampled else 0
+
+
+def _without_shared_end(texts: list[str]) -> list[str]:
+    """An excerpt is a text's end, where an instruction from `data.input_template` would hide the question."""
+    shared = len(os.path.commonprefix([text[::-1] for text in texts]))  # noqa: RUF071 (text, not paths)
+    return [text[:-shared] for text in texts] if 20 < shared < min(map(len, texts)) else texts
+
+
+def number(score: float) -> float | None:
+    return None if math.isnan(score) else float(score)
+
+
+def _with_error(mean: float, error: float) -> str:
+    if math.isnan(error):
+        return "-" if math.isnan(mean) else f"{mean:.3f}"
+    return f"{mean:.3f} +/- {error:.3f}"

@@ -1,0 +1,1 @@
+"""Opens and checks everything that a config names."""

@@ -1,0 +1,132 @@
+"""A user's own advantage estimator and policy loss. Like a reward, each gets by name the arguments that it names."""
+
+import dataclasses
+import functools
+import inspect
+import reprlib
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, ClassVar, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jaxrl.config.sections import Config
+from jaxrl.errors import ConfigError
+from jaxrl.inline import InlineObject
+from jaxrl.losses.policy import ClipRange, Loss, PolicyLossInputs
+from jaxrl.user_code import accepted, describe_exception, import_function
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _CustomFunction:
+    function: Callable[..., Any]
+    key: ClassVar[str]
+    arguments: ClassVar[tuple[str, ...]]
+
+    @classmethod
+    def find(cls, given: str, modules: dict[str, ModuleType]) -> Self | None:
+        """Returns None for a built-in name."""
+        if ":" not in given:
+            return None
+        own = cls(import_function(given, cls.key, modules, ConfigError))
+        own._check()
+        return own
+
+    def _check(self) -> None:
+        try:
+            inspect.signature(self.function).bind(**accepted(self.function, dict.fromkeys(self.arguments)))
+        except TypeError as error:
+            given = ", ".join(self.arguments)
+            raise ConfigError(f"{self.key} cannot be called: {error}. It is given {given}, by name.") from None
+
+    def _call(self, *values: Any) -> Any:
+        try:
+            return self.function(**accepted(self.function, dict(zip(self.arguments, values, strict=True))))
+        except Exception as error:
+            raise ConfigError(f"{self.key} raised {describe_exception(error)}") from error
+
+
+class CustomEstimator(_CustomFunction):
+    key = "algorithm.estimator"
+    arguments = ("scores", "mask", "log_probs", "entropy", "parts")
+
+    def __call__(self, scores: np.ndarray, mask: np.ndarray, *others: Any) -> np.ndarray:
+        """Takes arrays with a row for each episode, but `scores` by group. Returns one value an episode or a token."""
+        groups = scores.shape
+        by_group = jax.tree.map(lambda array: array.reshape(*groups, *array.shape[1:]).copy(), (mask, *others))
+        result = self._call(scores.copy(), *by_group)
+        try:
+            values = np.array(result, np.float64)
+        except (TypeError, ValueError):
+            values = np.empty(0)
+        if values.shape not in (groups, by_group[0].shape):
+            raise ConfigError(
+                f"{self.key} returned {_shown(result)}; it should return an array of shape {groups}, "
+                f"or of {by_group[0].shape} for each token."
+            )
+        counts = mask.any(1) if values.shape == groups else mask
+        values = np.where(counts, values.reshape(counts.shape), 0.0)
+        if not np.isfinite(values).all():
+            raise ConfigError(f"{self.key} returned NaN or an infinity. A NaN among its scores means not scored.")
+        return values
+
+
+class CustomLoss(_CustomFunction):
+    key = "algorithm.loss"
+    arguments = (*PolicyLossInputs._fields, "clip_low", "clip_high")
+
+    def _check(self) -> None:
+        super()._check()
+        jax.eval_shape(lambda tokens: self(tokens, ClipRange()), _some_tokens())
+
+    # Compiled updates are looked up by their loss. A function may be new and compute the same, as a lambda in a loop
+    # is, or be the same and read a value that has changed since. So it is what they compute that is compared.
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, CustomLoss) and self._program == other._program
+
+    def __hash__(self) -> int:
+        return hash(self._program)
+
+    @functools.cached_property
+    def _program(self) -> str:
+        def with_gradient(tokens: PolicyLossInputs) -> Any:
+            def total(log_probs: Array, entropy: Array) -> tuple[Array, Any]:
+                loss, figures = self(tokens._replace(log_probs=log_probs, entropy=entropy), ClipRange())
+                return loss.astype(float).sum(), figures
+
+            return jax.value_and_grad(total, (0, 1), has_aux=True)(tokens.log_probs, tokens.entropy)
+
+        return jax.jit(with_gradient, keep_unused=True).lower(_some_tokens()).as_text()
+
+    def __call__(self, tokens: PolicyLossInputs, clips: ClipRange) -> Loss:
+        result = self._call(*tokens, clips.low, clips.high)
+        has_figures = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
+        loss, figures = result if has_figures else (result, {})
+        for values in (loss, *figures.values()):
+            if getattr(values, "shape", None) != tokens.mask.shape:
+                raise ConfigError(
+                    f"{self.key} returned {_shown(values)}; it should return each token's loss, in the shape of "
+                    "log_probs, or that and a dict of such arrays to log."
+                )
+        return jnp.asarray(loss), {f"loss/{name}": values for name, values in figures.items()}
+
+
+def with_custom_loss(config: Config, function: Any) -> tuple[Config, CustomLoss | None]:
+    """Returns what a job would hold, had its config named this function."""
+    if not callable(function):
+        raise ConfigError(f"loss is {reprlib.repr(function)}; it should be a function. algorithm.loss takes names.")
+    given = InlineObject.of(function, "python:loss")
+    algorithm = config.algorithm.model_copy(update={"loss": given})
+    return config.model_copy(update={"algorithm": algorithm}), CustomLoss.find(given, {})
+
+
+def _some_tokens() -> PolicyLossInputs:
+    values: Any = np.zeros((2, 3), np.float32)
+    return PolicyLossInputs(values, values, values, values > 0, values)
+
+
+def _shown(value: Any) -> str:
+    return f"an array of shape {value.shape}" if hasattr(value, "shape") else reprlib.repr(value)

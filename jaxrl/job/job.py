@@ -1,0 +1,256 @@
+"""Everything that a config names, opened and checked before any weights are read."""
+
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable, Iterable
+from types import ModuleType
+from typing import Any
+
+from jax.sharding import Mesh
+
+from jaxrl.config.sections import Config
+from jaxrl.data.config import DataConfig
+from jaxrl.data.datasets import DataSets
+from jaxrl.data.encoder import PromptEncoder, TooLongError
+from jaxrl.data.positions import PositionLimit
+from jaxrl.data.prompts import PromptBatch, PromptStream, TokenLimit, encode_all
+from jaxrl.data.readers.sources import read_rows
+from jaxrl.data.rows import Row, Rows, sample_evenly
+from jaxrl.data.sft import SFTEncoder, SFTExample, document, without_reply
+from jaxrl.data.vision.images import UnreadableError
+from jaxrl.data.vision.media_tokens import media_items_of
+from jaxrl.data.vision.processor import ImageProcessor
+from jaxrl.envs.factory import EnvFactory
+from jaxrl.errors import ConfigError, ModelError, error_prefix
+from jaxrl.job.custom import CustomEstimator, CustomLoss
+from jaxrl.rewards.endpoint import Endpoint
+from jaxrl.rewards.manager import RewardManager
+from jaxrl.rewards.remote import TEACHER_IS_BLIND
+from jaxrl.rollout.stops import StopCriteria, check_stop_ids
+from jaxrl.sharding.devices import Device, prepare_runtime
+from jaxrl.sharding.mesh import make_mesh
+from jaxrl.weights.saved_model import SavedModel
+from jaxrl.workers.model_set import ModelSet, open_model
+from jaxrl.workers.optimizer import check_optimizer
+from jaxrl.workers.reward_models.scoring import open_reward_manager
+
+logger = logging.getLogger(__name__)
+# Reading a picture takes far longer than reading a text.
+_LENGTH_SAMPLE_OF_IMAGES = 512
+# Each takes an instance of the environment.
+_LENGTH_SAMPLE_OF_OPENINGS = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class EvaluationJob:
+    config: Config
+    mesh: Mesh
+    device: Device
+    reward_manager: RewardManager
+    encoder: PromptEncoder
+    eval_sets: dict[str, PromptBatch[list[int]]]
+    """By name; empty if there is nothing to evaluate on."""
+    environments: EnvFactory | None
+    modules: dict[str, ModuleType]
+    """The user's files that were run already."""
+    positions: PositionLimit
+    """Of the model that has the fewest, among those that read the policy's tokens."""
+
+    @property
+    def stops(self) -> StopCriteria:
+        return StopCriteria.of(self.config.rollout, self.encoder)
+
+    def eval_set(self, questions: Rows) -> PromptBatch[list[int]]:
+        prompts = encode_all(questions, _prompt_encoding(self, self._eval_limit), self._eval_limit)
+        self.check_rewards_on(questions)
+        return prompts
+
+    @functools.cached_property
+    def _eval_limit(self) -> TokenLimit:
+        section = "evaluation" if self.config.evaluation.max_new_tokens else "rollout"
+        return _prompt_limit(self, section)
+
+    def check_rewards_on(self, rows: Any, *, needs_scores: bool = True) -> None:
+        """Adds the column that `PromptEncoder.with_decoded_images` does, without reading any picture."""
+        seen = dataclasses.replace(rows, columns=(*rows.columns, "images")) if self.encoder.sees else rows
+        self.reward_manager.check(seen, needs_scores=needs_scores)
+
+
+@dataclasses.dataclass(frozen=True)
+class Job(EvaluationJob):
+    stream: PromptStream[Any]
+    """Of prompts or, for `sft`, of examples."""
+    pretrain_stream: PromptStream[SFTExample] | None
+    custom_estimator: CustomEstimator | None
+    custom_loss: CustomLoss | None
+    remote_teacher: Endpoint | None
+    rows: Rows
+    """The training rows as they were read, with any last reply."""
+
+    @classmethod
+    def open(cls, config: Config, sets: DataSets | None = None, *, evaluates: bool = True) -> "Job":
+        """The quickest checks come first."""
+        prepare_runtime()
+        sets = sets or DataSets(config.data, config.run.seed, vision=config.vision)
+        algorithm, modules, rows = config.algorithm, sets.modules, sets.train
+        check_optimizer(config.optimizer)
+        own = CustomEstimator.find(algorithm.estimator, modules), CustomLoss.find(algorithm.loss, modules)
+        teacher = Endpoint(config.teacher, "teacher") if config.teacher.url else None
+        saved = ModelSet.open(config, Device.at_hand(), weights=False).saved
+        job = open_evaluation(config, sets, evaluates=evaluates, readers=saved.values())
+        for section, other in saved.items():
+            if section != "model":
+                with error_prefix(f"{section}.path"):
+                    check_vocabulary(other, job.encoder)
+                    _check_image_processor(other, saved["model"], config)
+        streams = _training_stream(job, rows), _pretraining_stream(job)
+        if teacher and media_items_of(streams[0].length_sample.ids):
+            raise ConfigError(TEACHER_IS_BLIND)
+        shared = (getattr(job, field.name) for field in dataclasses.fields(job))
+        fields: Any = *shared, *streams, *own, teacher, rows
+        return cls(*fields)
+
+
+def open_evaluation(
+    config: Config, sets: DataSets, *, evaluates: bool = True, readers: Iterable[SavedModel] = ()
+) -> EvaluationJob:
+    """`readers` are other models that read the policy's tokens, such as a critic."""
+    prepare_runtime()
+    mesh, data, rollout, named = make_mesh(config.mesh), config.data, config.rollout, sets.eval if evaluates else {}
+    model = open_model(config, weights=False)
+    check_stop_ids(rollout.stop_ids, model.spec.vocab_size, "rollout.stop_ids")
+    positions = min(map(PositionLimit.of, (model, *readers)))
+    with error_prefix("model.path"):
+        encoder = PromptEncoder(
+            model,
+            data.chat_template,
+            template_kwargs=data.chat_template_kwargs,
+            vision=config.vision,
+            limit=positions.room_beside(rollout.max_new_tokens, data.max_prompt_tokens),
+            date=data.date,
+        )
+    reward_manager = open_reward_manager(config, encoder, mesh, sets.modules)
+    environments = _open_environments(config, encoder, sets.modules, positions)
+    job = EvaluationJob(
+        config, mesh, Device.at_hand(), reward_manager, encoder, {}, environments, sets.modules, positions
+    )
+    job.eval_sets.update({name: job.eval_set(as_questions(rows, config, encoder)) for name, rows in named.items()})
+    return job
+
+
+def as_questions(rows: Rows, config: Config, encoder: PromptEncoder) -> Rows:
+    """Takes out a conversation's last reply. Under `sft`, and for a memory, `completion` may also be the answer."""
+    if config.algorithm.is_supervised or config.memory.is_on:
+        return rows.map(_sft_encoder(config, encoder).question)
+    return rows.map(functools.partial(without_reply, answer_column=config.data.answer_column))
+
+
+def _open_environments(
+    config: Config, encoder: PromptEncoder, modules: dict[str, ModuleType], positions: PositionLimit
+) -> EnvFactory | None:
+    settings, limit = config.environment, config.rollout.max_new_tokens
+    if settings.is_on and limit < positions.tokens < settings.max_context_tokens:
+        logger.warning("Episodes end within %s, which is less than environment.max_context_tokens.", positions)
+        settings = settings.model_copy(update={"max_context_tokens": int(positions.tokens)})
+    environments = EnvFactory(settings, encoder, modules, limit) if settings.is_on else None
+    if any(it.name == "environment" for it in config.rewards) and not (environments and environments.has_score):
+        raise ConfigError(
+            "rewards has environment, the default with an environment.name, but no such class has a method score. "
+            "Add one, or name another reward."
+        )
+    return environments
+
+
+def _training_stream(job: EvaluationJob, rows: Rows) -> PromptStream[Any]:
+    config, encoder, algorithm, sample = job.config, job.encoder, job.config.algorithm, sample_evenly(rows)
+    for row in sample:
+        encoder.check(row)
+    options: dict[str, Any] = {"seed": config.run.seed}
+    if encoder.sees:  # Ids with pictures hold the means to read them, which cannot be sent to another host.
+        options |= {"length_sample": _LENGTH_SAMPLE_OF_IMAGES, "shares_encoding": False}
+    if not algorithm.is_supervised:
+        rows = as_questions(rows, config, encoder)
+        job.check_rewards_on(sample_evenly(rows), needs_scores=algorithm.uses_scores)
+        limit = _prompt_limit(job, "rollout")
+        if config.environment.name:
+            options["length_sample"] = _LENGTH_SAMPLE_OF_OPENINGS
+        return PromptStream(rows, _prompt_encoding(job, limit), limit, **options)
+    limit = _narrowed(job, TokenLimit(config.longest_row, "data.max_prompt_tokens plus rollout.max_new_tokens"))
+    sft_encoder = _sft_encoder(config, encoder.within(limit.tokens))
+    for row in sample:
+        sft_encoder.reply(row)
+    return PromptStream(rows, _checked(encoder, sft_encoder, config), limit, **options)
+
+
+def _prompt_limit(job: EvaluationJob, section: str) -> TokenLimit:
+    """Leaves room for as many new tokens as `section` allows."""
+    new_tokens = getattr(job.config, section).max_new_tokens
+    return _narrowed(job, TokenLimit(job.config.data.max_prompt_tokens), new_tokens, f"{section}.max_new_tokens")
+
+
+def _narrowed(job: EvaluationJob, limit: TokenLimit, new_tokens: int = 0, key: str = "") -> TokenLimit:
+    narrowed = job.positions.narrowed(limit, new_tokens, key)
+    if narrowed != limit:
+        logger.warning("Rows of more than %d tokens are dropped, to stay within %s.", narrowed.tokens, narrowed.keys)
+    return narrowed
+
+
+def _prompt_encoding(job: EvaluationJob, limit: TokenLimit) -> Callable[[Row], Any]:
+    return _checked(job.encoder, (job.environments or job.encoder.within(limit.tokens)).encode, job.config)
+
+
+def _checked(encoder: PromptEncoder, encode: Callable[[Row], Any], config: Config) -> Callable[[Row], Any]:
+    """Of a large source only a sample is checked at the start, so each row is checked as it is used."""
+
+    def check_and_encode(row: Row) -> Any:
+        encoder.check(row)
+        try:
+            return encode(row)
+        except TooLongError as error:
+            return range(error.tokens)
+        except UnreadableError:
+            if config.vision.skip_unreadable:
+                return None
+            raise
+
+    return check_and_encode
+
+
+def _sft_encoder(config: Config, encoder: PromptEncoder) -> SFTEncoder:
+    all_tokens = config.algorithm.sft_tokens == "all"
+    return SFTEncoder(encoder, config.data.answer_column, all_tokens, config.rollout.stop_ids)
+
+
+def _pretraining_stream(job: EvaluationJob) -> PromptStream[SFTExample] | None:
+    config, encoder = job.config, job.encoder
+    if not (pretrain := config.pretrain).data:
+        return None
+    rows = read_rows(pretrain.source, "pretrain.data", DataConfig(prompt_column=pretrain.column), "pretrain.column")
+    limit = job.positions.narrowed(TokenLimit(pretrain.max_tokens or config.longest_row))
+    encode = functools.partial(document, encoder=encoder, max_tokens=limit.tokens)
+    return PromptStream(rows, encode, limit, seed=config.run.seed)
+
+
+def check_vocabulary(other: SavedModel, encoder: PromptEncoder) -> None:
+    """Models of one family may pad their embedding tables differently, so it is the tokens that are compared."""
+    ours = encoder.vocabulary
+    theirs = PromptEncoder(other, chat_template=False).vocabulary if other.has_tokenizer else ours
+    if lacking := [token for token, id_ in ours.items() if theirs.get(token) != id_ or id_ >= other.spec.vocab_size]:
+        raise ModelError(
+            f"{other.origin} has another vocabulary than the policy, whose token ids it has to read: "
+            f"they differ in {len(lacking):,} tokens, such as {min(lacking)!r}."
+        )
+
+
+def _check_image_processor(other: SavedModel, policy: SavedModel, config: Config) -> None:
+    if not policy.spec.vision or config.vision.image_columns == ():
+        return
+    if (
+        not other.spec.vision
+        or ImageProcessor.open(other, "image").outcome != ImageProcessor.open(policy, "image").outcome
+    ):
+        raise ModelError(
+            f"{other.origin} has to read the policy's tokens, but does not cut pictures into the same ones. "
+            "Use a model of the policy's family or, if the data has no pictures, set vision.image_columns: []."
+        )

@@ -1,0 +1,117 @@
+"""What the stages teach that the usual lessons do not: given text with insertions, and the trigger's decisions."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+from jaxtyping import Float, Int
+
+from jaxrl.algorithms.filtering import Samples
+from jaxrl.algorithms.rl import RLAlgorithm
+from jaxrl.algorithms.sft import Replay
+from jaxrl.data.batch import Completions
+from jaxrl.data.packing import NO_TARGET
+from jaxrl.data.sft import SFTExample
+from jaxrl.data.turns import Turn, joined, object_array
+from jaxrl.memgen.model import MemorySpec
+from jaxrl.memgen.model_set import MemoryModelSet
+from jaxrl.reporting.stopwatch import Stopwatch
+from jaxrl.rollout.requests import Rollout
+from jaxrl.training.step import Trainer
+from jaxrl.workers.memory_plan import example_workload, plan_memory
+from jaxrl.workers.progress import RngStream
+from jaxrl.workers.runner import ModelRunner
+
+
+def with_insertions(
+    ids: list[int], memory: MemorySpec, is_delimiter: np.ndarray, rng: np.random.Generator
+) -> list[int]:
+    """Returns a given reply as the sampler would have fed it. A trigger is not asked: `learned` counts as `always`."""
+    shape, chance = memory.shape, {"never": 0.0, "random": memory.probability}.get(memory.mode, 1.0)
+    opens = not shape.gate_prompt or rng.random() < chance
+    fed, block = [memory.latent_ids(0, place) for place in range(shape.prompt_latents * opens)], 1
+    for id_ in ids[:-1]:
+        fed.append(id_)
+        if is_delimiter[id_] and block <= shape.max_insertions and rng.random() < chance:
+            fed += [memory.latent_ids(block, place) for place in range(shape.inference_latents)]
+            block += 1
+    return fed + ids[-1:]
+
+
+def demonstrated(
+    examples: Sequence[SFTExample], models: MemoryModelSet, most_turns: int, rng: np.random.Generator
+) -> Completions:
+    """Each run of an example's targets is a turn, whose context is the tokens before it, without their latents."""
+    turns = []
+    for example in examples:
+        spans = np.flatnonzero(np.diff([False, *example.is_target, False])).reshape(-1, 2)
+        turns.append(list[Turn]())
+        for start, end in spans[np.sort(rng.permutation(len(spans))[:most_turns])]:
+            fed = with_insertions(ids := example.rest[start:end], models.model.memory, models.is_delimiter, rng)
+            turns[-1].append(Turn([*example.context, *example.rest[:start]], ids, fed=fed))
+    tokens, length = joined([[turn.ids for turn in own] for own in turns], np.int32)
+    return Completions([example.context for example in examples], tokens, length, turns=object_array(turns))
+
+
+def decisions_of(rollout: Rollout) -> Rollout:
+    """Returns the rollout as the trigger reads it: tokens without latents, and its decisions as the actions."""
+    assert rollout.turns is not None
+
+    def own(turn: Turn) -> Turn:
+        targets = np.where(turn.choices["decisions"], turn.choices["insertions"], NO_TARGET)
+        return turn._replace(fed=None, targets=targets.tolist())
+
+    def asked(name: str, dtype: type) -> tuple[np.ndarray, np.ndarray]:
+        parts = [[turn.choices[name][turn.choices["decisions"]] for turn in episode] for episode in turns]
+        return joined(parts, dtype, rollout.tokens.shape[1])
+
+    turns = object_array([list(map(own, episode)) for episode in rollout.turns])
+    (tokens, length), (log_probs, _), (entropy, _) = map(
+        asked, ("insertions", "log_probs", "entropy"), (np.int32, np.float32, np.float32)
+    )
+    return dataclasses.replace(rollout, tokens=tokens, length=length, log_probs=log_probs, entropy=entropy, turns=turns)
+
+
+def sparsity_penalty(
+    scores: Float[np.ndarray, "groups size"],
+    insertions: Int[np.ndarray, "groups size"],
+    decisions: Int[np.ndarray, "groups size"],
+) -> Float[np.ndarray, "groups size"]:
+    """An insertion costs the more, the less often the better half of its group inserts."""
+    known = np.ma.masked_invalid(scores)
+    is_good = (known >= np.ma.median(known, axis=1, keepdims=True)).filled(False)
+    rate = (insertions / np.maximum(decisions, 1) * is_good).sum(1) / np.maximum(is_good.sum(1), 1)
+    return (1 - rate[:, None]) * insertions
+
+
+class TriggerAlgorithm(RLAlgorithm):
+    def _actions(self, rollout: Rollout) -> Rollout:
+        return decisions_of(rollout)
+
+    def _rewards(self, samples: Samples, actions: Rollout) -> np.ndarray:
+        scores, groups = samples.scores.total, samples.episodes
+        penalty = sparsity_penalty(scores[groups], actions.tokens.sum(1)[groups], actions.length[groups])
+        return scores - self.job.config.memory.sparsity * penalty.ravel()
+
+
+class MemoryTrainer(Trainer):
+    models: MemoryModelSet
+
+    def explore(self, stopwatch: Stopwatch) -> RLAlgorithm:
+        kind = TriggerAlgorithm if self.models.model.memory.trains == "trigger" else RLAlgorithm
+        return kind(self.job, self.models, self.state, self.reward_state, stopwatch)
+
+    def mean_loss(self, examples: Sequence[SFTExample]) -> float:
+        """Returns the cross-entropy of a target, with the same turns and insertions every time."""
+        runner, text, _ = self._replay(examples, np.random.default_rng(self.job.config.run.seed))
+        return float(-runner.start(self.result, text)().sum() / text.length.sum())
+
+    def _replay(self, examples: Sequence[SFTExample], rng: np.random.Generator | None = None) -> Replay:
+        job, config = self.job, self.job.config
+        workload = example_workload(examples, job.stream.length_sample.ids, config.rollout.prompts)
+        width = workload.completion_width + config.memory.most_latents
+        workload = workload._replace(completion_width=width, segments=config.memory.turns)
+        sizes = plan_memory(config, self.models, workload, job.mesh, job.device).update
+        rng = rng or self.state.progress.rng(RngStream.SHUFFLE)
+        text = demonstrated(examples, self.models, config.memory.turns, rng)
+        return Replay(ModelRunner(self.models.policy, sizes, job.mesh), text, text.mask)

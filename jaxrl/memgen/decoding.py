@@ -1,0 +1,212 @@
+"""Cached decoding with insertions, as a step of the sampler's loop.
+
+A latent joins the episode's stream under a negative id, and is then fed like any known token, so no row waits for
+another. The weaver's and the trigger's caches follow the reasoner's, on the same pages.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxrl.data.packing import per_pack
+from jaxrl.kernels.paged_attention import KVBlocks, KVCache, PagedAttention
+from jaxrl.memgen.model import FIRST_LATENT, MemoryModel
+from jaxrl.models.decoder import DecoderOutput
+from jaxrl.models.spec import LayerSpec
+from jaxrl.rollout.config import RolloutConfig
+from jaxrl.rollout.decode_step import (
+    DecodeInputs,
+    DecodeStep,
+    PrefillBatch,
+    flat,
+    ids_to_feed,
+    positions_of,
+    put,
+    shifted_positions,
+)
+from jaxrl.rollout.inference_model import InferenceModel
+from jaxrl.rollout.sampling import SamplingParams
+from jaxrl.rollout.state import Sequences
+
+# Of the choices before each token, the flags are logged under these names.
+_CHOICES = {"decisions": bool, "insertions": bool, "log_probs": jnp.float32, "entropy": jnp.float32}
+
+
+@dataclasses.dataclass(frozen=True)
+class MemoryInferenceModel(InferenceModel):
+    model: MemoryModel
+
+    @property
+    def cached_layers(self) -> tuple[LayerSpec, ...]:
+        return sum((part.spec.layers for part in self.model.memory.parts.values()), self.model.spec.layers)
+
+    @property
+    def tokens_per_slot(self) -> int:
+        """Queries go where their latents will, and are overwritten by them."""
+        return 1 + self.model.memory.block
+
+    def stream_width(self, config: RolloutConfig, longest_context: int) -> int:
+        return longest_context + config.max_new_tokens + self.model.memory.shape.most_latents + self.tokens_per_slot
+
+    def own_fields(self, array: Callable[..., Any], actions: int) -> dict[str, Any]:
+        model, memory = self.model, self.model.memory
+        return {
+            "latents": array(1 + memory.shape.max_insertions, memory.block, model.spec.hidden_size, dtype=model.dtype),
+            "choices": {name: array(actions, dtype=dtype) for name, dtype in _CHOICES.items()},
+        }
+
+
+class _Choice(NamedTuple):
+    is_due: Bool[Array, "*slots"]
+    """Whether the token just fed is the episode's last, so that a choice is to be recorded."""
+    block: Int[Array, "*slots"]
+    record: dict[str, Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class MemoryStep(DecodeStep):
+    inference_model: MemoryInferenceModel
+    decision_temperature: float = 0.0
+
+    def __call__(
+        self, inputs: DecodeInputs, episodes: Sequences, attention: PagedAttention, caches: list[KVCache]
+    ) -> tuple[Sequences, list[KVCache]]:
+        rows = attention.episode
+        one, ahead = (attention.replace(offset=part) for part in jnp.split(attention.offset, [1], axis=2))
+        output, decision_logits = self._feed_all(inputs, episodes, one, caches)
+        choose = jax.vmap(jax.vmap(self._choose, (None, None, 0, 0)), (None, 0, 0, 0))
+        choice = choose(inputs, episodes, rows, decision_logits)
+        episodes, caches = self._weave(
+            inputs, jax.vmap(self._record)(episodes, rows, choice), ahead, output.caches, choice
+        )
+        # An episode that inserts now has more to feed, and so draws nothing.
+        logits = self._logits(inputs, output.hidden)
+        return jax.vmap(self._advance, (None, 0, 0, 0))(inputs, episodes, rows, logits), caches
+
+    def _read_prompts(self, inputs: DecodeInputs, prompts: PrefillBatch) -> DecoderOutput:
+        model, packs, output = self.inference_model.model, prompts.packs, super()._read_prompts(inputs, prompts)
+        params, where = inputs.params, (packs.positions, packs.attention(self.kernel))
+        projected = model.affine(params["weaver"]["project_in"], model.fed(params, packs.ids, packs.vision_features))
+        caches = output.caches + model.run_weaver(params, projected, *where).caches
+        return output._replace(
+            caches=caches + (model.run_trigger(params, packs.ids, *where).caches if model.memory.trigger else [])
+        )
+
+    def _feed(
+        self, inputs: DecodeInputs, episodes: Sequences, attention: PagedAttention, caches: list[KVCache]
+    ) -> DecoderOutput:
+        return self._feed_all(inputs, episodes, attention, caches)[0]
+
+    def _feed_all(
+        self, inputs: DecodeInputs, episodes: Sequences, attention: PagedAttention, caches: list[KVCache]
+    ) -> tuple[DecoderOutput, Float[Array, "shards tokens 2"]]:
+        model, params, ids = self.inference_model.model, inputs.params, ids_to_feed(episodes, attention)
+        latents = jax.vmap(lambda own, rows, at: jax.lax.collapse(own, 1, 3)[rows[:, None], at])(
+            episodes.latents, attention.episode, jnp.maximum(FIRST_LATENT - ids, 0)
+        )
+        fed = jnp.where(flat(ids)[..., None] < 0, flat(latents), model.fed(params, flat(ids)))
+        own, others = caches[: len(model.spec.layers)], caches[len(model.spec.layers) :]
+        output = model.run(params, fed, flat(shifted_positions(episodes, attention)), attention, own)
+        undecided, count = jnp.zeros((*fed.shape[:2], 2)), len(model.memory.weaver.spec.layers)
+
+        def feed_others(caches: list[KVCache]) -> tuple[Array, list[KVCache]]:
+            projected = model.affine(params["weaver"]["project_in"], fed)
+            woven = model.run_weaver(params, projected, flat(positions_of(attention)), attention, caches[:count])
+            if not model.memory.trigger:
+                return undecided, woven.caches
+            tokens, where = jnp.maximum(flat(ids), 0), _without_latents(episodes, attention, ids)
+            decided = model.run_trigger(params, tokens, flat(positions_of(where)), where, caches[count:])
+            return decided.hidden, woven.caches + decided.caches
+
+        is_needed = jax.vmap(self._may_weave_again)(episodes, attention.episode).any()
+        logits, others = _only_if(is_needed, feed_others, undecided, others)
+        return output._replace(caches=output.caches + others), logits
+
+    def _may_weave_again(self, episodes: Sequences, rows: Int[Array, "slots"]) -> Bool[Array, "slots"]:
+        """After a turn's last insertion the other two can rest, for the next turn goes back to before its first.
+
+        They cannot while an episode that lost its pages feeds its stream again, which includes that earlier part.
+        """
+        memory, drawn = (
+            self.inference_model.model.memory,
+            jnp.arange(episodes.tokens.shape[1]) < episodes.length[rows, None],
+        )
+        inserted = episodes.choices["insertions"][rows] & drawn
+        has_more = inserted[:, 1:].sum(1) < (0 if memory.mode == "never" else memory.shape.max_insertions)
+        is_behind = episodes.cached[rows] + 1 < episodes.known[rows]
+        return (rows < len(episodes.live)) & (has_more | is_behind | ~inserted.any(1))
+
+    def _choose(self, inputs: DecodeInputs, episodes: Sequences, row: Array, logits: Float[Array, "2"]) -> _Choice:
+        memory, place, last = (
+            self.inference_model.model.memory,
+            episodes.length[row],
+            episodes.stream[row, episodes.cached[row]],
+        )
+        is_due = (row < len(episodes.live)) & (episodes.cached[row] + 1 == episodes.known[row]) & (last >= 0)
+        used = (episodes.choices["insertions"][row, 1:] & (jnp.arange(1, episodes.tokens.shape[1]) < place)).sum()
+        is_candidate = inputs.params["is_delimiter"][last] & (used < memory.shape.max_insertions)
+        is_asked = is_due & jnp.where(place == 0, memory.shape.gate_prompt, is_candidate)
+        is_forced = is_due & (place == 0) & bool(memory.shape.prompt_latents and not memory.shape.gate_prompt)
+
+        chance: Any = {"always": 1.0, "never": 0.0, "random": memory.probability}.get(memory.mode)
+        if chance is None:
+            lead, temperature = logits[1] - logits[0], self.decision_temperature
+            chance = jax.nn.sigmoid(lead / temperature) if temperature else lead >= 0
+        accepts = jax.random.uniform(jax.random.fold_in(self._key(inputs, episodes, row), 1)) < chance
+        draw = SamplingParams(self.decision_temperature).describe(logits, accepts.astype(int))
+        record = is_asked, is_forced | (is_asked & accepts), draw.log_prob, draw.entropy
+        return _Choice(is_due, jnp.where(place == 0, 0, 1 + used), dict(zip(_CHOICES, record, strict=True)))
+
+    def _record(self, episodes: Sequences, rows: Int[Array, "slots"], choice: _Choice) -> Sequences:
+        memory, nobody = self.inference_model.model.memory, len(episodes.live)
+        due, inserting = (jnp.where(it, rows, nobody) for it in (choice.is_due, choice.record["insertions"]))
+        places, at = jnp.arange(memory.block), (due, episodes.length[rows])
+        count = jnp.where(choice.block == 0, memory.shape.prompt_latents, memory.shape.inference_latents)
+        ids = memory.latent_ids(choice.block[:, None], places)
+        return episodes.replace(
+            choices={name: put(episodes.choices[name], at, value) for name, value in choice.record.items()},
+            stream=put(episodes.stream, (inserting[:, None], episodes.known[rows, None] + places), ids),
+            unsampled=episodes.unsampled.at[inserting].add(count, mode="drop"),
+        )
+
+    def _weave(
+        self, inputs: DecodeInputs, episodes: Sequences, ahead: PagedAttention, caches: list[KVCache], choice: _Choice
+    ) -> tuple[Sequences, list[KVCache]]:
+        model, params, inserts = self.inference_model.model, inputs.params, choice.record["insertions"]
+        own = slice(len(model.spec.layers), len(model.spec.layers) + len(model.memory.weaver.spec.layers))
+        blank = jnp.zeros((*ahead.offset.shape, model.spec.hidden_size), model.dtype)
+
+        def weave(caches: list[KVCache]) -> tuple[Array, list[KVCache]]:
+            queries = model.queries(params, *jnp.broadcast_arrays(choice.block[..., None], jnp.arange(blank.shape[2])))
+            woven = model.run_weaver(params, flat(queries), flat(positions_of(ahead)), ahead, caches)
+            return model.affine(params["weaver"]["project_out"], woven.hidden).reshape(blank.shape), woven.caches
+
+        latents, written = _only_if(inserts.any(), weave, blank, caches[own])
+        at = jnp.where(inserts, ahead.episode, episodes.live.shape[1]), choice.block
+        episodes = episodes.replace(latents=jax.vmap(put)(episodes.latents, at, latents))
+        return episodes, [*caches[: own.start], *written, *caches[own.stop :]]
+
+
+def _only_if(condition: Array, run: Callable, otherwise: Array, caches: list[KVCache]) -> tuple[Array, list[KVCache]]:
+    """Only the pages pass through the branch, since the prompts would be copied on the way."""
+
+    def whole(pages: list[KVBlocks]) -> list[KVCache]:
+        return [KVCache(cache.prompts, pool) for cache, pool in zip(caches, pages, strict=True)]
+
+    def on_pages(pages: list[KVBlocks]) -> tuple[Array, list[KVBlocks]]:
+        result, changed = run(whole(pages))
+        return result, [cache.pages for cache in changed]
+
+    result, pages = jax.lax.cond(condition, on_pages, lambda pages: (otherwise, pages), [it.pages for it in caches])
+    return result, whole(pages)
+
+
+def _without_latents(episodes: Sequences, attention: PagedAttention, ids: Array) -> PagedAttention:
+    """The trigger counts only tokens. A latent gets a place past every page, and so is not written."""
+    so_far = jnp.cumsum(per_pack(episodes.stream, attention.episode) < 0, axis=2)
+    offset = attention.offset - jnp.take_along_axis(so_far, attention.offset, axis=2, mode="clip")
+    return attention.replace(offset=jnp.where(ids < 0, 2**30, offset))

@@ -1,0 +1,78 @@
+"""Evaluation with a memory, in a run or from its folder, and MemGen's file of answers."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxrl.config.sections import Config
+from jaxrl.data.rows import as_messages, text_of
+from jaxrl.evaluation.evaluator import evaluate_policy, evaluate_saved, write_conversations
+from jaxrl.evaluation.results import EvalResult
+from jaxrl.job.job import EvaluationJob
+from jaxrl.job.storage import RunStorage
+from jaxrl.memgen.algorithms import MemoryTrainer
+from jaxrl.memgen.model_set import MemoryModelSet
+from jaxrl.memgen.saved import SavedMemory
+from jaxrl.models.decoder import Decoder, Params, parameter_shapes
+from jaxrl.models.trainable import by_path, from_paths
+from jaxrl.reporting.estimates import with_failures
+from jaxrl.rollout.inference_model import InferenceModel
+from jaxrl.weights import folders
+from jaxrl.workers.policy import Policy
+
+
+def evaluate_bare(job: EvaluationJob, trainer: MemoryTrainer) -> EvalResult:
+    model, own = trainer.models.model, trainer.models.policy
+    reasoner = Decoder(model.spec, model.dtype, replicates_tower=model.replicates_tower)
+    params = {name: trainer.state.policy.frozen[name] for name in parameter_shapes(model.spec)}
+    policy = Policy(InferenceModel(reasoner), own.sampling, own.kernel)
+    return evaluate_policy(job, policy, params, trainer.reward_state, sum(trainer.plan.always.values()))
+
+
+def evaluate_memory(job: EvaluationJob, trainer: MemoryTrainer, saved: SavedMemory | None = None) -> EvalResult:
+    """Of the trainer's weights, or of what it `saved` earlier in its stage."""
+    weights = trainer.result
+    if saved:
+        own = by_path(weights.trained).items()
+        stored = {path: jax.device_put(saved.tensors[path].astype(it.dtype), it.sharding) for path, it in own}
+        weights = weights._replace(trained=from_paths(stored))
+    return trainer.evaluate(job, weights)
+
+
+def evaluate_saved_memory(config: Config, saved: SavedMemory, output: Path | None) -> EvalResult:
+    def load(job: EvaluationJob) -> tuple[Policy, Params]:
+        models = MemoryModelSet.of(job.config, job.device, job.encoder, saved)
+        return models.policy, models.read_policy(job.mesh, np.random.default_rng(0)).whole
+
+    output = output or RunStorage(config.run.dir).local / "evaluate"
+    return evaluate_saved(saved.applied_to(config), output, saved.origin, load, write_answers)
+
+
+def write_answers(evaluation: EvalResult, folder: Path) -> None:
+    """Writes `conversations.txt` for episodes, and otherwise `answer.json`, in which a dropped prompt scores 0."""
+    answers, lines = evaluation.greedy, list[dict[str, Any]]()
+    assert answers.rollout.turns is not None
+    scores = with_failures(answers.score)
+    for row, text, score, turns in zip(evaluation.rows, answers.texts, scores, answers.rollout.turns, strict=False):
+        insertions = sum(int(turn.choices["insertions"].sum()) for turn in turns)
+        lines.append(
+            {
+                "prompt": "\n\n".join(map(text_of, as_messages(row.prompt))),
+                "solution": row.columns.get(evaluation.answer_column),
+                "completion": text,
+                "metrics": {"accuracy": float(score), "insertions": insertions},
+            }
+        )
+    for dropped in (row for prompts in evaluation.sets.values() for row in prompts.too_long):
+        error = f"{dropped.place} has {dropped.tokens} tokens, more than data.max_prompt_tokens."
+        lines.append({"error": error, "metrics": {"accuracy": 0.0, "insertions": 0}})
+    mean_insertions = float(np.mean([line["metrics"]["insertions"] for line in lines]))
+    lines.append({"summary_metrics": {"accuracy": float(scores.mean()), "insertions": mean_insertions}})
+    with folders.writing(folder):
+        folder.mkdir(exist_ok=True)
+        if not write_conversations(evaluation, folder):
+            text = "".join(json.dumps(line, ensure_ascii=False, default=str) + "\n" for line in lines)
+            (folder / "answer.json").write_text(text, encoding="utf-8", errors="backslashreplace")

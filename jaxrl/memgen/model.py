@@ -1,0 +1,168 @@
+"""A frozen reasoner with a weaver, which makes latents from what the reasoner was fed, and a trigger, which says when.
+
+The reasoner's parameters keep their usual paths. The other two lie under `weaver` and `trigger`, each with a decoder
+as its `body`. A body from the reasoner's own checkpoint holds only its adapters.
+"""
+
+import dataclasses
+import functools
+from typing import Any, Literal, NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxrl.config.memory import MemoryShape, Mode
+from jaxrl.kernels.matmul import project
+from jaxrl.models.decoder import Decoder, DecoderOutput, parameter_shapes
+from jaxrl.models.layers.blocks import Hidden
+from jaxrl.models.spec import LayerSpec, ModelSpec
+from jaxrl.models.trainable import Params, SplitParams, TrainableSpec, by_path, from_paths, held_type, is_draft
+from jaxrl.models.vision.inputs import VisionFeatures
+
+SubmodelName = Literal["weaver", "trigger"]
+# Latents count down from here among the ids of a stream or a pack. Above is `NO_TARGET`.
+FIRST_LATENT = -2
+
+
+class Submodel(NamedTuple):
+    spec: ModelSpec
+    tuning: TrainableSpec
+    is_shared: bool
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MemorySpec:
+    shape: MemoryShape
+    weaver: Submodel
+    trigger: Submodel | None
+    """Only in the mode `learned`."""
+    mode: Mode
+    probability: float = 0.5
+    trains: SubmodelName | None = None
+
+    @property
+    def parts(self) -> dict[SubmodelName, Submodel]:
+        return {"weaver": self.weaver, "trigger": self.trigger} if self.trigger else {"weaver": self.weaver}
+
+    @property
+    def block(self) -> int:
+        """The room for one insertion. Block 0 comes before a reply, and the others within it."""
+        return max(self.shape.prompt_latents, self.shape.inference_latents if self.shape.max_insertions else 0)
+
+    def latent_ids(self, block: Any, place: Any) -> Any:
+        return FIRST_LATENT - (block * self.block + place)
+
+
+class MemoryModel(Decoder):
+    """As a `Decoder` it is the reasoner."""
+
+    memory: MemorySpec = dataclasses.field(kw_only=True)
+
+    @nn.nowrap
+    def weight_shapes(self) -> SplitParams:
+        leaves = {path: leaf.shape for path, leaf in by_path(parameter_shapes(self.spec)).items() if not is_draft(path)}
+        trained: dict[str, Any] = {}
+        for name, part in self.memory.parts.items():
+            body = {} if part.is_shared else body_of(name, parameter_shapes(part.spec))
+            leaves |= {f"{name}/body/{path}": leaf.shape for path, leaf in by_path(body).items()}
+            (trained if name == self.memory.trains else leaves).update(self.own_shapes(name))
+        trained, frozen = (
+            {path: jax.ShapeDtypeStruct(shape, held_type(path, self.dtype)) for path, shape in these.items()}
+            for these in (trained, leaves)
+        )
+        frozen |= dict.fromkeys(self.adapter_scales(), jax.ShapeDtypeStruct((), jnp.float32))
+        frozen["is_delimiter"] = jax.ShapeDtypeStruct((self.spec.vocab_size,), bool)
+        return SplitParams(from_paths(trained), from_paths(frozen))
+
+    @nn.nowrap
+    def own_shapes(self, name: SubmodelName) -> dict[str, tuple[int, ...]]:
+        """Returns, by path, what is trained of a part, and saved."""
+        part, shape, outer = self.memory.parts[name], self.memory.shape, self.spec.hidden_size
+        adapters, width = part.tuning.shapes(parameter_shapes(part.spec), self.dtype).trained, part.spec.hidden_size
+        own = {f"body/{path}": leaf.shape for path, leaf in by_path(adapters).items()}
+        affine = {"decision": (2, width)}
+        if name == "weaver":
+            affine = {"project_in": (width, outer), "project_out": (outer, width)}
+            for kind, count in _query_counts(shape).items():
+                norm = {"scale": (width,), "bias": (width,), "gain": ()} if shape.query_norm else {}
+                own |= {f"{kind}/{leaf}": size for leaf, size in ({"queries": (count, width)} | norm).items()}
+        for module, size in affine.items():
+            own |= {f"{module}/weight": size, f"{module}/bias": size[:1]}
+        return {f"{name}/{path}": size for path, size in own.items()}
+
+    @nn.nowrap
+    def adapter_scales(self) -> list[str]:
+        return [
+            f"{name}/body/{it}/adapter/scale" for name, part in self.memory.parts.items() for it in part.tuning.adapted
+        ]
+
+    @nn.nowrap
+    def layers_in_a_pass(self) -> tuple[LayerSpec, ...]:
+        memory = self.memory
+        if memory.trains == "trigger" and memory.trigger:
+            return memory.trigger.spec.layers
+        return (*self.spec.layers, *memory.weaver.spec.layers)
+
+    @nn.nowrap
+    def fed(
+        self, params: Params, ids: Int[Array, "packs tokens"], vision_features: VisionFeatures | None = None
+    ) -> Hidden:
+        """Returns the reasoner's input embeddings, with the features of pictures. A latent's place holds anything."""
+        embeddings = self.embed(params, jnp.maximum(ids, 0))
+        return vision_features.filled_in(embeddings) if vision_features else embeddings
+
+    @nn.nowrap
+    def affine(self, module: Params, inputs: Hidden) -> Hidden:
+        return project(inputs, module["weight"].astype(self.dtype), self.dtype) + module["bias"].astype(self.dtype)
+
+    @nn.nowrap
+    def queries(self, params: Params, block: Int[Array, "*places"], place: Int[Array, "*places"]) -> Array:
+        """Returns the weaver's input for the latent at each place of each block."""
+
+        def table(own: Params) -> Float[Array, "block width"]:
+            rows = own["queries"].astype(jnp.float32)
+            if self.memory.shape.query_norm:
+                rows = own["gain"] * (jax.nn.standardize(rows, epsilon=1e-5) * own["scale"] + own["bias"])
+            return jnp.pad(rows, ((0, self.memory.block - len(rows)), (0, 0))).astype(self.dtype)
+
+        tables = [table(params["weaver"][kind]) for kind in _query_counts(self.memory.shape)]
+        return jnp.where((block == 0)[..., None], tables[0][place], tables[-1][place])
+
+    @nn.nowrap
+    def run_weaver(self, params: Params, inputs: Hidden, *rest: Any, **options: Any) -> DecoderOutput:
+        return self._decoder("weaver").run(self._body(params, "weaver"), inputs, *rest, **options)
+
+    @nn.nowrap
+    def run_trigger(self, params: Params, ids: Int[Array, "packs tokens"], *rest: Any, **options: Any) -> DecoderOutput:
+        """Its `hidden` are the float32 logits of skipping and of inserting."""
+        model, body = self._decoder("trigger"), self._body(params, "trigger")
+        output, head = model.run(body, model.embed(body, ids), *rest, **options), params["trigger"]["decision"]
+        return output._replace(
+            hidden=project(output.hidden, head["weight"].astype(self.dtype), jnp.float32) + head["bias"]
+        )
+
+    @nn.nowrap
+    def _decoder(self, name: SubmodelName) -> Decoder:
+        return Decoder(self.memory.parts[name].spec, self.dtype, expert_kernel=self.expert_kernel, parent=None)
+
+    @nn.nowrap
+    def _body(self, params: Params, name: SubmodelName) -> Params:
+        # A decoder expects both tables, though these bodies never use a head, nor the weaver an embedding.
+        base = {"embed": params["embed"], "head": params["embed"]}
+        if self.memory.parts[name].is_shared:
+            base |= body_of(name, {key: params[key] for key in parameter_shapes(self.spec) if key in params})
+        return from_paths(by_path(base) | by_path(params[name]["body"]))
+
+
+def body_of(name: SubmodelName, params: Params) -> Params:
+    """Returns what a part uses of a whole model."""
+    used = ("layer_", "norm", "embed") if name == "trigger" else ("layer_", "norm")
+    return {key: module for key, module in params.items() if key.startswith(used)}
+
+
+@functools.cache
+def _query_counts(shape: MemoryShape) -> dict[str, int]:
+    counts = {"prompt": shape.prompt_latents, "inference": shape.inference_latents if shape.max_insertions else 0}
+    return {kind: count for kind, count in counts.items() if count}

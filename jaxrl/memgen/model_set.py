@@ -1,0 +1,162 @@
+"""A memory's three models, described but not yet read, and the weights that they start from."""
+
+import dataclasses
+import functools
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxrl.config.memory import MemoryConfig
+from jaxrl.config.sections import Config
+from jaxrl.data.encoder import PromptEncoder
+from jaxrl.errors import ConfigError, ModelError, error_prefix
+from jaxrl.job.job import check_vocabulary
+from jaxrl.memgen.decoding import MemoryInferenceModel
+from jaxrl.memgen.model import MemoryModel, MemorySpec, Submodel, SubmodelName, body_of
+from jaxrl.memgen.policies import TriggerPolicy, WeaverPolicy
+from jaxrl.memgen.saved import MemoryMetadata, SavedMemory
+from jaxrl.models.decoder import placed_weights
+from jaxrl.models.trainable import SplitParams, TrainableSpec, by_path
+from jaxrl.rollout.sampling import SamplingParams
+from jaxrl.sharding.devices import Device
+from jaxrl.sharding.multihost import fetch
+from jaxrl.weights.checksums import fingerprint_tensors
+from jaxrl.weights.config import LoraConfig
+from jaxrl.weights.loader import read_model
+from jaxrl.weights.saved_model import SavedModel
+from jaxrl.weights.trainable import choose_tuning, read_weights
+from jaxrl.workers.model_set import ModelSet, choose_kernels, open_model
+
+
+@dataclasses.dataclass(frozen=True)
+class MemoryModelSet(ModelSet):
+    """`saved` has the weaver and the trigger too, if they have checkpoints of their own."""
+
+    start: SavedMemory | None = dataclasses.field(default=None, compare=False)
+    encoder: PromptEncoder = dataclasses.field(kw_only=True, compare=False)
+
+    @classmethod
+    def of(
+        cls,
+        config: Config,
+        device: Device,
+        encoder: PromptEncoder,
+        start: SavedMemory | None,
+        trains: SubmodelName | None = None,
+        *,
+        weights: bool = True,
+    ) -> "MemoryModelSet":
+        settings, is_supervised = config.memory, bool(trains) and config.algorithm.is_supervised
+        saved, parts = {"model": open_model(config, weights=weights)}, {}
+        mode = "learned" if trains == "trigger" else settings.mode or "always"
+        if mode == "learned" and trains != "trigger" and not (start and start.has("trigger")):
+            raise ConfigError("memory.mode is learned, but no trigger has been trained. Run the stage trigger_grpo.")
+        for name in ("weaver", "trigger") if mode == "learned" else ("weaver",):
+            if path := getattr(settings, name):
+                with error_prefix(f"memory.{name}"):
+                    saved[name] = SavedModel.open(path, weights=weights)
+                    if name == "trigger":
+                        check_vocabulary(saved[name], encoder)
+            own = saved.get(name, saved["model"])
+            spec = dataclasses.replace(own.spec, draft=None)
+            parts[name] = Submodel(spec, _adapters(own, settings), is_shared=own.origin == saved["model"].origin)
+        memory = MemorySpec(
+            shape=settings.shape,
+            weaver=parts["weaver"],
+            trigger=parts.get("trigger"),
+            mode=mode,
+            probability=settings.probability,
+            trains=trains,
+        )
+        tuning = dataclasses.replace(parts["weaver"].tuning, dropout=settings.dropout * is_supervised)
+        spec, dtype = dataclasses.replace(saved["model"].spec, draft=None), device.compute_type(config.model.dtype)
+        kernels = choose_kernels(config, device, *saved.values(), checked=weights)
+        model = MemoryModel(spec, dtype, tuning, config.vision.replicate, kernels.experts, memory=memory)
+        policy = (TriggerPolicy if trains == "trigger" else WeaverPolicy)(
+            MemoryInferenceModel(model),
+            SamplingParams() if is_supervised else SamplingParams.of(config.rollout),
+            kernels.attention,
+        )
+        models = cls(policy, saved=saved, start=start, encoder=encoder)
+        if start and weights:
+            start.check_models(models.checksums, saved)
+        return models
+
+    @functools.cached_property
+    def is_delimiter(self) -> np.ndarray:
+        """It takes decoding the whole vocabulary, which checks and plans have no need of."""
+        texts = self.encoder.decode([[id_] for id_ in range(self.model.spec.vocab_size)])
+        return np.array([text.endswith(self.model.memory.shape.delimiters) for text in texts])
+
+    @property
+    def model(self) -> MemoryModel:
+        assert isinstance(self.policy.model, MemoryModel)
+        return self.policy.model
+
+    def read_policy(self, mesh: Mesh, rng: np.random.Generator) -> SplitParams:
+        model, shape, leaves = self.model, self.model.memory.shape, dict[str, Any]()
+        for name, part in model.memory.parts.items():
+            leaves |= self._own_tensors(name, rng)
+            if not part.is_shared:
+                with error_prefix(f"memory.{name}"):
+                    body = body_of(name, read_model(self.saved[name], mesh, model.dtype, for_sampling=True))
+                leaves |= by_path({name: {"body": body}})
+        leaves |= dict.fromkeys(model.adapter_scales(), np.array(shape.alpha / shape.rank))
+        leaves["is_delimiter"] = self.is_delimiter
+        shapes = placed_weights(model, mesh, "float32")
+        with error_prefix("model.path"):
+            return read_weights(self.saved["model"], shapes, mesh, lambda path, _: leaves[path])
+
+    def _own_tensors(self, name: SubmodelName, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        shapes = self.model.own_shapes(name)
+        if self.start is None or (name == self.model.memory.trains == "trigger" and not self.start.has(name)):
+            return {path: _fresh(path, shapes, rng) for path in shapes}
+        stored = {path: tensor for path, tensor in self.start.tensors.items() if path.startswith(f"{name}/")}
+        for path in sorted(shapes.keys() | stored.keys()):
+            if (found := stored[path].shape if path in stored else None) != shapes.get(path):
+                raise ModelError(
+                    f"{self.start.origin} does not fit its models: {path} should be {shapes.get(path, 'absent')}, "
+                    f"but is {'missing' if found is None else found}."
+                )
+        return stored
+
+    def as_saved(self, weights: SplitParams) -> SavedMemory:
+        """What is not being trained is taken from the start, where it is still in float32."""
+        memory, start = self.model.memory, self.start
+        origins: dict[str, str] = {
+            name: self.saved[name].origin for name in ("weaver", "trigger") if name in self.saved
+        }
+        description = MemoryMetadata(
+            reasoner=self.saved["model"].origin,
+            shape=memory.shape.model_copy(update=origins),
+            mode=memory.mode,
+            probability=memory.probability,
+            checksums=self.checksums,
+        )
+        trained = {path: fetch(leaf) for path, leaf in by_path(weights.trained).items()}
+        return SavedMemory(description, (start.tensors if start else {}) | trained)
+
+    def describe_policy(self, folder: Path, weights: SplitParams) -> None:
+        self.as_saved(weights).write(folder)
+
+    def fingerprints(self) -> dict[str, str]:
+        return super().fingerprints() | (
+            {"the memory before": fingerprint_tensors(self.start.tensors)} if self.start else {}
+        )
+
+
+def _adapters(saved: SavedModel, settings: MemoryConfig) -> TrainableSpec:
+    try:
+        return choose_tuning(saved, LoraConfig(rank=settings.rank, alpha=settings.alpha, targets=settings.targets), ())
+    except ConfigError as error:
+        raise ConfigError(str(error).replace("lora.targets", "memory.targets")) from None
+
+
+def _fresh(path: str, shapes: dict[str, tuple[int, ...]], rng: np.random.Generator) -> np.ndarray:
+    """With its head at 0, a new trigger inserts half the time when it is sampled, and always when it is greedy."""
+    module, _, leaf = path.rpartition("/")
+    if leaf == "a" or "/project_" in module:
+        return rng.uniform(-1, 1, shapes[path]) / np.sqrt(shapes.get(f"{module}/weight", shapes[path])[1])
+    return rng.normal(size=shapes[path]) if leaf == "queries" else np.full(shapes[path], leaf in ("scale", "gain"))

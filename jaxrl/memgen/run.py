@@ -1,0 +1,230 @@
+"""A memory's whole run: its stages in order, each starting from the best of the one before."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from jaxrl.checkpoint.changes import Versions
+from jaxrl.checkpoint.start import with_fixed_start
+from jaxrl.checkpoint.state import read_progress
+from jaxrl.config.memory import STAGES
+from jaxrl.config.sections import Config
+from jaxrl.data.datasets import DataSets
+from jaxrl.data.prompts import PromptBatch, encode_all
+from jaxrl.errors import ConfigError, FolderError, error_prefix
+from jaxrl.job.job import EvaluationJob, Job, as_questions, open_evaluation
+from jaxrl.memgen.algorithms import MemoryTrainer
+from jaxrl.memgen.evaluation import evaluate_bare, evaluate_memory, write_answers
+from jaxrl.memgen.model_set import MemoryModelSet
+from jaxrl.memgen.saved import SavedMemory
+from jaxrl.memgen.stages import TrainingStage, stages_of
+from jaxrl.reporting import console
+from jaxrl.sharding import multihost
+from jaxrl.sharding.devices import Device
+from jaxrl.training.dry_run import dry_run
+from jaxrl.training.loop import Callback, Course, print_accuracy
+from jaxrl.training.run_folder import RunFolder
+from jaxrl.weights import folders
+from jaxrl.weights.atomic import staged
+from jaxrl.workers.progress import StepSchedule
+from jaxrl.workers.update import Metrics
+
+
+def run_stages(config: Config, callbacks: Sequence[Callback] = ()) -> Path:
+    """Returns the folder of the saved memory. If a callback ends the run, that is the best of its stage so far."""
+    given, start = with_fixed_start(config), SavedMemory.find(config.model.path)
+    config = start.applied_to(given) if start else given
+    stages = stages_of(config, start)
+    stage_folders = [RunFolder(stage.config, stage.name, whole=given) for stage in stages]
+    with stage_folders[0].locked():
+        return _train(config, start, stages, stage_folders, callbacks)
+
+
+def _train(
+    config: Config,
+    start: SavedMemory | None,
+    stages: list[TrainingStage],
+    stage_folders: list[RunFolder],
+    callbacks: Sequence[Callback],
+) -> Path:
+    modules = dict[str, ModuleType]()
+    tests = open_evaluation(config, DataSets(config.data, config.run.seed, modules, vision=config.vision))
+    opened = [_open(stage, start, modules, tests) for stage in stages]
+    _check_order(stage_folders, [job for job, _ in opened])
+    for folder, (job, _) in zip(stage_folders, opened, strict=True):
+        folder.versions = Versions.of(job, tests)
+    tests.reward_manager.load(0)
+    first_step, stopped_by_callback = 0, False
+    for stage, folder, (job, validation) in zip(stages, stage_folders, opened, strict=True):
+        folder.run_logger.first_step = first_step
+        if not _is_finished(folder, job) or (stage is stages[-1] and _was_evaluated_otherwise(folder)):
+            models = MemoryModelSet.of(job.config, job.device, job.encoder, start, stage.trains)
+            console.print_message(
+                f"Stage {stage.name}, with {len(validation.ids):,} rows to choose its best checkpoint by."
+            )
+            course = StageLoop(MemoryTrainer(job, folder, models), folder, tests, validation)
+            course.run([functools.partial(_as_logged, it, stage.name, first_step) for it in callbacks])
+            stopped_by_callback = course.stopped_by_callback
+            del course  # Its weights have to make room for the next stage's.
+        start, first_step = _best(folder), first_step + folder.checkpoints.step
+        if stopped_by_callback:
+            break
+    assert start is not None
+    with staged(path := stage_folders[0].path / "memory", replace=True) as unfinished:
+        start.write(unfinished)
+    if tests.eval_sets:
+        print_accuracy(stage_folders[0].rewind_metrics(first_step), stage_folders[0])
+    console.print_message(f"The memory is in {path}")
+    return path
+
+
+def _as_logged(callback: Callback, stage: str, first_step: int, line: Metrics) -> bool | None:
+    """The log counts steps through all stages."""
+    place: dict[str, Any] = {"stage": stage, "step": first_step + line["step"]}
+    return callback(line | place)
+
+
+def plan_stages(config: Config, device_count: int | None, device_gib: float | None) -> None:
+    """`--dry-run`, for each stage."""
+    start = SavedMemory.find(config.model.path)
+    for stage in stages_of(start.applied_to(config) if start else config, start):
+        console.print_message(f"Stage {stage.name}:")
+        with error_prefix(f"memory.stages.{stage.name}", ConfigError):
+            models = functools.partial(_described, stage, start)
+            dry_run(stage.config, device_count, device_gib, _data_of(stage, {}), models)
+
+
+def _described(stage: TrainingStage, start: SavedMemory | None, device: Device, job: Job) -> MemoryModelSet:
+    return MemoryModelSet.of(stage.config, device, job.encoder, start, stage.trains, weights=False)
+
+
+def _data_of(stage: TrainingStage, modules: dict[str, ModuleType]) -> DataSets:
+    config, memory = stage.config, stage.config.memory
+    validation = memory.validation, memory.max_validation_rows
+    return DataSets(config.data, config.run.seed, modules, *validation, vision=config.vision)
+
+
+def _open(
+    stage: TrainingStage, start: SavedMemory | None, modules: dict[str, ModuleType], tests: EvaluationJob
+) -> tuple[Job, PromptBatch[Any]]:
+    """Returns the stage's job, and its validation rows under the same filter as the rows that it trains on."""
+    with error_prefix(f"memory.stages.{stage.name}", ConfigError):
+        # The test data is no stage's, and is never filtered by a stage's limit.
+        job = Job.open(stage.config, sets := _data_of(stage, modules), evaluates=False)
+        _described(stage, start, job.device, job)
+    if (job.config.rewards, job.config.scoring) == (tests.config.rewards, tests.config.scoring):
+        job = dataclasses.replace(
+            job, reward_manager=tests.reward_manager
+        )  # A scorer holds its reward models' weights.
+    rows = (
+        sets.validation
+        if job.config.algorithm.is_supervised
+        else as_questions(sets.validation, job.config, job.encoder)
+    )
+    return job, dataclasses.replace(encode_all(rows, job.stream.encode, job.stream.limit), left_out=())
+
+
+def _is_finished(folder: RunFolder, job: Job) -> bool:
+    """A last evaluation that failed is still to be done."""
+    schedule = StepSchedule(job.config, len(job.stream.rows))
+    checkpoints = folder.checkpoints
+    return bool(
+        checkpoints.latest
+        and checkpoints.kept[checkpoints.step].is_last
+        and schedule.is_finished(read_progress(checkpoints.latest))
+    )
+
+
+def _was_evaluated_otherwise(folder: RunFolder) -> bool:
+    return folder.checkpoints.kept[folder.checkpoints.step].evaluation != folder.versions.evaluation
+
+
+def _check_order(stage_folders: list[RunFolder], jobs: list[Job]) -> None:
+    names = [folder.checkpoints.path.name for folder in stage_folders]
+    saved = {name: folders.checkpoints_in(stage_folders[0].checkpoints.path.with_name(name)) for name in STAGES}
+    begun = {name for name, paths in saved.items() if paths and int(paths[-1].name)}
+    done = next(
+        (at for at, pair in enumerate(zip(stage_folders, jobs, strict=True)) if not _is_finished(*pair)), len(names)
+    )
+    if others := sorted(begun - set(names[: done + 1])):
+        raise FolderError(
+            f"run.dir ({stage_folders[0].path}) holds the stage {others[0]}, which these stages would have to redo or "
+            "leave out. Choose another run.dir; to start from this run's memory, give it as model.path."
+        )
+
+
+def _best(folder: RunFolder) -> SavedMemory:
+    """If no validation had a score, the newest will do."""
+    checkpoints = folder.checkpoints
+    checkpoints.wait()
+    best = SavedMemory.find(
+        checkpoints.path / str(checkpoints.step if checkpoints.best_step is None else checkpoints.best_step)
+    )
+    assert best is not None
+    return best
+
+
+@dataclasses.dataclass
+class StageLoop(Course):
+    trainer: MemoryTrainer
+    tests: EvaluationJob
+    validation: PromptBatch[Any]
+
+    def __post_init__(self) -> None:
+        """Every stage's versions were taken before the first one ran."""
+
+    @property
+    def has_eval(self) -> bool:
+        return True
+
+    def was_evaluated(self, line: Metrics) -> bool:
+        if self._is_finished:
+            return _is_finished(self.folder, self.trainer.job)
+        return "eval/length" in line or "validation/best_step" in line
+
+    def prepare(self) -> None:
+        """What a stage starts from is its first candidate."""
+        if not self.trainer.state.step:
+            self.folder.save(self.trainer.models, self.trainer.state, self._validate(), block=False)
+
+    def export(self) -> None:
+        """Only the whole run has a result."""
+
+    def evaluate(self) -> Metrics:
+        """The test data sees the bare reasoner first, then the weights as they are, and at a stage's end its best."""
+        trainer, step, checkpoints = self.trainer, self.trainer.state.step, self.folder.checkpoints
+        if not step:
+            return self.report(evaluate_bare(self.tests, trainer)) if self.tests.eval_sets else {}
+        metrics = self._validate()
+        best_step = (
+            step if checkpoints.would_be_best(metrics) or checkpoints.best_step is None else checkpoints.best_step
+        )
+        if self.tests.eval_sets:
+            best = _best(self.folder) if self._is_finished and best_step != step else None
+            evaluation = evaluate_memory(self.tests, trainer, best)
+            metrics |= self.report(evaluation)
+            multihost.on_first(lambda: write_answers(evaluation, self.folder.storage.local / "evaluate"))
+        return metrics | {"validation/best_step": self.folder.run_logger.first_step + best_step}
+
+    def examine_checkpoint(self, step: int) -> Metrics:
+        """A stage's best is chosen by validation, whose loss no reward changes."""
+        checkpoints = self.folder.checkpoints
+        if self.trainer.job.config.algorithm.is_supervised:
+            return {"validation/loss": checkpoints.kept[step].metrics.get("validation/loss", math.nan)}
+        evaluation = self.trainer.evaluate_checkpoint(checkpoints.path / str(step), self._validation_job)
+        return {"validation/reward": evaluation.metrics["eval/reward"]}
+
+    @property
+    def _validation_job(self) -> EvaluationJob:
+        return dataclasses.replace(self.trainer.job, eval_sets={"validation": self.validation})
+
+    def _validate(self) -> Metrics:
+        trainer, job = self.trainer, self.trainer.job
+        if job.config.algorithm.is_supervised:
+            return {"validation/loss": trainer.mean_loss(self.validation.ids)}
+        evaluation = evaluate_memory(self._validation_job, trainer)
+        return {"validation/reward": evaluation.metrics["eval/reward"]}

@@ -1,0 +1,66 @@
+"""A decoder layer, and the draft head that is built around one."""
+
+import functools
+from typing import Any
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool
+
+from jaxrl.kernels.experts import ExpertKernel
+from jaxrl.models.layers.blocks import MLP, AttentionBackend, Hidden, Linear, RMSNorm, SelfAttention
+from jaxrl.models.layers.moe import Choices, MoE, Routing
+from jaxrl.models.rope import RotaryEmbedding
+from jaxrl.models.spec import LayerSpec
+from jaxrl.sharding.rules import BATCH, constrain
+
+
+class DecoderLayer(nn.Module):
+    spec: LayerSpec
+    expert_kernel: ExpertKernel = "plain"
+
+    @nn.compact
+    def __call__(
+        self,
+        hidden: Hidden,
+        rotate: RotaryEmbedding,
+        attend: AttentionBackend,
+        cache: Any,
+        replay: Choices | None = None,
+        is_visual: Bool[Array, "packs tokens"] | None = None,
+    ) -> tuple[Hidden, Any, Routing | None]:
+        spec, routing = self.spec, None
+        mixture = functools.partial(MoE, kernel=self.expert_kernel, is_decoding=cache is not None)
+        normed = RMSNorm(spec.norm_eps, name="attention_norm")(hidden)
+        attended, cache = SelfAttention(spec, name="attention")(normed, rotate, attend, cache)
+        hidden = constrain(hidden + attended, BATCH)
+        normed = RMSNorm(spec.norm_eps, name="mlp_norm")(hidden)
+        if spec.experts and spec.visual_experts and is_visual is not None:
+            update, of_text = mixture(spec.experts, name="mlp")(normed, replay, ~is_visual)
+            seen, of_media = mixture(spec.visual_experts, name="visual_mlp")(normed, replay, is_visual)
+            update += seen
+            routing = jax.tree.map(functools.partial(jnp.where, is_visual[..., None]), of_media, of_text)
+        elif spec.experts:
+            update, routing = mixture(spec.experts, name="mlp")(normed, replay)
+        else:
+            update = MLP(spec.mlp_size, spec.mlp_bias, name="mlp")(normed)
+        return constrain(hidden + update, BATCH), cache, routing
+
+
+class DraftHead(nn.Module):
+    """Multi-token prediction (arXiv:2412.19437): from a token and the state that predicted it, the token after."""
+
+    spec: LayerSpec
+    expert_kernel: ExpertKernel = "plain"
+
+    @nn.compact
+    def __call__(
+        self, embeddings: Hidden, previous: Hidden, rotate: RotaryEmbedding, attend: AttentionBackend, cache: Any
+    ) -> tuple[Hidden, Hidden, Any]:
+        """Returns the normed state for the model's head, the state to draft on from, and the cache."""
+        eps = self.spec.norm_eps
+        both = RMSNorm(eps, name="embed_norm")(embeddings), RMSNorm(eps, name="state_norm")(previous)
+        merged = Linear(self.spec.hidden_size, name="merge")(jnp.concatenate(both, axis=-1))
+        state, cache, _ = DecoderLayer(self.spec, self.expert_kernel, name="layer")(merged, rotate, attend, cache)
+        return RMSNorm(eps, name="norm")(state), state, cache

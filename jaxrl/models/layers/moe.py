@@ -1,0 +1,77 @@
+"""A mixture of experts, in place of a layer's MLP. One router serves every family."""
+
+from typing import NamedTuple
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxrl.kernels.experts import ExpertKernel, ExpertWeights, apply_experts
+from jaxrl.kernels.matmul import project
+from jaxrl.models.layers.blocks import MLP, Hidden, matrix_init
+from jaxrl.models.spec import ExpertsSpec
+
+Choices = Int[Array, "packs tokens k"]
+
+
+class Routing(NamedTuple):
+    logits: Float[Array, "packs tokens experts"]
+    chosen: Choices
+    """The router's own choice, also where another was replayed."""
+
+
+class Router(nn.Module):
+    spec: ExpertsSpec
+
+    @nn.compact
+    def __call__(
+        self, hidden: Hidden, replay: Choices | None
+    ) -> tuple[Float[Array, "packs tokens k"], Choices, Routing]:
+        """Returns the gates and the experts to use: those of `replay`, except where it is negative."""
+        spec = self.spec
+        weight = self.param("weight", matrix_init, (spec.count, hidden.shape[-1]))
+        logits = project(hidden.astype(jnp.float32), weight.astype(jnp.float32), jnp.float32)
+        scores = jax.nn.sigmoid(logits) if spec.sigmoid else jax.nn.softmax(logits)
+        ranking = scores + self.param("correction", nn.initializers.zeros, (spec.count,)) if spec.corrected else scores
+        _, own = jax.lax.top_k(_within_best_groups(jax.lax.stop_gradient(ranking), spec), spec.top_k)
+        chosen = own if replay is None else jnp.where(replay < 0, own, replay)
+        gates = jnp.take_along_axis(scores, chosen, axis=-1)
+        if spec.norm_floor is not None:
+            gates /= jnp.maximum(gates.sum(-1, keepdims=True), spec.norm_floor)
+        return gates * spec.scale, chosen, Routing(logits, own)
+
+
+def _within_best_groups(ranking: Float[Array, "*tokens experts"], spec: ExpertsSpec) -> Array:
+    """Rules out all but the groups of experts whose two best rank highest."""
+    if spec.top_groups == spec.groups:
+        return ranking
+    grouped = ranking.reshape(*ranking.shape[:-1], spec.groups, -1)
+    _, best = jax.lax.top_k(jax.lax.top_k(grouped, 2)[0].sum(-1), spec.top_groups)
+    is_kept = (best[..., None] == jnp.arange(spec.groups)).any(-2)
+    return jnp.where(is_kept[..., None], grouped, -jnp.inf).reshape(ranking.shape)
+
+
+class MoE(nn.Module):
+    spec: ExpertsSpec
+    kernel: ExpertKernel = "plain"
+    is_decoding: bool = False
+
+    @nn.compact
+    def __call__(
+        self, hidden: Hidden, replay: Choices | None, is_mine: Bool[Array, "packs tokens"] | None = None
+    ) -> tuple[Hidden, Routing]:
+        """Tokens outside `is_mine` go through the shared MLP alone."""
+        gates, chosen, routing = Router(self.spec, name="router")(hidden, replay)
+        chosen = chosen if is_mine is None else jnp.where(is_mine[..., None], chosen, -1)
+        stacks = self.variable("params", "experts", self._init_experts, hidden.shape[-1]).value
+        experts = ExpertWeights(*(stacks[name]["weight"] for name in ExpertWeights._fields))
+        mixed = apply_experts(hidden, gates, chosen, experts, self.kernel, is_decoding=self.is_decoding)
+        if self.spec.shared_width:
+            mixed += MLP(self.spec.shared_width, use_bias=False, name="shared")(hidden)
+        return mixed, routing
+
+    def _init_experts(self, hidden_size: int) -> dict[str, dict[str, Array]]:
+        inward, outward = (self.spec.width, hidden_size), (hidden_size, self.spec.width)
+        shapes = zip(ExpertWeights._fields, (inward, inward, outward), strict=True)
+        return {name: {"weight": matrix_init(self.make_rng("params"), (self.spec.count, *it))} for name, it in shapes}

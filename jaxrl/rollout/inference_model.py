@@ -1,0 +1,127 @@
+"""The form in which the sampler runs a model: its weights, its caches, and what it records."""
+
+import dataclasses
+import functools
+import re
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from jaxrl.kernels.quantised import Int8
+from jaxrl.models.decoder import Decoder, weight_shapes
+from jaxrl.models.layers.blocks import FUSED
+from jaxrl.models.spec import LayerSpec
+from jaxrl.models.trainable import Params, SplitParams, by_path, from_paths, is_draft, is_layers_matrix
+from jaxrl.rollout.config import DraftConfig, RolloutConfig
+from jaxrl.sharding.devices import oom_hint
+from jaxrl.sharding.mesh import AnyMesh
+from jaxrl.sharding.rules import bytes_per_device, parameter_shardings, placed
+
+
+@dataclasses.dataclass(frozen=True)
+class InferenceModel:
+    model: Decoder
+    int8: bool = False
+    draft_tokens: int = 0
+    draft_int8: bool = False
+    records_routing: bool = False
+    fuses: bool = False
+    """Whether projections of one input are stacked into one matrix, so that a token takes fewer kernels."""
+
+    @classmethod
+    def of(
+        cls, model: Decoder, rollout: RolloutConfig, draft: DraftConfig, *, may_fuse: bool = False
+    ) -> "InferenceModel":
+        draft_scheme = rollout.quantization if draft.quantization == "same" else draft.quantization
+        # The stacked copy takes the room of the gradient, so only where all weights have one.
+        fuses = may_fuse and not model.tuning.is_partial and not rollout.quantization
+        return cls(model, bool(rollout.quantization), draft.tokens, bool(draft_scheme), rollout.routing_replay, fuses)
+
+    @property
+    def cached_layers(self) -> tuple[LayerSpec, ...]:
+        spec = self.model.spec
+        return (*spec.layers, spec.draft) if self.draft_tokens and spec.draft else spec.layers
+
+    @property
+    def tokens_per_slot(self) -> int:
+        """The most places in an episode's pages that one step writes to."""
+        return self.draft_tokens + 1
+
+    def stream_width(self, config: RolloutConfig, longest_context: int) -> int:
+        """Returns the room that an episode needs for its `stream`. `longest_context` is 0 for single turns."""
+        return longest_context and longest_context + config.max_new_tokens
+
+    def own_fields(self, array: Callable[..., Any], actions: int) -> dict[str, Any]:
+        """Returns the optional fields of `Episodes` that its step uses. `array` takes one episode's shape."""
+        return {}
+
+    @property
+    def routing_shape(self) -> tuple[int, int]:
+        """What is recorded for a token: the experts that it chose in each mixture."""
+        mixtures = self.model.spec.mixtures
+        return (len(mixtures), mixtures[0].top_k) if self.records_routing else (0, 0)
+
+    def shapes(self, mesh: AnyMesh) -> Params:
+        """Returns the shapes and shardings of the sampler's parameters."""
+        return placed(_shapes(self), mesh, for_sampling=True)
+
+    def params(self, weights: SplitParams, mesh: Mesh) -> Params:
+        """Returns the sampler's parameters from the trainer's. A leaf that already has its form is not copied."""
+        leaves = self._used(weights.whole)
+        changed = from_paths({path: leaves[path] for path in self._copied(mesh)})
+        with oom_hint("making the sampler's weights", "raise mesh.tensor"):
+            converted = by_path(_converted(self, mesh, changed)) if changed else {}
+        return from_paths({path: leaf for path, leaf in leaves.items() if not self._fused_path(path)} | converted)
+
+    def quantised_leaf(self, leaf: jax.Array, path: str, mesh: Mesh) -> Int8:
+        # Under the first layer's name, so that like layers share a program.
+        path = re.sub(r"layer_\d+", "layer_0", path)
+        return by_path(_converted(self, mesh, from_paths({path: leaf})))[path]
+
+    def copied_bytes(self, mesh: AnyMesh) -> int:
+        shapes = by_path(self.shapes(mesh))
+        return bytes_per_device([shapes[path] for path in {self._fused_path(it) or it for it in self._copied(mesh)}])
+
+    def quantises(self, path: str) -> bool:
+        return is_layers_matrix(path) and (self.draft_int8 if is_draft(path) else self.int8)
+
+    def _used(self, params: Params) -> dict[str, Any]:
+        return {path: leaf for path, leaf in by_path(params).items() if self.draft_tokens or not is_draft(path)}
+
+    def _copied(self, mesh: AnyMesh) -> list[str]:
+        weights = weight_shapes(self.model)
+        trainers, samplers = (by_path(placed(weights.trained, mesh, for_sampling=it)) for it in (False, True))
+        gathered = {path for path, it in trainers.items() if bytes_per_device(it) != bytes_per_device(samplers[path])}
+        used = self._used(weights.whole)
+        return [path for path in used if self.quantises(path) or self._fused_path(path) or path in gathered]
+
+    def _fused_path(self, path: str) -> str | None:
+        """Returns the path of the stack that this leaf becomes part of, if any."""
+        found = re.fullmatch(r"(layer_\d+/(?:attention|mlp|mlp/shared))/(\w+)/(weight|bias)", path)
+        if not (self.fuses and found):
+            return None
+        return next((f"{found[1]}/{name}/{found[3]}" for name, parts in FUSED.items() if found[2] in parts), None)
+
+    def _in_own_form(self, params: Params) -> Params:
+        leaves, converted = self._used(params), {}
+        for path, leaf in leaves.items():
+            if (fused := self._fused_path(path)) is None:
+                converted[path] = Int8.of(leaf) if self.quantises(path) else leaf
+            elif fused not in converted:
+                module, name, kind = fused.rsplit("/", 2)
+                converted[fused] = jnp.concatenate([leaves[f"{module}/{part}/{kind}"] for part in FUSED[name]])
+        return from_paths(converted)
+
+
+@functools.lru_cache(maxsize=16)
+def _shapes(inference_model: InferenceModel) -> Params:
+    return jax.eval_shape(inference_model._in_own_form, weight_shapes(inference_model.model).whole)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _converted(inference_model: InferenceModel, mesh: Mesh, params: Params) -> Params:
+    params = inference_model._in_own_form(params)
+    return jax.lax.with_sharding_constraint(params, parameter_shardings(params, mesh, for_sampling=True))

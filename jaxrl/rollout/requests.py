@@ -1,0 +1,154 @@
+"""The host's records of a rollout: which prompt is in which entry of the prompt pool, and what has come back."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Container, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from jaxrl.data.batch import Completions, pad_to_width
+from jaxrl.data.packing import PromptGroup, lay_out, shared_opening
+from jaxrl.data.vision.media_tokens import MediaLayout
+from jaxrl.models.vision.inputs import VisionFeatures
+from jaxrl.rollout.decode_step import PrefillBatch
+from jaxrl.rollout.sizes import EngineSizes
+from jaxrl.rollout.state import Sequences
+from jaxrl.rollout.stops import StopCriteria
+from jaxrl.sharding.multihost import fetch, place
+
+
+@dataclasses.dataclass(frozen=True)
+class Rollout(Completions):
+    log_probs: Float[np.ndarray, "episodes actions"]
+    entropy: Float[np.ndarray, "episodes actions"]
+    truncated: Bool[np.ndarray, "episodes"]
+    """The last turn reached the limit without a stop."""
+    drafts: Int[np.ndarray, "episodes 2"]
+    """How many tokens were drafted, and how many of those kept."""
+    episode_results: np.ndarray | None = None
+    """For each episode with an environment, its `Outcome`."""
+
+    def take(self, episodes: Int[np.ndarray, "prompts group"]) -> "Rollout":
+        """Each row of `episodes` becomes a group, and has to come from one."""
+        prompts = [self.prompts[first // self.group_size] for first in episodes[:, 0]]
+        return Rollout(prompts, **jax.tree.map(lambda array: array[episodes.ravel()], self._arrays))
+
+    @staticmethod
+    def join(parts: Sequence["Rollout"]) -> "Rollout":
+        width = max(part.tokens.shape[1] for part in parts)
+        arrays = (pad_to_width(part._arrays, width) | {"drafts": part.drafts} for part in parts)
+        prompts = [prompt for part in parts for prompt in part.prompts]
+        return Rollout(prompts, **jax.tree.map(lambda *arrays: np.concatenate(arrays), *arrays))
+
+    @property
+    def _arrays(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.name != "prompts"}
+
+
+class RequestTracker:
+    """Lets prompts in as entries come free. A subclass says when an episode is over, and keeps its results."""
+
+    def __init__(self, prompts: Sequence[Sequence[int]], sizes: EngineSizes, stops: StopCriteria, min_new_tokens: int):
+        self._prompts, self._sizes, self._shared = prompts, sizes, shared_opening(prompts)
+        self._waiting = collections.deque(range(len(prompts)))
+        self._held = np.full((sizes.shards, sizes.prompts), -1)
+        self._stops, self._min_new_tokens = stops, min_new_tokens
+        self._checked = np.full(len(prompts) * sizes.group_size, min_new_tokens)
+        self._string_end = np.zeros_like(self._checked)
+
+    @property
+    def is_done(self) -> bool:
+        return not self._waiting and bool((self._held < 0).all())
+
+    @property
+    def can_admit(self) -> bool:
+        """Whether prompts wait, and enough entries are free to make a call worth it."""
+        sizes = self._sizes
+        worth_a_call = min(sizes.prefill_tokens // sizes.prompt_width, -(-len(self._waiting) // sizes.shards))
+        return bool(self._waiting) and (self._held < 0).sum(1).max() >= worth_a_call
+
+    def admit(self, see: Callable[[MediaLayout], VisionFeatures | None], own: Container[int] | None) -> PrefillBatch:
+        """Returns the next prompts to compute, laid out for the shards in `own`, or else for all."""
+        sizes, shared, free = self._sizes, len(self._shared), [np.flatnonzero(held < 0) for held in self._held]
+        shape = sizes.shards, sizes.prefill_prompts
+        places, number = np.zeros((*shape, sizes.prompt_width), np.int32), np.zeros(shape, np.int32)
+        length, entry = np.ones(shape, np.int32), np.full(shape, sizes.prompts, np.int32)
+        contents: list[list[PromptGroup]] = [[] for _ in free]
+        filled, owner = [shared] * sizes.shards, np.full((sizes.shards, sizes.prefill_tokens), -1)
+        for _, shard in np.ndindex(shape[::-1]):
+            if not self._waiting:
+                break
+            prompt, place = self._prompts[self._waiting[0]], len(contents[shard])
+            start, end = filled[shard], filled[shard] + len(prompt) - shared
+            if place < len(free[shard]) and end <= sizes.prefill_tokens:
+                at = shard, place
+                length[at], entry[at], number[at] = len(prompt), free[shard][place], self._waiting.popleft()
+                places[at][: len(prompt)] = np.r_[:shared, start:end]
+                contents[shard].append(PromptGroup(prompt[shared:], {}))
+                filled[shard], self._held[shard, entry[at]], owner[shard, start:end] = end, number[at], number[at]
+        packs = lay_out(contents, sizes.prefill_shape, self._shared, own)
+        packs = packs.replace(vision_features=see(MediaLayout(self._prompts, owner, np.asarray(packs.positions))))
+        return PrefillBatch._make([packs, places, length, entry, number])
+
+    def process_outputs(self, episodes: Sequences) -> Sequences:
+        """Deals with the episodes that have stopped, and frees the entries of groups that are over."""
+        raise NotImplementedError
+
+    def rollout(self) -> Rollout:
+        raise NotImplementedError
+
+    def _end_at_stop_strings(self, episodes: Sequences, is_open: Bool[np.ndarray, "shards episodes"]) -> Sequences:
+        """Reads what is new. What an episode drew after its stop string is for the caller to cut off."""
+        if not self._stops.strings:
+            return episodes
+        live, number, length, tokens = map(fetch, (episodes.live, episodes.number, episodes.length, episodes.tokens))
+        for at in map(tuple, np.argwhere(is_open & (length > self._checked[number]))):
+            if end := self._stops.find(tokens[at][: length[at]].tolist(), self._checked[number[at]]):
+                self._string_end[number[at]], live[at] = end, False
+            self._checked[number[at]] = length[at]
+        return episodes.replace(live=place(live, episodes.live.sharding))
+
+
+class SingleTurnTracker(RequestTracker):
+    def __init__(self, prompts: Sequence[Sequence[int]], sizes: EngineSizes, stops: StopCriteria, min_new_tokens: int):
+        super().__init__(prompts, sizes, stops, min_new_tokens)
+        groups = len(prompts), sizes.group_size
+        self._results: dict[str, np.ndarray] = {
+            "tokens": np.zeros((*groups, sizes.max_new_tokens), np.int32),
+            "log_probs": np.zeros((*groups, sizes.max_new_tokens), np.float32),
+            "length": np.zeros(groups, np.int32),
+            "entropy": np.zeros((*groups, sizes.max_new_tokens), np.float32),
+            "drafts": np.zeros((*groups, 2), np.int32),
+        }
+        self._routing = np.empty(groups, object)
+
+    def process_outputs(self, episodes: Sequences) -> Sequences:
+        """Fetches finished groups only once their entries are wanted, or all is done."""
+        episodes = self._end_at_stop_strings(episodes, np.repeat(self._held >= 0, self._sizes.group_size, axis=1))
+        live = fetch(episodes.live)
+        done = (self._held >= 0) & ~live.reshape(*self._held.shape, -1).any(-1)
+        if not done.any() or (live.any() and not self._waiting):
+            return episodes
+        for name, result in self._results.items():
+            result[self._held[done]] = fetch(getattr(episodes, name)).reshape(*done.shape, *result.shape[1:])[done]
+        if episodes.routing.size:
+            routing = fetch(episodes.routing).reshape(*done.shape, -1, *episodes.routing.shape[2:])
+            for number, group in zip(self._held[done], routing[done], strict=True):
+                for member, length in enumerate(self._results["length"][number]):
+                    self._routing[number, member] = group[member, : len(self._prompts[number]) + length - 1].copy()
+        self._held[done] = -1
+        return episodes
+
+    def rollout(self) -> Rollout:
+        flat = {name: result.reshape(-1, *result.shape[2:]) for name, result in self._results.items()}
+        drawn, drafts = flat.pop("length"), flat.pop("drafts")
+        length = np.where(self._string_end > 0, self._string_end, drawn).astype(np.int32)
+        for per_token in flat.values():
+            per_token[np.arange(per_token.shape[1]) >= length[:, None]] = 0
+        last = flat["tokens"][np.arange(len(length)), length - 1]
+        stopped = (self._string_end > 0) | np.isin(last, list(self._stops.ids))
+        routing = None if self._routing.flat[0] is None else self._routing.ravel()
+        return Rollout(self._prompts, length=length, truncated=~stopped, drafts=drafts, routing=routing, **flat)

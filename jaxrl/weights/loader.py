@@ -1,0 +1,169 @@
+"""From a saved model, whatever its form, to lazy leaves and from those to the devices."""
+
+import dataclasses
+import functools
+import logging
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import pydantic
+from jax.sharding import Mesh
+
+from jaxrl.errors import ModelError
+from jaxrl.models.decoder import parameter_shapes
+from jaxrl.models.spec import ModelSpec
+from jaxrl.models.trainable import Params, TrainableSpec, by_path, from_paths, held_type, is_draft
+from jaxrl.sharding.devices import oom_hint
+from jaxrl.sharding.rules import placed
+from jaxrl.weights import orbax
+from jaxrl.weights.checksums import fingerprint_tensors, of_checkpoint
+from jaxrl.weights.fastdeploy import FastDeployNames
+from jaxrl.weights.folders import CONTENTS_FILE, MARKER, TUNING_FILE, kind_of, read_json
+from jaxrl.weights.lazy import LazyTensor
+from jaxrl.weights.locate import local_folder
+from jaxrl.weights.mapping import Leaves, checkpoint_table, draft_prefix
+from jaxrl.weights.saved_model import SavedModel
+from jaxrl.weights.tensor_files import WEIGHT_FILES, list_tensors
+
+logger = logging.getLogger(__name__)
+Finish = Callable[[str, jax.Array], Any]
+
+
+class BaseModelRef(pydantic.BaseModel):
+    """What a folder that holds only trained weights says of the rest."""
+
+    base: str
+    draft: str | None = None
+    tuning: TrainableSpec
+
+
+def read_model(saved: SavedModel, mesh: Mesh, dtype: Any = None, *, for_sampling: bool = False) -> Params:
+    """Reads the parameters straight into their shards, in `dtype` or else as stored."""
+    return to_devices(in_type(lazy_params(saved), dtype), saved.spec, mesh, for_sampling=for_sampling)
+
+
+def to_devices(
+    leaves: Leaves, spec: ModelSpec, mesh: Mesh, *, for_sampling: bool = False, finish: Finish = lambda _, leaf: leaf
+) -> Params:
+    """Each leaf goes through `finish`, with its path, before the next is read."""
+
+    def read(leaf: Any, wanted: jax.ShapeDtypeStruct) -> jax.Array:
+        return jax.make_array_from_callback(wanted.shape, wanted.sharding, leaf.__getitem__)
+
+    shapes = by_path(placed(parameter_shapes(spec), mesh, for_sampling=for_sampling))
+    with oom_hint("loading the model", "split it over more devices, or use a smaller one"):
+        return from_paths({path: finish(path, read(leaves[path], wanted)) for path, wanted in shapes.items()})
+
+
+def in_type(leaves: Leaves, dtype: Any) -> Leaves:
+    if dtype is None:
+        return leaves
+    return {path: leaf.astype(held_type(path, dtype)) for path, leaf in leaves.items()}
+
+
+def lazy_params(saved: SavedModel) -> Leaves:
+    """Returns the parameters by path, checked against `config.json` but not read."""
+    if saved.draft is None:
+        return _in_own_folder(saved)
+    body = dataclasses.replace(saved, spec=dataclasses.replace(saved.spec, draft=saved.draft.replaces))
+    return _in_own_folder(body) | _draft_leaves(saved, local_folder(saved.draft.origin, WEIGHT_FILES))
+
+
+def fingerprint_model(saved: SavedModel) -> str:
+    """Returns a short figure that tells whether a model's weights are still what they were."""
+    if (saved.folder / CONTENTS_FILE).exists():
+        return of_checkpoint(saved.folder)
+    return fingerprint_tensors(lazy_params(saved) if kind_of(saved.folder) == "model" else list_tensors(saved.folder))
+
+
+def _in_own_folder(saved: SavedModel) -> Leaves:
+    folder, kind, shapes = saved.folder, kind_of(saved.folder), by_path(parameter_shapes(saved.spec))
+    if kind == "model":
+        return _over_base(folder, shapes) if (folder / TUNING_FILE).exists() else _in_orbax(folder, shapes)
+    tensors, mismatch = list_tensors(folder), f"The weights in {folder} do not match its config.json"
+    if kind == "fastdeploy":
+        leaves = FastDeployNames(saved.family, saved.spec).table.gather(tensors, shapes, mismatch)
+        types = read_json(folder / MARKER).get("router_types", {})
+        return {path: leaf.astype(types.get(path, leaf.dtype)) for path, leaf in leaves.items()}
+    if unused := [name for name in tensors if saved.family.unused and re.match(saved.family.unused, name)]:
+        logger.warning("Leaving out %d tensors that jaxrl has no use for, such as %s.", len(unused), unused[0])
+    return checkpoint_table(saved.family, saved.spec).gather(tensors, shapes, mismatch)
+
+
+def _draft_leaves(saved: SavedModel, folder: Path) -> Leaves:
+    """In Hugging Face's names, the head may be kept as any layer."""
+    if kind_of(folder) is not None:
+        leaves = {path: leaf for path, leaf in lazy_params(SavedModel.open(folder)).items() if is_draft(path)}
+        wanted = by_path({"draft": parameter_shapes(saved.spec)["draft"]})
+        if {path: it.shape for path, it in leaves.items()} != {path: it.shape for path, it in wanted.items()}:
+            raise ModelError(f"{folder} has no draft head that fits {saved.origin}.")
+        return leaves
+    tensors, ours = list_tensors(folder), draft_prefix(saved.spec)
+    theirs = next((name.removesuffix("enorm.weight") for name in tensors if name.endswith("enorm.weight")), ours)
+    renamed = {ours + name.removeprefix(theirs): it for name, it in tensors.items() if name.startswith(theirs)}
+    shapes = by_path({"draft": parameter_shapes(saved.spec)["draft"]})
+    table = checkpoint_table(saved.family, saved.spec)
+    table = table._replace(written=[entry for entry in table.written if entry.paths[0] in shapes])
+    return table.gather(renamed, shapes, f"The draft head in {folder} does not fit {saved.origin}")
+
+
+def _in_orbax(folder: Path, shapes: Mapping[str, Any]) -> Leaves:
+    leaves = {path: orbax.open_leaf(folder / "params", path) for path in shapes}
+    for path, leaf in leaves.items():
+        if leaf.shape != shapes[path].shape:
+            raise ModelError(f"{folder}: {path} has shape {leaf.shape}, but config.json gives {shapes[path].shape}.")
+    return leaves
+
+
+def _over_base(folder: Path, shapes: Mapping[str, Any]) -> Leaves:
+    try:
+        partial = BaseModelRef.model_validate(read_json(folder / TUNING_FILE))
+        base = SavedModel.open(partial.base)
+        base = base.with_draft_from(partial.draft) if partial.draft else base
+        frozen = lazy_params(base)
+    except (ModelError, pydantic.ValidationError) as error:
+        raise ModelError(
+            f"{folder} holds only the weights that were trained, and its {TUNING_FILE} should name the model "
+            f"that has the rest: {' '.join(str(error).split())}"
+        ) from error
+    _check_unchanged(folder, base, frozen)
+    trained = _in_orbax(folder, by_path(partial.tuning.shapes(from_paths(shapes), "float32").trained))
+    return in_type(merged_leaves(shapes, partial.tuning, trained, frozen), "float32")
+
+
+def _check_unchanged(checkpoint: Path, base: SavedModel, frozen: Leaves) -> None:
+    """Trained weights make sense only with the frozen ones that they were trained beside."""
+    file = checkpoint / CONTENTS_FILE
+    before = read_json(file).get("inputs", {}) if file.exists() else {}
+    found = {"model.path": (base.origin, fingerprint_model(base))}
+    if base.draft:
+        found["draft.path"] = (
+            base.draft.origin,
+            fingerprint_tensors({path: it for path, it in frozen.items() if is_draft(path)}),
+        )
+    for key, (origin, now) in found.items():
+        if before.get(key, now) != now:
+            raise ModelError(
+                f"{checkpoint} holds only the weights that were trained, and its base {origin} has changed since: it "
+                f"had {before[key]}, and now has {now}. Use the run's hf/, or name the original base in "
+                f"{checkpoint / TUNING_FILE}, as a folder or as org/name@commit."
+            )
+
+
+def merged_leaves(
+    shapes: Mapping[str, Any], tuning: TrainableSpec, trained: Mapping[str, Any], frozen: Mapping[str, Any]
+) -> Leaves:
+    """Returns the ordinary model that computes what a tuned one does. All three are by path."""
+
+    def merge(path: str) -> jax.Array:
+        return tuning.merged(path, frozen[path][:] if isinstance(frozen[path], LazyTensor) else frozen[path], trained)
+
+    def leaf(path: str) -> LazyTensor:
+        if tuning.changes(path):
+            return LazyTensor.computed(shapes[path].shape, functools.partial(merge, path))
+        return LazyTensor.of(trained[path] if path in trained else frozen[path])
+
+    return {path: leaf(path) for path in shapes}

@@ -1,0 +1,200 @@
+"""From pytree paths to named tensors, and back. A form on disk is a table of `TensorMapping`, which serves both ways."""
+
+import itertools
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxrl.errors import ModelError
+from jaxrl.models.decoder import parameter_shapes
+from jaxrl.models.families import Family
+from jaxrl.models.spec import ModelSpec
+from jaxrl.models.trainable import by_path, is_correction, is_vision
+from jaxrl.weights.lazy import LazyTensor, are_equal, joined, stacked
+
+Leaves = dict[str, LazyTensor]
+_LEAF_NAMES = {"weight": "weight", "scale": "weight", "bias": "bias"}
+# Modules that some files hold as one tensor, by the name that replaces the first one's.
+_FUSED = {"q_proj": ("qkv_proj",), "gate_proj": ("gate_up_proj", "up_gate_proj")}
+_FOLLOWERS = {"query": ("key", "value"), "gate": ("up",)}
+
+
+class TensorMapping(NamedTuple):
+    """One named tensor, in terms of our leaves."""
+
+    name: str
+    paths: tuple[str, ...]
+    """Joined along their outputs, in this order."""
+    expert: int | None = None
+    """Takes one expert from stacked leaves."""
+    transposed: bool = False
+    as_rows: bool = False
+    """Makes each leaf, a vector, a row of the tensor."""
+
+    @property
+    def _axis(self) -> int:
+        return -2 if self.paths[0].endswith(("weight", "codes")) else -1
+
+    def build(self, leaves: Mapping[str, LazyTensor]) -> LazyTensor:
+        parts = [leaves[path] if self.expert is None else leaves[path].item(self.expert) for path in self.paths]
+        tensor = stacked(parts) if self.as_rows else joined(parts, self._axis)
+        return tensor.transposed() if self.transposed else tensor
+
+    def take_apart(self, tensor: LazyTensor, shapes: Mapping[str, LazyTensor]) -> list[LazyTensor]:
+        if self.as_rows:
+            return [tensor.item(row) for row in range(len(self.paths))]
+        tensor = tensor.transposed() if self.transposed else tensor
+        sizes = [shapes[path].shape[self._axis] for path in self.paths]
+        return tensor.split(sizes, self._axis) if len(sizes) > 1 else [tensor]
+
+
+class WeightMap(NamedTuple):
+    written: Sequence[TensorMapping]
+    also_read: Sequence[TensorMapping] = ()
+    ignored: str = "$^"
+    """A pattern for names that are passed over."""
+
+    @property
+    def names(self) -> set[str]:
+        return {entry.name for entry in (*self.written, *self.also_read)}
+
+    def export(self, leaves: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
+        return {entry.name: entry.build(leaves) for entry in self.written}
+
+    def gather(self, tensors: Mapping[str, LazyTensor], shapes: Mapping[str, Any], mismatch: str) -> Leaves:
+        """Returns a leaf for each of `shapes`. An error begins with `mismatch`, and names the tensors at fault."""
+        wanted = {path: LazyTensor(leaf.shape, np.dtype(np.float32), np.zeros) for path, leaf in shapes.items()}  # type: ignore[arg-type]
+        pieces: dict[tuple[str, int | None], LazyTensor] = {}
+        entries = [entry for entry in (*self.written, *self.also_read) if entry.name in tensors]
+        for entry in entries:
+            tensor, shape = tensors[entry.name], entry.build(wanted).shape
+            if tensor.shape != shape:
+                raise ModelError(f"{mismatch}: {entry.name} has shape {tensor.shape} instead of {shape}.")
+            for path, part in zip(entry.paths, entry.take_apart(tensor, wanted), strict=True):
+                if not are_equal(pieces.setdefault((path, entry.expert), part), part):
+                    raise ModelError(f"{mismatch}: {entry.name} is tied to or fused from another, but differs from it.")
+        missing = [
+            entry.name
+            for entry in self.written
+            if not all((path, entry.expert) in pieces or (path, None) in pieces for path in entry.paths)
+        ]
+        known = {entry.name for entry in entries}
+        unexpected = [name for name in tensors if name not in known and not re.search(self.ignored, name)]
+        faults = [
+            f"{len(names)} {fault}, such as {', '.join(sorted(names)[:3])}"
+            for fault, names in (("missing", missing), ("unexpected", unexpected))
+            if names
+        ]
+        if faults:
+            raise ModelError(f"{mismatch}: {'; '.join(faults)}.")
+        return {
+            path: pieces.get((path, None)) or stacked([pieces[path, expert] for expert in range(leaf.shape[0])])
+            for path, leaf in wanted.items()
+        }
+
+
+def tensor_name(family: Family, path: str) -> str:
+    """Returns the name in Hugging Face files, with `{e}` for an expert's number."""
+    names, numbers, pattern = family.tensor_names, re.findall(r"\d+", path), re.sub(r"\d+", "{n}", path)
+    module, leaf = pattern.rsplit("/", 1)
+    template = names[pattern] if pattern in names else f"{names[module]}.{_LEAF_NAMES[leaf]}"
+    return template.replace("{n}", numbers[0]) if numbers else template
+
+
+def draft_prefix(spec: ModelSpec) -> str:
+    return f"model.layers.{len(spec.layers)}."
+
+
+def as_last_layer(path: str, spec: ModelSpec) -> str:
+    """Files keep the draft head as one more layer."""
+    return re.sub(r"^draft(/layer)?", f"layer_{len(spec.layers)}", path)
+
+
+def with_followers(path: str) -> tuple[str, ...]:
+    """Returns the path, and those that are fused behind it: key and value behind a query, up behind a gate."""
+    *parents, module, leaf = path.split("/")
+    followers = () if is_vision(path) else _FOLLOWERS.get(module, ())
+    return tuple("/".join([*parents, name, leaf]) for name in (module, *followers))
+
+
+def with_other_modality(path: str, paths: Collection[str]) -> tuple[str, ...]:
+    """Returns the path of a router's bias for text, and that for pictures if there is one."""
+    text = path.replace("/visual_mlp/", "/mlp/")
+    return tuple(it for it in (text, text.replace("/mlp/", "/visual_mlp/")) if it in paths)
+
+
+def expert_numbers(path: str, count: int, ranks: int = 1) -> list[int]:
+    """Returns the numbers of a stack's experts among those of both modalities.
+
+    Each of a trainer's `ranks` holds its share of the experts for text, and then its share of those for pictures.
+    """
+    share = count // ranks
+    return [
+        2 * share * (expert // share) + expert % share + share * ("/visual_mlp/" in path) for expert in range(count)
+    ]
+
+
+def checkpoint_table(family: Family, spec: ModelSpec) -> WeightMap:
+    """Writes Hugging Face's names. Also reads fused projections, and tensors as transformers holds them in memory."""
+    written, also_read = _forms(family, spec)
+    also_read += itertools.chain(*_forms(family.in_memory, spec))
+    # A tower may lie beside the language model, rather than in it.
+    also_read += [it._replace(name=it.name.removeprefix("model.")) for it in written if is_vision(it.paths[0])]
+    if family.has_bare_tower:
+        also_read += written
+        written = [it._replace(name=it.name.replace(f"model.{family.bare_tower}", family.bare_tower)) for it in written]
+    if spec.tied_head and not spec.scalar_head:
+        # A tied matrix is saved under either name, or both.
+        also_read.append(TensorMapping(tensor_name(family, "head/weight"), ("embed/weight",)))
+    # The first follows from config.json, and the others are a draft head's copies of the model's own tables.
+    copies = r"rotary_emb\.inv_freq$|layers\.\d+\.(embed_tokens|shared_head\.head)\.weight$"
+    ignored = copies, family.unused, "^lm_head" if spec.scalar_head else ""
+    own, others = ({entry.name: entry for entry in entries} for entries in (written, also_read))
+    return WeightMap(
+        [*own.values()], [it for name, it in others.items() if name not in own], "|".join(filter(None, ignored))
+    )
+
+
+def _forms(family: Family, spec: ModelSpec) -> tuple[list[TensorMapping], list[TensorMapping]]:
+    """Returns the tensors that are written, and other ways to group the same leaves."""
+    written, others, shapes = list[TensorMapping](), list[TensorMapping](), by_path(parameter_shapes(spec))
+    for path, leaf in shapes.items():
+        name = tensor_name(family, as_last_layer(path, spec))
+        entry = TensorMapping(name, (path,), transposed=bool(re.search(family.transposed, path)))
+        if is_correction(path) and family.correction_is_row:
+            rows = (it for it in with_other_modality(path, shapes) if tensor_name(family, it) == name)
+            written.append(TensorMapping(name, tuple(rows), as_rows=True))
+        elif "{e}" in name:
+            numbers = enumerate(expert_numbers(path, leaf.shape[0]))
+            apart = [TensorMapping(name.replace("{e}", str(number)), (path,), expert) for expert, number in numbers]
+            stack = entry._replace(name=name.replace(".{e}", "").removesuffix(".weight"))
+            stacks = [stack] if "down_proj" in name else [*_fused_forms(stack)]
+            written += stacks[:1] if family.stacks_experts else apart
+            others += [*apart, *stacks, *itertools.chain(*map(_fused_forms, apart))]
+        else:
+            written.append(entry)
+            others += _fused_forms(entry)
+    return written, others
+
+
+def _fused_forms(first: TensorMapping) -> Iterator[TensorMapping]:
+    for single, names in _FUSED.items():
+        for name in names if f".{single}" in first.name and not is_vision(first.paths[0]) else ():
+            yield first._replace(name=first.name.replace(single, name), paths=with_followers(first.paths[0]))
+
+
+def has_bare_tower(family: Family, tensors: Mapping[str, LazyTensor]) -> bool:
+    return bool(family.bare_tower) and any(name.startswith(family.bare_tower) for name in tensors)
+
+
+def has_transposed_experts(family: Family, spec: ModelSpec, tensors: Mapping[str, LazyTensor]) -> bool:
+    """Qwen3-VL-MoE is published with stacks of `[in, out]` matrices, under the names that `[out, in]` ones have."""
+    layer = next((number for number, layer in enumerate(spec.layers) if layer.experts), None)
+    if layer is None or not family.stacks_experts:
+        return False
+    stem = tensor_name(family, f"layer_{layer}/mlp/experts/down/weight").partition("{e}")[0]
+    shapes = [tensors[stem + it].shape[1:] for it in ("gate_up_proj", "down_proj") if stem + it in tensors]
+    # One of the two may be square, but not both.
+    return shapes == [(spec.hidden_size, 2 * spec.mixtures[0].width), (spec.mixtures[0].width, spec.hidden_size)]

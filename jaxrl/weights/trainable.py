@@ -1,0 +1,121 @@
+"""From a saved model to trained and frozen weights, and back to an ordinary model."""
+
+import dataclasses
+import fnmatch
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxrl.errors import ConfigError, suggest
+from jaxrl.kernels.quantised import NF4
+from jaxrl.models.decoder import Decoder, parameter_shapes, placed_weights
+from jaxrl.models.trainable import (
+    SplitParams,
+    TrainableSpec,
+    by_path,
+    can_be_adapted,
+    from_paths,
+    is_correction,
+    is_draft,
+    is_vision,
+)
+from jaxrl.weights.config import LoraConfig
+from jaxrl.weights.loader import lazy_params, merged_leaves, to_devices
+from jaxrl.weights.mapping import Leaves, tensor_name
+from jaxrl.weights.peft import PeftAdapter
+from jaxrl.weights.saved_model import SavedModel
+
+
+def choose_tuning(
+    saved: SavedModel, lora: LoraConfig, freeze: Sequence[str], *, trains_tower: bool = False
+) -> TrainableSpec:
+    """Finds what the patterns stand for in this model."""
+    paths = [path for path in by_path(parameter_shapes(saved.spec)) if not (is_correction(path) or is_draft(path))]
+    names = {path: tensor_name(saved.family, path).replace("{e}.", "") for path in paths}
+    frozen = _matching(names, freeze, "model.freeze", "parameter")
+    frozen = [path for path in names if path in frozen or (is_vision(path) and not trains_tower)]
+    if not lora.is_on:
+        if len(frozen) == len(names):
+            raise ConfigError("model.freeze matches every parameter, which leaves nothing to train.")
+        return TrainableSpec(frozen=tuple(frozen))
+    projections = {path: name for path, name in names.items() if can_be_adapted(path)}
+    targets = [
+        path for path in _matching(projections, lora.targets, "lora.targets", "projection") if path not in frozen
+    ]
+    if not targets and all(map(is_vision, frozen)):
+        raise ConfigError("lora.targets matches only projections of the vision tower. Set vision.train: true.")
+    if not targets:
+        raise ConfigError("model.freeze matches all of lora.targets, which leaves nothing to train.")
+    adapted = tuple(path.removesuffix("/weight") for path in targets)
+    return TrainableSpec(
+        adapted=adapted, rank=lora.rank, alpha=lora.alpha or 16.0, dropout=lora.dropout, four_bit=lora.four_bit
+    )
+
+
+def tuning_of(adapter: PeftAdapter, lora: LoraConfig) -> TrainableSpec:
+    for key in ("rank", "alpha"):
+        given, stored = getattr(lora, key), getattr(adapter.tuning, key)
+        if given and given != stored:
+            raise ConfigError(f"lora.{key} is {given:g}, but that of lora.adapter is {stored:g}. Leave it out.")
+    return dataclasses.replace(adapter.tuning, dropout=lora.dropout, four_bit=lora.four_bit)
+
+
+def _matching(names: Mapping[str, str], patterns: Sequence[str], key: str, kind: str) -> list[str]:
+    """A pattern is a glob for any run of whole parts of a pytree path, or of a tensor's name."""
+    spellings = {path: (f"/{path}/", f"/{name.replace('.', '/')}/") for path, name in names.items()}
+    matched = set()
+    for pattern in patterns:
+        glob = f"*/{pattern.strip().lower().replace('all-linear', '*').replace('.', '/').strip('/')}/*"
+        found = {path for path, both in spellings.items() if fnmatch.filter(both, glob)}
+        if not found:
+            known = dict.fromkeys(spelling.split("/")[-3] for both in spellings.values() for spelling in both)
+            raise ConfigError(f"{key} has {pattern!r}, which matches no {kind}. {suggest(pattern, known)}")
+        matched |= found
+    return [path for path in names if path in matched]
+
+
+def read_tuned(
+    saved: SavedModel,
+    model: Decoder,
+    mesh: Mesh,
+    rng: np.random.Generator,
+    adapter: PeftAdapter | None = None,
+    dtype: str | None = "float32",
+) -> SplitParams:
+    """Returns the weights that `model` starts from, the trained ones in `dtype` or else as it computes with them."""
+
+    def fresh(path: str, shape: tuple[int, ...]) -> np.ndarray:
+        if adapter and path in adapter.tensors:
+            return adapter.tensors[path][:]
+        if path.endswith("adapter/scale"):
+            return np.array(model.tuning.alpha / model.tuning.rank)
+        # As in PEFT: with `b` at 0, the model starts out unchanged.
+        return rng.uniform(-1, 1, shape) / np.sqrt(shape[1]) if path.endswith("adapter/a") else np.zeros(shape)
+
+    return read_weights(saved, placed_weights(model, mesh, dtype), mesh, fresh)
+
+
+def read_weights(
+    saved: SavedModel, shapes: SplitParams, mesh: Mesh, other: Callable[[str, tuple[int, ...]], Any]
+) -> SplitParams:
+    """Fills `shapes` from a saved model. `other` gives each leaf that it lacks, from its path and shape."""
+    wanted = by_path(shapes.whole)
+
+    def settle(path: str, leaf: Any) -> Any:
+        if path not in wanted:
+            return None
+        leaf = NF4.of(leaf) if isinstance(wanted[path], NF4) else leaf.astype(wanted[path].dtype)
+        return jax.device_put(leaf, jax.tree.map(lambda shape: shape.sharding, wanted[path]))
+
+    stored = by_path(to_devices(lazy_params(saved), saved.spec, mesh, finish=settle))
+    leaves = {
+        path: stored[path] if path in stored else settle(path, other(path, it.shape)) for path, it in wanted.items()
+    }
+    return SplitParams(*(from_paths({path: leaves[path] for path in by_path(part)}) for part in shapes))
+
+
+def merged(model: Decoder, weights: SplitParams) -> Leaves:
+    return merged_leaves(by_path(parameter_shapes(model.spec)), model.tuning, *map(by_path, weights))

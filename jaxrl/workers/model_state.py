@@ -1,0 +1,151 @@
+"""A model under training, and the optimiser step that changes it.
+
+The optimiser works on one top-level module at a time. Like layers then share one compiled program, and state that is
+kept on the host needs room on the device for only one of them.
+"""
+
+import collections
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import struct
+from jax.sharding import Mesh
+from jax.stages import Traced
+
+from jaxrl.config.sections import OptimizerConfig
+from jaxrl.models.trainable import Params, SplitParams, by_path, from_paths, held_type
+from jaxrl.sharding.devices import on_device, on_host, oom_hint
+from jaxrl.sharding.rules import parameter_shardings, placed
+from jaxrl.workers.optimizer import make_optimizer
+
+
+class ModelState(struct.PyTreeNode):
+    params: Params
+    """What is trained. Always float32: a step of 1e-6 is below the spacing of bfloat16."""
+    cast: Params | None
+    """The same in the compute type, if that is another."""
+    average: Params | None
+    """Their exponential moving average, if one is kept."""
+    optimizer: dict[str, optax.OptState]
+    frozen: Params
+
+    @classmethod
+    def start(
+        cls, weights: SplitParams, dtype: str, config: OptimizerConfig, mesh: Mesh, *, offload: bool
+    ) -> "ModelState":
+        params, optimizer = weights.trained, {}
+        for name, module in params.items():
+            state = _init(_compiled_part(config), mesh, {_kind(name): module})
+            optimizer[name] = on_host(state) if offload else state
+        average = copied(params, "float32") if config.ema_decay else None
+        return cls(params, None if dtype == "float32" else copied(params, dtype), average, optimizer, weights.frozen)
+
+    @property
+    def weights(self) -> SplitParams:
+        """What the model computes with."""
+        return SplitParams(self.cast or self.params, self.frozen)
+
+    @property
+    def result(self) -> SplitParams:
+        """What the run is for, in float32."""
+        return SplitParams(self.average or self.params, self.frozen)
+
+    def apply_gradients(
+        self,
+        grads: Params,
+        norms: dict[str, float],
+        rate: float,
+        config: OptimizerConfig,
+        mesh: Mesh,
+        *,
+        offload: bool = False,
+    ) -> "ModelState":
+        """Applies a gradient with these `gradient_norms`. The arrays that are replaced are given up."""
+        trees, optimizer = (self.params, self.cast, self.average), {}
+        params, cast, average = new = [tree and dict(tree) for tree in trees]
+        for name in self.params:
+            kind, state = _kind(name), on_device(self.optimizer[name]) if offload else self.optimizer[name]
+            norm, limit = norms[_norm_name(name)], config.max_grad_norm
+            scale = 1.0 if limit is None or norm <= limit else limit / norm
+            modules = [tree and {kind: tree[name]} for tree in trees]
+            modules, state = _step(_compiled_part(config), mesh, modules, state, {kind: grads[name]}, scale, rate)
+            optimizer[name] = jax.block_until_ready(on_host(state)) if offload else state
+            for tree, module in zip(new, modules, strict=True):
+                if tree:
+                    tree[name] = module[kind]
+        return self.replace(params=params, cast=cast, average=average, optimizer=optimizer)
+
+
+def gradient_norms(grads: Params) -> dict[str, float]:
+    """Returns the global norm, and apart that of a draft head, whose loss must not slow the policy down."""
+    parts: dict[str, list[Params]] = {}
+    for name, module in grads.items():
+        parts.setdefault(_norm_name(name), []).append(module)
+    return {name: float(_norm(modules)) for name, modules in parts.items()}
+
+
+_norm = jax.jit(optax.tree.norm)
+
+
+def _norm_name(module: str) -> str:
+    return "draft/grad_norm" if module == "draft" else "grad_norm"
+
+
+def copied(params: Params, dtype: str) -> Params:
+    with oom_hint("copying the weights", "raise mesh.fsdp, with more devices"):
+        return from_paths({path: jnp.array(leaf, held_type(path, dtype)) for path, leaf in by_path(params).items()})
+
+
+def trace_optimizer_step(params: Params, dtype: str, config: OptimizerConfig, mesh: Mesh) -> list[tuple[Traced, int]]:
+    """Returns the programs of a step on placed float32 shapes, each with the number of times that it runs."""
+    states = optimizer_shapes(params, config)
+    programs = [(_norm.trace(list(params.values())), 1)]
+    for kind, count in collections.Counter(map(_kind, params)).items():
+        name = next(name for name in params if _kind(name) == kind)
+        module = {kind: params[name]}
+        modules = [
+            module,
+            None if dtype == "float32" else placed(module, mesh, dtype),
+            module if config.ema_decay else None,
+        ]
+        programs.append(
+            (_step.trace(_compiled_part(config), mesh, modules, placed(states[name], mesh), module, 1.0, 1.0), count)
+        )
+    return programs
+
+
+def optimizer_shapes(params: Params, config: OptimizerConfig) -> dict[str, optax.OptState]:
+    return {name: jax.eval_shape(make_optimizer(config).init, {_kind(name): module}) for name, module in params.items()}
+
+
+def _kind(name: str) -> str:
+    return name.rstrip("_0123456789")
+
+
+def _compiled_part(config: OptimizerConfig) -> OptimizerConfig:
+    """Leaves out the schedule, so that the policy and the critic share their programs."""
+    return config.model_copy(update={"learning_rate": 0.0, "final_learning_rate": 0.0})
+
+
+def _laid_out(tree: Any, mesh: Mesh) -> Any:
+    return jax.lax.with_sharding_constraint(tree, parameter_shardings(tree, mesh))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), keep_unused=True)
+def _init(config: OptimizerConfig, mesh: Mesh, params: Params) -> optax.OptState:
+    return _laid_out(make_optimizer(config).init(params), mesh)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=(2, 3), keep_unused=True)
+def _step(
+    config: OptimizerConfig, mesh: Mesh, modules: list, state: Any, grads: Params, scale: float, rate: float
+) -> tuple[list, Any]:
+    params, cast, average = modules
+    updates, state = make_optimizer(config, rate).update(optax.tree.scale(scale, grads), state, params)
+    params = optax.apply_updates(params, updates)
+    if config.ema_decay:
+        average = optax.incremental_update(params, average, 1 - config.ema_decay)
+    return _laid_out(([params, cast and optax.tree.cast_like(params, cast), average], state), mesh)

@@ -1,0 +1,132 @@
+"""What the training loop needs of a model: a way to sample, and what it makes of each sampled token.
+
+Both kinds return a row for each place in `packs.episode`, flattened. Past its length, a row holds anything.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxrl.data.packing import PackedBatch, per_pack
+from jaxrl.kernels.attention import Kernel
+from jaxrl.kernels.log_probs import token_log_probs
+from jaxrl.losses.balance import balance_loss
+from jaxrl.models.decoder import Decoder, DecoderOutput, Params
+from jaxrl.rollout.decode_step import DecodeStep
+from jaxrl.rollout.inference_model import InferenceModel
+from jaxrl.rollout.sampling import SamplingParams
+from jaxrl.rollout.speculation import step_for
+
+# Means over one micro-batch that belong to the network rather than to an objective. "loss" is added to the objective's.
+Side = dict[str, Array]
+
+
+class Predictions(NamedTuple):
+    log_probs: Float[Array, "episodes actions"]
+    entropy: Float[Array, "episodes actions"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Policy:
+    inference_model: InferenceModel
+    sampling: SamplingParams
+    kernel: Kernel = "plain"
+    balance_coef: float = 0.0
+    draft_coef: float = 0.0
+
+    @property
+    def model(self) -> Decoder:
+        return self.inference_model.model
+
+    @property
+    def routing_shape(self) -> tuple[int, int] | None:
+        """Of each token's entry in `packs.routing`, if experts are replayed."""
+        return self.inference_model.routing_shape if self.inference_model.records_routing else None
+
+    @property
+    def decode_step(self) -> DecodeStep:
+        return step_for(self.inference_model, self.sampling, self.kernel)
+
+    def for_evaluation(self) -> "Policy":
+        """Returns the model that the run would export, so never in int8."""
+        return dataclasses.replace(self, inference_model=type(self.inference_model)(self.inference_model.model))
+
+    def __call__(
+        self, params: Params, packs: PackedBatch, *, piece: int, remat: bool = False
+    ) -> tuple[Predictions, Side]:
+        output = _run(self.model, params, packs, self.kernel, remat)
+        side = _of_routing(self.model, output, packs, self.balance_coef)
+        if self.draft_coef:
+            side["draft/loss"] = self._draft_loss(params, packs, output, piece, remat)
+            side["loss"] = side.get("loss", 0) + self.draft_coef * side["draft/loss"]
+        return self._predict(params, output.hidden, packs, piece), side
+
+    def _predict(self, params: Params, hidden: Array, packs: PackedBatch, piece: int) -> Predictions:
+        per_target = token_log_probs(
+            per_pack(hidden, packs.target_source),
+            self.model.head(params),
+            packs.target_ids,
+            (packs.first_target + packs.length).max(),
+            temperature=self.sampling.temperature,
+            piece=piece,
+        )
+        return Predictions(*(by_episode(values, packs) for values in per_target))
+
+    def _draft_loss(self, params: Params, packs: PackedBatch, output: DecoderOutput, piece: int, remat: bool) -> Array:
+        """The head's cross-entropy on the same targets. It moves the head alone, never the policy."""
+        fixed, previous = jax.lax.stop_gradient((params, per_pack(output.hidden, packs.predecessor)))
+        embeddings, attention = self.model.embed(fixed, packs.ids), packs.attention(self.kernel)
+        normed, *_ = self.model.draft(params, embeddings, previous, packs.positions, attention, remat=remat)
+        mask = jnp.arange(packs.shape.completion_width) < packs.length.reshape(-1, 1)
+        return -self._predict(fixed, normed, packs, piece).log_probs.sum(where=mask) / jnp.maximum(mask.sum(), 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Critic:
+    model: Decoder
+    kernel: Kernel = "plain"
+    balance_coef: float = 0.0
+    routing_shape: None = None
+
+    def __call__(
+        self, params: Params, packs: PackedBatch, *, piece: int, remat: bool = False
+    ) -> tuple[Float[Array, "episodes actions"], Side]:
+        """Returns the value of the text before each token."""
+        output = _run(self.model, params, packs, self.kernel, remat)
+        values = self.model.logits(params, per_pack(output.hidden, packs.target_source))[..., 0]
+        return by_episode(values, packs), _of_routing(self.model, output, packs, self.balance_coef)
+
+
+def _run(model: Decoder, params: Params, packs: PackedBatch, kernel: Kernel, remat: bool) -> DecoderOutput:
+    # A common token's gradient is a sum of thousands of terms, which bfloat16 would round away.
+    embeddings = model.embed({"embed": jax.tree.map(jnp.float32, params["embed"])}, packs.ids)
+    inputs = embeddings, packs.positions, packs.attention(kernel)
+    return model.run(params, *inputs, vision_features=packs.vision_features, replay=packs.routing, remat=remat)
+
+
+def _of_routing(model: Decoder, output: DecoderOutput, packs: PackedBatch, balance_coef: float) -> Side:
+    if not output.routings:
+        return {}
+    logits, chosen = (jnp.stack(part) for part in zip(*output.routings, strict=True))
+    experts, is_token = model.spec.mixtures[0], packs.owner >= 0
+    if packs.vision_features and any(layer.visual_experts for layer in model.spec.layers):
+        is_token &= ~packs.vision_features.is_visual
+    load = ((chosen[..., None] == jnp.arange(experts.count)) & is_token[..., None, None]).sum((1, 2, 3))
+    side = {
+        "experts/balance": balance_loss(logits, is_token, experts.top_k),
+        "experts/peak_load": (load.max(1) / jnp.maximum(load.mean(1), 1e-9)).mean(),
+        "experts/idle": (load == 0).mean(),
+    }
+    if packs.routing is not None:
+        replayed = jnp.moveaxis(packs.routing, 2, 0)
+        differs = ~(chosen[..., None] == replayed[..., None, :]).any(-1).all(-1)
+        side["experts/disagreement"] = (differs & is_token).sum() / jnp.maximum(len(chosen) * is_token.sum(), 1)
+    return side | ({"loss": balance_coef * side["experts/balance"]} if balance_coef else {})
+
+
+def by_episode(values: Float[Array, "packs targets"], packs: PackedBatch) -> Float[Array, "episodes actions"]:
+    places = packs.first_target[..., None] + jnp.arange(packs.shape.completion_width)
+    return jax.lax.collapse(per_pack(values, places), 0, 2)

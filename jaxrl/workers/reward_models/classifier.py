@@ -1,0 +1,112 @@
+"""A reward model that is a sequence classifier. It runs through the critic's passes."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxrl.data.batch import Completions
+from jaxrl.data.encoder import PromptEncoder
+from jaxrl.data.packing import shared_opening
+from jaxrl.data.rows import Row
+from jaxrl.data.vision.media import text_alone
+from jaxrl.data.vision.media_tokens import MediaItems, MultimodalIds
+from jaxrl.errors import ModelError
+from jaxrl.models.trainable import SplitParams
+from jaxrl.rewards.alignment import last_whole_tokens, places_in
+from jaxrl.rewards.judge import as_plain_text
+from jaxrl.rewards.reward import Reward, RewardBatch, RewardInput
+from jaxrl.sharding.devices import on_device, oom_hint
+from jaxrl.workers.policy import Critic
+from jaxrl.workers.reward_models.spec import RewardModelSpec
+from jaxrl.workers.runner import ModelRunner
+
+_MARK = "\N{OBJECT REPLACEMENT CHARACTER}"
+
+
+class _RewardModelInput(NamedTuple):
+    ids: list[int]
+    wanted: np.ndarray
+    """The tokens at which the head is read, in order."""
+    prompt_length: int
+
+
+def _shared_prompt(group: Sequence[_RewardModelInput]) -> list[int]:
+    shared, ids = shared_opening([[*it.ids[: it.prompt_length], 0] for it in group]), group[0].ids
+    return ids.opening(len(shared)) if isinstance(ids, MultimodalIds) else shared
+
+
+class RewardModel(Reward):
+    """A sequence classifier of one label. It reads the row's conversation and the reply under its own template."""
+
+    def __init__(self, spec: RewardModelSpec, mesh: Mesh, policy_encoder: PromptEncoder):
+        super().__init__(spec.config, spec.key)
+        self._spec, self._mesh, self._policy_encoder = spec, mesh, policy_encoder
+        self._encoder = spec.encoder(False if spec.run.data.chat_template is False else None, policy_encoder.date)
+        self._special_tokens = self._encoder.special_tokens
+        self._padding = spec.saved.family.text_keys(spec.saved.config).get("pad_token_id")
+
+    def check(self, row: Row) -> bool:
+        if not self._encoder.is_templated and (row.system_prompt or not isinstance(row.prompt, str)):
+            raise ModelError(
+                f"{self.key}.path: {self.config.path} has no chat template for the messages of {row.place}."
+            )
+        return True
+
+    def load(self, reserved: int) -> None:
+        self._weights: SplitParams = self._spec.read(self._mesh)
+        self._reserved, self._network = reserved, Critic(*self._spec.checked())
+
+    def score(self, batch: RewardBatch) -> list[Any]:
+        by_row = itertools.groupby(batch.episodes, lambda episode: id(episode.row))
+        heads = self._heads([self._readings(episodes) for _, episodes in by_row])
+        return heads if self.config.per_token else [values[-1] for values in heads]
+
+    def _readings(self, group: Iterable[RewardInput]) -> list[_RewardModelInput]:
+        first, *others = group
+        row, pictures = self._encoder.expand_media(first.row if self._encoder.sees else text_alone(first.row))
+        return [self._reading(episode, row, pictures) for episode in (first, *others)]
+
+    def _reading(self, episode: RewardInput, row: Row, pictures: Sequence[MediaItems]) -> _RewardModelInput:
+        reply = as_plain_text(episode.text, self._special_tokens)
+        text, closing = self._text(row, reply), self._text(row, _MARK).rpartition(_MARK)[2]
+        ids, ends = self._encoder.tokenise(text, row.place, templated=self._encoder.is_templated)
+        # As in transformers, which cannot tell a last token from padding if the two have one id.
+        while len(ids) > 1 and ids[-1] == self._padding:
+            ids, ends = ids[:-1], ends[:-1]
+        ids, repeats = self._encoder.expand(ids, pictures, row.place)
+        places = places_in(text.removesuffix(closing), episode.text)
+        characters = [0, *self._policy_encoder.token_ends(episode.ids)][:-1] if self.config.per_token else [0]
+        earlier = last_whole_tokens(np.repeat(ends, repeats), places[np.minimum(characters, len(episode.text))])
+        return _RewardModelInput(ids, np.append(earlier, len(ids) - 1), earlier[0] + 1)
+
+    def _text(self, row: Row, reply: str) -> str:
+        if not self._encoder.is_templated:
+            self.check(row)
+            return f"{row.prompt}{reply}"
+        return self._encoder.render(
+            [*row.messages, {"role": "assistant", "content": reply}], row.place, open_turn=False
+        )
+
+    def _heads(self, groups: Sequence[Sequence[_RewardModelInput]]) -> list[np.ndarray]:
+        """A group's prompt is computed once. A critic gives the value before each token, so one more is added."""
+        prompts = list(map(_shared_prompt, groups))
+        rests = {
+            (number, member): [*reading.ids[len(prompts[number]) :], 0]
+            for number, group in enumerate(groups)
+            for member, reading in enumerate(group)
+        }
+        sizes = self._spec.pass_sizes(
+            max(map(len, prompts)), max(map(len, rests.values())), self._mesh, self._reserved, self._network.kernel
+        )
+        length = np.zeros((len(groups), max(map(len, groups))), np.int32)
+        tokens = np.zeros((*length.shape, sizes.shapes[0].completion_width), np.int32)
+        for at, rest in rests.items():
+            tokens[at][: len(rest)], length[at] = rest, len(rest)
+        completions = Completions(prompts, tokens.reshape(length.size, -1), length.ravel())
+        with oom_hint(f"scoring with {self.title}", "use a smaller one, or more devices"):
+            values = ModelRunner(self._network, sizes, self._mesh).start(on_device(self._weights), completions)()
+        values = values.reshape(tokens.shape)
+        return [values[n, m][groups[n][m].wanted - len(prompts[n]) + 1] for n, m in rests]

@@ -1,0 +1,56 @@
+"""A generative judge on the run's own devices. It runs through the sampler."""
+
+import datetime
+
+import jax
+from jax.sharding import Mesh
+
+from jaxrl.data.rows import Row
+from jaxrl.data.vision.media import DecodedRow, media_in
+from jaxrl.data.vision.media_tokens import MediaItems
+from jaxrl.rewards.judge import Judge, JudgeReply, JudgeRequest
+from jaxrl.rewards.reward import RewardBatch
+from jaxrl.rewards.think_tags import ThinkTagRestorer
+from jaxrl.rollout.engine import sample
+from jaxrl.rollout.inference_model import InferenceModel
+from jaxrl.rollout.sampling import SamplingParams
+from jaxrl.rollout.stops import StopCriteria
+from jaxrl.sharding.devices import on_device
+from jaxrl.workers.policy import Policy
+from jaxrl.workers.reward_models.spec import RewardModelSpec
+
+
+class LocalJudge(Judge):
+    def __init__(self, spec: RewardModelSpec, mesh: Mesh, date: datetime.date):
+        super().__init__(spec.config, spec.key, spec.run.data.answer_column)
+        self._spec, self._mesh, self._encoder = spec, mesh, spec.encoder(None, date)
+        self.special_tokens, self.sees = self._encoder.special_tokens, self._encoder.sees
+
+    def load(self, reserved: int) -> None:
+        self._params, self._reserved = self._spec.read(self._mesh), reserved
+        model, kernel = self._spec.checked()
+        self._step = Policy(InferenceModel(model), SamplingParams(temperature=0), kernel).decode_step
+
+    def score(self, batch: RewardBatch) -> list[float | None]:
+        if not (questions := self.questions(batch)):
+            return self.verdicts(batch, {})
+        prompts, stops = self._encode(questions), StopCriteria(self._encoder.stop_ids)
+        sizes = self._spec.engine_sizes(max(map(len, prompts)), self._mesh, self._reserved)
+        params, key = on_device(self._params), jax.random.key(0)
+        rollout = sample(self._step, sizes, self._mesh, params, prompts, key=key, stops=stops, keep_features=True)
+        rows, ids = [Row(it.text, {}, row.place) for it, row in questions.items()], rollout.completions
+        texts = ThinkTagRestorer(self._encoder)(rows, self._encoder.decode(ids), ids)
+        replies = [JudgeReply(text, not is_cut) for text, is_cut in zip(texts, rollout.truncated, strict=True)]
+        return self.verdicts(batch, dict(zip(questions, replies, strict=True)))
+
+    def _encode(self, questions: dict[JudgeRequest, Row]) -> list[list[int]]:
+        """The questions about a row share its pictures, so that the tower reads each once."""
+        pictures, prompts = {0: list[MediaItems]()}, []
+        for (text, media_row), row in questions.items():
+            media = media_in(row) if media_row else []
+            if media_row not in pictures:
+                alone = DecodedRow("", {}, row.place, turns=[{"role": "user", "content": media}])
+                pictures[media_row] = self._encoder.expand_media(alone)[1]
+            asked = DecodedRow(text, {}, row.place, turns=[{"role": "user", "content": [*media, text]}])
+            prompts.append(self._encoder.encode_around(asked, pictures[media_row]))
+        return prompts

@@ -1,0 +1,86 @@
+"""All that a run holds from step to step, and how it starts."""
+
+import dataclasses
+import functools
+
+import jax
+import optax
+from flax import struct
+from jax.sharding import Mesh
+
+from jaxrl.config.sections import Config
+from jaxrl.errors import ConfigError, error_prefix
+from jaxrl.losses.statistics import ValueMoments
+from jaxrl.models.decoder import placed_weights
+from jaxrl.models.trainable import Params, SplitParams
+from jaxrl.sharding.compilation import trace_zeros
+from jaxrl.sharding.devices import on_device, on_host, oom_hint
+from jaxrl.weights.saved_model import SavedModel
+from jaxrl.weights.trainable import read_tuned
+from jaxrl.workers.model_set import ModelSet
+from jaxrl.workers.model_state import ModelState, copied
+from jaxrl.workers.progress import Progress, RngStream
+
+
+class TrainState(struct.PyTreeNode):
+    """Random keys follow from the seed and the step, so none is stored."""
+
+    policy: ModelState
+    critic: ModelState | None
+    reference: Params | None
+    """The policy's trained weights as they were at first. The frozen ones are shared."""
+    teacher: SplitParams | None
+    progress: Progress = struct.field(pytree_node=False)
+
+    @property
+    def step(self) -> int:
+        return self.progress.step
+
+
+def initial_state(config: Config, models: ModelSet, mesh: Mesh) -> TrainState:
+    progress, model, saved = Progress.start(config), models.policy.model, models.saved
+    rng, park = progress.rng(RngStream.ADAPTERS), on_host if config.update.offload_frozen else lambda tree: tree
+    start = functools.partial(ModelState.start, dtype=model.dtype, mesh=mesh, offload=config.update.offload_optimizer)
+    teacher = critic = None
+    if models.teacher:
+        with error_prefix("teacher.path"):
+            teacher = park(read_tuned(saved["teacher"], models.teacher.model, mesh, rng, dtype=None))
+    weights = models.read_policy(mesh, rng)
+    reference = park(copied(weights.trained, model.dtype)) if config.algorithm.kl_coef else None
+    with oom_hint("setting up the optimiser", "raise mesh.fsdp, with more devices, or set lora.rank"):
+        if models.critic and "critic" in saved:
+            with error_prefix("critic.path"):
+                critic = start(
+                    read_tuned(saved["critic"], models.critic.model, mesh, rng), config=config.critic_optimizer
+                )
+            progress = dataclasses.replace(progress, value_moments=_units_of(saved["critic"], config, progress))
+        elif models.critic:
+            head = placed_weights(models.critic.model, mesh, "float32").trained["score"]
+            trained, frozen = (
+                {name: tree for name, tree in part.items() if name not in ("head", "draft")} for part in weights
+            )
+            trained = copied(trained, "float32") | {"score": trace_zeros(head).lower().compile()()}
+            critic = start(SplitParams(trained, frozen), config=config.critic_optimizer)
+        return TrainState(start(weights, config=config.optimizer), critic, reference, teacher, progress)
+
+
+def _units_of(critic: SavedModel, config: Config, progress: Progress) -> ValueMoments:
+    """A critic that was exported under `critic.value_norm` goes on in its units, until new returns outweigh them."""
+    if "value_std" not in critic.config:
+        return progress.value_moments
+    if not config.critic.value_norm:
+        raise ConfigError(f"critic.path: {critic.origin} predicts standardised returns. Set critic.value_norm.")
+    mean, std, weight = critic.config["value_mean"], critic.config["value_std"], progress.value_moments.eps
+    return ValueMoments(weight, weight * mean, weight * (std**2 + mean**2), eps=weight)
+
+
+def with_synced_reference(state: TrainState, config: Config) -> TrainState:
+    """Moves the reference towards the policy (TR-DPO, arXiv:2404.09656)."""
+    reference = _mixed(state.policy.params, on_device(state.reference), config.algorithm.reference_sync_mix)
+    return state.replace(reference=on_host(reference) if config.update.offload_frozen else reference)
+
+
+@jax.jit
+def _mixed(policy: Params, reference: Params, share: float) -> Params:
+    mixed = optax.incremental_update(policy, optax.tree.cast_like(reference, policy), share)
+    return optax.tree.cast_like(mixed, reference)

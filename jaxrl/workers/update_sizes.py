@@ -1,0 +1,144 @@
+"""The update's static shapes, chosen from the work and from device memory."""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+from jaxrl.config.sections import UpdateConfig
+from jaxrl.data.packing import PackShape
+from jaxrl.kernels.attention import Kernel
+from jaxrl.kernels.fused_attention import ALIGNMENT, SKIPS_ONLY_ABOVE_DIAGONAL
+from jaxrl.models.decoder import Decoder, parameter_count
+from jaxrl.sharding.devices import GIB, Device
+from jaxrl.sharding.mesh import AnyMesh, batch_shards
+from jaxrl.workers.update_memory import UpdateMemory
+
+_LEAST_COMPLETION_TOKENS = 2048
+# Answers this short are mostly equal, so a pack has few targets, and a whole piece of logits would be mostly padding.
+_SHORT_ANSWER_TOKENS = 4
+
+
+class Workload(NamedTuple):
+    """The most that one minibatch holds."""
+
+    prompts: int
+    group_size: int
+    prompt_width: int
+    completion_width: int
+    is_sampled: bool
+    is_even: bool = False
+    """Whether all completions have the whole width."""
+    segments: int = 1
+    """How many times that width the segments of an episode take together."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class UpdateSizes:
+    shapes: tuple[PackShape, ...]
+    """The longest packs first. Then shorter ones: more of them for short rows, or as many for the last micro-batch."""
+    shards: int
+    remat: bool
+    logit_tokens: int
+    """The most tokens of a shard whose logits exist at once."""
+    local_axes: tuple[str, ...]
+    """The mesh axes along which each device sums its own gradient, to be reduced once after the last micro-batch."""
+    work_bytes: int
+
+    @property
+    def tokens(self) -> int:
+        """The most that a shard takes at once."""
+        return max(shape.packs * shape.tokens for shape in self.shapes) // self.shards
+
+    def piece(self, shape: PackShape) -> int:
+        """Returns the targets of each pack whose logits exist at once."""
+        most = max(self.logit_tokens * self.shards // shape.packs, 1)
+        return math.ceil(shape.targets / math.ceil(shape.targets / most))
+
+
+def choose_update_sizes(
+    model: Decoder,
+    kernel: Kernel,
+    config: UpdateConfig,
+    workload: Workload,
+    mesh: AnyMesh,
+    device: Device,
+    reserved: int,
+    may_sum_locally: bool = False,
+) -> UpdateSizes:
+    """`reserved` is the memory that stays in use on each device during the update, the gradient included."""
+    shards, prompt_width, limit = batch_shards(mesh), workload.prompt_width, workload.completion_width
+    row = prompt_width + workload.segments * limit - 1
+    group = prompt_width + workload.group_size * (row - prompt_width)
+    everything = math.ceil(workload.prompts / shards) * group
+    logit_tokens = 256 if device.is_cpu else 2048 if device.memory > 32 * GIB else 1024
+    if limit <= _SHORT_ANSWER_TOKENS:
+        logit_tokens //= 4
+    room = 0.95 * (device.memory - reserved)
+    memory = UpdateMemory(model, kernel, mesh, device.is_cpu, prompt_width, limit, logit_tokens)
+
+    # Recomputing costs a third more arithmetic, so it is only for when packs would be too small to keep a device busy.
+    worth_having = max(config.pack_tokens or min(256 if device.is_cpu else 2048, everything), row)
+    remat = memory.needed(worth_having, remat=False) > room if config.remat is None else config.remat
+    if may_sum_locally:
+        options = (dataclasses.replace(memory, local_axes=axes) for axes in _local_axes(mesh))
+        roomy = worth_having if config.pack_tokens else max(min(2 * worth_having, everything), row)
+        memory = next((it for it in options if it.needed(roomy, remat) <= room), memory)
+
+    tokens = min(worth_having, everything)
+    if config.pack_tokens is None:
+        tokens = max(min(768 if device.is_cpu else 9216, everything), row)
+        while tokens > row and memory.needed(tokens, remat) > room:
+            tokens = max(tokens * 15 // 16, row)
+    if kernel in SKIPS_ONLY_ABOVE_DIAGONAL:
+        sizes = _short_packs(_aligned(tokens), row, workload)
+    elif config.pack_tokens is None and workload.is_even and tokens >= group:
+        sizes = [(1, tokens - tokens % group)]
+    elif device.is_cpu and not workload.is_even and parameter_count(model.spec) * tokens > 1e10:
+        # A CPU gets through few packs in a step, so padding in the last one counts, unless the model is very small.
+        sizes = [(1, tokens >> halvings) for halvings in range(3)]
+    else:
+        sizes = [(1, tokens)]
+
+    def shape(count: int, length: int) -> PackShape:
+        # The losses see [episodes, actions], which this keeps within a fixed multiple of the pack's length.
+        episodes = min(workload.prompts * workload.group_size, max(16 * max(length, tokens // count) // limit, 1))
+        return PackShape(math.ceil(length / 8) * 8, count * shards, episodes, prompt_width, limit)
+
+    return UpdateSizes(
+        shapes=tuple(shape(*size) for size in sizes),
+        shards=shards,
+        remat=remat,
+        logit_tokens=logit_tokens,
+        local_axes=memory.local_axes,
+        work_bytes=max(memory.needed(count * length, remat, count) for count, length in sizes),
+    )
+
+
+def _local_axes(mesh: AnyMesh) -> list[tuple[str, ...]]:
+    """Returns the choices, from that which exchanges least and takes most memory. Experts always need each other."""
+    split = tuple(axis for axis in ("data", "fsdp") if mesh.shape[axis] > 1)
+    return [split[:count] for count in range(len(split), 0, -1)]
+
+
+def _short_packs(tokens: int, row: int, workload: Workload) -> list[tuple[int, int]]:
+    """Cuts a shard's `tokens` into packs, for a kernel whose cost for each token follows the length of its pack.
+
+    Returns up to three ways, as a count and a length, so that short rows need not go in packs made for the longest.
+    """
+    # In a shorter pack, repeating the prompt costs more than attention saves.
+    shortest = workload.prompt_width + _LEAST_COMPLETION_TOKENS
+    fewest = max(tokens // _aligned(max(row, shortest)), 1)
+    doublings = int(math.log2(max(tokens / fewest / (0.85 * shortest), 1)))
+    counts = [fewest] if workload.is_even else sorted({fewest << times for times in (0, doublings // 2, doublings)})
+    lengths = [tokens // count // ALIGNMENT * ALIGNMENT for count in counts]
+    lengths[0] = max(lengths[0], _aligned(row))
+    if workload.is_even:
+        completion = max(row - workload.prompt_width, 1)
+        whole = min((lengths[0] - workload.prompt_width) // completion, workload.group_size)
+        if whole < workload.group_size:
+            lengths[0] = _aligned(workload.prompt_width + whole * completion)
+    return list(zip(counts, lengths, strict=True))
+
+
+def _aligned(tokens: int) -> int:
+    return math.ceil(tokens / ALIGNMENT) * ALIGNMENT
