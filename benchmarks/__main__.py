@@ -80,7 +80,8 @@ def _median(timings: Sequence[Timing], field: str) -> float:
 
 
 def _summary(timings: Sequence[Timing]) -> str:
-    step, sampling = _median(timings, "step_seconds"), _median(timings, "sampling_seconds")
+    step = _median(timings, "step_seconds")
+    sampling = _median(timings, "sampling_seconds")
     tokens = statistics.mean(sum(lengths) for timing in timings for lengths in timing.lengths[1:])
     steps = [seconds for timing in timings for seconds in timing.step_seconds[1:]]
     return (

@@ -23,7 +23,8 @@ def write_checkpoint(folder: Path) -> None:
 
     folder.mkdir()
     write_json(folder / "config.json", QWEN3_1_7B | {"tie_word_embeddings": True})
-    shapes, rng = by_path(parameter_shapes(SavedModel.open(folder, weights=False).spec)), np.random.default_rng(0)
+    shapes = by_path(parameter_shapes(SavedModel.open(folder, weights=False).spec))
+    rng = np.random.default_rng(0)
     noise = {
         path: LazyTensor.computed(it.shape, functools.partial(rng.random, it.shape, np.float32))
         for path, it in shapes.items()
@@ -37,12 +38,14 @@ def main() -> None:
         in_own_process(write_checkpoint, source)
         size = sum(file.stat().st_size for file in source.iterdir())
         for number, form in enumerate(("orbax", "fastdeploy", "hf", "fastdeploy", "orbax", "hf")):
-            target, start = Path(scratch) / f"{number}-{form}", time.perf_counter()
+            target = Path(scratch) / f"{number}-{form}"
+            start = time.perf_counter()
             command = [sys.executable, "-m", "jaxrl.convert", str(source), str(target), "--to", form]
             _, status, usage = os.wait4(os.posix_spawn(sys.executable, command, os.environ), 0)
             if status:
                 sys.exit(f"{' '.join(command)} failed")
-            peak, seconds = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024), time.perf_counter() - start
+            peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+            seconds = time.perf_counter() - start
             print(
                 f"{source.name} to {form}: {seconds:.0f} s, peak {peak / size:.0%} of {size / 1e9:.2f} GB",
                 flush=True,

@@ -55,8 +55,10 @@ def main() -> None:
     parser.add_argument("--drafts", type=int, default=2, help="drafted tokens a pass (default: 2)")
     arguments = parser.parse_args()
     prepare_runtime()
-    device, mesh = Device.at_hand(), make_mesh(MeshConfig(), jax.devices()[:1])
-    model, drafts = Decoder(describe(SHAPE, "")[1], device.compute_type("auto")), arguments.drafts
+    device = Device.at_hand()
+    mesh = make_mesh(MeshConfig(), jax.devices()[:1])
+    model = Decoder(describe(SHAPE, "")[1], device.compute_type("auto"))
+    drafts = arguments.drafts
     good, useless = (
         jax.device_put(weights_with_head(model, good=it), jax.NamedSharding(mesh, jax.P())) for it in (True, False)
     )
@@ -79,9 +81,11 @@ def main() -> None:
         seconds = {}
         for name, (inference_model, weights) in ways.items():
             run = functools.partial(decode, inference_model, inference_model.params(weights, mesh), config)
-            (drafted, kept), seconds[name] = np.sum(run().drafts, 0), median_seconds(run, 3)
+            (drafted, kept) = np.sum(run().drafts, 0)
+            seconds[name] = median_seconds(run, 3)
             acceptance = f", {kept / drafted:.0%} of drafts kept" if drafted else ""
-            speed, gain = rows * arguments.tokens / seconds[name], seconds["plain"] / seconds[name]
+            speed = rows * arguments.tokens / seconds[name]
+            gain = seconds["plain"] / seconds[name]
             print(f"{rows} rows, {name}: {speed:,.0f} tokens/s, {gain:.2f} times plain{acceptance}")
 
 

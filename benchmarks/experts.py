@@ -5,7 +5,10 @@ import statistics
 import time
 from collections.abc import Callable
 
-TOKENS, HIDDEN, WIDTH, TOP_K = 4096, 1024, 512, 2
+TOKENS = 4096
+HIDDEN = 1024
+WIDTH = 512
+TOP_K = 2
 
 
 def jaxrl_layer(experts: int) -> Callable[[], object]:

@@ -21,7 +21,8 @@ def measure_rates(dtype: str) -> Rates:
     import jax.numpy as jnp
 
     def best_seconds(function: Callable[[Any], Any], array: Any) -> float:
-        compiled, times = jax.jit(function), []
+        compiled = jax.jit(function)
+        times = []
         for _ in range(8):
             start = time.perf_counter()
             compiled(array).block_until_ready()
@@ -42,11 +43,16 @@ def floor_seconds(workload: Workload, lengths_by_step: Sequence[Sequence[int]], 
 
     Prompts are shared, and only tokens that exist are read. Returns the median over the steps.
     """
-    shape, prompt = workload.shape, workload.prompt_tokens
-    hidden, layers, heads = shape["hidden_size"], shape["num_hidden_layers"], shape["num_attention_heads"]
+    shape = workload.shape
+    prompt = workload.prompt_tokens
+    hidden = shape["hidden_size"]
+    layers = shape["num_hidden_layers"]
+    heads = shape["num_attention_heads"]
     head_size = shape.get("head_dim", hidden // heads)
-    query, key = heads * head_size, shape["num_key_value_heads"] * head_size
-    body, head = layers * hidden * (2 * query + 2 * key + 3 * shape["intermediate_size"]), shape["vocab_size"] * hidden
+    query = heads * head_size
+    key = shape["num_key_value_heads"] * head_size
+    body = layers * hidden * (2 * query + 2 * key + 3 * shape["intermediate_size"])
+    head = shape["vocab_size"] * hidden
     itemsize = 4 if rates.dtype == "float32" else 2
 
     def one_step(lengths: Sequence[int]) -> float:

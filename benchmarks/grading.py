@@ -12,7 +12,8 @@ from jaxrl.rewards.reward import TrainerState
 
 
 def measure(title: str, reward_manager: RewardManager, texts: list[str], answers: list, column: str = "answer") -> None:
-    rows, start = [Row("-", {column: answer}, "-") for answer in answers], time.perf_counter()
+    rows = [Row("-", {column: answer}, "-") for answer in answers]
+    start = time.perf_counter()
     right = reward_manager(rows, texts, [[0]] * len(rows), TrainerState()).total.sum()
     rate = len(rows) / (time.perf_counter() - start)
     print(f"{title}: {right:,.0f} of {len(rows):,} score 1, at {rate:,.0f} a second", flush=True)

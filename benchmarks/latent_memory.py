@@ -29,7 +29,9 @@ from jaxrl.sharding.mesh import MeshConfig, make_mesh
 from jaxrl.sharding.rules import bytes_per_device
 
 SHAPE = SMOLLM2_135M | {"tie_word_embeddings": True}
-PROMPT, TOKENS, SENTENCE = list(range(64)), 256, 16
+PROMPT = list(range(64))
+TOKENS = 256
+SENTENCE = 16
 
 
 def recomputation_seconds(model: Decoder, params: Params, lengths: list[int]) -> float:
@@ -53,15 +55,16 @@ def recomputation_seconds(model: Decoder, params: Params, lengths: list[int]) ->
 def main() -> None:
     argparse.ArgumentParser(prog="python -m benchmarks.latent_memory", description=__doc__).parse_args()
     prepare_runtime()
-    device, mesh, spec = Device.at_hand(), make_mesh(MeshConfig(), jax.devices()[:1]), describe(SHAPE, "")[1]
+    device = Device.at_hand()
+    mesh = make_mesh(MeshConfig(), jax.devices()[:1])
+    spec = describe(SHAPE, "")[1]
     adapted = tuple(f"layer_{at}/attention/{name}" for at in range(len(spec.layers)) for name in ("query", "value"))
     weaver = Submodel(spec, TrainableSpec(adapted=adapted, rank=16, alpha=32), is_shared=True)
     memory = MemorySpec(shape=MemoryShape(), weaver=weaver, trigger=None, mode="always")
-    bare, rng = Decoder(spec, device.compute_type("auto")), np.random.default_rng(0)
-    inference_model, whole = (
-        MemoryInferenceModel(MemoryModel(spec, bare.dtype, memory=memory)),
-        jax.NamedSharding(mesh, jax.P()),
-    )
+    bare = Decoder(spec, device.compute_type("auto"))
+    rng = np.random.default_rng(0)
+    inference_model = MemoryInferenceModel(MemoryModel(spec, bare.dtype, memory=memory))
+    whole = jax.NamedSharding(mesh, jax.P())
     params = jax.tree.map(
         lambda it: jax.device_put(np.asarray(0.02 * rng.standard_normal(it.shape, np.float32), it.dtype), whole),
         inference_model.shapes(mesh),
@@ -74,7 +77,8 @@ def main() -> None:
         return sample(step, sizes, mesh, params, [PROMPT], key=jax.random.key(0), stops=StopCriteria())
 
     # Every sixteenth token that this model draws is made a delimiter. Each one changes the tokens after it.
-    step, is_delimiter = MemoryStep(inference_model, SamplingParams()), np.zeros(spec.vocab_size, bool)
+    step = MemoryStep(inference_model, SamplingParams())
+    is_delimiter = np.zeros(spec.vocab_size, bool)
     places = SENTENCE * np.arange(memory.shape.max_insertions + 1)
     for place in places:
         params["is_delimiter"] = jax.device_put(is_delimiter.copy(), whole)

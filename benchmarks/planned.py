@@ -73,7 +73,8 @@ class PlannedJob:
 
     def trace_tower(self, *, backward: bool) -> Traced:
         """On the largest picture."""
-        model, spec = self.policy.model, self.policy.model.spec.vision
+        model = self.policy.model
+        spec = self.policy.model.spec.vision
         assert spec
 
         def split(leaf: Any) -> jax.ShapeDtypeStruct:

@@ -90,7 +90,10 @@ def run_trl(workload: Workload, folder: Path, steps: int, engine: str, dtype: st
     from transformers import AutoProcessor, TrainerCallback
 
     on_gpu = torch.cuda.is_available()
-    begins, ends, sampling, lengths = [], [], [], []
+    begins = []
+    ends = []
+    sampling = []
+    lengths = []
 
     def now() -> float:
         if on_gpu:

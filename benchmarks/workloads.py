@@ -139,7 +139,8 @@ def write_inputs(workload: Workload, folder: Path, rows: int) -> None:
     from jaxrl.weights.folders import write_json
     from jaxrl.weights.saved_model import SavedModel
 
-    model, vocab = folder / "model", workload.shape["vocab_size"]
+    model = folder / "model"
+    vocab = workload.shape["vocab_size"]
     special, ids = (colours.SPECIAL, colours.IDS) if workload.image_side else (["<pad>", "<eos>"], {"eos_token_id": 1})
     names = [*special, *(f"t{index}" for index in range(len(special), vocab))]
     words = Tokenizer(models.WordLevel({name: index for index, name in enumerate(names)}, unk_token=names[-1]))
@@ -171,10 +172,8 @@ def write_weights(folder: Path, params: Any, dtype: str | None = None, **options
     from jaxrl.weights.saved_model import SavedModel
     from jaxrl.weights.tensor_files import write_tensors
 
-    saved, leaves = (
-        SavedModel.open(folder, weights=False),
-        {path: LazyTensor.of(it) for path, it in by_path(params).items()},
-    )
+    saved = SavedModel.open(folder, weights=False)
+    leaves = {path: LazyTensor.of(it) for path, it in by_path(params).items()}
     write_tensors(folder, checkpoint_table(saved.family, saved.spec).export(in_type(leaves, dtype)), **options)
 
 

@@ -82,7 +82,8 @@ def draw(colour: str, rng: np.random.Generator) -> Image.Image:
 
 def write_task(folder: Path) -> None:
     """`shuffled.jsonl` is the test set with its pictures handed round."""
-    rng, rows = np.random.default_rng(0), []
+    rng = np.random.default_rng(0)
+    rows = []
     (folder / "images").mkdir(parents=True, exist_ok=True)
     for number, colour in enumerate([*COLOURS] * 96):
         draw(colour, rng).save(folder / f"images/{number}.png")

@@ -50,7 +50,8 @@ def _warnings_on_stderr() -> Iterator[None]:
     """A program that calls a command's `main` gets its own logging back afterwards."""
     logger = logging.getLogger("jaxrl")
     before = logger.handlers, logger.propagate
-    logger.handlers, logger.propagate = [_Stderr()], False
+    logger.handlers = [_Stderr()]
+    logger.propagate = False
     try:
         yield
     finally:

@@ -172,7 +172,8 @@ def _may_be_secret(value: Any, option: str) -> bool:
 def _replaced_in_text(text: str, key: str, replace: _Replace, *, is_option: bool) -> str:
     numbers = itertools.count(1)
     for pattern in _IN_OPTIONS if is_option else _IN_ADDRESSES:
-        done, end = "", 0
+        done = ""
+        end = 0
         for match in _secret_matches(pattern, text):
             number = next(numbers)
             secret = _Secret(key if number == 1 else f"{key}#{number}", match["secret"], pattern is not _KNOWN_FORM)

@@ -58,7 +58,8 @@ class Stopped(KeyboardInterrupt):
 
     def __init__(self, signal_number: int, *, is_on_all_hosts: bool = False):
         super().__init__()
-        self.signal_number, self.is_on_all_hosts = signal_number, is_on_all_hosts
+        self.signal_number = signal_number
+        self.is_on_all_hosts = is_on_all_hosts
 
 
 def suggest(name: str, known: Iterable[str], prefix: str = "") -> str:

@@ -27,7 +27,8 @@ class InlineObject(str):
     def code(cls, function: Callable[..., Any]) -> "InlineObject":
         """Code that cannot be imported is described by a fingerprint, so that an edited cell resumes no older run."""
         inner = function.func if isinstance(function, functools.partial) else function
-        module, name = getattr(inner, "__module__", ""), getattr(inner, "__name__", type(inner).__name__)
+        module = getattr(inner, "__module__", "")
+        name = getattr(inner, "__name__", type(inner).__name__)
         if module == "__main__" or getattr(sys.modules.get(module), name, None) is not function:
             digest = hashlib.sha256(repr(list(_traits(function, module, set()))).encode())
             module = f"{PREFIX}{digest.hexdigest()[:8]}>"
@@ -72,7 +73,8 @@ def _parts(value: Any, home: str) -> tuple[Any, ...]:
 
 
 def _of_function(function: Any) -> tuple[Any, ...]:
-    code, read = function.__code__, {}
+    code = function.__code__
+    read = {}
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         try:
             read[name] = cell.cell_contents

@@ -124,7 +124,8 @@ def main() -> None:
     logging.disable(logging.WARNING)
     with as_on_gpu():
         for name in arguments.cases or CASES:
-            job, compiler = plan(CASES[name], arguments.set, arguments.layers), Compiler(name)
+            job = plan(CASES[name], arguments.set, arguments.layers)
+            compiler = Compiler(name)
             line = (
                 {"workload": name} | step_figures(name, job, compiler, arguments.top)
                 if name in WORKLOADS

@@ -22,7 +22,9 @@ PUBLISHED = {
     16384: (1.728, 6.083),
 }
 # The backward pass is two kernels, and each computes the scores again.
-_FORWARD_PRODUCTS, _QUERY_PRODUCTS, _KEY_PRODUCTS = 2, 3, 4
+_FORWARD_PRODUCTS = 2
+_QUERY_PRODUCTS = 3
+_KEY_PRODUCTS = 4
 
 
 def product_flops(packs: int, tokens: int, heads: int, head_size: int) -> float:

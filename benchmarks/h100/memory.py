@@ -30,7 +30,9 @@ def peaks(job: PlannedJob, compile_program: Callable[[str, Traced], Compiled]) -
 
     The arrays are counted from their shapes, and the rest is XLA's own figure. Decoding is taken at its full size.
     """
-    plan, runner, sampler = job.plan, job.runner, job.sampler
+    plan = job.plan
+    runner = job.runner
+    sampler = job.sampler
     assert plan.sampler
     always = sum(plan.always.values())
 

@@ -70,9 +70,11 @@ def decode_calls(sizes: EngineSizes, lengths: np.ndarray) -> Iterator[DecodeCall
 
 
 def sampling_uses(job: PlannedJob, completions: Completions) -> Iterator[Use]:
-    sizes, programs = job.plan.sampler, job.sampler
+    sizes = job.plan.sampler
+    programs = job.sampler
     assert sizes
-    tracker, prefills = SingleTurnTracker(completions.prompts, sizes, StopCriteria(), 0), 0
+    tracker = SingleTurnTracker(completions.prompts, sizes, StopCriteria(), 0)
+    prefills = 0
     while tracker.can_admit:
         tracker.admit(lambda _: None, None)
         prefills += 1

@@ -53,12 +53,14 @@ class Advantages:
 def estimate_advantages(
     config: Config, signals: Signals, progress: Progress, own: Estimate | None = None
 ) -> Advantages:
-    algorithm, metrics = config.algorithm, dict[str, float]()
+    algorithm = config.algorithm
+    metrics = dict[str, float]()
     mask = signals.mask & ~np.isnan(signals.scores)[:, None] if algorithm.uses_scores else signals.mask
     if signals.teacher_log_probs is not None and config.teacher.url:
         refused = np.isnan(signals.teacher_log_probs).any(1)
         signals = dataclasses.replace(signals, teacher_log_probs=np.nan_to_num(signals.teacher_log_probs))
-        mask, metrics["teacher_refused"] = mask & ~refused[:, None], float(refused.mean())
+        mask = mask & ~refused[:, None]
+        metrics["teacher_refused"] = float(refused.mean())
     baselined = _baselined(config, signals, mask, own)
     per_episode, per_token = (baselined, 0.0) if baselined.ndim == 1 else (np.zeros(len(mask)), baselined)
     if baselined.ndim > 1 and (config.shaping.running_norm or config.shaping.reward_clip):
@@ -90,7 +92,8 @@ def estimate_advantages(
 
 
 def _baselined(config: Config, signals: Signals, mask: Mask, own: Estimate | None) -> np.ndarray:
-    algorithm, options = config.algorithm, config.shaping
+    algorithm = config.algorithm
+    options = config.shaping
     scores = np.where(options.zero_truncated & signals.truncated, 0 * signals.scores, signals.scores)
     if options.overlong_buffer:
         lengths = mask.sum(1) if signals.longest_turns is None else signals.longest_turns
@@ -135,7 +138,9 @@ _kl_estimate = jax.jit(kl_estimate, static_argnums=3)
 def _with_critic(
     config: Config, signals: Signals, given: np.ndarray, rewards: PerToken, mask: Mask, progress: Progress
 ) -> tuple[PerToken, PerToken, Progress, dict[str, float]]:
-    algorithm, critic, moments = config.algorithm, config.critic, progress.value_moments
+    algorithm = config.algorithm
+    critic = config.critic
+    moments = progress.value_moments
     given = moments.denormalise(given) if critic.value_norm else given
     values = np.where(mask, given[:, : mask.shape[1]], 0.0)
     final = np.where(signals.truncated, given[:, -1], 0.0) if algorithm.bootstrap_truncated else 0.0

@@ -31,7 +31,8 @@ class Samples:
 
     def take(self, episodes: Int[np.ndarray, "prompts group"]) -> "Samples":
         """Each row of `episodes` becomes a group, and has to come from one."""
-        groups, flat = episodes[:, 0] // self.rollout.group_size, episodes.ravel()
+        groups = episodes[:, 0] // self.rollout.group_size
+        flat = episodes.ravel()
         return Samples(
             [self.rows[group] for group in groups],
             self.rollout.take(episodes),
@@ -60,12 +61,15 @@ class Selection:
 
 def select(draw: Callable[[int], Samples], config: Config) -> Selection:
     """Best-of-n, then dynamic sampling (DAPO, arXiv:2503.14476). `draw` gives each round's samples."""
-    shaping, wanted, size = config.shaping, config.rollout.prompts, config.rollout.group_size
+    shaping = config.shaping
+    wanted = config.rollout.prompts
+    size = config.rollout.group_size
     rounds: list[Samples] = []
     while True:
         rounds.append(draw(len(rounds)))
         drawn = Samples.join(rounds)
-        episodes, scores = drawn.episodes, drawn.scores
+        episodes = drawn.episodes
+        scores = drawn.scores
         if shaping.best_of:
             best = best_of(scores.total[episodes], drawn.rollout.length[episodes], size)
             episodes = np.take_along_axis(episodes, best, axis=1)
@@ -90,7 +94,8 @@ def _deciding_scores(scores: Scores, config: Config) -> np.ndarray:
 
 
 def sample_metrics(samples: Samples, config: Config) -> dict[str, float]:
-    rollout, scores = samples.rollout, samples.scores
+    rollout = samples.rollout
+    scores = samples.scores
     mean = mean_score(scores.total)
     metrics = (
         scores.metrics

@@ -16,14 +16,19 @@ from jaxrl.data.rows import text_of
 from jaxrl.reporting.groups import CompletionRecord, GroupRecord
 from jaxrl.rollout.requests import Rollout
 
-_MOST_COMPLETIONS, _MOST_TOKENS, _MOST_MESSAGES, _MOST_CHARACTERS = 8, 512, 12, 2000
+_MOST_COMPLETIONS = 8
+_MOST_TOKENS = 512
+_MOST_MESSAGES = 12
+_MOST_CHARACTERS = 2000
 
 
 def group_records(
     samples: Samples, estimate: Advantages, config: Config, encoder: PromptEncoder
 ) -> list[dict[str, Any]]:
     """Returns the lines for `groups.jsonl`. Groups that teach something come first."""
-    rollout, scores, mask = samples.rollout, samples.scores, estimate.mask
+    rollout = samples.rollout
+    scores = samples.scores
+    mask = estimate.mask
     advantages = np.where(mask, estimate.advantages, 0).sum(1) / np.maximum(mask.sum(1), 1)
 
     def completion(episode: int, count: int) -> CompletionRecord:
@@ -38,11 +43,14 @@ def group_records(
         )
 
     def group(index: int) -> GroupRecord:
-        row, episodes, alike = samples.rows[index], samples.episodes[index], collections.defaultdict(list)
+        row = samples.rows[index]
+        episodes = samples.episodes[index]
+        alike = collections.defaultdict(list)
         for episode in episodes[np.argsort(-advantages[episodes], kind="stable")]:
             tokens = rollout.tokens[episode, : rollout.length[episode]]
             alike[tokens.tobytes(), _finite(advantages[episode]), _finite(scores.total[episode])].append(episode)
-        distinct, answer = list(alike.values()), row.columns.get(config.data.answer_column)
+        distinct = list(alike.values())
+        answer = row.columns.get(config.data.answer_column)
         spread = np.linspace(0, len(distinct) - 1, min(len(distinct), _MOST_COMPLETIONS)).round().astype(int)
         if rollout.episode_results is None:
             prompt = [(message["role"], text_of(message)) for message in row.messages]
@@ -71,7 +79,8 @@ def _pieces(rollout: Rollout, episode: int, encoder: PromptEncoder) -> Iterator[
         if is_text:
             yield "".join(map(str, run)), None
             continue
-        places, owed = np.fromiter(run, int), 0.0
+        places = np.fromiter(run, int)
+        owed = 0.0
         texts = encoder.spell_each(rollout.tokens[episode, places].tolist())
         texts[-1] = texts[-1] or "\N{REPLACEMENT CHARACTER}"
         for text, entropy in zip(texts, rollout.entropy[episode, places].tolist(), strict=True):
@@ -86,7 +95,8 @@ def _in_order(rollout: Rollout, episode: int) -> list[int | str]:
     if rollout.episode_results is None or rollout.turns is None:
         return list(range(rollout.length[episode]))
     items: list[int | str] = []
-    places, turns = itertools.count(), iter(rollout.turns[episode])
+    places = itertools.count()
+    turns = iter(rollout.turns[episode])
     for message in rollout.episode_results[episode].messages:
         if message["role"] == "assistant":
             items += itertools.islice(places, len(next(turns).ids))

@@ -16,7 +16,8 @@ EpisodeIndices = Int[np.ndarray, "episodes"]
 
 def shuffled_minibatches(config: Config, rng: np.random.Generator) -> list[EpisodeIndices]:
     """Groups stay together as far as the sizes allow, so that their prompts are still computed once."""
-    rollout, algorithm = config.rollout, config.algorithm
+    rollout = config.rollout
+    algorithm = config.algorithm
     episodes = np.arange(rollout.prompts * rollout.group_size).reshape(rollout.prompts, -1)
     orders = (rng.permuted(rng.permutation(episodes), axis=1) for _ in range(algorithm.update_epochs))
     return [np.sort(part) for order in orders for part in order.reshape(algorithm.minibatches, -1)]
@@ -24,7 +25,8 @@ def shuffled_minibatches(config: Config, rng: np.random.Generator) -> list[Episo
 
 def loss_weights(config: Config, mask: Mask, minibatch: EpisodeIndices, shards: int) -> np.ndarray:
     """Returns a weight for every episode of the rollout; 0 outside the minibatch."""
-    algorithm, weights = config.algorithm, np.zeros(len(mask), np.float32)
+    algorithm = config.algorithm
+    weights = np.zeros(len(mask), np.float32)
     weights[minibatch] = episode_weights(
         mask[minibatch].sum(1),
         algorithm.aggregation,
@@ -43,8 +45,11 @@ def policy_batches(
     shards: int = 1,
 ) -> list[tuple[PolicyBatch, EpisodeMask]]:
     """`sampled` holds the sampler's log-probs and entropies."""
-    algorithm, mask, (log_probs, entropy) = config.algorithm, estimate.mask, sampled
-    share, advantages = algorithm.high_entropy_share, estimate.advantages.astype(np.float32)
+    algorithm = config.algorithm
+    mask = estimate.mask
+    (log_probs, entropy) = sampled
+    share = algorithm.high_entropy_share
+    advantages = estimate.advantages.astype(np.float32)
     policy_mask = high_entropy_mask(entropy, mask, share) if share < 1 else mask
     # An episode with no advantage adds nothing to the policy's term but its part of the denominator.
     has_other_terms = algorithm.has_kl_loss or algorithm.entropy_coef or not algorithm.has_built_in_loss
@@ -75,7 +80,8 @@ def value_batches(
     config: Config, old_values: np.ndarray, estimate: Advantages, minibatches: list[EpisodeIndices], shards: int = 1
 ) -> list[tuple[ValueBatch, EpisodeMask]]:
     padding = (0, 0), (0, old_values.shape[1] - estimate.mask.shape[1])
-    mask, returns = np.pad(estimate.mask, padding), np.pad(estimate.returns.astype(np.float32), padding)
+    mask = np.pad(estimate.mask, padding)
+    returns = np.pad(estimate.returns.astype(np.float32), padding)
     weights = (loss_weights(config, mask, minibatch, shards) for minibatch in minibatches)
     return [
         (ValueBatch(mask, old_values, returns, weight, episode_weights(mask.sum(1) * (weight > 0))), weight > 0)

@@ -95,16 +95,20 @@ class RLAlgorithm:
         if not self._config.shaping.selects:
             return self._sample_round(rounds, given)
         selection = select(scored_round, self._config)
-        dropped, skipped, kept = sum(it.dropped for it in rounds), sum(it.skipped for it in rounds), selection.kept
+        dropped = sum(it.dropped for it in rounds)
+        skipped = sum(it.skipped for it in rounds)
+        kept = selection.kept
         return Draw(kept.rows, kept.rollout, kept.texts, rounds[-1].position, dropped, skipped, selection)
 
     def score(self, draw: Draw) -> Experience:
         """The devices run the reference, the teacher and the critic while the rewards are at work."""
-        actions, selection = self._actions(draw.rollout), draw.selection
+        actions = self._actions(draw.rollout)
+        selection = draw.selection
         with contextlib.ExitStack() as background:
             if selection is None:
                 finish_scoring = background.enter_context(self._scoring(draw))
-                pending, samples = self._start_forward_passes(actions, background), finish_scoring()
+                pending = self._start_forward_passes(actions, background)
+                samples = finish_scoring()
                 selection = Selection(samples, np.ones(len(draw.texts), bool), samples, {})
             else:
                 pending = self._start_forward_passes(actions, background)
@@ -121,13 +125,17 @@ class RLAlgorithm:
         return Experience(draw, selection, actions, signals)
 
     def advantages(self, experience: Experience) -> Advantages:
-        own, actions = self.job.custom_estimator, experience.actions
+        own = self.job.custom_estimator
+        actions = experience.actions
         known = actions.log_probs, actions.entropy, experience.selection.kept.scores.parts
         estimate = (lambda *given: own(*given, *known)) if own else None
         return estimate_advantages(self._config, experience.signals, self.state.progress, estimate)
 
     def train_batch(self, experience: Experience, estimate: Advantages) -> TrainBatch:
-        config, draw, selection, drawn = self._config, experience.draw, experience.selection, experience.selection.drawn
+        config = self._config
+        draw = experience.draw
+        selection = experience.selection
+        drawn = experience.selection.drawn
         kl_coef, kl_metrics = self._control_kl(experience.signals, estimate)
         progress = dataclasses.replace(estimate.progress.advanced(draw.position), kl_coef=kl_coef)
         metrics = sample_metrics(drawn, config) | selection.metrics | estimate.metrics | kl_metrics
@@ -148,7 +156,9 @@ class RLAlgorithm:
         return samples.scores.total
 
     def _sample_round(self, earlier: Sequence[Draw], given: PromptBatch[list[int]] | None) -> Draw:
-        job, progress, count = self.job, self.state.progress, self._config.rollout.prompts
+        job = self.job
+        progress = self.state.progress
+        count = self._config.rollout.prompts
         start = earlier[-1].position if earlier else progress.data_position
         prompts, position = (given, start + count) if given else job.stream.take(start, count)
         key = (
@@ -171,7 +181,8 @@ class RLAlgorithm:
     @contextlib.contextmanager
     def _scoring(self, draw: Draw) -> Iterator[Callable[[], Samples]]:
         """Starts the rewards, and gives a function that waits for them."""
-        job, rollout = self.job, draw.rollout
+        job = self.job
+        rollout = draw.rollout
 
         def finish() -> Samples:
             with self.stopwatch("time/reward"):
@@ -191,8 +202,11 @@ class RLAlgorithm:
 
     def _start_forward_passes(self, rollout: Rollout, background: contextlib.ExitStack) -> Pending:
         """Starts those that are needed before the update, by the name that their result has in `Signals`."""
-        state, models = self.state, self.models
-        plan, weights, pending = self._plan(rollout.prompts, rollout), state.policy.weights, {}
+        state = self.state
+        models = self.models
+        plan = self._plan(rollout.prompts, rollout)
+        weights = state.policy.weights
+        pending = {}
         policy = ModelRunner(models.policy, plan.update, self.job.mesh)
         if self.job.remote_teacher:
             ask = functools.partial(teacher_log_probs, self.job.remote_teacher, rollout)
@@ -201,10 +215,8 @@ class RLAlgorithm:
         if needs_old_log_probs(self._config, models):
             pending["old_log_probs"] = policy.start(weights, rollout)
         if state.reference:
-            reference, own_routing = (
-                weights._replace(trained=on_device(state.reference)),
-                dataclasses.replace(rollout, routing=None),
-            )
+            reference = weights._replace(trained=on_device(state.reference))
+            own_routing = dataclasses.replace(rollout, routing=None)
             pending["reference_log_probs"] = policy.start(reference, own_routing)
         if models.teacher and plan.teacher:
             teacher = ModelRunner(models.teacher, plan.teacher, self.job.mesh)
@@ -216,17 +228,18 @@ class RLAlgorithm:
     def _updates(
         self, rollout: Rollout, signals: Signals, estimate: Advantages
     ) -> tuple[list[Minibatch], list[Minibatch]]:
-        config, mesh, plan = self._config, self.job.mesh, self._plan(rollout.prompts, rollout)
-        minibatches, shards = (
-            shuffled_minibatches(config, self.state.progress.rng(RngStream.SHUFFLE)),
-            batch_shards(mesh),
-        )
+        config = self._config
+        mesh = self.job.mesh
+        plan = self._plan(rollout.prompts, rollout)
+        minibatches = shuffled_minibatches(config, self.state.progress.rng(RngStream.SHUFFLE))
+        shards = batch_shards(mesh)
 
         def updates(term: Callable[..., LossTerm], batches: list) -> list[Minibatch]:
             pairs = zip(batches, minibatches, strict=True)
             return [Minibatch([term(*batch)], bool(estimate.mask[minibatch].any())) for batch, minibatch in pairs]
 
-        policy, critic = [], []
+        policy = []
+        critic = []
         if self.state.step >= config.critic.warmup_steps:
             objective = PolicyObjective.of(config, self.job.custom_loss)
             term = functools.partial(LossTerm, ModelRunner(self.models.policy, plan.update, mesh), objective, rollout)
@@ -240,7 +253,9 @@ class RLAlgorithm:
 
     def _control_kl(self, signals: Signals, estimate: Advantages) -> tuple[float, Metrics]:
         """Returns the KL weight for the next step."""
-        algorithm, coef, mask = self._config.algorithm, self.state.progress.kl_coef, estimate.mask
+        algorithm = self._config.algorithm
+        coef = self.state.progress.kl_coef
+        mask = estimate.mask
         if signals.old_log_probs is None or signals.reference_log_probs is None or not mask.any():
             return coef, {}
         kl = reference_kl(algorithm, signals, mask)

@@ -49,7 +49,8 @@ def replay(
     is_bare: bool = False,
 ) -> Replay:
     """A bare policy is at temperature 1, and lacks the network's own losses, which belong to a step's first term."""
-    workload, own = example_workload(examples, length_sample, len(examples)), models.policy
+    workload = example_workload(examples, length_sample, len(examples))
+    own = models.policy
     sizes = plan_memory(job.config, models, workload, job.mesh, job.device).update
     policy = Policy(InferenceModel(own.model), SamplingParams(), own.kernel) if is_bare else own
     return Replay(ModelRunner(policy, sizes, job.mesh), *stack(examples, workload.completion_width))
@@ -68,7 +69,9 @@ def with_pretraining(
     train_batch: TrainBatch, job: Job, models: ModelSet, stream: PromptStream[SFTExample]
 ) -> TrainBatch:
     """Adds to each of the policy's minibatches as many pre-training texts as it has rows."""
-    config, position, updates = job.config, train_batch.progress.pretrain_position, []
+    config = job.config
+    position = train_batch.progress.pretrain_position
+    updates = []
     for update in train_batch.policy:
         examples, position = stream.take(position, config.minibatch_size)
         text = replay(job, models, examples.ids, stream.length_sample.ids, is_bare=True)

@@ -25,12 +25,15 @@ def trajectory_records(
     samples: Samples, estimate: Advantages, config: Config, encoder: PromptEncoder
 ) -> list[dict[str, Any]]:
     """Returns a record for each of the first `trajectory_records.save` episodes."""
-    rollout, scores, share = samples.rollout, samples.scores, config.algorithm.high_entropy_share
+    rollout = samples.rollout
+    scores = samples.scores
+    share = config.algorithm.high_entropy_share
     # Without the filter, the paper's fifth is marked.
     is_high = high_entropy_mask(rollout.entropy, rollout.mask, share if share < 1 else 0.2)
 
     def record(episode: int) -> dict[str, Any]:
-        at, text = (episode, slice(rollout.length[episode])), samples.texts[episode]
+        at = (episode, slice(rollout.length[episode]))
+        text = samples.texts[episode]
         reflections = {phrase: count for phrase, count in reflection_counts(text).items() if count}
         fields = {
             "group": episode // rollout.group_size,

@@ -39,7 +39,8 @@ def as_rows(job: Job, prompts: Any, key: str = "prompts") -> Rows:
 
 def step_prompts(job: Job, prompts: Any) -> PromptBatch[list[int]]:
     """Returns prompts that can take the place of the data's next ones."""
-    rows, wanted = as_rows(job, prompts), job.config.rollout.prompts
+    rows = as_rows(job, prompts)
+    wanted = job.config.rollout.prompts
     if len(rows) != wanted:
         raise DataError(f"prompts has {len(rows)} rows, but a step takes rollout.prompts, which is {wanted}.")
     job.check_rewards_on(rows, needs_scores=False)
@@ -51,7 +52,8 @@ def step_prompts(job: Job, prompts: Any) -> PromptBatch[list[int]]:
 
 
 def completions_of(trainer: Trainer, prompts: Any, seed: int, sampling: dict[str, Any]) -> list[Completion]:
-    job, policy = trainer.job, trainer.models.policy.for_evaluation()
+    job = trainer.job
+    policy = trainer.models.policy.for_evaluation()
     ids = [_prompt_ids(job, row) for row in as_rows(job, prompts)]
     params = policy.inference_model.params(trainer.result, job.mesh)
     return TextGenerator(trainer.models.saved["model"], job.mesh, job.encoder).complete(
@@ -65,7 +67,8 @@ def completions_of(trainer: Trainer, prompts: Any, seed: int, sampling: dict[str
 
 
 def rewards_of(trainer: Trainer, prompts: Any, completions: Sequence[str]) -> list[dict[str, Any]]:
-    job, config = trainer.job, trainer.job.config
+    job = trainer.job
+    config = trainer.job.config
     ids = _completion_ids(job, rows := as_rows(job, prompts), completions)
     job.check_rewards_on(rows, needs_scores=False)
     if config.shaping.dense_rewards and max(map(len, ids)) > config.rollout.max_new_tokens:

@@ -15,7 +15,8 @@ from jaxrl.display import facts_line, html_table
 from jaxrl.errors import ConfigError
 from jaxrl.rewards.scores import mean_score
 
-_GROUPS_SHOWN, _GROUPS_OPEN = 32, 2
+_GROUPS_SHOWN = 32
+_GROUPS_OPEN = 2
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -112,7 +113,9 @@ class Rollout:
 
     def _tables(self) -> Iterator[str]:
         scores = {"score": self.scores} | (self.parts if len(self.parts) > 1 else {}) if self._experience else {}
-        texts, lengths, truncated = self.completions, self.mask.sum(2), self.truncated
+        texts = self.completions
+        lengths = self.mask.sum(2)
+        truncated = self.truncated
         for group, row in enumerate(self._draw.rows[:_GROUPS_SHOWN]):
             lines = (
                 [text, f"{lengths[group, at]}{', cut off' * bool(truncated[group, at])}"]

@@ -15,13 +15,15 @@ class Seeds:
 
     def __init__(self) -> None:
         self._calls = collections.Counter[Hashable]()
-        self._step, self._stop = 0, _last_stop()
+        self._step = 0
+        self._stop = _last_stop()
 
     def take(self, step: int, prompts: Hashable) -> int:
         stop = _last_stop()
         if step != self._step or stop not in (None, self._stop):
             self.restart()
-        self._step, self._stop = step, stop
+        self._step = step
+        self._stop = stop
         self._calls[prompts] += 1
         return self._calls[prompts] - 1
 

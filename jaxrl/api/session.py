@@ -40,7 +40,8 @@ class Session:
         config = with_fixed_start(config)
         check_for_training(config)
         self._offloaded: OffloadedState | None = None
-        self._users, self._is_training = 0, False
+        self._users = 0
+        self._is_training = False
         self.seeds = Seeds()
         self.folder = RunFolder(config)
         with self.folder.locked():
@@ -131,7 +132,8 @@ class Session:
 
     def _restore(self) -> None:
         if self._offloaded:
-            self.trainer.state, self._offloaded = self._offloaded.returned(), None
+            self.trainer.state = self._offloaded.returned()
+            self._offloaded = None
         if not self._is_whole:
             self.folder.checkpoints.wait()
             logger.warning("An update was cut short, so the run goes back to step %d.", self.folder.checkpoints.step)

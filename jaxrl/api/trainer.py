@@ -49,7 +49,8 @@ class Trainer(ReprMixin):
         config = config if isinstance(config, Config) else load_config(config, **sections)
         if config.memory.is_on:
             raise ConfigError("memory.stages are several runs, and a Trainer is one. Use jaxrl.run_training.")
-        self._session, self._token = Session(_with_own_folder(config)), object()
+        self._session = Session(_with_own_folder(config))
+        self._token = object()
 
     @property
     def config(self) -> Config:
@@ -183,7 +184,8 @@ class Trainer(ReprMixin):
 
     def _train_batch(self, rollout: Rollout, advantages: ArrayLike, loss: Callable[..., Any] | None) -> TrainBatch:
         with self._session.active() as trainer:
-            parts, experience = trainer.explore(Stopwatch()), self._current(rollout)._scored
+            parts = trainer.explore(Stopwatch())
+            experience = self._current(rollout)._scored
             # The mask, the critic's targets and the running statistics are the config's either way.
             estimate = parts.advantages(experience)
             own = np.where(estimate.mask, rollout._per_token(advantages), 0.0)
@@ -212,7 +214,8 @@ class Trainer(ReprMixin):
         return rollout
 
     def _facts(self) -> Mapping[str, Any]:
-        trainer, config = self._session.trainer, self.config
+        trainer = self._session.trainer
+        config = self.config
         return {
             "model": config.model.path,
             **trainer.models.policy.model.facts(),

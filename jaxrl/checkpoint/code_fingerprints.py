@@ -43,7 +43,8 @@ def fingerprint_code(code: Any) -> str:
 
 def _reached(code: Any, home: str | None, skipped: set[str]) -> Iterator[Any]:
     """Yields the code and all that it leads to, but for values that go by a `skipped` name."""
-    waiting, seen = [code], dict[int, Any]()
+    waiting = [code]
+    seen = dict[int, Any]()
     for _ in range(_MOST_VALUES):
         if not waiting:
             return
@@ -117,7 +118,8 @@ def _has_whole_closure(function: Any) -> bool:
 
 def _is_users(module: Mapping[str, Any], home: str | None) -> bool:
     """`module` is a module's names. The one that holds the code itself counts, wherever it is installed."""
-    name, file = str(module.get("__name__")), module.get("__file__")
+    name = str(module.get("__name__"))
+    file = module.get("__file__")
     if name in (home, "__main__"):
         return True
     is_library = not file or file.startswith(sysconfig.get_path("stdlib")) or "-packages" in file

@@ -21,8 +21,11 @@ def export(
     run: Path, job: Job, models: ModelSet, state: TrainState, *, moves_to: Path | None = None
 ) -> dict[str, Path]:
     """Returns the folders, by what they hold. `moves_to` is where `run` will end up, if it is written elsewhere."""
-    config, saved, model = job.config, models.saved["model"], models.policy.model
-    weights, stop_ids = state.policy.result, job.encoder.stop_ids | set(config.rollout.stop_ids)
+    config = job.config
+    saved = models.saved["model"]
+    model = models.policy.model
+    weights = state.policy.result
+    stop_ids = job.encoder.stop_ids | set(config.rollout.stop_ids)
     written: dict[str, Path] = {}
     # Added into bfloat16 weights, most of what adapters have learnt would round away.
     dtype = "float32" if model.tuning.adapted else model.dtype

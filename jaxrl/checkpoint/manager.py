@@ -27,7 +27,9 @@ class CheckpointManager:
 
     def __init__(self, path: Path, run: RunConfig, best_by: str | None):
         """`best_by` is a metric, after a minus sign if less is better."""
-        self.path, self._run, self._best_by = path, run, best_by
+        self.path = path
+        self._run = run
+        self._best_by = best_by
         self.kept: dict[int, CheckpointMetadata] = {}
         self._damaged: dict[int, str] = {}
         self._saving: futures.Future[None] | None = None
@@ -91,7 +93,8 @@ class CheckpointManager:
 
     def cleanup(self) -> None:
         """Clears up after a process that died, and moves damaged checkpoints out of the way of new ones."""
-        damaged, self._damaged = self._damaged, {}
+        damaged = self._damaged
+        self._damaged = {}
         if not multihost.is_first():
             return
         for step, reason in damaged.items():
@@ -192,12 +195,14 @@ class CheckpointManager:
 
     def _prune(self, room: int = 0) -> None:
         """`room` is the size of a checkpoint to come. The newest, the best and any that another run uses all stay."""
-        best, limit = self.best_step, (self._run.max_checkpoints_gib or math.inf) * GIB
+        best = self.best_step
+        limit = (self._run.max_checkpoints_gib or math.inf) * GIB
         if best is not None:
             atomic.link(self.path / "best", str(best))
         elif not buckets.is_remote(self.path) and (self.path / "best").is_symlink():
             (self.path / "best").unlink()
-        steps, size = sorted(self.kept), room + sum(it.size for it in self.kept.values())
+        steps = sorted(self.kept)
+        size = room + sum(it.size for it in self.kept.values())
         for step in (step for step in steps[:-1] if step != best):
             is_surplus = size > limit or step not in steps[-self._run.keep_checkpoints :] or not step
             if is_surplus and not is_claimed(self.path / str(step)):

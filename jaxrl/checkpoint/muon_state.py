@@ -29,7 +29,8 @@ def regrouped(stored: dict[str, Any], wanted: dict[str, Any]) -> dict[str, Any]:
 
 
 def _regrouped_module(stored: Any, wanted: Any) -> Any:
-    kept, shapes = _by_name(stored), _by_name(wanted)
+    kept = _by_name(stored)
+    shapes = _by_name(wanted)
     # Adam's count is the whole module's, and would make the first steps of a leaf without moments far too large.
     if any(name.startswith(_OF_ADAM) for name in shapes.keys() - kept.keys()):
         kept = {name: leaf for name, leaf in kept.items() if not name.startswith(_OF_ADAM)}

@@ -23,10 +23,13 @@ class _Resolved(str):
 
 def with_commits(config: Config) -> Config:
     """Gives each Hub model the commit that the run began with, or else the one that its name stands for now."""
-    run, names = buckets.as_path(config.run.dir), dict(_hub_names(config))
-    recorded, stored = {}, {}
+    run = buckets.as_path(config.run.dir)
+    names = dict(_hub_names(config))
+    recorded = {}
+    stored = {}
     if names and (run / "config.yaml").exists() and any((run / "checkpoints").glob("*")):
-        recorded, stored = _recorded(run), dict(_hub_names(read_config(run)))
+        recorded = _recorded(run)
+        stored = dict(_hub_names(read_config(run)))
     for key, name in names.items():
         # A run that recorded no commit is held to its files by their fingerprints alone.
         if stored.get(key) == name and not hub.is_commit(hub.split(name)[1]):

@@ -88,7 +88,8 @@ def read_metadata(folder: Path) -> CheckpointMetadata:
     """Checks all that can be checked without reading the trees."""
     if folders.kind_of(folder) is None:
         raise FolderError(f"{folder / folders.MARKER} is missing.")
-    contents, found = _read(CheckpointMetadata, folder / folders.CONTENTS_FILE), buckets.sizes_in(folder)
+    contents = _read(CheckpointMetadata, folder / folders.CONTENTS_FILE)
+    found = buckets.sizes_in(folder)
     for name, size in contents.files.items():
         if found.get(name) != size:
             raise FolderError(f"{folder / name} should have {size:,} bytes, but has {found.get(name, 0):,}.")
@@ -128,7 +129,9 @@ class StateRestorer:
     """Puts what checkpoints keep in the place of an initial state's arrays, which it gives up to make room."""
 
     def __init__(self, state: TrainState, config: Config, models: ModelSet):
-        self._state, self._config, self._model = state, config, models.policy.model
+        self._state = state
+        self._config = config
+        self._model = models.policy.model
         self._trees = stored_trees(state, config, models)
         self._shapes = jax.tree.map(
             lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding), self._trees
@@ -143,19 +146,22 @@ class StateRestorer:
 
         `inputs` are this run's fingerprints.
         """
-        contents, before = read_metadata(folder), read_config(folder)
+        contents = read_metadata(folder)
+        before = read_config(folder)
         self._check_same_weights(folder, contents, inputs)
         names = {name for name in self._trees if self._fits(name, contents.trees.get(name))}
         if "policy" in contents.trees:
             # The moving average was that run's result, but its optimiser belongs to the weights behind it.
-            names, self._shapes["policy"] = names | {"policy"}, self._trained(self._shapes["params"])
+            names = names | {"policy"}
+            self._shapes["policy"] = self._trained(self._shapes["params"])
         if before.optimizer.name != self._config.optimizer.name:
             names -= {"optimizer", "critic_optimizer"}
         if "critic" not in names:
             names -= {"critic_optimizer"}
         if fresh := [name for name in self._trees if name not in (*names, "policy")]:
             logger.warning("%s has nothing that fits this run's %s, which start afresh.", folder, " and ".join(fresh))
-        old, progress = read_progress(folder), self._state.progress
+        old = read_progress(folder)
+        progress = self._state.progress
         if before.rewards == self._config.rewards:
             progress = dataclasses.replace(progress, reward_moments=old.reward_moments)
         if "critic" in names:
@@ -165,7 +171,8 @@ class StateRestorer:
         return self._with(folder, contents, names, progress)
 
     def _check_same_weights(self, folder: Path, contents: CheckpointMetadata, inputs: Mapping[str, str]) -> None:
-        file, tuning = folder / folders.TUNING_FILE, self._model.tuning
+        file = folder / folders.TUNING_FILE
+        tuning = self._model.tuning
         alpha = folders.read_json(file).get("tuning", {}).get("alpha") if file.exists() else tuning.alpha
         has_other_base = tuning.is_partial and contents.inputs.get("model.path") != inputs["model.path"]
         if not self._fits("params", contents.trees.get("params")) or alpha != tuning.alpha or has_other_base:
@@ -189,7 +196,8 @@ class StateRestorer:
         return _read_tree(folder / name, self._shapes[name], stored)
 
     def _with(self, folder: Path, contents: CheckpointMetadata, names: set[str], progress: Progress) -> TrainState:
-        state, frozen = self._state, {id(leaf) for leaf in jax.tree.leaves(self._state.policy.frozen)}
+        state = self._state
+        frozen = {id(leaf) for leaf in jax.tree.leaves(self._state.policy.frozen)}
         replaced = [self._trees.get(name) for name in names], state.policy.cast, state.critic and state.critic.cast
         for leaf in jax.tree.leaves(replaced):
             if id(leaf) not in frozen and not leaf.is_deleted():

@@ -15,7 +15,8 @@ from jaxrl.losses.statistics import ValueNorm
 from jaxrl.rewards.config import EndpointConfig
 from jaxrl.settings import BaseConfig, one_of_or_own
 
-PURE_DISTILLATION, HYBRID_DISTILLATION = "on_policy_distillation", "on_policy_distillation_hybrid"
+PURE_DISTILLATION = "on_policy_distillation"
+HYBRID_DISTILLATION = "on_policy_distillation_hybrid"
 GROUP_ESTIMATORS = ("group_norm", "dr_grpo", "rloo", "reinforce_baseline", "cpgd", HYBRID_DISTILLATION)
 STEPWISE_ESTIMATORS = ("gae", "reinforce", "reinforce++")
 ESTIMATORS = (*GROUP_ESTIMATORS, *STEPWISE_ESTIMATORS, PURE_DISTILLATION)

@@ -28,7 +28,8 @@ def check_for_training(config: Config) -> None:
 
 
 def check_settings(config: Config) -> None:
-    changed, known = changed_keys(config), config.by_key()
+    changed = changed_keys(config)
+    known = config.by_key()
     for keys, applies, reason in _requirements(config):
         assert all(any(key.startswith(start) for key in known) for start in keys.split()), keys
         if not applies and (key := next((key for key in changed if key.startswith(tuple(keys.split()))), None)):
@@ -52,8 +53,11 @@ def changed_keys(config: Config) -> dict[str, Any]:
 
 def _requirements(config: Config) -> Iterator[tuple[str, Any, str]]:
     """Yields the beginnings of some keys, whether they can apply, and what they need."""
-    algorithm, shaping, critic = config.algorithm, config.shaping, config.critic
-    estimator, loss = algorithm.estimator, algorithm.loss
+    algorithm = config.algorithm
+    shaping = config.shaping
+    critic = config.critic
+    estimator = algorithm.estimator
+    loss = algorithm.loss
     for_sft = ("name", "sft_tokens", "aggregation", "aggregation_scope", "balance_coef")
     for_rl = " ".join(f"algorithm.{key}" for key in type(algorithm).model_fields if key not in for_sft)
     for_rl += " shaping. trajectories. draft.tokens"
@@ -125,14 +129,13 @@ def _requirements(config: Config) -> Iterator[tuple[str, Any, str]]:
 
 
 def _conflicts(config: Config) -> Iterator[tuple[Any, str]]:
-    rollout, algorithm, shaping, optimizer, run = (
-        config.rollout,
-        config.algorithm,
-        config.shaping,
-        config.optimizer,
-        config.run,
-    )
-    episodes, limit = rollout.prompts * rollout.group_size, rollout.max_new_tokens
+    rollout = config.rollout
+    algorithm = config.algorithm
+    shaping = config.shaping
+    optimizer = config.optimizer
+    run = config.run
+    episodes = rollout.prompts * rollout.group_size
+    limit = rollout.max_new_tokens
     if not algorithm.is_supervised:
         compares = algorithm.estimator in GROUP_ESTIMATORS or shaping.dynamic_rounds
         yield (
@@ -207,7 +210,8 @@ def _conflicts(config: Config) -> Iterator[tuple[Any, str]]:
 
 
 def _doubts(config: Config, changed: dict[str, Any]) -> Iterator[tuple[Any, str]]:
-    rollout, algorithm = config.rollout, config.algorithm
+    rollout = config.rollout
+    algorithm = config.algorithm
     unused = [key for key in _SAMPLING_KEYS if key in changed]
     yield algorithm.is_supervised and unused, f"sft samples nothing, so it has no use for {', '.join(unused)}."
     idle = [key for key in _CLIPS if changed.get(key) is not None]

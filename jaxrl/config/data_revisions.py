@@ -24,7 +24,8 @@ def with_data_commits(config: Config, before: Config | None = None) -> Config:
         if (sources := tuple(pinned[key] for key in given)) != tuple(given.values()):
             changes[use] = sources if isinstance(getattr(config.data, use), tuple) else sources[0]
     revision = pinned["pretrain"].revision if "pretrain" in pinned else None
-    data, pretrain = config.data.model_copy(update=changes), config.pretrain
+    data = config.data.model_copy(update=changes)
+    pretrain = config.pretrain
     if revision:
         pretrain = pretrain.model_copy(update={"revision": revision})
     return config.model_copy(update={"data": data, "pretrain": pretrain})

@@ -46,7 +46,8 @@ def _item(kind: Any) -> Any:
 
 
 def _alternatives(annotation: Any) -> list[Any]:
-    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    origin = typing.get_origin(annotation)
+    arguments = typing.get_args(annotation)
     if origin is Annotated:
         return _alternatives(arguments[0])
     if origin in (typing.Union, types.UnionType):

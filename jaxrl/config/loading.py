@@ -111,7 +111,8 @@ def dump_config(config: Config) -> str:
 
 def _read_config(name: str) -> dict[str, Any]:
     """A file of the user's own comes before a shipped config of the same name."""
-    file, shipped = Path(name), shipped_configs()
+    file = Path(name)
+    shipped = shipped_configs()
     if name in shipped and not file.is_file():
         return with_shipped_data(read_yaml(shipped[name]))
     if not os.path.lexists(file.expanduser()) and (name == file.stem or file.stem in shipped):
@@ -171,7 +172,8 @@ def _explain(error: pydantic.ValidationError) -> str:
         key, problem = first_problem(error)
         is_bare = (key, problem) == ("model.path", "is missing")
         return f"{key} {problem}." + " Set it to a Hub id or a folder, or give a config, such as quickstart." * is_bare
-    parent, name = "".join(f"{part}." for part in unknown[:-1]), str(unknown[-1])
+    parent = "".join(f"{part}." for part in unknown[:-1])
+    name = str(unknown[-1])
     siblings = [key.removeprefix(parent) for key in _keys(parent) if key.rpartition(".")[0] == parent[:-1]]
     elsewhere = [key for key in _keys(parent) if key.endswith(f".{name}") and f"{name}s" not in siblings]
     if parent == "data." and name in Source.model_fields:

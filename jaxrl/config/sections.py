@@ -297,7 +297,8 @@ class Config(BaseConfig):
 
     def eval_rollout(self, *, greedy: bool) -> RolloutConfig:
         """`rollout`, with the evaluation's own length and sampling."""
-        own, limit = self.evaluation, self.evaluation.max_new_tokens or self.rollout.max_new_tokens
+        own = self.evaluation
+        limit = self.evaluation.max_new_tokens or self.rollout.max_new_tokens
         changes = own.model_dump(include={"temperature", "top_k", "top_p"}) | {
             "group_size": own.samples,
             "min_p": 0.0,
@@ -339,7 +340,8 @@ class Config(BaseConfig):
     @property
     def critic_optimizer(self) -> OptimizerConfig:
         """The policy's optimiser and schedule, scaled to the critic's rate."""
-        peak, final = self.optimizer.learning_rate, self.optimizer.final_learning_rate
+        peak = self.optimizer.learning_rate
+        final = self.optimizer.final_learning_rate
         rate = min(10 * peak, 1e-3) if self.critic.learning_rate is None else self.critic.learning_rate
         changes = {"learning_rate": rate, "final_learning_rate": final and rate * final / peak, "ema_decay": None}
         return self.optimizer.model_copy(update=changes)

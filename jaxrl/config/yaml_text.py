@@ -63,7 +63,8 @@ def parse(text: str | bytes, source: str, key: _Key = (), *, is_typed: bool = Tr
 
 def parse_override(key: str, text: str) -> Any:
     """A key that takes text gets it as typed, unless it is null, all in quotes, or a list that the key also takes."""
-    parts, bare = tuple(key.split(".")), text.strip()
+    parts = tuple(key.split("."))
+    bare = text.strip()
     is_collection = bare.startswith(("[", "{", "- ")) and not takes_only_text(parts)
     is_yaml = is_collection or bare in _NULL_WORDS or _ONE_QUOTED_TEXT.fullmatch(bare)
     is_free_text = {"options", "chat_template_kwargs"}.intersection(parts[:-1]) and "#" in text
@@ -129,8 +130,11 @@ def _check_typing(node: yaml.Node, key: _Key, source: str) -> None:
         _check_typing(child, child_key, source)
     if not isinstance(node, yaml.ScalarNode):
         return
-    start, end, name = node.start_mark, node.end_mark, ".".join(_without_merges(key))
-    place, text = f"{source}, line {start.line + 1}: {name}", str(end.buffer)
+    start = node.start_mark
+    end = node.end_mark
+    name = ".".join(_without_merges(key))
+    place = f"{source}, line {start.line + 1}: {name}"
+    text = str(end.buffer)
     if node.style == '"' and (escape := escape_in_setting(text[start.pointer : end.pointer])):
         raise ConfigError(f"{place} has {escape} within double quotes. {_WRITE_BACKSLASHES}")
     if node.style is None and key and key[-1] in _PROSE_KEYS and _HASH_IN_PROSE.match(text, end.pointer or 0):

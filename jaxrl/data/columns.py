@@ -8,7 +8,8 @@ class Columns(Mapping[str, Any]):
     """Reads as a dict with None for each of the `shared` names that the row has no value of its `own` for."""
 
     def __init__(self, own: dict[str, Any], shared: dict[str, None]):
-        self.own, self._shared = own, shared
+        self.own = own
+        self._shared = shared
 
     def __getitem__(self, name: str) -> Any:
         return self.own[name] if name in self.own else self._shared[name]

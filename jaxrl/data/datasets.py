@@ -41,10 +41,12 @@ class DataSets:
 
     @functools.cached_property
     def train(self) -> Rows:
-        config, parts = self.config, [trained for trained, _ in self._validated]
+        config = self.config
+        parts = [trained for trained, _ in self._validated]
         if len(parts) == 1:
             return parts[0][: config.max_rows]
-        sources, sizes = config.sources("train"), list(map(len, parts))
+        sources = config.sources("train")
+        sizes = list(map(len, parts))
         chances = [source.probability or 1.0 for source in sources.values()]
         order = blend(sizes, chances, config.blend_until, config.max_rows, self._rng(_BLEND))
         if len(order) != config.max_rows and config.blend_until == "first_exhausted":
@@ -138,13 +140,15 @@ def blend(
     sizes: Sequence[int], weights: Sequence[float], until: str, limit: int | None, rng: np.random.Generator
 ) -> Int[np.ndarray, "rows"]:
     """Picks a source again and again, and takes its next row. Returns indices into the sources laid end to end."""
-    chances, last = np.divide(weights, sum(weights)), min if until == "first_exhausted" else max
+    chances = np.divide(weights, sum(weights))
+    last = min if until == "first_exhausted" else max
     if (expected := min(last(sizes / chances), limit or np.inf)) > max(MAX_BLEND_ROWS, sum(sizes)):
         raise ConfigError(
             f"The blend of data.train would have about {expected:,.0f} rows; the limit is {MAX_BLEND_ROWS:,}. "
             "Set data.max_rows, or raise the probability of the largest source."
         )
-    picks, length = np.empty(0, np.int32), np.inf
+    picks = np.empty(0, np.int32)
+    length = np.inf
     while length > len(picks):
         more = rng.choice(len(sizes), len(picks) // 8 or int(expected) + 8, p=chances)
         picks = np.append(picks, more.astype(np.int32))

@@ -53,7 +53,10 @@ class PromptEncoder:
         Pictures are fitted into prompts of `limit` tokens. A template that asks for the day is told `date`, or else
         the day on which the process began.
         """
-        self._vision, self.limit, self._switch, self.date = vision or VisionConfig(), limit, switch, date or TODAY
+        self._vision = vision or VisionConfig()
+        self.limit = limit
+        self._switch = switch
+        self.date = date or TODAY
         self._tokenizer = _load_tokenizer(model)
         self._template = ChatTemplate(self._tokenizer, dict(template_kwargs or {}), self.date)
         self._most_tokens: int | None = None
@@ -237,7 +240,8 @@ class PromptEncoder:
 
     def spell_each(self, ids: Sequence[int], *, special: bool = True) -> list[str]:
         """Returns what each token adds to the text. A character belongs to the token that makes it whole."""
-        stream, backend = DecodeStream(skip_special_tokens=not special), self._tokenizer.backend_tokenizer
+        stream = DecodeStream(skip_special_tokens=not special)
+        backend = self._tokenizer.backend_tokenizer
         texts = []
         for id_ in ids:
             try:

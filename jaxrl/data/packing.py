@@ -87,7 +87,8 @@ class PackedBatch(struct.PyTreeNode):
 
 def blank_packs(shape: PackShape, model: Decoder) -> PackedBatch:
     """Returns a micro-batch of padding, to trace a program with."""
-    packs, vision = lay_out([], shape), model.spec.vision
+    packs = lay_out([], shape)
+    vision = model.spec.vision
     return packs.replace(vision_features=vision and VisionFeatures.blank(vision, packs.ids.shape, model.dtype))
 
 
@@ -227,13 +228,17 @@ def lay_out(
     episode, first_target, length = np.zeros((3, shape.packs, shape.episodes), np.int32)
     # Padding sees only itself.
     segment_start[:] = prefix_start[:] = np.arange(shape.tokens)
-    episode[:], owner = -1, np.full_like(ids, -1)
+    episode[:] = -1
+    owner = np.full_like(ids, -1)
 
     def put(pack: int, start: int, segment: Sequence[int], prefix: range, depth: int, owners: Iterable[int]) -> range:
         span = range(start, start + len(segment))
         at = pack, slice(span.start, span.stop)
-        ids[at], positions[at] = segment, depth + np.arange(len(segment))
-        segment_start[at], prefix_start[at], prefix_length[at] = start, prefix.start, len(prefix)
+        ids[at] = segment
+        positions[at] = depth + np.arange(len(segment))
+        segment_start[at] = start
+        prefix_start[at] = prefix.start
+        prefix_length[at] = len(prefix)
         owner[at] = next(iter(owners), -1)
         return span
 
@@ -243,7 +248,9 @@ def lay_out(
             episode[pack, : len(numbers)] = numbers
             continue
         put(pack, 0, shared, prefix=range(0), depth=0, owners=groups[0].completions if groups else ())
-        token, target, place = len(shared), 0, 0
+        token = len(shared)
+        target = 0
+        place = 0
         for group in groups:
             prompt = put(
                 pack, token, group.prompt, prefix=range(token, token), depth=len(shared), owners=group.completions
@@ -256,10 +263,15 @@ def lay_out(
                     targets, sources = np.array([segment.targets, [prompt[-1], *inputs]])
                     is_target = targets != NO_TARGET
                     at = pack, slice(target, target + is_target.sum())
-                    target_ids[at], target_source[at] = targets[is_target], sources[is_target]
-                    token, target = inputs.stop, at[1].stop
+                    target_ids[at] = targets[is_target]
+                    target_source[at] = sources[is_target]
+                    token = inputs.stop
+                    target = at[1].stop
                 at = pack, slice(place, place + len(numbers))
-                episode[at], first_target[at], length[at], place = numbers, first, target - first, at[1].stop
+                episode[at] = numbers
+                first_target[at] = first
+                length[at] = target - first
+                place = at[1].stop
     per_token = ids, positions, segment_start, prefix_start, prefix_length, owner
     shared_length = np.full(shape.packs, len(shared), np.int32)
     # They stay on the host until a compiled program takes them to its devices.

@@ -96,7 +96,9 @@ class PromptStream(Generic[Ids]):
         """With `shares_encoding`, each host encodes every n-th row and sends the others its ids."""
         import grain
 
-        self.rows, self.encode, self.limit = rows, encode, limit
+        self.rows = rows
+        self.encode = encode
+        self.limit = limit
         self.length_sample: PromptBatch[Ids] = encode_all(
             sample_evenly(rows, length_sample or LENGTH_SAMPLE_ROWS), encode, limit
         )
@@ -109,7 +111,10 @@ class PromptStream(Generic[Ids]):
         """Returns the `count` prompts from `position` on, and the position after them. All hosts call it."""
         stream = self._ahead.pop(position, None) or self._start(position, count)
         rows: list[Row] = []
-        ids, skipped, end, last_kept = [], 0, position, position
+        ids = []
+        skipped = 0
+        end = position
+        last_kept = position
         while len(rows) < count:
             for row, row_ids in self._next(stream, end, count - len(rows)):
                 end += 1

@@ -164,7 +164,8 @@ def _checked_message(given: Any, place: str) -> dict[str, Any]:
     respell(message, ("role", "content", "from", "value"), place)
     if "role" not in message and isinstance(message.get("from"), str):
         message = _from_sharegpt(message)
-    role, content = message.get("role"), message.get("content")
+    role = message.get("role")
+    content = message.get("content")
     has_calls = bool(calls_in(message, place))
     if not (isinstance(role, str) and (isinstance(content, str | list) or has_calls)):
         raise DataError(f"{place} is {reprlib.repr(given)}; it should have text for 'role' and 'content'.")

@@ -46,9 +46,11 @@ class SFTExample:
 
 def stack(examples: Sequence[SFTExample], width: int) -> tuple[Completions, Bool[np.ndarray, "episodes actions"]]:
     """Returns the examples as groups of one, and the mask of their targets."""
-    tokens, mask = np.zeros((len(examples), width), np.int32), np.zeros((len(examples), width), bool)
+    tokens = np.zeros((len(examples), width), np.int32)
+    mask = np.zeros((len(examples), width), bool)
     for row, example in enumerate(examples):
-        tokens[row, : len(example.rest)], mask[row, : len(example.rest)] = example.rest, example.is_target
+        tokens[row, : len(example.rest)] = example.rest
+        mask[row, : len(example.rest)] = example.is_target
     length = np.array([len(example.rest) for example in examples])
     return Completions([example.context for example in examples], tokens, length), mask
 
@@ -56,10 +58,12 @@ def stack(examples: Sequence[SFTExample], width: int) -> tuple[Completions, Bool
 def document(row: Row, encoder: PromptEncoder, max_tokens: int) -> SFTExample:
     """Returns a pre-training row, all of whose tokens are targets, cut at the limit."""
     if isinstance(row.prompt, str):
-        text, end = row.prompt, encoder.end_ids
+        text = row.prompt
+        end = encoder.end_ids
     else:
         encoder.check_messages(row, row.messages)
-        text, end = encoder.for_row(row).render(row.messages, row.place, open_turn=False), []
+        text = encoder.for_row(row).render(row.messages, row.place, open_turn=False)
+        end = []
     ids, _ = encoder.tokenise(encoder.start_of(text, max_tokens), row.place, templated=not isinstance(row.prompt, str))
     ids += end
     return SFTExample.of(ids[:max_tokens], [True] * max_tokens, row.place)
@@ -77,7 +81,8 @@ class SFTEncoder:
     def reply(self, row: Row) -> Messages:
         """Returns what follows the prompt: `completion`, or else the answer. A whole conversation needs neither."""
         column = "completion" if row.columns.get("completion") is not None else self.answer_column
-        given, place = row.columns.get(column), f"{row.place}, column {column!r}"
+        given = row.columns.get(column)
+        place = f"{row.place}, column {column!r}"
         if column != "completion" and as_messages(row.prompt)[-1]["role"] == "assistant":
             return []
         if isinstance(given, list) and given:
@@ -103,7 +108,8 @@ class SFTEncoder:
         return _with_answer(row, self.answer_column, answer)
 
     def __call__(self, row: Row) -> SFTExample:
-        reply, (row, pictures) = self.reply(row), self.encoder.expand_media(row)
+        reply = self.reply(row)
+        (row, pictures) = self.encoder.expand_media(row)
         is_chat = bool(reply or row.system_prompt or row.template_kwargs) and self.encoder.is_templated
         is_plain = isinstance(row.prompt, str) and not is_chat
         ids, is_target = self._plain(row, reply) if is_plain else self._conversation(row, reply)
@@ -111,7 +117,8 @@ class SFTEncoder:
         return SFTExample.of(ids, np.repeat(is_target, repeats), row.place)
 
     def _plain(self, row: Row, reply: Messages) -> tuple[list[int], list[bool]]:
-        encoder, text = self.encoder, "".join(map(text_of, reply))
+        encoder = self.encoder
+        text = "".join(map(text_of, reply))
         if any(calls_in(it, row.place) or _thoughts(it) or not _is_learnt(it, row.place) for it in reply):
             raise DataError(
                 f"{row.place} has a reply with a tool call, a thought or a weight, which needs a chat template."
@@ -123,11 +130,13 @@ class SFTEncoder:
 
     def _conversation(self, row: Row, reply: Messages) -> tuple[list[int], list[bool]]:
         """A turn's targets run from where a sampler would start it up to its stop token."""
-        encoder, messages = self.encoder.for_row(row), [*row.messages, *reply]
+        encoder = self.encoder.for_row(row)
+        messages = [*row.messages, *reply]
         self.encoder.check_messages(row, messages)
         text = encoder.render(messages, row.place, open_turn=False)
         ids, ends = encoder.tokenise(text, row.place, templated=True)
-        is_target, stops = [self.all_tokens] * len(ids), encoder.stop_ids.union(self.other_stops)
+        is_target = [self.all_tokens] * len(ids)
+        stops = encoder.stop_ids.union(self.other_stops)
         first = len(messages) - len(reply) if reply and not self.all_tokens else 1
         for turn in (turn for turn in range(first, len(messages)) if messages[turn]["role"] == "assistant"):
             is_learnt = _is_learnt(messages[turn], row.place)
@@ -153,14 +162,16 @@ class SFTEncoder:
 
 def without_reply(row: Row, answer_column: str) -> Row:
     """Cuts a finished conversation before its last reply. Without an answer, the last one that is learnt becomes it."""
-    messages, answer = as_messages(row.prompt), row.columns.get(answer_column)
+    messages = as_messages(row.prompt)
+    answer = row.columns.get(answer_column)
     if len(messages) == 1 or messages[-1]["role"] != "assistant":
         return row
     end = len(messages) - 1
     if answer is None:
         replies = [turn for turn, message in enumerate(messages) if turn and message["role"] == "assistant"]
         if learnt := [turn for turn in replies if _is_learnt(messages[turn], row.place)]:
-            end, answer = learnt[-1], text_of(messages[learnt[-1]])
+            end = learnt[-1]
+            answer = text_of(messages[learnt[-1]])
     while end > 1 and messages[end - 1]["role"] == "assistant":
         end -= 1
     return _with_answer(dataclasses.replace(row, prompt=messages[:end]), answer_column, answer)

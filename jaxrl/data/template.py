@@ -65,7 +65,8 @@ class ChatTemplate:
         self._sound_shapes.add(shape)
 
     def _check_tools(self, place: str) -> None:
-        without, probe = self.with_variables({"tools": None}), as_messages(_MARK)
+        without = self.with_variables({"tools": None})
+        probe = as_messages(_MARK)
         if self.variables.get("tools") and self.render(probe, place) == without.render(probe, place):
             raise DataError(
                 f"{place} has tools, which the model's chat template leaves out. "
@@ -120,7 +121,8 @@ def _marked(messages: Messages) -> tuple[Messages, dict[str, str]]:
         return name
 
     def marked(message: dict[str, Any]) -> dict[str, Any]:
-        role, advice = message["role"], "Use a model whose template writes it, or put it into a message's text."
+        role = message["role"]
+        advice = "Use a model whose template writes it, or put it into a message's text."
         content = text_of(message)  # Pictures have no placeholders yet.
         if role not in ("user", "assistant"):
             content = mark(f"the role {role!r}", advice if role in _ROLES else suggest(role, _ROLES))

@@ -49,8 +49,12 @@ class AgentLoop(EpisodeResult):
         config: EnvironmentConfig,
         max_new_tokens: int,
     ):
-        self._context, self._instance, self._tools, self._new_lane = context, instance, tools, new_lane
-        self._config, self._longest_context = config, config.max_context_tokens - max_new_tokens
+        self._context = context
+        self._instance = instance
+        self._tools = tools
+        self._new_lane = new_lane
+        self._config = config
+        self._longest_context = config.max_context_tokens - max_new_tokens
         self._turn: asyncio.Task[object] | None = None
         self.opening = context.ids()
         """The first context, with the generation header."""
@@ -134,7 +138,9 @@ class AgentLoop(EpisodeResult):
         """Returns the next context, if the limits allow another turn."""
         if self.metrics["turns"] >= self._config.max_turns:
             return None
-        escaper, limit, place = self._context.escaper, self._config.max_observation_tokens, self._context.place
+        escaper = self._context.escaper
+        limit = self._config.max_observation_tokens
+        place = self._context.place
         shown = [
             message | {"content": escaper.observation(message["content"], limit, place)} for message in observations
         ]

@@ -8,7 +8,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-_K1, _B = 1.2, 0.75
+_K1 = 1.2
+_B = 0.75
 # Chinese and Japanese have no spaces, so each of their characters counts as a word.
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\W{_UNSPACED}]+")

@@ -9,7 +9,8 @@ from fractions import Fraction
 from typing import Any
 
 # With these limits, no expression takes more than milliseconds.
-_MAX_CHARACTERS, _MAX_BITS = 500, 4096
+_MAX_CHARACTERS = 500
+_MAX_BITS = 4096
 _SHOWN = decimal.Context(prec=12)
 _SPELLINGS = str.maketrans({"^": "**", "\u00d7": "*", "\u00f7": "/", "\u2212": "-", "\n": " "})
 

@@ -23,7 +23,8 @@ _CHARACTERS_A_TOKEN = 32
 
 class MarkerEscaper:
     def __init__(self, encoder: PromptEncoder):
-        self._encoder, special = encoder, encoder.special_tokens
+        self._encoder = encoder
+        special = encoder.special_tokens
         # Not every tokenizer declares its role markers special.
         bracketed = [token for token in encoder.added_tokens if re.fullmatch(r"<.+>|\[.+\]", token)]
         markers = {*special, *bracketed, *_MEDIA_MARKERS}
@@ -54,7 +55,8 @@ class MarkerEscaper:
         return [id_ for id_, _ in self._tokens(text, place, follows=follows)]
 
     def _tokens(self, text: str, place: str, *, follows: bool) -> list[tuple[int, int]]:
-        tokens, start = list[tuple[int, int]](), 0
+        tokens = list[tuple[int, int]]()
+        start = 0
         for piece in text.split(_SEAM):
             # Some tokenizers put a space at the start of a text, so a piece is read after a token that is then dropped.
             anchor = self._anchor if follows or start else ""

@@ -51,13 +51,16 @@ class EnvFactory:
                 f"environment.max_context_tokens ({config.max_context_tokens}) leaves no room for a prompt beside "
                 f"rollout.max_new_tokens ({max_new_tokens}). Raise it."
             )
-        self._config, self._max_new_tokens = config, max_new_tokens
+        self._config = config
+        self._max_new_tokens = max_new_tokens
         self._tools = Tools(config.tools, encoder, modules) if config.tools else None
-        self.encoder, self._escaper = self._tools.encoder if self._tools else encoder, MarkerEscaper(encoder)
+        self.encoder = self._tools.encoder if self._tools else encoder
+        self._escaper = MarkerEscaper(encoder)
         self._title = f"The environment {config.name}"
         self._kind, self._make = _open(config, modules)
         self._new_lane = functools.partial(SerialExecutor, asyncio.Semaphore(config.concurrency), config.timeout)
-        self._secrets, self._disconnections = secrets_in(config.options), FailureStreak()
+        self._secrets = secrets_in(config.options)
+        self._disconnections = FailureStreak()
         self.has_score = hasattr(self._kind, "score")
 
     def encode(self, row: Row) -> list[int]:

@@ -26,7 +26,11 @@ class EnvInstance:
         self, make: Callable[[], Any], executor: SerialExecutor, title: str, place: str, secrets: Sequence[str]
     ):
         """`secrets` are kept out of its errors."""
-        self._make, self._executor, self._title, self._place, self._secrets = make, executor, title, place, secrets
+        self._make = make
+        self._executor = executor
+        self._title = title
+        self._place = place
+        self._secrets = secrets
         self._environment: Any = None
         self.is_open = False
         self.disconnection: Disconnected | None = None

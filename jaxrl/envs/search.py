@@ -42,7 +42,10 @@ class SearchOptions(BaseConfig):
 
 class Search:
     def __init__(self, options: SearchOptions, texts: list[str], index: BM25Index):
-        self._options, self._texts, self._index, self._score = options, texts, index, 0.0
+        self._options = options
+        self._texts = texts
+        self._index = index
+        self._score = 0.0
         self.metrics = {"searches": 0, "malformed": 0}
 
     def reset(self, prompt: str | Messages, answer: Any) -> Messages:
@@ -53,7 +56,8 @@ class Search:
         if not self._aliases:
             raise ValueError("the row has no answer; it should be a text, or a list of aliases")
         *earlier, last = as_messages(prompt)
-        rules, question = f"Answer the question. {_RULES}\n\nQuestion: ", last["content"]
+        rules = f"Answer the question. {_RULES}\n\nQuestion: "
+        question = last["content"]
         content = rules + question if isinstance(question, str) else [{"type": "text", "text": rules}, *question]
         return [*earlier, last | {"content": content}]
 

@@ -37,7 +37,8 @@ class SerialExecutor:
     """
 
     def __init__(self, places: asyncio.Semaphore, timeout: float):
-        self._places, self._timeout = places, timeout
+        self._places = places
+        self._timeout = timeout
         self._jobs: queue.SimpleQueue[Any] | None = None
 
     async def call(self, function: Callable[[], Any]) -> Any:

@@ -34,7 +34,8 @@ class Tools:
             schema = _schema(tool, key)
             if (name := schema["function"]["name"]) in self._functions:
                 raise ConfigError(f"{key}: there are two tools called {name}. Rename one.")
-            self._functions[name], self._schemas[name] = tool, schema
+            self._functions[name] = tool
+            self._schemas[name] = schema
         self._checkers = {name: _checker(function) for name, function in self._functions.items()}
         self.encoder = encoder.with_tools(list(self._schemas.values()))
         self._form = _form(self.encoder, encoder)

@@ -29,12 +29,14 @@ class VaultOptions(BaseConfig):
 
 class Vault:
     def __init__(self, options: VaultOptions):
-        self._options, self._is_open = options, False
+        self._options = options
+        self._is_open = False
         self.metrics = {"malformed": 0}
 
     def reset(self, prompt: str | Messages, seed: int) -> str:
         # As text, a seed is the same whether it comes from JSON or from CSV.
-        rng, digits = random.Random(str(seed)), self._options.digits
+        rng = random.Random(str(seed))
+        digits = self._options.digits
         trail = rng.sample(_PLACES, self._options.notes)
         self._code = str(rng.randrange(10 ** (digits - 1), 10**digits))
         self._notes = {here: f"Look at the {there}." for here, there in itertools.pairwise(trail)}

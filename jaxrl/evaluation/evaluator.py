@@ -82,7 +82,8 @@ def _accuracy(scores: Scores, config: Config) -> tuple[np.ndarray, np.ndarray]:
 
 def _score(job: EvaluationJob, rows: list[Row], texts: list[str], rollout: Rollout, state: TrainerState) -> Scores:
     """Rewards get images decoded, so of rows that may have any they get as many at once as in a step."""
-    size, at_once = rollout.group_size, job.config.rollout.prompts if job.encoder.sees else len(rows)
+    size = rollout.group_size
+    at_once = job.config.rollout.prompts if job.encoder.sees else len(rows)
 
     def score_from(start: int) -> Scores:
         shown = [
@@ -99,14 +100,17 @@ def _complete(
     job: EvaluationJob, rows: list[Row], policy: Policy, params: Params, settings: RolloutConfig, reserved: int
 ) -> Rollout:
     """All sets go through the sampler together, so that it is compiled once and its slots stay full."""
-    config, prompts = job.config, [ids for one in job.eval_sets.values() for ids in one.ids]
+    config = job.config
+    prompts = [ids for one in job.eval_sets.values() for ids in one.ids]
     # No more environments are open at once than in a step.
     in_a_step = max(config.rollout.prompts * config.sampled.group_size // settings.group_size, 1)
     at_once = min(in_a_step, len(rows)) if job.environments else len(rows)
-    settings, usual = settings.model_copy(update={"prompts": at_once}), max(map(len, prompts))
+    settings = settings.model_copy(update={"prompts": at_once})
+    usual = max(map(len, prompts))
 
     def sizes(prompts: Sequence[Sequence[int]]) -> EngineSizes:
-        width, context = bucket_length(max(map(len, prompts)), usual), config.longest_context(settings)
+        width = bucket_length(max(map(len, prompts)), usual)
+        context = config.longest_context(settings)
         tower = tower_work_bytes(policy.model, width, job.mesh, job.device.is_cpu, backward=False)
         return choose_sizes(policy.inference_model, settings, width, job.mesh, job.device, reserved + tower, context)
 
@@ -114,12 +118,14 @@ def _complete(
         job, settings, dataclasses.replace(policy, sampling=SamplingParams.of(settings)).decode_step, params, sizes
     )
     # The same keys at every step, so that two evaluations differ only by their weights.
-    key, parts = jax.random.key(config.run.seed), [slice(at, at + at_once) for at in range(0, len(rows), at_once)]
+    key = jax.random.key(config.run.seed)
+    parts = [slice(at, at + at_once) for at in range(0, len(rows), at_once)]
     return Rollout.join([play(rows[part], prompts[part], jax.random.fold_in(key, part.start)) for part in parts])
 
 
 def _load_model(job: EvaluationJob) -> tuple[Policy, Params]:
-    config, saved = job.config, open_model(job.config)
+    config = job.config
+    saved = open_model(job.config)
     kernels = choose_kernels(config, job.device, saved)
     model = Decoder(saved.spec, job.device.compute_type(config.model.dtype), expert_kernel=kernels.experts)
     with error_prefix("model.path"):
@@ -131,7 +137,8 @@ def _load_model(job: EvaluationJob) -> tuple[Policy, Params]:
 def evaluate_saved_model(config: Config, output: Path | None = None) -> EvalResult:
     if config.memory != MemoryConfig():
         logger.warning("model.path is evaluated bare. For a trained memory, give its run's folder as model.path.")
-    output, title = output or _default_output(config), config.model.source
+    output = output or _default_output(config)
+    title = config.model.source
     with error_prefix("model.path"):
         path, commit = hub.split(hub.pinned(config.model.source))
     model = config.model.model_copy(update={"path": path, "revision": commit})
@@ -155,7 +162,8 @@ def evaluate_saved(
     if folders.kind_of(output) == "run":
         raise FolderError(f"--output is {output}, a run with answers of its own. Choose another folder.")
     multihost.on_first(lambda: _claim(output))
-    count, samples = sum(len(prompts.ids) for prompts in job.eval_sets.values()), config.evaluation.samples
+    count = sum(len(prompts.ids) for prompts in job.eval_sets.values())
+    samples = config.evaluation.samples
     console.print_message(
         f"Answering {count:,} prompts greedily{f', and {samples} more times each' if samples else ''}."
     )

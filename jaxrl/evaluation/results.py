@@ -74,7 +74,8 @@ class EvalResult:
     def records(self) -> Iterator[dict[str, Any]]:
         """Yields every answer: for each prompt the greedy one, and then its samples."""
         for index, (row, (name, _)) in enumerate(zip(self.rows, self._origins, strict=False)):
-            prompt, answer = row.logged_prompt, row.columns.get(self.answer_column)
+            prompt = row.logged_prompt
+            answer = row.columns.get(self.answer_column)
             question = {"set": name, "source": row.source, "row": row.place, "prompt": prompt, "answer": answer}
             yield question | {"sample": None} | self.greedy.record(index)
             if self.sampled:

@@ -93,7 +93,9 @@ class Job(EvaluationJob):
         """The quickest checks come first."""
         prepare_runtime()
         sets = sets or DataSets(config.data, config.run.seed, vision=config.vision)
-        algorithm, modules, rows = config.algorithm, sets.modules, sets.train
+        algorithm = config.algorithm
+        modules = sets.modules
+        rows = sets.train
         check_optimizer(config.optimizer)
         own = CustomEstimator.find(algorithm.estimator, modules), CustomLoss.find(algorithm.loss, modules)
         teacher = Endpoint(config.teacher, "teacher") if config.teacher.url else None
@@ -117,7 +119,10 @@ def open_evaluation(
 ) -> EvaluationJob:
     """`readers` are other models that read the policy's tokens, such as a critic."""
     prepare_runtime()
-    mesh, data, rollout, named = make_mesh(config.mesh), config.data, config.rollout, sets.eval if evaluates else {}
+    mesh = make_mesh(config.mesh)
+    data = config.data
+    rollout = config.rollout
+    named = sets.eval if evaluates else {}
     model = open_model(config, weights=False)
     check_stop_ids(rollout.stop_ids, model.spec.vocab_size, "rollout.stop_ids")
     positions = min(map(PositionLimit.of, (model, *readers)))
@@ -149,7 +154,8 @@ def as_questions(rows: Rows, config: Config, encoder: PromptEncoder) -> Rows:
 def _open_environments(
     config: Config, encoder: PromptEncoder, modules: dict[str, ModuleType], positions: PositionLimit
 ) -> EnvFactory | None:
-    settings, limit = config.environment, config.rollout.max_new_tokens
+    settings = config.environment
+    limit = config.rollout.max_new_tokens
     if settings.is_on and limit < positions.tokens < settings.max_context_tokens:
         logger.warning("Episodes end within %s, which is less than environment.max_context_tokens.", positions)
         settings = settings.model_copy(update={"max_context_tokens": int(positions.tokens)})
@@ -163,7 +169,10 @@ def _open_environments(
 
 
 def _training_stream(job: EvaluationJob, rows: Rows) -> PromptStream[Any]:
-    config, encoder, algorithm, sample = job.config, job.encoder, job.config.algorithm, sample_evenly(rows)
+    config = job.config
+    encoder = job.encoder
+    algorithm = job.config.algorithm
+    sample = sample_evenly(rows)
     for row in sample:
         encoder.check(row)
     options: dict[str, Any] = {"seed": config.run.seed}
@@ -223,7 +232,8 @@ def _sft_encoder(config: Config, encoder: PromptEncoder) -> SFTEncoder:
 
 
 def _pretraining_stream(job: EvaluationJob) -> PromptStream[SFTExample] | None:
-    config, encoder = job.config, job.encoder
+    config = job.config
+    encoder = job.encoder
     if not (pretrain := config.pretrain).data:
         return None
     rows = read_rows(pretrain.source, "pretrain.data", DataConfig(prompt_column=pretrain.column), "pretrain.column")

@@ -47,7 +47,8 @@ class RunStorage:
 
     @contextlib.contextmanager
     def _lock(self) -> Iterator[None]:
-        new, file = [path for path in (self.local, *self.local.parents) if not path.exists()], self.local / ".lock"
+        new = [path for path in (self.local, *self.local.parents) if not path.exists()]
+        file = self.local / ".lock"
         with folders.writing(self.path, key="run.dir"):
             self.local.mkdir(parents=True, exist_ok=True)
             try:

@@ -105,7 +105,8 @@ class PackedAttention(struct.PyTreeNode):
         if reach == tokens:
             return jnp.broadcast_to(jnp.arange(tokens), (packs, len(starts), tokens))
         band = starts[:, None] + jnp.arange(block + self.prompt_width - reach, block)
-        depth, shared = jnp.arange(self.prompt_width), self.shared_length[:, None, None]
+        depth = jnp.arange(self.prompt_width)
+        shared = self.shared_length[:, None, None]
         prompt = jnp.where(depth < shared, depth, jnp.maximum(self.prefix_start[:, starts, None] - shared, 0) + depth)
         prompt = jnp.where(prompt < band[:, :1], prompt, -1)
         return jnp.concatenate([prompt, jnp.broadcast_to(band, (packs, *band.shape))], axis=-1)
@@ -164,7 +165,8 @@ def _on_each_device(attend: Callable[..., Queries], query: Queries, key: Keys, v
     if mesh.empty:
         return attend(query, key, value, mask)
     kv_heads = split_kv_heads(query.shape[2], key.shape[2], mesh.shape["tensor"])
-    key, value = repeat_heads(key, kv_heads), repeat_heads(value, kv_heads)
+    key = repeat_heads(key, kv_heads)
+    value = repeat_heads(value, kv_heads)
     heads = fit(HEADS, key.shape, mesh)
     return per_device(attend, (heads, heads, heads, fit(BATCH, key.shape, mesh)), heads)(query, key, value, mask)
 

@@ -56,7 +56,8 @@ class Tiling(NamedTuple):
     @classmethod
     def of(cls, choices: int, held: int, experts: int) -> "Tiling":
         """For `choices` among `experts`, of which this device has `held`. A tile takes a fairly busy expert whole."""
-        is_cpu, load = jax.default_backend() == "cpu", choices / experts
+        is_cpu = jax.default_backend() == "cpu"
+        load = choices / experts
         rows = min(math.ceil(1.25 * load / 8) * 8, 256 if is_cpu else 512)
         # A CPU is busy with one tile. An accelerator waits for the host after each round, so it takes few.
         return cls(rows, 1 if is_cpu else min(held * math.ceil(load / rows), max(2**14 // rows, 1)))
@@ -144,13 +145,15 @@ def tiled_experts(rows: Rows, gates: Gates, chosen: Chosen, experts: ExpertWeigh
 
 def _backward(tiling: Tiling, saved: tuple, cotangent: Rows) -> tuple:
     rows, gates, chosen, experts = saved
-    tiles, is_frozen = _Tiles.of(chosen, experts.size, tiling), isinstance(experts.gate, Quantised)
+    tiles = _Tiles.of(chosen, experts.size, tiling)
+    is_frozen = isinstance(experts.gate, Quantised)
 
     def add_round(index: Array, grads: tuple) -> tuple:
         owners, choices, tokens = tiles.round(index, tiling)
         _, pull_back = jax.vjp(ExpertWeights.__call__, *_operands(rows, gates, experts, owners, choices, tokens))
         new = pull_back(cotangent.at[tokens].get(fill_value=0, mode="fill"))
-        d_rows, d_gates = grads[0].at[tokens].add(new[1], mode="drop"), grads[1].at[choices].add(new[2], mode="drop")
+        d_rows = grads[0].at[tokens].add(new[1], mode="drop")
+        d_gates = grads[1].at[choices].add(new[2], mode="drop")
         return (
             d_rows,
             d_gates,
@@ -182,7 +185,8 @@ class _Tiles(NamedTuple):
 
     def round(self, index: Array, tiling: Tiling) -> tuple[Int[Array, "tiles"], Array, Array]:
         """Returns each tile's expert, and its rows' choices and tokens, which are out of range for padding."""
-        tile, ends = index * tiling.per_round + jnp.arange(tiling.per_round), self.tiles.cumsum()
+        tile = index * tiling.per_round + jnp.arange(tiling.per_round)
+        ends = self.tiles.cumsum()
         owners = jnp.minimum((ends <= tile[:, None]).sum(1), len(ends) - 1)
         within = (tile - (ends - self.tiles)[owners])[:, None] * tiling.rows + jnp.arange(tiling.rows)
         places = (self.load.cumsum() - self.load)[owners, None] + within

@@ -30,7 +30,8 @@ def token_log_probs(
     length = targets.shape[1]
     piece = min(piece, length)
     padding = ((0, 0), (0, -length % piece))
-    hidden, targets = jnp.pad(hidden, (*padding, (0, 0))), jnp.pad(targets, padding)
+    hidden = jnp.pad(hidden, (*padding, (0, 0)))
+    targets = jnp.pad(targets, padding)
     outputs = _in_pieces(hidden, constrain(head, GATHERED_TABLE), targets, -(-count // piece), temperature, piece)
     return outputs[0][:, :length], outputs[1][:, :length]
 

@@ -76,7 +76,8 @@ class PagedAttention(struct.PyTreeNode):
         return scatter(pool.reshape(kv_heads, -1, dim), repeat_heads(new, kv_heads)).reshape(pool.shape)
 
     def _read(self, query: Float[Array, "tokens heads dim"], cache: KVCache, window: int | None) -> Array:
-        (slots, new), (prompts, group) = self.offset.shape, self.episode_slot.shape
+        (slots, new) = self.offset.shape
+        (prompts, group) = self.episode_slot.shape
         kv_heads, _, page_width, dim = cache.pages.key.shape
         by_slot = materialised(jnp.moveaxis(query.reshape(slots, new, kv_heads, -1, dim), 2, 0))
 

@@ -146,8 +146,10 @@ def _backward(saved: tuple, cotangent: Array) -> tuple:
     def add_pair(pair: Array, grads: tuple) -> tuple:
         row = pairs.query_block[pair]
         column = pairs.key_block[pair]
-        queries, d_attended = _block(query, row), _block(cotangent, row)
-        keys, values = _block(key, column), _block(value, column)
+        queries = _block(query, row)
+        d_attended = _block(cotangent, row)
+        keys = _block(key, column)
+        values = _block(value, column)
         visible = pairs.visible(pair, query.shape[2])
         weights = jnp.where(
             visible, jnp.exp(masked_scores(queries, keys, visible) - _block(normaliser, row)[..., None]), 0

@@ -34,7 +34,8 @@ class NF4(struct.PyTreeNode):
     @jax.jit
     def of(weight: Float[Array, "*stack out in"]) -> "NF4":
         blocks = weight.astype(jnp.float32).reshape(*weight.shape[:-1], -1, math.gcd(weight.shape[-1], _BLOCK))
-        scales, levels = jnp.abs(blocks).max(-1), _levels()
+        scales = jnp.abs(blocks).max(-1)
+        levels = _levels()
         borders = scales[..., None, None] * (levels[1:] + levels[:-1]) / 2
         codes = (blocks[..., None] > borders).sum(-1, jnp.uint8).reshape(*weight.shape[:-1], -1, 2)
         return NF4(codes[..., 0] << 4 | codes[..., 1], scales)

@@ -57,13 +57,17 @@ def generalised_advantages(
     rewards: PerToken, values: PerToken, mask: Mask, gamma: float, decay: float, final_values: np.ndarray | float = 0.0
 ) -> PerToken:
     """GAE (arXiv:1506.02438), whose lambda is `decay`. Gaps in the mask are passed over without discounting."""
-    rewards, values = np.where(mask, rewards, 0.0), np.where(mask, values, 0.0)
-    advantages, next_advantage = np.zeros(mask.shape), np.zeros(len(mask))
+    rewards = np.where(mask, rewards, 0.0)
+    values = np.where(mask, values, 0.0)
+    advantages = np.zeros(mask.shape)
+    next_advantage = np.zeros(len(mask))
     next_value = next_advantage + final_values
     for place in np.flatnonzero(mask.any(0))[::-1]:
-        counts, value = mask[:, place], values[:, place]
+        counts = mask[:, place]
+        value = values[:, place]
         advantage = rewards[:, place] + gamma * (next_value + decay * next_advantage) - value
-        next_advantage, next_value = np.where(counts, advantage, next_advantage), np.where(counts, value, next_value)
+        next_advantage = np.where(counts, advantage, next_advantage)
+        next_value = np.where(counts, value, next_value)
         advantages[counts, place] = advantage[counts]
     return advantages
 

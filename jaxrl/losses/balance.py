@@ -12,7 +12,9 @@ def balance_loss(
 
     This is transformers' form of the Switch loss (arXiv:2101.03961); even routing gives `top_k`.
     """
-    layers, experts, counts = len(router_logits), router_logits.shape[-1], mask[..., None, None]
+    layers = len(router_logits)
+    experts = router_logits.shape[-1]
+    counts = mask[..., None, None]
     # XLA splits `top_k` along its first axis alone, and would otherwise gather all devices' tokens.
     by_token = jnp.moveaxis(router_logits, 0, -2)
     probabilities = jax.nn.softmax(jnp.where(counts, by_token, 0.0).astype(jnp.float32))

@@ -66,8 +66,10 @@ POLICY_LOSSES = {"ppo": ppo_loss, "gspo": gspo_loss, "cispo": cispo_loss, "cpg":
 
 
 def _clipped_surrogate(ratio: PerToken, advantages: PerToken, clips: ClipRange) -> Loss:
-    plain, bounded = -advantages * ratio, -advantages * jnp.clip(ratio, 1 - clips.low, 1 + clips.high)
-    loss, figures = jnp.where(bounded > plain, bounded, plain), {"clip_fraction": bounded > plain}
+    plain = -advantages * ratio
+    bounded = -advantages * jnp.clip(ratio, 1 - clips.low, 1 + clips.high)
+    loss = jnp.where(bounded > plain, bounded, plain)
+    figures = {"clip_fraction": bounded > plain}
     if clips.dual is None:
         return loss, figures
     capped = (advantages < 0) & (loss > -advantages * clips.dual)

@@ -19,7 +19,8 @@ class RewardMoments:
     def including(self, rewards: np.ndarray) -> "RewardMoments":
         if not rewards.size:
             return self
-        count, shift = self.count + rewards.size, float(rewards.mean()) - self.mean
+        count = self.count + rewards.size
+        shift = float(rewards.mean()) - self.mean
         squares = self.squares + rewards.size * (float(rewards.var()) + shift**2 * self.count / count)
         return RewardMoments(count, self.mean + shift * rewards.size / count, squares)
 

@@ -27,9 +27,11 @@ def with_insertions(
     ids: list[int], memory: MemorySpec, is_delimiter: np.ndarray, rng: np.random.Generator
 ) -> list[int]:
     """Returns a given reply as the sampler would have fed it. A trigger is not asked: `learned` counts as `always`."""
-    shape, chance = memory.shape, {"never": 0.0, "random": memory.probability}.get(memory.mode, 1.0)
+    shape = memory.shape
+    chance = {"never": 0.0, "random": memory.probability}.get(memory.mode, 1.0)
     opens = not shape.gate_prompt or rng.random() < chance
-    fed, block = [memory.latent_ids(0, place) for place in range(shape.prompt_latents * opens)], 1
+    fed = [memory.latent_ids(0, place) for place in range(shape.prompt_latents * opens)]
+    block = 1
     for id_ in ids[:-1]:
         fed.append(id_)
         if is_delimiter[id_] and block <= shape.max_insertions and rng.random() < chance:
@@ -89,7 +91,8 @@ class TriggerAlgorithm(RLAlgorithm):
         return decisions_of(rollout)
 
     def _rewards(self, samples: Samples, actions: Rollout) -> np.ndarray:
-        scores, groups = samples.scores.total, samples.episodes
+        scores = samples.scores.total
+        groups = samples.episodes
         penalty = sparsity_penalty(scores[groups], actions.tokens.sum(1)[groups], actions.length[groups])
         return scores - self.job.config.memory.sparsity * penalty.ravel()
 
@@ -107,7 +110,8 @@ class MemoryTrainer(Trainer):
         return float(-runner.start(self.result, text)().sum() / text.length.sum())
 
     def _replay(self, examples: Sequence[SFTExample], rng: np.random.Generator | None = None) -> Replay:
-        job, config = self.job, self.job.config
+        job = self.job
+        config = self.job.config
         workload = example_workload(examples, job.stream.length_sample.ids, config.rollout.prompts)
         width = workload.completion_width + config.memory.most_latents
         workload = workload._replace(completion_width=width, segments=config.memory.turns)

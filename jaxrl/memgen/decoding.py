@@ -53,7 +53,8 @@ class MemoryInferenceModel(InferenceModel):
         return longest_context + config.max_new_tokens + self.model.memory.shape.most_latents + self.tokens_per_slot
 
     def own_fields(self, array: Callable[..., Any], actions: int) -> dict[str, Any]:
-        model, memory = self.model, self.model.memory
+        model = self.model
+        memory = self.model.memory
         return {
             "latents": array(1 + memory.shape.max_insertions, memory.block, model.spec.hidden_size, dtype=model.dtype),
             "choices": {name: array(actions, dtype=dtype) for name, dtype in _CHOICES.items()},
@@ -88,8 +89,11 @@ class MemoryStep(DecodeStep):
         return jax.vmap(self._advance, (None, 0, 0, 0))(inputs, episodes, rows, logits), caches
 
     def _read_prompts(self, inputs: DecodeInputs, prompts: PrefillBatch) -> DecoderOutput:
-        model, packs, output = self.inference_model.model, prompts.packs, super()._read_prompts(inputs, prompts)
-        params, where = inputs.params, (packs.positions, packs.attention(self.kernel))
+        model = self.inference_model.model
+        packs = prompts.packs
+        output = super()._read_prompts(inputs, prompts)
+        params = inputs.params
+        where = (packs.positions, packs.attention(self.kernel))
         projected = model.affine(params["weaver"]["project_in"], model.fed(params, packs.ids, packs.vision_features))
         caches = output.caches + model.run_weaver(params, projected, *where).caches
         return output._replace(
@@ -104,21 +108,26 @@ class MemoryStep(DecodeStep):
     def _feed_all(
         self, inputs: DecodeInputs, episodes: Sequences, attention: PagedAttention, caches: list[KVCache]
     ) -> tuple[DecoderOutput, Float[Array, "shards tokens 2"]]:
-        model, params, ids = self.inference_model.model, inputs.params, ids_to_feed(episodes, attention)
+        model = self.inference_model.model
+        params = inputs.params
+        ids = ids_to_feed(episodes, attention)
         latents = jax.vmap(lambda own, rows, at: jax.lax.collapse(own, 1, 3)[rows[:, None], at])(
             episodes.latents, attention.episode, jnp.maximum(FIRST_LATENT - ids, 0)
         )
         fed = jnp.where(flat(ids)[..., None] < 0, flat(latents), model.fed(params, flat(ids)))
-        own, others = caches[: len(model.spec.layers)], caches[len(model.spec.layers) :]
+        own = caches[: len(model.spec.layers)]
+        others = caches[len(model.spec.layers) :]
         output = model.run(params, fed, flat(shifted_positions(episodes, attention)), attention, own)
-        undecided, count = jnp.zeros((*fed.shape[:2], 2)), len(model.memory.weaver.spec.layers)
+        undecided = jnp.zeros((*fed.shape[:2], 2))
+        count = len(model.memory.weaver.spec.layers)
 
         def feed_others(caches: list[KVCache]) -> tuple[Array, list[KVCache]]:
             projected = model.affine(params["weaver"]["project_in"], fed)
             woven = model.run_weaver(params, projected, flat(positions_of(attention)), attention, caches[:count])
             if not model.memory.trigger:
                 return undecided, woven.caches
-            tokens, where = jnp.maximum(flat(ids), 0), _without_latents(episodes, attention, ids)
+            tokens = jnp.maximum(flat(ids), 0)
+            where = _without_latents(episodes, attention, ids)
             decided = model.run_trigger(params, tokens, flat(positions_of(where)), where, caches[count:])
             return decided.hidden, woven.caches + decided.caches
 
@@ -131,21 +140,17 @@ class MemoryStep(DecodeStep):
 
         They cannot while an episode that lost its pages feeds its stream again, which includes that earlier part.
         """
-        memory, drawn = (
-            self.inference_model.model.memory,
-            jnp.arange(episodes.tokens.shape[1]) < episodes.length[rows, None],
-        )
+        memory = self.inference_model.model.memory
+        drawn = jnp.arange(episodes.tokens.shape[1]) < episodes.length[rows, None]
         inserted = episodes.choices["insertions"][rows] & drawn
         has_more = inserted[:, 1:].sum(1) < (0 if memory.mode == "never" else memory.shape.max_insertions)
         is_behind = episodes.cached[rows] + 1 < episodes.known[rows]
         return (rows < len(episodes.live)) & (has_more | is_behind | ~inserted.any(1))
 
     def _choose(self, inputs: DecodeInputs, episodes: Sequences, row: Array, logits: Float[Array, "2"]) -> _Choice:
-        memory, place, last = (
-            self.inference_model.model.memory,
-            episodes.length[row],
-            episodes.stream[row, episodes.cached[row]],
-        )
+        memory = self.inference_model.model.memory
+        place = episodes.length[row]
+        last = episodes.stream[row, episodes.cached[row]]
         is_due = (row < len(episodes.live)) & (episodes.cached[row] + 1 == episodes.known[row]) & (last >= 0)
         used = (episodes.choices["insertions"][row, 1:] & (jnp.arange(1, episodes.tokens.shape[1]) < place)).sum()
         is_candidate = inputs.params["is_delimiter"][last] & (used < memory.shape.max_insertions)
@@ -154,7 +159,8 @@ class MemoryStep(DecodeStep):
 
         chance: Any = {"always": 1.0, "never": 0.0, "random": memory.probability}.get(memory.mode)
         if chance is None:
-            lead, temperature = logits[1] - logits[0], self.decision_temperature
+            lead = logits[1] - logits[0]
+            temperature = self.decision_temperature
             chance = jax.nn.sigmoid(lead / temperature) if temperature else lead >= 0
         accepts = jax.random.uniform(jax.random.fold_in(self._key(inputs, episodes, row), 1)) < chance
         draw = SamplingParams(self.decision_temperature).describe(logits, accepts.astype(int))
@@ -162,9 +168,11 @@ class MemoryStep(DecodeStep):
         return _Choice(is_due, jnp.where(place == 0, 0, 1 + used), dict(zip(_CHOICES, record, strict=True)))
 
     def _record(self, episodes: Sequences, rows: Int[Array, "slots"], choice: _Choice) -> Sequences:
-        memory, nobody = self.inference_model.model.memory, len(episodes.live)
+        memory = self.inference_model.model.memory
+        nobody = len(episodes.live)
         due, inserting = (jnp.where(it, rows, nobody) for it in (choice.is_due, choice.record["insertions"]))
-        places, at = jnp.arange(memory.block), (due, episodes.length[rows])
+        places = jnp.arange(memory.block)
+        at = (due, episodes.length[rows])
         count = jnp.where(choice.block == 0, memory.shape.prompt_latents, memory.shape.inference_latents)
         ids = memory.latent_ids(choice.block[:, None], places)
         return episodes.replace(
@@ -176,7 +184,9 @@ class MemoryStep(DecodeStep):
     def _weave(
         self, inputs: DecodeInputs, episodes: Sequences, ahead: PagedAttention, caches: list[KVCache], choice: _Choice
     ) -> tuple[Sequences, list[KVCache]]:
-        model, params, inserts = self.inference_model.model, inputs.params, choice.record["insertions"]
+        model = self.inference_model.model
+        params = inputs.params
+        inserts = choice.record["insertions"]
         own = slice(len(model.spec.layers), len(model.spec.layers) + len(model.memory.weaver.spec.layers))
         blank = jnp.zeros((*ahead.offset.shape, model.spec.hidden_size), model.dtype)
 

@@ -25,7 +25,8 @@ from jaxrl.workers.policy import Policy
 
 
 def evaluate_bare(job: EvaluationJob, trainer: MemoryTrainer) -> EvalResult:
-    model, own = trainer.models.model, trainer.models.policy
+    model = trainer.models.model
+    own = trainer.models.policy
     reasoner = Decoder(model.spec, model.dtype, replicates_tower=model.replicates_tower)
     params = {name: trainer.state.policy.frozen[name] for name in parameter_shapes(model.spec)}
     policy = Policy(InferenceModel(reasoner), own.sampling, own.kernel)
@@ -53,7 +54,8 @@ def evaluate_saved_memory(config: Config, saved: SavedMemory, output: Path | Non
 
 def write_answers(evaluation: EvalResult, folder: Path) -> None:
     """Writes `conversations.txt` for episodes, and otherwise `answer.json`, in which a dropped prompt scores 0."""
-    answers, lines = evaluation.greedy, list[dict[str, Any]]()
+    answers = evaluation.greedy
+    lines = list[dict[str, Any]]()
     assert answers.rollout.turns is not None
     scores = with_failures(answers.score)
     for row, text, score, turns in zip(evaluation.rows, answers.texts, scores, answers.rollout.turns, strict=False):

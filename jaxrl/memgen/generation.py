@@ -35,9 +35,11 @@ class Memory(ReprMixin):
         if (saved := SavedMemory.find(path)) is None:
             raise ModelError(f"{path} holds no trained memory: it is neither a memory's folder nor a run that has one.")
         config = saved.applied_to(load_config(model={"path": os.fspath(path), "dtype": dtype}, memory={"mode": mode}))
-        reasoner, mesh = open_model(config), make_mesh(MeshConfig())
+        reasoner = open_model(config)
+        mesh = make_mesh(MeshConfig())
         models = MemoryModelSet.of(config, Device.at_hand(), PromptEncoder(reasoner, None), saved)
-        self._policy, self._generator = models.policy, TextGenerator(reasoner, mesh)
+        self._policy = models.policy
+        self._generator = TextGenerator(reasoner, mesh)
         self._about = {"path": saved.origin, "reasoner": reasoner.origin, "mode": models.model.memory.mode}
         self._params = models.read_policy(mesh, np.random.default_rng(0)).whole
 

@@ -79,8 +79,11 @@ class MemoryModel(Decoder):
     @nn.nowrap
     def own_shapes(self, name: SubmodelName) -> dict[str, tuple[int, ...]]:
         """Returns, by path, what is trained of a part, and saved."""
-        part, shape, outer = self.memory.parts[name], self.memory.shape, self.spec.hidden_size
-        adapters, width = part.tuning.shapes(parameter_shapes(part.spec), self.dtype).trained, part.spec.hidden_size
+        part = self.memory.parts[name]
+        shape = self.memory.shape
+        outer = self.spec.hidden_size
+        adapters = part.tuning.shapes(parameter_shapes(part.spec), self.dtype).trained
+        width = part.spec.hidden_size
         own = {f"body/{path}": leaf.shape for path, leaf in by_path(adapters).items()}
         affine = {"decision": (2, width)}
         if name == "weaver":
@@ -137,8 +140,10 @@ class MemoryModel(Decoder):
     @nn.nowrap
     def run_trigger(self, params: Params, ids: Int[Array, "packs tokens"], *rest: Any, **options: Any) -> DecoderOutput:
         """Its `hidden` are the float32 logits of skipping and of inserting."""
-        model, body = self._decoder("trigger"), self._body(params, "trigger")
-        output, head = model.run(body, model.embed(body, ids), *rest, **options), params["trigger"]["decision"]
+        model = self._decoder("trigger")
+        body = self._body(params, "trigger")
+        output = model.run(body, model.embed(body, ids), *rest, **options)
+        head = params["trigger"]["decision"]
         return output._replace(
             hidden=project(output.hidden, head["weight"].astype(self.dtype), jnp.float32) + head["bias"]
         )

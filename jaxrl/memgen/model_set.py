@@ -48,8 +48,10 @@ class MemoryModelSet(ModelSet):
         *,
         weights: bool = True,
     ) -> "MemoryModelSet":
-        settings, is_supervised = config.memory, bool(trains) and config.algorithm.is_supervised
-        saved, parts = {"model": open_model(config, weights=weights)}, {}
+        settings = config.memory
+        is_supervised = bool(trains) and config.algorithm.is_supervised
+        saved = {"model": open_model(config, weights=weights)}
+        parts = {}
         mode = "learned" if trains == "trigger" else settings.mode or "always"
         if mode == "learned" and trains != "trigger" and not (start and start.has("trigger")):
             raise ConfigError("memory.mode is learned, but no trigger has been trained. Run the stage trigger_grpo.")
@@ -71,7 +73,8 @@ class MemoryModelSet(ModelSet):
             trains=trains,
         )
         tuning = dataclasses.replace(parts["weaver"].tuning, dropout=settings.dropout * is_supervised)
-        spec, dtype = dataclasses.replace(saved["model"].spec, draft=None), device.compute_type(config.model.dtype)
+        spec = dataclasses.replace(saved["model"].spec, draft=None)
+        dtype = device.compute_type(config.model.dtype)
         kernels = choose_kernels(config, device, *saved.values(), checked=weights)
         model = MemoryModel(spec, dtype, tuning, config.vision.replicate, kernels.experts, memory=memory)
         policy = (TriggerPolicy if trains == "trigger" else WeaverPolicy)(
@@ -96,7 +99,9 @@ class MemoryModelSet(ModelSet):
         return self.policy.model
 
     def read_policy(self, mesh: Mesh, rng: np.random.Generator) -> SplitParams:
-        model, shape, leaves = self.model, self.model.memory.shape, dict[str, Any]()
+        model = self.model
+        shape = self.model.memory.shape
+        leaves = dict[str, Any]()
         for name, part in model.memory.parts.items():
             leaves |= self._own_tensors(name, rng)
             if not part.is_shared:
@@ -124,7 +129,8 @@ class MemoryModelSet(ModelSet):
 
     def as_saved(self, weights: SplitParams) -> SavedMemory:
         """What is not being trained is taken from the start, where it is still in float32."""
-        memory, start = self.model.memory, self.start
+        memory = self.model.memory
+        start = self.start
         origins: dict[str, str] = {
             name: self.saved[name].origin for name in ("weaver", "trigger") if name in self.saved
         }

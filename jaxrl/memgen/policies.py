@@ -33,7 +33,9 @@ class WeaverPolicy(Policy):
 
     def woven(self, params: Params, packs: PackedBatch, remat: bool = False) -> Hidden:
         """Returns the reasoner's input with its latents. Each block depends on those before, so it takes a pass."""
-        model, own, attention = self.inference_model.model, params["weaver"], packs.attention(self.kernel)
+        model = self.inference_model.model
+        own = params["weaver"]
+        attention = packs.attention(self.kernel)
         blocks, places = jnp.divmod(FIRST_LATENT - packs.ids, model.memory.block)
         queries = model.queries(params, blocks, places)
 
@@ -49,7 +51,8 @@ class WeaverPolicy(Policy):
         def weave_if_used(fed: Hidden, block: Array) -> tuple[Hidden, None]:
             return jax.lax.cond((blocks == block).any(), weave, lambda fed, _: fed, fed, block), None
 
-        fed, most = model.fed(params, packs.ids, packs.vision_features), model.memory.shape.max_insertions
+        fed = model.fed(params, packs.ids, packs.vision_features)
+        most = model.memory.shape.max_insertions
         return jax.lax.scan(weave_if_used, fed, jnp.arange(1 + most))[0] if most else weave(fed, 0)
 
 

@@ -36,7 +36,8 @@ from jaxrl.workers.update import Metrics
 
 def run_stages(config: Config, callbacks: Sequence[Callback] = ()) -> Path:
     """Returns the folder of the saved memory. If a callback ends the run, that is the best of its stage so far."""
-    given, start = with_fixed_start(config), SavedMemory.find(config.model.path)
+    given = with_fixed_start(config)
+    start = SavedMemory.find(config.model.path)
     config = start.applied_to(given) if start else given
     stages = stages_of(config, start)
     stage_folders = [RunFolder(stage.config, stage.name, whole=given) for stage in stages]
@@ -58,7 +59,8 @@ def _train(
     for folder, (job, _) in zip(stage_folders, opened, strict=True):
         folder.versions = Versions.of(job, tests)
     tests.reward_manager.load(0)
-    first_step, stopped_by_callback = 0, False
+    first_step = 0
+    stopped_by_callback = False
     for stage, folder, (job, validation) in zip(stages, stage_folders, opened, strict=True):
         folder.run_logger.first_step = first_step
         if not _is_finished(folder, job) or (stage is stages[-1] and _was_evaluated_otherwise(folder)):
@@ -70,7 +72,8 @@ def _train(
             course.run([functools.partial(_as_logged, it, stage.name, first_step) for it in callbacks])
             stopped_by_callback = course.stopped_by_callback
             del course  # Its weights have to make room for the next stage's.
-        start, first_step = _best(folder), first_step + folder.checkpoints.step
+        start = _best(folder)
+        first_step = first_step + folder.checkpoints.step
         if stopped_by_callback:
             break
     assert start is not None
@@ -103,7 +106,8 @@ def _described(stage: TrainingStage, start: SavedMemory | None, device: Device, 
 
 
 def _data_of(stage: TrainingStage, modules: dict[str, ModuleType]) -> DataSets:
-    config, memory = stage.config, stage.config.memory
+    config = stage.config
+    memory = stage.config.memory
     validation = memory.validation, memory.max_validation_rows
     return DataSets(config.data, config.run.seed, modules, *validation, vision=config.vision)
 
@@ -196,7 +200,9 @@ class StageLoop(Course):
 
     def evaluate(self) -> Metrics:
         """The test data sees the bare reasoner first, then the weights as they are, and at a stage's end its best."""
-        trainer, step, checkpoints = self.trainer, self.trainer.state.step, self.folder.checkpoints
+        trainer = self.trainer
+        step = self.trainer.state.step
+        checkpoints = self.folder.checkpoints
         if not step:
             return self.report(evaluate_bare(self.tests, trainer)) if self.tests.eval_sets else {}
         metrics = self._validate()
@@ -223,7 +229,8 @@ class StageLoop(Course):
         return dataclasses.replace(self.trainer.job, eval_sets={"validation": self.validation})
 
     def _validate(self) -> Metrics:
-        trainer, job = self.trainer, self.trainer.job
+        trainer = self.trainer
+        job = self.trainer.job
         if job.config.algorithm.is_supervised:
             return {"validation/loss": trainer.mean_loss(self.validation.ids)}
         evaluation = evaluate_memory(self._validation_job, trainer)

@@ -14,7 +14,8 @@ from jaxrl.errors import ConfigError, ModelError
 from jaxrl.weights import buckets, folders, hub
 from jaxrl.weights.saved_model import SavedModel
 
-_TENSORS, _DESCRIPTION = "memory.safetensors", "memory.json"
+_TENSORS = "memory.safetensors"
+_DESCRIPTION = "memory.json"
 
 
 class MemoryMetadata(pydantic.BaseModel):
@@ -40,7 +41,8 @@ class SavedMemory:
         folder = folder / "memory" if folders.kind_of(folder) == "run" else folder
         if folders.kind_of(folder) != "memory":
             return None
-        origin, folder = str(folder), buckets.local_model(folder) if buckets.is_remote(folder) else folder
+        origin = str(folder)
+        folder = buckets.local_model(folder) if buckets.is_remote(folder) else folder
         try:
             description = MemoryMetadata.model_validate(folders.read_json(folder / _DESCRIPTION))
         except pydantic.ValidationError as error:
@@ -69,7 +71,9 @@ class SavedMemory:
 
     def applied_to(self, config: Config) -> Config:
         """Returns a config whose `model.path` was this memory, with the reasoner and the shape that it is bound to."""
-        saved, given, usual = self.description, config.memory, MemoryConfig()
+        saved = self.description
+        given = config.memory
+        usual = MemoryConfig()
         bound = {
             key: value for key, value in saved.shape if key != "trigger" or self.has("trigger") or not given.trigger
         }

@@ -43,7 +43,8 @@ class TrainingStage:
 
 def stages_of(config: Config, start: SavedMemory | None) -> list[TrainingStage]:
     """`start` is the memory that `model.path` named, if it did."""
-    names, changed = list(config.memory.stages), changed_keys(config)
+    names = list(config.memory.stages)
+    changed = changed_keys(config)
     for key, name in _USED_BY.items():
         if key in changed and name not in names:
             raise ConfigError(f"{key} cannot apply: it needs the stage {name}.")
@@ -109,7 +110,8 @@ def _stage_config(config: Config, name: StageName, has_trigger: bool) -> Config:
 
 
 def _check(stage: TrainingStage) -> None:
-    config, algorithm = stage.config, stage.config.algorithm
+    config = stage.config
+    algorithm = stage.config.algorithm
     if algorithm.is_supervised != (stage.name == "weaver_sft"):
         raise ConfigError(f"algorithm.name is {algorithm.name}, which is not for this stage.")
     if algorithm.has_critic or algorithm.has_teacher or algorithm.sft_tokens == "all":

@@ -57,10 +57,14 @@ class Decoder(nn.Module):
     ) -> DecoderOutput:
         """`replay` gives the experts to use, or -1. `remat` recomputes layers in the backward pass."""
         spec = self.spec
-        hidden, new_caches, routings, is_visual = embeddings, [], list[Routing](), None
+        hidden = embeddings
+        new_caches = []
+        routings = list[Routing]()
+        is_visual = None
         if vision_features:
             hidden = vision_features.filled_in(hidden)
-            positions, is_visual = vision_features.coordinates, vision_features.is_visual
+            positions = vision_features.coordinates
+            is_visual = vision_features.is_visual
         rotate = RotaryEmbedding.at(positions, spec.rope)
         for index, layer in enumerate(spec.layers):
             choices = replay[:, :, len(routings)] if layer.experts and replay is not None else None
@@ -97,7 +101,8 @@ class Decoder(nn.Module):
     ) -> tuple[Hidden, Hidden, Any]:
         """Runs the `DraftHead`. `previous` holds the state that predicted each token."""
         assert self.spec.draft is not None
-        rotate, attend = RotaryEmbedding.at(positions, self.spec.rope), attention.replace(skips_first=True)
+        rotate = RotaryEmbedding.at(positions, self.spec.rope)
+        attend = attention.replace(skips_first=True)
         head = DraftHead(self.spec.draft, self.expert_kernel)
         return apply_once(head, remat, params["draft"], embeddings, previous, rotate, attend, cache)
 
@@ -112,7 +117,8 @@ class Decoder(nn.Module):
 
     @nn.nowrap
     def facts(self) -> dict[str, Any]:
-        spec, trained = self.spec, sum(leaf.size for leaf in jax.tree.leaves(weight_shapes(self).trained))
+        spec = self.spec
+        trained = sum(leaf.size for leaf in jax.tree.leaves(weight_shapes(self).trained))
         facts = {"parameters": f"{parameter_count(spec):,}", "trained": self.tuning.is_partial and f"{trained:,}"}
         facts |= {"layers": str(len(spec.layers)), "experts": bool(spec.mixtures) and str(spec.mixtures[0].count)}
         facts |= {"vision blocks": spec.vision is not None and str(len(spec.vision.blocks)), "dtype": self.dtype}
@@ -185,7 +191,8 @@ def parameter_count(spec: ModelSpec) -> int:
 def causal_logits(
     model: Decoder, params: Params, ids: Int[Array, "batch length"], vision_features: VisionFeatures | None = None
 ) -> Float[Array, "batch length vocab"]:
-    attention, embeddings = PackedAttention.causal(*ids.shape), model.embed(params, ids)
+    attention = PackedAttention.causal(*ids.shape)
+    embeddings = model.embed(params, ids)
     return model.logits(
         params, model.run(params, embeddings, attention.depth, attention, vision_features=vision_features).hidden
     )

@@ -94,7 +94,9 @@ class TrainableSpec:
 
     def shapes(self, base: Params, dtype: str) -> SplitParams:
         """Returns the shapes of the weights as a model computes with them, from those of the untuned model."""
-        trained, frozen, leaves = {}, {}, by_path(base)
+        trained = {}
+        frozen = {}
+        leaves = by_path(base)
         for path, leaf in leaves.items():
             shape = jax.ShapeDtypeStruct(leaf.shape, held_type(path, dtype))
             if self._trains(path):

@@ -50,9 +50,13 @@ def traces(keys: Sequence[str], runs: Mapping[str, MetricHistory]) -> Iterator[d
         if key not in series.columns:
             continue
         if len(runs) == 1:
-            label, colour, dash = key, at, at // len(COLOURS)
+            label = key
+            colour = at
+            dash = at // len(COLOURS)
         else:
-            label, colour, dash = (f"{name}: {key}" if len(keys) > 1 else name), run, at
+            label = f"{name}: {key}" if len(keys) > 1 else name
+            colour = run
+            dash = at
         line = {"color": COLOURS[colour % len(COLOURS)], "dash": _DASHES[dash % len(_DASHES)], "width": 1.8}
         common = {"type": "scatter", "name": plain(label), "legendgroup": f"{run} {at}", "meta": run}
         yield from (common | trace for trace in _drawn(series.curve(key), line))
@@ -95,7 +99,8 @@ def plot_history(
     rows = -(-len(charts) // columns)
     figure = make_subplots(rows, columns, subplot_titles=list(map(plain, charts)), vertical_spacing=0.34 / rows)
     for at, own in enumerate(charts.values()):
-        legend, axes = f"legend{at + 2}", figure.get_subplot(at // columns + 1, at % columns + 1)
+        legend = f"legend{at + 2}"
+        axes = figure.get_subplot(at // columns + 1, at % columns + 1)
         place = {"x": axes.xaxis.domain[0], "y": axes.yaxis.domain[0] - 0.07 / rows, "yanchor": "top"}
         figure.layout[legend] = place | {"orientation": "h", "font": {"size": 10}, "visible": len(own) > 1}
         for trace in traces(own, {"": series}):

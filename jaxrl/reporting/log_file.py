@@ -45,7 +45,8 @@ def rewind(file: Path, last_step: int) -> list[dict[str, Any]]:
     """Cuts off the steps after `last_step`, and a line left half written. Returns the steps that remain."""
     if not file.exists():
         return []
-    kept, size = [], 0
+    kept = []
+    size = 0
     with file.open("rb+") as stream:
         for number, line in enumerate(stream, 1):
             if not _is_ended(line):

@@ -43,7 +43,8 @@ class TensorBoard:
         (folder := folder.absolute() / "tensorboard").mkdir(exist_ok=True)
         earlier = len(list(folder.glob("events.*")))
         # A file's name has only the second of its start, and a namesake would be overwritten.
-        self._writer, self.is_new = EventsWriter(str(folder / "events"), f".{earlier:04}"), not earlier
+        self._writer = EventsWriter(str(folder / "events"), f".{earlier:04}")
+        self.is_new = not earlier
         self._flushed = -math.inf
         self.rewind(-1 if self.is_new else last_step)
 
@@ -146,7 +147,8 @@ class WeightsAndBiases:
 @contextlib.contextmanager
 def _without_arguments() -> Iterator[None]:
     """Weights & Biases records the command line, where an override may hold a secret."""
-    arguments, sys.argv = sys.argv, sys.argv[:1]
+    arguments = sys.argv
+    sys.argv = sys.argv[:1]
     try:
         yield
     finally:

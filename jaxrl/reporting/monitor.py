@@ -22,14 +22,17 @@ Lines = Sequence[Mapping[str, Any]]
 
 class Monitor:
     def __init__(self, folder: Path, record: RunRecord, settings: MonitoringConfig):
-        self._folder, self._record, self._settings = folder, record, settings
+        self._folder = folder
+        self._record = record
+        self._settings = settings
         self._loggers: dict[str, Logger] = {}
         self._began = self._next_refresh = time.monotonic()
         self._has_warned = False
 
     def start_loggers(self, history: Lines, last_step: int) -> None:
         """One that is new to the run gets its `history` first."""
-        folder, settings = self._folder, self._settings
+        folder = self._folder
+        settings = self._settings
         kinds: list[tuple[str, bool, Callable[[], Logger]]] = [
             ("TensorBoard", settings.tensorboard, lambda: TensorBoard(folder, last_step)),
             ("Weights & Biases", settings.wandb, lambda: WeightsAndBiases(folder, last_step, settings, self._record)),
@@ -63,7 +66,8 @@ class Monitor:
     def refresh(self) -> None:
         """The next one waits a tenth of the run so far, up to a minute, and long enough to cost 1% of the time."""
         self._tell(lambda it: it.flush())
-        start, file = time.monotonic(), self._folder / "report.html"
+        start = time.monotonic()
+        file = self._folder / "report.html"
         try:
             write_report([self._record], file)
         except Exception as error:  # noqa: BLE001 (no report is worth a run)

@@ -18,7 +18,9 @@ def repeat_score(text: str) -> float:
 def _distinct_substrings(text: str) -> int:
     """Builds a suffix automaton, in linear time. Each state stands for the strings longer than those of its link."""
     moves: list[dict[str, int]] = [{}]
-    link, longest, last = [-1], [0], 0
+    link = [-1]
+    longest = [0]
+    last = 0
 
     def add_state(its_moves: dict[str, int], its_link: int, its_longest: int) -> int:
         moves.append(its_moves)
@@ -27,14 +29,17 @@ def _distinct_substrings(text: str) -> int:
         return len(moves) - 1
 
     for char in text:
-        state, last = last, add_state({}, 0, longest[last] + 1)
+        state = last
+        last = add_state({}, 0, longest[last] + 1)
         while state >= 0 and char not in moves[state]:
-            moves[state][char], state = last, link[state]
+            moves[state][char] = last
+            state = link[state]
         if state < 0:
             continue
         link[last] = target = moves[state][char]
         if longest[target] > longest[state] + 1:
             link[last] = link[target] = add_state(dict(moves[target]), link[target], longest[state] + 1)
             while state >= 0 and moves[state].get(char) == target:
-                moves[state][char], state = link[last], link[state]
+                moves[state][char] = link[last]
+                state = link[state]
     return sum(longest[state] - longest[link[state]] for state in range(1, len(moves)))

@@ -13,7 +13,8 @@ from jaxrl.reporting import log_file
 
 _FILE = "warnings.jsonl"
 # An environment's errors can differ in every episode.
-_MOST_WARNINGS, _MOST_CHARACTERS = 100, 2000
+_MOST_WARNINGS = 100
+_MOST_CHARACTERS = 2000
 
 
 def read_warnings(folder: Path) -> dict[str, int]:
@@ -31,7 +32,8 @@ class WarningLog(logging.Handler):
     def __init__(self, folder: Path | str):
         """Takes jaxrl's warnings from now on, until another run does."""
         super().__init__(logging.WARNING)
-        self.folder, self.step = Path(folder).expanduser().absolute(), 0
+        self.folder = Path(folder).expanduser().absolute()
+        self.step = 0
         self.messages: dict[str, int] = {}
         self._waiting: dict[str, None] = {}
         self._is_open = False
@@ -52,7 +54,8 @@ class WarningLog(logging.Handler):
     @contextlib.contextmanager
     def opened(self, step: int) -> Iterator[None]:
         self._listen()
-        self.step, self._is_open = step, True
+        self.step = step
+        self._is_open = True
         try:
             self._write_waiting()
             yield
@@ -60,7 +63,8 @@ class WarningLog(logging.Handler):
             self._is_open = False
 
     def emit(self, record: logging.LogRecord) -> None:
-        message, logger = record.getMessage(), logging.getLogger("jaxrl")
+        message = record.getMessage()
+        logger = logging.getLogger("jaxrl")
         # Python prints a warning only while no handler at all is set, and this one must not silence it.
         if logger.handlers == [self] and not (logger.propagate and logging.root.handlers):
             print(printable(message), file=sys.stderr)
@@ -74,7 +78,8 @@ class WarningLog(logging.Handler):
         logger.handlers = [*(it for it in logger.handlers if not isinstance(it, WarningLog)), self]
 
     def _write_waiting(self) -> None:
-        waiting, self._waiting = self._waiting, {}
+        waiting = self._waiting
+        self._waiting = {}
         for message in waiting:
             if message not in self.messages and len(self.messages) < _MOST_WARNINGS:
                 self.messages[message] = self.step

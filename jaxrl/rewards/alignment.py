@@ -11,15 +11,20 @@ def places_in(rendered: str, completion: str) -> Int[np.ndarray, "characters+1"]
 
     A template may have changed its white space or dropped its beginning, so the two are matched from their ends.
     """
-    places, ours, theirs = np.zeros(len(completion) + 1, int), len(completion), len(rendered)
+    places = np.zeros(len(completion) + 1, int)
+    ours = len(completion)
+    theirs = len(rendered)
     while ours:
         other = rendered[theirs - 1] if theirs else ""
         if completion[ours - 1] == other:
-            places[ours], ours, theirs = theirs, ours - 1, theirs - 1
+            places[ours] = theirs
+            ours = ours - 1
+            theirs = theirs - 1
         elif other == BREAK or (other.isspace() and not completion[ours - 1].isspace()):
             theirs -= 1
         elif completion[ours - 1].isspace():
-            places[ours], ours = theirs, ours - 1
+            places[ours] = theirs
+            ours = ours - 1
         else:
             break
     places[: ours + 1] = theirs

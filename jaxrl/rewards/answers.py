@@ -4,7 +4,8 @@ import re
 
 from jaxrl.rewards.config import AnswerForm
 
-THINK, END_THINK = "<think>", "</think>"
+THINK = "<think>"
+END_THINK = "</think>"
 FORMS: dict[AnswerForm, tuple[str, str]] = {
     "box": ("\\boxed{", "}"),
     "tags": ("<answer>", "</answer>"),
@@ -116,7 +117,8 @@ def _line_after(mark: re.Pattern[str], text: str) -> list[str]:
 
 def _marked(text: str, form: AnswerForm) -> list[tuple[str, str, str]]:
     """Returns what each box or tag holds, between the text before it and after it. One left open holds nothing."""
-    closing, marked = FORMS[form][1], []
+    closing = FORMS[form][1]
+    marked = []
     before, *pieces = _OPENINGS[form].split(text)
     for piece in pieces:
         end = closing_brace(piece) if form == "box" else piece.find(closing)

@@ -39,7 +39,8 @@ def in_background(work: Callable[[], Awaitable[Result]], *, is_users: bool = Fal
 
 async def map_limited(function: Callable[[Item], Awaitable[Result]], items: Sequence[Item], most: int) -> list[Result]:
     """Works on up to `most` items at once. The first error cancels the others."""
-    waiting, results = iter(enumerate(items)), {}
+    waiting = iter(enumerate(items))
+    results = {}
 
     async def work() -> None:
         for index, item in waiting:

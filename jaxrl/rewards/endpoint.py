@@ -26,10 +26,12 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 Result = TypeVar("Result")
-SECONDS, REQUESTS = 120.0, 8
+SECONDS = 120.0
+REQUESTS = 8
 # Its own generator, so that waiting never changes what a user's code draws.
 _JITTER = random.Random()
-LONGEST_PAUSE, LONGEST_ASKED_PAUSE = 60.0, 3600.0
+LONGEST_PAUSE = 60.0
+LONGEST_ASKED_PAUSE = 3600.0
 # A request that is malformed, too large, impossible to process, or forbidden by law.
 _REFUSED_FOR_CONTENT = (400, 413, 422, 451)
 
@@ -82,8 +84,12 @@ class Endpoint:
         """`path` is added to the URL, unless that ends with it. `secrets` are those that requests hold."""
         import httpx2
 
-        self._config, self._key, self._secrets = config, key, secrets
-        self._refusals, self._has_warned, self._quiet_until = FailureStreak(), False, 0.0
+        self._config = config
+        self._key = key
+        self._secrets = secrets
+        self._refusals = FailureStreak()
+        self._has_warned = False
+        self._quiet_until = 0.0
         try:
             url = httpx2.URL(str(config.url))
         except httpx2.InvalidURL as error:

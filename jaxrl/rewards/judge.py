@@ -47,7 +47,8 @@ class Judge(Reward):
 
     def __init__(self, config: RewardConfig, key: str, answer_column: str):
         super().__init__(config, key)
-        self._column, self._has_warned = answer_column, False
+        self._column = answer_column
+        self._has_warned = False
         self._fields = [name for name in _FIELD.findall(str(config.prompt)) if name]
         self._verdict = Pattern(config.pattern or _LAST_WORD, key, SECONDS)
         if "completion" not in self._fields:
@@ -127,7 +128,8 @@ class RemoteJudge(Judge):
         self.sees = config.send_images
 
     async def score_async(self, batch: RewardBatch) -> list[float | None]:
-        config, questions = self.config, self.questions(batch)
+        config = self.config
+        questions = self.questions(batch)
         fields = {"model": config.model, "temperature": 0, "max_tokens": config.max_new_tokens} | config.options
         fields = {name: value for name, value in fields.items() if value is not None}
         jpegs = await asyncio.to_thread(jpegs_by_row, (row for it, row in questions.items() if it.media_row))

@@ -57,9 +57,12 @@ class RewardManager:
         """
         scoring = scoring or ScoringConfig()
         check_rewards(configs, scoring)
-        self._scoring, self._column, self._responses = scoring, answer_column, ThinkTagRestorer(encoder)
+        self._scoring = scoring
+        self._column = answer_column
+        self._responses = ThinkTagRestorer(encoder)
         self._dense_width = dense_limit + 1 if dense_limit else 0
-        modules, given = {} if modules is None else modules, {model.key: model for model in models}
+        modules = {} if modules is None else modules
+        given = {model.key: model for model in models}
 
         def make(config: RewardConfig, key: str) -> Reward:
             if config.path:
@@ -77,13 +80,15 @@ class RewardManager:
 
     def check(self, rows: Iterable[Row], *, needs_scores: bool = True) -> None:
         """Refuses rows that the rewards could not be called with. It reads each once, and keeps none."""
-        served, unserved = set[str](), dict[str, str]()
+        served = set[str]()
+        unserved = dict[str, str]()
         for row in rows:
             recipe = self.recipe(row)
             able = {label for label in recipe if self._rewards[label].check(row)}
             if needs_scores and not able:
                 raise self._lacking(next(iter(recipe)), row.place)
-            served, unserved = served | able, dict.fromkeys(recipe, row.place) | unserved
+            served = served | able
+            unserved = dict.fromkeys(recipe, row.place) | unserved
         for label in (label for label in unserved if needs_scores and label not in served):
             raise self._lacking(label, unserved[label])
 
@@ -118,22 +123,19 @@ class RewardManager:
         Those others stay on the caller's thread: a user's function may need signals, and devices need their programs
         in one order.
         """
-        responses, played = (
-            self._responses(rows, texts, ids),
-            [None] * len(rows) if episode_results is None else episode_results,
-        )
+        responses = self._responses(rows, texts, ids)
+        played = [None] * len(rows) if episode_results is None else episode_results
         episodes = list(map(RewardInput, rows, map(self._label, rows), texts, ids, responses, played))
-        recipes, metrics, extras = (
-            list(map(self.recipe, rows)),
-            collections.defaultdict(list),
-            collections.defaultdict(list),
-        )
+        recipes = list(map(self.recipe, rows))
+        metrics = collections.defaultdict(list)
+        extras = collections.defaultdict(list)
         logs = (
             lambda name, value: metrics[str(name)].append(float(value)),
             lambda column, values: extras[str(column)].extend(values),
         )
 
-        own, asked = _own_share(rows), dict[str, list[int]]()
+        own = _own_share(rows)
+        asked = dict[str, list[int]]()
         for label, reward in self._rewards.items():
             # A model on the mesh needs every host for every completion.
             places = [at for at in (range(len(rows)) if reward.config.path else own) if label in recipes[at]]
@@ -156,7 +158,8 @@ class RewardManager:
         with contextlib.ExitStack() as stack:
             waits = {}
             for label, places in asked.items():
-                reward, its = self._rewards[label], [episodes[at] for at in places]
+                reward = self._rewards[label]
+                its = [episodes[at] for at in places]
                 its = its if isinstance(reward, FunctionReward | Rule) else list(map(RewardInput.with_history, its))
                 waits[label] = stack.enter_context(_started(reward, RewardBatch(its, state, *logs)))
             yield finish
@@ -180,7 +183,8 @@ class RewardManager:
     def _result(
         self, label: str, places: list[int], wait: Callable[[], Any], episodes: Sequence[RewardInput]
     ) -> _Result:
-        asked, reward = [episodes[at] for at in places], self._rewards[label]
+        asked = [episodes[at] for at in places]
+        reward = self._rewards[label]
         returned = reward.watchdog(wait) if isinstance(reward, FunctionReward) else wait()
         return label, places, *read_result(returned, asked, reward.title, self._dense_width)
 
@@ -189,13 +193,15 @@ class RewardManager:
     ) -> dict[str, Any]:
         parts = {label: np.full(len(episodes), np.nan) for label in self._rewards}
         in_recipe = {label: np.array([label in recipe for recipe in recipes]) for label in self._rewards}
-        total, dense = np.zeros(len(episodes)), np.zeros((len(episodes), self._dense_width))
+        total = np.zeros(len(episodes))
+        dense = np.zeros((len(episodes), self._dense_width))
         for label, places, scores, per_token in sorted(results, key=lambda it: list(self._rewards).index(it[0])):
             weights = self._rewards[label].config.weight * np.array([recipes[at][label] for at in places])
             parts[label][places] = scores
             total[places] += weights * np.nan_to_num(scores)
             dense[places] += weights[:, None] * per_token
-        bias, scale = self._scoring.bias, self._scoring.scale
+        bias = self._scoring.bias
+        scale = self._scoring.scale
         total = np.where(np.isnan(list(parts.values())).all(0), np.nan, (total - bias) * scale)
         sums = {"total": total, "parts": parts, "in_recipe": in_recipe}
         if self._dense_width:
@@ -213,7 +219,8 @@ class RewardManager:
 
     def recipe(self, row: Row) -> Mapping[str, float]:
         """Returns the weight of each reward that scores this row."""
-        label, recipes = self._label(row), self._scoring.recipes
+        label = self._label(row)
+        recipes = self._scoring.recipes
         if recipes and label not in recipes:
             origin = self._scoring.label_column or "data_source, or else the source's name"
             raise DataError(

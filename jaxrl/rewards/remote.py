@@ -32,10 +32,13 @@ class RemoteReward(Reward):
 
     def __init__(self, config: RewardConfig, key: str, answer_column: str, encoder: PromptEncoder):
         super().__init__(config, key)
-        self._endpoint, self._column, self._encoder = Endpoint(config, key), answer_column, encoder
+        self._endpoint = Endpoint(config, key)
+        self._column = answer_column
+        self._encoder = encoder
 
     async def score_async(self, batch: RewardBatch) -> list[float | None]:
-        episodes, size = batch.episodes, self.config.batch_size
+        episodes = batch.episodes
+        size = self.config.batch_size
         outcomes = await self._score([episodes[start : start + size] for start in range(0, len(episodes), size)])
         batch.log_metric(f"reward/{self.config.label}/refused", self._endpoint.count_refusals(outcomes) / len(outcomes))
         return [None if isinstance(outcome, Refusal) else outcome for outcome in outcomes]
@@ -80,7 +83,8 @@ async def teacher_log_probs(endpoint: Endpoint, completions: Completions) -> Flo
     """
     if media_items_of(completions.prompts):
         raise ConfigError(TEACHER_IS_BLIND)
-    own, all_ids = multihost.share(len(completions.tokens)), completions.completions
+    own = multihost.share(len(completions.tokens))
+    all_ids = completions.completions
     sequences = [(*completions.prompts[episode // completions.group_size], *all_ids[episode]) for episode in own]
     options = {
         "sampling_params": {"temperature": 0, "max_new_tokens": 0},
@@ -99,7 +103,8 @@ async def teacher_log_probs(endpoint: Endpoint, completions: Completions) -> Flo
 
 
 def _rewards(request: dict[str, list[Any]], reply: Any) -> list[float | None]:
-    rewards, count = get_nested(reply, "rewards"), len(request["prompts"])
+    rewards = get_nested(reply, "rewards")
+    count = len(request["prompts"])
     if not (isinstance(rewards, list) and all(isinstance(it, int | float | None) for it in rewards)):
         raise MalformedReply('{"rewards": [...]}, a number or null for each response')
     if len(rewards) != count:
@@ -109,7 +114,8 @@ def _rewards(request: dict[str, list[Any]], reply: Any) -> list[float | None]:
 
 def _log_probs(request: dict[str, Any], reply: Any) -> list[float]:
     """Returns one for each token but the first."""
-    entries, ids = get_nested(reply, "meta_info", "input_token_logprobs"), request["input_ids"]
+    entries = get_nested(reply, "meta_info", "input_token_logprobs")
+    ids = request["input_ids"]
     if not isinstance(entries, list):
         raise MalformedReply("a list in meta_info.input_token_logprobs")
     if len(entries) != len(ids):

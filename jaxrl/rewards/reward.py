@@ -60,7 +60,9 @@ class Reward:
     is_async = False
 
     def __init__(self, config: RewardConfig, key: str):
-        self.config, self.key, self.title = config, key, f"{key} ({config.name})"
+        self.config = config
+        self.key = key
+        self.title = f"{key} ({config.name})"
 
     def check(self, row: Row) -> bool:
         """Refuses a row that would stop the run. Returns whether this reward has all it needs to score it."""

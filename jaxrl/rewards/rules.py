@@ -123,7 +123,9 @@ class Pattern:
 
     def __init__(self, pattern: str, key: str, seconds: float):
         try:
-            self._compiled, self._key, self._seconds = regex.compile(pattern), key, seconds
+            self._compiled = regex.compile(pattern)
+            self._key = key
+            self._seconds = seconds
         except regex.error as error:
             raise ConfigError(f"{key}.pattern is no regular expression: {error}.") from None
         self.names = set(self._compiled.groupindex)

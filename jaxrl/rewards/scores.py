@@ -42,7 +42,8 @@ class Scores:
 
     @staticmethod
     def join(pieces: Sequence["Scores"]) -> "Scores":
-        metrics, extras = collections.defaultdict[str, list](list), collections.defaultdict[str, list](list)
+        metrics = collections.defaultdict[str, list](list)
+        extras = collections.defaultdict[str, list](list)
         for piece in pieces:
             for name, value in piece.metrics.items():
                 metrics[name] += [value] * len(piece.total)
@@ -89,7 +90,8 @@ class Scores:
 
         Of several checkers, the first that gave a score counts.
         """
-        values, is_judged = np.full(len(self.total), np.nan), np.zeros(len(self.total), bool)
+        values = np.full(len(self.total), np.nan)
+        is_judged = np.zeros(len(self.total), bool)
         for episode in range(len(values)):
             recipe = [reward for reward in rewards if self.in_recipe[reward.label][episode]]
             given = [self.parts[reward.label][episode] for reward in correctness_rewards(recipe, chosen)]

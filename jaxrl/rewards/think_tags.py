@@ -22,7 +22,8 @@ class ThinkTagRestorer:
         return [openings[id(row)] + text for row, text in zip(rows, whole, strict=True)]
 
     def _opens_thought(self, row: Row) -> bool:
-        encoder, row = self._encoder, text_alone(row)
+        encoder = self._encoder
+        row = text_alone(row)
         prompt = row.prompt
         if encoder and encoder.is_templated:
             prompt = encoder.for_row(row).render(row.messages, row.place)

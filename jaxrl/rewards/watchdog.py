@@ -25,7 +25,9 @@ class _Overdue(BaseException):
 
 class Watchdog:
     def __init__(self, title: str, key: str, timeout: float | None):
-        self._title, self._key, self._timeout = title, key, timeout or math.inf
+        self._title = title
+        self._key = key
+        self._timeout = timeout or math.inf
         # It doubles with each warning, so a function that is always slow soon gets none.
         self._patience = PATIENCE_SECONDS
 
@@ -40,7 +42,9 @@ class Watchdog:
 
     def _on_main_thread(self, work: Callable[[], Result]) -> Result:
         """A signal stops it, since it has to stay here to use signals itself. Those are SIGALRM, as a rule."""
-        deadline, is_running, was_stopped = time.monotonic() + self._timeout, False, False
+        deadline = time.monotonic() + self._timeout
+        is_running = False
+        was_stopped = False
 
         def stop_if_overdue(*_: object) -> None:
             nonlocal was_stopped
@@ -75,7 +79,8 @@ class Watchdog:
 
     @contextlib.contextmanager
     def _watching(self, while_overdue: Callable[[], None]) -> Iterator[None]:
-        done, start = threading.Event(), time.monotonic()
+        done = threading.Event()
+        start = time.monotonic()
 
         def watch() -> None:
             while not done.wait(_TICK_SECONDS):

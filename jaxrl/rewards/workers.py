@@ -21,7 +21,9 @@ class WorkerPool:
 
     def __init__(self, module: str, title: str, limit_signals: Collection[int] = ()):
         """`module` calls `serve`. If one of `limit_signals` ends a worker, its request met a limit."""
-        self._module, self._title, self._limit_signals = module, title, limit_signals
+        self._module = module
+        self._title = title
+        self._limit_signals = limit_signals
         self._idle: list[_Worker] = []
 
     async def call(self, *arguments: Any) -> Any:
@@ -87,6 +89,7 @@ def _end(process: subprocess.Popen[bytes]) -> None:
 
 def serve(function: Callable[..., Any]) -> None:
     """The worker's side. Returns when the trainer has gone."""
-    replies, sys.stdout = sys.stdout, sys.stderr
+    replies = sys.stdout
+    sys.stdout = sys.stderr
     for line in sys.stdin:
         print(json.dumps(function(*json.loads(line))), file=replies, flush=True)

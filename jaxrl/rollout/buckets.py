@@ -70,7 +70,8 @@ def plan_stages(
             more = [*more[1:], best]
         if new_total > (1 - _LEAST_SAVING) * total:
             break
-        chosen, total = more, new_total
+        chosen = more
+        total = new_total
     return full, *sorted((candidates[index] for index in chosen), key=lambda size: -cost.of(*size))
 
 

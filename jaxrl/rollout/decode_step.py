@@ -52,7 +52,8 @@ class DecodeStep:
         self, inputs: DecodeInputs, episodes: Sequences, attention: PagedAttention, caches: list[KVCache]
     ) -> tuple[Sequences, list[KVCache]]:
         output = self._feed(inputs, episodes, attention, caches)
-        episodes, logits = self._with_routing(episodes, attention, output), self._logits(inputs, output.hidden)
+        episodes = self._with_routing(episodes, attention, output)
+        logits = self._logits(inputs, output.hidden)
         return jax.vmap(self._advance, (None, 0, 0, 0))(inputs, episodes, attention.episode, logits), output.caches
 
     def read(
@@ -64,7 +65,8 @@ class DecodeStep:
     def _feed(
         self, inputs: DecodeInputs, episodes: Sequences, attention: PagedAttention, caches: list[KVCache]
     ) -> DecoderOutput:
-        model, params = self.inference_model.model, inputs.params
+        model = self.inference_model.model
+        params = inputs.params
         embeddings = model.embed(params, flat(ids_to_feed(episodes, attention)))
         return model.run(params, embeddings, flat(shifted_positions(episodes, attention)), attention, caches)
 
@@ -72,8 +74,11 @@ class DecodeStep:
         return self.inference_model.model.logits(inputs.params, hidden)
 
     def _read_prompts(self, inputs: DecodeInputs, prompts: PrefillBatch) -> DecoderOutput:
-        model, params, packs = self.inference_model.model, inputs.params, prompts.packs
-        embeddings, attention = model.embed(params, packs.ids), packs.attention(self.kernel)
+        model = self.inference_model.model
+        params = inputs.params
+        packs = prompts.packs
+        embeddings = model.embed(params, packs.ids)
+        attention = packs.attention(self.kernel)
         return model.run(params, embeddings, packs.positions, attention, vision_features=packs.vision_features)
 
     def _open(

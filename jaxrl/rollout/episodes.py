@@ -37,12 +37,14 @@ class Player:
     keep_features: bool = False
 
     def __call__(self, rows: Sequence[Row], prompts: Sequence[Sequence[int]], key: PRNGKeyArray) -> Rollout:
-        job, size = self.job, self.settings.group_size
+        job = self.job
+        size = self.settings.group_size
         run = functools.partial(sample, self.step, key=key, stops=job.stops, keep_features=self.keep_features)
         if job.environments is None:
             return run(self.sizes(prompts), job.mesh, self.params, prompts)
         seeds = np.random.default_rng(np.asarray(jax.random.key_data(key))).integers(2**31, size=len(rows))
-        own, episode_results = multihost.share(len(rows)), list[AgentLoop]()
+        own = multihost.share(len(rows))
+        episode_results = list[AgentLoop]()
         each = [row for row in (rows[at] for at in own) for _ in range(size)], np.repeat(seeds[own], size).tolist()
         starting = job.environments.started(*each, self.settings.max_new_tokens)
         in_lockstep = job.device.is_cpu if job.config.run.deterministic is None else job.config.run.deterministic
@@ -58,7 +60,8 @@ class Player:
 
             openings = [opening for of_host in multihost.gather(begin) for opening in of_host]
             interactions: list[Interaction] = list(map(RemoteInteraction, openings))
-            interactions[own.start * size : own.stop * size], prompts = episode_results, openings[::size]
+            interactions[own.start * size : own.stop * size] = episode_results
+            prompts = openings[::size]
             rollout = run(
                 self.sizes(prompts), job.mesh, self.params, prompts, interactions=interactions, in_lockstep=in_lockstep
             )

@@ -54,7 +54,8 @@ class TextGenerator:
     """Loads the tokenizer only when it is needed, so that a model without one still takes token ids."""
 
     def __init__(self, saved: SavedModel, mesh: Mesh, encoder: PromptEncoder | None = None):
-        self._saved, self._mesh = saved, mesh
+        self._saved = saved
+        self._mesh = mesh
         self._encoders: dict[bool | None, PromptEncoder] = {None: encoder} if encoder else {}
 
     def generate(
@@ -90,10 +91,12 @@ class TextGenerator:
         if not isinstance(seed, int | np.integer):
             raise ConfigError(f"seed is {seed!r}; it should be a whole number.")
         config = checked(RolloutConfig, "", **{"group_size": 1} | sampling, prompts=len(prompts))
-        step, key_seed = step_with(SamplingParams.of(config)), int(seed) % 2**32
+        step = step_with(SamplingParams.of(config))
+        key_seed = int(seed) % 2**32
         check_stop_ids(config.stop_ids, step.inference_model.model.spec.vocab_size, "stop_ids")
         encoder = self._encoder(None) if self._saved.has_tokenizer or config.stop_strings else None
-        stops, width = StopCriteria.of(config, encoder or self._saved), bucket_length(max(map(len, prompts)))
+        stops = StopCriteria.of(config, encoder or self._saved)
+        width = bucket_length(max(map(len, prompts)))
         sizes = choose_sizes(step.inference_model, config, width, self._mesh, Device.at_hand(), reserved)
         rollout = sample(step, sizes, self._mesh, params, prompts, key=jax.random.key(key_seed), stops=stops)
         texts = encoder.decode(rollout.completions, stops.ids) if encoder else [""] * len(rollout.length)
@@ -112,10 +115,12 @@ class TextGenerator:
         prompt = columns.pop("prompt")
         is_chat = isinstance(prompt, list) and any(isinstance(it, dict) for it in prompt)
         if columns or isinstance(prompt, str) or is_chat:
-            encoder, row = self._encoder(chat_template), Row(checked_prompt(prompt, place), columns, place)
+            encoder = self._encoder(chat_template)
+            row = Row(checked_prompt(prompt, place), columns, place)
             encoder.check(row)
             return encoder.encode(row)
-        ids, vocab = np.asarray(prompt, object).tolist(), self._saved.spec.vocab_size
+        ids = np.asarray(prompt, object).tolist()
+        vocab = self._saved.spec.vocab_size
         if not (
             isinstance(ids, list) and ids and all(isinstance(it, int | np.integer) and 0 <= it < vocab for it in ids)
         ):

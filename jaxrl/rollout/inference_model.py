@@ -106,7 +106,8 @@ class InferenceModel:
         return next((f"{found[1]}/{name}/{found[3]}" for name, parts in FUSED.items() if found[2] in parts), None)
 
     def _in_own_form(self, params: Params) -> Params:
-        leaves, converted = self._used(params), {}
+        leaves = self._used(params)
+        converted = {}
         for path, leaf in leaves.items():
             if (fused := self._fused_path(path)) is None:
                 converted[path] = Int8.of(leaf) if self.quantises(path) else leaf

@@ -62,7 +62,8 @@ class MultiTurnTracker(RequestTracker):
     ):
         super().__init__(prompts, sizes, stops, min_new_tokens)
         self._in_lockstep = in_lockstep
-        self._interactions, self._turns = interactions, [list[Turn]() for _ in interactions]
+        self._interactions = interactions
+        self._turns = [list[Turn]() for _ in interactions]
         self._awaited = {number: _at_hand(interaction.opening) for number, interaction in enumerate(interactions)}
         self._speaking: dict[int, list[int]] = {}
         """The context of each turn that is being sampled."""
@@ -72,10 +73,8 @@ class MultiTurnTracker(RequestTracker):
         numbers = np.where(self._held[..., None] < 0, -1, self._held[..., None] * size + np.arange(size))
         numbers = numbers.reshape(len(numbers), -1)
         episodes = self._end_at_stop_strings(episodes, np.isin(numbers, list(self._speaking)))
-        live, places = (
-            multihost.fetch(episodes.live),
-            {int(numbers[at]): at for at in map(tuple, np.argwhere(numbers >= 0))},
-        )
+        live = multihost.fetch(episodes.live)
+        places = {int(numbers[at]): at for at in map(tuple, np.argwhere(numbers >= 0))}
         ended = [number for number in self._speaking if not live[places[number]]]
         if live.any() and not ended and not self._due(places, live.sum()):
             return episodes
@@ -123,13 +122,19 @@ class MultiTurnTracker(RequestTracker):
 
     def _begin_turn(self, number: int, context: list[int], host: Any, at: tuple) -> None:
         """The episode reads as much of its group's prompt as the context starts with. The rest is its own stream."""
-        prompt, before = self._prompts[number // self._sizes.group_size], host.prompt_length[at]
+        prompt = self._prompts[number // self._sizes.group_size]
+        before = host.prompt_length[at]
         shared = usable_length(prompt, context[: min(before, len(context) - 1)])
-        own, stream = context[shared:], host.stream[at]
+        own = context[shared:]
+        stream = host.stream[at]
         cached = common_length(stream[: host.cached[at]], own[:-1]) if shared == before else 0
         stream[: len(own)] = own
-        host.live[at], host.turn[at], host.length[at] = True, len(self._turns[number]), 0
-        host.prompt_length[at], host.unsampled[at], host.cached[at] = shared, len(own), cached
+        host.live[at] = True
+        host.turn[at] = len(self._turns[number])
+        host.length[at] = 0
+        host.prompt_length[at] = shared
+        host.unsampled[at] = len(own)
+        host.cached[at] = cached
         self._speaking[number], self._checked[number], self._string_end[number] = context, self._min_new_tokens, 0
 
     def rollout(self) -> Rollout:
@@ -137,7 +142,8 @@ class MultiTurnTracker(RequestTracker):
             parts = [[getattr(turn, name) for turn in turns] for turns in self._turns]
             return joined(parts, dtype, self._sizes.max_new_tokens)
 
-        size, (tokens, length) = self._sizes.group_size, rows("ids", np.int32)
+        size = self._sizes.group_size
+        (tokens, length) = rows("ids", np.int32)
         groups = (self._turns[first : first + size] for first in range(0, len(self._turns), size))
         return Rollout(
             [share_prompt(prompt, group) for prompt, group in zip(self._prompts, groups, strict=True)],

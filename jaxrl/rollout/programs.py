@@ -84,9 +84,11 @@ def trace_programs(
         run = functools.partial(decode_loop.read, step, sizes)
         read[pages] = program("the reading of known tokens", run, states[pages], inputs, states[pages], donated=(1,))
 
-    reorder, move = {}, {}
+    reorder = {}
+    move = {}
     for size, pages in itertools.permutations(states, 2):
-        old, new = states[size], states[pages]
+        old = states[size]
+        new = states[pages]
         title = "a move to another size of cache"
         sources = new.owners.index
         in_order = jax.vmap(functools.partial(reorder_pages, sizes.page_size, pages))

@@ -52,10 +52,13 @@ class RequestTracker:
     """Lets prompts in as entries come free. A subclass says when an episode is over, and keeps its results."""
 
     def __init__(self, prompts: Sequence[Sequence[int]], sizes: EngineSizes, stops: StopCriteria, min_new_tokens: int):
-        self._prompts, self._sizes, self._shared = prompts, sizes, shared_opening(prompts)
+        self._prompts = prompts
+        self._sizes = sizes
+        self._shared = shared_opening(prompts)
         self._waiting = collections.deque(range(len(prompts)))
         self._held = np.full((sizes.shards, sizes.prompts), -1)
-        self._stops, self._min_new_tokens = stops, min_new_tokens
+        self._stops = stops
+        self._min_new_tokens = min_new_tokens
         self._checked = np.full(len(prompts) * sizes.group_size, min_new_tokens)
         self._string_end = np.zeros_like(self._checked)
 
@@ -72,23 +75,34 @@ class RequestTracker:
 
     def admit(self, see: Callable[[MediaLayout], VisionFeatures | None], own: Container[int] | None) -> PrefillBatch:
         """Returns the next prompts to compute, laid out for the shards in `own`, or else for all."""
-        sizes, shared, free = self._sizes, len(self._shared), [np.flatnonzero(held < 0) for held in self._held]
+        sizes = self._sizes
+        shared = len(self._shared)
+        free = [np.flatnonzero(held < 0) for held in self._held]
         shape = sizes.shards, sizes.prefill_prompts
-        places, number = np.zeros((*shape, sizes.prompt_width), np.int32), np.zeros(shape, np.int32)
-        length, entry = np.ones(shape, np.int32), np.full(shape, sizes.prompts, np.int32)
+        places = np.zeros((*shape, sizes.prompt_width), np.int32)
+        number = np.zeros(shape, np.int32)
+        length = np.ones(shape, np.int32)
+        entry = np.full(shape, sizes.prompts, np.int32)
         contents: list[list[PromptGroup]] = [[] for _ in free]
-        filled, owner = [shared] * sizes.shards, np.full((sizes.shards, sizes.prefill_tokens), -1)
+        filled = [shared] * sizes.shards
+        owner = np.full((sizes.shards, sizes.prefill_tokens), -1)
         for _, shard in np.ndindex(shape[::-1]):
             if not self._waiting:
                 break
-            prompt, place = self._prompts[self._waiting[0]], len(contents[shard])
-            start, end = filled[shard], filled[shard] + len(prompt) - shared
+            prompt = self._prompts[self._waiting[0]]
+            place = len(contents[shard])
+            start = filled[shard]
+            end = filled[shard] + len(prompt) - shared
             if place < len(free[shard]) and end <= sizes.prefill_tokens:
                 at = shard, place
-                length[at], entry[at], number[at] = len(prompt), free[shard][place], self._waiting.popleft()
+                length[at] = len(prompt)
+                entry[at] = free[shard][place]
+                number[at] = self._waiting.popleft()
                 places[at][: len(prompt)] = np.r_[:shared, start:end]
                 contents[shard].append(PromptGroup(prompt[shared:], {}))
-                filled[shard], self._held[shard, entry[at]], owner[shard, start:end] = end, number[at], number[at]
+                filled[shard] = end
+                self._held[shard, entry[at]] = number[at]
+                owner[shard, start:end] = number[at]
         packs = lay_out(contents, sizes.prefill_shape, self._shared, own)
         packs = packs.replace(vision_features=see(MediaLayout(self._prompts, owner, np.asarray(packs.positions))))
         return PrefillBatch._make([packs, places, length, entry, number])
@@ -107,7 +121,8 @@ class RequestTracker:
         live, number, length, tokens = map(fetch, (episodes.live, episodes.number, episodes.length, episodes.tokens))
         for at in map(tuple, np.argwhere(is_open & (length > self._checked[number]))):
             if end := self._stops.find(tokens[at][: length[at]].tolist(), self._checked[number[at]]):
-                self._string_end[number[at]], live[at] = end, False
+                self._string_end[number[at]] = end
+                live[at] = False
             self._checked[number[at]] = length[at]
         return episodes.replace(live=place(live, episodes.live.sharding))
 
@@ -144,7 +159,8 @@ class SingleTurnTracker(RequestTracker):
 
     def rollout(self) -> Rollout:
         flat = {name: result.reshape(-1, *result.shape[2:]) for name, result in self._results.items()}
-        drawn, drafts = flat.pop("length"), flat.pop("drafts")
+        drawn = flat.pop("length")
+        drafts = flat.pop("drafts")
         length = np.where(self._string_end > 0, self._string_end, drawn).astype(np.int32)
         for per_token in flat.values():
             per_token[np.arange(per_token.shape[1]) >= length[:, None]] = 0

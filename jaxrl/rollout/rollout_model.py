@@ -69,7 +69,10 @@ class RolloutModel(ReprMixin):
             raise ConfigError("draft_path and draft_quantization cannot apply without draft_tokens.")
         if naming == "older" and quantization:
             raise ConfigError("FastDeploy's older names have none for quantised weights.")
-        self._path, self._naming, self._rollout, self._draft = path, naming, rollout, draft
+        self._path = path
+        self._naming = naming
+        self._rollout = rollout
+        self._draft = draft
         self._dtype = Device.at_hand().loading_type(dtype)
         self._mesh = make_mesh(MeshConfig(tensor=tensor_parallel_size or devices))
         self._saved, self._names, self._inference_model = self._open(weights=False)
@@ -77,7 +80,8 @@ class RolloutModel(ReprMixin):
         self._params: Params | None = None
 
     def _open(self, *, weights: bool) -> tuple[SavedModel, FastDeployNames, InferenceModel]:
-        saved, draft = SavedModel.open(self._path, weights=weights), self._draft
+        saved = SavedModel.open(self._path, weights=weights)
+        draft = self._draft
         saved = saved.with_draft_from(draft.path) if draft.path else saved
         if draft.tokens and not saved.spec.draft:
             raise ModelError(f"draft_tokens is {draft.tokens}, but {self._path} has no multi-token-prediction head.")
@@ -122,17 +126,16 @@ class RolloutModel(ReprMixin):
         params = to_devices(
             in_type(leaves, self._dtype), inference_model.model.spec, self._mesh, for_sampling=True, finish=finish
         )
-        self._params, self._saved, self._names, self._inference_model = (
-            jax.block_until_ready(params),
-            saved,
-            naming,
-            inference_model,
-        )
+        self._params = jax.block_until_ready(params)
+        self._saved = saved
+        self._names = naming
+        self._inference_model = inference_model
 
     def _gather(
         self, tensors: dict[str, LazyTensor], names: str, grouped_qkv: bool, trainer_degree: int | None
     ) -> Leaves:
-        spec, saved = self._inference_model.model.spec, self._saved
+        spec = self._inference_model.model.spec
+        saved = self._saved
         family = FAMILIES[saved.family.model_type]
         family = family.with_transposed_experts() if has_transposed_experts(family, spec, tensors) else family
         tables = {
@@ -148,7 +151,8 @@ class RolloutModel(ReprMixin):
             axis = 0 if names == "checkpoint" else -1
             tensors = tensors | {name: ungrouped(tensors[name], spec.layers[0], axis) for name in fused}
         # A draft head that the model declares is known, even where it is not used.
-        table, with_head = tables[names](spec), tables[names](saved.spec)
+        table = tables[names](spec)
+        with_head = tables[names](saved.spec)
         unused = with_head.names - table.names
         tensors = {name: tensor for name, tensor in tensors.items() if name not in unused}
         return table.gather(tensors, by_path(parameter_shapes(spec)), f"These {names} tensors do not fit {self._path}")

@@ -73,7 +73,8 @@ class SamplingParams:
         return SampledToken(token, logits[token] - jnp.log(total), jnp.log(total) - (weights * logits).sum() / total)
 
     def _weights(self, logits: Float[Array, "vocab"], context: SamplingContext) -> Float[Array, "vocab"]:
-        steered, first = self._steer(logits, context), self.first_token_temperature
+        steered = self._steer(logits, context)
+        first = self.first_token_temperature
         temperature = jnp.where(context.place == 0, first, self.temperature) if first else self.temperature
         return jnp.exp((steered - steered.max()) / temperature)
 

@@ -27,7 +27,9 @@ def schedule(
 
     Reading takes no room beyond the tokens that are known.
     """
-    no_episode, no_slot, no_page = len(episodes.live), slots, len(owners.episode)
+    no_episode = len(episodes.live)
+    no_slot = slots
+    no_page = len(owners.episode)
 
     def pages_for(tokens: Array) -> Array:
         # Drafts may run past the limit. What has no page is not written, and is never kept.
@@ -35,7 +37,8 @@ def schedule(
 
     after_step = jnp.minimum(episodes.kept + new, episodes.known) if is_reading else episodes.kept + new
     queue = jnp.lexsort((episodes.number, ~episodes.live))
-    is_next, kept = wants[queue] & (jnp.cumsum(wants[queue]) <= slots), episodes.kept[queue]
+    is_next = wants[queue] & (jnp.cumsum(wants[queue]) <= slots)
+    kept = episodes.kept[queue]
     # Catching up is wasted on an episode that would run out of room on the way.
     needed = pages_for(jnp.where(is_next, jnp.maximum(episodes.known, after_step)[queue], kept))
     has_room = jnp.cumsum(needed) <= no_page

@@ -109,12 +109,12 @@ def choose_sizes(
 
     `longest_context` is that of any turn, for episodes that have a partner.
     """
-    model, new, stream = (
-        inference_model.model,
-        inference_model.tokens_per_slot,
-        inference_model.stream_width(config, longest_context),
-    )
-    shards, limit, group = batch_shards(mesh), stream or config.max_new_tokens, config.group_size
+    model = inference_model.model
+    new = inference_model.tokens_per_slot
+    stream = inference_model.stream_width(config, longest_context)
+    shards = batch_shards(mesh)
+    limit = stream or config.max_new_tokens
+    group = config.group_size
     prompts = math.ceil(config.prompts / shards)
     # Each page has queries and results of its own, which on an accelerator would outweigh a small one's keys.
     page_size = min(max(1 << (limit // 32).bit_length(), 16 if device.is_cpu else 64), 128, max(limit - 1, 1))
@@ -122,7 +122,8 @@ def choose_sizes(
     row_pages = _pages_per_row(limit, page_size)
     cache_type = attention_type(model.dtype, is_cpu=device.is_cpu)
     token_bytes = _token_values(inference_model, mesh) * jnp.dtype(cache_type).itemsize
-    page_bytes, prompt_bytes = page_size * token_bytes, prompt_width * token_bytes
+    page_bytes = page_size * token_bytes
+    prompt_bytes = prompt_width * token_bytes
     heads, size = max((layer.heads, layer.head_size) for layer in model.spec.layers)
     heads = math.ceil(heads / mesh.shape["tensor"])
     layer_page_bytes = page_bytes // len(inference_model.cached_layers)
@@ -143,7 +144,8 @@ def choose_sizes(
         prefill_token_bytes += stacked * jnp.dtype(model.dtype).itemsize
     if mixtures := model.spec.mixtures:
         # It also holds the tokens of all devices along `expert`, their sums, and a row for each of its own choices.
-        hidden, experts = model.spec.hidden_size, mixtures[0]
+        hidden = model.spec.hidden_size
+        experts = mixtures[0]
         prefill_token_bytes += 10 * hidden * mesh.shape["expert"] + experts.top_k * (6 * hidden + 8 * experts.width)
     budget = 0.9 * (device.memory - reserved)
     prefill_tokens = min(256 if device.is_cpu else 4096, int(budget / 8 / prefill_token_bytes))
@@ -224,7 +226,8 @@ def _pages_per_row(max_new_tokens: int, page_size: int) -> int:
 
 
 def _token_values(inference_model: InferenceModel, mesh: AnyMesh) -> int:
-    tensor, values = mesh.shape["tensor"], 0
+    tensor = mesh.shape["tensor"]
+    values = 0
     for layer in inference_model.cached_layers:
         heads = cache_heads(layer, mesh)
         values += 2 * layer.head_size * (heads if heads % tensor else heads // tensor)

@@ -56,14 +56,18 @@ class SpeculativeStep(DecodeStep):
     """The head's cache is the last. Its entry for a token is made from that token and the state that predicted it."""
 
     def start(self, inputs: DecodeInputs, state: EngineState, prompts: PrefillBatch) -> EngineState:
-        model, packs, output = self.inference_model.model, prompts.packs, self._read_prompts(inputs, prompts)
-        previous, attention = per_pack(output.hidden, packs.predecessor), packs.attention(self.kernel)
+        model = self.inference_model.model
+        packs = prompts.packs
+        output = self._read_prompts(inputs, prompts)
+        previous = per_pack(output.hidden, packs.predecessor)
+        attention = packs.attention(self.kernel)
         *_, computed = model.draft(
             inputs.params, model.embed(inputs.params, packs.ids), previous, packs.positions, attention
         )
         state = self._open(inputs, state, prompts, output._replace(caches=[*output.caches, computed]))
         size = state.group_size
-        rows, last = prompts.entry[..., None] * size + jnp.arange(size), per_pack(output.hidden, prompts.places.max(2))
+        rows = prompts.entry[..., None] * size + jnp.arange(size)
+        last = per_pack(output.hidden, prompts.places.max(2))
         return state.replace(
             episodes=state.episodes.replace(states=jax.vmap(put)(state.episodes.states, rows, last[:, :, None, None]))
         )
@@ -71,7 +75,9 @@ class SpeculativeStep(DecodeStep):
     def __call__(
         self, inputs: DecodeInputs, episodes: Sequences, attention: PagedAttention, caches: list[KVCache]
     ) -> tuple[Sequences, list[KVCache]]:
-        model, params, rows = self.inference_model.model, inputs.params, attention.episode
+        model = self.inference_model.model
+        params = inputs.params
+        rows = attention.episode
         before = _state_before(episodes, attention)
         proposal, draft_cache = self._propose(inputs, episodes, attention, before, caches[-1])
 
@@ -96,8 +102,10 @@ class SpeculativeStep(DecodeStep):
         self, inputs: DecodeInputs, tokens: Array, before: Array, attention: PagedAttention, caches: list[KVCache]
     ) -> tuple[DecoderOutput, Float[Array, "shards slots new hidden"]]:
         """Feeds the model, and then the head with the model's true states in place of its own guesses at them."""
-        model, params = self.inference_model.model, inputs.params
-        embeddings, positions = model.embed(params, flat(tokens)), flat(positions_of(attention))
+        model = self.inference_model.model
+        params = inputs.params
+        embeddings = model.embed(params, flat(tokens))
+        positions = flat(positions_of(attention))
         output = model.run(params, embeddings, positions, attention, caches)
         hidden = output.hidden.reshape(*tokens.shape, -1)
         previous = jnp.concatenate([before[:, :, None], hidden[:, :, :-1]], axis=2)
@@ -107,7 +115,9 @@ class SpeculativeStep(DecodeStep):
     def _propose(
         self, inputs: DecodeInputs, episodes: Sequences, attention: PagedAttention, state: Array, cache: KVCache
     ) -> tuple[Proposal, KVCache]:
-        model, params, rows = self.inference_model.model, inputs.params, attention.episode
+        model = self.inference_model.model
+        params = inputs.params
+        rows = attention.episode
         tokens = jnp.take_along_axis(per_pack(episodes.tokens, rows), attention.offset, axis=2, mode="clip")
         is_known = attention.offset < per_pack(episodes.length, rows)[..., None]
         draft_slots = jax.vmap(jax.vmap(self._draft, (None, None, 0, 0, 0, None)), (None, 0, 0, 0, 0, None))
@@ -131,7 +141,8 @@ class SpeculativeStep(DecodeStep):
     def _commit(
         self, inputs: DecodeInputs, episodes: Sequences, rows: Array, proposal: Proposal, logits: Array, hidden: Array
     ) -> Sequences:
-        new, nobody = self.inference_model.tokens_per_slot, len(episodes.live)
+        new = self.inference_model.tokens_per_slot
+        nobody = len(episodes.live)
 
         def check(row: Array, proposal: Proposal, logits: Array) -> tuple:
             def probabilities(logits: Array, index: Array) -> Array:
@@ -145,7 +156,8 @@ class SpeculativeStep(DecodeStep):
         kept, draws = jax.vmap(check)(rows, proposal, logits)
         behind = episodes.length[rows] - 1 - episodes.cached[rows]
         # Catching up stops just where the episode was, so that its later rounds are those that it would have had.
-        fed, drawing = jnp.where(behind > 0, jnp.minimum(behind, new), kept + 1), jnp.where(behind > 0, nobody, rows)
+        fed = jnp.where(behind > 0, jnp.minimum(behind, new), kept + 1)
+        drawing = jnp.where(behind > 0, nobody, rows)
         for index in range(new):
             goes_on = (index <= kept) & episodes.live[rows]
             episodes = episodes.append(

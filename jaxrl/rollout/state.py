@@ -138,7 +138,9 @@ def state_shapes(inference_model: InferenceModel, sizes: EngineSizes, mesh: AnyM
         half = array(cache_heads(layer, mesh), blocks, width, layer.head_size, dtype=sizes.cache_type, spec=CACHE)
         return KVBlocks(half, half)
 
-    model, count, actions = inference_model.model, sizes.prompts * sizes.group_size, sizes.max_new_tokens
+    model = inference_model.model
+    count = sizes.prompts * sizes.group_size
+    actions = sizes.max_new_tokens
     return EngineState(
         episodes=Sequences(
             number=array(count),

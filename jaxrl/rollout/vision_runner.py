@@ -60,16 +60,15 @@ class VisionRunner:
     def features(self, media_items: Sequence[MediaItem], *, keep: bool = True) -> Features:
         if not media_items:
             return {}
-        leaves, found = jax.tree.leaves(tower_of(self.weights.whole)), Features()
+        leaves = jax.tree.leaves(tower_of(self.weights.whole))
+        found = Features()
         for media_item in media_items:
             media_item.seen[:] = [seen for seen in media_item.seen if all(ref() is not None for ref in seen.weights)]
             for seen in media_item.seen:
                 if all(ref() is leaf for ref, leaf in zip(seen.weights, leaves, strict=False)):
                     found[media_item] = seen.features
-        batches, refs = (
-            self._batches([media_item for media_item in media_items if media_item not in found]),
-            list(map(weakref.ref, leaves)),
-        )
+        batches = self._batches([media_item for media_item in media_items if media_item not in found])
+        refs = list(map(weakref.ref, leaves))
         with oom_hint("reading pictures", "lower vision.max_pixels"):
             for features, places in pipelined((self._run(patches), places) for patches, places in batches):
                 features = fetch(features)
@@ -114,7 +113,8 @@ class VisionRunner:
 
         # Without a gradient, what is trained makes no difference, and one program serves every caller.
         weights = self._tower_weights if len(inputs) > 1 else SplitParams({}, self._tower_weights.whole)
-        inputs, tower = (weights, *inputs), VisionTower(self._spec, self.model.dtype, self.kernel)
+        inputs = (weights, *inputs)
+        tower = VisionTower(self._spec, self.model.dtype, self.kernel)
         shapes, structure = jax.tree.flatten(jax.tree.map(shape, inputs))
         return _compiled(tower, self._mesh, structure, tuple(shapes))(*inputs)
 
@@ -125,7 +125,10 @@ class VisionRunner:
         waiting = sorted(dict.fromkeys(media_items), key=lambda media_item: -media_item.grid.room)
         packs, size = pack_shape(waiting[0].grid.room if waiting else 0, self._mesh, jax.default_backend() == "cpu")
         while waiting:
-            patches, filled, reserved, left = Patches.blank(self._spec, packs, size), [0] * packs, {}, []
+            patches = Patches.blank(self._spec, packs, size)
+            filled = [0] * packs
+            reserved = {}
+            left = []
             for media_item in waiting:
                 pack = filled.index(min(filled))
                 if filled[pack] + media_item.grid.room > size:
@@ -152,8 +155,10 @@ def tower_work_bytes(model: Decoder, largest: int, mesh: AnyMesh, is_cpu: bool, 
     """Estimates the memory that a call works in, on one device."""
     if (spec := model.spec.vision) is None:
         return 0
-    (packs, size), block = pack_shape(largest, mesh, is_cpu), spec.blocks[0]
-    packs, area = packs // batch_shards(mesh), spec.merge**2
+    (packs, size) = pack_shape(largest, mesh, is_cpu)
+    block = spec.blocks[0]
+    packs = packs // batch_shards(mesh)
+    area = spec.merge**2
     kept = len(spec.blocks) * block.hidden_size if backward else 0
     per_patch = 4 * (spec.patch_values + kept + (1 + backward) * (12 * block.hidden_size + 3 * block.mlp_size))
     scores = 16 * min(block.heads * (size * area) ** 2, SCORE_BUDGET)

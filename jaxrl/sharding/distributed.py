@@ -50,7 +50,8 @@ def joined(config: HostsConfig, *, deterministic: bool = False) -> Iterator[None
     if not jax.distributed.is_initialized() and (method := _detection_method(config)):
         _join(config, None if method == "tpu" else method)
     console = rich.get_console()
-    was_quiet, console.quiet = console.quiet, console.quiet or not multihost.is_first()
+    was_quiet = console.quiet
+    console.quiet = console.quiet or not multihost.is_first()
     try:
         yield
     except BaseException as error:

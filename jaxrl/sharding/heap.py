@@ -14,8 +14,11 @@ class _Heap:
     def keep_freed_memory(self) -> None:
         """XLA allocates its large buffers anew for each call. glibc would map each afresh, at a fault every 4 KiB."""
         self._libc = ctypes.CDLL(None)
-        self._libc.sbrk.restype, self._libc.sbrk.argtypes = ctypes.c_size_t, [ctypes.c_ssize_t]
-        trim_threshold, mmap_max, arena_max = -1, -4, -8
+        self._libc.sbrk.restype = ctypes.c_size_t
+        self._libc.sbrk.argtypes = [ctypes.c_ssize_t]
+        trim_threshold = -1
+        mmap_max = -4
+        arena_max = -8
         # Only the main arena can hold a large buffer without mapping it.
         for parameter, value in ((arena_max, 1), (mmap_max, 0), (trim_threshold, -1)):
             self._libc.mallopt(parameter, value)

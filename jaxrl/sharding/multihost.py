@@ -70,7 +70,8 @@ def gather(work: Callable[[], Value]) -> list[Value]:
     try:
         message: dict[str, Any] = {"value": work()}
     except JaxrlError as error:
-        own, message = error, {"kind": _common_name(error), "text": str(error)}
+        own = error
+        message = {"kind": _common_name(error), "text": str(error)}
     messages = [json.loads(text) for text in _exchange(json.dumps(message, default=_plain).encode())]
     for host, message in enumerate(messages):
         if "kind" in message:

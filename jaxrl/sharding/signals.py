@@ -11,18 +11,23 @@ from jaxrl.sharding import multihost
 
 class StopSignals:
     def __init__(self) -> None:
-        self._is_held, self._received, self._is_listening = False, 0, False
+        self._is_held = False
+        self._received = 0
+        self._is_listening = False
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
         """Only the main thread can have handlers, and a signal that was being ignored stays so."""
         numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        self._is_held, self._received, self._is_listening = False, 0, True
+        self._is_held = False
+        self._received = 0
+        self._is_listening = True
         before = {it: signal.signal(it, self._receive) for it in numbers if signal.getsignal(it) != signal.SIG_IGN}
         try:
             yield
         finally:
-            self._received, self._is_listening = 0, False
+            self._received = 0
+            self._is_listening = False
             for number, handler in before.items():
                 signal.signal(number, handler or signal.SIG_DFL)
 
@@ -40,7 +45,8 @@ class StopSignals:
 
     def _receive(self, number: int, _: object) -> None:
         # A person who presses Ctrl-C again will not wait. A scheduler may send its signal twice, and means no more.
-        insists, self._received = self._received and number == signal.SIGINT, number
+        insists = self._received and number == signal.SIGINT
+        self._received = number
         if insists or not (self._is_held or multihost.count() > 1):
             self._is_held = True
             raise Stopped(number)

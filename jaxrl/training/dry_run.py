@@ -41,7 +41,8 @@ def dry_run(
         limit = config.data.max_prompt_tokens
         console.print_message(f"Without both data.train and a tokenizer, prompts are taken to be {limit} tokens long.")
     models = own_networks(device, job) if own_networks and job else models
-    axes, kind = ", ".join(f"{axis} {mesh.shape[axis]}" for axis in AXES), "CPU" if device.is_cpu else "accelerator"
+    axes = ", ".join(f"{axis} {mesh.shape[axis]}" for axis in AXES)
+    kind = "CPU" if device.is_cpu else "accelerator"
     console.print_message(f"Plan for {mesh.size} {kind} device(s) ({axes}) in {models.policy.model.dtype}.")
     plan = plan_memory(config, models, _workload(config, job), mesh, device)
     check_plan(config, plan)
@@ -89,13 +90,15 @@ def _workload(config: Config, job: Job | None) -> Workload:
 
 
 def _show(plan: MemoryPlan, device: Device) -> None:
-    rows, held = [], sum(plan.always.values())
+    rows = []
+    held = sum(plan.always.values())
     for phase, parts in ({"always": plan.always} | plan.phases).items():
         if lines := [[phase, name, f"{size / GIB:7.2f}", ""] for name, size in parts.items() if size]:
             lines[-1][-1] = f"{(held if phase == 'always' else held + sum(parts.values())) / GIB:7.2f}"
             rows += lines
     console.show_table(["when", "what", "GiB a device", " in all"], rows)
-    sampler, update = plan.sampler, plan.update
+    sampler = plan.sampler
+    update = plan.update
     sampling = (
         f"rollout.slots={sampler.slots} rollout.cache_tokens={sampler.pages * sampler.page_size} " if sampler else ""
     )

@@ -82,7 +82,8 @@ class Course:
 
     def run(self, callbacks: Sequence[Callback] = (), steps: int | None = None) -> list[Metrics]:
         """Goes on from the trainer's step, to the end or for so many `steps`. Returns the whole history."""
-        trainer, folder = self.trainer, self.folder
+        trainer = self.trainer
+        folder = self.folder
         with (
             SIGNALS.listening(),
             on_long_wait(console.print_compiling),
@@ -110,7 +111,9 @@ class Course:
 
     def _take_steps(self, history: list[Metrics], callbacks: Sequence[Callback], last: float) -> None:
         """Signals are held from the optimiser's first change until the step is logged, and during a save."""
-        trainer, schedule, run = self.trainer, self.trainer.schedule, self.trainer.job.config.run
+        trainer = self.trainer
+        schedule = self.trainer.schedule
+        run = self.trainer.job.config.run
         with console.progress(trainer.state.step, schedule.total_steps(trainer.state.progress)) as show_progress:
             while not self._is_finished and trainer.state.step < last:
                 with self._profiled():
@@ -129,7 +132,8 @@ class Course:
                 if _call_back(callbacks, line):
                     SIGNALS.hold()
                     self.folder.save(trainer.models, trainer.state)
-                    last, self.stopped_by_callback = trainer.state.step, True
+                    last = trainer.state.step
+                    self.stopped_by_callback = True
                 SIGNALS.release()
 
     def _conclude(self) -> None:
@@ -149,7 +153,8 @@ class Course:
         return HealthCheck(self.trainer.schedule.total_steps(self.trainer.state.progress))
 
     def _log(self, line: Metrics, train_batch: TrainBatch) -> None:
-        step, is_logged = self.trainer.state.step, self._is_due(self.trainer.job.config.run.log_every)
+        step = self.trainer.state.step
+        is_logged = self._is_due(self.trainer.job.config.run.log_every)
         self.folder.log("groups", step, train_batch.groups)
         self.folder.log("metrics", step, [line] if is_logged or self._eval_is_due else [])
         self.folder.log("extras", step, [train_batch.extras])
@@ -157,7 +162,9 @@ class Course:
 
     def _store(self, line: Metrics) -> None:
         """The export comes first, since a run that is resumed from the checkpoint does not come back to it."""
-        trainer, folder, run = self.trainer, self.folder, self.trainer.job.config.run
+        trainer = self.trainer
+        folder = self.folder
+        run = self.trainer.job.config.run
         self._export_if_due()
         if (
             self._is_due(run.save_every)
@@ -169,14 +176,16 @@ class Course:
             folder.checkpoints.wait(block=False)
 
     def _export_if_due(self) -> None:
-        trainer, every = self.trainer, self.trainer.job.config.run.export_every
+        trainer = self.trainer
+        every = self.trainer.job.config.run.export_every
         is_new = trainer.state.step not in (*self.folder.checkpoints.kept, self.folder.exported_step)
         if is_new and not self._is_finished and self._is_due(every):
             self.folder.export(trainer.job, trainer.models, trainer.state, is_final=False)
 
     def _rescue(self, history: list[Metrics]) -> None:
         """Keeps the last whole step, unless the optimiser was at work on it or it has not been logged."""
-        trainer, state = self.trainer, self.trainer.state
+        trainer = self.trainer
+        state = self.trainer.state
         is_whole = not any(leaf.is_deleted() for leaf in jax.tree.leaves(state))
         if not (is_whole and history and history[-1]["step"] == state.step > self.folder.checkpoints.step):
             return
@@ -190,7 +199,9 @@ class Course:
 
     def _catch_up_changes(self, history: list[Metrics]) -> None:
         """Remarks on code that has changed since the checkpoint, and renews the scores of another evaluation."""
-        checkpoints, versions, step = self.folder.checkpoints, self.folder.versions, self.trainer.state.step
+        checkpoints = self.folder.checkpoints
+        versions = self.folder.versions
+        step = self.trainer.state.step
         if not step or step not in checkpoints.kept:
             return
         before = checkpoints.kept[step]
@@ -247,7 +258,8 @@ class Course:
         """Is called before the first step."""
 
     def evaluate(self) -> Metrics:
-        metrics, best_by = self.report(self.trainer.evaluate()), self.trainer.job.config.run.keep_best
+        metrics = self.report(self.trainer.evaluate())
+        best_by = self.trainer.job.config.run.keep_best
         if best_by and (name := best_by.removeprefix("-")) not in metrics:
             raise ConfigError(f"run.keep_best is {best_by!r}, which the evaluation lacks. {suggest(name, metrics)}")
         return metrics
@@ -284,7 +296,8 @@ def _line_of(step: int, history: list[Metrics]) -> Metrics:
 
 def _call_back(callbacks: Sequence[Callback], line: Metrics) -> bool:
     """Returns whether one of them ends the run. If one raises, all hosts do, so that they can still save together."""
-    verdicts, failure = list[bool](), None
+    verdicts = list[bool]()
+    failure = None
     try:
         verdicts = [callback(line) is True for callback in callbacks]
     except (Exception, SystemExit) as error:  # noqa: BLE001 (it is raised below)
@@ -301,7 +314,9 @@ def _call_back(callbacks: Sequence[Callback], line: Metrics) -> bool:
 
 
 def _introduce(trainer: Trainer) -> None:
-    job, model, length_sample = trainer.job, trainer.models.policy.model, trainer.job.stream.length_sample
+    job = trainer.job
+    model = trainer.models.policy.model
+    length_sample = trainer.job.stream.length_sample
     trained = sum(leaf.size for leaf in jax.tree.leaves(weight_shapes(model).trained))
     size = f"{parameter_count(model.spec):,} parameters" + (f", {trained:,} trained" if model.tuning.is_partial else "")
     console.print_message(

@@ -19,7 +19,8 @@ from jaxrl.workers.runner import ModelRunner, gradient_programs, output_programs
 
 def compile_ahead(job: Job, models: ModelSet, plan: MemoryPlan) -> None:
     """Returns at once if that has been done. With an environment it cannot be: sizes follow from what is played."""
-    config, mesh = job.config, job.mesh
+    config = job.config
+    mesh = job.mesh
     if plan.sampler is None or config.environment.is_on:
         return
     engine_programs(models.policy.decode_step, plan.sampler, mesh)

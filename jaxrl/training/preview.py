@@ -15,13 +15,16 @@ from jaxrl.data.sft import SFTExample
 from jaxrl.job.job import Job
 from jaxrl.reporting import console
 
-_PROMPTS_SHOWN, _DROPPED_SHOWN, _REFERENCES_SCORED = 4, 3, 500
+_PROMPTS_SHOWN = 4
+_DROPPED_SHOWN = 3
+_REFERENCES_SCORED = 500
 # For each source, the places of its rows among those that were kept.
 _Members = dict[str, list[int]]
 
 
 def show_data(job: Job) -> None:
-    length_sample, total = job.stream.length_sample, len(job.stream.rows)
+    length_sample = job.stream.length_sample
+    total = len(job.stream.rows)
     uses = {"train": length_sample} | {f"eval {name}": prompts for name, prompts in job.eval_sets.items()}
     members = {use: _by_source(prompts) for use, prompts in uses.items()}
     for indices in list(filter(None, members["train"].values()))[:_PROMPTS_SHOWN]:
@@ -50,7 +53,8 @@ def _by_source(prompts: PromptBatch[Any]) -> _Members:
 
 def _show_prompt(job: Job, place: str, ids: list[int] | SFTExample) -> None:
     ids = ids.context + ids.rest if isinstance(ids, SFTExample) else ids
-    text, repeats = job.encoder.spell(ids), {id_ for id_, after in itertools.pairwise(ids) if id_ == after}
+    text = job.encoder.spell(ids)
+    repeats = {id_ for id_, after in itertools.pairwise(ids) if id_ == after}
     # A picture is one placeholder, hundreds of times over.
     for token in (token for token, id_ in job.encoder.special_tokens.items() if id_ in repeats):
         text = re.sub(rf"({re.escape(token)}){{2,}}", lambda run: f"{run[1]}*{len(run[0]) // len(run[1])}", text)

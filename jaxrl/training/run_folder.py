@@ -44,8 +44,11 @@ class RunFolder:
         """
         self.storage = RunStorage(config.run.dir)
         self.path, self.run_logger = self.storage.path, RunLogger(self.storage.local, stage)
-        self._config, self._stage, self._whole = config, stage, whole
-        self._config_text, self._inputs = _as_stored(self._as_started(config)), dict[str, str]()
+        self._config = config
+        self._stage = stage
+        self._whole = whole
+        self._config_text = _as_stored(self._as_started(config))
+        self._inputs = dict[str, str]()
         self.exported_step: int | None = None
         self.versions = Versions({}, "")
         """Of the job that goes on here. Each checkpoint gets them."""
@@ -54,7 +57,9 @@ class RunFolder:
         multihost.gather(self._inspect)
 
     def _inspect(self) -> None:
-        config, stage, checkpoints = self._as_started(self._config), self._stage, self.path / "checkpoints"
+        config = self._as_started(self._config)
+        stage = self._stage
+        checkpoints = self.path / "checkpoints"
         self.storage.check_usable()
         if folders.checkpoints_in(checkpoints) if stage else any((checkpoints / name).exists() for name in STAGES):
             kind = "without" if stage else "with"
@@ -121,7 +126,8 @@ class RunFolder:
 
     def restored(self, state: TrainState, models: ModelSet) -> TrainState:
         """Returns the state of the newest sound checkpoint, or else that of `run.init_from`, or else `state`."""
-        restorer, checkpoints = StateRestorer(state, self._config, models), self.checkpoints
+        restorer = StateRestorer(state, self._config, models)
+        checkpoints = self.checkpoints
         while checkpoints.latest:
             try:
                 resume = functools.partial(restorer.resumed, checkpoints.latest, checkpoints.kept[checkpoints.step])

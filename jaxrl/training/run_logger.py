@@ -31,7 +31,8 @@ class RunLogger:
         self._monitor: Monitor | None = None
         self._close_loggers: Callable[[], object] = lambda: None
         self._history: list[dict[str, Any]] = []
-        self._step, self._openings = 0, 0
+        self._step = 0
+        self._openings = 0
         self._left_as: tuple[Any, ...] | None = None
 
     @contextlib.contextmanager
@@ -70,7 +71,8 @@ class RunLogger:
             log_file.rewind(self.path / "answers.jsonl", self.first_step + last_step)
 
     def log(self, name: str, step: int, records: Sequence[Mapping[str, Any]]) -> None:
-        stage, file = {"stage": self.stage} if self.stage else {}, self.path / f"{name}.jsonl"
+        stage = {"stage": self.stage} if self.stage else {}
+        file = self.path / f"{name}.jsonl"
         self._step, self._warnings.step = step, self.first_step + step
         with folders.writing(self.path):
             lines = [log_file.append_step(file, self.first_step + step, {**stage, **it}) for it in records if it]
@@ -87,7 +89,8 @@ class RunLogger:
                 log_file.rewind(self.path / f"{name}.jsonl", last_step)
             lines = self._rewind_metrics(last_step)
             self._warnings.load(afresh=last_step < 0 and self._openings == 1)
-        name, settings = name_of(Path(config.run.dir)), for_sharing(config.model_dump(mode="json"))
+        name = name_of(Path(config.run.dir))
+        settings = for_sharing(config.model_dump(mode="json"))
         record = RunRecord(name, settings, MetricHistory(lines), self._warnings.messages)
         record.read_groups(self.path)
         record.changes += read_changes(self.path)
@@ -98,7 +101,8 @@ class RunLogger:
 
     def _rewind_metrics(self, last_step: int) -> list[dict[str, Any]]:
         """Counts steps as the file does, and returns the lines of all stages."""
-        lines, first = log_file.rewind(self.path / "metrics.jsonl", last_step), self.first_step
+        lines = log_file.rewind(self.path / "metrics.jsonl", last_step)
+        first = self.first_step
         self._history = [line | {"step": line["step"] - first} for line in lines if line["step"] >= first]
         return lines
 

@@ -47,7 +47,8 @@ class Trainer:
 
         If it `will_train`, a step's programs compile meanwhile.
         """
-        self.job, config = job, job.config
+        self.job = job
+        config = job.config
         self.schedule = StepSchedule(config, len(job.stream.rows))
         self.models = models or ModelSet.open(config, job.device)
         self.plan = plan_memory(
@@ -90,7 +91,8 @@ class Trainer:
 
     def measure(self, train_batch: TrainBatch) -> Metrics:
         """Returns the means over the policy's minibatches, all at the present weights."""
-        key, found = train_batch.progress.key(RngStream.POLICY_DROPOUT), []
+        key = train_batch.progress.key(RngStream.POLICY_DROPOUT)
+        found = []
         with oom_hint("updating", self.plan.update_advice):
             for index, (terms, has_tokens) in enumerate(self._with_pretraining(train_batch).policy):
                 if has_tokens:
@@ -124,7 +126,9 @@ class Trainer:
 
     def train_batch(self, parts: RLAlgorithm, experience: Experience, estimate: Advantages) -> TrainBatch:
         """Returns the lesson with what is logged of its samples."""
-        job, config, selection = self.job, self.job.config, experience.selection
+        job = self.job
+        config = self.job.config
+        selection = experience.selection
         train_batch = parts.train_batch(experience, estimate)
         if config.trajectories.text_metrics:
             train_batch.metrics.update(text_metrics(selection.drawn))
@@ -140,12 +144,16 @@ class Trainer:
         return replay(self.job, self.models, examples, self.job.stream.length_sample.ids)
 
     def _learn(self, train_batch: TrainBatch) -> tuple[TrainState, Metrics]:
-        config, state, progress, metrics = self.job.config, self.state, train_batch.progress, Metrics()
+        config = self.job.config
+        state = self.state
+        progress = train_batch.progress
+        metrics = Metrics()
         for name, prefix, updates in (("policy", "", train_batch.policy), ("critic", "critic/", train_batch.critic)):
             if updates:
                 model_state, own = self._descent(name, progress)(getattr(state, name), updates)
                 done: Any = {f"{name}_updates": getattr(progress, f"{name}_updates") + int(own["update/applied"])}
-                state, progress = state.replace(**{name: model_state}), dataclasses.replace(progress, **done)
+                state = state.replace(**{name: model_state})
+                progress = dataclasses.replace(progress, **done)
                 metrics |= {prefix + key: value for key, value in own.items()}
         every = config.algorithm.reference_sync_every
         if every and progress.step % every == 0:
@@ -153,7 +161,9 @@ class Trainer:
         return state.replace(progress=progress), metrics
 
     def _descent(self, name: str, progress: Progress) -> Descent:
-        config, steps, is_policy = self.job.config, self.schedule.total_steps(progress), name == "policy"
+        config = self.job.config
+        steps = self.schedule.total_steps(progress)
+        is_policy = name == "policy"
         limits = {"approx_kl": config.algorithm.early_stop_kl, "importance_ratio": config.algorithm.early_stop_ratio}
         return Descent(
             config=config.optimizer if is_policy else config.critic_optimizer,
@@ -168,7 +178,8 @@ class Trainer:
     @property
     def result(self) -> SplitParams:
         """What the run would export now, as the model computes with it."""
-        model_state, dtype = self.state.policy, self.models.policy.model.dtype
+        model_state = self.state.policy
+        dtype = self.models.policy.model.dtype
         return (
             model_state.weights._replace(trained=copied(model_state.average, dtype))
             if model_state.average
@@ -177,13 +188,15 @@ class Trainer:
 
     def evaluate(self, job: EvaluationJob | None = None, weights: SplitParams | None = None) -> EvalResult:
         """By default of the `result`, on the job's own sets."""
-        policy, mesh = self.models.policy.for_evaluation(), self.job.mesh
+        policy = self.models.policy.for_evaluation()
+        mesh = self.job.mesh
         params = policy.inference_model.params(weights or self.result, mesh)
         return evaluate_policy(job or self.job, policy, params, self.reward_state, self.bytes_while_serving)
 
     def evaluate_checkpoint(self, checkpoint: Path, job: EvaluationJob | None = None) -> EvalResult:
         """Of an earlier step of this run, whose weights are on the devices meanwhile beside the present ones."""
-        policy, weights = self.models.policy.for_evaluation(), read_result(checkpoint, self.result, self.models)
+        policy = self.models.policy.for_evaluation()
+        weights = read_result(checkpoint, self.result, self.models)
         reserved = self.bytes_while_serving + bytes_per_device(weights.trained)
         state = self._reward_state_at(read_progress(checkpoint))
         return evaluate_policy(
@@ -199,7 +212,10 @@ class Trainer:
     @property
     def resolved_config(self) -> Config:
         """The config with every automatic choice filled in."""
-        config, policy, sampler, update = self.job.config, self.models.policy, self.plan.sampler, self.plan.update
+        config = self.job.config
+        policy = self.models.policy
+        sampler = self.plan.sampler
+        update = self.plan.update
         chosen: dict[str, dict[str, Any]] = {
             "model": {
                 "dtype": policy.model.dtype,

@@ -46,7 +46,8 @@ _TO_OLDER = (
     ("up_gate_proj", "gate_up_proj"),
     (r"_proj\.", "_proj.linear_"),
 )
-_GLM_CORRECTION, _ITS_ALIAS = "gate.e_score_correction_bias", "experts.gate_correction_bias"
+_GLM_CORRECTION = "gate.e_score_correction_bias"
+_ITS_ALIAS = "experts.gate_correction_bias"
 
 
 class InferenceTensor(NamedTuple):
@@ -115,7 +116,8 @@ class FastDeployNames:
         yield InferenceTensor(TensorMapping(name, (path,), transposed=is_matrix), name)
 
     def _tensors_of(self, role: str, path: str, shapes: Mapping[str, Any]) -> Iterator[InferenceTensor]:
-        shape, has_modalities = shapes[path].shape, any(layer.visual_experts for layer in self.spec.layers)
+        shape = shapes[path].shape
+        has_modalities = any(layer.visual_experts for layer in self.spec.layers)
         checkpoint = tensor_name(self.family, as_last_layer(role, self.spec)).replace("language_model.", "")
         training = _substituted(re.sub("^model", self.family.paddle_root, checkpoint), _TO_TRAINING)
         name = _substituted(training, _TO_CURRENT if self.naming == "current" else _TO_OLDER)

@@ -87,10 +87,12 @@ def stacked(parts: Sequence[LazyTensor]) -> LazyTensor:
 
 
 def joined(parts: Sequence[LazyTensor], axis: int) -> LazyTensor:
-    starts, dtype = np.cumsum([0, *(part.shape[axis] for part in parts)]).tolist(), common_type(parts)
+    starts = np.cumsum([0, *(part.shape[axis] for part in parts)]).tolist()
+    dtype = common_type(parts)
 
     def read(index: Index) -> np.ndarray:
-        first, last = index[axis].start, index[axis].stop
+        first = index[axis].start
+        last = index[axis].stop
         pieces = [
             part[_with(index, axis, slice(max(first - start, 0), last - start))].astype(dtype, copy=False)
             for part, start in zip(parts, starts, strict=False)

@@ -80,10 +80,13 @@ def fingerprint_model(saved: SavedModel) -> str:
 
 
 def _in_own_folder(saved: SavedModel) -> Leaves:
-    folder, kind, shapes = saved.folder, kind_of(saved.folder), by_path(parameter_shapes(saved.spec))
+    folder = saved.folder
+    kind = kind_of(saved.folder)
+    shapes = by_path(parameter_shapes(saved.spec))
     if kind == "model":
         return _over_base(folder, shapes) if (folder / TUNING_FILE).exists() else _in_orbax(folder, shapes)
-    tensors, mismatch = list_tensors(folder), f"The weights in {folder} do not match its config.json"
+    tensors = list_tensors(folder)
+    mismatch = f"The weights in {folder} do not match its config.json"
     if kind == "fastdeploy":
         leaves = FastDeployNames(saved.family, saved.spec).table.gather(tensors, shapes, mismatch)
         types = read_json(folder / MARKER).get("router_types", {})
@@ -101,7 +104,8 @@ def _draft_leaves(saved: SavedModel, folder: Path) -> Leaves:
         if {path: it.shape for path, it in leaves.items()} != {path: it.shape for path, it in wanted.items()}:
             raise ModelError(f"{folder} has no draft head that fits {saved.origin}.")
         return leaves
-    tensors, ours = list_tensors(folder), draft_prefix(saved.spec)
+    tensors = list_tensors(folder)
+    ours = draft_prefix(saved.spec)
     theirs = next((name.removesuffix("enorm.weight") for name in tensors if name.endswith("enorm.weight")), ours)
     renamed = {ours + name.removeprefix(theirs): it for name, it in tensors.items() if name.startswith(theirs)}
     shapes = by_path({"draft": parameter_shapes(saved.spec)["draft"]})

@@ -69,7 +69,8 @@ class WeightMap(NamedTuple):
         pieces: dict[tuple[str, int | None], LazyTensor] = {}
         entries = [entry for entry in (*self.written, *self.also_read) if entry.name in tensors]
         for entry in entries:
-            tensor, shape = tensors[entry.name], entry.build(wanted).shape
+            tensor = tensors[entry.name]
+            shape = entry.build(wanted).shape
             if tensor.shape != shape:
                 raise ModelError(f"{mismatch}: {entry.name} has shape {tensor.shape} instead of {shape}.")
             for path, part in zip(entry.paths, entry.take_apart(tensor, wanted), strict=True):
@@ -97,7 +98,9 @@ class WeightMap(NamedTuple):
 
 def tensor_name(family: Family, path: str) -> str:
     """Returns the name in Hugging Face files, with `{e}` for an expert's number."""
-    names, numbers, pattern = family.tensor_names, re.findall(r"\d+", path), re.sub(r"\d+", "{n}", path)
+    names = family.tensor_names
+    numbers = re.findall(r"\d+", path)
+    pattern = re.sub(r"\d+", "{n}", path)
     module, leaf = pattern.rsplit("/", 1)
     template = names[pattern] if pattern in names else f"{names[module]}.{_LEAF_NAMES[leaf]}"
     return template.replace("{n}", numbers[0]) if numbers else template
@@ -159,7 +162,9 @@ def checkpoint_table(family: Family, spec: ModelSpec) -> WeightMap:
 
 def _forms(family: Family, spec: ModelSpec) -> tuple[list[TensorMapping], list[TensorMapping]]:
     """Returns the tensors that are written, and other ways to group the same leaves."""
-    written, others, shapes = list[TensorMapping](), list[TensorMapping](), by_path(parameter_shapes(spec))
+    written = list[TensorMapping]()
+    others = list[TensorMapping]()
+    shapes = by_path(parameter_shapes(spec))
     for path, leaf in shapes.items():
         name = tensor_name(family, as_last_layer(path, spec))
         entry = TensorMapping(name, (path,), transposed=bool(re.search(family.transposed, path)))

@@ -21,7 +21,8 @@ from jaxrl.weights.mapping import Leaves, TensorMapping, WeightMap, tensor_name
 from jaxrl.weights.saved_model import SavedModel
 from jaxrl.weights.tensor_files import metadata_of, tensors_in, write_file
 
-CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+CONFIG_FILE = "adapter_config.json"
+WEIGHTS_FILE = "adapter_model.safetensors"
 # Each of these makes an adapter compute something other than plain LoRA over the unchanged base.
 _VARIANTS = ("use_dora", "rank_pattern", "alpha_pattern", "alora_invocation_tokens", "layer_replication", "use_qalora")
 
@@ -47,7 +48,8 @@ class PeftAdapter:
         """Takes a Hub id, an adapter's folder or a run that exported one, and checks that it fits `base`."""
         folder = local_folder(name, (CONFIG_FILE, WEIGHTS_FILE))
         folder = folder / "adapter" if (folder / "adapter" / CONFIG_FILE).exists() else folder
-        config, stored = _read_config(folder / CONFIG_FILE), tensors_in(folder / WEIGHTS_FILE)
+        config = _read_config(folder / CONFIG_FILE)
+        stored = tensors_in(folder / WEIGHTS_FILE)
         shapes = parameter_shapes(base.spec)
         modules = [path.removesuffix("/weight") for path in by_path(shapes) if can_be_adapted(path)]
         tuning = TrainableSpec(

@@ -17,7 +17,8 @@ def code_patterns(folder: Path) -> tuple[str, ...]:
 
 def code_files(folder: Path) -> list[Path]:
     """Returns the named modules and those that they import, but no other script that lies in the folder."""
-    found, waiting = list[Path](), _named_modules(folder)
+    found = list[Path]()
+    waiting = _named_modules(folder)
     while waiting:
         file = folder / f"{waiting.pop()}.py"
         if file.is_file() and file not in found:

@@ -72,10 +72,13 @@ class SavedModel:
         family, spec = describe(config | ({"architectures": []} if head_name else {}), str(folder / "config.json"))
         family = family.with_scalar_head(head_name) if head_name else family
         # transformers gives this family another `model_type` than its publisher, and another place to its tower.
-        has_draft, is_transposed, is_bare = True, False, config["model_type"] != family.model_type
+        has_draft = True
+        is_transposed = False
+        is_bare = config["model_type"] != family.model_type
         if kind_of(folder) is not None:
             facts = read_json(folder / MARKER)
-            has_draft, is_transposed = bool(facts.get("draft")), bool(facts.get("transposed_experts"))
+            has_draft = bool(facts.get("draft"))
+            is_transposed = bool(facts.get("transposed_experts"))
             is_bare = bool(facts.get("bare_tower", is_bare))
         elif weights:
             folder = locate(name, ("config.json", *SIDE_FILES, *code_patterns(folder), *WEIGHT_FILES))
@@ -85,7 +88,8 @@ class SavedModel:
             is_bare = has_bare_tower(family, tensors)
             spec = dataclasses.replace(spec, scalar_head=f"{head_name}.weight" in tensors)
             if spec.tied_head and _has_own_head(family, tensors):
-                config, spec = _untied(config), dataclasses.replace(spec, tied_head=False)
+                config = _untied(config)
+                spec = dataclasses.replace(spec, tied_head=False)
         spec = spec if has_draft else dataclasses.replace(spec, draft=None)
         family = family.with_transposed_experts() if is_transposed else family
         family = family.with_bare_tower() if is_bare else family

@@ -73,8 +73,10 @@ def write_tensors(folder: Path, tensors: Mapping[str, LazyTensor], file_bytes: i
     size = 0
     for name, tensor in tensors.items():
         if files[-1] and size + tensor.nbytes > file_bytes:
-            files, size = [*files, {}], 0
-        files[-1][name], size = tensor, size + tensor.nbytes
+            files = [*files, {}]
+            size = 0
+        files[-1][name] = tensor
+        size = size + tensor.nbytes
 
     weight_map: dict[str, str] = {}
     for number, content in enumerate(files, 1):

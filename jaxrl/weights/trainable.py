@@ -57,7 +57,8 @@ def choose_tuning(
 
 def tuning_of(adapter: PeftAdapter, lora: LoraConfig) -> TrainableSpec:
     for key in ("rank", "alpha"):
-        given, stored = getattr(lora, key), getattr(adapter.tuning, key)
+        given = getattr(lora, key)
+        stored = getattr(adapter.tuning, key)
         if given and given != stored:
             raise ConfigError(f"lora.{key} is {given:g}, but that of lora.adapter is {stored:g}. Leave it out.")
     return dataclasses.replace(adapter.tuning, dropout=lora.dropout, four_bit=lora.four_bit)

@@ -53,7 +53,8 @@ class MemoryPlan:
     @property
     def update_advice(self) -> str:
         """What to change if the update runs out of memory."""
-        tokens, row = self.update.tokens, self.update.shapes[0].row
+        tokens = self.update.tokens
+        row = self.update.shapes[0].row
         ways = [f"lower update.pack_tokens from {tokens}"] if tokens >= row + 8 else []
         ways += [] if self.update.remat else ["set update.remat=true"]
         return ", or ".join(ways or [SHRINK_THE_JOB])
@@ -63,7 +64,8 @@ def rollout_workload(
     config: Config, longest_prompt: int, length_sample: Sequence[Sized], sampled: Completions | None = None
 ) -> Workload:
     """Episodes with an environment differ so much that their widths follow what was `sampled`, once that is known."""
-    rollout, rows = config.rollout, config.minibatch_size
+    rollout = config.rollout
+    rows = config.minibatch_size
     width = bucket_length(longest_prompt, usual_longest(list(map(len, length_sample)), rollout.prompts))
     shape = math.ceil(rows / rollout.group_size), min(rows, rollout.group_size)
     if config.memory.is_on and not config.environment.is_on:
@@ -74,7 +76,8 @@ def rollout_workload(
     if sampled is None:
         return Workload(*shape, width, power_of_two(config.environment.max_context_tokens), is_sampled=True)
     longest = max(len(segment.targets) for completion in sampled.replayed for segment in completion)
-    limit, most = power_of_two(max(longest, sampled.tokens.shape[1]), 64), max(map(input_count, sampled.replayed)) + 1
+    limit = power_of_two(max(longest, sampled.tokens.shape[1]), 64)
+    most = max(map(input_count, sampled.replayed)) + 1
     return Workload(*shape, width, limit, is_sampled=True, segments=power_of_two(math.ceil(most / limit), 1))
 
 
@@ -96,7 +99,9 @@ def usual_workload(config: Config, length_sample: PromptBatch[Any]) -> Workload:
 # Every step asks for its plan, and the answer changes only with the widths.
 @functools.lru_cache(maxsize=32)
 def plan_memory(config: Config, models: ModelSet, workload: Workload, mesh: AnyMesh, device: Device) -> MemoryPlan:
-    model, critic, teacher = models.policy.model, models.critic, models.teacher
+    model = models.policy.model
+    critic = models.critic
+    teacher = models.teacher
     trained = placed_weights(model, mesh).trained
     always, updating = _model_state_bytes(model, config.optimizer, config, mesh)
     if critic:
@@ -132,7 +137,8 @@ def plan_memory(config: Config, models: ModelSet, workload: Workload, mesh: AnyM
         sizes(teacher, workload) if teacher and workload.is_sampled else None,
     )
     gathered = models.policy.inference_model.copied_bytes(mesh)
-    sampler, sampling = None, {"sampler's weights": gathered, "tower's work": tower(backward=False)}
+    sampler = None
+    sampling = {"sampler's weights": gathered, "tower's work": tower(backward=False)}
     if workload.is_sampled:
         sampler = choose_sizes(
             models.policy.inference_model,
@@ -158,9 +164,11 @@ def _model_state_bytes(
     model: Decoder, optimizer: OptimizerConfig, config: Config, mesh: AnyMesh
 ) -> tuple[dict[str, int], dict[str, int]]:
     """Returns what a learner always holds, and what it holds beside that during its update."""
-    params, (cast, frozen) = placed_weights(model, mesh, "float32").trained, placed_weights(model, mesh)
+    params = placed_weights(model, mesh, "float32").trained
+    (cast, frozen) = placed_weights(model, mesh)
     states = [bytes_per_device(placed(state, mesh)) for state in optimizer_shapes(params, optimizer).values()]
-    trained, offloaded = bytes_per_device(params), config.update.offload_optimizer
+    trained = bytes_per_device(params)
+    offloaded = config.update.offload_optimizer
     always = {
         "weights": trained,
         "frozen weights": bytes_per_device(frozen),
@@ -173,7 +181,8 @@ def _model_state_bytes(
 
 def check_plan(config: Config, plan: MemoryPlan) -> None:
     """For the start of a run. A longer prompt that turns up later widens its step's packs, rather than stop the run."""
-    wanted, needed = config.update.pack_tokens, plan.update.shapes[0].row
+    wanted = config.update.pack_tokens
+    needed = plan.update.shapes[0].row
     if wanted is not None and wanted < needed:
         raise ConfigError(
             f"update.pack_tokens is {wanted}, but one prompt and completion can take {needed} tokens. "

@@ -52,7 +52,9 @@ class ModelSet:
 
     @classmethod
     def open(cls, config: Config, device: Device, *, weights: bool = True) -> "ModelSet":
-        dtype, lora, freeze = device.compute_type(config.model.dtype), config.lora, config.model.freeze
+        dtype = device.compute_type(config.model.dtype)
+        lora = config.lora
+        freeze = config.model.freeze
         sections = [section for section in ("model", "critic", "teacher") if getattr(config, section).path]
         saved = {section: open_model(config, section, weights=weights) for section in sections}
         if config.draft.path:
@@ -73,7 +75,9 @@ class ModelSet:
             saved["model"].spec, tuning=dataclasses.replace(tuning, trains_draft=config.draft.loss_coef > 0)
         )
         sampling = SamplingParams() if config.algorithm.is_supervised else SamplingParams.of(config.rollout)
-        balance, critic, teacher = config.algorithm.balance_coef, None, None
+        balance = config.algorithm.balance_coef
+        critic = None
+        teacher = None
         # A stack would not be split along `tensor` as its parts are.
         inference_model = InferenceModel.of(
             model, config.rollout, config.draft, may_fuse=not device.is_cpu and config.mesh.tensor == 1
@@ -117,7 +121,9 @@ class ModelSet:
 
 
 def _check_features(config: Config, model: SavedModel) -> None:
-    values, spec, usual = config.by_key(), model.spec, dict(VisionConfig())
+    values = config.by_key()
+    spec = model.spec
+    usual = dict(VisionConfig())
     for keys, has_it, feature in (
         (("algorithm.balance_coef", "rollout.routing_replay"), spec.mixtures, "experts"),
         (("draft.tokens", "draft.loss_coef"), spec.draft, "multi-token-prediction head"),
@@ -134,7 +140,8 @@ def open_model(config: Config, section: str = "model", *, weights: bool = True) 
         path = as_path(path) / "critic"
     with error_prefix(f"{section}.path"):
         model = SavedModel.open(path, weights=weights, head_name=head_name)
-    counts, devices = [experts.count for experts in model.spec.mixtures], config.mesh.expert
+    counts = [experts.count for experts in model.spec.mixtures]
+    devices = config.mesh.expert
     if devices != 1 and section == "model" and not counts:
         raise ConfigError(f"mesh.expert is {devices}, but {path} has no experts. Set it to 1.")
     if devices == -1:
@@ -153,7 +160,8 @@ class Kernels(NamedTuple):
 
 def choose_kernels(config: Config, device: Device, *models: SavedModel, checked: bool = True) -> Kernels:
     """Unless they are `checked`, as in a plan, an accelerator is taken to be a GPU on which the first choice works."""
-    settings, dtype = config.model, device.compute_type(config.model.dtype)
+    settings = config.model
+    dtype = device.compute_type(config.model.dtype)
     layers = [layer for model in models for layer in model.spec.layers]
     blocks = [block for model in models if model.spec.vision for block in model.spec.vision.blocks]
     heads = [AttentionShape(layer.heads // layer.kv_heads, layer.head_size, is_causal=True) for layer in layers]

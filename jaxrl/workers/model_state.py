@@ -36,7 +36,8 @@ class ModelState(struct.PyTreeNode):
     def start(
         cls, weights: SplitParams, dtype: str, config: OptimizerConfig, mesh: Mesh, *, offload: bool
     ) -> "ModelState":
-        params, optimizer = weights.trained, {}
+        params = weights.trained
+        optimizer = {}
         for name, module in params.items():
             state = _init(_compiled_part(config), mesh, {_kind(name): module})
             optimizer[name] = on_host(state) if offload else state
@@ -64,11 +65,14 @@ class ModelState(struct.PyTreeNode):
         offload: bool = False,
     ) -> "ModelState":
         """Applies a gradient with these `gradient_norms`. The arrays that are replaced are given up."""
-        trees, optimizer = (self.params, self.cast, self.average), {}
+        trees = (self.params, self.cast, self.average)
+        optimizer = {}
         params, cast, average = new = [tree and dict(tree) for tree in trees]
         for name in self.params:
-            kind, state = _kind(name), on_device(self.optimizer[name]) if offload else self.optimizer[name]
-            norm, limit = norms[_norm_name(name)], config.max_grad_norm
+            kind = _kind(name)
+            state = on_device(self.optimizer[name]) if offload else self.optimizer[name]
+            norm = norms[_norm_name(name)]
+            limit = config.max_grad_norm
             scale = 1.0 if limit is None or norm <= limit else limit / norm
             modules = [tree and {kind: tree[name]} for tree in trees]
             modules, state = _step(_compiled_part(config), mesh, modules, state, {kind: grads[name]}, scale, rate)

@@ -78,7 +78,8 @@ class Policy:
     def _draft_loss(self, params: Params, packs: PackedBatch, output: DecoderOutput, piece: int, remat: bool) -> Array:
         """The head's cross-entropy on the same targets. It moves the head alone, never the policy."""
         fixed, previous = jax.lax.stop_gradient((params, per_pack(output.hidden, packs.predecessor)))
-        embeddings, attention = self.model.embed(fixed, packs.ids), packs.attention(self.kernel)
+        embeddings = self.model.embed(fixed, packs.ids)
+        attention = packs.attention(self.kernel)
         normed, *_ = self.model.draft(params, embeddings, previous, packs.positions, attention, remat=remat)
         mask = jnp.arange(packs.shape.completion_width) < packs.length.reshape(-1, 1)
         return -self._predict(fixed, normed, packs, piece).log_probs.sum(where=mask) / jnp.maximum(mask.sum(), 1)
@@ -111,7 +112,8 @@ def _of_routing(model: Decoder, output: DecoderOutput, packs: PackedBatch, balan
     if not output.routings:
         return {}
     logits, chosen = (jnp.stack(part) for part in zip(*output.routings, strict=True))
-    experts, is_token = model.spec.mixtures[0], packs.owner >= 0
+    experts = model.spec.mixtures[0]
+    is_token = packs.owner >= 0
     if packs.vision_features and any(layer.visual_experts for layer in model.spec.layers):
         is_token &= ~packs.vision_features.is_visual
     load = ((chosen[..., None] == jnp.arange(experts.count)) & is_token[..., None, None]).sum((1, 2, 3))

@@ -72,7 +72,8 @@ class StepSchedule:
 
     def total_steps(self, progress: Progress) -> int:
         """A length in epochs gives an estimate, from the rows that steps have taken so far. It is exact at the end."""
-        steps, prompts = self.config.run.steps, self.config.rollout.prompts
+        steps = self.config.run.steps
+        prompts = self.config.rollout.prompts
         if isinstance(steps, int):
             return steps
         left = self._rows_in(steps) - progress.data_position

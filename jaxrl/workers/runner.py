@@ -50,7 +50,8 @@ class ModelRunner:
         pending = list(map(jax.block_until_ready, pipelined(calls)) if self.network.model.spec.vision else calls)
 
         def finish() -> np.ndarray:
-            outputs, width = np.zeros(completions.tokens.shape, np.float32), completions.tokens.shape[1]
+            outputs = np.zeros(completions.tokens.shape, np.float32)
+            width = completions.tokens.shape[1]
             for episodes, rows in pending:
                 outputs[episodes[episodes >= 0]] = fetch(rows)[:, :width][episodes >= 0]
             return np.where(completions.mask, outputs, np.float32(0))
@@ -67,7 +68,8 @@ class ModelRunner:
         self, weights: SplitParams, completions: Completions, wanted: EpisodeMask
     ) -> Iterator[tuple[PackedBatch, MediaLayout]]:
         """Yields the micro-batches with what the tower of `weights` sees in their pictures."""
-        vision_runner, size = self.vision_runner(weights), completions.group_size
+        vision_runner = self.vision_runner(weights)
+        size = completions.group_size
         # All at once, which fills the tower's packs best.
         vision_runner.features(
             media_items_of([completions.prompts[group] for group in np.unique(np.flatnonzero(wanted) // size)])
@@ -115,21 +117,22 @@ class ModelRunner:
         The program returns the summed gradient, the metrics and, if the tower is trained, the gradient in the features.
         Along `sizes.local_axes` it takes whole weights, and each device adds to a sum of its own.
         """
-        model, whole, axes = self.network.model, jax.NamedSharding(self.mesh, jax.P()), self.sizes.local_axes
+        model = self.network.model
+        whole = jax.NamedSharding(self.mesh, jax.P())
+        axes = self.sizes.local_axes
         key = jax.ShapeDtypeStruct((), jax.eval_shape(jax.random.key, 0).dtype, sharding=whole)
 
         def add_gradient(
             weights: SplitParams, grads: Params, packs: PackedBatch, batch: Any, key: PRNGKeyArray
         ) -> tuple:
             def loss(trained: Params, vision_features: VisionFeatures | None) -> tuple[Array, dict[str, Array]]:
-                params, seen = (
-                    SplitParams(trained, weights.frozen).whole,
-                    packs.replace(vision_features=vision_features),
-                )
+                params = SplitParams(trained, weights.frozen).whole
+                seen = packs.replace(vision_features=vision_features)
                 if model.tuning.dropout:
                     params = with_dropout(params, model.tuning.dropout, key, packs.ids, packs.positions)
                 outputs, side = self.network(params, seen, piece=self.sizes.piece(shape), remat=self.sizes.remat)
-                metrics, share = objective(outputs, batch), weighted_sum(1.0, batch.mask, batch.metric_weight)
+                metrics = objective(outputs, batch)
+                share = weighted_sum(1.0, batch.mask, batch.metric_weight)
                 metrics |= {name: metrics.get(name, 0) + share * mean for name, mean in side.items()}
                 return metrics["loss"], metrics
 
@@ -143,7 +146,8 @@ class ModelRunner:
         grads = stacked_along(self.gradient_shapes, axes) if axes else self.gradient_shapes
         packs = self._blank(shape)
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-            own, same = jax.P(axes), jax.P()
+            own = jax.P(axes)
+            same = jax.P()
             local = per_device(add_gradient, (same, own, own, own, same), (own, same, own), axes)
             add = jax.jit(local, donate_argnums=1, out_shardings=(shardings_of(grads), whole, None))
             return add.trace(weights, grads, *self._split((packs, _rows_of(batch, packs))), key)
@@ -189,7 +193,8 @@ class LossTerm:
     def add_gradient(self, weights: SplitParams, grads: Params, key: PRNGKeyArray) -> tuple[Params, dict[str, float]]:
         """Adds to `grads`, which are float32 and are given up. Also returns the term's metrics."""
         batch = pad_to_width(self.batch, self.runner.sizes.shapes[0].completion_width)
-        programs, shares = gradient_programs(self.runner, self.objective, batch), list[Any]()
+        programs = gradient_programs(self.runner, self.objective, batch)
+        shares = list[Any]()
         key = place_key(key, self.runner.mesh)
         feature_grads = Features()
         trained, sums = programs.start(weights.trained) if programs.start else (weights.trained, grads)

@@ -38,8 +38,11 @@ class TrainState(struct.PyTreeNode):
 
 
 def initial_state(config: Config, models: ModelSet, mesh: Mesh) -> TrainState:
-    progress, model, saved = Progress.start(config), models.policy.model, models.saved
-    rng, park = progress.rng(RngStream.ADAPTERS), on_host if config.update.offload_frozen else lambda tree: tree
+    progress = Progress.start(config)
+    model = models.policy.model
+    saved = models.saved
+    rng = progress.rng(RngStream.ADAPTERS)
+    park = on_host if config.update.offload_frozen else lambda tree: tree
     start = functools.partial(ModelState.start, dtype=model.dtype, mesh=mesh, offload=config.update.offload_optimizer)
     teacher = critic = None
     if models.teacher:
@@ -70,7 +73,9 @@ def _units_of(critic: SavedModel, config: Config, progress: Progress) -> ValueMo
         return progress.value_moments
     if not config.critic.value_norm:
         raise ConfigError(f"critic.path: {critic.origin} predicts standardised returns. Set critic.value_norm.")
-    mean, std, weight = critic.config["value_mean"], critic.config["value_std"], progress.value_moments.eps
+    mean = critic.config["value_mean"]
+    std = critic.config["value_std"]
+    weight = progress.value_moments.eps
     return ValueMoments(weight, weight * mean, weight * (std**2 + mean**2), eps=weight)
 
 

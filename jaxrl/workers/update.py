@@ -88,7 +88,8 @@ class Descent:
 
 
 def gradient(model_state: ModelState, terms: Sequence[LossTerm], key: PRNGKeyArray) -> tuple[Any, Metrics]:
-    grads, metrics = terms[0].runner.zeros(), {"loss": 0.0}
+    grads = terms[0].runner.zeros()
+    metrics = {"loss": 0.0}
     for term in terms:
         grads, its_metrics = term.add_gradient(model_state.weights, grads, key)
         metrics = its_metrics | metrics | {"loss": metrics["loss"] + its_metrics.get("loss", 0)}

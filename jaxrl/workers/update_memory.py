@@ -84,7 +84,8 @@ class UpdateMemory:
 
     def _mixing(self, tokens: int) -> int:
         """One mixture's experts and their gradient, a round of choices, and the pooled tokens' sums."""
-        spec, mesh = self.model.spec, self.mesh.shape
+        spec = self.model.spec
+        mesh = self.mesh.shape
         if not spec.mixtures:
             return 0
         experts = spec.mixtures[0]

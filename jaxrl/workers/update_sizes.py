@@ -66,7 +66,9 @@ def choose_update_sizes(
     may_sum_locally: bool = False,
 ) -> UpdateSizes:
     """`reserved` is the memory that stays in use on each device during the update, the gradient included."""
-    shards, prompt_width, limit = batch_shards(mesh), workload.prompt_width, workload.completion_width
+    shards = batch_shards(mesh)
+    prompt_width = workload.prompt_width
+    limit = workload.completion_width
     row = prompt_width + workload.segments * limit - 1
     group = prompt_width + workload.group_size * (row - prompt_width)
     everything = math.ceil(workload.prompts / shards) * group

@@ -40,7 +40,8 @@ class ColumnMapping:
         respell(record, self._spellings_among(record).values(), place)
         if self.transform:
             record |= _copied(_call(self.transform, record, place), place)
-        prompts, answers = _found(record, [self.prompt_column]), _found(record, self.answer_origins)
+        prompts = _found(record, [self.prompt_column])
+        answers = _found(record, self.answer_origins)
         if not prompts and self.prompt_column == "prompt" and (task := code_prompt(record, place)):
             prompts = [task]
         if not prompts:
@@ -58,7 +59,8 @@ class ColumnMapping:
         if isinstance(completion := record.get("completion"), str):
             _refuse_messages_as_text(completion, f"{place}, column 'completion'")
         by_name = {normalise_name(name): value for name, value in record.items() if value is not None}
-        system, variables = _system_prompt(by_name, place) or self.system_prompt, _template_kwargs(by_name, place)
+        system = _system_prompt(by_name, place) or self.system_prompt
+        variables = _template_kwargs(by_name, place)
         return Row(prompt, record, place, system_prompt=system, bare_prompt=bare, template_kwargs=variables)
 
     def columns(self, stored: Sequence[str]) -> list[str]:

@@ -45,7 +45,8 @@ def read_delimited(lines: Lines, origin: str, column: str, delimiter: str) -> It
     names = [cell.strip() for cell in next(rows)[1]]
     if twice := [name for name, count in collections.Counter(names).items() if name and count > 1]:
         raise DataError(f"{origin}, line {header.line} has two columns called {twice[0]!r}. Rename one.")
-    width, own = max(index for index, name in enumerate(names, 1) if name), _essence(names)
+    width = max(index for index, name in enumerate(names, 1) if name)
+    own = _essence(names)
     keys = [name or f"column {index}" for index, name in enumerate(names[:width], 1)]
     blanks = dict.fromkeys(filter(None, names))
     longest = max(len(cell) for line in (own, *titles) for cell in line)
@@ -91,7 +92,8 @@ def _find_header(top: Sequence[str], column: str, delimiter: str) -> _Header | N
 
 
 def _rows(lines: Iterator[str], header: _Header, origin: str) -> Iterator[tuple[int, list[str]]]:
-    taken, returned = list[str](), collections.deque[str]()
+    taken = list[str]()
+    returned = collections.deque[str]()
 
     def take() -> str:
         taken.append(returned.popleft() if returned else next(lines, ""))
@@ -100,7 +102,8 @@ def _rows(lines: Iterator[str], header: _Header, origin: str) -> Iterator[tuple[
     # Space after a delimiter is part of the value, unless the header has it too.
     is_padded = any(cell.startswith(" ") for cell in header.cells[1:])
     read = functools.partial(csv.reader, delimiter=header.delimiter, skipinitialspace=is_padded, strict=True)
-    reader, number = read(iter(take, "")), header.line
+    reader = read(iter(take, ""))
+    number = header.line
     while True:
         try:
             cells = next(reader, None)

@@ -55,7 +55,8 @@ def read_rows(
         raise DataError(f"{origin} has {len(rows.columns):,} columns; the limit is {MAX_COLUMNS:,}.")
     starts = itertools.accumulate((table.size for table in tables), initial=0)
     kinds = [start + index for start, table in zip(starts, tables, strict=False) for index in table.kinds]
-    columns, has_answer = dict.fromkeys(rows.columns), False
+    columns = dict.fromkeys(rows.columns)
+    has_answer = False
     for row in itertools.chain(sample_evenly(rows), (rows[index] for index in kinds if index < len(rows))):
         columns.update(dict.fromkeys(row.own_columns))
         has_answer |= row.columns.get(config.answer_column) is not None
@@ -80,7 +81,8 @@ def _layout(
     own = config.model_copy(
         update={name: it for name, it in source if name in DataConfig.model_fields and it is not None}
     )
-    transform, transform_key = None, f"{key if source.transform else 'data'}.transform"
+    transform = None
+    transform_key = f"{key if source.transform else 'data'}.transform"
     if own.transform:
         if ":" not in own.transform:
             raise ConfigError(f"{transform_key} is {own.transform!r}; it should be file.py:function.")
@@ -115,7 +117,8 @@ def _without_new_column(columns: Mapping[str, None], row: Row) -> Row:
 
 
 def _tables(source: Source, key: str, split: str, prompt_column: str) -> list[RecordTable]:
-    path, origin = Path(source.path).expanduser(), f"{key}: {source.path}"
+    path = Path(source.path).expanduser()
+    origin = f"{key}: {source.path}"
     if source.path.startswith(PREFIX):
         raise DataError(f"{key} was passed from Python. Pass those rows again, or name a file that holds them.")
     if is_on_hub(source.path):

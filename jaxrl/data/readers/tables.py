@@ -24,7 +24,8 @@ from jaxrl.errors import DataError
 FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet")
 MAX_JSON_LENGTH = 256_000_000
 # Parquet is kept in batches of about this many bytes and at most this many rows, and a batch is read for each row.
-_BATCH_BYTES, _BATCH_ROWS = 2**16, 64
+_BATCH_BYTES = 2**16
+_BATCH_ROWS = 64
 _LIST_OPENING = re.compile(r"\s*\[\s*(?P<end>\]\s*\Z)?")
 _LIST_GAP = re.compile(r"\s*(?:,\s*|(?P<end>\]\s*\Z))")
 _ONE_A_LINE = "The file should have one JSON object a line, with no comments, or be one list of objects."
@@ -46,7 +47,8 @@ class RecordTable:
 
 
 def file_table(file: Path, key: str, prompt_column: str, spool: Spool) -> RecordTable:
-    origin, suffix = f"{key}: {file}", unpacked_name(file).suffix.lower()
+    origin = f"{key}: {file}"
+    suffix = unpacked_name(file).suffix.lower()
     with opened(file, key) as stream:
         if suffix == ".parquet":
             table = _parquet_table(stream, origin, spool)
@@ -146,13 +148,17 @@ def _json_file(lines: Lines, origin: str) -> Iterator[_Found]:
 
 def _json_items(text: str, origin: str) -> Iterator[_Found]:
     """Parses a list an item at a time, since as objects it takes several times the memory of its text."""
-    number, start, gap = 1, 0, _LIST_OPENING.match(text)
+    number = 1
+    start = 0
+    gap = _LIST_OPENING.match(text)
     while gap and gap.end() < len(text):
-        number, start = number + text.count("\n", start, gap.end()), gap.end()
+        number = number + text.count("\n", start, gap.end())
+        start = gap.end()
         try:
             record, end = _DECODER.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
-            line, reason = getattr(error, "lineno", number), getattr(error, "msg", error)
+            line = getattr(error, "lineno", number)
+            reason = getattr(error, "msg", error)
             reason = "a comma comes after the last item" if text.startswith("]", start) else reason
             way = f" {_DOUBLE_IT}" if "escape" in str(reason) else ""
             raise DataError(f"{origin}, line {line} is not valid JSON ({reason}).{way}") from None
@@ -168,7 +174,10 @@ def _json_items(text: str, origin: str) -> Iterator[_Found]:
 
 
 def _spooled(records: Iterable[_Found], origin: str, spool: Spool) -> RecordTable:
-    first, numbers, columns, kinds = len(spool), array.array("q"), dict[str, Any](), dict[int, int]()
+    first = len(spool)
+    numbers = array.array("q")
+    columns = dict[str, Any]()
+    kinds = dict[int, int]()
     for index, (number, values, text) in enumerate(records):
         numbers.append(number)
         columns.update(values)
@@ -188,7 +197,8 @@ def _parquet_table(stream: io.BufferedReader, origin: str, spool: Spool) -> Reco
     import pyarrow
     import pyarrow.parquet
 
-    first, starts = len(spool), [0]
+    first = len(spool)
+    starts = [0]
     try:
         file = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
         size = sum(file.metadata.row_group(group).total_byte_size for group in range(file.num_row_groups))
@@ -203,7 +213,8 @@ def _parquet_table(stream: io.BufferedReader, origin: str, spool: Spool) -> Reco
         raise DataError(f"{origin} is not valid Parquet: {error}") from None
 
     def record(index: int) -> tuple[Any, str]:
-        number, place = bisect.bisect_right(starts, index) - 1, f"{origin}, row {index + 1}"
+        number = bisect.bisect_right(starts, index) - 1
+        place = f"{origin}, row {index + 1}"
         batch = pyarrow.ipc.open_stream(spool[first + number]).read_next_batch()
         return _arrow_record(batch.slice(index - starts[number], 1), place), place
 

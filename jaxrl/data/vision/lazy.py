@@ -12,7 +12,8 @@ class LazyImage(Image.Image):
     """Becomes a plain `Image` when it is first used. Until then it lacks an image's state, which each use asks for."""
 
     def __init__(self, decode: Callable[[], Image.Image]):
-        self.decode, self._decoding = decode, threading.Lock()
+        self.decode = decode
+        self._decoding = threading.Lock()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(_decoded(self), name)

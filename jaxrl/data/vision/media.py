@@ -97,7 +97,8 @@ def media_of(messages: Messages) -> list[MediaSource]:
 
 
 def _parts(message: dict[str, Any], markers: Mapping[str, Kind], place: str) -> Iterator[str | MediaSource]:
-    content, marks = message["content"], markers and message["role"] != "assistant"
+    content = message["content"]
+    marks = markers and message["role"] != "assistant"
     for part in [{"type": "text", "text": content}] if isinstance(content, str) else content:
         if part["type"] == "text":
             pieces = re.split(f"({'|'.join(map(re.escape, markers))})", part["text"]) if marks else [part["text"]]

@@ -67,7 +67,8 @@ def before_media(prompt: Sequence[int]) -> int:
 
 def _coordinates(is_placeholder: np.ndarray, pictures: Sequence[MediaItems]) -> Int[np.ndarray, "tokens 3"]:
     """Text counts on in all three. A picture starts at the count, which then goes on from its greatest coordinate."""
-    coordinates, places = np.repeat(np.arange(len(is_placeholder))[:, None], 3, axis=1), np.flatnonzero(is_placeholder)
+    coordinates = np.repeat(np.arange(len(is_placeholder))[:, None], 3, axis=1)
+    places = np.flatnonzero(is_placeholder)
     for picture in pictures:
         grids = (
             np.indices((1, media_item.grid.rows, media_item.grid.columns)).reshape(3, -1).T for media_item in picture
@@ -75,7 +76,9 @@ def _coordinates(is_placeholder: np.ndarray, pictures: Sequence[MediaItems]) -> 
         within = np.concatenate(
             [grid + np.array([media_item.time, 0, 0]) for grid, media_item in zip(grids, picture, strict=True)]
         )
-        start, end, places = places[0], places[0] + len(within), places[len(within) :]
+        start = places[0]
+        end = places[0] + len(within)
+        places = places[len(within) :]
         coordinates[start:end] = coordinates[start] + within
         coordinates[end:] += within.max() + 1 - len(within)
     return coordinates.astype(np.int32)
@@ -109,7 +112,8 @@ class MediaLayout:
             vision_features.coordinates[at] = np.where(is_known[:, None], known, depth[:, None] + prompt.shift)
             vision_features.is_visual[at] = is_known & prompt.is_visual.take(depth, mode="clip")
         for media_item, places in self.media_items():
-            vision_features.features[places], vision_features.is_placeholder[places] = features[media_item], True
+            vision_features.features[places] = features[media_item]
+            vision_features.is_placeholder[places] = True
         return vision_features
 
     def _with_media(self) -> Iterator[tuple[MultimodalIds, tuple[np.ndarray, ...], np.ndarray]]:

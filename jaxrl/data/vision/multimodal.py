@@ -25,7 +25,8 @@ from jaxrl.weights.saved_model import SavedModel
 
 class MultimodalProcessor:
     def __init__(self, model: SavedModel, spec: VisionSpec, config: VisionConfig, spell: Callable[[list[int]], str]):
-        self._spec, self._config = spec, config
+        self._spec = spec
+        self._config = config
         self._processor = functools.cache(functools.partial(ImageProcessor.open, model))
         kinds: dict[Kind, Any] = {"image": spec.image, "video": spec.video}
         self._spellings = {kind: "".join(spell([id_]) for id_ in dataclasses.astuple(it)) for kind, it in kinds.items()}
@@ -67,7 +68,8 @@ class MultimodalProcessor:
         ]
 
     def expand(self, ids: list[int], pictures: Sequence[MediaItems], place: str) -> tuple[list[int], np.ndarray]:
-        repeats, places = np.ones(len(ids), int), np.flatnonzero(is_placeholder(ids, self._spec))
+        repeats = np.ones(len(ids), int)
+        places = np.flatnonzero(is_placeholder(ids, self._spec))
         if len(places) != len(pictures):
             raise DataError(
                 f"{place} has {len(pictures)} picture(s), but {len(places)} placeholder(s) once it is written out. "
@@ -101,7 +103,8 @@ class MultimodalProcessor:
 
     def _steps(self, media: MediaSource) -> list[list[int]]:
         """Returns the frames of each time step. The last frame is repeated to fill the last step."""
-        size, last = 1 if media.kind == "image" else self._spec.step_frames, len(media.frames) - 1
+        size = 1 if media.kind == "image" else self._spec.step_frames
+        last = len(media.frames) - 1
         return [[min(frame, last) for frame in range(start, start + size)] for start in range(0, last + 1, size)]
 
     def _has_captions(self, media: MediaSource) -> bool:
@@ -118,15 +121,18 @@ class MultimodalProcessor:
             yield {"type": item.kind}
 
     def _grid(self, media: MediaSource, shape: tuple[int, int], most_tokens: float) -> Grid:
-        processor, config = self._processor(media.kind), self._config
+        processor = self._processor(media.kind)
+        config = self._config
         least, most = processor.areas(len(media.frames))
-        least, most = config.min_pixels or min(least, config.max_pixels or least), config.max_pixels or most
+        least = config.min_pixels or min(least, config.max_pixels or least)
+        most = config.max_pixels or most
         most = max(min(most, most_tokens * self._spec.token_side**2), least)
         frames = max(len(self._steps(media)[0]) // self._spec.patch_frames, 1)
         return Grid(frames, *processor.tokens_a_side(*shape, least, most))
 
     def _frame(self, row: Row, media: MediaSource, number: int) -> Any:
-        frame, font = self._open(media.frames[number], row), self._processor(media.kind).font
+        frame = self._open(media.frames[number], row)
+        font = self._processor(media.kind).font
         return stamped(frame, number / self._config.fps, font) if font else frame
 
     def _media_items_of(self, row: Row, media: MediaSource, grid: Grid) -> list[MediaItems]:
@@ -134,7 +140,8 @@ class MultimodalProcessor:
             opened = [self._frame(row, media, number) for number in frames]
             return self._processor(media.kind).patches(opened, grid.rows, grid.columns)
 
-        spec, is_apart = self._spec, self._has_captions(media)
+        spec = self._spec
+        is_apart = self._has_captions(media)
         pace = spec.positions_per_second * (spec.step_frames / self._config.fps) if spec.time == "seconds" else 1
         media_items = [
             MediaItem(grid, functools.partial(read, frames), time=0 if is_apart else int(step * pace))

@@ -77,13 +77,15 @@ class ImageProcessor:
 
     def areas(self, frames: int) -> tuple[float, float]:
         """Returns the least and the most pixels in a frame. Qwen3-VL's are for all of a video's frames together."""
-        keys, share = self.keys, frames if self.spec.time == "captions" else 1
+        keys = self.keys
+        share = frames if self.spec.time == "captions" else 1
         return (keys.min_pixels or keys.size.shortest_edge) / share, (keys.max_pixels or keys.size.longest_edge) / share
 
     def tokens_a_side(self, height: int, width: int, least: float, most: float) -> tuple[int, int]:
         """Returns the rows and columns nearest to the shape of a frame, with an area between the bounds."""
         side = self.spec.token_side
-        rows, columns = round(height / side), round(width / side)
+        rows = round(height / side)
+        columns = round(width / side)
         if rows * columns * side**2 > most:
             shrink = math.sqrt(height * width / most)
             return max(math.floor(height / shrink / side), 1), max(math.floor(width / shrink / side), 1)
@@ -94,9 +96,11 @@ class ImageProcessor:
 
     def patches(self, frames: Sequence[Image.Image], rows: int, columns: int) -> Float[np.ndarray, "patches values"]:
         """Of one time step. A single frame stands for all that a patch spans."""
-        spec, size = self.spec, (columns * self.spec.token_side, rows * self.spec.token_side)
+        spec = self.spec
+        size = (columns * self.spec.token_side, rows * self.spec.token_side)
         pixels = np.stack([np.asarray(frame.resize(size, self.keys.resample)) for frame in frames])
-        side, depth = (spec.merge, spec.patch_size), min(spec.patch_frames, len(frames))
+        side = (spec.merge, spec.patch_size)
+        depth = min(spec.patch_frames, len(frames))
         # [frame, token row, token column, patch row, patch column, channel, time, y, x]
         cut = pixels.reshape(-1, depth, rows, *side, columns, *side, 3).transpose(0, 2, 5, 3, 6, 8, 1, 4, 7)
         values = self._levels()[np.arange(3).reshape(3, 1, 1, 1), cut]

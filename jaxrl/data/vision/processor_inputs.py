@@ -30,7 +30,8 @@ def processed_features(
     if not media_items:
         return None
     sizes = [media_item.grid.tokens for media_item in media_items]
-    patches, starts = Patches.blank(spec, 1, sum(sizes), max(sizes)), np.cumsum([0, *sizes])
+    patches = Patches.blank(spec, 1, sum(sizes), max(sizes))
+    starts = np.cumsum([0, *sizes])
     reserved = [
         patches.reserve(spec, 0, start, media_item.grid) for start, media_item in zip(starts, media_items, strict=False)
     ]
@@ -69,7 +70,8 @@ def _rows(ids: np.ndarray, media_items: list[MediaItem], spec: VisionSpec) -> li
         if rows[0] != rows[last] or places[last] - places[0] != last:
             raise DataError(f"The {last + 1} placeholders of image {number} do not lie together in input_ids.")
         own[rows[0]].append([media_item])
-        rows, places = rows[last + 1 :], places[last + 1 :]
+        rows = rows[last + 1 :]
+        places = places[last + 1 :]
     return [
         MultimodalIds(row, pictures, spec) if pictures else row for row, pictures in zip(ids.tolist(), own, strict=True)
     ]

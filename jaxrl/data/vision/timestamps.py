@@ -9,7 +9,8 @@ def stamped(frame: Image.Image, seconds: float, font: bytes) -> Image.Image:
     """Returns a copy with the caption, black with a white outline, and a tenth as high as the shorter side."""
     minutes, seconds = divmod(seconds, 60)
     hours, minutes = divmod(int(minutes), 60)
-    size, frame = max(min(frame.size) // 10, 1), frame.copy()
+    size = max(min(frame.size) // 10, 1)
+    frame = frame.copy()
     ImageDraw.Draw(frame).text(
         (0, 0),
         f"time: {hours:02}:{minutes:02}:{seconds:05.2f}",

@@ -112,7 +112,8 @@ class Family:
                 "quantization_config is set, and quantised files are not supported. Use the original model."
             )
         config = _DecoderConfig.model_validate(keys)
-        heads, kv_heads = config.num_attention_heads, config.num_key_value_heads or config.num_attention_heads
+        heads = config.num_attention_heads
+        kv_heads = config.num_key_value_heads or config.num_attention_heads
         if heads % kv_heads:
             raise ModelError(f"num_key_value_heads ({kv_heads}) does not divide num_attention_heads ({heads}).")
         switches: dict[str, Any] = {
@@ -157,7 +158,9 @@ class Family:
 
 
 def _checked(experts: ExpertsSpec) -> ExpertsSpec:
-    count, groups, kept = experts.count, experts.groups, experts.top_groups
+    count = experts.count
+    groups = experts.groups
+    kept = experts.top_groups
     if kept != groups and (count % groups or count < 2 * groups or kept > groups):
         raise ModelError(f"{count} experts do not form {groups} groups of which to choose {kept}.")
     if experts.top_k > count * kept // groups:

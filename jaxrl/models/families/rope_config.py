@@ -47,16 +47,19 @@ def rope_spec(config: Mapping[str, Any], head_size: int, *, adjacent_pairs: bool
     if rope.rope_type in ("default", "mrope"):
         return RopeSpec(frequencies=tuple(frequencies.tolist()), adjacent_pairs=adjacent_pairs)
 
-    factor, context = rope.factor, rope.original_max_position_embeddings
+    factor = rope.factor
+    context = rope.original_max_position_embeddings
     if factor is None or context is None:
         raise ModelError(f"{rope.rope_type} RoPE scaling needs factor and original_max_position_embeddings.")
     # Each kind of scaling slows every frequency by `factor`, to a degree between 0 and 1.
-    degree, amplitude = np.ones_like(frequencies), 1.0
+    degree = np.ones_like(frequencies)
+    amplitude = 1.0
     if rope.rope_type == "llama3":
         turns = context * frequencies / (2 * math.pi)
         degree = np.interp(turns, [rope.low_freq_factor, rope.high_freq_factor], [1, 0])
     elif rope.rope_type == "yarn":
-        degree, amplitude = _yarn_degree(rope, context, head_size), _yarn_amplitude(rope, factor)
+        degree = _yarn_degree(rope, context, head_size)
+        amplitude = _yarn_amplitude(rope, factor)
     scaled = frequencies * (1 - degree + degree / factor)
     return RopeSpec(frequencies=tuple(scaled.tolist()), amplitude=amplitude, adjacent_pairs=adjacent_pairs)
 
@@ -66,8 +69,10 @@ def _yarn_degree(rope: _RopeConfig, context: int, head_size: int) -> np.ndarray:
     turns = np.array([rope.beta_fast or 32, rope.beta_slow or 1])
     start, end = head_size * np.log(context / (2 * math.pi * turns)) / (2 * math.log(rope.rope_theta))
     if rope.truncate:
-        start, end = math.floor(start), math.ceil(end)
-    start, end = max(start, 0), min(end, head_size - 1)
+        start = math.floor(start)
+        end = math.ceil(end)
+    start = max(start, 0)
+    end = min(end, head_size - 1)
     return np.clip((np.arange(head_size // 2) - start) / (end - start or 0.001), 0, 1)
 
 

@@ -38,7 +38,8 @@ class _TowerConfig(pydantic.BaseModel):
     def spec(self, output_size: int, block: Keys, image: MediaTokenIds, video: MediaTokenIds, **own: Any) -> VisionSpec:
         if self.hidden_size % (4 * self.num_heads):
             raise ModelError("the heads in vision_config should have a size that is a multiple of 4.")
-        pairs, theta = self.hidden_size // self.num_heads // 4, (self.rope_parameters or {}).get("rope_theta", 10_000)
+        pairs = self.hidden_size // self.num_heads // 4
+        theta = (self.rope_parameters or {}).get("rope_theta", 10_000)
         frequencies = tuple((float(theta) ** (-np.arange(pairs) / pairs)).tolist())
         like = VisionBlockSpec(
             hidden_size=self.hidden_size, mlp_size=self.intermediate_size, heads=self.num_heads, **block
@@ -192,10 +193,8 @@ def _joined(
 ) -> ModelSpec:
     """`axes_of` says which coordinate turns each pair of channels, given their number and `mrope_section`."""
     given = keys.get("rope_scaling") or keys.get("rope_parameters") or {}
-    sections, pairs = (
-        _SectionsConfig.model_validate({"mrope_section": default} | given).mrope_section,
-        len(text.rope.frequencies),
-    )
+    sections = _SectionsConfig.model_validate({"mrope_section": default} | given).mrope_section
+    pairs = len(text.rope.frequencies)
     if len(axes := axes_of(pairs, *sections)) != pairs:
         raise ModelError(f"mrope_section is {list(sections)}, which does not fit heads of {pairs} pairs of channels.")
     return dataclasses.replace(text, rope=dataclasses.replace(text.rope, axes=tuple(axes)), vision=vision)

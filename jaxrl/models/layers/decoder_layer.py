@@ -30,7 +30,8 @@ class DecoderLayer(nn.Module):
         replay: Choices | None = None,
         is_visual: Bool[Array, "packs tokens"] | None = None,
     ) -> tuple[Hidden, Any, Routing | None]:
-        spec, routing = self.spec, None
+        spec = self.spec
+        routing = None
         mixture = functools.partial(MoE, kernel=self.expert_kernel, is_decoding=cache is not None)
         normed = RMSNorm(spec.norm_eps, name="attention_norm")(hidden)
         attended, cache = SelfAttention(spec, name="attention")(normed, rotate, attend, cache)

@@ -72,6 +72,7 @@ class MoE(nn.Module):
         return mixed, routing
 
     def _init_experts(self, hidden_size: int) -> dict[str, dict[str, Array]]:
-        inward, outward = (self.spec.width, hidden_size), (hidden_size, self.spec.width)
+        inward = (self.spec.width, hidden_size)
+        outward = (hidden_size, self.spec.width)
         shapes = zip(ExpertWeights._fields, (inward, inward, outward), strict=True)
         return {name: {"weight": matrix_init(self.make_rng("params"), (self.spec.count, *it))} for name, it in shapes}

@@ -52,7 +52,8 @@ class Patches(struct.PyTreeNode):
         """Returns packs of padding, which sees only itself. `longest` counts tokens."""
         shape = packs, tokens * spec.merge**2
         alone = np.tile(np.arange(shape[1], dtype=np.int32), (packs, 1))
-        pixels, place = np.zeros((*shape, spec.patch_values), np.float32), np.zeros((*shape, 2), np.int32)
+        pixels = np.zeros((*shape, spec.patch_values), np.float32)
+        place = np.zeros((*shape, 2), np.int32)
         arrays = pixels, place, place + 1, alone, alone.copy(), alone[:, :tokens].copy()
         return cls(*arrays, longest=(longest or tokens) * spec.merge**2)
 
@@ -61,12 +62,15 @@ class Patches(struct.PyTreeNode):
 
         Both are in the order of transformers: tokens row by row, and within each, patches row by row.
         """
-        area, (ranks, places, windows) = spec.merge**2, _arrange(grid.rows, grid.columns, spec.merge, spec.window)
+        area = spec.merge**2
+        (ranks, places, windows) = _arrange(grid.rows, grid.columns, spec.merge, spec.window)
         firsts = start + grid.tokens * np.arange(grid.frames)[:, None]
         tokens = firsts + ranks
         at = pack, (area * tokens[..., None] + np.arange(area)).reshape(grid.frames, -1)
-        self.place[at], self.extent[at] = places, (grid.rows * spec.merge, grid.columns * spec.merge)
-        self.frame[at], self.window[at] = area * firsts, area * firsts + np.repeat(windows, area)
+        self.place[at] = places
+        self.extent[at] = (grid.rows * spec.merge, grid.columns * spec.merge)
+        self.frame[at] = area * firsts
+        self.window[at] = area * firsts + np.repeat(windows, area)
         self.interaction[pack, tokens[0]] = tokens[-1]
         return at[1].ravel(), tokens[0]
 

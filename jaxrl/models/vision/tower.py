@@ -34,15 +34,15 @@ class VisionTower(nn.Module):
 
     @nn.compact
     def __call__(self, patches: Patches) -> Float[Array, "packs tokens levels hidden"]:
-        spec, deep = self.spec, []
-        hidden, rotate = (
-            _Input(spec, self.dtype, name="vision_input")(patches),
-            RotaryEmbedding.at(patches.place, spec.rope),
-        )
+        spec = self.spec
+        deep = []
+        hidden = _Input(spec, self.dtype, name="vision_input")(patches)
+        rotate = RotaryEmbedding.at(patches.place, spec.rope)
         in_window = min((spec.window * spec.merge) ** 2, patches.longest)
         for index, block in enumerate(spec.blocks):
             segment, longest = (patches.window, in_window) if block.is_windowed else (patches.frame, patches.longest)
-            module, inputs = _Block(block, longest, self.kernel, parent=None), (hidden, rotate, segment)
+            module = _Block(block, longest, self.kernel, parent=None)
+            inputs = (hidden, rotate, segment)
             # Patches outnumber tokens, so a backward pass always recomputes each block.
             hidden = apply_once(module, True, weights_of(self, f"vision_block_{index}", module, *inputs), *inputs)
             if index in spec.deepstack:
@@ -75,7 +75,8 @@ class _Input(nn.Module):
 
     @nn.compact
     def __call__(self, patches: Patches) -> Hidden:
-        spec, width = self.spec, self.spec.blocks[0].hidden_size
+        spec = self.spec
+        width = self.spec.blocks[0].hidden_size
         # Files hold a convolution's kernel, unless the family has a resampler.
         patch = (spec.patch_values,) if spec.resampler_eps else (3, spec.step_frames, *[spec.patch_size] * 2)
         kernel = self.param("kernel", matrix_init, (width, *patch)).reshape(width, -1).astype(self.dtype)
@@ -126,7 +127,8 @@ class _Merger(nn.Module):
 
     @nn.compact
     def __call__(self, hidden: Hidden) -> Hidden:
-        spec, norm = self.spec, functools.partial(_normed, spec=self.spec.blocks[0])
+        spec = self.spec
+        norm = functools.partial(_normed, spec=self.spec.blocks[0])
         tokens = _by_token(norm(hidden), spec) if self.norms_first else norm(_by_token(hidden, spec))
         return _two_layers(tokens, tokens.shape[-1], spec.output_size)
 

@@ -35,7 +35,8 @@ class Setting(NamedTuple):
 
 def summary(run: RunRecord) -> str:
     settings = dict(_flattened(run.config))
-    stages, method = ", ".join(run.series.stages), settings.get("algorithm.name")
+    stages = ", ".join(run.series.stages)
+    method = settings.get("algorithm.name")
     seconds = run.series.columns.get("time/step", ((), ()))[1]
     # With run.log_every, most steps have no line.
     spent = round(min(abs(np.mean(seconds)) * run.series.last_step, 1e12)) if seconds else 0
@@ -77,9 +78,11 @@ def _number(value: float) -> str:
 
 def config_sections(runs: Sequence[RunRecord]) -> dict[str, list[Setting]]:
     """Returns the settings that all runs share by section, and those that differ under ""."""
-    configs, sections = [dict(_flattened(run.config)) for run in runs], dict[str, list[Setting]]()
+    configs = [dict(_flattened(run.config)) for run in runs]
+    sections = dict[str, list[Setting]]()
     for key in dict.fromkeys(key for config in configs for key in config):
-        values, (section, _, rest) = [config.get(key, "") for config in configs], key.partition(".")
+        values = [config.get(key, "") for config in configs]
+        (section, _, rest) = key.partition(".")
         if len(set(values)) > 1:
             sections.setdefault("", []).append(Setting(key, values))
         else:

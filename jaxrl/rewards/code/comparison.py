@@ -17,7 +17,8 @@ _SEPARATOR = re.compile(r"([\s,()\[\]]+)")
 
 def same_output(printed: str, expected: str) -> bool:
     """White space at the end of a line, and of the whole, does not count."""
-    lines, expected_lines = _lines(printed), _lines(expected)
+    lines = _lines(printed)
+    expected_lines = _lines(expected)
     return len(lines) == len(expected_lines) and all(map(_same_line, lines, expected_lines))
 
 
@@ -53,7 +54,8 @@ def _lines(text: str) -> list[str]:
 def _same_line(line: str, expected: str) -> bool:
     if line == expected:
         return True
-    tokens, expected_tokens = _SEPARATOR.split(line), _SEPARATOR.split(expected)
+    tokens = _SEPARATOR.split(line)
+    expected_tokens = _SEPARATOR.split(expected)
     return len(tokens) == len(expected_tokens) and all(map(_same_token, tokens, expected_tokens))
 
 

@@ -33,10 +33,12 @@ def find_program(text: str, tested_names: Collection[str]) -> str | None:
 
 
 def python_blocks(text: str) -> Iterator[str]:
-    opening, lines = None, list[str]()
+    opening = None
+    lines = list[str]()
     for line in text.split("\n"):
         if opening is None:
-            opening, lines = _OPENING.fullmatch(line), []
+            opening = _OPENING.fullmatch(line)
+            lines = []
         elif closing := _CLOSING.fullmatch(line):
             if (opening[1] or opening[2] or "").lower() in _PYTHON_TAGS:
                 yield _unindented([*lines, closing["code"]] if closing["code"] else lines)
@@ -63,7 +65,8 @@ def _reads_input(node: ast.AST) -> bool:
 
 def _outer_names(tree: ast.Module) -> set[str]:
     """Returns the names that the code binds outside of functions. A method counts, and a local variable does not."""
-    names, pending = set[str](), list[ast.AST](tree.body)
+    names = set[str]()
+    pending = list[ast.AST](tree.body)
     while pending:
         node = pending.pop()
         if isinstance(node, ast.FunctionDef | ast.ClassDef):

@@ -42,7 +42,9 @@ class CodeReward(Reward):
 
     def __init__(self, config: RewardConfig, key: str, answer_column: str):
         super().__init__(config, key)
-        self._column, self._has_run, self._has_warned = answer_column, False, False
+        self._column = answer_column
+        self._has_run = False
+        self._has_warned = False
         self._workers = WorkerPool("jaxrl.rewards.code.grader", self.title)
         self._sandbox = Sandbox(self._workers.call_now(), config.timeout or SECONDS, config.memory_mib * 2**20)
         if self._sandbox.tool == "none" and not config.allow_execution:

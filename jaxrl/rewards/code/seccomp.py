@@ -17,11 +17,19 @@ _ARCHITECTURES = {
     "x86_64": _Architecture(0xC000003E, clone=56, refused=(272, 57, 58)),
     "aarch64": _Architecture(0xC00000B7, clone=220, refused=(97,)),
 }
-_CLONE3, _CLONE_THREAD, _X32_CALL = 435, 0x10000, 0x40000000
+_CLONE3 = 435
+_CLONE_THREAD = 0x10000
+_X32_CALL = 0x40000000
 # Classic BPF's operations, and the offsets in the kernel's `seccomp_data`.
-_LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
-_NUMBER, _ARCHITECTURE, _FIRST_ARGUMENT = 0, 4, 16
-_ALLOW, _FAIL_WITH = 0x7FFF0000, 0x00050000
+_LOAD = 0x20
+_IF_EQUAL = 0x15
+_IF_ANY_BIT = 0x45
+_RETURN = 0x06
+_NUMBER = 0
+_ARCHITECTURE = 4
+_FIRST_ARGUMENT = 16
+_ALLOW = 0x7FFF0000
+_FAIL_WITH = 0x00050000
 
 
 def no_new_processes() -> bytes:

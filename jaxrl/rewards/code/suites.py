@@ -107,7 +107,9 @@ def _inputs_and_outputs(given: Any) -> CaseSuite:
     tests = _from_json(given)
     if not (isinstance(tests, dict) and all(isinstance(tests.get(side), list) for side in ("inputs", "outputs"))):
         raise ValueError("they lack a list of inputs or of outputs")
-    inputs, outputs, function = tests["inputs"], tests["outputs"], _function_name(tests.get("fn_name"), "fn_name")
+    inputs = tests["inputs"]
+    outputs = tests["outputs"]
+    function = _function_name(tests.get("fn_name"), "fn_name")
     if not inputs or len(inputs) != len(outputs):
         raise ValueError(f"they have {len(inputs)} inputs and {len(outputs)} outputs")
     return CaseSuite(function, [_case(function, *pair) for pair in zip(inputs, outputs, strict=True)])

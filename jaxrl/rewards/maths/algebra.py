@@ -43,7 +43,8 @@ class _ExactParser(_Latex2Sympy):
 
 def decide(claim: Claim, answer: str, reference: str) -> bool:
     try:
-        ours, theirs = _parsed(answer), _parsed(reference)
+        ours = _parsed(answer)
+        theirs = _parsed(reference)
         if claim == "equal":
             return _are_equal(ours, theirs) or _rounds(answer, theirs) or _rounds(reference, ours)
         factor = sympy.simplify(ours / theirs)

@@ -69,10 +69,12 @@ class _Comparison:
             return True
         if self._same_choice(as_choice(ours), theirs) or self._same_choice(as_choice(theirs), ours):
             return True
-        members, their_members = as_members(ours), as_members(theirs)
+        members = as_members(ours)
+        their_members = as_members(theirs)
         if members or their_members:
             return self._same_members(members or Members([ours], set()), their_members or Members([theirs], set()))
-        relation, their_relation = as_relation(ours), as_relation(theirs)
+        relation = as_relation(ours)
+        their_relation = as_relation(theirs)
         if relation and their_relation:
             return self._same_relation(relation, their_relation)
         if lone := relation or their_relation:
@@ -108,7 +110,8 @@ class _Comparison:
         return True
 
     def _same_relation(self, ours: Relation, theirs: Relation) -> bool:
-        bounds, their_bounds = as_interval(ours), as_interval(theirs)
+        bounds = as_interval(ours)
+        their_bounds = as_interval(theirs)
         if bounds.name and bounds.name == their_bounds.name:
             pairs = itertools.product(bounds.values, their_bounds.values)
             if all(itertools.starmap(self.same, pairs)):
@@ -137,13 +140,16 @@ class _Comparison:
     def _same_value(self, ours: str, theirs: str) -> bool:
         if squeezed(ours) == squeezed(theirs):
             return bool(ours)
-        elements, their_elements = as_elements(ours), as_elements(theirs)
+        elements = as_elements(ours)
+        their_elements = as_elements(theirs)
         if elements and their_elements:
             return elements.shape == their_elements.shape and self._same_in_order(elements.parts, their_elements.parts)
         if elements or their_elements:
             return False
-        ours, theirs = as_quotient(ours), as_quotient(theirs)
-        number, their_number = as_number(ours), as_number(theirs)
+        ours = as_quotient(ours)
+        theirs = as_quotient(theirs)
+        number = as_number(ours)
+        their_number = as_number(theirs)
         if number is None or their_number is None:
             return self._by_algebra("equal", ours, theirs)
         return (

@@ -63,7 +63,8 @@ def _stated(text: str) -> list[str]:
 
 
 def _expressions(text: str) -> list[_Expression]:
-    pieces, start = list[tuple[str, str]](), 0
+    pieces = list[tuple[str, str]]()
+    start = 0
     for token in _TOKEN.finditer(text):
         is_word = token["word"] and token[0] not in FUNCTIONS and not _is_in_formula(token)
         if is_word or token["stop"]:
@@ -71,14 +72,18 @@ def _expressions(text: str) -> list[_Expression]:
             start = token.end()
     pieces.append(("maths", text[start:]))
 
-    found, words, follows = list[_Expression](), list[str](), False
+    found = list[_Expression]()
+    words = list[str]()
+    follows = False
     for kind, piece in pieces:
         if kind == "word":
             words.append(piece)
         elif kind == "stop":
-            words, follows = [], False
+            words = []
+            follows = False
         elif _HAS_MATHS.search(piece):
-            before, words = words, []
+            before = words
+            words = []
             found.append(_Expression(piece, before, words, follows and _joins(before, piece)))
             follows = True
     return found

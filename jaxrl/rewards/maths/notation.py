@@ -139,7 +139,8 @@ def _without_fonts(text: str) -> str:
     done = ""
     while (font := _FONT.search(text)) and (length := closing_brace(text[font.end() :])) >= 0:
         inner = _without_fonts(text[font.end() : font.end() + length])
-        before, text = text[: font.start()], text[font.end() + length + 1 :]
+        before = text[: font.start()]
+        text = text[font.end() + length + 1 :]
         if font[1]:
             inner = _LETTERS.sub(_mark_word, inner)
         is_script = before.rstrip().endswith(("^", "_"))
@@ -160,7 +161,8 @@ def _mark_word(letters: re.Match[str]) -> str:
 
 
 def _mark_bare_word(letters: re.Match[str]) -> str:
-    before, after = letters.string[: letters.start()][-20:], letters.string[letters.end() :]
+    before = letters.string[: letters.start()][-20:]
+    after = letters.string[letters.end() :]
     return _mark_word(letters) if letters[1] and _is_bare_word(letters[1], before, after) else letters[0]
 
 
@@ -197,6 +199,8 @@ def _mixed_number(mixed: re.Match[str]) -> str:
 
 
 def _repeating_decimal(decimal: re.Match[str]) -> str:
-    whole, fixed, period = decimal[1], decimal[2], decimal[3] or decimal[4]
+    whole = decimal[1]
+    fixed = decimal[2]
+    period = decimal[3] or decimal[4]
     value = (int(whole + fixed) + Fraction(int(period), 10 ** len(period) - 1)) / 10 ** len(fixed)
     return rf"\frac{{{value.numerator}}}{{{value.denominator}}}"

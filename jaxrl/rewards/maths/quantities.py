@@ -35,12 +35,14 @@ def as_quantity(text: str) -> Quantity:
     start = _UNIT_START.search(text, 1)
     if start is None or (start[0] == r"^\circ" and _TRIGONOMETRY.search(text)):
         return Quantity(text, _unit(currencies))
-    value, rest = text[: start.start()].strip(), text[start.start() :]
+    value = text[: start.start()].strip()
+    rest = text[start.start() :]
     words = [word or _SIGNS.get(sign) or letter for word, sign, letter in _UNIT_PART.findall(rest)]
     if words and _SUM.search(value) and (scale_of(words[0]) or words[0] == "percent"):  # It scales only the last term.
         return Quantity(text, _unit(currencies))
     while words and (scale := scale_of(words[0])):
-        value, words = rf"({value})\cdot {scale}", words[1:]
+        value = rf"({value})\cdot {scale}"
+        words = words[1:]
     is_whole_unit = not _UNIT_PART.sub("", rest) and len(words) <= _MOST_UNIT_WORDS and all(map(is_unit, words))
     # No unit starts with a power, or ends with "per". A last "a" is a variable.
     if not is_whole_unit or words[:1] in (["^2"], ["^3"]) or words[-1:] in (["per"], ["a"]):
@@ -72,7 +74,8 @@ def as_number(text: str) -> Fraction | None:
         return Fraction(NUMERALS[word[1].lower()]) if word[1].lower() in NUMERALS else None
     if not (match := _FRACTION.fullmatch(_compact(text))):
         return None
-    top, bottom = Fraction(match[2] or match[4]), Fraction(match[3] or match[5])
+    top = Fraction(match[2] or match[4])
+    bottom = Fraction(match[3] or match[5])
     return (-top if match[1] == "-" else top) / bottom if bottom else None
 
 

@@ -71,7 +71,10 @@ class Choice(NamedTuple):
 
 def split(text: str, separator: str) -> tuple[list[str], list[str]]:
     """Returns the pieces between the separators that no bracket holds, and those separators."""
-    pieces, separators, depth, start = [], [], 0, 0
+    pieces = []
+    separators = []
+    depth = 0
+    start = 0
     for mark in re.finditer(rf"(?P<separator>{separator})|{_BRACKET}", text):
         depth += bool(mark["open"]) - bool(mark["close"])
         if mark["separator"] and depth == 0:
@@ -82,9 +85,11 @@ def split(text: str, separator: str) -> tuple[list[str], list[str]]:
 
 
 def as_members(text: str) -> Members | None:
-    prefix, (sides, operators) = "", split(text, _RELATION)
+    prefix = ""
+    (sides, operators) = split(text, _RELATION)
     if operators in (["="], [r"\in"]) and _NAME.fullmatch(sides[0]):
-        prefix, text = f"{sides[0]} = ", sides[1]
+        prefix = f"{sides[0]} = "
+        text = sides[1]
     is_set = text.startswith(r"\{") and text.endswith(r"\}") and _is_one_bracket(text[1:])
     if is_set:
         text = re.sub(rf"^ ?{_VARIABLE} ?(?:\\in ?\\mathbb\{{R\}} ?)?(?:\||:|\\mid)", "", text[2:-2])
@@ -110,12 +115,15 @@ def as_interval(relation: Relation) -> Relation:
         return relation
     is_variable = [bool(re.fullmatch(_VARIABLE, side)) for side in sides]
     if is_variable == [True, False]:
-        sides, operators = [r"-\infty", *sides], ["<", *operators]
+        sides = [r"-\infty", *sides]
+        operators = ["<", *operators]
     elif is_variable == [False, True]:
-        sides, operators = [*sides, r"\infty"], [*operators, "<"]
+        sides = [*sides, r"\infty"]
+        operators = [*operators, "<"]
     elif len(sides) != 3 or not is_variable[1]:
         return relation
-    opening, closing = "(" if operators[0] == "<" else "[", ")" if operators[1] == "<" else "]"
+    opening = "(" if operators[0] == "<" else "["
+    closing = ")" if operators[1] == "<" else "]"
     return Relation([sides[1], f"{opening}{sides[0]}, {sides[2]}{closing}"], ["="])
 
 

@@ -34,7 +34,8 @@ class _RewardModelInput(NamedTuple):
 
 
 def _shared_prompt(group: Sequence[_RewardModelInput]) -> list[int]:
-    shared, ids = shared_opening([[*it.ids[: it.prompt_length], 0] for it in group]), group[0].ids
+    shared = shared_opening([[*it.ids[: it.prompt_length], 0] for it in group])
+    ids = group[0].ids
     return ids.opening(len(shared)) if isinstance(ids, MultimodalIds) else shared
 
 
@@ -43,7 +44,9 @@ class RewardModel(Reward):
 
     def __init__(self, spec: RewardModelSpec, mesh: Mesh, policy_encoder: PromptEncoder):
         super().__init__(spec.config, spec.key)
-        self._spec, self._mesh, self._policy_encoder = spec, mesh, policy_encoder
+        self._spec = spec
+        self._mesh = mesh
+        self._policy_encoder = policy_encoder
         self._encoder = spec.encoder(False if spec.run.data.chat_template is False else None, policy_encoder.date)
         self._special_tokens = self._encoder.special_tokens
         self._padding = spec.saved.family.text_keys(spec.saved.config).get("pad_token_id")
@@ -71,11 +74,13 @@ class RewardModel(Reward):
 
     def _reading(self, episode: RewardInput, row: Row, pictures: Sequence[MediaItems]) -> _RewardModelInput:
         reply = as_plain_text(episode.text, self._special_tokens)
-        text, closing = self._text(row, reply), self._text(row, _MARK).rpartition(_MARK)[2]
+        text = self._text(row, reply)
+        closing = self._text(row, _MARK).rpartition(_MARK)[2]
         ids, ends = self._encoder.tokenise(text, row.place, templated=self._encoder.is_templated)
         # As in transformers, which cannot tell a last token from padding if the two have one id.
         while len(ids) > 1 and ids[-1] == self._padding:
-            ids, ends = ids[:-1], ends[:-1]
+            ids = ids[:-1]
+            ends = ends[:-1]
         ids, repeats = self._encoder.expand(ids, pictures, row.place)
         places = places_in(text.removesuffix(closing), episode.text)
         characters = [0, *self._policy_encoder.token_ends(episode.ids)][:-1] if self.config.per_token else [0]
@@ -104,7 +109,8 @@ class RewardModel(Reward):
         length = np.zeros((len(groups), max(map(len, groups))), np.int32)
         tokens = np.zeros((*length.shape, sizes.shapes[0].completion_width), np.int32)
         for at, rest in rests.items():
-            tokens[at][: len(rest)], length[at] = rest, len(rest)
+            tokens[at][: len(rest)] = rest
+            length[at] = len(rest)
         completions = Completions(prompts, tokens.reshape(length.size, -1), length.ravel())
         with oom_hint(f"scoring with {self.title}", "use a smaller one, or more devices"):
             values = ModelRunner(self._network, sizes, self._mesh).start(on_device(self._weights), completions)()

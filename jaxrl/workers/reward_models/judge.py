@@ -23,29 +23,36 @@ from jaxrl.workers.reward_models.spec import RewardModelSpec
 class LocalJudge(Judge):
     def __init__(self, spec: RewardModelSpec, mesh: Mesh, date: datetime.date):
         super().__init__(spec.config, spec.key, spec.run.data.answer_column)
-        self._spec, self._mesh, self._encoder = spec, mesh, spec.encoder(None, date)
+        self._spec = spec
+        self._mesh = mesh
+        self._encoder = spec.encoder(None, date)
         self.special_tokens, self.sees = self._encoder.special_tokens, self._encoder.sees
 
     def load(self, reserved: int) -> None:
-        self._params, self._reserved = self._spec.read(self._mesh), reserved
+        self._params = self._spec.read(self._mesh)
+        self._reserved = reserved
         model, kernel = self._spec.checked()
         self._step = Policy(InferenceModel(model), SamplingParams(temperature=0), kernel).decode_step
 
     def score(self, batch: RewardBatch) -> list[float | None]:
         if not (questions := self.questions(batch)):
             return self.verdicts(batch, {})
-        prompts, stops = self._encode(questions), StopCriteria(self._encoder.stop_ids)
+        prompts = self._encode(questions)
+        stops = StopCriteria(self._encoder.stop_ids)
         sizes = self._spec.engine_sizes(max(map(len, prompts)), self._mesh, self._reserved)
-        params, key = on_device(self._params), jax.random.key(0)
+        params = on_device(self._params)
+        key = jax.random.key(0)
         rollout = sample(self._step, sizes, self._mesh, params, prompts, key=key, stops=stops, keep_features=True)
-        rows, ids = [Row(it.text, {}, row.place) for it, row in questions.items()], rollout.completions
+        rows = [Row(it.text, {}, row.place) for it, row in questions.items()]
+        ids = rollout.completions
         texts = ThinkTagRestorer(self._encoder)(rows, self._encoder.decode(ids), ids)
         replies = [JudgeReply(text, not is_cut) for text, is_cut in zip(texts, rollout.truncated, strict=True)]
         return self.verdicts(batch, dict(zip(questions, replies, strict=True)))
 
     def _encode(self, questions: dict[JudgeRequest, Row]) -> list[list[int]]:
         """The questions about a row share its pictures, so that the tower reads each once."""
-        pictures, prompts = {0: list[MediaItems]()}, []
+        pictures = {0: list[MediaItems]()}
+        prompts = []
         for (text, media_row), row in questions.items():
             media = media_in(row) if media_row else []
             if media_row not in pictures:

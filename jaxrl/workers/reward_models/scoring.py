@@ -19,10 +19,8 @@ def open_reward_manager(
     config: Config, encoder: PromptEncoder, mesh: Mesh, modules: dict[str, ModuleType]
 ) -> RewardManager:
     """Opens the reward models and their tokenizers. `RewardManager.load` reads their weights."""
-    reward_models, has_media = (
-        open_reward_models(config, Device.at_hand()),
-        encoder.sees and config.vision.image_columns != (),
-    )
+    reward_models = open_reward_models(config, Device.at_hand())
+    has_media = encoder.sees and config.vision.image_columns != ()
     for spec in (spec for spec in reward_models if has_media and spec.saved.spec.vision):
         with error_prefix(f"{spec.key}.path"):
             ImageProcessor.open(spec.saved, "image")
@@ -30,5 +28,6 @@ def open_reward_manager(
         LocalJudge(it, mesh, encoder.date) if it.is_judge else RewardModel(it, mesh, encoder) for it in reward_models
     ]
     dense_limit = config.rollout.max_new_tokens if config.shaping.dense_rewards else None
-    column, scoring = config.data.answer_column, config.scoring
+    column = config.data.answer_column
+    scoring = config.scoring
     return RewardManager(config.rewards, column, dense_limit, modules, scoring=scoring, encoder=encoder, models=models)

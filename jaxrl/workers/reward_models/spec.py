@@ -56,7 +56,8 @@ def _open(reward: RewardConfig, key: str, *, weights: bool) -> SavedModel:
         saved = SavedModel.open(str(reward.path), weights=weights, head_name=head)
         if head is None:
             return saved
-        architectures, labels = saved.config.get("architectures"), len(saved.config.get("id2label") or [0])
+        architectures = saved.config.get("architectures")
+        labels = len(saved.config.get("id2label") or [0])
         if architectures and saved.family.classifier not in architectures:
             raise ModelError(
                 f"{reward.path} is a {architectures[0]}, but a reward_model is a {saved.family.classifier}. "
@@ -96,7 +97,8 @@ class RewardModelSpec:
     def encoder(self, chat_template: bool | None, date: datetime.date) -> PromptEncoder:
         """It looks for no pictures of its own, but is shown the policy's, and fits them within the same limits."""
         vision = self.run.vision.model_copy(update={"image_columns": (), "video_columns": ()})
-        kwargs, limit = self.config.chat_template_kwargs, self.run.data.max_prompt_tokens
+        kwargs = self.config.chat_template_kwargs
+        limit = self.run.data.max_prompt_tokens
         with error_prefix(f"{self.key}.path"):
             return PromptEncoder(
                 self.saved, chat_template, template_kwargs=kwargs, key=self.key, vision=vision, limit=limit, date=date
@@ -136,7 +138,8 @@ class RewardModelSpec:
 
     def read(self, mesh: Mesh) -> Any:
         """Returns a judge's parameters in the sampler's form, and a classifier's `Weights`."""
-        saved, model = _open(self.config, self.key, weights=True), self.model
+        saved = _open(self.config, self.key, weights=True)
+        model = self.model
         weights: Any
         with error_prefix(f"{self.key}.path"):
             if self.is_judge:

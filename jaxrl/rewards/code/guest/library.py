@@ -6,7 +6,9 @@ from values import Channel, decode, encode
 
 
 def serve(execute: Callable[[str], dict]) -> None:
-    channel, objects, names = Channel(), dict[int, object](), execute("")
+    channel = Channel()
+    objects = dict[int, object]()
+    names = execute("")
 
     def refer(value: object) -> int:
         objects[id(value)] = value

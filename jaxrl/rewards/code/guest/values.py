@@ -65,7 +65,8 @@ class Channel:
     """Takes over this process's input and output, so that what the code in it reads and prints goes nowhere."""
 
     def __init__(self) -> None:
-        self._incoming, self._outgoing = os.fdopen(os.dup(0)), os.fdopen(os.dup(1), "w")
+        self._incoming = os.fdopen(os.dup(0))
+        self._outgoing = os.fdopen(os.dup(1), "w")
         nowhere = os.open(os.devnull, os.O_RDWR)
         os.dup2(nowhere, 0)
         os.dup2(nowhere, 1)
