@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.experts import median_seconds
+from jaxrl.data.batch import RolloutBatch
 from jaxrl.models.decoder import Decoder, random_params, weight_shapes
 from jaxrl.models.families import describe
 from jaxrl.models.trainable import Params, SplitParams, by_path, from_paths
 from jaxrl.rollout.config import RolloutConfig
-from jaxrl.rollout.engine import sample
+from jaxrl.rollout.engine import Engine
 from jaxrl.rollout.inference_model import InferenceModel
-from jaxrl.rollout.requests import Rollout
 from jaxrl.rollout.sampling import SamplingParams
 from jaxrl.rollout.sizes import choose_sizes
 from jaxrl.rollout.speculation import step_for
@@ -69,10 +69,10 @@ def main() -> None:
         "useless head": (InferenceModel(model, draft_tokens=drafts), useless),
     }
 
-    def decode(inference_model: InferenceModel, params: Params, config: RolloutConfig) -> Rollout:
+    def decode(inference_model: InferenceModel, params: Params, config: RolloutConfig) -> RolloutBatch:
         sizes = choose_sizes(inference_model, config, 16, mesh, device, bytes_per_device(params))
         step = step_for(inference_model, SamplingParams.of(config))
-        return sample(step, sizes, mesh, params, [list(range(16))], key=jax.random.key(0), stops=StopCriteria())
+        return Engine(step, params, mesh, StopCriteria()).generate([list(range(16))], sizes, jax.random.key(0))
 
     for rows in arguments.rows:
         config = RolloutConfig(

@@ -10,6 +10,7 @@ import numpy as np
 from benchmarks.experts import median_seconds
 from benchmarks.workloads import SMOLLM2_135M
 from jaxrl.config.memory import MemoryShape
+from jaxrl.data.batch import RolloutBatch
 from jaxrl.kernels.attention import PackedAttention
 from jaxrl.memgen.decoding import MemoryInferenceModel, MemoryStep
 from jaxrl.memgen.model import MemoryModel, MemorySpec, Submodel
@@ -18,9 +19,8 @@ from jaxrl.models.families import describe
 from jaxrl.models.trainable import Params, TrainableSpec
 from jaxrl.rollout.config import RolloutConfig
 from jaxrl.rollout.decode_step import DecodeStep
-from jaxrl.rollout.engine import sample
+from jaxrl.rollout.engine import Engine
 from jaxrl.rollout.inference_model import InferenceModel
-from jaxrl.rollout.requests import Rollout
 from jaxrl.rollout.sampling import SamplingParams
 from jaxrl.rollout.sizes import choose_sizes
 from jaxrl.rollout.stops import StopCriteria
@@ -72,9 +72,9 @@ def main() -> None:
     own = {name: params[name] for name in parameter_shapes(spec)}
     config = RolloutConfig(prompts=1, group_size=1, max_new_tokens=TOKENS, ignore_eos=True)
 
-    def decode(step: DecodeStep, params: Params) -> Rollout:
+    def decode(step: DecodeStep, params: Params) -> RolloutBatch:
         sizes = choose_sizes(step.inference_model, config, len(PROMPT), mesh, device, bytes_per_device(params))
-        return sample(step, sizes, mesh, params, [PROMPT], key=jax.random.key(0), stops=StopCriteria())
+        return Engine(step, params, mesh, StopCriteria()).generate([PROMPT], sizes, jax.random.key(0))
 
     # Every sixteenth token that this model draws is made a delimiter. Each one changes the tokens after it.
     step = MemoryStep(inference_model, SamplingParams())
@@ -83,7 +83,7 @@ def main() -> None:
     for place in places:
         params["is_delimiter"] = jax.device_put(is_delimiter.copy(), whole)
         rollout = decode(step, params)
-        is_delimiter[rollout.tokens[0, place + SENTENCE - 1]] = True
+        is_delimiter[rollout.token_ids[0, place + SENTENCE - 1]] = True
     assert rollout.turns is not None
     (turn,) = rollout.turns[0]
     assert np.flatnonzero(turn.choices["insertions"]).tolist() == places.tolist()

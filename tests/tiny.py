@@ -25,9 +25,11 @@ from jaxrl.job.job import Job
 from jaxrl.kernels.attention import PackedAttention
 from jaxrl.models.decoder import Decoder, causal_logits, random_params
 from jaxrl.models.trainable import by_path
+from jaxrl.reporting.stopwatch import Stopwatch
 from jaxrl.sharding.mesh import MeshConfig, make_mesh
+from jaxrl.training.loop import TrainLoop
 from jaxrl.training.run_folder import RunFolder
-from jaxrl.training.step import Trainer
+from jaxrl.training.step import make_algorithm
 from jaxrl.weights.lazy import LazyTensor
 from jaxrl.weights.loader import read_model
 from jaxrl.weights.mapping import checkpoint_table
@@ -163,7 +165,14 @@ def bits(tensors):
 def make_trainer(*overrides):
     config = load_config("job.yaml", overrides)
     check_for_training(config)
-    return Trainer(Job.open(config), RunFolder(config))
+    return TrainLoop(make_algorithm(Job.open(config)), RunFolder(config))
+
+
+def rollout_of(trainer):
+    """Returns the next step's batch, with its scores and advantages."""
+    algorithm, state = trainer.algorithm, trainer.state
+    batch = algorithm.score(state, algorithm.generate(state, Stopwatch()), Stopwatch())
+    return algorithm.estimate_advantages(state, batch)[0]
 
 
 def metrics_of(steps, *overrides):

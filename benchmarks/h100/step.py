@@ -13,7 +13,7 @@ from jax.stages import Compiled, Traced
 from benchmarks.h100.hlo_cost import Cost, Kernel, kernels_of
 from benchmarks.planned import PlannedJob
 from benchmarks.workloads import GROUP_SIZE, Workload
-from jaxrl.data.batch import Completions
+from jaxrl.data.batch import RolloutBatch
 from jaxrl.rollout.buckets import STEPS_PER_CALL, DecodeBucket, choose_bucket
 from jaxrl.rollout.engine import demand
 from jaxrl.rollout.requests import SingleTurnTracker
@@ -42,7 +42,7 @@ class DecodeCall(NamedTuple):
     steps: int
 
 
-def draw_completions(workload: Workload) -> Completions:
+def draw_completions(workload: Workload) -> RolloutBatch:
     """Returns a rollout with the workload's lengths, from a fixed seed."""
     rng = np.random.default_rng(0)
     shape = workload.prompts * GROUP_SIZE, workload.new_tokens
@@ -51,7 +51,7 @@ def draw_completions(workload: Workload) -> Completions:
         lengths = rng.geometric(1 / workload.stop_one_in, shape[0]).clip(max=workload.new_tokens)
     vocab = workload.shape["vocab_size"]
     prompts = rng.integers(vocab, size=(workload.prompts, workload.prompt_tokens)).tolist()
-    return Completions(prompts, rng.integers(vocab, size=shape), lengths)
+    return RolloutBatch(prompts, rng.integers(vocab, size=shape), lengths)
 
 
 def decode_calls(sizes: EngineSizes, lengths: np.ndarray) -> Iterator[DecodeCall]:
@@ -69,18 +69,18 @@ def decode_calls(sizes: EngineSizes, lengths: np.ndarray) -> Iterator[DecodeCall
         drawn += steps
 
 
-def sampling_uses(job: PlannedJob, completions: Completions) -> Iterator[Use]:
+def sampling_uses(job: PlannedJob, completions: RolloutBatch) -> Iterator[Use]:
     sizes = job.plan.sampler
     programs = job.sampler
     assert sizes
-    tracker = SingleTurnTracker(completions.prompts, sizes, StopCriteria(), 0)
+    tracker = SingleTurnTracker(completions.prompt_ids, sizes, StopCriteria(), 0)
     prefills = 0
     while tracker.can_admit:
         tracker.admit(lambda _: None, None)
         prefills += 1
     yield Use("prefill", programs.empty, 1)
     yield Use("prefill", programs.prefill, prefills)
-    calls = list(decode_calls(sizes, completions.length))
+    calls = list(decode_calls(sizes, completions.lengths))
     for bucket in sizes.buckets:
         steps = [call.steps for call in calls if call.bucket == bucket]
         checks = sum(steps) // sizes.steps_per_check
@@ -94,9 +94,9 @@ def sampling_uses(job: PlannedJob, completions: Completions) -> Iterator[Use]:
             yield Use("moves", move, count * layers, host_seconds=count * layers * LOOP_TEST_SECONDS)
 
 
-def training_uses(job: PlannedJob, completions: Completions) -> Iterator[Use]:
+def training_uses(job: PlannedJob, completions: RolloutBatch) -> Iterator[Use]:
     runner = job.runner
-    batches = list(runner.pack(completions, completions.length > 0))
+    batches = list(runner.pack(completions, completions.lengths > 0))
     for shape, update in zip(runner.sizes.shapes, job.updates, strict=True):
         targets = [(packs.first_target + packs.length).max() for packs in batches if packs.shape == shape]
         pieces = sum(math.ceil(count / runner.sizes.piece(shape)) for count in targets)
@@ -123,7 +123,7 @@ def charged(use: Use, kernels: Sequence[Kernel], steps_per_check: int = 1) -> li
 
 
 def count_step(
-    job: PlannedJob, completions: Completions, compile_program: Callable[[str, Traced], Compiled]
+    job: PlannedJob, completions: RolloutBatch, compile_program: Callable[[str, Traced], Compiled]
 ) -> dict[str, list[Kernel]]:
     """Returns the kernels of each phase. A program that the step never calls is still compiled, for its memory."""
     assert job.plan.sampler

@@ -8,13 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl.algorithms.advantages import Advantages
-from jaxrl.algorithms.filtering import Samples
 from jaxrl.config.sections import Config
+from jaxrl.data.batch import RolloutBatch
 from jaxrl.data.encoder import PromptEncoder
 from jaxrl.data.rows import text_of
 from jaxrl.reporting.groups import CompletionRecord, GroupRecord
-from jaxrl.rollout.requests import Rollout
 
 _MOST_COMPLETIONS = 8
 _MOST_TOKENS = 512
@@ -22,57 +20,54 @@ _MOST_MESSAGES = 12
 _MOST_CHARACTERS = 2000
 
 
-def group_records(
-    samples: Samples, estimate: Advantages, config: Config, encoder: PromptEncoder
-) -> list[dict[str, Any]]:
-    """Returns the lines for `groups.jsonl`. Groups that teach something come first."""
-    rollout = samples.rollout
-    scores = samples.scores
-    mask = estimate.mask
-    advantages = np.where(mask, estimate.advantages, 0).sum(1) / np.maximum(mask.sum(1), 1)
+def group_records(batch: RolloutBatch, step: int, config: Config, encoder: PromptEncoder) -> list[dict[str, Any]]:
+    """Returns the lines for `groups.jsonl`. Groups that have an advantage come first."""
+    scores = batch.scores
+    mask = batch.loss_mask
+    advantages = np.where(mask, batch.advantages, 0).sum(1) / np.maximum(mask.sum(1), 1)
 
     def completion(episode: int, count: int) -> CompletionRecord:
         return CompletionRecord(
-            pieces=list(_pieces(rollout, episode, encoder)),
+            pieces=list(_pieces(batch, episode, encoder)),
             count=count,
             reward=_finite(scores.total[episode]),
             rewards={label: float(part[episode]) for label, part in scores.parts.items() if np.isfinite(part[episode])},
             advantage=_finite(advantages[episode]),
-            length=int(rollout.length[episode]),
-            truncated=bool(rollout.truncated[episode]),
+            length=int(batch.lengths[episode]),
+            truncated=bool(batch.truncated[episode]),
         )
 
     def group(index: int) -> GroupRecord:
-        row = samples.rows[index]
-        episodes = samples.episodes[index]
+        row = batch.rows[index]
+        episodes = batch.episodes_by_group[index]
         alike = collections.defaultdict(list)
         for episode in episodes[np.argsort(-advantages[episodes], kind="stable")]:
-            tokens = rollout.tokens[episode, : rollout.length[episode]]
+            tokens = batch.token_ids[episode, : batch.lengths[episode]]
             alike[tokens.tobytes(), _finite(advantages[episode]), _finite(scores.total[episode])].append(episode)
         distinct = list(alike.values())
         answer = row.columns.get(config.data.answer_column)
         spread = np.linspace(0, len(distinct) - 1, min(len(distinct), _MOST_COMPLETIONS)).round().astype(int)
-        if rollout.episode_results is None:
+        if batch.episode_results is None:
             prompt = [(message["role"], text_of(message)) for message in row.messages]
             if (extra := len(prompt) - _MOST_MESSAGES) > 0:
                 prompt[1 : 1 + extra] = [("...", f"[{extra:,} more messages]")]
         else:  # An environment may write the opening itself.
-            prompt = [("", encoder.spell(rollout.prompts[episodes[0] // rollout.group_size]))]
+            prompt = [("", encoder.spell(batch.prompt_ids[episodes[0] // batch.group_size]))]
         return GroupRecord(
-            step=estimate.progress.step + 1,
+            step=step,
             prompt=[(role, _shortened(text)) for role, text in prompt],
             answer=None if answer is None else _shortened(str(answer)),
             size=len(episodes),
             completions=[completion(distinct[at][0], len(distinct[at])) for at in spread],
         )
 
-    is_idle = ~advantages[samples.episodes].any(1)
+    is_idle = ~advantages[batch.episodes_by_group].any(1)
     return [group(index).model_dump() for index in np.argsort(is_idle, kind="stable")[: config.monitoring.groups]]
 
 
-def _pieces(rollout: Rollout, episode: int, encoder: PromptEncoder) -> Iterator[tuple[str, float | None]]:
+def _pieces(batch: RolloutBatch, episode: int, encoder: PromptEncoder) -> Iterator[tuple[str, float | None]]:
     """Yields each token's text and entropy. A character of several tokens is one piece, with their sum."""
-    items = _in_order(rollout, episode)
+    items = _in_order(batch, episode)
     if (extra := len(items) - _MOST_TOKENS) > 0:
         items[_MOST_TOKENS // 2 : -_MOST_TOKENS // 2] = [f"\n[{extra:,} more tokens]\n"]
     for is_text, run in itertools.groupby(items, lambda item: isinstance(item, str)):
@@ -81,23 +76,23 @@ def _pieces(rollout: Rollout, episode: int, encoder: PromptEncoder) -> Iterator[
             continue
         places = np.fromiter(run, int)
         owed = 0.0
-        texts = encoder.spell_each(rollout.tokens[episode, places].tolist())
+        texts = encoder.spell_each(batch.token_ids[episode, places].tolist())
         texts[-1] = texts[-1] or "\N{REPLACEMENT CHARACTER}"
-        for text, entropy in zip(texts, rollout.entropy[episode, places].tolist(), strict=True):
+        for text, entropy in zip(texts, batch.entropy[episode, places].tolist(), strict=True):
             owed += entropy if math.isfinite(entropy) else 0
             if text:
                 yield text, round(max(owed, 0.0), 3)
                 owed = 0.0
 
 
-def _in_order(rollout: Rollout, episode: int) -> list[int | str]:
+def _in_order(batch: RolloutBatch, episode: int) -> list[int | str]:
     """Returns the places of an episode's tokens and, between its turns, what it was told."""
-    if rollout.episode_results is None or rollout.turns is None:
-        return list(range(rollout.length[episode]))
+    if batch.episode_results is None or batch.turns is None:
+        return list(range(batch.lengths[episode]))
     items: list[int | str] = []
     places = itertools.count()
-    turns = iter(rollout.turns[episode])
-    for message in rollout.episode_results[episode].messages:
+    turns = iter(batch.turns[episode])
+    for message in batch.episode_results[episode].messages:
         if message["role"] == "assistant":
             items += itertools.islice(places, len(next(turns).ids))
         else:

@@ -1,12 +1,12 @@
-"""Splits a rollout into minibatches, and gives each the batches that its objectives read."""
+"""Splits a batch into minibatches, and gives each the arrays that its objective reads."""
 
 import numpy as np
 from jaxtyping import Int
 
-from jaxrl.algorithms.advantages import Advantages, Signals
 from jaxrl.algorithms.objective import PolicyBatch, ValueBatch
 from jaxrl.config.sections import Config
-from jaxrl.losses.advantages import Mask, PerToken
+from jaxrl.data.batch import RolloutBatch
+from jaxrl.losses.advantages import Mask
 from jaxrl.losses.aggregation import episode_weights
 from jaxrl.losses.shaping import high_entropy_mask
 from jaxrl.workers.runner import EpisodeMask
@@ -15,16 +15,21 @@ EpisodeIndices = Int[np.ndarray, "episodes"]
 
 
 def shuffled_minibatches(config: Config, rng: np.random.Generator) -> list[EpisodeIndices]:
-    """Groups stay together as far as the sizes allow, so that their prompts are still computed once."""
+    """Returns the episodes of each minibatch, epoch after epoch.
+
+    Groups stay together as far as the sizes allow, so that their prompts are still computed once.
+    """
     rollout = config.rollout
-    algorithm = config.algorithm
     episodes = np.arange(rollout.prompts * rollout.group_size).reshape(rollout.prompts, -1)
-    orders = (rng.permuted(rng.permutation(episodes), axis=1) for _ in range(algorithm.update_epochs))
-    return [np.sort(part) for order in orders for part in order.reshape(algorithm.minibatches, -1)]
+    minibatches = []
+    for _ in range(config.algorithm.update_epochs):
+        order = rng.permuted(rng.permutation(episodes), axis=1)
+        minibatches += [np.sort(part) for part in order.reshape(config.algorithm.minibatches, -1)]
+    return minibatches
 
 
 def loss_weights(config: Config, mask: Mask, minibatch: EpisodeIndices, shards: int) -> np.ndarray:
-    """Returns a weight for every episode of the rollout; 0 outside the minibatch."""
+    """Returns each episode's weight in a minibatch's loss, by `algorithm.aggregation`; 0 outside the minibatch."""
     algorithm = config.algorithm
     weights = np.zeros(len(mask), np.float32)
     weights[minibatch] = episode_weights(
@@ -37,53 +42,59 @@ def loss_weights(config: Config, mask: Mask, minibatch: EpisodeIndices, shards: 
 
 
 def policy_batches(
-    config: Config,
-    signals: Signals,
-    estimate: Advantages,
-    sampled: tuple[PerToken, PerToken],
-    minibatches: list[EpisodeIndices],
-    shards: int = 1,
+    config: Config, batch: RolloutBatch, kl_coef: float, minibatches: list[EpisodeIndices], shards: int = 1
 ) -> list[tuple[PolicyBatch, EpisodeMask]]:
-    """`sampled` holds the sampler's log-probs and entropies."""
+    """Returns, for each minibatch, the policy loss's inputs and the episodes that have to go through the model."""
     algorithm = config.algorithm
-    mask = estimate.mask
-    (log_probs, entropy) = sampled
-    share = algorithm.high_entropy_share
-    advantages = estimate.advantages.astype(np.float32)
-    policy_mask = high_entropy_mask(entropy, mask, share) if share < 1 else mask
+    mask = batch.loss_mask
+    advantages = batch.advantages.astype(np.float32)
+    policy_mask = mask
+    if algorithm.high_entropy_share < 1:
+        policy_mask = high_entropy_mask(batch.entropy, mask, algorithm.high_entropy_share)
     # An episode with no advantage adds nothing to the policy's term but its part of the denominator.
-    has_other_terms = algorithm.has_kl_loss or algorithm.entropy_coef or not algorithm.has_built_in_loss
-    has_other_terms = has_other_terms or algorithm.balance_coef or config.draft.loss_coef
-    needs_all = has_other_terms or algorithm.early_stop_kl or algorithm.early_stop_ratio
-    matters = (mask if needs_all else policy_mask & (advantages != 0)).any(1)
+    needed_tokens = mask if _needs_every_episode(config) else policy_mask & (advantages != 0)
 
-    def batch(minibatch: EpisodeIndices) -> tuple[PolicyBatch, EpisodeMask]:
+    batches = []
+    for minibatch in minibatches:
         weight = loss_weights(config, mask, minibatch, shards)
-        wanted = matters & (weight > 0)
-        return PolicyBatch(
+        wanted = needed_tokens.any(1) & (weight > 0)
+        loss_inputs = PolicyBatch(
             mask=mask,
             policy_mask=policy_mask,
             advantages=advantages,
-            sampler_log_probs=log_probs,
-            old_log_probs=signals.old_log_probs,
-            reference_log_probs=signals.reference_log_probs if algorithm.has_kl_loss else None,
+            sampler_log_probs=batch.sampler_log_probs,
+            old_log_probs=batch.old_log_probs,
+            ref_log_probs=batch.ref_log_probs if algorithm.has_kl_loss else None,
             policy_weight=loss_weights(config, policy_mask, minibatch, shards),
-            kl_weight=weight * np.float32(estimate.progress.kl_coef),
+            kl_weight=weight * np.float32(kl_coef),
             entropy_weight=weight * np.float32(algorithm.entropy_coef) if algorithm.entropy_coef else None,
-            metric_weight=episode_weights(mask.sum(1) * wanted),
-        ), wanted
+            metric_weight=episode_weights(np.where(wanted, mask.sum(1), 0)),
+        )
+        batches.append((loss_inputs, wanted))
+    return batches
 
-    return [batch(minibatch) for minibatch in minibatches]
+
+def _needs_every_episode(config: Config) -> bool:
+    """Returns whether some term of the loss, or an early stop, reads episodes that have no advantage."""
+    algorithm = config.algorithm
+    has_regulariser = algorithm.has_kl_loss or algorithm.entropy_coef
+    has_model_loss = algorithm.balance_coef or config.draft.loss_coef
+    may_stop_early = algorithm.early_stop_kl or algorithm.early_stop_ratio
+    return bool(has_regulariser or has_model_loss or may_stop_early or not algorithm.has_built_in_loss)
 
 
 def value_batches(
-    config: Config, old_values: np.ndarray, estimate: Advantages, minibatches: list[EpisodeIndices], shards: int = 1
+    config: Config, batch: RolloutBatch, minibatches: list[EpisodeIndices], shards: int = 1
 ) -> list[tuple[ValueBatch, EpisodeMask]]:
-    padding = (0, 0), (0, old_values.shape[1] - estimate.mask.shape[1])
-    mask = np.pad(estimate.mask, padding)
-    returns = np.pad(estimate.returns.astype(np.float32), padding)
-    weights = (loss_weights(config, mask, minibatch, shards) for minibatch in minibatches)
-    return [
-        (ValueBatch(mask, old_values, returns, weight, episode_weights(mask.sum(1) * (weight > 0))), weight > 0)
-        for weight in weights
-    ]
+    """Returns the same for the critic's loss."""
+    assert batch.values is not None
+    padding = (0, 0), (0, batch.values.shape[1] - batch.loss_mask.shape[1])
+    mask = np.pad(batch.loss_mask, padding)
+    returns = np.pad(batch.returns.astype(np.float32), padding)
+    batches = []
+    for minibatch in minibatches:
+        weight = loss_weights(config, mask, minibatch, shards)
+        wanted = weight > 0
+        metric_weight = episode_weights(np.where(wanted, mask.sum(1), 0))
+        batches.append((ValueBatch(mask, batch.values, returns, weight, metric_weight), wanted))
+    return batches

@@ -28,7 +28,7 @@ class PolicyBatch(NamedTuple):
     sampler_log_probs: ArrayLike
     old_log_probs: ArrayLike | None
     """None if the weights that are differentiated are still those that sampled."""
-    reference_log_probs: ArrayLike | None
+    ref_log_probs: ArrayLike | None
     """None without a KL loss."""
     policy_weight: ArrayLike
     kl_weight: ArrayLike
@@ -81,8 +81,8 @@ class PolicyObjective:
             figures["sampler_weight"] = self.importance.weights(gap)
             per_token *= figures["sampler_weight"]
         loss = weighted_sum(per_token, batch.policy_mask, batch.policy_weight)
-        if batch.reference_log_probs is not None:
-            kl = kl_estimate(log_probs, batch.reference_log_probs, mask, self.kl_estimator)
+        if batch.ref_log_probs is not None:
+            kl = kl_estimate(log_probs, batch.ref_log_probs, mask, self.kl_estimator)
             # What is logged is the divergence of the policy that sampled, which the host has if it has `old`.
             figures |= {"kl": kl} if batch.old_log_probs is None else {}
             loss += weighted_sum(kl * tokens.ratio if self.kl_ratio_weighted else kl, mask, batch.kl_weight)

@@ -1,81 +1,88 @@
-"""Lessons from given text: supervised fine-tuning, and the pre-training loss beside any algorithm."""
+"""Prepares steps on given text: supervised fine-tuning, and the pre-training loss beside any algorithm."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 
+from jaxrl.algorithms.algorithm import Algorithm
 from jaxrl.algorithms.minibatches import loss_weights
 from jaxrl.algorithms.objective import SFTBatch, SFTObjective
-from jaxrl.data.batch import Completions
-from jaxrl.data.prompts import PromptStream
-from jaxrl.data.sft import SFTExample, stack
+from jaxrl.data.batch import RolloutBatch
+from jaxrl.data.sft import SFTExample, stack_examples
 from jaxrl.job.job import Job
-from jaxrl.losses.advantages import Mask
 from jaxrl.losses.aggregation import episode_weights
+from jaxrl.reporting.stopwatch import Stopwatch
 from jaxrl.rollout.inference_model import InferenceModel
 from jaxrl.rollout.sampling import SamplingParams
 from jaxrl.sharding.mesh import batch_shards
 from jaxrl.workers.memory_plan import example_workload, plan_memory
 from jaxrl.workers.model_set import ModelSet
 from jaxrl.workers.policy import Policy
-from jaxrl.workers.progress import Progress
+from jaxrl.workers.progress import RngStream
 from jaxrl.workers.runner import LossTerm, ModelRunner
+from jaxrl.workers.state import TrainState
 from jaxrl.workers.update import Metrics, Minibatch, TrainBatch
 
 
-class Replay(NamedTuple):
-    """Examples as a network reads them."""
+class SFTAlgorithm(Algorithm):
+    def prepare(self, state: TrainState, stopwatch: Stopwatch) -> TrainBatch:
+        job = self.job
+        progress = state.progress
+        examples, position = job.stream.take(progress.data_position, job.config.rollout.prompts)
+        batch, runner = self.read(examples.ids, progress.rng(RngStream.SHUFFLE))
+        weights = loss_weights(job.config, batch.loss_mask, np.arange(len(batch.lengths)), batch_shards(job.mesh))
+        minibatch = Minibatch([_cross_entropy(batch, runner, weights)], has_tokens=True)
 
-    runner: ModelRunner
-    completions: Completions
-    mask: Mask
-    """Their targets."""
+        metrics: Metrics = {"data/dropped": examples.dropped, "data/tokens": int(batch.loss_mask.sum())}
+        if job.config.vision.skip_unreadable:
+            metrics["data/skipped"] = examples.skipped
+        return TrainBatch(policy=[minibatch], critic=[], progress=progress.advanced(position), metrics=metrics)
 
-    def term(self, weights: np.ndarray, prefix: str = "") -> LossTerm:
-        """Returns the cross-entropy of the targets, under a weight for each example."""
-        mean = episode_weights(self.mask.sum(1))
-        batch = SFTBatch(self.mask, weights, mean)
-        return LossTerm(self.runner, SFTObjective(prefix), self.completions, batch, mean > 0)
+    def read(self, examples: Sequence[SFTExample], rng: np.random.Generator) -> tuple[RolloutBatch, ModelRunner]:
+        """Returns the examples as a batch, and a runner sized for it. MemGen draws its insertions from `rng`."""
+        return sft_batch(self.job, self.models, examples, self.job.stream.length_sample.ids)
 
 
-def replay(
+def sft_batch(
     job: Job,
     models: ModelSet,
     examples: Sequence[SFTExample],
     length_sample: Sequence[SFTExample],
     *,
     is_bare: bool = False,
-) -> Replay:
-    """A bare policy is at temperature 1, and lacks the network's own losses, which belong to a step's first term."""
+) -> tuple[RolloutBatch, ModelRunner]:
+    """Returns the examples as a batch, and a runner sized for examples like those of `length_sample`.
+
+    A bare policy is at temperature 1, and lacks the model's own losses, which belong to a minibatch's first term.
+    """
     workload = example_workload(examples, length_sample, len(examples))
-    own = models.policy
     sizes = plan_memory(job.config, models, workload, job.mesh, job.device).update
-    policy = Policy(InferenceModel(own.model), SamplingParams(), own.kernel) if is_bare else own
-    return Replay(ModelRunner(policy, sizes, job.mesh), *stack(examples, workload.completion_width))
+    policy = models.policy
+    if is_bare:
+        policy = Policy(InferenceModel(policy.model), SamplingParams(), policy.kernel)
+    return stack_examples(examples, workload.completion_width), ModelRunner(policy, sizes, job.mesh)
 
 
-def supervised_lesson(job: Job, progress: Progress, read: Callable[[Sequence[SFTExample]], Replay]) -> TrainBatch:
-    examples, position = job.stream.take(progress.data_position, job.config.rollout.prompts)
-    text = read(examples.ids)
-    term = text.term(loss_weights(job.config, text.mask, np.arange(len(text.mask)), batch_shards(job.mesh)))
-    metrics: Metrics = {"data/dropped": examples.dropped, "data/tokens": int(text.mask.sum())}
-    metrics |= {"data/skipped": examples.skipped} if job.config.vision.skip_unreadable else {}
-    return TrainBatch([Minibatch([term], has_tokens=True)], [], progress.advanced(position), metrics)
-
-
-def with_pretraining(
-    train_batch: TrainBatch, job: Job, models: ModelSet, stream: PromptStream[SFTExample]
-) -> TrainBatch:
-    """Adds to each of the policy's minibatches as many pre-training texts as it has rows."""
-    config = job.config
+def with_pretraining(train_batch: TrainBatch, job: Job, models: ModelSet) -> TrainBatch:
+    """Adds to each of the policy's minibatches as many pre-training texts as it has rows, if the job has any."""
+    stream = job.pretrain_stream
+    if stream is None:
+        return train_batch
     position = train_batch.progress.pretrain_position
-    updates = []
-    for update in train_batch.policy:
-        examples, position = stream.take(position, config.minibatch_size)
-        text = replay(job, models, examples.ids, stream.length_sample.ids, is_bare=True)
-        term = text.term(config.pretrain.coef * episode_weights(text.mask.sum(1)), "pretrain/")
-        updates.append(update._replace(terms=[*update.terms, term]))
+    minibatches = []
+    for minibatch in train_batch.policy:
+        examples, position = stream.take(position, job.config.minibatch_size)
+        batch, runner = sft_batch(job, models, examples.ids, stream.length_sample.ids, is_bare=True)
+        weights = job.config.pretrain.coef * episode_weights(batch.loss_mask.sum(1))
+        term = _cross_entropy(batch, runner, weights, metric_prefix="pretrain/")
+        minibatches.append(minibatch._replace(terms=[*minibatch.terms, term]))
     progress = dataclasses.replace(train_batch.progress, pretrain_position=position)
-    return dataclasses.replace(train_batch, policy=updates, progress=progress)
+    return dataclasses.replace(train_batch, policy=minibatches, progress=progress)
+
+
+def _cross_entropy(batch: RolloutBatch, runner: ModelRunner, weights: np.ndarray, metric_prefix: str = "") -> LossTerm:
+    """Returns the loss on the batch's targets, under a weight for each example."""
+    metric_weight = episode_weights(batch.loss_mask.sum(1))
+    loss_inputs = SFTBatch(batch.loss_mask, weights, metric_weight)
+    return LossTerm(runner, SFTObjective(metric_prefix), batch, loss_inputs, wanted=metric_weight > 0)

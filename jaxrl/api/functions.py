@@ -20,7 +20,8 @@ from jaxrl.reporting.warning_log import WarningLog
 from jaxrl.sharding.devices import Device
 from jaxrl.sharding.distributed import joined
 from jaxrl.sharding.mesh import MeshConfig, make_mesh
-from jaxrl.training.loop import Callback, train_model
+from jaxrl.training.callbacks import Callback
+from jaxrl.training.loop import train_model
 from jaxrl.weights.loader import read_model
 from jaxrl.weights.saved_model import SavedModel
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl.algorithms.sft import replay
+from jaxrl.algorithms.sft import sft_batch
 from jaxrl.data.config import Source
 from jaxrl.data.prompts import PromptBatch, encode_all
 from jaxrl.data.readers.in_memory import as_sources
@@ -14,12 +14,13 @@ from jaxrl.data.readers.sources import read_rows
 from jaxrl.data.rows import Row, Rows
 from jaxrl.data.sft import SFTEncoder, SFTExample
 from jaxrl.errors import DataError
+from jaxrl.evaluation.evaluator import serving_bytes
 from jaxrl.evaluation.results import number
 from jaxrl.inline import InlineObject
 from jaxrl.job.job import Job, as_questions
 from jaxrl.rollout.generation import Completion, TextGenerator
 from jaxrl.rollout.speculation import step_for
-from jaxrl.training.step import Trainer
+from jaxrl.training.loop import TrainLoop
 
 # The rest of `rollout` is about how a step explores, or is sized for one.
 _KEPT_IN_GENERATION = {"max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"}
@@ -51,30 +52,30 @@ def step_prompts(job: Job, prompts: Any) -> PromptBatch[list[int]]:
     return encoded
 
 
-def completions_of(trainer: Trainer, prompts: Any, seed: int, sampling: dict[str, Any]) -> list[Completion]:
-    job = trainer.job
-    policy = trainer.models.policy.for_evaluation()
+def completions_of(loop: TrainLoop, prompts: Any, seed: int, sampling: dict[str, Any]) -> list[Completion]:
+    job = loop.job
+    policy = loop.models.policy.for_evaluation()
     ids = [_prompt_ids(job, row) for row in as_rows(job, prompts)]
-    params = policy.inference_model.params(trainer.result, job.mesh)
-    return TextGenerator(trainer.models.saved["model"], job.mesh, job.encoder).complete(
+    params = policy.inference_model.params(loop.result, job.mesh)
+    return TextGenerator(loop.models.saved["model"], job.mesh, job.encoder).complete(
         lambda how: step_for(policy.inference_model, how, policy.kernel),
         params,
         ids,
         seed,
         job.config.rollout.model_dump(include=_KEPT_IN_GENERATION) | sampling,
-        reserved=trainer.bytes_while_serving,
+        reserved=serving_bytes(loop.models, loop.plan, job.mesh),
     )
 
 
-def rewards_of(trainer: Trainer, prompts: Any, completions: Sequence[str]) -> list[dict[str, Any]]:
-    job = trainer.job
-    config = trainer.job.config
+def rewards_of(loop: TrainLoop, prompts: Any, completions: Sequence[str]) -> list[dict[str, Any]]:
+    job = loop.job
+    config = loop.job.config
     ids = _completion_ids(job, rows := as_rows(job, prompts), completions)
     job.check_rewards_on(rows, needs_scores=False)
     if config.shaping.dense_rewards and max(map(len, ids)) > config.rollout.max_new_tokens:
         raise DataError("With shaping.dense_rewards, a completion cannot be longer than rollout.max_new_tokens.")
     scores = job.reward_manager(
-        list(map(job.encoder.with_decoded_images, rows)), completions, ids, trainer.reward_state
+        list(map(job.encoder.with_decoded_images, rows)), completions, ids, job.trainer_state(loop.state.progress)
     )
     return [
         {"reward": number(total), "rewards": {label: number(part[at]) for label, part in scores.parts.items()}}
@@ -82,12 +83,13 @@ def rewards_of(trainer: Trainer, prompts: Any, completions: Sequence[str]) -> li
     ]
 
 
-def log_probs_of(trainer: Trainer, prompts: Any, completions: Sequence[str]) -> list[np.ndarray]:
-    job = trainer.job
+def log_probs_of(loop: TrainLoop, prompts: Any, completions: Sequence[str]) -> list[np.ndarray]:
+    job = loop.job
     pairs = zip(rows := as_rows(job, prompts), _completion_ids(job, rows, completions), strict=True)
     examples = [SFTExample(_prompt_ids(job, row), ids, [True] * len(ids)) for row, ids in pairs]
-    runner, texts, _ = replay(job, trainer.models, examples, examples, is_bare=True)
-    return [row[:length] for row, length in zip(runner.start(trainer.result, texts)(), texts.length, strict=True)]
+    batch, runner = sft_batch(job, loop.models, examples, examples, is_bare=True)
+    log_probs = runner.compute_outputs(loop.result, batch)()
+    return [row[:length] for row, length in zip(log_probs, batch.lengths, strict=True)]
 
 
 def _prompt_ids(job: Job, row: Row) -> list[int]:

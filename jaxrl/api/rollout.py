@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxrl.algorithms.rl import Draw, Experience
 from jaxrl.api.read_only import read_only
+from jaxrl.data.batch import RolloutBatch
 from jaxrl.data.rows import Messages, text_of
+from jaxrl.data.scores import mean_score
 from jaxrl.display import facts_line, html_table
 from jaxrl.errors import ConfigError
-from jaxrl.rewards.scores import mean_score
 
 _GROUPS_SHOWN = 32
 _GROUPS_OPEN = 2
@@ -23,67 +23,67 @@ _GROUPS_OPEN = 2
 class Rollout:
     """What `Trainer.sample` returns: a group of completions for each prompt. All of it is read-only."""
 
-    _draw: Draw
+    _batch: RolloutBatch
     _step: int
     _seconds: dict[str, float]
     _owner: object
-    _experience: Experience | None = None
+    _scored_batch: RolloutBatch | None = None
 
     @property
     def prompts(self) -> list[str | Messages]:
-        return read_only([row.prompt for row in self._draw.rows])
+        return read_only([row.prompt for row in self._batch.rows])
 
     @property
     def columns(self) -> dict[str, list[Any]]:
         """The data's other columns, such as `answer`, with a value for each prompt."""
-        rows = self._draw.rows
+        rows = self._batch.rows
         return read_only({name: [row.columns.get(name) for row in rows] for name in rows[0].columns})
 
     @property
     def completions(self) -> list[list[str]]:
         """Of an episode with several turns, the last."""
-        return read_only(self._by_group(np.array(self._draw.texts, object)).tolist())
+        return read_only(self._by_group(np.array(self._batch.texts, object)).tolist())
 
     @property
     def token_ids(self) -> Int[np.ndarray, "prompts group tokens"]:
-        return self._by_group(self._draw.rollout.tokens)
+        return self._by_group(self._batch.token_ids)
 
     @property
     def mask(self) -> Bool[np.ndarray, "prompts group tokens"]:
         """The tokens that were sampled. Elsewhere the other arrays hold 0."""
-        return self._by_group(self._draw.rollout.mask)
+        return self._by_group(self._batch.mask)
 
     @property
     def log_probs(self) -> Float[np.ndarray, "prompts group tokens"]:
-        return self._by_group(self._draw.rollout.log_probs)
+        return self._by_group(self._batch.sampler_log_probs)
 
     @property
     def entropy(self) -> Float[np.ndarray, "prompts group tokens"]:
-        return self._by_group(self._draw.rollout.entropy)
+        return self._by_group(self._batch.entropy)
 
     @property
     def truncated(self) -> Bool[np.ndarray, "prompts group"]:
-        return self._by_group(self._draw.rollout.truncated)
+        return self._by_group(self._batch.truncated)
 
     @property
     def scores(self) -> Float[np.ndarray, "prompts group"]:
         """The weighted sum of the rewards; NaN for a completion that is not scored, or does not count."""
-        return self._by_group(self._scored.signals.scores)
+        return self._by_group(self._scored.rewards)
 
     @property
     def parts(self) -> dict[str, Float[np.ndarray, "prompts group"]]:
         """Each reward's own scores, before its weight."""
-        parts = self._scored.selection.kept.scores.parts
+        parts = self._scored.scores.parts
         return read_only({label: self._by_group(part) for label, part in parts.items()})
 
     @property
-    def _scored(self) -> Experience:
-        if self._experience is None:
+    def _scored(self) -> RolloutBatch:
+        if self._scored_batch is None:
             raise ConfigError("This rollout has no scores yet. Write rollout = trainer.score(rollout).")
-        return self._experience
+        return self._scored_batch
 
     def _by_group(self, array: np.ndarray) -> np.ndarray:
-        return read_only(array.reshape(len(self._draw.rows), -1, *array.shape[1:]))
+        return read_only(array.reshape(len(self._batch.rows), -1, *array.shape[1:]))
 
     def _per_token(self, advantages: Any) -> Float[np.ndarray, "episodes actions"]:
         """Checks a user's advantages, and lays them out as the update reads them."""
@@ -102,21 +102,21 @@ class Rollout:
     def __repr__(self) -> str:
         groups, size = self.truncated.shape
         facts = {"step": self._step + 1, "prompts": groups, "group": size}
-        facts["mean length"] = round(float(self._draw.rollout.length.mean()), 1)
+        facts["mean length"] = round(float(self._batch.lengths.mean()), 1)
         return facts_line(
-            "Rollout", facts | ({"mean score": f"{mean_score(self.scores):.3f}"} if self._experience else {})
+            "Rollout", facts | ({"mean score": f"{mean_score(self.scores):.3f}"} if self._scored_batch else {})
         )
 
     def _repr_html_(self) -> str:
-        hidden = len(self._draw.rows) - _GROUPS_SHOWN
+        hidden = len(self._batch.rows) - _GROUPS_SHOWN
         return "".join(self._tables()) + (f"<p>And {hidden} more prompts.</p>" if hidden > 0 else "")
 
     def _tables(self) -> Iterator[str]:
-        scores = {"score": self.scores} | (self.parts if len(self.parts) > 1 else {}) if self._experience else {}
+        scores = {"score": self.scores} | (self.parts if len(self.parts) > 1 else {}) if self._scored_batch else {}
         texts = self.completions
         lengths = self.mask.sum(2)
         truncated = self.truncated
-        for group, row in enumerate(self._draw.rows[:_GROUPS_SHOWN]):
+        for group, row in enumerate(self._batch.rows[:_GROUPS_SHOWN]):
             lines = (
                 [text, f"{lengths[group, at]}{', cut off' * bool(truncated[group, at])}"]
                 + [f"{values[group, at]:.3g}" for values in scores.values()]

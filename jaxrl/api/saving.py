@@ -4,18 +4,18 @@ from pathlib import Path
 
 from jaxrl.checkpoint.export import export
 from jaxrl.errors import FolderError
-from jaxrl.training.step import Trainer
+from jaxrl.training.loop import TrainLoop
 from jaxrl.weights import buckets, folders
 from jaxrl.weights.atomic import staged
 
 _RECORD = ".jaxrl-saved.json"
 
 
-def save_result(trainer: Trainer, folder: Path) -> Path:
+def save_result(loop: TrainLoop, folder: Path) -> Path:
     """An adapter and a critic go into folders of their own, inside it."""
     if buckets.is_remote(folder):
         raise FolderError(f"save writes to this machine's disks, not to {folder}. A bucket can be the run.dir.")
-    if any(folder.resolve() == saved.folder.resolve() for saved in trainer.models.saved.values()):
+    if any(folder.resolve() == saved.folder.resolve() for saved in loop.models.saved.values()):
         raise FolderError(f"{folder} holds a model that this run starts from, and still needs. Choose another folder.")
     if not (folder / _RECORD).is_file():
         folders.require_vacant(folder)
@@ -23,7 +23,7 @@ def save_result(trainer: Trainer, folder: Path) -> Path:
         raise FolderError(f"{folder} holds {min(others)}, which save did not write. Move it, or choose another folder.")
     # Nothing of an earlier save may stay: it may have been another trainer's, with other parts.
     with staged(folder, swap=True) as staging:
-        model = export(staging, trainer.job, trainer.models, trainer.state, moves_to=folder)["trained model"]
+        model = export(staging, loop.job, loop.models, loop.state, moves_to=folder)["trained model"]
         for path in list(model.iterdir()):
             path.rename(staging / path.name)
         model.rmdir()

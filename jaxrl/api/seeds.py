@@ -7,7 +7,7 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from jaxrl.algorithms.rl import RLAlgorithm
+from jaxrl.workers.state import TrainState
 
 
 class Seeds:
@@ -38,11 +38,12 @@ def _last_stop() -> BaseException | None:
     return error if isinstance(error, KeyboardInterrupt) else None
 
 
-def seeded(parts: RLAlgorithm, seed: int) -> RLAlgorithm:
-    """Seed 0 draws what the built-in step does. Any other stands for another `run.seed`, on the same prompts."""
+def with_seed(state: TrainState, seed: int) -> TrainState:
+    """Returns a state to sample from.
+
+    Seed 0 draws what the built-in step does; others are like another `run.seed`.
+    """
     if seed == 0:
-        return parts
-    progress = parts.state.progress
-    (mixed,) = np.random.SeedSequence([progress.seed, seed % 2**64]).generate_state(1)
-    state = parts.state.replace(progress=dataclasses.replace(progress, seed=int(mixed)))
-    return dataclasses.replace(parts, state=state)
+        return state
+    (mixed,) = np.random.SeedSequence([state.progress.seed, seed % 2**64]).generate_state(1)
+    return state.replace(progress=dataclasses.replace(state.progress, seed=int(mixed)))

@@ -4,11 +4,12 @@ import contextlib
 import gc
 import logging
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import jax
 
+from jaxrl.algorithms.algorithm import Algorithm
 from jaxrl.api.offload import OffloadedState
 from jaxrl.api.seeds import Seeds
 from jaxrl.checkpoint.start import with_fixed_start
@@ -17,15 +18,14 @@ from jaxrl.config.sections import Config
 from jaxrl.errors import ConfigError, FolderError
 from jaxrl.job.job import Job
 from jaxrl.job.storage import RunStorage
-from jaxrl.reporting.stopwatch import Stopwatch
 from jaxrl.reporting.warning_log import WarningLog
 from jaxrl.sharding import multihost
 from jaxrl.sharding.devices import prepare_runtime
-from jaxrl.training.loop import Callback, Course
+from jaxrl.training.callbacks import Callback
+from jaxrl.training.loop import TrainLoop
 from jaxrl.training.run_folder import RunFolder
-from jaxrl.training.step import Trainer
+from jaxrl.training.step import make_algorithm
 from jaxrl.workers.progress import Progress
-from jaxrl.workers.update import TrainBatch
 
 logger = logging.getLogger(__name__)
 _SESSIONS = weakref.WeakSet["Session"]()
@@ -48,29 +48,25 @@ class Session:
             job = Job.open(config)
             gc.collect()  # Weights that nothing refers to any more need no moving.
             self._clear_devices()
-            self._course = Course(Trainer(job, self.folder), self.folder)
+            self.loop = TrainLoop(make_algorithm(job), self.folder)
+            """Its arrays may be used only while the session is `active`."""
             self.folder.storage.fetch_logs()
             self._left = self._mark()
         _SESSIONS.add(self)
-
-    @property
-    def trainer(self) -> Trainer:
-        """Its arrays may be used only while it is `active`."""
-        return self._course.trainer
 
     @property
     def metrics_file(self) -> Path:
         return self.folder.storage.local / "metrics.jsonl"
 
     @contextlib.contextmanager
-    def active(self) -> Iterator[Trainer]:
-        """Gives the trainer, whole and on the devices."""
+    def active(self) -> Iterator[TrainLoop]:
+        """Yields the loop, whole and on the devices."""
         if not self._users:
             self._clear_devices()
             self._restore()
         self._users += 1
         try:
-            yield self.trainer
+            yield self.loop
         except KeyboardInterrupt:
             self.seeds.restart()
             raise
@@ -79,34 +75,31 @@ class Session:
 
     @property
     def progress(self) -> Progress:
-        with contextlib.nullcontext() if self._offloaded or self._is_whole else self.active():
-            return self.trainer.state.progress
+        with contextlib.nullcontext() if self._offloaded or self.loop.state.is_whole else self.active():
+            return self.loop.state.progress
 
     @property
     def steps_left(self) -> int:
         progress = self.progress
-        return self.trainer.schedule.total_steps(progress) - progress.step
+        return self.loop.job.schedule.total_steps(progress) - progress.step
 
-    def run(
-        self, callbacks: Sequence[Callback], steps: int | None, prepare: Callable[[Stopwatch], TrainBatch] | None = None
-    ) -> None:
-        with self._training() as trainer:
+    def run(self, callbacks: Sequence[Callback], steps: int | None, algorithm: Algorithm | None = None) -> None:
+        with self._training() as loop:
             if steps and not self.steps_left:
                 raise ConfigError(
-                    f"The run has taken all its {trainer.state.step} steps (run.steps). For ten more, call extend(10)."
+                    f"The run has taken all its {loop.state.step} steps (run.steps). For ten more, call extend(10)."
                 )
-            with trainer.taught_by(prepare):
-                self._course.run(callbacks, steps)
+            loop.run(callbacks, steps, algorithm)
 
     def extend(self, steps: int) -> None:
-        with self._training() as trainer:
-            trainer.set_length(trainer.state.step + self.steps_left + steps)
+        with self._training() as loop:
+            loop.set_length(loop.state.step + self.steps_left + steps)
 
     @contextlib.contextmanager
-    def _training(self) -> Iterator[Trainer]:
+    def _training(self) -> Iterator[TrainLoop]:
         if self._is_training:
             raise ConfigError("This trainer is in the middle of a run. A callback or a reward cannot also train it.")
-        with self.active() as trainer, self.folder.locked():
+        with self.active() as loop, self.folder.locked():
             if self._mark() != self._left:
                 raise FolderError(
                     f"run.dir ({self.folder.path}) has been trained in by another trainer, or cleared, since this one "
@@ -114,7 +107,7 @@ class Session:
                 )
             self._is_training = True
             try:
-                yield trainer
+                yield loop
             finally:
                 self._is_training, self._left = False, self._mark()
 
@@ -126,22 +119,18 @@ class Session:
     def _clear_devices(self) -> None:
         """A cell that is run again builds its new trainer while the old one is still alive."""
         for other in list(_SESSIONS):
-            if other is not self and not other._users and other._offloaded is None and other._is_whole:
-                other._offloaded = OffloadedState(other.trainer.state)
+            if other is not self and not other._users and other._offloaded is None and other.loop.state.is_whole:
+                other._offloaded = OffloadedState(other.loop.state)
                 other._offloaded.leave_devices()
 
     def _restore(self) -> None:
         if self._offloaded:
-            self.trainer.state = self._offloaded.returned()
+            self.loop.state = self._offloaded.returned()
             self._offloaded = None
-        if not self._is_whole:
+        if not self.loop.state.is_whole:  # A second Ctrl-C does not wait for the optimiser.
             self.folder.checkpoints.wait()
             logger.warning("An update was cut short, so the run goes back to step %d.", self.folder.checkpoints.step)
-            old = self.trainer
-            jax.tree.map(lambda leaf: leaf.is_deleted() or leaf.delete(), old.state)
-            self._course.trainer = Trainer(old.job, self.folder, old.models)
-
-    @property
-    def _is_whole(self) -> bool:
-        """The optimiser gives up the old arrays one by one, and a second Ctrl-C does not wait for it."""
-        return not any(leaf.is_deleted() for leaf in jax.tree.leaves(self.trainer.state))
+            for array in jax.tree.leaves(self.loop.state):
+                if not array.is_deleted():
+                    array.delete()
+            self.loop.load_state()

@@ -11,11 +11,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jaxtyping import ArrayLike, Float
 
+from jaxrl.algorithms.algorithm import Algorithm
+from jaxrl.algorithms.rl import RLAlgorithm
+from jaxrl.algorithms.sft import with_pretraining
 from jaxrl.api.functions import checked_callbacks
 from jaxrl.api.prompts import as_rows, completions_of, log_probs_of, rewards_of, step_prompts
 from jaxrl.api.rollout import Rollout
 from jaxrl.api.saving import save_result
-from jaxrl.api.seeds import seeded
+from jaxrl.api.seeds import with_seed
 from jaxrl.api.session import Session
 from jaxrl.config.loading import load_config
 from jaxrl.config.sections import Config
@@ -26,8 +29,11 @@ from jaxrl.reporting import log_file
 from jaxrl.reporting.curves import plot_history
 from jaxrl.reporting.stopwatch import Stopwatch
 from jaxrl.rollout.generation import Completion
-from jaxrl.training.loop import Callback
+from jaxrl.sharding.devices import oom_hint
+from jaxrl.training.callbacks import Callback
+from jaxrl.training.step import measure_loss
 from jaxrl.weights import buckets
+from jaxrl.workers.state import TrainState
 from jaxrl.workers.update import Metrics, TrainBatch
 
 if TYPE_CHECKING:
@@ -54,7 +60,7 @@ class Trainer(ReprMixin):
 
     @property
     def config(self) -> Config:
-        return self._session.trainer.job.config
+        return self._session.loop.job.config
 
     @property
     def steps_done(self) -> int:
@@ -88,13 +94,13 @@ class Trainer(ReprMixin):
 
     def evaluate(self, prompts: Any = None) -> Metrics:
         """Returns the `eval/` metrics on `data.eval`, or on these rows. Nothing is logged."""
-        with self._session.active() as trainer:
-            job = trainer.job
+        with self._session.active() as loop:
+            job = loop.job
             if prompts is not None:
                 job = dataclasses.replace(job, eval_sets={"eval": job.eval_set(as_rows(job, prompts))})
             if not job.eval_sets:
                 raise ConfigError("There is nothing to evaluate on. Pass some rows, or set data.eval.")
-            return trainer.evaluate(job).metrics
+            return loop.evaluate(job).metrics
 
     def plot(self, *keys: str) -> "plotly.graph_objects.Figure":
         """Returns a Plotly figure of these metrics, or of the main ones."""
@@ -109,23 +115,23 @@ class Trainer(ReprMixin):
             seed: The same seed gives the same samples.
             sampling: Keys of `rollout` in place of the run's, such as `temperature=0`. `group_size` is 1 by default.
         """
-        with self._session.active() as trainer:
-            return completions_of(trainer, prompts, seed, sampling)
+        with self._session.active() as loop:
+            return completions_of(loop, prompts, seed, sampling)
 
     def score_texts(self, prompts: Any, completions: Sequence[str]) -> list[dict[str, Any]]:
         """Returns each completion's `reward`, and its parts in `rewards`. None means not scored."""
-        with self._session.active() as trainer:
-            return rewards_of(trainer, prompts, completions)
+        with self._session.active() as loop:
+            return rewards_of(loop, prompts, completions)
 
     def log_probs(self, prompts: Any, completions: Sequence[str]) -> list[Float[np.ndarray, "tokens"]]:
         """Returns the log-prob at temperature 1 of each completion's tokens, and of a stop token after them."""
-        with self._session.active() as trainer:
-            return log_probs_of(trainer, prompts, completions)
+        with self._session.active() as loop:
+            return log_probs_of(loop, prompts, completions)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Writes the model as it is now to a Hugging Face folder: a new one, or one that only `save` has written to."""
-        with self._session.active() as trainer:
-            return save_result(trainer, buckets.as_path(os.fspath(path)))
+        with self._session.active() as loop:
+            return save_result(loop, buckets.as_path(os.fspath(path)))
 
     def sample(self, prompts: Any = None, *, seed: int | None = None) -> Rollout:
         """Samples the next step's completions, for the data's next prompts or for `rollout.prompts` given ones.
@@ -134,36 +140,37 @@ class Trainer(ReprMixin):
             seed: Within a step, the same seed gives the same completions, and 0 those of the built-in step. By default
                 a step's calls on the same prompts take 0, 1, 2 and so on.
         """
-        if self.config.algorithm.is_supervised:
-            raise ConfigError("algorithm.name is sft, which samples nothing. Use step, train or generate.")
+        algorithm = self._rl_algorithm()
         if not isinstance(seed, int | np.integer | None):
             raise ConfigError(f"seed is {seed!r}; it should be a whole number.")
         stopwatch = Stopwatch()
-        with self._session.active() as trainer, stopwatch("time/step"):
-            given = None if prompts is None else step_prompts(trainer.job, prompts)
+        with self._session.active() as loop, stopwatch("time/step"):
+            given = None if prompts is None else step_prompts(loop.job, prompts)
             if seed is None:
-                seed = self._session.seeds.take(trainer.state.step, given and tuple(map(tuple, given.ids)))
-            draw = seeded(trainer.explore(stopwatch), int(seed)).sample(given)
-        return Rollout(draw, self.steps_done, stopwatch.seconds, self._token)
+                seed = self._session.seeds.take(loop.state.step, given and tuple(map(tuple, given.ids)))
+            batch = algorithm.generate(with_seed(loop.state, int(seed)), stopwatch, given)
+        return Rollout(batch, self.steps_done, stopwatch.seconds, self._token)
 
     def score(self, rollout: Rollout) -> Rollout:
         """Returns the rollout with its `scores`. Any reference, teacher or critic reads it now too."""
-        with self._session.active() as trainer:
+        with self._session.active() as loop:
             stopwatch = Stopwatch(self._current(rollout)._seconds)
             with stopwatch("time/step"):
-                experience = trainer.explore(stopwatch).score(rollout._draw)
-        return dataclasses.replace(rollout, _experience=experience, _seconds=stopwatch.seconds)
+                batch = self._rl_algorithm().score(loop.state, rollout._batch, stopwatch)
+        return dataclasses.replace(rollout, _scored_batch=batch, _seconds=stopwatch.seconds)
 
     def advantages(self, rollout: Rollout) -> Float[np.ndarray, "prompts group tokens"]:
         """Returns the advantages that the config gives a scored rollout."""
-        with self._session.active() as trainer:
-            estimate = trainer.explore(Stopwatch()).advantages(self._current(rollout)._scored)
-        return rollout._by_group(estimate.advantages).copy()
+        with self._session.active() as loop:
+            scored = self._current(rollout)._scored
+            batch, _ = self._rl_algorithm().estimate_advantages(loop.state, scored)
+        return rollout._by_group(batch.advantages).copy()
 
     def loss(self, rollout: Rollout, advantages: ArrayLike, *, loss: Callable[..., Any] | None = None) -> Metrics:
         """Returns `loss`, `grad_norm` and the like as `update` would find them, but leaves the weights as they are."""
-        with self._session.active() as trainer:
-            return trainer.measure(self._train_batch(rollout, advantages, loss))
+        with self._session.active() as loop, oom_hint("updating", loop.plan.update_advice):
+            train_batch = self._train_batch(rollout, advantages, loss)
+            return measure_loss(loop.state, with_pretraining(train_batch, loop.job, loop.models))
 
     def update(self, rollout: Rollout, advantages: ArrayLike, *, loss: Callable[..., Any] | None = None) -> Metrics:
         """Learns from a scored rollout. That ends the step, which is logged, evaluated and saved like any other.
@@ -175,32 +182,33 @@ class Trainer(ReprMixin):
         stopwatch = Stopwatch(self._current(rollout)._seconds)
         with stopwatch("time/step"):
             train_batch = self._train_batch(rollout, advantages, loss)
+        loop = self._session.loop
+        return self._step(_PreparedStep(loop.job, loop.models, train_batch, stopwatch.seconds))
 
-        def prepare(own: Stopwatch) -> TrainBatch:
-            own.seconds.update(stopwatch.seconds)
-            return train_batch
-
-        return self._step(prepare)
+    def _rl_algorithm(self) -> RLAlgorithm:
+        algorithm = self._session.loop.algorithm
+        if not isinstance(algorithm, RLAlgorithm):
+            raise ConfigError("algorithm.name is sft, which samples nothing. Use step, train or generate.")
+        return algorithm
 
     def _train_batch(self, rollout: Rollout, advantages: ArrayLike, loss: Callable[..., Any] | None) -> TrainBatch:
-        with self._session.active() as trainer:
-            parts = trainer.explore(Stopwatch())
-            experience = self._current(rollout)._scored
+        with self._session.active() as loop:
+            scored = self._current(rollout)._scored
+            algorithm = self._rl_algorithm()
             # The mask, the critic's targets and the running statistics are the config's either way.
-            estimate = parts.advantages(experience)
-            own = np.where(estimate.mask, rollout._per_token(advantages), 0.0)
-            if not np.isfinite(own).all():
+            batch, progress = algorithm.estimate_advantages(loop.state, scored)
+            per_token = np.where(batch.loss_mask, rollout._per_token(advantages), 0.0)
+            if not np.isfinite(per_token).all():
                 raise ConfigError("advantages holds NaN or an infinity. A NaN among the scores means not scored.")
             if loss is not None:
-                config, custom_loss = with_custom_loss(parts.job.config, loss)
-                parts = dataclasses.replace(
-                    parts, job=dataclasses.replace(parts.job, config=config, custom_loss=custom_loss)
-                )
-            return trainer.train_batch(parts, experience, dataclasses.replace(estimate, advantages=own))
+                config, custom_loss = with_custom_loss(loop.job.config, loss)
+                job = dataclasses.replace(loop.job, config=config, custom_loss=custom_loss)
+                algorithm = dataclasses.replace(algorithm, job=job)
+            return algorithm.make_train_batch(dataclasses.replace(batch, advantages=per_token), progress)
 
-    def _step(self, prepare: Callable[[Stopwatch], TrainBatch] | None) -> Metrics:
+    def _step(self, algorithm: Algorithm | None) -> Metrics:
         lines: list[Metrics] = []
-        self._session.run([lines.append], 1, prepare)
+        self._session.run([lines.append], 1, algorithm)
         return lines[0]
 
     def _current(self, rollout: Rollout) -> Rollout:
@@ -214,17 +222,29 @@ class Trainer(ReprMixin):
         return rollout
 
     def _facts(self) -> Mapping[str, Any]:
-        trainer = self._session.trainer
+        loop = self._session.loop
         config = self.config
         return {
             "model": config.model.path,
-            **trainer.models.policy.model.facts(),
+            **loop.models.policy.model.facts(),
             "algorithm": config.algorithm.name,
             "rewards": ", ".join(reward.label for reward in config.rewards),
-            "rows": f"{len(trainer.job.stream.rows):,}",
+            "rows": f"{len(loop.job.stream.rows):,}",
             "step": f"{self.steps_done} of {self.steps_done + self.steps_left}",
             "folder": config.run.dir,
         }
+
+
+@dataclasses.dataclass(frozen=True)
+class _PreparedStep(Algorithm):
+    """Hands the loop a batch that the user's own calls have prepared, and the time that those took."""
+
+    batch: TrainBatch
+    seconds: dict[str, float]
+
+    def prepare(self, state: TrainState, stopwatch: Stopwatch) -> TrainBatch:
+        stopwatch.seconds.update(self.seconds)
+        return self.batch
 
 
 def _with_own_folder(config: Config) -> Config:

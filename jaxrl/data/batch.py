@@ -1,4 +1,4 @@
-"""Token ids to learn from: prompts, each with a group of completions."""
+"""Defines `RolloutBatch`, the one record that a step's data travels in."""
 
 import dataclasses
 import functools
@@ -7,57 +7,168 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 
 from jaxrl.data.packing import CompletionSegments, PromptGroup, plain_completion
+from jaxrl.data.rows import Row
+from jaxrl.data.scores import Scores
 from jaxrl.data.turns import segments_of
 
+PerToken = Float[np.ndarray, "episodes actions"]
 
-@dataclasses.dataclass(frozen=True)
-class Completions:
-    """Group after group, in the order of their prompts. Past its length, a row holds zeros."""
 
-    prompts: Sequence[Sequence[int]]
-    tokens: Int[np.ndarray, "episodes actions"]
-    length: Int[np.ndarray, "episodes"]
-    routing: np.ndarray | None = dataclasses.field(default=None, kw_only=True)
-    """For each episode, an array `[positions, mixtures, k]` of the experts that the sampler used."""
-    turns: np.ndarray | None = dataclasses.field(default=None, kw_only=True)
+def _empty() -> np.ndarray:
+    return np.empty(0)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class RolloutBatch:
+    """Prompts, each with a group of completions, and all that is known of them so far. It lives on the host.
+
+    An episode is one completion, or several turns with an environment. Arrays have a row for each episode, group after
+    group, and zeros past an episode's length. Each stage of a step returns a copy with more fields. Until then an array
+    is empty; one that is None does not apply to this job.
+    """
+
+    prompt_ids: Sequence[Sequence[int]]
+    token_ids: Int[np.ndarray, "episodes actions"]
+    """The tokens that the policy wrote, in all its turns."""
+    lengths: Int[np.ndarray, "episodes"]
+    _: dataclasses.KW_ONLY
+
+    # From the data.
+    rows: Sequence[Row] = ()
+    """One for each prompt."""
+    data_position: int = 0
+    """How many rows of the stream have been drawn, these included."""
+    dropped: int = 0
+    """How many rows were passed over as too long."""
+    skipped: int = 0
+    """How many rows were passed over as unreadable."""
+
+    # From generation.
+    texts: Sequence[str] = ()
+    """Each episode's last reply."""
+    truncated: Bool[np.ndarray, "episodes"] = dataclasses.field(default_factory=_empty)
+    """Whether the last turn reached the limit without a stop token."""
+    sampler_log_probs: PerToken = dataclasses.field(default_factory=_empty)
+    entropy: PerToken = dataclasses.field(default_factory=_empty)
+    draft_counts: Int[np.ndarray, "episodes 2"] = dataclasses.field(default_factory=_empty)
+    """How many tokens speculative decoding drafted, and how many of those it kept."""
+    routing: np.ndarray | None = None
+    """For each episode, an array `[positions, layers, k]` of the experts that the engine used."""
+    turns: np.ndarray | None = None
     """For each episode, a list of `Turn`, if its tokens do not simply follow the prompt."""
+    episode_results: np.ndarray | None = None
+    """For each episode with an environment, its `EpisodeResult`."""
+
+    # From scoring.
+    scores: Scores = dataclasses.field(default_factory=lambda: Scores(_empty()))
+    valid: Bool[np.ndarray, "episodes"] = dataclasses.field(default_factory=_empty)
+    """False for groups that tie, and that dynamic sampling keeps only to fill the batch."""
+
+    # From the forward passes.
+    old_log_probs: PerToken | None = None
+    """None if the update's own forward pass can give them."""
+    ref_log_probs: PerToken | None = None
+    teacher_log_probs: PerToken | None = None
+    values: Float[np.ndarray, "episodes _"] | None = None
+    """The critic's. To bootstrap, one more column holds the value after the last token."""
+
+    # From the advantage estimator. SFT sets `loss_mask` when it reads its text.
+    loss_mask: Bool[np.ndarray, "episodes actions"] = dataclasses.field(default_factory=_empty)
+    advantages: PerToken = dataclasses.field(default_factory=_empty)
+    returns: PerToken = dataclasses.field(default_factory=_empty)
+    """With a critic, in the units that it predicts."""
+
+    metrics: dict[str, float] = dataclasses.field(default_factory=dict)
+    """What the stages have measured."""
 
     @property
     def group_size(self) -> int:
-        return len(self.length) // len(self.prompts)
+        return len(self.lengths) // len(self.prompt_ids)
+
+    @property
+    def episodes_by_group(self) -> Int[np.ndarray, "prompts group"]:
+        return np.arange(len(self.lengths)).reshape(len(self.prompt_ids), -1)
 
     @property
     def mask(self) -> Bool[np.ndarray, "episodes actions"]:
-        return np.arange(self.tokens.shape[1]) < self.length[:, None]
-
-    @functools.cached_property
-    def completions(self) -> list[list[int]]:
-        return [row[:length].tolist() for row, length in zip(self.tokens, self.length, strict=True)]
+        """The places in `token_ids` that hold a token."""
+        return np.arange(self.token_ids.shape[1]) < self.lengths[:, None]
 
     @property
-    def last_turns(self) -> list[list[int]]:
-        return self.completions if self.turns is None else [turns[-1].ids for turns in self.turns]
+    def is_scored(self) -> bool:
+        return self.scores.total.size > 0
 
     @property
-    def longest_turns(self) -> Int[np.ndarray, "episodes"]:
-        return self.length if self.turns is None else np.array([max(len(it.ids) for it in one) for one in self.turns])
+    def rewards(self) -> Float[np.ndarray, "episodes"]:
+        """Each episode's total score; NaN where it is not scored or not `valid`."""
+        return np.where(self.valid, self.scores.total, np.nan)
 
     @functools.cached_property
-    def replayed(self) -> list[CompletionSegments]:
-        """Each episode as a pass reads it."""
+    def completion_ids(self) -> list[list[int]]:
+        return [row[:length].tolist() for row, length in zip(self.token_ids, self.lengths, strict=True)]
+
+    @property
+    def last_turn_ids(self) -> list[list[int]]:
         if self.turns is None:
-            return list(map(plain_completion, self.completions))
-        return [segments_of(it, len(self.prompts[at // self.group_size])) for at, it in enumerate(self.turns)]
+            return self.completion_ids
+        return [turns[-1].ids for turns in self.turns]
 
-    def groups(self, wanted: Bool[np.ndarray, "episodes"]) -> list[PromptGroup]:
-        episodes = np.arange(len(self.length)).reshape(-1, self.group_size)
+    @functools.cached_property
+    def segments(self) -> list[CompletionSegments]:
+        """Each episode as a forward pass reads it."""
+        if self.turns is None:
+            return list(map(plain_completion, self.completion_ids))
+        prompt_lengths = np.repeat(list(map(len, self.prompt_ids)), self.group_size).tolist()
+        return list(map(segments_of, self.turns, prompt_lengths))
+
+    def prompt_groups(self, wanted: Bool[np.ndarray, "episodes"]) -> list[PromptGroup]:
+        """Returns each prompt with its `wanted` episodes, ready to be packed."""
         return [
-            PromptGroup(prompt, {episode: self.replayed[episode] for episode in group if wanted[episode]})
-            for prompt, group in zip(self.prompts, episodes.tolist(), strict=True)
+            PromptGroup(prompt, {episode: self.segments[episode] for episode in group if wanted[episode]})
+            for prompt, group in zip(self.prompt_ids, self.episodes_by_group.tolist(), strict=True)
         ]
+
+    def with_metrics(self, metrics: dict[str, float]) -> "RolloutBatch":
+        return dataclasses.replace(self, metrics=self.metrics | metrics)
+
+    def take(self, episodes: Int[np.ndarray, "prompts group"]) -> "RolloutBatch":
+        """Returns a batch of these episodes. Each row of `episodes` becomes a group, and has to come from one."""
+        groups = episodes[:, 0] // self.group_size
+        chosen = episodes.ravel()
+        fields: dict[str, Any] = {name: array[chosen] for name, array in self._arrays().items()}
+        fields["prompt_ids"] = [self.prompt_ids[group] for group in groups]
+        if self.rows:
+            fields["rows"] = [self.rows[group] for group in groups]
+        if self.texts:
+            fields["texts"] = [self.texts[episode] for episode in chosen]
+        if self.is_scored:
+            fields["scores"] = self.scores.take(chosen)
+        return dataclasses.replace(self, **fields)
+
+    @staticmethod
+    def concat(batches: Sequence["RolloutBatch"]) -> "RolloutBatch":
+        """Joins batches that are at the same stage, and follow each other in the data."""
+        width = max(batch.token_ids.shape[1] for batch in batches)
+        fields: dict[str, Any] = {}
+        for name in batches[0]._arrays():
+            arrays = [getattr(batch, name) for batch in batches]
+            fields[name] = np.concatenate(arrays if name == "draft_counts" else pad_to_width(arrays, width))
+        for name in ("prompt_ids", "rows", "texts"):
+            fields[name] = [item for batch in batches for item in getattr(batch, name)]
+        for name in ("dropped", "skipped"):
+            fields[name] = sum(getattr(batch, name) for batch in batches)
+        if batches[0].is_scored:
+            fields["scores"] = Scores.concat([batch.scores for batch in batches])
+        return RolloutBatch(**fields, data_position=batches[-1].data_position)
+
+    def _arrays(self) -> dict[str, np.ndarray]:
+        """Returns the fields that have a row for each episode, and are filled."""
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        del values["prompt_ids"]
+        return {name: value for name, value in values.items() if isinstance(value, np.ndarray) and value.size}
 
 
 def pad_to_width(arrays: Any, width: int) -> Any:

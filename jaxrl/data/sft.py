@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from jaxtyping import Bool
 
-from jaxrl.data.batch import Completions
+from jaxrl.data.batch import RolloutBatch
 from jaxrl.data.encoder import PromptEncoder
 from jaxrl.data.rows import Messages, Row, as_messages, checked_messages, text_of
 from jaxrl.data.tool_calls import calls_in
@@ -44,15 +43,15 @@ class SFTExample:
         return len(self.context) + len(self.rest)
 
 
-def stack(examples: Sequence[SFTExample], width: int) -> tuple[Completions, Bool[np.ndarray, "episodes actions"]]:
-    """Returns the examples as groups of one, and the mask of their targets."""
+def stack_examples(examples: Sequence[SFTExample], width: int) -> RolloutBatch:
+    """Returns the examples as groups of one, with their targets as the `loss_mask`."""
     tokens = np.zeros((len(examples), width), np.int32)
     mask = np.zeros((len(examples), width), bool)
     for row, example in enumerate(examples):
         tokens[row, : len(example.rest)] = example.rest
         mask[row, : len(example.rest)] = example.is_target
     length = np.array([len(example.rest) for example in examples])
-    return Completions([example.context for example in examples], tokens, length), mask
+    return RolloutBatch([example.context for example in examples], tokens, length, loss_mask=mask)
 
 
 def document(row: Row, encoder: PromptEncoder, max_tokens: int) -> SFTExample:

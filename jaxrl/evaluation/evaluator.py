@@ -9,27 +9,28 @@ from pathlib import Path
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxrl.config.memory import MemoryConfig
 from jaxrl.config.sections import Config
 from jaxrl.credentials import as_stored
+from jaxrl.data.batch import RolloutBatch
 from jaxrl.data.datasets import DataSets
 from jaxrl.data.rows import Row
+from jaxrl.data.scores import Scores
 from jaxrl.errors import ConfigError, FolderError, error_prefix
-from jaxrl.evaluation.results import Answers, EvalResult
+from jaxrl.evaluation.results import EvalResult
 from jaxrl.job.job import EvaluationJob, open_evaluation
 from jaxrl.job.storage import RunStorage
 from jaxrl.models.decoder import Decoder, Params
+from jaxrl.models.trainable import SplitParams
 from jaxrl.reporting import console
 from jaxrl.reporting.estimates import with_failures
-from jaxrl.rewards.config import RewardConfig
-from jaxrl.rewards.correctness import CHECKERS
 from jaxrl.rewards.reward import TrainerState
-from jaxrl.rewards.scores import Scores
+from jaxrl.rewards.scores import with_forfeits
 from jaxrl.rollout.config import RolloutConfig
-from jaxrl.rollout.episodes import Player, last_replies
+from jaxrl.rollout.engine import Engine
 from jaxrl.rollout.inference_model import InferenceModel
-from jaxrl.rollout.requests import Rollout
 from jaxrl.rollout.sampling import SamplingParams
 from jaxrl.rollout.sizes import EngineSizes, bucket_length, choose_sizes
 from jaxrl.rollout.vision_runner import tower_work_bytes
@@ -38,89 +39,89 @@ from jaxrl.sharding.compilation import on_long_wait
 from jaxrl.sharding.rules import bytes_per_device
 from jaxrl.weights import folders, hub
 from jaxrl.weights.loader import read_model
-from jaxrl.workers.model_set import choose_kernels, open_model
+from jaxrl.workers.memory_plan import MemoryPlan
+from jaxrl.workers.model_set import ModelSet, choose_kernels, open_model
 from jaxrl.workers.policy import Policy
 from jaxrl.workers.reward_models.spec import open_reward_models
 
 logger = logging.getLogger(__name__)
 
 
-def evaluate_policy(
-    job: EvaluationJob, policy: Policy, params: Params, state: TrainerState, reserved: int
+def evaluate_weights(
+    job: EvaluationJob, models: ModelSet, weights: SplitParams, trainer_state: TrainerState, reserved: int
 ) -> EvalResult:
-    """`params` are the sampler's copy, and `reserved` is the memory in use on each device, that copy included."""
+    """Evaluates a run's policy with these weights. `reserved` is the memory in use on each device meanwhile."""
+    policy = models.policy.for_evaluation()
+    return evaluate_policy(job, policy, policy.inference_model.params(weights, job.mesh), trainer_state, reserved)
+
+
+def serving_bytes(models: ModelSet, plan: MemoryPlan, mesh: Mesh) -> int:
+    """Returns what each device holds while a run's result is sampled from."""
+    engine_copy = models.policy.for_evaluation().inference_model.copied_bytes(mesh)
+    return sum(plan.always.values()) + plan.always["average"] + engine_copy
+
+
+def evaluate_policy(
+    job: EvaluationJob, policy: Policy, params: Params, trainer_state: TrainerState, reserved: int
+) -> EvalResult:
+    """Answers and scores all sets. `params` are the engine's copy, which `reserved` includes."""
     config = job.config
     rows = [row for prompts in job.eval_sets.values() for row in prompts.rows]
-    unanswered = [job.reward_manager.recipe(row) for prompts in job.eval_sets.values() for row in prompts.left_out]
+    left_out = [job.reward_manager.recipe(row) for prompts in job.eval_sets.values() for row in prompts.left_out]
 
-    def answer(settings: RolloutConfig) -> Answers:
-        rollout = _complete(job, rows, policy, params, settings, reserved)
-        texts = last_replies(job, rollout)
-        scores = _score(job, rows, texts, rollout, state)
-        scores = scores.with_forfeits(rollout.episode_results, config.scoring.total_of_nothing)
-        scores = scores.with_unscored([recipe for recipe in unanswered for _ in range(settings.group_size)])
-        return Answers(texts, rollout, scores, *_accuracy(scores, config))
+    def answer(settings: RolloutConfig) -> RolloutBatch:
+        batch = _generate(job, rows, policy, params, settings, reserved)
+        scores = _score(job, batch, trainer_state)
+        scores = with_forfeits(scores, batch.episode_results, config.scoring.total_of_nothing)
+        return dataclasses.replace(batch, scores=scores)
 
     greedy = answer(config.eval_rollout(greedy=True))
     sampled = answer(config.eval_rollout(greedy=False)) if config.evaluation.samples else None
-    return EvalResult(job.eval_sets, rows, config.data.answer_column, greedy, sampled, config.scoring.total_of_nothing)
+    return EvalResult(config, job.eval_sets, left_out, greedy, sampled)
 
 
-def _accuracy(scores: Scores, config: Config) -> tuple[np.ndarray, np.ndarray]:
-    """A reward that was only guessed to judge correctness is not believed once it scores outside 0 to 1."""
-
-    def is_believed(reward: RewardConfig) -> bool:
-        part = scores.parts[reward.label]
-        is_known = reward.name in CHECKERS or reward.label == config.eval_reward or config.run.keeps_most_accurate
-        return is_known or not ((part < 0) | (part > 1)).any()
-
-    values, is_judged = scores.correctness(config.rewards, config.eval_reward)
-    _, has_believed = scores.correctness(list(filter(is_believed, config.rewards)), config.eval_reward)
-    is_judged &= has_believed
-    return np.where(is_judged, values, np.nan), is_judged
-
-
-def _score(job: EvaluationJob, rows: list[Row], texts: list[str], rollout: Rollout, state: TrainerState) -> Scores:
-    """Rewards get images decoded, so of rows that may have any they get as many at once as in a step."""
-    size = rollout.group_size
-    at_once = job.config.rollout.prompts if job.encoder.sees else len(rows)
-
-    def score_from(start: int) -> Scores:
-        shown = [
-            row for row in map(job.encoder.with_decoded_images, rows[start : start + at_once]) for _ in range(size)
-        ]
-        episodes = slice(start * size, start * size + len(shown))
-        episode_results = None if rollout.episode_results is None else rollout.episode_results[episodes]
-        return job.reward_manager(shown, texts[episodes], rollout.last_turns[episodes], state, episode_results)
-
-    return Scores.join(list(map(score_from, range(0, len(rows), at_once))))
+def _score(job: EvaluationJob, batch: RolloutBatch, trainer_state: TrainerState) -> Scores:
+    """Scores the batch in parts. Rewards may decode images, so they get no more such rows at once than in a step."""
+    rows_at_once = job.config.rollout.prompts if job.encoder.sees else len(batch.rows)
+    last_turn_ids = batch.last_turn_ids
+    parts = []
+    for start in range(0, len(batch.rows), rows_at_once):
+        decoded_rows = map(job.encoder.with_decoded_images, batch.rows[start : start + rows_at_once])
+        rows = [row for row in decoded_rows for _ in range(batch.group_size)]
+        episodes = slice(start * batch.group_size, start * batch.group_size + len(rows))
+        results = None if batch.episode_results is None else batch.episode_results[episodes]
+        parts.append(job.reward_manager(rows, batch.texts[episodes], last_turn_ids[episodes], trainer_state, results))
+        del rows  # Their images make room for the next part's.
+    return Scores.concat(parts)
 
 
-def _complete(
+def _generate(
     job: EvaluationJob, rows: list[Row], policy: Policy, params: Params, settings: RolloutConfig, reserved: int
-) -> Rollout:
-    """All sets go through the sampler together, so that it is compiled once and its slots stay full."""
+) -> RolloutBatch:
+    """Sends all sets through the engine together, so that it is compiled once and its slots stay full."""
     config = job.config
-    prompts = [ids for one in job.eval_sets.values() for ids in one.ids]
+    prompt_ids = [ids for prompts in job.eval_sets.values() for ids in prompts.ids]
     # No more environments are open at once than in a step.
-    in_a_step = max(config.rollout.prompts * config.sampled.group_size // settings.group_size, 1)
-    at_once = min(in_a_step, len(rows)) if job.environments else len(rows)
-    settings = settings.model_copy(update={"prompts": at_once})
-    usual = max(map(len, prompts))
+    rows_in_a_step = max(config.rollout.prompts * config.sampled.group_size // settings.group_size, 1)
+    rows_at_once = min(rows_in_a_step, len(rows)) if job.environments else len(rows)
+    settings = settings.model_copy(update={"prompts": rows_at_once})
+    longest_prompt = max(map(len, prompt_ids))
 
-    def sizes(prompts: Sequence[Sequence[int]]) -> EngineSizes:
-        width = bucket_length(max(map(len, prompts)), usual)
+    def sizes_for(prompts: Sequence[Sequence[int]]) -> EngineSizes:
+        width = bucket_length(max(map(len, prompts)), longest_prompt)
         context = config.longest_context(settings)
         tower = tower_work_bytes(policy.model, width, job.mesh, job.device.is_cpu, backward=False)
         return choose_sizes(policy.inference_model, settings, width, job.mesh, job.device, reserved + tower, context)
 
-    play = Player(
-        job, settings, dataclasses.replace(policy, sampling=SamplingParams.of(settings)).decode_step, params, sizes
-    )
-    # The same keys at every step, so that two evaluations differ only by their weights.
-    key = jax.random.key(config.run.seed)
-    parts = [slice(at, at + at_once) for at in range(0, len(rows), at_once)]
-    return Rollout.join([play(rows[part], prompts[part], jax.random.fold_in(key, part.start)) for part in parts])
+    step = dataclasses.replace(policy, sampling=SamplingParams.of(settings)).decode_step
+    engine = Engine(step, params, job.mesh, job.stops)
+    batches = []
+    for start in range(0, len(rows), rows_at_once):
+        part = slice(start, start + rows_at_once)
+        # The same keys at every step, so that two evaluations differ only by their weights.
+        key = jax.random.fold_in(jax.random.key(config.run.seed), start)
+        batches.append(job.generate(engine, settings, rows[part], prompt_ids[part], key, sizes_for))
+    return RolloutBatch.concat(batches)
 
 
 def _load_model(job: EvaluationJob) -> tuple[Policy, Params]:
@@ -211,11 +212,11 @@ def _write(
 def write_conversations(evaluation: EvalResult, folder: Path) -> bool:
     """Writes the greedy episodes in MemGen's layout. Returns whether there are any, which takes an environment."""
     answers = evaluation.greedy
-    if answers.rollout.episode_results is None:
+    if answers.episode_results is None:
         return False
     lines = ["Evaluation Results", ""]
-    scores = with_failures(answers.score)
-    for episode_result, score in zip(answers.rollout.episode_results, scores, strict=False):
+    scores = with_failures(evaluation.greedy_grades.score)
+    for episode_result, score in zip(answers.episode_results, scores, strict=False):
         lines += ["Conversation:", episode_result.transcript, f"Reward: {score:.4f}", "-" * 40]
     lines += ["", "Final Results", "=" * 40, f"Average Reward: {scores.mean():.4f}", ""]
     (folder / "conversations.txt").write_text("\n".join(lines), encoding="utf-8", errors="backslashreplace")

@@ -5,63 +5,53 @@ import dataclasses
 import functools
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool
 
+from jaxrl.config.sections import Config
+from jaxrl.data.batch import RolloutBatch
 from jaxrl.data.prompts import PromptBatch
 from jaxrl.data.rows import Row, text_of
+from jaxrl.evaluation.grades import Grades, grade
 from jaxrl.reporting import console
 from jaxrl.reporting.estimates import mean_and_error, pass_at, with_failures
-from jaxrl.rewards.scores import Scores
 from jaxrl.rollout.episodes import episode_metrics
-from jaxrl.rollout.requests import Rollout
-
-
-@dataclasses.dataclass(frozen=True)
-class Answers:
-    """As many for each prompt, in the order of the prompts. The scores go on over the prompts that were left out."""
-
-    texts: list[str]
-    rollout: Rollout
-    scores: Scores
-    accuracy: Float[np.ndarray, "episodes"]
-    """By the reward that judges correctness."""
-    is_judged: Bool[np.ndarray, "episodes"]
-    """Whether there is such a reward."""
-
-    @functools.cached_property
-    def score(self) -> Float[np.ndarray, "episodes"]:
-        """The accuracy or, where there is none, the whole reward."""
-        return np.where(self.is_judged, self.accuracy, self.scores.total)
-
-    def record(self, episode: int) -> dict[str, Any]:
-        episode_results = self.rollout.episode_results
-        return ({} if episode_results is None else {"messages": episode_results[episode].messages}) | {
-            "completion": self.texts[episode],
-            "score": number(self.score[episode]),
-            "reward": number(self.scores.total[episode]),
-            "rewards": {name: number(part[episode]) for name, part in self.scores.parts.items()},
-            "length": int(self.rollout.length[episode]),
-            "truncated": bool(self.rollout.truncated[episode]),
-        }
 
 
 @dataclasses.dataclass(frozen=True)
 class EvalResult:
+    config: Config
     sets: dict[str, PromptBatch[Any]]
-    rows: list[Row]
-    """Those that were answered, one set after another."""
-    answer_column: str
-    greedy: Answers
-    sampled: Answers | None
-    total_of_nothing: float = 0.0
+    left_out: Sequence[Collection[str]]
+    """The recipe of each prompt that was too long or unreadable."""
+    greedy: RolloutBatch
+    """One scored answer for each of the other prompts, one set after another."""
+    sampled: RolloutBatch | None
+    """Likewise, with `evaluation.samples` answers for each."""
+
+    @property
+    def rows(self) -> Sequence[Row]:
+        return self.greedy.rows
+
+    @property
+    def answer_column(self) -> str:
+        return self.config.data.answer_column
+
+    @functools.cached_property
+    def greedy_grades(self) -> Grades:
+        return grade(self.greedy, self.left_out, self.config)
+
+    @functools.cached_property
+    def _sampled_grades(self) -> Grades:
+        assert self.sampled is not None
+        return grade(self.sampled, self.left_out, self.config)
 
     @functools.cached_property
     def metrics(self) -> dict[str, float]:
-        own = self.greedy.scores.metrics | episode_metrics(self.greedy.rollout)
+        own = self.greedy.scores.metrics | episode_metrics(self.greedy)
         metrics = {f"eval/{name}": value for name, value in own.items()}
         metrics["eval/dropped"] = sum(prompts.dropped for prompts in self.sets.values())
         if skipped := sum(prompts.skipped for prompts in self.sets.values()):
@@ -77,10 +67,14 @@ class EvalResult:
             prompt = row.logged_prompt
             answer = row.columns.get(self.answer_column)
             question = {"set": name, "source": row.source, "row": row.place, "prompt": prompt, "answer": answer}
-            yield question | {"sample": None} | self.greedy.record(index)
+            yield question | {"sample": None} | _record(self.greedy, self.greedy_grades, index)
             if self.sampled:
                 for sample in range(self._samples):
-                    yield question | {"sample": sample} | self.sampled.record(index * self._samples + sample)
+                    yield (
+                        question
+                        | {"sample": sample}
+                        | _record(self.sampled, self._sampled_grades, index * self._samples + sample)
+                    )
 
     def show(self, title: str, examples: int = 4) -> None:
         console.print_message(f"{title}: {self._headline()}")
@@ -111,7 +105,9 @@ class EvalResult:
         prompts = _without_shared_end([text_of(row.messages[-1]) for row in rows])
         table = [
             [prompt, text, str(row.columns.get(self.answer_column, "")), f"{score:g}"]
-            for row, prompt, text, score in zip(rows, prompts, self.greedy.texts, self.greedy.score, strict=False)
+            for row, prompt, text, score in zip(
+                rows, prompts, self.greedy.texts, self.greedy_grades.score, strict=False
+            )
         ]
         console.show_table(["prompt", "completion", "answer", "score"], [[*map(console.excerpt, it)] for it in table])
 
@@ -130,17 +126,17 @@ class EvalResult:
         answered = [index for index in members if index < len(self.rows)]
         summary = self._accuracies(members) | self._rewards(members)
         if answered:
-            summary["length"] = float(greedy.rollout.length[answered].mean())
-            summary["truncated"] = float(greedy.rollout.truncated[answered].mean())
-        return summary | {"unscored": int(np.isnan(greedy.score[answered]).sum()), "prompts": len(answered)}
+            summary["length"] = float(greedy.lengths[answered].mean())
+            summary["truncated"] = float(greedy.truncated[answered].mean())
+        return summary | {"unscored": int(np.isnan(self.greedy_grades.score[answered]).sum()), "prompts": len(answered)}
 
     def _accuracies(self, members: Sequence[int]) -> dict[str, float]:
         if not (judged := [index for index in members if self._is_judged[index]]):
             return {}
-        by_prompt = {"accuracy": with_failures(self.greedy.accuracy)[judged]}
+        by_prompt = {"accuracy": with_failures(self.greedy_grades.accuracy)[judged]}
         if self.sampled:
             samples = self._samples
-            scores = with_failures(self.sampled.accuracy).reshape(-1, samples)[judged]
+            scores = with_failures(self._sampled_grades.accuracy).reshape(-1, samples)[judged]
             # One prompt's samples are alike, so errors are taken over prompts and never over samples.
             by_prompt[f"mean@{samples}"] = scores.mean(1)
             powers = [1 << power for power in range(samples.bit_length())]
@@ -151,8 +147,8 @@ class EvalResult:
         return summary
 
     def _rewards(self, members: Sequence[int]) -> dict[str, float]:
-        scores = self.greedy.scores
-        summary = {"reward": float(with_failures(scores.total, self.total_of_nothing)[members].mean())}
+        scores = self.greedy_grades.scores
+        summary = {"reward": float(with_failures(scores.total, self.config.scoring.total_of_nothing)[members].mean())}
         for label, part in scores.parts.items():
             asked = [index for index in members if scores.in_recipe[label][index]]
             if not np.isnan(part[asked]).all():
@@ -161,7 +157,9 @@ class EvalResult:
 
     @functools.cached_property
     def _is_judged(self) -> Bool[np.ndarray, "prompts"]:
-        return self.greedy.is_judged & (self.sampled.is_judged[:: self._samples] if self.sampled else True)
+        return self.greedy_grades.is_judged & (
+            self._sampled_grades.is_judged[:: self._samples] if self.sampled else True
+        )
 
     @property
     def _has_accuracy(self) -> bool:
@@ -190,7 +188,19 @@ class EvalResult:
 
     @property
     def _samples(self) -> int:
-        return len(self.sampled.texts) // len(self.rows) if self.sampled else 0
+        return self.sampled.group_size if self.sampled else 0
+
+
+def _record(batch: RolloutBatch, grades: Grades, episode: int) -> dict[str, Any]:
+    record = {} if batch.episode_results is None else {"messages": batch.episode_results[episode].messages}
+    return record | {
+        "completion": batch.texts[episode],
+        "score": number(grades.score[episode]),
+        "reward": number(batch.scores.total[episode]),
+        "rewards": {name: number(part[episode]) for name, part in batch.scores.parts.items()},
+        "length": int(batch.lengths[episode]),
+        "truncated": bool(batch.truncated[episode]),
+    }
 
 
 def _without_shared_end(texts: list[str]) -> list[str]:

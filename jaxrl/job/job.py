@@ -3,13 +3,15 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from types import ModuleType
 from typing import Any
 
 from jax.sharding import Mesh
+from jaxtyping import PRNGKeyArray
 
 from jaxrl.config.sections import Config
+from jaxrl.data.batch import RolloutBatch
 from jaxrl.data.config import DataConfig
 from jaxrl.data.datasets import DataSets
 from jaxrl.data.encoder import PromptEncoder, TooLongError
@@ -27,12 +29,17 @@ from jaxrl.job.custom import CustomEstimator, CustomLoss
 from jaxrl.rewards.endpoint import Endpoint
 from jaxrl.rewards.manager import RewardManager
 from jaxrl.rewards.remote import TEACHER_IS_BLIND
+from jaxrl.rewards.reward import TrainerState
+from jaxrl.rollout.config import RolloutConfig
+from jaxrl.rollout.engine import Engine
+from jaxrl.rollout.episodes import ChooseSizes, run_episodes
 from jaxrl.rollout.stops import StopCriteria, check_stop_ids
 from jaxrl.sharding.devices import Device, prepare_runtime
 from jaxrl.sharding.mesh import make_mesh
 from jaxrl.weights.saved_model import SavedModel
 from jaxrl.workers.model_set import ModelSet, open_model
 from jaxrl.workers.optimizer import check_optimizer
+from jaxrl.workers.progress import Progress, StepSchedule
 from jaxrl.workers.reward_models.scoring import open_reward_manager
 
 logger = logging.getLogger(__name__)
@@ -61,6 +68,24 @@ class EvaluationJob:
     def stops(self) -> StopCriteria:
         return StopCriteria.of(self.config.rollout, self.encoder)
 
+    def generate(
+        self,
+        engine: Engine,
+        config: RolloutConfig,
+        rows: Sequence[Row],
+        prompt_ids: Sequence[Sequence[int]],
+        key: PRNGKeyArray,
+        choose_sizes: ChooseSizes,
+    ) -> RolloutBatch:
+        """Samples a group for each row: single replies or, if the job has an environment, whole episodes."""
+        if self.environments is None:
+            batch = engine.generate(prompt_ids, choose_sizes(prompt_ids), key)
+        else:
+            deterministic = self.config.run.deterministic
+            in_lockstep = self.device.is_cpu if deterministic is None else deterministic
+            batch = run_episodes(engine, self.environments, config, rows, key, choose_sizes, in_lockstep=in_lockstep)
+        return dataclasses.replace(batch, rows=rows, texts=self.encoder.decode(batch.last_turn_ids, self.stops.ids))
+
     def eval_set(self, questions: Rows) -> PromptBatch[list[int]]:
         prompts = encode_all(questions, _prompt_encoding(self, self._eval_limit), self._eval_limit)
         self.check_rewards_on(questions)
@@ -87,6 +112,14 @@ class Job(EvaluationJob):
     remote_teacher: Endpoint | None
     rows: Rows
     """The training rows as they were read, with any last reply."""
+
+    @functools.cached_property
+    def schedule(self) -> StepSchedule:
+        return StepSchedule(self.config, len(self.stream.rows))
+
+    def trainer_state(self, progress: Progress) -> TrainerState:
+        """Returns what rewards are told of the run."""
+        return TrainerState(progress.step, self.schedule.total_steps(progress), self.schedule.epoch(progress))
 
     @classmethod
     def open(cls, config: Config, sets: DataSets | None = None, *, evaluates: bool = True) -> "Job":

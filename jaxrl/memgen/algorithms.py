@@ -1,4 +1,4 @@
-"""What the stages teach that the usual lessons do not: given text with insertions, and the trigger's decisions."""
+"""Prepares the steps of MemGen's stages: given text with insertions, and the trigger's decisions."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -6,20 +6,18 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxrl.algorithms.filtering import Samples
+from jaxrl.algorithms.algorithm import Algorithm
 from jaxrl.algorithms.rl import RLAlgorithm
-from jaxrl.algorithms.sft import Replay
-from jaxrl.data.batch import Completions
+from jaxrl.algorithms.sft import SFTAlgorithm
+from jaxrl.data.batch import RolloutBatch
 from jaxrl.data.packing import NO_TARGET
 from jaxrl.data.sft import SFTExample
 from jaxrl.data.turns import Turn, joined, object_array
+from jaxrl.job.job import Job
 from jaxrl.memgen.model import MemorySpec
 from jaxrl.memgen.model_set import MemoryModelSet
-from jaxrl.reporting.stopwatch import Stopwatch
-from jaxrl.rollout.requests import Rollout
-from jaxrl.training.step import Trainer
+from jaxrl.models.trainable import SplitParams
 from jaxrl.workers.memory_plan import example_workload, plan_memory
-from jaxrl.workers.progress import RngStream
 from jaxrl.workers.runner import ModelRunner
 
 
@@ -42,7 +40,7 @@ def with_insertions(
 
 def demonstrated(
     examples: Sequence[SFTExample], models: MemoryModelSet, most_turns: int, rng: np.random.Generator
-) -> Completions:
+) -> RolloutBatch:
     """Each run of an example's targets is a turn, whose context is the tokens before it, without their latents."""
     turns = []
     for example in examples:
@@ -52,10 +50,10 @@ def demonstrated(
             fed = with_insertions(ids := example.rest[start:end], models.model.memory, models.is_delimiter, rng)
             turns[-1].append(Turn([*example.context, *example.rest[:start]], ids, fed=fed))
     tokens, length = joined([[turn.ids for turn in own] for own in turns], np.int32)
-    return Completions([example.context for example in examples], tokens, length, turns=object_array(turns))
+    return RolloutBatch([example.context for example in examples], tokens, length, turns=object_array(turns))
 
 
-def decisions_of(rollout: Rollout) -> Rollout:
+def decisions_of(rollout: RolloutBatch) -> RolloutBatch:
     """Returns the rollout as the trigger reads it: tokens without latents, and its decisions as the actions."""
     assert rollout.turns is not None
 
@@ -65,13 +63,15 @@ def decisions_of(rollout: Rollout) -> Rollout:
 
     def asked(name: str, dtype: type) -> tuple[np.ndarray, np.ndarray]:
         parts = [[turn.choices[name][turn.choices["decisions"]] for turn in episode] for episode in turns]
-        return joined(parts, dtype, rollout.tokens.shape[1])
+        return joined(parts, dtype, rollout.token_ids.shape[1])
 
     turns = object_array([list(map(own, episode)) for episode in rollout.turns])
-    (tokens, length), (log_probs, _), (entropy, _) = map(
-        asked, ("insertions", "log_probs", "entropy"), (np.int32, np.float32, np.float32)
+    token_ids, lengths = asked("insertions", np.int32)
+    log_probs, _ = asked("log_probs", np.float32)
+    entropy, _ = asked("entropy", np.float32)
+    return dataclasses.replace(
+        rollout, token_ids=token_ids, lengths=lengths, sampler_log_probs=log_probs, entropy=entropy, turns=turns
     )
-    return dataclasses.replace(rollout, tokens=tokens, length=length, log_probs=log_probs, entropy=entropy, turns=turns)
 
 
 def sparsity_penalty(
@@ -87,35 +87,43 @@ def sparsity_penalty(
 
 
 class TriggerAlgorithm(RLAlgorithm):
-    def _actions(self, rollout: Rollout) -> Rollout:
-        return decisions_of(rollout)
+    """Trains the trigger, whose actions are its decisions, and which pays for each insertion."""
 
-    def _rewards(self, samples: Samples, actions: Rollout) -> np.ndarray:
-        scores = samples.scores.total
-        groups = samples.episodes
-        penalty = sparsity_penalty(scores[groups], actions.tokens.sum(1)[groups], actions.length[groups])
-        return scores - self.job.config.memory.sparsity * penalty.ravel()
+    def _actions(self, batch: RolloutBatch) -> RolloutBatch:
+        decisions = decisions_of(batch)
+        if not batch.is_scored:
+            return decisions
+        total = batch.scores.total
+        groups = batch.episodes_by_group
+        penalty = sparsity_penalty(total[groups], decisions.token_ids.sum(1)[groups], decisions.lengths[groups])
+        total = total - self.job.config.memory.sparsity * penalty.ravel()
+        return dataclasses.replace(decisions, scores=dataclasses.replace(batch.scores, total=total))
 
 
-class MemoryTrainer(Trainer):
+class WeaverSFTAlgorithm(SFTAlgorithm):
+    """Trains the weaver on given text, into which latents are inserted as in generation."""
+
     models: MemoryModelSet
 
-    def explore(self, stopwatch: Stopwatch) -> RLAlgorithm:
-        kind = TriggerAlgorithm if self.models.model.memory.trains == "trigger" else RLAlgorithm
-        return kind(self.job, self.models, self.state, self.reward_state, stopwatch)
-
-    def mean_loss(self, examples: Sequence[SFTExample]) -> float:
-        """Returns the cross-entropy of a target, with the same turns and insertions every time."""
-        runner, text, _ = self._replay(examples, np.random.default_rng(self.job.config.run.seed))
-        return float(-runner.start(self.result, text)().sum() / text.length.sum())
-
-    def _replay(self, examples: Sequence[SFTExample], rng: np.random.Generator | None = None) -> Replay:
+    def read(self, examples: Sequence[SFTExample], rng: np.random.Generator) -> tuple[RolloutBatch, ModelRunner]:
         job = self.job
-        config = self.job.config
+        config = job.config
         workload = example_workload(examples, job.stream.length_sample.ids, config.rollout.prompts)
         width = workload.completion_width + config.memory.most_latents
         workload = workload._replace(completion_width=width, segments=config.memory.turns)
         sizes = plan_memory(config, self.models, workload, job.mesh, job.device).update
-        rng = rng or self.state.progress.rng(RngStream.SHUFFLE)
-        text = demonstrated(examples, self.models, config.memory.turns, rng)
-        return Replay(ModelRunner(self.models.policy, sizes, job.mesh), text, text.mask)
+        batch = demonstrated(examples, self.models, config.memory.turns, rng)
+        return dataclasses.replace(batch, loss_mask=batch.mask), ModelRunner(self.models.policy, sizes, job.mesh)
+
+    def mean_loss(self, examples: Sequence[SFTExample], weights: SplitParams) -> float:
+        """Returns the cross-entropy of a target, with the same turns and insertions every time."""
+        batch, runner = self.read(examples, np.random.default_rng(self.job.config.run.seed))
+        log_probs = runner.compute_outputs(weights, batch)()
+        return float(-log_probs.sum() / batch.lengths.sum())
+
+
+def make_memory_algorithm(job: Job, models: MemoryModelSet) -> Algorithm:
+    """Returns the algorithm of a stage."""
+    if job.config.algorithm.is_supervised:
+        return WeaverSFTAlgorithm(job, models)
+    return TriggerAlgorithm(job, models) if models.model.memory.trains == "trigger" else RLAlgorithm(job, models)

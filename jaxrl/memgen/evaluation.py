@@ -13,34 +13,36 @@ from jaxrl.evaluation.evaluator import evaluate_policy, evaluate_saved, write_co
 from jaxrl.evaluation.results import EvalResult
 from jaxrl.job.job import EvaluationJob
 from jaxrl.job.storage import RunStorage
-from jaxrl.memgen.algorithms import MemoryTrainer
 from jaxrl.memgen.model_set import MemoryModelSet
 from jaxrl.memgen.saved import SavedMemory
 from jaxrl.models.decoder import Decoder, Params, parameter_shapes
 from jaxrl.models.trainable import by_path, from_paths
 from jaxrl.reporting.estimates import with_failures
 from jaxrl.rollout.inference_model import InferenceModel
+from jaxrl.training.loop import TrainLoop
 from jaxrl.weights import folders
 from jaxrl.workers.policy import Policy
 
 
-def evaluate_bare(job: EvaluationJob, trainer: MemoryTrainer) -> EvalResult:
-    model = trainer.models.model
-    own = trainer.models.policy
+def evaluate_bare(job: EvaluationJob, loop: TrainLoop) -> EvalResult:
+    own = loop.models.policy
+    model = own.model
     reasoner = Decoder(model.spec, model.dtype, replicates_tower=model.replicates_tower)
-    params = {name: trainer.state.policy.frozen[name] for name in parameter_shapes(model.spec)}
+    params = {name: loop.state.policy.frozen[name] for name in parameter_shapes(model.spec)}
     policy = Policy(InferenceModel(reasoner), own.sampling, own.kernel)
-    return evaluate_policy(job, policy, params, trainer.reward_state, sum(trainer.plan.always.values()))
+    return evaluate_policy(
+        job, policy, params, loop.job.trainer_state(loop.state.progress), sum(loop.plan.always.values())
+    )
 
 
-def evaluate_memory(job: EvaluationJob, trainer: MemoryTrainer, saved: SavedMemory | None = None) -> EvalResult:
-    """Of the trainer's weights, or of what it `saved` earlier in its stage."""
-    weights = trainer.result
+def evaluate_memory(job: EvaluationJob, loop: TrainLoop, saved: SavedMemory | None = None) -> EvalResult:
+    """Of the loop's weights, or of what it `saved` earlier in its stage."""
+    weights = loop.result
     if saved:
         own = by_path(weights.trained).items()
         stored = {path: jax.device_put(saved.tensors[path].astype(it.dtype), it.sharding) for path, it in own}
         weights = weights._replace(trained=from_paths(stored))
-    return trainer.evaluate(job, weights)
+    return loop.evaluate(job, weights)
 
 
 def evaluate_saved_memory(config: Config, saved: SavedMemory, output: Path | None) -> EvalResult:
@@ -56,9 +58,9 @@ def write_answers(evaluation: EvalResult, folder: Path) -> None:
     """Writes `conversations.txt` for episodes, and otherwise `answer.json`, in which a dropped prompt scores 0."""
     answers = evaluation.greedy
     lines = list[dict[str, Any]]()
-    assert answers.rollout.turns is not None
-    scores = with_failures(answers.score)
-    for row, text, score, turns in zip(evaluation.rows, answers.texts, scores, answers.rollout.turns, strict=False):
+    assert answers.turns is not None
+    scores = with_failures(evaluation.greedy_grades.score)
+    for row, text, score, turns in zip(evaluation.rows, answers.texts, scores, answers.turns, strict=False):
         insertions = sum(int(turn.choices["insertions"].sum()) for turn in turns)
         lines.append(
             {

@@ -8,6 +8,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from jaxrl.algorithms.algorithm import Algorithm
 from jaxrl.checkpoint.changes import Versions
 from jaxrl.checkpoint.start import with_fixed_start
 from jaxrl.checkpoint.state import read_progress
@@ -17,7 +18,7 @@ from jaxrl.data.datasets import DataSets
 from jaxrl.data.prompts import PromptBatch, encode_all
 from jaxrl.errors import ConfigError, FolderError, error_prefix
 from jaxrl.job.job import EvaluationJob, Job, as_questions, open_evaluation
-from jaxrl.memgen.algorithms import MemoryTrainer
+from jaxrl.memgen.algorithms import WeaverSFTAlgorithm, make_memory_algorithm
 from jaxrl.memgen.evaluation import evaluate_bare, evaluate_memory, write_answers
 from jaxrl.memgen.model_set import MemoryModelSet
 from jaxrl.memgen.saved import SavedMemory
@@ -25,12 +26,13 @@ from jaxrl.memgen.stages import TrainingStage, stages_of
 from jaxrl.reporting import console
 from jaxrl.sharding import multihost
 from jaxrl.sharding.devices import Device
+from jaxrl.training.callbacks import Callback
 from jaxrl.training.dry_run import dry_run
-from jaxrl.training.loop import Callback, Course, print_accuracy
+from jaxrl.training.loop import TrainLoop
+from jaxrl.training.messages import print_accuracy
 from jaxrl.training.run_folder import RunFolder
 from jaxrl.weights import folders
 from jaxrl.weights.atomic import staged
-from jaxrl.workers.progress import StepSchedule
 from jaxrl.workers.update import Metrics
 
 
@@ -68,10 +70,10 @@ def _train(
             console.print_message(
                 f"Stage {stage.name}, with {len(validation.ids):,} rows to choose its best checkpoint by."
             )
-            course = StageLoop(MemoryTrainer(job, folder, models), folder, tests, validation)
-            course.run([functools.partial(_as_logged, it, stage.name, first_step) for it in callbacks])
-            stopped_by_callback = course.stopped_by_callback
-            del course  # Its weights have to make room for the next stage's.
+            loop = StageLoop(make_memory_algorithm(job, models), folder, tests, validation)
+            loop.run([functools.partial(_as_logged, it, stage.name, first_step) for it in callbacks])
+            stopped_by_callback = loop.stopped_by_callback
+            del loop  # Its weights have to make room for the next stage's.
         start = _best(folder)
         first_step = first_step + folder.checkpoints.step
         if stopped_by_callback:
@@ -134,12 +136,11 @@ def _open(
 
 def _is_finished(folder: RunFolder, job: Job) -> bool:
     """A last evaluation that failed is still to be done."""
-    schedule = StepSchedule(job.config, len(job.stream.rows))
     checkpoints = folder.checkpoints
     return bool(
         checkpoints.latest
         and checkpoints.kept[checkpoints.step].is_last
-        and schedule.is_finished(read_progress(checkpoints.latest))
+        and job.schedule.is_finished(read_progress(checkpoints.latest))
     )
 
 
@@ -172,66 +173,60 @@ def _best(folder: RunFolder) -> SavedMemory:
     return best
 
 
-@dataclasses.dataclass
-class StageLoop(Course):
-    trainer: MemoryTrainer
-    tests: EvaluationJob
-    validation: PromptBatch[Any]
+class StageLoop(TrainLoop):
+    """Trains one stage. Validation rows choose its best checkpoint, and the job's test sets are only reported on."""
 
-    def __post_init__(self) -> None:
-        """Every stage's versions were taken before the first one ran."""
+    def __init__(self, algorithm: Algorithm, folder: RunFolder, tests: EvaluationJob, validation: PromptBatch[Any]):
+        super().__init__(algorithm, folder, versions=folder.versions)
+        self._tests = tests
+        self._validation = validation
 
     @property
     def has_eval(self) -> bool:
         return True
 
-    def was_evaluated(self, line: Metrics) -> bool:
-        if self._is_finished:
-            return _is_finished(self.folder, self.trainer.job)
-        return "eval/length" in line or "validation/best_step" in line
+    def was_evaluated(self, metrics: Metrics) -> bool:
+        if self.is_finished:
+            return _is_finished(self.folder, self.job)
+        return "eval/length" in metrics or "validation/best_step" in metrics
 
-    def prepare(self) -> None:
-        """What a stage starts from is its first candidate."""
-        if not self.trainer.state.step:
-            self.folder.save(self.trainer.models, self.trainer.state, self._validate(), block=False)
+    def before_steps(self, history: list[Metrics]) -> None:
+        """Also saves what the stage starts from, as its first candidate."""
+        super().before_steps(history)
+        if not self.state.step:
+            self.folder.save(self.models, self.state, self._validate(), block=False)
 
     def export(self) -> None:
-        """Only the whole run has a result."""
+        """Does nothing, since only the whole run has a result."""
 
-    def evaluate(self) -> Metrics:
-        """The test data sees the bare reasoner first, then the weights as they are, and at a stage's end its best."""
-        trainer = self.trainer
-        step = self.trainer.state.step
+    def run_evaluation(self) -> Metrics:
+        """Tests the bare reasoner first, then the weights as they are, and at the stage's end its best."""
+        step = self.state.step
         checkpoints = self.folder.checkpoints
         if not step:
-            return self.report(evaluate_bare(self.tests, trainer)) if self.tests.eval_sets else {}
+            return self.report(evaluate_bare(self._tests, self)) if self._tests.eval_sets else {}
         metrics = self._validate()
-        best_step = (
-            step if checkpoints.would_be_best(metrics) or checkpoints.best_step is None else checkpoints.best_step
-        )
-        if self.tests.eval_sets:
-            best = _best(self.folder) if self._is_finished and best_step != step else None
-            evaluation = evaluate_memory(self.tests, trainer, best)
-            metrics |= self.report(evaluation)
-            multihost.on_first(lambda: write_answers(evaluation, self.folder.storage.local / "evaluate"))
+        best_step = checkpoints.best_step
+        if best_step is None or checkpoints.would_be_best(metrics):
+            best_step = step
+        if self._tests.eval_sets:
+            best = _best(self.folder) if self.is_finished and best_step != step else None
+            result = evaluate_memory(self._tests, self, best)
+            metrics |= self.report(result)
+            multihost.on_first(lambda: write_answers(result, self.folder.storage.local / "evaluate"))
         return metrics | {"validation/best_step": self.folder.run_logger.first_step + best_step}
 
-    def examine_checkpoint(self, step: int) -> Metrics:
-        """A stage's best is chosen by validation, whose loss no reward changes."""
-        checkpoints = self.folder.checkpoints
-        if self.trainer.job.config.algorithm.is_supervised:
-            return {"validation/loss": checkpoints.kept[step].metrics.get("validation/loss", math.nan)}
-        evaluation = self.trainer.evaluate_checkpoint(checkpoints.path / str(step), self._validation_job)
-        return {"validation/reward": evaluation.metrics["eval/reward"]}
+    def score_checkpoint(self, step: int) -> Metrics:
+        """Validates an earlier step again. No reward changes the loss of SFT, so that is kept."""
+        if self.job.config.algorithm.is_supervised:
+            return {"validation/loss": self.folder.checkpoints.kept[step].metrics.get("validation/loss", math.nan)}
+        return {"validation/reward": self.evaluate_checkpoint(step, self._validation_job).metrics["eval/reward"]}
+
+    def _validate(self) -> Metrics:
+        if isinstance(self.algorithm, WeaverSFTAlgorithm):
+            return {"validation/loss": self.algorithm.mean_loss(self._validation.ids, self.result)}
+        return {"validation/reward": evaluate_memory(self._validation_job, self).metrics["eval/reward"]}
 
     @property
     def _validation_job(self) -> EvaluationJob:
-        return dataclasses.replace(self.trainer.job, eval_sets={"validation": self.validation})
-
-    def _validate(self) -> Metrics:
-        trainer = self.trainer
-        job = self.trainer.job
-        if job.config.algorithm.is_supervised:
-            return {"validation/loss": trainer.mean_loss(self.validation.ids)}
-        evaluation = evaluate_memory(self._validation_job, trainer)
-        return {"validation/reward": evaluation.metrics["eval/reward"]}
+        return dataclasses.replace(self.job, eval_sets={"validation": self._validation})

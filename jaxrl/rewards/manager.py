@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxrl.data.encoder import PromptEncoder
 from jaxrl.data.rows import Row
+from jaxrl.data.scores import Scores, mean_score
 from jaxrl.envs.agent_loop import EpisodeResult
 from jaxrl.errors import DataError, suggest
 from jaxrl.rewards.background import in_background
@@ -23,7 +24,7 @@ from jaxrl.rewards.maths.reward import MathReward
 from jaxrl.rewards.remote import RemoteReward
 from jaxrl.rewards.reward import EnvironmentScore, Reward, RewardBatch, RewardInput, TrainerState
 from jaxrl.rewards.rules import ExactMatch, Format, Regex, Rule, is_blank
-from jaxrl.rewards.scores import Scores, mean_score, read_result
+from jaxrl.rewards.scores import read_result
 from jaxrl.rewards.think_tags import ThinkTagRestorer
 from jaxrl.sharding import multihost
 

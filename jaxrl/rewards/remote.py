@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from jaxrl.data.batch import Completions
+from jaxrl.data.batch import RolloutBatch
 from jaxrl.data.encoder import PromptEncoder
 from jaxrl.data.rows import Row
 from jaxrl.data.vision.images import base64_jpeg
@@ -76,16 +76,16 @@ def jpegs_by_row(rows: Iterable[Row]) -> dict[int, list[str]]:
     return {row: [base64_jpeg(it) for media in own for it in media.frames] for row, own in distinct.items()}
 
 
-async def teacher_log_probs(endpoint: Endpoint, completions: Completions) -> Float[np.ndarray, "episodes actions"]:
+async def teacher_log_probs(endpoint: Endpoint, batch: RolloutBatch) -> Float[np.ndarray, "episodes actions"]:
     """Asks as SGLang's `/generate` is asked, once for each distinct sequence. Gives this host's share of the rows.
 
     The row of a sequence that the server refuses is NaN.
     """
-    if media_items_of(completions.prompts):
+    if media_items_of(batch.prompt_ids):
         raise ConfigError(TEACHER_IS_BLIND)
-    own = multihost.share(len(completions.tokens))
-    all_ids = completions.completions
-    sequences = [(*completions.prompts[episode // completions.group_size], *all_ids[episode]) for episode in own]
+    own = multihost.share(len(batch.token_ids))
+    all_ids = batch.completion_ids
+    sequences = [(*batch.prompt_ids[episode // batch.group_size], *all_ids[episode]) for episode in own]
     options = {
         "sampling_params": {"temperature": 0, "max_new_tokens": 0},
         "return_logprob": True,
@@ -95,8 +95,8 @@ async def teacher_log_probs(endpoint: Endpoint, completions: Completions) -> Flo
     replies = await endpoint.post_all([{"input_ids": list(map(int, ids))} | options for ids in distinct], _log_probs)
     endpoint.count_refusals(replies)
     by_sequence = dict(zip(distinct, replies, strict=True))
-    log_probs = np.zeros_like(completions.tokens[own], np.float32)
-    for row, sequence, length in zip(log_probs, sequences, completions.length[own], strict=True):
+    log_probs = np.zeros_like(batch.token_ids[own], np.float32)
+    for row, sequence, length in zip(log_probs, sequences, batch.lengths[own], strict=True):
         reply = by_sequence[sequence]
         row[:length] = np.nan if isinstance(reply, Refusal) else reply[len(sequence) - 1 - length :]
     return log_probs

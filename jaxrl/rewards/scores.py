@@ -1,16 +1,14 @@
-"""What rewards return, checked and added up. NaN stands for "not scored"."""
+"""Checks what rewards return, and reads forfeits and correctness from their scores. NaN stands for "not scored"."""
 
-import collections
 import dataclasses
 import reprlib
-import statistics
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
+from jaxrl.data.scores import Scores
 from jaxrl.envs.agent_loop import EpisodeResult
 from jaxrl.errors import RewardError
 from jaxrl.rewards.config import RewardConfig
@@ -21,89 +19,38 @@ from jaxrl.rewards.reward import RewardInput
 _LARGEST = 1e15
 
 
-@dataclasses.dataclass(frozen=True)
-class Scores:
-    total: Float[np.ndarray, "episodes"]
-    parts: dict[str, Float[np.ndarray, "episodes"]]
-    """Each reward's own values, before its weight."""
-    in_recipe: dict[str, Bool[np.ndarray, "episodes"]]
-    """The episodes that each reward was asked about."""
-    metrics: dict[str, float]
-    """The means of what rewards gave `log_metric`."""
-    extras: dict[str, list[Any]]
-    """What rewards gave `log_extra`."""
-    dense: Float[np.ndarray, "episodes actions+1"] | None = None
-    """The total for the bare prompt and after each token. A reward that gives one score adds to the last."""
+def with_forfeits(scores: Scores, results: Iterable[EpisodeResult] | None, total_of_nothing: float) -> Scores:
+    """Gives a lost episode the lowest score of all, and at most that of earning nothing. A void one gets none.
 
-    @property
-    def arrays(self) -> dict[str, Any]:
-        """The fields that have a row for each episode."""
-        return {name: getattr(self, name) for name in ("total", "parts", "in_recipe", "dense")}
+    Were lost ones left out, a model would gain by making its environment hang.
+    """
+    if results is None:
+        return scores
+    is_lost, is_void = np.array([(result.is_lost, result.is_void) for result in results]).T
 
-    @staticmethod
-    def join(pieces: Sequence["Scores"]) -> "Scores":
-        metrics = collections.defaultdict[str, list](list)
-        extras = collections.defaultdict[str, list](list)
-        for piece in pieces:
-            for name, value in piece.metrics.items():
-                metrics[name] += [value] * len(piece.total)
-            for name, values in piece.extras.items():
-                extras[name] += values
-        arrays = jax.tree.map(lambda *arrays: np.concatenate(arrays), *(piece.arrays for piece in pieces))
-        # The tree's keys come back sorted.
-        arrays["parts"] = {label: arrays["parts"][label] for label in pieces[0].parts}
-        return Scores(**arrays, metrics={name: statistics.mean(it) for name, it in metrics.items()}, extras={**extras})
+    def forfeited(values: np.ndarray, ceiling: float = 0.0, applies: Any = True) -> np.ndarray:
+        values = np.where(is_void, np.nan, values)
+        return np.where(is_lost & applies, np.nanmin(values, initial=ceiling), values)
 
-    def with_forfeits(self, episode_results: Iterable[EpisodeResult] | None, total_of_nothing: float) -> "Scores":
-        """A lost episode gets the lowest score of all, and at most that of earning nothing. A void one gets none.
-
-        Were lost ones left out, a model would gain by making its environment hang.
-        """
-        if episode_results is None:
-            return self
-        lost, void = np.array(
-            [(episode_result.is_lost, episode_result.is_void) for episode_result in episode_results]
-        ).T
-
-        def forfeited(values: np.ndarray, ceiling: float = 0.0, applies: Any = True) -> np.ndarray:
-            values = np.where(void, np.nan, values)
-            return np.where(lost & applies, np.nanmin(values, initial=ceiling), values)
-
-        parts = {label: forfeited(part, applies=self.in_recipe[label]) for label, part in self.parts.items()}
-        total = forfeited(self.total, total_of_nothing)
-        return dataclasses.replace(self, total=total, parts=parts)
-
-    def with_unscored(self, recipes: Sequence[Collection[str]]) -> "Scores":
-        """Appends an episode without any score for each of `recipes`."""
-        blank = np.full(len(recipes), np.nan)
-        parts = {label: np.append(part, blank) for label, part in self.parts.items()}
-        in_recipe = {
-            label: np.array([*asked, *(label in recipe for recipe in recipes)])
-            for label, asked in self.in_recipe.items()
-        }
-        return Scores(np.append(self.total, blank), parts, in_recipe, self.metrics, self.extras)
-
-    def correctness(
-        self, rewards: Sequence[RewardConfig], chosen: str | None
-    ) -> tuple[Float[np.ndarray, "episodes"], Bool[np.ndarray, "episodes"]]:
-        """Returns each episode's score by the reward that judges it, and whether its recipe has such a reward.
-
-        Of several checkers, the first that gave a score counts.
-        """
-        values = np.full(len(self.total), np.nan)
-        is_judged = np.zeros(len(self.total), bool)
-        for episode in range(len(values)):
-            recipe = [reward for reward in rewards if self.in_recipe[reward.label][episode]]
-            given = [self.parts[reward.label][episode] for reward in correctness_rewards(recipe, chosen)]
-            values[episode] = next((score for score in given if not np.isnan(score)), np.nan)
-            is_judged[episode] = bool(given)
-        return values, is_judged
+    parts = {label: forfeited(part, applies=scores.in_recipe[label]) for label, part in scores.parts.items()}
+    return dataclasses.replace(scores, total=forfeited(scores.total, total_of_nothing), parts=parts)
 
 
-def mean_score(scores: np.ndarray) -> float:
-    """Returns the mean of those that are scored; NaN if none is."""
-    scored = scores[~np.isnan(scores)]
-    return float(scored.mean()) if len(scored) else np.nan
+def correctness_scores(
+    scores: Scores, rewards: Sequence[RewardConfig], chosen: str | None
+) -> tuple[Float[np.ndarray, "episodes"], Bool[np.ndarray, "episodes"]]:
+    """Returns each episode's score by the reward that judges it, and whether its recipe has such a reward.
+
+    Of several checkers, the first that gave a score counts.
+    """
+    values = np.full(len(scores.total), np.nan)
+    is_judged = np.zeros(len(scores.total), bool)
+    for episode in range(len(values)):
+        recipe = [reward for reward in rewards if scores.in_recipe[reward.label][episode]]
+        verdicts = [scores.parts[reward.label][episode] for reward in correctness_rewards(recipe, chosen)]
+        values[episode] = next((score for score in verdicts if not np.isnan(score)), np.nan)
+        is_judged[episode] = bool(verdicts)
+    return values, is_judged
 
 
 def read_result(

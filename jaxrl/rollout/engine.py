@@ -1,5 +1,6 @@
-"""The host's side of sampling: it keeps the compiled loop at work until a desk has all that it wants."""
+"""Generates completions. This is the host's side: it keeps the compiled decode loop at work until all are done."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,12 +10,13 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
+from jaxrl.data.batch import RolloutBatch
 from jaxrl.models.trainable import Params, SplitParams
 from jaxrl.rollout.buckets import STEPS_PER_CALL, choose_bucket
 from jaxrl.rollout.decode_step import DecodeInputs, DecodeStep, PrefillBatch
 from jaxrl.rollout.multi_turn import Interaction, MultiTurnTracker, NoInteraction
 from jaxrl.rollout.programs import EnginePrograms, engine_programs
-from jaxrl.rollout.requests import RequestTracker, Rollout, SingleTurnTracker
+from jaxrl.rollout.requests import RequestTracker, SingleTurnTracker
 from jaxrl.rollout.sizes import EngineSizes
 from jaxrl.rollout.state import EngineState
 from jaxrl.rollout.stops import StopCriteria
@@ -24,79 +26,97 @@ from jaxrl.sharding.devices import oom_hint
 from jaxrl.sharding.signals import SIGNALS
 
 
-def sample(
-    step: DecodeStep,
-    sizes: EngineSizes,
-    mesh: Mesh,
-    params: Params,
-    prompts: Sequence[Sequence[int]],
-    *,
-    key: PRNGKeyArray,
-    stops: StopCriteria,
-    keep_features: bool = False,
-    interactions: Sequence[Interaction] | None = None,
-    in_lockstep: bool = False,
-) -> Rollout:
-    """Samples a group for each prompt. `params` are in the sampler's layout and the model's compute type.
+@dataclasses.dataclass(frozen=True)
+class Engine:
+    """Generates with continuous batching over a paged KV cache, for training, evaluation, judges and `generate`."""
 
-    `interactions` has one for each episode, who gives it the context of each turn; `sizes` then need a stream.
-    `in_lockstep`, the time that they take has no part in what is computed when.
-    The cache lives only as long as this call, and so do the features of pictures, without `keep_features`.
-    """
-    multihost.require_same(
-        (sizes, prompts), "have different prompts or sizes. Give all the same files, and devices of one kind."
-    )
-    is_stop = np.isin(np.arange(step.inference_model.model.spec.vocab_size), list(stops.ids))
-    inputs = DecodeInputs(
-        params, multihost.place_key(key, mesh), multihost.place(is_stop, jax.NamedSharding(mesh, jax.P()))
-    )
-    see = functools.partial(
-        VisionRunner(step.inference_model.model, SplitParams({}, params), mesh, step.kernel).vision_features,
-        keep=keep_features,
-    )
-    tracker: RequestTracker
-    if sizes.stream:
-        interactions = interactions or [
-            NoInteraction(list(prompt)) for prompt in prompts for _ in range(sizes.group_size)
-        ]
-        tracker = MultiTurnTracker(
-            prompts, sizes, stops, step.sampling.min_new_tokens, interactions, in_lockstep or multihost.count() > 1
+    step: DecodeStep
+    """The model, and how its tokens are sampled."""
+    params: Params
+    """In the engine's layout and the model's compute type."""
+    mesh: Mesh
+    stops: StopCriteria
+    keep_features: bool = False
+    """Whether the features of images outlast a call, for the forward passes that follow it."""
+
+    def generate(
+        self,
+        prompt_ids: Sequence[Sequence[int]],
+        sizes: EngineSizes,
+        key: PRNGKeyArray,
+        interactions: Sequence[Interaction] | None = None,
+        *,
+        in_lockstep: bool = False,
+    ) -> RolloutBatch:
+        """Samples a group of `sizes.group_size` for each prompt. The KV cache lives only as long as this call.
+
+        Args:
+            interactions: One for each episode, which gives it the context of each turn. `sizes` then need a stream.
+            in_lockstep: Whether the time that they take has no part in what is computed when, so that a run repeats.
+        """
+        multihost.require_same(
+            (sizes, prompt_ids), "have different prompts or sizes. Give all the same files, and devices of one kind."
         )
-    else:
-        tracker = SingleTurnTracker(prompts, sizes, stops, step.sampling.min_new_tokens)
-    # All hosts run the tower together, so each has to know where every picture goes.
-    own = None if step.inference_model.model.spec.vision else multihost.own_packs(sizes.shards, mesh)
-    advice = f"lower rollout.cache_tokens from {sizes.pages * sizes.page_size}, or rollout.slots from {sizes.slots}"
-    with oom_hint("sampling", advice):
-        _serve(tracker, engine_programs(step, sizes, mesh), sizes, inputs, lambda: tracker.admit(see, own))
-    return tracker.rollout()
+        model = self.step.inference_model.model
+        is_stop = np.isin(np.arange(model.spec.vocab_size), list(self.stops.ids))
+        replicated = jax.NamedSharding(self.mesh, jax.P())
+        inputs = DecodeInputs(self.params, multihost.place_key(key, self.mesh), multihost.place(is_stop, replicated))
+        tracker = self._make_tracker(prompt_ids, sizes, interactions, in_lockstep)
+
+        vision_runner = VisionRunner(model, SplitParams({}, self.params), self.mesh, self.step.kernel)
+        vision_features = functools.partial(vision_runner.vision_features, keep=self.keep_features)
+        # All hosts run the vision tower together, so each has to know where every image goes.
+        own_shards = None if model.spec.vision else multihost.own_packs(sizes.shards, self.mesh)
+        admit = functools.partial(tracker.admit, vision_features, own_shards)
+
+        advice = f"lower rollout.cache_tokens from {sizes.pages * sizes.page_size}, or rollout.slots from {sizes.slots}"
+        with oom_hint("sampling", advice):
+            _run_until_done(tracker, engine_programs(self.step, sizes, self.mesh), sizes, inputs, admit)
+        return tracker.results()
+
+    def _make_tracker(
+        self,
+        prompt_ids: Sequence[Sequence[int]],
+        sizes: EngineSizes,
+        interactions: Sequence[Interaction] | None,
+        in_lockstep: bool,
+    ) -> RequestTracker:
+        min_new_tokens = self.step.sampling.min_new_tokens
+        if not sizes.stream:
+            return SingleTurnTracker(prompt_ids, sizes, self.stops, min_new_tokens)
+        if not interactions:
+            interactions = [NoInteraction(list(prompt)) for prompt in prompt_ids for _ in range(sizes.group_size)]
+        in_lockstep = in_lockstep or multihost.count() > 1
+        return MultiTurnTracker(prompt_ids, sizes, self.stops, min_new_tokens, interactions, in_lockstep)
 
 
-def _serve(
+def _run_until_done(
     tracker: RequestTracker,
     programs: EnginePrograms,
     sizes: EngineSizes,
     inputs: DecodeInputs,
     admit: Callable[[], PrefillBatch],
 ) -> None:
+    """Prefills waiting prompts, collects finished episodes, and decodes in the smallest bucket that holds the rest."""
     state = programs.empty()
     while not tracker.is_done:
         SIGNALS.check()
         while tracker.can_admit:
-            started = programs.prefill(inputs, state.without_pages(), admit())
-            state = started.with_pages(state.owners, state.pools)
+            prefilled = programs.prefill(inputs, state.without_pages(), admit())
+            state = prefilled.with_pages(state.owners, state.pools)
         state = state.replace(episodes=tracker.process_outputs(state.episodes))
-        counts = {
-            name: multihost.fetch(getattr(state.episodes, name)) for name in ("live", "cached", "length", "unsampled")
-        }
-        episodes = state.episodes.replace(**counts)
-        if tracker.can_admit or not episodes.live.any():
+
+        names = "live", "cached", "length", "unsampled"
+        counts = {name: multihost.fetch(getattr(state.episodes, name)) for name in names}
+        on_host = state.episodes.replace(**counts)
+        if tracker.can_admit or not on_host.live.any():
             continue
-        bucket, enough = choose_bucket(sizes.buckets, *demand(sizes, counts["live"], episodes.kept, episodes.known))
-        if sizes.read_pools and episodes.has_much_to_read.any():
+        slots_needed, pages_needed = demand(sizes, counts["live"], on_host.kept, on_host.known)
+        bucket, enough = choose_bucket(sizes.buckets, slots_needed, pages_needed)
+        if sizes.read_pools and on_host.has_much_to_read.any():
             pages = min(pages for pages in sizes.read_pools if pages >= bucket.pages)
-            state = programs.read[pages](inputs, _resized(state, pages, programs))
-        state = programs.decode[bucket](inputs, _resized(state, bucket.pages, programs), np.int32(enough))
+            state = programs.read[pages](inputs, _resize_pool(state, pages, programs))
+        state = programs.decode[bucket](inputs, _resize_pool(state, bucket.pages, programs), np.int32(enough))
 
 
 def demand(sizes: EngineSizes, live: np.ndarray, kept: Any, known: Any) -> tuple[int, int]:
@@ -112,7 +132,7 @@ def demand(sizes: EngineSizes, live: np.ndarray, kept: Any, known: Any) -> tuple
     return min(live.sum(1).max(), sizes.slots), np.where(runs, np.maximum(now, later), after_reading).sum(1).max()
 
 
-def _resized(state: EngineState, pages: int, programs: EnginePrograms) -> EngineState:
+def _resize_pool(state: EngineState, pages: int, programs: EnginePrograms) -> EngineState:
     """Moves the pages in use to a pool of another size, since attention reads its whole pool. `state` is given up."""
     size = state.owners.episode.shape[1]
     if pages == size:

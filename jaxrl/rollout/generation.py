@@ -16,7 +16,7 @@ from jaxrl.errors import ConfigError, DataError, suggest
 from jaxrl.models.trainable import Params
 from jaxrl.rollout.config import RolloutConfig
 from jaxrl.rollout.decode_step import DecodeStep
-from jaxrl.rollout.engine import sample
+from jaxrl.rollout.engine import Engine
 from jaxrl.rollout.sampling import SamplingParams
 from jaxrl.rollout.sizes import bucket_length, choose_sizes
 from jaxrl.rollout.stops import StopCriteria, check_stop_ids
@@ -98,15 +98,15 @@ class TextGenerator:
         stops = StopCriteria.of(config, encoder or self._saved)
         width = bucket_length(max(map(len, prompts)))
         sizes = choose_sizes(step.inference_model, config, width, self._mesh, Device.at_hand(), reserved)
-        rollout = sample(step, sizes, self._mesh, params, prompts, key=jax.random.key(key_seed), stops=stops)
-        texts = encoder.decode(rollout.completions, stops.ids) if encoder else [""] * len(rollout.length)
+        rollout = Engine(step, params, self._mesh, stops).generate(prompts, sizes, jax.random.key(key_seed))
+        texts = encoder.decode(rollout.completion_ids, stops.ids) if encoder else [""] * len(rollout.lengths)
 
         def completion(at: int, ids: list[int]) -> Completion:
             inserted: Any = [] if rollout.turns is None else np.flatnonzero(rollout.turns[at][0].choices["insertions"])
-            log_probs = rollout.log_probs[at, : len(ids)].tolist()
+            log_probs = rollout.sampler_log_probs[at, : len(ids)].tolist()
             return Completion(texts[at], ids, log_probs, bool(rollout.truncated[at]), tuple(map(int, inserted)))
 
-        return list(itertools.starmap(completion, enumerate(rollout.completions)))
+        return list(itertools.starmap(completion, enumerate(rollout.completion_ids)))
 
     def _ids(self, prompt: Any, place: str, chat_template: bool | None) -> list[int]:
         columns = dict(prompt) if isinstance(prompt, dict) else {"prompt": prompt}

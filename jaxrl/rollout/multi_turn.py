@@ -8,8 +8,9 @@ from typing import Any, Protocol
 import jax
 import numpy as np
 
+from jaxrl.data.batch import RolloutBatch
 from jaxrl.data.turns import Turn, common_length, joined, object_array, share_prompt, usable_length
-from jaxrl.rollout.requests import RequestTracker, Rollout
+from jaxrl.rollout.requests import RequestTracker
 from jaxrl.rollout.sizes import EngineSizes
 from jaxrl.rollout.state import Sequences
 from jaxrl.rollout.stops import StopCriteria
@@ -137,7 +138,7 @@ class MultiTurnTracker(RequestTracker):
         host.cached[at] = cached
         self._speaking[number], self._checked[number], self._string_end[number] = context, self._min_new_tokens, 0
 
-    def rollout(self) -> Rollout:
+    def results(self) -> RolloutBatch:
         def rows(name: str, dtype: type) -> tuple[np.ndarray, np.ndarray]:
             parts = [[getattr(turn, name) for turn in turns] for turns in self._turns]
             return joined(parts, dtype, self._sizes.max_new_tokens)
@@ -145,14 +146,14 @@ class MultiTurnTracker(RequestTracker):
         size = self._sizes.group_size
         (tokens, length) = rows("ids", np.int32)
         groups = (self._turns[first : first + size] for first in range(0, len(self._turns), size))
-        return Rollout(
+        return RolloutBatch(
             [share_prompt(prompt, group) for prompt, group in zip(self._prompts, groups, strict=True)],
-            tokens=tokens,
-            length=length,
-            log_probs=rows("log_probs", np.float32)[0],
+            token_ids=tokens,
+            lengths=length,
+            sampler_log_probs=rows("log_probs", np.float32)[0],
             entropy=rows("entropy", np.float32)[0],
             truncated=np.array([turns[-1].is_cut for turns in self._turns]),
-            drafts=np.zeros((len(length), 2), np.int32),
+            draft_counts=np.zeros((len(length), 2), np.int32),
             turns=object_array(self._turns),
         )
 

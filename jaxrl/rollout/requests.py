@@ -1,15 +1,12 @@
 """The host's records of a rollout: which prompt is in which entry of the prompt pool, and what has come back."""
 
 import collections
-import dataclasses
 from collections.abc import Callable, Container, Sequence
-from typing import Any
 
-import jax
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool
 
-from jaxrl.data.batch import Completions, pad_to_width
+from jaxrl.data.batch import RolloutBatch
 from jaxrl.data.packing import PromptGroup, lay_out, shared_opening
 from jaxrl.data.vision.media_tokens import MediaLayout
 from jaxrl.models.vision.inputs import VisionFeatures
@@ -18,34 +15,6 @@ from jaxrl.rollout.sizes import EngineSizes
 from jaxrl.rollout.state import Sequences
 from jaxrl.rollout.stops import StopCriteria
 from jaxrl.sharding.multihost import fetch, place
-
-
-@dataclasses.dataclass(frozen=True)
-class Rollout(Completions):
-    log_probs: Float[np.ndarray, "episodes actions"]
-    entropy: Float[np.ndarray, "episodes actions"]
-    truncated: Bool[np.ndarray, "episodes"]
-    """The last turn reached the limit without a stop."""
-    drafts: Int[np.ndarray, "episodes 2"]
-    """How many tokens were drafted, and how many of those kept."""
-    episode_results: np.ndarray | None = None
-    """For each episode with an environment, its `Outcome`."""
-
-    def take(self, episodes: Int[np.ndarray, "prompts group"]) -> "Rollout":
-        """Each row of `episodes` becomes a group, and has to come from one."""
-        prompts = [self.prompts[first // self.group_size] for first in episodes[:, 0]]
-        return Rollout(prompts, **jax.tree.map(lambda array: array[episodes.ravel()], self._arrays))
-
-    @staticmethod
-    def join(parts: Sequence["Rollout"]) -> "Rollout":
-        width = max(part.tokens.shape[1] for part in parts)
-        arrays = (pad_to_width(part._arrays, width) | {"drafts": part.drafts} for part in parts)
-        prompts = [prompt for part in parts for prompt in part.prompts]
-        return Rollout(prompts, **jax.tree.map(lambda *arrays: np.concatenate(arrays), *arrays))
-
-    @property
-    def _arrays(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.name != "prompts"}
 
 
 class RequestTracker:
@@ -111,7 +80,7 @@ class RequestTracker:
         """Deals with the episodes that have stopped, and frees the entries of groups that are over."""
         raise NotImplementedError
 
-    def rollout(self) -> Rollout:
+    def results(self) -> RolloutBatch:
         raise NotImplementedError
 
     def _end_at_stop_strings(self, episodes: Sequences, is_open: Bool[np.ndarray, "shards episodes"]) -> Sequences:
@@ -157,7 +126,7 @@ class SingleTurnTracker(RequestTracker):
         self._held[done] = -1
         return episodes
 
-    def rollout(self) -> Rollout:
+    def results(self) -> RolloutBatch:
         flat = {name: result.reshape(-1, *result.shape[2:]) for name, result in self._results.items()}
         drawn = flat.pop("length")
         drafts = flat.pop("drafts")
@@ -167,4 +136,13 @@ class SingleTurnTracker(RequestTracker):
         last = flat["tokens"][np.arange(len(length)), length - 1]
         stopped = (self._string_end > 0) | np.isin(last, list(self._stops.ids))
         routing = None if self._routing.flat[0] is None else self._routing.ravel()
-        return Rollout(self._prompts, length=length, truncated=~stopped, drafts=drafts, routing=routing, **flat)
+        return RolloutBatch(
+            self._prompts,
+            flat["tokens"],
+            length,
+            truncated=~stopped,
+            sampler_log_probs=flat["log_probs"],
+            entropy=flat["entropy"],
+            draft_counts=drafts,
+            routing=routing,
+        )

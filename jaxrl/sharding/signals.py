@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM. A stop comes at once or, if the run's state is half changed, at the end of the step."""
+"""Turns Ctrl-C and SIGTERM into `Stopped`: at once or, while the run's state is half changed, when it is whole."""
 
 import contextlib
 import signal
@@ -11,44 +11,63 @@ from jaxrl.sharding import multihost
 
 class StopSignals:
     def __init__(self) -> None:
-        self._is_held = False
-        self._received = 0
         self._is_listening = False
+        self._is_deferred = False
+        self._received = 0
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
-        """Only the main thread can have handlers, and a signal that was being ignored stays so."""
-        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        self._is_held = False
-        self._received = 0
+        """Handles the two signals. Only the main thread can, and a signal that was being ignored stays so."""
         self._is_listening = True
-        before = {it: signal.signal(it, self._receive) for it in numbers if signal.getsignal(it) != signal.SIG_IGN}
+        self._is_deferred = False
+        self._received = 0
+        old_handlers = {}
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                if signal.getsignal(number) != signal.SIG_IGN:
+                    old_handlers[number] = signal.signal(number, self._receive)
         try:
             yield
         finally:
-            self._received = 0
             self._is_listening = False
-            for number, handler in before.items():
+            self._received = 0
+            for number, handler in old_handlers.items():
                 signal.signal(number, handler or signal.SIG_DFL)
 
-    def hold(self) -> None:
-        self._is_held = True
-
-    def release(self) -> None:
-        self._is_held = False
+    @contextlib.contextmanager
+    def deferred(self) -> Iterator[None]:
+        """Makes a stop wait for the end of the block. After an error it goes on waiting, so that the run is saved."""
+        self._is_deferred = True
+        yield
+        self._is_deferred = False
         self.check()
 
+    @contextlib.contextmanager
+    def allowed(self) -> Iterator[None]:
+        """Lets a stop through in a part of a `deferred` block that changes no state."""
+        was_deferred = self._is_deferred
+        self._is_deferred = False
+        try:
+            self.check()
+            yield
+            self.check()
+        finally:
+            self._is_deferred = was_deferred
+
     def check(self) -> None:
-        """Several hosts stop only here, all together. One makes up for a stop that a finaliser swallowed."""
-        if self._is_listening and not self._is_held and (number := max(multihost.gather(lambda: self._received))):
+        """Raises a stop that is waiting, or that a finaliser swallowed. Several hosts stop only here, all together."""
+        if not self._is_listening or self._is_deferred:
+            return
+        number = max(multihost.gather(lambda: self._received))
+        if number:
             raise Stopped(number, is_on_all_hosts=True)
 
     def _receive(self, number: int, _: object) -> None:
         # A person who presses Ctrl-C again will not wait. A scheduler may send its signal twice, and means no more.
         insists = self._received and number == signal.SIGINT
         self._received = number
-        if insists or not (self._is_held or multihost.count() > 1):
-            self._is_held = True
+        if insists or not (self._is_deferred or multihost.count() > 1):
+            self._is_deferred = True
             raise Stopped(number)
 
 

@@ -1,38 +1,47 @@
-"""A whole run: step, evaluate, log and save, then export."""
+"""Runs a whole job: step, evaluate, log and save, and at the end export."""
 
 import contextlib
 import dataclasses
-import functools
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import jax
 
-from jaxrl.checkpoint.changes import Versions, changed_code, kind_of_change, scores_differ
+from jaxrl.algorithms.algorithm import Algorithm
+from jaxrl.algorithms.sft import with_pretraining
+from jaxrl.checkpoint.changes import Versions
 from jaxrl.checkpoint.export import serving_advice
-from jaxrl.checkpoint.start import with_fixed_start
+from jaxrl.checkpoint.start import with_fixed_start, with_values
+from jaxrl.checkpoint.state import read_progress, read_result
 from jaxrl.config.checks import check_for_training
 from jaxrl.config.sections import Config
 from jaxrl.errors import ConfigError, FolderError, HostError, Stopped, TrainingError, suggest
+from jaxrl.evaluation.evaluator import evaluate_weights, serving_bytes
 from jaxrl.evaluation.results import EvalResult
-from jaxrl.job.job import Job
-from jaxrl.models.decoder import parameter_count, weight_shapes
+from jaxrl.job.job import EvaluationJob, Job
+from jaxrl.models.trainable import SplitParams
 from jaxrl.reporting import console
-from jaxrl.reporting.change_log import last_change, read_changes
 from jaxrl.reporting.health import HealthCheck
+from jaxrl.reporting.stopwatch import Stopwatch
 from jaxrl.sharding import multihost
 from jaxrl.sharding.compilation import on_long_wait
+from jaxrl.sharding.devices import GIB, oom_hint
+from jaxrl.sharding.rules import bytes_per_device
 from jaxrl.sharding.signals import SIGNALS
-from jaxrl.training.run_folder import RunFolder, scores_in
-from jaxrl.training.step import Trainer
-from jaxrl.user_code import describe_exception
+from jaxrl.training.callbacks import Callback, run_callbacks
+from jaxrl.training.changed_run import record_changes
+from jaxrl.training.messages import print_accuracy, print_introduction
+from jaxrl.training.precompile import compile_ahead
+from jaxrl.training.resolved_config import resolve_config
+from jaxrl.training.run_folder import RunFolder, metrics_at
+from jaxrl.training.step import make_algorithm, train_step
+from jaxrl.workers.memory_plan import SHRINK_THE_JOB, check_plan, plan_memory, usual_workload
+from jaxrl.workers.state import initial_state
 from jaxrl.workers.update import Metrics, TrainBatch
 
 logger = logging.getLogger(__name__)
-# Gets each step's metrics once they are logged. If it returns True, the run is saved and ends there.
-Callback = Callable[[Metrics], bool | None]
 
 
 def train_model(config: Config, callbacks: Sequence[Callback] = ()) -> Path:
@@ -41,294 +50,256 @@ def train_model(config: Config, callbacks: Sequence[Callback] = ()) -> Path:
     check_for_training(config)
     folder = RunFolder(config)
     with folder.locked():
-        course = Course(Trainer(Job.open(config), folder, will_train=True), folder)
-        history = course.run(callbacks)
-        if not course.exported:  # A callback ended the run early.
-            course.export()
-    if course.has_eval:
+        loop = TrainLoop(make_algorithm(Job.open(config)), folder, will_train=True)
+        history = loop.run(callbacks)
+        if not loop.exported:  # A callback ended the run early.
+            loop.export()
+
+    if loop.has_eval:
         print_accuracy(history, folder)
-    for title, path in course.exported.items():
+    for title, path in loop.exported.items():
         console.print_message(f"The {title} is in {path}")
-    if advice := serving_advice(course.exported, course.trainer.models.policy.model.dtype):
+    if advice := serving_advice(loop.exported, loop.models.policy.model.dtype):
         console.print_message(advice)
-    if (best := folder.checkpoints.best_step) is not None:
-        console.print_message(f"The best checkpoint by {config.run.keep_best} is {folder.checkpoints.path / str(best)}")
-    return course.exported["trained model"]
+    if folder.checkpoints.best_step is not None:
+        best = folder.checkpoints.path / str(folder.checkpoints.best_step)
+        console.print_message(f"The best checkpoint by {config.run.keep_best} is {best}")
+    return loop.exported["trained model"]
 
 
-def print_accuracy(history: list[Metrics], folder: RunFolder) -> None:
-    if not history or "eval/accuracy" not in history[-1]:
-        return
-    accuracy = history[-1]["eval/accuracy"]
-    if changed_at := last_change(read_changes(folder.storage.local), "evaluation"):
-        console.print_message(f"Accuracy is {accuracy:.3f}. Before step {changed_at}, it was measured another way.")
-    elif history[0]["step"] == 0 and "eval/accuracy" in history[0]:
-        console.print_message(f"Accuracy went from {history[0]['eval/accuracy']:.3f} to {accuracy:.3f}.")
+class TrainLoop:
+    """Holds a run's state, and takes an algorithm's steps from the last checkpoint to the end."""
 
+    def __init__(
+        self, algorithm: Algorithm, folder: RunFolder, *, will_train: bool = False, versions: Versions | None = None
+    ):
+        """Plans the memory and loads the models. If it `will_train`, a step's programs compile meanwhile."""
+        self.algorithm = algorithm
+        self.job = job = algorithm.job
+        self.models = algorithm.models
+        self.folder = folder
+        self.stopped_by_callback = False
+        self.exported: dict[str, Path] = {}
+        """The folders of the result, by what they hold, once it has been exported."""
 
-@dataclasses.dataclass
-class Course:
-    """A trainer's steps from its last checkpoint to its end, with the evaluations between them."""
+        workload = usual_workload(job.config, job.stream.length_sample)
+        self.plan = plan_memory(job.config, self.models, workload, job.mesh, job.device)
+        check_plan(job.config, self.plan)
+        folder.check_inputs(job, self.models)
+        folder.versions = versions or Versions.of(job)
+        if self.plan.peak > job.device.memory:
+            sizes = self.plan.peak / GIB, job.device.memory / GIB
+            logger.warning("This needs about %.1f GiB a device, of %.1f; if it fails, %s.", *sizes, SHRINK_THE_JOB)
+        if will_train and not folder.checkpoints.step:
+            compile_ahead(job, self.models, self.plan)
+        job.reward_manager.load(sum(self.plan.always.values()))
+        self.load_state()
+        self._check_health = HealthCheck(job.schedule.total_steps(self.state.progress))
 
-    trainer: Trainer
-    folder: RunFolder
-    stopped_by_callback: bool = dataclasses.field(default=False, init=False)
-    """Whether a callback has ended a `run`."""
-    exported: dict[str, Path] = dataclasses.field(default_factory=dict, init=False)
-    """The folders of the result, by what they hold, after `export`. A `run` that reaches the end calls that."""
+    def load_state(self) -> None:
+        """Reads the weights, and then the folder's newest checkpoint if it has one."""
+        self.state = self.folder.restored(initial_state(self.job.config, self.models, self.job.mesh), self.models)
 
-    def __post_init__(self) -> None:
-        self.folder.versions = Versions.of(self.trainer.job)
+    def run(
+        self, callbacks: Sequence[Callback] = (), steps: int | None = None, algorithm: Algorithm | None = None
+    ) -> list[Metrics]:
+        """Trains to the end of the run, or for so many `steps`. Returns the metrics of all its steps so far.
 
-    def run(self, callbacks: Sequence[Callback] = (), steps: int | None = None) -> list[Metrics]:
-        """Goes on from the trainer's step, to the end or for so many `steps`. Returns the whole history."""
-        trainer = self.trainer
-        folder = self.folder
+        Another `algorithm` may prepare these steps, as when a user's own loop has sampled already.
+        """
         with (
             SIGNALS.listening(),
             on_long_wait(console.print_compiling),
-            folder.begun(trainer.resolved_config, trainer.state.step) as history,
+            self.folder.begun(resolve_config(self.job, self.models, self.plan), self.state.step) as history,
         ):
             if steps is None:
-                _introduce(trainer)
+                print_introduction(self.job, self.models.policy.model, self.state.progress)
+            last_step = math.inf if steps is None else self.state.step + steps
             try:
-                self._catch_up_changes(history)
-                folder.checkpoints.prune()
-                self._catch_up_evaluation(history)
-                self.prepare()
-                self._take_steps(history, callbacks, math.inf if steps is None else trainer.state.step + steps)
-                self._conclude()
+                self.before_steps(history)
+                self._take_steps(history, callbacks, last_step, algorithm or self.algorithm)
+                with SIGNALS.deferred():  # The last steps are nowhere else until this is done.
+                    self.folder.checkpoints.wait()
+                    if self.is_finished:
+                        self.export()
             except (FolderError, HostError, TrainingError):  # There is nowhere to save to, or nothing worth saving.
                 raise
             except (Exception, SystemExit, Stopped) as error:
-                SIGNALS.hold()
                 if multihost.raised_on_all_hosts(error):
-                    self._rescue(history)
-                    # A scheduler signals a reward's processes too. Their failure is then part of the stop.
-                    SIGNALS.release()
+                    # A scheduler signals a reward's processes too. Their failure then ends as the stop that it was.
+                    with SIGNALS.deferred():
+                        self._save_after_failure(history)
                 raise
         return history
 
-    def _take_steps(self, history: list[Metrics], callbacks: Sequence[Callback], last: float) -> None:
-        """Signals are held from the optimiser's first change until the step is logged, and during a save."""
-        trainer = self.trainer
-        schedule = self.trainer.schedule
-        run = self.trainer.job.config.run
-        with console.progress(trainer.state.step, schedule.total_steps(trainer.state.progress)) as show_progress:
-            while not self._is_finished and trainer.state.step < last:
-                with self._profiled():
-                    train_batch = trainer.step()
-                history.append(line := train_batch.metrics | {"step": trainer.state.step})
-                show_progress(history, schedule.total_steps(train_batch.progress), self._is_due(run.log_every))
-                try:
-                    self._check_health(history)
-                    SIGNALS.release()
-                    line |= self.evaluate() if self._eval_is_due else {}
-                finally:
-                    SIGNALS.hold()
-                    self._log(line, train_batch)
-                self._store(line)
-                SIGNALS.release()
-                if _call_back(callbacks, line):
-                    SIGNALS.hold()
-                    self.folder.save(trainer.models, trainer.state)
-                    last = trainer.state.step
-                    self.stopped_by_callback = True
-                SIGNALS.release()
+    def _take_steps(
+        self, history: list[Metrics], callbacks: Sequence[Callback], last_step: float, algorithm: Algorithm
+    ) -> None:
+        schedule = self.job.schedule
+        with console.progress(self.state.step, schedule.total_steps(self.state.progress)) as show_progress:
+            while not self.is_finished and self.state.step < last_step:
+                # Ctrl-C takes effect at once while the step samples or is evaluated, and otherwise once it is logged.
+                with SIGNALS.deferred():
+                    with self._profiled():
+                        batch = self.step(algorithm)
+                    metrics = batch.metrics | {"step": self.state.step}
+                    history.append(metrics)
+                    is_logged = self._is_due(self.job.config.run.log_every)
+                    show_progress(history, schedule.total_steps(batch.progress), is_logged)
+                    try:
+                        self._check_health(history)
+                        if self._eval_is_due:
+                            with SIGNALS.allowed():
+                                metrics |= self.run_evaluation()
+                    finally:
+                        self._log(batch, metrics if is_logged or self._eval_is_due else {})
+                    self._save_if_due(metrics)
+                if run_callbacks(callbacks, metrics):
+                    with SIGNALS.deferred():
+                        self.folder.save(self.models, self.state)
+                        self.stopped_by_callback = True
+                    return
 
-    def _conclude(self) -> None:
-        """A stop waits for this, since the last steps are nowhere else until it is done."""
-        SIGNALS.hold()
-        self.folder.checkpoints.wait()
-        if self._is_finished:
-            self.export()
-        SIGNALS.release()
+    def step(self, algorithm: Algorithm | None = None) -> TrainBatch:
+        """Prepares a batch and trains on it. Returns it with all of the step's metrics, and without its minibatches."""
+        algorithm = algorithm or self.algorithm
+        stopwatch = Stopwatch()
+        with stopwatch("time/step"), oom_hint("updating", self.plan.update_advice):
+            with SIGNALS.allowed():
+                if algorithm is self.algorithm:
+                    compile_ahead(self.job, self.models, self.plan)
+                batch = algorithm.prepare(self.state, stopwatch)
+                batch = with_pretraining(batch, self.job, self.models)
+            self.state, update_metrics = train_step(self.state, batch, self.job)
 
-    def export(self) -> None:
-        self.exported = self.folder.export(self.trainer.job, self.trainer.models, self.trainer.state, is_final=True)
+        seconds = stopwatch.seconds
+        metrics = batch.metrics | update_metrics | seconds
+        metrics["time/update"] = seconds["time/step"] - seconds.get("time/rollout", 0) - seconds.get("time/reward", 0)
+        metrics["speed/tokens_per_second"] = metrics["data/tokens"] / seconds["time/step"]
+        metrics["data/epoch"] = self.job.schedule.epoch(self.state.progress)
+        return dataclasses.replace(batch, policy=[], critic=[], metrics=metrics)
 
-    @functools.cached_property
-    def _check_health(self) -> HealthCheck:
-        """One for all calls of `run`, so that a loop of single steps is warned only once."""
-        return HealthCheck(self.trainer.schedule.total_steps(self.trainer.state.progress))
-
-    def _log(self, line: Metrics, train_batch: TrainBatch) -> None:
-        step = self.trainer.state.step
-        is_logged = self._is_due(self.trainer.job.config.run.log_every)
-        self.folder.log("groups", step, train_batch.groups)
-        self.folder.log("metrics", step, [line] if is_logged or self._eval_is_due else [])
-        self.folder.log("extras", step, [train_batch.extras])
-        self.folder.log("trajectories", step, train_batch.trajectories)
-
-    def _store(self, line: Metrics) -> None:
-        """The export comes first, since a run that is resumed from the checkpoint does not come back to it."""
-        trainer = self.trainer
-        folder = self.folder
-        run = self.trainer.job.config.run
-        self._export_if_due()
-        if (
-            self._is_due(run.save_every)
-            or folder.checkpoints.would_be_best(line)
-            or trainer.state.step in folder.checkpoints.kept
-        ):
-            folder.save(trainer.models, trainer.state, line, is_last=self._is_finished, block=False)
-        else:
-            folder.checkpoints.wait(block=False)
-
-    def _export_if_due(self) -> None:
-        trainer = self.trainer
-        every = self.trainer.job.config.run.export_every
-        is_new = trainer.state.step not in (*self.folder.checkpoints.kept, self.folder.exported_step)
-        if is_new and not self._is_finished and self._is_due(every):
-            self.folder.export(trainer.job, trainer.models, trainer.state, is_final=False)
-
-    def _rescue(self, history: list[Metrics]) -> None:
-        """Keeps the last whole step, unless the optimiser was at work on it or it has not been logged."""
-        trainer = self.trainer
-        state = self.trainer.state
-        is_whole = not any(leaf.is_deleted() for leaf in jax.tree.leaves(state))
-        if not (is_whole and history and history[-1]["step"] == state.step > self.folder.checkpoints.step):
-            return
-        if trainer.job.config.run.keep_checkpoints:
-            self._export_if_due()
-            self.folder.save(trainer.models, state)
-            console.print_message(f"Saved step {state.step}. The same command goes on from there.")
-        elif self.folder.exported_step != state.step:
-            written = self.folder.export(trainer.job, trainer.models, state, is_final=False)
-            console.print_message(f"The model of step {state.step} is in {written['trained model']}")
-
-    def _catch_up_changes(self, history: list[Metrics]) -> None:
-        """Remarks on code that has changed since the checkpoint, and renews the scores of another evaluation."""
-        checkpoints = self.folder.checkpoints
-        versions = self.folder.versions
-        step = self.trainer.state.step
-        if not step or step not in checkpoints.kept:
-            return
-        before = checkpoints.kept[step]
-        for title in changed_code(before.code, versions.code):
-            logger.warning("The code or data of %s has changed since step %d. The run goes on with it.", title, step)
-            self.folder.log("changes", step, [{"changed": kind_of_change(title)}])
-        for earlier in checkpoints.outdated(versions.evaluation):
-            console.print_message(f"Evaluating step {earlier} again, to choose the best.")
-            checkpoints.update_metadata(
-                earlier, metrics=scores_in(self.examine_checkpoint(earlier)), evaluation=versions.evaluation
-            )
-        if before.evaluation != versions.evaluation and self.has_eval and any(map(scores_in, history)):
-            checkpoints.update_metadata(step, metrics={})
-            # Where a checkpoint does not say how it was evaluated, only other scores show that this has changed.
-            if self._evaluate_again(history) or before.evaluation:
-                logger.warning("The evaluation has changed since step %d. Earlier scores do not compare.", step)
-                self.folder.log("changes", step, [{"changed": "evaluation"}])
-        checkpoints.update_metadata(step, **dataclasses.asdict(versions))
-
-    def _evaluate_again(self, history: list[Metrics]) -> bool:
-        """Renews this step's evaluation, if it had one. Returns whether the scores differ."""
-        line = _line_of(self.trainer.state.step, history)
-        if not (old := scores_in(line)):
-            return False
-        self.folder.forget_answers(self.trainer.state.step)
-        new = self.evaluate()
-        self._replace_line(history, {key: value for key, value in line.items() if key not in old} | new)
-        return scores_differ(old, new)
-
-    def _replace_line(self, history: list[Metrics], line: Metrics) -> None:
-        step = self.trainer.state.step
-        history[:] = [*self.folder.rewind_metrics(step - 1), line]
-        self.folder.log("metrics", step, [line])
-
-    def _catch_up_evaluation(self, history: list[Metrics]) -> None:
-        """Gives the evaluation before the first step, or one that failed just before the run was saved."""
-        step = self.trainer.state.step
-        line = _line_of(step, history)
-        if not self.was_evaluated(line) and self._eval_is_due and (metrics := self.evaluate()):
-            self._replace_line(history, line := line | metrics)
+    def before_steps(self, history: list[Metrics]) -> None:
+        """Evaluates before the first step. On a resume, does what was left undone at the checkpoint's step."""
+        step = self.state.step
+        if step and step == self.folder.checkpoints.step:
+            record_changes(self.folder, history, self.run_evaluation if self.has_eval else None, self.score_checkpoint)
+        self.folder.checkpoints.prune()
+        metrics = metrics_at(step, history)
+        if self._eval_is_due and not self.was_evaluated(metrics) and (scores := self.run_evaluation()):
+            metrics = metrics | scores
+            history[:] = self.folder.replace_metrics(step, metrics)
         if step:
-            SIGNALS.hold()
-            self._store(line)
-            SIGNALS.release()
+            with SIGNALS.deferred():
+                self._save_if_due(metrics)
+
+    def set_length(self, steps: int) -> None:
+        """Changes `run.steps`."""
+        self.job = dataclasses.replace(self.job, config=with_values(self.job.config, "run", steps=steps))
+        self.algorithm = dataclasses.replace(self.algorithm, job=self.job)
+
+    @property
+    def is_finished(self) -> bool:
+        return self.job.schedule.is_finished(self.state.progress)
+
+    # Evaluation
 
     @property
     def has_eval(self) -> bool:
-        return bool(self.trainer.job.eval_sets)
-
-    def was_evaluated(self, line: Metrics) -> bool:
-        return "eval/length" in line
-
-    def prepare(self) -> None:
-        """Is called before the first step."""
-
-    def evaluate(self) -> Metrics:
-        metrics = self.report(self.trainer.evaluate())
-        best_by = self.trainer.job.config.run.keep_best
-        if best_by and (name := best_by.removeprefix("-")) not in metrics:
-            raise ConfigError(f"run.keep_best is {best_by!r}, which the evaluation lacks. {suggest(name, metrics)}")
-        return metrics
-
-    def examine_checkpoint(self, step: int) -> Metrics:
-        return self.trainer.evaluate_checkpoint(self.folder.checkpoints.path / str(step)).metrics
-
-    def report(self, evaluation: EvalResult) -> Metrics:
-        step = self.trainer.state.step
-        title = "After training" if self._is_finished else None if step else "Before training"
-        evaluation.show(title or f"Step {step}", examples=4 if title else 0)
-        self.folder.log("answers", step, list(evaluation.records()))
-        return evaluation.metrics
-
-    def _profiled(self) -> contextlib.AbstractContextManager:
-        is_traced = self.trainer.state.step + 1 == self.trainer.job.config.run.profile_step
-        return jax.profiler.trace(self.folder.storage.local / "profile") if is_traced else contextlib.nullcontext()
-
-    def _is_due(self, every: int | str) -> bool:
-        return self.trainer.schedule.is_due(every, self.trainer.state.progress)
+        return bool(self.job.eval_sets)
 
     @property
-    def _is_finished(self) -> bool:
-        return self.trainer.schedule.is_finished(self.trainer.state.progress)
+    def result(self) -> SplitParams:
+        """The weights that the run would export now, in the compute type."""
+        return self.state.policy.result_in(self.models.policy.model.dtype)
+
+    def evaluate(self, job: EvaluationJob | None = None, weights: SplitParams | None = None) -> EvalResult:
+        """Answers the sets of `job` with `weights`: by default the run's own sets, with its `result`."""
+        reserved = serving_bytes(self.models, self.plan, self.job.mesh)
+        trainer_state = self.job.trainer_state(self.state.progress)
+        return evaluate_weights(job or self.job, self.models, weights or self.result, trainer_state, reserved)
+
+    def evaluate_checkpoint(self, step: int, job: EvaluationJob | None = None) -> EvalResult:
+        """Does the same for an earlier step, whose weights are meanwhile on the devices beside the present ones."""
+        checkpoint = self.folder.checkpoints.path / str(step)
+        weights = read_result(checkpoint, self.result, self.models)
+        reserved = serving_bytes(self.models, self.plan, self.job.mesh) + bytes_per_device(weights.trained)
+        trainer_state = self.job.trainer_state(read_progress(checkpoint))
+        return evaluate_weights(job or self.job, self.models, weights, trainer_state, reserved)
+
+    def run_evaluation(self) -> Metrics:
+        """Evaluates this step, shows and logs the answers, and returns the metrics."""
+        metrics = self.report(self.evaluate())
+        keep_best = self.job.config.run.keep_best
+        if keep_best and (name := keep_best.removeprefix("-")) not in metrics:
+            raise ConfigError(f"run.keep_best is {keep_best!r}, which the evaluation lacks. {suggest(name, metrics)}")
+        return metrics
+
+    def score_checkpoint(self, step: int) -> Metrics:
+        """Returns the metrics by which an earlier step competes for `best`."""
+        return self.evaluate_checkpoint(step).metrics
+
+    def was_evaluated(self, metrics: Metrics) -> bool:
+        return "eval/length" in metrics
+
+    def report(self, result: EvalResult) -> Metrics:
+        step = self.state.step
+        if self.is_finished or not step:
+            result.show("After training" if self.is_finished else "Before training", examples=4)
+        else:
+            result.show(f"Step {step}", examples=0)
+        self.folder.log("answers", step, list(result.records()))
+        return result.metrics
+
+    # Logs, checkpoints and exports
+
+    def export(self) -> None:
+        self.exported = self.folder.export(self.job, self.models, self.state, is_final=True)
+
+    def _log(self, batch: TrainBatch, metrics: Metrics) -> None:
+        step = self.state.step
+        self.folder.log("groups", step, batch.groups)
+        self.folder.log("metrics", step, [metrics])
+        self.folder.log("extras", step, [batch.extras])
+        self.folder.log("trajectories", step, batch.trajectories)
+
+    def _save_if_due(self, metrics: Metrics) -> None:
+        # The export comes first, since a run that is resumed from the checkpoint does not come back to it.
+        self._export_if_due()
+        checkpoints = self.folder.checkpoints
+        needs_new_scores = self.state.step in checkpoints.kept
+        if self._is_due(self.job.config.run.save_every) or checkpoints.would_be_best(metrics) or needs_new_scores:
+            self.folder.save(self.models, self.state, metrics, is_last=self.is_finished, block=False)
+        else:
+            checkpoints.wait(block=False)
+
+    def _export_if_due(self) -> None:
+        is_new = self.state.step not in (*self.folder.checkpoints.kept, self.folder.exported_step)
+        if is_new and not self.is_finished and self._is_due(self.job.config.run.export_every):
+            self.folder.export(self.job, self.models, self.state, is_final=False)
+
+    def _save_after_failure(self, history: list[Metrics]) -> None:
+        """Keeps the last whole step, unless the optimiser was at work on it or it has not been logged."""
+        step = self.state.step
+        is_logged = bool(history) and history[-1]["step"] == step
+        if not (self.state.is_whole and is_logged and step > self.folder.checkpoints.step):
+            return
+        if self.job.config.run.keep_checkpoints:
+            self._export_if_due()
+            self.folder.save(self.models, self.state)
+            console.print_message(f"Saved step {step}. The same command goes on from there.")
+        elif self.folder.exported_step != step:
+            written = self.folder.export(self.job, self.models, self.state, is_final=False)
+            console.print_message(f"The model of step {step} is in {written['trained model']}")
+
+    def _profiled(self) -> contextlib.AbstractContextManager:
+        if self.state.step + 1 != self.job.config.run.profile_step:
+            return contextlib.nullcontext()
+        return jax.profiler.trace(self.folder.storage.local / "profile")
+
+    def _is_due(self, every: int | str) -> bool:
+        return self.job.schedule.is_due(every, self.state.progress)
 
     @property
     def _eval_is_due(self) -> bool:
-        return self.has_eval and self._is_due(self.trainer.job.config.run.eval_every)
-
-
-def _line_of(step: int, history: list[Metrics]) -> Metrics:
-    return history[-1] if history and history[-1]["step"] == step else {"step": step}
-
-
-def _call_back(callbacks: Sequence[Callback], line: Metrics) -> bool:
-    """Returns whether one of them ends the run. If one raises, all hosts do, so that they can still save together."""
-    verdicts = list[bool]()
-    failure = None
-    try:
-        verdicts = [callback(line) is True for callback in callbacks]
-    except (Exception, SystemExit) as error:  # noqa: BLE001 (it is raised below)
-        failure = error
-    outcomes = multihost.gather(lambda: (any(verdicts), failure and describe_exception(failure)))
-    if multihost.count() == 1 and failure:
-        raise failure
-    for host, (_, description) in enumerate(outcomes):
-        if description:
-            shared = ConfigError(f"On host {host}, a callback raised {description}")
-            shared.is_on_all_hosts = True
-            raise shared from failure
-    return any(ends for ends, _ in outcomes)
-
-
-def _introduce(trainer: Trainer) -> None:
-    job = trainer.job
-    model = trainer.models.policy.model
-    length_sample = trainer.job.stream.length_sample
-    trained = sum(leaf.size for leaf in jax.tree.leaves(weight_shapes(model).trained))
-    size = f"{parameter_count(model.spec):,} parameters" + (f", {trained:,} trained" if model.tuning.is_partial else "")
-    console.print_message(
-        f"Training {job.config.model.path} ({size}, {model.dtype}) by {job.config.algorithm.name} "
-        f"on {len(job.stream.rows):,} prompts, with {job.mesh.size} x {job.mesh.devices.flat[0].device_kind}."
-    )
-    if length_sample.dropped:
-        console.print_message(
-            f"{length_sample.dropped:,} of {length_sample.dropped + len(length_sample.rows):,} prompts checked are longer than "
-            f"{job.stream.limit}, and are dropped."
-        )
-    if trainer.state.step:
-        console.print_message(
-            f"Resuming from step {trainer.state.step} of {trainer.schedule.total_steps(trainer.state.progress)}."
-        )
+        return self.has_eval and self._is_due(self.job.config.run.eval_every)

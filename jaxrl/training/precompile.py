@@ -4,16 +4,15 @@ import functools
 
 import numpy as np
 
-from jaxrl.algorithms.advantages import Advantages, Signals
 from jaxrl.algorithms.minibatches import policy_batches, value_batches
 from jaxrl.algorithms.objective import PolicyBatch, PolicyObjective, ValueBatch, ValueObjective
 from jaxrl.algorithms.rl import needs_old_log_probs
 from jaxrl.config.sections import Config
+from jaxrl.data.batch import RolloutBatch
 from jaxrl.job.job import Job
 from jaxrl.rollout.programs import engine_programs
 from jaxrl.workers.memory_plan import MemoryPlan
 from jaxrl.workers.model_set import ModelSet
-from jaxrl.workers.progress import Progress
 from jaxrl.workers.runner import ModelRunner, gradient_programs, output_programs, zeros_program
 
 
@@ -44,12 +43,22 @@ def compile_ahead(job: Job, models: ModelSet, plan: MemoryPlan) -> None:
 @functools.lru_cache(maxsize=8)
 def blank_batches(config: Config, has_old_log_probs: bool) -> tuple[PolicyBatch, ValueBatch]:
     """Returns batches of one episode, with the fields and types of a step's own."""
-    mask = np.ones((1, config.rollout.max_new_tokens), bool)
-    zeros = np.zeros(mask.shape, np.float32)
-    old = zeros if has_old_log_probs else None
-    signals = Signals(zeros[:, 0], mask, mask[:, 0], old_log_probs=old, reference_log_probs=zeros)
-    estimate = Advantages(mask, zeros, zeros, Progress.start(config), {})
+    shape = 1, config.rollout.max_new_tokens
+    zeros = np.zeros(shape, np.float32)
+    batch = RolloutBatch(
+        prompt_ids=[[0]],
+        token_ids=np.zeros(shape, np.int32),
+        lengths=np.array([shape[1]]),
+        sampler_log_probs=zeros,
+        entropy=zeros,
+        old_log_probs=zeros if has_old_log_probs else None,
+        ref_log_probs=zeros,
+        values=zeros,
+        loss_mask=np.ones(shape, bool),
+        advantages=zeros,
+        returns=zeros,
+    )
     minibatches = [np.arange(1)]
-    ((policy_batch, _),) = policy_batches(config, signals, estimate, (zeros, zeros), minibatches)
-    ((value_batch, _),) = value_batches(config, zeros, estimate, minibatches)
+    ((policy_batch, _),) = policy_batches(config, batch, config.algorithm.kl_coef, minibatches)
+    ((value_batch, _),) = value_batches(config, batch, minibatches)
     return policy_batch, value_batch

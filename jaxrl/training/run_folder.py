@@ -168,8 +168,8 @@ class RunFolder:
                 yield history or []
             except BaseException as error:
                 if multihost.raised_on_all_hosts(error):
-                    SIGNALS.hold()
-                    self.checkpoints.wait()
+                    with SIGNALS.deferred():
+                        self.checkpoints.wait()
                 raise
 
     def _secure_logs(self) -> None:
@@ -182,6 +182,12 @@ class RunFolder:
 
     def rewind_metrics(self, last_step: int) -> list[Metrics]:
         return multihost.on_first(lambda: self.run_logger.rewind_metrics(last_step))
+
+    def replace_metrics(self, step: int, metrics: Metrics) -> list[Metrics]:
+        """Writes the newest step's line anew, and returns the whole history."""
+        earlier = self.rewind_metrics(step - 1)
+        self.log("metrics", step, [metrics])
+        return [*earlier, metrics]
 
     def forget_answers(self, step: int) -> None:
         multihost.on_first(lambda: self.run_logger.rewind_answers(step - 1))
@@ -221,6 +227,11 @@ class RunFolder:
             with folders.writing(self.path):
                 folders.mark(self.path, "run", exported_step=state.step)
         return written
+
+
+def metrics_at(step: int, history: list[Metrics]) -> Metrics:
+    """Returns the newest step's line. With `run.log_every`, it may have had none."""
+    return history[-1] if history and history[-1]["step"] == step else {"step": step}
 
 
 def scores_in(line: Metrics) -> Metrics:

@@ -8,7 +8,7 @@ from collections.abc import Sequence, Sized
 from typing import Any
 
 from jaxrl.config.sections import Config, OptimizerConfig
-from jaxrl.data.batch import Completions
+from jaxrl.data.batch import RolloutBatch
 from jaxrl.data.packing import input_count
 from jaxrl.data.prompts import PromptBatch, usual_longest
 from jaxrl.data.sft import SFTExample
@@ -61,7 +61,7 @@ class MemoryPlan:
 
 
 def rollout_workload(
-    config: Config, longest_prompt: int, length_sample: Sequence[Sized], sampled: Completions | None = None
+    config: Config, longest_prompt: int, length_sample: Sequence[Sized], sampled: RolloutBatch | None = None
 ) -> Workload:
     """Episodes with an environment differ so much that their widths follow what was `sampled`, once that is known."""
     rollout = config.rollout
@@ -75,9 +75,9 @@ def rollout_workload(
         return Workload(*shape, width, rollout.max_new_tokens, is_sampled=True, is_even=rollout.ignore_eos)
     if sampled is None:
         return Workload(*shape, width, power_of_two(config.environment.max_context_tokens), is_sampled=True)
-    longest = max(len(segment.targets) for completion in sampled.replayed for segment in completion)
-    limit = power_of_two(max(longest, sampled.tokens.shape[1]), 64)
-    most = max(map(input_count, sampled.replayed)) + 1
+    longest = max(len(segment.targets) for completion in sampled.segments for segment in completion)
+    limit = power_of_two(max(longest, sampled.token_ids.shape[1]), 64)
+    most = max(map(input_count, sampled.segments)) + 1
     return Workload(*shape, width, limit, is_sampled=True, segments=power_of_two(math.ceil(most / limit), 1))
 
 

@@ -54,6 +54,10 @@ class ModelState(struct.PyTreeNode):
         """What the run is for, in float32."""
         return SplitParams(self.average or self.params, self.frozen)
 
+    def result_in(self, dtype: str) -> SplitParams:
+        """Returns the `result` as the model computes with it."""
+        return SplitParams(copied(self.average, dtype), self.frozen) if self.average else self.weights
+
     def apply_gradients(
         self,
         grads: Params,

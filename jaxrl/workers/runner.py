@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from jax.stages import Traced
 from jaxtyping import Array, Bool, PRNGKeyArray
 
-from jaxrl.data.batch import Completions, pad_to_width
+from jaxrl.data.batch import RolloutBatch, pad_to_width
 from jaxrl.data.packing import PackedBatch, PackShape, blank_packs, micro_batches
 from jaxrl.data.vision.media_tokens import MediaLayout, media_items_of
 from jaxrl.losses.aggregation import weighted_sum
@@ -42,40 +42,40 @@ class ModelRunner:
     sizes: UpdateSizes
     mesh: AnyMesh
 
-    def start(self, weights: SplitParams, completions: Completions) -> Callable[[], np.ndarray]:
+    def compute_outputs(self, weights: SplitParams, rollout: RolloutBatch) -> Callable[[], np.ndarray]:
         """Sets the devices to work, and returns a function that waits for each token's log-prob or value."""
-        batches = self.batches(weights, completions, completions.length > 0)
+        batches = self.batches(weights, rollout, rollout.lengths > 0)
         calls = ((np.ravel(it.episode), output_programs(self)[it.shape](weights, it)) for it, _ in batches)
         # Features are too large for all of a rollout's to wait on the devices.
         pending = list(map(jax.block_until_ready, pipelined(calls)) if self.network.model.spec.vision else calls)
 
         def finish() -> np.ndarray:
-            outputs = np.zeros(completions.tokens.shape, np.float32)
-            width = completions.tokens.shape[1]
+            outputs = np.zeros(rollout.token_ids.shape, np.float32)
+            width = rollout.token_ids.shape[1]
             for episodes, rows in pending:
                 outputs[episodes[episodes >= 0]] = fetch(rows)[:, :width][episodes >= 0]
-            return np.where(completions.mask, outputs, np.float32(0))
+            return np.where(rollout.mask, outputs, np.float32(0))
 
         return finish
 
-    def pack(self, completions: Completions, wanted: EpisodeMask) -> Iterator[PackedBatch]:
+    def pack(self, rollout: RolloutBatch, wanted: EpisodeMask) -> Iterator[PackedBatch]:
         # All hosts run the tower together, so each has to know where every picture goes.
         own: Any = range if self.network.model.spec.vision else functools.partial(own_packs, mesh=self.mesh)
-        for packs in micro_batches(completions.groups(wanted), self.sizes.shapes, own):
-            yield self._with_routing(packs, completions.routing)
+        for packs in micro_batches(rollout.prompt_groups(wanted), self.sizes.shapes, own):
+            yield self._with_routing(packs, rollout.routing)
 
     def batches(
-        self, weights: SplitParams, completions: Completions, wanted: EpisodeMask
+        self, weights: SplitParams, rollout: RolloutBatch, wanted: EpisodeMask
     ) -> Iterator[tuple[PackedBatch, MediaLayout]]:
         """Yields the micro-batches with what the tower of `weights` sees in their pictures."""
         vision_runner = self.vision_runner(weights)
-        size = completions.group_size
+        size = rollout.group_size
         # All at once, which fills the tower's packs best.
         vision_runner.features(
-            media_items_of([completions.prompts[group] for group in np.unique(np.flatnonzero(wanted) // size)])
+            media_items_of([rollout.prompt_ids[group] for group in np.unique(np.flatnonzero(wanted) // size)])
         )
-        for packs in self.pack(completions, wanted):
-            placement = MediaLayout(completions.prompts, np.asarray(packs.owner) // size, np.asarray(packs.positions))
+        for packs in self.pack(rollout, wanted):
+            placement = MediaLayout(rollout.prompt_ids, np.asarray(packs.owner) // size, np.asarray(packs.positions))
             yield packs.replace(vision_features=vision_runner.vision_features(placement)), placement
 
     def vision_runner(self, weights: SplitParams) -> VisionRunner:
@@ -111,8 +111,8 @@ class ModelRunner:
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
             return jax.jit(outputs).trace(weights, self._split(self._blank(shape)))
 
-    def trace_gradient(self, objective: Objective, batch: Any, shape: PackShape) -> Traced:
-        """Of `batch`, only the types and the shape of a row matter.
+    def trace_gradient(self, objective: Objective, loss_inputs: Any, shape: PackShape) -> Traced:
+        """Of `loss_inputs`, only the types and the shape of a row matter.
 
         The program returns the summed gradient, the metrics and, if the tower is trained, the gradient in the features.
         Along `sizes.local_axes` it takes whole weights, and each device adds to a sum of its own.
@@ -123,7 +123,7 @@ class ModelRunner:
         key = jax.ShapeDtypeStruct((), jax.eval_shape(jax.random.key, 0).dtype, sharding=whole)
 
         def add_gradient(
-            weights: SplitParams, grads: Params, packs: PackedBatch, batch: Any, key: PRNGKeyArray
+            weights: SplitParams, grads: Params, packs: PackedBatch, loss_inputs: Any, key: PRNGKeyArray
         ) -> tuple:
             def loss(trained: Params, vision_features: VisionFeatures | None) -> tuple[Array, dict[str, Array]]:
                 params = SplitParams(trained, weights.frozen).whole
@@ -131,8 +131,8 @@ class ModelRunner:
                 if model.tuning.dropout:
                     params = with_dropout(params, model.tuning.dropout, key, packs.ids, packs.positions)
                 outputs, side = self.network(params, seen, piece=self.sizes.piece(shape), remat=self.sizes.remat)
-                metrics = objective(outputs, batch)
-                share = weighted_sum(1.0, batch.mask, batch.metric_weight)
+                metrics = objective(outputs, loss_inputs)
+                share = weighted_sum(1.0, loss_inputs.mask, loss_inputs.metric_weight)
                 metrics |= {name: metrics.get(name, 0) + share * mean for name, mean in side.items()}
                 return metrics["loss"], metrics
 
@@ -150,7 +150,7 @@ class ModelRunner:
             same = jax.P()
             local = per_device(add_gradient, (same, own, own, own, same), (own, same, own), axes)
             add = jax.jit(local, donate_argnums=1, out_shardings=(shardings_of(grads), whole, None))
-            return add.trace(weights, grads, *self._split((packs, _rows_of(batch, packs))), key)
+            return add.trace(weights, grads, *self._split((packs, _rows_of(loss_inputs, packs))), key)
 
     def trace_local_start(self) -> Traced:
         """Returns a program that gathers the weights along `sizes.local_axes`, and gives each device a sum of zero."""
@@ -184,23 +184,25 @@ class LossTerm:
 
     runner: ModelRunner
     objective: Objective
-    completions: Completions
-    batch: Any
+    rollout: RolloutBatch
+    loss_inputs: Any
     """Arrays with a row for each episode, `mask` and `metric_weight` among them. A row of zeros adds nothing."""
     wanted: EpisodeMask
     """The episodes that go through the network."""
 
     def add_gradient(self, weights: SplitParams, grads: Params, key: PRNGKeyArray) -> tuple[Params, dict[str, float]]:
         """Adds to `grads`, which are float32 and are given up. Also returns the term's metrics."""
-        batch = pad_to_width(self.batch, self.runner.sizes.shapes[0].completion_width)
-        programs = gradient_programs(self.runner, self.objective, batch)
+        loss_inputs = pad_to_width(self.loss_inputs, self.runner.sizes.shapes[0].completion_width)
+        programs = gradient_programs(self.runner, self.objective, loss_inputs)
         shares = list[Any]()
         key = place_key(key, self.runner.mesh)
         feature_grads = Features()
         trained, sums = programs.start(weights.trained) if programs.start else (weights.trained, grads)
         gathered = weights._replace(trained=trained)
-        for packs, placement in self.runner.batches(weights, self.completions, self.wanted):
-            sums, share, in_features = programs.add[packs.shape](gathered, sums, packs, _rows_of(batch, packs), key)
+        for packs, placement in self.runner.batches(weights, self.rollout, self.wanted):
+            sums, share, in_features = programs.add[packs.shape](
+                gathered, sums, packs, _rows_of(loss_inputs, packs), key
+            )
             if in_features is not None:
                 fetched = fetch(in_features)
                 for media_item, at in placement.media_items():
@@ -215,7 +217,7 @@ class LossTerm:
         return grads, {name: sum(float(share[name]) for share in shares) for name in (shares[0] if shares else ())}
 
 
-def _rows_of(batch: Any, packs: PackedBatch) -> Any:
+def _rows_of(loss_inputs: Any, packs: PackedBatch) -> Any:
     """Returns a row for each place in `packs.episode`, of zeros where the place is empty."""
     episodes = np.ravel(packs.episode)
 
@@ -224,7 +226,7 @@ def _rows_of(batch: Any, packs: PackedBatch) -> Any:
         taken[episodes < 0] = 0
         return taken
 
-    return jax.tree.map(rows, batch)
+    return jax.tree.map(rows, loss_inputs)
 
 
 class ProgramsByShape:
@@ -259,15 +261,17 @@ def output_programs(runner: ModelRunner) -> ProgramsByShape:
     return ProgramsByShape("a forward pass", runner.sizes.shapes, runner.trace_outputs)
 
 
-def gradient_programs(runner: ModelRunner, objective: Objective, batch: Any) -> GradientPrograms:
-    leaves, structure = jax.tree.flatten(pad_to_width(batch, runner.sizes.shapes[0].completion_width))
+def gradient_programs(runner: ModelRunner, objective: Objective, loss_inputs: Any) -> GradientPrograms:
+    leaves, structure = jax.tree.flatten(pad_to_width(loss_inputs, runner.sizes.shapes[0].completion_width))
     return _gradient_programs(runner, objective, structure, tuple((leaf.shape[1:], leaf.dtype) for leaf in leaves))
 
 
 @functools.lru_cache(maxsize=32)
 def _gradient_programs(runner: ModelRunner, objective: Objective, structure: Any, rows: tuple) -> GradientPrograms:
-    batch = jax.tree.unflatten(structure, [np.zeros((1, *shape), dtype) for shape, dtype in rows])
-    add = ProgramsByShape("the update", runner.sizes.shapes, functools.partial(runner.trace_gradient, objective, batch))
+    loss_inputs = jax.tree.unflatten(structure, [np.zeros((1, *shape), dtype) for shape, dtype in rows])
+    add = ProgramsByShape(
+        "the update", runner.sizes.shapes, functools.partial(runner.trace_gradient, objective, loss_inputs)
+    )
     if not runner.sizes.local_axes:
         return GradientPrograms(add, None, None)
     start = Program("the gathering of weights", runner.trace_local_start())

@@ -36,6 +36,11 @@ class TrainState(struct.PyTreeNode):
     def step(self) -> int:
         return self.progress.step
 
+    @property
+    def is_whole(self) -> bool:
+        """False if an update was cut short: the optimiser donates the old arrays one by one."""
+        return not any(leaf.is_deleted() for leaf in jax.tree.leaves(self))
+
 
 def initial_state(config: Config, models: ModelSet, mesh: Mesh) -> TrainState:
     progress = Progress.start(config)

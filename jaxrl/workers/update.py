@@ -1,9 +1,9 @@
-"""A step's lesson, and the optimiser steps that a learner takes on it."""
+"""Takes an optimiser step on each of a step's minibatches."""
 
 import collections
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
 from jaxrl.config.sections import OptimizerConfig
-from jaxrl.sharding.signals import SIGNALS
+from jaxrl.models.trainable import Params
 from jaxrl.workers.model_state import ModelState, gradient_norms
 from jaxrl.workers.optimizer import learning_rate
 from jaxrl.workers.progress import Progress
@@ -22,7 +22,7 @@ Metrics = dict[str, float]
 
 
 class Minibatch(NamedTuple):
-    """One minibatch."""
+    """The loss of one optimiser step, as a sum of terms."""
 
     terms: list[LossTerm]
     has_tokens: bool
@@ -31,66 +31,70 @@ class Minibatch(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class TrainBatch:
+    """All that one step trains on, and what it logs."""
+
     policy: list[Minibatch]
     critic: list[Minibatch]
     progress: Progress
-    """After this step, but for the counts of updates."""
+    """As it is after this step, but for the counts of updates."""
     metrics: Metrics
     extras: dict[str, Any] = dataclasses.field(default_factory=dict)
     """What rewards gave `log_extra`."""
     trajectories: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    """Lines for `trajectories.jsonl`."""
     groups: list[dict[str, Any]] = dataclasses.field(default_factory=list)
-    """For the report."""
+    """Lines for `groups.jsonl`, which the report shows."""
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Descent:
-    """How one learner is updated in one step."""
+def update_model(
+    model_state: ModelState,
+    minibatches: Sequence[Minibatch],
+    *,
+    config: OptimizerConfig,
+    mesh: Mesh,
+    offload: bool,
+    total_steps: int,
+    updates_done: int,
+    key: PRNGKeyArray,
+    limits: Mapping[str, float | None],
+) -> tuple[ModelState, Metrics]:
+    """Returns the state after all minibatches, and their mean metrics.
 
-    config: OptimizerConfig
-    mesh: Mesh
-    offload: bool
-    total_steps: int
-    updates_done: int
-    key: PRNGKeyArray
-    limits: dict[str, float | None] = dataclasses.field(default_factory=dict)
-    """A minibatch with one of these metrics above its limit is skipped."""
-
-    def __call__(self, model_state: ModelState, updates: Sequence[Minibatch]) -> tuple[ModelState, Metrics]:
-        """A skipped minibatch changes nothing: not the moments, the schedule or the average."""
-        figures = collections.defaultdict[str, list[float]](list)
-        counts = {"update/applied": 0, "update/skipped": 0, "update/non_finite": 0} | (
-            {"update/stopped_early": 0} if any(self.limits.values()) else {}
-        )
-        for index, (terms, has_tokens) in enumerate(updates):
-            if not has_tokens:
-                counts["update/skipped"] += 1
-                continue
-            grads, metrics = gradient(model_state, terms, jax.random.fold_in(self.key, index))
-            if not math.isfinite(metrics["loss"] + metrics["grad_norm"] + metrics.get("draft/grad_norm", 0)):
-                counts["update/skipped"] += 1
-                counts["update/non_finite"] += 1
-            elif any(limit and metrics[name] > limit for name, limit in self.limits.items()):
-                counts["update/stopped_early"] += 1
-            else:
-                done = self.updates_done + counts["update/applied"]
-                metrics["learning_rate"] = rate = learning_rate(self.config, done, self.total_steps, len(updates))
-                SIGNALS.hold()  # The arrays of the last whole step are given up here.
-                model_state = model_state.apply_gradients(
-                    grads, metrics, rate, self.config, self.mesh, offload=self.offload
-                )
-                counts["update/applied"] += 1
-            del grads
-            for name, value in metrics.items():
-                figures[name].append(value)
-        means = {name: float(np.mean(values)) for name, values in figures.items()}
-        return model_state, {"loss": 0.0, "grad_norm": 0.0} | means | counts
+    A minibatch is skipped if it has no token, is not finite, or has a metric above its entry in `limits`. That changes
+    nothing: not the moments, the schedule or the moving average.
+    """
+    values = collections.defaultdict[str, list[float]](list)
+    counts = {"update/applied": 0, "update/skipped": 0, "update/non_finite": 0}
+    if any(limits.values()):
+        counts["update/stopped_early"] = 0
+    for index, minibatch in enumerate(minibatches):
+        if not minibatch.has_tokens:
+            counts["update/skipped"] += 1
+            continue
+        grads, metrics = compute_gradient(model_state, minibatch.terms, jax.random.fold_in(key, index))
+        if not math.isfinite(metrics["loss"] + metrics["grad_norm"] + metrics.get("draft/grad_norm", 0)):
+            counts["update/skipped"] += 1
+            counts["update/non_finite"] += 1
+        elif any(limit and metrics[name] > limit for name, limit in limits.items()):
+            counts["update/stopped_early"] += 1
+        else:
+            rate = learning_rate(config, updates_done + counts["update/applied"], total_steps, len(minibatches))
+            metrics["learning_rate"] = rate
+            model_state = model_state.apply_gradients(grads, metrics, rate, config, mesh, offload=offload)
+            counts["update/applied"] += 1
+        del grads  # The next gradient needs its room.
+        for name, value in metrics.items():
+            values[name].append(value)
+    means = {name: float(np.mean(each)) for name, each in values.items()}
+    return model_state, {"loss": 0.0, "grad_norm": 0.0} | means | counts
 
 
-def gradient(model_state: ModelState, terms: Sequence[LossTerm], key: PRNGKeyArray) -> tuple[Any, Metrics]:
+def compute_gradient(model_state: ModelState, terms: Sequence[LossTerm], key: PRNGKeyArray) -> tuple[Params, Metrics]:
+    """Returns the gradient of the terms' sum. Where two terms have a metric of one name, the first's is kept."""
     grads = terms[0].runner.zeros()
     metrics = {"loss": 0.0}
     for term in terms:
-        grads, its_metrics = term.add_gradient(model_state.weights, grads, key)
-        metrics = its_metrics | metrics | {"loss": metrics["loss"] + its_metrics.get("loss", 0)}
+        grads, term_metrics = term.add_gradient(model_state.weights, grads, key)
+        metrics = term_metrics | metrics
+        metrics["loss"] += term_metrics.get("loss", 0)
     return grads, metrics | gradient_norms(grads)

@@ -32,8 +32,8 @@ def test_the_count_follows_the_sizes_that_a_real_rollout_takes(tiny_model, monke
         DecodeStep(InferenceModel(model), SamplingParams.of(config)),
         [tiny.prompt_ids(word) for word in "abcd"],
     )
-    rollout = engine.sample(step, sizes, mesh, params, prompts, key=jax.random.key(0), stops=StopCriteria({tiny.EOS}))
-    calls = list(decode_calls(sizes, rollout.length))
+    rollout = engine.Engine(step, params, mesh, StopCriteria({tiny.EOS})).generate(prompts, sizes, jax.random.key(0))
+    calls = list(decode_calls(sizes, rollout.lengths))
     assert [call.bucket for call in calls] == taken
     assert len(set(taken)) > 1
-    assert 0 <= 1 + sum(call.steps for call in calls) - rollout.length.max() < sizes.steps_per_check
+    assert 0 <= 1 + sum(call.steps for call in calls) - rollout.lengths.max() < sizes.steps_per_check

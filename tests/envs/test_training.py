@@ -14,7 +14,6 @@ import pytest
 import jaxrl
 from jaxrl import train
 from jaxrl.errors import ConfigError, EpisodeError
-from jaxrl.reporting.stopwatch import Stopwatch
 from tests import tiny
 from tests.envs import chat
 from tests.reporting.hostile import data_of
@@ -119,11 +118,9 @@ def test_trainer_and_sampler_agree_over_three_turns_when_the_template_drops_thin
         "rollout={prompts: 3, group_size: 8, max_new_tokens: 24, temperature: 1.5}",
         "algorithm.minibatches=2",
     )
-    parts = trainer.explore(Stopwatch())
-    experience = parts.score(parts.sample())
-    rollout = experience.draw.rollout
+    rollout = tiny.rollout_of(trainer)
     assert {len(turns) for turns in rollout.turns} == {3}
-    np.testing.assert_allclose(experience.signals.old_log_probs, rollout.log_probs, atol=1e-4)
+    np.testing.assert_allclose(rollout.old_log_probs, rollout.sampler_log_probs, atol=1e-4)
 
     pairs = [pair for turns in rollout.turns for pair in itertools.pairwise(turns)]
     thought = [(it, after) for it, after in pairs if "</think>" in encoder.spell(it.ids)]
@@ -188,13 +185,12 @@ class Risky(Echo):
 @pytest.mark.parametrize("fault", ["hang", "disconnect"])
 def test_a_reply_that_breaks_its_environment_does_no_better_than_one_that_loses(fault):
     environment = f"environment={{name: {__name__}:Risky, options: {{fault: {fault}}}, timeout: 2}}"
-    parts = tiny.make_trainer(*ECHO, environment, "shaping.mask_truncated=true").explore(Stopwatch())
-    experience = parts.score(parts.sample())
-    texts, estimate = np.array(experience.draw.texts), parts.advantages(experience)
+    batch = tiny.rollout_of(tiny.make_trainer(*ECHO, environment, "shaping.mask_truncated=true"))
+    texts = np.array(batch.texts)
     breaks = (texts >= "a") & (texts <= "f")
-    np.testing.assert_array_equal(experience.signals.scores, np.where(texts > "p", 1, -1))
+    np.testing.assert_array_equal(batch.rewards, np.where(texts > "p", 1, -1))
     has_winner = np.repeat((texts > "p").reshape(8, 8).any(1), 8)
-    assert (breaks & has_winner).any() and (estimate.advantages[breaks & has_winner, 0] < 0).all()
+    assert (breaks & has_winner).any() and (batch.advantages[breaks & has_winner, 0] < 0).all()
 
 
 class Flaky(Echo):

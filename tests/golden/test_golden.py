@@ -8,10 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxrl.algorithms.advantages import Advantages, Signals, estimate_advantages, token_rewards
+from jaxrl.algorithms.advantages import estimate_advantages, token_rewards
 from jaxrl.algorithms.minibatches import policy_batches, value_batches
 from jaxrl.algorithms.objective import PolicyObjective, SFTBatch, SFTObjective, ValueObjective
 from jaxrl.config.loading import load_config
+from jaxrl.data.batch import RolloutBatch
+from jaxrl.data.scores import Scores
 from jaxrl.kernels.log_probs import token_log_probs
 from jaxrl.losses import advantages, shaping
 from jaxrl.losses.aggregation import episode_weights
@@ -64,21 +66,29 @@ def configured(parameters, *overrides):
     return config
 
 
-def signals_of(mask, scores=None, truncated=None, old_logp=None, ref_logp=None, teacher_logp=None, **others):
-    return Signals(
-        scores=np.zeros(len(mask)) if scores is None else scores,
-        mask=mask,
+def batch_of(
+    mask, scores=None, dense_scores=None, truncated=None, old_logp=None, ref_logp=None, teacher_logp=None, **others
+):
+    batch = RolloutBatch(
+        [[0]] * len(mask),
+        np.zeros(mask.shape, int),
+        mask.sum(1),
+        scores=Scores(np.zeros(len(mask)) if scores is None else scores, dense=dense_scores),
+        valid=np.ones(len(mask), bool),
         truncated=np.zeros(len(mask), bool) if truncated is None else truncated,
         old_log_probs=old_logp,
-        reference_log_probs=ref_logp,
+        ref_log_probs=ref_logp,
         teacher_log_probs=teacher_logp,
         **others,
     )
+    np.testing.assert_array_equal(batch.mask, mask)
+    return batch
 
 
 def pipeline(parameters, *overrides, **inputs):
     config = configured(parameters, *overrides)
-    return vars(estimate_advantages(config, signals_of(**inputs), Progress.start(config)))
+    batch, _ = estimate_advantages(config, batch_of(**inputs), Progress.start(config))
+    return {"mask": batch.loss_mask, "advantages": batch.advantages, "returns": batch.returns}
 
 
 def gae(parameters, rewards, values, mask, final_values=None, truncated=None):
@@ -89,12 +99,12 @@ def gae(parameters, rewards, values, mask, final_values=None, truncated=None):
 
 
 def rewards_of_tokens(parameters, **inputs):
-    config, signals = configured(parameters), signals_of(**inputs)
+    config, batch = configured(parameters), batch_of(**inputs)
     # Without a baseline, discounting or whitening, the differences of the returns are the rewards.
     returns = pipeline(parameters, "algorithm.estimator=reinforce", **inputs)["returns"]
     rewards = -np.diff(returns, append=0)
     if not config.shaping.zero_truncated:
-        direct = token_rewards(config, signals, signals.scores, signals.mask, config.algorithm.kl_coef)
+        direct = token_rewards(config, batch, batch.rewards, batch.mask, config.algorithm.kl_coef)
         np.testing.assert_allclose(rewards, direct, atol=1e-6)
     return {"rewards": rewards}
 
@@ -119,16 +129,17 @@ def policy_loss(parameters, logp, old_logp, mask, entropy=None, is_weights=None,
     weighted = [] if is_weights is None else ["algorithm.importance_level=token", "algorithm.importance_cap=100"]
     config = configured(parameters, "algorithm.update_epochs=2", *weighted)
     sampler_logp = old_logp if is_weights is None else old_logp - np.log(np.where(mask, is_weights, 1))
-    estimate = Advantages(mask, inputs["advantages"], None, Progress.start(config), {})
-    signals, everything = signals_of(mask, old_logp=old_logp), [np.arange(len(mask))]
-    ((batch, _),) = policy_batches(config, signals, estimate, (sampler_logp, entropy), everything)
+    sampled = {"sampler_log_probs": sampler_logp, "entropy": entropy}
+    rollout = batch_of(mask, old_logp=old_logp, loss_mask=mask, advantages=inputs["advantages"], **sampled)
+    ((batch, _),) = policy_batches(config, rollout, config.algorithm.kl_coef, [np.arange(len(mask))])
     objective = PolicyObjective.of(config)
     return loss_and_gradient(lambda at: objective(Predictions(at, at * 0), batch), logp, "grad_logp")
 
 
 def value_loss(parameters, values, old_values, returns, mask):
     config = configured(parameters)
-    ((batch, _),) = value_batches(config, old_values, Advantages(mask, None, returns, None, {}), [np.arange(len(mask))])
+    rollout = batch_of(mask, values=old_values, loss_mask=mask, returns=returns)
+    ((batch, _),) = value_batches(config, rollout, [np.arange(len(mask))])
     return loss_and_gradient(lambda at: ValueObjective(config.critic.value_clip)(at, batch), values, "grad_values")
 
 

@@ -71,9 +71,7 @@ class Rig:
         sizes = choose_sizes(inference_model, rollout, 16, self.mesh, CPU, 0, longest_context=48 if interactions else 0)
         step, key = MemoryStep(inference_model, SamplingParams(temperature), "plain", temperature), jax.random.key(seed)
         params = self.weights().whole
-        return engine.sample(
-            step, sizes, self.mesh, params, prompts, key=key, stops=StopCriteria(STOPS), interactions=interactions
-        )
+        return engine.Engine(step, params, self.mesh, StopCriteria(STOPS)).generate(prompts, sizes, key, interactions)
 
     def runner(self, trains="weaver"):
         policy, workload = self.models(trains).policy, Workload(5, GROUP, 16, 64, is_sampled=True, segments=2)
@@ -82,10 +80,12 @@ class Rig:
         )
 
     def replay(self, rollout, trains="weaver"):
-        return self.runner(trains).start(self.weights(trains), rollout)()
+        return self.runner(trains).compute_outputs(self.weights(trains), rollout)()
 
     def latents(self, rollout, episode):
-        (packs,) = micro_batches(rollout.groups(np.arange(len(rollout.length)) == episode), self.runner().sizes.shapes)
+        (packs,) = micro_batches(
+            rollout.prompt_groups(np.arange(len(rollout.lengths)) == episode), self.runner().sizes.shapes
+        )
         return np.asarray(woven(self.models().policy, self.weights().whole, packs))[packs.ids < 0]
 
     @functools.cached_property
@@ -146,33 +146,33 @@ def test_greedy_decoding_equals_recomputing_everything(rig):
 def test_sampler_replay_and_recomputation_agree_on_tokens_and_decisions(name, request):
     rig = request.getfixturevalue(name)
     rollout, decisions = rig.rollout, decisions_of(rig.rollout)
-    assert 0.2 < decisions.tokens[decisions.mask].mean() < 0.8
+    assert 0.2 < decisions.token_ids[decisions.mask].mean() < 0.8
     for turn in only_turns(rollout):
         given, asked = (turn.ids, turn.choices["insertions"]), turn.choices["decisions"]
         want = rig.naive.run(turn.context, LIMIT, STOPS, IS_DELIMITER, given, HEAT)
         assert (asked.tolist(), given[1].tolist()) == (want["asked"], want["inserted"])
         np.testing.assert_allclose(turn.log_probs, want["log_probs"], atol=1e-4)
         np.testing.assert_allclose(turn.choices["log_probs"][asked], want["chosen"], atol=1e-4)
-    np.testing.assert_allclose(rig.replay(rollout), rollout.log_probs, atol=1e-4)
-    np.testing.assert_allclose(rig.replay(decisions, "trigger"), decisions.log_probs, atol=1e-4)
+    np.testing.assert_allclose(rig.replay(rollout), rollout.sampler_log_probs, atol=1e-4)
+    np.testing.assert_allclose(rig.replay(decisions, "trigger"), decisions.sampler_log_probs, atol=1e-4)
 
 
 def test_without_insertions_it_is_the_bare_reasoner(rig, tiny_model):
     (model, params), rollout = jaxrl.load(tiny_model), rig.with_memory(mode="never", gate_prompt=True).sample()
     sizes = choose_sizes(InferenceModel(model), rig.config.rollout, 16, rig.mesh, CPU, 0)
     step = DecodeStep(InferenceModel(model), SamplingParams(HEAT))
-    bare = engine.sample(step, sizes, rig.mesh, params, PROMPTS, key=jax.random.key(0), stops=StopCriteria(STOPS))
-    np.testing.assert_array_equal(rollout.tokens, bare.tokens)
-    np.testing.assert_allclose(rollout.log_probs, bare.log_probs, atol=1e-4)
+    bare = engine.Engine(step, params, rig.mesh, StopCriteria(STOPS)).generate(PROMPTS, sizes, jax.random.key(0))
+    np.testing.assert_array_equal(rollout.token_ids, bare.token_ids)
+    np.testing.assert_allclose(rollout.sampler_log_probs, bare.sampler_log_probs, atol=1e-4)
 
 
 def test_a_row_depends_on_neither_its_mates_nor_its_slot_nor_its_cache(rig):
     alone, crowded = rig.sample(prompts=PROMPTS[:1]), rig.sample(slots=4, cache_tokens=48)
     for other in (alone, crowded):
-        rows = slice(len(other.length))
-        np.testing.assert_array_equal(other.tokens, rig.rollout.tokens[rows])
-        np.testing.assert_allclose(other.log_probs, rig.rollout.log_probs[rows], atol=1e-4)
-    np.testing.assert_allclose(rig.replay(alone), rig.rollout.log_probs[:GROUP], atol=1e-4)
+        rows = slice(len(other.lengths))
+        np.testing.assert_array_equal(other.token_ids, rig.rollout.token_ids[rows])
+        np.testing.assert_allclose(other.sampler_log_probs, rig.rollout.sampler_log_probs[rows], atol=1e-4)
+    np.testing.assert_allclose(rig.replay(alone), rig.rollout.sampler_log_probs[:GROUP], atol=1e-4)
 
 
 def test_always_inserts_at_the_first_delimiters_as_supervised_training_does(rig):
@@ -215,7 +215,7 @@ def test_every_trained_leaf_has_the_gradient_of_finite_differences(rig, part):
     rollout = decisions_of(rig.rollout) if part == "trigger" else rig.rollout
     assert max(turn.choices["insertions"][1:].sum() for turn in only_turns(rollout)) == 2
     runner, weights = rig.runner(part), rig.weights(part)
-    (packs,) = runner.pack(rollout, rollout.length > 0)
+    (packs,) = runner.pack(rollout, rollout.lengths > 0)
 
     def loss(trained):
         log_probs = runner.network(SplitParams(trained, weights.frozen).whole, packs, piece=64)[0].log_probs
@@ -251,15 +251,15 @@ def test_a_turn_reads_the_observations_but_not_the_latents_of_earlier_turns(rig)
         want = rig.naive.run(turn.context, LIMIT, STOPS, IS_DELIMITER, given, HEAT)
         np.testing.assert_allclose(turn.log_probs, want["log_probs"], atol=1e-4)
         np.testing.assert_allclose(turn.choices["log_probs"][turn.choices["decisions"]], want["chosen"], atol=1e-4)
-    np.testing.assert_allclose(rig.replay(rollout), rollout.log_probs, atol=1e-4)
+    np.testing.assert_allclose(rig.replay(rollout), rollout.sampler_log_probs, atol=1e-4)
     np.testing.assert_allclose(
-        rig.replay(decisions := decisions_of(rollout), "trigger"), decisions.log_probs, atol=1e-4
+        rig.replay(decisions := decisions_of(rollout), "trigger"), decisions.sampler_log_probs, atol=1e-4
     )
 
     first, second = rollout.turns[0]
-    assert rollout.completions[0] == first.ids + second.ids
+    assert rollout.completion_ids[0] == first.ids + second.ids
     other = edited(rollout, 0, 1, context=[*second.context[:-3], tiny.WORDS.index("a"), *second.context[-2:]])
-    same = np.isclose(rig.replay(other), rollout.log_probs, atol=1e-4)[0]
+    same = np.isclose(rig.replay(other), rollout.sampler_log_probs, atol=1e-4)[0]
     assert same[: len(first.ids)].all()
     assert not same[len(first.ids)]
 
@@ -289,4 +289,4 @@ def test_other_insertions_compile_nothing_and_a_saved_memory_repeats_a_rollout(r
     assert not [event for event in compiled if "backend_compile" in event]
     again = Rig(rig.config, SavedMemory.find(tmp_path)).sample()
     assert [turn.fed for turn in only_turns(again)] == [turn.fed for turn in only_turns(rig.rollout)]
-    np.testing.assert_array_equal(again.log_probs, rig.rollout.log_probs)
+    np.testing.assert_array_equal(again.sampler_log_probs, rig.rollout.sampler_log_probs)

@@ -18,12 +18,12 @@ from jaxrl.data.datasets import DataSets
 from jaxrl.data.sft import SFTExample
 from jaxrl.errors import ConfigError, DataError, FolderError, ModelError, RewardError
 from jaxrl.job.job import Job, open_evaluation
-from jaxrl.memgen.algorithms import MemoryTrainer, demonstrated, sparsity_penalty
+from jaxrl.memgen.algorithms import demonstrated, make_memory_algorithm, sparsity_penalty
 from jaxrl.memgen.model_set import MemoryModelSet
 from jaxrl.memgen.run import _open
 from jaxrl.memgen.saved import SavedMemory
 from jaxrl.memgen.stages import stages_of
-from jaxrl.reporting.stopwatch import Stopwatch
+from jaxrl.training.loop import TrainLoop
 from jaxrl.training.run_folder import RunFolder
 from jaxrl.workers.runner import ModelRunner
 from tests import image_data, tiny
@@ -88,9 +88,8 @@ def trainer_of(task, name, *overrides, start=None):
     job = Job.open(stage.config)
     if name == "trigger_grpo":
         start = start or SavedMemory.find(task / "run/checkpoints/weaver_sft/best")
-    return MemoryTrainer(
-        job, RunFolder(job.config), MemoryModelSet.of(job.config, job.device, job.encoder, start, stage.trains)
-    )
+    models = MemoryModelSet.of(job.config, job.device, job.encoder, start, stage.trains)
+    return TrainLoop(make_memory_algorithm(job, models), RunFolder(job.config))
 
 
 def test_the_report_has_every_stage_and_the_completions_of_those_that_sample(run):
@@ -166,16 +165,16 @@ def test_a_callback_sees_the_steps_of_all_stages_and_can_end_the_run_between_two
 def test_a_run_that_stops_in_each_stage_resumes_to_the_same_bits(task, run, tmp_path, monkeypatch):
     config, step, steps = (
         jaxrl.load_config(task / "job.yaml", [f"run.dir={tmp_path}"]),
-        MemoryTrainer.step,
+        TrainLoop.step,
         itertools.count(),
     )
 
-    def stopped_at_times(trainer):
+    def stopped_at_times(*arguments):
         if next(steps) in (7, 14):
             signal.raise_signal(signal.SIGTERM)
-        return step(trainer)
+        return step(*arguments)
 
-    monkeypatch.setattr(MemoryTrainer, "step", stopped_at_times)
+    monkeypatch.setattr(TrainLoop, "step", stopped_at_times)
     for saved in ("weaver_sft/7", "weaver_grpo/1"):
         with pytest.raises(KeyboardInterrupt):
             jaxrl.run_training(config)
@@ -273,7 +272,7 @@ def test_each_chosen_turn_of_a_conversation_is_learnt_after_its_history_without_
     )
     ((first, second),) = demonstrated([example], models, 2, rng).turns
     assert (first.context, first.fed, second.context) == ([1, 4], [-2, -3, 7, 3], [1, 4, 7, 3, 4, 8])
-    assert {tuple(demonstrated([example], models, 1, rng).completions[0]) for _ in range(20)} == {(7, 3), (9, 3)}
+    assert {tuple(demonstrated([example], models, 1, rng).completion_ids[0]) for _ in range(20)} == {(7, 3), (9, 3)}
 
 
 def test_whatever_samples_from_a_whole_conversation_is_not_shown_its_last_turn(task, tmp_path):
@@ -325,22 +324,21 @@ def test_a_vision_reasoners_memory_depends_on_the_image_in_sampling_and_in_repla
     )
     job = Job.open(stages_of(config, None)[0].config)
     models = MemoryModelSet.of(job.config, job.device, job.encoder, None, "weaver")
-    trainer = MemoryTrainer(job, RunFolder(config), models)
-    parts = trainer.explore(Stopwatch())
-    experience = parts.score(parts.sample())
-    np.testing.assert_allclose(experience.signals.old_log_probs, experience.draw.rollout.log_probs, atol=1e-4)
+    trainer = TrainLoop(make_memory_algorithm(job, models), RunFolder(config))
+    batch = tiny.rollout_of(trainer)
+    np.testing.assert_allclose(batch.old_log_probs, batch.sampler_log_probs, atol=1e-4)
 
     replay, weights = ModelRunner(models.policy, trainer.plan.update, job.mesh), trainer.state.policy.weights
     latents = {}
-    for group, row in enumerate(experience.draw.rows):
-        ((packs, _),) = replay.batches(weights, experience.draw.rollout, np.arange(8) == 2 * group)
+    for group, row in enumerate(batch.rows):
+        ((packs, _),) = replay.batches(weights, batch, np.arange(8) == 2 * group)
         latents[row.columns["image"]] = np.asarray(woven(models.policy, weights.whole, packs))[packs.ids < 0]
     assert not np.allclose(*latents.values(), atol=1e-3)
 
     models.as_saved(trainer.state.policy.result).write(tmp_path)
     prompts = [{"prompt": "What?", "images": [str(tmp_path / f"{seed}.png")]} for seed in range(2)]
     one, other = (memory := jaxrl.Memory(tmp_path)).generate(prompts, temperature=0, max_new_tokens=1)
-    assert abs(one.log_probs[0] - other.log_probs[0]) > 1e-3
+    assert abs(one.log_probs[0] - other.sampler_log_probs[0]) > 1e-3
     (tmp_path / "1.png").write_bytes(b"not an image")
     with pytest.raises(DataError, match=r"1\.png"):
         memory.generate(prompts, temperature=0, max_new_tokens=1)

@@ -7,15 +7,12 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer, decoders, models
 
-from jaxrl.algorithms.advantages import Advantages
-from jaxrl.algorithms.filtering import Samples
 from jaxrl.algorithms.group_logs import group_records
+from jaxrl.data.batch import RolloutBatch
 from jaxrl.data.encoder import PromptEncoder
 from jaxrl.data.rows import Row
-from jaxrl.rewards.scores import Scores
-from jaxrl.rollout.requests import Rollout
+from jaxrl.data.scores import Scores
 from jaxrl.weights.saved_model import SavedModel
-from jaxrl.workers.progress import Progress
 from tests.reporting.hostile import config_with
 
 EURO, STRAY, A, B = [0, 1, 2], 3, 4, 5
@@ -38,13 +35,18 @@ def shown(encoder, groups, rewards, prompt="a"):
     length = np.array(list(map(len, completions)))
     tokens = np.array([ids + [0] * (length.max() - len(ids)) for ids in completions])
     ones = np.ones(tokens.shape)
-    rollout = Rollout([[A]] * len(groups), tokens, length, ones, ones, length > 99, np.zeros((len(length), 2)))
-    scores = Scores(total, {"mine": total}, {}, total, {}, {})
-    samples = Samples([Row(f"{prompt}{at}", {}, "") for at in range(len(groups))], rollout, [""] * len(total), scores)
-    mask = rollout.mask & ~np.isnan(total)[:, None]
-    return group_records(
-        samples, Advantages(mask, ones * total[:, None], ones, Progress.start(config), {}), config, encoder
+    batch = RolloutBatch(
+        [[A]] * len(groups),
+        tokens,
+        length,
+        rows=[Row(f"{prompt}{at}", {}, "") for at in range(len(groups))],
+        entropy=ones,
+        truncated=length > 99,
+        scores=Scores(total, {"mine": total}),
+        loss_mask=(np.arange(length.max()) < length[:, None]) & ~np.isnan(total)[:, None],
+        advantages=ones * total[:, None],
     )
+    return group_records(batch, 1, config, encoder)
 
 
 def test_groups_that_teach_come_first_and_equal_completions_are_counted(encoder):

@@ -7,6 +7,7 @@ from jaxrl.config.loading import dump_config, load_config
 from jaxrl.data.rows import Row
 from jaxrl.errors import ConfigError, DataError
 from jaxrl.rewards.config import RewardConfig
+from jaxrl.rewards.scores import correctness_scores
 from tests import tiny
 from tests.rewards.scoring import make_reward_manager, scores_of
 
@@ -33,8 +34,8 @@ def test_a_label_picks_the_rewards_and_their_weights():
     np.testing.assert_allclose(scores.total, (np.array([3, 0.9, 1, 0.1]) - 0.5) * 2)
     np.testing.assert_array_equal(scores.parts["format"], [np.nan, 0, np.nan, 1])
     rewards = [RewardConfig.model_validate(reward) for reward in REWARDS]
-    assert scores.correctness(rewards[::-1], None)[0].tolist() == [3, 1, 1, 0]
-    assert scores.correctness(rewards, "format")[0].tolist() == [3, 0, 1, 1]
+    assert correctness_scores(scores, rewards[::-1], None)[0].tolist() == [3, 1, 1, 0]
+    assert correctness_scores(scores, rewards, "format")[0].tolist() == [3, 0, 1, 1]
     assert scores.extras == {"seen": ["abc", "a"]}
 
 

@@ -13,11 +13,10 @@ import pytest
 
 import jaxrl
 from jaxrl import train
-from jaxrl.data.batch import Completions
+from jaxrl.data.batch import RolloutBatch
 from jaxrl.data.encoder import PromptEncoder
 from jaxrl.data.rows import Row
 from jaxrl.errors import ConfigError, RewardError
-from jaxrl.reporting.stopwatch import Stopwatch
 from jaxrl.rewards.background import in_background
 from jaxrl.rewards.config import EndpointConfig
 from jaxrl.rewards.endpoint import Endpoint, asked_pause
@@ -278,13 +277,11 @@ def test_a_sequence_that_the_teacher_refuses_is_left_out_of_the_loss(job):
         return {"meta_info": {"input_token_logprobs": [[-1.0, id_, None] for id_ in ids]}}
 
     with serving(sglang) as server:
-        parts = tiny.make_trainer("algorithm.name=distill", f"teacher.url={server.url}").explore(Stopwatch())
-        experience = parts.score(parts.sample())
-    estimate, rollout = parts.advantages(experience), experience.actions
-    is_odd = (np.repeat(list(map(len, rollout.prompts)), 4) + rollout.length) % 2 == 1
-    assert 0 < estimate.metrics["teacher_refused"] == is_odd.mean() < 1
-    np.testing.assert_array_equal(estimate.mask, rollout.mask & ~is_odd[:, None])
-    assert np.isfinite(estimate.advantages).all()
+        rollout = tiny.rollout_of(tiny.make_trainer("algorithm.name=distill", f"teacher.url={server.url}"))
+    is_odd = (np.repeat(list(map(len, rollout.prompt_ids)), 4) + rollout.lengths) % 2 == 1
+    assert 0 < rollout.metrics["teacher_refused"] == is_odd.mean() < 1
+    np.testing.assert_array_equal(rollout.loss_mask, rollout.mask & ~is_odd[:, None])
+    assert np.isfinite(rollout.advantages).all()
 
 
 def test_a_remote_teacher_is_refused_where_the_policy_sees_pictures(job):
@@ -304,7 +301,7 @@ def test_a_remote_teacher_is_refused_where_the_policy_sees_pictures(job):
     ],
 )
 def test_a_teachers_reply_is_checked(entries, message):
-    completions = Completions([[5]], np.array([[9, 2, 0]]), np.array([2]))
+    completions = RolloutBatch([[5]], np.array([[9, 2, 0]]), np.array([2]))
     fails = pytest.raises(RewardError, match=f"teacher.url.*{message}") if message else contextlib.nullcontext()
     with serving(lambda _: {"meta_info": {"input_token_logprobs": entries}}) as server, fails:
         endpoint = Endpoint(EndpointConfig(url=server.url), "teacher")

@@ -10,7 +10,7 @@ from jaxrl.models.families import describe
 from jaxrl.rollout.buckets import DecodeBucket
 from jaxrl.rollout.config import RolloutConfig
 from jaxrl.rollout.decode_step import DecodeInputs, DecodeStep
-from jaxrl.rollout.engine import sample
+from jaxrl.rollout.engine import Engine
 from jaxrl.rollout.inference_model import InferenceModel
 from jaxrl.rollout.programs import engine_programs, trace_programs
 from jaxrl.rollout.requests import SingleTurnTracker
@@ -35,14 +35,8 @@ def run(model, params, prompts, stops=STOPS, device=CPU, seed=0, buckets=None, *
     sizes = choose_sizes(InferenceModel(model), config, 16, mesh, device, reserved=0)
     sizes = dataclasses.replace(sizes, buckets=(sizes.buckets[0], *buckets)) if buckets else sizes
     step = DecodeStep(InferenceModel(model), SamplingParams.of(config))
-    return sample(
-        step,
-        sizes,
-        mesh,
-        params,
-        prompts,
-        key=jax.random.key(seed),
-        stops=stops if isinstance(stops, StopCriteria) else StopCriteria(stops),
+    return Engine(step, params, mesh, stops if isinstance(stops, StopCriteria) else StopCriteria(stops)).generate(
+        prompts, sizes, jax.random.key(seed)
     )
 
 
@@ -62,23 +56,25 @@ def test_greedy_tokens_match_transformers(tmp_path, case):
 
 
 def test_log_probs_and_entropy_match_a_full_forward_pass(windowed, rollout):
-    rows = [PROMPTS[episode // 3] + ids for episode, ids in enumerate(rollout.completions)]
+    rows = [PROMPTS[episode // 3] + ids for episode, ids in enumerate(rollout.completion_ids)]
     logits = jaxrl.forward(*windowed, [row + [0] * (86 - len(row)) for row in rows])
     for episode, (log_softmax, ids) in enumerate(
-        zip(np.asarray(jax.nn.log_softmax(logits / 0.7)), rollout.completions, strict=True)
+        zip(np.asarray(jax.nn.log_softmax(logits / 0.7)), rollout.completion_ids, strict=True)
     ):
         used = log_softmax[len(PROMPTS[episode // 3]) - 1 :][: len(ids)]
-        np.testing.assert_allclose(rollout.log_probs[episode, : len(ids)], used[range(len(ids)), ids], atol=1e-4)
+        np.testing.assert_allclose(
+            rollout.sampler_log_probs[episode, : len(ids)], used[range(len(ids)), ids], atol=1e-4
+        )
         np.testing.assert_allclose(rollout.entropy[episode, : len(ids)], -(np.exp(used) * used).sum(1), rtol=1e-4)
 
 
 def test_any_stop_id_ends_a_completion_and_is_its_last_token(rollout):
-    stopped = [ids[-1] in STOPS for ids in rollout.completions]
-    assert len({ids[-1] for ids in rollout.completions} & STOPS) > 1
-    assert not any(STOPS.intersection(ids[:-1]) for ids in rollout.completions)
+    stopped = [ids[-1] in STOPS for ids in rollout.completion_ids]
+    assert len({ids[-1] for ids in rollout.completion_ids} & STOPS) > 1
+    assert not any(STOPS.intersection(ids[:-1]) for ids in rollout.completion_ids)
     assert rollout.truncated.tolist() == [not ended for ended in stopped]
-    assert set(rollout.length[rollout.truncated]) == {70}
-    assert not rollout.tokens[~rollout.mask].any()
+    assert set(rollout.lengths[rollout.truncated]) == {70}
+    assert not rollout.token_ids[~rollout.mask].any()
 
 
 @pytest.mark.parametrize(
@@ -96,8 +92,8 @@ def test_any_stop_id_ends_a_completion_and_is_its_last_token(rollout):
 )
 def test_samples_do_not_depend_on_slots_or_cache(windowed, rollout, settings):
     other = run(*windowed, PROMPTS, **settings)
-    np.testing.assert_array_equal(other.tokens, rollout.tokens)
-    np.testing.assert_allclose(other.log_probs, rollout.log_probs, atol=1e-4)
+    np.testing.assert_array_equal(other.token_ids, rollout.token_ids)
+    np.testing.assert_allclose(other.sampler_log_probs, rollout.sampler_log_probs, atol=1e-4)
     np.testing.assert_allclose(other.entropy, rollout.entropy, rtol=1e-4)
 
 
@@ -161,14 +157,14 @@ def test_the_repetition_penalty_sees_its_own_prompt_and_completion_only(windowed
 
 def test_samples_differ_by_seed_and_by_episode(windowed):
     runs = [run(*windowed, [PROMPTS[1]] * 7, stops=(), seed=seed) for seed in (0, 1)]
-    assert len({tuple(ids) for rollout in runs for ids in rollout.completions}) == 42
+    assert len({tuple(ids) for rollout in runs for ids in rollout.completion_ids}) == 42
 
 
 def test_a_stop_token_at_the_limit_is_not_a_cut(windowed):
     rollout = run(*windowed, PROMPTS, stops=range(64), max_new_tokens=1)
-    assert set(rollout.length) == {1}
+    assert set(rollout.lengths) == {1}
     assert set(rollout.truncated) == {True, False}
-    np.testing.assert_array_equal(rollout.truncated, rollout.tokens[:, 0] >= 64)
+    np.testing.assert_array_equal(rollout.truncated, rollout.token_ids[:, 0] >= 64)
 
 
 def test_the_decode_loop_updates_its_cache_in_place():

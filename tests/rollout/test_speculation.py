@@ -6,7 +6,7 @@ import scipy.stats
 
 import jaxrl
 from jaxrl.rollout.config import RolloutConfig
-from jaxrl.rollout.engine import sample
+from jaxrl.rollout.engine import Engine
 from jaxrl.rollout.inference_model import InferenceModel
 from jaxrl.rollout.sampling import SamplingParams
 from jaxrl.rollout.sizes import choose_sizes
@@ -46,11 +46,11 @@ def run(model, params, drafts, prompts=PROMPTS, stops=(3,), records_routing=Fals
     step = step_for(inference_model, SamplingParams.of(config))
     sizes = choose_sizes(inference_model, config, 16, mesh, Device(GIB, is_cpu=True), reserved=0)
     params = {name: tree for name, tree in params.items() if drafts or name != "draft"}
-    return sample(step, sizes, mesh, params, prompts, key=jax.random.key(seed), stops=StopCriteria(stops))
+    return Engine(step, params, mesh, StopCriteria(stops)).generate(prompts, sizes, jax.random.key(seed))
 
 
 def acceptance(rollout):
-    return rollout.drafts[:, 1].sum() / rollout.drafts[:, 0].sum()
+    return rollout.draft_counts[:, 1].sum() / rollout.draft_counts[:, 0].sum()
 
 
 def test_the_rule_emits_the_true_distribution_at_each_place():
@@ -74,7 +74,7 @@ def test_whole_completions_follow_the_plain_samplers_distribution(heads, kind, a
     settings = {"group_size": 64, "max_new_tokens": 5, "temperature": 0.9, "top_k": 3, "repetition_penalty": 1.2}
     plain, drafted = (run(*heads[kind], drafts, PROMPTS[:1] * 100, seed=drafts, **settings) for drafts in (0, 2))
     assert accepted[0] < acceptance(drafted) < accepted[1]
-    _, kinds = np.unique(np.r_[plain.tokens, drafted.tokens], axis=0, return_inverse=True)
+    _, kinds = np.unique(np.r_[plain.token_ids, drafted.token_ids], axis=0, return_inverse=True)
     counts = np.array([np.bincount(half, minlength=kinds.max() + 1) for half in kinds.reshape(2, -1)])
     common = counts.sum(0) >= 20
     assert common.sum() > 30
@@ -85,8 +85,8 @@ def test_whole_completions_follow_the_plain_samplers_distribution(heads, kind, a
 def test_greedy_tokens_log_probs_and_routing_are_those_of_plain_decoding(heads, kind):
     settings = {"temperature": 0, "repetition_penalty": 1.5, "min_new_tokens": 4, "records_routing": True}
     plain, drafted = (run(*heads[kind], drafts, **settings) for drafts in (0, 3))
-    assert drafted.completions == plain.completions
-    np.testing.assert_allclose(drafted.log_probs, plain.log_probs, atol=1e-4)
+    assert drafted.completion_ids == plain.completion_ids
+    np.testing.assert_allclose(drafted.sampler_log_probs, plain.sampler_log_probs, atol=1e-4)
     np.testing.assert_array_equal(np.concatenate(drafted.routing), np.concatenate(plain.routing))
 
 
@@ -106,7 +106,7 @@ def test_the_cached_head_drafts_what_transformers_head_predicts(tmp_path):
         lambda weight: (weight * 0).at[7].set(weight[7]).at[8].set(-weight[7]), params["head"]
     )
     rollout = run(model, params, 1, stops=(), temperature=0, group_size=1, max_new_tokens=40)
-    for prompt, ids, counted in zip(PROMPTS, rollout.completions, rollout.drafts, strict=True):
+    for prompt, ids, counted in zip(PROMPTS, rollout.completion_ids, rollout.draft_counts, strict=True):
         row = prompt + ids + [0] * (17 - len(prompt))
         guesses = tiny.draft_logits(model, params, np.array([row]))[0].argmax(-1)
         truth, place, rounds = jaxrl.forward(model, params, [row])[0].argmax(-1), len(prompt), []

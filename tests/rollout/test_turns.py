@@ -49,15 +49,8 @@ def converse(model, params, interactions=None, stops=None, **settings):
     mesh, policy = make_mesh(MeshConfig()), Policy(InferenceModel(model), SamplingParams.of(config))
     sizes = choose_sizes(policy.inference_model, config, 16, mesh, CPU, 0, longest_context=200)
     interactions, key = interactions or list(map(Script, range(len(PROMPTS) * GROUP))), jax.random.key(0)
-    return engine.sample(
-        policy.decode_step,
-        sizes,
-        mesh,
-        params,
-        PROMPTS,
-        key=key,
-        stops=stops or StopCriteria(STOPS),
-        interactions=interactions,
+    return engine.Engine(policy.decode_step, params, mesh, stops or StopCriteria(STOPS)).generate(
+        PROMPTS, sizes, key, interactions
     )
 
 
@@ -83,21 +76,21 @@ def test_each_turn_is_sampled_in_the_context_that_it_was_given(windowed, rollout
 
 def test_a_pass_replays_the_turns_and_sees_only_their_sampled_tokens(windowed, rollout):
     (model, params), mesh = windowed, make_mesh(MeshConfig())
-    segments = [len(completion) for completion in rollout.replayed]
+    segments = [len(completion) for completion in rollout.segments]
     assert {count for number, count in enumerate(segments) if number % 3 == 0} == {1}
     assert max(segments) == 4
     workload = Workload(len(PROMPTS), GROUP, 16, 256, is_sampled=True, segments=2)
     sizes = choose_update_sizes(model, "plain", UpdateConfig(), workload, mesh, CPU, 0)
     passes = ModelRunner(Policy(InferenceModel(model), SamplingParams(temperature=0.7)), sizes, mesh)
-    np.testing.assert_allclose(passes.start(SplitParams(params, {}), rollout)(), rollout.log_probs, atol=1e-4)
-    assert rollout.completions == [[id_ for turn in turns for id_ in turn.ids] for turns in rollout.turns]
+    np.testing.assert_allclose(passes.start(SplitParams(params, {}), rollout)(), rollout.sampler_log_probs, atol=1e-4)
+    assert rollout.completion_ids == [[id_ for turn in turns for id_ in turn.ids] for turns in rollout.turns]
 
 
 @pytest.mark.parametrize("settings", [{"slots": 2}, {"cache_tokens": 224}], ids=["few slots", "cache runs out"])
 def test_turns_do_not_depend_on_slots_or_cache(windowed, rollout, settings):
     other = converse(*windowed, **settings)
-    np.testing.assert_array_equal(other.tokens, rollout.tokens)
-    np.testing.assert_allclose(other.log_probs, rollout.log_probs, atol=1e-4)
+    np.testing.assert_array_equal(other.token_ids, rollout.token_ids)
+    np.testing.assert_allclose(other.sampler_log_probs, rollout.sampler_log_probs, atol=1e-4)
 
 
 def test_a_stop_string_ends_a_turn_and_what_was_drawn_after_it_is_forgotten(windowed):

@@ -14,7 +14,7 @@ import jaxrl
 from examples import colours
 from jaxrl import evaluate, generate, train
 from jaxrl.algorithms.objective import SFTBatch, SFTObjective
-from jaxrl.data.batch import Completions
+from jaxrl.data.batch import RolloutBatch
 from jaxrl.data.encoder import PromptEncoder
 from jaxrl.data.packing import PackShape
 from jaxrl.data.rows import Row
@@ -65,7 +65,7 @@ def test_a_packed_mixed_batch_has_the_log_probs_and_gradient_of_its_rows_alone(t
     prompts = [encoder.encode(Row(image_data.conversations()[name], {}, name)) for name in ("images", "text")]
     tokens = np.random.default_rng(0).integers(8, 112, (4, 10))
     tokens[2, 3] = colours.IDS["image_token_id"]
-    rollout = Completions(prompts, tokens, np.full(4, 10))
+    rollout = RolloutBatch(prompts, tokens, np.full(4, 10))
 
     def alone(params):
         images, rows = (recorded["images/pixel_values"], recorded["images/image_grid_thw"]), []
@@ -82,7 +82,7 @@ def test_a_packed_mixed_batch_has_the_log_probs_and_gradient_of_its_rows_alone(t
         ModelRunner(Policy(InferenceModel(model), SamplingParams()), sizes, make_mesh(MeshConfig())),
         SplitParams(params, {}),
     )
-    np.testing.assert_allclose(runner.start(weights, rollout)(), log_probs, atol=1e-4)
+    np.testing.assert_allclose(runner.compute_outputs(weights, rollout)(), log_probs, atol=1e-4)
     ones = np.ones(4, np.float32)
     term = LossTerm(runner, SFTObjective(""), rollout, SFTBatch(rollout.mask, ones, ones), ones > 0)
     grads, _ = term.add_gradient(weights, runner.zeros(), jax.random.key(0))
@@ -152,7 +152,7 @@ def test_fifty_steps_of_varied_pictures_compile_the_tower_for_three_sizes_and_no
     for number in range(40):
         image_data.noise_image(*rng.integers(16, 90, 2).tolist()).save(f"{number}.png")
     tiny.write_rows(job / "train.jsonl", [{"prompt": "a", "image": f"{number}.png"} for number in range(40)])
-    trainer = tiny.make_trainer("vision.max_pixels=8192", "rollout.prompts=2")
+    trainer = tiny.make_trainer("vision.max_pixels=8192", "rollout.prompt_ids=2")
     trainer.step(), trainer.step()
     with jax.log_compiles(), caplog.at_level(logging.WARNING, "jax"):
         for _ in range(50):

@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 
 import jax
@@ -6,12 +7,13 @@ import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl.algorithms.advantages import Signals, estimate_advantages
+from jaxrl.algorithms.advantages import estimate_advantages
 from jaxrl.algorithms.minibatches import policy_batches
 from jaxrl.algorithms.objective import PolicyObjective
 from jaxrl.config.loading import load_config
-from jaxrl.data.batch import Completions
+from jaxrl.data.batch import RolloutBatch
 from jaxrl.data.packing import PackShape
+from jaxrl.data.scores import Scores
 from jaxrl.models.trainable import SplitParams
 from jaxrl.rollout.inference_model import InferenceModel
 from jaxrl.rollout.sampling import SamplingParams
@@ -31,7 +33,7 @@ PROMPTS = [[9, 8, *rng.integers(128, size=length).tolist()] for length in (1, 14
 # Few ids, so that 0, which pads, is also a real token.
 TOKENS = rng.integers(4, size=(12, 14)) * (np.arange(14) < LENGTHS[:, None])
 TOKENS[0], LENGTHS[0] = TOKENS[1], LENGTHS[1]  # Equal completions, with unequal rewards.
-ROLLOUT = Completions(PROMPTS, TOKENS, LENGTHS)
+ROLLOUT = RolloutBatch(PROMPTS, TOKENS, LENGTHS)
 
 
 @pytest.fixture(scope="module")
@@ -89,10 +91,17 @@ def test_any_micro_batching_gives_the_textbook_loss_and_gradient(models, textboo
     model, params, reference = models
     runner = make_runner(model, **layout)
     config = load_config(model={"path": "x"}, rollout={"group_size": 4}, algorithm={"kl_coef": kl_coef})
-    reference_log_probs = runner.start(SplitParams(reference, {}), ROLLOUT)() if kl_coef else None
-    signals = Signals(REWARDS, ROLLOUT.mask, np.zeros(12, bool), reference_log_probs=reference_log_probs)
-    estimate, sampled = estimate_advantages(config, signals, Progress.start(config)), np.zeros((2, 12, 14), np.float32)
-    ((batch, wanted),) = policy_batches(config, signals, estimate, sampled, [np.arange(12)])
+    reference_log_probs = runner.compute_outputs(SplitParams(reference, {}), ROLLOUT)() if kl_coef else None
+    zeros = np.zeros((12, 14), np.float32)
+    scored = dataclasses.replace(
+        ROLLOUT,
+        scores=Scores(REWARDS),
+        valid=np.ones(12, bool),
+        sampler_log_probs=zeros,
+        ref_log_probs=reference_log_probs,
+    )
+    estimated, _ = estimate_advantages(config, scored, Progress.start(config))
+    ((batch, wanted),) = policy_batches(config, estimated, kl_coef, [np.arange(12)])
     term = LossTerm(runner, PolicyObjective.of(config), ROLLOUT, batch, wanted)
     grads, metrics = term.add_gradient(SplitParams(params, {}), runner.zeros(), jax.random.key(0))
     loss, want = textbook(kl_coef)
@@ -104,5 +113,5 @@ def test_any_micro_batching_gives_the_textbook_loss_and_gradient(models, textboo
 @pytest.mark.parametrize("layout", [{"tokens": [160]}, {"tokens": [29], "remat": True}])
 def test_a_rows_log_probs_do_not_depend_on_its_neighbours_or_padding(models, layout):
     model, params, _ = models
-    packed = make_runner(model, **layout).start(SplitParams(params, {}), ROLLOUT)()
+    packed = make_runner(model, **layout).compute_outputs(SplitParams(params, {}), ROLLOUT)()
     np.testing.assert_allclose(packed[ROLLOUT.mask], row_log_probs(model, params)[ROLLOUT.mask], atol=1e-4)

@@ -228,7 +228,7 @@ def test_dry_run_checks_the_data_too(job, capsys):
 def test_dry_run_gives_the_sizes_that_training_takes_also_with_one_very_long_prompt(job, capsys):
     tiny.write_rows(job / "train.jsonl", [*tiny.ROWS, {"prompt": "a " * 100}])
     assert train.main(["--config", "job.yaml", "--dry-run"]) == 0
-    assert f"update.pack_tokens={tiny.make_trainer().resolved_config.update.pack_tokens} " in capsys.readouterr().out
+    assert f"update.pack_tokens={tiny.make_trainer().plan.update.tokens} " in capsys.readouterr().out
 
 
 def test_running_out_of_memory_says_what_to_lower():

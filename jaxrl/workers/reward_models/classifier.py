@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxrl.data.batch import Completions
+from jaxrl.data.batch import RolloutBatch
 from jaxrl.data.encoder import PromptEncoder
 from jaxrl.data.packing import shared_opening
 from jaxrl.data.rows import Row
@@ -111,8 +111,10 @@ class RewardModel(Reward):
         for at, rest in rests.items():
             tokens[at][: len(rest)] = rest
             length[at] = len(rest)
-        completions = Completions(prompts, tokens.reshape(length.size, -1), length.ravel())
+        completions = RolloutBatch(prompts, tokens.reshape(length.size, -1), length.ravel())
         with oom_hint(f"scoring with {self.title}", "use a smaller one, or more devices"):
-            values = ModelRunner(self._network, sizes, self._mesh).start(on_device(self._weights), completions)()
+            values = ModelRunner(self._network, sizes, self._mesh).compute_outputs(
+                on_device(self._weights), completions
+            )()
         values = values.reshape(tokens.shape)
         return [values[n, m][groups[n][m].wanted - len(prompts[n]) + 1] for n, m in rests]

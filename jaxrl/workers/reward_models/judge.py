@@ -11,7 +11,7 @@ from jaxrl.data.vision.media_tokens import MediaItems
 from jaxrl.rewards.judge import Judge, JudgeReply, JudgeRequest
 from jaxrl.rewards.reward import RewardBatch
 from jaxrl.rewards.think_tags import ThinkTagRestorer
-from jaxrl.rollout.engine import sample
+from jaxrl.rollout.engine import Engine
 from jaxrl.rollout.inference_model import InferenceModel
 from jaxrl.rollout.sampling import SamplingParams
 from jaxrl.rollout.stops import StopCriteria
@@ -42,9 +42,9 @@ class LocalJudge(Judge):
         sizes = self._spec.engine_sizes(max(map(len, prompts)), self._mesh, self._reserved)
         params = on_device(self._params)
         key = jax.random.key(0)
-        rollout = sample(self._step, sizes, self._mesh, params, prompts, key=key, stops=stops, keep_features=True)
+        rollout = Engine(self._step, params, self._mesh, stops, keep_features=True).generate(prompts, sizes, key)
         rows = [Row(it.text, {}, row.place) for it, row in questions.items()]
-        ids = rollout.completions
+        ids = rollout.completion_ids
         texts = ThinkTagRestorer(self._encoder)(rows, self._encoder.decode(ids), ids)
         replies = [JudgeReply(text, not is_cut) for text, is_cut in zip(texts, rollout.truncated, strict=True)]
         return self.verdicts(batch, dict(zip(questions, replies, strict=True)))

@@ -1,0 +1,20 @@
+"""Defines what the training loop asks of an algorithm."""
+
+import abc
+import dataclasses
+
+from jaxrl.job.job import Job
+from jaxrl.reporting.stopwatch import Stopwatch
+from jaxrl.workers.model_set import ModelSet
+from jaxrl.workers.state import TrainState
+from jaxrl.workers.update import TrainBatch
+
+
+@dataclasses.dataclass(frozen=True)
+class Algorithm(abc.ABC):
+    job: Job
+    models: ModelSet
+
+    @abc.abstractmethod
+    def prepare(self, state: TrainState, stopwatch: Stopwatch) -> TrainBatch:
+        """Returns the minibatches of the next step. It changes no state, so it can be stopped or done again."""

@@ -1,0 +1,19 @@
+"""Fills a config's automatic choices in, for the run's `config.yaml`."""
+
+from jaxrl.checkpoint.start import with_values
+from jaxrl.config.sections import Config
+from jaxrl.job.job import Job
+from jaxrl.workers.memory_plan import MemoryPlan
+from jaxrl.workers.model_set import ModelSet
+
+
+def resolve_config(job: Job, models: ModelSet, plan: MemoryPlan) -> Config:
+    model = models.policy.model
+    config = with_values(
+        job.config, "model", dtype=model.dtype, attention=models.policy.kernel, expert_kernel=model.expert_kernel
+    )
+    if plan.sampler:
+        cache_tokens = plan.sampler.pages * plan.sampler.page_size
+        config = with_values(config, "rollout", slots=plan.sampler.slots, cache_tokens=cache_tokens)
+    config = with_values(config, "update", pack_tokens=plan.update.tokens, remat=plan.update.remat)
+    return with_values(config, "mesh", **job.mesh.shape)
