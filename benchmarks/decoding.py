@@ -81,7 +81,7 @@ def main() -> None:
         seconds = {}
         for name, (inference_model, weights) in ways.items():
             run = functools.partial(decode, inference_model, inference_model.params(weights, mesh), config)
-            (drafted, kept) = np.sum(run().drafts, 0)
+            (drafted, kept) = np.sum(run().draft_counts, 0)
             seconds[name] = median_seconds(run, 3)
             acceptance = f", {kept / drafted:.0%} of drafts kept" if drafted else ""
             speed = rows * arguments.tokens / seconds[name]

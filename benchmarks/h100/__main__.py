@@ -86,7 +86,7 @@ def step_figures(name: str, job: PlannedJob, compiler: Compiler, top: int) -> di
         print(f"\n{name}, {phase}\n{report(kernels, top)}", file=sys.stderr)
     costs = {phase: total(kernels) for phase, kernels in phases.items()}
     estimate = sum(cost.seconds for cost in costs.values())
-    floor = floor_seconds(workload, [completions.length.tolist()], RATES)
+    floor = floor_seconds(workload, [completions.lengths.tolist()], RATES)
     assert job.plan.sampler
     return {
         "estimate_s": round(estimate, 3),

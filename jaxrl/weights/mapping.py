@@ -1,4 +1,4 @@
-"""From pytree paths to named tensors, and back. A form on disk is a table of `TensorMapping`, which serves both ways."""
+"""From pytree paths to named tensors, and back. A form on disk is one `WeightMap`, which serves both ways."""
 
 import itertools
 import re

@@ -338,7 +338,7 @@ def test_a_vision_reasoners_memory_depends_on_the_image_in_sampling_and_in_repla
     models.as_saved(trainer.state.policy.result).write(tmp_path)
     prompts = [{"prompt": "What?", "images": [str(tmp_path / f"{seed}.png")]} for seed in range(2)]
     one, other = (memory := jaxrl.Memory(tmp_path)).generate(prompts, temperature=0, max_new_tokens=1)
-    assert abs(one.log_probs[0] - other.sampler_log_probs[0]) > 1e-3
+    assert abs(one.log_probs[0] - other.log_probs[0]) > 1e-3
     (tmp_path / "1.png").write_bytes(b"not an image")
     with pytest.raises(DataError, match=r"1\.png"):
         memory.generate(prompts, temperature=0, max_new_tokens=1)

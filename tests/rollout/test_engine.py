@@ -52,7 +52,7 @@ def test_greedy_tokens_match_transformers(tmp_path, case):
     recorded = tiny.write_recorded(tmp_path, case)
     settings = {"temperature": 0, "group_size": 1, "max_new_tokens": 24}
     greedy = run(*jaxrl.load(tmp_path), recorded["prompts"].tolist(), stops=(), **settings)
-    np.testing.assert_array_equal(greedy.tokens, recorded["greedy"])
+    np.testing.assert_array_equal(greedy.token_ids, recorded["greedy"])
 
 
 def test_log_probs_and_entropy_match_a_full_forward_pass(windowed, rollout):
@@ -120,9 +120,9 @@ def test_a_row_that_lost_its_pages_reads_its_tokens_in_one_call_and_goes_on_as_b
     read = programs.read[sizes.pages](inputs, lost)
     assert read.episodes.cached.tolist() == [[32, 32]]
     got, want = decode(read).episodes, decode(after_33_tokens()).episodes
-    assert got.length.tolist() == [[65, 65]]
-    np.testing.assert_array_equal(got.tokens, want.tokens)
-    np.testing.assert_allclose(got.log_probs, want.log_probs, atol=1e-4)
+    assert got.lengths.tolist() == [[65, 65]]
+    np.testing.assert_array_equal(got.token_ids, want.token_ids)
+    np.testing.assert_allclose(got.sampler_log_probs, want.sampler_log_probs, atol=1e-4)
 
 
 @pytest.mark.parametrize("settings", [{}, {"slots": 2, "min_new_tokens": 5}])
@@ -133,12 +133,12 @@ def test_a_row_ends_at_the_token_that_completes_a_stop_string(windowed, settings
     strings, least = ("bcda", "dcc"), settings.get("min_new_tokens", 0)
     free = run(*windowed, PROMPTS, stops=StopCriteria({3}), **settings)
     stopped = run(*windowed, PROMPTS, stops=StopCriteria({3}, strings, spell), **settings)
-    for episode, ids in enumerate(free.completions):
+    for episode, ids in enumerate(free.completion_ids):
         counts = [sum(spell(ids[:end]).count(string) for string in strings) for end in range(len(ids) + 1)]
         end = next((end for end in range(least + 1, len(ids) + 1) if counts[end] > counts[end - 1]), None)
-        assert stopped.completions[episode] == ids[:end]
+        assert stopped.completion_ids[episode] == ids[:end]
         assert stopped.truncated[episode] == (free.truncated[episode] and end is None)
-    assert stopped.length.min() < 16 < 34 < stopped.length.max()
+    assert stopped.lengths.min() < 16 < 34 < stopped.lengths.max()
     assert not stopped.entropy[~stopped.mask].any()
 
 
@@ -146,7 +146,7 @@ def test_the_repetition_penalty_sees_its_own_prompt_and_completion_only(windowed
     settings = {"temperature": 0, "group_size": 1, "max_new_tokens": 20, "repetition_penalty": 3, "slots": 3}
     prompts = [prompt[2:] for prompt in PROMPTS]
     greedy = run(*windowed, prompts, stops=(), **settings)
-    rows = [prompt + ids for prompt, ids in zip(prompts, greedy.completions, strict=True)]
+    rows = [prompt + ids for prompt, ids in zip(prompts, greedy.completion_ids, strict=True)]
     logits = np.array(jaxrl.forward(*windowed, [row + [0] * (86 - len(row)) for row in rows]))
     for row, its_logits in zip(rows, logits, strict=True):
         for end in range(len(row) - 20, len(row)):

@@ -92,8 +92,8 @@ def test_greedy_tokens_log_probs_and_routing_are_those_of_plain_decoding(heads, 
 
 def test_samples_and_acceptance_do_not_depend_on_slots_or_cache(heads):
     roomy, tight = run(*heads["good"], 2), run(*heads["good"], 2, slots=5, cache_tokens=96)
-    assert tight.completions == roomy.completions
-    np.testing.assert_array_equal(tight.drafts, roomy.drafts)
+    assert tight.completion_ids == roomy.completion_ids
+    np.testing.assert_array_equal(tight.draft_counts, roomy.draft_counts)
     assert set(roomy.truncated) == {True, False}
 
 

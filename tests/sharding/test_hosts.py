@@ -35,16 +35,16 @@ print(jaxrl.run_training(config, callbacks=[lambda line: line["step"] == 2] if c
 """
 TOKENISING = """
 import json, sys, jaxrl
-from jaxrl.data.sft import Example
-from jaxrl.data.prompts import Limit, PromptStream
+from jaxrl.data.sft import SFTExample
+from jaxrl.data.prompts import TokenLimit, PromptStream
 from jaxrl.data.datasets import DataSets
 from jaxrl.sharding.distributed import joined
 config, encoded = jaxrl.load_config("job.yaml", sys.argv[2:]), []
 def encode(row):
     encoded.append(row.place)
-    return Example([1], list(row.prompt.encode()), [True] * len(row.prompt))
+    return SFTExample([1], list(row.prompt.encode()), [True] * len(row.prompt))
 with joined(config.hosts):
-    stream = PromptStream(DataSets(config.data, 0).train, encode, Limit(16), seed=0)
+    stream = PromptStream(DataSets(config.data, 0).train, encode, TokenLimit(16), seed=0)
     encoded.clear()
     prompts, position = stream.take(1, 5)
 print(json.dumps({"taken": [list(map(repr, prompts.ids)), prompts.dropped, position], "encoded": encoded}))
