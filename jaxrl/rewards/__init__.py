@@ -1,1 +1,1 @@
-"""Scoring completions."""
+"""Scores completions."""

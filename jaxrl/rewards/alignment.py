@@ -12,22 +12,22 @@ def places_in(rendered: str, completion: str) -> Int[np.ndarray, "characters+1"]
     A template may have changed its white space or dropped its beginning, so the two are matched from their ends.
     """
     places = np.zeros(len(completion) + 1, int)
-    ours = len(completion)
-    theirs = len(rendered)
-    while ours:
-        other = rendered[theirs - 1] if theirs else ""
-        if completion[ours - 1] == other:
-            places[ours] = theirs
-            ours = ours - 1
-            theirs = theirs - 1
-        elif other == BREAK or (other.isspace() and not completion[ours - 1].isspace()):
-            theirs -= 1
-        elif completion[ours - 1].isspace():
-            places[ours] = theirs
-            ours = ours - 1
+    completion_end = len(completion)
+    rendered_end = len(rendered)
+    while completion_end:
+        rendered_char = rendered[rendered_end - 1] if rendered_end else ""
+        if completion[completion_end - 1] == rendered_char:
+            places[completion_end] = rendered_end
+            completion_end -= 1
+            rendered_end -= 1
+        elif rendered_char == BREAK or (rendered_char.isspace() and not completion[completion_end - 1].isspace()):
+            rendered_end -= 1
+        elif completion[completion_end - 1].isspace():
+            places[completion_end] = rendered_end
+            completion_end -= 1
         else:
             break
-    places[: ours + 1] = theirs
+    places[: completion_end + 1] = rendered_end
     return places
 
 

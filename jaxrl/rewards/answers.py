@@ -1,4 +1,4 @@
-"""Finding the marked answer in a response or in a reference. Every search takes time linear in the text."""
+"""Finds the marked answer in a response or in a reference. Every search takes time linear in the text."""
 
 import re
 
@@ -59,7 +59,8 @@ def find_parts(text: str, form: AnswerForm) -> list[str]:
     """
     if form in _LINE_MARKS:
         return _line_after(_LINE_MARKS[form], text)
-    if not (marked := _marked(text, form)):
+    marked = _marked(text, form)
+    if not marked:
         return []
     *earlier, (before, last, after) = marked
     if is_empty(last) or _DENIAL.search(before[-30:]):
@@ -69,13 +70,14 @@ def find_parts(text: str, form: AnswerForm) -> list[str]:
     for gap, part, _ in reversed(earlier):
         if _starts_sentence(before):
             break
-        parts += [] if is_empty(part) else [part]
+        if not is_empty(part):
+            parts.append(part)
         before = gap
     return list(dict.fromkeys(reversed(parts)))
 
 
 def final_answer(reference: str) -> str:
-    """A reference may be a worked solution, which ends as GSM8K's do or holds a box."""
+    """Returns a reference's answer. A reference may be a worked solution, which ends as GSM8K's do or holds a box."""
     braced = _BOX_WITHOUT_BRACES.sub(r"\\boxed{\1}", reference)  # As some of MATH's have it.
     return find_answer(last_line(reference), "hashes") or find_answer(braced, "box") or reference
 
@@ -96,7 +98,10 @@ def closing_brace(text: str) -> int:
     r"""Returns where the brace that is open at the start of `text` closes, or -1. `\{` and `\}` are no braces."""
     depth = 1
     for mark in _BRACE.finditer(text):
-        depth += (mark[0] == "{") - (mark[0] == "}")
+        if mark[0] == "{":
+            depth += 1
+        elif mark[0] == "}":
+            depth -= 1
         if depth == 0:
             return mark.start()
     return -1
@@ -122,7 +127,12 @@ def _marked(text: str, form: AnswerForm) -> list[tuple[str, str, str]]:
     before, *pieces = _OPENINGS[form].split(text)
     for piece in pieces:
         end = closing_brace(piece) if form == "box" else piece.find(closing)
-        content, after = (piece[:end].strip(), piece[end + len(closing) :]) if end >= 0 else ("", piece)
+        if end >= 0:
+            content = piece[:end].strip()
+            after = piece[end + len(closing) :]
+        else:
+            content = ""
+            after = piece
         marked.append((before, content, after))
         before = after
     return marked

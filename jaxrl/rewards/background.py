@@ -1,4 +1,4 @@
-"""Work that waits, on servers or on processes, and can do so while the main thread drives the devices."""
+"""Runs waits on servers or on processes in the background, while the main thread drives the devices."""
 
 import asyncio
 import concurrent.futures
@@ -13,11 +13,13 @@ Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
 Result = TypeVar("Result")
 PROCESSES = min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, 16)
-_SECONDS_TO_TIDY = 10
+_CLEANUP_SECONDS = 10
 
 
 @contextlib.contextmanager
-def in_background(work: Callable[[], Awaitable[Result]], *, is_users: bool = False) -> Iterator[Callable[[], Result]]:
+def in_background(
+    work: Callable[[], Awaitable[Result]], *, is_user_code: bool = False
+) -> Iterator[Callable[[], Result]]:
     """Starts `work`, and gives a function that waits for its result. Leaving the block cancels what is unfinished."""
     outcome = concurrent.futures.Future[Result]()
 
@@ -28,17 +30,17 @@ def in_background(work: Callable[[], Awaitable[Result]], *, is_users: bool = Fal
             outcome.set_exception(error)
 
     # Users' functions have a loop of their own, because one that blocks would make our time limits run out.
-    task = submit(run(), "user-rewards" if is_users else "rewards")
+    task = submit(run(), "user-rewards" if is_user_code else "rewards")
     try:
         yield outcome.result
     finally:
         if not outcome.done():
             task.cancel()
-            concurrent.futures.wait([outcome], _SECONDS_TO_TIDY)
+            concurrent.futures.wait([outcome], _CLEANUP_SECONDS)
 
 
-async def map_limited(function: Callable[[Item], Awaitable[Result]], items: Sequence[Item], most: int) -> list[Result]:
-    """Works on up to `most` items at once. The first error cancels the others."""
+async def map_limited(function: Callable[[Item], Awaitable[Result]], items: Sequence[Item], limit: int) -> list[Result]:
+    """Works on up to `limit` items at once. The first error cancels the others."""
     waiting = iter(enumerate(items))
     results = {}
 
@@ -48,15 +50,16 @@ async def map_limited(function: Callable[[Item], Awaitable[Result]], items: Sequ
 
     try:
         async with asyncio.TaskGroup() as group:
-            for _ in range(min(most, len(items))):
+            for _ in range(min(limit, len(items))):
                 group.create_task(work())
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
     return [results[index] for index in range(len(items))]
 
 
-async def map_distinct(function: Callable[[Key], Awaitable[Result]], items: Sequence[Key], most: int) -> list[Result]:
-    """The same, but equal items, which are common in a group, are worked on once."""
+async def map_distinct(function: Callable[[Key], Awaitable[Result]], items: Sequence[Key], limit: int) -> list[Result]:
+    """Works as `map_limited` does, but only once on equal items, which are common in a group."""
     distinct = list(dict.fromkeys(items))
-    results = dict(zip(distinct, await map_limited(function, distinct, most), strict=True))
-    return [results[item] for item in items]
+    results = await map_limited(function, distinct, limit)
+    result_by_item = dict(zip(distinct, results, strict=True))
+    return [result_by_item[item] for item in items]

@@ -1,4 +1,4 @@
-"""Which rewards a run uses, and how they are added up."""
+"""Configures a run's rewards, and how their scores are added up."""
 
 import re
 import urllib.parse
@@ -30,7 +30,7 @@ class EndpointConfig(BaseConfig):
     """The most requests at once; by default 8."""
 
     def check_endpoint(self, key: str) -> None:
-        """These messages quote no value, since it may be a secret in the wrong place."""
+        """Checks `url` and `api_key_env`. The errors quote no value, since it may be a secret in the wrong place."""
         if self.api_key_env and not re.fullmatch(r"[A-Z_][A-Z0-9_]*", self.api_key_env):
             raise ConfigError(f"{key}.api_key_env should be the name of an environment variable, such as MY_API_KEY.")
         if self.url is None:
@@ -121,13 +121,13 @@ class RewardConfig(EndpointConfig):
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _allow_bare_name(cls, given: Any) -> Any:
-        return {"name": given} if isinstance(given, str) or callable(given) else given
+    def _allow_bare_name(cls, value: Any) -> Any:
+        return {"name": value} if isinstance(value, str) or callable(value) else value
 
     @pydantic.model_serializer(mode="wrap")
     def _leave_out_foreign_keys(self, dump: pydantic.SerializerFunctionWrapHandler) -> dict[str, Any]:
         values = dump(self)
-        return {name: values[name] for name in self._own_keys if name in values}
+        return {name: values[name] for name in self._allowed_keys if name in values}
 
     def __hash__(self) -> int:
         return hash((self.name, self.alias))
@@ -153,18 +153,20 @@ class RewardConfig(EndpointConfig):
         self.check_endpoint(key)
         kind = f"judge with{'' if self.url else 'out'} a url" if self.name == "judge" else self.name
         for name, field in RewardConfig.model_fields.items():
-            if name not in self._own_keys and getattr(self, name) != field.get_default(call_default_factory=True):
-                raise ConfigError(f"{key}.{name} cannot apply: {kind} takes only {', '.join(self._own_keys[1:])}.")
-        for name in self._keys[0].split():
+            if name not in self._allowed_keys and getattr(self, name) != field.get_default(call_default_factory=True):
+                raise ConfigError(f"{key}.{name} cannot apply: {kind} takes only {', '.join(self._allowed_keys[1:])}.")
+        required_keys, _ = self._keys
+        for name in required_keys.split():
             if getattr(self, name) is None:
                 raise ConfigError(f"{key}.{name} is missing, which {kind} needs.")
 
     @property
     def _keys(self) -> tuple[str, str]:
+        """The required and the optional keys of this kind of reward, each separated by spaces."""
         return _SERVED_JUDGE if self.name == "judge" and self.url else _KEYS.get(self.name, _FUNCTION)
 
     @property
-    def _own_keys(self) -> list[str]:
+    def _allowed_keys(self) -> list[str]:
         return list(dict.fromkeys(" ".join(("name weight alias", *self._keys)).split()))
 
 
@@ -198,8 +200,9 @@ def check_rewards(rewards: Sequence[RewardConfig], scoring: ScoringConfig) -> No
     for label, recipe in scoring.recipes.items():
         if not recipe:
             raise ConfigError(f"scoring.recipes.{label} is empty. Give rewards and weights, as in {{{labels[0]}: 1}}.")
-        for name in (name for name in recipe if name not in labels):
-            raise ConfigError(f"scoring.recipes.{label}.{name} is not among the rewards. {suggest(name, labels)}")
+        for name in recipe:
+            if name not in labels:
+                raise ConfigError(f"scoring.recipes.{label}.{name} is not among the rewards. {suggest(name, labels)}")
     for index, label in enumerate(labels):
         if scoring.recipes and not any(label in recipe for recipe in scoring.recipes.values()):
             raise ConfigError(f"rewards.{index} ({label}) is in none of scoring.recipes, so it would score nothing.")

@@ -1,4 +1,4 @@
-"""Which reward says whether an answer is right. Accuracy, pass@k and DAPO's dynamic sampling go by it."""
+"""Picks the rewards that say whether an answer is right. Accuracy, pass@k and DAPO's dynamic sampling go by them."""
 
 from collections.abc import Sequence
 

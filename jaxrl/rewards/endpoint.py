@@ -1,4 +1,4 @@
-"""JSON over HTTP, to a server that the user named: with time limits, retries, and a bound on requests in flight."""
+"""Posts JSON to a server that the user named, with time limits, retries, and a bound on requests in flight."""
 
 import asyncio
 import datetime
@@ -37,11 +37,11 @@ _REFUSED_FOR_CONTENT = (400, 413, 422, 451)
 
 
 class MalformedReply(Exception):
-    """Says what a reply should have been."""
+    """A reply that cannot be used. The message says what it should have been."""
 
 
 class Refusal(NamedTuple):
-    """Stands for the reply to a request that the server will not take, though it may take others."""
+    """The outcome of a request that the server will not take, though it may take others."""
 
     reason: str
 
@@ -53,17 +53,21 @@ class _RetryableError(Exception):
 
 
 def _pause(state: "tenacity.RetryCallState") -> float:
-    """Doubles from a second. The spread keeps requests that failed together from returning together."""
+    """Returns the seconds before the next attempt, which double from one.
+
+    The jitter keeps requests that failed together from returning together.
+    """
     fault = state.outcome and state.outcome.exception()
     assert isinstance(fault, _RetryableError)
-    growing = min(2.0 ** min(state.attempt_number - 1, 16), LONGEST_PAUSE)
-    return max(growing, fault.asked_pause) + _JITTER.uniform(0, growing / 4)
+    backoff = min(2.0 ** min(state.attempt_number - 1, 16), LONGEST_PAUSE)
+    return max(backoff, fault.asked_pause) + _JITTER.uniform(0, backoff / 4)
 
 
 def asked_pause(headers: Mapping[str, str]) -> float:
     """Reads `Retry-After`, as seconds or as a date, and the `retry-after-ms` of OpenAI and Azure."""
     for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1.0)):
-        if re.fullmatch(r"[0-9]+(\.[0-9]*)?", value := headers.get(name, "").strip()):
+        value = headers.get(name, "").strip()
+        if re.fullmatch(r"[0-9]+(\.[0-9]*)?", value):
             return float(value) * unit
     # A date is on the server's clock, which need not agree with ours.
     now = _timestamp(headers.get("date", "")) or time.time()
@@ -80,6 +84,8 @@ def _timestamp(date: str) -> float | None:
 
 
 class Endpoint:
+    """An HTTP address that takes JSON requests."""
+
     def __init__(self, config: EndpointConfig, key: str, path: str = "", secrets: Sequence[str] = ()):
         """`path` is added to the URL, unless that ends with it. `secrets` are those that requests hold."""
         import httpx2
@@ -100,19 +106,25 @@ class Endpoint:
             raise ConfigError(f"{key}.api_key_env: the environment variable {config.api_key_env} holds no key. Set it.")
 
     async def post_all(self, requests: Sequence[Any], read: Callable[[Any, Any], Result]) -> list[Result | Refusal]:
-        """Returns `read(request, reply)` for each. It raises `MalformedReply` for a reply that it cannot use."""
+        """Posts all requests, and returns `read(request, reply)` or a `Refusal` for each.
+
+        `read` raises `MalformedReply` for a reply that it cannot use.
+        """
         import httpx2
 
         headers = {"Content-Type": "application/json"}
-        headers |= {"Authorization": f"Bearer {self._secret}"} if self._secret else {}
-        most = self._config.concurrency or REQUESTS
-        async with httpx2.AsyncClient(
-            headers=headers, timeout=None, limits=httpx2.Limits(max_connections=most)
-        ) as client:
-            return await map_limited(functools.partial(self._post, client, read), requests, most)
+        if self._secret:
+            headers["Authorization"] = f"Bearer {self._secret}"
+        concurrency = self._config.concurrency or REQUESTS
+        limits = httpx2.Limits(max_connections=concurrency)
+        async with httpx2.AsyncClient(headers=headers, timeout=None, limits=limits) as client:
+            return await map_limited(functools.partial(self._post, client, read), requests, concurrency)
 
     def count_refusals(self, outcomes: Sequence[Any]) -> int:
-        """Takes what became of a batch's completions. A server that refuses them all is at fault, or its settings."""
+        """Returns how many of a batch's outcomes are refusals, and warns the first time that there are any.
+
+        Raises after too many in a row: a server that refuses everything is at fault, or its settings are.
+        """
         refusals = [outcome for outcome in outcomes if isinstance(outcome, Refusal)]
         self._refusals.add(len(refusals), of=len(outcomes))
         if refusals and self._refusals.is_too_long:
@@ -124,23 +136,26 @@ class Endpoint:
         return len(refusals)
 
     def redacted(self, text: str) -> str:
-        """What a server says may repeat a key, as it is or as JSON spells it."""
+        """Removes secrets from a server's text, which may repeat a key as it is or as JSON spells it."""
         secrets = self._secret, *self._secrets
-        spellings = (form for it in secrets for form in (it, json.dumps(it)[1:-1], it.replace("/", "\\/")))
+        spellings = []
+        for secret in secrets:
+            spellings += [secret, json.dumps(secret)[1:-1], secret.replace("/", "\\/")]
         return without_known(text, spellings)
 
     def _described(self, response: "httpx2.Response") -> str:
         return f"answered with status {response.status_code}, {self._quoted(response.text)}"
 
     def _announce_wait(self, state: "tenacity.RetryCallState") -> None:
-        """A short wait passes unnoticed. A long one would look like a run that hangs."""
+        """Warns of a long wait between attempts, which would look like a run that hangs."""
         if state.idle_for > 10 and time.monotonic() > self._quiet_until:
             self._quiet_until = time.monotonic() + LONGEST_PAUSE
             fault = state.outcome and state.outcome.exception()
             logger.warning("%s", self._error(f"will be tried again, since {fault}"))
 
     def _quoted(self, text: str) -> str:
-        return repr(self.redacted(text)[:200].strip()) + "..." * (len(text) > 200)
+        ellipsis = "..." if len(text) > 200 else ""
+        return repr(self.redacted(text)[:200].strip()) + ellipsis
 
     async def _post(
         self, client: "httpx2.AsyncClient", read: Callable[[Any, Any], Result], request: Any
@@ -154,8 +169,9 @@ class Endpoint:
             before_sleep=self._announce_wait,
             reraise=True,
         )
+        body = json.dumps(request, default=str).encode()
         try:
-            response: httpx2.Response = await retrying(self._try, client, json.dumps(request, default=str).encode())
+            response: httpx2.Response = await retrying(self._post_once, client, body)
         except _RetryableError as fault:
             raise self._error(f"failed {self._config.attempts} time(s); at the last, {fault}") from None
         if response.status_code in _REFUSED_FOR_CONTENT:
@@ -167,7 +183,7 @@ class Endpoint:
         except (ValueError, RecursionError):
             raise self._error(f"should reply with JSON, but sent {self._quoted(response.text)}") from None
 
-    async def _try(self, client: "httpx2.AsyncClient", body: bytes) -> "httpx2.Response":
+    async def _post_once(self, client: "httpx2.AsyncClient", body: bytes) -> "httpx2.Response":
         import httpx2
 
         seconds = self._config.timeout or SECONDS
@@ -184,7 +200,8 @@ class Endpoint:
         if response.is_success or response.status_code in _REFUSED_FOR_CONTENT:
             return response
         if response.status_code in (408, 429) or response.is_server_error:
-            if (pause := asked_pause(response.headers)) > LONGEST_ASKED_PAUSE:
+            pause = asked_pause(response.headers)
+            if pause > LONGEST_ASKED_PAUSE:
                 raise self._error(f"{self._described(response)}, and asks for a wait of {pause / 3600:,.1f} hours")
             raise _RetryableError(f"it {self._described(response)}", pause)
         hint = f". Check {self._key}.api_key_env" if response.status_code in (401, 403) else ""

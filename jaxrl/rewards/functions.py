@@ -1,4 +1,4 @@
-"""A user's reward function, called as TRL calls it."""
+"""Calls a user's reward function as TRL calls it."""
 
 import contextlib
 import inspect
@@ -24,58 +24,62 @@ class FunctionReward(Reward):
         self._function = import_function(config.name, f"{key}.name", modules, RewardError)
         self.is_async = any(map(inspect.iscoroutinefunction, (self._function, type(self._function).__call__)))
         self.watchdog = Watchdog(self.title, key, config.timeout)
-        self._checked: set[tuple[str, ...]] = set()
+        self._checked_columns: set[tuple[str, ...]] = set()
 
     def check(self, row: Row) -> bool:
-        if (columns := tuple(row.columns)) in self._checked:
+        columns = tuple(row.columns)
+        if columns in self._checked_columns:
             return True
         if taken := [name for name in columns if name in ARGUMENTS]:
             raise DataError(f"{row.place} has a column {taken[0]!r}, the name of a reward's argument. Rename it.")
+        offered = dict.fromkeys([*ARGUMENTS, *columns])
         try:
-            inspect.signature(self._function).bind(**accepted(self._function, dict.fromkeys([*ARGUMENTS, *columns])))
+            inspect.signature(self._function).bind(**accepted(self._function, offered))
         except TypeError as error:
             raise RewardError(
                 f"{self.title} cannot be called on {row.place}: {error}. "
                 f"A reward is given {', '.join([*ARGUMENTS, *columns])}, by name."
             ) from None
-        self._checked.add(columns)
+        self._checked_columns.add(columns)
         return True
 
     def score(self, batch: RewardBatch) -> Any:
-        with self._blamed():
+        with self._as_reward_error():
             result = self._call(batch)
             if not inspect.isawaitable(result):
                 return result
             # A plain wrapper around an async function.
-            with in_background(lambda: result, is_users=True) as wait:
+            with in_background(lambda: result, is_user_code=True) as wait:
                 return wait()
 
     async def score_async(self, batch: RewardBatch) -> Any:
-        with self._blamed():
+        with self._as_reward_error():
             return await self._call(batch)
 
     def _call(self, batch: RewardBatch) -> Any:
         episodes = batch.episodes
-        lists = {
-            **{name: [it.row.columns.get(name) for it in episodes] for name in episodes[0].row.columns},
-            "prompts": [it.row.prompt for it in episodes],
-            "completions": [it.text if isinstance(it.row.prompt, str) else it.parsed_messages for it in episodes],
+        per_episode = {
+            **{name: [episode.row.columns.get(name) for episode in episodes] for name in episodes[0].row.columns},
+            "prompts": [episode.row.prompt for episode in episodes],
+            "completions": [
+                episode.text if isinstance(episode.row.prompt, str) else episode.parsed_messages for episode in episodes
+            ],
         }
         # TRL has no such argument, so on single turns it goes only to a function that names it.
         if episodes[0].episode_result or "episode_messages" in inspect.signature(self._function).parameters:
-            lists["episode_messages"] = [it.parsed_messages for it in episodes]
+            per_episode["episode_messages"] = [episode.parsed_messages for episode in episodes]
         # A reward that edits its arguments must not change the data, or what another reward sees.
-        copies = copied(accepted(self._function, lists))
-        others = {
-            "completion_ids": [list(it.ids) for it in episodes],
+        copies = copied(accepted(self._function, per_episode))
+        other_arguments = {
+            "completion_ids": [list(episode.ids) for episode in episodes],
             "trainer_state": batch.state,
             "log_metric": batch.log_metric,
             "log_extra": batch.log_extra,
         }
-        return self._function(**copies | accepted(self._function, others))
+        return self._function(**copies | accepted(self._function, other_arguments))
 
     @contextlib.contextmanager
-    def _blamed(self) -> Iterator[None]:
+    def _as_reward_error(self) -> Iterator[None]:
         try:
             yield
         except (Exception, SystemExit) as error:

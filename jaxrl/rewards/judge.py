@@ -1,4 +1,4 @@
-"""A generative judge: what it is asked, how its verdict is read, and the kind that is behind an OpenAI-style API."""
+"""Scores with an LLM as the judge: builds its prompts, reads its verdicts, and asks one behind an OpenAI-style API."""
 
 import asyncio
 import json
@@ -32,34 +32,38 @@ _LAST_WORD = rf"(?i)(?:^|[\n:])[ \t*\[]*+({_NUMBER}|yes|no)(?: ?/ ?\d+)?[\s*\].]
 class JudgeRequest(NamedTuple):
     text: str
     media_row: int
-    """The `id` of the row whose pictures come before the text, or 0."""
+    """The `id` of the row whose images come before the text, or 0."""
 
 
 class JudgeReply(NamedTuple):
     text: str
     is_whole: bool
-    """A reply that was cut off may end in any number, so it holds no verdict."""
+    """False if the reply was cut off. It may then end in any number, so it holds no verdict."""
 
 
 class Judge(Reward):
+    """The base of local and remote judges. A subclass gets replies to `questions`, and passes them to `verdicts`."""
+
     special_tokens: Collection[str] = ()
     sees = False
+    """Whether the judge is shown a row's media."""
 
     def __init__(self, config: RewardConfig, key: str, answer_column: str):
         super().__init__(config, key)
-        self._column = answer_column
+        self._answer_column = answer_column
         self._has_warned = False
         self._fields = [name for name in _FIELD.findall(str(config.prompt)) if name]
-        self._verdict = Pattern(config.pattern or _LAST_WORD, key, SECONDS)
+        self._verdict_pattern = Pattern(config.pattern or _LAST_WORD, key, SECONDS)
         if "completion" not in self._fields:
             raise ConfigError(f"{key}.prompt should have {{completion}} where the response goes.")
 
     def check(self, row: Row) -> bool:
-        known = self._values(row, "")
-        for name in (name for name in self._fields if name not in known):
-            raise ConfigError(
-                f"{self.key}.prompt has {{{name}}}, but {row.place} has no such column. {suggest(name, known)}"
-            )
+        known = self._field_values(row, "")
+        for name in self._fields:
+            if name not in known:
+                raise ConfigError(
+                    f"{self.key}.prompt has {{{name}}}, but {row.place} has no such column. {suggest(name, known)}"
+                )
         return not any(is_blank(known[name]) for name in self._fields if name not in ("prompt", "completion"))
 
     def questions(self, batch: RewardBatch) -> dict[JudgeRequest, Row]:
@@ -68,8 +72,10 @@ class Judge(Reward):
         return {question: row for question, row in asked if question is not None}
 
     def verdicts(self, batch: RewardBatch, replies: Mapping[JudgeRequest, JudgeReply]) -> list[float | None]:
-        """A question without a reply leaves its completions unscored."""
-        scores = {question: self._read(it.text) if it.is_whole else None for question, it in replies.items()}
+        """Returns each episode's score. A question without a reply leaves its completions unscored."""
+        scores = {
+            question: self._read_verdict(reply.text) if reply.is_whole else None for question, reply in replies.items()
+        }
         unread = [replies[question] for question, score in scores.items() if score is None]
         if replies:
             batch.log_metric(f"reward/{self.config.label}/no_verdict", len(unread) / len(replies))
@@ -78,8 +84,13 @@ class Judge(Reward):
             logger.warning(
                 "%s: %d of %d replies have no verdict, so their completions are not scored. One %s %r. "
                 "Ask for a number on the last line, set %s.pattern, or raise %s.max_new_tokens.",
-                *(self.title, len(unread), len(replies)),
-                *("ends with" if unread[0].is_whole else "was cut off after", unread[0].text[-80:], self.key, self.key),
+                self.title,
+                len(unread),
+                len(replies),
+                "ends with" if unread[0].is_whole else "was cut off after",
+                unread[0].text[-80:],
+                self.key,
+                self.key,
             )
         return [self._score(episode, scores) for episode in batch.episodes]
 
@@ -90,10 +101,11 @@ class Judge(Reward):
         return 0.0 if question is None else scores.get(question)  # A thought that is never closed is not asked about.
 
     def _question(self, episode: RewardInput) -> JudgeRequest | None:
-        """One pass fills all fields, so braces in a value stay as they are."""
-        if (completion := after_thought(episode.response)) is None or not self.check(episode.row):
+        """Fills in the judge's prompt. One pass fills all fields, so braces in a value stay as they are."""
+        completion = after_thought(episode.response)
+        if completion is None or not self.check(episode.row):
             return None
-        values = self._values(episode.row, completion.strip())
+        values = self._field_values(episode.row, completion.strip())
 
         def fill(field: re.Match[str]) -> str:
             if not field[1]:
@@ -105,17 +117,19 @@ class Judge(Reward):
         has_media = self.sees and media_in(episode.row)
         return JudgeRequest(_FIELD.sub(fill, str(self.config.prompt)), id(episode.row) if has_media else 0)
 
-    def _values(self, row: Row, completion: str) -> dict[str, Any]:
+    def _field_values(self, row: Row, completion: str) -> dict[str, Any]:
         row = text_alone(row)
         turns = [] if isinstance(row.prompt, str) else row.prompt
-        lines = [f"{turn['role']}: " * (len(turns) > 1) + text_of(turn) for turn in turns]
-        answer = {"answer": row.columns[self._column]} if self._column in row.columns else {}
+        lines = [f"{turn['role']}: {text_of(turn)}" if len(turns) > 1 else text_of(turn) for turn in turns]
+        answer = {"answer": row.columns[self._answer_column]} if self._answer_column in row.columns else {}
         return row.columns | answer | {"prompt": "\n\n".join(lines) or row.prompt, "completion": completion}
 
-    def _read(self, reply: str) -> float | None:
-        if not (match := self._verdict.last_match(after_thought(reply) or "")):
+    def _read_verdict(self, reply: str) -> float | None:
+        match = self._verdict_pattern.last_match(after_thought(reply) or "")
+        if not match:
             return None
-        verdict = (match[min(len(match.groups()), 1)] or "").strip().lower()
+        group = 1 if match.groups() else 0
+        verdict = (match[group] or "").strip().lower()
         return float(verdict) if re.fullmatch(_NUMBER, verdict) else {"yes": 1.0, "no": 0.0}.get(verdict)
 
 
@@ -132,11 +146,14 @@ class RemoteJudge(Judge):
         questions = self.questions(batch)
         fields = {"model": config.model, "temperature": 0, "max_tokens": config.max_new_tokens} | config.options
         fields = {name: value for name, value in fields.items() if value is not None}
-        jpegs = await asyncio.to_thread(jpegs_by_row, (row for it, row in questions.items() if it.media_row))
-        requests = [fields | {"messages": [_message(it.text, jpegs.get(it.media_row, []))]} for it in questions]
+        rows_with_media = (row for question, row in questions.items() if question.media_row)
+        jpegs = await asyncio.to_thread(jpegs_by_row, rows_with_media)
+        messages = [_message(question.text, jpegs.get(question.media_row, [])) for question in questions]
+        requests = [fields | {"messages": [message]} for message in messages]
         outcomes = await self._endpoint.post_all(requests, _read_reply)
         if outcomes:
-            batch.log_metric(f"reward/{config.label}/refused", self._endpoint.count_refusals(outcomes) / len(outcomes))
+            refused = self._endpoint.count_refusals(outcomes)
+            batch.log_metric(f"reward/{config.label}/refused", refused / len(outcomes))
         replies = {
             question: reply._replace(text=self._endpoint.redacted(reply.text))
             for question, reply in zip(questions, outcomes, strict=True)
@@ -162,10 +179,10 @@ def _read_reply(request: dict[str, Any], reply: Any) -> JudgeReply:
     # A model that thinks until its limit, or that refuses, has null content.
     if not (isinstance(message, dict) and isinstance(message.get("content"), str | None)):
         raise MalformedReply("text in choices[0].message.content")
+    text = message.get("content") or ""
     if reason := get_nested(reply, "choices", 0, "finish_reason"):
-        return JudgeReply(message.get("content") or "", str(reason).lower() in _NATURAL_ENDS)
+        return JudgeReply(text, is_whole=str(reason).lower() in _NATURAL_ENDS)
     used = get_nested(reply, "usage", "completion_tokens")
     limit = request.get("max_completion_tokens", request.get("max_tokens"))
-    return JudgeReply(
-        message.get("content") or "", not (isinstance(used, int) and isinstance(limit, int) and used >= limit)
-    )
+    reached_limit = isinstance(used, int) and isinstance(limit, int) and used >= limit
+    return JudgeReply(text, is_whole=not reached_limit)

@@ -1,4 +1,4 @@
-"""Gives each completion to the rewards of its row's recipe, all at once, and adds up what they return."""
+"""Scores a batch of completions with the run's rewards, and adds up their weighted scores."""
 
 import collections
 import contextlib
@@ -6,7 +6,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,8 +27,6 @@ from jaxrl.rewards.scores import Scores, mean_score, read_result
 from jaxrl.rewards.think_tags import ThinkTagRestorer
 from jaxrl.sharding import multihost
 
-# A reward's label, the episodes that it was asked about, their scores, and those after each token.
-_Result = tuple[str, list[int], np.ndarray, np.ndarray]
 _BUILT_IN = {
     "exact_match": ExactMatch,
     "regex": Regex,
@@ -39,7 +37,23 @@ _BUILT_IN = {
 }
 
 
+class _RewardResult(NamedTuple):
+    """One reward's scores for the episodes that it was asked about."""
+
+    label: str
+    indices: list[int]
+    """The positions of those episodes in the batch."""
+    scores: np.ndarray
+    token_scores: np.ndarray
+    """Their scores after each token."""
+
+
 class RewardManager:
+    """Runs every reward of a run, at the same time where it can, and combines the results into `Scores`.
+
+    A row's recipe (`scoring.recipes`) names the rewards that score it, with their weights; by default all do.
+    """
+
     def __init__(
         self,
         configs: Sequence[RewardConfig],
@@ -51,22 +65,23 @@ class RewardManager:
         encoder: PromptEncoder | None = None,
         models: Iterable[Reward] = (),
     ):
-        """With `dense_limit`, the most tokens in a completion, a reward may score every token.
+        """Builds a reward for each config.
 
-        `encoder` is the policy's. `models` are the rewards with a `path`, which a higher layer knows how to run.
+        With `dense_limit`, the most tokens in a completion, a reward may score every token. `encoder` is the policy's.
+        `models` are the rewards with a `path`, which a higher layer knows how to run.
         """
         scoring = scoring or ScoringConfig()
         check_rewards(configs, scoring)
         self._scoring = scoring
-        self._column = answer_column
-        self._responses = ThinkTagRestorer(encoder)
+        self._answer_column = answer_column
+        self._restore_think_tags = ThinkTagRestorer(encoder)
         self._dense_width = dense_limit + 1 if dense_limit else 0
         modules = {} if modules is None else modules
-        given = {model.key: model for model in models}
+        model_rewards = {model.key: model for model in models}
 
         def make(config: RewardConfig, key: str) -> Reward:
             if config.path:
-                return given[key]
+                return model_rewards[key]
             if config.name == "environment":
                 return EnvironmentScore(config, key)
             if config.name == "remote":
@@ -79,18 +94,22 @@ class RewardManager:
         self._rewards = {config.label: make(config, f"rewards.{index}") for index, config in enumerate(configs)}
 
     def check(self, rows: Iterable[Row], *, needs_scores: bool = True) -> None:
-        """Refuses rows that the rewards could not be called with. It reads each once, and keeps none."""
-        served = set[str]()
-        unserved = dict[str, str]()
+        """Refuses rows that the rewards could not be called with. It reads each once, and keeps none.
+
+        With `needs_scores`, every row needs a reward that can score it, and every reward in use needs such a row.
+        """
+        usable = set[str]()
+        first_places = dict[str, str]()
         for row in rows:
             recipe = self.recipe(row)
-            able = {label for label in recipe if self._rewards[label].check(row)}
-            if needs_scores and not able:
-                raise self._lacking(next(iter(recipe)), row.place)
-            served = served | able
-            unserved = dict.fromkeys(recipe, row.place) | unserved
-        for label in (label for label in unserved if needs_scores and label not in served):
-            raise self._lacking(label, unserved[label])
+            usable_on_row = {label for label in recipe if self._rewards[label].check(row)}
+            if needs_scores and not usable_on_row:
+                raise self._missing_column_error(next(iter(recipe)), row.place)
+            usable |= usable_on_row
+            first_places = dict.fromkeys(recipe, row.place) | first_places
+        for label, place in first_places.items():
+            if needs_scores and label not in usable:
+                raise self._missing_column_error(label, place)
 
     def load(self, reserved: int) -> None:
         """Reads the reward models' weights. `reserved` is the memory in use on each device, with those weights."""
@@ -118,50 +137,55 @@ class RewardManager:
         state: TrainerState,
         episode_results: Iterable[EpisodeResult] | None = None,
     ) -> Iterator[Callable[[], Scores]]:
-        """Starts the rewards that work in the background. Gives a function that runs the others, and waits for all.
+        """Starts the async rewards, and yields a function that runs the others, waits for all and returns the scores.
 
         Those others stay on the caller's thread: a user's function may need signals, and devices need their programs
         in one order.
         """
-        responses = self._responses(rows, texts, ids)
-        played = [None] * len(rows) if episode_results is None else episode_results
-        episodes = list(map(RewardInput, rows, map(self._label, rows), texts, ids, responses, played))
-        recipes = list(map(self.recipe, rows))
-        metrics = collections.defaultdict(list)
-        extras = collections.defaultdict(list)
-        logs = (
-            lambda name, value: metrics[str(name)].append(float(value)),
-            lambda column, values: extras[str(column)].extend(values),
-        )
+        responses = self._restore_think_tags(rows, texts, ids)
+        if episode_results is None:
+            results_per_row: Iterable[EpisodeResult | None] = [None] * len(rows)
+        else:
+            results_per_row = episode_results
+        row_labels = map(self._row_label, rows)
+        episodes = list(map(RewardInput, rows, row_labels, texts, ids, responses, results_per_row))
+        recipes = [self.recipe(row) for row in rows]
+        assigned = self._assign_episodes(rows, recipes)
+        metrics = collections.defaultdict[str, list](list)
+        extras = collections.defaultdict[str, list](list)
+        waits = dict[str, Callable[[], Any]]()
 
-        own = _own_share(rows)
-        asked = dict[str, list[int]]()
-        for label, reward in self._rewards.items():
-            # A model on the mesh needs every host for every completion.
-            places = [at for at in (range(len(rows)) if reward.config.path else own) if label in recipes[at]]
-            asked |= {label: places} if places else {}
+        def log_metric(name: str, value: float) -> None:
+            metrics[str(name)].append(float(value))
 
-        def results(labels: Iterable[str]) -> list[_Result]:
-            in_order = sorted(labels, key=lambda label: self._rewards[label].is_async)
-            return [self._result(label, asked[label], waits[label], episodes) for label in in_order]
+        def log_extra(column: str, values: Sequence[Any]) -> None:
+            extras[str(column)].extend(values)
+
+        def collect(labels: Iterable[str]) -> list[_RewardResult]:
+            # The async rewards come last, so that they go on working while the others run.
+            ordered = sorted(labels, key=lambda label: self._rewards[label].is_async)
+            return [self._wait_for_result(label, assigned[label], waits[label], episodes) for label in ordered]
 
         def finish() -> Scores:
-            on_mesh = results(label for label in asked if self._rewards[label].config.path)
-            others = [label for label in asked if not self._rewards[label].config.path]
-            given, all_metrics, all_extras = zip(
-                *multihost.gather(lambda: (results(others), metrics, extras)), strict=True
-            )
-            sums = self._add_up([*on_mesh, *itertools.chain(*given)], episodes, recipes)
-            means = {name: float(np.mean(values)) for name, values in _merged(all_metrics).items()}
-            return Scores(**sums, metrics=means, extras=_merged(all_extras))
+            model_labels = [label for label in assigned if self._rewards[label].config.path]
+            host_labels = [label for label in assigned if label not in model_labels]
+            results = collect(model_labels)
+            per_host = multihost.gather(lambda: (collect(host_labels), metrics, extras))
+            host_results, host_metrics, host_extras = zip(*per_host, strict=True)
+            # Between hosts, JSON turns each result into a plain list.
+            results += [_RewardResult(*fields) for fields in itertools.chain(*host_results)]
+            sums = self._add_up(results, episodes, recipes)
+            means = {name: float(np.mean(values)) for name, values in _merge_logs(host_metrics).items()}
+            return Scores(**sums, metrics=means, extras=_merge_logs(host_extras))
 
         with contextlib.ExitStack() as stack:
-            waits = {}
-            for label, places in asked.items():
+            for label, indices in assigned.items():
                 reward = self._rewards[label]
-                its = [episodes[at] for at in places]
-                its = its if isinstance(reward, FunctionReward | Rule) else list(map(RewardInput.with_history, its))
-                waits[label] = stack.enter_context(_started(reward, RewardBatch(its, state, *logs)))
+                inputs = [episodes[index] for index in indices]
+                if not isinstance(reward, FunctionReward | Rule):
+                    inputs = [episode.with_history() for episode in inputs]
+                batch = RewardBatch(inputs, state, log_metric, log_extra)
+                waits[label] = stack.enter_context(_start_reward(reward, batch))
             yield finish
 
     def score_references(self, rows: Sequence[Row]) -> dict[str, float]:
@@ -171,55 +195,82 @@ class RewardManager:
         """
         means = {}
         for label, rule in self._rewards.items():
-            if isinstance(rule, Rule):
-                ideal = ((row, rule.ideal_response(row)) for row in rows if label in self.recipe(row))
-                if episodes := [RewardInput(row, "", text, (), text) for row, text in ideal if text is not None]:
-                    with _started(
-                        rule, RewardBatch(episodes, TrainerState(), lambda *_: None, lambda *_: None)
-                    ) as wait:
-                        means[label] = mean_score(np.array(wait(), float))
+            if not isinstance(rule, Rule):
+                continue
+            ideal_responses = ((row, rule.ideal_response(row)) for row in rows if label in self.recipe(row))
+            episodes = [
+                RewardInput(row, label="", text=text, ids=(), response=text)
+                for row, text in ideal_responses
+                if text is not None
+            ]
+            if episodes:
+                batch = RewardBatch(episodes, TrainerState(), log_metric=lambda *_: None, log_extra=lambda *_: None)
+                with _start_reward(rule, batch) as wait:
+                    means[label] = mean_score(np.array(wait(), float))
         return means
 
-    def _result(
-        self, label: str, places: list[int], wait: Callable[[], Any], episodes: Sequence[RewardInput]
-    ) -> _Result:
-        asked = [episodes[at] for at in places]
+    def _assign_episodes(self, rows: Sequence[Row], recipes: Sequence[Mapping[str, float]]) -> dict[str, list[int]]:
+        """Returns the indices of the episodes that each reward scores on this host. A reward with none is left out."""
+        host_indices = _host_share(rows)
+        assigned = {}
+        for label, reward in self._rewards.items():
+            # A model on the mesh needs every host for every completion.
+            candidates = range(len(rows)) if reward.config.path else host_indices
+            indices = [index for index in candidates if label in recipes[index]]
+            if indices:
+                assigned[label] = indices
+        return assigned
+
+    def _wait_for_result(
+        self, label: str, indices: list[int], wait: Callable[[], Any], episodes: Sequence[RewardInput]
+    ) -> _RewardResult:
+        inputs = [episodes[index] for index in indices]
         reward = self._rewards[label]
         returned = reward.watchdog(wait) if isinstance(reward, FunctionReward) else wait()
-        return label, places, *read_result(returned, asked, reward.title, self._dense_width)
+        scores, token_scores = read_result(returned, inputs, reward.title, self._dense_width)
+        return _RewardResult(label, indices, scores, token_scores)
 
     def _add_up(
-        self, results: Iterable[_Result], episodes: Sequence[RewardInput], recipes: Sequence[Mapping[str, float]]
+        self, results: Iterable[_RewardResult], episodes: Sequence[RewardInput], recipes: Sequence[Mapping[str, float]]
     ) -> dict[str, Any]:
-        parts = {label: np.full(len(episodes), np.nan) for label in self._rewards}
-        in_recipe = {label: np.array([label in recipe for recipe in recipes]) for label in self._rewards}
+        """Returns the array fields of `Scores`. A total is `(weighted sum - bias) * scale`; NaN if nothing scored."""
+        labels = list(self._rewards)
+        parts = {label: np.full(len(episodes), np.nan) for label in labels}
+        in_recipe = {label: np.array([label in recipe for recipe in recipes]) for label in labels}
         total = np.zeros(len(episodes))
         dense = np.zeros((len(episodes), self._dense_width))
-        for label, places, scores, per_token in sorted(results, key=lambda it: list(self._rewards).index(it[0])):
-            weights = self._rewards[label].config.weight * np.array([recipes[at][label] for at in places])
-            parts[label][places] = scores
-            total[places] += weights * np.nan_to_num(scores)
-            dense[places] += weights[:, None] * per_token
+        for label, indices, scores, token_scores in sorted(results, key=lambda result: labels.index(result.label)):
+            recipe_weights = np.array([recipes[index][label] for index in indices])
+            weights = self._rewards[label].config.weight * recipe_weights
+            parts[label][indices] = scores
+            total[indices] += weights * np.nan_to_num(scores)
+            dense[indices] += weights[:, None] * token_scores
         bias = self._scoring.bias
         scale = self._scoring.scale
-        total = np.where(np.isnan(list(parts.values())).all(0), np.nan, (total - bias) * scale)
+        is_unscored = np.isnan(list(parts.values())).all(0)
+        total = np.where(is_unscored, np.nan, (total - bias) * scale)
         sums = {"total": total, "parts": parts, "in_recipe": in_recipe}
         if self._dense_width:
+            dense = dense * scale
             # Like a reward with one score, the bias falls on the last token.
-            sums["dense"] = dense = dense * scale
-            dense[np.arange(len(episodes)), [len(episode.ids) for episode in episodes]] = np.nan_to_num(total)
+            lengths = [len(episode.ids) for episode in episodes]
+            dense[np.arange(len(episodes)), lengths] = np.nan_to_num(total)
+            sums["dense"] = dense
         return sums
 
-    def _label(self, row: Row) -> str:
-        if (column := self._scoring.label_column) is None:
+    def _row_label(self, row: Row) -> str:
+        """Returns the label that picks the row's recipe."""
+        column = self._scoring.label_column
+        if column is None:
             return row.source
-        if is_blank(label := row.columns.get(column)):
+        label = row.columns.get(column)
+        if is_blank(label):
             raise DataError(f"{row.place} has nothing in the column {column!r}, which scoring.label_column names.")
         return str(label).strip()
 
     def recipe(self, row: Row) -> Mapping[str, float]:
         """Returns the weight of each reward that scores this row."""
-        label = self._label(row)
+        label = self._row_label(row)
         recipes = self._scoring.recipes
         if recipes and label not in recipes:
             origin = self._scoring.label_column or "data_source, or else the source's name"
@@ -229,26 +280,33 @@ class RewardManager:
             )
         return recipes[label] if recipes else dict.fromkeys(self._rewards, 1.0)
 
-    def _lacking(self, label: str, place: str) -> DataError:
-        if (reward := self._rewards[label]).config.prompt:
+    def _missing_column_error(self, label: str, place: str) -> DataError:
+        reward = self._rewards[label]
+        if reward.config.prompt:
             return DataError(f"{place} has nothing in a column that {reward.key}.prompt names.")
         return DataError(
-            f"{place} has nothing in the column {self._column!r}, which {reward.title} compares with. "
+            f"{place} has nothing in the column {self._answer_column!r}, which {reward.title} compares with. "
             "data.answer_column sets the name."
         )
 
 
-def _own_share(rows: Sequence[Row]) -> list[int]:
-    """A host scores whole groups, since a reward may compare a prompt's completions."""
-    groups = [list(places) for _, places in itertools.groupby(range(len(rows)), lambda at: id(rows[at]))]
-    return [at for group in multihost.share(len(groups)) for at in groups[group]]
+def _host_share(rows: Sequence[Row]) -> list[int]:
+    """Returns the indices that this host scores: whole groups, since a reward may compare a prompt's completions."""
+    runs_of_one_row = itertools.groupby(range(len(rows)), lambda index: id(rows[index]))
+    groups = [list(indices) for _, indices in runs_of_one_row]
+    return [index for group in multihost.share(len(groups)) for index in groups[group]]
 
 
-def _merged(logs: Sequence[Mapping[str, list]]) -> dict[str, list]:
-    return {name: [value for log in logs for value in log.get(name, ())] for name in sorted(set().union(*logs))}
+def _merge_logs(logs: Sequence[Mapping[str, list]]) -> dict[str, list]:
+    """Joins the values that the hosts logged under each name."""
+    names = sorted(set().union(*logs))
+    return {name: [value for log in logs for value in log.get(name, ())] for name in names}
 
 
-def _started(reward: Reward, batch: RewardBatch) -> contextlib.AbstractContextManager[Callable[[], Any]]:
+def _start_reward(reward: Reward, batch: RewardBatch) -> contextlib.AbstractContextManager[Callable[[], Any]]:
+    """Returns a context that yields a function for the reward's result. Only an async reward starts on entry."""
     if reward.is_async:
-        return in_background(functools.partial(reward.score_async, batch), is_users=isinstance(reward, FunctionReward))
+        return in_background(
+            functools.partial(reward.score_async, batch), is_user_code=isinstance(reward, FunctionReward)
+        )
     return contextlib.nullcontext(functools.partial(reward.score, batch))

@@ -1,4 +1,4 @@
-"""What every kind of reward is given, and what it has to offer."""
+"""Defines the base class of all rewards, and the inputs that they are given."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -19,32 +19,36 @@ class TrainerState:
 
 
 class RewardInput(NamedTuple):
+    """One episode to score: a completion, with the row that it answers."""
+
     row: Row
     label: str
-    """The row's, which picks its recipe."""
+    """The row's label, which picks its recipe."""
     text: str
-    """Without special tokens."""
+    """The completion, decoded without special tokens."""
     ids: Sequence[int]
     response: str
     """The text with the tags of its thought, also where the template wrote one or the tokenizer hides them."""
     episode_result: EpisodeResult | None = None
-    """With an environment. The text and ids are then those of the last turn."""
+    """Set if there is an environment. The text and ids are then those of the last turn."""
 
     @property
     def messages(self) -> Messages:
-        """All that followed the prompt."""
+        """All messages that followed the prompt."""
         return self.episode_result.messages if self.episode_result else [{"role": "assistant", "content": self.text}]
 
     @property
     def parsed_messages(self) -> Messages:
-        """The same as TRL has them. It takes replies apart only where there are tools or an environment."""
+        """The messages as TRL has them. It takes replies apart only where there are tools or an environment."""
         return self.episode_result.parsed_messages if self.episode_result else self.messages
 
     def with_history(self) -> "RewardInput":
         """Returns the episode as one reply to a prompt that holds the turns before it."""
-        if not (earlier := self.messages[:-1]):
+        earlier = self.messages[:-1]
+        if not earlier:
             return self
-        return self._replace(row=dataclasses.replace(self.row, prompt=[*as_messages(self.row.prompt), *earlier]))
+        prompt = [*as_messages(self.row.prompt), *earlier]
+        return self._replace(row=dataclasses.replace(self.row, prompt=prompt))
 
 
 class RewardBatch(NamedTuple):
@@ -55,7 +59,11 @@ class RewardBatch(NamedTuple):
 
 
 class Reward:
-    """It has `score`, which runs on the caller's thread, or `score_async`, which runs in the background."""
+    """The base class of rewards.
+
+    A subclass has `score`, which runs on the caller's thread, or sets `is_async` and has `score_async`, which runs in
+    the background.
+    """
 
     is_async = False
 
@@ -80,5 +88,7 @@ class Reward:
 
 
 class EnvironmentScore(Reward):
+    """The score that an episode's environment gave it."""
+
     def score(self, batch: RewardBatch) -> list[float | None]:
         return [episode.episode_result.score if episode.episode_result else None for episode in batch.episodes]

@@ -1,4 +1,4 @@
-"""Rewards that are rules about a response's text."""
+"""Scores a response's text by rules: an exact match, a regular expression, or its format."""
 
 import reprlib
 from typing import Any
@@ -25,9 +25,11 @@ SECONDS = 5.0
 
 
 class Rule(Reward):
+    """The base of rewards that need only a response's text and the row's reference answers."""
+
     def __init__(self, config: RewardConfig, key: str, answer_column: str):
         super().__init__(config, key)
-        self._column = answer_column
+        self._answer_column = answer_column
 
     @property
     def form(self) -> AnswerForm | None:
@@ -35,19 +37,19 @@ class Rule(Reward):
 
     def references(self, row: Row) -> list[str]:
         """Returns the answers of which any one will do."""
-        given = row.columns.get(self._column)
-        answers = [one for one in (given if isinstance(given, list) else [given]) if not is_blank(one)]
-        if not all(isinstance(one, str | int | float) for one in answers):
+        value = row.columns.get(self._answer_column)
+        answers = [answer for answer in (value if isinstance(value, list) else [value]) if not is_blank(answer)]
+        if not all(isinstance(answer, str | int | float) for answer in answers):
             raise DataError(
-                f"{row.place}, column {self._column!r}, is {reprlib.repr(given)}; "
+                f"{row.place}, column {self._answer_column!r}, is {reprlib.repr(value)}; "
                 f"{self.title} needs text, a number or a list of those."
             )
         return list(map(str, answers))
 
     def ideal_response(self, row: Row) -> str | None:
         """Returns the row's reference as a model would give it: in the answer's form."""
-        given = row.columns.get(self._column)
-        first = next(iter(given), None) if isinstance(given, list) else given
+        value = row.columns.get(self._answer_column)
+        first = next(iter(value), None) if isinstance(value, list) else value
         if is_blank(first) or not isinstance(first, str | int | float):
             return None
         reference = str(first)
@@ -63,8 +65,12 @@ class Rule(Reward):
 
     def _matches(self, answer: str | None, row: Row, *, is_extracted: bool) -> float | None:
         references = self.references(row)
-        accepted = {_normalise(one) for one in (*references, *map(final_answer, references if is_extracted else ()))}
-        return float(answer is not None and _normalise(answer) in accepted) if accepted else None
+        if not references:
+            return None
+        if is_extracted:
+            references += [final_answer(reference) for reference in references]
+        accepted = {_normalise(reference) for reference in references}
+        return float(answer is not None and _normalise(answer) in accepted)
 
 
 class ExactMatch(Rule):
@@ -111,7 +117,8 @@ class Format(Rule):
         return reference if reference is None or END_THINK in reference else THINK + END_THINK + reference
 
     def _score(self, episode: RewardInput) -> float:
-        if (rest := after_thought(episode.response)) is None:
+        rest = after_thought(episode.response)
+        if rest is None:
             return 0.0
         if self.form == "box":
             return float(has_think_and_box_format(episode.response))
@@ -124,20 +131,21 @@ class Pattern:
     def __init__(self, pattern: str, key: str, seconds: float):
         try:
             self._compiled = regex.compile(pattern)
-            self._key = key
-            self._seconds = seconds
         except regex.error as error:
             raise ConfigError(f"{key}.pattern is no regular expression: {error}.") from None
+        self._key = key
+        self._seconds = seconds
         self.names = set(self._compiled.groupindex)
 
     def last_match(self, text: str) -> regex.Match[str] | None:
         try:
-            return next(reversed(list(self._compiled.finditer(text, timeout=self._seconds))), None)
+            matches = list(self._compiled.finditer(text, timeout=self._seconds))
         except TimeoutError:
             raise RewardError(
                 f"{self._key}.pattern took more than {self._seconds:g} s on {reprlib.repr(text)}. "
                 "Avoid a repetition within a repetition, such as (.+)*."
             ) from None
+        return matches[-1] if matches else None
 
 
 def has_think_and_box_format(text: str) -> bool:

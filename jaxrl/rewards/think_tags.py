@@ -1,4 +1,4 @@
-"""Gives a completion's text back those tags of its thought that decoding alone would leave out."""
+"""Restores the `<think>` and `</think>` tags that decoding a completion leaves out."""
 
 import itertools
 from collections.abc import Sequence
@@ -10,16 +10,18 @@ from jaxrl.rewards.answers import END_THINK, THINK
 
 
 class ThinkTagRestorer:
+    """Puts back the tag that the prompt ended with, and those that the tokenizer hides as special tokens."""
+
     def __init__(self, encoder: PromptEncoder | None):
         self._encoder = encoder
         special = encoder.special_tokens if encoder else {}
         self._hidden = {special[tag]: tag for tag in (THINK, END_THINK) if tag in special}
 
     def __call__(self, rows: Sequence[Row], texts: Sequence[str], ids: Sequence[list[int]]) -> list[str]:
-        distinct = {id(row): row for row in rows}
-        openings = {identity: THINK * self._opens_thought(row) for identity, row in distinct.items()}
-        whole = map(self._with_hidden_tags, texts, ids)
-        return [openings[id(row)] + text for row, text in zip(rows, whole, strict=True)]
+        distinct_rows = {id(row): row for row in rows}
+        openings = {identity: THINK if self._opens_thought(row) else "" for identity, row in distinct_rows.items()}
+        tagged_texts = map(self._with_hidden_tags, texts, ids)
+        return [openings[id(row)] + text for row, text in zip(rows, tagged_texts, strict=True)]
 
     def _opens_thought(self, row: Row) -> bool:
         encoder = self._encoder

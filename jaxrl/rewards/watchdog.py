@@ -1,4 +1,4 @@
-"""Waits for a user's function: says so when that takes long, and stops it at its time limit."""
+"""Waits for a user's function: warns when it takes long, and stops it at its time limit."""
 
 import asyncio
 import contextlib
@@ -20,7 +20,7 @@ _TICK_SECONDS = 0.1
 
 
 class _Overdue(BaseException):
-    """Passes through the function's own `except Exception`."""
+    """Raised in a function that has run out of time. It passes through that function's `except Exception`."""
 
 
 class Watchdog:
@@ -41,7 +41,7 @@ class Watchdog:
             ) from stop
 
     def _on_main_thread(self, work: Callable[[], Result]) -> Result:
-        """A signal stops it, since it has to stay here to use signals itself. Those are SIGALRM, as a rule."""
+        """Runs `work` here, since it may use signals itself (SIGALRM, as a rule), and stops it with SIGVTALRM."""
         deadline = time.monotonic() + self._timeout
         is_running = False
         was_stopped = False
@@ -63,7 +63,7 @@ class Watchdog:
         return result
 
     def _on_other_thread(self, work: Callable[[], Result]) -> Result:
-        """No signal comes here, so with a limit it gets a thread that can be left behind."""
+        """Runs `work` where no signal comes. With a time limit, it gets a thread that can be left behind."""
         with (
             self._watching(lambda: None),
             contextlib.closing(SerialExecutor(asyncio.Semaphore(), self._timeout)) as executor,
@@ -90,7 +90,8 @@ class Watchdog:
                 if waited >= self._timeout:
                     while_overdue()
 
-        (thread := threading.Thread(target=watch, name="jaxrl-watchdog", daemon=True)).start()
+        thread = threading.Thread(target=watch, name="jaxrl-watchdog", daemon=True)
+        thread.start()
         try:
             yield
         finally:
@@ -109,12 +110,15 @@ def _signal_main_thread() -> None:
 
 @contextlib.contextmanager
 def _ticking(handler: Callable[..., None], after: float) -> Iterator[None]:
-    """A runaway regular expression lets no other thread run, except while it is in a signal's handler."""
-    other_handler = signal.signal(signal.SIGVTALRM, handler)
-    other_timer = signal.setitimer(signal.ITIMER_VIRTUAL, after, _TICK_SECONDS)
+    """Calls `handler` on a timer signal, first after `after` seconds of processor time.
+
+    A runaway regular expression lets no other thread run, except while it is in a signal's handler.
+    """
+    previous_handler = signal.signal(signal.SIGVTALRM, handler)
+    previous_timer = signal.setitimer(signal.ITIMER_VIRTUAL, after, _TICK_SECONDS)
     try:
         yield
     finally:
-        signal.setitimer(signal.ITIMER_VIRTUAL, *other_timer)
+        signal.setitimer(signal.ITIMER_VIRTUAL, *previous_timer)
         # By default, a tick that is still on its way would end the process.
-        signal.signal(signal.SIGVTALRM, other_handler or signal.SIG_IGN)
+        signal.signal(signal.SIGVTALRM, previous_handler or signal.SIG_IGN)

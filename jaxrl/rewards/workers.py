@@ -1,4 +1,4 @@
-"""Long-lived processes that grade for a reward: a JSON request a line, and a JSON reply for each."""
+"""Runs long-lived processes that grade for a reward: a JSON request a line, and a JSON reply for each."""
 
 import asyncio
 import contextlib
@@ -13,11 +13,11 @@ from typing import Any
 
 from jaxrl.errors import RewardError
 
-_SECONDS_TO_TIDY = 5
+_CLEANUP_SECONDS = 5
 
 
 class WorkerPool:
-    """Has as many workers as calls have been under way at once."""
+    """A pool of grading processes, which grows to the most calls that have been under way at once."""
 
     def __init__(self, module: str, title: str, limit_signals: Collection[int] = ()):
         """`module` calls `serve`. If one of `limit_signals` ends a worker, its request met a limit."""
@@ -42,17 +42,18 @@ class WorkerPool:
         return self._idle.pop() if self._idle else _Worker(self._module)
 
     def _ask(self, worker: "_Worker", arguments: tuple[Any, ...]) -> Any:
-        if reply := worker.ask(json.dumps(arguments).encode() + b"\n"):
+        reply = worker.ask(json.dumps(arguments).encode() + b"\n")
+        if reply:
             self._idle.append(worker)
             return json.loads(reply)
         status = worker.process.wait()
         if -status in self._limit_signals:
             return None
-        raise RewardError(f"{self._title}: its grading process ended with status {status}. {worker.last_words()}")
+        raise RewardError(f"{self._title}: its grading process ended with status {status}. {worker.last_error_line()}")
 
 
 class _Worker:
-    """Ends with this object, or with this process, whose pipe it reads."""
+    """One grading process. It ends with this object, or with this process, whose pipe it reads."""
 
     def __init__(self, module: str):
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
@@ -73,7 +74,7 @@ class _Worker:
             self.process.stdin.flush()
         return self.process.stdout.readline()
 
-    def last_words(self) -> str:
+    def last_error_line(self) -> str:
         self._log.seek(0)
         return self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
 
@@ -81,15 +82,16 @@ class _Worker:
 def _end(process: subprocess.Popen[bytes]) -> None:
     process.terminate()
     try:
-        process.wait(_SECONDS_TO_TIDY)
+        process.wait(_CLEANUP_SECONDS)
     except subprocess.TimeoutExpired:
         process.kill()
         process.wait()
 
 
 def serve(function: Callable[..., Any]) -> None:
-    """The worker's side. Returns when the trainer has gone."""
+    """Answers requests with `function`, inside a worker. Returns when the trainer has gone."""
     replies = sys.stdout
     sys.stdout = sys.stderr
     for line in sys.stdin:
-        print(json.dumps(function(*json.loads(line))), file=replies, flush=True)
+        result = function(*json.loads(line))
+        print(json.dumps(result), file=replies, flush=True)

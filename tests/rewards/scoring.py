@@ -31,7 +31,7 @@ def scores_of(reward_manager, rows, texts, ids=None):
 
 
 def score(reward, text, answer=None, prompt="p"):
-    """Of one text; None if it is not scored. `reward` is a scorer, or the config of its one reward."""
+    """Scores one text; None if it is not scored. `reward` is a reward manager, or the config of its one reward."""
     reward_manager = reward if isinstance(reward, RewardManager) else make_reward_manager(reward)
     (total,) = scores_of(reward_manager, rows_with(answer, prompt=prompt), [text]).total
     return None if np.isnan(total) else total

@@ -245,7 +245,9 @@ def test_private_tests_are_unpacked_only_when_needed_and_load_no_class(code, tmp
 _KEYS = (
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary() | st.fractions()
 )
-_VALUES = st.recursive(_KEYS, lambda it: st.lists(it) | st.tuples(it, it) | st.dictionaries(_KEYS, it) | st.sets(_KEYS))
+_VALUES = st.recursive(
+    _KEYS, lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(_KEYS, inner) | st.sets(_KEYS)
+)
 
 
 @given(_VALUES)
@@ -288,7 +290,9 @@ def test_a_tiny_model_learns_mbpp_rows_with_the_shipped_config(job):
     """Each of the model's words is a whole program, and three of them are right."""
     folder = tiny.write_model(job / "coder")
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
-    programs = {word: f"\n```python\nf=lambda x:x+{at % 9}#{word}\n```\n" for at, word in enumerate(tiny.WORDS[6:])}
+    programs = {
+        word: f"\n```python\nf=lambda x:x+{index % 9}#{word}\n```\n" for index, word in enumerate(tiny.WORDS[6:])
+    }
     tokenizer["model"]["vocab"] = {programs.get(word, word): id_ for word, id_ in tokenizer["model"]["vocab"].items()}
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     row = {"task_id": 1, "text": "Add two.", "code": "def f(x):\r\n\treturn x + 2", "test_setup_code": ""}

@@ -63,7 +63,7 @@ def test_an_async_function_that_blocks_its_loop_is_given_up_on(monkeypatch):
         release.wait()
 
     release = threading.Event()
-    monkeypatch.setattr("jaxrl.rewards.background._SECONDS_TO_TIDY", 0)
+    monkeypatch.setattr("jaxrl.rewards.background._CLEANUP_SECONDS", 0)
     try:
         with pytest.raises(RewardError, match="did not return within"):
             score({"name": blocks, "timeout": 0.2}, "a")

@@ -40,7 +40,7 @@ def only(tool):
         yield scratch
 
 
-def scorer_in(tool, **keys):
+def manager_in(tool, **keys):
     try:
         return make_reward_manager({"name": "code", "concurrency": 1, "allow_execution": tool == "none"} | keys)
     except ConfigError:
@@ -52,13 +52,15 @@ def scorer_in(tool, **keys):
 @pytest.fixture(params=["sandlock", "bubblewrap"])
 def confined(request):
     with only(request.param):
-        yield scorer_in(request.param)
+        yield manager_in(request.param)
 
 
 def succeeds(reward_manager, statement):
     """Raises if the program does not run to its end."""
     program = f"import ctypes, os, resource, socket\ntry:\n  {statement}\n  print(1)\nexcept OSError:\n  print(0)"
-    worked, failed = (score(reward_manager, fenced(program), {"inputs": [""], "outputs": [it]}) for it in (1, 0))
+    worked, failed = (
+        score(reward_manager, fenced(program), {"inputs": [""], "outputs": [output]}) for output in (1, 0)
+    )
     assert worked != failed, statement
     return bool(worked)
 
@@ -115,13 +117,13 @@ def test_without_a_sandbox_it_could_so_that_takes_a_switch(misdeeds, caplog):
     with only("none"):
         with pytest.raises(ConfigError, match=r"pip install sandlock.*bubblewrap.*rewards\.0\.allow_execution: true"):
             make_reward_manager("code")
-        reward_manager = scorer_in("none")
+        reward_manager = manager_in("none")
         assert [statement for statement in misdeeds if not succeeds(reward_manager, statement)] == []
     assert "with your own rights" in caplog.text
 
 
 def test_the_switch_does_not_turn_off_a_sandbox_that_works(tmp_path):
-    assert not succeeds(scorer_in("a sandbox", allow_execution=True), f"os.listdir('{tmp_path}')")
+    assert not succeeds(manager_in("a sandbox", allow_execution=True), f"os.listdir('{tmp_path}')")
 
 
 def test_a_program_has_python_and_a_fresh_folder_but_no_secret(confined):
@@ -160,7 +162,7 @@ def test_a_right_program_that_breaks_a_limit_scores_0_and_is_gone(tool):
         "if os.fork() == 0: os._exit(0)",
     ]
     with only(tool) as scratch:
-        reward_manager = scorer_in(tool, timeout=1.5)
+        reward_manager = manager_in(tool, timeout=1.5)
         for right, tests, own_breaches in (
             (RIGHT, DOUBLING, ["while True: print(' ' * 10_000)", "print(' ' * 2**25)"]),
             ("def double(x): return 2 * x", CALLS, ["os._exit(0)", "raise SystemExit(0)"]),
@@ -178,7 +180,7 @@ def test_a_right_program_that_breaks_a_limit_scores_0_and_is_gone(tool):
 def test_an_interruption_ends_the_programs_that_are_running(tool):
     program = fenced("import time\nopen('started', 'w')\ntime.sleep(600)")
     with only(tool) as scratch:
-        reward_manager = scorer_in(tool, timeout=600)
+        reward_manager = manager_in(tool, timeout=600)
         with (
             pytest.raises(KeyboardInterrupt),
             reward_manager.started(rows_with(DOUBLING), [program], [[7]], TrainerState()),
@@ -192,4 +194,4 @@ def test_an_interruption_ends_the_programs_that_are_running(tool):
 
 def test_a_limit_that_nothing_meets_is_an_error():
     with pytest.raises(RewardError, match=r"trivial program.*rewards\.0\.memory_mib"):
-        score(scorer_in("a sandbox", memory_mib=1), fenced(RIGHT), DOUBLING)
+        score(manager_in("a sandbox", memory_mib=1), fenced(RIGHT), DOUBLING)

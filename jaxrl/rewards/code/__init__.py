@@ -1,1 +1,1 @@
-"""The code reward: a program runs in a sandbox, and is judged outside it."""
+"""Scores code: a program runs in a sandbox, and is judged outside it."""

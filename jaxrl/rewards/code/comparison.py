@@ -1,4 +1,4 @@
-"""Whether what a program printed or returned is what a test expects."""
+"""Compares what a program printed or returned with what a test expects."""
 
 import collections
 import json
@@ -16,7 +16,7 @@ _SEPARATOR = re.compile(r"([\s,()\[\]]+)")
 
 
 def same_output(printed: str, expected: str) -> bool:
-    """White space at the end of a line, and of the whole, does not count."""
+    """Compares printed text. White space at the end of a line, and of the whole, does not count."""
     lines = _lines(printed)
     expected_lines = _lines(expected)
     return len(lines) == len(expected_lines) and all(map(_same_line, lines, expected_lines))

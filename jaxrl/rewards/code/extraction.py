@@ -24,12 +24,15 @@ def find_program(text: str, tested_names: Collection[str]) -> str | None:
 
     So a later block of usage or of output is passed over.
     """
-    blocks = [(source, tree) for source in reversed(list(python_blocks(text))) if (tree := parsed(source))]
+    last_first = reversed(list(python_blocks(text)))
+    blocks = [(source, tree) for source in last_first if (tree := parsed(source))]
     if tested_names:
         return next((source for source, tree in blocks if set(tested_names) <= _outer_names(tree)), None)
-    active = [(source, tree) for source, tree in blocks if any(isinstance(it, ast.Call) for it in ast.walk(tree))]
-    readers = (source for source, tree in active if any(map(_reads_input, ast.walk(tree))))
-    return next(readers, active[0][0] if active else None)
+    with_calls = [(source, tree) for source, tree in blocks if _has_call(tree)]
+    for source, tree in with_calls:
+        if any(map(_reads_input, ast.walk(tree))):
+            return source
+    return with_calls[0][0] if with_calls else None
 
 
 def python_blocks(text: str) -> Iterator[str]:
@@ -48,10 +51,14 @@ def python_blocks(text: str) -> Iterator[str]:
 
 
 def _unindented(lines: list[str]) -> str:
-    """A block in a list is indented as a whole, though the lines of a long string in it may not be."""
+    """Removes the first line's indent. A block in a list is indented as a whole, but a long string in it may not be."""
     first = next((line for line in lines if line.strip()), "")
     indent = first[: len(first) - len(first.lstrip())]
     return "\n".join(line.removeprefix(indent) for line in lines)
+
+
+def _has_call(tree: ast.AST) -> bool:
+    return any(isinstance(node, ast.Call) for node in ast.walk(tree))
 
 
 def _reads_input(node: ast.AST) -> bool:

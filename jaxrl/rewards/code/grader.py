@@ -1,4 +1,4 @@
-"""The worker process that runs a program against its tests. Expected values never enter the program's sandbox."""
+"""Runs a program against its tests, as a worker process. Expected values never enter the program's sandbox."""
 
 import contextlib
 import functools
@@ -28,7 +28,8 @@ class _Failure(Exception):
 
 
 def grade(sandbox: Sandbox, response: str, suite: Suite) -> Verdict:
-    if (program := find_program(response, suite.tested_names)) is None:
+    program = find_program(response, suite.tested_names)
+    if program is None:
         return "no program"
     try:
         if isinstance(suite, AssertSuite):
@@ -42,7 +43,7 @@ def grade(sandbox: Sandbox, response: str, suite: Suite) -> Verdict:
 
 
 def working_tool() -> Tool:
-    """Returns the first that runs a program here and keeps a file from it. Bubblewrap hides more."""
+    """Returns the first sandbox tool that runs a program here and keeps a file from it. Bubblewrap hides more."""
     tool: Tool
     for tool in ("bubblewrap", "sandlock"):
         # Each has its own ways to be missing, or to be refused by the kernel.
@@ -60,9 +61,9 @@ def _run_cases(sandbox: Sandbox, program: str, suite: CaseSuite, cases: list[Pro
     tree = parsed(program)
     assert tree
     with _library(sandbox, [usual_imports(used_names(tree)), program], len(cases)) as library:
-        for given, expected in cases:
+        for arguments, expected in cases:
             with _time_limit(sandbox.seconds):
-                is_right = same_result(_ask(library, "solve", suite.function, given), expected)
+                is_right = same_result(_ask(library, "solve", suite.function, arguments), expected)
             _require(is_right)
 
 
@@ -71,7 +72,8 @@ def _run_script(sandbox: Sandbox, program: str, case: ProgramTest) -> None:
         deadline = time.monotonic() + sandbox.seconds
         with _time_limit(sandbox.seconds):
             printed = process.stdout.read(OUTPUT_BYTES + 1)
-        _require(len(printed) <= OUTPUT_BYTES and process.succeeds_within(max(deadline - time.monotonic(), 0)))
+        _require(len(printed) <= OUTPUT_BYTES)
+        _require(process.succeeds_within(max(deadline - time.monotonic(), 0)))
     _require(same_output(printed.decode(errors="replace"), case.expected))
 
 
@@ -92,7 +94,8 @@ def _run_asserts(sandbox: Sandbox, program: str, suite: AssertSuite) -> None:
 def _relay(checker: Process, library: Process, line: bytes) -> str:
     """Serves the checker's requests until it reports progress, and returns that report."""
     while line not in (b'["next test"]\n', b'["passed"]\n'):
-        line = _exchange(checker, _exchange(library, line))
+        reply = _exchange(library, line)
+        line = _exchange(checker, reply)
     return json.loads(line)[0]
 
 
@@ -120,7 +123,8 @@ def _exchange(process: Process, request: bytes) -> bytes:
     unsent = memoryview(request)
     try:
         while unsent:
-            unsent = unsent[os.write(process.stdin, unsent) :]
+            written = os.write(process.stdin, unsent)
+            unsent = unsent[written:]
     except BrokenPipeError:
         raise _Failure from None
     reply = process.stdout.readline(OUTPUT_BYTES)
@@ -152,7 +156,7 @@ def _suite_from(columns: str) -> Suite:
     return read_suite(json.loads(columns))
 
 
-def _answer(sandbox: list[Any] | None = None, response: str = "", columns: str = "") -> str:
+def _handle_request(sandbox: list[Any] | None = None, response: str = "", columns: str = "") -> str:
     """Returns a verdict, or else what is wrong with the tests. Without arguments, it returns the tool to use."""
     if sandbox is None:
         return working_tool()
@@ -165,7 +169,7 @@ def _answer(sandbox: list[Any] | None = None, response: str = "", columns: str =
 def main() -> None:
     signal.signal(signal.SIGALRM, _fail)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # Which ends the sandboxes, and removes their folders.
-    serve(_answer)
+    serve(_handle_request)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The code reward, on the trainer's side: it checks rows, and hands responses to the grading workers."""
+"""Checks rows for the code reward, and hands responses to the grading workers. This is the trainer's side."""
 
 import json
 import logging
@@ -27,7 +27,7 @@ _NO_SANDBOX = (
 class _ProgramAttempt(NamedTuple):
     response: str
     tests: str
-    """Their columns as JSON; empty if the row has none."""
+    """The columns that hold the tests, as JSON; empty if the row has none."""
     place: str
 
 
@@ -38,11 +38,13 @@ _TRIVIAL = _ProgramAttempt(
 
 
 class CodeReward(Reward):
+    """Scores 1 if the program in a response passes all of its row's tests."""
+
     is_async = True
 
     def __init__(self, config: RewardConfig, key: str, answer_column: str):
         super().__init__(config, key)
-        self._column = answer_column
+        self._answer_column = answer_column
         self._has_run = False
         self._has_warned = False
         self._workers = WorkerPool("jaxrl.rewards.code.grader", self.title)
@@ -56,7 +58,8 @@ class CodeReward(Reward):
             logger.warning("%s runs the model's programs with your own rights, since %s.", self.title, _NO_SANDBOX)
 
     def check(self, row: Row) -> bool:
-        if not (columns := self._test_columns(row)):
+        columns = self._test_columns(row)
+        if not columns:
             return False
         try:
             names = read_suite(columns).tested_names
@@ -68,7 +71,9 @@ class CodeReward(Reward):
             logger.warning(
                 "%s: the tests of %s call %s, which its prompt does not name, so the model can only guess. "
                 "See docs/rewards.md#published-data-sets.",
-                *(self.title, row.place, unnamed[0]),
+                self.title,
+                row.place,
+                unnamed[0],
             )
         return True
 
@@ -81,10 +86,13 @@ class CodeReward(Reward):
             )
         self._has_run = True
         rows = {id(episode.row): episode.row for episode in batch.episodes}
-        columns = {identity: self._test_columns(row) for identity, row in rows.items()}
-        tests = {identity: json.dumps(it, default=str) if it else "" for identity, it in columns.items()}
+        tests_by_row = {}
+        for identity, row in rows.items():
+            columns = self._test_columns(row)
+            tests_by_row[identity] = json.dumps(columns, default=str) if columns else ""
         attempts = [
-            _ProgramAttempt(after_thought(it.response) or "", tests[id(it.row)], it.row.place) for it in batch.episodes
+            _ProgramAttempt(after_thought(episode.response) or "", tests_by_row[id(episode.row)], episode.row.place)
+            for episode in batch.episodes
         ]
         verdicts = await map_distinct(self._grade, attempts, self.config.concurrency or PROCESSES)
         batch.log_metric(f"reward/{self.config.label}/no_answer", verdicts.count("no program") / len(verdicts))
@@ -99,14 +107,19 @@ class CodeReward(Reward):
         return verdict
 
     def _test_columns(self, row: Row) -> dict[str, Any]:
-        filled = {name: it for name, it in row.own_columns.items() if isinstance(it, list | dict) or not is_blank(it)}
+        filled = {
+            name: value
+            for name, value in row.own_columns.items()
+            if isinstance(value, list | dict) or not is_blank(value)
+        }
         prompt = row.bare_prompt or text_of(as_messages(row.prompt)[-1])
-        return suite_columns({"prompt": prompt} | filled, self._column)
+        return suite_columns({"prompt": prompt} | filled, self._answer_column)
 
     def _faulty_tests(self, place: str, columns: dict[str, Any], reason: str) -> DataError:
         name, value = next(iter(columns.items()))
+        column = self._answer_column if name == "answer" else name
         return DataError(
-            f"{place}, column {self._column if name == 'answer' else name!r}, is {reprlib.repr(value)}, which are no "
+            f"{place}, column {column!r}, is {reprlib.repr(value)}, which are no "
             f'tests: {reason}. {self.title} needs {{"inputs": [...], "outputs": [...]}}, and "fn_name" if a function '
             "is to be called, or a row of HumanEval, MBPP, APPS or LiveCodeBench."
         )

@@ -24,7 +24,8 @@ Tool = Literal["sandlock", "bubblewrap", "none"]
 Role = Literal["script", "library", "checker"]
 _GUEST = str(Path(__file__).with_name("guest"))
 _PYTHON = os.path.realpath(sys.executable)
-_PACKAGES = [*site.getsitepackages(), *[site.getusersitepackages()] * bool(site.ENABLE_USER_SITE)]
+_USER_PACKAGES = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
+_PACKAGES = [*site.getsitepackages(), *_USER_PACKAGES]
 _DEVICES = ["/dev/null", "/dev/urandom"]
 # The guest clears these once Python has read them. With a fixed seed, sets keep their order and scores repeat.
 _ENVIRONMENT = {"PYTHONHOME": f"{sys.base_prefix}:{sys.base_exec_prefix}", "PYTHONHASHSEED": "0"}
@@ -39,7 +40,7 @@ _DENIED_CALLS = """
 class Sandbox(NamedTuple):
     tool: Tool
     seconds: float
-    """For one test."""
+    """The time limit of one test."""
     memory_bytes: int
 
 
@@ -51,7 +52,7 @@ class Process(NamedTuple):
 
 @contextlib.contextmanager
 def started(sandbox: Sandbox, role: Role, files: Mapping[str, str], tests: int = 1) -> Iterator[Process]:
-    """Afterwards the process is ended and its folder removed."""
+    """Starts a sandboxed process with `files` in its folder. Afterwards the process is ended and the folder removed."""
     limits = str(sandbox.seconds * tests), str(sandbox.memory_bytes)
     command = [_PYTHON, "-S", "-B", "-X", "utf8", f"{_GUEST}/start.py", role, *limits, *_PACKAGES]
     start = {"sandlock": _in_sandlock, "bubblewrap": _in_bubblewrap, "none": _as_subprocess}[sandbox.tool]
@@ -64,7 +65,7 @@ def started(sandbox: Sandbox, role: Role, files: Mapping[str, str], tests: int =
 
 @functools.cache
 def _readable_paths() -> list[str]:
-    """Not all of /usr or of Python's prefix, where projects and their data often lie."""
+    """Returns what a program may read: not all of /usr or of Python's prefix, where projects and data often lie."""
     libraries = [f"{root}/{name}" for root in ("", "/usr", sys.base_prefix, sys.prefix) for name in ("lib", "lib64")]
     paths = dict.fromkeys([*libraries, *_PACKAGES, "/etc/ld.so.cache", _PYTHON, _GUEST])
     return [path for path in paths if Path(path).exists()]

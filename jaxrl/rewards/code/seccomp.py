@@ -1,4 +1,4 @@
-"""A system-call filter for bubblewrap, which by itself would let a program start processes without limit."""
+"""Builds a system-call filter for bubblewrap, which by itself would let a program start processes without limit."""
 
 import errno
 import platform

@@ -1,4 +1,4 @@
-"""A row's tests, from the columns that jaxrl, APPS, LiveCodeBench, HumanEval or MBPP keeps them in."""
+"""Reads a row's tests from the columns that jaxrl, APPS, LiveCodeBench, HumanEval or MBPP keeps them in."""
 
 import ast
 import base64
@@ -30,11 +30,11 @@ _LAYOUTS = {
 
 
 class FaultyTests(Exception):
-    """Says why a row's tests cannot be used."""
+    """Tests that cannot be used. The message says why."""
 
 
 class ProgramTest(NamedTuple):
-    """Texts for a program that reads and prints; for a function, its arguments and its result."""
+    """One test: texts for a program that reads and prints; for a function, its arguments and its result."""
 
     given: Any
     expected: Any
@@ -43,7 +43,7 @@ class ProgramTest(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class CaseSuite:
     function: str
-    """Empty for a program that reads and prints."""
+    """The name of the function to call; empty for a program that reads and prints."""
     cases: list[ProgramTest]
     packed: str = ""
     """LiveCodeBench's private tests, which can be very large."""
@@ -54,7 +54,7 @@ class CaseSuite:
 
     @functools.cached_property
     def private_cases(self) -> list[ProgramTest]:
-        with _explained("private_test_cases cannot be unpacked: "):
+        with _as_faulty_tests("private_test_cases cannot be unpacked: "):
             return _livecodebench_cases(_unpacked(self.packed), self.function) if self.packed else []
 
 
@@ -76,14 +76,14 @@ def suite_columns(columns: Mapping[str, Any], answer_column: str) -> dict[str, A
     layouts = [(needed.split(), others.split()) for needed, others in _LAYOUTS.values()]
     published = [[*needed, *others] for needed, others in layouts if columns.keys() >= set(needed)]
     # Beside published tests, the answer's column may hold a copy of one of them, or a solution.
-    is_own = isinstance(answer, dict) or (isinstance(answer, str) and answer.lstrip().startswith("{"))
-    if published and not (is_own and answer != columns.get("input_output")):
+    answer_has_tests = isinstance(answer, dict) or (isinstance(answer, str) and answer.lstrip().startswith("{"))
+    if published and not (answer_has_tests and answer != columns.get("input_output")):
         return {name: columns[name] for name in published[0] if name in columns}
     return {} if answer is None else {"answer": answer}
 
 
 def read_suite(columns: Mapping[str, Any]) -> Suite:
-    with _explained():
+    with _as_faulty_tests():
         if "public_test_cases" in columns:
             return _livecodebench(columns)
         if "entry_point" in columns:
@@ -94,17 +94,17 @@ def read_suite(columns: Mapping[str, Any]) -> Suite:
 
 
 @contextlib.contextmanager
-def _explained(opening: str = "") -> Iterator[None]:
+def _as_faulty_tests(prefix: str = "") -> Iterator[None]:
     try:
         yield
     except (ValueError, EOFError, zlib.error, pickle.UnpicklingError) as error:
-        raise FaultyTests(f"{opening}{error}") from None
+        raise FaultyTests(f"{prefix}{error}") from None
     except (TypeError, LookupError, AttributeError, RecursionError) as error:
-        raise FaultyTests(f"{opening}a part is missing, or of the wrong type ({error})") from None
+        raise FaultyTests(f"{prefix}a part is missing, or of the wrong type ({error})") from None
 
 
-def _inputs_and_outputs(given: Any) -> CaseSuite:
-    tests = _from_json(given)
+def _inputs_and_outputs(value: Any) -> CaseSuite:
+    tests = _from_json(value)
     if not (isinstance(tests, dict) and all(isinstance(tests.get(side), list) for side in ("inputs", "outputs"))):
         raise ValueError("they lack a list of inputs or of outputs")
     inputs = tests["inputs"]
@@ -127,7 +127,7 @@ def _apps(columns: Mapping[str, Any]) -> CaseSuite:
 
 
 def _are_wrapped(results: list[Any], starter_code: str) -> bool:
-    """Most of APPS's functions have each result wrapped in a list. Those from LeetCode do not, and state their type."""
+    """Whether each result is wrapped in a list, as for most of APPS. LeetCode's are not, and state their type."""
     if not all(isinstance(result, list) and len(result) == 1 for result in results):
         return False
     stated = re.search(r"->\s*((?:(?:List|list)\[)+|List|list)", starter_code)
@@ -139,7 +139,7 @@ def _depth(value: Any) -> int:
 
 
 def _with_number_keys(argument: Any) -> Any:
-    """JSON has turned a dict's whole-number keys into text, which APPS's own grader undoes too."""
+    """Restores a dict's whole-number keys, which JSON has turned into text. APPS's own grader does so too."""
     if isinstance(argument, dict) and all(re.fullmatch(r"0|-?[1-9]\d{0,99}", key) for key in argument):
         return {int(key): value for key, value in argument.items()}
     return argument
@@ -151,7 +151,8 @@ def _livecodebench(columns: Mapping[str, Any]) -> CaseSuite:
     private = columns.get("private_test_cases", [])
     if isinstance(private, str) and not private.lstrip().startswith("["):
         return CaseSuite(function, cases, private)
-    if not (cases := cases + _livecodebench_cases(_from_json(private), function)):
+    cases += _livecodebench_cases(_from_json(private), function)
+    if not cases:
         raise ValueError("there are none")
     return CaseSuite(function, cases)
 
@@ -209,18 +210,21 @@ def _imports_for(names: set[str], solution: str) -> dict[str, str]:
         imports |= {name: f"from {module.__name__} import {name}" for name in names.intersection(public)}
     if tree := parsed(solution):
         imports |= _imports_in(tree)
-    own = re.findall(r"^(?:def|class)\s+(\w+)", solution, re.MULTILINE)
-    return {name: imports[name] for name in sorted(names.intersection(imports).difference(own))}
+    defined = re.findall(r"^(?:def|class)\s+(\w+)", solution, re.MULTILINE)
+    return {name: imports[name] for name in sorted(names.intersection(imports).difference(defined))}
 
 
 def _imports_in(tree: ast.Module) -> dict[str, str]:
     """Returns the statement that imports each name."""
     statements = (node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom))
-    return {it.asname or it.name.partition(".")[0]: ast.unparse(node) for node in statements for it in node.names}
+    return {
+        alias.asname or alias.name.partition(".")[0]: ast.unparse(node) for node in statements for alias in node.names
+    }
 
 
 def _syntax_tree(source: str) -> ast.Module:
-    if (tree := parsed(source)) is None:
+    tree = parsed(source)
+    if tree is None:
         raise ValueError("they are not valid Python")
     return tree
 
@@ -245,9 +249,10 @@ def _text(value: Any) -> str:
     lines = value if isinstance(value, list) else [value]
     if not all(isinstance(line, str | int | float) for line in lines):
         raise ValueError("without fn_name, each input and output should be text or a list of lines")
-    return "\n".join(map(str, lines)) + "\n" * isinstance(value, list)
+    text = "\n".join(map(str, lines))
+    return text + "\n" if isinstance(value, list) else text
 
 
-def _from_json(given: Any) -> Any:
-    """Some of APPS's numbers have more digits than `int` reads from text."""
-    return json.loads(given, parse_int=lambda digits: int(Decimal(digits))) if isinstance(given, str) else given
+def _from_json(value: Any) -> Any:
+    """Parses text as JSON, and passes on any other value. Some of APPS's numbers have more digits than `int` reads."""
+    return json.loads(value, parse_int=lambda digits: int(Decimal(digits))) if isinstance(value, str) else value

@@ -1,4 +1,4 @@
-"""The worker process in which answers are parsed by latex2sympy and compared by SymPy.
+"""Parses answers with latex2sympy and compares them with SymPy, as a worker process.
 
 A Python signal handler cannot interrupt long arithmetic, so at the time limit the kernel ends the whole process. The
 limit is on processor time, so a busy machine gives the same scores.
@@ -29,7 +29,7 @@ _FACTOR = re.compile(r"(\\(?:pi|theta|alpha|beta|lambda)|(?<![_^])[a-eh-zA-Z])(?
 
 
 class _ExactParser(_Latex2Sympy):
-    """The library's parser reads decimals as floats, and `4(5)` as the mixed number 9."""
+    """A parser of exact numbers. The library's own reads decimals as floats, and `4(5)` as the mixed number 9."""
 
     def __init__(self) -> None:
         super().__init__(is_real=True, convert_degrees=True, config=ConversionConfig(lowercase_symbols=False))
@@ -42,13 +42,20 @@ class _ExactParser(_Latex2Sympy):
 
 
 def decide(claim: Claim, answer: str, reference: str) -> bool:
+    """Whether the answer equals the reference, or is a multiple of it, as `claim` asks."""
     try:
-        ours = _parsed(answer)
-        theirs = _parsed(reference)
+        answer_value = _parsed(answer)
+        reference_value = _parsed(reference)
         if claim == "equal":
-            return _are_equal(ours, theirs) or _rounds(answer, theirs) or _rounds(reference, ours)
-        factor = sympy.simplify(ours / theirs)
-        is_constant = bool(theirs.free_symbols and factor.is_number and factor.is_finite and not factor.is_zero)
+            return (
+                _are_equal(answer_value, reference_value)
+                or _rounds(answer, reference_value)
+                or _rounds(reference, answer_value)
+            )
+        factor = sympy.simplify(answer_value / reference_value)
+        if not reference_value.free_symbols:
+            return False
+        is_constant = bool(factor.is_number and factor.is_finite and not factor.is_zero)
         return is_constant and (claim == "multiple" or bool(factor.is_positive))
     except Exception:  # noqa: BLE001  Both libraries refuse nonsense with errors of any type, and nonsense is wrong.
         return False
@@ -70,15 +77,15 @@ def _parsed(text: str) -> sympy.Expr:
 
 
 def _is_odd_root_of_negative(part: sympy.Basic) -> bool:
-    """To SymPy the cube root of -8 is complex. At school it is -2."""
+    """Whether it is a root such as the cube root of -8, which is complex to SymPy and -2 at school."""
     is_odd_root = part.is_Pow and part.exp.is_Rational and part.exp.p == 1 and part.exp.q % 2 == 1
     return bool(is_odd_root and part.base.is_negative)
 
 
-def _are_equal(ours: sympy.Expr, theirs: sympy.Expr) -> bool:
-    if ours == theirs:
+def _are_equal(answer: sympy.Expr, reference: sympy.Expr) -> bool:
+    if answer == reference:
         return True
-    difference = ours - theirs
+    difference = answer - reference
     if _differs_somewhere(difference):
         return False
     if sympy.expand(difference) == 0 or sympy.simplify(difference) == 0:
@@ -87,9 +94,9 @@ def _are_equal(ours: sympy.Expr, theirs: sympy.Expr) -> bool:
 
 
 def _differs_somewhere(difference: sympy.Expr) -> bool:
-    """One value refutes most wrong answers, far sooner than a search for a proof gives up."""
+    """Tests the difference at one point. That refutes most wrong answers far sooner than a proof search gives up."""
     symbols = sorted(difference.free_symbols, key=str)
-    point = {symbol: sympy.Rational(7 + 4 * place, 5) for place, symbol in enumerate(symbols)}
+    point = {symbol: sympy.Rational(7 + 4 * index, 5) for index, symbol in enumerate(symbols)}
     try:
         value = difference.xreplace(point).evalf(strict=True)
     except sympy.PrecisionExhausted:
@@ -99,16 +106,17 @@ def _differs_somewhere(difference: sympy.Expr) -> bool:
 
 def _rounds(text: str, value: sympy.Expr) -> bool:
     """Whether `text` is a fair rounding of a value that no decimal can give exactly."""
-    if (decimal := as_decimal(text)) is None or not (value.is_number and value.is_real):
+    decimal = as_decimal(text)
+    if decimal is None or not (value.is_number and value.is_real):
         return False
     if value.is_Rational:
         exact = Fraction(value.p, value.q)
         return not has_finite_decimal(exact) and is_rounding(text, exact)
     digits = len(decimal.as_tuple().digits) + _SPARE_DIGITS
-    close = value.evalf(digits)
+    approximation = value.evalf(digits)
     # A value that SymPy has left unsimplified may have a finite form after all, which shows as zeros at its end.
-    ends = str(close).partition("e")[0].endswith("0" * math.ceil(_SPARE_DIGITS / 2))
-    return not ends and is_rounding(text, Fraction(str(close)))
+    terminates = str(approximation).partition("e")[0].endswith("0" * math.ceil(_SPARE_DIGITS / 2))
+    return not terminates and is_rounding(text, Fraction(str(approximation)))
 
 
 def _grade(parts: list[str], references: list[str], seconds: float) -> bool:

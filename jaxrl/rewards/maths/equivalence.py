@@ -1,4 +1,4 @@
-"""Whether two mathematical answers are the same. What takes algebra is handed on."""
+"""Decides whether two mathematical answers are the same. What takes algebra is handed to a callback."""
 
 import dataclasses
 import itertools
@@ -39,7 +39,7 @@ _ZERO_DECIMALS = re.compile(r"(?<=\d)\.0+(?![\d\\.])")
 
 
 def is_right(parts: Sequence[str], reference: str, algebra: Algebra) -> bool:
-    """An answer of several parts has to give the reference in each of them, or in all of them together."""
+    """Whether an answer is right. If it has several parts, each has to give the reference, or all of them together."""
     is_each_right = len(parts) > 1 and all(are_equivalent(part, reference, algebra) for part in parts)
     return is_each_right or (bool(parts) and are_equivalent(", ".join(parts), reference, algebra))
 
@@ -58,7 +58,7 @@ def are_equivalent(answer: str, reference: str, algebra: Algebra) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class _Comparison:
-    """Goes from an answer's outermost structure inwards. Every rule holds both ways round."""
+    """Compares two answers from their outermost structure inwards. Every rule holds both ways round."""
 
     algebra: Algebra
 
@@ -104,7 +104,8 @@ class _Comparison:
         if len(ours.parts) != len(unmatched):
             return False
         for part in ours.parts:
-            if (match := next((other for other in unmatched if self.same(part, other)), None)) is None:
+            match = next((other for other in unmatched if self.same(part, other)), None)
+            if match is None:
                 return False
             unmatched.remove(match)
         return True

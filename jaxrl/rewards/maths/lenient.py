@@ -38,10 +38,12 @@ class _Expression(NamedTuple):
 
 def guess_parts(text: str, form: AnswerForm) -> list[str]:
     """Tries `form`, the other forms, what follows "answer is", and the last expression."""
-    for one in dict.fromkeys((form, *FORMS)):
+    for candidate in dict.fromkeys((form, *FORMS)):
         # Anywhere but on the last line, #### is more likely a heading.
-        if parts := find_parts(last_line(text) if one == "hashes" != form else text, one):
-            return parts if one == "box" or len(parts) > 1 else _stated(parts[0])
+        only_last_line = candidate == "hashes" and form != "hashes"
+        parts = find_parts(last_line(text) if only_last_line else text, candidate)
+        if parts:
+            return parts if candidate == "box" or len(parts) > 1 else _stated(parts[0])
     if BOX.search(text):  # It is open, empty or denied.
         return []
     *before, rest = _ANSWER_IS.split(text)
@@ -72,7 +74,7 @@ def _expressions(text: str) -> list[_Expression]:
             start = token.end()
     pieces.append(("maths", text[start:]))
 
-    found = list[_Expression]()
+    expressions = list[_Expression]()
     words = list[str]()
     follows = False
     for kind, piece in pieces:
@@ -84,9 +86,9 @@ def _expressions(text: str) -> list[_Expression]:
         elif _HAS_MATHS.search(piece):
             before = words
             words = []
-            found.append(_Expression(piece, before, words, follows and _joins(before, piece)))
+            expressions.append(_Expression(piece, before, words, follows and _joins(before, piece)))
             follows = True
-    return found
+    return expressions
 
 
 def _is_in_formula(word: re.Match[str]) -> bool:
@@ -104,13 +106,13 @@ def _joins(words: list[str], following: str) -> bool:
     return (are_units and "=" not in following and lowered[-1:] != ["in"]) or is_linked or starts_with_operator
 
 
-def _whole(expressions: list[_Expression], place: int, words_before: int) -> list[str]:
-    """Returns the expression at `place` with its unit; nothing if it is hedged, or a piece of something."""
-    expression = expressions[place]
+def _whole(expressions: list[_Expression], index: int, words_before: int) -> list[str]:
+    """Returns the expression at `index` with its unit; nothing if it is hedged, or a piece of something."""
+    expression = expressions[index]
     after = _IDIOMS.sub("_ _", " ".join(expression.after)).split()
     nearby = [*expression.before[-words_before:], *after[:_REACH]]
     is_hedged = any(word.lower() in QUALIFIERS or word.lower().endswith("n't") for word in nearby)
-    if is_hedged or any(it.is_joined for it in expressions[place : place + 2]):
+    if is_hedged or any(part.is_joined for part in expressions[index : index + 2]):
         return []
     if any(word.lower() in NUMERALS or scale_of(word) for word in expression.before[-1:]):
         return []
@@ -120,9 +122,11 @@ def _whole(expressions: list[_Expression], place: int, words_before: int) -> lis
 def _result(text: str) -> str:
     """Drops the punctuation around an expression, and a sum of plain numbers that leads to it."""
     text = text.strip(' \t\r,*"')
-    if text.count("(") + text.count("[") > text.count(")") + text.count("]"):
+    opened = text.count("(") + text.count("[")
+    closed = text.count(")") + text.count("]")
+    if opened > closed:
         text = text.removesuffix("(").removeprefix("(")
-    elif text.count("(") + text.count("[") < text.count(")") + text.count("]"):
+    elif opened < closed:
         text = text.removesuffix(")")
     working, equals, result = text.rpartition("=")
     has_variable = re.search(r"[a-zA-Z<>]", re.sub(r"\\(?![lgn]eq?\b)[a-zA-Z]+|(?<= )x(?= [\d$])", "", working))
@@ -130,7 +134,7 @@ def _result(text: str) -> str:
 
 
 def _unit_words(words: list[str]) -> list[str]:
-    """Returns those at the start that belong to the number: its scale, and its unit or what it counts."""
+    """Returns the words at the start that belong to the number: its scale, and its unit or what it counts."""
     kept: list[str] = []
     for word in words:
         lowered = word.lower()

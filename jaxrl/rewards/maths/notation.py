@@ -1,4 +1,4 @@
-r"""One spelling for each way to write an answer. Nothing that carries meaning is removed.
+r"""Normalises the many ways to write an answer to one spelling. Nothing that carries meaning is removed.
 
 In the result, each word stands in a `\text{}` of its own, and bare letters are variables.
 """
@@ -137,7 +137,10 @@ def _from_unicode(text: str) -> str:
 
 def _without_fonts(text: str) -> str:
     done = ""
-    while (font := _FONT.search(text)) and (length := closing_brace(text[font.end() :])) >= 0:
+    while font := _FONT.search(text):
+        length = closing_brace(text[font.end() :])
+        if length < 0:
+            break
         inner = _without_fonts(text[font.end() : font.end() + length])
         before = text[: font.start()]
         text = text[font.end() + length + 1 :]
@@ -185,7 +188,10 @@ def _braced_fraction(fraction: re.Match[str]) -> str:
 
 
 def _without_separators(text: str) -> str:
-    """In `(1,200)` the comma parts two numbers, unless the text puts a space after such commas."""
+    """Removes thousands separators.
+
+    In `(1,200)` the comma parts two numbers, unless the text puts a space after such commas.
+    """
     text = _GROUPED_BY_SPACES.sub(lambda number: number[0].replace(" ", ""), text)
     if re.search(r"[(\[]|\\\{|\\langle", text) and ", " not in text:
         return text

@@ -1,4 +1,4 @@
-"""Plain numbers, their units, and when a decimal stands for a value that it only rounds."""
+"""Reads plain numbers and their units, and decides when a decimal stands for a value that it only rounds."""
 
 import re
 from decimal import Decimal
@@ -60,19 +60,22 @@ def _unit(words: list[str]) -> tuple[str, ...]:
 
 
 def as_decimal(text: str) -> Decimal | None:
-    """Keeps the digits as they were written."""
+    """Reads a decimal number, and keeps its digits as they were written."""
     has_eulers_number = re.search(r" e|e[-+]? ", text)  # As in `2e - 1`.
-    if has_eulers_number or not (match := _DECIMAL.fullmatch(_compact(text))):
+    match = _DECIMAL.fullmatch(_compact(text))
+    if has_eulers_number or not match:
         return None
     return Decimal(f"{match[1]}e{match[2] or match[3] or match[4] or 0}")
 
 
 def as_number(text: str) -> Fraction | None:
-    if (decimal := as_decimal(text)) is not None:
+    decimal = as_decimal(text)
+    if decimal is not None:
         return Fraction(decimal)
     if word := re.fullmatch(WORD, text):
         return Fraction(NUMERALS[word[1].lower()]) if word[1].lower() in NUMERALS else None
-    if not (match := _FRACTION.fullmatch(_compact(text))):
+    match = _FRACTION.fullmatch(_compact(text))
+    if not match:
         return None
     top = Fraction(match[2] or match[4])
     bottom = Fraction(match[3] or match[5])
@@ -85,7 +88,8 @@ def has_finite_decimal(value: Fraction) -> bool:
 
 def is_rounding(text: str, value: Fraction) -> bool:
     """Whether `text` is a decimal with enough digits, and is what `value` rounds to."""
-    if (decimal := as_decimal(text)) is None:
+    decimal = as_decimal(text)
+    if decimal is None:
         return False
     _, digits, exponent = decimal.as_tuple()
     assert isinstance(exponent, int)

@@ -1,4 +1,4 @@
-"""The maths reward. Plain numbers are compared here, and anything that needs algebra in worker processes."""
+"""Scores maths answers. Plain numbers are compared here, and anything that needs algebra in worker processes."""
 
 import signal
 from typing import NamedTuple, NoReturn
@@ -27,6 +27,8 @@ class _NeedsAlgebra(Exception):
 
 
 class MathReward(Rule):
+    """Scores 1 if a response's answer is mathematically the same as one of its row's references."""
+
     is_async = True
 
     def __init__(self, config: RewardConfig, key: str, answer_column: str):
@@ -48,9 +50,13 @@ class MathReward(Rule):
     async def score_async(self, batch: RewardBatch) -> list[float | None]:
         attempts = list(map(self._attempt, batch.episodes))
         verdicts = await map_distinct(self._grade, attempts, self.config.concurrency or PROCESSES)
-        batch.log_metric(f"reward/{self.config.label}/no_answer", sum(not it.parts for it in attempts) / len(attempts))
+        unanswered = sum(not attempt.parts for attempt in attempts)
+        batch.log_metric(f"reward/{self.config.label}/no_answer", unanswered / len(attempts))
         batch.log_metric(f"reward/{self.config.label}/timed_out", verdicts.count(None) / len(verdicts))
-        return [float(bool(right)) if it.references else None for right, it in zip(verdicts, attempts, strict=True)]
+        return [
+            float(bool(verdict)) if attempt.references else None
+            for verdict, attempt in zip(verdicts, attempts, strict=True)
+        ]
 
     def _attempt(self, episode: RewardInput) -> _Attempt:
         find = guess_parts if self.config.lenient else find_parts
@@ -58,7 +64,7 @@ class MathReward(Rule):
         return _Attempt(tuple(parts), tuple(map(final_answer, self.references(episode.row))))
 
     async def _grade(self, attempt: _Attempt) -> bool | None:
-        """Returns None if the time ran out."""
+        """Returns whether the attempt is right, or None if the time ran out."""
         try:
             return any(is_right(attempt.parts, reference, _no_algebra) for reference in attempt.references)
         except _NeedsAlgebra:

@@ -41,7 +41,7 @@ class Members(NamedTuple):
 class Relation(NamedTuple):
     sides: list[str]
     operators: list[str]
-    """None points to the right: `a > b` is read as `b < a`."""
+    """The operators between the sides, turned to point left: `a > b` is read as `b < a`."""
 
     @property
     def is_equation(self) -> bool:
@@ -76,7 +76,10 @@ def split(text: str, separator: str) -> tuple[list[str], list[str]]:
     depth = 0
     start = 0
     for mark in re.finditer(rf"(?P<separator>{separator})|{_BRACKET}", text):
-        depth += bool(mark["open"]) - bool(mark["close"])
+        if mark["open"]:
+            depth += 1
+        elif mark["close"]:
+            depth -= 1
         if mark["separator"] and depth == 0:
             pieces.append(text[start : mark.start()].strip())
             separators.append(mark[0])
@@ -86,7 +89,7 @@ def split(text: str, separator: str) -> tuple[list[str], list[str]]:
 
 def as_members(text: str) -> Members | None:
     prefix = ""
-    (sides, operators) = split(text, _RELATION)
+    sides, operators = split(text, _RELATION)
     if operators in (["="], [r"\in"]) and _NAME.fullmatch(sides[0]):
         prefix = f"{sides[0]} = "
         text = sides[1]
@@ -128,12 +131,14 @@ def as_interval(relation: Relation) -> Relation:
 
 
 def as_elements(text: str) -> Elements | None:
-    if (matrix := _MATRIX.fullmatch(text)) and "\\begin" not in matrix[2]:
+    matrix = _MATRIX.fullmatch(text)
+    if matrix and "\\begin" not in matrix[2]:
         rows = [row.split("&") for row in matrix[2].split("\\\\") if row.strip()]
         return Elements(list(map(len, rows)), [cell.strip() for row in rows for cell in row])
-    if (held := re.fullmatch(r"([(\[]|\\langle)(.*)([)\]]|\\rangle)", text)) and _is_one_bracket(text):
-        parts = split(held[2], "[,;]")[0]
-        return Elements((held[1], len(parts), held[3]), parts) if len(parts) > 1 else None
+    bracketed = re.fullmatch(r"([(\[]|\\langle)(.*)([)\]]|\\rangle)", text)
+    if bracketed and _is_one_bracket(text):
+        parts = split(bracketed[2], "[,;]")[0]
+        return Elements((bracketed[1], len(parts), bracketed[3]), parts) if len(parts) > 1 else None
     *terms, last = split(text, ":")[0]
     if len(terms) > 1 and not _CLOCK.fullmatch(text):
         return Elements(len(terms), [rf"\frac{{{term}}}{{{last}}}" for term in terms])
@@ -155,13 +160,14 @@ def as_choice(text: str) -> Choice | None:
     text = re.sub(r"(?i)^\\text\{(?:option|choice)\} ?", "", text)
     if lone := _LONE_CHOICE.fullmatch(text):
         return Choice(squeezed(lone[1] or lone[2] or lone[3]).upper(), "")
-    if (choice := _CHOICE.fullmatch(text)) and not _NO_CAPTION.search(choice[3]):
+    choice = _CHOICE.fullmatch(text)
+    if choice and not _NO_CAPTION.search(choice[3]):
         return Choice(squeezed(choice[1] or choice[2]), choice[3])
     return None
 
 
 def _both_signs(text: str) -> list[str]:
-    """With two such signs, it is not known whether they go together."""
+    """Expands one plus-or-minus sign into both values. With two, it is not known whether they go together."""
     pieces = re.split(rf"\\(?:pm|mp){_END}", text)
     return [sign.join(pieces).strip() for sign in "+-"] if len(pieces) == 2 else [text]
 

@@ -1,4 +1,4 @@
-"""The English words that say what a number means."""
+"""Lists the English words that say what a number means."""
 
 import re
 

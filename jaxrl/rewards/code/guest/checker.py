@@ -8,7 +8,7 @@ from values import Channel, decode, encode
 
 
 def check(execute: Callable[[str], dict]) -> None:
-    """Any exception ends the process, which fails the program."""
+    """Runs the tests, and reports progress. Any exception ends the process, which fails the program."""
     channel = Channel()
     preamble, tested_names, tests = channel.receive()
     program = _Program(channel)
@@ -56,7 +56,10 @@ class _Remote:
         for argument, new in zip(arguments, changed, strict=True):
             if isinstance(argument, list | dict | set) and argument != new:
                 argument.clear()
-                (argument.extend if isinstance(argument, list) else argument.update)(new)
+                if isinstance(argument, list):
+                    argument.extend(new)
+                else:
+                    argument.update(new)
         return result
 
     def __getattr__(self, name: str) -> Callable:

@@ -1,4 +1,4 @@
-"""Python values as JSON, between processes that do not trust each other.
+"""Sends Python values as JSON, between processes that do not trust each other.
 
 Only built-in types arrive, so whatever is compared has Python's own equality. Any other object stays where it is,
 and travels as a number.
@@ -10,12 +10,12 @@ import os
 import sys
 from collections.abc import Callable
 
-_CONTAINERS = {it.__name__: it for it in (list, tuple, set, frozenset, collections.deque)}
+_CONTAINERS = {kind.__name__: kind for kind in (list, tuple, set, frozenset, collections.deque)}
 _LARGEST_PLAIN = 2**63
 
 
 def encode(value: object, refer: Callable[[object], int]) -> object:
-    """A subclass travels as its base. `refer` numbers an object that cannot travel."""
+    """Returns a value as JSON data. A subclass travels as its base. `refer` numbers an object that cannot travel."""
     if isinstance(value, int) and not -_LARGEST_PLAIN < value < _LARGEST_PLAIN:
         return ["int", hex(value)]  # Python refuses to read very long numbers in base ten.
     if value is None or isinstance(value, int | float | str):
@@ -38,7 +38,7 @@ def encode(value: object, refer: Callable[[object], int]) -> object:
 
 
 def decode(encoded: object, find: Callable[[int], object]) -> object:
-    """`find` gives what stands for a numbered object."""
+    """Reverses `encode`. `find` gives what stands for a numbered object."""
     match encoded:
         case None | int() | float() | str():
             return encoded
@@ -75,4 +75,7 @@ class Channel:
         print(json.dumps(message), file=self._outgoing, flush=True)
 
     def receive(self) -> list:
-        return json.loads(self._incoming.readline() or sys.exit(1))
+        line = self._incoming.readline()
+        if not line:
+            sys.exit(1)
+        return json.loads(line)

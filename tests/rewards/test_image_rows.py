@@ -1,4 +1,4 @@
-"""Rewards and evaluation on rows with pictures. The patches that are expected are those of transformers' processor."""
+"""Rewards and evaluation on rows with images. The patches that are expected are those of transformers' processor."""
 
 import base64
 import concurrent.futures
@@ -108,11 +108,13 @@ def test_a_local_judge_sees_each_rows_own_images_and_reads_each_once(tmp_path, m
     model, grids, texts, want = jaxrl.load("judge"), recorded["images/image_grid_thw"], ["a", "<image>"], []
     patches = np.split(recorded["images/pixel_values"], np.cumsum(grids.prod(1))[:-1])
     for order in ([0, 2], [2, 0]):
-        seen = "".join(f"<|vision_start|>{'<|image_pad|>' * (grids[it].prod() // 4)}<|vision_end|>" for it in order)
+        seen = "".join(
+            f"<|vision_start|>{'<|image_pad|>' * (grids[index].prod() // 4)}<|vision_end|>" for index in order
+        )
         for text in texts:
             ids = ids_of(f"<|im_start|>user\n{seen}Why? {text}<|im_end|>\n<|im_start|>assistant\n")
             for _ in range(6):
-                padded, pixels = ids + [TOKEN] * (128 - len(ids)), np.concatenate([patches[it] for it in order])
+                padded, pixels = ids + [TOKEN] * (128 - len(ids)), np.concatenate([patches[index] for index in order])
                 ids.append(int(jaxrl.forward(*model, [padded], pixels, grids[order])[0, len(ids) - 1].argmax()))
             want.append(JudgeReply("".join(str(digits.index(id_)) for id_ in ids[-6:]), is_whole=False))
     assert want[:2] != want[2:]
@@ -154,7 +156,7 @@ def test_a_served_judge_is_sent_the_images_before_its_prompt(sends):
         (message,) = request.body["messages"]
         parts = message["content"]
         *images, text = [{"type": "text", "text": parts}] if isinstance(parts, str) else parts
-        sent.append([described(it["image_url"]["url"].removeprefix("data:image/jpeg;base64,")) for it in images])
+        sent.append([described(part["image_url"]["url"].removeprefix("data:image/jpeg;base64,")) for part in images])
         return {"choices": [{"message": {"content": str(len(images) if text["text"] == "Hue? a" else -1)}}]}
 
     with serving(count_images) as server:
@@ -175,22 +177,22 @@ def test_a_remote_reward_is_sent_the_images_unless_that_is_turned_off():
 
 
 def paint(images, image):
-    copies = {id(it) for own in images for it in own} | {id(it) for it in image}
+    copies = {id(copy) for row_images in images for copy in row_images} | {id(copy) for copy in image}
     reds = [own[0].getpixel((0, 0))[0] for own in images]
     image[0].paste("black", (0, 0, 1, 1))
     return [red * len(copies) for red in reds]
 
 
 def test_a_function_gets_one_copy_of_an_image_which_no_other_reward_sees():
-    name = "tests.rewards.test_pictures:paint"
+    name = "tests.rewards.test_image_rows:paint"
     found = scores(f"{name}, {{name: '{name}', alias: again}}", media_rows()[:1], ["a", "b", "c"])
     assert found.parts["paint"].tolist() == found.parts["again"].tolist() == [200] * 3
 
 
 def count_decoded(height):
     gc.collect()
-    pixels = (vars(it).get("_im") for it in gc.get_objects() if issubclass(type(it), Image.Image))
-    return sum(it is not None and it.size[1] == height for it in pixels)
+    pixels = (vars(value).get("_im") for value in gc.get_objects() if issubclass(type(value), Image.Image))
+    return sum(data is not None and data.size[1] == height for data in pixels)
 
 
 class Blind:
@@ -229,7 +231,7 @@ def test_photos_are_not_kept_for_code_that_takes_every_column_and_reads_none(env
     ],
     ids=["array", "copy", "deep copy", "pickle", "method", "argument", "equality", "threads"],
 )
-def test_a_function_gets_the_whole_picture_however_it_first_uses_it(use):
+def test_a_function_gets_the_whole_image_however_it_first_uses_it(use):
     def look(**columns):
         seen.append(use(image := columns["image"][0]))
         assert type(image) is Image.Image
@@ -250,10 +252,10 @@ def width(images, log_metric):
 
 def test_an_evaluation_gives_rewards_the_images_a_few_rows_at_a_time_and_counts_what_it_skips(tmp_path):
     widths = [20, 21, 22, 23, 29]
-    for it in widths:
-        image_data.noise_image(it, 19).save(f"{it}.png")
-    tiny.write_rows(tmp_path / "eval.jsonl", [{"prompt": "a", "image": f"{it}.png"} for it in ["gone", *widths]])
-    settings = "data.eval=eval.jsonl", "vision.skip_unreadable=true", "rewards=[tests.rewards.test_pictures:width]"
+    for pixels in widths:
+        image_data.noise_image(pixels, 19).save(f"{pixels}.png")
+    tiny.write_rows(tmp_path / "eval.jsonl", [{"prompt": "a", "image": f"{stem}.png"} for stem in ["gone", *widths]])
+    settings = "data.eval=eval.jsonl", "vision.skip_unreadable=true", "rewards=[tests.rewards.test_image_rows:width]"
     assert evaluate.main(["--config", "job.yaml", "--output=out", "evaluation.samples=2", *settings]) == 0
     answers = map(json.loads, (tmp_path / "out/answers.jsonl").read_text().splitlines())
     assert [answer["score"] for answer in answers] == np.repeat(widths, 3).tolist()
