@@ -1,4 +1,4 @@
-"""Okapi BM25 over texts in memory."""
+"""Ranks texts in memory by Okapi BM25."""
 
 import array
 import collections
@@ -32,10 +32,10 @@ class BM25Index:
         scores = np.zeros(len(self._damping))
         for word in sorted(self._postings.keys() & _words(query)):
             numbers, counts = np.asarray(self._postings[word]).reshape(-1, 2).T
-            rarity = np.log1p((len(scores) - len(numbers) + 0.5) / (len(numbers) + 0.5))
-            scores[numbers] += rarity * counts * (_K1 + 1) / (counts + self._damping[numbers])
-        found = np.flatnonzero(scores)
-        return found[np.argsort(-scores[found], kind="stable")[:most]].tolist()
+            idf = np.log1p((len(scores) - len(numbers) + 0.5) / (len(numbers) + 0.5))
+            scores[numbers] += idf * counts * (_K1 + 1) / (counts + self._damping[numbers])
+        matching = np.flatnonzero(scores)
+        return matching[np.argsort(-scores[matching], kind="stable")[:most]].tolist()
 
 
 def _words(text: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""A tool for arithmetic. It walks the expression's syntax tree and runs none of it as Python."""
+"""Provides the calculator tool. It walks the expression's syntax tree and runs none of it as Python."""
 
 import ast
 import decimal

@@ -1,4 +1,4 @@
-"""What answers the model between its turns, and how long an episode may be."""
+"""Configures what answers the model between its turns, and how long an episode may be."""
 
 from typing import Annotated, Any, Self
 
@@ -32,14 +32,15 @@ class EnvironmentConfig(BaseConfig):
 
     @pydantic.field_validator("tools", mode="before")
     @classmethod
-    def _allow_one_tool(cls, given: Any) -> Any:
-        return (given,) if isinstance(given, str) or callable(given) else given
+    def _allow_one_tool(cls, value: Any) -> Any:
+        return (value,) if isinstance(value, str) or callable(value) else value
 
     @pydantic.model_validator(mode="after")
     def _check_use(self) -> Self:
         if self.options and not self.name:
             raise ConfigError("environment.options cannot apply: it needs environment.name.")
-        if not self.is_on and (changed := self.model_dump(exclude_defaults=True)):
+        changed = {} if self.is_on else self.model_dump(exclude_defaults=True)
+        if changed:
             raise ConfigError(
                 f"environment.{min(changed)} cannot apply: it needs environment.name or environment.tools."
             )

@@ -1,4 +1,4 @@
-"""The ids that a turn is sampled after, and how one turn's lead to the next one's."""
+"""Builds the token ids that each turn is sampled after, from those of the turn before."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -12,42 +12,48 @@ from jaxrl.envs.escaping import STAND_IN, MarkerEscaper, plain
 
 @dataclasses.dataclass(frozen=True)
 class ChatContext:
+    """An episode's history so far, as messages, as text and as token ids."""
+
     encoder: PromptEncoder
     escaper: MarkerEscaper
     place: str
-    pictures: Sequence[MediaItems]
+    media: Sequence[MediaItems]
     messages: Messages
-    """The whole history, with replies and observations defused."""
+    """The whole history, with replies and observations escaped."""
     text: str
     """The template's rendering of it, with the generation header."""
     rendered: list[int]
-    """The ids of the last rendering that was tokenised whole, with one placeholder for each picture."""
+    """The ids of the last rendering that was tokenised whole, with one placeholder for each image or video."""
     appended: list[int]
-    """What has been sampled and observed since."""
+    """The ids that have been sampled and observed since."""
 
     @classmethod
     def opening(cls, row: Row, encoder: PromptEncoder, escaper: MarkerEscaper) -> Self:
-        row, pictures = encoder.expand_media(row)
+        row, media = encoder.expand_media(row)
         encoder = encoder.for_row(row)
         text = encoder.render(row.messages, row.place)
         ids = encoder.tokenise(text, row.place, templated=True)[0]
-        return cls(encoder, escaper, row.place, pictures, row.messages, text, ids, [])
+        return cls(encoder, escaper, row.place, media, row.messages, text, ids, [])
 
     def ids(self) -> list[int]:
-        # A placeholder that the model wrote stands for no picture, so a plain token keeps its place meanwhile.
-        ids = self.encoder.expand(self.rendered + self.rendered[-1:] * len(self.appended), self.pictures, self.place)[0]
+        # A placeholder that the model wrote stands for no media, so a plain token keeps its place meanwhile.
+        fillers = self.rendered[-1:] * len(self.appended)
+        ids = self.encoder.expand(self.rendered + fillers, self.media, self.place)[0]
         ids[len(ids) - len(self.appended) :] = self.appended
         return ids
 
     def after(self, sampled: list[int], observations: Messages) -> Self:
-        """Goes on from the sampled ids, unless the template rewrites more of the history than its white space."""
+        """Returns the context after a reply and its observations.
+
+        It keeps the sampled ids, unless the template rewrites more of the history than its white space.
+        """
         reply, closing = self.escaper.reply(sampled)
         messages = [*self.messages, assistant_message(reply), *observations]
         text = self.encoder.render(messages, self.place)
         # Looking for the reply itself would fail where the template trims it, or where it is empty.
         outline = self.encoder.render([*self.messages, assistant_message(STAND_IN), *observations], self.place)
         rest = outline.rpartition(STAND_IN)[2]
-        if _squeezed(text) != _squeezed(self.text + reply + rest):
+        if _without_white_space(text) != _without_white_space(self.text + reply + rest):
             ids = self.escaper.ids(text, self.place, follows=False)
             return dataclasses.replace(self, messages=messages, text=text, rendered=ids, appended=[])
         if closing and rest.lstrip().startswith(closing):
@@ -60,9 +66,9 @@ class ChatContext:
 
 
 def assistant_message(reply: str) -> dict[str, str]:
-    """Calls stay in the text. Given them as `tool_calls`, a template would write their JSON in its own way."""
+    """Wraps a reply as a message. Calls stay in the text: as `tool_calls`, a template would rewrite their JSON."""
     return {"role": "assistant", "content": reply}
 
 
-def _squeezed(text: str) -> str:
+def _without_white_space(text: str) -> str:
     return "".join(text.split())

@@ -1,7 +1,7 @@
-"""Text from a model or an environment, kept from being read as the chat template's own markers.
+"""Escapes text from a model or an environment, so that it is not read as the chat template's own markers.
 
-A marker in such text is defused by a seam after its first character. The seam passes through the template, and the
-tokenizer is given what lies on either side of it apart.
+A marker in such text is escaped by a seam (a reserved code point) after its first character. The seam passes
+through the template, and the tokenizer is given what lies on either side of it apart.
 """
 
 import re
@@ -15,10 +15,10 @@ STAND_IN = "\ufdd1"
 _ELLIPSIS = "..."
 # These are the model's own to write. Templates and call parsers look for them, even where they are special tokens.
 _REPLY_TAG = re.compile(r"</?(think|tool_call|arg_key|arg_value)>")
-# `PromptEncoder.render` turns these into a picture's placeholder.
+# `PromptEncoder.render` turns these into the placeholder of an image or a video.
 _MEDIA_MARKERS = ("<|image@placeholder|>", "<|video@placeholder|>")
 # No more of a huge observation is tokenised than this many characters for each token that may be kept.
-_CHARACTERS_A_TOKEN = 32
+_CHARACTERS_PER_TOKEN = 32
 
 
 class MarkerEscaper:
@@ -30,31 +30,35 @@ class MarkerEscaper:
         markers = {*special, *bracketed, *_MEDIA_MARKERS}
         self._in_observation = _starts_of(markers)
         self._in_reply = _starts_of(marker for marker in markers if not _REPLY_TAG.fullmatch(marker))
-        self._unspoken = {id_ for token, id_ in special.items() if not _REPLY_TAG.fullmatch(token)}
-        self._anchor = end if (end := encoder.spell(encoder.end_ids)) in special else ""
+        self._hidden_ids = {id_ for token, id_ in special.items() if not _REPLY_TAG.fullmatch(token)}
+        end = encoder.spell(encoder.end_ids)
+        self._anchor = end if end in special else ""
 
     def reply(self, ids: list[int]) -> tuple[str, str]:
-        """Returns the defused text of a turn, and the spelling of the token that closed it, if one did."""
-        closed = bool(ids) and (ids[-1] in self._encoder.stop_ids or ids[-1] in self._unspoken)
-        text = self._encoder.spell([id_ for id_ in ids[: len(ids) - closed] if id_ not in self._unspoken])
-        return _defused(text, self._in_reply), self._encoder.spell(ids[-1:]) if closed else ""
+        """Returns the escaped text of a turn, and the spelling of the token that closed it, if one did."""
+        closed = bool(ids) and (ids[-1] in self._encoder.stop_ids or ids[-1] in self._hidden_ids)
+        body = ids[:-1] if closed else ids
+        text = self._encoder.spell([id_ for id_ in body if id_ not in self._hidden_ids])
+        closing = self._encoder.spell(ids[-1:]) if closed else ""
+        return _escaped(text, self._in_reply), closing
 
     def observation(self, text: str, limit: int, place: str) -> str:
-        """Returns the defused text, or as much of its head as fits into `limit` tokens with an ellipsis."""
-        most = limit * _CHARACTERS_A_TOKEN
-        head = _defused(text[:most], self._in_observation)
+        """Returns the escaped text, or as much of its head as fits into `limit` tokens with an ellipsis."""
+        max_characters = limit * _CHARACTERS_PER_TOKEN
+        head = _escaped(text[:max_characters], self._in_observation)
         ends = [end for _, end in self._tokens(head, place, follows=True)]
-        if len(ends) <= limit and len(text) <= most:
+        if len(ends) <= limit and len(text) <= max_characters:
             return head
         # The bytes of one character may be several tokens, so the cut text is counted again.
         cuts = (head[:end] + _ELLIPSIS for end in reversed(ends[:limit]))
         return next((cut for cut in cuts if len(self.ids(cut, place, follows=True)) <= limit), _ELLIPSIS)
 
     def ids(self, text: str, place: str, *, follows: bool) -> list[int]:
-        """`follows` says that the text goes on from other tokens."""
+        """Tokenises escaped text. `follows` says that the text goes on from other tokens."""
         return [id_ for id_, _ in self._tokens(text, place, follows=follows)]
 
     def _tokens(self, text: str, place: str, *, follows: bool) -> list[tuple[int, int]]:
+        """Returns each token's id, and where it ends in the text."""
         tokens = list[tuple[int, int]]()
         start = 0
         for piece in text.split(_SEAM):
@@ -62,13 +66,14 @@ class MarkerEscaper:
             anchor = self._anchor if follows or start else ""
             if piece:
                 ids, ends = self._encoder.tokenise(anchor + piece, place, templated=True)
-                tokens += [(id_, start + end - len(anchor)) for id_, end in zip(ids, ends, strict=True)][bool(anchor) :]
+                piece_tokens = [(id_, start + end - len(anchor)) for id_, end in zip(ids, ends, strict=True)]
+                tokens += piece_tokens[1:] if anchor else piece_tokens
             start += len(piece) + len(_SEAM)
         return tokens
 
 
 def plain(text: str) -> str:
-    """Returns defused text as it was."""
+    """Returns escaped text as it was."""
     return text.replace(_SEAM, "")
 
 
@@ -80,6 +85,7 @@ def _starts_of(markers: Iterable[str]) -> re.Pattern[str]:
     return re.compile(f"(?={'|'.join(map(re.escape, sorted(markers)))}).", re.DOTALL)
 
 
-def _defused(text: str, starts: re.Pattern[str]) -> str:
+def _escaped(text: str, starts: re.Pattern[str]) -> str:
     # A tokenizer refuses half a surrogate pair, which a tool may echo from the JSON of its call.
-    return starts.sub(rf"\g<0>{_SEAM}", re.sub(f"[{_SEAM}{STAND_IN}\ud800-\udfff]", "\ufffd", text))
+    cleaned = re.sub(f"[{_SEAM}{STAND_IN}\ud800-\udfff]", "\ufffd", text)
+    return starts.sub(rf"\g<0>{_SEAM}", cleaned)

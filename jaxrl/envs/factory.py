@@ -1,4 +1,4 @@
-"""A job's environment and tools, checked once, and then started for each batch of rows."""
+"""Checks a job's environment and tools once, and then starts episodes for each batch of rows."""
 
 import asyncio
 import contextlib
@@ -38,6 +38,8 @@ _BUILT_IN: dict[Any, tuple[type, Any]] = {"search": (Search, SearchOptions), "va
 
 
 class EnvFactory:
+    """Starts an `AgentLoop` for each row, with its own instance of the environment if the job has one."""
+
     def __init__(
         self, config: EnvironmentConfig, encoder: PromptEncoder, modules: dict[str, ModuleType], max_new_tokens: int
     ):
@@ -57,11 +59,11 @@ class EnvFactory:
         self.encoder = self._tools.encoder if self._tools else encoder
         self._escaper = MarkerEscaper(encoder)
         self._title = f"The environment {config.name}"
-        self._kind, self._make = _open(config, modules)
-        self._new_lane = functools.partial(SerialExecutor, asyncio.Semaphore(config.concurrency), config.timeout)
+        self._env_class, self._make = _load_environment(config, modules)
+        self._new_executor = functools.partial(SerialExecutor, asyncio.Semaphore(config.concurrency), config.timeout)
         self._secrets = secrets_in(config.options)
         self._disconnections = FailureStreak()
-        self.has_score = hasattr(self._kind, "score")
+        self.has_score = hasattr(self._env_class, "score")
 
     def encode(self, row: Row) -> list[int]:
         """Returns the row's opening for seed 0, to be measured. Its instance is closed without a step."""
@@ -76,16 +78,19 @@ class EnvFactory:
 
     @contextlib.contextmanager
     def _opened(self, rows: Sequence[Row], seeds: Sequence[int], room: int, limit: float) -> Iterator[list[AgentLoop]]:
-        instances = [self._new_instance(row) for row in rows if self._kind]
+        """Opens the episodes, and closes them afterwards. An opening and `room` new tokens have to fit in `limit`."""
+        instances = [self._new_instance(row) for row in rows if self._env_class]
         agent_loops: list[AgentLoop] = []
         try:
-            prompts = self._reset(instances, rows, seeds) if self._kind else []
-            # A group shares its opening, and so whatever is computed from its pictures.
+            prompts = self._reset(instances, rows, seeds) if self._env_class else []
+            # A group shares its opening, and so whatever is computed from its media.
             openings: dict[tuple[int, str], ChatContext] = {}
             for row, prompt, instance in itertools.zip_longest(rows, prompts, instances):
-                if (key := (id(row), repr(prompt))) not in openings:
+                key = (id(row), repr(prompt))
+                if key not in openings:
                     openings[key] = self._opening(row, prompt, room, limit)
-                agent_loops.append(AgentLoop(openings[key], instance, self._tools, self._new_lane, self._config, room))
+                agent_loop = AgentLoop(openings[key], instance, self._tools, self._new_executor, self._config, room)
+                agent_loops.append(agent_loop)
             yield agent_loops
         finally:
             faults = submit(_close(agent_loops, instances)).result()
@@ -99,7 +104,7 @@ class EnvFactory:
         self._check_connections(instances)
 
     def _new_instance(self, row: Row) -> EnvInstance:
-        return EnvInstance(self._make, self._new_lane(), self._title, row.place, self._secrets)
+        return EnvInstance(self._make, self._new_executor(), self._title, row.place, self._secrets)
 
     def _check_connections(self, instances: list[EnvInstance]) -> None:
         failures = [instance.disconnection for instance in instances if instance.disconnection]
@@ -110,10 +115,10 @@ class EnvFactory:
             logger.warning("%s This cost %d of %d episodes.", failures[0], len(failures), len(instances))
 
     def _reset(self, instances: list[EnvInstance], rows: Sequence[Row], seeds: Sequence[int]) -> list[Any]:
-        shown = {
-            key: self.encoder.with_decoded_images(row).columns for key, row in {id(row): row for row in rows}.items()
-        }
-        arguments = [self._reset_arguments(row, shown[id(row)], seed) for row, seed in zip(rows, seeds, strict=True)]
+        """Resets all instances at once, and returns the opening that each gave, or None."""
+        distinct_rows = {id(row): row for row in rows}
+        columns = {identity: self.encoder.with_decoded_images(row).columns for identity, row in distinct_rows.items()}
+        arguments = [self._reset_arguments(row, columns[id(row)], seed) for row, seed in zip(rows, seeds, strict=True)]
 
         async def reset_all() -> list[Any]:
             # Even after an error all are waited for, so that none opens something after it was closed.
@@ -126,28 +131,31 @@ class EnvFactory:
             prompts = resetting.result()
         finally:
             resetting.cancel()
-        for error in (prompt for prompt in prompts if isinstance(prompt, BaseException)):
-            raise error
+        for prompt in prompts:
+            if isinstance(prompt, BaseException):
+                raise prompt
         # An episode that could not be opened borrows its group's opening, since a group shares its prompt.
-        of_group = {id(row): it for row, it, instance in zip(rows, prompts, instances, strict=True) if instance.is_open}
+        group_openings = {
+            id(row): prompt for row, prompt, instance in zip(rows, prompts, instances, strict=True) if instance.is_open
+        }
         return [
-            prompt if instance.is_open else of_group.get(id(row))
+            prompt if instance.is_open else group_openings.get(id(row))
             for row, prompt, instance in zip(rows, prompts, instances, strict=True)
         ]
 
     def _reset_arguments(self, row: Row, columns: Any, seed: int) -> dict[str, Any]:
-        if not self._kind:
+        if not self._env_class:
             return {}
-        own_seed = columns.get("seed")
-        given = columns | {"prompt": row.prompt, "seed": int(seed) if own_seed is None else own_seed}
-        reset = functools.partial(self._kind.reset, None)
+        row_seed = columns.get("seed")
+        offered = columns | {"prompt": row.prompt, "seed": int(seed) if row_seed is None else row_seed}
+        reset = functools.partial(self._env_class.reset, None)
         try:
-            inspect.signature(reset).bind(**accepted(reset, given))
+            inspect.signature(reset).bind(**accepted(reset, offered))
         except TypeError as error:
             raise EpisodeError(
-                f"{self._title} cannot be reset on {row.place}: {error}. reset is given {', '.join(given)}, by name."
+                f"{self._title} cannot be reset on {row.place}: {error}. reset is given {', '.join(offered)}, by name."
             ) from None
-        return accepted(reset, given)
+        return accepted(reset, offered)
 
     def _opening(self, row: Row, prompt: str | Messages | None, room: int, limit: float) -> ChatContext:
         if prompt is not None:
@@ -156,7 +164,8 @@ class EnvFactory:
         is_measured = limit == math.inf
         encoder = self.encoder.within(self._config.max_context_tokens + (self.encoder.limit or 0))
         context = ChatContext.opening(row, encoder if is_measured else self.encoder, self._escaper)
-        if (length := len(context.ids())) + room > limit:
+        length = len(context.ids())
+        if length + room > limit:
             raise DataError(
                 f"The opening for {row.place} has {length} tokens, which leaves no room for {room} new ones within "
                 f"environment.max_context_tokens ({self._config.max_context_tokens}). Raise that limit."
@@ -169,24 +178,27 @@ async def _close(agent_loops: list[AgentLoop], instances: list[EnvInstance]) -> 
     return await asyncio.gather(*map(EnvInstance.close, instances), return_exceptions=True)
 
 
-def _open(config: EnvironmentConfig, modules: dict[str, ModuleType]) -> tuple[Any, Callable[[], Any]]:
+def _load_environment(config: EnvironmentConfig, modules: dict[str, ModuleType]) -> tuple[Any, Callable[[], Any]]:
     """Returns the environment's class, and what makes an instance."""
     if not config.name:
         return None, object
     if config.name in _BUILT_IN:
-        kind, options = _BUILT_IN[config.name]
-        for name in (name for name in config.options if name not in options.model_fields):
-            raise ConfigError(f"environment.options.{name} is not an option. {suggest(name, options.model_fields)}")
+        env_class, options_class = _BUILT_IN[config.name]
+        for name in config.options:
+            if name not in options_class.model_fields:
+                raise ConfigError(
+                    f"environment.options.{name} is not an option. {suggest(name, options_class.model_fields)}"
+                )
         try:
-            return kind, options(**config.options).maker()
+            return env_class, options_class(**config.options).maker()
         except pydantic.ValidationError as error:
             raise ConfigError(f"environment.options.{' '.join(first_problem(error))}.") from None
-    given = config.name
-    own: Any = import_function(given, "environment.name", modules, EpisodeError)
-    if not (inspect.isclass(own) and all(callable(getattr(own, method, None)) for method in ("reset", "step"))):
-        raise EpisodeError(f"environment.name is {given}; it should be a class with the methods reset and step.")
+    user_class: Any = import_function(config.name, "environment.name", modules, EpisodeError)
+    methods = ("reset", "step")
+    if not (inspect.isclass(user_class) and all(callable(getattr(user_class, method, None)) for method in methods)):
+        raise EpisodeError(f"environment.name is {config.name}; it should be a class with the methods reset and step.")
     try:
-        inspect.signature(own).bind(**config.options)
+        inspect.signature(user_class).bind(**config.options)
     except TypeError as error:
-        raise ConfigError(f"environment.options do not suit the constructor of {given}: {error}.") from None
-    return own, lambda: own(**copy.deepcopy(config.options))
+        raise ConfigError(f"environment.options do not suit the constructor of {config.name}: {error}.") from None
+    return user_class, lambda: user_class(**copy.deepcopy(config.options))

@@ -1,4 +1,4 @@
-"""One episode's instance of an environment, held to the protocol."""
+"""Calls one episode's instance of an environment, and checks that it keeps to the protocol."""
 
 import math
 import reprlib
@@ -20,7 +20,7 @@ class Disconnected(EpisodeError):
 
 
 class EnvInstance:
-    """Unless it says otherwise, a method may raise `TimeoutError` or `Disconnected`."""
+    """One episode's environment. Unless it says otherwise, a method may raise `TimeoutError` or `Disconnected`."""
 
     def __init__(
         self, make: Callable[[], Any], executor: SerialExecutor, title: str, place: str, secrets: Sequence[str]
@@ -36,7 +36,10 @@ class EnvInstance:
         self.disconnection: Disconnected | None = None
 
     async def reset(self, arguments: dict[str, Any]) -> str | Messages | None:
-        """Here a timeout is an error, and a failed connection leaves the instance not open."""
+        """Makes and resets the environment, and returns the opening that it gives, if any.
+
+        Here a timeout is an `EpisodeError`, and a failed connection leaves the instance not open.
+        """
         try:
             self._environment = await self._call("__init__", self._make)
             opening = await self._call("reset", lambda: self._environment.reset(**arguments))
@@ -48,7 +51,8 @@ class EnvInstance:
         return None if opening is None else checked_prompt(opening, f"{self._title}, on {self._place}: reset's result")
 
     async def step(self, action: str) -> tuple[str, bool]:
-        match result := await self._call("step", lambda: self._environment.step(action)):
+        result = await self._call("step", lambda: self._environment.step(action))
+        match result:
             case [str() as observation, bool() | np.bool_() as done]:
                 return observation, bool(done)
             case [None, bool() | np.bool_() as done] if done:

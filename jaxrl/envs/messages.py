@@ -1,4 +1,4 @@
-"""An episode's replies in the form that TRL gives to reward functions."""
+"""Parses an episode's replies into the form that TRL gives to reward functions."""
 
 from typing import Any
 
@@ -10,7 +10,9 @@ def parsed_message(message: dict[str, Any], tools: Tools | None) -> dict[str, An
     if message["role"] != "assistant":
         return message
     thought, has_thought, content = message["content"].rpartition("</think>")
-    content, calls = tools.split_calls(content) if tools else (content, [])
+    calls: list[dict[str, Any]] = []
+    if tools:
+        content, calls = tools.split_calls(content)
     parsed = {"role": "assistant", "content": content.strip() if has_thought or calls else content}
     if has_thought:
         parsed["reasoning_content"] = thought.strip().removeprefix("<think>").strip()

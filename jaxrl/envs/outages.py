@@ -12,7 +12,7 @@ _LIBRARY_ERRORS = {
     "IncompleteReadError",
     *("RemoteProtocolError", "ClientConnectionError", "ClientPayloadError", "ConnectionClosed", "APIConnectionError"),
 }
-_PASSING_STATUSES = (429, 502, 503, 504)
+_RETRYABLE_STATUSES = (429, 502, 503, 504)
 # Python has no class for these.
 _NO_ROUTE = (errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTDOWN, errno.EHOSTUNREACH)
 
@@ -44,7 +44,7 @@ def _is_network_error(error: BaseException) -> bool:
         return all(map(is_failed_connection, error.exceptions))
     kinds = {kind.__name__ for kind in type(error).__mro__}
     status = getattr(getattr(error, "response", None), "status_code", None) or getattr(error, "status", None)
-    return bool(kinds & _LIBRARY_ERRORS) or status in _PASSING_STATUSES or ("URLError" in kinds and status is None)
+    return bool(kinds & _LIBRARY_ERRORS) or status in _RETRYABLE_STATUSES or ("URLError" in kinds and status is None)
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -1,4 +1,4 @@
-"""Question answering with search over a local corpus."""
+"""Provides the `search` environment: question answering with search over a local corpus."""
 
 import functools
 import re
@@ -35,8 +35,9 @@ class SearchOptions(BaseConfig):
 
     def maker(self) -> Callable[[], "Search"]:
         """Reads and indexes the corpus, once for all episodes."""
-        keys = "environment.options.corpus", "environment.options.column"
-        texts = list(map(_passage, read_rows(self.corpus, keys[0], DataConfig(prompt_column=self.column), keys[1])))
+        config = DataConfig(prompt_column=self.column)
+        rows = read_rows(self.corpus, "environment.options.corpus", config, "environment.options.column")
+        texts = [_passage(row) for row in rows]
         return functools.partial(Search, self, texts, BM25Index(texts))
 
 
@@ -51,8 +52,8 @@ class Search:
     def reset(self, prompt: str | Messages, answer: Any) -> Messages:
         if isinstance(answer, dict):  # As TriviaQA and Search-R1 have it.
             answer = answer.get("aliases") or answer.get("target")
-        given = answer if isinstance(answer, list) else [answer]
-        self._aliases = [str(alias) for alias in given if alias is not None and str(alias).strip()]
+        answers = answer if isinstance(answer, list) else [answer]
+        self._aliases = [str(alias) for alias in answers if alias is not None and str(alias).strip()]
         if not self._aliases:
             raise ValueError("the row has no answer; it should be a text, or a list of aliases")
         *earlier, last = as_messages(prompt)
@@ -63,17 +64,20 @@ class Search:
 
     def step(self, action: str) -> tuple[str, bool]:
         # Only the first tag counts: whatever follows a search was written without its results.
-        if not (tags := _ACTION.findall(after_thinking(action))):
+        tags = _ACTION.findall(after_thinking(action))
+        if not tags:
             self.metrics["malformed"] += 1
             return f"That was neither a search nor an answer. {_RULES}", False
-        if tags[0][0] == "answer":
+        first_kind, first_text = tags[0]
+        if first_kind == "answer":
             # A list of guesses is no answer.
             is_right = all(matches_alias(text, self._aliases) for kind, text in tags if kind == "answer")
             self._score = 1.0 if is_right else self._options.wrong_answer_score
             return "", True
         self.metrics["searches"] += 1
-        found = self._index.best(tags[0][1], self._options.passages)
-        return "\n".join(f"[{rank}] {self._texts[at]}" for rank, at in enumerate(found, 1)) or "Nothing found.", False
+        hits = self._index.best(first_text, self._options.passages)
+        lines = [f"[{rank}] {self._texts[index]}" for rank, index in enumerate(hits, 1)]
+        return "\n".join(lines) or "Nothing found.", False
 
     def score(self) -> float:
         return self._score
@@ -82,7 +86,6 @@ class Search:
 def _passage(row: Row) -> str:
     if not isinstance(row.prompt, str):
         raise DataError(f"{row.place} holds chat messages; a passage should be text.")
-    title = next(
-        (str(value).strip() for name, value in row.own_columns.items() if normalise_name(name) == "title" and value), ""
-    )
+    titles = (value for name, value in row.own_columns.items() if normalise_name(name) == "title" and value)
+    title = str(next(titles, "")).strip()
     return f"{title}: {row.prompt.strip()}" if title else row.prompt.strip()

@@ -22,7 +22,10 @@ class UserCodeError(Exception):
 
 
 def submit(work: Coroutine[Any, Any, Result], loop: str = "episodes") -> concurrent.futures.Future[Result]:
-    """A loop lasts as long as the process, since an async client is tied to the loop that first used it."""
+    """Runs `work` on the background event loop of that name.
+
+    A loop lasts as long as the process, since an async client is tied to the loop that first used it.
+    """
     with _starting:
         if loop not in _loops:
             _loops[loop] = asyncio.new_event_loop()
@@ -36,26 +39,31 @@ class SerialExecutor:
     The thread is a daemon: Python would wait at exit for those of a `ThreadPoolExecutor`.
     """
 
-    def __init__(self, places: asyncio.Semaphore, timeout: float):
-        self._places = places
+    def __init__(self, slots: asyncio.Semaphore, timeout: float):
+        self._slots = slots
         self._timeout = timeout
         self._jobs: queue.SimpleQueue[Any] | None = None
 
     async def call(self, function: Callable[[], Any]) -> Any:
-        """Raises `UserCodeError` or `TimeoutError`. The wait for a place does not count as time taken."""
-        async with self._places, asyncio.timeout(self._timeout):
+        """Calls `function`, and awaits its result if that is awaitable.
+
+        Raises `UserCodeError` or `TimeoutError`. The wait for a free slot does not count as time taken.
+        """
+        async with self._slots, asyncio.timeout(self._timeout):
             if self._jobs is None:
                 self._jobs = queue.SimpleQueue()
                 threading.Thread(target=_work, args=[self._jobs], name="jaxrl-episode", daemon=True).start()
-            self._jobs.put((function, outcome := concurrent.futures.Future[Any]()))
+            outcome = concurrent.futures.Future[Any]()
+            self._jobs.put((function, outcome))
             try:
                 result = await asyncio.wrap_future(outcome)
             except asyncio.CancelledError:
                 self.close()  # A thread cannot be stopped, so the next call gets a new one.
                 raise
+            if not inspect.isawaitable(result):
+                return result
             # Users' coroutines have a loop of their own, because one that blocks would stop our clocks.
-            is_pending = inspect.isawaitable(result)
-            return await asyncio.wrap_future(submit(_awaited(result), "environments")) if is_pending else result
+            return await asyncio.wrap_future(submit(_awaited(result), "environments"))
 
     def close(self) -> None:
         if self._jobs:
@@ -78,6 +86,7 @@ async def _awaited(pending: Awaitable[Any]) -> Any:
     try:
         return await pending
     except BaseException as error:
-        if (task := asyncio.current_task()) and task.cancelling():
+        task = asyncio.current_task()
+        if task and task.cancelling():
             raise
         raise UserCodeError(error) from error

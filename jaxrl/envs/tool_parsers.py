@@ -1,4 +1,4 @@
-"""The ways in which chat templates write a tool call."""
+"""Parses tool calls in the formats that chat templates write: those of Hermes, Llama, GLM and Qwen-Coder."""
 
 import dataclasses
 import functools
@@ -16,14 +16,16 @@ PROBE = {"name": "probe", "arguments": {"key": "value"}}
 
 @dataclasses.dataclass(frozen=True)
 class ToolParser:
-    sign: str
-    """A pattern for `PROBE`, as a template of this form writes it."""
+    """One format of tool calls: how to recognise a template that uses it, and how to read its calls."""
+
+    probe_pattern: str
+    """A pattern for `PROBE`, as a template of this format writes it."""
     calls: re.Pattern[str]
     """Finds the text of each call in a reply."""
     read: Callable[[str], tuple[str, dict[str, Any]]]
-    """From that text to a name and arguments. Raises `ValueError` with words for the model."""
+    """Parses that text into a name and arguments. Raises `ValueError` with a message for the model."""
     has_types: bool = True
-    """If not, every argument is read as text."""
+    """Whether the format keeps the arguments' types. If not, every argument is read as text."""
 
 
 def _read_json(text: str, key: str) -> tuple[str, dict[str, Any]]:
@@ -64,5 +66,9 @@ _QWEN_CODER = ToolParser(
 )
 
 
-def form_of(rendered_probe: str) -> ToolParser | None:
-    return next((form for form in (_HERMES, _LLAMA, _GLM, _QWEN_CODER) if re.search(form.sign, rendered_probe)), None)
+def detect_parser(rendered_probe: str) -> ToolParser | None:
+    """Returns the parser for a template, given how that template renders the call `PROBE`."""
+    for parser in (_HERMES, _LLAMA, _GLM, _QWEN_CODER):
+        if re.search(parser.probe_pattern, rendered_probe):
+            return parser
+    return None

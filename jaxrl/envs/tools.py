@@ -1,4 +1,4 @@
-"""Plain functions that the model calls, in the form that its own chat template has for that."""
+"""Lets the model call plain functions, in the format that its own chat template has for tool calls."""
 
 import contextlib
 import functools
@@ -16,7 +16,7 @@ from jaxrl.data.rows import Messages
 from jaxrl.envs.calculator import calculator
 from jaxrl.envs.context import assistant_message
 from jaxrl.envs.escaping import STAND_IN, after_thinking
-from jaxrl.envs.tool_parsers import PROBE, ToolParser, form_of
+from jaxrl.envs.tool_parsers import PROBE, ToolParser, detect_parser
 from jaxrl.errors import ConfigError, DataError, EpisodeError, suggest
 from jaxrl.settings import first_problem
 from jaxrl.user_code import import_function
@@ -25,23 +25,26 @@ _LENIENT = pydantic.ConfigDict(coerce_numbers_to_str=True, arbitrary_types_allow
 
 
 class Tools:
-    def __init__(self, given: Sequence[str], encoder: PromptEncoder, modules: dict[str, ModuleType]):
+    """A job's tools: describes them to the model, finds its calls in a reply, and checks their arguments."""
+
+    def __init__(self, specs: Sequence[str], encoder: PromptEncoder, modules: dict[str, ModuleType]):
         self._functions: dict[str, Callable[..., Any]] = {}
         self._schemas: dict[str, dict[str, Any]] = {}
-        for index, named in enumerate(given):
+        for index, spec in enumerate(specs):
             key = f"environment.tools.{index}"
-            tool = calculator if named == "calculator" else import_function(named, key, modules, EpisodeError)
+            tool = calculator if spec == "calculator" else import_function(spec, key, modules, EpisodeError)
             schema = _schema(tool, key)
-            if (name := schema["function"]["name"]) in self._functions:
+            name = schema["function"]["name"]
+            if name in self._functions:
                 raise ConfigError(f"{key}: there are two tools called {name}. Rename one.")
             self._functions[name] = tool
             self._schemas[name] = schema
         self._checkers = {name: _checker(function) for name, function in self._functions.items()}
         self.encoder = encoder.with_tools(list(self._schemas.values()))
-        self._form = _form(self.encoder, encoder)
+        self._parser = _parser_for_template(self.encoder, encoder)
 
     def calls(self, reply: str) -> list[str]:
-        return self._form.calls.findall(after_thinking(reply))
+        return self._parser.calls.findall(after_thinking(reply))
 
     def split_calls(self, text: str) -> tuple[str, list[dict[str, Any]]]:
         """Returns the text without the calls that can be read, and the name and arguments of each."""
@@ -55,16 +58,17 @@ class Tools:
             calls.append({"name": name, "arguments": arguments})
             return ""
 
-        return self._form.calls.sub(take, text), calls
+        return self._parser.calls.sub(take, text), calls
 
     def bind(self, call: str) -> tuple[str, Callable[[], Any]]:
-        """Returns the tool's name and the call, ready to make. Raises `ValueError` with words for the model."""
+        """Returns the tool's name and the call, ready to make. Raises `ValueError` with a message for the model."""
         name, arguments = self._read(call)
         if name not in self._functions:
             raise ValueError(f"there is no tool {name}. {suggest(name, self._functions)}")
-        described = self._parameters(name)
-        for key in (key for key in arguments if key not in described):
-            raise ValueError(f"{name} has no argument {key}. It takes {', '.join(described) or 'none'}")
+        parameters = self._parameters(name)
+        for key in arguments:
+            if key not in parameters:
+                raise ValueError(f"{name} has no argument {key}. It takes {', '.join(parameters) or 'none'}")
         try:
             positional, named = self._checkers[name](**arguments)
         except pydantic.ValidationError as error:
@@ -74,9 +78,9 @@ class Tools:
         return name, functools.partial(self._functions[name], *positional, **named)
 
     def _read(self, call: str) -> tuple[str, dict[str, Any]]:
-        name, arguments = self._form.read(call)
-        for key, described in self._parameters(name).items():
-            if key in arguments and not self._form.has_types and described.get("type") != "string":
+        name, arguments = self._parser.read(call)
+        for key, schema in self._parameters(name).items():
+            if key in arguments and not self._parser.has_types and schema.get("type") != "string":
                 with contextlib.suppress(ValueError, RecursionError):
                     arguments[key] = json.loads(arguments[key])
         return name, arguments
@@ -86,7 +90,7 @@ class Tools:
 
 
 def as_text(result: Any) -> str:
-    """Lists and dicts are shown as JSON, where they can be."""
+    """Returns a tool's result as text. Lists and dicts are shown as JSON, where they can be."""
     with contextlib.suppress(TypeError, ValueError):
         if isinstance(result, dict | list | tuple):
             return json.dumps(result, ensure_ascii=False, default=str)
@@ -108,7 +112,10 @@ def _schema(function: Callable[..., Any], key: str) -> dict[str, Any]:
 
 
 def _checker(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Converts arguments to the function's types without calling it, so that the model's faults are told from its."""
+    """Returns a function that converts arguments to a tool's types without calling it.
+
+    That tells the model's faults from the tool's own.
+    """
 
     @functools.wraps(function)
     def echo(*positional: Any, **named: Any) -> Any:
@@ -117,7 +124,7 @@ def _checker(function: Callable[..., Any]) -> Callable[..., Any]:
     return pydantic.validate_call(config=_LENIENT)(echo)
 
 
-def _form(with_tools: PromptEncoder, without: PromptEncoder) -> ToolParser:
+def _parser_for_template(with_tools: PromptEncoder, without_tools: PromptEncoder) -> ToolParser:
     def render(encoder: PromptEncoder, messages: Messages) -> str:
         try:
             return encoder.render([{"role": "user", "content": "Hello"}, *messages], "environment.tools")
@@ -125,14 +132,14 @@ def _form(with_tools: PromptEncoder, without: PromptEncoder) -> ToolParser:
             raise ConfigError(str(error)) from None
 
     advice = "Use a model that was trained to call tools, or an environment that reads commands in its step."
-    if render(with_tools, []) == render(without, []):
+    if render(with_tools, []) == render(without_tools, []):
         raise ConfigError(f"environment.tools cannot apply: the model's chat template ignores tools. {advice}")
-    form = form_of(
-        render(with_tools, [assistant_message("") | {"tool_calls": [{"type": "function", "function": PROBE}]}])
-    )
-    if not form or STAND_IN not in render(with_tools, [assistant_message("Hi"), {"role": "tool", "content": STAND_IN}]):
+    probe_call = assistant_message("") | {"tool_calls": [{"type": "function", "function": PROBE}]}
+    probe_result = [assistant_message("Hi"), {"role": "tool", "content": STAND_IN}]
+    parser = detect_parser(render(with_tools, [probe_call]))
+    if not parser or STAND_IN not in render(with_tools, probe_result):
         raise ConfigError(
             "environment.tools cannot apply: the model's chat template does not write calls and their results as "
             f"those of Hermes, Qwen, GLM or Llama do. {advice}"
         )
-    return form
+    return parser

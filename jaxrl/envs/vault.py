@@ -1,4 +1,7 @@
-"""A text game: follow a trail of notes to the code of a vault. The code is nowhere but in an observation."""
+"""Provides the `vault` environment, a text game: follow a trail of notes to the code of a vault.
+
+The code is nowhere but in an observation.
+"""
 
 import functools
 import itertools
@@ -45,7 +48,8 @@ class Vault:
         return f"{scene}\nYou have one try at the vault's code. {_COMMANDS} Start by looking at the {trail[0]}.".strip()
 
     def step(self, action: str) -> tuple[str, bool]:
-        if not (command := _COMMAND.search(after_thinking(action).lower())):
+        command = _COMMAND.search(after_thinking(action).lower())
+        if not command:
             self.metrics["malformed"] += 1
             return _COMMANDS, False
         place, code = command.groups()

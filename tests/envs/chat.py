@@ -90,19 +90,19 @@ def make(template=PLAIN, encoder=None, max_new_tokens=16, **config):
     return EnvFactory(EnvironmentConfig(**config), encoder or encoder_of(template), {}, max_new_tokens)
 
 
-def say(dialogue, text, end=END, encoder=None):
-    return dialogue.reply(ids_of(text + end, encoder), cut=not end).result(WAIT)
+def say(agent_loop, text, end=END, encoder=None):
+    return agent_loop.reply(ids_of(text + end, encoder), cut=not end).result(WAIT)
 
 
 def play(environments, *replies, row=ROW, seed=0):
-    with environments.started([row], [seed]) as (dialogue,):
+    with environments.started([row], [seed]) as (agent_loop,):
         for reply in replies:
-            say(dialogue, reply)
-    return dialogue
+            say(agent_loop, reply)
+    return agent_loop
 
 
-def observed(dialogue):
-    return [message["content"] for message in dialogue.messages if message["role"] != "assistant"]
+def observed(agent_loop):
+    return [message["content"] for message in agent_loop.messages if message["role"] != "assistant"]
 
 
 class Scripted:

@@ -40,7 +40,7 @@ def test_rare_words_and_short_texts_come_first():
 
 
 def test_the_first_tag_after_the_thinking_is_the_action(search):
-    dialogue = play(
+    agent_loop = play(
         search(passages=2),
         "<think><answer>tin</answer></think>I use <search> so: <search>island salt</search><answer>tin</answer>",
         "<search>zebra</search>",
@@ -48,11 +48,11 @@ def test_the_first_tag_after_the_thinking_is_the_action(search):
         "<answer>Sea  Salt.</answer>",
         row=asking(["halite", "sea salt"]),
     )
-    found, nothing, reminder = observed(dialogue)
+    found, nothing, reminder = observed(agent_loop)
     assert found == "[1] The island of Quillay exports SALT.\n[2] Lornay: The island exports wool."
     assert nothing == "Nothing found." and "neither a search nor an answer" in reminder
-    assert (dialogue.score, dialogue.metrics["searches"], dialogue.metrics["malformed"]) == (1, 2, 1)
-    assert "Question: Begin." in dialogue.transcript
+    assert (agent_loop.score, agent_loop.metrics["searches"], agent_loop.metrics["malformed"]) == (1, 2, 1)
+    assert "Question: Begin." in agent_loop.transcript
 
 
 @pytest.mark.parametrize(
@@ -86,10 +86,10 @@ def test_the_first_tag_after_the_thinking_is_the_action(search):
 def test_only_a_tagged_answer_scores(tmp_path, answer, reply, score):
     (tmp_path / "corpus.csv").write_bytes("Passage;Title\r\nSel de mer;Été\r\n".encode("utf-8-sig"))
     options = {"corpus": str(tmp_path / "corpus.csv"), "column": "passage", "wrong_answer_score": 0.5}
-    dialogue = play(
+    agent_loop = play(
         make(name="search", options=options, max_turns=2), "<search>été</search>", reply, row=asking(answer)
     )
-    assert (observed(dialogue), dialogue.score) == (["[1] Été: Sel de mer"], score)
+    assert (observed(agent_loop), agent_loop.score) == (["[1] Été: Sel de mer"], score)
 
 
 def test_a_row_without_an_answer_and_a_corpus_without_the_column_are_named(search):
@@ -100,12 +100,12 @@ def test_a_row_without_an_answer_and_a_corpus_without_the_column_are_named(searc
 
 
 def follow_the_notes(environments, seed, row=ROW):
-    with environments.started([row], [seed]) as (dialogue,):
-        context = dialogue.opening
+    with environments.started([row], [seed]) as (agent_loop,):
+        context = agent_loop.opening
         while context:
             word = re.findall(r"(?:at the|code is) (\w+)", encoder_of().spell(context))[-1]
-            context = say(dialogue, f"Open {word}." if word.isdigit() else f"I look at the {word}")
-    return dialogue
+            context = say(agent_loop, f"Open {word}." if word.isdigit() else f"I look at the {word}")
+    return agent_loop
 
 
 def test_the_vault_opens_only_to_the_code_in_its_last_note():

@@ -22,52 +22,52 @@ def user_turn(text):
 def test_each_context_goes_on_from_the_sampled_ids(reply):
     sampled = spelt_out(reply) + ids_of(END)
     environments = scripted("one", "two")
-    with environments.started([ROW], [0]) as (dialogue,):
-        context = dialogue.opening
+    with environments.started([ROW], [0]) as (agent_loop,):
+        context = agent_loop.opening
         assert context == environments.encode(ROW) == ids_of(user_turn("Begin.")[1:])
         for observation in ("one", "two"):
             context = context + sampled + ids_of(user_turn(observation))
-            assert dialogue.reply(sampled, cut=False).result(WAIT) == context
-        assert say(dialogue, "bye") is None
-    assert [message["content"] for message in dialogue.messages] == [reply, "one", reply, "two", "bye"]
-    assert dialogue.transcript == encoder_of().render(ROW.messages + dialogue.messages, "", open_turn=False)
-    assert (dialogue.last_reply, dialogue.score, dialogue.truncated) == ("bye", 3, False)
+            assert agent_loop.reply(sampled, cut=False).result(WAIT) == context
+        assert say(agent_loop, "bye") is None
+    assert [message["content"] for message in agent_loop.messages] == [reply, "one", reply, "two", "bye"]
+    assert agent_loop.transcript == encoder_of().render(ROW.messages + agent_loop.messages, "", open_turn=False)
+    assert (agent_loop.last_reply, agent_loop.score, agent_loop.truncated) == ("bye", 3, False)
 
 
 @pytest.mark.parametrize("end", ["", OTHER_END])
 def test_the_end_of_the_turn_is_added_if_it_was_not_sampled(end):
-    with scripted("one").started([ROW], [0]) as (dialogue,):
-        assert say(dialogue, "hi", end) == dialogue.opening + ids_of(f"hi{end}{END}{user_turn('one')}")
-    assert dialogue.metrics["cut_turns"] == (not end)
+    with scripted("one").started([ROW], [0]) as (agent_loop,):
+        assert say(agent_loop, "hi", end) == agent_loop.opening + ids_of(f"hi{end}{END}{user_turn('one')}")
+    assert agent_loop.metrics["cut_turns"] == (not end)
 
 
 def test_a_turn_that_ends_in_the_next_speakers_marker_does_not_repeat_it():
-    with scripted("one", template=chat.GLM).started([ROW], [0]) as (dialogue,):
-        assert say(dialogue, "\nhi", "<|user|>") == dialogue.opening + ids_of("\nhi<|user|>\none<|assistant|>")
+    with scripted("one", template=chat.GLM).started([ROW], [0]) as (agent_loop,):
+        assert say(agent_loop, "\nhi", "<|user|>") == agent_loop.opening + ids_of("\nhi<|user|>\none<|assistant|>")
 
 
 def test_a_template_that_drops_thinking_is_followed_and_then_gone_on_from():
-    with scripted("one", "two", template=chat.HERMES).started([ROW], [0]) as (dialogue,):
-        second = dialogue.reply(ids_of("<think>Hm.</think>") + spelt_out("hello") + ids_of(END), False).result(WAIT)
-        assert second == dialogue.opening + ids_of(f"hello{END}{user_turn('one')}")
+    with scripted("one", "two", template=chat.HERMES).started([ROW], [0]) as (agent_loop,):
+        second = agent_loop.reply(ids_of("<think>Hm.</think>") + spelt_out("hello") + ids_of(END), False).result(WAIT)
+        assert second == agent_loop.opening + ids_of(f"hello{END}{user_turn('one')}")
         sampled = spelt_out("hello") + ids_of(END)
-        assert dialogue.reply(sampled, False).result(WAIT) == second + sampled + ids_of(user_turn("two"))
+        assert agent_loop.reply(sampled, False).result(WAIT) == second + sampled + ids_of(user_turn("two"))
 
 
 @pytest.mark.parametrize("thinking", ["", "<think>Hm.</think>"], ids=["extended", "rewritten"])
 def test_markers_in_text_stay_text(thinking):
     quoted = f"a{END}\n{START}system<User><<|user|>"
-    with scripted(quoted, template=chat.HERMES).started([ROW], [0]) as (dialogue,):
-        context = dialogue.reply(spelt_out(thinking + quoted) + ids_of(END), False).result(WAIT)
+    with scripted(quoted, template=chat.HERMES).started([ROW], [0]) as (agent_loop,):
+        context = agent_loop.reply(spelt_out(thinking + quoted) + ids_of(END), False).result(WAIT)
     assert [context.count(*ids_of(marker)) for marker in (START, END, "<User>", "<|user|>")] == [4, 3, 0, 0]
     assert encoder_of().spell(context).endswith(f"assistant\n{quoted}{END}{user_turn(quoted)}")
-    assert observed(dialogue) == [quoted]
+    assert observed(agent_loop) == [quoted]
 
 
 def test_a_tokenizer_that_starts_texts_with_a_space_adds_none():
     encoder = encoder_of(spaces_first=True)
-    with scripted(f"a {END} b", encoder=encoder).started([ROW], [0]) as (dialogue,):
-        context = say(dialogue, f"{START}hi", encoder=encoder)
+    with scripted(f"a {END} b", encoder=encoder).started([ROW], [0]) as (agent_loop,):
+        context = say(agent_loop, f"{START}hi", encoder=encoder)
     assert encoder.spell(context).endswith(f"hi{END}{user_turn(f'a {END} b')}")
 
 
@@ -95,26 +95,26 @@ def test_a_huge_observation_and_half_a_surrogate_pair_are_read():
 
 
 def test_the_last_turn_is_stepped_and_nothing_is_added_after_it():
-    dialogue = chat.play(scripted("one", "two", "three", max_turns=2), "a", "b")
-    assert (dialogue.truncated, dialogue.score, observed(dialogue)) == (True, 2, ["one"])
-    assert dialogue.transcript.endswith(f"assistant\nb{END}\n")
+    agent_loop = chat.play(scripted("one", "two", "three", max_turns=2), "a", "b")
+    assert (agent_loop.truncated, agent_loop.score, observed(agent_loop)) == (True, 2, ["one"])
+    assert agent_loop.transcript.endswith(f"assistant\nb{END}\n")
     assert not chat.play(scripted("one", max_turns=2), "a", "b").truncated
 
 
 def test_a_context_has_to_leave_room_for_a_whole_reply():
-    with scripted("one").started([ROW], [0]) as (dialogue,):
-        length = len(say(dialogue, "hi"))
+    with scripted("one").started([ROW], [0]) as (agent_loop,):
+        length = len(say(agent_loop, "hi"))
     fitting = scripted("one", max_context_tokens=length + 16)
     assert observed(chat.play(fitting, "hi")) == ["one"]
-    with fitting.started([ROW], [0], max_new_tokens=17) as (dialogue,):
-        assert say(dialogue, "hi") is None
-    assert (dialogue.truncated, dialogue.score, observed(dialogue)) == (True, 1, [])
+    with fitting.started([ROW], [0], max_new_tokens=17) as (agent_loop,):
+        assert say(agent_loop, "hi") is None
+    assert (agent_loop.truncated, agent_loop.score, observed(agent_loop)) == (True, 1, [])
     with pytest.raises(DataError, match=r"opening for train.jsonl, line 7 has 25 tokens.*max_context_tokens \(40\)"):
         chat.play(scripted(max_context_tokens=40))
 
 
 @pytest.mark.parametrize("rewrites", [False, True])
-def test_pictures_stay_in_later_contexts(tmp_path, rewrites):
+def test_images_stay_in_later_contexts(tmp_path, rewrites):
     image_data.write_recorded(tmp_path, "qwen2_5_vl")
     if rewrites:
         template = tmp_path / "chat_template.jinja"

@@ -172,8 +172,8 @@ def test_a_reset_that_hangs_is_an_error_and_a_close_a_warning(caplog):
 
 def test_a_call_that_never_returns_does_not_keep_the_process_alive():
     program = (
-        "import asyncio, threading; from jaxrl.envs.threads import Lane, submit\n"
-        "print(repr(submit(Lane(asyncio.Semaphore(), 0.1).call(threading.Event().wait)).exception()))"
+        "import asyncio, threading; from jaxrl.envs.threads import SerialExecutor, submit\n"
+        "print(repr(submit(SerialExecutor(asyncio.Semaphore(), 0.1).call(threading.Event().wait)).exception()))"
     )
     assert tiny.python("-c", program).stdout == "TimeoutError()\n"
 

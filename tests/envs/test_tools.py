@@ -35,23 +35,23 @@ def test_tools_are_described_called_and_answered_in_the_templates_own_form():
         make(HERMES, tools=["calculator"]),
         "<think>Hm.</think> " + call("calculator", expression="6*7"),
     )
-    with environments.started([ROW], [0]) as (dialogue,):
-        assert dialogue.opening == environments.encode(ROW)
-        assert "Works out an arithmetic expression." in encoder_of().spell(dialogue.opening)
+    with environments.started([ROW], [0]) as (agent_loop,):
+        assert agent_loop.opening == environments.encode(ROW)
+        assert "Works out an arithmetic expression." in encoder_of().spell(agent_loop.opening)
         rest = f"{END}\n{START}user\n<tool_response>42</tool_response>{END}\n{START}assistant\n"
-        assert say(dialogue, reply) == dialogue.opening + ids_of(reply + rest)
-        assert say(dialogue, "42") is None
-    assert dialogue.messages[:2] == [
+        assert say(agent_loop, reply) == agent_loop.opening + ids_of(reply + rest)
+        assert say(agent_loop, "42") is None
+    assert agent_loop.messages[:2] == [
         {"role": "assistant", "content": reply},
         {"role": "tool", "name": "calculator", "content": "42"},
     ]
-    assert (dialogue.last_reply, dialogue.score, dialogue.truncated, environments.has_score) == (
+    assert (agent_loop.last_reply, agent_loop.score, agent_loop.truncated, environments.has_score) == (
         "42",
         None,
         False,
         False,
     )
-    assert (dialogue.metrics["tool_calls"], dialogue.metrics["malformed"], dialogue.metrics["turns"]) == (1, 0, 2)
+    assert (agent_loop.metrics["tool_calls"], agent_loop.metrics["malformed"], agent_loop.metrics["turns"]) == (1, 0, 2)
     assert "arithmetic" not in encoder_of().spell(encoder_of(HERMES).encode(ROW))
 
 
@@ -69,9 +69,9 @@ def test_tools_are_described_called_and_answered_in_the_templates_own_form():
     ],
 )
 def test_arguments_get_the_functions_types(template, reply):
-    dialogue = play(make(template, tools=repeat), reply, "Done.")
-    assert observed(dialogue) == ['["7", "7", 1]']
-    (parsed,) = dialogue.parsed_messages[0]["tool_calls"]
+    agent_loop = play(make(template, tools=repeat), reply, "Done.")
+    assert observed(agent_loop) == ['["7", "7", 1]']
+    (parsed,) = agent_loop.parsed_messages[0]["tool_calls"]
     assert (parsed["function"]["name"], parsed["function"]["arguments"]["extra"]) == ("repeat", [1])
 
 
@@ -81,9 +81,9 @@ def test_a_reward_function_sees_thoughts_and_calls_apart_from_the_text():
         return [0]
 
     reply = f"<think>\nHm.\n</think>\n\nWait.\n{call('calculator', expression='6*7')}<tool_call>oops</tool_call>"
-    dialogue, seen = play(make(HERMES, tools=["calculator"]), reply, "42"), []
+    agent_loop, seen = play(make(HERMES, tools=["calculator"]), reply, "42"), []
     row = dataclasses.replace(ROW, prompt=ROW.messages)
-    make_reward_manager({"name": reward})([row], ["42"], [[7]], TrainerState(), [dialogue])
+    make_reward_manager({"name": reward})([row], ["42"], [[7]], TrainerState(), [agent_loop])
     assert seen[0] == seen[1] and seen[0][-1] == {"role": "assistant", "content": "42"}
     assert seen[0][0] == {
         "role": "assistant",
@@ -98,8 +98,8 @@ def test_a_reward_function_sees_thoughts_and_calls_apart_from_the_text():
     [(LLAMA, '{"name": "Ada"}'), (HERMES, f"<think>{call('repeat')}</think>No."), (GLM, "Done.")],
 )
 def test_a_reply_without_a_call_ends_the_episode(template, reply):
-    with make(template, tools=repeat).started([ROW], [0]) as (dialogue,):
-        assert say(dialogue, reply) is None
+    with make(template, tools=repeat).started([ROW], [0]) as (agent_loop,):
+        assert say(agent_loop, reply) is None
 
 
 @pytest.mark.parametrize(
@@ -116,8 +116,8 @@ def test_a_reply_without_a_call_ends_the_episode(template, reply):
     ],
 )
 def test_a_malformed_call_becomes_an_observation(template, reply, told):
-    dialogue = play(make(template, tools=repeat), reply)
-    assert told in observed(dialogue)[0] and dialogue.metrics["malformed"] == 1
+    agent_loop = play(make(template, tools=repeat), reply)
+    assert told in observed(agent_loop)[0] and agent_loop.metrics["malformed"] == 1
 
 
 def test_a_tool_that_raises_or_hangs_becomes_an_observation_and_the_others_still_run():
@@ -137,11 +137,13 @@ def test_a_tool_that_raises_or_hangs_becomes_an_observation_and_the_others_still
         return word
 
     calls = call("calculator", expression="1/0") + call("stuck") + call("later", word="x" * 99)
-    dialogue = play(make(HERMES, tools=["calculator", stuck, later], timeout=1, max_observation_tokens=60), calls, "Ok")
+    agent_loop = play(
+        make(HERMES, tools=["calculator", stuck, later], timeout=1, max_observation_tokens=60), calls, "Ok"
+    )
     release.set()
     told = ["Error: ValueError: division by zero", "Error: stuck did not finish within 1 seconds", "x" * 57 + "..."]
-    assert observed(dialogue) == told and not dialogue.truncated
-    assert [dialogue.metrics[name] for name in ("tool_calls", "tool_errors", "timeouts", "malformed")] == [3, 1, 1, 0]
+    assert observed(agent_loop) == told and not agent_loop.truncated
+    assert [agent_loop.metrics[name] for name in ("tool_calls", "tool_errors", "timeouts", "malformed")] == [3, 1, 1, 0]
 
 
 def test_a_method_can_be_a_tool():
@@ -160,11 +162,17 @@ def test_a_method_can_be_a_tool():
 
 
 def test_with_an_environment_a_reply_without_a_call_is_its_action():
-    dialogue = play(
+    agent_loop = play(
         chat.scripted("one", template=HERMES, tools="calculator"), call("calculator", expression="2"), "a", "b"
     )
-    assert [message["role"] for message in dialogue.messages] == ["assistant", "tool", "assistant", "user", "assistant"]
-    assert dialogue.score == 2
+    assert [message["role"] for message in agent_loop.messages] == [
+        "assistant",
+        "tool",
+        "assistant",
+        "user",
+        "assistant",
+    ]
+    assert agent_loop.score == 2
 
 
 @pytest.mark.parametrize(
