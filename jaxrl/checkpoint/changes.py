@@ -1,4 +1,4 @@
-"""What may change in the middle of a run, but never unremarked: the user's code, and the evaluation."""
+"""Detects changes to the user's code and to the evaluation. A resumed run allows them, but always reports them."""
 
 import dataclasses
 import math
@@ -17,20 +17,25 @@ _REWARD = "the reward "
 
 @dataclasses.dataclass(frozen=True)
 class Versions:
+    """Fingerprints of the user's code and of the evaluation, to compare with a checkpoint's."""
+
     code: dict[str, str]
     """A fingerprint of each piece of the user's code, by what a message calls it."""
     evaluation: str
-    """One of all that decides an evaluation's scores, other than the weights."""
+    """A fingerprint of all that decides an evaluation's scores, other than the weights."""
 
     @classmethod
     def of(cls, job: EvaluationJob, tests: EvaluationJob | None = None) -> "Versions":
-        """`tests` is the job that evaluates, if that is another. Hosts have to agree, so the first decides."""
+        """Fingerprints a job. `tests` is the job that evaluates, if that is another.
 
-        def find() -> dict[str, Any]:
+        Hosts have to agree, so host 0 decides.
+        """
+
+        def fingerprint() -> dict[str, Any]:
             jobs = [job, tests] if tests else [job]
-            return {"code": _code_of(job), "evaluation": fingerprint_values([_evaluation_of(it) for it in jobs])}
+            return {"code": _code_of(job), "evaluation": fingerprint_values(list(map(_evaluation_of, jobs)))}
 
-        return cls(**multihost.on_first(find))
+        return cls(**multihost.on_first(fingerprint))
 
 
 def _code_of(job: EvaluationJob) -> dict[str, str]:
@@ -47,9 +52,11 @@ def _scoring_code_of(job: EvaluationJob) -> dict[str, str]:
 
 
 def _fingerprints(names: Mapping[str, str], job: EvaluationJob) -> dict[str, str]:
-    own = {title: name for title, name in names.items() if ":" in name}
+    """Fingerprints each piece of the user's code, by its title. Built-in names have no colon, and are skipped."""
+    user_code = {title: name for title, name in names.items() if ":" in name}
     return {
-        title: fingerprint_code(import_function(name, title, job.modules, ConfigError)) for title, name in own.items()
+        title: fingerprint_code(import_function(name, title, job.modules, ConfigError))
+        for title, name in user_code.items()
     }
 
 
@@ -67,6 +74,7 @@ def _evaluation_of(job: EvaluationJob) -> list[Any]:
 
 
 def changed_code(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
+    """Returns the titles of the code that is in both, with different fingerprints."""
     return [title for title, fingerprint in now.items() if before.get(title, fingerprint) != fingerprint]
 
 

@@ -1,4 +1,4 @@
-"""A short figure that changes when a user's code would behave otherwise: its instructions, or the values it reads.
+"""Fingerprints a user's code: a short hash of its instructions and of the values that it reads.
 
 It follows the code into the user's other files, but not into installed libraries. What the code itself alters as it
 runs, such as a cache or a counter, is left out.
@@ -32,31 +32,34 @@ _Named = Iterable[tuple[str, Any]]
 
 
 def fingerprint_code(code: Any) -> str:
-    home = getattr(code.func if isinstance(code, functools.partial) else code, "__module__", None)
-    instructions = [value for value in _reached(code, home, set()) if isinstance(value, CodeType)]
-    altered = {name for it in instructions if not it.co_name.endswith("init__") for name in _altered_by(it)}
+    home_module = getattr(code.func if isinstance(code, functools.partial) else code, "__module__", None)
+    code_objects = [value for value in _reached(code, home_module, set()) if isinstance(value, CodeType)]
+    outside_constructors = [block for block in code_objects if not block.co_name.endswith("init__")]
+    altered = {name for block in outside_constructors for name in _altered_by(block)}
     digest = hashlib.sha256()
-    for value in _reached(code, home, altered):
+    for value in _reached(code, home_module, altered):
         digest.update(_own_content(value) + b"\0")
     return digest.hexdigest()[:8]
 
 
-def _reached(code: Any, home: str | None, skipped: set[str]) -> Iterator[Any]:
+def _reached(code: Any, home_module: str | None, skipped: set[str]) -> Iterator[Any]:
     """Yields the code and all that it leads to, but for values that go by a `skipped` name."""
     waiting = [code]
     seen = dict[int, Any]()
     for _ in range(_MOST_VALUES):
         if not waiting:
             return
-        yield (value := waiting.pop())
+        value = waiting.pop()
+        yield value
         # Whether two equal tuples are one object differs between a fresh compile and a cached one.
         if isinstance(value, _ATOMS) or (id(value) in seen and not isinstance(value, tuple | frozenset)):
             continue
         seen[id(value)] = value
-        waiting += [part for name, part in _parts(value, home) if name not in skipped]
+        waiting += [part for name, part in _parts(value, home_module) if name not in skipped]
 
 
 def _own_content(value: Any) -> bytes:
+    """Returns the bytes to hash for a value itself, without the values that it refers to."""
     if isinstance(value, _ATOMS):
         return repr(value).encode()
     if isinstance(value, CodeType):
@@ -66,7 +69,8 @@ def _own_content(value: Any) -> bytes:
     return (value.__name__ if inspect.isroutine(value) or inspect.isclass(value) else type(value).__name__).encode()
 
 
-def _parts(value: Any, home: str | None) -> _Named:
+def _parts(value: Any, home_module: str | None) -> _Named:
+    """Returns the values that `value` refers to, each with its name or with an empty one."""
     if isinstance(value, list | tuple):
         return _unnamed(value)
     if isinstance(value, set | frozenset):
@@ -88,24 +92,27 @@ def _parts(value: Any, home: str | None) -> _Named:
     wrapped = _unnamed([value.__wrapped__] if isinstance(value, staticmethod | classmethod) else [])
     wrapped += [item for item in attributes.items() if item[0] == "__wrapped__"]
     if inspect.isfunction(value):
-        return [*wrapped, *_read_by(value, home)] if _is_users(value.__globals__, home) else wrapped
+        return [*wrapped, *_read_by(value, home_module)] if _is_users(value.__globals__, home_module) else wrapped
     kind = value if inspect.isclass(value) else type(value)
-    if not _is_users(getattr(sys.modules.get(kind.__module__), "__dict__", {}), home):
+    if not _is_users(getattr(sys.modules.get(kind.__module__), "__dict__", {}), home_module):
         return wrapped
-    own = [(name, it) for name, it in attributes.items() if name != "__firstlineno__"]
-    return [("", kind.__bases__ if value is kind else kind), *own]
+    own_attributes = [(name, attribute) for name, attribute in attributes.items() if name != "__firstlineno__"]
+    return [("", kind.__bases__ if value is kind else kind), *own_attributes]
 
 
-def _read_by(function: Any, home: str | None) -> _Named:
+def _read_by(function: Any, home_module: str | None) -> _Named:
+    """Returns a function's code, with the globals, closure, module attributes and defaults that it reads."""
     code = function.__code__
-    names = list(dict.fromkeys(name for it in _with_inner(code) for name in it.co_names))
-    read = inspect.getclosurevars(function).nonlocals if _has_whole_closure(function) else {}
-    read = {name: function.__globals__[name] for name in names if name in function.__globals__} | dict(read)
-    modules = [vars(it) for it in read.values() if isinstance(it, ModuleType) and _is_users(vars(it), home)]
-    of_modules = [(name, module[name]) for module in modules for name in names if name in module]
+    names = list(dict.fromkeys(name for block in _with_inner(code) for name in block.co_names))
+    closure = inspect.getclosurevars(function).nonlocals if _has_whole_closure(function) else {}
+    read = {name: function.__globals__[name] for name in names if name in function.__globals__} | dict(closure)
+    modules = [
+        vars(value) for value in read.values() if isinstance(value, ModuleType) and _is_users(vars(value), home_module)
+    ]
+    module_attributes = [(name, module[name]) for module in modules for name in names if name in module]
     parameters = code.co_varnames[: code.co_argcount]
     defaults = zip(reversed(parameters), reversed(function.__defaults__ or ()), strict=False)
-    return [("", code), *read.items(), *of_modules, *defaults, *(function.__kwdefaults__ or {}).items()]
+    return [("", code), *read.items(), *module_attributes, *defaults, *(function.__kwdefaults__ or {}).items()]
 
 
 def _has_whole_closure(function: Any) -> bool:
@@ -116,11 +123,11 @@ def _has_whole_closure(function: Any) -> bool:
     return True
 
 
-def _is_users(module: Mapping[str, Any], home: str | None) -> bool:
-    """`module` is a module's names. The one that holds the code itself counts, wherever it is installed."""
-    name = str(module.get("__name__"))
-    file = module.get("__file__")
-    if name in (home, "__main__"):
+def _is_users(module_globals: Mapping[str, Any], home_module: str | None) -> bool:
+    """Whether the module with these globals is the user's. The code's own module counts, wherever it is installed."""
+    name = str(module_globals.get("__name__"))
+    file = module_globals.get("__file__")
+    if name in (home_module, "__main__"):
         return True
     is_library = not file or file.startswith(sysconfig.get_path("stdlib")) or "-packages" in file
     return not is_library and name.partition(".")[0] != "jaxrl"
@@ -128,8 +135,9 @@ def _is_users(module: Mapping[str, Any], home: str | None) -> bool:
 
 def _with_inner(code: CodeType) -> Iterator[CodeType]:
     yield code
-    for inner in (it for it in code.co_consts if isinstance(it, CodeType)):
-        yield from _with_inner(inner)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _with_inner(constant)
 
 
 def _altered_by(code: CodeType) -> Iterator[str]:
@@ -139,14 +147,22 @@ def _altered_by(code: CodeType) -> Iterator[str]:
         return instruction.positions and (instruction.positions.lineno, instruction.positions.col_offset)
 
     instructions = list(dis.get_instructions(code))
-    # A variable of this very function may be assigned here, and read by an inner one.
-    yield from (it.argval for it in instructions if it.opname in _ASSIGNS and it.argval not in code.co_cellvars)
-    targets = {start(it) for it in instructions if it.opname in ("STORE_SUBSCR", "DELETE_SUBSCR")}
+    for instruction in instructions:
+        # A variable of this very function may be assigned here, and read by an inner one.
+        if instruction.opname in _ASSIGNS and instruction.argval not in code.co_cellvars:
+            yield instruction.argval
+    subscript_targets = {
+        start(instruction) for instruction in instructions if instruction.opname in ("STORE_SUBSCR", "DELETE_SUBSCR")
+    }
     for instruction, following in itertools.pairwise(instructions):
-        if instruction.opname.startswith(_READS):
-            is_attribute_of = following.opname in ("LOAD_ATTR", "LOAD_METHOD")
-            if following.argval in _ALTERING if is_attribute_of else start(instruction) in targets:
-                yield instruction.argval[0] if isinstance(instruction.argval, tuple) else instruction.argval
+        if not instruction.opname.startswith(_READS):
+            continue
+        if following.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            is_altered = following.argval in _ALTERING
+        else:
+            is_altered = start(instruction) in subscript_targets
+        if is_altered:
+            yield instruction.argval[0] if isinstance(instruction.argval, tuple) else instruction.argval
 
 
 def _unnamed(values: Iterable[Any]) -> list[tuple[str, Any]]:

@@ -16,8 +16,9 @@ _REFUSAL = re.compile(
 
 
 def read_twice(checkpoint: Path, read: Callable[[], Value], *, is_collective: bool = False) -> Value:
-    """Tries again after a fault. What it then raises is damage, unless it is a `FormatError` or `UnavailableError`.
+    """Calls `read`, and once more if it fails.
 
+    What this raises means that the checkpoint is damaged, unless it is a `FormatError` or an `UnavailableError`.
     A read that `is_collective` can be repeated only if it failed on all hosts.
     """
     try:

@@ -1,4 +1,4 @@
-"""A checkpoint that another run reads whenever it resumes says so, and is then never thinned out."""
+"""Marks the checkpoints that a run reads whenever it resumes, so that their own runs never prune them."""
 
 import logging
 import zlib
@@ -18,7 +18,7 @@ def claim_checkpoints(config: Config) -> None:
     names = [config.model.path, config.critic.path, config.teacher.path, config.draft.path]
     names += [config.memory.weaver, config.memory.trigger, *(reward.path for reward in config.rewards)]
     paths = [buckets.as_path(name) for name in names if name]
-    for checkpoint in (path for path in paths if folders.is_checkpoint(path)):
+    for checkpoint in filter(folders.is_checkpoint, paths):
         note = checkpoint / USED_BY / f"{zlib.crc32(run_name.encode(errors='replace')):08x}.txt"
         try:
             if not note.exists():
@@ -26,8 +26,8 @@ def claim_checkpoints(config: Config) -> None:
                 note.write_text(f"{run_name}\n", encoding="utf-8", errors="replace")
         except OSError as error:
             logger.warning(
-                "%s cannot be marked as in use (%s). This run needs it to resume: if its own run may go on and thin "
-                "it out, start from a copy that jaxrl convert makes.",
+                "%s cannot be marked as in use (%s). This run needs it to resume: if its own run may go on and prune "
+                "it, start from a copy that jaxrl convert makes.",
                 checkpoint,
                 error.strerror or error,
             )

@@ -1,4 +1,4 @@
-"""What a finished run leaves for other libraries: the model, its adapter and its critic."""
+"""Exports a run's model, adapter and critic, for other libraries to load."""
 
 import dataclasses
 from pathlib import Path
@@ -20,7 +20,10 @@ from jaxrl.workers.state import TrainState
 def export(
     run: Path, job: Job, models: ModelSet, state: TrainState, *, moves_to: Path | None = None
 ) -> dict[str, Path]:
-    """Returns the folders, by what they hold. `moves_to` is where `run` will end up, if it is written elsewhere."""
+    """Writes the exports into `run`, and returns their folders by what they hold.
+
+    `moves_to` is where `run` will end up, if it is written elsewhere.
+    """
     config = job.config
     saved = models.saved["model"]
     model = models.policy.model
@@ -29,29 +32,36 @@ def export(
     written: dict[str, Path] = {}
     # Added into bfloat16 weights, most of what adapters have learnt would round away.
     dtype = "float32" if model.tuning.adapted else model.dtype
-    with staged(written.setdefault("trained model", run / "hf"), replace=True) as folder:
+    written["trained model"] = run / "hf"
+    with staged(run / "hf", replace=True) as folder:
         write_model(folder, saved, merged(model, weights), "hf", dtype)
         write_stop_ids(folder, saved, stop_ids)
     if model.tuning.adapted:
         base = Base(saved.origin, models.checksums["model"])
         if model.tuning.four_bit or not can_be_named(saved, base.checksum):
-            with staged(written.setdefault("adapter's base", run / "base"), replace=True) as folder:
+            written["adapter's base"] = run / "base"
+            with staged(run / "base", replace=True) as folder:
                 write_model(folder, saved, _without_adapters(model, weights), "hf", model.dtype)
                 write_stop_ids(folder, saved, stop_ids)
             base = base._replace(name=_absolute((moves_to or run) / "base"))
-        with staged(written.setdefault("adapter", run / "adapter"), replace=True) as folder:
+        written["adapter"] = run / "adapter"
+        with staged(run / "adapter", replace=True) as folder:
             write_adapter(folder, saved, model.tuning, weights.trained, base)
     if models.critic and state.critic and config.critic.export:
         moments = state.progress.value_moments
         units = {"value_mean": moments.mean, "value_std": moments.std} if config.critic.value_norm else {}
         classifier = models.saved.get("critic", saved).as_classifier(config.critic.head_name, **units)
-        with staged(written.setdefault("critic", run / "critic"), replace=True) as folder:
+        written["critic"] = run / "critic"
+        with staged(run / "critic", replace=True) as folder:
             write_model(folder, classifier, merged(models.critic.model, state.critic.result), "hf", dtype)
     return written
 
 
 def serving_advice(written: dict[str, Path], dtype: str) -> str | None:
-    """For a run that computed in `dtype`. A float32 model loses its small updates in a loader that rounds it."""
+    """Says how to serve the exports of a run that computed in `dtype`, if they need any care.
+
+    A float32 model loses its small updates in a loader that rounds it.
+    """
     if "adapter" in written:
         return (
             f"In vLLM, serve {written['adapter']} on its base with --enable-lora, or {written['trained model']} "
@@ -61,7 +71,7 @@ def serving_advice(written: dict[str, Path], dtype: str) -> str | None:
 
 
 def _without_adapters(model: Decoder, weights: SplitParams) -> Leaves:
-    """The weights that the adapters were trained on, with any in four bits expanded."""
+    """Returns the weights that the adapters were trained on, with any in four bits expanded."""
     tuning = dataclasses.replace(model.tuning, adapted=())
     return merged_leaves(by_path(parameter_shapes(model.spec)), tuning, {}, by_path(weights.whole))
 

@@ -1,4 +1,4 @@
-"""A run's checkpoints: written in the background, checked when they are found, and thinned out."""
+"""Saves a run's checkpoints in the background, checks those that it finds, and prunes old ones."""
 
 import contextlib
 import functools
@@ -23,10 +23,21 @@ logger = logging.getLogger(__name__)
 
 
 class CheckpointManager:
-    """Every host keeps this record, and the first one changes the folder to match."""
+    """Saves, lists and prunes checkpoints. Every host tracks them; only host 0 commits or deletes them.
+
+    Arrays are written through Orbax's `AsyncCheckpointer`. Orbax's own `CheckpointManager` (0.12.13) does not fit:
+
+    - It reads metrics from `STEP/metrics/`, and cannot amend them. Format 1 has them in `contents.json`, so stored
+      runs would lose their best step.
+    - It puts each item in a subfolder. Format 1 has `config.json` and the tokenizer at the top, written before the
+      commit.
+    - It prunes after saving, but `run.max_checkpoints_gib` must make room first.
+    - It does not flush our logs before committing, check the trees' checksums or fall back from a damaged step.
+      Exact resume needs all three.
+    """
 
     def __init__(self, path: Path, run: RunConfig, best_by: str | None):
-        """`best_by` is a metric, after a minus sign if less is better."""
+        """Finds the checkpoints in `path`. `best_by` names a metric, after a minus sign if lower is better."""
         self.path = path
         self._run = run
         self._best_by = best_by
@@ -41,13 +52,14 @@ class CheckpointManager:
                 raise
             except JaxrlError as error:
                 self._damaged[int(folder.name)] = str(error)
-        self._require_one()
-        # What a stage starts from can be its best, but binds no one to the settings that it was saved with.
+        self._raise_if_all_damaged()
+        # Step 0 is what a stage starts from. It can be the best, but alone it binds no run to its settings.
         if not self.step:
             self.kept.clear()
 
     @property
     def step(self) -> int:
+        """The step of the newest sound checkpoint, or 0 if there is none."""
         return max(self.kept, default=0)
 
     @property
@@ -56,36 +68,55 @@ class CheckpointManager:
 
     @property
     def is_current(self) -> bool:
-        """Whether no one else has saved here since this was read."""
-        found = {int(folder.name) for folder in folders.checkpoints_in(self.path)}
-        return max(found - self._damaged.keys(), default=0) == self.step
+        """Whether no other process has saved here since this manager read the folder."""
+        stored_steps = {int(folder.name) for folder in folders.checkpoints_in(self.path)}
+        return max(stored_steps - self._damaged.keys(), default=0) == self.step
 
     @property
     def best_step(self) -> int | None:
-        """Of two that are as good, the later: a memory's trigger may by then need fewer insertions."""
-        merit, step = max(((self._merit(it.metrics), step) for step, it in self.kept.items()), default=(-math.inf, 0))
+        """The step with the best `best_by` metric, or None if no checkpoint has that metric.
+
+        A tie goes to the later step: a memory's trigger may by then need fewer insertions.
+        """
+        candidates = [(self._merit(metadata.metrics), step) for step, metadata in self.kept.items()]
+        merit, step = max(candidates, default=(-math.inf, 0))
         return step if merit > -math.inf else None
 
     def outdated(self, evaluation: str) -> list[int]:
-        """Returns the earlier steps that compete for `best` with scores from another evaluation."""
-        earlier = ((step, it) for step, it in self.kept.items() if step != self.step and self._best_by)
-        return [step for step, it in earlier if it.metrics and it.evaluation != evaluation]
+        """Returns the earlier steps that compete for `best` with scores from another evaluation.
+
+        `evaluation` is the fingerprint of the current one.
+        """
+        if not self._best_by:
+            return []
+        return [
+            step
+            for step, metadata in self.kept.items()
+            if step != self.step and metadata.metrics and metadata.evaluation != evaluation
+        ]
 
     def would_be_best(self, metrics: Mapping[str, float]) -> bool:
         merit = self._merit(metrics)
-        return merit > -math.inf and all(merit >= self._merit(it.metrics) for it in self.kept.values())
+        return merit > -math.inf and all(merit >= self._merit(metadata.metrics) for metadata in self.kept.values())
 
     def _merit(self, metrics: Mapping[str, float]) -> float:
-        value = metrics.get(self._best_by.removeprefix("-"), math.nan) if self._best_by else math.nan
-        return -math.inf if math.isnan(value) else -value if str(self._best_by).startswith("-") else value
+        """Returns the `best_by` metric, signed so that higher is better; -inf if it is missing."""
+        if not self._best_by:
+            return -math.inf
+        value = metrics.get(self._best_by.removeprefix("-"), math.nan)
+        if math.isnan(value):
+            return -math.inf
+        return -value if self._best_by.startswith("-") else value
 
     def reject_latest(self, reason: str) -> None:
+        """Marks the newest checkpoint as damaged, so that the run falls back on the one before."""
         self._damaged[self.step] = reason
         del self.kept[self.step]
-        self._require_one()
+        self._raise_if_all_damaged()
 
-    def _require_one(self) -> None:
-        if (step := max(self._damaged, default=0)) and not self.step:
+    def _raise_if_all_damaged(self) -> None:
+        step = max(self._damaged, default=0)
+        if step and not self.step:
             raise FolderError(
                 f"The checkpoint {self.path / str(step)} is damaged, and there is no sound one before it: "
                 f"{self._damaged[step]} Nothing was changed. To start afresh, choose another run.dir."
@@ -99,9 +130,10 @@ class CheckpointManager:
             return
         for step, reason in damaged.items():
             names = (self.path / f"{step}.damaged{f'-{count}' if count else ''}" for count in itertools.count())
-            (self.path / str(step)).rename(aside := next(name for name in names if not name.exists()))
+            new_path = next(name for name in names if not name.exists())
+            (self.path / str(step)).rename(new_path)
             logger.warning(
-                "A checkpoint is damaged: %s It is kept as %s; going on from step %d.", reason, aside, self.step
+                "A checkpoint is damaged: %s It is kept as %s; going on from step %d.", reason, new_path, self.step
             )
         atomic.clear_unfinished(self.path, of_checkpoints=True)
         if 0 not in self.kept and (self.path / "0").exists():
@@ -116,67 +148,77 @@ class CheckpointManager:
         self,
         step: int,
         trees: dict[str, Any],
-        contents: CheckpointMetadata,
+        metadata: CheckpointMetadata,
         write_files: Callable[[Path], None],
         before_commit: Callable[[], None],
     ) -> None:
-        """Returns once the arrays are copied to the host. `write_files` fills a folder with all but the `trees`."""
+        """Starts a save, and returns once the arrays are copied to the host. A background thread finishes it.
+
+        `write_files` fills a folder with all but the `trees`. `before_commit` runs in that thread, on host 0.
+        """
+        self.wait()
+        target = self.path / str(step)
+        if buckets.is_remote(target):
+            unfinished = target
+        else:
+            unfinished = Path(multihost.on_first(lambda: str(atomic.unfinished_beside(target))))
+        if multihost.is_first() and self.kept:
+            self._prune(incoming_bytes=self.kept[self.step].size)
+        self.kept[step] = metadata
+        with self._rollback_on_failure(), folders.writing(target), contextlib.ExitStack() as stack:
+            scratch = stack.enter_context(atomic.scratch_for(target))
+            write_files(scratch)
+            wait_for_trees = orbax.start_writing(unfinished, trees)
+            # The scratch folder has to outlive this block, so the background thread removes it.
+            scratch_cleanup = stack.pop_all()
 
         def finish() -> None:
-            with folders.writing(target), held:
+            with folders.writing(target), scratch_cleanup:
                 wait_for_trees()
                 if multihost.is_first():
                     before_commit()
-                    self._commit(contents, files, unfinished, target)
+                    self._commit(metadata, scratch, unfinished, target)
 
-        self.wait()
-        target = self.path / str(step)
-        unfinished = (
-            target
-            if buckets.is_remote(target)
-            else Path(multihost.on_first(lambda: str(atomic.unfinished_beside(target))))
-        )
-        if multihost.is_first() and self.kept:
-            self._prune(room=self.kept[self.step].size)
-        self.kept[step] = contents
-        with self._undone_on_failure(), folders.writing(target), contextlib.ExitStack() as stack:
-            write_files(files := stack.enter_context(atomic.scratch_for(target)))
-            wait_for_trees = orbax.start_writing(unfinished, trees)
-            held = stack.pop_all()
-        worker = futures.ThreadPoolExecutor(1)
-        self._saving = worker.submit(finish)
-        worker.shutdown(wait=False)
+        executor = futures.ThreadPoolExecutor(1)
+        self._saving = executor.submit(finish)
+        executor.shutdown(wait=False)
 
-    def _commit(self, contents: CheckpointMetadata, files: Path, unfinished: Path, target: Path) -> None:
-        tensors = {name: size for name, size in buckets.sizes_in(files).items() if name.endswith(".safetensors")}
-        contents.files = buckets.sizes_in(unfinished) | tensors
-        folders.write_json(files / folders.CONTENTS_FILE, contents.model_dump())
-        atomic.copy_into(files, unfinished)
+    def _commit(self, metadata: CheckpointMetadata, scratch: Path, unfinished: Path, target: Path) -> None:
+        """Adds the metadata and the files in `scratch` to the written trees, and publishes the checkpoint."""
+        tensor_sizes = {name: size for name, size in buckets.sizes_in(scratch).items() if name.endswith(".safetensors")}
+        metadata.files = buckets.sizes_in(unfinished) | tensor_sizes
+        folders.write_json(scratch / folders.CONTENTS_FILE, metadata.model_dump())
+        atomic.copy_into(scratch, unfinished)
         if unfinished != target:
             atomic.publish(unfinished, target)
         self._prune()
 
     def update_metadata(self, step: int, **changes: Any) -> None:
-        """Gives a checkpoint an evaluation that came after it."""
-        contents = self.kept[step]
-        if any(getattr(contents, name) != value for name, value in changes.items()):
+        """Rewrites a checkpoint's `contents.json`, to add an evaluation that ran after the save."""
+        metadata = self.kept[step]
+        if any(getattr(metadata, name) != value for name, value in changes.items()):
             self.wait()
-            contents = self.kept[step] = contents.model_copy(update=changes)
+            metadata = metadata.model_copy(update=changes)
+            self.kept[step] = metadata
             if multihost.is_first():
                 with folders.writing(self.path):
-                    folders.write_json(self.path / str(step) / folders.CONTENTS_FILE, contents.model_dump())
+                    folders.write_json(self.path / str(step) / folders.CONTENTS_FILE, metadata.model_dump())
 
     def wait(self, *, block: bool = True) -> None:
-        """Raises the error of a save that failed, on all hosts, since the others would wait for the one that did."""
+        """Waits for the save in progress or, without `block`, only checks on it.
+
+        A failed save raises its error on all hosts, since the others would wait for the one on which it failed.
+        """
         while saving := self._saving:
-            with self._undone_on_failure():
+            with self._rollback_on_failure():
                 if all(multihost.gather(lambda: _is_done(saving, 0.2 if block else 0))):
                     self._saving = None
             if not block:
                 return
 
     @contextlib.contextmanager
-    def _undone_on_failure(self) -> Iterator[None]:
+    def _rollback_on_failure(self) -> Iterator[None]:
+        """Drops a save that fails, and adds to a `FolderError` which checkpoint the run can resume from."""
         try:
             yield
         except BaseException as error:
@@ -193,33 +235,45 @@ class CheckpointManager:
             earlier = f"The checkpoint of step {self.step} is whole, and the same command goes on from there."
             raise FolderError(f"{error} {earlier if self.step else 'There is no earlier checkpoint.'}") from error
 
-    def _prune(self, room: int = 0) -> None:
-        """`room` is the size of a checkpoint to come. The newest, the best and any that another run uses all stay."""
+    def _prune(self, incoming_bytes: int = 0) -> None:
+        """Links `best`, and deletes checkpoints beyond `run.keep_checkpoints` or `run.max_checkpoints_gib`.
+
+        `incoming_bytes` is the size of a checkpoint to come. The newest, the best and any that another run uses stay.
+        """
         best = self.best_step
-        limit = (self._run.max_checkpoints_gib or math.inf) * GIB
+        max_bytes = (self._run.max_checkpoints_gib or math.inf) * GIB
         if best is not None:
             atomic.link(self.path / "best", str(best))
         elif not buckets.is_remote(self.path) and (self.path / "best").is_symlink():
             (self.path / "best").unlink()
         steps = sorted(self.kept)
-        size = room + sum(it.size for it in self.kept.values())
-        for step in (step for step in steps[:-1] if step != best):
-            is_surplus = size > limit or step not in steps[-self._run.keep_checkpoints :] or not step
-            if is_surplus and not is_claimed(self.path / str(step)):
-                size -= self.kept[step].size
+        recent_steps = steps[-self._run.keep_checkpoints :]
+        total_bytes = incoming_bytes + sum(metadata.size for metadata in self.kept.values())
+        for step in steps[:-1]:
+            if step == best:
+                continue
+            folder = self.path / str(step)
+            is_surplus = total_bytes > max_bytes or step not in recent_steps or step == 0
+            if is_surplus and not is_claimed(folder):
+                total_bytes -= self.kept[step].size
                 # A new dict, since the main thread may be reading the old one.
-                self.kept = {other: it for other, it in self.kept.items() if other != step}
-                if (self.path / str(step)).exists():
-                    atomic.discard(self.path / str(step))
-        if size > limit and not self._has_warned:
+                self.kept = {other: metadata for other, metadata in self.kept.items() if other != step}
+                if folder.exists():
+                    atomic.discard(folder)
+        if total_bytes > max_bytes and not self._has_warned:
             self._has_warned = True
-            others = ", the best" * (best not in (None, self.step))
-            others += ", those that other runs use" * bool(self.kept.keys() - {best, self.step})
-            needed = f"the newest{others} and the one being written"
-            logger.warning("Checkpoints need %.3g GiB, above run.max_checkpoints_gib: %s.", size / GIB, needed)
+            needed = "the newest"
+            if best not in (None, self.step):
+                needed += ", the best"
+            if self.kept.keys() - {best, self.step}:
+                needed += ", those that other runs use"
+            needed += " and the one being written"
+            logger.warning("Checkpoints need %.3g GiB, above run.max_checkpoints_gib: %s.", total_bytes / GIB, needed)
 
 
-def _is_done(saving: futures.Future[None], patience: float) -> bool:
-    if is_done := bool(futures.wait([saving], patience).done):
-        saving.result()
-    return is_done
+def _is_done(saving: futures.Future[None], timeout: float) -> bool:
+    """Returns whether the save ends within `timeout` seconds. Raises its error if it failed."""
+    if not futures.wait([saving], timeout).done:
+        return False
+    saving.result()
+    return True

@@ -1,4 +1,4 @@
-"""Whether a job is the one that a run began as. Any other would mix two experiments in one history."""
+"""Checks that a resumed job is the one that the run began as. Any other would mix two experiments in one history."""
 
 import re
 from collections.abc import Mapping
@@ -38,8 +38,11 @@ MAY_CHANGE = (
 
 
 def resume_keys(config: Config) -> dict[str, Any]:
-    # An edited reward is remarked on, not refused, so the fingerprint in its name is left out.
-    rewards = [it.resume_keys | {"name": re.sub(f"^{PREFIX}\\w+>", "<python>", it.name)} for it in config.rewards]
+    """Returns the settings that have to stay the same when a run is resumed, by config key."""
+    # An edited reward is reported, not refused, so the fingerprint in its name is left out.
+    rewards = [
+        reward.resume_keys | {"name": re.sub(f"^{PREFIX}\\w+>", "<python>", reward.name)} for reward in config.rewards
+    ]
     values = config.by_key() | {"rewards": rewards}
     if not config.data.date:  # Release 0.1.0 stored none.
         del values["data.date"]
@@ -49,10 +52,15 @@ def resume_keys(config: Config) -> dict[str, Any]:
 
 
 def check_unchanged(before: Mapping[str, Any], now: Mapping[str, Any], what: str, config: Config, run: Path) -> None:
-    changes = [f"{key} was {before[key]!r} and is now {it!r}" for key, it in now.items() if before.get(key, it) != it]
+    """Raises `FolderError` if a key that is in both `before` and `now` has changed its value."""
+    changes = [
+        f"{key} was {before[key]!r} and is now {value!r}"
+        for key, value in now.items()
+        if before.get(key, value) != value
+    ]
     if changes:
-        way = f"model.path={run}" if config.memory.is_on else f"run.init_from={run}"
+        override = f"model.path={run}" if config.memory.is_on else f"run.init_from={run}"
         raise FolderError(
             f"run.dir ({run}) holds a run with other {what}: {'; '.join(changes)}. "
-            f"Choose another run.dir; to start there from this run's state, add {way}."
+            f"Choose another run.dir; to start there from this run's state, add {override}."
         )

@@ -1,4 +1,4 @@
-"""The Hub commits of a run's models. A run stays on those that it began with, wherever their branches go."""
+"""Pins a run's Hub models to the commits that it began with, wherever their branches go."""
 
 import operator
 from collections.abc import Iterator
@@ -10,7 +10,8 @@ from jaxrl.config.sections import Config
 from jaxrl.errors import error_prefix
 from jaxrl.weights import buckets, folders, hub
 
-# By the name that was given. `config.yaml` has only the commits, which cannot tell a moved tag from another tag.
+# Maps each name, as the user gave it, to its pinned form. `config.yaml` has only the commits, which cannot tell
+# a moved tag from another tag.
 _FILE = "revisions.json"
 _KEYS = ("critic.path", "teacher.path", "draft.path", "lora.adapter", "memory.weaver", "memory.trigger")
 
@@ -48,7 +49,10 @@ def with_commits(config: Config) -> Config:
 
 def record_commits(run: Path, config: Config) -> None:
     values = [config.model.revision, *(name for _, name in _hub_names(config))]
-    records = {name: it for value in values if isinstance(value, _Resolved) for name, it in value.record.items()}
+    records: dict[str, str] = {}
+    for value in values:
+        if isinstance(value, _Resolved):
+            records |= value.record
     if records:
         folders.write_json(run / _FILE, _recorded(run) | records)
 
@@ -65,9 +69,10 @@ def _hub_names(config: Config) -> Iterator[tuple[str, str]]:
 
 
 def _replaced(node: Any, parts: list[str], value: str) -> Any:
+    """Returns a copy of a config node, with `value` at the key whose `parts` are given."""
     if not parts:
         return value
     part, *rest = parts
     if isinstance(node, tuple):
-        return tuple(_replaced(it, rest, value) if index == int(part) else it for index, it in enumerate(node))
+        return tuple(_replaced(item, rest, value) if index == int(part) else item for index, item in enumerate(node))
     return node.model_copy(update={part: _replaced(getattr(node, part), rest, value)})

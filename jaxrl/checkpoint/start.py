@@ -1,4 +1,4 @@
-"""What was chosen when a run began, and might be chosen otherwise today."""
+"""Keeps the choices that were made when a run began, such as the date, and that might come out otherwise today."""
 
 import datetime
 from pathlib import Path
@@ -22,8 +22,10 @@ def with_fixed_start(config: Config) -> Config:
     config = with_commits(config)
     for section in _MODELS:
         config = _with_fixed_checkpoint(config, section, stored)
-    config = with_data_commits(config, stored) if has_hub_data(config) else config
-    config = with_values(config, "data", date=config.data.date or (stored and stored.data.date) or _today())
+    if has_hub_data(config):
+        config = with_data_commits(config, stored)
+    date = config.data.date or (stored and stored.data.date) or _today()
+    config = with_values(config, "data", date=date)
     if stored is None:
         return config
     # A job that is queued again may get another kind of processor.
@@ -36,11 +38,12 @@ def stored_config(run: Path) -> Config | None:
     """Returns the config of a run that has been saved."""
     if folders.kind_of(run) != "run" or not (run / "config.yaml").exists():
         return None
-    return read_config(run) if any(any((run / name).glob("*")) for name in ("checkpoints", "exports")) else None
+    has_saved = any(any((run / name).glob("*")) for name in ("checkpoints", "exports"))
+    return read_config(run) if has_saved else None
 
 
 def with_split_of(stored: Config, config: Config) -> Config:
-    """A run that divided its rows by their places goes on so. Any other split would hold out rows that it has seen."""
+    """Keeps a run that split its rows by position on that split. Any other would hold out rows that it has seen."""
     return with_values(config, "data", holdout_seed=None) if stored.data.holdout_seed is None else config
 
 
@@ -53,7 +56,7 @@ def _today() -> datetime.date:
 
 
 def _with_first_reward(config: Config, stored: Config) -> Config:
-    """Release 0.1.0 took the first reward for the one that judges correctness."""
+    """Keeps the first reward as the judge of correctness for a run of release 0.1.0, which chose it so."""
     first = config.rewards[0].label
     if stored.data.holdout_seed is not None:
         return config
@@ -65,22 +68,22 @@ def _with_first_reward(config: Config, stored: Config) -> Config:
 
 
 def _with_fixed_checkpoint(config: Config, section: str, stored: Config | None) -> Config:
-    """Another run's folder, or its `best`, stands for the checkpoint that it stood for when this run began."""
+    """Resolves a path to another run, or to its `best`, to the checkpoint that it meant when this run began."""
     name = getattr(config, section).path
     if not name or (section == "critic" and config.critic.head_name):  # That is read from the run's `critic/`.
         return config
     path = buckets.as_path(name)
     if not buckets.is_remote(path) and path.name == "best" and path.is_symlink():
-        start = path.with_name(path.resolve().name)
+        checkpoint = path.with_name(path.resolve().name)
     elif folders.kind_of(path) == "run" and (checkpoints := folders.checkpoints_in(path / "checkpoints")):
-        start = checkpoints[-1]
+        checkpoint = checkpoints[-1]
     else:
         return config
-    if not folders.is_checkpoint(start):
+    if not folders.is_checkpoint(checkpoint):
         return config
-    if stored and (before := getattr(stored, section).path):
-        if before == name:
+    if stored and (stored_name := getattr(stored, section).path):
+        if stored_name == name:
             return config
-        if buckets.as_path(before).parent == start.parent:
-            start = buckets.as_path(before)
-    return with_values(config, section, path=str(start))
+        if buckets.as_path(stored_name).parent == checkpoint.parent:
+            checkpoint = buckets.as_path(stored_name)
+    return with_values(config, section, path=str(checkpoint))

@@ -1,4 +1,4 @@
-"""Which parts of a run's state a checkpoint keeps. The rest is made anew from the config."""
+"""Chooses the parts of a run's state that a checkpoint keeps, and restores them. The rest comes from the config."""
 
 import dataclasses
 import logging
@@ -31,7 +31,7 @@ class TreeMetadata(pydantic.BaseModel):
 
 
 class CheckpointMetadata(pydantic.BaseModel):
-    """What a checkpoint says of itself, in `contents.json`."""
+    """A checkpoint's description of itself, stored in `contents.json`."""
 
     trees: dict[str, TreeMetadata]
     inputs: dict[str, str]
@@ -41,7 +41,7 @@ class CheckpointMetadata(pydantic.BaseModel):
     evaluation: str = ""
     """A fingerprint of how `metrics` were measured."""
     metrics: dict[str, float] = {}
-    """Of this step's evaluation, if it had one."""
+    """The results of this step's evaluation, if it had one."""
     is_last: bool = False
     """Whether that was an evaluation at the end of a run."""
     files: dict[str, int] = {}
@@ -61,7 +61,7 @@ class CheckpointMetadata(pydantic.BaseModel):
 
 
 def stored_trees(state: TrainState, config: Config, models: ModelSet) -> dict[str, Any]:
-    """`params` is the run's result, so that a checkpoint is also a model."""
+    """Returns the pytrees to save, by name. `params` is the run's result, so that a checkpoint is also a model."""
     trees = {
         "params": _result_tree(state.policy.result, models),
         "policy": state.policy.average and state.policy.params,
@@ -85,17 +85,17 @@ def write_files(folder: Path, state: TrainState, models: ModelSet, config_text: 
 
 
 def read_metadata(folder: Path) -> CheckpointMetadata:
-    """Checks all that can be checked without reading the trees."""
+    """Reads `contents.json`, and checks all of the checkpoint that can be checked without reading the trees."""
     if folders.kind_of(folder) is None:
         raise FolderError(f"{folder / folders.MARKER} is missing.")
-    contents = _read(CheckpointMetadata, folder / folders.CONTENTS_FILE)
-    found = buckets.sizes_in(folder)
-    for name, size in contents.files.items():
-        if found.get(name) != size:
-            raise FolderError(f"{folder / name} should have {size:,} bytes, but has {found.get(name, 0):,}.")
+    metadata = _read(CheckpointMetadata, folder / folders.CONTENTS_FILE)
+    sizes = buckets.sizes_in(folder)
+    for name, size in metadata.files.items():
+        if sizes.get(name) != size:
+            raise FolderError(f"{folder / name} should have {size:,} bytes, but has {sizes.get(name, 0):,}.")
     read_progress(folder)
     read_config(folder)
-    return contents
+    return metadata
 
 
 def read_progress(folder: Path) -> Progress:
@@ -103,17 +103,17 @@ def read_progress(folder: Path) -> Progress:
 
 
 def read_config(folder: Path) -> Config:
-    """Its secrets are left as they are stored."""
+    """Reads the config of a run or a checkpoint. Its secrets are left as they are stored."""
     with buckets.local_file(folder / "config.yaml") as file:
         tree = read_yaml(file)
-    # Release 0.1.0 had no such key, and divided rows by their places.
+    # Release 0.1.0 had no such key, and split rows by position.
     if isinstance(tree.get("data"), dict):
         tree["data"].setdefault("holdout_seed", None)
     return validated(tree)
 
 
 def read_result(folder: Path, like: SplitParams, models: ModelSet) -> SplitParams:
-    """Returns a checkpoint's result, in the types and places of the weights that it is `like`."""
+    """Reads a checkpoint's `params`, with the dtypes and shardings of `like`."""
     leaves = by_path(orbax.read_tree(folder / "params", _result_tree(like, models)))
     return like._replace(trained=from_paths({path: leaves[path] for path in by_path(like.trained)}))
 
@@ -126,7 +126,7 @@ def _read(kind: type[Record], file: Path) -> Record:
 
 
 class StateRestorer:
-    """Puts what checkpoints keep in the place of an initial state's arrays, which it gives up to make room."""
+    """Restores a checkpoint into an initial `TrainState`, whose arrays it deletes first to make room."""
 
     def __init__(self, state: TrainState, config: Config, models: ModelSet):
         self._state = state
@@ -137,47 +137,50 @@ class StateRestorer:
             lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding), self._trees
         )
 
-    def resumed(self, folder: Path, contents: CheckpointMetadata) -> TrainState:
-        """If this fails, it can be tried with another checkpoint of the run."""
-        return self._with(folder, contents, set(self._trees), read_progress(folder))
+    def resumed(self, folder: Path, metadata: CheckpointMetadata) -> TrainState:
+        """Restores the whole state. If this fails, it can be tried with another checkpoint of the run."""
+        return self._restore(folder, metadata, set(self._trees), read_progress(folder))
 
     def started_from(self, folder: Path, inputs: Mapping[str, str]) -> TrainState:
-        """Takes all that fits the new settings. Steps, schedules and the data start from their beginning.
+        """Restores all of another run's state that fits the new settings.
 
-        `inputs` are this run's fingerprints.
+        Steps, schedules and the data start from their beginning. `inputs` are this run's fingerprints.
         """
-        contents = read_metadata(folder)
-        before = read_config(folder)
-        self._check_same_weights(folder, contents, inputs)
-        names = {name for name in self._trees if self._fits(name, contents.trees.get(name))}
-        if "policy" in contents.trees:
+        metadata = read_metadata(folder)
+        stored_config = read_config(folder)
+        self._check_same_weights(folder, metadata, inputs)
+        names = {name for name in self._trees if self._fits(name, metadata.trees.get(name))}
+        if "policy" in metadata.trees:
             # The moving average was that run's result, but its optimiser belongs to the weights behind it.
             names = names | {"policy"}
             self._shapes["policy"] = self._trained(self._shapes["params"])
-        if before.optimizer.name != self._config.optimizer.name:
+        if stored_config.optimizer.name != self._config.optimizer.name:
             names -= {"optimizer", "critic_optimizer"}
         if "critic" not in names:
             names -= {"critic_optimizer"}
-        if fresh := [name for name in self._trees if name not in (*names, "policy")]:
+        fresh = [name for name in self._trees if name not in (*names, "policy")]
+        if fresh:
             logger.warning("%s has nothing that fits this run's %s, which start afresh.", folder, " and ".join(fresh))
-        old = read_progress(folder)
+        stored_progress = read_progress(folder)
         progress = self._state.progress
-        if before.rewards == self._config.rewards:
-            progress = dataclasses.replace(progress, reward_moments=old.reward_moments)
+        if stored_config.rewards == self._config.rewards:
+            progress = dataclasses.replace(progress, reward_moments=stored_progress.reward_moments)
         if "critic" in names:
-            if before.critic.value_norm != self._config.critic.value_norm:
-                raise ConfigError(f"critic.value_norm has to be {before.critic.value_norm}, as for {folder}'s critic.")
-            progress = dataclasses.replace(progress, value_moments=old.value_moments)
-        return self._with(folder, contents, names, progress)
+            if stored_config.critic.value_norm != self._config.critic.value_norm:
+                raise ConfigError(
+                    f"critic.value_norm has to be {stored_config.critic.value_norm}, as for {folder}'s critic."
+                )
+            progress = dataclasses.replace(progress, value_moments=stored_progress.value_moments)
+        return self._restore(folder, metadata, names, progress)
 
-    def _check_same_weights(self, folder: Path, contents: CheckpointMetadata, inputs: Mapping[str, str]) -> None:
+    def _check_same_weights(self, folder: Path, metadata: CheckpointMetadata, inputs: Mapping[str, str]) -> None:
         file = folder / folders.TUNING_FILE
         tuning = self._model.tuning
         alpha = folders.read_json(file).get("tuning", {}).get("alpha") if file.exists() else tuning.alpha
-        has_other_base = tuning.is_partial and contents.inputs.get("model.path") != inputs["model.path"]
-        if not self._fits("params", contents.trees.get("params")) or alpha != tuning.alpha or has_other_base:
+        has_other_base = tuning.is_partial and metadata.inputs.get("model.path") != inputs["model.path"]
+        if not self._fits("params", metadata.trees.get("params")) or alpha != tuning.alpha or has_other_base:
             raise ConfigError(
-                f"{folder} trained other weights than this run would: the model, lora or model.freeze differ. "
+                f"{folder} was trained with a different model, lora or model.freeze. "
                 "To start from its weights alone, give it as model.path instead."
             )
 
@@ -185,24 +188,27 @@ class StateRestorer:
         return stored is not None and stored.shapes == fingerprint_shapes(self._shapes[name])
 
     def _trained(self, tree: Params) -> Params:
+        """Returns the part of `tree` that this run trains."""
         leaves = by_path(tree)
         return from_paths({path: leaves[path] for path in by_path(self._state.policy.params)})
 
-    def _tree(self, folder: Path, name: str, stored: TreeMetadata | None) -> Any:
+    def _restore_tree(self, folder: Path, name: str, stored: TreeMetadata | None) -> Any:
         model_state = {"optimizer": self._state.policy, "critic_optimizer": self._state.critic}.get(name)
         if model_state and self._config.optimizer.name == "muon" and not self._fits(name, stored):
             former = former_shapes(model_state.params, self._config.optimizer, self._shapes[name])
             return regrouped(_read_tree(folder / name, former, stored), self._shapes[name])
         return _read_tree(folder / name, self._shapes[name], stored)
 
-    def _with(self, folder: Path, contents: CheckpointMetadata, names: set[str], progress: Progress) -> TrainState:
+    def _restore(self, folder: Path, metadata: CheckpointMetadata, names: set[str], progress: Progress) -> TrainState:
+        """Returns the initial state with the trees in `names` read from the checkpoint."""
         state = self._state
-        frozen = {id(leaf) for leaf in jax.tree.leaves(self._state.policy.frozen)}
-        replaced = [self._trees.get(name) for name in names], state.policy.cast, state.critic and state.critic.cast
-        for leaf in jax.tree.leaves(replaced):
-            if id(leaf) not in frozen and not leaf.is_deleted():
+        frozen_ids = {id(leaf) for leaf in jax.tree.leaves(state.policy.frozen)}
+        replaced_trees = [self._trees.get(name) for name in names]
+        casts = [state.policy.cast, state.critic and state.critic.cast]
+        for leaf in jax.tree.leaves([replaced_trees, casts]):
+            if id(leaf) not in frozen_ids and not leaf.is_deleted():
                 leaf.delete()
-        trees = {name: self._tree(folder, name, contents.trees.get(name)) for name in sorted(names)}
+        trees = {name: self._restore_tree(folder, name, metadata.trees.get(name)) for name in sorted(names)}
 
         def restored(
             model_state: ModelState, params: Params, optimizer: str, average: Params | None = None
@@ -219,10 +225,10 @@ class StateRestorer:
 
 
 def _read_tree(path: Path, shapes: Any, stored: TreeMetadata | None) -> Any:
-    """A tree that is read in another type than it was stored in has other bits."""
+    """Reads a tree and verifies its checksums. A tree read in another dtype has other bits, so is not verified."""
     tree = orbax.read_tree(path, shapes)
-    found = checksums(tree)
-    if stored is None or (found.keys() == stored.checksums.keys() and found != stored.checksums):
+    actual = checksums(tree)
+    if stored is None or (actual.keys() == stored.checksums.keys() and actual != stored.checksums):
         error = FolderError(f"{path} does not hold what was saved: its checksum differs.")
         error.is_on_all_hosts = True
         raise error

@@ -26,7 +26,7 @@ def test_a_run_in_a_bucket_resumes_on_another_machine_past_a_damaged_and_a_half_
         for name, value in (variables | {"XDG_CACHE_HOME": str(job / "cache")}).items():
             monkeypatch.setenv(name, value)
         run(command(*settings))
-        objects[max((it for it in objects if "/3/params/" in it), key=lambda it: len(objects[it][1]))] = 0, b"cut"
+        objects[max((key for key in objects if "/3/params/" in key), key=lambda key: len(objects[key][1]))] = 0, b"cut"
         objects["run/checkpoints/4/params/left-over"] = 0, b""
         printed = run(command(*settings, "run.steps=4"), ["convert", "gs://bucket/run", "converted", "--to", "hf"])
     assert "is damaged" in printed and "Resuming from step 2" in printed
@@ -40,7 +40,7 @@ def test_a_run_in_a_bucket_resumes_on_another_machine_past_a_damaged_and_a_half_
         (job / "fetched" / name).write_bytes(objects[f"run/{name}"][1])
     # The first run's last step had an evaluation, but that step is redone.
     assert tiny.read_metrics("fetched", timings=False) == tiny.read_metrics("unbroken", timings=False)
-    first, *others = (tiny.bits(tiny.read_tensors(it)) for it in ("unbroken/hf", "fetched/hf", "converted"))
+    first, *others = (tiny.bits(tiny.read_tensors(folder)) for folder in ("unbroken/hf", "fetched/hf", "converted"))
     assert others == [first, first]
 
 

@@ -74,13 +74,15 @@ def test_a_finished_run_and_its_best_are_scored_on_the_new_set_as_the_command_sc
     tiny.write_rows(job / "eval.jsonl", tiny.ROWS[6:20])
     assert main(*settings) == 0
     assert (marked("evaluation"), marked("reward")) == ([3], [])
-    assert [answer["prompt"] for answer in answers() if answer["step"] == 3] == [it["prompt"] for it in tiny.ROWS[6:20]]
+    assert [answer["prompt"] for answer in answers() if answer["step"] == 3] == [
+        row["prompt"] for row in tiny.ROWS[6:20]
+    ]
     scores = {}
     for step in ("1", "2", "3"):
         assert evaluate.main([f"run/checkpoints/{step}", "--output=out"]) == 0
         scores[step] = json.loads(Path("out/results.json").read_text())["metrics"]
         assert json.loads(Path(f"run/checkpoints/{step}/contents.json").read_text())["metrics"] == scores[step]
-    assert len({it["eval/reward"] for it in scores.values()}) > 1
+    assert len({metrics["eval/reward"] for metrics in scores.values()}) > 1
     assert scores["3"].items() < tiny.read_metrics()[-1].items()
     assert Path("run/checkpoints/best").resolve().name == min("321", key=lambda step: scores[step]["eval/reward"])
 
@@ -151,7 +153,13 @@ def test_a_fingerprint_follows_what_code_reads_but_not_what_it_alters(job, monke
 
 
 @pytest.mark.parametrize(
-    "value", [np.int64, lambda it: np.array([1.0, it]), lambda it: datetime.date(2024, 1, it), lambda it: {it, 9}]
+    "value",
+    [
+        np.int64,
+        lambda number: np.array([1.0, number]),
+        lambda number: datetime.date(2024, 1, number),
+        lambda number: {number, 9},
+    ],
 )
 def test_changed_objects_in_rows_from_python_are_refused(value):
     def trainer(last):

@@ -111,7 +111,7 @@ def test_an_extended_run_renews_its_model_and_keeps_the_files_beside_it(job):
         (job / "published" / name).write_text("mine")
     assert main() == 0
     assert_same_runs("run", "unbroken")
-    found, usual = ({it.name for it in (job / name).rglob("*")} for name in ("published", "unbroken/hf"))
+    found, usual = ({file.name for file in (job / name).rglob("*")} for name in ("published", "unbroken/hf"))
     assert found == usual | {"README.md", ".git", "refs"}
 
 
@@ -270,7 +270,7 @@ def test_init_from_takes_the_state_that_fits_and_starts_the_counting_again(capsy
     old = "algorithm={name: ppo, kl_coef: 0.1}", "optimizer.ema_decay=0.5", "critic.value_norm=ma"
     assert main(*old) == 0
     new = *old, "run={init_from: run, dir: next}", "rollout.temperature=1", "optimizer.learning_rate=0.001"
-    before, after, fresh = (tiny.make_trainer(*it).state for it in (old, new, (*old, "run.dir=fresh")))
+    before, after, fresh = (tiny.make_trainer(*overrides).state for overrides in (old, new, (*old, "run.dir=fresh")))
     for part in ("policy", "critic"):
         assert tiny.flat(getattr(after, part)).tobytes() == tiny.flat(getattr(before, part)).tobytes()
     np.testing.assert_array_equal(tiny.flat(after.reference), tiny.flat(fresh.reference))
@@ -300,7 +300,7 @@ def test_init_from_refuses_what_it_cannot_take(job, capsys, override, message):
 def test_init_from_does_not_put_adapters_on_another_base(job, capsys):
     assert main("run.dir=other") == main("lora.rank=2") == 0
     assert main("lora.rank=2", "run={init_from: run, dir: next}", "model.path=other/hf") == 1
-    assert "trained other weights than this run would" in capsys.readouterr().err
+    assert "was trained with a different model, lora or model.freeze" in capsys.readouterr().err
     assert main("lora.rank=2", "run={init_from: run, dir: next, steps: 1}") == 0
 
 
