@@ -14,15 +14,17 @@ COMMANDS = ("train", "evaluate", "generate", "convert", "report")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Hands `jaxrl COMMAND ...` to the module of that name."""
-    command, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    """Runs `jaxrl COMMAND ...` by calling `main` in the module of that name."""
+    arguments = sys.argv[1:] if argv is None else argv
+    command, *rest = arguments or ["--help"]
     if command not in COMMANDS:
         parser = make_parser()
         parser.parse_known_args([command])
         parser.error(f"{printable(command)} is not a command. {suggest(command, COMMANDS)}")
     # `python -m` finds a user's `package.module:function` in the current folder, so the installed command has to.
-    if (here := str(Path.cwd())) not in sys.path:
-        sys.path.append(here)
+    current_folder = str(Path.cwd())
+    if current_folder not in sys.path:
+        sys.path.append(current_folder)
     return importlib.import_module(f"jaxrl.{command}").main(rest)
 
 

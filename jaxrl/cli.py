@@ -1,4 +1,4 @@
-"""What the command lines share."""
+"""Parses arguments and reports errors and warnings for every command."""
 
 import argparse
 import contextlib
@@ -14,23 +14,26 @@ from jaxrl.errors import JaxrlError, Stopped
 
 
 def make_parser(command: str, description: str | None, *examples: str) -> argparse.ArgumentParser:
-    called = _as_called(command)
+    program = _program_name(command)
+    heading = "examples:" if len(examples) > 1 else "example:"
     return argparse.ArgumentParser(
-        prog=called,
+        prog=program,
         description=description,
-        epilog=f"example{'s' * (len(examples) > 1)}:" + "".join(f"\n  {called} {example}" for example in examples),
+        epilog=heading + "".join(f"\n  {program} {example}" for example in examples),
         formatter_class=argparse.RawDescriptionHelpFormatter,
         # A script that shortened a flag would break as soon as a similar one was added.
         allow_abbrev=False,
     )
 
 
-def _as_called(command: str) -> str:
-    """Returns `jaxrl train`, `python -m jaxrl train` or `python -m jaxrl.train`."""
-    started = getattr(getattr(sys.modules["__main__"], "__spec__", None), "name", None)
-    if started == f"jaxrl.{command}":
-        return f"python -m {started}"
-    return f"{'python -m ' * (started == 'jaxrl.__main__')}jaxrl {command}".strip()
+def _program_name(command: str) -> str:
+    """Returns the command as it was typed: `jaxrl train`, `python -m jaxrl train` or `python -m jaxrl.train`."""
+    main_spec = getattr(sys.modules["__main__"], "__spec__", None)
+    main_module = getattr(main_spec, "name", None)
+    if main_module == f"jaxrl.{command}":
+        return f"python -m {main_module}"
+    program = "python -m jaxrl" if main_module == "jaxrl.__main__" else "jaxrl"
+    return f"{program} {command}".strip()
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,8 +41,8 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("overrides", nargs="*", metavar="section.key=value", help="overrides; values are YAML")
 
 
-class _Stderr(logging.Handler):
-    """Looks `sys.stderr` up each time, since the progress bar replaces it while it is shown."""
+class _StderrHandler(logging.Handler):
+    """Prints warnings. It looks `sys.stderr` up each time, since the progress bar replaces it while it is shown."""
 
     def emit(self, record: logging.LogRecord) -> None:
         print(f"warning: {printable(record.getMessage())}", file=sys.stderr)
@@ -47,21 +50,21 @@ class _Stderr(logging.Handler):
 
 @contextlib.contextmanager
 def _warnings_on_stderr() -> Iterator[None]:
-    """A program that calls a command's `main` gets its own logging back afterwards."""
+    """Prints jaxrl's warnings to stderr, then restores the logging of a program that called a command's `main`."""
     logger = logging.getLogger("jaxrl")
-    before = logger.handlers, logger.propagate
-    logger.handlers = [_Stderr()]
+    previous = logger.handlers, logger.propagate
+    logger.handlers = [_StderrHandler()]
     logger.propagate = False
     try:
         yield
     finally:
-        logger.handlers, logger.propagate = before
+        logger.handlers, logger.propagate = previous
 
 
 def run(
     parser: argparse.ArgumentParser, command: Callable[[argparse.Namespace], None], argv: Sequence[str] | None
 ) -> int:
-    """Runs a command and returns its exit status. What the user got wrong is a sentence, not a traceback."""
+    """Runs a command and returns its exit status. A user's mistake is printed as a sentence, not a traceback."""
     arguments, unknown = parser.parse_known_intermixed_args(argv)
     if unknown:
         hint = ". A config key takes no dashes: write section.key=value." if "overrides" in arguments else ""
@@ -81,14 +84,17 @@ def run(
         print("Interrupted.", file=sys.stderr)
         return 128 + (stop.signal_number if isinstance(stop, Stopped) else signal.SIGINT)
     except BrokenPipeError:
-        if not _has_lost_its_reader():
+        if not _is_stdout_closed():
             raise
         return 128 + signal.SIGPIPE
     return 0
 
 
-def _has_lost_its_reader() -> bool:
-    """As after `| head`, or a Ctrl-C that also ended `| tee`. Python's own last flush is then sent nowhere."""
+def _is_stdout_closed() -> bool:
+    """Returns whether stdout's reader has gone, as after `| head` or a Ctrl-C that also ended `| tee`.
+
+    If so, stdout is pointed at the null device, so that Python's flush on exit does not fail too.
+    """
     try:
         print(flush=True)
     except BrokenPipeError:

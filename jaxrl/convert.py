@@ -35,9 +35,9 @@ def _command(arguments: argparse.Namespace) -> None:
     destination = as_path(arguments.destination)
     require_vacant(destination)
     model = SavedModel.open(arguments.source)
-    leaves = lazy_params(model)
+    params = lazy_params(model)
     with staged(destination) as folder:
-        write_model(folder, model, leaves, arguments.to)
+        write_model(folder, model, params, arguments.to)
         if is_checkpoint(model.folder):
             write_stop_ids(folder, model, _trained_stop_ids(model))
     print_message(f"Wrote {destination}")
@@ -46,13 +46,13 @@ def _command(arguments: argparse.Namespace) -> None:
 
 
 def _trained_stop_ids(checkpoint: "SavedModel") -> frozenset[int]:
-    """The ids that ended a completion in the checkpoint's run, as in that run's own export."""
+    """Returns the ids that ended a completion in the checkpoint's run, which that run's own export also has."""
     from jaxrl.checkpoint.state import read_config
     from jaxrl.data.encoder import PromptEncoder
 
-    return PromptEncoder(checkpoint, chat_template=False).stop_ids | set(
-        read_config(checkpoint.folder).rollout.stop_ids
-    )
+    model_stop_ids = PromptEncoder(checkpoint, chat_template=False).stop_ids
+    run_stop_ids = read_config(checkpoint.folder).rollout.stop_ids
+    return model_stop_ids | set(run_stop_ids)
 
 
 if __name__ == "__main__":

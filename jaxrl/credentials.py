@@ -49,17 +49,17 @@ _QUERY = re.compile(r"(://[^\s?]+\?)\S+")
 
 class _Secret(NamedTuple):
     key: str
-    """Dotted, with a number after `#` from the second secret in one text on."""
+    """The dotted config key. From the second secret in one text on, it ends in `#` and a number."""
     value: str
     is_labelled: bool = True
-    """Whether its place shows it to be one. Elsewhere `${NAME}` may be a user's own text."""
+    """Whether its name or position shows it to be a secret. Elsewhere `${NAME}` may be a user's own text."""
 
 
 _Replace = Callable[[_Secret], str]
 
 
 def as_stored(settings: Any) -> Any:
-    """Names each secret by the environment variable that holds it, or else by one that is made from its key."""
+    """Replaces each secret with `${NAME}`: the environment variable that holds it, or else a name made from its key."""
     variables = {
         value: name
         for name, value in sorted(os.environ.items(), reverse=True)
@@ -67,18 +67,19 @@ def as_stored(settings: Any) -> Any:
     }
 
     def refer(secret: _Secret) -> str:
-        own_name = "JAXRL_" + re.sub(r"[^A-Z0-9]", "_", secret.key.upper())
-        name = variables.get(secret.value, own_name) if secret.is_labelled else own_name
+        default_name = "JAXRL_" + re.sub(r"[^A-Z0-9]", "_", secret.key.upper())
+        name = variables.get(secret.value, default_name) if secret.is_labelled else default_name
         return secret.value if _REFERENCE.fullmatch(secret.value) else f"${{{name}}}"
 
-    return _replaced(settings, "", refer)
+    return _replace_secrets(settings, "", refer)
 
 
 def with_secrets(settings: Any) -> Any:
-    """The inverse of `as_stored`."""
+    """Replaces each `${NAME}` in a secret's place with that variable's value. It is the inverse of `as_stored`."""
 
     def look_up(secret: _Secret) -> str:
-        if not (reference := _REFERENCE.fullmatch(secret.value)):
+        reference = _REFERENCE.fullmatch(secret.value)
+        if not reference:
             return secret.value
         if reference[1] not in os.environ:
             key = secret.key.partition("#")[0]
@@ -88,40 +89,43 @@ def with_secrets(settings: Any) -> Any:
             )
         return os.environ[reference[1]]
 
-    return _replaced(settings, "", look_up)
+    return _replace_secrets(settings, "", look_up)
 
 
 def without_secrets(settings: Any) -> Any:
-    """Returns what stays the same when a secret changes, or comes from elsewhere."""
-    return _replaced(settings, "", lambda _: HIDDEN)
+    """Hides every secret, so that settings stay equal when a secret changes or comes from elsewhere."""
+    return _replace_secrets(settings, "", lambda _: HIDDEN)
 
 
 def secrets_in(options: Any) -> list[str]:
-    found: list[str] = []
+    """Returns the secret values in an `options` mapping."""
+    secrets: list[str] = []
 
-    def note(secret: _Secret) -> str:
+    def collect(secret: _Secret) -> str:
         # A server that quotes "Bearer abc" may leave out the first word.
-        found.extend({secret.value, re.sub(r"(?i)^(?:bearer|basic|token) ", "", secret.value)})
+        secrets.extend({secret.value, re.sub(r"(?i)^(?:bearer|basic|token) ", "", secret.value)})
         return secret.value
 
-    _replaced(options, "options", note)
-    return found
+    _replace_secrets(options, "options", collect)
+    return secrets
 
 
 def without_known(text: str, secrets: Iterable[str]) -> str:
+    """Hides each of `secrets` in `text`."""
     # A very short one would be found all over an ordinary text.
-    for secret in sorted((secret for secret in secrets if len(secret) > 3), key=len, reverse=True):
+    long_enough = [secret for secret in secrets if len(secret) > 3]
+    for secret in sorted(long_enough, key=len, reverse=True):
         text = text.replace(secret, HIDDEN)
     return text
 
 
 def scrubbed(message: str, secrets: Iterable[str] = ()) -> str:
-    """Hides these secrets in an error's message, and whatever else has the look of one."""
-    return _replaced(without_known(message, secrets), "options", lambda _: HIDDEN)
+    """Hides `secrets` in an error message, and anything else that looks like a secret."""
+    return _replace_secrets(without_known(message, secrets), "options", lambda _: HIDDEN)
 
 
 def for_sharing(value: Any) -> Any:
-    """A report or a logger's page is made to be passed on, so it also loses the whole query of any address."""
+    """Hides secrets and the whole query of any URL, since a report or a logger's page is made to be passed on."""
 
     def without_queries(item: Any) -> Any:
         if isinstance(item, dict):
@@ -130,34 +134,38 @@ def for_sharing(value: Any) -> Any:
             return list(map(without_queries, item))
         return _QUERY.sub(rf"\1{HIDDEN}", item) if isinstance(item, str) else item
 
-    return without_queries(_replaced(value, "options", lambda _: HIDDEN))
+    return without_queries(_replace_secrets(value, "options", lambda _: HIDDEN))
 
 
-def _replaced(value: Any, key: str, replace: _Replace, label: object = None) -> Any:
-    """Only `options` hold what jaxrl does not know. Elsewhere a text may be a prompt, so only addresses count.
+def _replace_secrets(value: Any, key: str, replace: _Replace, label: object = None) -> Any:
+    """Returns `value` with `replace` applied to each secret in it, at any depth.
 
+    Only `options` hold keys that jaxrl does not know. Elsewhere a text may be a prompt, so only URLs are searched.
     `label` is a name that stands beside the value, as a header's or a flag's does.
     """
     if isinstance(value, dict):
         labels = {"value": value.get("name")}
         return {
-            name: _replaced(item, f"{key}.{name}".lstrip("."), replace, labels.get(name))
+            name: _replace_secrets(item, f"{key}.{name}".lstrip("."), replace, labels.get(name))
             for name, item in value.items()
         }
     if isinstance(value, list | tuple):
-        return [_replaced(item, f"{key}.{at}", replace, _label_before(value, at)) for at, item in enumerate(value)]
+        return [
+            _replace_secrets(item, f"{key}.{index}", replace, _label_before(value, index))
+            for index, item in enumerate(value)
+        ]
     _, is_option, option = f".{key}".partition(".options")
     names = [*option.split("."), str(label)] if is_option else []
     if any(map(_is_secret_name, names)) and _may_be_secret(value, option):
         return replace(_Secret(key, str(value)))
     if not isinstance(value, str) or not (is_option or "://" in value):
         return value
-    return _replaced_in_text(value, key, replace, is_option=bool(is_option))
+    return _replace_in_text(value, key, replace, is_option=bool(is_option))
 
 
-def _label_before(items: Sequence[Any], place: int) -> str | None:
+def _label_before(items: Sequence[Any], index: int) -> str | None:
     """Returns the name in `[--api-key, ...]`, or in a pair such as `[X-Api-Key, ...]`."""
-    previous = str(items[place - 1]) if place else ""
+    previous = str(items[index - 1]) if index else ""
     is_header = len(items) == 2 and re.fullmatch(r"(?i)authorization|\w+(?:-\w+)+", previous)
     return previous if is_header or re.fullmatch(r"--[\w-]+", previous) else None
 
@@ -169,22 +177,23 @@ def _may_be_secret(value: Any, option: str) -> bool:
     return isinstance(value, str) and bool(value)
 
 
-def _replaced_in_text(text: str, key: str, replace: _Replace, *, is_option: bool) -> str:
+def _replace_in_text(text: str, key: str, replace: _Replace, *, is_option: bool) -> str:
     numbers = itertools.count(1)
     for pattern in _IN_OPTIONS if is_option else _IN_ADDRESSES:
-        done = ""
+        result = ""
         end = 0
         for match in _secret_matches(pattern, text):
             number = next(numbers)
-            secret = _Secret(key if number == 1 else f"{key}#{number}", match["secret"], pattern is not _KNOWN_FORM)
-            done += text[end : match.start("secret")] + replace(secret)
+            secret_key = key if number == 1 else f"{key}#{number}"
+            secret = _Secret(secret_key, match["secret"], is_labelled=pattern is not _KNOWN_FORM)
+            result += text[end : match.start("secret")] + replace(secret)
             end = match.end()
-        text = done + text[end:]
+        text = result + text[end:]
     return text
 
 
 def _secret_matches(pattern: re.Pattern[str], text: str) -> Iterator[re.Match[str]]:
-    """A harmless name's value is searched too, as in `--url=https://host?token=abc`."""
+    """Yields the matches that are secrets. A harmless name's value is searched too: `--url=https://host?token=abc`."""
     position = 0
     while match := pattern.search(text, position):
         name = match.groupdict().get("name")

@@ -1,4 +1,4 @@
-"""How objects show themselves, in a terminal and in a notebook. Text from a user or a model never acts as markup."""
+"""Formats objects for a terminal and a notebook. Text from a user or a model never acts as markup."""
 
 import html
 import re
@@ -6,12 +6,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 _CELL = "text-align: left; vertical-align: top; white-space: pre-wrap; overflow-wrap: anywhere"
-# Controls but for tab and newline, the marks that reverse the rest of a line, and the halves that UTF-8 cannot write.
+# Control characters except tab and newline, marks that reverse the rest of a line, and surrogates, which UTF-8 lacks.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class ReprMixin:
-    """Shows its `_facts` on a line, or as a table."""
+    """A base that shows an object's `_facts` on one line in a terminal, and as a table in a notebook."""
 
     def _facts(self) -> Mapping[str, Any]:
         raise NotImplementedError
@@ -29,7 +29,8 @@ def printable(text: str) -> str:
 
 
 def facts_line(title: str, facts: Mapping[str, Any]) -> str:
-    return printable(f"<{title}: {'; '.join(f'{name} {value}' for name, value in facts.items())}>")
+    listing = "; ".join(f"{name} {value}" for name, value in facts.items())
+    return printable(f"<{title}: {listing}>")
 
 
 def html_table(title: str, rows: Iterable[Sequence[Any]], header: Sequence[str] = (), *, folded: bool = False) -> str:

@@ -1,4 +1,4 @@
-"""What a user can get wrong. Each message names the place and the way out."""
+"""Defines the errors that a user can cause. Each message says where the fault is and how to fix it."""
 
 import contextlib
 import difflib
@@ -71,7 +71,7 @@ def suggest(name: str, known: Iterable[str], prefix: str = "") -> str:
 
 @contextlib.contextmanager
 def error_prefix(key: str, kind: type[JaxrlError] = ModelError) -> Iterator[None]:
-    """Puts a config key before errors of this kind from code that does not know which key it serves."""
+    """Prefixes a config key to errors of this `kind`, for code that does not know which key it works for."""
     try:
         yield
     except kind as error:

@@ -59,7 +59,8 @@ def _command(arguments: argparse.Namespace) -> None:
         model = RolloutModel(arguments.model, dtype=arguments.dtype)
         model.load_weights()
     prompt = {"prompt": arguments.prompt, "images": arguments.image}
-    print_message(model.generate([prompt], seed=arguments.seed, chat_template=chat_template, **options)[0].text)
+    completions = model.generate([prompt], seed=arguments.seed, chat_template=chat_template, **options)
+    print_message(completions[0].text)
 
 
 if __name__ == "__main__":

@@ -28,18 +28,22 @@ def _command(arguments: argparse.Namespace) -> None:
     from jaxrl.reporting.page import write_report
     from jaxrl.reporting.record import RunRecord
 
-    for run in (run for run in arguments.runs if "://" in run):
-        raise FolderError(f"{run} is in a bucket. Copy its config.yaml and .jsonl files to a folder, and give that.")
-    folders = list(dict.fromkeys(Path(os.path.normpath(Path(run).expanduser().absolute())) for run in arguments.runs))
-    usual = Path(arguments.runs[0], "report.html") if len(folders) == 1 else Path("comparison.html")
-    file = (arguments.output or usual).expanduser()
+    for run in arguments.runs:
+        if "://" in run:
+            raise FolderError(
+                f"{run} is in a bucket. Copy its config.yaml and .jsonl files to a folder, and give that."
+            )
+    paths = [Path(os.path.normpath(Path(run).expanduser().absolute())) for run in arguments.runs]
+    folders = list(dict.fromkeys(paths))
+    default_file = Path(arguments.runs[0], "report.html") if len(folders) == 1 else Path("comparison.html")
+    file = (arguments.output or default_file).expanduser()
     if file.suffix.lower() not in (".html", ".htm"):
         raise FolderError(f"--output is {file}, but it should name an HTML file, such as comparison.html.")
     runs = list(map(RunRecord.read, folders))
     if len({run.name for run in runs}) < len(runs):
-        shared = Path(os.path.commonpath([folder.parent for folder in folders]))
+        common_parent = Path(os.path.commonpath([folder.parent for folder in folders]))
         for run, folder in zip(runs, folders, strict=True):
-            run.name = str(folder.relative_to(shared))
+            run.name = str(folder.relative_to(common_parent))
     try:
         file.parent.mkdir(parents=True, exist_ok=True)
         write_report(runs, file)

@@ -1,4 +1,4 @@
-"""The base of every config section."""
+"""Defines the base class and the validators that all config sections share."""
 
 import reprlib
 from typing import Annotated, Any, Literal, TypeVar
@@ -11,12 +11,15 @@ from jaxrl.inline import InlineObject
 _Item = TypeVar("_Item")
 # A list in a config, where one item alone will do.
 Several = Annotated[
-    tuple[_Item, ...], pydantic.BeforeValidator(lambda given: (given,) if isinstance(given, str | int) else given)
+    tuple[_Item, ...], pydantic.BeforeValidator(lambda raw: (raw,) if isinstance(raw, str | int) else raw)
 ]
 
 
 class BaseConfig(pydantic.BaseModel):
-    """Frozen and hashable, so that a section can be a static argument of `jax.jit`. Unknown keys are errors."""
+    """The base of every config section. Unknown keys are errors.
+
+    It is frozen and hashable, so that a section can be a static argument of `jax.jit`.
+    """
 
     model_config = pydantic.ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, use_attribute_docstrings=True
@@ -24,32 +27,34 @@ class BaseConfig(pydantic.BaseModel):
 
     @pydantic.field_validator("*", mode="wrap")
     @classmethod
-    def _refuse_switch_as_number(cls, given: Any, validate: pydantic.ValidatorFunctionWrapHandler) -> Any:
+    def _refuse_switch_as_number(cls, raw: Any, validate: pydantic.ValidatorFunctionWrapHandler) -> Any:
         # YAML reads `on` and `no` as booleans, which pydantic would take for 1 and 0.
-        value = validate(given)
-        if isinstance(given, bool) and not isinstance(value, bool):
+        value = validate(raw)
+        if isinstance(raw, bool) and not isinstance(value, bool):
             raise ValueError("it should be a number")
         return value
 
 
 def one_of_or_own(*built_in: str, own: str = "function") -> pydantic.PlainValidator:
-    def validate(given: Any) -> Any:
-        if callable(given):
-            return InlineObject.code(given)
-        if given in built_in or (isinstance(given, str) and ":" in given):
-            return given
-        raise ValueError(f"it should be a built-in name or file.py:{own}. {suggest(str(given), built_in)[:-1]}")
+    """Returns a validator that takes a built-in name, `file.py:function`, or the function itself."""
+
+    def validate(value: Any) -> Any:
+        if callable(value):
+            return InlineObject.code(value)
+        if value in built_in or (isinstance(value, str) and ":" in value):
+            return value
+        raise ValueError(f"it should be a built-in name or file.py:{own}. {suggest(str(value), built_in)[:-1]}")
 
     return pydantic.PlainValidator(validate, json_schema_input_type=Literal[built_in] | str)
 
 
-# pydantic would make plain text of it.
-KEEP_GIVEN = pydantic.WrapValidator(
-    lambda given, validate: given if isinstance(given, InlineObject) else validate(given)
+# Keeps an `InlineObject`, which pydantic would turn into a plain string.
+KEEP_INLINE = pydantic.WrapValidator(
+    lambda value, validate: value if isinstance(value, InlineObject) else validate(value)
 )
 # From Python, such a key may be given the function itself.
 NameOrCode = Annotated[
-    str, KEEP_GIVEN, pydantic.BeforeValidator(lambda it: InlineObject.code(it) if callable(it) else it)
+    str, KEEP_INLINE, pydantic.BeforeValidator(lambda value: InlineObject.code(value) if callable(value) else value)
 ]
 
 
@@ -63,9 +68,9 @@ def first_problem(error: pydantic.ValidationError) -> tuple[str, str]:
     return key, f"is {reprlib.repr(fault['input'])}; {reason}"
 
 
-def checked(kind: Any, prefix: str = "", /, **values: Any) -> Any:
-    """Makes a section from a function's arguments, whose names are its keys after `prefix`."""
+def checked(config_class: Any, prefix: str = "", /, **values: Any) -> Any:
+    """Builds a config section from a function's arguments. An error names the argument: `prefix` and then the key."""
     try:
-        return kind(**values)
+        return config_class(**values)
     except pydantic.ValidationError as error:
         raise ConfigError(f"{prefix}{' '.join(first_problem(error))}.") from None

@@ -38,7 +38,8 @@ def _command(arguments: argparse.Namespace) -> None:
     if hardware and not (arguments.dry_run and all(0 < value < 1e6 for value in hardware)):
         raise ConfigError("--devices and --device-gib go with --dry-run, and take a number above 0.")
     if arguments.dry_run:
-        (plan_stages if config.memory.is_on else dry_run)(config, arguments.devices, arguments.device_gib)
+        show_plan = plan_stages if config.memory.is_on else dry_run
+        show_plan(config, arguments.devices, arguments.device_gib)
     else:
         run_training(config)
 

@@ -1,4 +1,4 @@
-"""Finding and calling the functions that users write: rewards, advantages and losses."""
+"""Imports and calls the functions that users write: rewards, advantages and losses."""
 
 import importlib
 import importlib.util
@@ -14,25 +14,29 @@ from jaxrl.errors import JaxrlError, suggest
 from jaxrl.inline import PREFIX, InlineObject
 
 
-def import_function(name: str, key: str, modules: dict[str, ModuleType], fault: type[JaxrlError]) -> Callable[..., Any]:
+def import_function(
+    name: str, key: str, modules: dict[str, ModuleType], error_type: type[JaxrlError]
+) -> Callable[..., Any]:
     """Imports `file.py:function` or `package.module:function`. Files in `modules` are not run again."""
     if isinstance(name, InlineObject):
         return name.value
     source, _, attribute = name.rpartition(":")
     if source.startswith(PREFIX):
-        raise fault(f"{key}: {attribute} was passed from Python. Pass it again, or name it as file.py:{attribute}.")
+        raise error_type(
+            f"{key}: {attribute} was passed from Python. Pass it again, or name it as file.py:{attribute}."
+        )
     if source.endswith(".py") and not Path(source).expanduser().is_file():
-        raise fault(f"{key}: there is no file {source}. A relative path starts from the current folder.")
+        raise error_type(f"{key}: there is no file {source}. A relative path starts from the current folder.")
     try:
         if source not in modules:
             modules[source] = _run_file(source) if source.endswith(".py") else importlib.import_module(source)
     except Exception as error:
-        raise fault(f"{key}: importing {source} raised {describe_exception(error)}") from error
+        raise error_type(f"{key}: importing {source} raised {describe_exception(error)}") from error
     module = modules[source]
     function = getattr(module, attribute, None)
     if not callable(function):
         known = [name for name, value in vars(module).items() if callable(value) and not name.startswith("_")]
-        raise fault(f"{key}: {source} has no function {attribute}. {suggest(attribute, known) if known else ''}")
+        raise error_type(f"{key}: {source} has no function {attribute}. {suggest(attribute, known) if known else ''}")
     return function
 
 
@@ -43,13 +47,14 @@ def _run_file(source: str) -> ModuleType:
         sys.path.append(str(path.parent))
     spec = importlib.util.spec_from_file_location(f"jaxrl_user_{path.stem}", path)
     assert spec is not None and spec.loader is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = module
     spec.loader.exec_module(module)
     return module
 
 
 def accepted(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
-    """A function without `**kwargs` gets only the arguments that it names."""
+    """Returns the `arguments` that a function takes: all if it has `**kwargs`, or else those that it names."""
     parameters = inspect.signature(function).parameters
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         return arguments
@@ -58,6 +63,6 @@ def accepted(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[st
 
 def describe_exception(error: BaseException) -> str:
     """Returns the type, text and line of an exception in a user's code."""
-    where = traceback.extract_tb(error.__traceback__)[-1]
-    line = "" if isinstance(error, SyntaxError | ImportError) else f" ({where.filename}, line {where.lineno})"
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    line = "" if isinstance(error, SyntaxError | ImportError) else f" ({frame.filename}, line {frame.lineno})"
     return f"{type(error).__name__}: {error}{line}"

@@ -1,4 +1,4 @@
-"""Where prompts come from."""
+"""Configures where prompts and pretraining texts come from."""
 
 import datetime
 import json
@@ -11,7 +11,7 @@ from pydantic import PositiveFloat, PositiveInt
 
 from jaxrl.errors import ConfigError
 from jaxrl.inline import InlineObject
-from jaxrl.settings import KEEP_GIVEN, BaseConfig, NameOrCode
+from jaxrl.settings import KEEP_INLINE, BaseConfig, NameOrCode
 
 PLACEHOLDER = "{prompt}"
 _Name = Annotated[str, pydantic.Field(min_length=1)]
@@ -33,36 +33,36 @@ class Source(BaseConfig):
     In a list of sources, a key is written as `data.train.0.split`.
     """
 
-    path: Annotated[_Name, KEEP_GIVEN]
+    path: Annotated[_Name, KEEP_INLINE]
     """A file, a glob, a folder or a Hub id."""
     name: _Name | None = None
-    """What results are reported under; by default the last part of the path. A row's `data_source` column comes
-    before it."""
+    """The name that results are reported under; by default the last part of the path. A row's `data_source` column
+    overrides it."""
     subset: _Name | None = None
-    """Of a Hub data set, or a folder laid out like one."""
+    """The subset of a Hub data set, or of a folder laid out like one."""
     revision: _Name | None = None
     """A branch, tag or commit of a Hub data set; by default its main branch. A run keeps the commit it began with."""
     split: _Name | None = None
-    """Of a folder or a Hub data set; by default `train` for training and `test` for evaluation. One that is missing
-    is an error."""
+    """The split of a folder or a Hub data set; by default `train` for training and `test` for evaluation. One that is
+    missing is an error."""
     probability: Annotated[float, pydantic.Field(gt=0, le=1)] | None = None
-    """The chance that a row of the training blend is from here. They add up to 1, and are by default equal."""
+    """The chance that a row of the training blend is from this source. They add up to 1, and are by default equal."""
     max_rows: PositiveInt | None = None
-    """Only this many rows are used, from the first on."""
+    """Uses only this many rows, from the first on."""
     prompt_column: _Name | None = None
-    """As `data.prompt_column`."""
+    """Overrides `data.prompt_column`."""
     answer_column: _Name | None = None
-    """As `data.answer_column`, under which rewards still find the answer."""
+    """The column that this source has its answers in. Rewards still find them under `data.answer_column`."""
     input_template: _Template | None = None
-    """As `data.input_template`."""
+    """Overrides `data.input_template`."""
     system_prompt: str | None = None
-    """As `data.system_prompt`."""
+    """Overrides `data.system_prompt`."""
     transform: NameOrCode | None = None
-    """As `data.transform`."""
+    """Overrides `data.transform`."""
 
 
-def _as_source(given: Any) -> Any:
-    return {"path": os.fspath(given)} if isinstance(given, str | os.PathLike) else given
+def _as_source(value: Any) -> Any:
+    return {"path": os.fspath(value)} if isinstance(value, str | os.PathLike) else value
 
 
 _SOURCE_LIST = pydantic.TypeAdapter[tuple[Source, ...]](
@@ -70,18 +70,18 @@ _SOURCE_LIST = pydantic.TypeAdapter[tuple[Source, ...]](
 )
 
 
-def _by_form(given: Any) -> Any:
-    """Checks a value as the one form that it has, so that an error has the key that the user wrote."""
-    if isinstance(given, list | tuple):
-        return _SOURCE_LIST.validate_python(given)
-    if isinstance(given, dict | InlineObject):
-        return Source.model_validate(_as_source(given))
-    if isinstance(given, bool):
+def _validate_by_form(value: Any) -> Any:
+    """Validates a value as the one form that it has, so that an error names the key that the user wrote."""
+    if isinstance(value, list | tuple):
+        return _SOURCE_LIST.validate_python(value)
+    if isinstance(value, dict | InlineObject):
+        return Source.model_validate(_as_source(value))
+    if isinstance(value, bool):
         raise ValueError("it should be a path, a mapping with `path`, or a list of these")
-    return os.fspath(given) if isinstance(given, os.PathLike) else given
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-_Sources = Annotated[str | Source | tuple[Source, ...] | None, pydantic.BeforeValidator(_by_form)]
+_Sources = Annotated[str | Source | tuple[Source, ...] | None, pydantic.BeforeValidator(_validate_by_form)]
 
 
 class DataConfig(BaseConfig):
@@ -94,14 +94,14 @@ class DataConfig(BaseConfig):
     blend_until: Literal["first_exhausted", "all_exhausted"] = "first_exhausted"
     """A blend ends when one source runs out, or when all have, the shorter ones starting again."""
     max_rows: PositiveInt | None = None
-    """Only this many rows of the blend are trained on, from the first on."""
+    """Trains on only this many rows of the blend, from the first on."""
     max_eval_rows: PositiveInt | None = None
-    """The same, for each evaluation set."""
+    """Evaluates on only this many rows of each evaluation set, from the first on."""
     holdout: float = pydantic.Field(default=0.0, ge=0, lt=1)
-    """The share of each training source that is evaluated on instead."""
+    """The share of each training source that is held out and evaluated on."""
     holdout_seed: int | None = pydantic.Field(default=0, ge=0)
-    """Decides which prompts those are, and which a memory is validated on. A run begun by release 0.1.0 has null, and
-    keeps the rows that `run.seed` gave it."""
+    """The seed that decides which prompts are held out, and which a memory is validated on. A run begun by release
+    0.1.0 has null, and keeps the rows that `run.seed` gave it."""
     prompt_column: _Name = "prompt"
     """The column that holds the prompt, as text or as chat messages."""
     answer_column: _Name = "answer"
@@ -109,7 +109,7 @@ class DataConfig(BaseConfig):
     transform: NameOrCode | None = None
     """`file.py:function`, which is given a row as a dict and returns the columns to add or replace."""
     input_template: _Template | None = None
-    """Text around the prompt, which takes the place of `{prompt}`."""
+    """A template for the prompt's text, with `{prompt}` where the prompt goes."""
     system_prompt: str | None = None
     """A system message for the prompts that have none."""
     chat_template: bool | None = None
@@ -123,20 +123,21 @@ class DataConfig(BaseConfig):
 
     def sources(self, use: Literal["train", "eval"]) -> dict[str, Source]:
         """Returns the sources by their config keys."""
-        given = getattr(self, use)
-        if isinstance(given, tuple):
-            return {f"data.{use}.{index}": source for index, source in enumerate(given)}
-        return {f"data.{use}": Source.model_validate(_as_source(given))} if given else {}
+        value = getattr(self, use)
+        if isinstance(value, tuple):
+            return {f"data.{use}.{index}": source for index, source in enumerate(value)}
+        return {f"data.{use}": Source.model_validate(_as_source(value))} if value else {}
 
     @pydantic.model_validator(mode="after")
     def _check_blend(self) -> Self:
-        chances = {key: source.probability for key, source in self.sources("train").items()}
-        given = [chance for chance in chances.values() if chance]
-        if given and (lacking := [key for key, chance in chances.items() if not chance]):
-            raise ConfigError(f"{lacking[0]}.probability is missing. Give one for every source, or for none.")
-        if given and not math.isclose(sum(given), 1, abs_tol=0.011):  # Three times 0.33 will do.
-            raise ConfigError(f"The probabilities of data.train add up to {sum(given):g}; they should add up to 1.")
-        if len(chances) < 2 and self.blend_until != "first_exhausted":
+        probabilities = {key: source.probability for key, source in self.sources("train").items()}
+        stated = [probability for probability in probabilities.values() if probability]
+        missing = [key for key, probability in probabilities.items() if not probability]
+        if stated and missing:
+            raise ConfigError(f"{missing[0]}.probability is missing. Give one for every source, or for none.")
+        if stated and not math.isclose(sum(stated), 1, abs_tol=0.011):  # Three times 0.33 will do.
+            raise ConfigError(f"The probabilities of data.train add up to {sum(stated):g}; they should add up to 1.")
+        if len(probabilities) < 2 and self.blend_until != "first_exhausted":
             raise ConfigError("data.blend_until cannot apply: it needs a list of sources in data.train.")
         if self.max_eval_rows and not (self.eval or self.holdout):
             raise ConfigError("data.max_eval_rows cannot apply: it needs data.eval or data.holdout.")
@@ -152,8 +153,8 @@ class DataConfig(BaseConfig):
         keys += [f"data.chat_template_kwargs.{name}" for name in self.chat_template_kwargs]
         if keys and self.chat_template is False:
             raise ConfigError(f"{keys[0]} cannot apply: data.chat_template is false.")
-        if taken := self.chat_template_kwargs.keys() & {"messages", "add_generation_prompt", "tokenize"}:
-            raise ConfigError(f"data.chat_template_kwargs.{min(taken)} is set by jaxrl itself. Remove it.")
+        if reserved := self.chat_template_kwargs.keys() & {"messages", "add_generation_prompt", "tokenize"}:
+            raise ConfigError(f"data.chat_template_kwargs.{min(reserved)} is set by jaxrl itself. Remove it.")
         return self
 
     def __hash__(self) -> int:
@@ -164,15 +165,15 @@ class PretrainConfig(BaseConfig):
     """Text whose next-token loss is added to every update, so that the model keeps what it knew."""
 
     data: str | None = None
-    """A file, glob, folder or Hub id of texts. Each update takes as many as it has rows."""
+    """A file, glob, folder or Hub id of texts. Each update takes as many texts as it has rows."""
     revision: _Name | None = None
-    """As `data.train.revision`."""
+    """A branch, tag or commit of a Hub data set, as in `data.train.revision`."""
     column: str = "text"
-    """The column that holds them, as text or as messages."""
+    """The column that holds the texts, as text or as messages."""
     coef: PositiveFloat = 0.05
-    """The weight of their loss."""
+    """The weight of the loss on these texts."""
     max_tokens: int | None = pydantic.Field(default=None, ge=2, le=2**20)
-    """Where a text is cut; by default at the limits for a prompt and a completion together."""
+    """The length at which a text is cut; by default the limits for a prompt and a completion together."""
 
     @property
     def source(self) -> Source:
