@@ -1,1 +1,1 @@
-"""What a run tells its user."""
+"""Reports on a run: the console, log files, TensorBoard, Weights & Biases and the HTML report."""

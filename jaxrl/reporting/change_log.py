@@ -1,4 +1,4 @@
-"""The steps from which a run was resumed with another reward, other code or another evaluation."""
+"""Reads `changes.jsonl`: the steps at which a run was resumed with another reward, code or evaluation."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,12 +18,12 @@ def read_changes(folder: Path) -> list[Change]:
 
 
 def last_change(changes: Sequence[Change], kind: str) -> int:
-    """Returns its step, or 0 if there was none."""
+    """Returns the step of the last change of this kind, or 0 if there was none."""
     return max((change.step for change in changes if change.kind == kind), default=0)
 
 
 def labels_by_step(changes: Sequence[Change]) -> dict[int, str]:
-    kinds: dict[int, list[str]] = {}
+    kinds_by_step: dict[int, list[str]] = {}
     for change in dict.fromkeys(changes):
-        kinds.setdefault(change.step, []).append(change.kind)
-    return {step: f"{' and '.join(own)} changed" for step, own in kinds.items()}
+        kinds_by_step.setdefault(change.step, []).append(change.kind)
+    return {step: f"{' and '.join(kinds)} changed" for step, kinds in kinds_by_step.items()}

@@ -1,4 +1,4 @@
-"""A run as its user sees it: a bar in a terminal, and a line for each step in a log file."""
+"""Prints a run's progress: a bar in a terminal, or a line for each step in a log file."""
 
 import contextlib
 import datetime
@@ -15,7 +15,7 @@ from rich.text import Text
 from jaxrl.display import printable
 
 Metrics = Mapping[str, float]
-_GOALS = {"reward/mean": "reward", "teacher_kl": "KL to teacher", "cross_entropy": "loss"}
+_OBJECTIVES = {"reward/mean": "reward", "teacher_kl": "KL to teacher", "cross_entropy": "loss"}
 
 
 def print_message(text: str) -> None:
@@ -33,10 +33,10 @@ def show_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
         table.add_row(*(Text(printable(cell)) for cell in row))
     # A log file has no edge, at which rich would cut cells short.
     console = rich.get_console() if rich.get_console().is_terminal else Console(width=1000, force_jupyter=False)
-    with console.capture() as drawn:
+    with console.capture() as captured:
         console.print(table)
     if not rich.get_console().quiet:
-        print("\n".join(line.rstrip() for line in drawn.get().splitlines()), flush=True)
+        print("\n".join(line.rstrip() for line in captured.get().splitlines()), flush=True)
 
 
 def excerpt(text: str, width: int = 60) -> str:
@@ -66,8 +66,9 @@ def progress(done: int, total: int) -> Iterator[Callable[[Sequence[Metrics], int
 def _status(recent: Sequence[Metrics], steps_left: int) -> str:
     last = recent[-1]
     # The lower median, so that a step spent compiling stops counting at once.
-    left = datetime.timedelta(seconds=round(steps_left * statistics.median_low(step["time/step"] for step in recent)))
-    goals = "".join(
-        f"{name} {last[key]:.3f}  " for key, name in _GOALS.items() if math.isfinite(last.get(key, math.nan))
+    step_seconds = statistics.median_low(metrics["time/step"] for metrics in recent)
+    left = datetime.timedelta(seconds=round(steps_left * step_seconds))
+    objectives = "".join(
+        f"{name} {last[key]:.3f}  " for key, name in _OBJECTIVES.items() if math.isfinite(last.get(key, math.nan))
     )
-    return f"{goals}{last['time/step']:.1f} s/step  {last['speed/tokens_per_second']:,.0f} tokens/s  {left} left"
+    return f"{objectives}{last['time/step']:.1f} s/step  {last['speed/tokens_per_second']:,.0f} tokens/s  {left} left"

@@ -1,4 +1,4 @@
-"""What a set of scores says about a model. A figure never flatters: what has no score counts as a failure."""
+"""Estimates means, errors and pass@k from scores. A missing score counts as a failure, so no figure flatters."""
 
 import math
 
@@ -18,7 +18,7 @@ def mean_and_error(values: Float[np.ndarray, "prompts"]) -> tuple[float, float]:
 
 
 def pass_at(k: int, scores: Float[np.ndarray, "prompts samples"]) -> Float[np.ndarray, "prompts"]:
-    """The chance that k of a prompt's samples hold one with a score of at least 1 (arXiv:2107.03374, equation 1)."""
+    """Returns the chance that k of a prompt's samples hold a score of at least 1 (arXiv:2107.03374, equation 1)."""
     samples = scores.shape[1]
     failures = samples - (scores >= 1).sum(1)
     return np.array([1 - math.comb(failed, k) / math.comb(samples, k) for failed in failures.tolist()])

@@ -1,4 +1,4 @@
-"""Warnings about a run that goes on but cannot learn, and the end of one that is not finite."""
+"""Warns about a run that goes on but cannot learn, and stops one whose loss or gradient is not finite."""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -47,7 +47,7 @@ _SYMPTOMS: tuple[tuple[Callable[[Mapping[str, float]], bool], str], ...] = (
 
 
 class HealthCheck:
-    """Gives each warning once, when its symptom has lasted several steps, or all the steps of a shorter run."""
+    """A check that warns once of each symptom that has lasted several steps, or all the steps of a shorter run."""
 
     def __init__(self, total_steps: int):
         self._window = min(_STEPS_IN_A_ROW, total_steps)
@@ -57,8 +57,8 @@ class HealthCheck:
         _check_finite(history[-_STEPS_IN_A_ROW:])
         recent = history[-self._window :]
         for symptom in list(self._pending):
-            shows, advice = symptom
-            if len(recent) == self._window and all(map(shows, recent)):
+            has_symptom, advice = symptom
+            if len(recent) == self._window and all(map(has_symptom, recent)):
                 if multihost.is_first():
                     logger.warning(advice)
                 self._pending.remove(symptom)
@@ -66,8 +66,8 @@ class HealthCheck:
 
 def _check_finite(recent: Sequence[Mapping[str, float]]) -> None:
     for prefix, name in (("", "policy"), ("critic/", "critic")):
-        is_lost = [it.get(f"{prefix}update/non_finite") and not it[f"{prefix}update/applied"] for it in recent]
-        if len(recent) == _STEPS_IN_A_ROW and all(is_lost):
+        is_skipped = [step.get(f"{prefix}update/non_finite") and not step[f"{prefix}update/applied"] for step in recent]
+        if len(recent) == _STEPS_IN_A_ROW and all(is_skipped):
             raise TrainingError(
                 f"The {name}'s loss or gradient has not been finite for {_STEPS_IN_A_ROW} steps in a row, up to step "
                 f"{recent[-1]['step']}. Check any loss or reward of your own, lower the learning rate or set "

@@ -1,4 +1,4 @@
-"""JSON Lines files whose objects each belong to a step."""
+"""Reads, appends to and rewinds JSON Lines files in which every object belongs to a step."""
 
 import json
 import math
@@ -10,7 +10,7 @@ from jaxrl.errors import FolderError
 
 
 def append_step(file: Path, step: int, values: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns what was written. A value that is not finite is left out, since JSON has no way to write it."""
+    """Appends a line and returns it. A value that is not finite is left out, since JSON has no way to write it."""
     line = {"step": step} | _finite(values) | {"step": step}
     with file.open("a", encoding="utf-8") as stream:
         stream.write(json.dumps(line, default=str) + "\n")
@@ -27,14 +27,14 @@ def read(file: Path) -> list[dict[str, Any]]:
 
 
 def numbered(file: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Yields each line's number and values, but for a last one that is half written. A missing file has none."""
+    """Yields each line's number and values, skipping a half-written last line. A missing file has no lines."""
     try:
         with file.open("rb") as stream:
             for number, line in enumerate(stream, 1):
-                if values := _parsed(line):
+                if values := _parse_line(line):
                     yield number, values
-                elif line.strip() and _is_ended(line):
-                    raise _broken(file, number)
+                elif line.strip() and _has_line_ending(line):
+                    raise _broken_line_error(file, number)
     except FileNotFoundError:
         return
     except OSError as error:
@@ -49,11 +49,12 @@ def rewind(file: Path, last_step: int) -> list[dict[str, Any]]:
     size = 0
     with file.open("rb+") as stream:
         for number, line in enumerate(stream, 1):
-            if not _is_ended(line):
+            if not _has_line_ending(line):
                 break
             if line.strip():
-                if not (values := _parsed(line)):
-                    raise _broken(file, number)
+                values = _parse_line(line)
+                if not values:
+                    raise _broken_line_error(file, number)
                 if values["step"] > last_step:
                     break
                 kept.append(values)
@@ -62,7 +63,7 @@ def rewind(file: Path, last_step: int) -> list[dict[str, Any]]:
     return kept
 
 
-def _parsed(line: bytes) -> dict[str, Any] | None:
+def _parse_line(line: bytes) -> dict[str, Any] | None:
     try:
         values = json.loads(line)
     except (ValueError, RecursionError):
@@ -73,12 +74,15 @@ def _parsed(line: bytes) -> dict[str, Any] | None:
     return values | {"step": int(values["step"])} if is_whole else None
 
 
-def _is_ended(line: bytes) -> bool:
-    """A file whose lines end in carriage returns alone is broken, and must not pass for one half-written line."""
+def _has_line_ending(line: bytes) -> bool:
+    """Returns whether a line was written to its end.
+
+    A file whose lines end in carriage returns alone is broken, and must not pass for one half-written line.
+    """
     return line.endswith(b"\n") or b"\r" in line[:-1]
 
 
-def _broken(file: Path, number: int) -> FolderError:
+def _broken_line_error(file: Path, number: int) -> FolderError:
     return FolderError(
         f"{file}, line {number}, is not a step's record, which is a JSON object in UTF-8 on a line of its own, "
         "with a whole number as its step. Mend or remove that line."

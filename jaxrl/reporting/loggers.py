@@ -1,4 +1,4 @@
-"""TensorBoard and Weights & Biases. Each gets a run's metrics, and tables of its completions."""
+"""Sends a run's metrics, and tables of its completions, to TensorBoard and Weights & Biases."""
 
 import contextlib
 import html
@@ -40,12 +40,13 @@ class TensorBoard:
         # SummaryWriter writes from a thread. If that meets a full disk it dies, and the next call blocks for ever.
         from tensorboardX.event_file_writer import EventsWriter
 
-        (folder := folder.absolute() / "tensorboard").mkdir(exist_ok=True)
-        earlier = len(list(folder.glob("events.*")))
+        folder = folder.absolute() / "tensorboard"
+        folder.mkdir(exist_ok=True)
+        earlier_files = len(list(folder.glob("events.*")))
         # A file's name has only the second of its start, and a namesake would be overwritten.
-        self._writer = EventsWriter(str(folder / "events"), f".{earlier:04}")
-        self.is_new = not earlier
-        self._flushed = -math.inf
+        self._writer = EventsWriter(str(folder / "events"), f".{earlier_files:04}")
+        self.is_new = not earlier_files
+        self._last_flush = -math.inf
         self.rewind(-1 if self.is_new else last_step)
 
     def metrics(self, step: int, values: Mapping[str, float]) -> None:
@@ -55,17 +56,17 @@ class TensorBoard:
     def samples(self, step: int, table: Table) -> None:
         from tensorboardX.summary import text
 
-        # Markdown leaves a block of HTML alone, so that nothing in a completion is read as a link or a picture.
+        # Markdown leaves a block of HTML alone, so that nothing in a completion is read as a link or an image.
         rows = "".join(f"<tr>{''.join(map(_cell, row[1:]))}</tr>" for row in (TABLE_COLUMNS, *table))
         self._write(step, summary=text("samples", f"<table>{rows}</table>"))
 
     def rewind(self, last_step: int) -> None:
-        """At this event, TensorBoard drops what it has of later steps."""
+        """Writes the event at which TensorBoard drops what it has of later steps."""
         self._write(last_step + 1, session_log={"status": "START"})
 
     def flush(self) -> None:
         self._writer.flush()
-        self._flushed = time.monotonic()
+        self._last_flush = time.monotonic()
 
     def close(self, *, failed: bool) -> None:
         self._writer.close()
@@ -74,12 +75,17 @@ class TensorBoard:
         from tensorboardX.proto.event_pb2 import Event
 
         self._writer.write_event(Event(wall_time=time.time(), step=step, **content))
-        if time.monotonic() - self._flushed > 1:  # A flush waits for the disk.
+        if time.monotonic() - self._last_flush > 1:  # A flush waits for the disk.
             self.flush()
 
 
 def _cell(value: Any) -> str:
-    text = "" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
+    if value is None:
+        text = ""
+    elif isinstance(value, float):
+        text = f"{value:.4g}"
+    else:
+        text = str(value)
     return "<td>{}</td>".format(html.escape(text).replace("\n", "<br>"))
 
 
@@ -94,9 +100,9 @@ class WeightsAndBiases:
         if earlier := self._open.get(file):
             earlier.close(failed=False)
         # The id is in a log, since those follow a run in a bucket from one machine to the next.
-        begun = log_file.rewind(file, sys.maxsize if last_step >= 0 else -1)
-        self.is_new = not begun
-        run_id = begun[-1]["id"] if begun else os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12]
+        earlier_runs = log_file.rewind(file, sys.maxsize if last_step >= 0 else -1)
+        self.is_new = not earlier_runs
+        run_id = earlier_runs[-1]["id"] if earlier_runs else os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12]
         with _without_arguments():
             self._run = wandb.init(
                 id=run_id,
@@ -117,8 +123,8 @@ class WeightsAndBiases:
         # Its own count of rows cannot go back, as a resumed run may.
         self._run.define_metric("*", step_metric="step")
         self._row = self._run.step
-        place = f"offline, in {Path(self._run.dir).parent}" if self._run.offline else self._run.url
-        console.print_message(f"Weights & Biases: {place}")
+        location = f"offline, in {Path(self._run.dir).parent}" if self._run.offline else self._run.url
+        console.print_message(f"Weights & Biases: {location}")
 
     def metrics(self, step: int, values: Mapping[str, float]) -> None:
         self._log(step, values, commit=True)
@@ -129,24 +135,24 @@ class WeightsAndBiases:
         self._log(step, {"samples": wandb.Table(list(TABLE_COLUMNS), list(table))}, commit=False)
 
     def rewind(self, last_step: int) -> None:
-        """Rows cannot be taken back, so a step that is done again has two."""
+        """Does nothing: rows cannot be taken back, so a step that is done again has two."""
 
     def flush(self) -> None:
-        """Its own process does."""
+        """Does nothing: Weights & Biases flushes from a process of its own."""
 
     def close(self, *, failed: bool) -> None:
-        """Without its timeout, a lost network would keep the run from its export for ever."""
+        """Finishes the run. Without `finish_timeout`, a lost network would block the model's export for ever."""
         self._run.finish(exit_code=int(failed))
 
     def _log(self, step: int, values: Mapping[str, Any], *, commit: bool) -> None:
         row = max(self._row, step)
         self._run.log({**values, "step": step}, step=row, commit=commit)
-        self._row = row + commit
+        self._row = row + 1 if commit else row
 
 
 @contextlib.contextmanager
 def _without_arguments() -> Iterator[None]:
-    """Weights & Biases records the command line, where an override may hold a secret."""
+    """Hides the command line from Weights & Biases, which records it, since an override may hold a secret."""
     arguments = sys.argv
     sys.argv = sys.argv[:1]
     try:

@@ -1,4 +1,4 @@
-"""All that a report shows of one run. It is read from the run's folder, and then grows with the run."""
+"""Holds all that a report shows of one run. It is read from the run's folder, and then grows with the run."""
 
 import dataclasses
 import json
@@ -14,7 +14,7 @@ from jaxrl.credentials import for_sharing
 from jaxrl.errors import FolderError
 from jaxrl.reporting import log_file
 from jaxrl.reporting.change_log import Change, read_changes
-from jaxrl.reporting.groups import MOST_STEPS, GroupRecord, crowded_step
+from jaxrl.reporting.groups import MAX_STEPS, GroupRecord, crowded_step
 from jaxrl.reporting.series import MetricHistory
 from jaxrl.reporting.warning_log import read_warnings
 from jaxrl.settings import first_problem
@@ -24,28 +24,30 @@ from jaxrl.settings import first_problem
 class RunRecord:
     name: str
     config: dict[str, Any]
-    """Without secrets."""
-    series: MetricHistory
+    """The run's config, without secrets."""
+    history: MetricHistory
     warnings: Mapping[str, int]
-    """The step after which each was first given."""
+    """Each warning, with the step after which it was first given."""
     groups: dict[int, list[str]] = dataclasses.field(default_factory=dict)
-    """Those of a few steps, spread over the run. They are kept as JSON, which is small and ready for the page."""
+    """The groups of a few steps, spread over the run. They are kept as JSON, which is small and ready for the page."""
     changes: list[Change] = dataclasses.field(default_factory=list)
 
     @classmethod
     def read(cls, folder: Path) -> "RunRecord":
-        """Changes nothing, so the run may be going on."""
+        """Reads a run's folder. It changes nothing there, so the run may be going on."""
         if not os.path.exists(folder / "config.yaml"):  # noqa: PTH110 (Path.exists raises for a name that is too long)
-            there = "has no config.yaml" if os.path.isdir(folder) else "is not a folder"  # noqa: PTH112
-            raise FolderError(f"{folder} {there}. Give the folder of a run, which is its run.dir.")
-        series = MetricHistory(log_file.read(folder / "metrics.jsonl"))
-        record = cls(name_of(folder), for_sharing(_read_config(folder / "config.yaml")), series, read_warnings(folder))
+            problem = "has no config.yaml" if os.path.isdir(folder) else "is not a folder"  # noqa: PTH112
+            raise FolderError(f"{folder} {problem}. Give the folder of a run, which is its run.dir.")
+        history = MetricHistory(log_file.read(folder / "metrics.jsonl"))
+        config = for_sharing(_read_config(folder / "config.yaml"))
+        record = cls(name_of(folder), config, history, read_warnings(folder))
         record.read_groups(folder)
         record.changes += read_changes(folder)
         return record
 
     def read_groups(self, folder: Path) -> None:
-        for number, line in log_file.numbered(file := folder / "groups.jsonl"):
+        file = folder / "groups.jsonl"
+        for number, line in log_file.numbered(file):
             try:
                 self.add_groups([GroupRecord(**line)])
             except pydantic.ValidationError as error:
@@ -54,8 +56,8 @@ class RunRecord:
 
     def add_groups(self, groups: Iterable[GroupRecord]) -> None:
         for group in groups:
-            self.groups.setdefault(group.step, []).append(group.shown())
-            if len(self.groups) > MOST_STEPS:
+            self.groups.setdefault(group.step, []).append(group.to_json())
+            if len(self.groups) > MAX_STEPS:
                 del self.groups[crowded_step(sorted(self.groups))]
 
 
@@ -64,7 +66,7 @@ def name_of(folder: Path) -> str:
 
 
 def _read_config(file: Path) -> dict[str, Any]:
-    """Takes it as it is, unchecked, so that a run of another version can be shown."""
+    """Reads a config without validating it, so that a run of another version can be shown."""
     try:
         content = file.read_bytes()
         if any(isinstance(event, yaml.AliasEvent) for event in yaml.parse(content, yaml.SafeLoader)):

@@ -1,4 +1,4 @@
-"""Time spent in each phase of a step."""
+"""Measures the time spent in each phase of a step."""
 
 import contextlib
 import time

@@ -1,4 +1,4 @@
-"""Two figures that describe a completion's text: how much it repeats itself, and how often it reflects."""
+"""Measures how much a completion's text repeats itself, and how often it reflects."""
 
 import re
 
@@ -12,34 +12,43 @@ def reflection_counts(text: str) -> dict[str, int]:
 
 def repeat_score(text: str) -> float:
     """Returns the share of substrings that have occurred before."""
-    return 1 - _distinct_substrings(text) / (len(text) * (len(text) + 1) // 2) if text else 0.0
+    if not text:
+        return 0.0
+    substrings = len(text) * (len(text) + 1) // 2
+    return 1 - _distinct_substrings(text) / substrings
 
 
 def _distinct_substrings(text: str) -> int:
-    """Builds a suffix automaton, in linear time. Each state stands for the strings longer than those of its link."""
-    moves: list[dict[str, int]] = [{}]
+    """Counts distinct substrings with a suffix automaton, in linear time.
+
+    Each state stands for the strings that are longer than those of its link.
+    """
+    transitions: list[dict[str, int]] = [{}]
     link = [-1]
     longest = [0]
     last = 0
 
-    def add_state(its_moves: dict[str, int], its_link: int, its_longest: int) -> int:
-        moves.append(its_moves)
-        link.append(its_link)
-        longest.append(its_longest)
-        return len(moves) - 1
+    def add_state(new_transitions: dict[str, int], new_link: int, new_longest: int) -> int:
+        transitions.append(new_transitions)
+        link.append(new_link)
+        longest.append(new_longest)
+        return len(transitions) - 1
 
     for char in text:
         state = last
         last = add_state({}, 0, longest[last] + 1)
-        while state >= 0 and char not in moves[state]:
-            moves[state][char] = last
+        while state >= 0 and char not in transitions[state]:
+            transitions[state][char] = last
             state = link[state]
         if state < 0:
             continue
-        link[last] = target = moves[state][char]
+        target = transitions[state][char]
+        link[last] = target
         if longest[target] > longest[state] + 1:
-            link[last] = link[target] = add_state(dict(moves[target]), link[target], longest[state] + 1)
-            while state >= 0 and moves[state].get(char) == target:
-                moves[state][char] = link[last]
+            clone = add_state(dict(transitions[target]), link[target], longest[state] + 1)
+            link[last] = clone
+            link[target] = clone
+            while state >= 0 and transitions[state].get(char) == target:
+                transitions[state][char] = clone
                 state = link[state]
-    return sum(longest[state] - longest[link[state]] for state in range(1, len(moves)))
+    return sum(longest[state] - longest[link[state]] for state in range(1, len(transitions)))

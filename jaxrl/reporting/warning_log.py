@@ -1,4 +1,4 @@
-"""A run's warnings, kept in `warnings.jsonl`: each once, however often the run is resumed."""
+"""Keeps a run's warnings in `warnings.jsonl`: each once, however often the run is resumed."""
 
 import contextlib
 import logging
@@ -13,8 +13,8 @@ from jaxrl.reporting import log_file
 
 _FILE = "warnings.jsonl"
 # An environment's errors can differ in every episode.
-_MOST_WARNINGS = 100
-_MOST_CHARACTERS = 2000
+_MAX_WARNINGS = 100
+_MAX_CHARACTERS = 2000
 
 
 def read_warnings(folder: Path) -> dict[str, int]:
@@ -27,7 +27,10 @@ def read_warnings(folder: Path) -> dict[str, int]:
 
 
 class WarningLog(logging.Handler):
-    """Many warnings come while a job is checked and loaded, before it has a folder. Those wait until it is `opened`."""
+    """A logging handler that writes jaxrl's warnings to a run's folder.
+
+    Many warnings come while a job is checked and loaded, before it has a folder. Those wait until it is `opened`.
+    """
 
     def __init__(self, folder: Path | str):
         """Takes jaxrl's warnings from now on, until another run does."""
@@ -41,9 +44,11 @@ class WarningLog(logging.Handler):
 
     @classmethod
     def of(cls, folder: Path) -> "WarningLog":
-        """Returns the one that has been listening for this folder, or else a new one."""
-        listening = (it for it in logging.getLogger("jaxrl").handlers if isinstance(it, cls))
-        return next((it for it in listening if it.folder == folder.absolute()), None) or cls(folder)
+        """Returns the handler that has been listening for this folder, or else a new one."""
+        for handler in logging.getLogger("jaxrl").handlers:
+            if isinstance(handler, cls) and handler.folder == folder.absolute():
+                return handler
+        return cls(folder)
 
     def load(self, *, afresh: bool) -> None:
         if afresh:
@@ -68,20 +73,21 @@ class WarningLog(logging.Handler):
         # Python prints a warning only while no handler at all is set, and this one must not silence it.
         if logger.handlers == [self] and not (logger.propagate and logging.root.handlers):
             print(printable(message), file=sys.stderr)
-        if len(self._waiting) < _MOST_WARNINGS:
-            self._waiting[for_sharing(message)[:_MOST_CHARACTERS]] = None
+        if len(self._waiting) < _MAX_WARNINGS:
+            self._waiting[for_sharing(message)[:_MAX_CHARACTERS]] = None
         if self._is_open:
             self._write_waiting()
 
     def _listen(self) -> None:
         logger = logging.getLogger("jaxrl")
-        logger.handlers = [*(it for it in logger.handlers if not isinstance(it, WarningLog)), self]
+        others = [handler for handler in logger.handlers if not isinstance(handler, WarningLog)]
+        logger.handlers = [*others, self]
 
     def _write_waiting(self) -> None:
         waiting = self._waiting
         self._waiting = {}
         for message in waiting:
-            if message not in self.messages and len(self.messages) < _MOST_WARNINGS:
+            if message not in self.messages and len(self.messages) < _MAX_WARNINGS:
                 self.messages[message] = self.step
                 # The warning may be that the disk is full. It has been printed, and the report still gets it.
                 with contextlib.suppress(OSError):

@@ -28,9 +28,9 @@ def test_each_metric_is_drawn_at_the_steps_that_have_it():
     assert [trace.y for trace in figure.data if trace.fill] == [(0.125, 0.25, 0.75, 0.375)]
 
 
-def test_keys_choose_the_charts_and_a_loop_of_ones_own_needs_no_steps():
+def test_keys_choose_the_charts_and_without_a_main_chart_every_metric_has_one():
     assert lines(plot_history(HISTORY, ["reward/std"])) == {"reward/std": [(1, 9)]}
-    assert lines(plot_history([{"mine": 3}, {"mine": 4}])) == {"mine": [(1, 3), (2, 4)]}
+    assert lines(plot_history([{"step": 1, "mine": 3}, {"step": 2, "mine": 4}])) == {"mine": [(1, 3), (2, 4)]}
 
 
 def test_an_unknown_key_and_an_empty_history_are_explained():

@@ -9,7 +9,7 @@ import pytest
 
 from jaxrl.errors import RewardError, Stopped
 from jaxrl.reporting import log_file, monitor
-from jaxrl.reporting.groups import MOST_STEPS
+from jaxrl.reporting.groups import MAX_STEPS
 from jaxrl.training.run_logger import RunLogger
 from tests.reporting.hostile import ATTACKS, SPELLED, config_with, data_of, line_of
 
@@ -48,8 +48,8 @@ def test_a_long_run_keeps_its_report_fresh_and_small(tmp_path, monkeypatch):
     assert max(later) - min(later) < 2000
     assert len(log_file.read(tmp_path / "groups.jsonl")) == 89
     shown = [group["step"] for group in data_of(tmp_path)["groups"]]
-    assert (len(shown), shown[0], shown[-1]) == (MOST_STEPS, 1, 9216)
-    assert sum(step > 1000 for step in shown) > MOST_STEPS // 2
+    assert (len(shown), shown[0], shown[-1]) == (MAX_STEPS, 1, 9216)
+    assert sum(step > 1000 for step in shown) > MAX_STEPS // 2
 
 
 def test_a_report_that_cannot_be_written_warns_once_and_leaves_nothing_behind(tmp_path, caplog):

@@ -1,4 +1,4 @@
-"""`report.html`: one file with its data, its style and Plotly inside, for one run or several."""
+"""Writes `report.html`: one file with its data, its style and Plotly inside, for one run or several."""
 
 import datetime
 import functools
@@ -19,11 +19,11 @@ from jaxrl.reporting.record import RunRecord
 
 _PLOTLY = "<!-- plotly -->"
 # A reward can log a metric for each of thousands of sources.
-_MOST_OTHER_CHARTS = 120
+_MAX_OTHER_CHARTS = 120
 
 
 def write_report(runs: Sequence[RunRecord], file: Path) -> None:
-    """Whoever reads `file` meanwhile gets the whole of the old one. The runs' names have to differ."""
+    """Replaces `file` atomically, so that a reader gets a whole report. The runs' names have to differ."""
     before, _, after = _render(runs).partition(_PLOTLY)
     unfinished = file.with_name(f".{file.name}.{os.getpid()}")
     try:
@@ -35,24 +35,25 @@ def write_report(runs: Sequence[RunRecord], file: Path) -> None:
 
 
 def _render(runs: Sequence[RunRecord]) -> str:
-    keys = list(dict.fromkeys(key for run in runs for key in run.series.columns))
+    keys = list(dict.fromkeys(key for run in runs for key in run.history.columns))
     main = main_charts(keys)
     parts = main.get("Reward parts", [])
-    if len(parts) == 1 and all(it.series.columns.get(parts[0]) == it.series.columns.get("reward/mean") for it in runs):
+    columns = [run.history.columns for run in runs]
+    if len(parts) == 1 and all(metrics.get(parts[0]) == metrics.get("reward/mean") for metrics in columns):
         del main["Reward parts"]  # It would be the same chart twice.
-    shown = {key for own in main.values() for key in own}
+    shown = {key for chart_keys in main.values() for key in chart_keys}
     others = sorted(key for key in keys if key not in shown and not key.endswith("_stderr"))
     data = {
         "charts": _charts(main, runs),
-        "otherCharts": _charts({key: [key] for key in others[:_MOST_OTHER_CHARTS]}, runs),
+        "otherCharts": _charts({key: [key] for key in others[:_MAX_OTHER_CHARTS]}, runs),
         "groups": [[run.groups[step] for step in sorted(run.groups)] for run in runs],
     }
     return _template().render(
         runs=runs,
-        colours=[COLOURS[at % len(COLOURS)] for at in range(len(runs))],
+        colours=[COLOURS[index % len(COLOURS)] for index in range(len(runs))],
         summaries=list(map(summary, runs)),
         headlines=headlines(runs),
-        warnings=[(at, step, text) for at, run in enumerate(runs) for text, step in dict(run.warnings).items()],
+        warnings=[(index, step, text) for index, run in enumerate(runs) for text, step in dict(run.warnings).items()],
         sections=config_sections(runs),
         other_count=len(others),
         data=data,
@@ -63,8 +64,8 @@ def _render(runs: Sequence[RunRecord]) -> str:
 
 
 def _charts(keys_by_title: Mapping[str, Sequence[str]], runs: Sequence[RunRecord]) -> list[dict[str, Any]]:
-    series = {run.name: run.series for run in runs}
-    stages = [[plain(name), step] for name, step in runs[0].series.stages.items()] if len(runs) == 1 else []
+    histories = {run.name: run.history for run in runs}
+    stages = [[plain(name), step] for name, step in runs[0].history.stages.items()] if len(runs) == 1 else []
     changes = [
         [plain(label if len(runs) == 1 else f"{run.name}: {label}"), step]
         for run in runs
@@ -73,7 +74,7 @@ def _charts(keys_by_title: Mapping[str, Sequence[str]], runs: Sequence[RunRecord
     return [
         {
             "title": printable(title),
-            "traces": list(traces(keys, series)),
+            "traces": list(traces(keys, histories)),
             "hasLegend": len(keys) > 1,
             # The first step, which compiles, would flatten the rest.
             "isLogarithmic": keys[0].startswith("time/"),

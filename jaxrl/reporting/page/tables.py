@@ -1,4 +1,4 @@
-"""The report's figures and settings, as text."""
+"""Formats the report's headline figures and settings as text."""
 
 import bisect
 import datetime
@@ -35,26 +35,28 @@ class Setting(NamedTuple):
 
 def summary(run: RunRecord) -> str:
     settings = dict(_flattened(run.config))
-    stages = ", ".join(run.series.stages)
+    stages = ", ".join(run.history.stages)
     method = settings.get("algorithm.name")
-    seconds = run.series.columns.get("time/step", ((), ()))[1]
+    seconds = run.history.columns.get("time/step", ((), ()))[1]
     # With run.log_every, most steps have no line.
-    spent = round(min(abs(np.mean(seconds)) * run.series.last_step, 1e12)) if seconds else 0
-    parts = [settings.get("model.path"), stages or method, f"step {run.series.last_step:,}"]
-    return " · ".join(filter(None, [*parts, f"{datetime.timedelta(seconds=spent)} in steps" * bool(spent)]))
+    spent = round(min(abs(np.mean(seconds)) * run.history.last_step, 1e12)) if seconds else 0
+    parts = [settings.get("model.path"), stages or method, f"step {run.history.last_step:,}"]
+    if spent:
+        parts.append(f"{datetime.timedelta(seconds=spent)} in steps")
+    return " · ".join(filter(None, parts))
 
 
 def headlines(runs: Sequence[RunRecord]) -> dict[str, list[SummaryValue | None]]:
-    """Returns, for each title that some run has a figure for, every run's."""
+    """Returns every run's figure under each title, leaving out the titles for which no run has one."""
     figures = {title: [_change(run, key) for run in runs] for key, title in _HEADLINES.items()}
     figures["Seconds a step"] = [_median(run, "time/step") for run in runs]
-    return {title: own for title, own in figures.items() if any(own)}
+    return {title: values for title, values in figures.items() if any(values)}
 
 
 def _change(run: RunRecord, key: str) -> SummaryValue | None:
-    if key not in run.series.columns:
+    if key not in run.history.columns:
         return None
-    steps, values = run.series.columns[key]
+    steps, values = run.history.columns[key]
     first = min(bisect.bisect_left(steps, _comparable_from(run, key)), len(steps) - 1)
     start = f"from {_number(values[first])}" if len(values) > first + 1 else f"at step {steps[first]:.0f}"
     return SummaryValue(_number(values[-1]), start)
@@ -68,7 +70,7 @@ def _comparable_from(run: RunRecord, key: str) -> int:
 
 
 def _median(run: RunRecord, key: str) -> SummaryValue | None:
-    column = run.series.columns.get(key)
+    column = run.history.columns.get(key)
     return SummaryValue(_number(float(np.median(column[1]))), "median") if column else None
 
 
@@ -82,7 +84,7 @@ def config_sections(runs: Sequence[RunRecord]) -> dict[str, list[Setting]]:
     sections = dict[str, list[Setting]]()
     for key in dict.fromkeys(key for config in configs for key in config):
         values = [config.get(key, "") for config in configs]
-        (section, _, rest) = key.partition(".")
+        section, _, rest = key.partition(".")
         if len(set(values)) > 1:
             sections.setdefault("", []).append(Setting(key, values))
         else:
@@ -91,7 +93,7 @@ def config_sections(runs: Sequence[RunRecord]) -> dict[str, list[Setting]]:
 
 
 def _flattened(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
-    if isinstance(value, list) and any(isinstance(it, dict) for it in value):
+    if isinstance(value, list) and any(isinstance(item, dict) for item in value):
         value = dict(enumerate(value))
     if isinstance(value, dict) and value:
         for name, inner in value.items():
