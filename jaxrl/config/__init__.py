@@ -1,1 +1,1 @@
-"""The run config: its types, YAML and overrides."""
+"""Defines the run config, and loads it from YAML and overrides."""

@@ -1,4 +1,4 @@
-"""The sections that say what is learnt. docs/algorithms.md has the formulas."""
+"""Defines the config sections that say what is learnt. docs/algorithms.md has the formulas."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -24,7 +24,10 @@ _Share = Annotated[float, pydantic.Field(ge=0, le=1)]
 
 
 class AlgorithmConfig(BaseConfig):
-    """The defaults are those of `grpo`, and a preset changes some. See docs/algorithms.md for the formulas."""
+    """The advantage estimator, the loss and the KL term.
+
+    The defaults are those of `grpo`, and a preset changes some. See docs/algorithms.md for the formulas.
+    """
 
     name: Preset = "grpo"
     """The preset, which changes the defaults of the keys below."""
@@ -34,62 +37,62 @@ class AlgorithmConfig(BaseConfig):
     group_eps: PositiveFloat = 1e-6
     """Added to the standard deviation that scores are divided by."""
     scale_rewards: Literal["group", "batch"] = "group"
-    """Whose standard deviation `group_norm` divides by."""
+    """Whether `group_norm` divides by the standard deviation of the group or of the batch."""
     cpgd_weight: CPGDWeight = "std"
-    """What `cpgd` multiplies centred scores by. `equal` is 1, and `clip_filter` is groups over groups that do not
-    tie, up to 3."""
+    """What `cpgd` multiplies centred scores by. `equal` is 1, and `clip_filter` is the number of groups over the
+    number that do not tie, up to 3."""
     gamma: _Share = 1.0
     """The discount from one token to the next."""
     gae_lambda: _Share = 0.95
     """GAE's lambda: how far it trusts sampled rewards over the critic."""
     bootstrap_truncated: bool = False
-    """Whether a completion that was cut off goes on with the critic's value, rather than with 0."""
+    """Whether the return of a truncated completion goes on with the critic's value, rather than with 0."""
     distill_coef: PositiveFloat = 1.0
     """The weight of the teacher's term in the advantage."""
     whiten: bool = False
     """Standardises advantages over the rollout's tokens. The default follows the estimator."""
     whiten_by_group: bool = False
-    """Does so over each group's tokens instead."""
+    """Whitens over each group's tokens instead of the whole rollout's."""
     sequence_advantages: bool = True
     """With the `gspo` loss, gives every token its completion's mean advantage."""
     sequence_advantage_norm: bool = True
-    """Then standardises those means, unless advantages are whitened or divided by a standard deviation already."""
+    """Standardises those mean advantages, unless advantages are whitened or divided by a standard deviation already."""
     advantage_clip: PositiveFloat | None = None
-    """Advantages are kept within this of 0."""
+    """Clips advantages to within this distance of 0."""
 
     loss: Annotated[str, one_of_or_own(*POLICY_LOSSES)] = "ppo"
     """The loss of each token: a built-in name, or `file.py:function`."""
     clip_low: _Share = 0.2
     """How far below 1 the ratio to the old policy may go."""
     clip_high: NonNegativeFloat = 0.2
-    """How far above 1 it may go. The default follows `clip_low`."""
+    """How far above 1 the ratio to the old policy may go. The default follows `clip_low`."""
     dual_clip: Annotated[float, pydantic.Field(gt=1)] | None = None
-    """The most that the ratio counts for where the advantage is negative, such as 3."""
+    """The cap on the ratio where the advantage is negative, such as 3."""
     aggregation: Aggregation = "token-mean"
-    """How tokens' losses become one number. The `gspo` loss always has `seq-mean-token-mean`. See
+    """How per-token losses are reduced to one number. The `gspo` loss always has `seq-mean-token-mean`. See
     docs/algorithms.md#the-objective."""
     aggregation_scope: Literal["global", "dp"] = "global"
-    """`dp` aggregates each shard of the batch alone, and averages them."""
+    """`dp` aggregates each data-parallel shard of the batch alone, and averages the results."""
     high_entropy_share: float = pydantic.Field(default=1.0, gt=0, le=1)
     """The policy loss counts only this share of each completion's tokens, those of highest entropy, such as 0.2."""
     entropy_coef: NonNegativeFloat = 0.0
     """The weight of the entropy bonus."""
     balance_coef: NonNegativeFloat = 0.0
-    """The weight of the loss that spreads tokens evenly over a mixture's experts."""
+    """The weight of the load-balancing loss, which spreads tokens evenly over the experts of an MoE model."""
     importance_level: Literal["token", "sequence"] | None = None
-    """Weights the policy loss by the trainer's probability over the sampler's. With `rollout.quantization`, the
-    default is `token`."""
+    """Importance sampling: weights the policy loss by the trainer's probability over the sampler's. With
+    `rollout.quantization`, the default is `token`."""
     importance_mode: Literal["truncate", "mask"] = "truncate"
-    """Whether a weight out of range becomes the nearer bound, or 0."""
+    """Whether an importance weight out of range becomes the nearer bound, or 0."""
     importance_cap: PositiveFloat = 2.0
-    """The top of that range."""
+    """The upper bound of importance weights."""
     importance_floor: NonNegativeFloat = 0.0
-    """Its bottom."""
+    """The lower bound of importance weights."""
 
     minibatches: PositiveInt = 1
-    """The equal parts that a rollout is split into, with one update each."""
+    """How many equal parts a rollout is split into, with one update each."""
     update_epochs: PositiveInt = 1
-    """Passes over a rollout."""
+    """How many passes the updates make over a rollout."""
     early_stop_kl: PositiveFloat | None = None
     """Skips a minibatch whose `approx_kl` is above this."""
     early_stop_ratio: PositiveFloat | None = None
@@ -98,29 +101,29 @@ class AlgorithmConfig(BaseConfig):
     kl_coef: NonNegativeFloat = 0.0
     """The weight of the KL divergence from the model that the run started from. At 0, no reference is loaded."""
     kl_as: Literal["loss", "reward"] = "loss"
-    """Where that divergence enters."""
+    """Whether the KL term is part of the loss or of the reward."""
     kl_estimator: KLEstimator = "k3"
-    """How it is estimated from sampled tokens. As a reward, the default is `k1`."""
+    """How the KL divergence is estimated from sampled tokens. As a reward, the default is `k1`."""
     kl_ratio_weighted: bool = False
     """Multiplies the KL loss by the ratio to the old policy, as TRL does."""
     kl_target: PositiveFloat | None = None
-    """Adapts `kl_coef` so as to hold the divergence here."""
+    """Adapts `kl_coef` so as to hold the KL divergence at this value."""
     kl_target_unit: Literal["token", "sequence"] = "token"
-    """Whether the target is for a token or for a completion's sum."""
+    """Whether `kl_target` is for a token or for a completion's sum."""
     kl_horizon: PositiveInt = 10_000
-    """The completions over which the weight adapts."""
+    """The number of completions over which `kl_coef` adapts."""
     reference_sync_every: PositiveInt | None = None
-    """Steps between moves of the reference towards the policy."""
+    """Steps between moves of the reference model towards the policy."""
     reference_sync_mix: float = pydantic.Field(default=0.6, gt=0, le=1)
     """The policy's share in each new reference."""
 
     sft_tokens: Literal["assistant", "all"] = "assistant"
-    """The tokens that `sft` learns."""
+    """The tokens that `sft` trains on."""
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _apply_preset(cls, given: Any) -> Any:
-        return with_algorithm_defaults(given) if isinstance(given, dict) else given
+    def _apply_preset(cls, values: Any) -> Any:
+        return with_algorithm_defaults(values) if isinstance(values, dict) else values
 
     @property
     def is_supervised(self) -> bool:
@@ -132,10 +135,9 @@ class AlgorithmConfig(BaseConfig):
 
     @property
     def divides_by_std(self) -> bool:
-        return self.estimator in ("group_norm", HYBRID_DISTILLATION) or (self.estimator, self.cpgd_weight) == (
-            "cpgd",
-            "std",
-        )
+        if self.estimator == "cpgd":
+            return self.cpgd_weight == "std"
+        return self.estimator in ("group_norm", HYBRID_DISTILLATION)
 
     @property
     def has_built_in_loss(self) -> bool:
@@ -163,7 +165,7 @@ class AlgorithmConfig(BaseConfig):
 
 
 class ShapingConfig(BaseConfig):
-    """What happens between scoring and the advantage estimator, in this order."""
+    """Filtering and reward shaping: what happens between scoring and the advantage estimator, in this order."""
 
     best_of: PositiveInt | None = None
     """Samples this many completions for each prompt, and keeps the best `rollout.group_size`."""
@@ -171,26 +173,27 @@ class ShapingConfig(BaseConfig):
     """Dynamic sampling: the most rounds of prompts drawn to replace groups that tie. 1 only masks them. 10 in
     `dapo`."""
     dynamic_reward: str | None = None
-    """The reward that must not tie; by default the weighted sum, but in `dapo` the one that judges
-    correctness, if that is known."""
+    """The reward that must not tie in dynamic sampling; by default the weighted sum, but in `dapo` the one that
+    judges correctness, if that is known."""
     zero_truncated: bool = False
-    """Scores 0 for a completion that was cut off."""
+    """Gives a truncated completion a score of 0."""
     overlong_buffer: NonNegativeInt = 0
-    """The last tokens before the limit, over which a penalty grows evenly. A fifth of the limit in `dapo`."""
+    """The number of tokens before the length limit over which a penalty grows linearly. A fifth of the limit in
+    `dapo`."""
     overlong_penalty: PositiveFloat = 1.0
-    """That penalty at the limit."""
+    """The overlong penalty at the length limit."""
     running_norm: bool = False
-    """Divides rewards by the standard deviation of all so far."""
+    """Divides rewards by the standard deviation of all rewards so far."""
     running_norm_subtracts_mean: bool = False
-    """Subtracts their mean first."""
+    """Makes `running_norm` subtract the mean of all rewards so far first."""
     reward_clip: PositiveFloat | None = None
-    """Rewards are kept within this of 0, after the group's baseline."""
+    """Clips rewards to within this distance of 0, after the group's baseline is subtracted."""
     dense_rewards: bool = False
     """Lets a reward give a score for the bare prompt and one after each token. See docs/rewards.md#your-own-rewards."""
     dense_delta: bool = True
-    """A token then earns the change in score, rather than the score."""
+    """With `dense_rewards`, gives a token the change in score, rather than the score."""
     mask_truncated: bool = False
-    """Leaves a completion that was cut off out of every loss."""
+    """Leaves a truncated completion out of every loss."""
 
     @property
     def selects(self) -> bool:
@@ -202,11 +205,12 @@ class CriticConfig(BaseConfig):
     """The value model of `ppo`. See docs/algorithms.md#the-critic."""
 
     path: str | None = None
-    """A language model, a classifier with one label or a PPO run, of the policy's vocabulary; by default the policy."""
+    """The model that the critic starts from: a language model, a classifier with one label or a PPO run, with the
+    policy's vocabulary; by default the policy."""
     head_name: str = pydantic.Field(default="score", pattern=r"^[A-Za-z_.]+$")
-    """The value head's name in its files, and in the export. A model without one gets a head of zeros."""
+    """The value head's name in that model's files, and in the export. A model without one gets a head of zeros."""
     learning_rate: NonNegativeFloat | None = None
-    """By default ten times the policy's, and at most 1e-3."""
+    """The critic's learning rate; by default ten times the policy's, and at most 1e-3."""
     warmup_steps: NonNegativeInt = 0
     """Steps in which only the critic is trained."""
     value_clip: PositiveFloat | None = 0.2
@@ -214,26 +218,26 @@ class CriticConfig(BaseConfig):
     value_norm: ValueNorm | None = None
     """Has the critic predict returns standardised by a moving average (`exp`), or over the whole run (`ma`)."""
     value_norm_decay: float = pydantic.Field(default=0.99995, gt=0, lt=1)
-    """How slowly `exp` forgets."""
+    """The decay of the moving average, under `value_norm: exp`."""
     value_norm_eps: PositiveFloat = 1e-5
-    """The least weight that `exp` divides its sums by."""
+    """The least weight that `value_norm: exp` divides its sums by."""
     export: bool = True
-    """Whether the run leaves the critic in `critic/`."""
+    """Whether the run exports the critic to `critic/`."""
 
 
 class TeacherConfig(EndpointConfig):
-    """What `distill` learns from: a `path`, or the `url` of a server's `/generate`. See docs/rewards.md#servers."""
+    """The teacher of `distill`: a `path`, or the `url` of a server's `/generate`. See docs/rewards.md#servers."""
 
     path: str | None = None
     """The model to distil from, which has to share the policy's vocabulary."""
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _drop_stored_default(cls, given: Any) -> Any:
+    def _drop_stored_default(cls, values: Any) -> Any:
         # Runs stored by 0.1.0 spell out that release's default, even where they have no server.
-        if isinstance(given, dict) and not given.get("url") and given.get("attempts") == 5:
-            return {key: value for key, value in given.items() if key != "attempts"}
-        return given
+        if isinstance(values, dict) and not values.get("url") and values.get("attempts") == 5:
+            return {key: value for key, value in values.items() if key != "attempts"}
+        return values
 
     @pydantic.model_validator(mode="after")
     def _check(self) -> Self:

@@ -1,28 +1,24 @@
-"""Settings that are each valid, but cannot be trained with: those that cannot apply, and those that conflict."""
+"""Checks settings against each other: refuses those that cannot apply or that conflict, and warns of doubtful ones."""
 
 import logging
 from collections.abc import Iterator
 from typing import Any
 
-from jaxrl.config.algorithm import (
-    GROUP_ESTIMATORS,
-    HYBRID_DISTILLATION,
-    STEPWISE_ESTIMATORS,
-)
+from jaxrl.config.algorithm import GROUP_ESTIMATORS, HYBRID_DISTILLATION, STEPWISE_ESTIMATORS
 from jaxrl.config.sections import Config
 from jaxrl.errors import ConfigError
 
 logger = logging.getLogger(__name__)
 
-# An evaluation has its own, so under `sft` nothing reads these.
+# Evaluation has sampling settings of its own, so under `sft` nothing reads these.
 _SAMPLING_KEYS = ("rollout.group_size", "rollout.temperature", "rollout.top_k", "rollout.top_p", "rollout.min_p")
-_CLIPS = ("algorithm.clip_low", "algorithm.clip_high", "algorithm.dual_clip", "critic.value_clip")
+_CLIP_KEYS = ("algorithm.clip_low", "algorithm.clip_high", "algorithm.dual_clip", "critic.value_clip")
 
 
 def check_for_training(config: Config) -> None:
     check_settings(config)
     config.monitoring.check_installed()
-    for is_doubtful, message in _doubts(config, changed_keys(config)):
+    for is_doubtful, message in _warnings(config, changed_keys(config)):
         if is_doubtful:
             logger.warning(message)
 
@@ -30,10 +26,14 @@ def check_for_training(config: Config) -> None:
 def check_settings(config: Config) -> None:
     changed = changed_keys(config)
     known = config.by_key()
-    for keys, applies, reason in _requirements(config):
-        assert all(any(key.startswith(start) for key in known) for start in keys.split()), keys
-        if not applies and (key := next((key for key in changed if key.startswith(tuple(keys.split()))), None)):
-            raise ConfigError(f"{key} is {changed[key]!r}, but it cannot apply: {reason}.")
+    for spaced_prefixes, applies, reason in _requirements(config):
+        prefixes = tuple(spaced_prefixes.split())
+        assert all(any(key.startswith(prefix) for key in known) for prefix in prefixes), spaced_prefixes
+        if applies:
+            continue
+        for key, value in changed.items():
+            if key.startswith(prefixes):
+                raise ConfigError(f"{key} is {value!r}, but it cannot apply: {reason}.")
     for is_fault, message in _conflicts(config):
         if is_fault:
             raise ConfigError(message)
@@ -41,35 +41,40 @@ def check_settings(config: Config) -> None:
 
 def changed_keys(config: Config) -> dict[str, Any]:
     """Returns the keys that differ both from their plain default and from the preset's."""
-    limit = {"max_new_tokens": config.rollout.max_new_tokens}
-    plain, preset = (
-        Config.model_validate(
-            {"model": {"path": "-"}, "rewards": config.rewards, "rollout": limit, "algorithm": {"name": name}}
-        ).by_key()
-        for name in ("grpo", config.algorithm.name)
-    )
+
+    def defaults_of(name: str) -> dict[str, Any]:
+        sections = {
+            "model": {"path": "-"},
+            "rewards": config.rewards,
+            "rollout": {"max_new_tokens": config.rollout.max_new_tokens},
+            "algorithm": {"name": name},
+        }
+        return Config.model_validate(sections).by_key()
+
+    plain = defaults_of("grpo")
+    preset = defaults_of(config.algorithm.name)
     return {key: value for key, value in config.by_key().items() if value not in (plain[key], preset[key])}
 
 
 def _requirements(config: Config) -> Iterator[tuple[str, Any, str]]:
-    """Yields the beginnings of some keys, whether they can apply, and what they need."""
+    """Yields key prefixes with spaces between them, whether those keys can apply, and the reason if they cannot."""
     algorithm = config.algorithm
     shaping = config.shaping
     critic = config.critic
     estimator = algorithm.estimator
     loss = algorithm.loss
-    for_sft = ("name", "sft_tokens", "aggregation", "aggregation_scope", "balance_coef")
-    for_rl = " ".join(f"algorithm.{key}" for key in type(algorithm).model_fields if key not in for_sft)
-    for_rl += " shaping. trajectories. draft.tokens"
-    for_rl += " rollout.first_token_temperature rollout.quantization rollout.routing_replay"
-    yield for_rl, not algorithm.is_supervised, "algorithm.name is sft, which samples nothing"
-    is_played = not algorithm.is_supervised or config.data.eval or config.data.holdout or config.memory.is_on
-    yield "environment.", is_played, "sft plays episodes only in evaluations. Set data.eval"
+    sft_names = ("name", "sft_tokens", "aggregation", "aggregation_scope", "balance_coef")
+    rl_keys = " ".join(f"algorithm.{key}" for key in type(algorithm).model_fields if key not in sft_names)
+    rl_keys += " shaping. trajectories. draft.tokens"
+    rl_keys += " rollout.first_token_temperature rollout.quantization rollout.routing_replay"
+    yield rl_keys, not algorithm.is_supervised, "algorithm.name is sft, which samples nothing"
+    runs_episodes = not algorithm.is_supervised or config.data.eval or config.data.holdout or config.memory.is_on
+    yield "environment.", runs_episodes, "sft plays episodes only in evaluations. Set data.eval"
     yield "run.keep_best", config.data.eval or config.data.holdout, "there is nothing to evaluate on. Set data.eval"
-    is_divided = config.data.holdout or config.memory.is_on or config.data.holdout_seed is None
-    yield "data.holdout_seed", is_divided, "it needs data.holdout"
-    unknown = "no reward is known to judge correctness. Name it in evaluation.reward, or keep the best eval/reward"
-    yield "run.keep_best", config.has_accuracy or not config.run.keeps_most_accurate, unknown
+    seed_applies = config.data.holdout or config.memory.is_on or config.data.holdout_seed is None
+    yield "data.holdout_seed", seed_applies, "it needs data.holdout"
+    no_accuracy = "no reward is known to judge correctness. Name it in evaluation.reward, or keep the best eval/reward"
+    yield "run.keep_best", config.has_accuracy or not config.run.keeps_most_accurate, no_accuracy
     yield "algorithm.sft_tokens", algorithm.is_supervised, "it needs algorithm.name sft"
 
     yield (
@@ -80,55 +85,62 @@ def _requirements(config: Config) -> Iterator[tuple[str, Any, str]]:
     yield "algorithm.group_eps", algorithm.divides_by_std, "this algorithm.estimator divides by no deviation"
     yield "algorithm.cpgd_weight", estimator == "cpgd", "it needs algorithm.estimator cpgd"
     yield "algorithm.gamma", estimator not in GROUP_ESTIMATORS, "an estimator that compares a group does not discount"
-    needs_critic = "algorithm.gae_lambda algorithm.bootstrap_truncated critic."
-    yield needs_critic, algorithm.has_critic, "there is no critic. Set algorithm.name ppo"
+    critic_keys = "algorithm.gae_lambda algorithm.bootstrap_truncated critic."
+    yield critic_keys, algorithm.has_critic, "there is no critic. Set algorithm.name ppo"
     yield "algorithm.distill_coef teacher.", algorithm.has_teacher, "nothing is distilled. Set algorithm.name distill"
-    of_server = "teacher.api_key_env teacher.timeout teacher.attempts teacher.concurrency"
-    yield of_server, config.teacher.url, "it needs teacher.url"
+    server_keys = "teacher.api_key_env teacher.timeout teacher.attempts teacher.concurrency"
+    yield server_keys, config.teacher.url, "it needs teacher.url"
     yield "algorithm.whiten_by_group", algorithm.whiten, "algorithm.whiten is false"
     yield "algorithm.sequence_advantage", loss == "gspo", "it needs algorithm.loss gspo"
     standardises = algorithm.sequence_advantages and not (algorithm.whiten or algorithm.divides_by_std)
     yield "algorithm.sequence_advantage_norm", standardises, "no means are taken, or they are standardised already"
     yield "algorithm.dual_clip", loss in ("ppo", "gspo"), "it needs algorithm.loss ppo or gspo"
     yield "algorithm.importance_", algorithm.importance_level, "it needs algorithm.importance_level"
-    several = algorithm.updates_per_step > 1
-    yield "algorithm.early_stop", several, "with one update a rollout, nothing drifts. Raise algorithm.minibatches"
+    has_several_updates = algorithm.updates_per_step > 1
+    yield (
+        "algorithm.early_stop",
+        has_several_updates,
+        "with one update a rollout, nothing drifts. Raise algorithm.minibatches",
+    )
     yield "algorithm.kl_ algorithm.reference_", algorithm.kl_coef, "there is no KL term. Raise algorithm.kl_coef"
     yield "algorithm.kl_ratio_weighted", algorithm.kl_as == "loss", "it needs algorithm.kl_as loss"
     yield "algorithm.kl_target_unit algorithm.kl_horizon", algorithm.kl_target, "it needs algorithm.kl_target"
     yield "algorithm.reference_sync_mix", algorithm.reference_sync_every, "it needs algorithm.reference_sync_every"
 
-    of_scores = "shaping.dynamic shaping.zero shaping.overlong shaping.running shaping.reward_clip"
-    yield of_scores, algorithm.uses_scores, f"pure distillation only logs scores. Try {HYBRID_DISTILLATION}"
+    score_keys = "shaping.dynamic shaping.zero shaping.overlong shaping.running shaping.reward_clip"
+    yield score_keys, algorithm.uses_scores, f"pure distillation only logs scores. Try {HYBRID_DISTILLATION}"
     yield "shaping.dynamic_reward", shaping.dynamic_rounds, "it needs shaping.dynamic_rounds"
     yield "shaping.overlong_penalty", shaping.overlong_buffer, "it needs shaping.overlong_buffer"
     yield "shaping.running_norm_subtracts_mean", shaping.running_norm, "it needs shaping.running_norm"
     yield "shaping.dense_delta", shaping.dense_rewards, "it needs shaping.dense_rewards"
     yield "shaping.dense_rewards", estimator in STEPWISE_ESTIMATORS, "it needs algorithm.estimator gae or reinforce"
-    has_own_reward = any(":" in reward.name or reward.per_token for reward in config.rewards)
-    yield "shaping.dense_rewards", has_own_reward, "no reward scores each token. Name your own, or set per_token"
+    has_dense_reward = any(":" in reward.name or reward.per_token for reward in config.rewards)
+    yield "shaping.dense_rewards", has_dense_reward, "no reward scores each token. Name your own, or set per_token"
     yield "critic.value_norm_", critic.value_norm == "exp", "it needs critic.value_norm exp"
 
-    on_stops = "rollout.stop_ rollout.min_new_tokens shaping.zero_truncated shaping.mask_truncated"
-    yield on_stops, not config.rollout.ignore_eos, "with rollout.ignore_eos, every completion runs to the limit"
-    falls = config.optimizer.schedule != "constant"
-    yield "optimizer.final_learning_rate", falls, "the rate is constant. Set optimizer.schedule"
+    stop_keys = "rollout.stop_ rollout.min_new_tokens shaping.zero_truncated shaping.mask_truncated"
+    yield stop_keys, not config.rollout.ignore_eos, "with rollout.ignore_eos, every completion runs to the limit"
+    rate_decays = config.optimizer.schedule != "constant"
+    yield "optimizer.final_learning_rate", rate_decays, "the rate is constant. Set optimizer.schedule"
     yield "lora.", config.lora.is_on, "there are no adapters. Raise lora.rank"
     yield "lora.targets model.freeze", not config.lora.adapter, "lora.adapter decides what is trained"
     yield "rollout.quantization", not config.lora.four_bit, "with lora.four_bit, the sampler has the four-bit base"
     yield "draft.quantization", config.draft.tokens, "it needs draft.tokens"
-    of_one_turn = "draft.tokens rollout.routing_replay shaping.dense_rewards algorithm.bootstrap_truncated teacher.url"
-    yield of_one_turn, not config.environment.is_on, "it works on single turns, not with an environment or tools"
+    single_turn_keys = (
+        "draft.tokens rollout.routing_replay shaping.dense_rewards algorithm.bootstrap_truncated teacher.url"
+    )
+    yield single_turn_keys, not config.environment.is_on, "it works on single turns, not with an environment or tools"
     yield "memory.", config.memory.is_on, "no memory is trained. Name memory.stages"
     yield "pretrain.", config.pretrain.data, "it needs pretrain.data"
-    has_others = config.teacher.path or any(reward.path for reward in config.rewards)
-    has_frozen = has_others or (algorithm.kl_coef and not config.lora.is_on)
+    has_teacher_or_reward_model = config.teacher.path or any(reward.path for reward in config.rewards)
+    has_frozen = has_teacher_or_reward_model or (algorithm.kl_coef and not config.lora.is_on)
     yield "update.offload_frozen", has_frozen, "there is no teacher, and no reference with weights of its own"
     yield "monitoring.groups", not algorithm.is_supervised or config.memory.is_on, "sft samples nothing"
     yield "trajectories.every trajectories.tokens", config.trajectories.save, "it needs trajectories.save"
 
 
 def _conflicts(config: Config) -> Iterator[tuple[Any, str]]:
+    """Yields whether some settings conflict, and the error message if they do."""
     rollout = config.rollout
     algorithm = config.algorithm
     shaping = config.shaping
@@ -137,14 +149,14 @@ def _conflicts(config: Config) -> Iterator[tuple[Any, str]]:
     episodes = rollout.prompts * rollout.group_size
     limit = rollout.max_new_tokens
     if not algorithm.is_supervised:
-        compares = algorithm.estimator in GROUP_ESTIMATORS or shaping.dynamic_rounds
+        compares_group = algorithm.estimator in GROUP_ESTIMATORS or shaping.dynamic_rounds
         yield (
-            compares and rollout.group_size == 1,
+            compares_group and rollout.group_size == 1,
             "rollout.group_size is 1, but this algorithm compares completions of one prompt. Set it to 8, say.",
         )
-        same = "so a prompt's completions would all be the same"
-        yield rollout.temperature == 0, f"rollout.temperature is 0, {same}. Set it to 1, say."
-        yield rollout.top_k == 1, f"rollout.top_k is 1, {same}. Raise it, or set it to 0."
+        no_variety = "so a prompt's completions would all be the same"
+        yield rollout.temperature == 0, f"rollout.temperature is 0, {no_variety}. Set it to 1, say."
+        yield rollout.top_k == 1, f"rollout.top_k is 1, {no_variety}. Raise it, or set it to 0."
     yield (
         episodes % algorithm.minibatches,
         f"algorithm.minibatches is {algorithm.minibatches}, which does not divide a rollout's {episodes} completions.",
@@ -209,15 +221,16 @@ def _conflicts(config: Config) -> Iterator[tuple[Any, str]]:
         )
 
 
-def _doubts(config: Config, changed: dict[str, Any]) -> Iterator[tuple[Any, str]]:
+def _warnings(config: Config, changed: dict[str, Any]) -> Iterator[tuple[Any, str]]:
+    """Yields whether some settings are allowed but probably a mistake, and the warning if they are."""
     rollout = config.rollout
     algorithm = config.algorithm
     unused = [key for key in _SAMPLING_KEYS if key in changed]
     yield algorithm.is_supervised and unused, f"sft samples nothing, so it has no use for {', '.join(unused)}."
-    idle = [key for key in _CLIPS if changed.get(key) is not None]
+    idle_clips = [key for key in _CLIP_KEYS if changed.get(key) is not None]
     yield (
-        idle and algorithm.updates_per_step == 1 and algorithm.has_built_in_loss,
-        f"With one update a rollout, no clip can act ({', '.join(idle)}). Raise algorithm.minibatches.",
+        idle_clips and algorithm.updates_per_step == 1 and algorithm.has_built_in_loss,
+        f"With one update a rollout, no clip can act ({', '.join(idle_clips)}). Raise algorithm.minibatches.",
     )
     yield (
         algorithm.has_kl_loss and algorithm.kl_estimator == "k1" and not algorithm.kl_ratio_weighted,

@@ -1,4 +1,4 @@
-"""Holds each of a run's Hub data sets to one commit."""
+"""Pins each of a run's Hub data sets to one commit."""
 
 import logging
 
@@ -15,14 +15,16 @@ def has_hub_data(config: Config) -> bool:
 
 
 def with_data_commits(config: Config, before: Config | None = None) -> Config:
-    """Sets each `revision` to a commit: the one that the run has in its stored config, or else today's."""
+    """Sets each `revision` to a commit: the one in the run's stored config, `before`, or else today's."""
     earlier = _sources(before) if before else {}
     pinned = {key: _pinned(source, earlier.get(key), key) for key, source in _sources(config).items()}
     changes: dict[str, Source | tuple[Source, ...]] = {}
     for use in ("train", "eval"):
-        given = config.data.sources(use)
-        if (sources := tuple(pinned[key] for key in given)) != tuple(given.values()):
-            changes[use] = sources if isinstance(getattr(config.data, use), tuple) else sources[0]
+        sources = config.data.sources(use)
+        pinned_sources = tuple(pinned[key] for key in sources)
+        if pinned_sources != tuple(sources.values()):
+            is_list = isinstance(getattr(config.data, use), tuple)
+            changes[use] = pinned_sources if is_list else pinned_sources[0]
     revision = pinned["pretrain"].revision if "pretrain" in pinned else None
     data = config.data.model_copy(update=changes)
     pretrain = config.pretrain

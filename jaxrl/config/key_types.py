@@ -1,4 +1,4 @@
-"""The types that a config key takes, by which `1.10` is text for one key and a number for another."""
+"""Looks up the types that a config key takes, which decide whether `1.10` is text or a number."""
 
 import types
 import typing
@@ -10,30 +10,33 @@ from jaxrl.data.config import Source
 from jaxrl.rewards.config import RewardConfig
 from jaxrl.settings import BaseConfig
 
-# A bare text stands for these, as their path or name.
+# A bare string can stand for these, as their path or name.
 _NAMED_BY_TEXT = (Source, RewardConfig)
 
 
 def types_of(key: Sequence[str]) -> list[Any]:
-    """Returns the alternatives for a key, given in parts. An unknown key has none."""
-    found: list[Any] = [Config]
+    """Returns the types that a key may have. The key is split at its dots, and an unknown one has no types."""
+    key_types: list[Any] = [Config]
     for part in key:
-        found = [it for outer in found for it in _alternatives(_inner(outer, part))]
-    return found
+        key_types = [inner for outer in key_types for inner in _alternatives(_inner(outer, part))]
+    return key_types
 
 
 def takes_text(key: Sequence[str]) -> bool:
-    """Whether a single value for this key can only be text."""
-    singles = [it for kind in types_of(key) for it in (_alternatives(_item(kind)) or [kind])]
-    return bool(singles) and all(it is str or it in _NAMED_BY_TEXT for it in singles)
+    """Returns whether a single value for this key can only be text."""
+    single_types = []
+    for kind in types_of(key):
+        single_types += _alternatives(_item(kind)) or [kind]
+    return bool(single_types) and all(kind is str or kind in _NAMED_BY_TEXT for kind in single_types)
 
 
 def takes_only_text(key: Sequence[str]) -> bool:
-    """Whether it takes neither a list nor a mapping either."""
+    """Returns whether this key takes text and nothing else, not even a list or a mapping."""
     return types_of(key) == [str]
 
 
 def _inner(outer: Any, part: str) -> Any:
+    """Returns the annotation of the entry `part` in a mapping, a section or a list; None if there is none."""
     if typing.get_origin(outer) is dict:
         return typing.get_args(outer)[1]
     if typing.get_origin(outer) is None and isinstance(outer, type) and issubclass(outer, BaseConfig):
@@ -46,10 +49,11 @@ def _item(kind: Any) -> Any:
 
 
 def _alternatives(annotation: Any) -> list[Any]:
+    """Returns the members of a union, without None."""
     origin = typing.get_origin(annotation)
     arguments = typing.get_args(annotation)
     if origin is Annotated:
         return _alternatives(arguments[0])
     if origin in (typing.Union, types.UnionType):
-        return [it for argument in arguments for it in _alternatives(argument)]
+        return [member for argument in arguments for member in _alternatives(argument)]
     return [] if annotation in (None, types.NoneType) else [annotation]

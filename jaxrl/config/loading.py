@@ -1,4 +1,4 @@
-"""From a YAML file and `section.key=value` overrides to a `Config`."""
+"""Builds a `Config` from a YAML file and `section.key=value` overrides."""
 
 import json
 import os
@@ -27,35 +27,50 @@ _MAIN_KEYS = {"model": "path", "data": "train", "algorithm": "name"}
 
 
 def load_config(file: str | os.PathLike[str] | None = None, overrides: Sequence[str] = (), **sections: Any) -> Config:
-    """Returns a job's config, checked key by key.
+    """Returns a job's config, checked key by key. Each argument overrides those before it.
 
     Args:
         file: A YAML file, or the name of a shipped config, such as "quickstart".
-        overrides: Then, settings such as `"optimizer.learning_rate=1e-5"`, whose values are YAML, or text as typed.
-        sections: Then, settings as Python values, such as `algorithm={"loss": my_loss}`. `model`, `data`, `rewards`
+        overrides: Settings such as `"optimizer.learning_rate=1e-5"`, whose values are YAML, or text as typed.
+        sections: Settings as Python values, such as `algorithm={"loss": my_loss}`. `model`, `data`, `rewards`
             and `algorithm` may be just the model's path, the rows to train on, one reward and the preset's name.
     """
     tree = {} if file is None else _read_config(os.fspath(file))
     revisions = [(node, node.get(key), key, node.pop("revision")) for node, key in _with_revisions(tree)]
     for override in overrides:
-        key, equals, text = override.partition("=")
-        if not equals or not key.strip():
-            is_config = override.endswith((".yaml", ".yml")) or override in shipped_configs()
-            way = f"Write --config {override}." if is_config else "Write section.key=value, such as run.steps=10."
-            raise ConfigError(f"{override!r} is not an override. {way}")
-        usual = "environment" if isinstance(it := tree.get("environment"), dict) and it.get("name") else "exact_match"
-        if key.strip().startswith("rewards.") and isinstance(rewards := tree.get("rewards") or [usual], list):
-            tree["rewards"] = [{"name": reward} if isinstance(reward, str) else reward for reward in rewards]
-        is_spaced = key.endswith(" ")
-        _assign(tree, key.strip(), yaml_text.parse_override(key.strip(), text.strip() if is_spaced else text))
+        _apply_override(tree, override)
     for name, values in sections.items():
-        _check_escapes(section := _in_full(name, values), name)
+        section = _expand_shorthand(name, values)
+        _check_escapes(section, name)
         _assign(tree, name, section)
-    # The file's revision is of the file's repository, and does not go with another.
+    # A revision in the file belongs to the file's repository, so it is put back only if that was not overridden.
     for node, path, key, revision in revisions:
         if node.get(key) == path:
             node.setdefault("revision", revision)
     return validated(with_secrets(tree))
+
+
+def _apply_override(tree: dict[str, Any], override: str) -> None:
+    typed_key, equals, text = override.partition("=")
+    key = typed_key.strip()
+    if not equals or not key:
+        is_config = override.endswith((".yaml", ".yml")) or override in shipped_configs()
+        hint = f"Write --config {override}." if is_config else "Write section.key=value, such as run.steps=10."
+        raise ConfigError(f"{override!r} is not an override. {hint}")
+    if key.startswith("rewards."):
+        _spell_out_rewards(tree)
+    if typed_key.endswith(" "):
+        text = text.strip()
+    _assign(tree, key, yaml_text.parse_override(key, text))
+
+
+def _spell_out_rewards(tree: dict[str, Any]) -> None:
+    """Writes the default reward, and those given by a bare name, as mappings, so that an override can set a key."""
+    environment = tree.get("environment")
+    default_reward = "environment" if isinstance(environment, dict) and environment.get("name") else "exact_match"
+    rewards = tree.get("rewards") or [default_reward]
+    if isinstance(rewards, list):
+        tree["rewards"] = [{"name": reward} if isinstance(reward, str) else reward for reward in rewards]
 
 
 def _with_revisions(tree: dict[str, Any]) -> list[tuple[dict[str, Any], str]]:
@@ -64,14 +79,13 @@ def _with_revisions(tree: dict[str, Any]) -> list[tuple[dict[str, Any], str]]:
     sources = [data.get("train"), data.get("eval")]
     sources += [source for listed in sources if isinstance(listed, list) for source in listed]
     nodes = [(tree.get("model"), "path"), (tree.get("pretrain"), "data"), *((source, "path") for source in sources)]
-    # An alias makes two sources one mapping.
-    return list(
-        {id(node): (node, key) for node, key in nodes if isinstance(node, dict) and "revision" in node}.values()
-    )
+    # A YAML alias makes two sources one mapping.
+    by_id = {id(node): (node, key) for node, key in nodes if isinstance(node, dict) and "revision" in node}
+    return list(by_id.values())
 
 
 def _check_escapes(value: Any, key: str) -> None:
-    """Python's strings turn backslashes into control characters as YAML's double quotes do."""
+    """Refuses backslashes that a Python string has turned into control characters, as YAML's double quotes do."""
     if isinstance(value, dict | list | tuple):
         for name, inner in value.items() if isinstance(value, dict) else enumerate(value):
             _check_escapes(inner, f"{key}.{name}")
@@ -81,26 +95,27 @@ def _check_escapes(value: Any, key: str) -> None:
             raise ConfigError(f'{key} has {escape} in a Python string. Write a raw string, as in r"{escape.text}".')
 
 
-def _in_full(section: str, given: Any) -> Any:
+def _expand_shorthand(section: str, value: Any) -> Any:
     """Returns a section that was passed from Python as YAML would have it."""
-    if given is None or isinstance(given, BaseConfig):
-        return given
+    if value is None or isinstance(value, BaseConfig):
+        return value
     if section == "rewards":
-        return (
-            [given] if isinstance(given, str) or callable(given) or (type(given) is dict and "name" in given) else given
-        )
-    if section in _MAIN_KEYS and type(given) is not dict:
-        given = {_MAIN_KEYS[section]: given}
+        is_one_reward = isinstance(value, str) or callable(value) or (type(value) is dict and "name" in value)
+        return [value] if is_one_reward else value
+    if section in _MAIN_KEYS and type(value) is not dict:
+        value = {_MAIN_KEYS[section]: value}
     if section == "data":
-        return {key: as_sources(it, f"data.{key}") if key in ("train", "eval") else it for key, it in given.items()}
-    return given
+        return {
+            key: as_sources(item, f"data.{key}") if key in ("train", "eval") else item for key, item in value.items()
+        }
+    return value
 
 
 def validated(tree: dict[str, Any]) -> Config:
     # A section whose keys are all commented out reads as null.
-    given = {name: value for name, value in tree.items() if value is not None or name not in Config.model_fields}
+    sections = {name: value for name, value in tree.items() if value is not None or name not in Config.model_fields}
     try:
-        return Config.model_validate({"model": {}} | given)
+        return Config.model_validate({"model": {}} | sections)
     except pydantic.ValidationError as error:
         raise ConfigError(_explain(error)) from None
 
@@ -110,7 +125,7 @@ def dump_config(config: Config) -> str:
 
 
 def _read_config(name: str) -> dict[str, Any]:
-    """A file of the user's own comes before a shipped config of the same name."""
+    """Reads a config by path or by name. The user's own file comes before a shipped config of the same name."""
     file = Path(name)
     shipped = shipped_configs()
     if name in shipped and not file.is_file():
@@ -124,6 +139,7 @@ def _read_config(name: str) -> dict[str, Any]:
 
 
 def read_yaml(file: Path, *, is_typed: bool = False) -> dict[str, Any]:
+    """Reads a config file. With `is_typed`, a person wrote it, so it is also checked for slips of quoting."""
     try:
         with file.expanduser().open("rb") as stream:
             content = stream.read(MAX_FILE_BYTES + 1)
@@ -170,8 +186,10 @@ def _explain(error: pydantic.ValidationError) -> str:
     unknown = next((fault["loc"] for fault in error.errors() if fault["type"] == "extra_forbidden"), None)
     if unknown is None:
         key, problem = first_problem(error)
-        is_bare = (key, problem) == ("model.path", "is missing")
-        return f"{key} {problem}." + " Set it to a Hub id or a folder, or give a config, such as quickstart." * is_bare
+        message = f"{key} {problem}."
+        if (key, problem) == ("model.path", "is missing"):
+            message += " Set it to a Hub id or a folder, or give a config, such as quickstart."
+        return message
     parent = "".join(f"{part}." for part in unknown[:-1])
     name = str(unknown[-1])
     siblings = [key.removeprefix(parent) for key in _keys(parent) if key.rpartition(".")[0] == parent[:-1]]
@@ -185,6 +203,7 @@ def _explain(error: pydantic.ValidationError) -> str:
 
 
 def _keys(parent: str) -> Iterator[str]:
+    """Yields every dotted key, with those of the source or reward that `parent` names, if it names one."""
     for section, field in Config.model_fields.items():
         yield section
         if isinstance(field.annotation, type) and issubclass(field.annotation, BaseConfig):

@@ -1,4 +1,4 @@
-"""A latent memory (MemGen), and the stages that train it."""
+"""Configures a latent memory (MemGen), and the stages that train it."""
 
 from typing import Any, Literal, Self, get_args
 
@@ -15,16 +15,17 @@ STAGES: tuple[StageName, ...] = get_args(StageName)
 
 
 class MemoryShape(BaseConfig):
-    """What a trained memory is bound to. A saved one stores these fields by name."""
+    """The settings that a trained memory is bound to. A saved memory stores these fields by name."""
 
     weaver: str | None = None
     """The weaver's model; by default the reasoner's, whose weights it then shares."""
     trigger: str | None = None
-    """Likewise for the trigger, which needs the reasoner's vocabulary."""
+    """The trigger's model, which needs the reasoner's vocabulary; by default the reasoner's, whose weights it then
+    shares."""
     prompt_latents: int = pydantic.Field(default=8, ge=0, le=127)
-    """Latents before each reply."""
+    """The number of latents before each reply."""
     inference_latents: int = pydantic.Field(default=8, ge=1, le=127)
-    """Latents in each insertion within a reply."""
+    """The number of latents in each insertion within a reply."""
     max_insertions: int = pydantic.Field(default=5, ge=0, le=64)
     """The most insertions within a reply."""
     delimiters: Several[str] = pydantic.Field(default=(",", ".", "\n"), min_length=1)
@@ -34,15 +35,15 @@ class MemoryShape(BaseConfig):
     query_norm: bool = True
     """Whether the weaver's queries go through a layer norm and a gain of their own."""
     rank: int = pydantic.Field(default=16, ge=1, le=4096)
-    """Of the weaver's and the trigger's adapters."""
+    """The rank of the weaver's and the trigger's adapters."""
     alpha: PositiveFloat = 32.0
-    """Their output is multiplied by alpha / rank."""
+    """The adapters' output is multiplied by alpha / rank."""
     targets: Several[str] = pydantic.Field(default=("q_proj", "v_proj"), min_length=1)
-    """Patterns for their projections, as in `lora.targets`."""
+    """Patterns for the projections that get adapters, as in `lora.targets`."""
 
     @property
     def most_latents(self) -> int:
-        """In one turn."""
+        """The most latents in one turn."""
         return self.prompt_latents + self.max_insertions * self.inference_latents
 
 
@@ -53,35 +54,39 @@ class MemoryConfig(MemoryShape):
     """The stages to run: a list of names, or for each the sections that differ from the job's. See
     docs/memory.md#stages."""
     mode: Mode | None = None
-    """Who decides on insertions; by default `learned` once a trigger is trained, and before that `always`. With a
-    saved memory, it overrides the saved one."""
+    """How insertions are decided; by default `learned` once a trigger is trained, and before that `always`. With a
+    saved memory, it overrides the saved mode."""
     probability: float = pydantic.Field(default=0.5, ge=0, le=1)
-    """Of an insertion, in the mode `random`."""
+    """The probability of an insertion, in the mode `random`."""
     dropout: float = pydantic.Field(default=0.1, ge=0, lt=1)
-    """Of the weaver's adapters, in `weaver_sft` alone."""
+    """The dropout rate of the weaver's adapters, in `weaver_sft` alone."""
     turns: PositiveInt = 1
     """The most turns of a conversation that `weaver_sft` learns in one step."""
     sparsity: NonNegativeFloat = 0.0
-    """What `trigger_grpo` takes from the reward for an insertion."""
+    """The penalty that `trigger_grpo` takes from the reward for an insertion."""
     validation: float = pydantic.Field(default=0.1, gt=0, lt=1)
-    """The share of each training source that chooses the best checkpoints instead."""
+    """The share of each training source that is held out to choose the best checkpoints."""
     max_validation_rows: PositiveInt = 256
-    """The most such rows of a source."""
+    """The most validation rows from one source."""
 
     @pydantic.field_validator("stages", mode="before")
     @classmethod
-    def _in_order(cls, given: Any) -> Any:
-        given = dict.fromkeys([given] if isinstance(given, str) else given) if isinstance(given, str | list) else given
-        if not isinstance(given, dict):
-            return given
-        for name in (name for name in given if name not in STAGES):
-            raise ConfigError(f"memory.stages.{name} is not a stage. {suggest(str(name), STAGES)}")
-        return {name: given[name] or {} for name in STAGES if name in given and given[name] is not False}
+    def _in_order(cls, stages: Any) -> Any:
+        if isinstance(stages, str):
+            stages = [stages]
+        if isinstance(stages, list):
+            stages = dict.fromkeys(stages)
+        if not isinstance(stages, dict):
+            return stages
+        for name in stages:
+            if name not in STAGES:
+                raise ConfigError(f"memory.stages.{name} is not a stage. {suggest(str(name), STAGES)}")
+        return {name: stages[name] or {} for name in STAGES if name in stages and stages[name] is not False}
 
     @pydantic.field_serializer("stages", when_used="json")
     def _with_names_for_code(self, stages: dict[StageName, dict[str, Any]]) -> Any:
         return pydantic.TypeAdapter(dict).dump_python(
-            stages, mode="json", fallback=lambda it: str(InlineObject.code(it))
+            stages, mode="json", fallback=lambda function: str(InlineObject.code(function))
         )
 
     @pydantic.model_validator(mode="after")

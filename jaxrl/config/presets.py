@@ -1,4 +1,4 @@
-"""An algorithm is a set of defaults. These are what each changes from GRPO's."""
+"""Defines each algorithm as a preset: the defaults that it changes from GRPO's."""
 
 import math
 from typing import Any, Literal
@@ -20,9 +20,9 @@ PRESETS: dict[str, dict[str, Any]] = {
 _WHITENED = ("gae", "reinforce", "reinforce++", "reinforce_baseline", "on_policy_distillation_hybrid")
 
 
-def with_algorithm_defaults(given: dict[str, Any]) -> dict[str, Any]:
+def with_algorithm_defaults(settings: dict[str, Any]) -> dict[str, Any]:
     """Fills in the preset, and then the defaults that follow from other keys."""
-    values = PRESETS.get(str(given.get("name")), {}) | given
+    values = PRESETS.get(str(settings.get("name")), {}) | settings
     if values.get("estimator") == "grpo":
         values["estimator"] = "group_norm"
     return {

@@ -1,4 +1,4 @@
-"""The run config, and those of its sections that no lower folder owns."""
+"""Defines `Config`, and those of its sections that no lower folder owns."""
 
 import re
 from typing import Annotated, Any, Literal, Self
@@ -29,24 +29,24 @@ from jaxrl.weights import hub
 from jaxrl.weights.config import LoraConfig
 
 
-def _steps_or_epochs(least: int) -> pydantic.PlainValidator:
-    whole: Any = Annotated[int, pydantic.Field(ge=least)]
+def _steps_or_epochs(minimum: int) -> pydantic.PlainValidator:
+    whole: Any = Annotated[int, pydantic.Field(ge=minimum)]
     steps = pydantic.TypeAdapter[int](whole)
 
-    def validate(given: Any) -> int | str:
-        epochs = re.fullmatch(r"\s*(\d{1,9}\.?\d*|\.\d+)\s*epochs?\s*", str(given), re.I)
+    def validate(value: Any) -> int | str:
+        epochs = re.fullmatch(r"\s*(\d{1,9}\.?\d*|\.\d+)\s*epochs?\s*", str(value), re.I)
         if epochs and float(epochs[1]) > 0:
             return f"{epochs[1]} epochs"
         try:
-            return steps.validate_python(given)
+            return steps.validate_python(value)
         except pydantic.ValidationError:
-            raise ValueError(f"it should be a whole number of steps from {least} up, or such as '2 epochs'") from None
+            raise ValueError(f"it should be a whole number of steps from {minimum} up, or such as '2 epochs'") from None
 
     return pydantic.PlainValidator(validate, json_schema_input_type=whole | str)
 
 
-_Length = Annotated[int | str, _steps_or_epochs(least=1)]
-_Interval = Annotated[int | str, _steps_or_epochs(least=0)]
+_Length = Annotated[int | str, _steps_or_epochs(minimum=1)]
+_Interval = Annotated[int | str, _steps_or_epochs(minimum=0)]
 _Decay = Annotated[float, pydantic.Field(ge=0, lt=1)]
 
 
@@ -66,13 +66,13 @@ class ModelConfig(BaseConfig):
     """The kernel for prefill and training. `auto` takes the first of the device's that passes its check, or else
     `plain`. See docs/performance.md#kernels."""
     expert_kernel: Literal["auto", ExpertKernel] = "auto"
-    """The same, for the products of routed experts."""
+    """The kernel for the matrix products of routed experts, chosen in the same way as `attention`."""
     freeze: Several[str] = ()
     """Patterns for parameters that are not trained. See docs/algorithms.md#lora-and-frozen-weights."""
 
     @property
     def source(self) -> str:
-        """`path` at its `revision`."""
+        """The model's `path` at its `revision`."""
         return hub.at_revision(self.path, self.revision)
 
 
@@ -81,47 +81,49 @@ class OptimizerConfig(BaseConfig):
     """An Optax optimiser that needs only gradients, such as `sgd`, `lion`, `adafactor` or `muon`. It runs on each
     layer apart. `muon` updates the layers' matrices, and leaves embeddings, heads and vectors to Adam."""
     learning_rate: NonNegativeFloat = 1e-6
-    """The peak rate."""
+    """The peak learning rate."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the rate falls after the warm-up, to reach `final_learning_rate` at the end of the run."""
     warmup_steps: NonNegativeInt = 0
     """Steps over which the rate rises from 0, update by update."""
     warmup_ratio: _Decay = 0.0
-    """The same, as a share of the run."""
+    """The warm-up as a share of the run, in place of `warmup_steps`."""
     final_learning_rate: NonNegativeFloat = 0.0
-    """Where a linear or cosine schedule ends."""
+    """The learning rate at which a linear or cosine schedule ends."""
     betas: tuple[_Decay, _Decay] | None = None
     """The decay of the two moments; by default 0.9 and 0.95 for Adam and AdamW, and Optax's own for others."""
     eps: PositiveFloat | None = None
-    """By default Optax's own, which is 1e-8 for Adam."""
+    """The optimiser's epsilon; by default Optax's own, which is 1e-8 for Adam."""
     weight_decay: NonNegativeFloat = 0.0
-    """Decoupled decay of matrices; never of biases or norm scales."""
+    """Decoupled weight decay of matrices; never of biases or norm scales."""
     options: dict[str, bool | int | float | str | None] = pydantic.Field(default_factory=dict)
     """Further arguments for the Optax optimiser, such as `{momentum: 0.9}`."""
     max_grad_norm: PositiveFloat | None = 1.0
-    """The gradient is scaled down to this global norm; null for no limit."""
+    """Clips the gradient to this global norm; null for no limit."""
     ema_decay: Annotated[float, pydantic.Field(gt=0, lt=1)] | None = None
     """Keeps a moving average of the weights. It is what is evaluated and exported, but training never samples from
     it."""
 
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _default_betas(cls, given: Any) -> Any:
-        is_adam = isinstance(given, dict) and given.get("name", "adamw") in ("adam", "adamw")
-        return {"betas": (0.9, 0.95)} | given if is_adam else given
+    def _default_betas(cls, values: Any) -> Any:
+        if isinstance(values, dict) and values.get("name", "adamw") in ("adam", "adamw"):
+            return {"betas": (0.9, 0.95)} | values
+        return values
 
     def __hash__(self) -> int:
         return hash(self.model_dump_json())
 
 
 class UpdateConfig(BaseConfig):
-    """These change speed and memory. In float32 they do not change the gradient, rounding aside."""
+    """The speed and memory use of an update. In float32 these keys do not change the gradient, rounding aside."""
 
     pack_tokens: PositiveInt | None = None
     """Tokens that each shard of the batch takes through the model at once; at least one prompt and completion. By
     default chosen from device memory."""
     remat: bool | None = None
-    """Whether layers are recomputed in the backward pass; by default only if memory is short."""
+    """Gradient checkpointing: whether layers are recomputed in the backward pass; by default only if memory is
+    short."""
     offload_optimizer: bool = False
     """Keeps optimiser state in host memory, and brings it to the device a layer at a time."""
     offload_frozen: bool = False
@@ -129,12 +131,12 @@ class UpdateConfig(BaseConfig):
 
 
 class TrajectoriesConfig(BaseConfig):
-    """Completions that are kept to be read. See docs/runs.md#trajectories."""
+    """Completions that are saved for you to read. See docs/runs.md#trajectories."""
 
     save: NonNegativeInt = 0
     """How many of a step's completions go to `trajectories.jsonl`."""
     every: _Length = 1
-    """Steps, or epochs, between those."""
+    """Steps, or epochs, between the steps whose completions are saved."""
     tokens: bool = False
     """Whether each token is listed, with its entropy and advantage."""
     text_metrics: bool = False
@@ -151,11 +153,11 @@ class EvaluationConfig(BaseConfig):
     samples: NonNegativeInt = 0
     """Answers sampled for each prompt beside the greedy one, for pass@k and mean@k."""
     temperature: PositiveFloat = 1.0
-    """For those samples, in place of the rollout's."""
+    """The temperature of those samples, in place of `rollout.temperature`."""
     top_k: NonNegativeInt = 0
-    """Likewise."""
+    """The top-k of those samples, in place of `rollout.top_k`."""
     top_p: float = pydantic.Field(default=1.0, gt=0, le=1)
-    """Likewise."""
+    """The top-p of those samples, in place of `rollout.top_p`."""
 
     @pydantic.model_validator(mode="after")
     def _check_sampling(self) -> Self:
@@ -166,18 +168,18 @@ class EvaluationConfig(BaseConfig):
 
 
 class RunConfig(BaseConfig):
-    """`steps` and the intervals are steps, or epochs written as in `2 epochs` or `0.5 epochs`.
+    """The run's folder, length, checkpoints and intervals.
 
-    An epoch is as many rows drawn as the data has, those dropped or replaced included. A run in epochs ends when less
-    than a step's rows remain.
+    `steps` and the intervals are steps, or epochs written as in `2 epochs` or `0.5 epochs`. An epoch is as many rows
+    drawn as the data has, those dropped or replaced included. A run in epochs ends when less than a step's rows remain.
     """
 
     dir: str = pydantic.Field(default="runs/default", min_length=1)
-    """Where the run is kept. A run that is there already is resumed. See docs/runs.md."""
+    """The run's folder. A run that is there already is resumed. See docs/runs.md."""
     steps: _Length = 100
-    """Rollouts to train on. The data repeats, reshuffled, as needed."""
+    """How many rollouts to train on. The data repeats, reshuffled, as needed."""
     seed: int = pydantic.Field(default=0, ge=0, lt=2**32)
-    """Decides the order of the data and every sample."""
+    """The seed of the data's order and of every sample."""
     save_every: _Interval = 100
     """Steps between checkpoints. The last step is always saved; 0 saves only that."""
     keep_checkpoints: NonNegativeInt = 3
@@ -186,14 +188,14 @@ class RunConfig(BaseConfig):
     """A metric such as `eval/accuracy`, whose best step is saved and kept too, as `checkpoints/best`. After a minus
     sign, less is better."""
     max_checkpoints_gib: PositiveFloat | None = None
-    """Older checkpoints are given up to stay within this size, but never the newest or the best."""
+    """Older checkpoints are deleted to stay within this size, but never the newest or the best."""
     export_every: _Interval = 0
     """Steps between Hugging Face exports to `exports/STEP/`, beside the one at the end; 0 for only that."""
     init_from: str | None = pydantic.Field(default=None, min_length=1)
     """Another run, or one of its checkpoints, whose state this run starts from. See docs/checkpoints.md."""
     deterministic: bool | None = None
-    """Makes every bit repeat, at some cost in speed: a GPU uses only kernels that do, and episodes take their turns in
-    lockstep. By default on for CPUs alone."""
+    """Makes a run repeat bit for bit, at some cost in speed: a GPU uses only deterministic kernels, and episodes take
+    their turns in lockstep. By default on for CPUs alone."""
     eval_every: _Interval = 100
     """Steps between evaluations, beside those before the first step and after the last; 0 for only those."""
     log_every: _Length = 1
@@ -213,19 +215,19 @@ class RunConfig(BaseConfig):
         return self
 
 
-def _usual_rewards(earlier: dict[str, Any]) -> tuple[RewardConfig, ...]:
-    is_scored = "environment" in earlier and earlier["environment"].name
-    return (RewardConfig(name="environment" if is_scored else "exact_match"),)
+def _default_rewards(sections: dict[str, Any]) -> tuple[RewardConfig, ...]:
+    has_environment = "environment" in sections and sections["environment"].name
+    return (RewardConfig(name="environment" if has_environment else "exact_match"),)
 
 
 class Config(BaseConfig):
-    """A whole job."""
+    """The config of a whole job."""
 
     model: ModelConfig
     data: DataConfig = DataConfig()
     vision: VisionConfig = VisionConfig()
     environment: EnvironmentConfig = EnvironmentConfig()
-    rewards: tuple[RewardConfig, ...] = pydantic.Field(default_factory=_usual_rewards, min_length=1)
+    rewards: tuple[RewardConfig, ...] = pydantic.Field(default_factory=_default_rewards, min_length=1)
     scoring: ScoringConfig = ScoringConfig()
     rollout: RolloutConfig = RolloutConfig()
     draft: DraftConfig = DraftConfig()
@@ -247,15 +249,16 @@ class Config(BaseConfig):
 
     @pydantic.field_validator("rewards")
     @classmethod
-    def _number_namesakes(cls, rewards: tuple[RewardConfig, ...]) -> tuple[RewardConfig, ...]:
-        """Lambdas all have one name, and so have the closures of one function."""
+    def _number_duplicate_labels(cls, rewards: tuple[RewardConfig, ...]) -> tuple[RewardConfig, ...]:
+        """Numbers the rewards from Python that share a name, as all lambdas do, and the closures of one function."""
         labels = [reward.label for reward in rewards]
-        return tuple(
-            reward.model_copy(update={"alias": f"{label}_{earlier + 1}"})
-            if (earlier := labels[:index].count(label)) and isinstance(reward.name, InlineObject) and not reward.alias
-            else reward
-            for index, (reward, label) in enumerate(zip(rewards, labels, strict=True))
-        )
+        numbered = []
+        for index, reward in enumerate(rewards):
+            duplicates = labels[:index].count(reward.label)
+            if duplicates and isinstance(reward.name, InlineObject) and not reward.alias:
+                reward = reward.model_copy(update={"alias": f"{reward.label}_{duplicates + 1}"})
+            numbered.append(reward)
+        return tuple(numbered)
 
     @pydantic.field_validator("algorithm")
     @classmethod
@@ -270,9 +273,8 @@ class Config(BaseConfig):
     def _apply_preset(cls, shaping: ShapingConfig, info: pydantic.ValidationInfo) -> ShapingConfig:
         if not {"algorithm", "rollout", "rewards"} <= info.data.keys():
             return shaping
-        algorithm, rollout, rewards = (info.data[section] for section in ("algorithm", "rollout", "rewards"))
-        correctness = next((reward.label for reward in correctness_rewards(rewards)), None)
-        defaults = shaping_defaults(algorithm.name, rollout.max_new_tokens, correctness)
+        correctness = next((reward.label for reward in correctness_rewards(info.data["rewards"])), None)
+        defaults = shaping_defaults(info.data["algorithm"].name, info.data["rollout"].max_new_tokens, correctness)
         return ShapingConfig(**defaults | shaping.model_dump(exclude_unset=True))
 
     @pydantic.model_validator(mode="after")
@@ -283,7 +285,10 @@ class Config(BaseConfig):
             ("evaluation.reward", self.evaluation.reward),
             ("shaping.dynamic_reward", self.shaping.dynamic_reward),
         ):
-            if name is not None and (label := RewardConfig(name=name).label) not in labels:
+            if name is None:
+                continue
+            label = RewardConfig(name=name).label
+            if label not in labels:
                 raise ConfigError(f"{key} is {name!r}, which is not among the rewards. {suggest(label, labels)}")
         return self
 
@@ -296,17 +301,18 @@ class Config(BaseConfig):
         return self
 
     def eval_rollout(self, *, greedy: bool) -> RolloutConfig:
-        """`rollout`, with the evaluation's own length and sampling."""
-        own = self.evaluation
+        """Returns `rollout` with the evaluation's own length limit and sampling settings."""
         limit = self.evaluation.max_new_tokens or self.rollout.max_new_tokens
-        changes = own.model_dump(include={"temperature", "top_k", "top_p"}) | {
-            "group_size": own.samples,
+        changes = self.evaluation.model_dump(include={"temperature", "top_k", "top_p"}) | {
+            "group_size": self.evaluation.samples,
             "min_p": 0.0,
             "first_token_temperature": None,
             "max_new_tokens": limit,
             "cache_tokens": self.rollout.cache_tokens and max(self.rollout.cache_tokens, limit),
         }
-        return self.rollout.model_copy(update=changes | ({"group_size": 1, "temperature": 0.0} if greedy else {}))
+        if greedy:
+            changes |= {"group_size": 1, "temperature": 0.0}
+        return self.rollout.model_copy(update=changes)
 
     @property
     def eval_reward(self) -> str | None:
@@ -316,12 +322,14 @@ class Config(BaseConfig):
     @property
     def has_accuracy(self) -> bool:
         """Whether some rows have a reward that judges correctness."""
-        recipes = [[it for it in self.rewards if it.label in recipe] for recipe in self.scoring.recipes.values()]
+        recipes = [
+            [reward for reward in self.rewards if reward.label in labels] for labels in self.scoring.recipes.values()
+        ]
         return any(correctness_rewards(recipe, self.eval_reward) for recipe in recipes or [list(self.rewards)])
 
     @property
     def sampled(self) -> RolloutConfig:
-        """`rollout`, with as many completions as are drawn rather than kept."""
+        """The `rollout` section with the group size that is sampled: with `shaping.best_of`, more than is kept."""
         return self.rollout.model_copy(update={"group_size": self.shaping.best_of or self.rollout.group_size})
 
     @property
@@ -334,7 +342,7 @@ class Config(BaseConfig):
         return self.data.max_prompt_tokens + self.rollout.max_new_tokens
 
     def longest_context(self, rollout: RolloutConfig) -> int:
-        """Of any turn of `rollout` with an environment; 0 without one."""
+        """Returns the most tokens of context that a turn of `rollout` can have; 0 without an environment."""
         return self.environment.max_context_tokens - rollout.max_new_tokens if self.environment.is_on else 0
 
     @property
@@ -343,7 +351,8 @@ class Config(BaseConfig):
         peak = self.optimizer.learning_rate
         final = self.optimizer.final_learning_rate
         rate = min(10 * peak, 1e-3) if self.critic.learning_rate is None else self.critic.learning_rate
-        changes = {"learning_rate": rate, "final_learning_rate": final and rate * final / peak, "ema_decay": None}
+        final_rate = rate * final / peak if final else final
+        changes = {"learning_rate": rate, "final_learning_rate": final_rate, "ema_decay": None}
         return self.optimizer.model_copy(update=changes)
 
     def by_key(self) -> dict[str, Any]:
@@ -354,16 +363,16 @@ class Config(BaseConfig):
         }
 
     def __repr__(self) -> str:
-        return facts_line("Config", self._unusual())
+        return facts_line("Config", self._non_defaults())
 
     __str__ = __repr__
 
     def _repr_html_(self) -> str:
-        return html_table("Config", self._unusual().items()) + html_table(
-            "All keys", without_secrets(self.by_key()).items(), folded=True
-        )
+        changed = html_table("Config", self._non_defaults().items())
+        all_keys = html_table("All keys", without_secrets(self.by_key()).items(), folded=True)
+        return changed + all_keys
 
-    def _unusual(self) -> dict[str, Any]:
+    def _non_defaults(self) -> dict[str, Any]:
         """Returns the keys that are not at their defaults."""
         return {
             f"{section}.{key}": value

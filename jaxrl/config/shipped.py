@@ -1,4 +1,4 @@
-"""The configs that come with jaxrl, which run by name from any folder."""
+"""Finds the configs that come with jaxrl, which run by name from any folder."""
 
 from pathlib import Path
 from typing import Any

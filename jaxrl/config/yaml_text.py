@@ -1,4 +1,4 @@
-"""YAML as people type it: text stays as it was typed, and what YAML would silently change is refused."""
+"""Parses YAML as people type it: text stays as it was typed, and what YAML would silently change is refused."""
 
 import contextlib
 import re
@@ -13,7 +13,9 @@ from jaxrl.errors import ConfigError
 
 MAX_REPEATED = 2**20
 """The most characters that aliases may add."""
-_TEXT, _MERGE, *_GUESSED = (f"tag:yaml.org,2002:{name}" for name in ("str", "merge", "int", "float", "bool", "value"))
+_TEXT = "tag:yaml.org,2002:str"
+_MERGE = "tag:yaml.org,2002:merge"
+_GUESSED = [f"tag:yaml.org,2002:{name}" for name in ("int", "float", "bool", "value")]
 _NULL_WORDS = ("", "~", "null", "Null", "NULL")
 # YAML 1.1 reads 010 as 8, 1:30 as 90 and 2024-01-31 as a date. As text, 010 is still ten to a key that takes a number.
 _NO_NUMBER = re.compile(r"[-+]?(0[\d_]+|\d[\d_]*(:\d+)+(\.[\d_]*)?)|\d{4}-\d\d?-\d\d?.*")
@@ -50,10 +52,11 @@ def dump(tree: Any) -> str:
 
 
 def parse(text: str | bytes, source: str, key: _Key = (), *, is_typed: bool = True) -> Any:
-    """Returns the value for `key`, or a whole config. Unless a person typed it, every escape is taken as meant."""
-    with _explaining(source):
+    """Parses the value for `key`, or a whole config. Unless a person typed it, every escape is taken as meant."""
+    with _as_config_errors(source):
         loader = _Loader(text)
-        if (root := loader.get_single_node()) is None:
+        root = loader.get_single_node()
+        if root is None:
             return None
         _check_aliases(root, source)
         if is_typed:
@@ -62,7 +65,10 @@ def parse(text: str | bytes, source: str, key: _Key = (), *, is_typed: bool = Tr
 
 
 def parse_override(key: str, text: str) -> Any:
-    """A key that takes text gets it as typed, unless it is null, all in quotes, or a list that the key also takes."""
+    """Parses an override's value.
+
+    A key that takes text gets it as typed, unless it is null, all in quotes, or a list that the key also takes.
+    """
     parts = tuple(key.split("."))
     bare = text.strip()
     is_collection = bare.startswith(("[", "{", "- ")) and not takes_only_text(parts)
@@ -74,14 +80,14 @@ def parse_override(key: str, text: str) -> Any:
 
 
 @contextlib.contextmanager
-def _explaining(source: str) -> Iterator[None]:
+def _as_config_errors(source: str) -> Iterator[None]:
     try:
         yield
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}," if error.problem_mark else ""
-        began = f" ({error.context}, from line {error.context_mark.line + 1})" if error.context_mark else ""
-        way = f" {_WRITE_BACKSLASHES}" if "escape" in str(error.problem) else ""
-        raise ConfigError(f"{source}{line} is not valid YAML: {error.problem}{began}.{way}") from None
+        context = f" ({error.context}, from line {error.context_mark.line + 1})" if error.context_mark else ""
+        hint = f" {_WRITE_BACKSLASHES}" if "escape" in str(error.problem) else ""
+        raise ConfigError(f"{source}{line} is not valid YAML: {error.problem}{context}.{hint}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise ConfigError(f"{source} is not valid YAML in UTF-8: {str(error).splitlines()[0]}.") from None
     except RecursionError:
@@ -89,7 +95,7 @@ def _explaining(source: str) -> Iterator[None]:
 
 
 def _check_aliases(root: yaml.Node, source: str) -> None:
-    """Measures each node once, so that the time does not depend on what the aliases would come to."""
+    """Refuses aliases that expand too far. It measures each node once, so its time does not depend on how far."""
     sizes: dict[yaml.Node, int] = {}
 
     def expanded_size(node: yaml.Node) -> int:
@@ -102,7 +108,7 @@ def _check_aliases(root: yaml.Node, source: str) -> None:
 
 
 def _own_size(node: yaml.Node) -> int:
-    """Even an empty value takes time and memory."""
+    """Returns a node's size without its children. Even an empty value takes time and memory, so it counts too."""
     return 16 + (len(node.value) if isinstance(node, yaml.ScalarNode) else 0)
 
 
@@ -126,6 +132,7 @@ def _without_merges(key: _Key) -> _Key:
 
 
 def _check_typing(node: yaml.Node, key: _Key, source: str) -> None:
+    """Refuses text that YAML reads otherwise than it was meant: LaTeX in double quotes, or prose cut at a `#`."""
     for child, child_key in _entries(node, key):
         _check_typing(child, child_key, source)
     if not isinstance(node, yaml.ScalarNode):
@@ -142,7 +149,10 @@ def _check_typing(node: yaml.Node, key: _Key, source: str) -> None:
 
 
 def _with_text_kept(node: yaml.Node, key: _Key) -> yaml.Node:
-    """Returns a copy, since an alias may stand for text in one place and for a number in another."""
+    """Tags as text each value whose key takes text.
+
+    It returns a copy, since an alias may stand for text in one place and for a number in another.
+    """
     if isinstance(node, yaml.ScalarNode):
         is_text = node.tag in _GUESSED and takes_text(_without_merges(key))
         return yaml.ScalarNode(_TEXT if is_text else node.tag, node.value, node.start_mark, node.end_mark)
@@ -155,9 +165,11 @@ def _with_text_kept(node: yaml.Node, key: _Key) -> yaml.Node:
 
 
 def _check_distinct(names: list[yaml.Node]) -> None:
-    """PyYAML would keep the last of two equal keys and drop the other unseen."""
+    """Refuses a repeated key. PyYAML would keep the last of the two and silently drop the other."""
     seen = set()
-    for name in (name for name in names if isinstance(name, yaml.ScalarNode)):
+    for name in names:
+        if not isinstance(name, yaml.ScalarNode):
+            continue
         if name.value in seen:
             raise yaml.MarkedYAMLError(problem=f"{name.value} is given twice", problem_mark=name.start_mark)
         seen.add(name.value)
