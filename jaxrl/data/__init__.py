@@ -1,1 +1,1 @@
-"""From rows in a file to prompts, and from episodes to packs."""
+"""Turns rows of a data set into prompts, and episodes into packed micro-batches."""

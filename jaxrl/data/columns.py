@@ -1,11 +1,11 @@
-"""A row's columns, among which those that only other rows have cost nothing."""
+"""Stores a row's columns sparsely, so that those which only other rows have take no memory."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 
 class Columns(Mapping[str, Any]):
-    """Reads as a dict with None for each of the `shared` names that the row has no value of its `own` for."""
+    """A mapping of a row's `own` columns, with None for each of the `shared` names that it has no value for."""
 
     def __init__(self, own: dict[str, Any], shared: dict[str, None]):
         self.own = own

@@ -1,4 +1,4 @@
-"""Between prompts and token ids, exactly as the model's tokenizer and chat template have it."""
+"""Converts between prompts and token ids, exactly as the model's tokenizer and chat template do."""
 
 import copy
 import datetime
@@ -28,7 +28,7 @@ _LONG_TEXT = 2**16
 
 
 class TooLongError(DataError):
-    """A text is so far above the limit that it was not tokenised in full."""
+    """An error for a text so far above the limit that it was not tokenised in full."""
 
     def __init__(self, place: str, tokens: int):
         super().__init__(f"{place} has about {tokens:,} tokens, far more than the limit.")
@@ -36,6 +36,8 @@ class TooLongError(DataError):
 
 
 class PromptEncoder:
+    """A model's tokenizer, chat template and image processor, with checks that a prompt suits them."""
+
     def __init__(
         self,
         model: SavedModel,
@@ -48,10 +50,14 @@ class PromptEncoder:
         limit: int | None = None,
         date: datetime.date | None = None,
     ):
-        """`switch` tells the user how to turn the template off, and `key` is the section that has the kwargs.
+        """Loads the model's tokenizer and chat template.
 
-        Pictures are fitted into prompts of `limit` tokens. A template that asks for the day is told `date`, or else
-        the day on which the process began.
+        Args:
+            chat_template: Whether prompts go through the template; with None they do if the model has one.
+            switch: How the user turns the template off, for error messages.
+            key: The config section that `template_kwargs` come from, for error messages.
+            limit: Images and videos are scaled to fit into prompts of this many tokens.
+            date: The day that a template takes for today; by default the one on which the process began.
         """
         self._vision = vision or VisionConfig()
         self.limit = limit
@@ -59,7 +65,7 @@ class PromptEncoder:
         self.date = date or TODAY
         self._tokenizer = _load_tokenizer(model)
         self._template = ChatTemplate(self._tokenizer, dict(template_kwargs or {}), self.date)
-        self._most_tokens: int | None = None
+        self._max_tokens: int | None = None
         self._callable_tools: list[str] = []
         self._vocab_size = model.spec.vocab_size
         self._multimodal = model.spec.vision and MultimodalProcessor(model, model.spec.vision, self._vision, self.spell)
@@ -75,7 +81,10 @@ class PromptEncoder:
                 )
         self.is_templated = bool(self._tokenizer.chat_template) and chat_template is not False
         wrapped = self.render(as_messages(_PLACEHOLDER), str(model.folder)) if self.is_templated else ""
-        self._opening, _, self.closing = (part.strip() for part in wrapped.partition(_PLACEHOLDER))
+        opening, _, closing = wrapped.partition(_PLACEHOLDER)
+        self._opening = opening.strip()
+        self.closing = closing.strip()
+        """What the chat template writes after a user's text, up to where the model's reply begins."""
         added = self._tokenizer.added_tokens_decoder
         self.special_tokens: dict[str, int] = {token.content: id_ for id_, token in added.items() if token.special}
         self.added_tokens: list[str] = [token.content for token in added.values()]
@@ -92,9 +101,12 @@ class PromptEncoder:
         """Returns an encoder whose template is given the row's own tools and variables."""
         if not row.template_kwargs:
             return self
-        described = map(name_of, row.template_kwargs.get("tools") or ()) if self._callable_tools else ()
-        for name in (name for name in described if name not in self._callable_tools):
-            raise DataError(f"{row.place} describes the tool {name!r}, which environment.tools lacks. Add it there.")
+        if self._callable_tools:
+            for name in map(name_of, row.template_kwargs.get("tools") or ()):
+                if name not in self._callable_tools:
+                    raise DataError(
+                        f"{row.place} describes the tool {name!r}, which environment.tools lacks. Add it there."
+                    )
         other = copy.copy(self)
         other._template = self._template.with_variables(row.template_kwargs)
         return other
@@ -102,7 +114,7 @@ class PromptEncoder:
     def within(self, tokens: int | None) -> "PromptEncoder":
         """Returns an encoder that raises `TooLongError` rather than tokenise a text of far more tokens."""
         other = copy.copy(self)
-        other._most_tokens = tokens
+        other._max_tokens = tokens
         return other
 
     def check(self, row: Row) -> None:
@@ -114,12 +126,12 @@ class PromptEncoder:
             self.check_messages(row, row.messages)
         if not isinstance(row.prompt, str):
             return
-        found = [marker for marker in self._markers if marker in row.prompt]
+        markers = [marker for marker in self._markers if marker in row.prompt]
         if self._opening and self.closing and self._opening in row.prompt and self.closing in row.prompt:
-            found.append(self.closing)
-        if found:
+            markers.append(self.closing)
+        if markers:
             raise DataError(
-                f"{row.place} already holds the chat template's marker {found[0]!r}, and would be wrapped twice. "
+                f"{row.place} already holds the chat template's marker {markers[0]!r}, and would be wrapped twice. "
                 f"{self._switch} to send text as it is."
             )
 
@@ -128,25 +140,29 @@ class PromptEncoder:
         self.for_row(row)._template.check(messages, row.place)
 
     def _check_plain(self, row: Row) -> None:
-        """A text that went through a template beforehand holds its system prompt and its tools already."""
+        """Refuses what needs a chat template where none is used.
+
+        A text that went through a template beforehand passes: it holds its system prompt and its tools already.
+        """
         cause = "data.chat_template is false" if self._tokenizer.chat_template else "the model has none"
         if not isinstance(row.prompt, str):
             raise DataError(f"{row.place} holds chat messages, which need a chat template, but {cause}.")
-        way = f"a chat template, but {cause}. Put that into the prompt's text, or leave it out."
+        problem = f"a chat template, but {cause}. Put that into the prompt's text, or leave it out."
         if row.system_prompt and row.system_prompt.strip() not in row.prompt:
-            raise DataError(f"{row.place} is given a system_prompt, which needs {way}")
+            raise DataError(f"{row.place} is given a system_prompt, which needs {problem}")
         if any(name_of(tool) not in row.prompt for tool in row.template_kwargs.get("tools") or ()):
-            raise DataError(f"{row.place} has tools, which need {way}")
+            raise DataError(f"{row.place} has tools, which need {problem}")
 
     @property
     def sees(self) -> bool:
+        """Whether the model reads images and videos."""
         return self._multimodal is not None
 
     @property
     def end_ids(self) -> list[int]:
-        """The token to end a text with, if there is one."""
-        own = self._tokenizer.eos_token_id
-        return sorted(self.stop_ids)[:1] if own is None else [own]
+        """The id to end a text with, in a list that is empty if the model has none."""
+        eos_id = self._tokenizer.eos_token_id
+        return sorted(self.stop_ids)[:1] if eos_id is None else [eos_id]
 
     @property
     def vocabulary(self) -> dict[str, int]:
@@ -155,36 +171,42 @@ class PromptEncoder:
     def encode(self, row: Row) -> list[int]:
         if row.messages[-1]["role"] == "assistant":
             raise DataError(f"{row.place} ends with the assistant's turn, which is the model's to write. Leave it out.")
-        row, pictures = self.expand_media(row)
-        return self.expand(self._prompt_ids(row), pictures, row.place)[0]
+        row, media = self.expand_media(row)
+        ids, _ = self.expand(self._prompt_ids(row), media, row.place)
+        return ids
 
-    def encode_around(self, row: Row, pictures: Sequence[MediaItems]) -> list[int]:
-        """For a row whose pictures are known from another, so that the tower reads them once for both."""
-        row = self._multimodal.place(row, as_parts=self._writes_placeholders)[0] if self._multimodal else row
-        return self.expand(self._prompt_ids(row), pictures, row.place)[0]
+    def encode_around(self, row: Row, media: Sequence[MediaItems]) -> list[int]:
+        """Encodes a row with the `media` of another, so that the vision tower reads them once for both."""
+        if self._multimodal:
+            row, _ = self._multimodal.insert_placeholders(row, as_parts=self._writes_placeholders)
+        ids, _ = self.expand(self._prompt_ids(row), media, row.place)
+        return ids
 
     def _prompt_ids(self, row: Row) -> list[int]:
         text = self.for_row(row).render(row.messages, row.place) if self.is_templated else str(row.prompt)
-        return self.tokenise(text, row.place, templated=self.is_templated)[0]
+        ids, _ = self.tokenise(text, row.place, templated=self.is_templated)
+        return ids
 
     def expand_media(self, row: Row) -> tuple[Row, list[MediaItems]]:
-        """Returns the row with one placeholder for each of its pictures, and those pictures."""
+        """Returns the row with placeholders for its images and videos, and the media that each one stands for."""
         if self._multimodal:
-            row, media = self._multimodal.place(row, as_parts=self._writes_placeholders)
-            return row, self._multimodal.pictures(row, media, self._prompt_ids(row), self.limit) if media else []
+            row, sources = self._multimodal.insert_placeholders(row, as_parts=self._writes_placeholders)
+            if not sources:
+                return row, []
+            return row, self._multimodal.media_items(row, sources, self._prompt_ids(row), self.limit)
         if media_of(with_media(row, self._vision, markers={})):
             raise DataError(
-                f"{row.place} has a picture, but the model reads only text. If a column only looks like one of "
-                "pictures, set vision.image_columns: [] or vision.video_columns: []."
+                f"{row.place} has an image or a video, but the model reads only text. If a column only looks like one "
+                "of images or videos, set vision.image_columns: [] or vision.video_columns: []."
             )
         return row, []
 
-    def expand(self, ids: list[int], pictures: Sequence[MediaItems], place: str) -> tuple[list[int], Any]:
-        """Repeats each placeholder for every token of its picture. Also returns how often each id now stands."""
-        return self._multimodal.expand(ids, pictures, place) if self._multimodal else (ids, 1)
+    def expand(self, ids: list[int], media: Sequence[MediaItems], place: str) -> tuple[list[int], Any]:
+        """Repeats each placeholder for every token of its image or video. Also returns each id's number of repeats."""
+        return self._multimodal.expand(ids, media, place) if self._multimodal else (ids, 1)
 
     def with_decoded_images(self, row: Row) -> Row:
-        """Returns the row as rewards get it."""
+        """Returns the row as rewards get it, with PIL images in its image columns."""
         return self._multimodal.with_decoded_images(row) if self._multimodal else row
 
     @functools.cached_property
@@ -199,9 +221,11 @@ class PromptEncoder:
 
     def tokenise(self, text: str, place: str, *, templated: bool) -> tuple[list[int], list[int]]:
         """Returns the ids, and where in the text each token ends."""
-        if self._most_tokens and (start := self.start_of(text, self._most_tokens)) != text:
-            raise TooLongError(place, self._count(start) * len(text) // len(start))
-        # A template writes its own special tokens, and so has one that was applied beforehand.
+        if self._max_tokens:
+            start = self.start_of(text, self._max_tokens)
+            if start != text:
+                raise TooLongError(place, self._count(start) * len(text) // len(start))
+        # A chat template writes its own special tokens, also if it was applied beforehand.
         has_special = templated or text.startswith(self._tokenizer.bos_token or ())
         tokens = self._tokenizer(text, add_special_tokens=not has_special, return_offsets_mapping=True, verbose=False)
         ids = tokens["input_ids"]
@@ -231,8 +255,8 @@ class PromptEncoder:
     def decode(self, completions: Sequence[list[int]], other_stops: Collection[int] = ()) -> list[str]:
         """Returns each completion's text, without special tokens or the stop token that ended it."""
         stops = self.stop_ids.union(other_stops)
-        spoken = [ids[:-1] if ids and ids[-1] in stops else ids for ids in completions]
-        return [self._tokenizer.decode(ids, skip_special_tokens=True) for ids in spoken]
+        without_stop = [ids[:-1] if ids and ids[-1] in stops else ids for ids in completions]
+        return [self._tokenizer.decode(ids, skip_special_tokens=True) for ids in without_stop]
 
     def token_ends(self, ids: Sequence[int]) -> list[int]:
         """Returns the length of the decoded text after each token. A character counts once it is whole."""
@@ -258,8 +282,9 @@ class PromptEncoder:
     def render(self, messages: Messages, place: str, *, open_turn: bool = True) -> str:
         text = self._template.render(messages, place, open_turn=open_turn)
         # ERNIE's template writes these, for its processor to replace.
-        for kind, placeholder in self._multimodal.placeholders.items() if self._multimodal else ():
-            text = text.replace(f"<|{kind}@placeholder|>", placeholder)
+        if self._multimodal:
+            for kind, placeholder in self._multimodal.placeholders.items():
+                text = text.replace(f"<|{kind}@placeholder|>", placeholder)
         return text
 
 

@@ -43,7 +43,10 @@ def escape_in_data(source: str) -> Escape | None:
 
 
 def escape_in_setting(source: str) -> Escape | None:
-    """Is stricter, since a setting has no use for control characters other than tabs and line breaks."""
+    """Returns the first escape in a setting's source that was meant as text.
+
+    It is stricter than `escape_in_data`: a setting has no use for control characters other than tabs and line breaks.
+    """
     return _first(_IN_SETTING, source)
 
 
@@ -54,11 +57,11 @@ def _first(pattern: re.Pattern[str], source: str) -> Escape | None:
     return None
 
 
-def _is_escaped(source: str, place: int) -> bool:
-    first = place
+def _is_escaped(source: str, index: int) -> bool:
+    first = index
     while first and source[first - 1] == "\\":
         first -= 1
-    return (place - first) % 2 == 1
+    return (index - first) % 2 == 1
 
 
 def _is_in_formula(match: re.Match[str]) -> bool:

@@ -1,4 +1,4 @@
-"""What makes two values, or two rows' prompts, the same in any process. Stored runs depend on all of it."""
+"""Serialises values and prompts so that equal ones give equal bytes in any process. Stored runs depend on all of it."""
 
 import dataclasses
 import datetime
@@ -17,14 +17,22 @@ from jaxrl.data.rows import Row, as_messages, text_of
 from jaxrl.data.vision.config import VisionConfig
 from jaxrl.data.vision.media import columns_of
 
-_TOLD_BY_TEXT = (numbers.Number, datetime.date, datetime.time, datetime.timedelta, os.PathLike, uuid.UUID, enum.Enum)
+_IDENTIFIED_BY_STR = (
+    numbers.Number,
+    datetime.date,
+    datetime.time,
+    datetime.timedelta,
+    os.PathLike,
+    uuid.UUID,
+    enum.Enum,
+)
 
 
 def as_json(value: Any) -> bytes:
-    return json.dumps(value, default=_stand_in, skipkeys=True).encode()
+    return json.dumps(value, default=_json_default, skipkeys=True).encode()
 
 
-def _stand_in(value: Any) -> Any:
+def _json_default(value: Any) -> Any:
     """Returns what JSON can hold of a value that it cannot. Of an unknown object, that is only its type."""
     if isinstance(value, bytes | bytearray):
         return zlib.crc32(value)
@@ -38,16 +46,16 @@ def _stand_in(value: Any) -> Any:
         return sorted(map(as_json, value))
     if dataclasses.is_dataclass(value):
         return [getattr(value, field.name) for field in dataclasses.fields(value)]
-    return str(value) if isinstance(value, _TOLD_BY_TEXT) else type(value).__name__
+    return str(value) if isinstance(value, _IDENTIFIED_BY_STR) else type(value).__name__
 
 
 def question_of(row: Row, vision: VisionConfig) -> bytes:
-    """Returns what a row asks: its texts and pictures, without a system prompt, a last reply, case or spacing."""
+    """Returns what a row asks: its texts and media, without a system prompt, a last reply, case or spacing."""
     messages = [message for message in as_messages(row.bare_prompt or row.prompt) if message["role"] != "system"]
     if len(messages) > 1 and messages[-1]["role"] == "assistant":
         messages.pop()
     texts = [" ".join(text_of(message).casefold().split()) for message in messages]
     contents = [message["content"] for message in messages if isinstance(message.get("content"), list)]
-    pictures = [part for content in contents for part in content if part["type"] != "text"]
+    media_parts = [part for content in contents for part in content if part["type"] != "text"]
     columns = [*columns_of(row, "image", vision), *columns_of(row, "video", vision)]
-    return as_json([texts, pictures, [row.columns[name] for name in columns]])
+    return as_json([texts, media_parts, [row.columns[name] for name in columns]])

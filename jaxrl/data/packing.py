@@ -1,4 +1,4 @@
-"""Lays episodes out in packs of a fixed length, in which nothing that they share is repeated.
+"""Packs episodes into sequences of a fixed length, in which nothing that they share is repeated.
 
 A pack starts with the opening that all prompts have in common, such as a system prompt. Then comes the rest of each
 prompt, followed by its distinct completions; equal ones are common when answers are short. A completion's last token
@@ -29,9 +29,11 @@ NO_TARGET = -1
 
 @dataclasses.dataclass(frozen=True, order=True)
 class PackShape:
+    """The static sizes of a micro-batch. Each shape is compiled once."""
+
     tokens: int
     packs: int
-    """Packs in a micro-batch: as many for each shard of the batch."""
+    """The number of packs in a micro-batch. Every shard of the batch gets equally many."""
     episodes: int
     """The most episodes in one pack."""
     prompt_width: int
@@ -49,7 +51,7 @@ class PackShape:
 
 
 class PackedBatch(struct.PyTreeNode):
-    """One micro-batch."""
+    """One micro-batch of packed episodes."""
 
     ids: Int[Array, "packs tokens"]
     positions: Int[Array, "packs tokens"]
@@ -63,7 +65,7 @@ class PackedBatch(struct.PyTreeNode):
     target_source: Int[Array, "packs targets"]
     """The token whose hidden state predicts each target."""
     episode: Int[Array, "packs episodes"]
-    """Each episode's number in the rollout; -1 for a place left empty."""
+    """Each episode's number in the rollout; -1 for an empty slot."""
     first_target: Int[Array, "packs episodes"]
     length: Int[Array, "packs episodes"]
     shape: PackShape = struct.field(pytree_node=False)
@@ -73,12 +75,12 @@ class PackedBatch(struct.PyTreeNode):
 
     @property
     def predecessor(self) -> Int[Array, "packs tokens"]:
-        """The place of the token before each in its own row; anything for a row's first."""
-        places = jnp.arange(self.shape.tokens)
+        """The index of the token before each one in its own row; arbitrary for a row's first token."""
+        indices = jnp.arange(self.shape.tokens)
         before_segment = jnp.where(
             self.prefix_length > 0, self.prefix_start + self.prefix_length, self.shared_length[:, None]
         )
-        return jnp.maximum(jnp.where(places > self.segment_start, places, before_segment) - 1, 0)
+        return jnp.maximum(jnp.where(indices > self.segment_start, indices, before_segment) - 1, 0)
 
     def attention(self, kernel: Kernel) -> PackedAttention:
         layout = self.shared_length, self.segment_start, self.prefix_start, self.prefix_length, self.positions
@@ -92,15 +94,15 @@ def blank_packs(shape: PackShape, model: Decoder) -> PackedBatch:
     return packs.replace(vision_features=vision and VisionFeatures.blank(vision, packs.ids.shape, model.dtype))
 
 
-def per_pack(array: Array, places: Array) -> Array:
-    """Returns `array[pack, places[pack]]` for each pack. A place out of range gives anything."""
-    return jax.vmap(lambda pack, at: pack.at[at].get(mode="clip"))(array, places)
+def per_pack(array: Array, indices: Array) -> Array:
+    """Returns `array[pack, indices[pack]]` for each pack. An index out of range gives an arbitrary value."""
+    return jax.vmap(lambda pack, index: pack.at[index].get(mode="clip"))(array, indices)
 
 
 class Segment(NamedTuple):
     inputs: tuple[int, ...]
     targets: tuple[int, ...]
-    """What the prompt's last token predicts, and then each input; `NO_TARGET` where that is only read."""
+    """What the prompt's last token predicts, and then each input; `NO_TARGET` where the next token is only read."""
 
 
 CompletionSegments = tuple[Segment, ...]
@@ -108,6 +110,7 @@ CompletionSegments = tuple[Segment, ...]
 
 def plain_completion(ids: Sequence[int]) -> CompletionSegments:
     return (Segment(tuple(ids[:-1]), tuple(ids)),)
+    """Returns a completion of one turn as a single segment."""
 
 
 def input_count(completion: CompletionSegments) -> int:
@@ -116,9 +119,11 @@ def input_count(completion: CompletionSegments) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class PromptGroup:
+    """A prompt and its completions, which share the prompt's tokens in a pack."""
+
     prompt: Sequence[int]
     completions: Mapping[int, CompletionSegments]
-    """By the episode's number in the rollout."""
+    """Each completion under its episode's number in the rollout."""
 
     @functools.cached_property
     def distinct(self) -> dict[CompletionSegments, list[int]]:
@@ -142,74 +147,78 @@ class PromptGroup:
 
 
 def shared_opening(prompts: Sequence[Sequence[int]]) -> list[int]:
-    """Returns the text that all prompts start with, leaving each prompt at least one token of its own."""
-    columns = zip(*(prompt[: min(len(prompt) - 1, before_media(prompt))] for prompt in prompts), strict=False)
+    """Returns the text tokens that all prompts start with, leaving each prompt at least one token of its own."""
+    shareable = [prompt[: min(len(prompt) - 1, before_media(prompt))] for prompt in prompts]
+    columns = zip(*shareable, strict=False)
     return [column[0] for column in itertools.takewhile(lambda column: len(set(column)) == 1, columns)]
 
 
 def micro_batches(
-    groups: Sequence[PromptGroup], shapes: Sequence[PackShape], own: Callable[[int], Container[int]] = range
+    groups: Sequence[PromptGroup], shapes: Sequence[PackShape], local_packs: Callable[[int], Container[int]] = range
 ) -> Iterator[PackedBatch]:
     """Yields micro-batches, each in the shape with the most packs that holds the longest row still waiting.
 
     Of shapes with as many packs, the largest is filled, and the smallest that holds the result is used.
-    `own` tells, from the number of packs, which of them this host needs.
+    `local_packs` tells, from the number of packs, which of them this host needs.
     """
-    longest = {shape.packs: shape for shape in sorted(shapes)}.values()
+    largest_shapes = {shape.packs: shape for shape in sorted(shapes)}.values()
     groups = [group for group in groups if group.completions]
     shared = shared_opening([group.prompt for group in groups])
     waiting = [PromptGroup(group.prompt[len(shared) :], group.completions) for group in groups]
     waiting.sort(key=lambda group: -group.tokens)
     while waiting:
-        row = len(shared) + max(group.longest_row for group in waiting)
-        full = min((shape for shape in longest if shape.tokens >= row), default=max(shapes))
+        longest_row = len(shared) + max(group.longest_row for group in waiting)
+        full_shape = min((shape for shape in largest_shapes if shape.tokens >= longest_row), default=max(shapes))
         # Rows that no shorter pack could hold go first.
-        urgent = max((shape.tokens - len(shared) for shape in longest if shape < full), default=math.inf)
+        urgent_above = max(
+            (shape.tokens - len(shared) for shape in largest_shapes if shape < full_shape), default=math.inf
+        )
         contents = []
-        for _ in range(full.packs):
-            content, waiting = _fill(waiting, full.tokens - len(shared), full.episodes, urgent)
+        for _ in range(full_shape.packs):
+            content, waiting = _fill(waiting, full_shape.tokens - len(shared), full_shape.episodes, urgent_above)
             contents.append(content)
         tokens = len(shared) + max(sum(group.tokens for group in content) for content in contents)
-        shape = min(shape for shape in shapes if shape.packs == full.packs and shape.tokens >= tokens)
-        yield lay_out(contents, shape, shared, own(shape.packs))
+        shape = min(shape for shape in shapes if shape.packs == full_shape.packs and shape.tokens >= tokens)
+        yield lay_out(contents, shape, shared, local_packs(shape.packs))
 
 
 def _fill(
-    waiting: Sequence[PromptGroup], room: int, places: int, urgent: float
+    waiting: Sequence[PromptGroup], room: int, slots: int, urgent_above: float
 ) -> tuple[list[PromptGroup], list[PromptGroup]]:
-    """Returns the groups of one pack, and those left.
+    """Returns the groups of one pack, which has `room` for tokens and `slots` for episodes, and the groups left.
 
-    It takes what it can of groups with a row longer than `urgent`, then whole groups, then parts of groups. A
+    It takes what it can of groups with a row longer than `urgent_above`, then whole groups, then parts of groups. A
     part repeats its prompt, but only in room that would have been padding.
     """
     taken: list[PromptGroup] = []
-    left = list(waiting)
-    turns: tuple[Callable[[PromptGroup], bool], ...] = (
-        lambda group: group.longest_row > urgent,
-        lambda group: group.tokens <= room and len(group.completions) <= places,
+    remaining = list(waiting)
+    priorities: tuple[Callable[[PromptGroup], bool], ...] = (
+        lambda group: group.longest_row > urgent_above,
+        lambda group: group.tokens <= room and len(group.completions) <= slots,
         lambda group: True,
     )
-    for is_due in turns:
-        for index, group in enumerate(left):
-            if not (group.completions and is_due(group) and group.shortest_row <= room and places):
+    for qualifies in priorities:
+        for index, group in enumerate(remaining):
+            if not (group.completions and qualifies(group) and group.shortest_row <= room and slots):
                 continue
-            part, left[index] = _split(group, room, places)
+            part, remaining[index] = _split(group, room, slots)
             taken.append(part)
             room -= part.tokens
-            places -= len(part.completions)
+            slots -= len(part.completions)
     if waiting and not taken:
         raise ValueError(f"An episode does not fit the {room} tokens of an empty pack.")
-    return taken, [group for group in left if group.completions]
+    return taken, [group for group in remaining if group.completions]
 
 
-def _split(group: PromptGroup, room: int, places: int) -> tuple[PromptGroup, PromptGroup]:
+def _split(group: PromptGroup, room: int, slots: int) -> tuple[PromptGroup, PromptGroup]:
+    """Splits a group into the completions that fit, longest first, and the rest."""
     part: dict[int, CompletionSegments] = {}
     room -= len(group.prompt)
     for completion in sorted(group.distinct, key=input_count, reverse=True):
-        if input_count(completion) <= room and len(part) < places:
-            part |= dict.fromkeys(group.distinct[completion][: places - len(part)], completion)
+        if input_count(completion) <= room and len(part) < slots:
+            part |= dict.fromkeys(group.distinct[completion][: slots - len(part)], completion)
             room -= input_count(completion)
-    rest = {episode: it for episode, it in group.completions.items() if episode not in part}
+    rest = {episode: completion for episode, completion in group.completions.items() if episode not in part}
     return PromptGroup(group.prompt, part), PromptGroup(group.prompt, rest)
 
 
@@ -217,61 +226,66 @@ def lay_out(
     contents: Sequence[Sequence[PromptGroup]],
     shape: PackShape,
     shared: Sequence[int] = (),
-    own: Container[int] | None = None,
+    local_packs: Container[int] | None = None,
 ) -> PackedBatch:
-    """Returns the arrays for one list of groups a pack, whose prompts are what follows `shared`.
+    """Builds a micro-batch's arrays from a list of groups for each pack. Their prompts are what follows `shared`.
 
-    A pack outside `own` is another host's to lay out, and gets only the numbers of its episodes.
+    A pack outside `local_packs` is another host's to lay out, and gets only the numbers of its episodes.
     """
     ids, positions, segment_start, prefix_start, prefix_length = np.zeros((5, shape.packs, shape.tokens), np.int32)
     target_ids, target_source = np.zeros((2, shape.packs, shape.targets), np.int32)
     episode, first_target, length = np.zeros((3, shape.packs, shape.episodes), np.int32)
     # Padding sees only itself.
-    segment_start[:] = prefix_start[:] = np.arange(shape.tokens)
+    segment_start[:] = np.arange(shape.tokens)
+    prefix_start[:] = np.arange(shape.tokens)
     episode[:] = -1
     owner = np.full_like(ids, -1)
 
-    def put(pack: int, start: int, segment: Sequence[int], prefix: range, depth: int, owners: Iterable[int]) -> range:
+    def write_segment(
+        pack: int, start: int, segment: Sequence[int], prefix: range, depth: int, owners: Iterable[int]
+    ) -> range:
         span = range(start, start + len(segment))
-        at = pack, slice(span.start, span.stop)
-        ids[at] = segment
-        positions[at] = depth + np.arange(len(segment))
-        segment_start[at] = start
-        prefix_start[at] = prefix.start
-        prefix_length[at] = len(prefix)
-        owner[at] = next(iter(owners), -1)
+        region = pack, slice(span.start, span.stop)
+        ids[region] = segment
+        positions[region] = depth + np.arange(len(segment))
+        segment_start[region] = start
+        prefix_start[region] = prefix.start
+        prefix_length[region] = len(prefix)
+        owner[region] = next(iter(owners), -1)
         return span
 
     for pack, groups in enumerate(contents):
-        if own is not None and pack not in own:
-            numbers = [number for group in groups for equals in group.distinct.values() for number in equals]
+        if local_packs is not None and pack not in local_packs:
+            numbers = [number for group in groups for duplicates in group.distinct.values() for number in duplicates]
             episode[pack, : len(numbers)] = numbers
             continue
-        put(pack, 0, shared, prefix=range(0), depth=0, owners=groups[0].completions if groups else ())
+        write_segment(pack, 0, shared, prefix=range(0), depth=0, owners=groups[0].completions if groups else ())
         token = len(shared)
         target = 0
-        place = 0
+        slot = 0
         for group in groups:
-            prompt = put(
+            prompt = write_segment(
                 pack, token, group.prompt, prefix=range(token, token), depth=len(shared), owners=group.completions
             )
             token = prompt.stop
             for completion, numbers in group.distinct.items():
                 first = target
                 for segment in completion:
-                    inputs = put(pack, token, segment.inputs, prompt, depth=len(shared) + len(prompt), owners=numbers)
+                    inputs = write_segment(
+                        pack, token, segment.inputs, prompt, depth=len(shared) + len(prompt), owners=numbers
+                    )
                     targets, sources = np.array([segment.targets, [prompt[-1], *inputs]])
                     is_target = targets != NO_TARGET
-                    at = pack, slice(target, target + is_target.sum())
-                    target_ids[at] = targets[is_target]
-                    target_source[at] = sources[is_target]
+                    target_end = target + is_target.sum()
+                    target_ids[pack, target:target_end] = targets[is_target]
+                    target_source[pack, target:target_end] = sources[is_target]
                     token = inputs.stop
-                    target = at[1].stop
-                at = pack, slice(place, place + len(numbers))
-                episode[at] = numbers
-                first_target[at] = first
-                length[at] = target - first
-                place = at[1].stop
+                    target = target_end
+                slot_end = slot + len(numbers)
+                episode[pack, slot:slot_end] = numbers
+                first_target[pack, slot:slot_end] = first
+                length[pack, slot:slot_end] = target - first
+                slot = slot_end
     per_token = ids, positions, segment_start, prefix_start, prefix_length, owner
     shared_length = np.full(shape.packs, len(shared), np.int32)
     # They stay on the host until a compiled program takes them to its devices.

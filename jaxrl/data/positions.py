@@ -1,4 +1,4 @@
-"""How many tokens a model can read at once, and what that leaves for a prompt."""
+"""Works out how many tokens a model can read at once, and what that leaves for a prompt."""
 
 import math
 from typing import NamedTuple
@@ -10,12 +10,12 @@ from jaxrl.weights.saved_model import SavedModel
 
 class PositionLimit(NamedTuple):
     tokens: float
-    """Infinite if `config.json` states none."""
+    """The model's context length; infinite if `config.json` states none."""
     origin: str
 
     @classmethod
     def of(cls, model: SavedModel) -> "PositionLimit":
-        """Linear and YaRN scaling stretch the stated length, unless it is the stretched one already."""
+        """Reads a model's limit. Linear and YaRN scaling stretch the stated length, unless it is stretched already."""
         config = model.family.text_keys(model.config)
         stated = config.get("max_position_embeddings") or math.inf
         rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
@@ -25,7 +25,10 @@ class PositionLimit(NamedTuple):
         return cls(max(stated, stretched), model.origin)
 
     def room_beside(self, new_tokens: int, wanted: int) -> int:
-        return int(min(wanted, self.tokens - new_tokens)) if new_tokens < self.tokens else wanted
+        """Returns `wanted`, lowered to the room that `new_tokens` leave, if they leave any."""
+        if new_tokens >= self.tokens:
+            return wanted
+        return int(min(wanted, self.tokens - new_tokens))
 
     def __str__(self) -> str:
         return f"the {self.tokens} positions of {self.origin} (max_position_embeddings, with any RoPE scaling)"

@@ -1,4 +1,4 @@
-"""A row, a lazy sequence of rows, and what makes a prompt well formed."""
+"""Defines a row and a lazy sequence of rows, and checks that a prompt is well formed."""
 
 import bisect
 import dataclasses
@@ -27,25 +27,27 @@ _ROLES |= {"observation": "tool", "function_response": "tool"}
 
 @dataclasses.dataclass(frozen=True)
 class Row:
+    """One record of a data set: a prompt, and the columns that rewards read."""
+
     prompt: str | Messages
     columns: dict[str, Any] | Columns
     """Everything but the prompt. Images are as they were stored, not decoded."""
     place: str
     """Where the row came from, for errors."""
     folder: Path = Path()
-    """Where its relative paths start."""
+    """The folder that the row's relative paths start from."""
     source: str = ""
-    """Its `data_source` column, or else the name of its source."""
+    """The row's `data_source` column, or else the name of its source."""
     system_prompt: str | None = None
-    """Kept out of `prompt`, whose form decides whether rewards get text or messages."""
+    """The system message. It is kept out of `prompt`, whose form decides whether rewards get text or messages."""
     bare_prompt: str = ""
-    """A prompt that is text, as it was before the input template."""
+    """The prompt as it was before the input template, if it is text."""
     template_kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
-    """Its own variables for the chat template, such as `tools`."""
+    """The row's own variables for the chat template, such as `tools`."""
 
     @property
     def own_columns(self) -> dict[str, Any]:
-        """Without those that only other rows have, of which there may be thousands."""
+        """The columns without those that only other rows have, of which there may be thousands."""
         return self.columns.own if isinstance(self.columns, Columns) else self.columns
 
     @property
@@ -58,7 +60,7 @@ class Row:
 
     @property
     def logged_prompt(self) -> str | Messages:
-        """Without images, whose bytes have no place in a log."""
+        """The prompt without its images, whose bytes have no place in a log."""
         texts = [{"role": message["role"], "content": text_of(message)} for message in self.messages]
         return self.prompt if isinstance(self.prompt, str) else texts
 
@@ -71,7 +73,7 @@ class Rows(Sequence[Row]):
     order: Int[np.ndarray, "rows"]
     """What to pass to `read` for each row."""
     columns: tuple[str, ...]
-    """Every row has these, None where its source has no value."""
+    """The columns that every row has, with None where its source has no value."""
 
     @classmethod
     def join(cls, parts: Sequence["Rows"]) -> "Rows":
@@ -140,7 +142,9 @@ def normalise_name(name: str) -> str:
 def respell(record: dict[str, Any], columns: Iterable[str], place: str) -> None:
     """Renames the keys that are another spelling of one of `columns`."""
     present = set(map(normalise_name, record))
-    for column in (column for column in columns if column not in record and normalise_name(column) in present):
+    for column in columns:
+        if column in record or normalise_name(column) not in present:
+            continue
         first, *others = (name for name in record if normalise_name(name) == normalise_name(column))
         if others:
             raise DataError(f"{place} has the columns {[first, *others]}, and either could be {column!r}. Rename one.")
@@ -159,8 +163,8 @@ def checked_messages(messages: list[Any], place: str) -> Messages:
     return [_checked_message(message, f"{place}: message {number}") for number, message in enumerate(messages, 1)]
 
 
-def _checked_message(given: Any, place: str) -> dict[str, Any]:
-    message = _without_gaps(given)
+def _checked_message(raw: Any, place: str) -> dict[str, Any]:
+    message = _without_nulls(raw)
     respell(message, ("role", "content", "from", "value"), place)
     if "role" not in message and isinstance(message.get("from"), str):
         message = _from_sharegpt(message)
@@ -168,10 +172,10 @@ def _checked_message(given: Any, place: str) -> dict[str, Any]:
     content = message.get("content")
     has_calls = bool(calls_in(message, place))
     if not (isinstance(role, str) and (isinstance(content, str | list) or has_calls)):
-        raise DataError(f"{place} is {reprlib.repr(given)}; it should have text for 'role' and 'content'.")
+        raise DataError(f"{place} is {reprlib.repr(raw)}; it should have text for 'role' and 'content'.")
     if isinstance(content, list):
         message["content"] = [_checked_part(part, place) for part in content]
-    elif content is None and "content" in given:  # Templates read it even beside tool calls.
+    elif content is None and "content" in raw:  # Templates read it even beside tool calls.
         message["content"] = None
     return message | {"role": role.strip().lower()}
 
@@ -179,20 +183,20 @@ def _checked_message(given: Any, place: str) -> dict[str, Any]:
 def _from_sharegpt(message: dict[str, Any]) -> dict[str, Any]:
     rest = {key: value for key, value in message.items() if key not in ("from", "value")}
     speaker = message["from"].strip().lower()
-    said = {"tool_calls" if speaker == "function_call" else "content": message.get("value")}
-    return {"role": _ROLES.get(speaker, speaker)} | said | rest
+    body = {"tool_calls" if speaker == "function_call" else "content": message.get("value")}
+    return {"role": _ROLES.get(speaker, speaker)} | body | rest
 
 
-def _checked_part(given: Any, place: str) -> dict[str, Any]:
-    part = _without_gaps(given)
+def _checked_part(raw: Any, place: str) -> dict[str, Any]:
+    part = _without_nulls(raw)
     if not isinstance(part.get("type"), str) or (part["type"] == "text" and not isinstance(part.get("text"), str)):
         raise DataError(
-            f"{place} has the part {reprlib.repr(given)}; a part is such as {{'type': 'text', 'text': 'Hello'}} "
+            f"{place} has the part {reprlib.repr(raw)}; a part is such as {{'type': 'text', 'text': 'Hello'}} "
             "or {'type': 'image'}."
         )
     return part
 
 
-def _without_gaps(given: Any) -> dict[str, Any]:
-    """Parquet gives each dict the keys of all the others, and a template would take those for present."""
-    return {str(key): value for key, value in given.items() if value is not None} if isinstance(given, dict) else {}
+def _without_nulls(raw: Any) -> dict[str, Any]:
+    """Drops keys set to None: Parquet gives each dict the keys of all others, which a template takes for present."""
+    return {str(key): value for key, value in raw.items() if value is not None} if isinstance(raw, dict) else {}

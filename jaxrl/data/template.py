@@ -1,4 +1,4 @@
-"""A model's chat template: what it writes for a conversation, and what it would leave out."""
+"""Applies a model's chat template, and checks that it leaves nothing of a conversation out."""
 
 import dataclasses
 import datetime
@@ -16,7 +16,7 @@ from jaxrl.data.tool_calls import calls_in, with_function
 from jaxrl.errors import DataError, suggest
 
 TODAY = datetime.date.today()
-"""It stays the same past midnight, so that a process never writes one prompt in two ways."""
+"""The day on which the process began. It stays past midnight, so that one prompt is never written in two ways."""
 _ROLES = ("system", "user", "assistant", "tool")
 _DATE_LETTERS = "aAbBcCdDeFfgGhHIjklmMprRSTuUVwWxXyYzZ"
 _MARK = "jaxrl_mark"
@@ -27,17 +27,18 @@ class ChatTemplate:
     tokenizer: Any
     variables: Mapping[str, Any]
     date: datetime.date
-    _sound_shapes: set[Any] = dataclasses.field(default_factory=set)
-    """The kinds of conversation that were found to be written in full."""
+    _checked_shapes: set[Any] = dataclasses.field(default_factory=set)
+    """The shapes of conversation that the template was found to write in full."""
 
     def reads(self, name: str) -> bool:
         return bool(re.search(rf"\b{re.escape(name)}\b", str(self.tokenizer.chat_template or "")))
 
     def with_variables(self, variables: Mapping[str, Any]) -> "ChatTemplate":
-        """Leaves out the names that would steer the tokenizer rather than reach the template."""
-        taken = {"messages", *inspect.signature(self.tokenizer.apply_chat_template).parameters}
-        own = {name: value for name, value in variables.items() if name not in taken - {"tools", "documents"}}
-        return dataclasses.replace(self, variables={**self.variables, **own})
+        """Returns a copy with more variables, but for those that would steer the tokenizer instead of the template."""
+        parameters = inspect.signature(self.tokenizer.apply_chat_template).parameters
+        reserved = {"messages", *parameters} - {"tools", "documents"}
+        added = {name: value for name, value in variables.items() if name not in reserved}
+        return dataclasses.replace(self, variables={**self.variables, **added})
 
     def render(self, messages: Messages, place: str, *, open_turn: bool = True) -> str:
         if not self.tokenizer.chat_template:
@@ -52,22 +53,24 @@ class ChatTemplate:
             raise DataError(f"{place}: the model's chat template failed: {error}") from None
 
     def check(self, messages: Messages, place: str) -> None:
-        """Refuses tools, calls and roles that the template passes over. It tries each shape of conversation once."""
+        """Refuses tools, calls and roles that the template leaves out. It tries each shape of conversation once."""
         prepared = [_prepared(message, place) for message in messages]
         turns = [(message["role"], len(message.get("tool_calls", ()))) for message in prepared]
-        if (shape := (bool(self.variables.get("tools")), *turns)) in self._sound_shapes:
+        shape = (bool(self.variables.get("tools")), *turns)
+        if shape in self._checked_shapes:
             return
         self._check_tools(place)
-        marked, losses = _marked(prepared)
-        text = self.render(marked, place, open_turn=False) if losses else ""
-        for loss in (loss for mark, loss in losses.items() if mark not in text):
-            raise DataError(f"{place} has {loss}")
-        self._sound_shapes.add(shape)
+        marked, problems = _marked(prepared)
+        text = self.render(marked, place, open_turn=False) if problems else ""
+        for mark, problem in problems.items():
+            if mark not in text:
+                raise DataError(f"{place} has {problem}")
+        self._checked_shapes.add(shape)
 
     def _check_tools(self, place: str) -> None:
-        without = self.with_variables({"tools": None})
+        without_tools = self.with_variables({"tools": None})
         probe = as_messages(_MARK)
-        if self.variables.get("tools") and self.render(probe, place) == without.render(probe, place):
+        if self.variables.get("tools") and self.render(probe, place) == without_tools.render(probe, place):
             raise DataError(
                 f"{place} has tools, which the model's chat template leaves out. "
                 "Use a model that was trained to call tools, or describe them in the prompt and rename the column."
@@ -75,13 +78,14 @@ class ChatTemplate:
 
     def _apply(self, messages: Messages, open_turn: bool) -> str:
         source = self.tokenizer.get_chat_template(tools=self.variables.get("tools"))
-        source = _stopped_clock(self.date) + source if "strftime_now" in source else source
+        if "strftime_now" in source:
+            source = _fixed_date_macro(self.date) + source
         options = {"chat_template": source, "tokenize": False, "add_generation_prompt": open_turn}
         return self.tokenizer.apply_chat_template(messages, **options | dict(self.variables))
 
 
 @functools.cache
-def _stopped_clock(date: datetime.date) -> str:
+def _fixed_date_macro(date: datetime.date) -> str:
     """Returns a macro that takes the place of transformers' `strftime_now`, since no function can be passed in."""
     codes = [f"%{flag}{letter}" for flag in ("", "-") for letter in _DATE_LETTERS]
     filters = "".join(f" | replace('{code}', {json.dumps(date.strftime(code))})" for code in codes)
@@ -92,7 +96,10 @@ def _stopped_clock(date: datetime.date) -> str:
 
 
 def _prepared(message: dict[str, Any], place: str) -> dict[str, Any]:
-    """Joins parts that are all text. Given a list, a text model's template fails, or leaves the message out."""
+    """Returns a message in the form that templates take.
+
+    Parts that are all text are joined: given a list, a text model's template fails, or leaves the message out.
+    """
     prepared = {key: value for key, value in message.items() if key not in ("tool_calls", "function_call")}
     content = message.get("content")
     if isinstance(content, list) and all(part["type"] == "text" for part in content):
@@ -112,21 +119,21 @@ def _with_arguments_as_text(message: dict[str, Any]) -> dict[str, Any]:
 
 
 def _marked(messages: Messages) -> tuple[Messages, dict[str, str]]:
-    """Puts a mark on each thing that a template may not know. Also returns what to say if a mark is lost."""
-    losses: dict[str, str] = {}
+    """Puts a mark on each thing that a template may not know. Also returns, by mark, what to say if it is lost."""
+    problems: dict[str, str] = {}
 
     def mark(what: str, advice: str) -> str:
-        name = f"{_MARK}_{len(losses)}_"
-        losses[name] = f"{what}, which the model's chat template leaves out. {advice}"
+        name = f"{_MARK}_{len(problems)}_"
+        problems[name] = f"{what}, which the model's chat template leaves out. {advice}"
         return name
 
     def marked(message: dict[str, Any]) -> dict[str, Any]:
         role = message["role"]
         advice = "Use a model whose template writes it, or put it into a message's text."
-        content = text_of(message)  # Pictures have no placeholders yet.
+        content = text_of(message)  # Images and videos have no placeholders yet.
         if role not in ("user", "assistant"):
             content = mark(f"the role {role!r}", advice if role in _ROLES else suggest(role, _ROLES))
         calls = [with_function(call, name=mark("a tool call", advice)) for call in message.get("tool_calls", ())]
         return message | {"content": content} | ({"tool_calls": calls} if calls else {})
 
-    return list(map(marked, messages)), losses
+    return list(map(marked, messages)), problems

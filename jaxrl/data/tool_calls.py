@@ -1,4 +1,4 @@
-"""Tools and their calls, from the forms that data sets keep them in to the one that chat templates take."""
+"""Converts tools and their calls from the forms that data sets keep them in to the one that chat templates take."""
 
 import json
 import reprlib
@@ -25,23 +25,26 @@ def tools_in(column: Any, place: str) -> list[dict[str, Any]]:
     tools = [_parsed(item, place) if _holds_json(item) else unpadded(item) for item in items]
     if not any(isinstance(tool, dict) for tool in tools):
         return []
-    for tool in (tool for tool in tools if not name_of(tool)):
-        raise DataError(
-            f"{place} has {reprlib.repr(tool)}; a tool is such as "
-            "{'type': 'function', 'function': {'name': 'add', 'parameters': {}}}."
-        )
+    for tool in tools:
+        if not name_of(tool):
+            raise DataError(
+                f"{place} has {reprlib.repr(tool)}; a tool is such as "
+                "{'type': 'function', 'function': {'name': 'add', 'parameters': {}}}."
+            )
     return tools
 
 
 def calls_in(message: dict[str, Any], place: str) -> list[dict[str, Any]]:
     """Returns a message's calls, each with its name and an object of arguments under `function`."""
-    given = message.get("tool_calls") or message.get("function_call")
-    return [_call(call, place) for call in _listed(_parsed(given, place))] if given else []
+    calls = message.get("tool_calls") or message.get("function_call")
+    return [_call(call, place) for call in _listed(_parsed(calls, place))] if calls else []
 
 
 def name_of(tool: Any) -> str:
-    """Of a schema or a call; empty if it is neither."""
-    function = tool.get("function") or tool if isinstance(tool, dict) else None
+    """Returns the function name of a tool's schema or of a call; empty if it is neither."""
+    if not isinstance(tool, dict):
+        return ""
+    function = tool.get("function") or tool
     name = function.get("name") if isinstance(function, dict) else None
     return name if isinstance(name, str) else ""
 
@@ -51,24 +54,25 @@ def with_function(call: dict[str, Any], **changes: Any) -> dict[str, Any]:
 
 
 def object_in(column: Any, place: str) -> dict[str, Any]:
-    """Takes an object, or its JSON text. Nothing is an empty one."""
-    found = _parsed(column, place) if column else {}
-    if not isinstance(found, dict):
+    """Returns the object in a column, which may hold it as JSON text. An empty column gives an empty object."""
+    value = _parsed(column, place) if column else {}
+    if not isinstance(value, dict):
         raise DataError(f"{place} has {reprlib.repr(column)} where it should have an object, or its JSON text.")
-    return unpadded(found)
+    return unpadded(value)
 
 
-def _call(given: Any, place: str) -> dict[str, Any]:
-    call = unpadded(_parsed(given, place))
+def _call(raw: Any, place: str) -> dict[str, Any]:
+    call = unpadded(_parsed(raw, place))
     if not name_of(call):
         raise DataError(
-            f"{place} has the tool call {reprlib.repr(given)}; a call is such as "
+            f"{place} has the tool call {reprlib.repr(raw)}; a call is such as "
             "{'type': 'function', 'function': {'name': 'add', 'arguments': {}}}."
         )
     if not call.get("function"):
         function = {key: call.pop(key) for key in ("name", "arguments") if key in call}
         call = call | {"type": "function", "function": function}
-    return with_function(call, arguments=object_in(call["function"].get("arguments"), f"{place}: a call's arguments"))
+    arguments = object_in(call["function"].get("arguments"), f"{place}: a call's arguments")
+    return with_function(call, arguments=arguments)
 
 
 def _holds_json(value: Any) -> bool:

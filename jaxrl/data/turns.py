@@ -1,4 +1,4 @@
-"""Turns as they were sampled, and the segments in which a pass replays them."""
+"""Holds an episode's turns as they were sampled, and joins them into the segments that a forward pass reads."""
 
 import math
 from collections.abc import Sequence
@@ -19,28 +19,36 @@ class Turn(NamedTuple):
     entropy: Any = None
     is_cut: bool = False
     choices: Any = None
-    """Whatever else the sampler decided, by name, in arrays with an entry for each id."""
+    """Anything else that the sampler decided, by name, in arrays with an entry for each id."""
     fed: list[int] | None = None
-    """The ids with the negative ones of latents among them, if there are any."""
+    """The ids as the model read them, with the negative ids of latents among them, if there are any."""
     targets: list[int] | None = None
     """What is predicted in place of each id, if not that id."""
 
 
 def segments_of(turns: Sequence[Turn], prompt_length: int) -> tuple[Segment, ...]:
-    """A turn whose context extends the turn before it goes on in the same segment. Any other starts a new one."""
-    runs: list[tuple[list[int], list[int]]] = []
+    """Joins an episode's turns into segments.
+
+    A turn whose context extends the turn before it goes on in the same segment. Any other starts a new one.
+    """
+    segments: list[tuple[list[int], list[int]]] = []
     for turn in turns:
         context = turn.context[prompt_length:]
-        extends = runs and context[: len(runs[-1][0])] == runs[-1][0]
-        targets = runs.pop()[1] if extends else []
+        earlier_targets: list[int] = []
+        if segments:
+            last_ids, last_targets = segments[-1]
+            if context[: len(last_ids)] == last_ids:
+                earlier_targets = last_targets
+                segments.pop()
         fed = turn.fed or turn.ids
-        own = turn.targets or [max(id_, NO_TARGET) for id_ in fed]
-        runs.append((context + fed, targets + [NO_TARGET] * (len(context) - len(targets)) + own))
-    return tuple(Segment(tuple(ids[:-1]), tuple(targets)) for ids, targets in runs)
+        context_targets = [NO_TARGET] * (len(context) - len(earlier_targets))
+        turn_targets = turn.targets or [max(id_, NO_TARGET) for id_ in fed]
+        segments.append((context + fed, earlier_targets + context_targets + turn_targets))
+    return tuple(Segment(tuple(ids[:-1]), tuple(targets)) for ids, targets in segments)
 
 
 def joined(episodes: Sequence[Sequence[Any]], dtype: type, usual: int = 0) -> tuple[np.ndarray, np.ndarray]:
-    """Lays each episode's turns end to end in a row, of the `usual` width if all fit. Also returns the lengths."""
+    """Concatenates each episode's turns in a padded row, of the `usual` width if all fit. Also returns the lengths."""
     rows = list(map(np.concatenate, episodes))
     length = np.array(list(map(len, rows)), np.int32)
     width = power_of_two(length.max()) if 0 < usual < length.max() else max(usual, length.max())
@@ -57,23 +65,25 @@ def share_prompt(prompt: Sequence[int], group: Sequence[Sequence[Turn]]) -> Sequ
 
 
 def usable_length(prompt: Sequence[int], context: Sequence[int]) -> int:
-    """Returns how much of `prompt` a context starts with. Pictures are seen only there, so that has to cover them."""
+    """Returns how much of `prompt` a context starts with. That has to cover all media, which only the prompt holds."""
     length = common_length(prompt, context)
     if isinstance(prompt, MultimodalIds) and prompt.is_placeholder[length:].any():
         raise DataError(
-            "A turn's context differs from its group's prompt before the last picture. The chat template must leave "
-            "the text up to there as it is, and so must the environment for the same row and seed."
+            "A turn's context differs from its group's prompt before the last image or video. The chat template must "
+            "leave the text up to there as it is, and so must the environment for the same row and seed."
         )
     return length
 
 
-def common_length(one: Any, other: Any) -> int:
-    length = min(len(one), len(other))
-    return int(np.argmin(np.append(np.equal(one[:length], other[:length]), False)))
+def common_length(first: Any, second: Any) -> int:
+    """Returns the length of the longest prefix that two sequences share."""
+    length = min(len(first), len(second))
+    is_equal = np.equal(first[:length], second[:length])
+    return int(np.argmin(np.append(is_equal, False)))
 
 
 def power_of_two(tokens: int, at_least: int = 16) -> int:
-    """Rounds up a length that nothing foretells, so that few widths are ever compiled."""
+    """Rounds a length that is not known in advance up to a power of two, so that few widths are ever compiled."""
     return 2 ** math.ceil(math.log2(max(tokens, at_least)))
 
 

@@ -185,7 +185,7 @@ def test_raw_text_and_named_columns(folder):
         ("<image><image>", {"image": SMALL}, "1 image.*places for 2"),
         ("<image>", {"images": [SMALL, WIDE]}, "2 image.*places for 1"),
         ("<image>", {}, "0 image.*places for 1"),
-        ("<|image_pad|>", {}, "0 picture.*1 placeholder"),
+        ("<|image_pad|>", {}, "0 image.*1 placeholder"),
         ("a", {"video": "clip.mp4"}, "list of frames"),
         ("a", {"image": 7}, "7 for an image"),
         ("a", {"images": [SMALL] * 257}, "vision.max_images"),

@@ -1,4 +1,4 @@
-"""Prompts for the rows of code data sets that keep a task's parts in several columns."""
+"""Builds prompts for the rows of code data sets that keep a task's parts in several columns."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -8,7 +8,7 @@ from jaxrl.data.rows import normalise_name
 from jaxrl.errors import DataError
 
 _READS_AND_PRINTS = "Read the input from stdin, and print the output."
-_FORM = "Give the whole solution in one ```python block."
+_ANSWER_FORMAT = "Give the whole solution in one ```python block."
 # The column of tests that marks each layout, and its other columns.
 _LAYOUTS = {
     "test_list": "text code challenge_test_list test_setup_code test_imports",
@@ -20,25 +20,28 @@ _LAYOUTS = {
 
 def code_spellings(names: Iterable[str]) -> dict[str, str]:
     """Returns a code problem's columns. In any other row, so common a name as `Question` keeps its spelling."""
-    marks = sorted(_LAYOUTS.keys() & map(normalise_name, names))
-    return {name: name for mark in marks for name in (mark, *_LAYOUTS[mark].split())}
+    test_columns = sorted(_LAYOUTS.keys() & map(normalise_name, names))
+    return {name: name for test_column in test_columns for name in (test_column, *_LAYOUTS[test_column].split())}
 
 
 def code_prompt(record: Mapping[str, Any], place: str = "A row") -> str | None:
     """Returns the task of a row of MBPP, APPS or LiveCodeBench, with the name that its tests call."""
-    if isinstance(task := record.get("text") or record.get("prompt"), str) and (tests := _asserts(record, place)):
+    task = record.get("text") or record.get("prompt")
+    tests = _asserts(record, place) if isinstance(task, str) else []
+    if tests:
         # One test shows the name and the arguments. With all of them, a table of their answers would pass.
-        return f"{task}\nIt should pass this test:\n{tests[0]}\n{_FORM}"
+        return f"{task}\nIt should pass this test:\n{tests[0]}\n{_ANSWER_FORMAT}"
     for task_column, tests_column in (("question", "input_output"), ("question_content", "public_test_cases")):
-        if isinstance(task := record.get(task_column), str) and tests_column in record:
+        task = record.get(task_column)
+        if isinstance(task, str) and tests_column in record:
             starter = str(record.get("starter_code") or "").strip()
-            frame = f"Start from this code:\n```python\n{starter}\n```" if starter else _READS_AND_PRINTS
-            return f"{task}\n\n{frame}\n{_FORM}"
+            instruction = f"Start from this code:\n```python\n{starter}\n```" if starter else _READS_AND_PRINTS
+            return f"{task}\n\n{instruction}\n{_ANSWER_FORMAT}"
     return None
 
 
 def _asserts(record: Mapping[str, Any], place: str) -> list[Any]:
-    """A table holds the list as JSON text."""
+    """Returns the tests in MBPP's `test_list`, which a CSV or TSV file holds as JSON text."""
     tests = record.get("test_list")
     try:
         tests = json.loads(tests) if isinstance(tests, str) else tests
@@ -50,5 +53,5 @@ def _asserts(record: Mapping[str, Any], place: str) -> list[Any]:
 
 
 def with_code_prompt(record: Mapping[str, Any]) -> dict[str, Any]:
-    """A `data.transform`, for rows whose own `prompt` does not name the function, as in MBPP's sanitized subset."""
+    """Builds the prompt as a `data.transform`, where a row's own does not name the function, as in sanitized MBPP."""
     return {"prompt": code_prompt(record)}

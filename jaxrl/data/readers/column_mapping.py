@@ -1,4 +1,4 @@
-"""From a record, laid out as its source has it, to a prompt and the columns that rewards read."""
+"""Maps a record, laid out as its source has it, to a prompt and the columns that rewards read."""
 
 import dataclasses
 import functools
@@ -18,32 +18,35 @@ from jaxrl.user_code import describe_exception
 MAX_DEPTH = 200
 # Where verl and LightRFT keep the reference.
 USUAL_ANSWERS = ("reward_model.ground_truth", "ground_truth")
-_KNOWN = ("completion", "data_source", "image", "images", "video", "videos")
+_KNOWN_COLUMNS = ("completion", "data_source", "image", "images", "video", "videos")
 _MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:.*\}\s*\]\s*\Z""", re.DOTALL)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ColumnMapping:
+    """A source's rules for making a `Row` of a record: which columns to read, and how to change the prompt."""
+
     prompt_column: str
     prompt_key: str
     """The config key that sets `prompt_column`."""
     answer_column: str
-    """Where rewards find the reference."""
+    """The column in which rewards find the reference answer."""
     answer_origins: tuple[str, ...]
-    """Where a record may have it, in order of preference."""
+    """The columns in which a record may have that answer, in order of preference."""
     transform: Callable[[dict[str, Any]], Any] | None
     input_template: str | None
     system_prompt: str | None
 
-    def __call__(self, given: dict[str, Any], place: str) -> Row:
-        record = _copied(given, place)
+    def __call__(self, raw: dict[str, Any], place: str) -> Row:
+        record = _copied(raw, place)
         respell(record, self._spellings_among(record).values(), place)
         if self.transform:
-            record |= _copied(_call(self.transform, record, place), place)
-        prompts = _found(record, [self.prompt_column])
-        answers = _found(record, self.answer_origins)
-        if not prompts and self.prompt_column == "prompt" and (task := code_prompt(record, place)):
-            prompts = [task]
+            record |= _copied(_apply_transform(self.transform, record, place), place)
+        prompts = _values_at(record, [self.prompt_column])
+        answers = _values_at(record, self.answer_origins)
+        if not prompts and self.prompt_column == "prompt":
+            task = code_prompt(record, place)
+            prompts = [task] if task else []
         if not prompts:
             raise DataError(
                 f"{place} has no column {self.prompt_column!r}, only {reprlib.repr(list(record))}. "
@@ -54,9 +57,10 @@ class ColumnMapping:
         elif self.answer_column in record:  # The source names another column, so this one is no reference.
             record[self.answer_column] = None
         record.pop(self.prompt_column, None)
-        prompt = self._dressed(prompts[0], f"{place}, column {self.prompt_column!r}")
+        prompt = self._build_prompt(prompts[0], f"{place}, column {self.prompt_column!r}")
         bare = prompts[0] if isinstance(prompts[0], str) else ""
-        if isinstance(completion := record.get("completion"), str):
+        completion = record.get("completion")
+        if isinstance(completion, str):
             _refuse_messages_as_text(completion, f"{place}, column 'completion'")
         by_name = {normalise_name(name): value for name, value in record.items() if value is not None}
         system = _system_prompt(by_name, place) or self.system_prompt
@@ -68,22 +72,30 @@ class ColumnMapping:
         spellings = self._spellings_among(stored)
         names = [spellings.get(normalise_name(name), name) for name in stored]
         has_answer = any(origin in names or origin.partition(".")[0] in names for origin in self.answer_origins)
-        return [name for name in names if name != self.prompt_column] + [self.answer_column] * has_answer
+        columns = [name for name in names if name != self.prompt_column]
+        if has_answer:
+            columns.append(self.answer_column)
+        return columns
 
     def _spellings_among(self, names: Iterable[str]) -> dict[str, str]:
-        """A transform was written for a code problem's columns as they are spelt."""
+        """Returns the spelling to use for each normalised column name.
+
+        With a transform, a code problem's columns keep their spelling, since the transform was written for it.
+        """
         return self._spellings if self.transform else code_spellings(names) | self._spellings
 
     @functools.cached_property
     def _spellings(self) -> dict[str, str]:
-        """The columns that may be spelt another way. A spelling in the config comes before ours."""
-        return {normalise_name(name): name for name in (*_KNOWN, *reversed(self.answer_origins), self.prompt_column)}
+        """The columns that may be spelt another way. A spelling in the config overrides jaxrl's own."""
+        return {
+            normalise_name(name): name for name in (*_KNOWN_COLUMNS, *reversed(self.answer_origins), self.prompt_column)
+        }
 
-    def _dressed(self, given: Any, place: str) -> str | Messages:
-        prompt = checked_prompt(given, place)
+    def _build_prompt(self, value: Any, place: str) -> str | Messages:
+        prompt = checked_prompt(value, place)
         if isinstance(prompt, str):
             _refuse_messages_as_text(prompt, place)
-        return _templated(prompt, self.input_template, place) if self.input_template else prompt
+        return _apply_template(prompt, self.input_template, place) if self.input_template else prompt
 
 
 def _refuse_messages_as_text(text: str, place: str) -> None:
@@ -96,24 +108,24 @@ def _refuse_messages_as_text(text: str, place: str) -> None:
 
 def _system_prompt(record: dict[str, Any], place: str) -> str | None:
     for column in ("system", "system_prompt"):
-        given = record.get(column)
-        if isinstance(given, list) and given and isinstance(given[0], dict):
-            (message,) = checked_messages([{"role": "system", "content": given}], f"{place}, column {column!r}")
-            given = text_of(message)
-        if isinstance(given, str) and given.strip():
-            return given
+        value = record.get(column)
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            (message,) = checked_messages([{"role": "system", "content": value}], f"{place}, column {column!r}")
+            value = text_of(message)
+        if isinstance(value, str) and value.strip():
+            return value
     return None
 
 
 def _template_kwargs(record: dict[str, Any], place: str) -> dict[str, Any]:
-    given = record.get("chat_template_kwargs")
-    variables = object_in(given, f"{place}, column 'chat_template_kwargs'") if given else {}
+    value = record.get("chat_template_kwargs")
+    variables = object_in(value, f"{place}, column 'chat_template_kwargs'") if value else {}
     tools = tools_in(record["tools"], f"{place}, column 'tools'") if "tools" in record else []
     return variables | {"tools": tools} if tools else variables
 
 
 def _copied(value: Any, place: str, depth: int = 0) -> Any:
-    """Holds every format to the same limits, and keeps what a transform returns from being changed."""
+    """Returns a deep copy, so that what a transform returns is never changed. Holds every format to the same limits."""
     if isinstance(value, str):
         if len(value) > MAX_LINE_LENGTH:
             raise DataError(f"{place} has a text longer than the limit of {MAX_LINE_LENGTH:,} characters.")
@@ -130,7 +142,7 @@ def _copied(value: Any, place: str, depth: int = 0) -> Any:
     return value
 
 
-def _call(transform: Callable[[dict[str, Any]], Any], record: dict[str, Any], place: str) -> dict[str, Any]:
+def _apply_transform(transform: Callable[[dict[str, Any]], Any], record: dict[str, Any], place: str) -> dict[str, Any]:
     try:
         changes = transform(record)
     except (Exception, SystemExit) as error:
@@ -140,7 +152,7 @@ def _call(transform: Callable[[dict[str, Any]], Any], record: dict[str, Any], pl
     return dict(changes)
 
 
-def _found(record: dict[str, Any], columns: Iterable[str]) -> list[Any]:
+def _values_at(record: dict[str, Any], columns: Iterable[str]) -> list[Any]:
     """Returns the values of those `columns` that are there. A dot leads into a nested object."""
     values = []
     for column in columns:
@@ -148,15 +160,17 @@ def _found(record: dict[str, Any], columns: Iterable[str]) -> list[Any]:
         if column in record:
             values.append(record[column])
         elif isinstance(record.get(outer), dict):
-            values += _found(record[outer], [inner])
+            values += _values_at(record[outer], [inner])
     return values
 
 
-def _templated(prompt: str | Messages, template: str, place: str) -> str | Messages:
-    """Of messages, it is the user's last text that goes into the template."""
+def _apply_template(prompt: str | Messages, template: str, place: str) -> str | Messages:
+    """Puts a prompt into the input template. Of a conversation, that is the user's last text."""
     if isinstance(prompt, str):
         return template.replace(PLACEHOLDER, prompt)
-    for message in (message for message in reversed(prompt) if message["role"] == "user"):
+    for message in reversed(prompt):
+        if message["role"] != "user":
+            continue
         content = message.get("content")
         texts = [part for part in content if part["type"] == "text"] if isinstance(content, list) else []
         holder, key = (texts[-1], "text") if texts else (message, "content")

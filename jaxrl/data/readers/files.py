@@ -1,4 +1,4 @@
-"""From a file, compressed or not, to numbered lines of text; and a place on disk to keep what was read."""
+"""Reads a file, compressed or not, as numbered lines of text, and keeps what was read in a temporary file."""
 
 import array
 import bz2
@@ -45,7 +45,7 @@ _DECOMPRESSORS: dict[str, Callable[[Path], Any]] = {
     ".zip": _open_zip,
 }
 # zipfile raises RuntimeError for a password or a method that it lacks.
-_FAULTS = (OSError, EOFError, UnicodeError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
+_READ_ERRORS = (OSError, EOFError, UnicodeError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 
 
 def unpacked_name(file: Path) -> Path:
@@ -58,7 +58,7 @@ def opened(file: Path, key: str) -> Iterator[io.BufferedReader]:
     try:
         with io.BufferedReader(decompress(file)) if decompress else file.open("rb") as stream:
             yield stream
-    except _FAULTS as error:
+    except _READ_ERRORS as error:
         raise DataError(f"{key}: cannot read {file}: {getattr(error, 'strerror', None) or error}.") from None
 
 
@@ -75,7 +75,7 @@ def lines_of(stream: io.BufferedReader, origin: str) -> Lines:
             raise DataError(f"{origin}, line {number} is not UTF-8, near {near!r}. Save the file as UTF-8.") from None
         if number == 1 and line.startswith("```"):
             raise DataError(f"{origin} starts with Markdown's ```. Remove that line, and the one that closes it.")
-        yield number, line.removeprefix("\ufeff")  # Files that were joined keep their marks.
+        yield number, line.removeprefix("\ufeff")  # Files that were joined keep their byte order marks.
 
 
 class Spool:

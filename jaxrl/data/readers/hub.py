@@ -1,4 +1,4 @@
-"""Data sets on the Hugging Face Hub: which commit is read, and its rows."""
+"""Loads data sets from the Hugging Face Hub, and finds the commit that is read."""
 
 import contextlib
 import re
@@ -20,7 +20,7 @@ def commit_of(name: str, subset: str | None, revision: str | None, origin: str) 
     import datasets
     from datasets.packaged_modules.cache.cache import Cache
 
-    with explaining(_not_found(origin)):
+    with as_data_error(_not_found(origin)):
         builder = datasets.load_dataset_builder(name, subset, revision=revision)
     commit = builder.hash if is_commit(builder.hash) else None
     # `datasets` falls back on its newest copy, whatever revision was asked for.
@@ -37,13 +37,13 @@ def hub_dataset(name: str, subset: str | None, revision: str | None, split: str,
     import huggingface_hub
 
     commit = revision and commit_of(name, subset, revision, origin)
-    with explaining(_not_found(origin)):
+    with as_data_error(_not_found(origin)):
         typed = datasets.load_dataset(name, subset, split=split, revision=commit)
     if typed.info.builder_name != "csv":
         return typed
     commit = commit or commit_of(name, subset, None, origin)
     as_text = datasets.Features(dict.fromkeys(typed.column_names, datasets.Value("string")))
-    with explaining(_not_found(origin)):
+    with as_data_error(_not_found(origin)):
         # Without the Hub, `datasets` finds no cached copy that was read with options, so it is given the files.
         folder = huggingface_hub.snapshot_download(name, repo_type="dataset", revision=commit, allow_patterns=_TABLES)
         texts = datasets.load_dataset(
@@ -55,7 +55,7 @@ def hub_dataset(name: str, subset: str | None, revision: str | None, split: str,
 
 
 def _is_changed(typed: Any, texts: Any, column: str) -> bool:
-    """Whether the type that `datasets` guessed for a CSV's column loses something, as 7 does of 007."""
+    """Returns whether the type that `datasets` guessed for a CSV's column loses something, as 7 does of 007."""
     pairs = zip(typed[column], texts[column], strict=True)
     return any((None if value is None else str(value)) != text for value, text in pairs)
 
@@ -65,9 +65,11 @@ def _not_found(origin: str) -> str:
 
 
 @contextlib.contextmanager
-def explaining(what: str) -> Iterator[None]:
+def as_data_error(prefix: str) -> Iterator[None]:
+    """Turns any error into a `DataError` whose message starts with `prefix`."""
     try:
         yield
     except Exception as error:  # `datasets` has no common base for bad files, unknown names and network faults.
         is_wrapper = type(error).__name__ == "DatasetGenerationError" and error.__cause__
-        raise DataError(f"{what}: {' '.join(str(error.__cause__ if is_wrapper else error).split())}") from error
+        cause = error.__cause__ if is_wrapper else error
+        raise DataError(f"{prefix}: {' '.join(str(cause).split())}") from error

@@ -1,4 +1,4 @@
-"""Rows that are passed from Python: a list of dicts, a data frame or a `datasets.Dataset`."""
+"""Accepts rows that are passed from Python: a list of dicts, a data frame or a `datasets.Dataset`."""
 
 import glob
 import os
@@ -18,7 +18,7 @@ def as_sources(value: Any, key: str) -> Any:
     if is_instance(value, "datasets", "Dataset") or is_instance(value, "datasets", "DatasetDict"):
         return InlineObject.of(value, f"{PREFIX}data set>")
     if is_instance(value, "pandas", "DataFrame"):
-        return _listed(value.astype(object).where(value.notna(), None).to_dict("records"), key)
+        return _inline_rows(value.astype(object).where(value.notna(), None).to_dict("records"), key)
     # Without `path`, a mapping changes the source that a YAML file has.
     if isinstance(value, dict):
         return value | {"path": as_sources(value["path"], f"{key}.path")} if "path" in value else value
@@ -27,21 +27,22 @@ def as_sources(value: Any, key: str) -> Any:
             f"{key} is {reprlib.repr(value)}; it should be a path, a list of dicts or a datasets.Dataset. "
             "Rows are shuffled, so put those of a stream in a list."
         )
-    if not value or any(isinstance(it, Mapping) and ("path" not in it or "prompt" in it) for it in value):
-        return _listed(value, key)
-    for text in (it for it in value if isinstance(it, str) and " " in it and not glob.glob(os.path.expanduser(it))):  # noqa: PTH111, PTH207
-        raise DataError(
-            f"{key} has {reprlib.repr(text)}, which is no file. A prompt goes in a dict: {{'prompt': ...}}."
-        )
+    if not value or any(isinstance(item, Mapping) and ("path" not in item or "prompt" in item) for item in value):
+        return _inline_rows(value, key)
+    for item in value:
+        if isinstance(item, str) and " " in item and not glob.glob(os.path.expanduser(item)):  # noqa: PTH111, PTH207
+            raise DataError(
+                f"{key} has {reprlib.repr(item)}, which is no file. A prompt goes in a dict: {{'prompt': ...}}."
+            )
     return [as_sources(source, f"{key}.{index}") for index, source in enumerate(value)]
 
 
 def is_instance(value: Any, module: str, name: str) -> bool:
-    """Does not import a slow library to find that the user has not."""
+    """Checks for a class of `module` without importing it, which is slow, and needless if the user has not."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
-def _listed(rows: Any, key: str) -> InlineObject:
+def _inline_rows(rows: Any, key: str) -> InlineObject:
     for number, row in enumerate(rows, 1):
         if not isinstance(row, Mapping):
             raise DataError(f"{key}, row {number} is {reprlib.repr(row)}; each row should be a dict.")

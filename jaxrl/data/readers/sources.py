@@ -15,7 +15,7 @@ import numpy as np
 from jaxrl.data.config import DataConfig, Source
 from jaxrl.data.readers.column_mapping import USUAL_ANSWERS, ColumnMapping
 from jaxrl.data.readers.files import Spool, unpacked_name
-from jaxrl.data.readers.hub import explaining, hub_dataset
+from jaxrl.data.readers.hub import as_data_error, hub_dataset
 from jaxrl.data.readers.in_memory import is_instance
 from jaxrl.data.readers.tables import FORMATS, RecordTable, dataset_table, file_table
 from jaxrl.data.rows import Row, Rows, sample_evenly
@@ -40,31 +40,34 @@ def read_rows(
 
     Args:
         column_key: The key that sets `config.prompt_column`.
-        split: The one to take, where the source has splits and names none.
-        modules: The user's files that were run already.
+        split: The split to take, where the source has splits and names none.
+        modules: The user's files that were imported already.
     """
     source = Source(path=source) if isinstance(source, str) else source
-    layout = _layout(source, key, config, column_key, {} if modules is None else modules)
-    is_given = isinstance(source.path, InlineObject)
-    origin = key if is_given else f"{key}: {source.path}"
-    tables = [_given_table(source, key, split)] if is_given else _tables(source, key, split, layout.prompt_column)
-    rows = Rows.join([_rows(table, layout, source.name or short_name(source)) for table in tables])[: source.max_rows]
+    mapping = _column_mapping(source, key, config, column_key, {} if modules is None else modules)
+    is_inline = isinstance(source.path, InlineObject)
+    origin = key if is_inline else f"{key}: {source.path}"
+    tables = [_inline_table(source, key, split)] if is_inline else _tables(source, key, split, mapping.prompt_column)
+    name = source.name or short_name(source)
+    rows = Rows.join([_rows(table, mapping, name) for table in tables])[: source.max_rows]
     if not rows:
         raise DataError(f"{origin} has no rows.")
     if len(rows.columns) > MAX_COLUMNS:
         raise DataError(f"{origin} has {len(rows.columns):,} columns; the limit is {MAX_COLUMNS:,}.")
     starts = itertools.accumulate((table.size for table in tables), initial=0)
-    kinds = [start + index for start, table in zip(starts, tables, strict=False) for index in table.kinds]
+    representatives = [
+        start + index for start, table in zip(starts, tables, strict=False) for index in table.representatives
+    ]
     columns = dict.fromkeys(rows.columns)
     has_answer = False
-    for row in itertools.chain(sample_evenly(rows), (rows[index] for index in kinds if index < len(rows))):
+    for row in itertools.chain(sample_evenly(rows), (rows[index] for index in representatives if index < len(rows))):
         columns.update(dict.fromkeys(row.own_columns))
         has_answer |= row.columns.get(config.answer_column) is not None
     if source.answer_column and not has_answer:
         raise DataError(
             f"{origin} has nothing in the column {source.answer_column!r}. {key}.answer_column sets the name."
         )
-    return dataclasses.replace(rows, columns=tuple(columns)).map(functools.partial(_without_new_column, columns))
+    return dataclasses.replace(rows, columns=tuple(columns)).map(functools.partial(_refuse_new_columns, columns))
 
 
 def short_name(source: Source) -> str:
@@ -75,39 +78,39 @@ def short_name(source: Source) -> str:
     return f"{name}-{source.subset}" if source.subset else name
 
 
-def _layout(
+def _column_mapping(
     source: Source, key: str, config: DataConfig, column_key: str, modules: dict[str, ModuleType]
 ) -> ColumnMapping:
-    own = config.model_copy(
-        update={name: it for name, it in source if name in DataConfig.model_fields and it is not None}
-    )
+    overrides = {name: value for name, value in source if name in DataConfig.model_fields and value is not None}
+    merged = config.model_copy(update=overrides)
     transform = None
     transform_key = f"{key if source.transform else 'data'}.transform"
-    if own.transform:
-        if ":" not in own.transform:
-            raise ConfigError(f"{transform_key} is {own.transform!r}; it should be file.py:function.")
-        transform = import_function(own.transform, transform_key, modules, DataError)
+    if merged.transform:
+        if ":" not in merged.transform:
+            raise ConfigError(f"{transform_key} is {merged.transform!r}; it should be file.py:function.")
+        transform = import_function(merged.transform, transform_key, modules, DataError)
     return ColumnMapping(
-        prompt_column=own.prompt_column,
+        prompt_column=merged.prompt_column,
         prompt_key=f"{key}.prompt_column" if source.prompt_column else column_key,
         answer_column=config.answer_column,
         answer_origins=(source.answer_column,) if source.answer_column else (config.answer_column, *USUAL_ANSWERS),
         transform=transform,
-        input_template=own.input_template,
-        system_prompt=own.system_prompt,
+        input_template=merged.input_template,
+        system_prompt=merged.system_prompt,
     )
 
 
-def _rows(table: RecordTable, layout: ColumnMapping, name: str) -> Rows:
+def _rows(table: RecordTable, mapping: ColumnMapping, name: str) -> Rows:
     def read(index: int) -> Row:
-        row = layout(*table.record(index))
-        source = name if (own := row.columns.get("data_source")) is None else str(own).strip() or name
+        row = mapping(*table.record(index))
+        data_source = row.columns.get("data_source")
+        source = name if data_source is None else (str(data_source).strip() or name)
         return dataclasses.replace(row, folder=table.folder, source=source)
 
-    return Rows(read, np.arange(table.size), tuple(layout.columns(table.columns)))
+    return Rows(read, np.arange(table.size), tuple(mapping.columns(table.columns)))
 
 
-def _without_new_column(columns: Mapping[str, None], row: Row) -> Row:
+def _refuse_new_columns(columns: Mapping[str, None], row: Row) -> Row:
     if new := [name for name in row.own_columns if name not in columns]:
         raise DataError(
             f"{row.place} has a column {min(new)!r} that the rows checked at the start lack. "
@@ -122,23 +125,25 @@ def _tables(source: Source, key: str, split: str, prompt_column: str) -> list[Re
     if source.path.startswith(PREFIX):
         raise DataError(f"{key} was passed from Python. Pass those rows again, or name a file that holds them.")
     if is_on_hub(source.path):
-        dataset = hub_dataset(source.path, source.subset, source.revision, split := source.split or split, origin)
+        split = source.split or split
+        dataset = hub_dataset(source.path, source.subset, source.revision, split, origin)
         return [dataset_table(dataset, f"{origin}, split {split}")]
     _refuse_unused(source, key, "revision")
     if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
         return [dataset_table(_saved_dataset(path, source, key, split), origin, path.absolute())]
     if path.is_dir():
         split = source.split or split
-        if not (files := _text_files(path, source, key, split)):
+        files = _text_files(path, source, key, split)
+        if not files:
             return [_folder_table(path, source, origin, split)]
     else:
-        files = _matching(path, key)
+        files = _matching_files(path, key)
         _refuse_unused(source, key, "subset", "split")
     spool = Spool()
     return [file_table(file, key, prompt_column, spool) for file in files]
 
 
-def _given_table(source: Source, key: str, split: str) -> RecordTable:
+def _inline_table(source: Source, key: str, split: str) -> RecordTable:
     assert isinstance(source.path, InlineObject)
     rows = source.path.value
     _refuse_unused(source, key, "subset", "revision")
@@ -164,15 +169,16 @@ def _is_file_name(path: Path) -> bool:
 
 
 def is_on_hub(name: str) -> bool:
-    """A slip in a local path must not fetch a stranger's data."""
+    """Returns whether `name` is a Hub id. It is strict, so that a slip in a local path fetches no stranger's data."""
     return bool(_HUB_ID.fullmatch(name)) and not (_is_file_name(Path(name)) or Path(name).parent.is_dir())
 
 
-def _matching(path: Path, key: str) -> list[Path]:
+def _matching_files(path: Path, key: str) -> list[Path]:
     if path.exists():
         return [path]
     matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207 (the pattern may be absolute)
-    if not (files := [match for match in matches if match.is_file()]):
+    files = [match for match in matches if match.is_file()]
+    if not files:
         cause = "no file matches it" if _is_pattern(str(path)) else "there is no such file or folder"
         raise DataError(f"{key}: cannot read {path}: {cause}. A relative path starts from the current folder.")
     return files
@@ -188,7 +194,7 @@ def _saved_dataset(folder: Path, source: Source, key: str, split: str) -> Any:
     import datasets
 
     _refuse_unused(source, key, "subset")
-    with explaining(f"{key}: {source.path} cannot be loaded"):
+    with as_data_error(f"{key}: {source.path} cannot be loaded"):
         saved = datasets.load_from_disk(str(folder.absolute()))
     if isinstance(saved, datasets.Dataset):
         _refuse_unused(source, key, "split")
@@ -200,7 +206,7 @@ def _text_files(folder: Path, source: Source, key: str, split: str) -> list[Path
     """Returns the split's files if the folder is just CSV or JSON, in which `datasets` would read 007 as 7."""
     import datasets
 
-    with explaining(f"{key}: {source.path} cannot be loaded"):
+    with as_data_error(f"{key}: {source.path} cannot be loaded"):
         builder = datasets.load_dataset_builder(str(folder.absolute()), source.subset)
     if not (builder.name == "csv" or (builder.name == "json" and not builder.config.field)):
         return []
@@ -218,6 +224,6 @@ def _folder_table(folder: Path, source: Source, origin: str, split: str) -> Reco
     """Opens a folder that is laid out like a data set on the Hub."""
     import datasets
 
-    with explaining(f"{origin} cannot be loaded"):
+    with as_data_error(f"{origin} cannot be loaded"):
         dataset = datasets.load_dataset(str(folder.absolute()), source.subset, split=split)
     return dataset_table(dataset, f"{origin}, split {split}", folder.absolute())

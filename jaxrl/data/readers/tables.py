@@ -1,4 +1,4 @@
-"""Every format as the same thing: records that can be read in any order."""
+"""Opens every file format as a `RecordTable`: records that can be read in any order."""
 
 import array
 import bisect
@@ -28,22 +28,22 @@ _BATCH_BYTES = 2**16
 _BATCH_ROWS = 64
 _LIST_OPENING = re.compile(r"\s*\[\s*(?P<end>\]\s*\Z)?")
 _LIST_GAP = re.compile(r"\s*(?:,\s*|(?P<end>\]\s*\Z))")
-_ONE_A_LINE = "The file should have one JSON object a line, with no comments, or be one list of objects."
-_DOUBLE_IT = "In JSON, a backslash is written twice."
+_JSON_LINES_HINT = "The file should have one JSON object a line, with no comments, or be one list of objects."
+_BACKSLASH_HINT = "In JSON, a backslash is written twice."
 # A record, with the line that it starts on and its JSON.
-_Found = tuple[int, dict[str, Any], bytes]
+_ParsedRecord = tuple[int, dict[str, Any], bytes]
 
 
 @dataclasses.dataclass(frozen=True)
 class RecordTable:
     size: int
     columns: Sequence[str]
-    """Those that any record has."""
+    """The columns that any record has."""
     record: Callable[[int], tuple[dict[str, Any], str]]
-    """Returns a record and its place."""
+    """A function from an index to that record and where it is, for errors."""
     folder: Path = Path()
-    kinds: Sequence[int] = ()
-    """The first record with each set of columns, types and gaps: a sample could miss the odd one out."""
+    representatives: Sequence[int] = ()
+    """The index of the first record with each set of columns, types and gaps: a sample could miss the odd one out."""
 
 
 def file_table(file: Path, key: str, prompt_column: str, spool: Spool) -> RecordTable:
@@ -83,7 +83,8 @@ class VerbatimFloat(float):
 
 
 def _number(text: str) -> float:
-    if repr(plain := float(text)) == text:
+    plain = float(text)
+    if repr(plain) == text:
         return plain
     number = VerbatimFloat(text)
     number.text = text
@@ -91,9 +92,10 @@ def _number(text: str) -> float:
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(result := dict(pairs)) < len(pairs):
-        twice = next(name for name, after in itertools.pairwise(sorted(name for name, _ in pairs)) if name == after)
-        raise ValueError(f"the key {twice!r} is given twice")
+    result = dict(pairs)
+    if len(result) < len(pairs):
+        duplicate = next(name for name, after in itertools.pairwise(sorted(name for name, _ in pairs)) if name == after)
+        raise ValueError(f"the key {duplicate!r} is given twice")
     return result
 
 
@@ -107,9 +109,10 @@ def _parse(text: str, place: str) -> Any:
         raise DataError(f"{place} is not valid JSON ({error}).") from None
 
 
-def _json_records(lines: Lines, origin: str) -> Iterator[_Found]:
+def _json_records(lines: Lines, origin: str) -> Iterator[_ParsedRecord]:
     for number, line in lines:
-        if not (text := line.strip().encode()):
+        text = line.strip().encode()
+        if not text:
             continue
         _check_escapes(line, origin, number)
         try:
@@ -119,7 +122,7 @@ def _json_records(lines: Lines, origin: str) -> Iterator[_Found]:
             reason = str(error).replace("line 1 ", "")
             raise DataError(
                 f"{origin}, line {number} is not valid JSON ({reason}). "
-                f"{_DOUBLE_IT if 'escape' in reason else _ONE_A_LINE}"
+                f"{_BACKSLASH_HINT if 'escape' in reason else _JSON_LINES_HINT}"
             ) from None
         if not isinstance(record, dict):
             raise DataError(f"{origin}, line {number} is {reprlib.repr(record)}; each line should be one JSON object.")
@@ -128,11 +131,11 @@ def _json_records(lines: Lines, origin: str) -> Iterator[_Found]:
 
 def _check_escapes(line: str, origin: str, number: int) -> None:
     if escape := escape_in_data(line):
-        raise DataError(f"{origin}, line {number} has {escape}. {_DOUBLE_IT}")
+        raise DataError(f"{origin}, line {number} has {escape}. {_BACKSLASH_HINT}")
 
 
-def _json_file(lines: Lines, origin: str) -> Iterator[_Found]:
-    """A list of objects or JSON Lines, whatever its name: `datasets` writes the latter as `.json`."""
+def _json_file(lines: Lines, origin: str) -> Iterator[_ParsedRecord]:
+    """Reads a list of objects or JSON Lines, whatever the file's name: `datasets` writes the latter as `.json`."""
     number, opening = next(((number, line) for number, line in lines if line.strip()), (1, ""))
     lines = itertools.chain([(number, opening)], lines)
     if not opening.lstrip().startswith("["):
@@ -146,22 +149,23 @@ def _json_file(lines: Lines, origin: str) -> Iterator[_Found]:
     return _json_items(buffer.getvalue(), origin)
 
 
-def _json_items(text: str, origin: str) -> Iterator[_Found]:
+def _json_items(text: str, origin: str) -> Iterator[_ParsedRecord]:
     """Parses a list an item at a time, since as objects it takes several times the memory of its text."""
     number = 1
     start = 0
     gap = _LIST_OPENING.match(text)
     while gap and gap.end() < len(text):
-        number = number + text.count("\n", start, gap.end())
+        number += text.count("\n", start, gap.end())
         start = gap.end()
         try:
             record, end = _DECODER.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
             line = getattr(error, "lineno", number)
             reason = getattr(error, "msg", error)
-            reason = "a comma comes after the last item" if text.startswith("]", start) else reason
-            way = f" {_DOUBLE_IT}" if "escape" in str(reason) else ""
-            raise DataError(f"{origin}, line {line} is not valid JSON ({reason}).{way}") from None
+            if text.startswith("]", start):
+                reason = "a comma comes after the last item"
+            hint = f" {_BACKSLASH_HINT}" if "escape" in str(reason) else ""
+            raise DataError(f"{origin}, line {line} is not valid JSON ({reason}).{hint}") from None
         if not isinstance(record, dict):
             raise DataError(f"{origin}, line {number} has {reprlib.repr(record)}; each item should be a JSON object.")
         yield number, record, text[start:end].encode()
@@ -173,27 +177,28 @@ def _json_items(text: str, origin: str) -> Iterator[_Found]:
         )
 
 
-def _spooled(records: Iterable[_Found], origin: str, spool: Spool) -> RecordTable:
+def _spooled(records: Iterable[_ParsedRecord], origin: str, spool: Spool) -> RecordTable:
     first = len(spool)
-    numbers = array.array("q")
+    line_numbers = array.array("q")
     columns = dict[str, Any]()
-    kinds = dict[int, int]()
+    representatives = dict[int, int]()
     for index, (number, values, text) in enumerate(records):
-        numbers.append(number)
+        line_numbers.append(number)
         columns.update(values)
         spool.append(text)
-        if len(kinds) < CHECKED_ROWS:
-            kinds.setdefault(hash((*values, *map(type, values.values()), *map(bool, values.values()))), index)
+        if len(representatives) < CHECKED_ROWS:
+            signature = (*values, *map(type, values.values()), *map(bool, values.values()))
+            representatives.setdefault(hash(signature), index)
 
     def record(index: int) -> tuple[dict[str, Any], str]:
-        place = f"{origin}, line {numbers[index]}"
+        place = f"{origin}, line {line_numbers[index]}"
         return _parse(spool[first + index].decode(), place), place
 
-    return RecordTable(len(numbers), list(columns), record, kinds=list(kinds.values()))
+    return RecordTable(len(line_numbers), list(columns), record, representatives=list(representatives.values()))
 
 
 def _parquet_table(stream: io.BufferedReader, origin: str, spool: Spool) -> RecordTable:
-    """Parquet cannot give one row without decoding its whole group, so it is copied in small batches."""
+    """Copies a Parquet file in small batches, since it cannot give one row without decoding a whole row group."""
     import pyarrow
     import pyarrow.parquet
 
@@ -205,7 +210,8 @@ def _parquet_table(stream: io.BufferedReader, origin: str, spool: Spool) -> Reco
         batch_rows = min(_BATCH_BYTES * file.metadata.num_rows // max(size, 1) + 1, _BATCH_ROWS)
         schema = file.schema_arrow.remove_metadata()
         for batch in file.iter_batches(batch_rows, use_threads=False):
-            with pyarrow.ipc.new_stream(sink := io.BytesIO(), schema) as writer:
+            sink = io.BytesIO()
+            with pyarrow.ipc.new_stream(sink, schema) as writer:
                 writer.write_batch(batch)
             spool.append(sink.getvalue())
             starts.append(starts[-1] + len(batch))
@@ -213,10 +219,10 @@ def _parquet_table(stream: io.BufferedReader, origin: str, spool: Spool) -> Reco
         raise DataError(f"{origin} is not valid Parquet: {error}") from None
 
     def record(index: int) -> tuple[Any, str]:
-        number = bisect.bisect_right(starts, index) - 1
+        batch_index = bisect.bisect_right(starts, index) - 1
         place = f"{origin}, row {index + 1}"
-        batch = pyarrow.ipc.open_stream(spool[first + number]).read_next_batch()
-        return _arrow_record(batch.slice(index - starts[number], 1), place), place
+        batch = pyarrow.ipc.open_stream(spool[first + batch_index]).read_next_batch()
+        return _arrow_record(batch.slice(index - starts[batch_index], 1), place), place
 
     return RecordTable(starts[-1], schema.names, record)
 
@@ -229,14 +235,14 @@ def _arrow_record(one_row: Any, place: str) -> dict[str, Any]:
     return {field.name: _with_json_parsed(record[field.name], field.type, place) for field in one_row.schema}
 
 
-def _with_json_parsed(value: Any, kind: Any, place: str) -> Any:
-    """`datasets` stores values of mixed types, such as messages with and without parts, as JSON text."""
+def _with_json_parsed(value: Any, arrow_type: Any, place: str) -> Any:
+    """Parses the JSON text in which `datasets` stores values of mixed types, like messages with and without parts."""
     import pyarrow
 
-    if isinstance(value, str) and isinstance(kind, pyarrow.JsonType):
+    if isinstance(value, str) and isinstance(arrow_type, pyarrow.JsonType):
         return _parse(value, place)
-    if isinstance(value, dict) and isinstance(kind, pyarrow.StructType):
-        return Struct({field.name: _with_json_parsed(value[field.name], field.type, place) for field in kind})
-    if isinstance(value, list) and kind.num_fields == 1:
-        return [_with_json_parsed(item, kind.value_type, place) for item in value]
+    if isinstance(value, dict) and isinstance(arrow_type, pyarrow.StructType):
+        return Struct({field.name: _with_json_parsed(value[field.name], field.type, place) for field in arrow_type})
+    if isinstance(value, list) and arrow_type.num_fields == 1:
+        return [_with_json_parsed(item, arrow_type.value_type, place) for item in value]
     return value

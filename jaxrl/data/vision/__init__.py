@@ -1,1 +1,1 @@
-"""From the images and videos of a row to the tokens that stand for them."""
+"""Turns the images and videos of a row into the tokens that stand for them."""

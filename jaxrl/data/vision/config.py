@@ -1,4 +1,4 @@
-"""Where a row's pictures are, how large they become, and what happens to the tower that reads them."""
+"""Configures where a row's images and videos are, how large they become, and the vision tower that reads them."""
 
 from typing import Self
 
@@ -20,21 +20,21 @@ class VisionConfig(BaseConfig):
     min_pixels: PositiveInt | None = None
     """A smaller image or frame is scaled up to this area; by default the model's own."""
     max_pixels: PositiveInt | None = None
-    """A larger one is scaled down to this area; by default the model's own."""
+    """A larger image or frame is scaled down to this area; by default the model's own."""
     fit: bool = True
-    """Scales pictures down further, as far as `min_pixels`, rather than drop a prompt as too long."""
+    """Scales images and frames down further, as far as `min_pixels`, rather than drop a prompt as too long."""
     max_images: PositiveInt = 256
     """The most images and frames in one row."""
     fps: PositiveFloat = 2.0
-    """The rate at which a video's frames were taken."""
+    """The frames per second at which a video's frames were taken."""
     skip_unreadable: bool = False
     """Skips and counts a row with a missing, corrupt or oversized image, or with too many, rather than stop."""
     fetch_urls: bool = False
     """Whether an image that is given by its URL is downloaded."""
     train: bool = False
-    """Trains the tower too: in full or, with `lora.rank`, through adapters."""
+    """Trains the vision tower too: in full or, with `lora.rank`, through adapters."""
     replicate: bool = False
-    """Gives each device a whole tower and pictures of its own, rather than split the tower like the decoder."""
+    """Gives each device a whole vision tower and images of its own, rather than shard the tower like the decoder."""
 
     @pydantic.model_validator(mode="after")
     def _check_areas(self) -> Self:

@@ -1,4 +1,4 @@
-"""From an image as a row holds it to RGB pixels, as a person sees them."""
+"""Decodes an image, in any form that a row holds it in, to RGB pixels as a person would see them."""
 
 import base64
 import functools
@@ -28,27 +28,29 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 class UnreadableError(DataError):
-    """A fault for which `vision.skip_unreadable` skips the row."""
+    """An error for which `vision.skip_unreadable` skips the row."""
 
     def __init__(self, problem: str):
         super().__init__(f"{problem}. Mend it, or set vision.skip_unreadable: true to skip such rows.")
 
 
 def open_image(source: Any, row: Row, *, fetch_urls: bool) -> Image.Image:
-    """`source` is a path, a URL, bytes, a PIL image, or a dict of `bytes` and `path` as in Parquet."""
+    """Decodes `source`: a path, a URL, bytes, a PIL image, or a dict of `bytes` and `path` as in Parquet."""
     if isinstance(source, LazyImage):  # It stays undecoded, and so small.
         return source.decode()
-    name, source = _named(source, row.folder)
+    name, source = _resolve(source, row.folder)
     if isinstance(source, str) and not (fetch_urls or source.startswith("data:")):
         raise DataError(f"{row.place} has the image {name}. Set vision.fetch_urls: true to have it downloaded.")
     if not isinstance(source, str | Path | bytes | Image.Image):
         raise DataError(f"{row.place} has {reprlib.repr(source)} for an image; it should be a path, or its bytes.")
     try:
         if isinstance(source, Image.Image):
-            return _as_seen(source, is_ours=False)
-        source = _download(source) if isinstance(source, str) else source
-        with Image.open(io.BytesIO(source) if isinstance(source, bytes) else source, formats=_FORMATS) as image:
-            return _as_seen(image, is_ours=True)
+            return _to_rgb(source, may_modify=False)
+        if isinstance(source, str):
+            source = _download(source)
+        file = io.BytesIO(source) if isinstance(source, bytes) else source
+        with Image.open(file, formats=_FORMATS) as image:
+            return _to_rgb(image, may_modify=True)
     except Image.UnidentifiedImageError:
         reason = f"it is not an image in {', '.join(_FORMATS)}"
     except Image.DecompressionBombError:
@@ -59,13 +61,14 @@ def open_image(source: Any, row: Row, *, fetch_urls: bool) -> Image.Image:
 
 
 def base64_jpeg(image: Image.Image) -> str:
-    """For a server. Colours keep their full resolution, which thin lines and small print need."""
+    """Encodes an image for a server. Colours keep their full resolution, which thin lines and small print need."""
     image = image.decode() if isinstance(image, LazyImage) else image
-    image.save(file := io.BytesIO(), "JPEG", quality=95, subsampling=0)
+    file = io.BytesIO()
+    image.save(file, "JPEG", quality=95, subsampling=0)
     return base64.b64encode(file.getvalue()).decode()
 
 
-def _named(source: Any, folder: Path) -> tuple[str, Any]:
+def _resolve(source: Any, folder: Path) -> tuple[str, Any]:
     """Returns what to call the image, and the image as a `Path`, a URL, or whatever else it is."""
     if isinstance(source, dict) and source.get("bytes"):
         return str(source.get("path") or "given as bytes"), source["bytes"]
@@ -90,25 +93,30 @@ def _download(url: str) -> bytes:
     return content
 
 
-def _as_seen(image: Image.Image, *, is_ours: bool) -> Image.Image:
+def _to_rgb(image: Image.Image, *, may_modify: bool) -> Image.Image:
+    """Returns the image upright and in RGB, with white behind any transparency."""
     if image.width * image.height > MAX_IMAGE_PIXELS:
         raise Image.DecompressionBombError
     if max(image.size) > MAX_ASPECT_RATIO * min(image.size):
         raise ValueError(f"one side is more than {MAX_ASPECT_RATIO} times the other")
-    if is_ours:  # That saves a copy.
+    if may_modify:  # That saves a copy.
         ImageOps.exif_transpose(image, in_place=True)
     else:
         image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):
-        image = Image.fromarray(_in_eight_bits(np.asarray(image)))
+        image = Image.fromarray(_to_eight_bits(np.asarray(image)))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
 
 
-def _in_eight_bits(greys: np.ndarray) -> np.ndarray:
-    """`convert` would clip them to 0 to 255. Wider types declare no range, so the brightest pixel has to tell it."""
-    greys, is_16_bit = np.nan_to_num(greys).clip(0, 0xFFFF), greys.itemsize == 2
+def _to_eight_bits(greys: np.ndarray) -> np.ndarray:
+    """Scales wide grey values to 0 to 255, where `convert` would clip them.
+
+    Types wider than 16 bits declare no range, so the brightest pixel has to tell it.
+    """
+    is_16_bit = greys.itemsize == 2
+    greys = np.nan_to_num(greys).clip(0, 0xFFFF)
     if is_16_bit or greys.max() >= 256:
         return (greys // 256).astype(np.uint8)
     is_fraction = greys.dtype.kind == "f" and greys.max() <= 1

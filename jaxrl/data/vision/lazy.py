@@ -1,4 +1,4 @@
-"""Images that are decoded only if they are used. A photo takes 48 MB, and most rewards never look at it."""
+"""Decodes images only when they are used. A photo takes 48 MB, and most rewards never look at it."""
 
 import copy
 import threading
@@ -9,7 +9,7 @@ from PIL import Image
 
 
 class LazyImage(Image.Image):
-    """Becomes a plain `Image` when it is first used. Until then it lacks an image's state, which each use asks for."""
+    """An image that becomes a plain `Image` on first use. Until then it lacks the state that every use asks for."""
 
     def __init__(self, decode: Callable[[], Image.Image]):
         self.decode = decode
@@ -35,7 +35,7 @@ def _decoded(image: Any) -> Any:
 
 
 def copied(value: Any) -> Any:
-    """A deep copy for a user's code. An image that is in it several times is copied once, and a lazy one stays so."""
+    """Returns a deep copy for a user's code. An image that recurs in it is copied once, and a lazy one stays lazy."""
     images: dict[int, Image.Image] = {}
 
     def visit(item: Any) -> Any:

@@ -17,9 +17,11 @@ _KINDS: dict[str, Kind] = {"image": "image", "image_url": "image", "video": "vid
 
 @dataclasses.dataclass
 class MediaSource:
+    """An image or a video of a row, before it is processed."""
+
     kind: Kind
     frames: list[Any]
-    """As the row holds them. Empty while this is only a place for something from a column."""
+    """The frames as the row holds them. It is empty while this only marks the place for something from a column."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -27,7 +29,7 @@ class DecodedRow(Row):
     """A row as rewards get it: with PIL images in its image columns, and all of them under `images`."""
 
     turns: Messages
-    """As `with_media` found them for the policy, their frames as images. Any other model is shown the same."""
+    """The messages as `with_media` gave them to the policy, with frames as images. Other models get the same."""
 
 
 def media_in(row: Row) -> list[MediaSource]:
@@ -35,15 +37,15 @@ def media_in(row: Row) -> list[MediaSource]:
 
 
 def text_alone(row: Row) -> Row:
-    """Returns a row that was shown without its pictures, and without the markers of their places."""
+    """Returns a decoded row without its images and videos, and without the markers of their places."""
     if not (isinstance(row, DecodedRow) and media_in(row)):
         return row
-    turns = [
-        turn | {"content": "".join(part for part in parts if isinstance(part, str)).strip()}
-        if (parts := turn.get("content"))
-        else turn
-        for turn in row.turns
-    ]
+    turns = []
+    for turn in row.turns:
+        if parts := turn.get("content"):
+            text = "".join(part for part in parts if isinstance(part, str))
+            turn = turn | {"content": text.strip()}
+        turns.append(turn)
     prompt = turns[0]["content"] if isinstance(row.prompt, str) else turns
     return Row(prompt, row.columns, row.place, row.folder, row.source, row.system_prompt, "", row.template_kwargs)
 
@@ -52,15 +54,19 @@ def columns_of(row: Row, kind: Kind, config: VisionConfig) -> list[str]:
     """Returns the columns that hold this row's images, or its videos."""
     named = config.image_columns if kind == "image" else config.video_columns
     wanted = _USUAL_COLUMNS[kind] if named is None else named
-    found = [[name for name in row.own_columns if normalise_name(name) == normalise_name(column)] for column in wanted]
-    if named is not None and [] in found:
-        found = [[name for name in row.columns if normalise_name(name) == normalise_name(column)] for column in wanted]
-    if named is not None and [] in found:
+    matches = [
+        [name for name in row.own_columns if normalise_name(name) == normalise_name(column)] for column in wanted
+    ]
+    if named is not None and [] in matches:
+        matches = [
+            [name for name in row.columns if normalise_name(name) == normalise_name(column)] for column in wanted
+        ]
+    if named is not None and [] in matches:
         raise DataError(
-            f"{row.place} has no column {wanted[found.index([])]!r} for vision.{kind}_columns, "
+            f"{row.place} has no column {wanted[matches.index([])]!r} for vision.{kind}_columns, "
             f"only {reprlib.repr(list(row.columns))}."
         )
-    filled = [name for names in found for name in names if _listed(row.columns[name])]
+    filled = [name for names in matches for name in names if _listed(row.columns[name])]
     return filled[:1] if named is None else filled
 
 
@@ -76,19 +82,22 @@ def with_media(row: Row, config: VisionConfig, markers: Mapping[str, Kind]) -> M
         for message in as_messages(row.prompt)
     ]
     for kind in reversed(_USUAL_COLUMNS):
-        given = [MediaSource(kind, it) for name in columns_of(row, kind, config) for it in _split(row, name, kind)]
+        from_columns = [
+            MediaSource(kind, frames) for name in columns_of(row, kind, config) for frames in _split(row, name, kind)
+        ]
         of_kind = [media for media in media_of(messages) if media.kind == kind]
-        places = [media for media in of_kind if not media.frames]
-        if given and not of_kind:
+        slots = [media for media in of_kind if not media.frames]
+        if from_columns and not of_kind:
             first = next((number for number, message in enumerate(messages) if message["role"] == "user"), 0)
-            messages[first] = messages[first] | {"content": [*given, *(messages[first].get("content") or ())]}
-        elif len(places) != len(given):
+            messages[first] = messages[first] | {"content": [*from_columns, *(messages[first].get("content") or ())]}
+        elif len(slots) != len(from_columns):
             raise DataError(
-                f"{row.place} has {len(given)} {kind}(s) in its columns, but its prompt has places for {len(places)}. "
+                f"{row.place} has {len(from_columns)} {kind}(s) in its columns, "
+                f"but its prompt has places for {len(slots)}. "
                 f"Give one <{kind}> marker for each, or none. vision.{kind}_columns names the columns."
             )
-        for place, media in zip(places, given, strict=False):
-            place.frames = media.frames
+        for slot, media in zip(slots, from_columns, strict=False):
+            slot.frames = media.frames
     return messages
 
 
@@ -98,28 +107,34 @@ def media_of(messages: Messages) -> list[MediaSource]:
 
 def _parts(message: dict[str, Any], markers: Mapping[str, Kind], place: str) -> Iterator[str | MediaSource]:
     content = message["content"]
-    marks = markers and message["role"] != "assistant"
-    for part in [{"type": "text", "text": content}] if isinstance(content, str) else content:
+    has_markers = markers and message["role"] != "assistant"
+    parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
+    for part in parts:
         if part["type"] == "text":
-            pieces = re.split(f"({'|'.join(map(re.escape, markers))})", part["text"]) if marks else [part["text"]]
-            yield from (MediaSource(markers[it], []) if number % 2 else it for number, it in enumerate(pieces) if it)
+            pattern = "|".join(map(re.escape, markers))
+            # With a group in the pattern, every second piece is a marker.
+            pieces = re.split(f"({pattern})", part["text"]) if has_markers else [part["text"]]
+            for index, piece in enumerate(pieces):
+                if piece:
+                    yield MediaSource(markers[piece], []) if index % 2 else piece
         elif part["type"] in _KINDS:
             source = next((part[key] for key in (part["type"], "url", "path") if key in part), None)
-            yield (
-                MediaSource("video", _frames(source, place))
-                if part["type"] == "video"
-                else MediaSource("image", _listed(source))
-            )
+            if part["type"] == "video":
+                yield MediaSource("video", _frames(source, place))
+            else:
+                yield MediaSource("image", _listed(source))
         else:
             raise DataError(f"{place} has a part of type {part['type']!r}; it should be text, image or video.")
 
 
 def _split(row: Row, column: str, kind: Kind) -> list[list[Any]]:
     """Returns the frames of each image or video in a column."""
-    items = _listed(value := row.columns[column])
+    value = row.columns[column]
+    items = _listed(value)
     if kind == "image":
         return [[item] for item in items]
-    return [_frames(video, row.place) for video in (items if isinstance(items[0], list | tuple) else [value])]
+    videos = items if isinstance(items[0], list | tuple) else [value]
+    return [_frames(video, row.place) for video in videos]
 
 
 def _frames(video: Any, place: str) -> list[Any]:
@@ -129,6 +144,6 @@ def _frames(video: Any, place: str) -> list[Any]:
 
 
 def _listed(value: Any) -> list[Any]:
-    """A missing value, an empty text and an empty list all mean none."""
+    """Returns a value as a list. A missing value, an empty text and an empty list all give an empty one."""
     items = value if isinstance(value, list | tuple) else [value]
     return [item for item in items if not (item is None or (isinstance(item, str) and not item.strip()))]

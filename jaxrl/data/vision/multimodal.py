@@ -1,4 +1,4 @@
-"""From a row with images and videos to text with placeholders, and to the pictures that those stand for."""
+"""Turns a row with images and videos into text with placeholders, and the media items that those stand for."""
 
 import bisect
 import dataclasses
@@ -29,54 +29,73 @@ class MultimodalProcessor:
         self._config = config
         self._processor = functools.cache(functools.partial(ImageProcessor.open, model))
         kinds: dict[Kind, Any] = {"image": spec.image, "video": spec.video}
-        self._spellings = {kind: "".join(spell([id_]) for id_ in dataclasses.astuple(it)) for kind, it in kinds.items()}
+        self._spellings = {
+            kind: "".join(spell([id_]) for id_ in dataclasses.astuple(tokens)) for kind, tokens in kinds.items()
+        }
         self.placeholders = {kind: spell([tokens.placeholder]) for kind, tokens in kinds.items()}
 
-    def place(self, row: Row, *, as_parts: bool) -> tuple[Row, list[MediaSource]]:
-        """Returns the row with a placeholder for each picture: a part for the template to spell out, or text."""
+    def insert_placeholders(self, row: Row, *, as_parts: bool) -> tuple[Row, list[MediaSource]]:
+        """Returns the row with placeholders for its images and videos, and those themselves.
+
+        With `as_parts`, a placeholder is a part of a message, for the chat template to spell out. Otherwise it is text.
+        """
         messages = self._turns(row)
-        if not (media := media_of(messages)):
+        media = media_of(messages)
+        if not media:
             return row, []
-        if (count := sum(len(item.frames) for item in media)) > (limit := self._config.max_images):
+        count = sum(len(source.frames) for source in media)
+        limit = self._config.max_images
+        if count > limit:
             raise UnreadableError(f"{row.place} has {count} images and frames, more than vision.max_images ({limit})")
-        for message in (message for message in messages if message.get("content")):
+        for message in messages:
+            if not message.get("content"):
+                continue
             parts = [part for item in message["content"] for part in self._parts(item)]
             spelt = (part["text"] if "text" in part else self._spellings[part["type"]] for part in parts)
             message["content"] = parts if as_parts else "".join(spelt)
         is_text = isinstance(row.prompt, str) and not as_parts
         return dataclasses.replace(row, prompt=messages[0]["content"] if is_text else messages), media
 
-    def pictures(
+    def media_items(
         self, row: Row, media: Sequence[MediaSource], ids: Sequence[int], limit: int | None
     ) -> list[MediaItems]:
-        """Returns a picture for each placeholder in `ids`, so large that the prompt stays within `limit`."""
-        # A video's frames take the size of its first. All are read, so that a bad one is found now.
-        shapes = [[self._open(frame, row).size[::-1] for frame in item.frames][0] for item in media]  # noqa: RUF015
+        """Returns the media for each placeholder in `ids`, at a size that keeps the prompt within `limit`."""
+        shapes = []
+        for source in media:
+            # A video's frames take the size of its first. All are read, so that a bad one is found now.
+            sizes = [self._open(frame, row).size for frame in source.frames]
+            width, height = sizes[0]
+            shapes.append((height, width))
 
-        def grids(most_tokens: float) -> list[Grid]:
-            return [self._grid(item, shape, most_tokens) for item, shape in zip(media, shapes, strict=True)]
+        def grids(max_tokens: float) -> list[Grid]:
+            return [self._grid(source, shape, max_tokens) for source, shape in zip(media, shapes, strict=True)]
 
-        def length(most_tokens: float) -> int:
-            seen = sum(len(self._steps(item)) * it.tokens for item, it in zip(media, grids(most_tokens), strict=True))
-            return len(ids) - int(is_placeholder(ids, self._spec).sum()) + seen
+        def prompt_length(max_tokens: float) -> int:
+            pairs = zip(media, grids(max_tokens), strict=True)
+            media_tokens = sum(len(self._steps(source)) * grid.tokens for source, grid in pairs)
+            return len(ids) - int(is_placeholder(ids, self._spec).sum()) + media_tokens
 
-        most = math.inf
-        if limit and self._config.fit and length(most) > limit:
-            most = bisect.bisect_right(range(1, limit), limit, key=length)
-        return [
-            it for item, grid in zip(media, grids(most), strict=True) for it in self._media_items_of(row, item, grid)
-        ]
+        max_tokens = math.inf
+        if limit and self._config.fit and prompt_length(max_tokens) > limit:
+            max_tokens = bisect.bisect_right(range(1, limit), limit, key=prompt_length)
+        by_placeholder = []
+        for source, grid in zip(media, grids(max_tokens), strict=True):
+            by_placeholder += self._media_items_of(row, source, grid)
+        return by_placeholder
 
-    def expand(self, ids: list[int], pictures: Sequence[MediaItems], place: str) -> tuple[list[int], np.ndarray]:
+    def expand(self, ids: list[int], media: Sequence[MediaItems], place: str) -> tuple[list[int], np.ndarray]:
+        """Repeats each placeholder for every token of its image or video. Also returns each id's number of repeats."""
         repeats = np.ones(len(ids), int)
         places = np.flatnonzero(is_placeholder(ids, self._spec))
-        if len(places) != len(pictures):
+        if len(places) != len(media):
             raise DataError(
-                f"{place} has {len(pictures)} picture(s), but {len(places)} placeholder(s) once it is written out. "
-                f"Mark an image's place with <image>, not with {self.placeholders['image']}."
+                f"{place} has {len(media)} image(s) or video(s), but {len(places)} placeholder(s) once it is written "
+                f"out. Mark an image's place with <image>, not with {self.placeholders['image']}."
             )
-        repeats[places] = [sum(media_item.grid.tokens for media_item in picture) for picture in pictures]
-        return MultimodalIds(np.repeat(ids, repeats).tolist(), pictures, self._spec) if pictures else ids, repeats
+        repeats[places] = [sum(item.grid.tokens for item in items) for items in media]
+        if not media:
+            return ids, repeats
+        return MultimodalIds(np.repeat(ids, repeats).tolist(), media, self._spec), repeats
 
     def with_decoded_images(self, row: Row) -> DecodedRow:
         def opened(value: Any) -> Any:
@@ -94,8 +113,10 @@ class MultimodalProcessor:
 
     def _turns(self, row: Row) -> Messages:
         markers: dict[str, Kind] = {text: kind for kind, text in self._spellings.items() if text}
-        markers |= {} if self._config.image_columns == () else {"<image>": "image"}
-        markers |= {"<video>": "video"} if columns_of(row, "video", self._config) else {}
+        if self._config.image_columns != ():
+            markers["<image>"] = "image"
+        if columns_of(row, "video", self._config):
+            markers["<video>"] = "video"
         return with_media(row, self._config, markers)
 
     def _open(self, source: Any, row: Row) -> Any:
@@ -116,19 +137,20 @@ class MultimodalProcessor:
         elif self._has_captions(item):
             for frames in self._steps(item):
                 seconds = (frames[0] / self._config.fps + frames[-1] / self._config.fps) / 2
-                yield from ({"type": "text", "text": f"<{seconds:.1f} seconds>"}, {"type": "video"})
+                yield {"type": "text", "text": f"<{seconds:.1f} seconds>"}
+                yield {"type": "video"}
         else:
             yield {"type": item.kind}
 
-    def _grid(self, media: MediaSource, shape: tuple[int, int], most_tokens: float) -> Grid:
+    def _grid(self, media: MediaSource, shape: tuple[int, int], max_tokens: float) -> Grid:
         processor = self._processor(media.kind)
         config = self._config
-        least, most = processor.areas(len(media.frames))
-        least = config.min_pixels or min(least, config.max_pixels or least)
-        most = config.max_pixels or most
-        most = max(min(most, most_tokens * self._spec.token_side**2), least)
+        min_area, max_area = processor.areas(len(media.frames))
+        min_area = config.min_pixels or min(min_area, config.max_pixels or min_area)
+        max_area = config.max_pixels or max_area
+        max_area = max(min(max_area, max_tokens * self._spec.token_side**2), min_area)
         frames = max(len(self._steps(media)[0]) // self._spec.patch_frames, 1)
-        return Grid(frames, *processor.tokens_a_side(*shape, least, most))
+        return Grid(frames, *processor.grid_size(*shape, min_area, max_area))
 
     def _frame(self, row: Row, media: MediaSource, number: int) -> Any:
         frame = self._open(media.frames[number], row)
@@ -141,10 +163,12 @@ class MultimodalProcessor:
             return self._processor(media.kind).patches(opened, grid.rows, grid.columns)
 
         spec = self._spec
-        is_apart = self._has_captions(media)
-        pace = spec.positions_per_second * (spec.step_frames / self._config.fps) if spec.time == "seconds" else 1
+        has_captions = self._has_captions(media)
+        positions_per_step = (
+            spec.positions_per_second * (spec.step_frames / self._config.fps) if spec.time == "seconds" else 1
+        )
         media_items = [
-            MediaItem(grid, functools.partial(read, frames), time=0 if is_apart else int(step * pace))
+            MediaItem(grid, functools.partial(read, frames), time=0 if has_captions else int(step * positions_per_step))
             for step, frames in enumerate(self._steps(media))
         ]
-        return [[media_item] for media_item in media_items] if is_apart else [media_items]
+        return [[media_item] for media_item in media_items] if has_captions else [media_items]

@@ -22,7 +22,7 @@ Kind = Literal["image", "video"]
 
 
 class _Size(pydantic.BaseModel):
-    """Both are areas, whatever their names."""
+    """The bounds on an image's size. Both are areas, whatever their names."""
 
     shortest_edge: PositiveInt = 56**2
     longest_edge: PositiveInt = 1280 * 28**2
@@ -46,22 +46,29 @@ class _ProcessorConfig(pydantic.BaseModel):
 @dataclasses.dataclass(frozen=True)
 class ImageProcessor:
     spec: VisionSpec
-    keys: _ProcessorConfig
+    config: _ProcessorConfig
     font: bytes | None = dataclasses.field(default=None, repr=False)
-    """For the timestamps on a video's frames, if the model has those."""
+    """The font of the timestamps on a video's frames, if the model has those."""
 
     @classmethod
     def open(cls, model: SavedModel, kind: Kind) -> "ImageProcessor":
         assert model.spec.vision
-        places = [("processor_config.json", "image_processor"), ("preprocessor_config.json", None)]
+        locations = [("processor_config.json", "image_processor"), ("preprocessor_config.json", None)]
         if kind == "video":
-            places = [("processor_config.json", "video_processor"), ("video_preprocessor_config.json", None), *places]
-        for name, section in places:
+            locations = [
+                ("processor_config.json", "video_processor"),
+                ("video_preprocessor_config.json", None),
+                *locations,
+            ]
+        for name, section in locations:
             try:
-                keys = json.loads(model.side_files.get(Path(name), "{}"))
-                if keys := keys.get(section) if section else keys:
-                    keys = _ProcessorConfig(**{key: it for key, it in keys.items() if it is not None})
-                    return cls(model.spec.vision, keys, _font(model, keys) if kind == "video" else None)
+                stored = json.loads(model.side_files.get(Path(name), "{}"))
+                if section:
+                    stored = stored.get(section)
+                if stored:
+                    config = _ProcessorConfig(**{key: value for key, value in stored.items() if value is not None})
+                    font = _font(model, config) if kind == "video" else None
+                    return cls(model.spec.vision, config, font)
             except pydantic.ValidationError as error:
                 raise ModelError(f"{model.folder / name}: {' '.join(first_problem(error))}.") from None
             except (ValueError, AttributeError):
@@ -70,54 +77,59 @@ class ImageProcessor:
 
     @property
     def outcome(self) -> tuple:
-        """Equal for two models that make the same tokens, positions and patches of a picture of the same size."""
+        """A key shared by models that make the same tokens, positions and patches of an image of the same size."""
         spec = self.spec
-        cut = spec.patch_size, spec.merge, spec.step_frames, spec.patch_frames
-        return *cut, spec.image, spec.video, spec.time, spec.positions_per_second, self._levels().tobytes()
+        patching = spec.patch_size, spec.merge, spec.step_frames, spec.patch_frames
+        return *patching, spec.image, spec.video, spec.time, spec.positions_per_second, self._levels().tobytes()
 
     def areas(self, frames: int) -> tuple[float, float]:
         """Returns the least and the most pixels in a frame. Qwen3-VL's are for all of a video's frames together."""
-        keys = self.keys
-        share = frames if self.spec.time == "captions" else 1
-        return (keys.min_pixels or keys.size.shortest_edge) / share, (keys.max_pixels or keys.size.longest_edge) / share
+        config = self.config
+        divisor = frames if self.spec.time == "captions" else 1
+        min_area = config.min_pixels or config.size.shortest_edge
+        max_area = config.max_pixels or config.size.longest_edge
+        return min_area / divisor, max_area / divisor
 
-    def tokens_a_side(self, height: int, width: int, least: float, most: float) -> tuple[int, int]:
-        """Returns the rows and columns nearest to the shape of a frame, with an area between the bounds."""
+    def grid_size(self, height: int, width: int, min_area: float, max_area: float) -> tuple[int, int]:
+        """Returns the rows and columns of tokens nearest to the shape of a frame, with an area between the bounds."""
         side = self.spec.token_side
         rows = round(height / side)
         columns = round(width / side)
-        if rows * columns * side**2 > most:
-            shrink = math.sqrt(height * width / most)
+        if rows * columns * side**2 > max_area:
+            shrink = math.sqrt(height * width / max_area)
             return max(math.floor(height / shrink / side), 1), max(math.floor(width / shrink / side), 1)
-        if rows * columns * side**2 < least:
-            grow = math.sqrt(least / (height * width))
+        if rows * columns * side**2 < min_area:
+            grow = math.sqrt(min_area / (height * width))
             return math.ceil(height * grow / side), math.ceil(width * grow / side)
         return rows, columns
 
     def patches(self, frames: Sequence[Image.Image], rows: int, columns: int) -> Float[np.ndarray, "patches values"]:
-        """Of one time step. A single frame stands for all that a patch spans."""
+        """Returns the normalised patches of one time step. A single frame stands for all that a patch spans."""
         spec = self.spec
         size = (columns * self.spec.token_side, rows * self.spec.token_side)
-        pixels = np.stack([np.asarray(frame.resize(size, self.keys.resample)) for frame in frames])
+        pixels = np.stack([np.asarray(frame.resize(size, self.config.resample)) for frame in frames])
         side = (spec.merge, spec.patch_size)
         depth = min(spec.patch_frames, len(frames))
         # [frame, token row, token column, patch row, patch column, channel, time, y, x]
-        cut = pixels.reshape(-1, depth, rows, *side, columns, *side, 3).transpose(0, 2, 5, 3, 6, 8, 1, 4, 7)
-        values = self._levels()[np.arange(3).reshape(3, 1, 1, 1), cut]
+        patches = pixels.reshape(-1, depth, rows, *side, columns, *side, 3).transpose(0, 2, 5, 3, 6, 8, 1, 4, 7)
+        values = self._levels()[np.arange(3).reshape(3, 1, 1, 1), patches]
         return np.repeat(values, spec.patch_frames // depth, axis=6).reshape(-1, spec.patch_values)
 
     def _levels(self) -> Float[np.ndarray, "3 256"]:
-        """What each value of each channel becomes, rounded at the steps at which transformers rounds."""
-        keys = self.keys
-        scaled: Any = np.tile(np.arange(256) * (keys.rescale_factor if keys.do_rescale else 1), (3, 1))
-        mean, std = np.array([keys.image_mean, keys.image_std], np.float32)[..., None]
-        return (scaled.astype(np.float32) - mean) / std if keys.do_normalize else scaled.astype(np.float32)
+        """Returns what each value of each channel is normalised to, rounded at the same steps as in transformers."""
+        config = self.config
+        scaled: Any = np.tile(np.arange(256) * (config.rescale_factor if config.do_rescale else 1), (3, 1))
+        mean, std = np.array([config.image_mean, config.image_std], np.float32)[..., None]
+        return (scaled.astype(np.float32) - mean) / std if config.do_normalize else scaled.astype(np.float32)
 
 
-def _font(model: SavedModel, keys: _ProcessorConfig) -> bytes | None:
-    """Baidu's files have no `draw_on_frames`, and only the font shows that they do."""
-    font = model.side_files.get(Path(keys.font))
-    if keys.draw_on_frames and font is None:
-        raise ModelError(f"{model.folder} lacks {keys.font}, the font of its timestamps on a video. Put it there.")
+def _font(model: SavedModel, config: _ProcessorConfig) -> bytes | None:
+    """Returns the font for timestamps, if the model draws them on a video's frames.
+
+    Baidu's files have no `draw_on_frames`, and only the font shows that they do.
+    """
+    font = model.side_files.get(Path(config.font))
+    if config.draw_on_frames and font is None:
+        raise ModelError(f"{model.folder} lacks {config.font}, the font of its timestamps on a video. Put it there.")
     is_ernie = model.spec.vision and model.spec.vision.resampler_eps
-    return font if is_ernie and keys.draw_on_frames is not False else None
+    return font if is_ernie and config.draw_on_frames is not False else None

@@ -1,4 +1,4 @@
-"""Images that come as one of transformers' processors gives them, for a forward pass that can be differentiated."""
+"""Computes vision features from the output of a transformers processor, in a pass that can be differentiated."""
 
 import functools
 from typing import Any
@@ -20,13 +20,14 @@ from jaxrl.models.vision.tower import VisionTower
 def processed_features(
     model: Decoder, params: Params, ids: Any, pixel_values: Any, image_grid_thw: Any
 ) -> VisionFeatures | None:
-    if (spec := model.spec.vision) is None:
+    spec = model.spec.vision
+    if spec is None:
         raise DataError("This model reads only text, so pixel_values and image_grid_thw must be None.")
     if isinstance(ids, jax.core.Tracer) or isinstance(image_grid_thw, jax.core.Tracer):
         raise DataError("With images, input_ids and image_grid_thw decide shapes, so they cannot be traced.")
     media_items = [MediaItem(grid, np.ndarray) for grid in _grids(image_grid_thw, pixel_values, spec)]  # type: ignore[arg-type]
     owner, depth = np.indices(ids.shape)
-    placement = MediaLayout(_rows(ids, media_items, spec), owner, depth)
+    layout = MediaLayout(_rows(ids, media_items, spec), owner, depth)
     if not media_items:
         return None
     sizes = [media_item.grid.tokens for media_item in media_items]
@@ -37,7 +38,7 @@ def processed_features(
     ]
     order, tokens = map(np.concatenate, zip(*reserved, strict=True))
     patches = patches.replace(pixels=jnp.asarray(pixel_values)[None, np.argsort(order)])
-    vision_features = placement.vision_features(spec, model.dtype, dict.fromkeys(media_items, np.zeros(())))
+    vision_features = layout.vision_features(spec, model.dtype, dict.fromkeys(media_items, np.zeros(())))
     features = _features(VisionTower(spec, model.dtype), tower_of(params), patches)[0, tokens]
     return vision_features.replace(
         features=jnp.asarray(vision_features.features).at[vision_features.is_placeholder].set(features)
@@ -54,24 +55,27 @@ def _grids(image_grid_thw: Any, pixel_values: Any, spec: VisionSpec) -> list[Gri
     is_table = sizes.ndim == 2 and sizes.shape[1] == 3 and np.issubdtype(sizes.dtype, np.integer)
     if not is_table or (sizes < 1).any() or (sizes[:, 0] != 1).any() or (sizes[:, 1:] % spec.merge).any():
         raise DataError(f"image_grid_thw should have a row for each image: 1, and two multiples of {spec.merge}.")
-    if np.shape(pixel_values) != (shape := (int(sizes.prod(1).sum()), spec.patch_values)):
+    shape = (int(sizes.prod(1).sum()), spec.patch_values)
+    if np.shape(pixel_values) != shape:
         raise DataError(f"pixel_values has shape {np.shape(pixel_values)}, but image_grid_thw calls for {shape}.")
     return [Grid(1, rows // spec.merge, columns // spec.merge) for _, rows, columns in sizes.tolist()]
 
 
 def _rows(ids: np.ndarray, media_items: list[MediaItem], spec: VisionSpec) -> list[Any]:
-    """Hands each row the images that its placeholders stand for."""
+    """Returns each row's ids, with the images that its placeholders stand for."""
     rows, places = np.nonzero(is_placeholder(ids, spec))
-    if len(rows) != (tokens := sum(media_item.grid.tokens for media_item in media_items)):
+    tokens = sum(media_item.grid.tokens for media_item in media_items)
+    if len(rows) != tokens:
         raise DataError(f"input_ids has {len(rows)} image placeholders, but image_grid_thw calls for {tokens}.")
-    own: list[list[list[MediaItem]]] = [[] for _ in ids]
+    images_by_row: list[list[list[MediaItem]]] = [[] for _ in ids]
     for number, media_item in enumerate(media_items):
         last = media_item.grid.tokens - 1
         if rows[0] != rows[last] or places[last] - places[0] != last:
             raise DataError(f"The {last + 1} placeholders of image {number} do not lie together in input_ids.")
-        own[rows[0]].append([media_item])
+        images_by_row[rows[0]].append([media_item])
         rows = rows[last + 1 :]
         places = places[last + 1 :]
     return [
-        MultimodalIds(row, pictures, spec) if pictures else row for row, pictures in zip(ids.tolist(), own, strict=True)
+        MultimodalIds(row, images, spec) if images else row
+        for row, images in zip(ids.tolist(), images_by_row, strict=True)
     ]

@@ -1,4 +1,4 @@
-"""ERNIE 4.5 VL reads a frame's time from a caption in its corner."""
+"""Draws a video frame's time in its corner, which is where ERNIE 4.5 VL reads it."""
 
 import io
 
