@@ -1,6 +1,6 @@
-# GRPO on arithmetic with a calculator to call. NOT YET RUN: the settings are untuned.
+# GRPO on arithmetic with a calculator tool. NOT YET RUN: the settings are untuned.
 model:
-  path: Qwen/Qwen2.5-0.5B-Instruct # its chat template has tools; SmolLM2's has none
+  path: Qwen/Qwen2.5-0.5B-Instruct # its chat template supports tools; SmolLM2's does not
 data:
   train: examples/environments/sums-train.jsonl
   eval: examples/environments/sums-test.jsonl

@@ -1,4 +1,4 @@
-# GRPO on Geometry3K through LoRA, for one 24 GB card. It has not been run; its memory is checked by compiling.
+# GRPO on Geometry3K with LoRA, for one 24 GB card. NOT YET RUN: the memory is checked by compiling.
 model: {path: Qwen/Qwen2.5-VL-3B-Instruct, dtype: bfloat16}
 data:
   train: hiyouga/geometry3k

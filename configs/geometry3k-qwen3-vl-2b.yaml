@@ -1,4 +1,4 @@
-# GRPO on Geometry3K, on all of the language model's weights, for one 80 GB card. It has been planned but not run.
+# GRPO on Geometry3K, on all of the language model's weights, for one 80 GB card. NOT YET RUN: the memory is an estimate.
 model: {path: Qwen/Qwen3-VL-2B-Instruct, dtype: bfloat16}
 data:
   train: hiyouga/geometry3k

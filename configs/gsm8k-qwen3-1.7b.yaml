@@ -10,7 +10,7 @@ data:
   input_template: |-
     {prompt}
     Reason step by step, and put the final answer in \boxed{}.
-  chat_template_kwargs: {enable_thinking: false} # to think, also raise rollout.max_new_tokens
+  chat_template_kwargs: {enable_thinking: false} # if you enable it, also raise rollout.max_new_tokens
   max_prompt_tokens: 320
 rewards:
   - name: math # the reference is what follows #### in the worked solution

@@ -1,4 +1,4 @@
-# The quick start's task, learnt by a latent memory while SmolLM2 itself stays as it is. See docs/memory.md.
+# The quick start's task, learnt by a latent memory while SmolLM2 stays frozen. See docs/memory.md.
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
 data:

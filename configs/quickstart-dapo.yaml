@@ -1,4 +1,4 @@
-# The quick-start task, by DAPO.
+# The quick-start task, trained with DAPO.
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
@@ -12,7 +12,7 @@ rollout:
   max_new_tokens: 3
 algorithm:
   name: dapo
-  minibatches: 2 # with one update a rollout, no clip could act
+  minibatches: 2 # with one update per rollout, clipping would do nothing
 optimizer:
   learning_rate: 1.0e-5
   schedule: linear

@@ -1,4 +1,4 @@
-# The quick-start task, by GSPO.
+# The quick-start task, trained with GSPO.
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
@@ -12,7 +12,7 @@ rollout:
   max_new_tokens: 3
 algorithm:
   name: gspo
-  minibatches: 2 # with one update a rollout, no clip could act
+  minibatches: 2 # with one update per rollout, clipping would do nothing
 optimizer:
   learning_rate: 1.0e-5
   schedule: linear

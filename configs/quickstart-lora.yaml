@@ -1,4 +1,4 @@
-# The quick-start task, by GRPO through LoRA adapters.
+# The quick-start task, trained with GRPO and LoRA.
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
 data:

@@ -1,4 +1,4 @@
-# The quick-start task, by PPO with a critic.
+# The quick-start task, trained with PPO and a critic.
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
 data:

@@ -8,7 +8,7 @@ rewards:
   - name: exact_match
 rollout:
   prompts: 8
-  group_size: 16 # GRPO cannot reward an answer that it no longer samples; a larger group keeps rare ones in play
+  group_size: 16 # GRPO cannot reward an answer that it no longer samples; a larger group still samples rare ones
   max_new_tokens: 3
 algorithm:
   name: grpo

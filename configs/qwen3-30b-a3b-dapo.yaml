@@ -1,11 +1,10 @@
-# DAPO on Qwen3-30B-A3B, for four hosts of eight 80 GB cards. It has been planned but not run, and jaxrl does not yet
-# start on several hosts:
+# DAPO on Qwen3-30B-A3B, for four hosts of eight 80 GB cards. NOT YET RUN: the memory is an estimate, from
 #   jaxrl train --config qwen3-30b-a3b-dapo --dry-run --device-gib 80
 model:
   path: Qwen/Qwen3-30B-A3B
   dtype: bfloat16
 data:
-  train: data/quickstart/train.jsonl # a stand-in: name your own problems, and a reward that grades a long answer
+  train: data/quickstart/train.jsonl # a placeholder: use your own problems, and a reward that grades a long answer
   max_prompt_tokens: 2048
 rewards:
   - name: exact_match
