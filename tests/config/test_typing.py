@@ -142,7 +142,8 @@ def test_a_stored_config_keeps_its_meaning(tmp_path):
     (run / "config.yaml").write_text(yaml.safe_dump(tree))
     config = read_config(run)
     assert config.data.model_dump(mode="json").items() >= tree["data"].items()
-    assert load_config(run / "config.yaml") == config
+    # Only the run itself goes on with its old split.
+    assert load_config(run / "config.yaml", ["data.holdout_seed=null"]) == config
     (tmp_path / "copy.yaml").write_text(dump_config(config))
     assert load_config(tmp_path / "copy.yaml") == config
 
