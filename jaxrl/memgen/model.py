@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Int
 from jaxrl.config.memory import MemoryShape, Mode
 from jaxrl.kernels.matmul import project
 from jaxrl.models.decoder import Decoder, DecoderOutput, parameter_shapes
-from jaxrl.models.layers.blocks import Hidden
+from jaxrl.models.layers.linear import Hidden
 from jaxrl.models.spec import LayerSpec, ModelSpec
 from jaxrl.models.trainable import Params, SplitParams, TrainableSpec, by_path, from_paths, held_type, is_draft
 from jaxrl.models.vision.inputs import VisionFeatures

@@ -9,7 +9,7 @@ from jaxtyping import Array
 from jaxrl.data.packing import PackedBatch, per_pack
 from jaxrl.memgen.decoding import MemoryInferenceModel, MemoryStep
 from jaxrl.memgen.model import FIRST_LATENT
-from jaxrl.models.layers.blocks import Hidden
+from jaxrl.models.layers.linear import Hidden
 from jaxrl.models.trainable import Params
 from jaxrl.workers.policy import Policy, Predictions, Side, by_episode
 

@@ -13,9 +13,12 @@ from jaxrl.display import facts_line, html_table
 from jaxrl.kernels.attention import PackedAttention
 from jaxrl.kernels.experts import ExpertKernel
 from jaxrl.kernels.matmul import project
-from jaxrl.models.layers.blocks import AttentionBackend, Hidden, RMSNorm, apply_once, matrix_init, weights_of
+from jaxrl.models.layers.attention import AttentionBackend
 from jaxrl.models.layers.decoder_layer import DecoderLayer, DraftHead
+from jaxrl.models.layers.linear import Hidden, matrix_init
 from jaxrl.models.layers.moe import Routing
+from jaxrl.models.layers.norm import RMSNorm
+from jaxrl.models.layers.tracing import apply_once, weights_of
 from jaxrl.models.rope import RotaryEmbedding
 from jaxrl.models.spec import LayerSpec, ModelSpec
 from jaxrl.models.trainable import WHOLE_MODEL, Params, SplitParams, TrainableSpec, by_path, is_correction, is_draft

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 
 from jaxrl.kernels.quantised import Int8
 from jaxrl.models.decoder import Decoder, weight_shapes
-from jaxrl.models.layers.blocks import FUSED
+from jaxrl.models.layers.linear import FUSED
 from jaxrl.models.spec import LayerSpec
 from jaxrl.models.trainable import Params, SplitParams, by_path, from_paths, is_draft, is_layers_matrix
 from jaxrl.rollout.config import DraftConfig, RolloutConfig

@@ -9,8 +9,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from jaxrl.kernels.experts import ExpertKernel
-from jaxrl.models.layers.blocks import MLP, AttentionBackend, Hidden, Linear, RMSNorm, SelfAttention
+from jaxrl.models.layers.attention import AttentionBackend, SelfAttention
+from jaxrl.models.layers.linear import Hidden, Linear
+from jaxrl.models.layers.mlp import MLP
 from jaxrl.models.layers.moe import Choices, MoE, Routing
+from jaxrl.models.layers.norm import RMSNorm
 from jaxrl.models.rope import RotaryEmbedding
 from jaxrl.models.spec import LayerSpec
 from jaxrl.sharding.rules import BATCH, constrain

@@ -9,7 +9,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl.kernels.experts import ExpertKernel, ExpertWeights, apply_experts
 from jaxrl.kernels.matmul import project
-from jaxrl.models.layers.blocks import MLP, Hidden, matrix_init
+from jaxrl.models.layers.linear import Hidden, matrix_init
+from jaxrl.models.layers.mlp import MLP
 from jaxrl.models.spec import ExpertsSpec
 
 Choices = Int[Array, "packs tokens k"]

@@ -12,7 +12,10 @@ from jaxtyping import Array, Float, Int
 
 from jaxrl.kernels.attention import Kernel, segment_attention
 from jaxrl.kernels.matmul import project
-from jaxrl.models.layers.blocks import MLP, Hidden, Linear, RMSNorm, apply_once, matrix_init, weights_of
+from jaxrl.models.layers.linear import Hidden, Linear, matrix_init
+from jaxrl.models.layers.mlp import MLP
+from jaxrl.models.layers.norm import RMSNorm
+from jaxrl.models.layers.tracing import apply_once, weights_of
 from jaxrl.models.rope import RotaryEmbedding
 from jaxrl.models.spec import VisionBlockSpec, VisionSpec
 from jaxrl.models.vision.inputs import Patches

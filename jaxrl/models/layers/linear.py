@@ -1,0 +1,43 @@
+"""Defines the linear projections that all layers are built from. Each computes in the type of its input."""
+
+import flax.linen as nn
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxrl.kernels.matmul import project
+from jaxrl.kernels.quantised import Quantised, project_quantised
+from jaxrl.models.lora import adapt
+
+Hidden = Float[Array, "packs tokens hidden"]
+matrix_init = nn.initializers.normal(0.02)
+# Projections of one input, which the sampler may hold as one matrix.
+FUSED = {"qkv": ("query", "key", "value"), "gate_up": ("gate", "up")}
+
+
+class Linear(nn.Module):
+    """Every projection. The weight is `[out, in]`, as in Hugging Face files; it may be quantised, and adapted."""
+
+    features: int
+    use_bias: bool = False
+
+    @nn.compact
+    def __call__(self, inputs: Array) -> Array:
+        given = self.variables.get("params", {})
+        if isinstance(given.get("weight"), Quantised):
+            outputs = project_quantised(inputs, given["weight"])
+        else:
+            weight = self.param("weight", matrix_init, (self.features, inputs.shape[-1]))
+            outputs = project(inputs, weight.astype(inputs.dtype), inputs.dtype)
+        if "adapter" in given:
+            outputs += adapt(inputs, given["adapter"])
+        if self.use_bias:
+            outputs += self.param("bias", nn.initializers.zeros, (self.features,)).astype(inputs.dtype)
+        return outputs
+
+
+def apply_projections(parent: nn.Module, fused: str, widths: list[int], use_bias: bool, inputs: Array) -> list[Array]:
+    """Applies the projections of `FUSED[fused]`, in one product if `parent` holds their weights stacked."""
+    if parent.has_variable("params", fused):
+        return jnp.split(Linear(sum(widths), use_bias, name=fused)(inputs), np.cumsum(widths[:-1]), axis=-1)
+    return [Linear(width, use_bias, name=name)(inputs) for name, width in zip(FUSED[fused], widths, strict=True)]
