@@ -1,1 +1,1 @@
-"""One decoder, and the families that describe themselves in its terms."""
+"""Defines the decoder that all models share, and the families that configure it."""

@@ -1,4 +1,4 @@
-"""The one decoder behind every family."""
+"""Defines the decoder that every model family uses."""
 
 import functools
 from collections.abc import Sequence
@@ -30,10 +30,10 @@ from jaxrl.sharding.rules import BATCH, COLUMNS, GATHERED_TABLE, constrain, plac
 
 class DecoderOutput(NamedTuple):
     hidden: Hidden
-    """After the final norm."""
+    """The hidden states after the final norm."""
     caches: list[Any]
     routings: list[Routing]
-    """One for each layer that has experts."""
+    """The router's output in each layer that has experts."""
 
 
 class Decoder(nn.Module):
@@ -43,7 +43,7 @@ class Decoder(nn.Module):
     dtype: str = "float32"
     tuning: TrainableSpec = WHOLE_MODEL
     replicates_tower: bool = False
-    """Whether each device runs a whole vision tower on pictures of its own."""
+    """Whether each device runs a whole vision tower on its own images and videos."""
     expert_kernel: ExpertKernel = "plain"
 
     @nn.compact
@@ -58,7 +58,11 @@ class Decoder(nn.Module):
         replay: Int[Array, "packs tokens mixtures k"] | None = None,
         remat: bool = False,
     ) -> DecoderOutput:
-        """`replay` gives the experts to use, or -1. `remat` recomputes layers in the backward pass."""
+        """Runs all layers and the final norm.
+
+        `replay` gives the experts to use, with -1 where the router should choose. `remat` recomputes each layer in the
+        backward pass.
+        """
         spec = self.spec
         hidden = embeddings
         new_caches = []
@@ -72,15 +76,18 @@ class Decoder(nn.Module):
         for index, layer in enumerate(spec.layers):
             choices = replay[:, :, len(routings)] if layer.experts and replay is not None else None
             module = DecoderLayer(layer, self.expert_kernel, parent=None)
-            inputs = hidden, rotate, attend, caches[index] if caches else None, choices, is_visual
+            layer_cache = caches[index] if caches else None
+            inputs = hidden, rotate, attend, layer_cache, choices, is_visual
             weights = weights_of(self, f"layer_{index}", module, *inputs)
             hidden, cache, routing = apply_once(module, remat, weights, *inputs)
             if vision_features and index + 1 < vision_features.features.shape[2]:
                 hidden += vision_features.features[:, :, index + 1]
             new_caches.append(cache)
-            routings += [routing] if routing else []
+            if routing:
+                routings.append(routing)
         for name in dict.fromkeys(("embed", self._head_name)):
-            self.variable("params", name, self._init_table, 1 if name == "score" else spec.vocab_size)
+            rows = 1 if name == "score" else spec.vocab_size
+            self.variable("params", name, self._init_table, rows)
         if spec.draft and self.is_initializing():
             weights_of(self, "draft", DraftHead(spec.draft, parent=None), hidden, hidden, rotate, attend, None)
         return DecoderOutput(RMSNorm(spec.norm_eps, name="norm")(hidden), new_caches, routings)
@@ -115,17 +122,24 @@ class Decoder(nn.Module):
 
     @nn.nowrap
     def layers_in_a_pass(self) -> tuple[LayerSpec, ...]:
-        """Those whose activations an update holds at once."""
+        """Returns the layers whose activations an update holds at once."""
         return self.spec.layers
 
     @nn.nowrap
     def facts(self) -> dict[str, Any]:
+        """Returns the summary that `repr` and notebooks show."""
         spec = self.spec
-        trained = sum(leaf.size for leaf in jax.tree.leaves(weight_shapes(self).trained))
-        facts = {"parameters": f"{parameter_count(spec):,}", "trained": self.tuning.is_partial and f"{trained:,}"}
-        facts |= {"layers": str(len(spec.layers)), "experts": bool(spec.mixtures) and str(spec.mixtures[0].count)}
-        facts |= {"vision blocks": spec.vision is not None and str(len(spec.vision.blocks)), "dtype": self.dtype}
-        return {name: value for name, value in facts.items() if value}
+        facts = {"parameters": f"{parameter_count(spec):,}"}
+        if self.tuning.is_partial:
+            trained = sum(leaf.size for leaf in jax.tree.leaves(weight_shapes(self).trained))
+            facts["trained"] = f"{trained:,}"
+        facts["layers"] = str(len(spec.layers))
+        if spec.mixtures:
+            facts["experts"] = str(spec.mixtures[0].count)
+        if spec.vision is not None:
+            facts["vision blocks"] = str(len(spec.vision.blocks))
+        facts["dtype"] = self.dtype
+        return facts
 
     def __repr__(self) -> str:
         return facts_line(type(self).__name__, self.facts())
@@ -139,11 +153,14 @@ class Decoder(nn.Module):
 
     @property
     def _head_name(self) -> str:
-        return "score" if self.spec.scalar_head else "embed" if self.spec.tied_head else "head"
+        if self.spec.scalar_head:
+            return "score"
+        return "embed" if self.spec.tied_head else "head"
 
     @nn.nowrap
     def embed(self, params: Params, ids: Int[Array, "packs tokens"]) -> Hidden:
-        return constrain(constrain(params["embed"]["weight"], GATHERED_TABLE)[ids].astype(self.dtype), BATCH)
+        table = constrain(params["embed"]["weight"], GATHERED_TABLE)
+        return constrain(table[ids].astype(self.dtype), BATCH)
 
     @nn.nowrap
     def head(self, params: Params) -> Float[Array, "vocab hidden"]:
@@ -159,11 +176,11 @@ def random_params(model: Decoder, key: Array) -> Params:
     inputs = jnp.zeros((1, 1, spec.hidden_size)), jnp.zeros((1, 1), jnp.int32), PackedAttention.causal(1, 1)
     if not spec.vision:
         return model.init(key, *inputs)["params"]
-    tower = VisionTower(spec.vision).init(jax.random.fold_in(key, 1), Patches.blank(spec.vision, packs=1, tokens=1))
-    return (
-        model.init(key, *inputs, vision_features=VisionFeatures.blank(spec.vision, (1, 1), "float32"))["params"]
-        | tower["params"]
-    )
+    patches = Patches.blank(spec.vision, packs=1, tokens=1)
+    tower_params = VisionTower(spec.vision).init(jax.random.fold_in(key, 1), patches)["params"]
+    features = VisionFeatures.blank(spec.vision, (1, 1), "float32")
+    decoder_params = model.init(key, *inputs, vision_features=features)["params"]
+    return decoder_params | tower_params
 
 
 @functools.cache
@@ -174,18 +191,21 @@ def parameter_shapes(spec: ModelSpec) -> Params:
 
 @functools.cache
 def weight_shapes(model: Decoder) -> SplitParams:
-    """Returns the parameters as the model computes with them: tuned, and in its compute type."""
+    """Returns the shapes that the model computes with: split into trained and frozen, and in its compute type."""
     return model.weight_shapes()
 
 
 def placed_weights(model: Decoder, mesh: AnyMesh, trained_dtype: str | None = None) -> SplitParams:
-    """Returns those shapes with the trainer's shardings. What is frozen is held once, so in the sampler's layout."""
+    """Returns `weight_shapes` with the trainer's shardings.
+
+    Frozen weights are held only once, so they take the sampler's layout.
+    """
     trained, frozen = weight_shapes(model)
     return SplitParams(placed(trained, mesh, trained_dtype), placed(frozen, mesh, for_sampling=True))
 
 
 def parameter_count(spec: ModelSpec) -> int:
-    """Counts the model's own, which leaves out a draft head and the routers' untrained biases."""
+    """Counts the parameters, without those of a draft head and the routers' untrained biases."""
     leaves = by_path(parameter_shapes(spec)).items()
     return sum(leaf.size for path, leaf in leaves if not (is_draft(path) or is_correction(path)))
 
@@ -194,8 +214,8 @@ def parameter_count(spec: ModelSpec) -> int:
 def causal_logits(
     model: Decoder, params: Params, ids: Int[Array, "batch length"], vision_features: VisionFeatures | None = None
 ) -> Float[Array, "batch length vocab"]:
+    """Returns the logits of a plain batch of sequences, under ordinary causal attention."""
     attention = PackedAttention.causal(*ids.shape)
     embeddings = model.embed(params, ids)
-    return model.logits(
-        params, model.run(params, embeddings, attention.depth, attention, vision_features=vision_features).hidden
-    )
+    output = model.run(params, embeddings, attention.depth, attention, vision_features=vision_features)
+    return model.logits(params, output.hidden)

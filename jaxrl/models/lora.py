@@ -1,4 +1,4 @@
-"""Low-rank adapters (arXiv:2106.09685). A projection's adapter is `{a, b, scale}`, beside its weight."""
+"""Applies and merges LoRA adapters (arXiv:2106.09685). An adapter is `{a, b, scale}`, beside its weight."""
 
 import zlib
 from typing import Any
@@ -13,25 +13,30 @@ from jaxrl.kernels.matmul import contract, project
 
 
 class Dropout(struct.PyTreeNode):
+    """Dropout on an adapter's input, with one random key for each token."""
+
     token_keys: Array
     salt: Array
-    """Tells the projections apart."""
+    """A number that differs between projections, so that each draws its own mask."""
     rate: float = struct.field(pytree_node=False)
 
     def __call__(self, inputs: Float[Array, "packs tokens in"]) -> Array:
-        def kept(key: PRNGKeyArray) -> Array:
+        def keep_mask(key: PRNGKeyArray) -> Array:
             return jax.random.bernoulli(jax.random.fold_in(key, self.salt), 1 - self.rate, inputs.shape[-1:])
 
-        return jnp.where(jax.vmap(jax.vmap(kept))(self.token_keys), inputs / (1 - self.rate), 0)
+        is_kept = jax.vmap(jax.vmap(keep_mask))(self.token_keys)
+        return jnp.where(is_kept, inputs / (1 - self.rate), 0)
 
 
 def with_dropout(
     params: dict[str, Any], rate: float, key: PRNGKeyArray, ids: Int[Array, "packs tokens"], positions: Array
 ) -> dict[str, Any]:
     """Gives every adapter a dropout. It is keyed by a token's id and position, so packing does not change it."""
-    token_keys = jax.vmap(jax.vmap(lambda token, at: jax.random.fold_in(jax.random.fold_in(key, token), at)))(
-        ids, positions
-    )
+
+    def token_key(token_id: Array, position: Array) -> PRNGKeyArray:
+        return jax.random.fold_in(jax.random.fold_in(key, token_id), position)
+
+    token_keys = jax.vmap(jax.vmap(token_key))(ids, positions)
     leaves = flatten_dict(params, sep="/")
     adapters = [path.removesuffix("/a") for path in leaves if path.endswith("adapter/a")]
     dropouts = {
@@ -41,13 +46,14 @@ def with_dropout(
 
 
 def adapt(inputs: Float[Array, "packs tokens in"], adapter: dict[str, Any]) -> Float[Array, "packs tokens out"]:
+    """Returns what the adapter adds to its projection's output."""
     dtype = inputs.dtype
-    kept = adapter["dropout"](inputs) if "dropout" in adapter else inputs
-    narrow = project(kept, adapter["a"].astype(dtype), dtype) * adapter["scale"]
-    return project(narrow.astype(dtype), adapter["b"].astype(dtype), dtype)
+    after_dropout = adapter["dropout"](inputs) if "dropout" in adapter else inputs
+    low_rank = project(after_dropout, adapter["a"].astype(dtype), dtype) * adapter["scale"]
+    return project(low_rank.astype(dtype), adapter["b"].astype(dtype), dtype)
 
 
 @jax.jit
 def merge_lora(weight: Float[Array, "out in"], a: Array, b: Array, scale: float) -> Float[Array, "out in"]:
-    """Returns the float32 weight that does the work of this one and its adapter."""
+    """Returns the float32 weight with the adapter merged into it."""
     return weight + scale * contract("or,ri->oi", b, a)

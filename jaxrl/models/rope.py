@@ -1,4 +1,4 @@
-"""Rotary position embeddings."""
+"""Applies rotary position embeddings (RoPE)."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +9,10 @@ from jaxrl.models.spec import RopeSpec
 
 
 class RotaryEmbedding(struct.PyTreeNode):
-    """The turn of each token's channels, computed once for all layers: (a, b) to (a cos - b sin, b cos + a sin)."""
+    """The rotation of each token's channels, computed once for all layers.
+
+    A pair of channels (a, b) becomes (a cos - b sin, b cos + a sin).
+    """
 
     cos: Float[Array, "packs tokens 1 dim"]
     signed_sin: Float[Array, "packs tokens 1 dim"]
@@ -17,17 +20,23 @@ class RotaryEmbedding(struct.PyTreeNode):
 
     @classmethod
     def at(cls, positions: Int[Array, "packs tokens *axes"], spec: RopeSpec) -> "RotaryEmbedding":
+        """Computes the rotation at these positions, which have an axis of coordinates in multimodal RoPE."""
+
         def by_channel(by_pair: np.ndarray) -> np.ndarray:
             return (by_pair.T if spec.adjacent_pairs else by_pair).ravel()
 
-        places = positions[..., None] if positions.ndim == 2 else positions[..., by_channel(np.tile(spec.axes, (2, 1)))]
-        signed = by_channel(np.outer([-1, 1], spec.frequencies).astype(np.float32))
-        angles = places[:, :, None].astype(jnp.float32) * signed
+        if positions.ndim == 2:
+            channel_positions = positions[..., None]
+        else:
+            channel_positions = positions[..., by_channel(np.tile(spec.axes, (2, 1)))]
+        signed_frequencies = by_channel(np.outer([-1, 1], spec.frequencies).astype(np.float32))
+        angles = channel_positions[:, :, None].astype(jnp.float32) * signed_frequencies
         return cls(jnp.cos(angles) * spec.amplitude, jnp.sin(angles) * spec.amplitude, spec.adjacent_pairs)
 
     def __call__(self, heads: Float[Array, "packs tokens heads dim"]) -> Float[Array, "packs tokens heads dim"]:
-        if (width := self.cos.shape[-1]) < heads.shape[-1]:
+        width = self.cos.shape[-1]
+        if width < heads.shape[-1]:
             return jnp.concatenate([self(heads[..., :width]), heads[..., width:]], axis=-1)
-        axis, pairs = (-1, (-1, 2)) if self.adjacent_pairs else (-2, (2, -1))
-        interactions = jnp.flip(heads.reshape(*heads.shape[:-1], *pairs), axis).reshape(heads.shape)
-        return (heads * self.cos + interactions * self.signed_sin).astype(heads.dtype)
+        pair_axis, pair_shape = (-1, (-1, 2)) if self.adjacent_pairs else (-2, (2, -1))
+        swapped = jnp.flip(heads.reshape(*heads.shape[:-1], *pair_shape), pair_axis).reshape(heads.shape)
+        return (heads * self.cos + swapped * self.signed_sin).astype(heads.dtype)

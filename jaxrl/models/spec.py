@@ -1,4 +1,4 @@
-"""A model's shape, in terms that no family owns."""
+"""Describes a model's architecture, in terms that are the same for every family."""
 
 import dataclasses
 from typing import Literal
@@ -7,13 +7,13 @@ from typing import Literal
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RopeSpec:
     frequencies: tuple[float, ...]
-    """Radians per position for each pair of channels, with any scaling applied. Channels beyond these do not turn."""
+    """Radians per position for each pair of channels, after any scaling. Further channels are not rotated."""
     amplitude: float = 1.0
-    """Multiplies both cosine and sine (YaRN)."""
+    """The factor on both cosine and sine (YaRN)."""
     adjacent_pairs: bool = False
-    """Pairs channels (2j, 2j + 1) instead of (j, j + half)."""
+    """Whether channels pair up as (2j, 2j + 1) instead of (j, j + half)."""
     axes: tuple[int, ...] = ()
-    """Where a position has several coordinates, the one that turns each pair."""
+    """The coordinate that rotates each pair of channels, where a position has several (multimodal RoPE)."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -22,22 +22,22 @@ class ExpertsSpec:
     top_k: int
     width: int
     shared_width: int = 0
-    """Of the one MLP that every token also goes through."""
+    """The width of the shared MLP that every token also goes through."""
     sigmoid: bool = False
-    """Scores each expert alone, rather than by a softmax over all."""
+    """Whether each expert is scored alone by a sigmoid, rather than by a softmax over all."""
     corrected: bool = False
     """Whether a bias, which gradients do not train, shifts the choice but not the gates."""
     norm_floor: float | None = None
-    """Gates are divided by their sum, or by this if it is more; None leaves them as they are."""
+    """The lower bound on the sum that the gates are divided by; None leaves them unnormalised."""
     groups: int = 1
     top_groups: int = 1
-    """A token chooses within this many of the groups."""
+    """How many of the groups a token may choose its experts from."""
     scale: float = 1.0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LayerSpec:
-    """Layers with equal specs are traced once between them."""
+    """One decoder layer. Layers with equal specs are traced only once."""
 
     hidden_size: int
     mlp_size: int
@@ -53,7 +53,7 @@ class LayerSpec:
     """How many tokens a query sees, itself included; None for all."""
     experts: ExpertsSpec | None = None
     visual_experts: ExpertsSpec | None = None
-    """A second set, for the tokens of pictures."""
+    """A second set of experts, for image and video tokens."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -71,7 +71,7 @@ class VisionBlockSpec:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class MediaTokenIds:
-    """The ids that stand for an image, or for a video, in a text."""
+    """The special token ids that stand for an image, or for a video, in a text."""
 
     start: int
     placeholder: int
@@ -87,7 +87,7 @@ class VisionSpec:
     video: MediaTokenIds
     patch_size: int
     merge: int
-    """A token stands for a square of this many patches a side."""
+    """The side, in patches, of the square that is merged into one token."""
     step_frames: int
     """Frames of a video that make one time step. A still image counts as one step."""
     patch_bias: bool = False
@@ -98,7 +98,10 @@ class VisionSpec:
     deepstack: tuple[int, ...] = ()
     """The blocks whose outputs are also added after the decoder's first layers."""
     resampler_eps: float | None = None
-    """Of a resampler's last norm. With a resampler, a step's frames are joined after the blocks, not before."""
+    """The epsilon of the resampler's last norm, if there is a resampler.
+
+    With one, a step's frames are joined after the blocks, not before.
+    """
     time: Literal["steps", "seconds", "captions"] = "steps"
     """How a video's steps are told apart: by positions that count steps or seconds, or by a caption before each."""
     positions_per_second: float = 0.0
@@ -113,7 +116,7 @@ class VisionSpec:
 
     @property
     def token_side(self) -> int:
-        """In pixels."""
+        """The side, in pixels, of the square that one token stands for."""
         return self.merge * self.patch_size
 
     @property
@@ -138,4 +141,5 @@ class ModelSpec:
 
     @property
     def mixtures(self) -> list[ExpertsSpec]:
+        """The experts of each layer that has any."""
         return [layer.experts for layer in self.layers if layer.experts]

@@ -1,4 +1,4 @@
-"""Which of a model's weights are trained, and in what form the others are held. Paths are those of the pytree."""
+"""Splits a model's weights into trained and frozen ones, and says how each is held. Paths are pytree paths."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ Params = dict[str, Any]
 
 
 def by_path(params: Params) -> dict[str, Any]:
-    """A quantised matrix counts as one leaf."""
+    """Flattens parameters to `{path: leaf}`. A quantised matrix counts as one leaf."""
     return traverse_util.flatten_dict(params, sep="/")
 
 
@@ -40,7 +40,7 @@ def is_router(path: str) -> bool:
 
 
 def is_correction(path: str) -> bool:
-    """A router's bias, which is never trained."""
+    """Whether this is a router's correction bias, which is never trained."""
     return path.endswith("/correction")
 
 
@@ -60,12 +60,12 @@ def can_be_adapted(path: str) -> bool:
 
 
 def held_type(path: str, dtype: Any) -> Any:
-    """Routers stay in float32, since rounding them would change their choices."""
+    """Returns the type to hold a leaf in. Routers stay in float32, since rounding would change their choices."""
     return "float32" if is_router(path) else dtype
 
 
 class SplitParams(NamedTuple):
-    """Two trees that fit together into a model's parameters."""
+    """A model's parameters, as a tree of trained ones and a tree of frozen ones."""
 
     trained: Params
     frozen: Params
@@ -77,7 +77,10 @@ class SplitParams(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TrainableSpec:
-    """The default trains the whole model, but not its draft head. A checkpoint stores these fields by name."""
+    """Which weights are trained, adapted or quantised.
+
+    The default trains the whole model, but not its draft head. A checkpoint stores these fields by name.
+    """
 
     frozen: tuple[str, ...] = ()
     adapted: tuple[str, ...] = ()
@@ -101,8 +104,10 @@ class TrainableSpec:
             shape = jax.ShapeDtypeStruct(leaf.shape, held_type(path, dtype))
             if self._trains(path):
                 trained[path] = shape
+            elif self.four_bit and is_projection(path):
+                frozen[path] = jax.eval_shape(NF4.of, shape)
             else:
-                frozen[path] = jax.eval_shape(NF4.of, shape) if self.four_bit and is_projection(path) else shape
+                frozen[path] = shape
         for module in self.adapted:
             outputs, inputs = leaves[f"{module}/weight"].shape
             trained[f"{module}/adapter/a"] = jax.ShapeDtypeStruct((self.rank, inputs), dtype)
@@ -129,7 +134,9 @@ class TrainableSpec:
         adapter = f"{path.removesuffix('/weight')}/adapter"
         if f"{adapter}/a" not in trained:
             return weight
-        return merge_lora(weight, trained[f"{adapter}/a"][:], trained[f"{adapter}/b"][:], self.alpha / self.rank)
+        a = trained[f"{adapter}/a"][:]
+        b = trained[f"{adapter}/b"][:]
+        return merge_lora(weight, a, b, self.alpha / self.rank)
 
 
 WHOLE_MODEL = TrainableSpec()

@@ -75,7 +75,9 @@ def build(case, folder):
 
     (folder / "config.json").write_text(json.dumps(READABLE[case]))
     AutoModelForImageTextToText.from_config(AutoConfig.from_pretrained(folder)).save_pretrained(folder / "saved")
-    shapes = {name: it.shape for name, it in safetensors.numpy.load_file(folder / "saved/model.safetensors").items()}
+    shapes = {
+        name: tensor.shape for name, tensor in safetensors.numpy.load_file(folder / "saved/model.safetensors").items()
+    }
     safetensors.numpy.save_file(noise_tensors(shapes), folder / "model.safetensors", {"format": "pt"})
     model = AutoModelForImageTextToText.from_pretrained(folder, attn_implementation="eager")
     new = json.loads((folder / "saved/config.json").read_text())

@@ -1,4 +1,4 @@
-"""The supported families, and the translation of a `config.json` into a `ModelSpec`."""
+"""Lists the supported model families, and translates a `config.json` into a `ModelSpec`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -26,7 +26,7 @@ _ALIASES = {"ernie4_5_moe_vl": ERNIE_4_5_VL}
 
 
 def describe(config: Mapping[str, Any], where: str) -> tuple[Family, ModelSpec]:
-    """Reads the contents of a `config.json`; `where` names that file in errors."""
+    """Returns the family and the spec that a `config.json` describes. `where` names that file in errors."""
     family = (FAMILIES | _ALIASES).get(str(config.get("model_type")))
     architectures = config.get("architectures") or []
     if family is None or (architectures and family.architecture not in architectures):

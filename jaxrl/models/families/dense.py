@@ -1,4 +1,4 @@
-"""The dense text families."""
+"""Defines the dense text families."""
 
 from jaxrl.models.families.family import Family
 

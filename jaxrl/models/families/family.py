@@ -1,4 +1,4 @@
-"""What a family is: data about its `config.json` and its tensor names."""
+"""Defines `Family`, which says how to read one architecture's `config.json` and what its tensors are named."""
 
 import abc
 import dataclasses
@@ -48,15 +48,17 @@ class ExpertKeys(pydantic.BaseModel, abc.ABC):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Family:
+    """One Hugging Face architecture, described by how it differs from the others."""
+
     model_type: str
     architecture: str
     tensor_names: Mapping[str, str]
-    """From the pytree path of a module, or of a leaf, to its name in Hugging Face files.
+    """The name in Hugging Face files of each module or leaf, by pytree path.
 
     `{n}` is a layer's number, and `{e}` an expert's. Leaves that have the same name are one tensor.
     """
     memory_names: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    """The names that differ in a model that transformers has loaded. They are read too, and PEFT goes by them."""
+    """The names that differ in a model that transformers has loaded. They are read too, and PEFT uses them."""
     transposed: str = "$^"
     """A pattern for the paths of matrices that files hold as `[in, out]`."""
     unused: str = ""
@@ -64,6 +66,7 @@ class Family:
     stacks_experts: bool = False
     """Whether files hold a layer's experts together, as transformers does in memory, rather than one by one."""
     correction_is_row: bool = False
+    """Whether files hold a router's correction bias as a row of a matrix, rather than as a vector."""
     bare_tower: str = ""
     """The tower's prefix in the publisher's files, where transformers writes `model.` before it."""
     has_bare_tower: bool = False
@@ -71,10 +74,10 @@ class Family:
     paddle_root: str = "model"
     """What FastDeploy's names begin with."""
     paddle_mlp: str = "gate_up_fused_proj"
-    """What its trainer calls the fused gate and up projections."""
+    """What FastDeploy's trainer calls the fused gate and up projections."""
     has_older_paddle_names: bool = False
     switches: Mapping[str, bool | str]
-    """For fields of `LayerSpec`: the value, or the key of `config.json` that holds it."""
+    """For each boolean field of `LayerSpec`: its value, or the key of `config.json` that holds it."""
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """What transformers assumes for absent keys, where this family differs from the rest."""
     fixed: Mapping[str, Any] = dataclasses.field(default_factory=dict)
@@ -90,10 +93,12 @@ class Family:
 
     @property
     def classifier(self) -> str:
+        """The name of transformers' architecture for this family with a scalar head."""
         return f"{self.architecture.rpartition('For')[0]}ForSequenceClassification"
 
     @property
     def in_memory(self) -> "Family":
+        """This family with the tensor names and layouts of a model that transformers has loaded."""
         return dataclasses.replace(self, tensor_names={**self.tensor_names, **self.memory_names}, transposed="$^")
 
     def with_transposed_experts(self) -> "Family":
@@ -105,8 +110,9 @@ class Family:
     def with_scalar_head(self, name: str) -> "Family":
         return dataclasses.replace(self, tensor_names={**self.tensor_names, "score": name})
 
-    def spec(self, given: Mapping[str, Any]) -> ModelSpec:
-        keys = {**self.defaults, **self.text_keys(given), **self.fixed}
+    def spec(self, raw_config: Mapping[str, Any]) -> ModelSpec:
+        """Translates the contents of a `config.json`."""
+        keys = {**self.defaults, **self.text_keys(raw_config), **self.fixed}
         if keys.get("quantization_config"):
             raise ModelError(
                 "quantization_config is set, and quantised files are not supported. Use the original model."
@@ -129,23 +135,25 @@ class Family:
             **switches,
         )
         experts = self.expert_keys.model_validate(keys) if self.expert_keys else None
-        sparse = dataclasses.replace(layer, experts=_checked(experts.spec())) if experts else layer
-        layers = (
-            dataclasses.replace(sparse if experts and experts.is_sparse(index) else layer, window=window)
-            for index, window in enumerate(self._windows(config))
-        )
+        moe_layer = dataclasses.replace(layer, experts=_checked(experts.spec())) if experts else layer
+        layers = []
+        for index, window in enumerate(self._windows(config)):
+            template = moe_layer if experts and experts.is_sparse(index) else layer
+            layers.append(dataclasses.replace(template, window=window))
+        rope = rope_spec(keys, layer.head_size, adjacent_pairs=self.adjacent_rope_pairs, partial=self.partial_rope)
         spec = ModelSpec(
             vocab_size=config.vocab_size,
             hidden_size=config.hidden_size,
             norm_eps=config.rms_norm_eps,
             tied_head=config.tie_word_embeddings,
-            rope=rope_spec(keys, layer.head_size, adjacent_pairs=self.adjacent_rope_pairs, partial=self.partial_rope),
+            rope=rope,
             layers=tuple(layers),
-            draft=sparse if experts and experts.draft_layers else None,
+            draft=moe_layer if experts and experts.draft_layers else None,
         )
         return self.with_vision(spec, keys) if self.with_vision else spec
 
     def _windows(self, config: _DecoderConfig) -> list[int | None]:
+        """Returns each layer's sliding window, or None where it has full attention."""
         layers = range(config.num_hidden_layers)
         # Qwen2.5's files give a window size while the switch is off.
         if not (self.has_windows and config.use_sliding_window):
@@ -163,8 +171,7 @@ def _checked(experts: ExpertsSpec) -> ExpertsSpec:
     kept = experts.top_groups
     if kept != groups and (count % groups or count < 2 * groups or kept > groups):
         raise ModelError(f"{count} experts do not form {groups} groups of which to choose {kept}.")
-    if experts.top_k > count * kept // groups:
-        raise ModelError(
-            f"a token should use {experts.top_k} experts, but has {count * kept // groups} to choose from."
-        )
+    available = count * kept // groups
+    if experts.top_k > available:
+        raise ModelError(f"a token should use {experts.top_k} experts, but has {available} to choose from.")
     return experts

@@ -1,4 +1,4 @@
-"""The mixture-of-experts families."""
+"""Defines the mixture-of-experts families."""
 
 import dataclasses
 from typing import Literal
@@ -14,8 +14,8 @@ _PROJECTIONS = ("gate", "up", "down")
 _SPARSE_NAMES = {
     **TENSOR_NAMES,
     "layer_{n}/mlp/router": "model.layers.{n}.mlp.gate",
-    **{f"layer_{{n}}/mlp/experts/{it}": f"model.layers.{{n}}.mlp.experts.{{e}}.{it}_proj" for it in _PROJECTIONS},
-    **{f"layer_{{n}}/mlp/shared/{it}": f"model.layers.{{n}}.mlp.shared_experts.{it}_proj" for it in _PROJECTIONS},
+    **{f"layer_{{n}}/mlp/experts/{part}": f"model.layers.{{n}}.mlp.experts.{{e}}.{part}_proj" for part in _PROJECTIONS},
+    **{f"layer_{{n}}/mlp/shared/{part}": f"model.layers.{{n}}.mlp.shared_experts.{part}_proj" for part in _PROJECTIONS},
 }
 CORRECTION = "layer_{n}/mlp/router/correction"
 
@@ -50,7 +50,7 @@ class ErnieKeys(ExpertKeys):
     moe_layer_end_index: int = -1
     moe_layer_interval: PositiveInt = 1
     use_bias: Literal[False] | None = False
-    """Would give the output matrix a bias too. No published model sets it."""
+    """True is refused, since it would give the output matrix a bias too. No published model sets it."""
 
     def spec(self) -> ExpertsSpec:
         return ExpertsSpec(

@@ -1,4 +1,4 @@
-"""Rotary frequencies from `config.json`, in its old spelling (`rope_scaling`) or its new one (`rope_parameters`)."""
+"""Reads RoPE frequencies from `config.json`, in its old spelling (`rope_scaling`) or new (`rope_parameters`)."""
 
 import math
 from collections.abc import Mapping
@@ -31,15 +31,16 @@ class _RopeConfig(pydantic.BaseModel):
 
 
 def rope_spec(config: Mapping[str, Any], head_size: int, *, adjacent_pairs: bool, partial: bool) -> RopeSpec:
-    outer = {
+    top_level = {
         "rope_theta": config.get("rope_theta"),
         "partial_rotary_factor": config.get("partial_rotary_factor"),
         "original_max_position_embeddings": config.get("max_position_embeddings"),
     }
-    inner = config.get("rope_scaling") or config.get("rope_parameters") or {}
-    if any(isinstance(value, dict) for value in inner.values()):
+    nested = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if any(isinstance(value, dict) for value in nested.values()):
         raise ModelError("rope_parameters differ by kind of layer, which is not supported.")
-    rope = _RopeConfig.model_validate({key: value for key, value in {**outer, **inner}.items() if value is not None})
+    keys = {key: value for key, value in {**top_level, **nested}.items() if value is not None}
+    rope = _RopeConfig.model_validate(keys)
     if rope.partial_rotary_factor < 1 and not partial:
         raise ModelError(f"partial_rotary_factor is {rope.partial_rotary_factor}, but this family turns whole heads.")
     head_size = int(head_size * rope.partial_rotary_factor)
@@ -65,7 +66,10 @@ def rope_spec(config: Mapping[str, Any], head_size: int, *, adjacent_pairs: bool
 
 
 def _yarn_degree(rope: _RopeConfig, context: int, head_size: int) -> np.ndarray:
-    """A ramp between the pairs that turn `beta_fast` and `beta_slow` times over the context (arXiv:2309.00071)."""
+    """Returns how far YaRN scales each pair of channels, from 0 to 1 (arXiv:2309.00071).
+
+    It is a ramp between the pairs that turn `beta_fast` and `beta_slow` times over the context.
+    """
     turns = np.array([rope.beta_fast or 32, rope.beta_slow or 1])
     start, end = head_size * np.log(context / (2 * math.pi * turns)) / (2 * math.log(rope.rope_theta))
     if rope.truncate:

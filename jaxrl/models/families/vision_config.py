@@ -1,4 +1,4 @@
-"""Vision towers and multimodal positions from `config.json`. Defaults are those of transformers."""
+"""Reads vision towers and multimodal RoPE from `config.json`. Defaults are those of transformers."""
 
 import dataclasses
 import math
@@ -10,14 +10,17 @@ import pydantic
 from pydantic import AliasChoices, NonNegativeInt, PositiveFloat, PositiveInt
 
 from jaxrl.errors import ModelError
-from jaxrl.models.spec import MediaTokenIds, ModelSpec, RopeSpec, VisionBlockSpec, VisionSpec
+from jaxrl.models.spec import LayerSpec, MediaTokenIds, ModelSpec, RopeSpec, VisionBlockSpec, VisionSpec
 
 Keys = Mapping[str, Any]
 _TIME, _ROW, _COLUMN = range(3)
 
 
 def text_keys(config: Keys) -> dict[str, Any]:
-    """The decoder's keys are at the top or in `text_config`, where `tie_word_embeddings` cannot be trusted."""
+    """Returns the decoder's keys, from the top level and from `text_config`.
+
+    The `tie_word_embeddings` in `text_config` cannot be trusted, and is left out.
+    """
     nested = config.get("text_config") or {}
     if not isinstance(nested, dict):
         raise ModelError(f"text_config is {nested!r}; it should be an object.")
@@ -35,17 +38,22 @@ class _TowerConfig(pydantic.BaseModel):
     in_channels: Literal[3] = 3
     rope_parameters: dict[str, Any] | None = None
 
-    def spec(self, output_size: int, block: Keys, image: MediaTokenIds, video: MediaTokenIds, **own: Any) -> VisionSpec:
+    def spec(
+        self, output_size: int, block: Keys, image: MediaTokenIds, video: MediaTokenIds, **fields: Any
+    ) -> VisionSpec:
         if self.hidden_size % (4 * self.num_heads):
             raise ModelError("the heads in vision_config should have a size that is a multiple of 4.")
         pairs = self.hidden_size // self.num_heads // 4
         theta = (self.rope_parameters or {}).get("rope_theta", 10_000)
         frequencies = tuple((float(theta) ** (-np.arange(pairs) / pairs)).tolist())
-        like = VisionBlockSpec(
+        template = VisionBlockSpec(
             hidden_size=self.hidden_size, mlp_size=self.intermediate_size, heads=self.num_heads, **block
         )
+        blocks = tuple(
+            dataclasses.replace(template, is_windowed=self.is_windowed(index)) for index in range(self.depth)
+        )
         return VisionSpec(
-            blocks=tuple(dataclasses.replace(like, is_windowed=self.is_windowed(it)) for it in range(self.depth)),
+            blocks=blocks,
             rope=RopeSpec(frequencies=2 * frequencies, axes=(0,) * pairs + (1,) * pairs),
             output_size=output_size,
             image=image,
@@ -53,7 +61,7 @@ class _TowerConfig(pydantic.BaseModel):
             patch_size=self.patch_size,
             merge=self.spatial_merge_size,
             step_frames=self.temporal_patch_size,
-            **own,
+            **fields,
         )
 
     def is_windowed(self, block: int) -> bool:
@@ -130,6 +138,7 @@ class _ResampledConfig(pydantic.BaseModel):
 
 
 def with_windowed_tower(text: ModelSpec, keys: Keys) -> ModelSpec:
+    """Adds Qwen2.5-VL's tower, most of whose blocks attend within windows."""
     config = _WindowedConfig.model_validate(keys)
     tower = config.vision_config
     vision = tower.spec(
@@ -140,10 +149,11 @@ def with_windowed_tower(text: ModelSpec, keys: Keys) -> ModelSpec:
         time="seconds",
         positions_per_second=tower.tokens_per_second,
     )
-    return _joined(text, vision, keys, (16, 24, 24), _in_blocks)
+    return _with_tower(text, vision, keys, (16, 24, 24), _in_blocks)
 
 
 def with_deepstack_tower(text: ModelSpec, keys: Keys) -> ModelSpec:
+    """Adds Qwen3-VL's tower, which also feeds the decoder's first layers (DeepStack)."""
     config = _DeepStackConfig.model_validate(keys)
     tower = config.vision_config
     if any(block >= tower.depth for block in tower.deepstack_visual_indexes):
@@ -157,10 +167,11 @@ def with_deepstack_tower(text: ModelSpec, keys: Keys) -> ModelSpec:
         deepstack=tower.deepstack_visual_indexes,
         time="captions",
     )
-    return _joined(text, vision, keys, (24, 20, 20), _in_turns)
+    return _with_tower(text, vision, keys, (24, 20, 20), _interleaved)
 
 
 def with_resampled_tower(text: ModelSpec, keys: Keys) -> ModelSpec:
+    """Adds ERNIE 4.5 VL's tower, which ends in a resampler, and the decoder's visual experts."""
     config = _ResampledConfig.model_validate(keys)
     tower = config.vision_config
     if tower.mlp_ratio and "intermediate_size" not in tower.model_fields_set:
@@ -176,26 +187,36 @@ def with_resampled_tower(text: ModelSpec, keys: Keys) -> ModelSpec:
         ),
         resampler_eps=text.norm_eps,
     )
-    narrow = {"width": config.moe_intermediate_size[1], "shared_width": 0}
-    layers = tuple(
-        dataclasses.replace(layer, visual_experts=layer.experts and dataclasses.replace(layer.experts, **narrow))  # type: ignore[arg-type]
-        for layer in text.layers
-    )
-    return _joined(dataclasses.replace(text, layers=layers), vision, keys, (22, 22, 20), _time_last)
+    layers = tuple(_with_visual_experts(layer, config.moe_intermediate_size[1]) for layer in text.layers)
+    return _with_tower(dataclasses.replace(text, layers=layers), vision, keys, (22, 22, 20), _time_last)
+
+
+def _with_visual_experts(layer: LayerSpec, width: int) -> LayerSpec:
+    if layer.experts is None:
+        return layer
+    return dataclasses.replace(layer, visual_experts=dataclasses.replace(layer.experts, width=width, shared_width=0))
 
 
 class _SectionsConfig(pydantic.BaseModel):
     mrope_section: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt]
 
 
-def _joined(
-    text: ModelSpec, vision: VisionSpec, keys: Keys, default: tuple[int, ...], axes_of: Callable[..., list[int]]
+def _with_tower(
+    text: ModelSpec,
+    vision: VisionSpec,
+    keys: Keys,
+    default_sections: tuple[int, ...],
+    axes_of: Callable[..., list[int]],
 ) -> ModelSpec:
-    """`axes_of` says which coordinate turns each pair of channels, given their number and `mrope_section`."""
-    given = keys.get("rope_scaling") or keys.get("rope_parameters") or {}
-    sections = _SectionsConfig.model_validate({"mrope_section": default} | given).mrope_section
+    """Returns the text model with the tower and with multimodal RoPE.
+
+    `axes_of` says which coordinate rotates each pair of channels, given their number and `mrope_section`.
+    """
+    rope_keys = keys.get("rope_scaling") or keys.get("rope_parameters") or {}
+    sections = _SectionsConfig.model_validate({"mrope_section": default_sections} | rope_keys).mrope_section
     pairs = len(text.rope.frequencies)
-    if len(axes := axes_of(pairs, *sections)) != pairs:
+    axes = axes_of(pairs, *sections)
+    if len(axes) != pairs:
         raise ModelError(f"mrope_section is {list(sections)}, which does not fit heads of {pairs} pairs of channels.")
     return dataclasses.replace(text, rope=dataclasses.replace(text.rope, axes=tuple(axes)), vision=vision)
 
@@ -204,7 +225,7 @@ def _in_blocks(pairs: int, time: int, row: int, column: int) -> list[int]:
     return [_TIME] * time + [_ROW] * row + [_COLUMN] * column
 
 
-def _in_turns(pairs: int, time: int, row: int, column: int) -> list[int]:
+def _interleaved(pairs: int, time: int, row: int, column: int) -> list[int]:
     return [pair % 3 if pair < 3 * (0, row, column)[pair % 3] else _TIME for pair in range(pairs)]
 
 

@@ -1,4 +1,4 @@
-"""The vision-language families."""
+"""Defines the vision-language families."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -11,11 +11,11 @@ from jaxrl.models.families.dense import QWEN2, QWEN3, TENSOR_NAMES
 from jaxrl.models.families.moe import CORRECTION, ERNIE_4_5_MOE, QWEN3_MOE, ErnieKeys
 
 
-def _under(prefix: str, names: Mapping[str, str]) -> dict[str, str]:
+def _with_prefix(prefix: str, names: Mapping[str, str]) -> dict[str, str]:
     return {path: prefix + name for path, name in names.items()}
 
 
-def _nested(names: Mapping[str, str]) -> dict[str, str]:
+def _nested_names(names: Mapping[str, str]) -> dict[str, str]:
     return {path: name.replace("model.", "model.language_model.", 1) for path, name in names.items()}
 
 
@@ -30,7 +30,7 @@ _TOWER = {
 }
 
 _WINDOWED_TOWER = _TOWER | {
-    **{f"vision_block_{{n}}/mlp/{it}": f"blocks.{{n}}.mlp.{it}_proj" for it in ("gate", "up", "down")},
+    **{f"vision_block_{{n}}/mlp/{part}": f"blocks.{{n}}.mlp.{part}_proj" for part in ("gate", "up", "down")},
     "vision_merger/norm": "merger.ln_q",
     "vision_merger/up": "merger.mlp.0",
     "vision_merger/down": "merger.mlp.2",
@@ -47,8 +47,8 @@ QWEN2_5_VL = dataclasses.replace(
     QWEN2,
     model_type="qwen2_5_vl",
     architecture="Qwen2_5_VLForConditionalGeneration",
-    tensor_names=TENSOR_NAMES | _under("visual.", _WINDOWED_TOWER),
-    memory_names=_nested(TENSOR_NAMES) | _under("model.visual.", _WINDOWED_TOWER),
+    tensor_names=TENSOR_NAMES | _with_prefix("visual.", _WINDOWED_TOWER),
+    memory_names=_nested_names(TENSOR_NAMES) | _with_prefix("model.visual.", _WINDOWED_TOWER),
     paddle_root="model",
     has_older_paddle_names=False,
     defaults={"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6, "max_window_layers": 80},
@@ -57,7 +57,7 @@ QWEN2_5_VL = dataclasses.replace(
 )
 
 _MERGER = {"norm": "norm", "up": "linear_fc1", "down": "linear_fc2"}
-_DEEPSTACK_TOWER = _under(
+_DEEPSTACK_TOWER = _with_prefix(
     "model.visual.",
     {
         **_TOWER,
@@ -72,7 +72,7 @@ QWEN3_VL = dataclasses.replace(
     QWEN3,
     model_type="qwen3_vl",
     architecture="Qwen3VLForConditionalGeneration",
-    tensor_names=_nested(TENSOR_NAMES) | _DEEPSTACK_TOWER,
+    tensor_names=_nested_names(TENSOR_NAMES) | _DEEPSTACK_TOWER,
     defaults={**QWEN3.defaults, "rope_theta": 5e5},
     has_windows=False,
     text_keys=vision_config.text_keys,
@@ -89,7 +89,7 @@ QWEN3_VL_MOE = dataclasses.replace(
     QWEN3_MOE,
     model_type="qwen3_vl_moe",
     architecture="Qwen3VLMoeForConditionalGeneration",
-    tensor_names=_nested(QWEN3_MOE.tensor_names) | _DEEPSTACK_TOWER,
+    tensor_names=_nested_names(QWEN3_MOE.tensor_names) | _DEEPSTACK_TOWER,
     stacks_experts=True,
     defaults={"num_key_value_heads": 16, "rope_theta": 5e5, "num_experts_per_tok": 4, "moe_intermediate_size": 1408},
     fixed={"norm_topk_prob": True},
@@ -106,40 +106,50 @@ class _ErnieTextKeys(ErnieKeys):
         "moe_num_experts", "moe_layer_start_index", "moe_layer_end_index", "moe_intermediate_size", mode="before"
     )
     @classmethod
-    def _of_text(cls, given: Any, field: pydantic.ValidationInfo) -> Any:
-        """These may be pairs, for text and for pictures."""
-        if not (isinstance(given, list) and given):
-            return -1 if given is None and field.field_name == "moe_layer_end_index" else given
-        if field.field_name in ("moe_num_experts", "moe_layer_start_index") and given[0] != given[-1]:
+    def _text_value(cls, value: Any, field: pydantic.ValidationInfo) -> Any:
+        """Returns the value for text, where the key holds a pair: one for text, one for images and videos."""
+        if value is None and field.field_name == "moe_layer_end_index":
+            return -1
+        if not (isinstance(value, list) and value):
+            return value
+        if field.field_name in ("moe_num_experts", "moe_layer_start_index") and value[0] != value[-1]:
             raise ValueError("it should be the same for text and pictures")
-        return given[0]
+        return value[0]
 
     def is_sparse(self, layer: int) -> bool:
-        return "sparse" in self.mlp_layer_types[layer : layer + 1] if self.mlp_layer_types else super().is_sparse(layer)
+        if self.mlp_layer_types:
+            return "sparse" in self.mlp_layer_types[layer : layer + 1]
+        return super().is_sparse(layer)
 
 
 def _resampled_tower(tower: str, *mixer: str) -> dict[str, str]:
-    own = {"vision_block_{n}/up": "blocks.{n}.mlp.fc1", "vision_block_{n}/down": "blocks.{n}.mlp.fc2"}
+    block_mlp = {"vision_block_{n}/up": "blocks.{n}.mlp.fc1", "vision_block_{n}/down": "blocks.{n}.mlp.fc2"}
     resampler = {"vision_resampler/output": "mlp", "vision_resampler/output_norm": "after_norm"} | {
         f"vision_resampler/{axis}/{part}": f"{axis}_linear.{name}"
         for axis in ("spatial", "temporal")
         for part, name in zip(("up", "down", "norm"), mixer, strict=True)
     }
-    return _under(tower, _TOWER | own | {"vision_resampler/norm": "ln"}) | _under("model.resampler_model.", resampler)
+    blocks = _TOWER | block_mlp | {"vision_resampler/norm": "ln"}
+    return _with_prefix(tower, blocks) | _with_prefix("model.resampler_model.", resampler)
 
 
 def _modality_in_memory(module: str, name: str) -> dict[str, str]:
+    layer = f"layer_{{n}}/{module}"
     return {
-        **{f"layer_{{n}}/{module}/experts/{it}": f"{name}.experts.{{e}}.{it}_proj" for it in ("gate", "up", "down")},
-        f"layer_{{n}}/{module}/router/weight": f"{name}.gate.weight",
-        f"layer_{{n}}/{module}/router/correction": f"{name}.gate.moe_statics.e_score_correction_bias",
+        **{f"{layer}/experts/{part}": f"{name}.experts.{{e}}.{part}_proj" for part in ("gate", "up", "down")},
+        f"{layer}/router/weight": f"{name}.gate.weight",
+        f"{layer}/router/correction": f"{name}.gate.moe_statics.e_score_correction_bias",
     }
 
 
 _ERNIE_TEXT = {
     **ERNIE_4_5_MOE.tensor_names,
     # Files number the visual experts after those for text, and give the two routers' biases as one tensor.
-    **{path.replace("/mlp/", "/visual_mlp/"): it for path, it in ERNIE_4_5_MOE.tensor_names.items() if "{e}" in it},
+    **{
+        path.replace("/mlp/", "/visual_mlp/"): name
+        for path, name in ERNIE_4_5_MOE.tensor_names.items()
+        if "{e}" in name
+    },
     "layer_{n}/visual_mlp/router/weight": "model.layers.{n}.mlp.gate.weight_1",
     "layer_{n}/visual_mlp/router/correction": ERNIE_4_5_MOE.tensor_names[CORRECTION],
 }
@@ -154,7 +164,7 @@ ERNIE_4_5_VL = dataclasses.replace(
     model_type="ernie4_5_vl_moe",
     architecture="Ernie4_5_VLMoeForConditionalGeneration",
     tensor_names=_ERNIE_TEXT | _resampled_tower("model.vision_model.", "0", "2", "3"),
-    memory_names=_nested(_ERNIE_TEXT_IN_MEMORY) | _resampled_tower("model.vision_tower.", "fc1", "fc2", "ln"),
+    memory_names=_nested_names(_ERNIE_TEXT_IN_MEMORY) | _resampled_tower("model.vision_tower.", "fc1", "fc2", "ln"),
     transposed=r"router/weight$",
     bare_tower="vision_model.",
     has_older_paddle_names=False,

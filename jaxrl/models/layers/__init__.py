@@ -1,1 +1,1 @@
-"""The layers that the decoder is made of."""
+"""Defines the layers that the decoder is made of, with one module for each kind."""

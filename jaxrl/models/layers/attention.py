@@ -14,7 +14,10 @@ from jaxrl.sharding.rules import HEADS, constrain
 
 
 class AttentionBackend(Protocol):
-    """The attention to use: a pytree that knows which tokens see which. Nothing else in a model knows of rows."""
+    """A pytree that computes attention, and knows which tokens see which.
+
+    Nothing else in a model knows where one sequence ends and the next begins.
+    """
 
     def __call__(self, query: Array, key: Array, value: Array, cache: Any, window: int | None) -> tuple[Array, Any]:
         """Takes and returns `[packs, tokens, heads, dim]`, and also returns the layer's new cache."""
@@ -29,11 +32,13 @@ class SelfAttention(nn.Module):
     ) -> tuple[Hidden, Any]:
         spec = self.spec
 
-        counts = spec.heads, spec.kv_heads, spec.kv_heads
-        flat = apply_projections(self, "qkv", [count * spec.head_size for count in counts], spec.qkv_bias, hidden)
-        query, key, value = (constrain(part.reshape(*hidden.shape[:2], -1, spec.head_size), HEADS) for part in flat)
+        widths = [count * spec.head_size for count in (spec.heads, spec.kv_heads, spec.kv_heads)]
+        projected = apply_projections(self, "qkv", widths, spec.qkv_bias, hidden)
+        by_head = (*hidden.shape[:2], -1, spec.head_size)
+        query, key, value = (constrain(part.reshape(by_head), HEADS) for part in projected)
         if spec.qk_norm:
             query = RMSNorm(spec.norm_eps, name="query_norm")(query)
             key = RMSNorm(spec.norm_eps, name="key_norm")(key)
         attended, cache = attend(rotate(query), rotate(key), value, cache, spec.window)
-        return Linear(spec.hidden_size, spec.output_bias, name="output")(jax.lax.collapse(attended, 2)), cache
+        output = Linear(spec.hidden_size, spec.output_bias, name="output")(jax.lax.collapse(attended, 2))
+        return output, cache

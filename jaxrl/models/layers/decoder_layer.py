@@ -1,4 +1,4 @@
-"""A decoder layer, and the draft head that is built around one."""
+"""Defines a decoder layer, and the draft head that is built around one."""
 
 import functools
 from typing import Any
@@ -20,6 +20,8 @@ from jaxrl.sharding.rules import BATCH, constrain
 
 
 class DecoderLayer(nn.Module):
+    """Attention, then an MLP or a mixture of experts, each with a norm before it and a residual connection."""
+
     spec: LayerSpec
     expert_kernel: ExpertKernel = "plain"
 
@@ -35,25 +37,28 @@ class DecoderLayer(nn.Module):
     ) -> tuple[Hidden, Any, Routing | None]:
         spec = self.spec
         routing = None
-        mixture = functools.partial(MoE, kernel=self.expert_kernel, is_decoding=cache is not None)
+        moe = functools.partial(MoE, kernel=self.expert_kernel, is_decoding=cache is not None)
         normed = RMSNorm(spec.norm_eps, name="attention_norm")(hidden)
         attended, cache = SelfAttention(spec, name="attention")(normed, rotate, attend, cache)
         hidden = constrain(hidden + attended, BATCH)
         normed = RMSNorm(spec.norm_eps, name="mlp_norm")(hidden)
         if spec.experts and spec.visual_experts and is_visual is not None:
-            update, of_text = mixture(spec.experts, name="mlp")(normed, replay, ~is_visual)
-            seen, of_media = mixture(spec.visual_experts, name="visual_mlp")(normed, replay, is_visual)
-            update += seen
-            routing = jax.tree.map(functools.partial(jnp.where, is_visual[..., None]), of_media, of_text)
+            update, text_routing = moe(spec.experts, name="mlp")(normed, replay, ~is_visual)
+            visual_update, visual_routing = moe(spec.visual_experts, name="visual_mlp")(normed, replay, is_visual)
+            update += visual_update
+            routing = jax.tree.map(functools.partial(jnp.where, is_visual[..., None]), visual_routing, text_routing)
         elif spec.experts:
-            update, routing = mixture(spec.experts, name="mlp")(normed, replay)
+            update, routing = moe(spec.experts, name="mlp")(normed, replay)
         else:
             update = MLP(spec.mlp_size, spec.mlp_bias, name="mlp")(normed)
         return constrain(hidden + update, BATCH), cache, routing
 
 
 class DraftHead(nn.Module):
-    """Multi-token prediction (arXiv:2412.19437): from a token and the state that predicted it, the token after."""
+    """A multi-token-prediction head (arXiv:2412.19437).
+
+    Given a token and the state that predicted it, it predicts the token after.
+    """
 
     spec: LayerSpec
     expert_kernel: ExpertKernel = "plain"
@@ -64,7 +69,8 @@ class DraftHead(nn.Module):
     ) -> tuple[Hidden, Hidden, Any]:
         """Returns the normed state for the model's head, the state to draft on from, and the cache."""
         eps = self.spec.norm_eps
-        both = RMSNorm(eps, name="embed_norm")(embeddings), RMSNorm(eps, name="state_norm")(previous)
-        merged = Linear(self.spec.hidden_size, name="merge")(jnp.concatenate(both, axis=-1))
+        embeddings = RMSNorm(eps, name="embed_norm")(embeddings)
+        previous = RMSNorm(eps, name="state_norm")(previous)
+        merged = Linear(self.spec.hidden_size, name="merge")(jnp.concatenate([embeddings, previous], axis=-1))
         state, cache, _ = DecoderLayer(self.spec, self.expert_kernel, name="layer")(merged, rotate, attend, cache)
         return RMSNorm(eps, name="norm")(state), state, cache

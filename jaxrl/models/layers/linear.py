@@ -16,21 +16,21 @@ FUSED = {"qkv": ("query", "key", "value"), "gate_up": ("gate", "up")}
 
 
 class Linear(nn.Module):
-    """Every projection. The weight is `[out, in]`, as in Hugging Face files; it may be quantised, and adapted."""
+    """A projection whose weight is `[out, in]`, as in Hugging Face files. It may be quantised, and have an adapter."""
 
     features: int
     use_bias: bool = False
 
     @nn.compact
     def __call__(self, inputs: Array) -> Array:
-        given = self.variables.get("params", {})
-        if isinstance(given.get("weight"), Quantised):
-            outputs = project_quantised(inputs, given["weight"])
+        params = self.variables.get("params", {})
+        if isinstance(params.get("weight"), Quantised):
+            outputs = project_quantised(inputs, params["weight"])
         else:
             weight = self.param("weight", matrix_init, (self.features, inputs.shape[-1]))
             outputs = project(inputs, weight.astype(inputs.dtype), inputs.dtype)
-        if "adapter" in given:
-            outputs += adapt(inputs, given["adapter"])
+        if "adapter" in params:
+            outputs += adapt(inputs, params["adapter"])
         if self.use_bias:
             outputs += self.param("bias", nn.initializers.zeros, (self.features,)).astype(inputs.dtype)
         return outputs
@@ -39,5 +39,6 @@ class Linear(nn.Module):
 def apply_projections(parent: nn.Module, fused: str, widths: list[int], use_bias: bool, inputs: Array) -> list[Array]:
     """Applies the projections of `FUSED[fused]`, in one product if `parent` holds their weights stacked."""
     if parent.has_variable("params", fused):
-        return jnp.split(Linear(sum(widths), use_bias, name=fused)(inputs), np.cumsum(widths[:-1]), axis=-1)
+        outputs = Linear(sum(widths), use_bias, name=fused)(inputs)
+        return jnp.split(outputs, np.cumsum(widths[:-1]), axis=-1)
     return [Linear(width, use_bias, name=name)(inputs) for name, width in zip(FUSED[fused], widths, strict=True)]

@@ -20,8 +20,6 @@ class MLP(nn.Module):
 
     @nn.compact
     def __call__(self, hidden: Hidden) -> Hidden:
-        gate, up = (
-            constrain(part, COLUMNS)
-            for part in apply_projections(self, "gate_up", [self.width] * 2, self.use_bias, hidden)
-        )
+        projected = apply_projections(self, "gate_up", [self.width] * 2, self.use_bias, hidden)
+        gate, up = (constrain(part, COLUMNS) for part in projected)
         return Linear(hidden.shape[-1], self.use_bias, name="down")(_swiglu(gate, up))

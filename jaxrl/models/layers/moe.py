@@ -1,4 +1,4 @@
-"""A mixture of experts, in place of a layer's MLP. One router serves every family."""
+"""Defines the mixture of experts that can replace a layer's MLP. All families use the same router."""
 
 from typing import NamedTuple
 
@@ -34,13 +34,16 @@ class Router(nn.Module):
         weight = self.param("weight", matrix_init, (spec.count, hidden.shape[-1]))
         logits = project(hidden.astype(jnp.float32), weight.astype(jnp.float32), jnp.float32)
         scores = jax.nn.sigmoid(logits) if spec.sigmoid else jax.nn.softmax(logits)
-        ranking = scores + self.param("correction", nn.initializers.zeros, (spec.count,)) if spec.corrected else scores
-        _, own = jax.lax.top_k(_within_best_groups(jax.lax.stop_gradient(ranking), spec), spec.top_k)
-        chosen = own if replay is None else jnp.where(replay < 0, own, replay)
+        ranking = scores
+        if spec.corrected:
+            ranking = scores + self.param("correction", nn.initializers.zeros, (spec.count,))
+        ranking = _within_best_groups(jax.lax.stop_gradient(ranking), spec)
+        _, top_experts = jax.lax.top_k(ranking, spec.top_k)
+        chosen = top_experts if replay is None else jnp.where(replay < 0, top_experts, replay)
         gates = jnp.take_along_axis(scores, chosen, axis=-1)
         if spec.norm_floor is not None:
             gates /= jnp.maximum(gates.sum(-1, keepdims=True), spec.norm_floor)
-        return gates * spec.scale, chosen, Routing(logits, own)
+        return gates * spec.scale, chosen, Routing(logits, top_experts)
 
 
 def _within_best_groups(ranking: Float[Array, "*tokens experts"], spec: ExpertsSpec) -> Array:
@@ -48,8 +51,9 @@ def _within_best_groups(ranking: Float[Array, "*tokens experts"], spec: ExpertsS
     if spec.top_groups == spec.groups:
         return ranking
     grouped = ranking.reshape(*ranking.shape[:-1], spec.groups, -1)
-    _, best = jax.lax.top_k(jax.lax.top_k(grouped, 2)[0].sum(-1), spec.top_groups)
-    is_kept = (best[..., None] == jnp.arange(spec.groups)).any(-2)
+    best_two, _ = jax.lax.top_k(grouped, 2)
+    _, best_groups = jax.lax.top_k(best_two.sum(-1), spec.top_groups)
+    is_kept = (best_groups[..., None] == jnp.arange(spec.groups)).any(-2)
     return jnp.where(is_kept[..., None], grouped, -jnp.inf).reshape(ranking.shape)
 
 
@@ -60,11 +64,12 @@ class MoE(nn.Module):
 
     @nn.compact
     def __call__(
-        self, hidden: Hidden, replay: Choices | None, is_mine: Bool[Array, "packs tokens"] | None = None
+        self, hidden: Hidden, replay: Choices | None, is_routed: Bool[Array, "packs tokens"] | None = None
     ) -> tuple[Hidden, Routing]:
-        """Tokens outside `is_mine` go through the shared MLP alone."""
+        """Returns the experts' output and the routing. Tokens outside `is_routed` go through the shared MLP alone."""
         gates, chosen, routing = Router(self.spec, name="router")(hidden, replay)
-        chosen = chosen if is_mine is None else jnp.where(is_mine[..., None], chosen, -1)
+        if is_routed is not None:
+            chosen = jnp.where(is_routed[..., None], chosen, -1)
         stacks = self.variable("params", "experts", self._init_experts, hidden.shape[-1]).value
         experts = ExpertWeights(*(stacks[name]["weight"] for name in ExpertWeights._fields))
         mixed = apply_experts(hidden, gates, chosen, experts, self.kernel, is_decoding=self.is_decoding)
@@ -73,7 +78,7 @@ class MoE(nn.Module):
         return mixed, routing
 
     def _init_experts(self, hidden_size: int) -> dict[str, dict[str, Array]]:
-        inward = (self.spec.width, hidden_size)
-        outward = (hidden_size, self.spec.width)
+        inward = (self.spec.count, self.spec.width, hidden_size)
+        outward = (self.spec.count, hidden_size, self.spec.width)
         shapes = zip(ExpertWeights._fields, (inward, inward, outward), strict=True)
-        return {name: {"weight": matrix_init(self.make_rng("params"), (self.spec.count, *it))} for name, it in shapes}
+        return {name: {"weight": matrix_init(self.make_rng("params"), shape)} for name, shape in shapes}

@@ -12,6 +12,6 @@ class RMSNorm(nn.Module):
     @nn.compact
     def __call__(self, inputs: Array) -> Array:
         scale = self.param("scale", nn.initializers.ones, inputs.shape[-1:])
-        wide = inputs.astype(jnp.float32)
-        normed = wide * jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.eps)
+        in_float32 = inputs.astype(jnp.float32)
+        normed = in_float32 * jax.lax.rsqrt(jnp.square(in_float32).mean(-1, keepdims=True) + self.eps)
         return normed.astype(inputs.dtype) * scale.astype(inputs.dtype)

@@ -22,14 +22,15 @@ def _differentiated_together(tree: Any) -> Any:
 def _with_barrier(primals: tuple, tangents: tuple) -> tuple:
     leaves, structure = jax.tree.flatten(tangents[0])
     # A frozen weight must not be given a gradient.
-    moving = {index: leaf for index, leaf in enumerate(leaves) if not isinstance(leaf, SymbolicZero)}
-    tied = jax.lax.optimization_barrier(moving)
+    nonzero = {index: leaf for index, leaf in enumerate(leaves) if not isinstance(leaf, SymbolicZero)}
+    tied = jax.lax.optimization_barrier(nonzero)
     return primals[0], jax.tree.unflatten(structure, [tied.get(index, leaf) for index, leaf in enumerate(leaves)])
 
 
-# Under `jit`, like layers are traced, differentiated and lowered once, however many there are.
+# Under `jit`, equal layers are traced, differentiated and lowered once, however many there are.
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def apply_once(module: nn.Module, remat: bool, weights: Any, *inputs: Any) -> Any:
+    """Applies `module` with these weights. `remat` recomputes it in the backward pass."""
     if not remat:
         return module.apply({"params": weights}, *inputs)
     weights, hidden = _differentiated_together((weights, inputs[0]))

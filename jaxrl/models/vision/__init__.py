@@ -1,1 +1,1 @@
-"""The vision tower, and what goes into it and comes out."""
+"""Defines the vision tower, its inputs and its outputs."""
