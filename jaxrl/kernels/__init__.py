@@ -1,1 +1,1 @@
-"""Attention and token log-probs, in bounded memory."""
+"""Computes attention, experts and token log-probs, in bounded memory."""

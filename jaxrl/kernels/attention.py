@@ -1,6 +1,6 @@
-"""Attention over packs, for prefill and training: what each token sees, and which kernel computes it.
+"""Computes attention over packs, for prefill and training: works out the mask, and dispatches to a kernel.
 
-A pack is the opening that all its prompts share, then a run of groups: the rest of a prompt, followed by its
+A pack is the start that all its prompts have in common, then a run of groups: the rest of a prompt, followed by its
 completions. A library's kernel takes the whole pack with its mask. The plain kernel goes through the blocks that are
 not wholly masked. Where rows are too short for that to pay, a block of queries reads the prompt of its first token and
 a band that ends with the block itself, which is all that it can see.
@@ -22,14 +22,14 @@ from jaxrl.kernels.plain_attention import Keys, Queries, block_sparse_attention,
 from jaxrl.sharding.rules import BATCH, HEADS, fit, per_device
 
 Kernel = Literal["plain", "tokamax", "cudnn", "splash"]
-# From blocks of queries to the places of the keys that each block might see, and which of those each query does.
-Look = Callable[[Int[Array, "blocks block"]], tuple[Int[Array, "packs blocks reach"], Array]]
+# Given blocks of queries, returns the indices of the keys that each block might see, and each query's mask over them.
+FindKeys = Callable[[Int[Array, "blocks block"]], tuple[Int[Array, "packs blocks reach"], Array]]
 # The most scores held at once for one pack.
 SCORE_BUDGET = 2**26
 
 
 class PackedAttention(struct.PyTreeNode):
-    """Each token sees the shared opening, its segment's prefix, and its own segment, all up to itself.
+    """Attention in which a token sees the prompts' common start, its prefix and its own segment, up to itself.
 
     The rest of a prompt is a segment with an empty prefix that starts where it does, and is its completions' prefix.
     """
@@ -39,14 +39,14 @@ class PackedAttention(struct.PyTreeNode):
     prefix_start: Int[Array, "packs tokens"]
     prefix_length: Int[Array, "packs tokens"]
     depth: Int[Array, "packs tokens"]
-    """Each token's place in its own row, for sliding windows."""
+    """Each token's position in its own sequence, for sliding windows."""
     prompt_width: int = struct.field(pytree_node=False)
     completion_width: int = struct.field(pytree_node=False)
     kernel: Kernel = struct.field(pytree_node=False, default="plain")
     skips_first: bool = struct.field(pytree_node=False, default=False)
-    """Hides each row's first token from the others, for a draft head, which has no state to pair it with."""
+    """Whether each row's first token is hidden from the others. A draft head has no state to pair it with."""
     skips_blocks: bool = struct.field(pytree_node=False, default=True)
-    """Whether the plain kernel may. Its loop then has only a first derivative, and only in reverse mode."""
+    """Whether the plain kernel may skip masked blocks. Its loop then has only a first, reverse-mode derivative."""
 
     @classmethod
     def causal(cls, packs: int, tokens: int) -> "PackedAttention":
@@ -60,7 +60,7 @@ class PackedAttention(struct.PyTreeNode):
     ) -> tuple[Queries, tuple[Keys, Keys]]:
         """Returns the attended values, and the keys and values for a cache to keep."""
         dtype = query.dtype
-        computed = key, value
+        new_cache = key, value
         is_cpu = jax.default_backend() == "cpu"
         if self.kernel == "plain":
             query, key, value = (part.astype(attention_type(dtype, is_cpu=is_cpu)) for part in (query, key, value))
@@ -68,16 +68,18 @@ class PackedAttention(struct.PyTreeNode):
         block = sparse_block_size(self.prompt_width + self.completion_width, is_cpu=is_cpu)
         if self.kernel != "plain":
             fused = functools.partial(fused_attention, self.kernel, is_causal=True)
-            attended = _on_each_device(fused, query, key, value, ranges.contain(jnp.arange(query.shape[1])))
+            visible = ranges.contain(jnp.arange(query.shape[1]))
+            attended = _on_each_device(fused, query, key, value, visible)
         elif block and self.skips_blocks:
             sparse = functools.partial(block_sparse_attention, block=block)
             attended = _on_each_device(sparse, query, key, value, ranges)
         else:
             attended = self._in_bands(query, key, value, ranges)
-        return attended.astype(dtype), computed
+        return attended.astype(dtype), new_cache
 
     def key_ranges(self, window: int | None) -> KeyRanges:
-        place = jnp.arange(self.depth.shape[1])
+        """Returns three ranges for each query: in the common start, in its prefix, and in its own segment."""
+        index = jnp.arange(self.depth.shape[1])
         shared = self.shared_length[:, None]
         lowest_depth = jnp.full_like(self.depth, self.skips_first)
         if window is not None:
@@ -85,22 +87,23 @@ class PackedAttention(struct.PyTreeNode):
         starts = (
             lowest_depth,
             self.prefix_start + jnp.maximum(lowest_depth - shared, 0),
-            jnp.clip(place - (self.depth - lowest_depth), self.segment_start, place),
+            jnp.clip(index - (self.depth - lowest_depth), self.segment_start, index),
         )
-        ends = jnp.minimum(shared, place + 1), self.prefix_start + self.prefix_length, place + 1
+        ends = jnp.minimum(shared, index + 1), self.prefix_start + self.prefix_length, index + 1
         return KeyRanges(jnp.stack(starts, axis=-1), jnp.stack(jnp.broadcast_arrays(*ends), axis=-1))
 
     def _in_bands(self, query: Queries, key: Keys, value: Keys, ranges: KeyRanges) -> Queries:
         block, reach = band_sizes(self.prompt_width, self.completion_width, query.shape[1])
 
-        def look(queries: Array) -> tuple[Array, Array]:
+        def find_keys(queries: Array) -> tuple[Array, Array]:
             keys = self._candidate_keys(queries[:, 0], block, reach)
-            return keys, KeyRanges(*(field[:, queries] for field in ranges)).contain(keys[:, :, None])
+            query_ranges = KeyRanges(*(field[:, queries] for field in ranges))
+            return keys, query_ranges.contain(keys[:, :, None])
 
-        return _attend_in_blocks(query, key, value, look, block, reach, "plain")
+        return _attend_in_blocks(query, key, value, find_keys, block, reach, "plain")
 
     def _candidate_keys(self, starts: Int[Array, "blocks"], block: int, reach: int) -> Int[Array, "packs blocks reach"]:
-        """Returns the place of every key that a block might see, each once; a negative place is filler."""
+        """Returns the index of every key that a block might see, each once; a negative index is filler."""
         packs, tokens = self.segment_start.shape
         if reach == tokens:
             return jnp.broadcast_to(jnp.arange(tokens), (packs, len(starts), tokens))
@@ -120,7 +123,9 @@ def attention_type(dtype: DTypeLike, *, is_cpu: bool) -> str:
 def sparse_block_size(row: int, *, is_cpu: bool) -> int | None:
     """Returns the side of the blocks that the plain kernel skips, or None if rows are too short to skip any."""
     # An accelerator waits for the host after each block, so its blocks are large.
-    block = (64 if is_cpu else 512) * (1 if row <= 4096 else 2)
+    block = 64 if is_cpu else 512
+    if row > 4096:
+        block *= 2
     return block if row > 2 * block else None
 
 
@@ -130,23 +135,24 @@ def band_sizes(prompt_width: int, completion_width: int, tokens: int) -> tuple[i
     if row <= 256 and tokens <= row:
         return tokens, tokens
     block = min(max(1 << (row // 4).bit_length(), 32), 512)
-    return block, min(-(-(row + block) // 32) * 32, tokens)
+    reach = -(-(row + block) // 32) * 32
+    return block, min(reach, tokens)
 
 
 def segment_attention(
     query: Queries, key: Keys, value: Keys, segment: Int[Array, "packs tokens"], longest: int, kernel: Kernel
 ) -> Queries:
-    """Each token sees all of its segment, which is a run of at most `longest` tokens with the same number."""
+    """Lets each token attend to all of its segment: a run of at most `longest` tokens with the same number."""
     packs, tokens = segment.shape
     block = min(longest, 512)
     reach = min(block + 2 * longest, tokens)
 
-    def look(queries: Array) -> tuple[Array, Array]:
+    def find_keys(queries: Array) -> tuple[Array, Array]:
         keys = jnp.clip(queries[:, :1] - longest, 0, tokens - reach) + jnp.arange(reach)
         visible = segment[:, queries][..., None] == segment[:, keys][:, :, None]
         return jnp.broadcast_to(keys, (packs, *keys.shape)), visible
 
-    return _attend_in_blocks(query, key, value, look, block, reach, kernel)
+    return _attend_in_blocks(query, key, value, find_keys, block, reach, kernel)
 
 
 def repeat_heads(array: Float[Array, "*tokens heads dim"], heads: int) -> Array:
@@ -160,24 +166,29 @@ def split_kv_heads(heads: int, kv_heads: int, tensor: int) -> int:
 
 
 def _on_each_device(attend: Callable[..., Queries], query: Queries, key: Keys, value: Keys, mask: object) -> Queries:
-    """XLA cannot split a library's kernel, and would make all devices take as many turns of a loop as the busiest."""
+    """Runs `attend` separately on each device's shards.
+
+    XLA cannot split a library's kernel, and would make all devices take as many turns of a loop as the busiest.
+    """
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.empty:
         return attend(query, key, value, mask)
     kv_heads = split_kv_heads(query.shape[2], key.shape[2], mesh.shape["tensor"])
     key = repeat_heads(key, kv_heads)
     value = repeat_heads(value, kv_heads)
-    heads = fit(HEADS, key.shape, mesh)
-    return per_device(attend, (heads, heads, heads, fit(BATCH, key.shape, mesh)), heads)(query, key, value, mask)
+    heads_spec = fit(HEADS, key.shape, mesh)
+    in_specs = heads_spec, heads_spec, heads_spec, fit(BATCH, key.shape, mesh)
+    return per_device(attend, in_specs, heads_spec)(query, key, value, mask)
 
 
 def _attend_in_blocks(
-    query: Queries, key: Keys, value: Keys, look: Look, block: int, reach: int, kernel: Kernel
+    query: Queries, key: Keys, value: Keys, find_keys: FindKeys, block: int, reach: int, kernel: Kernel
 ) -> Queries:
-    """Takes as many blocks of queries at a time as `SCORE_BUDGET` allows."""
+    """Computes attention in rounds, each with as many blocks of queries as `SCORE_BUDGET` allows."""
     packs, tokens, heads, _ = query.shape
     blocks = -(-tokens // block)
-    rounds = -(-blocks // max(1, SCORE_BUDGET // (heads * block * reach)))
+    blocks_per_round = max(1, SCORE_BUDGET // (heads * block * reach))
+    rounds = -(-blocks // blocks_per_round)
     by_block = jnp.pad(query, ((0, 0), (0, -tokens % (rounds * block)), (0, 0), (0, 0)))
     by_block = by_block.reshape(packs, rounds, -1, block, *query.shape[2:])
     starts = block * jnp.arange(rounds * by_block.shape[2]).reshape(rounds, -1)
@@ -185,7 +196,7 @@ def _attend_in_blocks(
     attend_blocks: Callable[..., Queries] = dense_attention if kernel == "plain" else fused
 
     def attend(query: Float[Array, "packs blocks block heads dim"], starts: Int[Array, "blocks"]) -> Array:
-        keys, visible = look(jnp.minimum(starts[:, None] + jnp.arange(block), tokens - 1))
+        keys, visible = find_keys(jnp.minimum(starts[:, None] + jnp.arange(block), tokens - 1))
         operands = query, _take(key, keys), _take(value, keys), visible
         return attend_blocks(*(jax.lax.collapse(operand, 0, 2) for operand in operands)).reshape(query.shape)
 
@@ -200,4 +211,4 @@ def _attend_in_blocks(
 def _take(array: Keys, places: Int[Array, "packs blocks reach"]) -> Array:
     if places.shape[2] == array.shape[1]:
         return jnp.broadcast_to(array[:, None], (*places.shape, *array.shape[2:]))
-    return jax.vmap(lambda pack, at: pack.take(at, axis=0, mode="clip"))(array, places)
+    return jax.vmap(lambda pack, indices: pack.take(indices, axis=0, mode="clip"))(array, places)

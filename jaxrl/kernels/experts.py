@@ -1,4 +1,4 @@
-"""Each token through the experts that it chose. None is dropped, however uneven the choices are.
+"""Sends each token through the experts that it chose. None is dropped, however uneven the choices are.
 
 Choices are sorted by expert. A library's grouped product takes them as they are. For the plain kernel here, each
 expert's share is padded to whole tiles. A loop goes through the tiles that exist, so work follows the tokens and not
@@ -28,7 +28,7 @@ _FEW_TOKENS = 512
 
 
 class ExpertWeights(NamedTuple):
-    """Each is `[experts, out, in]`."""
+    """The experts' stacked matrices, each `[experts, out, in]`."""
 
     gate: Matrix
     up: Matrix
@@ -50,17 +50,23 @@ class ExpertWeights(NamedTuple):
 
 
 class Tiling(NamedTuple):
+    """How many rows a tile has, and how many tiles are multiplied in one round of the loop."""
+
     rows: int
     per_round: int
 
     @classmethod
     def of(cls, choices: int, held: int, experts: int) -> "Tiling":
-        """For `choices` among `experts`, of which this device has `held`. A tile takes a fairly busy expert whole."""
+        """Picks the sizes for `choices` among `experts`, of which this device has `held`.
+
+        One tile is large enough for all the tokens of a fairly busy expert.
+        """
         is_cpu = jax.default_backend() == "cpu"
         load = choices / experts
         rows = min(math.ceil(1.25 * load / 8) * 8, 256 if is_cpu else 512)
         # A CPU is busy with one tile. An accelerator waits for the host after each round, so it takes few.
-        return cls(rows, 1 if is_cpu else min(held * math.ceil(load / rows), max(2**14 // rows, 1)))
+        per_round = 1 if is_cpu else min(held * math.ceil(load / rows), max(2**14 // rows, 1))
+        return cls(rows, per_round)
 
 
 def decodes_densely(kernel: ExpertKernel, tokens: int, *, is_cpu: bool) -> bool:
@@ -80,40 +86,47 @@ def apply_experts(
     *,
     is_decoding: bool = False,
 ) -> Float[Array, "packs tokens hidden"]:
-    """Devices along `expert` pool their tokens, apply the experts that each holds, and hand the sums back."""
+    """Returns the gated sum of each token's chosen experts.
+
+    Devices along `expert` pool their tokens, apply the experts that each holds, and hand the sums back.
+    """
     mesh = jax.sharding.get_abstract_mesh()
-    total = experts.size
-    is_alone = mesh.empty or mesh.size == 1
-    batch = fit(BATCH, hidden.shape, mesh) if not is_alone else jax.P(None)
+    expert_count = experts.size
+    is_one_device = mesh.empty or mesh.size == 1
+    batch = fit(BATCH, hidden.shape, mesh) if not is_one_device else jax.P(None)
     is_split = batch[0] is not None
     is_quantised = any(isinstance(stack, Quantised) for stack in experts)
-    is_dense = is_decoding and decodes_densely(
-        "plain" if is_quantised else kernel, hidden.shape[1], is_cpu=jax.default_backend() == "cpu"
-    )
-    is_grouped = kernel != "plain" and not (is_quantised or is_dense) and (is_alone or is_split)
+    is_cpu = jax.default_backend() == "cpu"
+    usable_kernel: ExpertKernel = "plain" if is_quantised else kernel
+    is_dense = is_decoding and decodes_densely(usable_kernel, hidden.shape[1], is_cpu=is_cpu)
+    is_grouped = kernel != "plain" and not (is_quantised or is_dense) and (is_one_device or is_split)
 
     def mix(hidden: Array, gates: Array, chosen: Array, experts: ExpertWeights) -> Array:
         rows, gates, chosen = (jax.lax.collapse(array, 0, 2) for array in (hidden, gates, chosen))
         if is_grouped:
             stacks = tuple(expanded(stack, rows.dtype) for stack in experts)
-            sums = grouped_experts(kernel, rows, gates, chosen, stacks, round_size(chosen.size, experts.size, total))
+            size = round_size(chosen.size, experts.size, expert_count)
+            sums = grouped_experts(kernel, rows, gates, chosen, stacks, size)
         elif is_dense:
             sums = plain_experts(rows, gates, chosen, experts)
         else:
-            sums = tiled_experts(rows, gates, chosen, experts, Tiling.of(chosen.size, experts.size, total))
+            sums = tiled_experts(rows, gates, chosen, experts, Tiling.of(chosen.size, experts.size, expert_count))
         return sums.reshape(hidden.shape).astype(hidden.dtype)
 
     if not is_split:
         return mix(hidden, gates, chosen, experts)
     # XLA splits the plain kernel along `tensor` by itself, but cannot split a library's.
     splits_width = is_grouped and jax.tree.leaves(experts)[0].shape[1] % mesh.shape["tensor"] == 0
-    inward, outward = (
-        (jax.P("expert", "tensor"), jax.P("expert", None, "tensor")) if splits_width else [jax.P("expert")] * 2
-    )
+    if splits_width:
+        inward = jax.P("expert", "tensor")
+        outward = jax.P("expert", None, "tensor")
+    else:
+        inward = outward = jax.P("expert")
 
     def on_one_device(hidden: Array, gates: Array, chosen: Array, experts: ExpertWeights) -> Array:
         hidden, gates, chosen = jax.lax.all_gather((hidden, gates, chosen), "expert", tiled=True)
-        sums = mix(hidden, gates, chosen - jax.lax.axis_index("expert") * experts.size, experts)
+        first_expert = jax.lax.axis_index("expert") * experts.size
+        sums = mix(hidden, gates, chosen - first_expert, experts)
         sums = jax.lax.psum_scatter(sums, "expert", tiled=True)
         return jax.lax.psum(sums, "tensor") if splits_width else sums
 
@@ -122,7 +135,7 @@ def apply_experts(
 
 
 def plain_experts(rows: Rows, gates: Gates, chosen: Chosen, experts: ExpertWeights) -> Rows:
-    """Every token through every expert. A choice that is out of range adds nothing."""
+    """Sends every token through every expert. A choice that is out of range adds nothing."""
     rows, experts = jax.lax.optimization_barrier((rows, experts))
     weights = (jax.nn.one_hot(chosen, experts.size) * gates[..., None]).sum(1)
     return experts(jnp.broadcast_to(rows, (experts.size, *rows.shape)), weights.T).sum(0)
@@ -131,14 +144,13 @@ def plain_experts(rows: Rows, gates: Gates, chosen: Chosen, experts: ExpertWeigh
 # A loop whose length depends on data has no automatic gradient. The one below recomputes each round.
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
 def tiled_experts(rows: Rows, gates: Gates, chosen: Chosen, experts: ExpertWeights, tiling: Tiling) -> Rows:
-    """The twin of `plain_experts` that multiplies only what was chosen."""
+    """Computes the same as `plain_experts`, but multiplies only what was chosen."""
     tiles = _Tiles.of(chosen, experts.size, tiling)
 
     def add_round(index: Array, sums: Rows) -> Rows:
-        owners, choices, tokens = tiles.round(index, tiling)
-        return sums.at[tokens].add(
-            ExpertWeights.__call__(*_operands(rows, gates, experts, owners, choices, tokens)), mode="drop"
-        )
+        tile_experts, choices, tokens = tiles.round(index, tiling)
+        operands = _operands(rows, gates, experts, tile_experts, choices, tokens)
+        return sums.at[tokens].add(ExpertWeights.__call__(*operands), mode="drop")
 
     return jax.lax.fori_loop(0, tiles.rounds, add_round, zeros_after(tiles.rounds, rows, jnp.float32))
 
@@ -149,20 +161,20 @@ def _backward(tiling: Tiling, saved: tuple, cotangent: Rows) -> tuple:
     is_frozen = isinstance(experts.gate, Quantised)
 
     def add_round(index: Array, grads: tuple) -> tuple:
-        owners, choices, tokens = tiles.round(index, tiling)
-        _, pull_back = jax.vjp(ExpertWeights.__call__, *_operands(rows, gates, experts, owners, choices, tokens))
-        new = pull_back(cotangent.at[tokens].get(fill_value=0, mode="fill"))
-        d_rows = grads[0].at[tokens].add(new[1], mode="drop")
-        d_gates = grads[1].at[choices].add(new[2], mode="drop")
-        return (
-            d_rows,
-            d_gates,
-            None if is_frozen else jax.tree.map(functools.partial(_add_at, owners), grads[2], new[0]),
-        )
+        tile_experts, choices, tokens = tiles.round(index, tiling)
+        _, pull_back = jax.vjp(ExpertWeights.__call__, *_operands(rows, gates, experts, tile_experts, choices, tokens))
+        d_rows, d_gates, d_experts = grads
+        d_tile_experts, d_tile_rows, d_tile_gates = pull_back(cotangent.at[tokens].get(fill_value=0, mode="fill"))
+        d_rows = d_rows.at[tokens].add(d_tile_rows, mode="drop")
+        d_gates = d_gates.at[choices].add(d_tile_gates, mode="drop")
+        if not is_frozen:
+            d_experts = jax.tree.map(functools.partial(_add_at, tile_experts), d_experts, d_tile_experts)
+        return d_rows, d_gates, d_experts
 
     zeros = zeros_after(cotangent, (rows, gates.ravel(), None if is_frozen else experts), jnp.float32)
     d_rows, d_gates, d_experts = jax.lax.fori_loop(0, tiles.rounds, add_round, zeros)
-    d_experts = d_experts and jax.tree.map(lambda grad, leaf: grad.astype(leaf.dtype), d_experts, experts)
+    if not is_frozen:
+        d_experts = jax.tree.map(lambda grad, leaf: grad.astype(leaf.dtype), d_experts, experts)
     return d_rows.astype(rows.dtype), d_gates.reshape(gates.shape), None, d_experts
 
 
@@ -171,8 +183,9 @@ tiled_experts.defvjp(lambda *inputs: (tiled_experts(*inputs), inputs[:4]), _back
 
 class _Tiles(NamedTuple):
     order: Int[Array, "tokens k"]
-    """The places of all choices, sorted by expert."""
+    """The indices of all choices, sorted by expert."""
     load: Int[Array, "experts"]
+    """How many tokens chose each expert."""
     tiles: Int[Array, "experts"]
     rounds: Int[Array, ""]
 
@@ -181,29 +194,37 @@ class _Tiles(NamedTuple):
         choices = jnp.where((chosen >= 0) & (chosen < experts), chosen, experts).ravel()
         load = jnp.bincount(choices, length=experts + 1)[:experts]
         tiles = -(-load // tiling.rows)
-        return cls(jnp.argsort(choices).reshape(chosen.shape), load, tiles, -(-tiles.sum() // tiling.per_round))
+        order = jnp.argsort(choices).reshape(chosen.shape)
+        rounds = -(-tiles.sum() // tiling.per_round)
+        return cls(order, load, tiles, rounds)
 
     def round(self, index: Array, tiling: Tiling) -> tuple[Int[Array, "tiles"], Array, Array]:
         """Returns each tile's expert, and its rows' choices and tokens, which are out of range for padding."""
         tile = index * tiling.per_round + jnp.arange(tiling.per_round)
         ends = self.tiles.cumsum()
-        owners = jnp.minimum((ends <= tile[:, None]).sum(1), len(ends) - 1)
-        within = (tile - (ends - self.tiles)[owners])[:, None] * tiling.rows + jnp.arange(tiling.rows)
-        places = (self.load.cumsum() - self.load)[owners, None] + within
-        choices = jnp.where(within < self.load[owners, None], self.order.take(places, mode="clip"), self.order.size)
-        return owners, choices, choices // self.order.shape[1]
+        tile_experts = jnp.minimum((ends <= tile[:, None]).sum(1), len(ends) - 1)
+        rank_in_expert = (tile - (ends - self.tiles)[tile_experts])[:, None] * tiling.rows + jnp.arange(tiling.rows)
+        places = (self.load.cumsum() - self.load)[tile_experts, None] + rank_in_expert
+        choices = jnp.where(
+            rank_in_expert < self.load[tile_experts, None], self.order.take(places, mode="clip"), self.order.size
+        )
+        return tile_experts, choices, choices // self.order.shape[1]
 
 
-def _operands(rows: Rows, gates: Gates, experts: ExpertWeights, owners: Array, choices: Array, tokens: Array) -> tuple:
-    def of_owners(stack: Array) -> Array:
-        return jax.lax.dynamic_slice_in_dim(stack, owners[0], 1) if len(owners) == 1 else stack[owners]
+def _operands(
+    rows: Rows, gates: Gates, experts: ExpertWeights, tile_experts: Array, choices: Array, tokens: Array
+) -> tuple:
+    def select_experts(stack: Array) -> Array:
+        return (
+            jax.lax.dynamic_slice_in_dim(stack, tile_experts[0], 1) if len(tile_experts) == 1 else stack[tile_experts]
+        )
 
-    return jax.tree.map(of_owners, experts), rows.take(tokens, 0, mode="clip"), gates.take(choices, fill_value=0)
+    return jax.tree.map(select_experts, experts), rows.take(tokens, 0, mode="clip"), gates.take(choices, fill_value=0)
 
 
-def _add_at(owners: Array, stack: Array, new: Array) -> Array:
-    if len(owners) > 1:
-        return stack.at[owners].add(new)
+def _add_at(tile_experts: Array, stack: Array, new: Array) -> Array:
+    if len(tile_experts) > 1:
+        return stack.at[tile_experts].add(new)
     # On a CPU, a scatter of whole matrices is several times slower than this.
-    added = jax.lax.dynamic_slice_in_dim(stack, owners[0], 1) + new
-    return jax.lax.dynamic_update_slice_in_dim(stack, added, owners[0], 0)
+    added = jax.lax.dynamic_slice_in_dim(stack, tile_experts[0], 1) + new
+    return jax.lax.dynamic_update_slice_in_dim(stack, added, tile_experts[0], 0)

@@ -1,4 +1,4 @@
-"""The libraries' attention kernels, behind one call. Each runs on one device, and never stores the scores.
+"""Wraps the libraries' attention kernels in one call. Each runs on one device, and never stores the scores.
 
 `splash` skips every block that is wholly masked. `tokamax` and `cudnn` skip only what lies above the diagonal: neither
 can skip any other block of a pack in its backward pass. They are therefore given short packs, several at a time.
@@ -24,7 +24,7 @@ SKIPS_ONLY_ABOVE_DIAGONAL = ("tokamax", "cudnn")
 def fused_attention(
     kernel: str, query: Queries, key: Keys, value: Keys, visible: Visible, *, is_causal: bool
 ) -> Queries:
-    """`is_causal` promises that no query sees a later key."""
+    """Pads the inputs to `ALIGNMENT` and runs `kernel`. `is_causal` promises that no query sees a later key."""
     tokens, keys = visible.shape[1:]
     extra_queries = (0, -tokens % ALIGNMENT)
     extra_keys = (0, -keys % ALIGNMENT)
@@ -58,21 +58,25 @@ def _cudnn(query: Queries, key: Keys, value: Keys, visible: Visible, is_causal: 
 def _splash(query: Queries, key: Keys, value: Keys, visible: Visible, is_causal: bool) -> Queries:
     from jax.experimental.pallas.ops.tpu import splash_attention
 
-    rows, columns = (next(size for size in (512, 256, ALIGNMENT) if length % size == 0) for length in visible.shape[1:])
+    def block_size(length: int) -> int:
+        return next(size for size in (512, 256, ALIGNMENT) if length % size == 0)
+
+    rows = block_size(visible.shape[1])
+    columns = block_size(visible.shape[2])
     sizes = splash_attention.BlockSizes(
         block_q=rows, block_kv=columns, block_q_dkv=rows, block_kv_dkv=columns, block_q_dq=rows, block_kv_dq=columns
     )
 
-    def one_pack(pack: tuple[Array, ...]) -> Array:
-        *operands, its_mask = pack
+    def attend_pack(pack: tuple[Array, ...]) -> Array:
+        *operands, mask = pack
         attend = splash_attention.make_splash_mha_single_device(
-            its_mask[None], block_sizes=sizes, interpret=jax.default_backend() == "cpu"
+            mask[None], block_sizes=sizes, interpret=jax.default_backend() == "cpu"
         )
         # JAX turns this flag into an array and then branches on it, only to name the call.
         attend.fwd_mask_info = attend.fwd_mask_info._replace(is_dynamic_mask=None)
         return attend(*(operand.swapaxes(0, 1) for operand in operands)).swapaxes(0, 1)
 
-    return jax.lax.map(one_pack, (query * query.shape[-1] ** -0.5, key, value, visible))
+    return jax.lax.map(attend_pack, (query * query.shape[-1] ** -0.5, key, value, visible))
 
 
 KERNELS: dict[str, Callable[[Queries, Keys, Keys, Visible, bool], Queries]] = {

@@ -1,4 +1,4 @@
-"""Experts through a library's grouped product, which multiplies only the rows that chose each."""
+"""Applies experts with a library's grouped product, which multiplies only the rows that chose each."""
 
 import functools
 import math
@@ -14,7 +14,7 @@ from jaxrl.kernels.matmul import zeros_after
 
 Rows = Float[Array, "tokens hidden"]
 Stack = Float[Array, "experts out in"]
-# From rows that are sorted by expert, the experts' matrices and the count of rows for each, to the products.
+# Takes rows that are sorted by expert, the experts' matrices and each expert's count of rows; returns the products.
 GroupedProduct = Callable[[Rows, Stack, Int[Array, "experts"]], Rows]
 _TILE_ROWS = 128
 # Up to this many choices go through in one round, without a loop.
@@ -54,7 +54,7 @@ def grouped_experts(
 ) -> Rows:
     """Returns the float32 sum over each token's experts. A choice that is out of range adds nothing.
 
-    `stacks` are the gate, up and down matrices, and `size` is that of a round.
+    `stacks` are the gate, up and down matrices, and `size` is the number of choices in a round.
     """
     held = len(stacks[0])
     choices = jnp.where((chosen >= 0) & (chosen < held), chosen, held).ravel()
@@ -63,7 +63,8 @@ def grouped_experts(
     one_round = functools.partial(_round, PRODUCTS[kernel], size)
     if len(order) == size:
         return jax.checkpoint(one_round)(0, (order, ends), (rows, gates, stacks))
-    return _sum_of_rounds(one_round, -(-ends[-1] // size), (order, ends), (rows, gates, stacks))
+    rounds = -(-ends[-1] // size)
+    return _sum_of_rounds(one_round, rounds, (order, ends), (rows, gates, stacks))
 
 
 def _round(product: GroupedProduct, size: int, index: Any, sorting: tuple, operands: tuple) -> Rows:
@@ -74,14 +75,14 @@ def _round(product: GroupedProduct, size: int, index: Any, sorting: tuple, opera
     ends = jnp.clip(ends - index * size, 0, size)
     counts = jnp.diff(ends, prepend=0)
 
-    def used(values: Array) -> Array:
-        """A kernel leaves the rows past the last group unwritten, in its result and in its gradient."""
+    def zero_unused(values: Array) -> Array:
+        """Zeroes the rows past the last group, which a kernel leaves unwritten in its result and its gradient."""
         return jnp.where(jnp.arange(size)[:, None] < ends[-1], values, 0)
 
-    inputs = used(rows[tokens])
-    gated = jax.nn.silu(used(product(inputs, gate, counts))) * used(product(inputs, up, counts))
-    gated = used(gated * gates.ravel()[choices, None]).astype(rows.dtype)
-    return zeros_after(gated, rows, jnp.float32).at[tokens].add(used(product(gated, down, counts)))
+    inputs = zero_unused(rows[tokens])
+    gated = jax.nn.silu(zero_unused(product(inputs, gate, counts))) * zero_unused(product(inputs, up, counts))
+    gated = zero_unused(gated * gates.ravel()[choices, None]).astype(rows.dtype)
+    return zeros_after(gated, rows, jnp.float32).at[tokens].add(zero_unused(product(gated, down, counts)))
 
 
 # A loop whose length depends on data has no automatic gradient. The one below recomputes each round.

@@ -1,4 +1,4 @@
-"""Token log-probs and entropies, a piece at a time: the logits of a whole batch can outweigh the model."""
+"""Computes token log-probs and entropies a piece at a time, since a batch's logits can outweigh the model."""
 
 import functools
 import math
@@ -32,8 +32,10 @@ def token_log_probs(
     padding = ((0, 0), (0, -length % piece))
     hidden = jnp.pad(hidden, (*padding, (0, 0)))
     targets = jnp.pad(targets, padding)
-    outputs = _in_pieces(hidden, constrain(head, GATHERED_TABLE), targets, -(-count // piece), temperature, piece)
-    return outputs[0][:, :length], outputs[1][:, :length]
+    head = constrain(head, GATHERED_TABLE)
+    pieces = -(-count // piece)
+    log_probs, entropies = _in_pieces(hidden, head, targets, pieces, temperature, piece)
+    return log_probs[:, :length], entropies[:, :length]
 
 
 # A loop whose length depends on data has no automatic gradient. The one below recomputes each piece's logits.
@@ -83,9 +85,10 @@ def _backward(temperature: float, piece: int, saved: tuple, cotangents: tuple[Pe
         d_logits -= jnp.exp(log_softmax) * (d_log_prob + d_entropy * (log_softmax + entropy))
         d_logits = constrain((d_logits / temperature).astype(head.dtype), COLUMNS)
         d_states = contract("tv,vh->th", jax.lax.collapse(d_logits, 0, 2), head, hidden.dtype).reshape(states.shape)
-        d_hidden = jax.lax.dynamic_update_slice_in_dim(grads[0], d_states, index * piece, 1)
+        d_hidden, d_head = grads
+        d_hidden = jax.lax.dynamic_update_slice_in_dim(d_hidden, d_states, index * piece, 1)
         by_shard = (array.reshape(shards, -1, array.shape[-1]) for array in (d_logits, states))
-        return d_hidden, grads[1] + contract("stv,sth->svh", *by_shard)
+        return d_hidden, d_head + contract("stv,sth->svh", *by_shard)
 
     # Each shard of the batch sums its own pieces, so that devices exchange the head's gradient once.
     shards = math.gcd(len(hidden), device_count(BATCH_AXES))

@@ -1,4 +1,4 @@
-"""Which keys each query of a pack may see."""
+"""Describes which keys each query of a pack may see."""
 
 from typing import NamedTuple
 

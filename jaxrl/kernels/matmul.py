@@ -1,4 +1,4 @@
-"""Matrix products, at the precision that their types promise."""
+"""Multiplies matrices at the precision that their types promise."""
 
 import functools
 import re
@@ -14,7 +14,10 @@ FEW_ROWS = 128
 
 
 def contract(subscripts: str, left: Array, right: Array, dtype: DTypeLike = jnp.float32) -> Array:
-    """An einsum with a result in `dtype`. Left to its default, an accelerator rounds float32 inputs to fewer bits."""
+    """Computes an einsum with a result in `dtype`.
+
+    Left to its default, an accelerator rounds float32 inputs to fewer bits.
+    """
     if jax.default_backend() == "cpu" and left.dtype == right.dtype == jnp.bfloat16:
         return _bfloat16_on_cpu(subscripts, left, right).astype(dtype)
     precision = jax.lax.Precision.HIGHEST if left.dtype == jnp.float32 else None
@@ -23,9 +26,10 @@ def contract(subscripts: str, left: Array, right: Array, dtype: DTypeLike = jnp.
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _bfloat16_on_cpu(subscripts: str, left: Array, right: Array) -> Array:
-    """XLA uses a processor's bfloat16 instructions only for two such inputs and a float32 result.
+    """Multiplies two bfloat16 inputs to a float32 result, in the backward pass too.
 
-    JAX's own gradient would multiply by a float32 cotangent, and so would not.
+    XLA uses a processor's bfloat16 instructions only for these types. JAX's own gradient would multiply by a float32
+    cotangent, and so would not use them.
     """
     return jnp.einsum(subscripts, left, right, preferred_element_type=jnp.float32)
 
@@ -58,7 +62,10 @@ def project(
 
 
 def materialised(array: Array) -> Array:
-    """On the CPU, XLA would compute `array` again for each element that a gather or a broadcast makes of it."""
+    """Makes XLA compute `array` once.
+
+    On the CPU, it would otherwise do so again for each element that a gather or a broadcast makes of it.
+    """
     return jax.lax.optimization_barrier(array) if jax.default_backend() == "cpu" else array
 
 

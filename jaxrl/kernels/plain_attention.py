@@ -1,4 +1,4 @@
-"""Attention in plain XLA: the twin that the libraries' kernels are checked against, and the kernel of a CPU."""
+"""Computes attention in plain XLA. It is the kernel on a CPU, and the reference for the libraries' kernels."""
 
 import functools
 from typing import NamedTuple
@@ -25,10 +25,11 @@ class PartialAttention(NamedTuple):
 
     def joined(self, other: "PartialAttention") -> "PartialAttention":
         peak = jnp.maximum(self.peak, other.peak)
-        own_scale = jnp.exp(self.peak - peak)
+        self_scale = jnp.exp(self.peak - peak)
         other_scale = jnp.exp(other.peak - peak)
-        total = own_scale * self.total + other_scale * other.total
-        return PartialAttention(peak, total, own_scale[..., None] * self.values + other_scale[..., None] * other.values)
+        total = self_scale * self.total + other_scale * other.total
+        values = self_scale[..., None] * self.values + other_scale[..., None] * other.values
+        return PartialAttention(peak, total, values)
 
 
 def attend_unnormalised(
@@ -44,7 +45,8 @@ def attend_unnormalised(
 
 
 def masked_scores(query: Array, key: Array, visible: Array) -> Float[Array, "a b queries keys"]:
-    return jnp.where(visible, contract("abqd,abtd->abqt", query, key) * query.shape[-1] ** -0.5, MASKED_SCORE)
+    scores = contract("abqd,abtd->abqt", query, key) * query.shape[-1] ** -0.5
+    return jnp.where(visible, scores, MASKED_SCORE)
 
 
 def dense_attention(query: Queries, key: Keys, value: Keys, visible: Bool[Array, "packs tokens keys"]) -> Queries:
@@ -57,7 +59,10 @@ def dense_attention(query: Queries, key: Keys, value: Keys, visible: Bool[Array,
 
 
 def _by_kv_head(array: Queries, kv_heads: int) -> Float[Array, "packs kv_heads queries dim"]:
-    """With the batch axes first and one free axis, XLA multiplies without transposing the scores."""
+    """Groups queries by KV head.
+
+    With the batch axes first and one free axis, XLA multiplies without transposing the scores.
+    """
     packs, tokens, _, dim = array.shape
     return array.reshape(packs, tokens, kv_heads, -1).swapaxes(1, 2).reshape(packs, kv_heads, -1, dim)
 
@@ -86,7 +91,7 @@ class BlockPairs(NamedTuple):
     query_block: Int[Array, "pairs"]
     key_block: Int[Array, "pairs"]
     first_key: Int[Array, "pairs"]
-    """The place of the block of keys in its pack."""
+    """The index, in its pack, of the key block's first key."""
     used: Int[Array, ""]
     """How many of the pairs are real; they come first."""
     ranges: KeyRanges
@@ -99,7 +104,7 @@ class BlockPairs(NamedTuple):
 
 
 def visible_blocks(ranges: KeyRanges, packs: int) -> BlockPairs:
-    """`ranges` are `[blocks, block, ranges]`, pack after pack."""
+    """Finds the pairs of blocks that are not wholly masked. `ranges` are `[blocks, block, ranges]`, pack after pack."""
     blocks, block, _ = ranges.start.shape
     per_pack = blocks // packs
     is_needed = ranges.reach(block * jnp.arange(per_pack), block).any(1)
@@ -151,9 +156,8 @@ def _backward(saved: tuple, cotangent: Array) -> tuple:
         keys = _block(key, column)
         values = _block(value, column)
         visible = pairs.visible(pair, query.shape[2])
-        weights = jnp.where(
-            visible, jnp.exp(masked_scores(queries, keys, visible) - _block(normaliser, row)[..., None]), 0
-        )
+        scores = masked_scores(queries, keys, visible)
+        weights = jnp.where(visible, jnp.exp(scores - _block(normaliser, row)[..., None]), 0)
         d_weights = contract("abqd,abtd->abqt", d_attended, values)
         d_scores = (weights * (d_weights - _block(mean_gain, row)) * query.shape[-1] ** -0.5).astype(query.dtype)
         added = (
@@ -161,8 +165,8 @@ def _backward(saved: tuple, cotangent: Array) -> tuple:
             contract("abqt,abqd->abtd", d_scores, queries),
             contract("abqt,abqd->abtd", weights.astype(value.dtype), d_attended),
         )
-        places = zip((row, column, column), grads, added, strict=True)
-        return tuple(_with_block(index, grad, _block(grad, index) + new) for index, grad, new in places)
+        updates = zip((row, column, column), grads, added, strict=True)
+        return tuple(_with_block(index, grad, _block(grad, index) + new) for index, grad, new in updates)
 
     zeros = zeros_after(cotangent, (query, key, value), jnp.float32)
     grads = jax.lax.fori_loop(0, pairs.used, add_pair, zeros)

@@ -1,4 +1,4 @@
-"""Matrices in four or eight bits a weight, expanded only while they are multiplied. They may be stacked."""
+"""Holds matrices, or stacks of them, in four or eight bits a weight, and expands them only to multiply."""
 
 import math
 import statistics
@@ -17,7 +17,7 @@ _BLOCK = 64
 
 
 def _levels() -> np.ndarray:
-    """Sixteen evenly spaced quantiles of a normal distribution, with an exact 0, scaled to reach -1 and 1."""
+    """Returns 16 evenly spaced quantiles of a normal distribution, with an exact 0, scaled to reach -1 and 1."""
     last = 1 - (1 / 32 + 1 / 30) / 2
     shares = [*np.linspace(1 - last, 0.5, 8), *np.linspace(0.5, last, 9)[1:]]
     quantiles = np.array([statistics.NormalDist().inv_cdf(share) for share in shares])
@@ -54,11 +54,13 @@ class Int8(struct.PyTreeNode):
 
     @staticmethod
     def of(weight: Float[Array, "*stack out in"]) -> "Int8":
-        wide = weight.astype(jnp.float32)
-        peaks = jnp.abs(wide).max(-1)
+        in_float32 = weight.astype(jnp.float32)
+        peaks = jnp.abs(in_float32).max(-1)
         # XLA would turn a division by a constant into a multiplication, which can differ in the last bit.
         scales = peaks / jnp.where(peaks > 0, 127.0, 1.0)
-        codes = jax.lax.round(wide / jnp.where(peaks > 0, scales, 1)[..., None], jax.lax.RoundingMethod.AWAY_FROM_ZERO)
+        codes = jax.lax.round(
+            in_float32 / jnp.where(peaks > 0, scales, 1)[..., None], jax.lax.RoundingMethod.AWAY_FROM_ZERO
+        )
         return Int8(jnp.clip(codes, -127, 127).astype(jnp.int8), scales.astype(weight.dtype))
 
     def expand(self, dtype: DTypeLike) -> Float[Array, "*stack out in"]:
@@ -75,7 +77,10 @@ def expanded(weight: Matrix, dtype: DTypeLike) -> Float[Array, "*stack out in"]:
 
 @jax.custom_vjp
 def project_quantised(inputs: Float[Array, "packs tokens in"], weight: Quantised) -> Float[Array, "packs tokens out"]:
-    """The barriers make each expansion wait for its other operand, so XLA cannot do them all early and keep them."""
+    """Returns `inputs @ weight.T`, with a gradient for `inputs` only.
+
+    The barriers make each expansion wait for its other operand, so XLA cannot do them all early and keep them.
+    """
     inputs, weight = jax.lax.optimization_barrier((inputs, weight))
     if isinstance(weight, Int8) and jax.default_backend() == "cpu" and math.prod(inputs.shape[:2]) <= FEW_ROWS:
         return (_project_in_int8(inputs, weight.codes) * weight.scales).astype(inputs.dtype)
@@ -90,13 +95,13 @@ def _project_in_int8(inputs: Float[Array, "packs tokens in"], codes: Int8Array[A
 
     Each input is written as two int8 digits. One would lose the small channels beside a model's few huge ones.
     """
-    wide = inputs.astype(jnp.float32)
-    unit = jnp.maximum(jnp.abs(wide).max(-1, keepdims=True), 1e-30) / 127
-    high = jnp.round(wide / unit)
-    low = jnp.round((wide / unit - high) * 254)
+    in_float32 = inputs.astype(jnp.float32)
+    unit = jnp.maximum(jnp.abs(in_float32).max(-1, keepdims=True), 1e-30) / 127
+    high = jnp.round(in_float32 / unit)
+    low = jnp.round((in_float32 / unit - high) * 254)
     digits = jnp.concatenate([high, low], axis=1).astype(jnp.int8)
-    of_high, of_low = jnp.split(project(digits, codes, jnp.int32), 2, axis=1)
-    return (of_high + of_low / 254) * unit
+    high_product, low_product = jnp.split(project(digits, codes, jnp.int32), 2, axis=1)
+    return (high_product + low_product / 254) * unit
 
 
 def _backward(weight: Quantised, cotangent: Float[Array, "packs tokens out"]) -> tuple[Array, None]:

@@ -1,4 +1,4 @@
-"""Chooses the kernels for the device at hand. A library's kernel is used only once it has matched its plain twin."""
+"""Chooses the kernels for this device. A library's kernel is used only once it has matched the plain one."""
 
 import functools
 import logging
@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 # By platform, the best first.
 ATTENTION_KERNELS = {"gpu": ("tokamax", "cudnn"), "tpu": ("splash",)}
 EXPERT_KERNELS = {"gpu": ("tokamax",), "tpu": ("megablox",)}
-# Of the twin's norm. Rounding to bfloat16 gives under a third of this.
+# Relative to the norm of the plain kernel's result. Rounding to bfloat16 gives under a third of this.
 _TOLERANCE = 0.02
 
 
@@ -47,17 +47,22 @@ def select_kernel(
     if wanted == "plain" or not shapes or (wanted == "auto" and dtype != "bfloat16"):
         return "plain"
 
-    def own_fault(kernel: str) -> str | None:
+    def local_fault(kernel: str) -> str | None:
         if kernel not in offered:
             return f"it does not run on a {jax.default_backend().upper()}"
         if dtype != "bfloat16":
             return "it needs model.dtype bfloat16"
-        return next(filter(None, (find_fault(kernel, shape) for shape in shapes)), None)
+        for shape in shapes:
+            if fault := find_fault(kernel, shape):
+                return fault
+        return None
 
     chosen = "plain"
     faults = {}
-    for kernel in offered if wanted == "auto" else (wanted,):
-        fault = next(filter(None, multihost.gather(functools.partial(own_fault, kernel))), None)
+    candidates = offered if wanted == "auto" else (wanted,)
+    for kernel in candidates:
+        host_faults = multihost.gather(functools.partial(local_fault, kernel))
+        fault = next(filter(None, host_faults), None)
         if fault is None:
             chosen = kernel
             break
@@ -78,7 +83,7 @@ def attention_fault(kernel: str, shape: AttentionShape) -> str | None:
     heads = 2 * shape.queries_per_key, 2, 2
     inputs = _noise(*((*visible.shape[:2], count, shape.head_size) for count in heads))
     fused = functools.partial(fused_attention, kernel, visible=visible, is_causal=shape.is_causal)
-    return _fault(fused, functools.partial(dense_attention, visible=visible), inputs)
+    return _compare(fused, functools.partial(dense_attention, visible=visible), inputs)
 
 
 @functools.cache
@@ -95,7 +100,8 @@ def expert_fault(kernel: str, shape: ExpertShape) -> str | None:
     def plain(rows: Any, gates: Any, *stacks: Any) -> Any:
         return plain_experts(rows, gates, chosen, ExpertWeights(*stacks))
 
-    return _fault(grouped, plain, [rows, gates, *(stack * stack.shape[-1] ** -0.5 for stack in stacks)])
+    scaled = [stack * stack.shape[-1] ** -0.5 for stack in stacks]
+    return _compare(grouped, plain, [rows, gates, *scaled])
 
 
 def _noise(*shapes: tuple[int, ...]) -> list[jax.Array]:
@@ -103,25 +109,24 @@ def _noise(*shapes: tuple[int, ...]) -> list[jax.Array]:
     return [jnp.asarray(rng.standard_normal(shape, np.float32), jnp.bfloat16) for shape in shapes]
 
 
-def _fault(kernel: Callable[..., Any], twin: Callable[..., Any], inputs: Sequence[jax.Array]) -> str | None:
-    """Compares a kernel in bfloat16 with its twin in float32, in value and in every gradient."""
+def _compare(kernel: Callable[..., Any], reference: Callable[..., Any], inputs: Sequence[jax.Array]) -> str | None:
+    """Compares a kernel in bfloat16 with the plain one in float32, in value and in every gradient."""
 
     def value_and_gradients(function: Callable[..., Any], inputs: Sequence[jax.Array]) -> list[jax.Array]:
         value, pull_back = jax.vjp(function, *inputs)
         return [value, *pull_back(inputs[0][::-1].astype(value.dtype))]
 
     def results(function: Callable[..., Any], inputs: Sequence[jax.Array]) -> list[np.ndarray]:
-        return [
-            np.asarray(array, np.float32) for array in jax.jit(value_and_gradients, static_argnums=0)(function, inputs)
-        ]
+        arrays = jax.jit(value_and_gradients, static_argnums=0)(function, inputs)
+        return [np.asarray(array, np.float32) for array in arrays]
 
     try:
-        found = results(kernel, inputs)
+        actual = results(kernel, inputs)
     except Exception as error:  # noqa: BLE001 - a library may raise anything on hardware that it does not support.
         first_line = next(iter(str(error).splitlines()), "")
         return f"it failed on a small input ({type(error).__name__}: {first_line[:200]})"
-    expected = results(twin, [array.astype(jnp.float32) for array in inputs])
-    for index, (got, want) in enumerate(zip(found, expected, strict=True)):
+    expected = results(reference, [array.astype(jnp.float32) for array in inputs])
+    for index, (got, want) in enumerate(zip(actual, expected, strict=True)):
         gap = np.linalg.norm(got - want) / np.linalg.norm(want)
         if not gap <= _TOLERANCE:
             return f"its {'gradient' if index else 'result'} differs from the plain one's by {gap:.1%}"

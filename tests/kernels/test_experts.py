@@ -34,13 +34,13 @@ def value_and_gradients(tiling, chosen, experts=EXPERTS):
 
 # -1 and 4 are experts of other devices. Hypothesis also tries all tokens on one expert, and on none.
 @given(arrays(np.int32, (21, 2), elements=st.integers(-1, 4)), st.sampled_from([Tiling(8, 1), Tiling(4, 3)]))
-def test_tiles_match_the_plain_twin_in_value_and_gradient_however_uneven_the_load(chosen, tiling):
+def test_tiles_match_the_plain_kernel_in_value_and_gradient_however_uneven_the_load(chosen, tiling):
     got, want = value_and_gradients(tiling, chosen), value_and_gradients(None, chosen)
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-4, rtol=1e-4), got, want)
 
 
 @pytest.mark.parametrize("size", [384, 128], ids=["at once", "in rounds"])
-def test_megablox_matches_the_plain_twin_in_value_and_gradient(size):
+def test_megablox_matches_the_plain_kernel_in_value_and_gradient(size):
     rows, gates, probe = (jnp.float32(rng.normal(size=shape)) for shape in [(150, 8), (150, 2), (150, 8)])
     chosen = jnp.asarray(rng.choice([-1, 0, 0, 0, 1, 3, 4], size=(150, 2)))
 
