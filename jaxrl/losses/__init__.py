@@ -1,1 +1,1 @@
-"""Pure array maths, which knows nothing of models, meshes or trainers."""
+"""Computes losses and advantages, as pure array maths that knows nothing of models, meshes or trainers."""

@@ -1,4 +1,4 @@
-"""From rewards to advantages. They carry no gradient, so this is NumPy on the host, in float64.
+"""Turns rewards into advantages. They carry no gradient, so this is NumPy on the host, in float64.
 
 A NaN score is unscored: it is left out of its group's statistics and gets 0. Masked places may hold anything.
 """
@@ -15,29 +15,32 @@ CPGDWeight = Literal["std", "equal", "clip_filter"]
 
 
 def masked_mean(values: np.ndarray, mask: np.ndarray | np.bool, axis: int | None = None) -> np.ndarray:
-    """A mean over nothing is 0."""
+    """Returns the mean where `mask` is set, or 0 if it is set nowhere."""
     return np.sum(values, axis, np.float64, where=mask) / np.maximum(mask.sum(axis), 1)
 
 
 def has_spread(scores: GroupScores) -> Bool[np.ndarray, "prompts"]:
-    """Whether each group has two different scores, and so something to teach."""
+    """Whether each group has two different scores, and so gives a learning signal."""
     return np.fmax.reduce(scores, axis=1) > np.fmin.reduce(scores, axis=1)
 
 
 def centred(scores: GroupScores) -> GroupScores:
     """Returns each score less its group's mean (Dr. GRPO, arXiv:2503.20783). A group that ties gets exactly 0."""
     scored = ~np.isnan(scores)
-    return np.where(scored & has_spread(scores)[:, None], scores - masked_mean(scores, scored, 1)[:, None], 0.0)
+    deviations = scores - masked_mean(scores, scored, 1)[:, None]
+    return np.where(scored & has_spread(scores)[:, None], deviations, 0.0)
 
 
-def _deviation(scores: GroupScores, *, bessel: bool = True) -> Float[np.ndarray, "prompts 1"]:
-    freedom = np.maximum(np.sum(~np.isnan(scores), 1, keepdims=True) - bessel, 1)
+def _group_std(scores: GroupScores, *, bessel: bool = True) -> Float[np.ndarray, "prompts 1"]:
+    count = np.sum(~np.isnan(scores), 1, keepdims=True)
+    freedom = np.maximum(count - 1 if bessel else count, 1)
     return np.sqrt(np.square(centred(scores)).sum(1, keepdims=True) / freedom)
 
 
 def group_norm(scores: GroupScores, *, eps: float = 1e-6, by_batch: bool = False) -> GroupScores:
     """Returns `(score - group mean) / (std + eps)`, with the std of the group or of all (GRPO, arXiv:2402.03300)."""
-    return centred(scores) / (_deviation(scores.reshape(1, -1) if by_batch else scores) + eps)
+    std = _group_std(scores.reshape(1, -1) if by_batch else scores)
+    return centred(scores) / (std + eps)
 
 
 def leave_one_out(scores: GroupScores) -> GroupScores:
@@ -49,32 +52,36 @@ def leave_one_out(scores: GroupScores) -> GroupScores:
 def cpgd(scores: GroupScores, weight: CPGDWeight, *, eps: float = 1e-6) -> GroupScores:
     """Returns centred scores under one of CPGD's three weights (arXiv:2505.12504)."""
     if weight == "std":
-        return centred(scores) / (_deviation(scores, bessel=False) + eps)
-    return centred(scores) * (1 if weight == "equal" else min(3, len(scores) / max(1, has_spread(scores).sum())))
+        return centred(scores) / (_group_std(scores, bessel=False) + eps)
+    if weight == "equal":
+        return centred(scores)
+    groups_with_spread = max(1, has_spread(scores).sum())
+    return centred(scores) * min(3, len(scores) / groups_with_spread)
 
 
 def generalised_advantages(
     rewards: PerToken, values: PerToken, mask: Mask, gamma: float, decay: float, final_values: np.ndarray | float = 0.0
 ) -> PerToken:
-    """GAE (arXiv:1506.02438), whose lambda is `decay`. Gaps in the mask are passed over without discounting."""
+    """Computes GAE (arXiv:1506.02438), with `decay` as lambda. Gaps in the mask are skipped without discounting."""
     rewards = np.where(mask, rewards, 0.0)
     values = np.where(mask, values, 0.0)
     advantages = np.zeros(mask.shape)
     next_advantage = np.zeros(len(mask))
     next_value = next_advantage + final_values
     for place in np.flatnonzero(mask.any(0))[::-1]:
-        counts = mask[:, place]
+        is_unmasked = mask[:, place]
         value = values[:, place]
         advantage = rewards[:, place] + gamma * (next_value + decay * next_advantage) - value
-        next_advantage = np.where(counts, advantage, next_advantage)
-        next_value = np.where(counts, value, next_value)
-        advantages[counts, place] = advantage[counts]
+        next_advantage = np.where(is_unmasked, advantage, next_advantage)
+        next_value = np.where(is_unmasked, value, next_value)
+        advantages[is_unmasked, place] = advantage[is_unmasked]
     return advantages
 
 
 def discounted_returns(rewards: PerToken, mask: Mask, gamma: float) -> PerToken:
     if gamma == 1:
-        return np.where(mask, np.where(mask, rewards, 0.0)[:, ::-1].cumsum(1)[:, ::-1], 0.0)
+        sums_to_end = np.where(mask, rewards, 0.0)[:, ::-1].cumsum(1)[:, ::-1]
+        return np.where(mask, sums_to_end, 0.0)
     return generalised_advantages(rewards, np.zeros(mask.shape), mask, gamma, decay=1.0)
 
 
@@ -86,13 +93,13 @@ def teacher_gap(log_probs: PerToken, teacher_log_probs: PerToken, mask: Mask) ->
 def whitened(advantages: PerToken, mask: Mask, groups: int = 1) -> PerToken:
     """Standardises over the tokens of each of `groups` equal runs of episodes."""
     tokens = np.where(mask, advantages, np.nan).reshape(groups, -1)
-    return (centred(tokens) / np.maximum(_deviation(tokens, bessel=False), 1e-4)).reshape(mask.shape)
+    return (centred(tokens) / np.maximum(_group_std(tokens, bessel=False), 1e-4)).reshape(mask.shape)
 
 
 def sequence_advantages(advantages: PerToken, mask: Mask, *, standardise: bool) -> PerToken:
     """Gives every token its episode's mean, standardised over the episodes if asked (GSPO, arXiv:2507.18071)."""
     means = np.where(mask.any(1), masked_mean(advantages, mask, 1), np.nan)[None]
     if standardise:
-        deviation = _deviation(means).item()
-        means = centred(means) / (deviation if deviation > 1e-8 else 1)
+        std = _group_std(means).item()
+        means = centred(means) / (std if std > 1e-8 else 1)
     return np.where(mask, means.T, 0.0)

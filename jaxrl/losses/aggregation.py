@@ -1,4 +1,4 @@
-"""From per-token values to one number.
+"""Aggregates per-token values into one number.
 
 Every aggregation is a weighted sum with one weight an episode. The weights are worked out for the whole minibatch, so
 the sums of its micro-batches add up to its loss however it is split.
@@ -17,9 +17,10 @@ Aggregation = Literal["token-mean", "seq-mean-token-sum", "seq-mean-token-mean",
 def episode_weights(
     tokens: Int[np.ndarray, "episodes"], aggregation: Aggregation = "token-mean", *, limit: int = 1, shards: int = 1
 ) -> Float[np.ndarray, "episodes"]:
-    """`tokens` counts each episode's unmasked tokens, and `limit` is the most that one may have.
+    """Returns each episode's weight in the sum that `aggregation` names.
 
-    With `shards`, that many runs of episodes are each aggregated alone, and then averaged.
+    `tokens` counts each episode's unmasked tokens, and `limit` is the most that one may have. With `shards`, that many
+    runs of episodes are each aggregated alone, and then averaged.
     """
     if shards > 1:
         parts = np.array_split(tokens, shards)
@@ -35,5 +36,5 @@ def episode_weights(
 
 
 def weighted_sum(values: ArrayLike, mask: ArrayLike, weights: ArrayLike) -> Float[Array, ""]:
-    """`values` and `mask` are `[episodes, actions]`, and `weights` is `[episodes]`."""
+    """Sums the unmasked `values` (`[episodes, actions]`), weighting each episode by `weights` (`[episodes]`)."""
     return jnp.sum(jnp.where(mask, values, 0.0).sum(1) * weights)

@@ -1,4 +1,4 @@
-"""The loss that spreads tokens over a mixture's experts."""
+"""Computes the load-balancing loss, which spreads tokens over a mixture's experts."""
 
 import jax
 import jax.numpy as jnp
@@ -14,13 +14,14 @@ def balance_loss(
     """
     layers = len(router_logits)
     experts = router_logits.shape[-1]
-    counts = mask[..., None, None]
+    is_unmasked = mask[..., None, None]
     # XLA splits `top_k` along its first axis alone, and would otherwise gather all devices' tokens.
     by_token = jnp.moveaxis(router_logits, 0, -2)
-    probabilities = jax.nn.softmax(jnp.where(counts, by_token, 0.0).astype(jnp.float32))
-    routed = jax.nn.one_hot(jax.lax.top_k(probabilities, top_k)[1], experts).sum(-2)
+    probabilities = jax.nn.softmax(jnp.where(is_unmasked, by_token, 0.0).astype(jnp.float32))
+    _, chosen = jax.lax.top_k(probabilities, top_k)
+    routed = jax.nn.one_hot(chosen, experts).sum(-2)
 
     def mean(values: Array) -> Float[Array, "experts"]:
-        return jnp.where(counts, values, 0.0).reshape(-1, experts).sum(0) / jnp.maximum(layers * mask.sum(), 1)
+        return jnp.where(is_unmasked, values, 0.0).reshape(-1, experts).sum(0) / jnp.maximum(layers * mask.sum(), 1)
 
     return experts * jnp.sum(mean(routed) * mean(probabilities))

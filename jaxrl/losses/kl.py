@@ -1,4 +1,4 @@
-"""Estimates of the KL divergence from the reference, per sampled token (joschu.net/blog/kl-approx.html)."""
+"""Estimates the KL divergence from the reference, per sampled token (joschu.net/blog/kl-approx.html)."""
 
 from typing import Literal
 
@@ -12,7 +12,7 @@ KLEstimator = Literal["k1", "k2", "k3"]
 def kl_estimate(
     log_probs: Array, reference_log_probs: ArrayLike, mask: ArrayLike, estimator: KLEstimator
 ) -> Float[Array, "episodes actions"]:
-    """With d the log-ratio of policy to reference, returns k1 = d, k2 = d^2 / 2 or k3 = exp(-d) - 1 + d.
+    """Returns k1 = d, k2 = d^2 / 2 or k3 = exp(-d) - 1 + d, where d is the log-ratio of policy to reference.
 
     k3 is capped at 10, so that one token which the policy has all but abandoned cannot swamp a batch.
     """
@@ -27,4 +27,5 @@ def kl_estimate(
 
 def adapted_kl_coef(coef: float, kl: float, *, target: float, episodes: int, horizon: int) -> float:
     """Moves the KL weight so as to bring the divergence to `target` (arXiv:1909.08593)."""
-    return coef * (1 + min(max(kl / target - 1, -0.2), 0.2) * episodes / horizon)
+    error = min(max(kl / target - 1, -0.2), 0.2)
+    return coef * (1 + error * episodes / horizon)

@@ -1,4 +1,4 @@
-"""Policy losses, per token. Each returns the loss, and per-token figures whose means are logged."""
+"""Computes policy losses, per token. Each returns the loss, and per-token metrics whose means are logged."""
 
 from typing import Literal, NamedTuple
 
@@ -11,7 +11,7 @@ Loss = tuple[PerToken, dict[str, Array]]
 
 
 class PolicyLossInputs(NamedTuple):
-    """What a policy loss is a function of. Masked places hold 0."""
+    """The per-token inputs of a policy loss. Masked places hold 0."""
 
     log_probs: PerToken
     old_log_probs: PerToken
@@ -29,36 +29,44 @@ class PolicyLossInputs(NamedTuple):
 
 
 class ClipRange(NamedTuple):
+    """The bounds `[1 - low, 1 + high]` on the ratio, and the dual clip's bound for negative advantages."""
+
     low: float = 0.2
     high: float = 0.2
     dual: float | None = None
 
 
 def ppo_loss(tokens: PolicyLossInputs, clips: ClipRange) -> Loss:
-    """PPO's clipped surrogate (arXiv:1707.06347), with the dual clip of arXiv:1912.09729 if one is given."""
+    """Computes PPO's clipped surrogate (arXiv:1707.06347), with the dual clip of arXiv:1912.09729 if given."""
     return _clipped_surrogate(tokens.ratio, tokens.advantages, clips)
 
 
 def gspo_loss(tokens: PolicyLossInputs, clips: ClipRange) -> Loss:
-    """PPO's loss with the episode's geometric mean ratio, and each token's own gradient (arXiv:2507.18071)."""
-    mean = tokens.log_ratio.sum(1, keepdims=True) / jnp.maximum(tokens.mask.sum(1, keepdims=True), 1)
-    log_ratio = tokens.log_probs - jax.lax.stop_gradient(tokens.log_probs) + jax.lax.stop_gradient(mean)
+    """Computes GSPO's loss (arXiv:2507.18071).
+
+    It is PPO's, with the episode's geometric mean ratio, and each token's own gradient.
+    """
+    mean_log_ratio = tokens.log_ratio.sum(1, keepdims=True) / jnp.maximum(tokens.mask.sum(1, keepdims=True), 1)
+    log_ratio = tokens.log_probs - jax.lax.stop_gradient(tokens.log_probs) + jax.lax.stop_gradient(mean_log_ratio)
     return _clipped_surrogate(jnp.exp(jnp.minimum(log_ratio, 10)), tokens.advantages, clips)
 
 
 def cispo_loss(tokens: PolicyLossInputs, clips: ClipRange) -> Loss:
-    """REINFORCE weighted by the clipped ratio, so that a clipped token keeps a gradient (arXiv:2506.13585)."""
+    """Computes CISPO's loss (arXiv:2506.13585).
+
+    It is REINFORCE weighted by the clipped ratio, so that a clipped token keeps a gradient.
+    """
     weight = jax.lax.stop_gradient(jnp.clip(tokens.ratio, 1 - clips.low, 1 + clips.high))
     outside = (tokens.ratio < 1 - clips.low) | (tokens.ratio > 1 + clips.high)
     return -weight * tokens.advantages * tokens.log_probs, {"clip_fraction": outside}
 
 
 def cpg_loss(tokens: PolicyLossInputs, clips: ClipRange) -> Loss:
-    """Clips the log-prob itself, and has no ratio to blow up (arXiv:2505.12504)."""
+    """Computes CPG's loss, which clips the log-prob itself and has no ratio to blow up (arXiv:2505.12504)."""
     bounded = tokens.old_log_probs + jnp.clip(tokens.log_ratio, jnp.log1p(-clips.low), jnp.log1p(clips.high))
-    is_clipped = jnp.where(
-        tokens.advantages > 0, tokens.log_ratio > jnp.log1p(clips.high), tokens.log_ratio < jnp.log1p(-clips.low)
-    ) & (tokens.advantages != 0)
+    is_too_high = tokens.log_ratio > jnp.log1p(clips.high)
+    is_too_low = tokens.log_ratio < jnp.log1p(-clips.low)
+    is_clipped = jnp.where(tokens.advantages > 0, is_too_high, is_too_low) & (tokens.advantages != 0)
     return -tokens.advantages * jnp.where(is_clipped, bounded, tokens.log_probs), {"clip_fraction": is_clipped}
 
 
@@ -66,14 +74,14 @@ POLICY_LOSSES = {"ppo": ppo_loss, "gspo": gspo_loss, "cispo": cispo_loss, "cpg":
 
 
 def _clipped_surrogate(ratio: PerToken, advantages: PerToken, clips: ClipRange) -> Loss:
-    plain = -advantages * ratio
-    bounded = -advantages * jnp.clip(ratio, 1 - clips.low, 1 + clips.high)
-    loss = jnp.where(bounded > plain, bounded, plain)
-    figures = {"clip_fraction": bounded > plain}
+    unclipped = -advantages * ratio
+    clipped = -advantages * jnp.clip(ratio, 1 - clips.low, 1 + clips.high)
+    loss = jnp.where(clipped > unclipped, clipped, unclipped)
+    metrics = {"clip_fraction": clipped > unclipped}
     if clips.dual is None:
-        return loss, figures
+        return loss, metrics
     capped = (advantages < 0) & (loss > -advantages * clips.dual)
-    return jnp.where(capped, -advantages * clips.dual, loss), figures | {"dual_clip_fraction": capped}
+    return jnp.where(capped, -advantages * clips.dual, loss), metrics | {"dual_clip_fraction": capped}
 
 
 class ImportanceSampling(NamedTuple):
@@ -86,8 +94,10 @@ class ImportanceSampling(NamedTuple):
     """Whether a weight out of range becomes 0, rather than the nearer bound."""
 
     def weights(self, gap: PerToken) -> PerToken:
-        """`gap` is the trainer's old log-prob less the sampler's, and 0 where masked."""
-        ratio = _bounded_exp(gap if self.level == "token" else jnp.broadcast_to(gap.sum(1, keepdims=True), gap.shape))
+        """Returns each token's weight. `gap` is the trainer's old log-prob less the sampler's, and 0 where masked."""
+        if self.level != "token":
+            gap = jnp.broadcast_to(gap.sum(1, keepdims=True), gap.shape)
+        ratio = _bounded_exp(gap)
         bounded = jnp.clip(ratio, self.floor, self.cap)
         return jnp.where(bounded == ratio, ratio, 0.0) if self.masks else bounded
 

@@ -1,4 +1,4 @@
-"""Running statistics of rewards and of returns, as plain floats that a checkpoint keeps."""
+"""Keeps running statistics of rewards and of returns, as plain floats that a checkpoint stores."""
 
 import dataclasses
 import math
@@ -26,7 +26,7 @@ class RewardMoments:
 
     @property
     def std(self) -> float:
-        """With Bessel's correction; 1 while there is no spread to divide by."""
+        """The standard deviation with Bessel's correction, or 1 while there is no spread to divide by."""
         std = math.sqrt(self.squares / max(self.count - 1, 1))
         return std if std >= 1e-8 else 1.0
 
@@ -42,7 +42,10 @@ class ValueMoments:
     """The least weight that the sums are divided by."""
 
     def including(self, returns: np.ndarray, kind: ValueNorm, decay: float) -> "ValueMoments":
-        """`exp` forgets earlier batches by `decay`; `ma` weighs every token ever seen alike."""
+        """Returns the moments with one more batch of returns.
+
+        `exp` forgets earlier batches by `decay`; `ma` weighs every token ever seen alike.
+        """
         if not returns.size:
             return self
         kept, added = (decay, 1 - decay) if kind == "exp" else (1, returns.size)
