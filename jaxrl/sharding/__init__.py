@@ -1,1 +1,1 @@
-"""The device mesh, and how each kind of array is split over it."""
+"""Sets up the devices and hosts of a job, and says how each kind of array is split over them."""

@@ -1,4 +1,4 @@
-"""Compiling programs ahead of their use, in the background, while the devices run those that are ready."""
+"""Compiles programs ahead of their use, in the background, while the devices run those that are ready."""
 
 import contextlib
 import functools
@@ -40,13 +40,16 @@ _wait_listeners: list[Callable[[str], None]] = []
 
 
 class Program:
-    """Compiles in the background from the moment that it is made, after those made before it.
+    """A traced function that compiles in the background as soon as it is made, after those made before it.
 
     A call waits for it, and lets it go ahead of the others. So what is computed never depends on what is ready.
     """
 
     def __init__(self, title: str, traced: Traced, *, ahead: bool = True):
-        """`title` completes "Compiling ...". Unless it is compiled `ahead`, it waits for `start` or for a call."""
+        """Lowers `traced`. Unless `ahead` is set, compiling waits for `start` or for a call.
+
+        `title` completes "Compiling ...".
+        """
         self._title = title
         self._lowered: Lowered | None = traced.lower()
         self._options = _compiler_options()
@@ -70,9 +73,9 @@ class Program:
         helper = futures.ThreadPoolExecutor(1, _THREAD)
         result = helper.submit(self._compile)
         helper.shutdown(wait=False)
-        if futures.wait([result], _SILENT_SECONDS).not_done:
-            for listener in _wait_listeners[-1:]:
-                listener(self._title)
+        is_slow = bool(futures.wait([result], _SILENT_SECONDS).not_done)
+        if is_slow and _wait_listeners:
+            _wait_listeners[-1](self._title)
         return result.result()
 
     def _compile_in_turn(self) -> None:

@@ -1,4 +1,4 @@
-"""What the devices can do, and how much memory they have."""
+"""Finds what the devices can do and how much memory they have, and sets JAX's defaults for them."""
 
 import contextlib
 import dataclasses
@@ -26,7 +26,10 @@ COMPILATION_CACHE_BYTES = 2 * GIB
 
 @dataclasses.dataclass(frozen=True)
 class Device:
-    """All that automatic sizes know of a device. It holds capacity, never what is free, so that sizes repeat."""
+    """The facts about a device from which automatic sizes are chosen.
+
+    `memory` is its capacity, never what is free, so that sizes repeat.
+    """
 
     memory: int
     is_cpu: bool
@@ -34,13 +37,15 @@ class Device:
 
     @classmethod
     def at_hand(cls) -> "Device":
+        """Describes this process's first device."""
         device = jax.local_devices()[0]
         if device.platform == "cpu":
             share = int(0.8 * _host_memory()) // jax.local_device_count()
             return cls(share, is_cpu=True, has_bfloat16=_processor_has_bfloat16())
         # NVIDIA cards before Ampere only emulate bfloat16.
         old_card = "cuda" in device.client.platform_version.lower() and float(device.compute_capability) < 8
-        if not (memory := (device.memory_stats() or {}).get("bytes_limit")):
+        memory = (device.memory_stats() or {}).get("bytes_limit")
+        if not memory:
             raise ConfigError("JAX does not report the device's memory. Unset XLA_PYTHON_CLIENT_ALLOCATOR.")
         return cls(memory, is_cpu=False, has_bfloat16=not old_card)
 
@@ -48,10 +53,12 @@ class Device:
         name = wanted if isinstance(wanted, str) else np.dtype(wanted).name
         if name not in ("auto", "float32", "bfloat16"):
             raise ConfigError(f"dtype is {name!r}; it should be 'float32', 'bfloat16' or 'auto'.")
-        return name if name != "auto" else "bfloat16" if self.has_bfloat16 else "float32"
+        if name != "auto":
+            return name
+        return "bfloat16" if self.has_bfloat16 else "float32"
 
     def loading_type(self, wanted: DTypeLike) -> str:
-        """For weights that are handed to the caller. On a CPU `auto` is float32, whatever the processor."""
+        """Returns the type of weights that are handed to the caller. On any CPU, `auto` is float32."""
         return dataclasses.replace(self, has_bfloat16=self.has_bfloat16 and not self.is_cpu).compute_type(wanted)
 
 
@@ -70,7 +77,8 @@ def _host_memory() -> int:
 
 def prepare_runtime(*, deterministic: bool = False) -> None:
     """Sets jaxrl's defaults for JAX where the user has set none. It has to come before the first use of a device."""
-    if deterministic and "xla_gpu_deterministic_ops" not in (flags := os.environ.get("XLA_FLAGS", "")):
+    flags = os.environ.get("XLA_FLAGS", "")
+    if deterministic and "xla_gpu_deterministic_ops" not in flags:
         os.environ["XLA_FLAGS"] = f"{flags} --xla_gpu_deterministic_ops=true".strip()
     if "XLA_CLIENT_MEM_FRACTION" not in os.environ:
         os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", str(MEMORY_FRACTION))
@@ -104,7 +112,10 @@ def cache_folder() -> Path:
 
 
 def is_cpu_only() -> bool:
-    """Answers without starting JAX's backend, and with it the threads that would each claim a heap."""
+    """Whether JAX will use only the CPU.
+
+    It does not start JAX's backend, whose threads would each claim a heap.
+    """
     has_plugin = any(importlib.util.find_spec(name) for name in ("jax_plugins", "libtpu"))
     return jax.config.values["jax_platforms"] == "cpu" or not has_plugin
 

@@ -1,4 +1,4 @@
-"""How a process joins the other hosts of its job, and how it leaves when one of them fails."""
+"""Joins this process to the other hosts of its job, and leaves when one of them fails."""
 
 import atexit
 import contextlib
@@ -19,7 +19,7 @@ from jaxrl.sharding.devices import is_out_of_memory, prepare_runtime
 from jaxrl.sharding.launchers import launcher, own_gpus
 
 _JOINING_SECONDS = 300
-_OF_THE_NETWORK = ("gloo", "nccl", "coordination service", "barrier")
+_NETWORK_ERROR_WORDS = ("gloo", "nccl", "coordination service", "barrier")
 
 
 class HostsConfig(BaseConfig):
@@ -45,10 +45,15 @@ class HostsConfig(BaseConfig):
 
 @contextlib.contextmanager
 def joined(config: HostsConfig, *, deterministic: bool = False) -> Iterator[None]:
-    """Has to come before the first use of a device. Within the block, only the first host prints."""
+    """Joins the other hosts. Within the block, only the first host prints.
+
+    It has to come before the first use of a device.
+    """
     prepare_runtime(deterministic=deterministic)
-    if not jax.distributed.is_initialized() and (method := _detection_method(config)):
-        _join(config, None if method == "tpu" else method)
+    if not jax.distributed.is_initialized():
+        method = _detection_method(config)
+        if method:
+            _join(config, None if method == "tpu" else method)
     console = rich.get_console()
     was_quiet = console.quiet
     console.quiet = console.quiet or not multihost.is_first()
@@ -59,7 +64,7 @@ def joined(config: HostsConfig, *, deterministic: bool = False) -> Iterator[None
             raise
         # JAX would wait at exit for the other hosts, which are waiting for this one.
         atexit.register(_leave_at_once)
-        if any(word in str(error).lower() for word in _OF_THE_NETWORK) and _is_from_jax(error):
+        if any(word in str(error).lower() for word in _NETWORK_ERROR_WORDS) and _is_from_jax(error):
             raise HostError(
                 f"Host {multihost.index()} has lost another host of the job ({str(error).splitlines()[0][:300]}). "
                 "Start all of them again, and the run goes on from its last checkpoint."
@@ -77,7 +82,7 @@ def _detection_method(config: HostsConfig) -> str | None:
 
 
 def _join(config: HostsConfig, method: str | None) -> None:
-    # That service would take SIGTERM for itself.
+    # The preemption service would take SIGTERM for itself.
     jax.config.update("jax_enable_preemption_service", False)
     try:
         jax.distributed.initialize(

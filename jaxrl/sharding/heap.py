@@ -1,4 +1,4 @@
-"""glibc's heap, which is the device's memory when there is no accelerator."""
+"""Tunes glibc's heap, which is the device's memory when there is no accelerator."""
 
 import ctypes
 from typing import Any
@@ -12,7 +12,10 @@ class _Heap:
         self._highest = 0
 
     def keep_freed_memory(self) -> None:
-        """XLA allocates its large buffers anew for each call. glibc would map each afresh, at a fault every 4 KiB."""
+        """Makes glibc reuse freed memory rather than give it back.
+
+        XLA allocates its large buffers anew for each call. glibc would map each afresh, at a fault every 4 KiB.
+        """
         self._libc = ctypes.CDLL(None)
         self._libc.sbrk.restype = ctypes.c_size_t
         self._libc.sbrk.argtypes = [ctypes.c_ssize_t]
@@ -24,10 +27,14 @@ class _Heap:
             self._libc.mallopt(parameter, value)
 
     def trim_after(self, result: Any) -> None:
-        """A heap that has grown has often left a hole just too small to use again, whose pages are given back."""
+        """Waits for `result`, and gives free pages back if the heap has grown.
+
+        A heap that has grown has often left a hole just too small to use again.
+        """
         if self._libc is not None:
             jax.block_until_ready(result)
-            if (top := self._libc.sbrk(0)) > self._highest + 2**26:
+            top = self._libc.sbrk(0)
+            if top > self._highest + 2**26:
                 self._highest = top
                 self._libc.malloc_trim(0)
 

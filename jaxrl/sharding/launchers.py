@@ -1,4 +1,4 @@
-"""What started this process: whether it has fellows, and which of its machine's GPUs are its own."""
+"""Detects what launched this process, whether the job has others, and which of the machine's GPUs it may use."""
 
 import importlib.util
 import os
@@ -30,18 +30,21 @@ def own_gpus(variables: Variables) -> list[int] | None:
 
     JAX's own choice is a single GPU, by the process's number on its machine, even if no other process is there.
     """
-    place, count = _place_on_machine(variables)
+    local_rank, count = _local_rank_and_size(variables)
     visible = _visible_gpus(variables)
     if "JAX_LOCAL_DEVICE_IDS" in variables or (count > 1 and not visible):
         return None
     if count == 1 or visible < count or _is_bound(variables, visible):
         return []
     share = visible // count
-    return list(range(place * share, (place + 1) * share))
+    return list(range(local_rank * share, (local_rank + 1) * share))
 
 
 def is_tpu_pod(variables: Variables) -> bool:
-    """Goes by the same variables and metadata as JAX, which takes it for an error to find none."""
+    """Whether this host is one of several in a TPU pod.
+
+    It reads the same variables and metadata as JAX, which takes it for an error to find none.
+    """
     if int(variables.get("MEGASCALE_NUM_SLICES") or 1) > 1:
         return True
     if variables.get("TPU_PROCESS_BOUNDS") == "1,1,1":  # One host of a pod, kept to itself.
@@ -75,7 +78,7 @@ def _metadata(variables: Variables, key: str) -> str:
     return reply.text if reply.status_code == 200 else ""
 
 
-def _place_on_machine(variables: Variables) -> tuple[int, int]:
+def _local_rank_and_size(variables: Variables) -> tuple[int, int]:
     """Returns this process's number among the job's on its machine, and how many those are."""
     if "OMPI_COMM_WORLD_LOCAL_SIZE" in variables:
         return int(variables["OMPI_COMM_WORLD_LOCAL_RANK"]), int(variables["OMPI_COMM_WORLD_LOCAL_SIZE"])

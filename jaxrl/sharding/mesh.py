@@ -1,4 +1,4 @@
-"""The four-axis device mesh. One device is the 1x1x1x1 mesh."""
+"""Builds the four-axis device mesh. One device is the 1x1x1x1 mesh."""
 
 import math
 from collections.abc import Sequence
@@ -41,11 +41,11 @@ class MeshConfig(BaseConfig):
             raise ValueError("it should be at least 1, or -1 for the remaining devices")
         return size
 
-    def devices_wanted(self, at_hand: int) -> int:
-        """Returns the number of devices that the sizes call for; with an open axis, those at hand if they suit."""
+    def devices_wanted(self, available: int) -> int:
+        """Returns how many devices the sizes call for. With an axis of -1, that is all `available` if they fit."""
         sizes = [getattr(self, axis) for axis in AXES]
         fixed = abs(math.prod(sizes))
-        return at_hand if -1 in sizes and at_hand % fixed == 0 else fixed
+        return available if -1 in sizes and available % fixed == 0 else fixed
 
 
 def mesh_shape(config: MeshConfig, device_count: int) -> tuple[int, ...]:
@@ -57,10 +57,10 @@ def mesh_shape(config: MeshConfig, device_count: int) -> tuple[int, ...]:
     fixed = math.prod(size for size in sizes if size != -1)
     shape = tuple(device_count // fixed if size == -1 else size for size in sizes)
     if math.prod(shape) != device_count:
-        given = ", ".join(f"mesh.{axis}={size}" for axis, size in zip(AXES, sizes, strict=True))
-        need = f"a multiple of {fixed}" if open_axes else fixed
+        settings = ", ".join(f"mesh.{axis}={size}" for axis, size in zip(AXES, sizes, strict=True))
+        needed = f"a multiple of {fixed}" if open_axes else fixed
         raise ConfigError(
-            f"The mesh ({given}) needs {need} devices, but JAX sees {device_count}. "
+            f"The mesh ({settings}) needs {needed} devices, but JAX sees {device_count}. "
             "Change the sizes so that they multiply to that number."
         )
     return shape
@@ -78,7 +78,7 @@ def make_mesh(config: MeshConfig, devices: Sequence[jax.Device] | None = None) -
 
 
 def make_abstract_mesh(config: MeshConfig, device_count: int) -> AbstractMesh:
-    """Returns a mesh of devices that need not be at hand."""
+    """Returns a mesh of devices that need not be present."""
     return AbstractMesh(mesh_shape(config, device_count), AXES, _AXIS_TYPES)
 
 

@@ -1,4 +1,4 @@
-"""What the hosts of a job tell each other. All of them must make these calls, in one order, on the main thread.
+"""Exchanges values and errors between hosts. All must make these calls, in one order, on the main thread.
 
 One host is the usual case, and then nothing is sent.
 """
@@ -35,7 +35,9 @@ def is_first() -> bool:
 
 def share(items: int) -> range:
     """Returns this host's part of so many items. The parts follow each other in the order of the hosts."""
-    return range(-(-items * index() // count()), -(-items * (index() + 1) // count()))
+    start = -(-items * index() // count())
+    stop = -(-items * (index() + 1) // count())
+    return range(start, stop)
 
 
 def own_packs(packs: int, mesh: Any) -> set[int]:
@@ -53,47 +55,50 @@ def fetch(array: Any) -> np.ndarray:
 
 
 def place(array: np.ndarray, sharding: jax.sharding.Sharding) -> jax.Array:
-    """For an array that all hosts hold. `jax.device_put` would send it round, to see that they do."""
+    """Shards an array that all hosts hold. `jax.device_put` would send it round, to check that they do."""
     return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
 
 
 def place_key(key: jax.Array, mesh: Any) -> jax.Array:
     """Puts a random key that all hosts hold on every device."""
-    return jax.random.wrap_key_data(place(np.asarray(jax.random.key_data(key)), jax.NamedSharding(mesh, jax.P())))
+    key_data = np.asarray(jax.random.key_data(key))
+    return jax.random.wrap_key_data(place(key_data, jax.NamedSharding(mesh, jax.P())))
 
 
 def gather(work: Callable[[], Value]) -> list[Value]:
     """Runs `work` on each host, and returns all their results, as JSON carries them. An error is raised on all."""
     if count() == 1:
         return [work()]
-    own: JaxrlError | None = None
+    local_error: JaxrlError | None = None
     try:
         message: dict[str, Any] = {"value": work()}
     except JaxrlError as error:
-        own = error
-        message = {"kind": _common_name(error), "text": str(error)}
-    messages = [json.loads(text) for text in _exchange(json.dumps(message, default=_plain).encode())]
+        local_error = error
+        message = {"kind": _error_class_name(error), "text": str(error)}
+    encoded = json.dumps(message, default=_to_json).encode()
+    messages = [json.loads(text) for text in _exchange(encoded)]
     for host, message in enumerate(messages):
         if "kind" in message:
             shared = getattr(errors, message["kind"])(f"On host {host}: {message['text']}")
             shared.is_on_all_hosts = True
-            raise shared from own
+            raise shared from local_error
     return [message["value"] for message in messages]
 
 
-def _common_name(error: JaxrlError) -> str:
+def _error_class_name(error: JaxrlError) -> str:
+    """Returns the name of the error's nearest class in `jaxrl.errors`, where every host can look it up."""
     return next(kind.__name__ for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
 
 
 def together(work: Callable[[], Value]) -> Value:
-    """Each host keeps its own result. An error is raised on all."""
+    """Runs `work` on each host, and returns this host's result. An error is raised on all."""
     results: list[Value] = []
     gather(lambda: results.append(work()))
     return results[0]
 
 
 def on_first(work: Callable[[], Value]) -> Value:
-    """The other hosts wait for it, and get its result."""
+    """Runs `work` on the first host. The others wait for it, and get its result."""
     return gather(lambda: work() if is_first() else None)[0]  # type: ignore[return-value]
 
 
@@ -103,28 +108,35 @@ def raised_on_all_hosts(error: BaseException) -> bool:
 
 
 def require_same(value: Any, fault: str) -> None:
-    """Hosts that differ in what they run would wait for each other for ever."""
+    """Raises on all hosts unless `value` is the same on each.
+
+    Hosts that differ in what they run would wait for each other for ever.
+    """
     if count() > 1:
-        digests = gather(lambda: zlib.crc32(json.dumps(value, default=_plain).encode()))
-        if other := next((host for host, digest in enumerate(digests) if digest != digests[0]), None):
-            error = HostError(f"Hosts 0 and {other} {fault}")
+        digests = gather(lambda: zlib.crc32(json.dumps(value, default=_to_json).encode()))
+        differing = [host for host, digest in enumerate(digests) if digest != digests[0]]
+        if differing:
+            error = HostError(f"Hosts 0 and {differing[0]} {fault}")
             error.is_on_all_hosts = True
             raise error
 
 
 def _exchange(message: bytes) -> list[bytes]:
-    """Most messages fit the first round. Sizes are powers of two, since each is a program to compile."""
+    """Returns every host's message.
 
-    def round_of(size: int) -> np.ndarray:
+    Most messages fit the first round. Sizes are powers of two, since each is a program to compile.
+    """
+
+    def all_gather(size: int) -> np.ndarray:
         framed = (len(message).to_bytes(8, "little") + message)[:size].ljust(size)
         return multihost_utils.process_allgather(np.frombuffer(framed, np.uint8))
 
-    rows = round_of(_SMALLEST_MESSAGE)
+    rows = all_gather(_SMALLEST_MESSAGE)
     ends = [8 + int.from_bytes(row[:8].tobytes(), "little") for row in rows]
     if max(ends) > _SMALLEST_MESSAGE:
-        rows = round_of(1 << max(ends).bit_length())
+        rows = all_gather(1 << max(ends).bit_length())
     return [row[8:end].tobytes() for row, end in zip(rows, ends, strict=True)]
 
 
-def _plain(value: Any) -> Any:
+def _to_json(value: Any) -> Any:
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else str(value)

@@ -1,4 +1,4 @@
-"""The one table that says how each array is split over the mesh."""
+"""Says, in one table, how each array is split over the mesh."""
 
 import math
 import re
@@ -34,11 +34,14 @@ def path_name(path: jax.tree_util.KeyPath) -> str:
 
 
 def fit(spec: P, shape: tuple[int, ...], mesh: AnyMesh) -> P:
-    """Leaves a dimension whole where its devices do not divide it, and leaves out axes that are split already."""
+    """Adapts `spec` to an array's shape.
+
+    It leaves a dimension whole where its devices do not divide it, and leaves out axes that are split already.
+    """
 
     def fitted(axes: str | tuple[str, ...] | None, size: int) -> tuple[str, ...] | None:
-        left = tuple(axis for axis in axis_names(axes) if axis not in mesh.abstract_mesh.manual_axes)
-        return left if left and size % math.prod(mesh.shape[axis] for axis in left) == 0 else None
+        unsplit = tuple(axis for axis in axis_names(axes) if axis not in mesh.abstract_mesh.manual_axes)
+        return unsplit if unsplit and size % math.prod(mesh.shape[axis] for axis in unsplit) == 0 else None
 
     return P(*map(fitted, spec, shape))
 
@@ -49,18 +52,18 @@ def axis_names(entry: str | tuple[str, ...] | None) -> tuple[str, ...]:
 
 
 def device_count(axes: Iterable[str]) -> int:
-    """Returns the devices along those axes of the current mesh that are not yet split."""
+    """Counts the devices along those `axes` of the current mesh that are not yet split."""
     mesh = jax.sharding.get_abstract_mesh()
     return 1 if mesh.empty else math.prod(mesh.shape[axis] for axis in axes if axis not in mesh.manual_axes)
 
 
 def per_device(function: Callable[..., Any], in_specs: Any, out_specs: Any, axes: Iterable[str] = AXES) -> Any:
-    """Returns `function` as one that runs apart on each device's shards, along those `axes` that are not yet split."""
+    """Wraps `function` to run separately on each device's shards, along those `axes` that are not yet split."""
     mesh = jax.sharding.get_abstract_mesh()
-    left = set(axes) - set(mesh.manual_axes)
-    if mesh.size == 1 or not left:
+    unsplit = set(axes) - set(mesh.manual_axes)
+    if mesh.size == 1 or not unsplit:
         return function
-    return jax.shard_map(function, in_specs=in_specs, out_specs=out_specs, axis_names=left, check_vma=False)
+    return jax.shard_map(function, in_specs=in_specs, out_specs=out_specs, axis_names=unsplit, check_vma=False)
 
 
 def parameter_shardings(tree: Any, mesh: AnyMesh, *, for_sampling: bool = False) -> Any:
@@ -104,7 +107,11 @@ def stacked_along(shapes: Any, axes: Sequence[str]) -> Any:
 
 
 def _without(spec: P, axes: Sequence[str]) -> P:
-    return P(*(tuple(axis for axis in axis_names(entry) if axis not in axes) or None for entry in spec))
+    entries = []
+    for entry in spec:
+        remaining = tuple(axis for axis in axis_names(entry) if axis not in axes)
+        entries.append(remaining or None)
+    return P(*entries)
 
 
 def _with_spec(leaf: Any, shape: tuple[int, ...], spec: P) -> jax.ShapeDtypeStruct:
