@@ -1,1 +1,1 @@
-"""Models on disk, in Hugging Face and Orbax form."""
+"""Reads and writes models in Hugging Face, Orbax and FastDeploy form."""

@@ -1,4 +1,4 @@
-"""Folders in a bucket, which can neither be renamed at once nor appended to, and their copies on this machine."""
+"""Handles folders in a bucket, which cannot be renamed at once or appended to, and their local copies."""
 
 import contextlib
 import os
@@ -14,7 +14,7 @@ from jaxrl.sharding.devices import cache_folder
 
 
 def as_path(name: str | os.PathLike[str]) -> Path:
-    """A bucket's path is an `etils.epath.Path`, which has the usual methods of a local one."""
+    """Returns a local path or, for a bucket, an `etils.epath.Path`, which has the usual methods of a local one."""
     if not is_remote(name):
         return Path(name).expanduser()
     if not os.fspath(name).startswith("gs://"):
@@ -41,7 +41,7 @@ def sizes_in(folder: Path) -> dict[str, int]:
         return {
             file.relative_to(folder).as_posix(): file.stat().st_size for file in folder.rglob("*") if file.is_file()
         }
-    return {name: facts["size"] for name, facts in _objects_in(folder).items()}
+    return {name: info["size"] for name, info in _objects_in(folder).items()}
 
 
 def copy_files(source: Path, target: Path, names: Sequence[str]) -> None:
@@ -50,8 +50,8 @@ def copy_files(source: Path, target: Path, names: Sequence[str]) -> None:
             raise FolderError(f"{source} has a file named {name!r}, which would lie outside its folder.")
         if not is_remote(target):
             (target / name).parent.mkdir(parents=True, exist_ok=True)
-        with (source / name).open("rb") as old, (target / name).open("wb") as new:
-            shutil.copyfileobj(old, new, 2**24)
+        with (source / name).open("rb") as reader, (target / name).open("wb") as writer:
+            shutil.copyfileobj(reader, writer, 2**24)
 
 
 def remove(folder: Path) -> None:
@@ -64,7 +64,7 @@ def remove(folder: Path) -> None:
 
 
 def stand_in(folder: Path, kind: str) -> Path:
-    """Returns the place on this machine for something of a bucket's folder."""
+    """Returns the folder in this machine's cache for the local copy of a bucket's `folder`, under `kind`."""
     return cache_folder() / kind / f"{folder.name}-{zlib.crc32(str(folder).encode()):08x}"
 
 
@@ -75,12 +75,14 @@ def local_model(folder: Path) -> Path:
     if not names:
         raise FolderError(f"There is nothing in {folder}.")
     version = zlib.crc32(repr([(name, objects[name].get("generation")) for name in sorted(names)]).encode())
-    if not (copy := stand_in(folder, "models") / f"{version:08x}").exists():
+    copy = stand_in(folder, "models") / f"{version:08x}"
+    if not copy.exists():
         copy.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=copy.parent) as staging:
-            copy_files(folder, Path(staging, "model"), names)
+        with tempfile.TemporaryDirectory(dir=copy.parent) as scratch:
+            download = Path(scratch, "model")
+            copy_files(folder, download, names)
             if not copy.exists():  # Another process on this machine may have been quicker.
-                Path(staging, "model").rename(copy)
+                download.rename(copy)
     return copy
 
 
@@ -98,5 +100,5 @@ def _objects_in(folder: Path) -> dict[str, dict]:
     import fsspec
 
     system, root = fsspec.url_to_fs(str(folder))
-    found = system.find(f"{root}/", detail=True).items()
-    return {name.removeprefix(f"{root}/"): facts for name, facts in found if not name.endswith("/")}
+    objects = system.find(f"{root}/", detail=True).items()
+    return {name.removeprefix(f"{root}/"): info for name, info in objects if not name.endswith("/")}

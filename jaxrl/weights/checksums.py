@@ -1,4 +1,4 @@
-"""Short figures that tell whether weights are still what they were. Stored runs depend on all that is in this file."""
+"""Computes checksums that tell whether weights have changed. Stored runs depend on all that is in this file."""
 
 import json
 import math
@@ -14,17 +14,18 @@ _TENSORS = 256
 
 
 def of_checkpoint(folder: Path) -> str:
+    """Returns a checksum of what a checkpoint's metadata records about its parameters."""
     stored = read_json(folder / CONTENTS_FILE).get("trees", {}).get("params")
-    return _figure([json.dumps(stored).encode()])
+    return _checksum([json.dumps(stored).encode()])
 
 
 def fingerprint_tensors(tensors: Mapping[str, Any]) -> str:
-    """Reads the first row of each, which any training changes."""
+    """Returns a checksum of the first row of up to 256 of the tensors, which any training changes."""
     stride = max(math.ceil(len(tensors) / _TENSORS), 1)
     chosen = (LazyTensor.of(tensors[name]) for name in sorted(tensors)[::stride])
     rows = (tensor[(slice(1),) * (len(tensor.shape) - 1)] for tensor in chosen)
-    return _figure(row.astype("<f4").tobytes() for row in rows)
+    return _checksum(row.astype("<f4").tobytes() for row in rows)
 
 
-def _figure(parts: Iterable[bytes]) -> str:
+def _checksum(parts: Iterable[bytes]) -> str:
     return f"weights with checksum {zlib.crc32(b''.join(parts)):08x}"

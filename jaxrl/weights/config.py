@@ -1,4 +1,4 @@
-"""How a model is adapted."""
+"""Defines the config of LoRA adapters."""
 
 import pydantic
 from pydantic import PositiveFloat

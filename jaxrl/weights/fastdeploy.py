@@ -1,4 +1,4 @@
-"""FastDeploy's names for a rollout model's tensors, and for those of the trainer that feeds it.
+"""Maps parameters to FastDeploy's names for a rollout model's tensors, and for those of its trainer.
 
 Matrices are `[in, out]`, with q, k and v fused in that order, and gate before up.
 """
@@ -47,7 +47,7 @@ _TO_OLDER = (
     (r"_proj\.", "_proj.linear_"),
 )
 _GLM_CORRECTION = "gate.e_score_correction_bias"
-_ITS_ALIAS = "experts.gate_correction_bias"
+_GLM_CORRECTION_ALIAS = "experts.gate_correction_bias"
 
 
 class InferenceTensor(NamedTuple):
@@ -55,7 +55,7 @@ class InferenceTensor(NamedTuple):
 
     stored: TensorMapping
     training: str | list[str] | None
-    """The trainer's tensor, or those to stack; None for an alias."""
+    """The name of the trainer's tensor, or of those to stack; None for an alias."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +65,7 @@ class FastDeployNames:
     naming: Naming = "current"
     omits_head: bool = False
     trainer_ranks: int = 1
-    """Over which the trainer spreads experts that come in two modalities."""
+    """How many ranks the trainer spreads its experts over, where they come in two modalities."""
 
     def __post_init__(self) -> None:
         if self.naming not in ("current", "older"):
@@ -82,30 +82,41 @@ class FastDeployNames:
 
     @property
     def training_table(self) -> WeightMap:
-        def entries(stored: TensorMapping, training: str | list[str]) -> Iterator[TensorMapping]:
-            names = enumerate(training) if isinstance(training, list) else [(None, training)]
-            return (stored._replace(name=name, expert=expert) for expert, name in names)
-
-        return WeightMap([entry for it in self.tensors() if it.training for entry in entries(it.stored, it.training)])
+        entries = []
+        for stored, training in self.tensors():
+            if isinstance(training, list):
+                entries += [stored._replace(name=name, expert=expert) for expert, name in enumerate(training)]
+            elif training:
+                entries.append(stored._replace(name=training, expert=None))
+        return WeightMap(entries)
 
     def export(self, leaves: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
-        """A weight whose leaves are `codes` and `scales` becomes int8, with a `_scale` tensor beside it."""
+        """Returns the tensors by FastDeploy's names.
+
+        A weight whose leaves are `codes` and `scales` becomes int8, with a `_scale` tensor beside it.
+        """
         tensors = {}
         for entry in self.table.written:
             if entry.paths[0] in leaves:
                 tensor = entry.build(leaves)
                 tensors[entry.name] = tensor.astype(held_type(entry.paths[0], tensor.dtype))
                 continue
-            codes, scales = (tuple(f"{path}/{part}" for path in entry.paths) for part in ("codes", "scales"))
+            codes = tuple(f"{path}/codes" for path in entry.paths)
+            scales = tuple(f"{path}/scales" for path in entry.paths)
             tensors[entry.name] = entry._replace(paths=codes).build(leaves)
             tensors[f"{entry.name}_scale"] = TensorMapping("", scales).build(leaves)
         return tensors
 
     def tensors(self) -> Iterator[InferenceTensor]:
         shapes = by_path(parameter_shapes(self.spec))
-        followers = {follower for path in shapes for follower in _together(path, shapes)[1:]}
-        for path in (path for path in shapes if path not in followers):
-            yield from self._tower_tensor(path) if is_vision(path) else self._tensors_of(path, path, shapes)
+        followers = {follower for path in shapes for follower in _paths_in_same_tensor(path, shapes)[1:]}
+        for path in shapes:
+            if path in followers:
+                continue
+            if is_vision(path):
+                yield from self._tower_tensor(path)
+            else:
+                yield from self._tensors_of(path, path, shapes)
         if self.spec.tied_head and not self.omits_head:
             yield from self._tensors_of("head/weight", "embed/weight", shapes)
 
@@ -116,6 +127,7 @@ class FastDeployNames:
         yield InferenceTensor(TensorMapping(name, (path,), transposed=is_matrix), name)
 
     def _tensors_of(self, role: str, path: str, shapes: Mapping[str, Any]) -> Iterator[InferenceTensor]:
+        """Yields the tensors that hold the leaf `path`, named after `role`. The two differ only for a tied head."""
         shape = shapes[path].shape
         has_modalities = any(layer.visual_experts for layer in self.spec.layers)
         checkpoint = tensor_name(self.family, as_last_layer(role, self.spec)).replace("language_model.", "")
@@ -124,20 +136,23 @@ class FastDeployNames:
         if has_modalities:
             name = _substituted(name, _by_modality("image" if "/visual_mlp/" in path else "text"))
         if is_draft(path):
-            name = re.sub(r"layers\.\d+", "layers.0.mtp_block" if path.startswith("draft/layer/") else "layers.0", name)
+            draft_layer = "layers.0.mtp_block" if path.startswith("draft/layer/") else "layers.0"
+            name = re.sub(r"layers\.\d+", draft_layer, name)
         training = training.replace("up_gate_proj", self.family.paddle_mlp)
         is_transposed = len(shape) > 1 and role != "embed/weight"
-        stored = TensorMapping(name, _together(path, shapes), transposed=is_transposed, as_rows=is_correction(path))
+        stored = TensorMapping(
+            name, _paths_in_same_tensor(path, shapes), transposed=is_transposed, as_rows=is_correction(path)
+        )
         if "{e}" in training:
             numbers = expert_numbers(path, shape[0], self.trainer_ranks if has_modalities else 1)
             yield InferenceTensor(stored, [training.format(e=number) for number in numbers])
         else:
             yield InferenceTensor(stored, training)
         if name.endswith(_GLM_CORRECTION):
-            yield InferenceTensor(stored._replace(name=name.replace(_GLM_CORRECTION, _ITS_ALIAS)), None)
+            yield InferenceTensor(stored._replace(name=name.replace(_GLM_CORRECTION, _GLM_CORRECTION_ALIAS)), None)
 
 
-def _together(path: str, paths: Collection[str]) -> tuple[str, ...]:
+def _paths_in_same_tensor(path: str, paths: Collection[str]) -> tuple[str, ...]:
     return with_other_modality(path, paths) if is_correction(path) else with_followers(path)
 
 

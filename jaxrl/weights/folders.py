@@ -1,4 +1,4 @@
-"""What marks a folder as jaxrl's, and how to find one's way in it."""
+"""Marks and recognises jaxrl's folders, reads and writes their JSON files, and lists a run's checkpoints."""
 
 import contextlib
 import json
@@ -35,7 +35,10 @@ def write_json(path: Path, content: dict[str, Any]) -> None:
 
 
 def replace_text(path: Path, text: str) -> None:
-    """Leaves the old file or the new one, whenever the process dies. A bucket's objects are like that already."""
+    """Writes a file atomically: the old one or the new one is left, whenever the process dies.
+
+    A bucket's objects are like that already.
+    """
     new = path if is_remote(path) else path.with_name(f".{path.name}.new")
     new.write_text(text, encoding="utf-8")
     if new != path:
@@ -71,7 +74,8 @@ def writing(folder: Path, key: str = "") -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise FolderError(f"Cannot write {f'{key} ' if key else ''}{folder}: {error.strerror or error}.") from error
+        described = f"{key} {folder}" if key else folder
+        raise FolderError(f"Cannot write {described}: {error.strerror or error}.") from error
 
 
 def checkpoints_in(folder: Path) -> list[Path]:

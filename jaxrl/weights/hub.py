@@ -1,4 +1,4 @@
-"""Models on the Hugging Face Hub, which are named `org/name` or `org/name@revision`."""
+"""Resolves and downloads models on the Hugging Face Hub, which are named `org/name` or `org/name@revision`."""
 
 import functools
 import re
@@ -12,7 +12,7 @@ _COMMIT = re.compile(r"[0-9a-f]{40}")
 
 
 def is_hub_name(name: str) -> bool:
-    """A folder of the same name comes first."""
+    """Whether `name` is a Hub id. A folder of the same name takes precedence."""
     return bool(_HUB_NAME.fullmatch(name)) and not Path(name).exists()
 
 
@@ -28,9 +28,11 @@ def split(name: str) -> tuple[str, str | None]:
 
 def at_revision(name: str, revision: str | None) -> str:
     """Joins `model.path` and `model.revision`."""
-    repository, own = split(name)
-    if revision and own and own != revision:
-        raise ConfigError(f"model.revision is {revision}, but model.path names the revision {own}. Give one of them.")
+    repository, path_revision = split(name)
+    if revision and path_revision and path_revision != revision:
+        raise ConfigError(
+            f"model.revision is {revision}, but model.path names the revision {path_revision}. Give one of them."
+        )
     if revision and is_hub_name(name):
         return f"{repository}@{revision}"
     # A run's stored config has its base's commit, and may be used with the run's result as `model.path`.
@@ -49,7 +51,7 @@ def pinned(name: str) -> str:
 
 
 def download(name: str, files: tuple[str, ...]) -> Path:
-    """All files come from one commit, even if the branch moves between two calls."""
+    """Downloads the matching `files`. All come from one commit, even if the branch moves between two calls."""
     if not is_hub_name(name):
         raise ModelError(f"There is no folder {name}. Give a Hub id, or a folder that holds {files[0]}.")
     return _snapshot(pinned(name), files)

@@ -1,4 +1,4 @@
-"""Tensors that are read only when, and only as far as, they are indexed. Renaming and regrouping them reads nothing."""
+"""Defines tensors that are read only when, and as far as, they are indexed. Regrouping them reads nothing."""
 
 import dataclasses
 import functools
@@ -21,7 +21,7 @@ class LazyTensor:
     shape: tuple[int, ...]
     dtype: np.dtype
     read: Callable[[Index], np.ndarray]
-    """Is given a slice for every axis, each with its start and stop."""
+    """Reads a part, given a slice for every axis, each with its start and stop."""
 
     @classmethod
     def of(cls, array: Any) -> "LazyTensor":
@@ -33,12 +33,12 @@ class LazyTensor:
 
     @classmethod
     def computed(cls, shape: tuple[int, ...], compute: Callable[[], Any]) -> "LazyTensor":
-        """A float32 tensor that can only be made whole."""
+        """Returns a float32 tensor that can only be computed whole."""
         return cls(shape, np.dtype(np.float32), lambda index: _recently_computed(compute)[index])
 
     def __getitem__(self, index: slice | Index) -> np.ndarray:
-        given = index if isinstance(index, tuple) else (index,)
-        slices = given + (slice(None),) * (len(self.shape) - len(given))
+        leading = index if isinstance(index, tuple) else (index,)
+        slices = leading + (slice(None),) * (len(self.shape) - len(leading))
         bounds = tuple(slice(*part.indices(size)[:2]) for part, size in zip(slices, self.shape, strict=True))
         return self.read(bounds).astype(self.dtype, copy=False)
 
@@ -51,6 +51,7 @@ class LazyTensor:
         return self.size * self.dtype.itemsize
 
     def pieces(self) -> Iterator[np.ndarray]:
+        """Reads the tensor along its first axis, in pieces of about 64 MiB."""
         rows = max(self.shape[0] * _PIECE_BYTES // max(self.nbytes, 1), 1)
         return (self[start : start + rows] for start in range(0, self.shape[0], rows))
 
@@ -62,23 +63,28 @@ class LazyTensor:
         shape = (*self.shape[:-2], self.shape[-1], self.shape[-2])
         return LazyTensor(shape, self.dtype, lambda index: self[(*index[:-2], index[-1], index[-2])].swapaxes(-1, -2))
 
-    def item(self, place: int) -> "LazyTensor":
-        return LazyTensor(self.shape[1:], self.dtype, lambda index: self[(slice(place, place + 1), *index)][0])
+    def item(self, position: int) -> "LazyTensor":
+        """Returns one entry of the first axis."""
+        return LazyTensor(self.shape[1:], self.dtype, lambda index: self[(slice(position, position + 1), *index)][0])
 
     def split(self, sizes: Sequence[int], axis: int) -> list["LazyTensor"]:
         def part(start: int, size: int) -> LazyTensor:
             def read(index: Index) -> np.ndarray:
-                return self[_with(index, axis, slice(start + index[axis].start, start + index[axis].stop))]
+                return self[_with_item(index, axis, slice(start + index[axis].start, start + index[axis].stop))]
 
-            return LazyTensor(_with(self.shape, axis, size), self.dtype, read)
+            return LazyTensor(_with_item(self.shape, axis, size), self.dtype, read)
 
-        return [part(sum(sizes[:place]), size) for place, size in enumerate(sizes)]
+        return [part(sum(sizes[:position]), size) for position, size in enumerate(sizes)]
 
 
-def are_equal(one: LazyTensor, other: LazyTensor) -> bool:
-    """Bit for bit, in the type of the first."""
-    pairs = zip(one.pieces(), other.astype(one.dtype).pieces(), strict=True)
-    return one is other or (one.shape == other.shape and all(it.tobytes() == twin.tobytes() for it, twin in pairs))
+def are_equal(first: LazyTensor, second: LazyTensor) -> bool:
+    """Whether two tensors are equal bit for bit, in the type of the first."""
+    if first is second:
+        return True
+    if first.shape != second.shape:
+        return False
+    pairs = zip(first.pieces(), second.astype(first.dtype).pieces(), strict=True)
+    return all(left.tobytes() == right.tobytes() for left, right in pairs)
 
 
 def stacked(parts: Sequence[LazyTensor]) -> LazyTensor:
@@ -94,18 +100,20 @@ def joined(parts: Sequence[LazyTensor], axis: int) -> LazyTensor:
         first = index[axis].start
         last = index[axis].stop
         pieces = [
-            part[_with(index, axis, slice(max(first - start, 0), last - start))].astype(dtype, copy=False)
+            part[_with_item(index, axis, slice(max(first - start, 0), last - start))].astype(dtype, copy=False)
             for part, start in zip(parts, starts, strict=False)
             if start < last and first < start + part.shape[axis]
         ]
         return np.concatenate(pieces, axis)
 
-    return parts[0] if len(parts) == 1 else LazyTensor(_with(parts[0].shape, axis, starts[-1]), dtype, read)
+    if len(parts) == 1:
+        return parts[0]
+    return LazyTensor(_with_item(parts[0].shape, axis, starts[-1]), dtype, read)
 
 
-def _with(items: tuple, place: int, item: Any) -> tuple:
+def _with_item(items: tuple, position: int, item: Any) -> tuple:
     changed = list(items)
-    changed[place] = item
+    changed[position] = item
     return tuple(changed)
 
 

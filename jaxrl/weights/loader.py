@@ -1,4 +1,4 @@
-"""From a saved model, whatever its form, to lazy leaves and from those to the devices."""
+"""Opens a saved model of any form as lazy tensors, and loads those onto the devices."""
 
 import dataclasses
 import functools
@@ -33,7 +33,7 @@ Finish = Callable[[str, jax.Array], Any]
 
 
 class BaseModelRef(pydantic.BaseModel):
-    """What a folder that holds only trained weights says of the rest."""
+    """The contents of `tuning.json`: where a folder that holds only trained weights finds the rest."""
 
     base: str
     draft: str | None = None
@@ -48,7 +48,7 @@ def read_model(saved: SavedModel, mesh: Mesh, dtype: Any = None, *, for_sampling
 def to_devices(
     leaves: Leaves, spec: ModelSpec, mesh: Mesh, *, for_sampling: bool = False, finish: Finish = lambda _, leaf: leaf
 ) -> Params:
-    """Each leaf goes through `finish`, with its path, before the next is read."""
+    """Reads leaves into their shards. Each goes through `finish`, with its path, before the next is read."""
 
     def read(leaf: Any, wanted: jax.ShapeDtypeStruct) -> jax.Array:
         return jax.make_array_from_callback(wanted.shape, wanted.sharding, leaf.__getitem__)
@@ -67,54 +67,67 @@ def in_type(leaves: Leaves, dtype: Any) -> Leaves:
 def lazy_params(saved: SavedModel) -> Leaves:
     """Returns the parameters by path, checked against `config.json` but not read."""
     if saved.draft is None:
-        return _in_own_folder(saved)
+        return _folder_leaves(saved)
     body = dataclasses.replace(saved, spec=dataclasses.replace(saved.spec, draft=saved.draft.replaces))
-    return _in_own_folder(body) | _draft_leaves(saved, local_folder(saved.draft.origin, WEIGHT_FILES))
+    return _folder_leaves(body) | _draft_leaves(saved, local_folder(saved.draft.origin, WEIGHT_FILES))
 
 
 def fingerprint_model(saved: SavedModel) -> str:
-    """Returns a short figure that tells whether a model's weights are still what they were."""
+    """Returns a checksum that tells whether a model's weights have changed."""
     if (saved.folder / CONTENTS_FILE).exists():
         return of_checkpoint(saved.folder)
-    return fingerprint_tensors(lazy_params(saved) if kind_of(saved.folder) == "model" else list_tensors(saved.folder))
+    tensors = lazy_params(saved) if kind_of(saved.folder) == "model" else list_tensors(saved.folder)
+    return fingerprint_tensors(tensors)
 
 
-def _in_own_folder(saved: SavedModel) -> Leaves:
+def _folder_leaves(saved: SavedModel) -> Leaves:
     folder = saved.folder
     kind = kind_of(saved.folder)
     shapes = by_path(parameter_shapes(saved.spec))
     if kind == "model":
-        return _over_base(folder, shapes) if (folder / TUNING_FILE).exists() else _in_orbax(folder, shapes)
+        return (
+            _leaves_merged_with_base(folder, shapes)
+            if (folder / TUNING_FILE).exists()
+            else _orbax_leaves(folder, shapes)
+        )
     tensors = list_tensors(folder)
     mismatch = f"The weights in {folder} do not match its config.json"
     if kind == "fastdeploy":
         leaves = FastDeployNames(saved.family, saved.spec).table.gather(tensors, shapes, mismatch)
         types = read_json(folder / MARKER).get("router_types", {})
         return {path: leaf.astype(types.get(path, leaf.dtype)) for path, leaf in leaves.items()}
-    if unused := [name for name in tensors if saved.family.unused and re.match(saved.family.unused, name)]:
+    unused = [name for name in tensors if saved.family.unused and re.match(saved.family.unused, name)]
+    if unused:
         logger.warning("Leaving out %d tensors that jaxrl has no use for, such as %s.", len(unused), unused[0])
     return checkpoint_table(saved.family, saved.spec).gather(tensors, shapes, mismatch)
 
 
 def _draft_leaves(saved: SavedModel, folder: Path) -> Leaves:
-    """In Hugging Face's names, the head may be kept as any layer."""
+    """Opens the draft head in `folder`. Under Hugging Face's names, it may be stored as any layer."""
     if kind_of(folder) is not None:
         leaves = {path: leaf for path, leaf in lazy_params(SavedModel.open(folder)).items() if is_draft(path)}
         wanted = by_path({"draft": parameter_shapes(saved.spec)["draft"]})
-        if {path: it.shape for path, it in leaves.items()} != {path: it.shape for path, it in wanted.items()}:
+        stored_shapes = {path: leaf.shape for path, leaf in leaves.items()}
+        if stored_shapes != {path: leaf.shape for path, leaf in wanted.items()}:
             raise ModelError(f"{folder} has no draft head that fits {saved.origin}.")
         return leaves
     tensors = list_tensors(folder)
-    ours = draft_prefix(saved.spec)
-    theirs = next((name.removesuffix("enorm.weight") for name in tensors if name.endswith("enorm.weight")), ours)
-    renamed = {ours + name.removeprefix(theirs): it for name, it in tensors.items() if name.startswith(theirs)}
+    prefix = draft_prefix(saved.spec)
+    stored_prefix = next(
+        (name.removesuffix("enorm.weight") for name in tensors if name.endswith("enorm.weight")), prefix
+    )
+    renamed = {
+        prefix + name.removeprefix(stored_prefix): tensor
+        for name, tensor in tensors.items()
+        if name.startswith(stored_prefix)
+    }
     shapes = by_path({"draft": parameter_shapes(saved.spec)["draft"]})
     table = checkpoint_table(saved.family, saved.spec)
     table = table._replace(written=[entry for entry in table.written if entry.paths[0] in shapes])
     return table.gather(renamed, shapes, f"The draft head in {folder} does not fit {saved.origin}")
 
 
-def _in_orbax(folder: Path, shapes: Mapping[str, Any]) -> Leaves:
+def _orbax_leaves(folder: Path, shapes: Mapping[str, Any]) -> Leaves:
     leaves = {path: orbax.open_leaf(folder / "params", path) for path in shapes}
     for path, leaf in leaves.items():
         if leaf.shape != shapes[path].shape:
@@ -122,11 +135,12 @@ def _in_orbax(folder: Path, shapes: Mapping[str, Any]) -> Leaves:
     return leaves
 
 
-def _over_base(folder: Path, shapes: Mapping[str, Any]) -> Leaves:
+def _leaves_merged_with_base(folder: Path, shapes: Mapping[str, Any]) -> Leaves:
+    """Opens a folder that holds only trained weights, and merges them with those of its base model."""
     try:
-        partial = BaseModelRef.model_validate(read_json(folder / TUNING_FILE))
-        base = SavedModel.open(partial.base)
-        base = base.with_draft_from(partial.draft) if partial.draft else base
+        base_ref = BaseModelRef.model_validate(read_json(folder / TUNING_FILE))
+        base = SavedModel.open(base_ref.base)
+        base = base.with_draft_from(base_ref.draft) if base_ref.draft else base
         frozen = lazy_params(base)
     except (ModelError, pydantic.ValidationError) as error:
         raise ModelError(
@@ -134,21 +148,20 @@ def _over_base(folder: Path, shapes: Mapping[str, Any]) -> Leaves:
             f"that has the rest: {' '.join(str(error).split())}"
         ) from error
     _check_unchanged(folder, base, frozen)
-    trained = _in_orbax(folder, by_path(partial.tuning.shapes(from_paths(shapes), "float32").trained))
-    return in_type(merged_leaves(shapes, partial.tuning, trained, frozen), "float32")
+    trained_shapes = base_ref.tuning.shapes(from_paths(shapes), "float32").trained
+    trained = _orbax_leaves(folder, by_path(trained_shapes))
+    return in_type(merged_leaves(shapes, base_ref.tuning, trained, frozen), "float32")
 
 
 def _check_unchanged(checkpoint: Path, base: SavedModel, frozen: Leaves) -> None:
-    """Trained weights make sense only with the frozen ones that they were trained beside."""
+    """Raises if the base model has changed: trained weights fit only the frozen ones they were trained beside."""
     file = checkpoint / CONTENTS_FILE
     before = read_json(file).get("inputs", {}) if file.exists() else {}
-    found = {"model.path": (base.origin, fingerprint_model(base))}
+    fingerprints = {"model.path": (base.origin, fingerprint_model(base))}
     if base.draft:
-        found["draft.path"] = (
-            base.draft.origin,
-            fingerprint_tensors({path: it for path, it in frozen.items() if is_draft(path)}),
-        )
-    for key, (origin, now) in found.items():
+        draft_leaves = {path: leaf for path, leaf in frozen.items() if is_draft(path)}
+        fingerprints["draft.path"] = (base.draft.origin, fingerprint_tensors(draft_leaves))
+    for key, (origin, now) in fingerprints.items():
         if before.get(key, now) != now:
             raise ModelError(
                 f"{checkpoint} holds only the weights that were trained, and its base {origin} has changed since: it "
@@ -163,7 +176,8 @@ def merged_leaves(
     """Returns the ordinary model that computes what a tuned one does. All three are by path."""
 
     def merge(path: str) -> jax.Array:
-        return tuning.merged(path, frozen[path][:] if isinstance(frozen[path], LazyTensor) else frozen[path], trained)
+        base = frozen[path][:] if isinstance(frozen[path], LazyTensor) else frozen[path]
+        return tuning.merged(path, base, trained)
 
     def leaf(path: str) -> LazyTensor:
         if tuning.changes(path):

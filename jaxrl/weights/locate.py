@@ -1,4 +1,4 @@
-"""From what a user names (a Hub id, a model folder, a run or a checkpoint) to a model folder."""
+"""Finds the model folder for what a user names: a Hub id, a model folder, a run or a checkpoint."""
 
 import os
 from pathlib import Path
@@ -11,12 +11,13 @@ from jaxrl.weights.folders import MARKER, TUNING_FILE, by_step, checkpoints_in, 
 def locate(name: str | os.PathLike[str], files: tuple[str, ...]) -> Path:
     """Returns the folder on this machine that holds `config.json`. From the Hub, only matching `files` are fetched."""
     folder = buckets.as_path(name) if buckets.is_remote(name) else local_folder(name, files)
-    if "memory" in (kind_of(folder), kind_of(folder / "memory") if kind_of(folder) == "run" else None):
+    kind = kind_of(folder)
+    if kind == "memory" or (kind == "run" and kind_of(folder / "memory") == "memory"):
         raise ModelError(
             f"{name} holds a latent memory, not an ordinary model. Use it with jaxrl.generate, jaxrl.evaluate or "
             "jaxrl.Memory, or train it further with memory.stages."
         )
-    if kind_of(folder) == "run":
+    if kind == "run":
         folder = newest_model(folder)
     elif not (folder / "config.json").exists():
         hint = " To train an adapter further, give it as lora.adapter." if any(folder.glob("adapter_*")) else ""
@@ -33,10 +34,11 @@ def newest_model(run: Path) -> Path:
     for folder in (run, *reversed(by_step(run / "exports"))):
         if (folder / "hf" / "config.json").exists():
             return folder / "hf"
-    if stages := [found[-1] for stage in (run / "checkpoints").glob("*") if (found := checkpoints_in(stage))]:
-        best = stages[0].with_name("best")
-        example = best if best.exists() else stages[0]
-        raise ModelError(f"The run in {run} has not finished its memory. Resume it, or name one such as {example}.")
+    for stage in (run / "checkpoints").glob("*"):
+        if stage_checkpoints := checkpoints_in(stage):
+            best = stage / "best"
+            example = best if best.exists() else stage_checkpoints[-1]
+            raise ModelError(f"The run in {run} has not finished its memory. Resume it, or name one such as {example}.")
     raise ModelError(f"The run in {run} has saved no model yet, so it has no config.json.")
 
 

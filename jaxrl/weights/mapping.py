@@ -1,4 +1,4 @@
-"""From pytree paths to named tensors, and back. A form on disk is a table of `TensorMapping`, which serves both ways."""
+"""Maps pytree paths to named tensors, and back. Each form on disk is one `WeightMap`, used in both directions."""
 
 import itertools
 import re
@@ -22,16 +22,16 @@ _FOLLOWERS = {"query": ("key", "value"), "gate": ("up",)}
 
 
 class TensorMapping(NamedTuple):
-    """One named tensor, in terms of our leaves."""
+    """How one named tensor is made from leaves of the parameter tree."""
 
     name: str
     paths: tuple[str, ...]
-    """Joined along their outputs, in this order."""
+    """The leaves, which are concatenated along their outputs in this order."""
     expert: int | None = None
-    """Takes one expert from stacked leaves."""
+    """The expert to take from stacked leaves, if any."""
     transposed: bool = False
     as_rows: bool = False
-    """Makes each leaf, a vector, a row of the tensor."""
+    """Whether each leaf, a vector, is a row of the tensor."""
 
     @property
     def _axis(self) -> int:
@@ -51,6 +51,8 @@ class TensorMapping(NamedTuple):
 
 
 class WeightMap(NamedTuple):
+    """The tensors that a form on disk writes, and the other names that it can read."""
+
     written: Sequence[TensorMapping]
     also_read: Sequence[TensorMapping] = ()
     ignored: str = "$^"
@@ -74,7 +76,8 @@ class WeightMap(NamedTuple):
             if tensor.shape != shape:
                 raise ModelError(f"{mismatch}: {entry.name} has shape {tensor.shape} instead of {shape}.")
             for path, part in zip(entry.paths, entry.take_apart(tensor, wanted), strict=True):
-                if not are_equal(pieces.setdefault((path, entry.expert), part), part):
+                earlier = pieces.setdefault((path, entry.expert), part)
+                if not are_equal(earlier, part):
                     raise ModelError(f"{mismatch}: {entry.name} is tied to or fused from another, but differs from it.")
         missing = [
             entry.name
@@ -111,7 +114,7 @@ def draft_prefix(spec: ModelSpec) -> str:
 
 
 def as_last_layer(path: str, spec: ModelSpec) -> str:
-    """Files keep the draft head as one more layer."""
+    """Renames a path in the draft head to one in an extra last layer, which is how files keep it."""
     return re.sub(r"^draft(/layer)?", f"layer_{len(spec.layers)}", path)
 
 
@@ -123,41 +126,49 @@ def with_followers(path: str) -> tuple[str, ...]:
 
 
 def with_other_modality(path: str, paths: Collection[str]) -> tuple[str, ...]:
-    """Returns the path of a router's bias for text, and that for pictures if there is one."""
+    """Returns the path of a router's bias for text, and that for images and videos if there is one."""
     text = path.replace("/visual_mlp/", "/mlp/")
-    return tuple(it for it in (text, text.replace("/mlp/", "/visual_mlp/")) if it in paths)
+    visual = text.replace("/mlp/", "/visual_mlp/")
+    return tuple(candidate for candidate in (text, visual) if candidate in paths)
 
 
 def expert_numbers(path: str, count: int, ranks: int = 1) -> list[int]:
     """Returns the numbers of a stack's experts among those of both modalities.
 
-    Each of a trainer's `ranks` holds its share of the experts for text, and then its share of those for pictures.
+    Each of a trainer's `ranks` holds its share of the experts for text, and then its share of the visual ones.
     """
     share = count // ranks
-    return [
-        2 * share * (expert // share) + expert % share + share * ("/visual_mlp/" in path) for expert in range(count)
-    ]
+    offset = share if "/visual_mlp/" in path else 0
+    return [2 * share * (expert // share) + expert % share + offset for expert in range(count)]
 
 
 def checkpoint_table(family: Family, spec: ModelSpec) -> WeightMap:
-    """Writes Hugging Face's names. Also reads fused projections, and tensors as transformers holds them in memory."""
+    """Returns the map for Hugging Face files.
+
+    It writes their names. It also reads fused projections, and tensors as transformers holds them in memory.
+    """
     written, also_read = _forms(family, spec)
     also_read += itertools.chain(*_forms(family.in_memory, spec))
     # A tower may lie beside the language model, rather than in it.
-    also_read += [it._replace(name=it.name.removeprefix("model.")) for it in written if is_vision(it.paths[0])]
+    tower_entries = [entry for entry in written if is_vision(entry.paths[0])]
+    also_read += [entry._replace(name=entry.name.removeprefix("model.")) for entry in tower_entries]
     if family.has_bare_tower:
         also_read += written
-        written = [it._replace(name=it.name.replace(f"model.{family.bare_tower}", family.bare_tower)) for it in written]
+        bare = family.bare_tower
+        written = [entry._replace(name=entry.name.replace(f"model.{bare}", bare)) for entry in written]
     if spec.tied_head and not spec.scalar_head:
         # A tied matrix is saved under either name, or both.
         also_read.append(TensorMapping(tensor_name(family, "head/weight"), ("embed/weight",)))
     # The first follows from config.json, and the others are a draft head's copies of the model's own tables.
     copies = r"rotary_emb\.inv_freq$|layers\.\d+\.(embed_tokens|shared_head\.head)\.weight$"
-    ignored = copies, family.unused, "^lm_head" if spec.scalar_head else ""
-    own, others = ({entry.name: entry for entry in entries} for entries in (written, also_read))
-    return WeightMap(
-        [*own.values()], [it for name, it in others.items() if name not in own], "|".join(filter(None, ignored))
-    )
+    ignored = [copies]
+    if family.unused:
+        ignored.append(family.unused)
+    if spec.scalar_head:
+        ignored.append("^lm_head")
+    written_by_name = {entry.name: entry for entry in written}
+    read_by_name = {entry.name: entry for entry in also_read if entry.name not in written_by_name}
+    return WeightMap(list(written_by_name.values()), list(read_by_name.values()), "|".join(ignored))
 
 
 def _forms(family: Family, spec: ModelSpec) -> tuple[list[TensorMapping], list[TensorMapping]]:
@@ -169,15 +180,17 @@ def _forms(family: Family, spec: ModelSpec) -> tuple[list[TensorMapping], list[T
         name = tensor_name(family, as_last_layer(path, spec))
         entry = TensorMapping(name, (path,), transposed=bool(re.search(family.transposed, path)))
         if is_correction(path) and family.correction_is_row:
-            rows = (it for it in with_other_modality(path, shapes) if tensor_name(family, it) == name)
+            rows = (row for row in with_other_modality(path, shapes) if tensor_name(family, row) == name)
             written.append(TensorMapping(name, tuple(rows), as_rows=True))
         elif "{e}" in name:
             numbers = enumerate(expert_numbers(path, leaf.shape[0]))
-            apart = [TensorMapping(name.replace("{e}", str(number)), (path,), expert) for expert, number in numbers]
+            per_expert = [
+                TensorMapping(name.replace("{e}", str(number)), (path,), expert) for expert, number in numbers
+            ]
             stack = entry._replace(name=name.replace(".{e}", "").removesuffix(".weight"))
             stacks = [stack] if "down_proj" in name else [*_fused_forms(stack)]
-            written += stacks[:1] if family.stacks_experts else apart
-            others += [*apart, *stacks, *itertools.chain(*map(_fused_forms, apart))]
+            written += stacks[:1] if family.stacks_experts else per_expert
+            others += [*per_expert, *stacks, *itertools.chain(*map(_fused_forms, per_expert))]
         else:
             written.append(entry)
             others += _fused_forms(entry)
@@ -185,9 +198,12 @@ def _forms(family: Family, spec: ModelSpec) -> tuple[list[TensorMapping], list[T
 
 
 def _fused_forms(first: TensorMapping) -> Iterator[TensorMapping]:
+    if is_vision(first.paths[0]):
+        return
     for single, names in _FUSED.items():
-        for name in names if f".{single}" in first.name and not is_vision(first.paths[0]) else ():
-            yield first._replace(name=first.name.replace(single, name), paths=with_followers(first.paths[0]))
+        if f".{single}" in first.name:
+            for name in names:
+                yield first._replace(name=first.name.replace(single, name), paths=with_followers(first.paths[0]))
 
 
 def has_bare_tower(family: Family, tensors: Mapping[str, LazyTensor]) -> bool:
@@ -195,11 +211,15 @@ def has_bare_tower(family: Family, tensors: Mapping[str, LazyTensor]) -> bool:
 
 
 def has_transposed_experts(family: Family, spec: ModelSpec, tensors: Mapping[str, LazyTensor]) -> bool:
-    """Qwen3-VL-MoE is published with stacks of `[in, out]` matrices, under the names that `[out, in]` ones have."""
+    """Whether the files hold stacks of experts as `[in, out]` matrices.
+
+    Qwen3-VL-MoE is published so, under the names that `[out, in]` ones have.
+    """
     layer = next((number for number, layer in enumerate(spec.layers) if layer.experts), None)
     if layer is None or not family.stacks_experts:
         return False
     stem = tensor_name(family, f"layer_{layer}/mlp/experts/down/weight").partition("{e}")[0]
-    shapes = [tensors[stem + it].shape[1:] for it in ("gate_up_proj", "down_proj") if stem + it in tensors]
+    shapes = [tensors[stem + name].shape[1:] for name in ("gate_up_proj", "down_proj") if stem + name in tensors]
     # One of the two may be square, but not both.
-    return shapes == [(spec.hidden_size, 2 * spec.mixtures[0].width), (spec.mixtures[0].width, spec.hidden_size)]
+    width = spec.mixtures[0].width
+    return shapes == [(spec.hidden_size, 2 * width), (width, spec.hidden_size)]

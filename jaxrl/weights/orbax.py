@@ -1,4 +1,4 @@
-"""Pytrees as Orbax checkpoints."""
+"""Reads and writes pytrees as Orbax checkpoints."""
 
 import contextlib
 import functools
@@ -23,7 +23,7 @@ _WRITING_SECONDS = 2 * 3600
 
 
 def write_tree(path: Path, tree: Any) -> None:
-    """Leaves are JAX arrays, or lazy ones, of which one is read at a time."""
+    """Writes a tree of JAX arrays or of lazy tensors, which are read one at a time."""
     import orbax.checkpoint as ocp
 
     class LazyTensorHandler(ocp.type_handlers.NumpyHandler):
@@ -53,7 +53,8 @@ def start_writing(path: Path, trees: Mapping[str, Any]) -> Callable[[], None]:
     options = ocp.AsyncOptions(timeout_secs=_WRITING_SECONDS, create_directories_asynchronously=False)
     checkpointer = ocp.AsyncCheckpointer(ocp.CompositeCheckpointHandler(), async_options=options)
     with _writing():
-        checkpointer.save(_absolute(path), ocp.args.Composite(**{name: _in_chunks(it) for name, it in trees.items()}))
+        items = {name: _in_chunks(tree) for name, tree in trees.items()}
+        checkpointer.save(_absolute(path), ocp.args.Composite(**items))
     return finish
 
 
@@ -64,14 +65,18 @@ def _in_chunks(tree: Any) -> Any:
 
 
 @functools.cache
-def _hush_echoes() -> None:
-    """Orbax raises its first fault and abandons the other arrays, each of which would then print a traceback."""
-    others = sys.unraisablehook
+def _silence_abandoned_tasks() -> None:
+    """Silences the tracebacks that follow an Orbax error.
+
+    Orbax raises its first fault and abandons the other arrays, each of which would then print one.
+    """
+    previous_hook = sys.unraisablehook
 
     def unraisable(report: Any) -> None:
-        is_of_orbax = "orbax" in getattr(getattr(report.object, "cr_code", None), "co_filename", "")
-        if not (is_of_orbax or (report.object is None and str(report.exc_value) == "Event loop is closed")):
-            others(report)
+        is_from_orbax = "orbax" in getattr(getattr(report.object, "cr_code", None), "co_filename", "")
+        is_closed_loop = report.object is None and str(report.exc_value) == "Event loop is closed"
+        if not (is_from_orbax or is_closed_loop):
+            previous_hook(report)
 
     sys.unraisablehook = unraisable
     logging.getLogger("absl").addFilter(lambda record: not (record.exc_info and "orbax" in record.pathname))
@@ -83,7 +88,7 @@ def _absolute(path: Path) -> Path:
 
 
 def open_leaf(path: Path, leaf: str) -> LazyTensor:
-    """Orbax restores only whole leaves, so this goes to the TensorStore beneath it."""
+    """Opens one leaf lazily, through the TensorStore beneath Orbax, which itself restores only whole leaves."""
     import tensorstore
 
     files = {"driver": "file", "path": f"{path.resolve()}/"}
@@ -113,7 +118,7 @@ def read_tree(path: Path, wanted: Any) -> Any:
 
 @contextlib.contextmanager
 def _reading(path: Path) -> Iterator[None]:
-    _hush_echoes()
+    _silence_abandoned_tasks()
     try:
         yield
     except Exception as error:  # Orbax reports a damaged file as a bare Exception.
@@ -124,8 +129,11 @@ def _reading(path: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _writing() -> Iterator[None]:
-    """TensorStore reports the system's refusals as a ValueError of some hundred characters."""
-    _hush_echoes()
+    """Turns a failed write into an `OSError`.
+
+    TensorStore reports the system's refusals as a ValueError of some hundred characters.
+    """
+    _silence_abandoned_tasks()
     try:
         yield
     except ValueError as error:

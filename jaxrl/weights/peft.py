@@ -1,4 +1,4 @@
-"""LoRA adapters as PEFT's folders."""
+"""Reads and writes LoRA adapters in PEFT's format."""
 
 import dataclasses
 import math
@@ -39,35 +39,42 @@ class _AdapterConfig(pydantic.BaseModel):
 class PeftAdapter:
     tuning: TrainableSpec
     tensors: Leaves
-    """By pytree path."""
+    """The adapter's matrices, by pytree path."""
     trained_on: dict[str, str] = dataclasses.field(default_factory=dict)
     """The name and the checksum of its base, if jaxrl wrote it."""
 
     @classmethod
     def open(cls, name: str, base: SavedModel) -> "PeftAdapter":
-        """Takes a Hub id, an adapter's folder or a run that exported one, and checks that it fits `base`."""
+        """Opens a Hub id, an adapter's folder or a run that exported one, and checks that it fits `base`."""
         folder = local_folder(name, (CONFIG_FILE, WEIGHTS_FILE))
-        folder = folder / "adapter" if (folder / "adapter" / CONFIG_FILE).exists() else folder
+        if (folder / "adapter" / CONFIG_FILE).exists():
+            folder = folder / "adapter"
         config = _read_config(folder / CONFIG_FILE)
         stored = tensors_in(folder / WEIGHTS_FILE)
         shapes = parameter_shapes(base.spec)
         modules = [path.removesuffix("/weight") for path in by_path(shapes) if can_be_adapted(path)]
         tuning = TrainableSpec(
-            adapted=tuple(module for module in modules if _name(base.family, f"{module}/adapter/a") in stored),
+            adapted=tuple(module for module in modules if _peft_name(base.family, f"{module}/adapter/a") in stored),
             rank=config.r,
-            alpha=config.lora_alpha * (math.sqrt(config.r) if config.use_rslora else 1),
+            alpha=config.lora_alpha * math.sqrt(config.r) if config.use_rslora else config.lora_alpha,
         )
         if not tuning.adapted:
             raise ModelError(f"{folder / WEIGHTS_FILE} adapts none of the projections of {base.origin}.")
         wanted = by_path(tuning.shapes(shapes, "float32").trained)
-        table = WeightMap([TensorMapping(_name(base.family, path), (path,)) for path in wanted])
+        table = WeightMap([TensorMapping(_peft_name(base.family, path), (path,)) for path in wanted])
         mismatch = f"{folder / WEIGHTS_FILE} is not an adapter of the projections of {base.origin}"
         return cls(tuning, table.gather(stored, wanted, mismatch), metadata_of(folder / WEIGHTS_FILE))
 
     def check_base(self, base: SavedModel) -> None:
-        """An adapter may be put on another model on purpose, but not on a changed one under its base's name."""
+        """Raises if `base` has the name of the model that this adapter was trained on, but other weights.
+
+        A model of another name passes, since an adapter may be put on one on purpose.
+        """
+        if self.trained_on.get("base") != hub.split(base.origin)[0]:
+            return
         before = self.trained_on.get("base_checksum")
-        if self.trained_on.get("base") == hub.split(base.origin)[0] and before != (now := fingerprint_model(base)):
+        now = fingerprint_model(base)
+        if before != now:
             raise ModelError(
                 f"{base.origin} has changed since this adapter was trained on it: it had {before}, and now has {now}. "
                 "Give the original as model.path, or its commit as model.revision."
@@ -75,20 +82,23 @@ class PeftAdapter:
 
 
 def _read_config(file: Path) -> _AdapterConfig:
-    given = read_json(file)
-    if variant := next((key for key in _VARIANTS if given.get(key)), None):
-        raise ModelError(f"{file} sets {variant}, and jaxrl reads only plain LoRA. Merge it into its model with PEFT.")
+    content = read_json(file)
+    for key in _VARIANTS:
+        if content.get(key):
+            raise ModelError(f"{file} sets {key}, and jaxrl reads only plain LoRA. Merge it into its model with PEFT.")
     try:
-        return _AdapterConfig.model_validate(given)
+        return _AdapterConfig.model_validate(content)
     except pydantic.ValidationError as error:
         raise ModelError(f"{file}: {' '.join(first_problem(error))}.") from None
 
 
 class Base(NamedTuple):
+    """The base model that an exported adapter refers to."""
+
     name: str
-    """What PEFT should load."""
+    """The name by which PEFT should load it."""
     checksum: str
-    """Of the model that the run began with."""
+    """The checksum of the model that the run began with."""
 
 
 def can_be_named(saved: SavedModel, checksum: str) -> bool:
@@ -104,7 +114,7 @@ def can_be_named(saved: SavedModel, checksum: str) -> bool:
 
 def write_adapter(folder: Path, saved: SavedModel, tuning: TrainableSpec, trained: Params, base: Base) -> None:
     factors = {path: leaf for path, leaf in by_path(trained).items() if "/adapter/" in path}
-    tensors = {_name(saved.family, path): LazyTensor.of(leaf) for path, leaf in factors.items()}
+    tensors = {_peft_name(saved.family, path): LazyTensor.of(leaf) for path, leaf in factors.items()}
     write_file(folder / WEIGHTS_FILE, tensors, base=hub.split(saved.origin)[0], base_checksum=base.checksum)
     repository, commit = hub.split(base.name)
     config: dict[str, Any] = {
@@ -121,7 +131,7 @@ def write_adapter(folder: Path, saved: SavedModel, tuning: TrainableSpec, traine
 
 
 def _target_modules(base: SavedModel, tuning: TrainableSpec) -> list[str]:
-    """Returns names such as `q_proj` if they say it all, which is what inference engines expect; else whole names."""
+    """Returns short names such as `q_proj` if they are exact, as inference engines expect; else whole names."""
     paths = [path for path in by_path(parameter_shapes(base.spec)) if can_be_adapted(path)]
     family = base.family.in_memory
     names = {path.removesuffix("/weight"): tensor_name(family, path).removesuffix(".weight") for path in paths}
@@ -132,7 +142,7 @@ def _target_modules(base: SavedModel, tuning: TrainableSpec) -> list[str]:
     return sorted(kinds) if is_plain else [names[module] for module in tuning.adapted]
 
 
-def _name(family: Family, path: str) -> str:
+def _peft_name(family: Family, path: str) -> str:
     module, _, factor = path.rpartition("/adapter/")
     projection = tensor_name(family.in_memory, f"{module}/weight").removesuffix(".weight")
     return f"base_model.model.{projection}.lora_{factor.upper()}.weight"

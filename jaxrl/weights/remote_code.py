@@ -1,4 +1,4 @@
-"""The code that a model's `auto_map` names. jaxrl never runs it, but other libraries cannot load the model without."""
+"""Finds the code that a model's `auto_map` names. jaxrl never runs it, but other libraries need it to load."""
 
 import re
 from pathlib import Path
@@ -11,20 +11,20 @@ _SIBLING_IMPORT = re.compile(rb"^\s*from\s+\.(\w*)\s+import\s+(\w*)", re.MULTILI
 
 
 def code_patterns(folder: Path) -> tuple[str, ...]:
-    """What to download beside the weights."""
+    """Returns the patterns of the code files to download beside the weights."""
     return ("*.py",) if _named_modules(folder) else ()
 
 
 def code_files(folder: Path) -> list[Path]:
     """Returns the named modules and those that they import, but no other script that lies in the folder."""
-    found = list[Path]()
+    files = list[Path]()
     waiting = _named_modules(folder)
     while waiting:
         file = folder / f"{waiting.pop()}.py"
-        if file.is_file() and file not in found:
-            found.append(file)
+        if file.is_file() and file not in files:
+            files.append(file)
             waiting += [(module or name).decode() for module, name in _SIBLING_IMPORT.findall(file.read_bytes())]
-    return found
+    return files
 
 
 def _named_modules(folder: Path) -> list[str]:

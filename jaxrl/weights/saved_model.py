@@ -1,4 +1,4 @@
-"""What is known of a model on disk before its weights are read."""
+"""Describes a model on disk, without loading its weights."""
 
 import dataclasses
 import os
@@ -19,7 +19,7 @@ from jaxrl.weights.mapping import draft_prefix, has_bare_tower, has_transposed_e
 from jaxrl.weights.remote_code import code_files, code_patterns
 from jaxrl.weights.tensor_files import WEIGHT_FILES, list_tensors
 
-# What travels with the weights, where present.
+# The files that are copied along with the weights, where present.
 SIDE_FILES = (
     "generation_config.json",
     "tokenizer.json",
@@ -58,22 +58,28 @@ class SavedModel:
     spec: ModelSpec
     generation_config: dict[str, Any]
     side_files: dict[Path, bytes] = dataclasses.field(repr=False)
-    """Held here, since a checkpoint that a run starts from may be gone by the time that run is saved."""
+    """The contents of the tokenizer's and other files beside the weights.
+
+    They are held here, since a checkpoint that a run starts from may be gone by the time that run is saved.
+    """
     draft: SeparateDraft | None = None
 
     @classmethod
     def open(cls, name: str | os.PathLike[str], *, weights: bool = True, head_name: str | None = None) -> "SavedModel":
-        """Without `weights`, none are downloaded or looked at, and `config.json` is taken at its word.
+        """Opens a Hub id, a model folder, a run or a checkpoint.
 
-        With `head_name`, the model may be a classifier, whose scalar head has that name.
+        Without `weights`, none are downloaded or looked at, and `config.json` is taken at its word. With `head_name`,
+        the model may be a classifier, whose scalar head has that name.
         """
         folder = locate(name, ("config.json", *SIDE_FILES))
         config = read_json(folder / "config.json")
-        family, spec = describe(config | ({"architectures": []} if head_name else {}), str(folder / "config.json"))
-        family = family.with_scalar_head(head_name) if head_name else family
-        # transformers gives this family another `model_type` than its publisher, and another place to its tower.
+        overrides: dict[str, Any] = {"architectures": []} if head_name else {}
+        family, spec = describe(config | overrides, str(folder / "config.json"))
+        if head_name:
+            family = family.with_scalar_head(head_name)
         has_draft = True
         is_transposed = False
+        # A `model_type` other than transformers' is the publisher's, whose files also name the tower differently.
         is_bare = config["model_type"] != family.model_type
         if kind_of(folder) is not None:
             facts = read_json(folder / MARKER)
@@ -90,31 +96,37 @@ class SavedModel:
             if spec.tied_head and _has_own_head(family, tensors):
                 config = _untied(config)
                 spec = dataclasses.replace(spec, tied_head=False)
-        spec = spec if has_draft else dataclasses.replace(spec, draft=None)
-        family = family.with_transposed_experts() if is_transposed else family
-        family = family.with_bare_tower() if is_bare else family
-        generation = folder / "generation_config.json"
+        if not has_draft:
+            spec = dataclasses.replace(spec, draft=None)
+        if is_transposed:
+            family = family.with_transposed_experts()
+        if is_bare:
+            family = family.with_bare_tower()
+        generation_file = folder / "generation_config.json"
         files = (file for pattern in SIDE_FILES for file in folder.glob(pattern) if file.is_file())
         side_files = {file.relative_to(folder): file.read_bytes() for file in (*files, *code_files(folder))}
         origin = _origin(name, folder)
-        return cls(
-            origin, folder, config, family, spec, read_json(generation) if generation.exists() else {}, side_files
-        )
+        generation_config = read_json(generation_file) if generation_file.exists() else {}
+        return cls(origin, folder, config, family, spec, generation_config, side_files)
 
     def with_draft_from(self, name: str) -> "SavedModel":
         config = self.config | {"num_nextn_predict_layers": 1}
         config.pop("num_mtp_layers", None)
-        if (layer := self.family.spec(config).draft) is None:
+        layer = self.family.spec(config).draft
+        if layer is None:
             raise ModelError(f"jaxrl knows no draft head for {self.family.model_type} models, only for glm4_moe.")
         draft = SeparateDraft(_origin(name, Path(name).expanduser()), self.spec.draft)
         return dataclasses.replace(self, config=config, spec=dataclasses.replace(self.spec, draft=layer), draft=draft)
 
     @property
     def facts(self) -> dict[str, bool]:
-        """What only the tensors told, which a folder in another form has to record."""
-        is_transposed = self.family == self.family.with_transposed_experts()
-        facts = {"draft": self.spec.draft is not None} | ({"transposed_experts": True} if is_transposed else {})
-        return facts | ({"bare_tower": self.family.has_bare_tower} if self.family.bare_tower else {})
+        """What was learnt from the tensors alone, which a folder in another form has to record in its marker."""
+        facts = {"draft": self.spec.draft is not None}
+        if self.family == self.family.with_transposed_experts():
+            facts["transposed_experts"] = True
+        if self.family.bare_tower:
+            facts["bare_tower"] = self.family.has_bare_tower
+        return facts
 
     @property
     def has_tokenizer(self) -> bool:

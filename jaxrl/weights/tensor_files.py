@@ -1,4 +1,4 @@
-"""Named tensors as safetensors files, read and written a piece at a time."""
+"""Reads and writes safetensors files, a piece at a time."""
 
 import contextlib
 import itertools
@@ -73,10 +73,10 @@ def write_tensors(folder: Path, tensors: Mapping[str, LazyTensor], file_bytes: i
     size = 0
     for name, tensor in tensors.items():
         if files[-1] and size + tensor.nbytes > file_bytes:
-            files = [*files, {}]
+            files.append({})
             size = 0
         files[-1][name] = tensor
-        size = size + tensor.nbytes
+        size += tensor.nbytes
 
     weight_map: dict[str, str] = {}
     for number, content in enumerate(files, 1):
@@ -89,7 +89,7 @@ def write_tensors(folder: Path, tensors: Mapping[str, LazyTensor], file_bytes: i
 
 
 def write_file(file: Path, tensors: Mapping[str, LazyTensor], **metadata: str) -> None:
-    """The library's own writer needs all of a file's tensors in memory at once."""
+    """Writes one safetensors file piece by piece. The library's writer needs all tensors in memory at once."""
     codes = {dtype: code for code, dtype in _DTYPES.items()}
     # Wider types go first, so that every tensor is aligned.
     ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)
@@ -101,7 +101,8 @@ def write_file(file: Path, tensors: Mapping[str, LazyTensor], **metadata: str) -
     header = json.dumps({"__metadata__": {"format": "pt"} | metadata} | entries).encode()
     header += b" " * (-len(header) % 8)
     # Every host has to take part in fetching a tensor from the devices, but one writes it.
-    with (file if multihost.is_first() else Path(os.devnull)).open("wb") as stream:
+    destination = file if multihost.is_first() else Path(os.devnull)
+    with destination.open("wb") as stream:
         stream.write(len(header).to_bytes(8, "little") + header)
         for _, tensor in ordered:
             stream.writelines(piece.tobytes() for piece in tensor.pieces())

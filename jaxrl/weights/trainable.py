@@ -1,4 +1,4 @@
-"""From a saved model to trained and frozen weights, and back to an ordinary model."""
+"""Loads a saved model as trained and frozen weights, and merges those back into an ordinary model."""
 
 import dataclasses
 import fnmatch
@@ -32,7 +32,7 @@ from jaxrl.weights.saved_model import SavedModel
 def choose_tuning(
     saved: SavedModel, lora: LoraConfig, freeze: Sequence[str], *, trains_tower: bool = False
 ) -> TrainableSpec:
-    """Finds what the patterns stand for in this model."""
+    """Resolves the patterns of `lora.targets` and `model.freeze` to this model's parameters."""
     paths = [path for path in by_path(parameter_shapes(saved.spec)) if not (is_correction(path) or is_draft(path))]
     names = {path: tensor_name(saved.family, path).replace("{e}.", "") for path in paths}
     frozen = _matching(names, freeze, "model.freeze", "parameter")
@@ -42,9 +42,8 @@ def choose_tuning(
             raise ConfigError("model.freeze matches every parameter, which leaves nothing to train.")
         return TrainableSpec(frozen=tuple(frozen))
     projections = {path: name for path, name in names.items() if can_be_adapted(path)}
-    targets = [
-        path for path in _matching(projections, lora.targets, "lora.targets", "projection") if path not in frozen
-    ]
+    targets = _matching(projections, lora.targets, "lora.targets", "projection")
+    targets = [path for path in targets if path not in frozen]
     if not targets and all(map(is_vision, frozen)):
         raise ConfigError("lora.targets matches only projections of the vision tower. Set vision.train: true.")
     if not targets:
@@ -56,25 +55,30 @@ def choose_tuning(
 
 
 def tuning_of(adapter: PeftAdapter, lora: LoraConfig) -> TrainableSpec:
+    """Returns the adapter's own spec, with the config's dropout and quantisation."""
     for key in ("rank", "alpha"):
-        given = getattr(lora, key)
+        configured = getattr(lora, key)
         stored = getattr(adapter.tuning, key)
-        if given and given != stored:
-            raise ConfigError(f"lora.{key} is {given:g}, but that of lora.adapter is {stored:g}. Leave it out.")
+        if configured and configured != stored:
+            raise ConfigError(f"lora.{key} is {configured:g}, but that of lora.adapter is {stored:g}. Leave it out.")
     return dataclasses.replace(adapter.tuning, dropout=lora.dropout, four_bit=lora.four_bit)
 
 
 def _matching(names: Mapping[str, str], patterns: Sequence[str], key: str, kind: str) -> list[str]:
-    """A pattern is a glob for any run of whole parts of a pytree path, or of a tensor's name."""
+    """Returns the paths that match any pattern.
+
+    A pattern is a glob for any run of whole parts of a pytree path, or of a tensor's name.
+    """
     spellings = {path: (f"/{path}/", f"/{name.replace('.', '/')}/") for path, name in names.items()}
     matched = set()
     for pattern in patterns:
-        glob = f"*/{pattern.strip().lower().replace('all-linear', '*').replace('.', '/').strip('/')}/*"
-        found = {path for path, both in spellings.items() if fnmatch.filter(both, glob)}
-        if not found:
+        normalised = pattern.strip().lower().replace("all-linear", "*").replace(".", "/").strip("/")
+        glob = f"*/{normalised}/*"
+        matches = {path for path, both in spellings.items() if fnmatch.filter(both, glob)}
+        if not matches:
             known = dict.fromkeys(spelling.split("/")[-3] for both in spellings.values() for spelling in both)
             raise ConfigError(f"{key} has {pattern!r}, which matches no {kind}. {suggest(pattern, known)}")
-        matched |= found
+        matched |= matches
     return [path for path in names if path in matched]
 
 
@@ -86,37 +90,49 @@ def read_tuned(
     adapter: PeftAdapter | None = None,
     dtype: str | None = "float32",
 ) -> SplitParams:
-    """Returns the weights that `model` starts from, the trained ones in `dtype` or else as it computes with them."""
+    """Loads the weights that `model` starts from, and initialises its new adapters.
 
-    def fresh(path: str, shape: tuple[int, ...]) -> np.ndarray:
+    The trained weights are in `dtype`, or else in the model's compute type.
+    """
+
+    def initial_value(path: str, shape: tuple[int, ...]) -> np.ndarray:
         if adapter and path in adapter.tensors:
             return adapter.tensors[path][:]
         if path.endswith("adapter/scale"):
             return np.array(model.tuning.alpha / model.tuning.rank)
         # As in PEFT: with `b` at 0, the model starts out unchanged.
-        return rng.uniform(-1, 1, shape) / np.sqrt(shape[1]) if path.endswith("adapter/a") else np.zeros(shape)
+        if path.endswith("adapter/a"):
+            return rng.uniform(-1, 1, shape) / np.sqrt(shape[1])
+        return np.zeros(shape)
 
-    return read_weights(saved, placed_weights(model, mesh, dtype), mesh, fresh)
+    return read_weights(saved, placed_weights(model, mesh, dtype), mesh, initial_value)
 
 
 def read_weights(
-    saved: SavedModel, shapes: SplitParams, mesh: Mesh, other: Callable[[str, tuple[int, ...]], Any]
+    saved: SavedModel, shapes: SplitParams, mesh: Mesh, missing_leaf: Callable[[str, tuple[int, ...]], Any]
 ) -> SplitParams:
-    """Fills `shapes` from a saved model. `other` gives each leaf that it lacks, from its path and shape."""
+    """Fills `shapes` from a saved model. `missing_leaf` gives each leaf that it lacks, from its path and shape."""
     wanted = by_path(shapes.whole)
 
-    def settle(path: str, leaf: Any) -> Any:
+    def convert_and_place(path: str, leaf: Any) -> Any:
         if path not in wanted:
             return None
         leaf = NF4.of(leaf) if isinstance(wanted[path], NF4) else leaf.astype(wanted[path].dtype)
         return jax.device_put(leaf, jax.tree.map(lambda shape: shape.sharding, wanted[path]))
 
-    stored = by_path(to_devices(lazy_params(saved), saved.spec, mesh, finish=settle))
-    leaves = {
-        path: stored[path] if path in stored else settle(path, other(path, it.shape)) for path, it in wanted.items()
-    }
-    return SplitParams(*(from_paths({path: leaves[path] for path in by_path(part)}) for part in shapes))
+    stored = by_path(to_devices(lazy_params(saved), saved.spec, mesh, finish=convert_and_place))
+    leaves = {}
+    for path, target in wanted.items():
+        if path in stored:
+            leaves[path] = stored[path]
+        else:
+            leaves[path] = convert_and_place(path, missing_leaf(path, target.shape))
+    trained = from_paths({path: leaves[path] for path in by_path(shapes.trained)})
+    frozen = from_paths({path: leaves[path] for path in by_path(shapes.frozen)})
+    return SplitParams(trained, frozen)
 
 
 def merged(model: Decoder, weights: SplitParams) -> Leaves:
-    return merged_leaves(by_path(parameter_shapes(model.spec)), model.tuning, *map(by_path, weights))
+    """Returns the leaves of the ordinary model that computes what `model` does with these weights."""
+    shapes = by_path(parameter_shapes(model.spec))
+    return merged_leaves(shapes, model.tuning, by_path(weights.trained), by_path(weights.frozen))

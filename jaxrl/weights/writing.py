@@ -36,12 +36,12 @@ def write_model(folder: Path, source: SavedModel, leaves: Leaves, form: Form, dt
 
 
 def loading_type(leaves: Leaves) -> str:
-    """The type that holds every matrix exactly. Loaders round all weights to the one that `config.json` gives."""
+    """Returns the type that holds every matrix exactly. Loaders round all weights to the one in `config.json`."""
     return str(common_type([leaf for path, leaf in leaves.items() if len(leaf.shape) > 1 and not is_router(path)]))
 
 
 def write_stop_ids(folder: Path, source: SavedModel, stop_ids: Collection[int]) -> None:
-    """Other libraries should stop where the model was trained to."""
+    """Writes `generation_config.json`, so that other libraries stop where the model was trained to."""
     generation = dict(source.generation_config)
     if stop_ids and set(stop_ids) != source.generation_stop_ids:
         generation["eos_token_id"] = sorted(stop_ids)
@@ -53,19 +53,23 @@ def describe_trained(folder: Path, source: SavedModel, tuning: TrainableSpec) ->
     _write_other_files(folder, source, "float32")
     mark(folder, "model", **source.facts)
     if tuning.is_partial:
-        partial = BaseModelRef(base=source.origin, draft=source.draft.origin if source.draft else None, tuning=tuning)
-        write_json(folder / TUNING_FILE, partial.model_dump())
+        draft = source.draft.origin if source.draft else None
+        base_ref = BaseModelRef(base=source.origin, draft=draft, tuning=tuning)
+        write_json(folder / TUNING_FILE, base_ref.model_dump())
 
 
 def _write_other_files(folder: Path, source: SavedModel, dtype: str) -> None:
     for name, content in source.side_files.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(content)
-    write_json(folder / "config.json", _in_type(_with_true_draft_count(source), dtype))
+    write_json(folder / "config.json", _with_dtype_keys(_with_true_draft_count(source), dtype))
 
 
 def _with_true_draft_count(source: SavedModel) -> dict[str, Any]:
-    """An engine would speculate with a head that `config.json` declares, by a key or by default, and the files lack."""
+    """Returns the config, changed to declare no draft head if the model has none.
+
+    An engine would speculate with a head that `config.json` declares, by a key or by default, and the files lack.
+    """
     config = source.config
     if source.spec.draft:
         return config
@@ -73,6 +77,6 @@ def _with_true_draft_count(source: SavedModel) -> dict[str, Any]:
     return config | {_DRAFT_KEYS[0]: 0} if source.family.spec(config).draft else config
 
 
-def _in_type(config: dict[str, Any], dtype: str) -> dict[str, Any]:
-    nested = {key: _in_type(config[key], dtype) for key in ("text_config", "vision_config") if config.get(key)}
+def _with_dtype_keys(config: dict[str, Any], dtype: str) -> dict[str, Any]:
+    nested = {key: _with_dtype_keys(config[key], dtype) for key in ("text_config", "vision_config") if config.get(key)}
     return config | nested | {key: dtype for key in _TYPE_KEYS if key in config}

@@ -60,7 +60,8 @@ def test_a_converted_checkpoint_loads_as_its_runs_own_export(job, capsys, settin
 def test_a_config_that_gives_a_narrower_type_than_its_matrices_is_corrected(job):
     tiny.write_model(job / "source", torch_dtype="bfloat16")
     rewrite(
-        "source", lambda old: {name: it.astype(jnp.bfloat16) if "embed" in name else it for name, it in old.items()}
+        "source",
+        lambda old: {name: tensor.astype(jnp.bfloat16) if "embed" in name else tensor for name, tensor in old.items()},
     )
     assert convert.main(["source", "converted", "--to", "hf"]) == 0
     assert read("converted/config.json")["torch_dtype"] == "float32"
@@ -100,7 +101,7 @@ def assert_adapter_and_its_base_give(adapter, merged):
     base, want = tiny.read_tensors(config["base_model_name_or_path"]), tiny.read_tensors(merged)
     assert base.keys() == want.keys()
     for name, weight in base.items():
-        a, b = (factors.get(f"base_model.model.{name[:-7]}.lora_{it}.weight") for it in "AB")
+        a, b = (factors.get(f"base_model.model.{name[:-7]}.lora_{factor}.weight") for factor in "AB")
         learnt = 0 if a is None else config["lora_alpha"] / config["r"] * b @ a
         np.testing.assert_allclose(weight + learnt, want[name], atol=1e-6)
 
@@ -145,14 +146,18 @@ def test_a_config_declares_a_draft_head_only_if_the_files_have_one(job, family, 
     if family is tiny.GLM:
         assert convert.main(["source", "whole", "--to", "hf"]) == 0
         assert read("whole/config.json") == read("source/config.json")
-    rewrite("source", lambda old: {name: it for name, it in old.items() if not name.startswith("model.layers.2.")})
+    rewrite(
+        "source", lambda old: {name: tensor for name, tensor in old.items() if not name.startswith("model.layers.2.")}
+    )
     assert convert.main(["source", "converted", "--to", "hf"]) == 0
     assert read("converted/config.json") == read("source/config.json") | written
 
 
 def test_ernie_vl_in_baidus_form_keeps_its_names_and_the_code_that_its_config_names(job):
     image_data.write_recorded(source := job / "source", "ernie_vl")
-    rewrite(source, lambda old: {name.replace("model.vision_model", "vision_model"): it for name, it in old.items()})
+    rewrite(
+        source, lambda old: {name.replace("model.vision_model", "vision_model"): tensor for name, tensor in old.items()}
+    )
     tiny.edit_json(source / "config.json", auto_map={"AutoModel": "modeling_ernie.Model"})
     code = {"modeling_ernie.py": "from .configuration_ernie import Config\n", "configuration_ernie.py": "raise Error\n"}
     for name, text in (code | {"my_script.py": ""}).items():

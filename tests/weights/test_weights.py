@@ -58,8 +58,8 @@ def test_experts_are_read_as_transformers_holds_them_in_memory_too(tmp_path, cas
     def fused(old):
         for start in {name.partition("experts.0.")[0] for name in old if ".experts.0." in name}:
             gate, up, down = (
-                np.stack([old.pop(f"{start}experts.{e}.{it}_proj.weight") for e in range(8)])
-                for it in ("gate", "up", "down")
+                np.stack([old.pop(f"{start}experts.{e}.{part}_proj.weight") for e in range(8)])
+                for part in ("gate", "up", "down")
             )
             old |= {
                 f"{start}experts.gate_up_proj": np.concatenate([gate, up], axis=1),
@@ -150,8 +150,8 @@ def test_convert_overwrites_nothing(tiny_model, tmp_path, capsys):
 def test_a_write_that_fails_leaves_the_old_folder_and_no_trace(tmp_path):
     (tmp_path / "model").mkdir()
     (tmp_path / "model/old").touch()
-    with pytest.raises(FolderError, match="Cannot write"), staged(tmp_path / "model", replace=True) as staging:
-        (staging / "no such folder/file").touch()
+    with pytest.raises(FolderError, match="Cannot write"), staged(tmp_path / "model", replace=True) as scratch:
+        (scratch / "no such folder/file").touch()
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["model", "old"]
 
 
