@@ -12,7 +12,7 @@ import jax
 import pydantic
 from jax.sharding import Mesh
 
-from jaxrl.errors import ModelError
+from jaxrl.errors import FolderError, ModelError
 from jaxrl.models.decoder import parameter_shapes
 from jaxrl.models.spec import ModelSpec
 from jaxrl.models.trainable import Params, TrainableSpec, by_path, from_paths, held_type, is_draft
@@ -94,7 +94,10 @@ def _folder_leaves(saved: SavedModel) -> Leaves:
     mismatch = f"The weights in {folder} do not match its config.json"
     if kind == "fastdeploy":
         leaves = FastDeployNames(saved.family, saved.spec).table.gather(tensors, shapes, mismatch)
-        types = read_json(folder / MARKER).get("router_types", {})
+        marker = read_json(folder / MARKER)
+        if "router_types" not in marker:
+            raise FolderError(f"{folder / MARKER} is damaged: it gives no router_types.")
+        types = marker["router_types"]
         return {path: leaf.astype(types.get(path, leaf.dtype)) for path, leaf in leaves.items()}
     unused = [name for name in tensors if saved.family.unused and re.match(saved.family.unused, name)]
     if unused:

@@ -159,3 +159,13 @@ def test_a_newer_format_is_refused(tmp_path):
     (tmp_path / "jaxrl.json").write_text('{"format": 2, "kind": "model"}')
     with pytest.raises(FolderError, match=r"format 2.*Upgrade"):
         jaxrl.load(tmp_path)
+
+
+def test_a_fastdeploy_folder_without_router_types_is_reported_as_damaged(tiny_model, tmp_path):
+    assert convert.main([str(tiny_model), str(tmp_path / "model"), "--to", "fastdeploy"]) == 0
+    marker_file = tmp_path / "model/jaxrl.json"
+    marker = json.loads(marker_file.read_text())
+    del marker["router_types"]
+    marker_file.write_text(json.dumps(marker))
+    with pytest.raises(FolderError, match="damaged: it gives no router_types"):
+        jaxrl.load(tmp_path / "model")
