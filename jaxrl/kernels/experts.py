@@ -205,9 +205,8 @@ class _Tiles(NamedTuple):
         tile_experts = jnp.minimum((ends <= tile[:, None]).sum(1), len(ends) - 1)
         rank_in_expert = (tile - (ends - self.tiles)[tile_experts])[:, None] * tiling.rows + jnp.arange(tiling.rows)
         places = (self.load.cumsum() - self.load)[tile_experts, None] + rank_in_expert
-        choices = jnp.where(
-            rank_in_expert < self.load[tile_experts, None], self.order.take(places, mode="clip"), self.order.size
-        )
+        is_real = rank_in_expert < self.load[tile_experts, None]
+        choices = jnp.where(is_real, self.order.take(places, mode="clip"), self.order.size)
         return tile_experts, choices, choices // self.order.shape[1]
 
 
@@ -215,9 +214,9 @@ def _operands(
     rows: Rows, gates: Gates, experts: ExpertWeights, tile_experts: Array, choices: Array, tokens: Array
 ) -> tuple:
     def select_experts(stack: Array) -> Array:
-        return (
-            jax.lax.dynamic_slice_in_dim(stack, tile_experts[0], 1) if len(tile_experts) == 1 else stack[tile_experts]
-        )
+        if len(tile_experts) == 1:
+            return jax.lax.dynamic_slice_in_dim(stack, tile_experts[0], 1)
+        return stack[tile_experts]
 
     return jax.tree.map(select_experts, experts), rows.take(tokens, 0, mode="clip"), gates.take(choices, fill_value=0)
 

@@ -84,12 +84,10 @@ def _folder_leaves(saved: SavedModel) -> Leaves:
     folder = saved.folder
     kind = kind_of(saved.folder)
     shapes = by_path(parameter_shapes(saved.spec))
+    if kind == "model" and (folder / TUNING_FILE).exists():
+        return _leaves_merged_with_base(folder, shapes)
     if kind == "model":
-        return (
-            _leaves_merged_with_base(folder, shapes)
-            if (folder / TUNING_FILE).exists()
-            else _orbax_leaves(folder, shapes)
-        )
+        return _orbax_leaves(folder, shapes)
     tensors = list_tensors(folder)
     mismatch = f"The weights in {folder} do not match its config.json"
     if kind == "fastdeploy":
@@ -116,9 +114,8 @@ def _draft_leaves(saved: SavedModel, folder: Path) -> Leaves:
         return leaves
     tensors = list_tensors(folder)
     prefix = draft_prefix(saved.spec)
-    stored_prefix = next(
-        (name.removesuffix("enorm.weight") for name in tensors if name.endswith("enorm.weight")), prefix
-    )
+    norm_names = [name for name in tensors if name.endswith("enorm.weight")]
+    stored_prefix = norm_names[0].removesuffix("enorm.weight") if norm_names else prefix
     renamed = {
         prefix + name.removeprefix(stored_prefix): tensor
         for name, tensor in tensors.items()
@@ -143,7 +140,8 @@ def _leaves_merged_with_base(folder: Path, shapes: Mapping[str, Any]) -> Leaves:
     try:
         base_ref = BaseModelRef.model_validate(read_json(folder / TUNING_FILE))
         base = SavedModel.open(base_ref.base)
-        base = base.with_draft_from(base_ref.draft) if base_ref.draft else base
+        if base_ref.draft:
+            base = base.with_draft_from(base_ref.draft)
         frozen = lazy_params(base)
     except (ModelError, pydantic.ValidationError) as error:
         raise ModelError(
