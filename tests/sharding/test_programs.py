@@ -40,8 +40,8 @@ def test_python_exits_without_compiling_what_nobody_called():
     script = """
 import threading, jax
 from jaxrl.sharding import compilation
-programs._BACKGROUND_TURNS = turns = threading.Semaphore(0)
-programs.Program("unused", jax.jit(lambda: 1).trace())
+compilation._BACKGROUND_TURNS = turns = threading.Semaphore(0)
+compilation.Program("unused", jax.jit(lambda: 1).trace())
 jax.monitoring.register_event_duration_secs_listener(lambda name, *_, **__: print(name))
 threading.Thread(target=lambda: (threading.main_thread().join(), turns.release())).start()
 """
