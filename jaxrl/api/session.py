@@ -12,7 +12,7 @@ import jax
 from jaxrl.algorithms.algorithm import Algorithm
 from jaxrl.api.offload import OffloadedState
 from jaxrl.api.seeds import Seeds
-from jaxrl.checkpoint.start import with_fixed_start
+from jaxrl.checkpoint.start import with_fixed_start, with_hub_commits
 from jaxrl.config.checks import check_for_training
 from jaxrl.config.sections import Config
 from jaxrl.errors import ConfigError, FolderError
@@ -39,6 +39,7 @@ class Session:
         WarningLog(RunStorage(config.run.dir).local)  # The checks of the config come before the run has a journal.
         config = with_fixed_start(config)
         check_for_training(config)
+        config = with_hub_commits(config)
         self._offloaded: OffloadedState | None = None
         self._users = 0
         self._is_training = False

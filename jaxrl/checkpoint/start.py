@@ -19,11 +19,8 @@ _MODELS = ("model", "critic", "teacher")
 def with_fixed_start(config: Config) -> Config:
     """Returns the config with those choices filled in: from the run in `run.dir`, if there is one."""
     stored = stored_config(buckets.as_path(config.run.dir))
-    config = with_commits(config)
     for section in _MODELS:
         config = _with_fixed_checkpoint(config, section, stored)
-    if has_hub_data(config):
-        config = with_data_commits(config, stored)
     date = config.data.date or (stored and stored.data.date) or _today()
     config = with_values(config, "data", date=date)
     if stored is None:
@@ -32,6 +29,14 @@ def with_fixed_start(config: Config) -> Config:
     if config.model.dtype == "auto" and is_cpu_only():
         config = with_values(config, "model", dtype=stored.model.dtype)
     return _with_first_reward(with_split_of(stored, config), stored)
+
+
+def with_hub_commits(config: Config) -> Config:
+    """Pins each Hub model and data set to a commit. This may ask the Hub, so the config's own checks come first."""
+    config = with_commits(config)
+    if has_hub_data(config):
+        config = with_data_commits(config, stored_config(buckets.as_path(config.run.dir)))
+    return config
 
 
 def stored_config(run: Path) -> Config | None:

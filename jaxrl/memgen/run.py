@@ -10,7 +10,7 @@ from typing import Any
 
 from jaxrl.algorithms.algorithm import Algorithm
 from jaxrl.checkpoint.changes import Versions
-from jaxrl.checkpoint.start import with_fixed_start
+from jaxrl.checkpoint.start import with_fixed_start, with_hub_commits
 from jaxrl.checkpoint.state import read_progress
 from jaxrl.config.memory import STAGES
 from jaxrl.config.sections import Config
@@ -38,7 +38,7 @@ from jaxrl.workers.update import Metrics
 
 def run_stages(config: Config, callbacks: Sequence[Callback] = ()) -> Path:
     """Returns the folder of the saved memory. If a callback ends the run, that is the best of its stage so far."""
-    given = with_fixed_start(config)
+    given = with_hub_commits(with_fixed_start(config))
     start = SavedMemory.find(config.model.path)
     config = start.applied_to(given) if start else given
     stages = stages_of(config, start)

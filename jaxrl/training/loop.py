@@ -13,7 +13,7 @@ from jaxrl.algorithms.algorithm import Algorithm
 from jaxrl.algorithms.sft import with_pretraining
 from jaxrl.checkpoint.changes import Versions
 from jaxrl.checkpoint.export import serving_advice
-from jaxrl.checkpoint.start import with_fixed_start, with_values
+from jaxrl.checkpoint.start import with_fixed_start, with_hub_commits, with_values
 from jaxrl.checkpoint.state import read_progress, read_result
 from jaxrl.config.checks import check_for_training
 from jaxrl.config.sections import Config
@@ -48,6 +48,7 @@ def train_model(config: Config, callbacks: Sequence[Callback] = ()) -> Path:
     """Trains to `run.steps`, from the last checkpoint if there is one. Returns the folder of the final model."""
     config = with_fixed_start(config)
     check_for_training(config)
+    config = with_hub_commits(config)
     folder = RunFolder(config)
     with folder.locked():
         loop = TrainLoop(make_algorithm(Job.open(config)), folder, will_train=True)

@@ -35,7 +35,6 @@ SIDE_FILES = (
     "*.ttf",
     "LICENSE*",
     "NOTICE*",
-    "*.ttf",
 )
 
 

@@ -75,7 +75,6 @@ def turns_taken(episode_messages):
     return [sum(message["role"] == "assistant" for message in messages) for messages in episode_messages]
 
 
-@pytest.mark.long
 def test_grpo_learns_a_task_that_needs_the_observation():
     history = tiny.metrics_of(90, *ECHO, "optimizer.learning_rate=0.003", "algorithm.entropy_coef=0.05")
     rewards = [step["reward/mean"] for step in history]

@@ -82,7 +82,9 @@ def test_a_pass_replays_the_turns_and_sees_only_their_sampled_tokens(windowed, r
     workload = Workload(len(PROMPTS), GROUP, 16, 256, is_sampled=True, segments=2)
     sizes = choose_update_sizes(model, "plain", UpdateConfig(), workload, mesh, CPU, 0)
     passes = ModelRunner(Policy(InferenceModel(model), SamplingParams(temperature=0.7)), sizes, mesh)
-    np.testing.assert_allclose(passes.compute_outputs(SplitParams(params, {}), rollout)(), rollout.sampler_log_probs, atol=1e-4)
+    np.testing.assert_allclose(
+        passes.compute_outputs(SplitParams(params, {}), rollout)(), rollout.sampler_log_probs, atol=1e-4
+    )
     assert rollout.completion_ids == [[id_ for turn in turns for id_ in turn.ids] for turns in rollout.turns]
 
 

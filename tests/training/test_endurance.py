@@ -19,7 +19,7 @@ PRESETS = {"grpo": ["algorithm.name=grpo"], "ppo": ["algorithm={name: ppo, minib
 
 
 @pytest.mark.parametrize(
-    ("preset", "kills"), [("ppo", 3), *(pytest.param(it, 20, marks=pytest.mark.long) for it in PRESETS)]
+    ("preset", "kills"), [("ppo", 3), ("grpo", 2), *(pytest.param(it, 20, marks=pytest.mark.long) for it in PRESETS)]
 )
 def test_a_run_that_is_killed_at_any_moment_ends_as_an_unbroken_one(job, preset, kills):
     run = f"run={{steps: {STEPS_PER_KILL * kills}, save_every: 2, eval_every: 3, keep_best: eval/accuracy}}"

@@ -27,13 +27,12 @@ def mean(history, key):
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
-        (tiny.QWEN3_MOE, "rollout.quantization=wint8"),
+        pytest.param(tiny.QWEN3_MOE, "rollout.quantization=wint8", marks=pytest.mark.long),
         (tiny.ERNIE_MOE, "rollout.routing_replay=true"),
-        (tiny.GLM, "draft.tokens=2"),
+        pytest.param(tiny.GLM, "draft.tokens=2", marks=pytest.mark.long),
     ],
     ids=["qwen3_moe in int8", "ernie with replay", "glm with speculation"],
 )
-@pytest.mark.long
 def test_reward_rises(job, family, settings):
     history = tiny.metrics_of(30, f"model.path={tiny.write_model(job / 'model', **family)}", settings)
     assert mean(history[:2], "reward/mean") < 0.4 < 0.8 < mean(history[-5:], "reward/mean")

@@ -90,7 +90,6 @@ def test_a_packed_mixed_batch_has_the_log_probs_and_gradient_of_its_rows_alone(t
     np.testing.assert_allclose(tiny.flat(grads), tiny.flat(expected), atol=1e-4, rtol=1e-3)
 
 
-@pytest.mark.long
 def test_grpo_learns_what_is_only_in_the_picture(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     colours.write_model(tmp_path / "runs/colours-task/model")
