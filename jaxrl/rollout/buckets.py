@@ -1,4 +1,4 @@
-"""The sizes at which the decode loop is compiled, and which of them a call takes."""
+"""Plans the sizes at which the decode loop is compiled, and chooses one for each call."""
 
 import functools
 import itertools
@@ -13,8 +13,8 @@ from jaxrl.sharding.devices import Device
 # The loop returns to the host this often, to take in new prompts, to change size, and to notice Ctrl-C.
 STEPS_PER_CALL = 32
 # Each size has to be compiled, so there are few, and each has to save this share of a rollout's time.
-_MOST_STAGES = 5
-_LEAST_SAVING = 0.02
+_MAX_BUCKETS = 5
+_MIN_SAVING = 0.02
 
 
 class DecodeBucket(NamedTuple):
@@ -32,21 +32,22 @@ class StepCost(NamedTuple):
     per_page: float
 
     @classmethod
-    def on(cls, device: Device, layers: int, always_read: int, page_bytes: int) -> "StepCost":
+    def on(cls, device: Device, layers: int, fixed_bytes: int, page_bytes: int) -> "StepCost":
+        """Returns the cost on `device`. Every step reads `fixed_bytes`: the weights and the prompt pool."""
         # With this many rows, a product's arithmetic takes as long as reading its weights.
         balanced_rows = 16 if device.is_cpu else 200
         launches = layers * (5e6 if device.is_cpu else 150e6)
-        return cls(launches + always_read, always_read / balanced_rows, page_bytes)
+        return cls(launches + fixed_bytes, fixed_bytes / balanced_rows, page_bytes)
 
     def of(self, slots: ArrayLike, pages: ArrayLike) -> np.ndarray:
         return self.fixed + self.per_slot * np.asarray(slots) + self.per_page * np.asarray(pages)
 
 
 @functools.lru_cache(maxsize=64)
-def plan_stages(
+def plan_buckets(
     full: DecodeBucket, limit: int, page_size: int, cost: StepCost, *, rows_end_together: bool
 ) -> tuple[DecodeBucket, ...]:
-    """Returns the full size, and then ever cheaper ones: those that save most over rollouts of various lengths."""
+    """Returns the full bucket, and then ever cheaper ones: those that save most over rollouts of various lengths."""
     slots, pages, share = _likely_demand(full, limit, page_size, rows_end_together)
     slot_counts = {max(full.slots >> halvings, min(full.slots, 4)) for halvings in range(8)}
     page_counts = {int(np.ceil(full.pages * 0.5 ** (eighths / 8))) for eighths in range(64)}
@@ -56,23 +57,26 @@ def plan_stages(
     )
 
     def cheapest_with(chosen: Sequence[int]) -> tuple[int, float]:
+        """Returns the best candidate to add to `chosen`, and the total cost with it."""
         so_far = costs[list(chosen)].min(0, initial=float(cost.of(*full)))
         totals = np.minimum(costs, so_far) @ share
         return int(totals.argmin()), totals.min()
 
     chosen: list[int] = []
     total = cost.of(*full) * share.sum()
-    while len(chosen) < _MOST_STAGES - 1:
-        more = [*chosen, cheapest_with(chosen)[0]]
+    while len(chosen) < _MAX_BUCKETS - 1:
+        best, _ = cheapest_with(chosen)
+        extended = [*chosen, best]
         # An earlier choice may be a compromise that the new one makes needless.
-        for _ in range(2 * len(more)):
-            best, new_total = cheapest_with(more[1:])
-            more = [*more[1:], best]
-        if new_total > (1 - _LEAST_SAVING) * total:
+        for _ in range(2 * len(extended)):
+            best, new_total = cheapest_with(extended[1:])
+            extended = [*extended[1:], best]
+        if new_total > (1 - _MIN_SAVING) * total:
             break
-        chosen = more
+        chosen = extended
         total = new_total
-    return full, *sorted((candidates[index] for index in chosen), key=lambda size: -cost.of(*size))
+    smaller = [candidates[index] for index in chosen]
+    return full, *sorted(smaller, key=lambda bucket: -cost.of(*bucket))
 
 
 def _likely_demand(full: DecodeBucket, limit: int, page_size: int, rows_end_together: bool) -> tuple[np.ndarray, ...]:
@@ -81,16 +85,18 @@ def _likely_demand(full: DecodeBucket, limit: int, page_size: int, rows_end_toge
     How long rows will be is not known, so this mixes rollouts whose rows end at random, on average after anything
     from a twelfth to a half of the limit.
     """
-    done = np.unique(np.linspace(0, limit - 1, 64, endpoint=False).astype(int) // STEPS_PER_CALL * STEPS_PER_CALL)
-    means = limit * (np.array([np.inf]) if rows_end_together else np.geomspace(1 / 12, 1 / 2, 12))
-    live = np.round(full.slots * np.exp(-done / means[:, None])).astype(int)
-    row_pages = np.ceil(np.minimum(done + STEPS_PER_CALL, limit - 1) / page_size).astype(int)
+    steps = np.linspace(0, limit - 1, 64, endpoint=False).astype(int)
+    call_starts = np.unique(steps // STEPS_PER_CALL * STEPS_PER_CALL)
+    mean_lengths = limit * (np.array([np.inf]) if rows_end_together else np.geomspace(1 / 12, 1 / 2, 12))
+    live = np.round(full.slots * np.exp(-call_starts / mean_lengths[:, None])).astype(int)
+    row_pages = np.ceil(np.minimum(call_starts + STEPS_PER_CALL, limit - 1) / page_size).astype(int)
     share = (live > 0) / (live > 0).sum(1, keepdims=True)
     return live.ravel(), np.clip(live * row_pages, 1, full.pages).ravel(), share.ravel()
 
 
 def choose_bucket(buckets: Sequence[DecodeBucket], slots: int, pages: int) -> tuple[DecodeBucket, int]:
-    """Returns the cheapest stage with so many slots and pages, and the live count at which to choose again."""
+    """Returns the cheapest bucket with so many slots and pages, and the live count at which to choose again."""
     fitting = [bucket for bucket in buckets if bucket.slots >= slots and bucket.pages >= pages]
-    enough = max((bucket.slots for bucket in buckets if bucket.slots < slots), default=0)
-    return fitting[-1] if fitting else buckets[0], enough
+    stop_at_live = max((bucket.slots for bucket in buckets if bucket.slots < slots), default=0)
+    cheapest = fitting[-1] if fitting else buckets[0]
+    return cheapest, stop_at_live

@@ -1,4 +1,4 @@
-"""How completions are sampled."""
+"""Defines the config's `rollout` and `draft` sections."""
 
 from typing import Annotated, Literal
 

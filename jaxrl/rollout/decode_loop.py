@@ -1,4 +1,4 @@
-"""The compiled decode loop: schedule, step, repeat."""
+"""Runs the compiled decode loop on the device: schedule, step, repeat."""
 
 import functools
 from collections.abc import Callable
@@ -16,53 +16,71 @@ from jaxrl.rollout.state import EngineState, PageTable, Sequences
 
 
 class _Carry(NamedTuple):
+    """The part of `EngineState` that a step changes."""
+
     episodes: Sequences
     owners: PageTable
     pools: list[KVBlocks]
 
 
 def decode(
-    step: DecodeStep, sizes: EngineSizes, slots: int, inputs: DecodeInputs, state: EngineState, enough: Int[Array, ""]
+    step: DecodeStep,
+    sizes: EngineSizes,
+    slots: int,
+    inputs: DecodeInputs,
+    state: EngineState,
+    stop_at_live: Int[Array, ""],
 ) -> EngineState:
-    """Runs up to `STEPS_PER_CALL` steps, until no shard has more than `enough` live episodes."""
+    """Runs up to `STEPS_PER_CALL` decode steps, until no shard has more than `stop_at_live` live episodes."""
     scheduler = functools.partial(schedule, sizes, slots, sizes.tokens_per_slot)
+    model_step = functools.partial(step, inputs)
 
     def one_step(_: Array, carry: _Carry) -> _Carry:
-        return _scheduled(scheduler, functools.partial(step, inputs), state, carry, carry.episodes.live)
+        return _schedule_and_step(scheduler, model_step, state, carry, carry.episodes.live)
 
-    def goes_on(loop: tuple[Any, _Carry]) -> Array:
-        return (loop[0] + sizes.steps_per_check <= STEPS_PER_CALL) & (loop[1].episodes.live.sum(1).max() > enough)
+    def should_continue(loop: tuple[Any, _Carry]) -> Array:
+        steps_done, carry = loop
+        has_steps_left = steps_done + sizes.steps_per_check <= STEPS_PER_CALL
+        return has_steps_left & (carry.episodes.live.sum(1).max() > stop_at_live)
 
-    def some_steps(loop: tuple[Any, _Carry]) -> tuple[Any, _Carry]:
-        return loop[0] + sizes.steps_per_check, jax.lax.fori_loop(0, sizes.steps_per_check, one_step, loop[1])
+    def steps_until_check(loop: tuple[Any, _Carry]) -> tuple[Any, _Carry]:
+        steps_done, carry = loop
+        return steps_done + sizes.steps_per_check, jax.lax.fori_loop(0, sizes.steps_per_check, one_step, carry)
 
-    return _loop(goes_on, some_steps, 0, state, sizes.page_size)
+    return _while_loop(should_continue, steps_until_check, 0, state, sizes.page_size)
 
 
 def read(step: DecodeStep, sizes: EngineSizes, inputs: DecodeInputs, state: EngineState) -> EngineState:
-    """Feeds runs of known tokens in chunks: observations, and rows that lost their pages."""
+    """Prefills runs of known tokens into pages, in chunks: observations, and the tokens of preempted episodes."""
     scheduler = functools.partial(schedule, sizes, sizes.read_slots, sizes.read_tokens, is_reading=True)
+    model_step = functools.partial(step.read, inputs)
 
-    def goes_on(loop: tuple[Any, _Carry]) -> Array:
-        return loop[0] & loop[1].episodes.has_much_to_read.any()
+    def should_continue(loop: tuple[Any, _Carry]) -> Array:
+        made_progress, carry = loop
+        return made_progress & carry.episodes.has_much_to_read.any()
 
     def one_step(loop: tuple[Any, _Carry]) -> tuple[Any, _Carry]:
-        before = loop[1].episodes
-        after = _scheduled(scheduler, functools.partial(step.read, inputs), state, loop[1], before.has_much_to_read)
-        # Those that are left may have no room yet.
-        return (after.episodes.cached > before.cached).any(), after
+        _, before = loop
+        after = _schedule_and_step(scheduler, model_step, state, before, before.episodes.has_much_to_read)
+        # The episodes that are left may have no room in the page pool yet.
+        made_progress = (after.episodes.cached > before.episodes.cached).any()
+        return made_progress, after
 
-    return _loop(goes_on, one_step, True, state, sizes.page_size)
+    return _while_loop(should_continue, one_step, True, state, sizes.page_size)
 
 
-def _scheduled(scheduler: Callable, step: Callable, state: EngineState, carry: _Carry, wants: Array) -> _Carry:
-    episodes, owners, attention = jax.vmap(scheduler)(carry.episodes, carry.owners, wants)
-    episodes, caches = step(episodes, attention, state.with_pages(owners, carry.pools).caches)
+def _schedule_and_step(
+    scheduler: Callable, model_step: Callable, state: EngineState, carry: _Carry, wants_slot: Array
+) -> _Carry:
+    episodes, owners, attention = jax.vmap(scheduler)(carry.episodes, carry.owners, wants_slot)
+    caches = state.with_pages(owners, carry.pools).caches
+    episodes, caches = model_step(episodes, attention, caches)
     return _Carry(episodes, owners, [cache.pages for cache in caches])
 
 
-def _loop(goes_on: Callable, body: Callable, start: Any, state: EngineState, page_size: int) -> EngineState:
-    """The prompts' keys stay outside the loop, which only reads them."""
+def _while_loop(condition: Callable, body: Callable, initial: Any, state: EngineState, page_size: int) -> EngineState:
+    """Frees unused pages, then loops over `(initial, carry)`. The prompt pool is only read, so it is not carried."""
     owners = jax.vmap(release_unused, (0, 0, None))(state.episodes, state.owners, page_size)
-    _, carry = jax.lax.while_loop(goes_on, body, (start, _Carry(state.episodes, owners, state.pools)))
+    carry = _Carry(state.episodes, owners, state.pools)
+    _, carry = jax.lax.while_loop(condition, body, (initial, carry))
     return state.replace(episodes=carry.episodes).with_pages(carry.owners, carry.pools)

@@ -1,4 +1,7 @@
-"""What the model does under the decode loop: start episodes from their prompts, and advance them by a token."""
+"""Runs the model for the engine: prefills prompts, and decodes one token for each slot.
+
+A `row` is an episode's index in its shard's `Sequences`. One past the last stands for an idle slot, or for padding.
+"""
 
 import dataclasses
 from typing import NamedTuple
@@ -17,52 +20,56 @@ from jaxrl.rollout.state import EngineState, Sequences
 
 
 class DecodeInputs(NamedTuple):
-    """What stays the same throughout a rollout."""
+    """The inputs that stay the same throughout a call of `Engine.generate`."""
 
     params: Params
     key: PRNGKeyArray
-    stops: Bool[Array, "vocab"]
+    is_stop: Bool[Array, "vocab"]
 
 
 class PrefillBatch(NamedTuple):
+    """The prompts of one prefill call."""
+
     packs: PackedBatch
     """One for each shard, without completions."""
     places: Int[Array, "shards prompts width"]
     """Where in its pack each token of each prompt is."""
     length: Int[Array, "shards prompts"]
     entry: Int[Array, "shards prompts"]
-    """Where in the prompt pool each goes; one past the last for filler."""
-    number: Int[Array, "shards prompts"]
-    """Its place in the whole rollout."""
+    """The entry of the prompt pool that each prompt gets; one past the last for padding."""
+    prompt_index: Int[Array, "shards prompts"]
+    """Each prompt's index among all those given to `Engine.generate`."""
 
 
 @dataclasses.dataclass(frozen=True)
 class DecodeStep:
-    """Feeds one token to each slot and draws the next."""
+    """A model with its sampling settings. Speculative decoding and MemGen are subclasses."""
 
     inference_model: InferenceModel
     sampling: SamplingParams
     kernel: Kernel = "plain"
 
-    def start(self, inputs: DecodeInputs, state: EngineState, prompts: PrefillBatch) -> EngineState:
-        """Computes each prompt once, and draws the first token of all its episodes unless they have a stream."""
-        return self._open(inputs, state, prompts, self._read_prompts(inputs, prompts))
+    def prefill(self, inputs: DecodeInputs, state: EngineState, prompts: PrefillBatch) -> EngineState:
+        """Prefills each prompt once, and samples the first token of all its episodes unless they have a stream."""
+        return self._store_prefill(inputs, state, prompts, self._run_prompts(inputs, prompts))
 
     def __call__(
         self, inputs: DecodeInputs, episodes: Sequences, attention: PagedAttention, caches: list[KVCache]
     ) -> tuple[Sequences, list[KVCache]]:
-        output = self._feed(inputs, episodes, attention, caches)
+        """Feeds one token to each slot, and samples the next."""
+        output = self._forward(inputs, episodes, attention, caches)
         episodes = self._with_routing(episodes, attention, output)
         logits = self._logits(inputs, output.hidden)
-        return jax.vmap(self._advance, (None, 0, 0, 0))(inputs, episodes, attention.episode, logits), output.caches
+        episodes = jax.vmap(self._advance, (None, 0, 0, 0))(inputs, episodes, attention.episode, logits)
+        return episodes, output.caches
 
     def read(
         self, inputs: DecodeInputs, episodes: Sequences, attention: PagedAttention, caches: list[KVCache]
     ) -> tuple[Sequences, list[KVCache]]:
-        """Feeds each slot several tokens that are known, though never the last of them, and draws nothing."""
-        return after_reading(episodes, attention), self._feed(inputs, episodes, attention, caches).caches
+        """Feeds each slot a chunk of known tokens, though never the episode's last, and samples nothing."""
+        return after_reading(episodes, attention), self._forward(inputs, episodes, attention, caches).caches
 
-    def _feed(
+    def _forward(
         self, inputs: DecodeInputs, episodes: Sequences, attention: PagedAttention, caches: list[KVCache]
     ) -> DecoderOutput:
         model = self.inference_model.model
@@ -73,7 +80,7 @@ class DecodeStep:
     def _logits(self, inputs: DecodeInputs, hidden: Array) -> Array:
         return self.inference_model.model.logits(inputs.params, hidden)
 
-    def _read_prompts(self, inputs: DecodeInputs, prompts: PrefillBatch) -> DecoderOutput:
+    def _run_prompts(self, inputs: DecodeInputs, prompts: PrefillBatch) -> DecoderOutput:
         model = self.inference_model.model
         params = inputs.params
         packs = prompts.packs
@@ -81,47 +88,50 @@ class DecodeStep:
         attention = packs.attention(self.kernel)
         return model.run(params, embeddings, packs.positions, attention, vision_features=packs.vision_features)
 
-    def _open(
+    def _store_prefill(
         self, inputs: DecodeInputs, state: EngineState, prompts: PrefillBatch, output: DecoderOutput
     ) -> EngineState:
-        last = per_pack(output.hidden, prompts.places.max(2))
-        logits = None if state.episodes.stream.size else self._logits(inputs, last)
-        routing = per_pack(_choices(output), prompts.places) if self.inference_model.records_routing else None
+        """Writes the prompts' keys and values to the prompt pool, and starts their episodes."""
+        last_hidden = per_pack(output.hidden, prompts.places.max(2))
+        logits = None if state.episodes.stream.size else self._logits(inputs, last_hidden)
+        routing = per_pack(_chosen_experts(output), prompts.places) if self.inference_model.records_routing else None
 
-        def store(pool: Array, new: Array) -> Array:
-            def one_head(pool: Array, new: Float[Array, "tokens dim"], entry: Array, places: Array) -> Array:
-                return put(pool, entry, new[places].astype(pool.dtype))
+        def store(pool: Array, computed: Array) -> Array:
+            def one_head(pool: Array, computed: Float[Array, "tokens dim"], entry: Array, places: Array) -> Array:
+                return put(pool, entry, computed[places].astype(pool.dtype))
 
             over_heads = jax.vmap(one_head, (0, 1, None, None))
-            return jax.vmap(over_heads)(pool, repeat_heads(new, pool.shape[1]), prompts.entry, prompts.places)
+            return jax.vmap(over_heads)(pool, repeat_heads(computed, pool.shape[1]), prompts.entry, prompts.places)
 
-        open_groups = jax.vmap(self._open_groups, (None, 0, 0, 0, 0, None))
-        return state.replace(
-            episodes=open_groups(inputs, state.episodes, prompts, logits, routing, state.group_size),
-            caches=[
-                KVCache(KVBlocks(*map(store, cache.prompts, new)), cache.pages)
-                for cache, new in zip(state.caches, output.caches, strict=True)
-            ],
-        )
+        start_groups = jax.vmap(self._start_groups, (None, 0, 0, 0, 0, None))
+        episodes = start_groups(inputs, state.episodes, prompts, logits, routing, state.group_size)
+        caches = [
+            KVCache(KVBlocks(*map(store, cache.prompts, computed)), cache.pages)
+            for cache, computed in zip(state.caches, output.caches, strict=True)
+        ]
+        return state.replace(episodes=episodes, caches=caches)
 
-    def _open_groups(
+    def _start_groups(
         self,
         inputs: DecodeInputs,
         episodes: Sequences,
         prompts: PrefillBatch,
         logits: Float[Array, "prompts vocab"] | None,
         routing: Array | None,
-        size: int,
+        group_size: int,
     ) -> Sequences:
-        rows, numbers = (first[:, None] * size + jnp.arange(size) for first in (prompts.entry, prompts.number))
+        """Resets the rows of each new prompt's group, on one shard. With `logits`, samples their first tokens."""
+        rows = prompts.entry[:, None] * group_size + jnp.arange(group_size)
+        episode_ids = prompts.prompt_index[:, None] * group_size + jnp.arange(group_size)
         episodes = jax.tree.map(lambda field: put(field, rows, jnp.zeros((), field.dtype)), episodes)
         episodes = episodes.replace(
-            number=put(episodes.number, rows, numbers),
+            episode_id=put(episodes.episode_id, rows, episode_ids),
             prompt=put(episodes.prompt, rows, prompts.packs.ids[prompts.places][:, None]),
             prompt_length=put(episodes.prompt_length, rows, prompts.length[:, None]),
         )
         if vision_features := prompts.packs.vision_features:
-            shift = jnp.take(vision_features.coordinates, prompts.places, axis=0).max((1, 2)) + 1 - prompts.length
+            next_position = jnp.take(vision_features.coordinates, prompts.places, axis=0).max((1, 2)) + 1
+            shift = next_position - prompts.length
             episodes = episodes.replace(shift=put(episodes.shift, rows, shift[:, None]))
         if routing is not None:
             episodes = episodes.replace(
@@ -129,63 +139,73 @@ class DecodeStep:
             )
         if logits is None:
             return episodes
-        draw_group = jax.vmap(self._draw, (None, None, 0, None))
-        draws = jax.vmap(draw_group, (None, None, 0, 0))(inputs, episodes, rows, logits)
-        return episodes.append(rows.ravel(), jax.tree.map(jnp.ravel, draws), inputs.stops)
+        sample_group = jax.vmap(self._sample, (None, None, 0, None))
+        sampled = jax.vmap(sample_group, (None, None, 0, 0))(inputs, episodes, rows, logits)
+        return episodes.append(rows.ravel(), jax.tree.map(jnp.ravel, sampled), inputs.is_stop)
 
     def _advance(
         self, inputs: DecodeInputs, episodes: Sequences, rows: Int[Array, "slots"], logits: Float[Array, "slots vocab"]
     ) -> Sequences:
+        """Counts the token that each slot was fed as cached, and appends the next, on one shard."""
         episodes = episodes.replace(cached=episodes.cached.at[rows].add(1, mode="drop"))
-        draws = jax.vmap(self._draw, (None, None, 0, 0))(inputs, episodes, rows, logits)
-        # An episode that is reading or catching up has its next token already.
+        sampled = jax.vmap(self._sample, (None, None, 0, 0))(inputs, episodes, rows, logits)
+        # An episode that is reading, or recomputing after preemption, has its next token already.
         is_new = episodes.cached[rows] == episodes.known[rows]
-        return episodes.append(jnp.where(is_new, rows, len(episodes.live)), draws, inputs.stops)
+        return episodes.append(jnp.where(is_new, rows, len(episodes.live)), sampled, inputs.is_stop)
 
-    def _draw(
+    def _sample(
         self, inputs: DecodeInputs, episodes: Sequences, row: Array, logits: Float[Array, "vocab"]
     ) -> SampledToken:
-        context = SamplingContext(episodes.seen(row), episodes.length[row], inputs.stops)
+        context = SamplingContext(episodes.seen_ids(row), episodes.length[row], inputs.is_stop)
         return self.sampling.draw(logits, self._key(inputs, episodes, row), context)
 
     def _key(self, inputs: DecodeInputs, episodes: Sequences, row: Array) -> PRNGKeyArray:
-        # Keyed by what is drawn, not by when or where, so that samples do not depend on slots or mesh.
-        place = episodes.turn[row] * episodes.tokens.shape[1] + episodes.length[row]
-        return jax.random.fold_in(jax.random.fold_in(inputs.key, episodes.number[row]), place)
+        # Keyed by which token is sampled, not by when or where, so that samples do not depend on slots or mesh.
+        token_index = episodes.turn[row] * episodes.tokens.shape[1] + episodes.length[row]
+        episode_key = jax.random.fold_in(inputs.key, episodes.episode_id[row])
+        return jax.random.fold_in(episode_key, token_index)
 
     def _with_routing(self, episodes: Sequences, attention: PagedAttention, output: DecoderOutput) -> Sequences:
+        """Records the experts that the new tokens went through, for routing replay."""
         if not self.inference_model.records_routing:
             return episodes
-        choices = _choices(output).reshape(*attention.offset.shape, *self.inference_model.routing_shape)
+        experts = _chosen_experts(output).reshape(*attention.offset.shape, *self.inference_model.routing_shape)
         places = attention.episode[..., None], positions_of(attention)
-        return episodes.replace(routing=jax.vmap(put)(episodes.routing, places, choices))
+        return episodes.replace(routing=jax.vmap(put)(episodes.routing, places, experts))
 
 
 def after_reading(episodes: Sequences, attention: PagedAttention) -> Sequences:
+    """Counts the chunk that each slot has read as cached. An episode's last token is left for a decode step."""
     cached = jnp.minimum(attention.offset[..., -1] + 1, per_pack(episodes.known, attention.episode) - 1)
     return episodes.replace(cached=jax.vmap(put)(episodes.cached, attention.episode, cached))
 
 
 def positions_of(attention: PagedAttention) -> Int[Array, "shards slots new"]:
+    """Returns each new token's index in its whole sequence, prompt included."""
     return per_pack(flat(attention.prompt_length), attention.episode)[..., None] + attention.offset
 
 
 def shifted_positions(episodes: Sequences, attention: PagedAttention) -> Int[Array, "shards slots new"]:
+    """Returns each new token's rotary position, which lags behind its index after an image."""
     return positions_of(attention) + per_pack(episodes.shift, attention.episode)[..., None]
 
 
 def ids_to_feed(episodes: Sequences, attention: PagedAttention) -> Int[Array, "shards slots new"]:
-    return jax.vmap(lambda fed, rows, at: fed[rows[:, None], at])(episodes.fed, attention.episode, attention.offset)
+    def on_shard(fed: Array, rows: Array, offsets: Array) -> Array:
+        return fed[rows[:, None], offsets]
+
+    return jax.vmap(on_shard)(episodes.fed, attention.episode, attention.offset)
 
 
 def flat(array: Array) -> Array:
-    """From `[shards, slots, new]` to the `[shards, tokens]` that a model takes."""
+    """Reshapes `[shards, slots, new]` to the `[shards, tokens]` that a model takes."""
     return jax.lax.collapse(array, 1, 3)
 
 
-def _choices(output: DecoderOutput) -> Int[Array, "shards tokens mixtures k"]:
+def _chosen_experts(output: DecoderOutput) -> Int[Array, "shards tokens mixtures k"]:
     return jnp.stack([routing.chosen for routing in output.routings], axis=2).astype(jnp.int16)
 
 
 def put(array: Array, index: Array | tuple[Array, Array], values: Array) -> Array:
+    """Returns `array` with `values` at `index`. Writes out of range, such as those of idle slots, are dropped."""
     return array.at[index].set(values, mode="drop")

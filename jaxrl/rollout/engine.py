@@ -1,4 +1,15 @@
-"""Generates completions. This is the host's side: it keeps the compiled decode loop at work until all are done."""
+"""Generates completions. This is the host's side: it keeps the compiled decode loop at work until all are done.
+
+The words used in this folder:
+
+- An *episode* is one sequence: a completion, or several turns with an environment. Each prompt has a *group* of them.
+- A *shard* is one part of the batch. It has its own prompts, slots and pages, and all counts are for one shard.
+- The KV cache has two pools. The *prompt pool* has an *entry* for each admitted prompt, which its whole group reads.
+  The *page pool* holds what follows the prompts, in *pages* of a fixed number of tokens.
+- A *slot* is a place in the decode batch. A *bucket* is a number of slots and pages that the loop is compiled for.
+- A *stream* holds an episode's tokens after the prompt, where not all are sampled: observations, or MemGen's latents.
+- To *read* is to prefill known tokens into pages, in chunks: an observation, or the tokens of a preempted episode.
+"""
 
 import dataclasses
 import functools
@@ -33,7 +44,7 @@ class Engine:
     step: DecodeStep
     """The model, and how its tokens are sampled."""
     params: Params
-    """In the engine's layout and the model's compute type."""
+    """The weights, in the engine's layout and the model's compute type."""
     mesh: Mesh
     stops: StopCriteria
     keep_features: bool = False
@@ -51,8 +62,8 @@ class Engine:
         """Samples a group of `sizes.group_size` for each prompt. The KV cache lives only as long as this call.
 
         Args:
-            interactions: One for each episode, which gives it the context of each turn. `sizes` then need a stream.
-            in_lockstep: Whether the time that they take has no part in what is computed when, so that a run repeats.
+            interactions: One for each episode, to supply the context of each turn. `sizes.stream` must then be above 0.
+            in_lockstep: Whether to schedule without regard to how long the interactions take, so that a run repeats.
         """
         multihost.require_same(
             (sizes, prompt_ids), "have different prompts or sizes. Give all the same files, and devices of one kind."
@@ -66,8 +77,8 @@ class Engine:
         vision_runner = VisionRunner(model, SplitParams({}, self.params), self.mesh, self.step.kernel)
         vision_features = functools.partial(vision_runner.vision_features, keep=self.keep_features)
         # All hosts run the vision tower together, so each has to know where every image goes.
-        own_shards = None if model.spec.vision else multihost.own_packs(sizes.shards, self.mesh)
-        admit = functools.partial(tracker.admit, vision_features, own_shards)
+        local_shards = None if model.spec.vision else multihost.own_packs(sizes.shards, self.mesh)
+        admit = functools.partial(tracker.admit, vision_features, local_shards)
 
         advice = f"lower rollout.cache_tokens from {sizes.pages * sizes.page_size}, or rollout.slots from {sizes.slots}"
         with oom_hint("sampling", advice):
@@ -108,40 +119,51 @@ def _run_until_done(
 
         names = "live", "cached", "length", "unsampled"
         counts = {name: multihost.fetch(getattr(state.episodes, name)) for name in names}
-        on_host = state.episodes.replace(**counts)
-        if tracker.can_admit or not on_host.live.any():
+        episodes = state.episodes.replace(**counts)
+        if tracker.can_admit or not episodes.live.any():
             continue
-        slots_needed, pages_needed = demand(sizes, counts["live"], on_host.kept, on_host.known)
-        bucket, enough = choose_bucket(sizes.buckets, slots_needed, pages_needed)
-        if sizes.read_pools and on_host.has_much_to_read.any():
-            pages = min(pages for pages in sizes.read_pools if pages >= bucket.pages)
-            state = programs.read[pages](inputs, _resize_pool(state, pages, programs))
-        state = programs.decode[bucket](inputs, _resize_pool(state, bucket.pages, programs), np.int32(enough))
+        slots_needed, pages_needed = demand(sizes, counts["live"], episodes.kept, episodes.known)
+        bucket, stop_at_live = choose_bucket(sizes.buckets, slots_needed, pages_needed)
+        if sizes.read_pools and episodes.has_much_to_read.any():
+            read_pages = min(pages for pages in sizes.read_pools if pages >= bucket.pages)
+            state = _resize_pool(state, read_pages, programs)
+            state = programs.read[read_pages](inputs, state)
+        state = _resize_pool(state, bucket.pages, programs)
+        state = programs.decode[bucket](inputs, state, np.int32(stop_at_live))
 
 
 def demand(sizes: EngineSizes, live: np.ndarray, kept: Any, known: Any) -> tuple[int, int]:
-    """Returns the slots and the pages that the busiest shard should need in the next call of the loop."""
-    growth = sizes.growth(STEPS_PER_CALL)
-    now, later = (
-        np.minimum(-(-np.asarray(tokens) // sizes.page_size), sizes.pages_per_row)
-        for tokens in (kept, np.where(live, known - 1 + growth, 0))
-    )
-    runs = np.argsort(np.argsort(-later, axis=1), axis=1) < sizes.slots
-    # Any live episode may read all that it knows, also one that has no slot.
-    after_reading = np.maximum(now, live * -(-(known - 1) // sizes.page_size))
-    return min(live.sum(1).max(), sizes.slots), np.where(runs, np.maximum(now, later), after_reading).sum(1).max()
+    """Returns the slots and the pages that the busiest shard should need in the next call of the decode loop.
+
+    `live`, `kept` and `known` are those of `Sequences`, `[shards, episodes]`.
+    """
+
+    def pages_for(tokens: Any) -> np.ndarray:
+        return -(-np.asarray(tokens) // sizes.page_size)
+
+    tokens_after_call = np.where(live, known - 1 + sizes.growth(STEPS_PER_CALL), 0)
+    pages_now = np.minimum(pages_for(kept), sizes.pages_per_row)
+    pages_after_call = np.minimum(pages_for(tokens_after_call), sizes.pages_per_row)
+    # At worst, the longest episodes get the slots.
+    length_rank = np.argsort(np.argsort(-pages_after_call, axis=1), axis=1)
+    has_slot = length_rank < sizes.slots
+    # Any live episode may read all its known tokens, also one that has no slot.
+    pages_after_reading = np.maximum(pages_now, live * pages_for(known - 1))
+    pages = np.where(has_slot, np.maximum(pages_now, pages_after_call), pages_after_reading)
+    return min(live.sum(1).max(), sizes.slots), pages.sum(1).max()
 
 
 def _resize_pool(state: EngineState, pages: int, programs: EnginePrograms) -> EngineState:
-    """Moves the pages in use to a pool of another size, since attention reads its whole pool. `state` is given up."""
-    size = state.owners.episode.shape[1]
-    if pages == size:
+    """Moves the pages in use to a pool of another size, since attention reads its whole pool. Frees the old pool."""
+    old_pages = state.owners.episode.shape[1]
+    if pages == old_pages:
         return state
-    owners, sources = programs.reorder[size, pages](state.episodes, state.owners)
+    owners, sources = programs.reorder[old_pages, pages](state.episodes, state.owners)
     pools = []
     # A layer at a time, so that there is never a second whole pool.
-    for old in state.pools:
-        pools.append(jax.block_until_ready(programs.move[old.key.shape, pages](old, sources)))
-        for half in old:
-            half.delete()
+    for old_pool in state.pools:
+        new_pool = programs.move[old_pool.key.shape, pages](old_pool, sources)
+        pools.append(jax.block_until_ready(new_pool))
+        old_pool.key.delete()
+        old_pool.value.delete()
     return state.with_pages(owners, pools)

@@ -1,4 +1,4 @@
-"""Plays episodes with an environment: the engine writes each reply, and an `AgentLoop` answers it."""
+"""Runs episodes with an environment: the engine writes each reply, and an `AgentLoop` answers it."""
 
 import contextlib
 import dataclasses
@@ -36,13 +36,13 @@ def run_episodes(
     *,
     in_lockstep: bool,
 ) -> RolloutBatch:
-    """Plays a group of episodes for each row. Each host runs the environments of its share of the rows."""
+    """Runs a group of episodes for each row. Each host runs the environments of its share of the rows."""
     group_size = config.group_size
     seeds = np.random.default_rng(np.asarray(jax.random.key_data(key))).integers(2**31, size=len(rows))
-    own_groups = multihost.share(len(rows))
-    own_rows = [row for row in map(rows.__getitem__, own_groups) for _ in range(group_size)]
-    own_seeds = np.repeat(seeds[own_groups], group_size).tolist()
-    starting = environments.started(own_rows, own_seeds, config.max_new_tokens)
+    local_groups = multihost.share(len(rows))
+    local_rows = [rows[group] for group in local_groups for _ in range(group_size)]
+    local_seeds = np.repeat(seeds[local_groups], group_size).tolist()
+    starting = environments.started(local_rows, local_seeds, config.max_new_tokens)
     agent_loops: list[AgentLoop] = []
     with contextlib.ExitStack() as stack:
 
@@ -54,17 +54,19 @@ def run_episodes(
             stack.close()
             return list(map(dataclasses.asdict, agent_loops))
 
-        openings = [opening for of_host in multihost.gather(start) for opening in of_host]
+        openings = [opening for from_host in multihost.gather(start) for opening in from_host]
         interactions: list[Interaction] = list(map(RemoteInteraction, openings))
-        interactions[own_groups.start * group_size : own_groups.stop * group_size] = agent_loops
+        local_episodes = slice(local_groups.start * group_size, local_groups.stop * group_size)
+        interactions[local_episodes] = agent_loops
         prompt_ids = openings[::group_size]
         batch = engine.generate(prompt_ids, choose_sizes(prompt_ids), key, interactions, in_lockstep=in_lockstep)
-        results = [EpisodeResult(**fields) for of_host in multihost.gather(finish) for fields in of_host]
+        results = [EpisodeResult(**fields) for from_host in multihost.gather(finish) for fields in from_host]
     truncated = batch.truncated | [result.truncated for result in results]
     return dataclasses.replace(batch, truncated=truncated, episode_results=object_array(results))
 
 
 def _sendable(opening: list[int]) -> list[int]:
+    """Returns an episode's first context, after checking that it can be sent to the other hosts."""
     if multihost.count() > 1 and media_items_of([opening]):
         raise EpisodeError("An episode that opens with an image cannot be played on several hosts. Use one host.")
     return opening
@@ -78,7 +80,7 @@ def are_lost(batch: RolloutBatch) -> Bool[np.ndarray, "episodes"]:
 
 
 def episode_metrics(batch: RolloutBatch) -> dict[str, float]:
-    """Returns the means of the environment's figures and of MemGen's decisions, over the episodes that have them."""
+    """Returns the means of the environment's metrics and of MemGen's decisions, over the episodes that have them."""
     by_episode: list[dict[str, Any]] = []
     if batch.episode_results is not None:
         by_episode += [result.metrics for result in batch.episode_results]

@@ -1,7 +1,6 @@
-"""From a user's prompts to completions, for weights that are already in the sampler's form."""
+"""Generates completions for a user's prompts, from weights that are already in the engine's layout."""
 
 import dataclasses
-import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -25,7 +24,7 @@ from jaxrl.sharding.devices import Device
 from jaxrl.sharding.rules import bytes_per_device
 from jaxrl.weights.saved_model import SavedModel
 
-_FIXED = {"prompts", "quantization", "routing_replay"}
+_NOT_PER_CALL = {"prompts", "quantization", "routing_replay"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,11 +46,16 @@ class Completion:
 
     @property
     def _length(self) -> str:
-        return f"{len(self.token_ids)} token{'s' * (len(self.token_ids) != 1)}{', cut off' * self.truncated}"
+        count = len(self.token_ids)
+        length = "1 token" if count == 1 else f"{count} tokens"
+        return f"{length}, cut off" if self.truncated else length
 
 
 class TextGenerator:
-    """Loads the tokenizer only when it is needed, so that a model without one still takes token ids."""
+    """The text interface to the engine: it encodes prompts, checks settings, and decodes completions.
+
+    It loads the tokenizer only when it is needed, so that a model without one still takes token ids.
+    """
 
     def __init__(self, saved: SavedModel, mesh: Mesh, encoder: PromptEncoder | None = None):
         self._saved = saved
@@ -67,9 +71,12 @@ class TextGenerator:
         chat_template: bool | None,
         sampling: dict[str, Any],
     ) -> list[Completion]:
-        if isinstance(prompts, str | dict) or not isinstance(prompts, Iterable) or not (prompts := list(prompts)):
+        """Encodes the prompts and completes them. `step_with` makes the model's step for given sampling settings."""
+        is_collection = isinstance(prompts, Iterable) and not isinstance(prompts, str | dict)
+        prompts = list(prompts) if is_collection else []
+        if not prompts:
             raise DataError("prompts should be a list of texts, of conversations or of lists of token ids.")
-        ids = [self._ids(prompt, f"Prompt {number}", chat_template) for number, prompt in enumerate(prompts, 1)]
+        ids = [self._encode(prompt, f"Prompt {number}", chat_template) for number, prompt in enumerate(prompts, 1)]
         return self.complete(step_with, params, ids, seed, sampling, reserved=bytes_per_device(params))
 
     def complete(
@@ -82,11 +89,12 @@ class TextGenerator:
         *,
         reserved: int,
     ) -> list[Completion]:
-        """`reserved` is the memory in use on each device, `params` included."""
-        if fixed := sampling.keys() & _FIXED:
+        """Completes encoded prompts. `reserved` is the memory in use on each device, `params` included."""
+        if fixed := sampling.keys() & _NOT_PER_CALL:
             raise ConfigError(f"{fixed.pop()} cannot be set for one call of generate.")
-        for key in sampling.keys() - RolloutConfig.model_fields.keys():
-            known = [name for name in RolloutConfig.model_fields if name not in _FIXED]
+        if unknown := sampling.keys() - RolloutConfig.model_fields.keys():
+            key = next(iter(unknown))
+            known = [name for name in RolloutConfig.model_fields if name not in _NOT_PER_CALL]
             raise ConfigError(f"generate has no argument {key}. {suggest(key, known)}")
         if not isinstance(seed, int | np.integer):
             raise ConfigError(f"seed is {seed!r}; it should be a whole number.")
@@ -98,22 +106,26 @@ class TextGenerator:
         stops = StopCriteria.of(config, encoder or self._saved)
         width = bucket_length(max(map(len, prompts)))
         sizes = choose_sizes(step.inference_model, config, width, self._mesh, Device.at_hand(), reserved)
-        rollout = Engine(step, params, self._mesh, stops).generate(prompts, sizes, jax.random.key(key_seed))
-        texts = encoder.decode(rollout.completion_ids, stops.ids) if encoder else [""] * len(rollout.lengths)
+        engine = Engine(step, params, self._mesh, stops)
+        batch = engine.generate(prompts, sizes, jax.random.key(key_seed))
+        texts = encoder.decode(batch.completion_ids, stops.ids) if encoder else [""] * len(batch.lengths)
 
-        def completion(at: int, ids: list[int]) -> Completion:
-            inserted: Any = [] if rollout.turns is None else np.flatnonzero(rollout.turns[at][0].choices["insertions"])
-            log_probs = rollout.sampler_log_probs[at, : len(ids)].tolist()
-            return Completion(texts[at], ids, log_probs, bool(rollout.truncated[at]), tuple(map(int, inserted)))
+        completions = []
+        for episode, ids in enumerate(batch.completion_ids):
+            insertions: tuple[int, ...] = ()
+            if batch.turns is not None:
+                first_turn = batch.turns[episode][0]
+                insertions = tuple(map(int, np.flatnonzero(first_turn.choices["insertions"])))
+            log_probs = batch.sampler_log_probs[episode, : len(ids)].tolist()
+            completions.append(Completion(texts[episode], ids, log_probs, bool(batch.truncated[episode]), insertions))
+        return completions
 
-        return list(itertools.starmap(completion, enumerate(rollout.completion_ids)))
-
-    def _ids(self, prompt: Any, place: str, chat_template: bool | None) -> list[int]:
+    def _encode(self, prompt: Any, place: str, chat_template: bool | None) -> list[int]:
         columns = dict(prompt) if isinstance(prompt, dict) else {"prompt": prompt}
         if "prompt" not in columns or columns.keys() - {"prompt", "images", "videos"}:
             raise DataError(f"{place} has the keys {list(columns)}; a dict should have prompt, and images or videos.")
         prompt = columns.pop("prompt")
-        is_chat = isinstance(prompt, list) and any(isinstance(it, dict) for it in prompt)
+        is_chat = isinstance(prompt, list) and any(isinstance(item, dict) for item in prompt)
         if columns or isinstance(prompt, str) or is_chat:
             encoder = self._encoder(chat_template)
             row = Row(checked_prompt(prompt, place), columns, place)
@@ -121,9 +133,11 @@ class TextGenerator:
             return encoder.encode(row)
         ids = np.asarray(prompt, object).tolist()
         vocab = self._saved.spec.vocab_size
-        if not (
-            isinstance(ids, list) and ids and all(isinstance(it, int | np.integer) and 0 <= it < vocab for it in ids)
-        ):
+
+        def is_token_id(value: Any) -> bool:
+            return isinstance(value, int | np.integer) and 0 <= int(value) < vocab
+
+        if not (isinstance(ids, list) and ids and all(map(is_token_id, ids))):
             raise DataError(f"{place} should be text, chat messages, or a list of token ids from 0 to {vocab - 1}.")
         return list(map(int, ids))
 

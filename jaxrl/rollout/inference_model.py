@@ -1,4 +1,4 @@
-"""The form in which the sampler runs a model: its weights, its caches, and what it records."""
+"""Describes a model as the engine runs it: the layout of its weights, its KV caches, and what it records."""
 
 import dataclasses
 import functools
@@ -23,6 +23,8 @@ from jaxrl.sharding.rules import bytes_per_device, parameter_shardings, placed
 
 @dataclasses.dataclass(frozen=True)
 class InferenceModel:
+    """A decoder with the engine's options: int8, a draft head, routing records and fused projections."""
+
     model: Decoder
     int8: bool = False
     draft_tokens: int = 0
@@ -52,29 +54,30 @@ class InferenceModel:
 
     def stream_width(self, config: RolloutConfig, longest_context: int) -> int:
         """Returns the room that an episode needs for its `stream`. `longest_context` is 0 for single turns."""
-        return longest_context and longest_context + config.max_new_tokens
+        return longest_context + config.max_new_tokens if longest_context else 0
 
-    def own_fields(self, array: Callable[..., Any], actions: int) -> dict[str, Any]:
-        """Returns the optional fields of `Episodes` that its step uses. `array` takes one episode's shape."""
+    def extra_fields(self, array: Callable[..., Any], actions: int) -> dict[str, Any]:
+        """Returns the optional fields of `Sequences` that this model's step uses. `array` takes one episode's shape."""
         return {}
 
     @property
     def routing_shape(self) -> tuple[int, int]:
-        """What is recorded for a token: the experts that it chose in each mixture."""
+        """The shape of a token's record of routing: the experts that it chose in each MoE layer."""
         mixtures = self.model.spec.mixtures
         return (len(mixtures), mixtures[0].top_k) if self.records_routing else (0, 0)
 
     def shapes(self, mesh: AnyMesh) -> Params:
-        """Returns the shapes and shardings of the sampler's parameters."""
+        """Returns the shapes and shardings of the engine's parameters."""
         return placed(_shapes(self), mesh, for_sampling=True)
 
     def params(self, weights: SplitParams, mesh: Mesh) -> Params:
-        """Returns the sampler's parameters from the trainer's. A leaf that already has its form is not copied."""
-        leaves = self._used(weights.whole)
-        changed = from_paths({path: leaves[path] for path in self._copied(mesh)})
-        with oom_hint("making the sampler's weights", "raise mesh.tensor"):
+        """Returns the engine's parameters from the trainer's. A leaf already in the engine's layout is not copied."""
+        leaves = self._used_leaves(weights.whole)
+        changed = from_paths({path: leaves[path] for path in self._copied_paths(mesh)})
+        with oom_hint("making the engine's weights", "raise mesh.tensor"):
             converted = by_path(_converted(self, mesh, changed)) if changed else {}
-        return from_paths({path: leaf for path, leaf in leaves.items() if not self._fused_path(path)} | converted)
+        unfused = {path: leaf for path, leaf in leaves.items() if not self._fused_path(path)}
+        return from_paths(unfused | converted)
 
     def quantised_leaf(self, leaf: jax.Array, path: str, mesh: Mesh) -> Int8:
         # Under the first layer's name, so that like layers share a program.
@@ -82,20 +85,26 @@ class InferenceModel:
         return by_path(_converted(self, mesh, from_paths({path: leaf})))[path]
 
     def copied_bytes(self, mesh: AnyMesh) -> int:
+        """Returns the memory on each device that `params` takes beyond the trainer's weights."""
         shapes = by_path(self.shapes(mesh))
-        return bytes_per_device([shapes[path] for path in {self._fused_path(it) or it for it in self._copied(mesh)}])
+        engine_paths = {self._fused_path(path) or path for path in self._copied_paths(mesh)}
+        return bytes_per_device([shapes[path] for path in engine_paths])
 
     def quantises(self, path: str) -> bool:
         return is_layers_matrix(path) and (self.draft_int8 if is_draft(path) else self.int8)
 
-    def _used(self, params: Params) -> dict[str, Any]:
+    def _used_leaves(self, params: Params) -> dict[str, Any]:
         return {path: leaf for path, leaf in by_path(params).items() if self.draft_tokens or not is_draft(path)}
 
-    def _copied(self, mesh: AnyMesh) -> list[str]:
+    def _copied_paths(self, mesh: AnyMesh) -> list[str]:
+        """Returns the leaves that the engine cannot share with the trainer: quantised, fused or gathered ones."""
         weights = weight_shapes(self.model)
-        trainers, samplers = (by_path(placed(weights.trained, mesh, for_sampling=it)) for it in (False, True))
-        gathered = {path for path, it in trainers.items() if bytes_per_device(it) != bytes_per_device(samplers[path])}
-        used = self._used(weights.whole)
+        in_trainer = by_path(placed(weights.trained, mesh, for_sampling=False))
+        in_engine = by_path(placed(weights.trained, mesh, for_sampling=True))
+        gathered = {
+            path for path, leaf in in_trainer.items() if bytes_per_device(leaf) != bytes_per_device(in_engine[path])
+        }
+        used = self._used_leaves(weights.whole)
         return [path for path in used if self.quantises(path) or self._fused_path(path) or path in gathered]
 
     def _fused_path(self, path: str) -> str | None:
@@ -103,13 +112,18 @@ class InferenceModel:
         found = re.fullmatch(r"(layer_\d+/(?:attention|mlp|mlp/shared))/(\w+)/(weight|bias)", path)
         if not (self.fuses and found):
             return None
-        return next((f"{found[1]}/{name}/{found[3]}" for name, parts in FUSED.items() if found[2] in parts), None)
+        module, projection, kind = found.groups()
+        for name, parts in FUSED.items():
+            if projection in parts:
+                return f"{module}/{name}/{kind}"
+        return None
 
-    def _in_own_form(self, params: Params) -> Params:
-        leaves = self._used(params)
+    def _in_engine_layout(self, params: Params) -> Params:
+        leaves = self._used_leaves(params)
         converted = {}
         for path, leaf in leaves.items():
-            if (fused := self._fused_path(path)) is None:
+            fused = self._fused_path(path)
+            if fused is None:
                 converted[path] = Int8.of(leaf) if self.quantises(path) else leaf
             elif fused not in converted:
                 module, name, kind = fused.rsplit("/", 2)
@@ -119,10 +133,10 @@ class InferenceModel:
 
 @functools.lru_cache(maxsize=16)
 def _shapes(inference_model: InferenceModel) -> Params:
-    return jax.eval_shape(inference_model._in_own_form, weight_shapes(inference_model.model).whole)
+    return jax.eval_shape(inference_model._in_engine_layout, weight_shapes(inference_model.model).whole)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _converted(inference_model: InferenceModel, mesh: Mesh, params: Params) -> Params:
-    params = inference_model._in_own_form(params)
+    params = inference_model._in_engine_layout(params)
     return jax.lax.with_sharding_constraint(params, parameter_shardings(params, mesh, for_sampling=True))

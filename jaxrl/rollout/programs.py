@@ -1,4 +1,4 @@
-"""All the programs that a sampler runs, traced from shapes alone."""
+"""Traces and compiles all the programs that the engine runs, from shapes alone."""
 
 import functools
 import itertools
@@ -25,6 +25,8 @@ from jaxrl.sharding.rules import BATCH, shardings_of
 
 
 class EnginePrograms(NamedTuple):
+    """The engine's programs, traced or compiled."""
+
     empty: Any
     """Makes the state with nothing to do, and the smallest pool."""
     prefill: Any
@@ -39,7 +41,7 @@ class EnginePrograms(NamedTuple):
 
 @functools.lru_cache(maxsize=16)
 def engine_programs(step: DecodeStep, sizes: EngineSizes, mesh: Mesh) -> EnginePrograms:
-    """Returns at once, with programs that compile in the background."""
+    """Starts to compile the programs in the background, and returns them at once."""
     return trace_programs(step, sizes, mesh, Program)
 
 
@@ -49,7 +51,7 @@ def trace_programs(
     mesh: AnyMesh,
     finish: Callable[[str, Traced], Any] = lambda title, traced: traced,
 ) -> EnginePrograms:
-    """Gives each program to `finish`, in the order in which a rollout is likely to need them. Nothing is allocated."""
+    """Traces each program and gives it to `finish`, in the order of their likely use. Nothing is allocated."""
 
     def array(shape: tuple[int, ...], dtype: Any, spec: jax.P) -> Any:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(mesh, spec))
@@ -64,13 +66,14 @@ def trace_programs(
     inputs = DecodeInputs(
         params=step.inference_model.shapes(mesh),
         key=array((), jax.eval_shape(jax.random.key, 0).dtype, jax.P()),
-        stops=array((model.spec.vocab_size,), bool, jax.P()),
+        is_stop=array((model.spec.vocab_size,), bool, jax.P()),
     )
     per_prompt = array((sizes.shards, sizes.prefill_prompts), jnp.int32, BATCH)
     packs = jax.tree.map(lambda leaf: array(leaf.shape, leaf.dtype, BATCH), blank_packs(sizes.prefill_shape, model))
-    prompts = PrefillBatch(packs, array((*per_prompt.shape, sizes.prompt_width), jnp.int32, BATCH), *[per_prompt] * 3)
+    places = array((*per_prompt.shape, sizes.prompt_width), jnp.int32, BATCH)
+    prompts = PrefillBatch(packs, places, length=per_prompt, entry=per_prompt, prompt_index=per_prompt)
     unpaged = states[sizes.pages].without_pages()
-    prefill = program("prefill", step.start, unpaged, inputs, unpaged, prompts, donated=(1,))
+    prefill = program("prefill", step.prefill, unpaged, inputs, unpaged, prompts, donated=(1,))
     empty = finish("the empty cache", trace_zeros(states[min(states)]))
 
     decode = {}
@@ -86,18 +89,20 @@ def trace_programs(
 
     reorder = {}
     move = {}
-    for size, pages in itertools.permutations(states, 2):
-        old = states[size]
-        new = states[pages]
+    for old_pages, new_pages in itertools.permutations(states, 2):
+        old = states[old_pages]
+        new = states[new_pages]
         title = "a move to another size of cache"
         sources = new.owners.index
-        in_order = jax.vmap(functools.partial(reorder_pages, sizes.page_size, pages))
-        reorder[size, pages] = program(title, in_order, (new.owners, sources), old.episodes, old.owners)
-        for old_pool, new_pool in dict(zip(old.pools, new.pools, strict=True)).items():
-            move[old_pool.key.shape, pages] = program(title, _move_pages, new_pool, old_pool, sources)
+        reorder_shards = jax.vmap(functools.partial(reorder_pages, sizes.page_size, new_pages))
+        reorder[old_pages, new_pages] = program(title, reorder_shards, (new.owners, sources), old.episodes, old.owners)
+        # Layers whose pools have the same shape share a program.
+        distinct_pools = dict(zip(old.pools, new.pools, strict=True))
+        for old_pool, new_pool in distinct_pools.items():
+            move[old_pool.key.shape, new_pages] = program(title, _move_pages, new_pool, old_pool, sources)
     return EnginePrograms(empty, prefill, decode, read, reorder, move)
 
 
 def _move_pages(pool: KVBlocks, sources: Int[Array, "shards pages"]) -> KVBlocks:
-    take = jax.vmap(lambda half, at: half.take(at, axis=1, mode="clip"))
+    take = jax.vmap(lambda blocks, pages: blocks.take(pages, axis=1, mode="clip"))
     return KVBlocks(take(pool.key, sources), take(pool.value, sources))

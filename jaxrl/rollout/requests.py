@@ -1,4 +1,4 @@
-"""The host's records of a rollout: which prompt is in which entry of the prompt pool, and what has come back."""
+"""Tracks requests on the host: which prompts wait, which are in the prompt pool, and what has come back."""
 
 import collections
 from collections.abc import Callable, Container, Sequence
@@ -18,85 +18,113 @@ from jaxrl.sharding.multihost import fetch, place
 
 
 class RequestTracker:
-    """Lets prompts in as entries come free. A subclass says when an episode is over, and keeps its results."""
+    """The queue of prompts, admitted as entries of the prompt pool come free.
+
+    A subclass decides when an episode is over, and keeps its results.
+    """
 
     def __init__(self, prompts: Sequence[Sequence[int]], sizes: EngineSizes, stops: StopCriteria, min_new_tokens: int):
         self._prompts = prompts
         self._sizes = sizes
-        self._shared = shared_opening(prompts)
+        self._shared_prefix = shared_opening(prompts)
         self._waiting = collections.deque(range(len(prompts)))
-        self._held = np.full((sizes.shards, sizes.prompts), -1)
+        self._entry_prompt = np.full((sizes.shards, sizes.prompts), -1)
+        """The index of the prompt in each entry of the prompt pool; -1 for a free entry."""
         self._stops = stops
         self._min_new_tokens = min_new_tokens
-        self._checked = np.full(len(prompts) * sizes.group_size, min_new_tokens)
-        self._string_end = np.zeros_like(self._checked)
+        self._searched_length = np.full(len(prompts) * sizes.group_size, min_new_tokens)
+        """By episode id, how many tokens need no further search for a stop string."""
+        self._stop_string_end = np.zeros_like(self._searched_length)
+        """By episode id, the length at which a stop string ended it; 0 if none has."""
 
     @property
     def is_done(self) -> bool:
-        return not self._waiting and bool((self._held < 0).all())
+        return not self._waiting and bool((self._entry_prompt < 0).all())
 
     @property
     def can_admit(self) -> bool:
-        """Whether prompts wait, and enough entries are free to make a call worth it."""
+        """Whether prompts wait, and enough entries are free to make a prefill worth its call."""
         sizes = self._sizes
-        worth_a_call = min(sizes.prefill_tokens // sizes.prompt_width, -(-len(self._waiting) // sizes.shards))
-        return bool(self._waiting) and (self._held < 0).sum(1).max() >= worth_a_call
+        waiting_per_shard = -(-len(self._waiting) // sizes.shards)
+        worth_a_call = min(sizes.prefill_tokens // sizes.prompt_width, waiting_per_shard)
+        most_free_entries = (self._entry_prompt < 0).sum(1).max()
+        return bool(self._waiting) and most_free_entries >= worth_a_call
 
-    def admit(self, see: Callable[[MediaLayout], VisionFeatures | None], own: Container[int] | None) -> PrefillBatch:
-        """Returns the next prompts to compute, laid out for the shards in `own`, or else for all."""
+    def admit(
+        self, vision_features: Callable[[MediaLayout], VisionFeatures | None], local_shards: Container[int] | None
+    ) -> PrefillBatch:
+        """Gives free entries to the next waiting prompts, and returns those prompts packed for prefill.
+
+        Only the packs of `local_shards` are laid out, or all if it is None. A pack holds the shared prefix once.
+        """
         sizes = self._sizes
-        shared = len(self._shared)
-        free = [np.flatnonzero(held < 0) for held in self._held]
+        prefix_length = len(self._shared_prefix)
+        free_entries = [np.flatnonzero(on_shard < 0) for on_shard in self._entry_prompt]
         shape = sizes.shards, sizes.prefill_prompts
         places = np.zeros((*shape, sizes.prompt_width), np.int32)
-        number = np.zeros(shape, np.int32)
-        length = np.ones(shape, np.int32)
-        entry = np.full(shape, sizes.prompts, np.int32)
-        contents: list[list[PromptGroup]] = [[] for _ in free]
-        filled = [shared] * sizes.shards
-        owner = np.full((sizes.shards, sizes.prefill_tokens), -1)
-        for _, shard in np.ndindex(shape[::-1]):
+        prompt_indices = np.zeros(shape, np.int32)
+        lengths = np.ones(shape, np.int32)
+        entries = np.full(shape, sizes.prompts, np.int32)
+        pack_groups: list[list[PromptGroup]] = [[] for _ in free_entries]
+        pack_lengths = [prefix_length] * sizes.shards
+        token_prompt = np.full((sizes.shards, sizes.prefill_tokens), -1)
+        # The shards take turns, so that they fill evenly.
+        for _, shard in np.ndindex(sizes.prefill_prompts, sizes.shards):
             if not self._waiting:
                 break
             prompt = self._prompts[self._waiting[0]]
-            place = len(contents[shard])
-            start = filled[shard]
-            end = filled[shard] + len(prompt) - shared
-            if place < len(free[shard]) and end <= sizes.prefill_tokens:
-                at = shard, place
-                length[at] = len(prompt)
-                entry[at] = free[shard][place]
-                number[at] = self._waiting.popleft()
-                places[at][: len(prompt)] = np.r_[:shared, start:end]
-                contents[shard].append(PromptGroup(prompt[shared:], {}))
-                filled[shard] = end
-                self._held[shard, entry[at]] = number[at]
-                owner[shard, start:end] = number[at]
-        packs = lay_out(contents, sizes.prefill_shape, self._shared, own)
-        packs = packs.replace(vision_features=see(MediaLayout(self._prompts, owner, np.asarray(packs.positions))))
-        return PrefillBatch._make([packs, places, length, entry, number])
+            row = len(pack_groups[shard])
+            start = pack_lengths[shard]
+            end = start + len(prompt) - prefix_length
+            if row < len(free_entries[shard]) and end <= sizes.prefill_tokens:
+                prompt_index = self._waiting.popleft()
+                entry = free_entries[shard][row]
+                lengths[shard, row] = len(prompt)
+                entries[shard, row] = entry
+                prompt_indices[shard, row] = prompt_index
+                places[shard, row, : len(prompt)] = np.r_[:prefix_length, start:end]
+                pack_groups[shard].append(PromptGroup(prompt[prefix_length:], {}))
+                pack_lengths[shard] = end
+                self._entry_prompt[shard, entry] = prompt_index
+                token_prompt[shard, start:end] = prompt_index
+        packs = lay_out(pack_groups, sizes.prefill_shape, self._shared_prefix, local_shards)
+        media_layout = MediaLayout(self._prompts, token_prompt, np.asarray(packs.positions))
+        packs = packs.replace(vision_features=vision_features(media_layout))
+        return PrefillBatch._make([packs, places, lengths, entries, prompt_indices])
 
     def process_outputs(self, episodes: Sequences) -> Sequences:
-        """Deals with the episodes that have stopped, and frees the entries of groups that are over."""
+        """Collects the episodes that have stopped, and frees the entries of groups that are over."""
         raise NotImplementedError
 
     def results(self) -> RolloutBatch:
         raise NotImplementedError
 
     def _end_at_stop_strings(self, episodes: Sequences, is_open: Bool[np.ndarray, "shards episodes"]) -> Sequences:
-        """Reads what is new. What an episode drew after its stop string is for the caller to cut off."""
+        """Searches the new tokens of open episodes, and ends those that hold a stop string.
+
+        The caller has to cut off what an episode sampled after its stop string.
+        """
         if not self._stops.strings:
             return episodes
-        live, number, length, tokens = map(fetch, (episodes.live, episodes.number, episodes.length, episodes.tokens))
-        for at in map(tuple, np.argwhere(is_open & (length > self._checked[number]))):
-            if end := self._stops.find(tokens[at][: length[at]].tolist(), self._checked[number[at]]):
-                self._string_end[number[at]] = end
-                live[at] = False
-            self._checked[number[at]] = length[at]
+        live = fetch(episodes.live)
+        episode_ids = fetch(episodes.episode_id)
+        lengths = fetch(episodes.length)
+        tokens = fetch(episodes.tokens)
+        has_new_tokens = is_open & (lengths > self._searched_length[episode_ids])
+        for shard, row in np.argwhere(has_new_tokens):
+            episode_id = episode_ids[shard, row]
+            length = lengths[shard, row]
+            end = self._stops.find(tokens[shard, row, :length].tolist(), self._searched_length[episode_id])
+            if end:
+                self._stop_string_end[episode_id] = end
+                live[shard, row] = False
+            self._searched_length[episode_id] = length
         return episodes.replace(live=place(live, episodes.live.sharding))
 
 
 class SingleTurnTracker(RequestTracker):
+    """The tracker for plain completions, which are over at their first stop."""
+
     def __init__(self, prompts: Sequence[Sequence[int]], sizes: EngineSizes, stops: StopCriteria, min_new_tokens: int):
         super().__init__(prompts, sizes, stops, min_new_tokens)
         groups = len(prompts), sizes.group_size
@@ -107,42 +135,49 @@ class SingleTurnTracker(RequestTracker):
             "entropy": np.zeros((*groups, sizes.max_new_tokens), np.float32),
             "drafts": np.zeros((*groups, 2), np.int32),
         }
+        """Copies of the fields of `Sequences` with these names, `[prompts, group, ...]`."""
         self._routing = np.empty(groups, object)
 
     def process_outputs(self, episodes: Sequences) -> Sequences:
-        """Fetches finished groups only once their entries are wanted, or all is done."""
-        episodes = self._end_at_stop_strings(episodes, np.repeat(self._held >= 0, self._sizes.group_size, axis=1))
+        """Fetches finished groups, but only once a waiting prompt wants their entries, or all are done."""
+        is_taken = self._entry_prompt >= 0
+        episodes = self._end_at_stop_strings(episodes, np.repeat(is_taken, self._sizes.group_size, axis=1))
         live = fetch(episodes.live)
-        done = (self._held >= 0) & ~live.reshape(*self._held.shape, -1).any(-1)
-        if not done.any() or (live.any() and not self._waiting):
+        is_done = is_taken & ~live.reshape(*is_taken.shape, -1).any(-1)
+        if not is_done.any() or (live.any() and not self._waiting):
             return episodes
+        done_prompts = self._entry_prompt[is_done]
         for name, result in self._results.items():
-            result[self._held[done]] = fetch(getattr(episodes, name)).reshape(*done.shape, *result.shape[1:])[done]
+            by_entry = fetch(getattr(episodes, name)).reshape(*is_done.shape, *result.shape[1:])
+            result[done_prompts] = by_entry[is_done]
         if episodes.routing.size:
-            routing = fetch(episodes.routing).reshape(*done.shape, -1, *episodes.routing.shape[2:])
-            for number, group in zip(self._held[done], routing[done], strict=True):
-                for member, length in enumerate(self._results["length"][number]):
-                    self._routing[number, member] = group[member, : len(self._prompts[number]) + length - 1].copy()
-        self._held[done] = -1
+            routing = fetch(episodes.routing).reshape(*is_done.shape, -1, *episodes.routing.shape[2:])
+            for prompt_index, group in zip(done_prompts, routing[is_done], strict=True):
+                for member, length in enumerate(self._results["length"][prompt_index]):
+                    # The last token is sampled but never fed.
+                    fed_length = len(self._prompts[prompt_index]) + length - 1
+                    self._routing[prompt_index, member] = group[member, :fed_length].copy()
+        self._entry_prompt[is_done] = -1
         return episodes
 
     def results(self) -> RolloutBatch:
-        flat = {name: result.reshape(-1, *result.shape[2:]) for name, result in self._results.items()}
-        drawn = flat.pop("length")
-        drafts = flat.pop("drafts")
-        length = np.where(self._string_end > 0, self._string_end, drawn).astype(np.int32)
-        for per_token in flat.values():
-            per_token[np.arange(per_token.shape[1]) >= length[:, None]] = 0
-        last = flat["tokens"][np.arange(len(length)), length - 1]
-        stopped = (self._string_end > 0) | np.isin(last, list(self._stops.ids))
+        by_episode = {name: result.reshape(-1, *result.shape[2:]) for name, result in self._results.items()}
+        sampled_lengths = by_episode.pop("length")
+        draft_counts = by_episode.pop("drafts")
+        has_stop_string = self._stop_string_end > 0
+        lengths = np.where(has_stop_string, self._stop_string_end, sampled_lengths).astype(np.int32)
+        for per_token in by_episode.values():
+            per_token[np.arange(per_token.shape[1]) >= lengths[:, None]] = 0
+        last_tokens = by_episode["tokens"][np.arange(len(lengths)), lengths - 1]
+        stopped = has_stop_string | np.isin(last_tokens, list(self._stops.ids))
         routing = None if self._routing.flat[0] is None else self._routing.ravel()
         return RolloutBatch(
             self._prompts,
-            flat["tokens"],
-            length,
+            by_episode["tokens"],
+            lengths,
             truncated=~stopped,
-            sampler_log_probs=flat["log_probs"],
-            entropy=flat["entropy"],
-            draft_counts=drafts,
+            sampler_log_probs=by_episode["log_probs"],
+            entropy=by_episode["entropy"],
+            draft_counts=draft_counts,
             routing=routing,
         )

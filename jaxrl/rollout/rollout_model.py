@@ -1,4 +1,4 @@
-"""A model that only samples, fed with weights by a trainer outside jaxrl. Its interface is FastDeploy's."""
+"""Defines `RolloutModel`, which only samples, with weights from a trainer outside jaxrl. Its API is FastDeploy's."""
 
 import dataclasses
 import functools
@@ -31,7 +31,7 @@ from jaxrl.weights.saved_model import SavedModel
 
 
 class RolloutModel(ReprMixin):
-    """Holds weights in the sampler's form, and samples from them. It starts with none.
+    """Holds weights in the engine's layout, and samples from them. It starts with none.
 
     Args:
         path: A Hub id or a folder. It needs only `config.json`, and a tokenizer to take text.
@@ -82,7 +82,8 @@ class RolloutModel(ReprMixin):
     def _open(self, *, weights: bool) -> tuple[SavedModel, FastDeployNames, InferenceModel]:
         saved = SavedModel.open(self._path, weights=weights)
         draft = self._draft
-        saved = saved.with_draft_from(draft.path) if draft.path else saved
+        if draft.path:
+            saved = saved.with_draft_from(draft.path)
         if draft.tokens and not saved.spec.draft:
             raise ModelError(f"draft_tokens is {draft.tokens}, but {self._path} has no multi-token-prediction head.")
         spec = saved.spec if draft.tokens else dataclasses.replace(saved.spec, draft=None)
@@ -111,20 +112,21 @@ class RolloutModel(ReprMixin):
             raise ConfigError("names and grouped_qkv describe the pairs given to load_weights, and there are none.")
         if trainer_degree is not None and names != "training":
             raise ConfigError("trainer_degree applies only to names='training'.")
-        # The files may show a head of their own where config.json says that it is tied.
-        saved, naming, inference_model = (
-            self._open(weights=True) if weights is None else (self._saved, self._names, self._inference_model)
-        )
         if weights is None:
+            # The files may show a head of their own where config.json says that it is tied.
+            saved, naming, inference_model = self._open(weights=True)
             leaves = lazy_params(saved)
         else:
+            saved = self._saved
+            naming = self._names
+            inference_model = self._inference_model
             leaves = self._gather(_on_host(weights), names, grouped_qkv, trainer_degree)
 
-        def finish(path: str, leaf: jax.Array) -> Any:
+        def quantise(path: str, leaf: jax.Array) -> Any:
             return inference_model.quantised_leaf(leaf, path, self._mesh) if inference_model.quantises(path) else leaf
 
         params = to_devices(
-            in_type(leaves, self._dtype), inference_model.model.spec, self._mesh, for_sampling=True, finish=finish
+            in_type(leaves, self._dtype), inference_model.model.spec, self._mesh, for_sampling=True, finish=quantise
         )
         self._params = jax.block_until_ready(params)
         self._saved = saved
@@ -134,10 +136,12 @@ class RolloutModel(ReprMixin):
     def _gather(
         self, tensors: dict[str, LazyTensor], names: str, grouped_qkv: bool, trainer_degree: int | None
     ) -> Leaves:
+        """Returns the model's parameters from tensors that follow the naming scheme `names`."""
         spec = self._inference_model.model.spec
         saved = self._saved
         family = FAMILIES[saved.family.model_type]
-        family = family.with_transposed_experts() if has_transposed_experts(family, spec, tensors) else family
+        if has_transposed_experts(family, spec, tensors):
+            family = family.with_transposed_experts()
         tables = {
             "checkpoint": lambda spec: checkpoint_table(family, spec),
             "training": lambda spec: dataclasses.replace(self._for_trainer(trainer_degree), spec=spec).training_table,
@@ -146,7 +150,8 @@ class RolloutModel(ReprMixin):
         if names not in tables:
             raise ConfigError(f"names is {names!r}; it should be 'checkpoint', 'training' or 'inference'.")
         if grouped_qkv:
-            if not (fused := [name for name in tensors if "qkv_proj" in name]):
+            fused = [name for name in tensors if "qkv_proj" in name]
+            if not fused:
                 raise ConfigError("grouped_qkv cannot apply: no tensor is a fused qkv_proj.")
             axis = 0 if names == "checkpoint" else -1
             tensors = tensors | {name: ungrouped(tensors[name], spec.layers[0], axis) for name in fused}
@@ -168,7 +173,8 @@ class RolloutModel(ReprMixin):
         `trainer_degree` changes only the numbering of experts that come in two modalities, as ERNIE 4.5 VL's do. By
         default it is `tensor_parallel_size`.
         """
-        return {it.stored.name: it.training for it in self._for_trainer(trainer_degree).tensors() if it.training}
+        tensors = self._for_trainer(trainer_degree).tensors()
+        return {tensor.stored.name: tensor.training for tensor in tensors if tensor.training}
 
     def _for_trainer(self, trainer_degree: int | None) -> FastDeployNames:
         if trainer_degree is not None and trainer_degree < 0:
@@ -209,17 +215,20 @@ class RolloutModel(ReprMixin):
 
 
 def _on_host(weights: Any) -> dict[str, LazyTensor]:
+    """Copies pairs of a name and an array, or a dict of them, to the host."""
     if isinstance(weights, str | os.PathLike):
         raise ModelError("load_weights takes pairs of a name and an array. For a folder, make a RolloutModel of it.")
     tensors: dict[str, LazyTensor] = {}
-    for name, given in weights.items() if hasattr(weights, "items") else weights:
+    pairs = weights.items() if hasattr(weights, "items") else weights
+    for name, array in pairs:
         if name in tensors:
             raise ModelError(f"{name} is given twice.")
-        if hasattr(given, "detach"):
+        if hasattr(array, "detach"):
             # NumPy takes no bfloat16 from PyTorch.
-            given = (given.float() if given.is_floating_point() else given).detach().cpu()
+            array = (array.float() if array.is_floating_point() else array).detach().cpu()
         # A trainer may reuse its buffer for the next tensor.
-        tensors[name] = tensor = LazyTensor.of(np.asarray(given).copy())
+        tensor = LazyTensor.of(np.asarray(array).copy())
         if not jax.numpy.issubdtype(tensor.dtype, np.floating):
             raise ModelError(f"{name} is {tensor.dtype}. Give weights as floats; they are quantised here.")
+        tensors[name] = tensor
     return tensors

@@ -1,4 +1,4 @@
-"""Drawing one token from one row of logits."""
+"""Samples one token from one row of logits."""
 
 import dataclasses
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxrl.rollout.config import RolloutConfig
 
-# A token is drawn in two stages, a block of the vocabulary and then a token within it. That is exact, and needs about
+# A token is drawn in two parts, a block of the vocabulary and then a token within it. That is exact, and needs about
 # a thousand random numbers instead of one for each token.
 _BLOCK = 128
 # The likeliest tokens are sought in the likeliest runs of this many.
@@ -31,12 +31,13 @@ class SamplingContext(NamedTuple):
     seen: Int[Array, "tokens"]
     """The ids of the prompt and of the completion so far, in any order and with any repeats."""
     place: Int[Array, ""]
-    stops: Bool[Array, "vocab"]
+    """The index of the new token in its turn."""
+    is_stop: Bool[Array, "vocab"]
 
 
 @dataclasses.dataclass(frozen=True)
 class SamplingParams:
-    """The fields are those of `RolloutConfig`, and act in the order that transformers gives them."""
+    """The sampling settings of `RolloutConfig`. They act in the order that transformers gives them."""
 
     temperature: float = 1.0
     """0 takes the likeliest token, and reports log-probs at temperature 1."""
@@ -53,7 +54,7 @@ class SamplingParams:
 
     def draw(self, logits: Float[Array, "vocab"], key: PRNGKeyArray, context: SamplingContext) -> SampledToken:
         if not self.temperature:
-            return self.describe(logits, self._steer(logits, context).argmax())
+            return self.describe(logits, self._penalised(logits, context).argmax())
         weights = self._weights(logits, context)
         if self.top_p < 1 and not self._has_top_k(weights):
             return self.describe(logits, _draw_from_nucleus(weights, self.top_p, self.min_p, key))
@@ -62,28 +63,34 @@ class SamplingParams:
     def probabilities(self, logits: Float[Array, "vocab"], context: SamplingContext) -> Float[Array, "vocab"]:
         """Returns the distribution that `draw` follows."""
         if not self.temperature:
-            return jax.nn.one_hot(self._steer(logits, context).argmax(), len(logits))
+            return jax.nn.one_hot(self._penalised(logits, context).argmax(), len(logits))
         weights = self._filter(self._weights(logits, context))
         return weights / weights.sum()
 
     def describe(self, logits: Float[Array, "vocab"], token: Array) -> SampledToken:
+        """Returns `token` with its log-prob and the entropy, at the temperature but without filters or penalties."""
         logits = (logits - logits.max()) / (self.temperature or 1.0)
         weights = jnp.exp(logits)
         total = weights.sum()
-        return SampledToken(token, logits[token] - jnp.log(total), jnp.log(total) - (weights * logits).sum() / total)
+        log_prob = logits[token] - jnp.log(total)
+        entropy = jnp.log(total) - (weights * logits).sum() / total
+        return SampledToken(token, log_prob, entropy)
 
     def _weights(self, logits: Float[Array, "vocab"], context: SamplingContext) -> Float[Array, "vocab"]:
-        steered = self._steer(logits, context)
+        """Returns unnormalised probabilities before top-k, top-p and min-p. The likeliest token weighs 1."""
+        penalised = self._penalised(logits, context)
         first = self.first_token_temperature
         temperature = jnp.where(context.place == 0, first, self.temperature) if first else self.temperature
-        return jnp.exp((steered - steered.max()) / temperature)
+        return jnp.exp((penalised - penalised.max()) / temperature)
 
-    def _steer(self, logits: Float[Array, "vocab"], context: SamplingContext) -> Float[Array, "vocab"]:
-        if (penalty := self.repetition_penalty) != 1:
+    def _penalised(self, logits: Float[Array, "vocab"], context: SamplingContext) -> Float[Array, "vocab"]:
+        """Applies the repetition penalty, and rules out stop tokens before `min_new_tokens`."""
+        penalty = self.repetition_penalty
+        if penalty != 1:
             seen = logits[context.seen]
             logits = logits.at[context.seen].set(jnp.where(seen > 0, seen / penalty, seen * penalty))
         if self.min_new_tokens:
-            logits = jnp.where(context.stops & (context.place < self.min_new_tokens), -jnp.inf, logits)
+            logits = jnp.where(context.is_stop & (context.place < self.min_new_tokens), -jnp.inf, logits)
         return logits
 
     def _filter(self, weights: Float[Array, "vocab"]) -> Float[Array, "vocab"]:
@@ -91,8 +98,8 @@ class SamplingParams:
         floor = jnp.float32(0)
         if self._has_top_k(weights):
             likeliest = _largest(weights, self.top_k)
-            held_before = jnp.cumsum(likeliest) - likeliest
-            is_kept = held_before < self.top_p * likeliest.sum() if self.top_p < 1 else True
+            mass_above = jnp.cumsum(likeliest) - likeliest
+            is_kept = mass_above < self.top_p * likeliest.sum() if self.top_p < 1 else True
             floor = jnp.min(likeliest, where=jnp.asarray(is_kept), initial=1)
         elif self.top_p < 1:
             floor = _nucleus_floor(weights, self.top_p)
@@ -116,47 +123,51 @@ def _largest(weights: Float[Array, "vocab"], count: int) -> Float[Array, "count"
     return weights[places(weights)]
 
 
-def _draw_from_nucleus(weights: Float[Array, "vocab"], share: float, least: float, key: PRNGKeyArray) -> Array:
-    """Draws among the fewest likeliest tokens that hold `share` of the total, and weigh at least `least`.
+def _draw_from_nucleus(weights: Float[Array, "vocab"], top_p: float, min_p: float, key: PRNGKeyArray) -> Array:
+    """Draws among the fewest likeliest tokens that hold `top_p` of the total, and weigh at least `min_p`.
 
     Tokens are proposed by their weight, and the first that lies in the nucleus is taken, which is exact. Nearly always
     one round is enough. Otherwise the next proposes only tokens likelier than those that failed.
     """
-    needed = share * weights.sum()
+    needed = top_p * weights.sum()
 
     def try_round(state: tuple) -> tuple:
         _, _, too_light, round_key = state
         round_key, *keys = jax.random.split(round_key, 1 + _PROPOSALS)
-        allowed = jnp.where((weights > too_light) & (weights >= least), weights, 0)
+        allowed = jnp.where((weights > too_light) & (weights >= min_p), weights, 0)
         tokens = jax.vmap(categorical, (None, 0))(allowed, jnp.stack(keys))
-        held_before = jnp.stack([weights.sum(where=weights > weight) for weight in weights[tokens]])
+        mass_above = jnp.stack([weights.sum(where=weights > weight) for weight in weights[tokens]])
         # Written so that NaN is accepted, and ends the loop.
-        is_outside = (held_before >= needed) & (held_before > 0)
+        is_outside = (mass_above >= needed) & (mass_above > 0)
         return is_outside.all(), tokens[is_outside.argmin()], weights[tokens].max(), round_key
 
     # The keys of `split` are those of `fold_in` with small numbers, which a step uses for its other draws.
     first_key = jax.random.fold_in(key, 2**20)
-    return jax.lax.while_loop(lambda state: state[0], try_round, (True, jnp.int32(0), jnp.float32(0), first_key))[1]
+    # Whether to try again, the token, the greatest weight that has failed, and the key.
+    initial = True, jnp.int32(0), jnp.float32(0), first_key
+    _, token, _, _ = jax.lax.while_loop(lambda state: state[0], try_round, initial)
+    return token
 
 
-def _nucleus_floor(weights: Float[Array, "vocab"], share: float) -> Float[Array, ""]:
-    """Returns the greatest weight such that those at or above it hold `share` of the total.
+def _nucleus_floor(weights: Float[Array, "vocab"], top_p: float) -> Float[Array, ""]:
+    """Returns the greatest weight such that those at or above it hold `top_p` of the total.
 
     Floats between 0 and 1 are ordered as their 30 low bits are, so it is found a few bits at a time, without a sort.
     """
-    needed = share * weights.sum()
+    needed = top_p * weights.sum()
     # On an accelerator a pass costs its reading, however many candidates it tries. A CPU pays for each.
-    width = 1 if jax.default_backend() == "cpu" else 5
+    digit_bits = 1 if jax.default_backend() == "cpu" else 5
 
     def find_digit(index: Array, bits: Array) -> Array:
-        candidates = bits | jnp.arange(1, 2**width) << (30 - width * (index + 1))
-        held = jnp.where(weights >= candidates.view(jnp.float32)[:, None], weights, 0).sum(1)
-        return jnp.max(candidates, where=(held >= needed) & (held > 0), initial=bits)
+        candidates = bits | jnp.arange(1, 2**digit_bits) << (30 - digit_bits * (index + 1))
+        mass = jnp.where(weights >= candidates.view(jnp.float32)[:, None], weights, 0).sum(1)
+        return jnp.max(candidates, where=(mass >= needed) & (mass > 0), initial=bits)
 
-    return jax.lax.fori_loop(0, 30 // width, find_digit, jnp.int32(0)).view(jnp.float32)
+    return jax.lax.fori_loop(0, 30 // digit_bits, find_digit, jnp.int32(0)).view(jnp.float32)
 
 
 def categorical(weights: Float[Array, "vocab"], key: PRNGKeyArray) -> Array:
+    """Draws an index with a probability in proportion to its weight."""
     blocks = jnp.pad(weights, (0, -len(weights) % _BLOCK)).reshape(-1, _BLOCK)
     noise = jax.random.gumbel(key, (len(blocks) + _BLOCK,))
     block = jnp.argmax(jnp.log(blocks.sum(-1)) + noise[_BLOCK:])

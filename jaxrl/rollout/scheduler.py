@@ -1,8 +1,8 @@
 """Hands out slots and pages before each step, on the device, for one shard.
 
-Room goes to the oldest live episodes first, and last to those that wait for an environment. One that has no room loses
-its pages, keeps its tokens, and feeds them again when its turn comes. The pool holds at least one whole row, so the
-oldest always runs.
+Room goes to the oldest live episodes first, and last to those that wait for an environment. An episode that has no room
+is preempted: it loses its pages, keeps its tokens, and recomputes them when its turn comes. The page pool holds at
+least one whole episode, so the oldest always runs.
 """
 
 import jax.numpy as jnp
@@ -16,17 +16,18 @@ from jaxrl.rollout.state import PageTable, Sequences
 def schedule(
     sizes: EngineSizes,
     slots: int,
-    new: int,
+    new_tokens: int,
     episodes: Sequences,
     owners: PageTable,
-    wants: Bool[Array, "episodes"],
+    wants_slot: Bool[Array, "episodes"],
     *,
     is_reading: bool = False,
 ) -> tuple[Sequences, PageTable, PagedAttention]:
-    """Gives a slot to those that want one, with room for `new` more tokens, which must be no more than a page.
+    """Gives slots to the episodes that want one, each with room for `new_tokens`, which must be no more than a page.
 
     Reading takes no room beyond the tokens that are known.
     """
+    # One past the last index stands for "none": `take` gives its fill value there, and a write there is dropped.
     no_episode = len(episodes.live)
     no_slot = slots
     no_page = len(owners.episode)
@@ -35,35 +36,43 @@ def schedule(
         # Drafts may run past the limit. What has no page is not written, and is never kept.
         return jnp.minimum(-(-tokens // sizes.page_size), sizes.pages_per_row)
 
-    after_step = jnp.minimum(episodes.kept + new, episodes.known) if is_reading else episodes.kept + new
-    queue = jnp.lexsort((episodes.number, ~episodes.live))
-    is_next = wants[queue] & (jnp.cumsum(wants[queue]) <= slots)
+    cached_after_step = episodes.kept + new_tokens
+    if is_reading:
+        cached_after_step = jnp.minimum(cached_after_step, episodes.known)
+
+    # Choose who runs and who is preempted. The arrays of this part are in the order of the queue.
+    queue = jnp.lexsort((episodes.episode_id, ~episodes.live))
+    is_next = wants_slot[queue] & (jnp.cumsum(wants_slot[queue]) <= slots)
     kept = episodes.kept[queue]
-    # Catching up is wasted on an episode that would run out of room on the way.
-    needed = pages_for(jnp.where(is_next, jnp.maximum(episodes.known, after_step)[queue], kept))
-    has_room = jnp.cumsum(needed) <= no_page
+    # Recomputing is wasted on an episode that would run out of room on the way, so all its known tokens have to fit.
+    tokens_needed = jnp.where(is_next, jnp.maximum(episodes.known, cached_after_step)[queue], kept)
+    has_room = jnp.cumsum(pages_for(tokens_needed)) <= no_page
     (running,) = jnp.nonzero(is_next & has_room, size=slots, fill_value=no_episode)
     slot_episode = queue.take(running, fill_value=no_episode)
     episode_slot = jnp.full(no_episode, no_slot).at[slot_episode].set(jnp.arange(slots), mode="drop")
     episodes = episodes.replace(cached=episodes.cached.at[queue].set(jnp.where(has_room, kept, 0)))
 
-    held = pages_for(jnp.where(episode_slot < no_slot, after_step, episodes.cached))
-    owner = jnp.where(owners.index < held.take(owners.episode, fill_value=0), owners.episode, no_episode)
-    table = jnp.full((slots, sizes.pages_per_row), no_page)
-    table = table.at[episode_slot.take(owner, fill_value=no_slot), owners.index].set(jnp.arange(no_page), mode="drop")
+    # Free the pages that no episode needs any more, and list the others by slot.
+    page_counts = pages_for(jnp.where(episode_slot < no_slot, cached_after_step, episodes.cached))
+    is_needed = owners.index < page_counts.take(owners.episode, fill_value=0)
+    page_episode = jnp.where(is_needed, owners.episode, no_episode)
+    page_table = jnp.full((slots, sizes.pages_per_row), no_page)
+    page_slot = episode_slot.take(page_episode, fill_value=no_slot)
+    page_table = page_table.at[page_slot, owners.index].set(jnp.arange(no_page), mode="drop")
 
-    last_index = held.take(slot_episode, fill_value=1) - 1
-    lacks_page = (slot_episode < no_episode) & (table[jnp.arange(slots), last_index] == no_page)
-    (free,) = jnp.nonzero(owner == no_episode, size=slots, fill_value=no_page)
-    granted = jnp.where(lacks_page, free[jnp.cumsum(lacks_page) - 1], no_page)
+    # Give a free page to each slot whose new tokens start one.
+    last_index = page_counts.take(slot_episode, fill_value=1) - 1
+    lacks_page = (slot_episode < no_episode) & (page_table[jnp.arange(slots), last_index] == no_page)
+    (free_pages,) = jnp.nonzero(page_episode == no_episode, size=slots, fill_value=no_page)
+    new_page = jnp.where(lacks_page, free_pages[jnp.cumsum(lacks_page) - 1], no_page)
     owners = PageTable(
-        episode=owner.at[granted].set(slot_episode, mode="drop"),
-        index=owners.index.at[granted].set(last_index, mode="drop"),
+        episode=page_episode.at[new_page].set(slot_episode, mode="drop"),
+        index=owners.index.at[new_page].set(last_index, mode="drop"),
     )
     attention = PagedAttention(
         episode=slot_episode,
-        offset=episodes.cached.take(slot_episode, fill_value=0)[:, None] + jnp.arange(new),
-        page_table=table.at[jnp.arange(slots), last_index].min(granted),
+        offset=episodes.cached.take(slot_episode, fill_value=0)[:, None] + jnp.arange(new_tokens),
+        page_table=page_table.at[jnp.arange(slots), last_index].min(new_page),
         page_slot=episode_slot.take(owners.episode, fill_value=no_slot),
         page_offset=owners.index * sizes.page_size,
         episode_slot=episode_slot.reshape(sizes.prompts, sizes.group_size),
@@ -87,5 +96,6 @@ def reorder_pages(
 
 def release_unused(episodes: Sequences, owners: PageTable, page_size: int) -> PageTable:
     """Frees the pages that hold no token which will be read again."""
-    held = episodes.kept.take(owners.episode, fill_value=0)
-    return owners.replace(episode=jnp.where(owners.index * page_size < held, owners.episode, len(episodes.live)))
+    owner_tokens = episodes.kept.take(owners.episode, fill_value=0)
+    is_needed = owners.index * page_size < owner_tokens
+    return owners.replace(episode=jnp.where(is_needed, owners.episode, len(episodes.live)))

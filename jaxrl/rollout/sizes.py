@@ -1,4 +1,4 @@
-"""The sampler's static shapes, chosen from the work and from device memory."""
+"""Chooses the engine's static shapes, from the work and from device memory."""
 
 import dataclasses
 import math
@@ -10,7 +10,7 @@ from jaxrl.errors import ConfigError
 from jaxrl.kernels.attention import SCORE_BUDGET, attention_type, sparse_block_size, split_kv_heads
 from jaxrl.kernels.experts import decodes_densely
 from jaxrl.models.spec import LayerSpec
-from jaxrl.rollout.buckets import DecodeBucket, StepCost, plan_stages
+from jaxrl.rollout.buckets import DecodeBucket, StepCost, plan_buckets
 from jaxrl.rollout.config import RolloutConfig
 from jaxrl.rollout.inference_model import InferenceModel
 from jaxrl.sharding.devices import Device
@@ -22,11 +22,11 @@ _READ_TOKENS = 64
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class EngineSizes:
-    """Counts are for each shard of the batch."""
+    """The shapes that the engine's programs are compiled for. Counts are for each shard of the batch."""
 
     shards: int
     prompts: int
-    """Prompts held at once."""
+    """The entries of the prompt pool: how many prompts are admitted at once."""
     prefill_tokens: int
     prefill_prompts: int
     """The most prompts in one prefill pack."""
@@ -37,8 +37,9 @@ class EngineSizes:
     """The most tokens after a prompt, if more than one turn's are fed; otherwise 0."""
     page_size: int
     tokens_per_slot: int
+    """How many tokens a slot may write in one decode step: 1, or more with drafts or latents."""
     read_slots: int
-    """Episodes that take a chunk of known tokens at once."""
+    """How many episodes read a chunk of known tokens at once."""
     buckets: tuple[DecodeBucket, ...]
     """The full size first, then ever cheaper ones, for while rows are short and for when few remain."""
     steps_per_check: int
@@ -46,6 +47,7 @@ class EngineSizes:
     cache_type: str
     cache_bytes: int
     work_bytes: int
+    """The memory that the engine needs beside its weights and its KV cache."""
 
     @property
     def slots(self) -> int:
@@ -85,14 +87,15 @@ def bucket_length(tokens: int, usual: int = 0) -> int:
 
     Longer ones are rounded up to 16, 32, 48, 64, 96, 128, 192 and so on, so that few widths are ever compiled.
     """
-    if tokens <= (snug := math.ceil(usual / 8) * 8):
-        return snug
+    usual_width = math.ceil(usual / 8) * 8
+    if tokens <= usual_width:
+        return usual_width
     step = max(16, 1 << max((tokens - 1).bit_length() - 2, 0))
     return math.ceil(tokens / step) * step
 
 
 def cache_heads(layer: LayerSpec, mesh: AnyMesh) -> int:
-    """Where `tensor` exceeds the KV heads, they are repeated so that each device holds one."""
+    """Returns the heads in a layer's KV cache. Where `tensor` exceeds them, they are repeated, one to a device."""
     return split_kv_heads(layer.heads, layer.kv_heads, mesh.shape["tensor"])
 
 
@@ -105,32 +108,37 @@ def choose_sizes(
     reserved: int,
     longest_context: int = 0,
 ) -> EngineSizes:
-    """`reserved` is the memory that stays in use on each device while sampling, the sampler's weights included.
+    """Chooses the slots, pages, prefill size and buckets that fit in the device's free memory.
 
-    `longest_context` is that of any turn, for episodes that have a partner.
+    `reserved` is the memory that stays in use on each device while sampling, the engine's weights included.
+    `longest_context` is that of any turn, for episodes that have an environment.
     """
     model = inference_model.model
-    new = inference_model.tokens_per_slot
+    tokens_per_slot = inference_model.tokens_per_slot
     stream = inference_model.stream_width(config, longest_context)
     shards = batch_shards(mesh)
     limit = stream or config.max_new_tokens
-    group = config.group_size
+    group_size = config.group_size
     prompts = math.ceil(config.prompts / shards)
     # Each page has queries and results of its own, which on an accelerator would outweigh a small one's keys.
-    page_size = min(max(1 << (limit // 32).bit_length(), 16 if device.is_cpu else 64), 128, max(limit - 1, 1))
-    page_size = max(page_size, new) if stream else page_size
+    min_page_size = 16 if device.is_cpu else 64
+    page_size = max(1 << (limit // 32).bit_length(), min_page_size)
+    page_size = min(page_size, 128, max(limit - 1, 1))
+    if stream:
+        page_size = max(page_size, tokens_per_slot)
     row_pages = _pages_per_row(limit, page_size)
     cache_type = attention_type(model.dtype, is_cpu=device.is_cpu)
     token_bytes = _token_values(inference_model, mesh) * jnp.dtype(cache_type).itemsize
     page_bytes = page_size * token_bytes
     prompt_bytes = prompt_width * token_bytes
-    heads, size = max((layer.heads, layer.head_size) for layer in model.spec.layers)
+    heads, head_size = max((layer.heads, layer.head_size) for layer in model.spec.layers)
     heads = math.ceil(heads / mesh.shape["tensor"])
     layer_page_bytes = page_bytes // len(inference_model.cached_layers)
     # Attention holds a score for each cached token and new one, and a partial result for each page. Moving to a pool
     # of another size holds one more layer of it.
-    page_work = max(8 * new * heads * (page_size + size), layer_page_bytes)
-    logit_bytes = (5 * new if inference_model.draft_tokens else 3) * 4 * model.spec.vocab_size // mesh.shape["tensor"]
+    page_work = max(8 * tokens_per_slot * heads * (page_size + head_size), layer_page_bytes)
+    logit_copies = 5 * tokens_per_slot if inference_model.draft_tokens else 3
+    logit_bytes = logit_copies * 4 * model.spec.vocab_size // mesh.shape["tensor"]
     # Prefill holds a second copy of its keys and values, and one layer's MLP activations and attention scores.
     in_bands = sparse_block_size(prompt_width, is_cpu=device.is_cpu) is None
     prefill_token_bytes = token_bytes + max(
@@ -151,27 +159,28 @@ def choose_sizes(
     prefill_tokens = min(256 if device.is_cpu else 4096, int(budget / 8 / prefill_token_bytes))
 
     # Rows seldom all run long, so a slot is worth having if an eighth of a row fits, beside its share of the prompts.
-    slot_bytes = max(row_pages / 8, 1) * page_bytes + 2 * prompt_bytes / group + logit_bytes
-    most_slots = max(1, min(128 if device.is_cpu else 512, int(0.75 * budget / slot_bytes)))
-    slots = min(config.slots or _even_share(prompts * group, most_slots), prompts * group)
+    slot_bytes = max(row_pages / 8, 1) * page_bytes + 2 * prompt_bytes / group_size + logit_bytes
+    max_slots = max(1, min(128 if device.is_cpu else 512, int(0.75 * budget / slot_bytes)))
+    slots = min(config.slots or _even_share(prompts * group_size, max_slots), prompts * group_size)
     # Prompts beyond those in the slots wait in the cache, so that a slot which comes free is refilled at once.
-    held_prompts = min(prompts, 2 * math.ceil(slots / group))
-    at_once = held_prompts if held_prompts == prompts else max(1, held_prompts // 4)
-    widest_prompts = _even_share(at_once, max(1, prefill_tokens // prompt_width))
+    pool_prompts = min(prompts, 2 * math.ceil(slots / group_size))
+    admitted_at_once = pool_prompts if pool_prompts == prompts else max(1, pool_prompts // 4)
+    widest_prompts = _even_share(admitted_at_once, max(1, prefill_tokens // prompt_width))
     # Prompts that are short, or mostly alike, fit a pack in greater numbers.
-    prefill_prompts = min(held_prompts, 8 * widest_prompts)
+    prefill_prompts = min(pool_prompts, 8 * widest_prompts)
     work_bytes = widest_prompts * prompt_width * prefill_token_bytes + max(slots, prefill_prompts) * logit_bytes
-    record_bytes = held_prompts * group * (prompt_width + limit) * (12 + 2 * math.prod(inference_model.routing_shape))
+    record_token_bytes = 12 + 2 * math.prod(inference_model.routing_shape)
+    record_bytes = pool_prompts * group_size * (prompt_width + limit) * record_token_bytes
 
     read_tokens = min(page_size, _READ_TOKENS)
     read_scores = read_tokens * heads * (prompt_width + limit)
     read_slots = max(1, min(slots, (256 if device.is_cpu else 1024) // read_tokens, SCORE_BUDGET // read_scores))
     read_bytes = read_slots * (8 * read_scores + 2 * (prompt_width + limit) * layer_page_bytes // page_size)
-    mixing_bytes = _mixing_bytes(inference_model, slots * new, mesh, device)
-    work_bytes = max(work_bytes, read_bytes, slots * logit_bytes + mixing_bytes) + record_bytes
+    moe_bytes = _moe_bytes(inference_model, slots * tokens_per_slot, mesh, device)
+    work_bytes = max(work_bytes, read_bytes, slots * logit_bytes + moe_bytes) + record_bytes
 
     if config.cache_tokens is None:
-        pages = max(int((budget - work_bytes - held_prompts * prompt_bytes) / (page_bytes + page_work)), row_pages)
+        pages = max(int((budget - work_bytes - pool_prompts * prompt_bytes) / (page_bytes + page_work)), row_pages)
     elif config.cache_tokens < limit - 1:
         least = f"{limit}, the longest context and its reply" if stream else f"rollout.max_new_tokens ({limit})"
         raise ConfigError(
@@ -182,32 +191,32 @@ def choose_sizes(
     full = DecodeBucket(slots, min(pages, slots * row_pages))
     weight_bytes = bytes_per_device(inference_model.shapes(mesh))
     cost = StepCost.on(
-        device, len(inference_model.cached_layers), weight_bytes + held_prompts * prompt_bytes, page_bytes
+        device, len(inference_model.cached_layers), weight_bytes + pool_prompts * prompt_bytes, page_bytes
     )
-    rows_end_together = config.ignore_eos and prompts * group % slots == 0 and not longest_context
-    buckets = plan_stages(full, limit, page_size, cost, rows_end_together=rows_end_together)
+    rows_end_together = config.ignore_eos and prompts * group_size % slots == 0 and not longest_context
+    buckets = plan_buckets(full, limit, page_size, cost, rows_end_together=rows_end_together)
     return EngineSizes(
         shards=shards,
-        prompts=held_prompts,
+        prompts=pool_prompts,
         prefill_tokens=widest_prompts * prompt_width,
         prefill_prompts=prefill_prompts,
-        group_size=group,
+        group_size=group_size,
         prompt_width=prompt_width,
         max_new_tokens=config.max_new_tokens,
         stream=stream,
         page_size=page_size,
-        tokens_per_slot=new,
+        tokens_per_slot=tokens_per_slot,
         read_slots=read_slots,
         buckets=buckets,
         steps_per_check=1 if device.is_cpu else min(4, max(limit - 1, 1)),
         cache_type=cache_type,
-        cache_bytes=held_prompts * prompt_bytes + full.pages * page_bytes,
+        cache_bytes=pool_prompts * prompt_bytes + full.pages * page_bytes,
         work_bytes=work_bytes + full.pages * page_work,
     )
 
 
-def _mixing_bytes(inference_model: InferenceModel, tokens: int, mesh: AnyMesh, device: Device) -> int:
-    """Returns the activations of a mixture in a decode step, if it takes every token through every expert."""
+def _moe_bytes(inference_model: InferenceModel, tokens: int, mesh: AnyMesh, device: Device) -> int:
+    """Returns the activations of an MoE layer in a decode step, if it takes every token through every expert."""
     spec = inference_model.model.spec
     if not (spec.mixtures and decodes_densely("plain", tokens, is_cpu=device.is_cpu)):
         return 0
@@ -226,6 +235,7 @@ def _pages_per_row(max_new_tokens: int, page_size: int) -> int:
 
 
 def _token_values(inference_model: InferenceModel, mesh: AnyMesh) -> int:
+    """Returns how many numbers one token adds to the KV cache on each device."""
     tensor = mesh.shape["tensor"]
     values = 0
     for layer in inference_model.cached_layers:

@@ -1,4 +1,4 @@
-"""Speculative decoding: a draft head proposes a few tokens, and the model checks them in one pass.
+"""Decodes speculatively: a draft head proposes a few tokens, and the model checks them in one pass.
 
 The acceptance rule is exact (arXiv:2211.17192), so samples follow the model's own distribution whatever the head says.
 """
@@ -25,7 +25,7 @@ from jaxrl.rollout.decode_step import (
     put,
 )
 from jaxrl.rollout.inference_model import InferenceModel
-from jaxrl.rollout.sampling import SamplingContext, SamplingParams, categorical
+from jaxrl.rollout.sampling import SampledToken, SamplingContext, SamplingParams, categorical
 from jaxrl.rollout.state import EngineState, Sequences
 
 
@@ -38,39 +38,40 @@ class Proposal(NamedTuple):
 
 def verify(
     drafts: Int[Array, "drafts"],
-    proposed: Float[Array, "drafts vocab"],
-    true: Float[Array, "drafts+1 vocab"],
+    draft_probs: Float[Array, "drafts vocab"],
+    target_probs: Float[Array, "drafts+1 vocab"],
     key: PRNGKeyArray,
 ) -> tuple[Int[Array, ""], Int[Array, "drafts+1"]]:
     """Returns how many drafts are kept, and the tokens: those, and then one more from the model."""
-    chance_key, final_key = jax.random.split(key)
-    at = jnp.arange(len(drafts)), drafts
-    kept = jnp.cumprod(jax.random.uniform(chance_key, drafts.shape) * proposed[at] < true[at]).sum()
-    lacking = jnp.maximum(true[kept] - proposed.at[kept].get(mode="fill", fill_value=0), 0)
-    final = categorical(jnp.where(lacking.any(), lacking, true[kept]), final_key)
+    accept_key, final_key = jax.random.split(key)
+    drafted = jnp.arange(len(drafts)), drafts
+    is_accepted = jax.random.uniform(accept_key, drafts.shape) * draft_probs[drafted] < target_probs[drafted]
+    kept = jnp.cumprod(is_accepted).sum()
+    residual = jnp.maximum(target_probs[kept] - draft_probs.at[kept].get(mode="fill", fill_value=0), 0)
+    final = categorical(jnp.where(residual.any(), residual, target_probs[kept]), final_key)
     return kept, jnp.append(drafts, 0).at[kept].set(final)
 
 
 @dataclasses.dataclass(frozen=True)
 class SpeculativeStep(DecodeStep):
-    """The head's cache is the last. Its entry for a token is made from that token and the state that predicted it."""
+    """A decode step that drafts several tokens for each slot, and keeps those that the model accepts.
 
-    def start(self, inputs: DecodeInputs, state: EngineState, prompts: PrefillBatch) -> EngineState:
+    The head's KV cache is the last. It caches each token together with the hidden state that predicted it.
+    """
+
+    def prefill(self, inputs: DecodeInputs, state: EngineState, prompts: PrefillBatch) -> EngineState:
         model = self.inference_model.model
         packs = prompts.packs
-        output = self._read_prompts(inputs, prompts)
+        output = self._run_prompts(inputs, prompts)
         previous = per_pack(output.hidden, packs.predecessor)
         attention = packs.attention(self.kernel)
-        *_, computed = model.draft(
-            inputs.params, model.embed(inputs.params, packs.ids), previous, packs.positions, attention
-        )
-        state = self._open(inputs, state, prompts, output._replace(caches=[*output.caches, computed]))
-        size = state.group_size
-        rows = prompts.entry[..., None] * size + jnp.arange(size)
-        last = per_pack(output.hidden, prompts.places.max(2))
-        return state.replace(
-            episodes=state.episodes.replace(states=jax.vmap(put)(state.episodes.states, rows, last[:, :, None, None]))
-        )
+        embeddings = model.embed(inputs.params, packs.ids)
+        *_, draft_cache = model.draft(inputs.params, embeddings, previous, packs.positions, attention)
+        state = self._store_prefill(inputs, state, prompts, output._replace(caches=[*output.caches, draft_cache]))
+        rows = prompts.entry[..., None] * state.group_size + jnp.arange(state.group_size)
+        last_hidden = per_pack(output.hidden, prompts.places.max(2))
+        states = jax.vmap(put)(state.episodes.states, rows, last_hidden[:, :, None, None])
+        return state.replace(episodes=state.episodes.replace(states=states))
 
     def __call__(
         self, inputs: DecodeInputs, episodes: Sequences, attention: PagedAttention, caches: list[KVCache]
@@ -81,7 +82,7 @@ class SpeculativeStep(DecodeStep):
         before = _state_before(episodes, attention)
         proposal, draft_cache = self._propose(inputs, episodes, attention, before, caches[-1])
 
-        output, hidden = self._feed_both(inputs, proposal.tokens, before, attention, [*caches[:-1], draft_cache])
+        output, hidden = self._forward_both(inputs, proposal.tokens, before, attention, [*caches[:-1], draft_cache])
         logits = model.logits(params, output.hidden).reshape(*proposal.tokens.shape, -1)
         episodes = self._with_routing(episodes, attention, output)
         episodes = jax.vmap(self._commit, (None, 0, 0, 0, 0, 0))(inputs, episodes, rows, proposal, logits, hidden)
@@ -91,14 +92,14 @@ class SpeculativeStep(DecodeStep):
         self, inputs: DecodeInputs, episodes: Sequences, attention: PagedAttention, caches: list[KVCache]
     ) -> tuple[Sequences, list[KVCache]]:
         tokens = ids_to_feed(episodes, attention)
-        output, hidden = self._feed_both(inputs, tokens, _state_before(episodes, attention), attention, caches)
+        output, hidden = self._forward_both(inputs, tokens, _state_before(episodes, attention), attention, caches)
         episodes = after_reading(episodes, attention)
         last = per_pack(episodes.cached, attention.episode) - 1 - attention.offset[..., 0]
         state = jnp.take_along_axis(hidden, last[..., None, None], axis=2, mode="clip")[:, :, 0]
         places = attention.episode, jnp.ones_like(attention.episode)
         return episodes.replace(states=jax.vmap(put)(episodes.states, places, state)), output.caches
 
-    def _feed_both(
+    def _forward_both(
         self, inputs: DecodeInputs, tokens: Array, before: Array, attention: PagedAttention, caches: list[KVCache]
     ) -> tuple[DecoderOutput, Float[Array, "shards slots new hidden"]]:
         """Feeds the model, and then the head with the model's true states in place of its own guesses at them."""
@@ -115,6 +116,7 @@ class SpeculativeStep(DecodeStep):
     def _propose(
         self, inputs: DecodeInputs, episodes: Sequences, attention: PagedAttention, state: Array, cache: KVCache
     ) -> tuple[Proposal, KVCache]:
+        """Runs the draft head once for each draft. `state` is the hidden state that predicted the last token."""
         model = self.inference_model.model
         params = inputs.params
         rows = attention.episode
@@ -123,50 +125,52 @@ class SpeculativeStep(DecodeStep):
         draft_slots = jax.vmap(jax.vmap(self._draft, (None, None, 0, 0, 0, None)), (None, 0, 0, 0, 0, None))
         probabilities = []
         for index in range(self.inference_model.draft_tokens):
-            one = attention.replace(offset=attention.offset[..., index : index + 1])
+            one_token = attention.replace(offset=attention.offset[..., index : index + 1])
             embeddings = model.embed(params, tokens[..., index])
-            normed, state, cache = model.draft(params, embeddings, state, positions_of(one)[..., 0], one, cache)
-            drafts, chances = draft_slots(inputs, episodes, rows, tokens, model.logits(params, normed), index)
-            # An episode that is catching up feeds the tokens that it has.
+            positions = positions_of(one_token)[..., 0]
+            normed, state, cache = model.draft(params, embeddings, state, positions, one_token, cache)
+            drafts, draft_probs = draft_slots(inputs, episodes, rows, tokens, model.logits(params, normed), index)
+            # An episode that is recomputing after preemption feeds the tokens that it has.
             tokens = tokens.at[..., index + 1].set(jnp.where(is_known[..., index + 1], tokens[..., index + 1], drafts))
-            probabilities.append(chances)
+            probabilities.append(draft_probs)
         return Proposal(tokens, jnp.stack(probabilities, axis=2)), cache
 
     def _draft(
         self, inputs: DecodeInputs, episodes: Sequences, row: Array, tokens: Array, logits: Array, index: int
     ) -> tuple[Array, Array]:
-        chances = self.sampling.probabilities(logits, self._context(inputs, episodes, row, tokens, index))
-        return categorical(chances, jax.random.fold_in(self._key(inputs, episodes, row), index + 1)), chances
+        draft_probs = self.sampling.probabilities(logits, self._context(inputs, episodes, row, tokens, index))
+        return categorical(draft_probs, jax.random.fold_in(self._key(inputs, episodes, row), index + 1)), draft_probs
 
     def _commit(
         self, inputs: DecodeInputs, episodes: Sequences, rows: Array, proposal: Proposal, logits: Array, hidden: Array
     ) -> Sequences:
+        """Verifies each slot's drafts, and appends those that are kept and one more token, on one shard."""
         new = self.inference_model.tokens_per_slot
-        nobody = len(episodes.live)
+        no_episode = len(episodes.live)
 
         def check(row: Array, proposal: Proposal, logits: Array) -> tuple:
             def probabilities(logits: Array, index: Array) -> Array:
                 return self.sampling.probabilities(logits, self._context(inputs, episodes, row, proposal.tokens, index))
 
-            true = jax.vmap(probabilities)(logits, jnp.arange(new))
+            target_probs = jax.vmap(probabilities)(logits, jnp.arange(new))
             key = jax.random.fold_in(self._key(inputs, episodes, row), 0)
-            kept, tokens = verify(proposal.tokens[1:], proposal.probabilities, true, key)
+            kept, tokens = verify(proposal.tokens[1:], proposal.probabilities, target_probs, key)
             return kept, jax.vmap(self.sampling.describe)(logits, tokens)
 
-        kept, draws = jax.vmap(check)(rows, proposal, logits)
+        kept, sampled = jax.vmap(check)(rows, proposal, logits)
         behind = episodes.length[rows] - 1 - episodes.cached[rows]
-        # Catching up stops just where the episode was, so that its later rounds are those that it would have had.
+        # Recomputing stops just where the episode was, so that its later rounds are those that it would have had.
         fed = jnp.where(behind > 0, jnp.minimum(behind, new), kept + 1)
-        drawing = jnp.where(behind > 0, nobody, rows)
+        sampling_rows = jnp.where(behind > 0, no_episode, rows)
         for index in range(new):
-            goes_on = (index <= kept) & episodes.live[rows]
-            episodes = episodes.append(
-                jnp.where(goes_on, drawing, nobody), jax.tree.map(lambda it, at=index: it[:, at], draws), inputs.stops
-            )
+            is_appended = (index <= kept) & episodes.live[rows]
+            appending_rows = jnp.where(is_appended, sampling_rows, no_episode)
+            token = SampledToken(*(field[:, index] for field in sampled))
+            episodes = episodes.append(appending_rows, token, inputs.is_stop)
         return episodes.replace(
             cached=episodes.cached.at[rows].add(fed, mode="drop"),
             states=episodes.states.at[rows, 1].set(hidden[jnp.arange(len(rows)), fed - 1], mode="drop"),
-            drafts=episodes.drafts.at[drawing].add(
+            drafts=episodes.drafts.at[sampling_rows].add(
                 jnp.stack([jnp.full_like(kept, new - 1), kept], axis=1), mode="drop"
             ),
         )
@@ -174,18 +178,18 @@ class SpeculativeStep(DecodeStep):
     def _context(
         self, inputs: DecodeInputs, episodes: Sequences, row: Array, tokens: Array, index: Array | int
     ) -> SamplingContext:
-        """For the token that follows the first `index` drafts."""
+        """Returns the context of the token that follows the first `index` drafts."""
         drafted = jnp.where(jnp.arange(len(tokens)) <= index, tokens, tokens[0])
-        return SamplingContext(
-            jnp.concatenate([episodes.seen(row), drafted]), episodes.length[row] + index, inputs.stops
-        )
+        seen = jnp.concatenate([episodes.seen_ids(row), drafted])
+        return SamplingContext(seen, episodes.length[row] + index, inputs.is_stop)
 
 
 def _state_before(episodes: Sequences, attention: PagedAttention) -> Float[Array, "shards slots hidden"]:
-    """Returns the state that predicted each slot's first new token: after lost pages, the last of its prompt."""
+    """Returns the hidden state that predicted each slot's first new token: after preemption, its prompt's last."""
     states = per_pack(episodes.states, attention.episode)
     return jnp.where(attention.offset[..., :1] == 0, states[:, :, 0], states[:, :, 1])
 
 
 def step_for(inference_model: InferenceModel, sampling: SamplingParams, kernel: Kernel = "plain") -> DecodeStep:
-    return (SpeculativeStep if inference_model.draft_tokens else DecodeStep)(inference_model, sampling, kernel)
+    step_class = SpeculativeStep if inference_model.draft_tokens else DecodeStep
+    return step_class(inference_model, sampling, kernel)

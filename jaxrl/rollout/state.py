@@ -1,4 +1,4 @@
-"""All that changes while sampling. Every array has a leading axis of shards, and a group stays on one shard."""
+"""Defines the engine's state on the device. Each array has a leading axis of shards; a group stays on one shard."""
 
 import functools
 from collections.abc import Sequence
@@ -18,29 +18,30 @@ from jaxrl.rollout.sizes import EngineSizes, cache_heads
 from jaxrl.sharding.mesh import AnyMesh
 from jaxrl.sharding.rules import BATCH, CACHE, fit
 
-# The decode loop feeds up to this many known tokens itself, one a step, beside the other rows' work.
+# The decode loop feeds up to this many known tokens itself, one a step, beside the other episodes' decoding.
 _FEW_TOKENS = 8
 
 
 class Sequences(struct.PyTreeNode):
-    """The episodes of the prompts now held, group after group. Methods see one shard, under `vmap`."""
+    """The episodes of the prompts now in the prompt pool, group after group. Methods see one shard, under `vmap`."""
 
-    number: Int[Array, "*shards episodes"]
-    """The place in the whole rollout, which keys the random draws and orders the queue for slots."""
+    episode_id: Int[Array, "*shards episodes"]
+    """The episode's index in the whole rollout, which keys its random draws and orders the queue for slots."""
     live: Bool[Array, "*shards episodes"]
+    """Whether it has tokens to sample: it has not stopped, and does not wait for an environment."""
     turn: Int[Array, "*shards episodes"]
     length: Int[Array, "*shards episodes"]
-    """How many tokens this turn has drawn."""
+    """How many tokens this turn has sampled."""
     prompt_length: Int[Array, "*shards episodes"]
     """How much of its group's prompt the episode reads."""
     stream: Int[Array, "*shards episodes stream"]
     """All that is fed after the prompt: earlier turns, observations, latents. Empty if that is just `tokens`."""
     unsampled: Int[Array, "*shards episodes"]
-    """How much of the stream this turn did not draw."""
+    """How many tokens of the stream this turn did not sample."""
     cached: Int[Array, "*shards episodes"]
-    """Tokens whose keys are in pages: one fewer than `known`, unless the episode is reading or catching up."""
+    """Tokens whose keys are in pages: one fewer than `known`, unless the episode is reading or was preempted."""
     shift: Int[Array, "*shards episodes"]
-    """From a token's place in its row to its position. Pictures take fewer positions than tokens."""
+    """What to add to a token's index to get its rotary position. Images take fewer positions than tokens."""
     tokens: Int[Array, "*shards episodes actions"]
     log_probs: Float[Array, "*shards episodes actions"]
     entropy: Float[Array, "*shards episodes actions"]
@@ -48,7 +49,7 @@ class Sequences(struct.PyTreeNode):
     routing: Int[Array, "*shards episodes positions mixtures k"]
     """The experts that each token of the prompt and the completion went through; empty unless they are recorded."""
     states: Float[Array, "*shards episodes 2 hidden"]
-    """For a draft head: the model's states that predicted the first token, and the first that is not cached."""
+    """For a draft head: the model's hidden states that predicted the first token, and the first that is not cached."""
     drafts: Int[Array, "*shards episodes 2"]
     """How many tokens were drafted, and how many of those kept."""
     latents: Any = None
@@ -58,53 +59,61 @@ class Sequences(struct.PyTreeNode):
 
     @property
     def known(self) -> Int[Array, "*shards episodes"]:
+        """How many tokens follow the prompt so far, cached or not."""
         return self.unsampled + self.length
 
     @property
     def fed(self) -> Int[Array, "*shards episodes _"]:
-        """What follows the prompt, as far as it is known."""
+        """The ids that follow the prompt. The first `known` of them are set."""
         return self.stream if self.stream.size else self.tokens
 
     @property
     def kept(self) -> Int[Array, "*shards episodes"]:
-        """The cached tokens that may be read again. With a stream, it is for the host to say that there are none."""
+        """How many cached tokens may be read again. With a stream, the host sets `cached` to 0 when an episode ends."""
         return self.cached if self.stream.size else self.cached * self.live
 
     @property
     def has_much_to_read(self) -> Bool[Array, "*shards episodes"]:
+        """Whether so many known tokens are not cached that they are better read in chunks than one a step."""
         return self.live & (self.known - 1 - self.cached > _FEW_TOKENS)
 
-    def seen(self, row: Array) -> Int[Array, "_"]:
+    def seen_ids(self, row: Array) -> Int[Array, "_"]:
+        """Returns the ids that the repetition penalty applies to. Padding and latents repeat the prompt's first id."""
+
         def first(ids: Array, count: Array) -> Array:
             return jnp.where((jnp.arange(len(ids)) < count) & (ids >= 0), ids, self.prompt[row, 0])
 
-        return jnp.concatenate(
-            [first(self.prompt[row], self.prompt_length[row]), first(self.fed[row], self.known[row])]
-        )
+        in_prompt = first(self.prompt[row], self.prompt_length[row])
+        after_prompt = first(self.fed[row], self.known[row])
+        return jnp.concatenate([in_prompt, after_prompt])
 
-    def append(self, rows: Int[Array, "rows"], draws: SampledToken, stops: Bool[Array, "vocab"]) -> "Sequences":
+    def append(self, rows: Int[Array, "rows"], sampled: SampledToken, is_stop: Bool[Array, "vocab"]) -> "Sequences":
         """Adds a token to each of `rows`, and ends those that are done. A row past the last is ignored."""
         place = self.length[rows]
-        goes_on = ~stops[draws.token] & (place + 1 < self.tokens.shape[1])
-        fed = self.fed.at[rows, self.known[rows]].set(draws.token, mode="drop")
+        stays_live = ~is_stop[sampled.token] & (place + 1 < self.tokens.shape[1])
+        fed = self.fed.at[rows, self.known[rows]].set(sampled.token, mode="drop")
         return self.replace(
             stream=fed if self.stream.size else self.stream,
-            live=self.live.at[rows].set(goes_on, mode="drop"),
+            live=self.live.at[rows].set(stays_live, mode="drop"),
             length=self.length.at[rows].set(place + 1, mode="drop"),
-            tokens=self.tokens.at[rows, place].set(draws.token, mode="drop"),
-            log_probs=self.log_probs.at[rows, place].set(draws.log_prob, mode="drop"),
-            entropy=self.entropy.at[rows, place].set(draws.entropy, mode="drop"),
+            tokens=self.tokens.at[rows, place].set(sampled.token, mode="drop"),
+            log_probs=self.log_probs.at[rows, place].set(sampled.log_prob, mode="drop"),
+            entropy=self.entropy.at[rows, place].set(sampled.entropy, mode="drop"),
         )
 
 
 class PageTable(struct.PyTreeNode):
+    """The owner of each page in the page pool."""
+
     episode: Int[Array, "*shards pages"]
-    """One past the last episode for a free page."""
+    """The row of the episode that owns the page; one past the last for a free page."""
     index: Int[Array, "*shards pages"]
     """Which of that episode's pages this is."""
 
 
 class EngineState(struct.PyTreeNode):
+    """All that changes during generation: the episodes, who owns which page, and each layer's KV cache."""
+
     episodes: Sequences
     owners: PageTable
     caches: list[KVCache]
@@ -135,15 +144,16 @@ def state_shapes(inference_model: InferenceModel, sizes: EngineSizes, mesh: AnyM
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, fit(spec, shape, mesh)))
 
     def pool(layer: LayerSpec, blocks: int, width: int) -> KVBlocks:
-        half = array(cache_heads(layer, mesh), blocks, width, layer.head_size, dtype=sizes.cache_type, spec=CACHE)
-        return KVBlocks(half, half)
+        heads = cache_heads(layer, mesh)
+        key_or_value = array(heads, blocks, width, layer.head_size, dtype=sizes.cache_type, spec=CACHE)
+        return KVBlocks(key_or_value, key_or_value)
 
     model = inference_model.model
     count = sizes.prompts * sizes.group_size
     actions = sizes.max_new_tokens
     return EngineState(
         episodes=Sequences(
-            number=array(count),
+            episode_id=array(count),
             live=array(count, dtype=bool),
             turn=array(count),
             length=array(count),
@@ -159,7 +169,7 @@ def state_shapes(inference_model: InferenceModel, sizes: EngineSizes, mesh: AnyM
             routing=array(count, sizes.prompt_width + actions, *inference_model.routing_shape, dtype=jnp.int16),
             states=array(count, 2, model.spec.hidden_size if inference_model.draft_tokens else 0, dtype=model.dtype),
             drafts=array(count, 2),
-            **inference_model.own_fields(functools.partial(array, count), actions),
+            **inference_model.extra_fields(functools.partial(array, count), actions),
         ),
         owners=PageTable(episode=array(pages), index=array(pages)),
         caches=[

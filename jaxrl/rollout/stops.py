@@ -1,4 +1,4 @@
-"""What ends a completion before its limit."""
+"""Ends completions before their length limit, at stop tokens and stop strings."""
 
 import bisect
 import dataclasses
@@ -17,23 +17,26 @@ def check_stop_ids(ids: Collection[int], vocab_size: int, key: str) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class StopCriteria:
-    """The device watches for `ids`. The host watches for `strings`, whenever the loop returns to it."""
+    """What ends a completion. The device watches for `ids`; the host for `strings`, whenever the loop returns."""
 
     ids: Collection[int] = ()
     strings: Sequence[str] = ()
     spell: Callable[[Sequence[int]], str] = repr
-    """From ids to their text, special tokens included."""
+    """Decodes ids to text, special tokens included."""
 
     @classmethod
     def of(cls, config: RolloutConfig, source: PromptEncoder | SavedModel) -> "StopCriteria":
-        """Stop strings need an encoder."""
+        """Combines `config` with the model's own stop ids. Stop strings need `source` to be an encoder."""
         ids = () if config.ignore_eos else source.stop_ids | set(config.stop_ids)
-        return cls(ids, config.stop_strings, source.spell) if isinstance(source, PromptEncoder) else cls(ids)
+        if isinstance(source, PromptEncoder):
+            return cls(ids, config.stop_strings, source.spell)
+        return cls(ids)
 
     def find(self, ids: Sequence[int], checked: int) -> int | None:
         """Returns the length up to the first token, after the first `checked`, that completes a stop string."""
         # A token is at least a byte. The margin is for a character or a leading space that the cut spoils.
-        start = max(0, checked - max(len(string.encode()) for string in self.strings) - 4)
+        longest_bytes = max(len(string.encode()) for string in self.strings)
+        start = max(0, checked - longest_bytes - 4)
 
         def occurrences(end: int) -> int:
             text = self.spell(ids[start:end])

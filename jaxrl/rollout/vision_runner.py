@@ -1,7 +1,7 @@
-"""Runs the vision tower, in programs of its own, so that a picture's size never changes those of the decoder.
+"""Runs the vision tower, in programs of its own, so that an image's size never changes those of the decoder.
 
-Features wait on the host. They stay with their shot for as long as the tower's weights are the very same arrays, so
-a frozen tower reads a picture once, however many samplers, references and updates use it.
+Features wait on the host. They stay with their `MediaItem` for as long as the tower's weights are the very same arrays,
+so a frozen tower encodes an image once, however many rollouts, reference passes and updates use it.
 """
 
 import dataclasses
@@ -44,49 +44,54 @@ class _CachedFeatures(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class VisionRunner:
+    """The vision tower with its weights: it encodes images and videos, and passes gradients back through them."""
+
     model: Decoder
     weights: SplitParams
     """The model's; only the tower's are used."""
     mesh: Mesh
     kernel: Kernel = "plain"
 
-    def vision_features(self, placement: MediaLayout, *, keep: bool = True) -> VisionFeatures | None:
-        """Returns None for a model that reads only text."""
+    def vision_features(self, layout: MediaLayout, *, keep: bool = True) -> VisionFeatures | None:
+        """Returns the features of the media in `layout`, where their tokens are; None for a text-only model."""
         if self.model.spec.vision is None:
             return None
-        features = self.features([media_item for media_item, _ in placement.media_items()], keep=keep)
-        return placement.vision_features(self._spec, self.model.dtype, features)
+        features = self.features([media_item for media_item, _ in layout.media_items()], keep=keep)
+        return layout.vision_features(self._spec, self.model.dtype, features)
 
     def features(self, media_items: Sequence[MediaItem], *, keep: bool = True) -> Features:
+        """Returns each item's features, computing those that are not cached. With `keep`, caches them."""
         if not media_items:
             return {}
         leaves = jax.tree.leaves(tower_of(self.weights.whole))
         found = Features()
         for media_item in media_items:
-            media_item.seen[:] = [seen for seen in media_item.seen if all(ref() is not None for ref in seen.weights)]
-            for seen in media_item.seen:
-                if all(ref() is leaf for ref, leaf in zip(seen.weights, leaves, strict=False)):
-                    found[media_item] = seen.features
+            # Features whose weights have been freed can never match again.
+            media_item.seen[:] = [entry for entry in media_item.seen if all(ref() is not None for ref in entry.weights)]
+            for entry in media_item.seen:
+                if all(ref() is leaf for ref, leaf in zip(entry.weights, leaves, strict=False)):
+                    found[media_item] = entry.features
         batches = self._batches([media_item for media_item in media_items if media_item not in found])
         refs = list(map(weakref.ref, leaves))
-        with oom_hint("reading pictures", "lower vision.max_pixels"):
+        with oom_hint("reading images", "lower vision.max_pixels"):
             for features, places in pipelined((self._run(patches), places) for patches, places in batches):
                 features = fetch(features)
-                for media_item, at in places.items():
-                    found[media_item] = features[at]
-                    media_item.seen.extend([_CachedFeatures(refs, found[media_item])] if keep else [])
+                for media_item, place in places.items():
+                    found[media_item] = features[place]
+                    if keep:
+                        media_item.seen.append(_CachedFeatures(refs, found[media_item]))
         return found
 
     def add_gradient(self, grads: Params, cotangents: Features) -> Params:
-        """Adds to `grads`, which are given up, what follows from the loss's gradient in the shots' features."""
-        own = self._placed(tower_of(grads))
+        """Adds the tower's gradient to `grads`, which are donated, given the loss's gradient in the items' features."""
+        tower_grads = self._placed(tower_of(grads))
         for patches, places in self._batches(list(cotangents)):
             shape = *patches.interaction.shape, self._spec.levels, self._spec.output_size
             cotangent = np.zeros(shape, np.float32)
-            for media_item, at in places.items():
-                cotangent[at] = cotangents[media_item]
-            own = self._run(patches, cotangent, jax.block_until_ready(own))
-        return grads | jax.device_put(own, parameter_shardings(own, self.mesh))
+            for media_item, place in places.items():
+                cotangent[place] = cotangents[media_item]
+            tower_grads = self._run(patches, cotangent, jax.block_until_ready(tower_grads))
+        return grads | jax.device_put(tower_grads, parameter_shardings(tower_grads, self.mesh))
 
     @property
     def _spec(self) -> VisionSpec:
@@ -107,6 +112,8 @@ class VisionRunner:
         return SplitParams(*(self._placed(tower_of(part)) for part in self.weights))
 
     def _run(self, *inputs: Any) -> Any:
+        """Runs the forward pass on patches, or the backward pass on patches, a cotangent and gradients."""
+
         def shape(leaf: Any) -> jax.ShapeDtypeStruct:
             sharding = leaf.sharding if isinstance(leaf, jax.Array) else jax.NamedSharding(self._mesh, BATCH)
             return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding)
@@ -121,28 +128,31 @@ class VisionRunner:
     def _batches(
         self, media_items: Sequence[MediaItem]
     ) -> Iterator[tuple[Patches, dict[MediaItem, tuple[int, np.ndarray]]]]:
-        """Yields packs of patches, and where each shot's tokens come out. The largest shot sets the size."""
+        """Yields packs of patches, and where each item's tokens come out. The largest item sets the size."""
         waiting = sorted(dict.fromkeys(media_items), key=lambda media_item: -media_item.grid.room)
         packs, size = pack_shape(waiting[0].grid.room if waiting else 0, self._mesh, jax.default_backend() == "cpu")
         while waiting:
             patches = Patches.blank(self._spec, packs, size)
             filled = [0] * packs
             reserved = {}
-            left = []
+            left_over = []
             for media_item in waiting:
                 pack = filled.index(min(filled))
                 if filled[pack] + media_item.grid.room > size:
-                    left.append(media_item)
+                    left_over.append(media_item)
                     continue
                 reserved[media_item] = pack, *patches.reserve(self._spec, pack, filled[pack], media_item.grid)
                 filled[pack] += media_item.grid.room
-            # Only the pictures in the packs on this host's devices are read.
-            own = {media_item: it for media_item, it in reserved.items() if it[0] in own_packs(packs, self._mesh)}
+            # Only the images in the packs on this host's devices are read.
+            local_packs = own_packs(packs, self._mesh)
+            local_items = [media_item for media_item, (pack, _, _) in reserved.items() if pack in local_packs]
             with ThreadPoolExecutor() as pool:
-                for pixels, (pack, at, _) in zip(pool.map(lambda it: it.read(), own), own.values(), strict=True):
-                    patches.pixels[pack, at] = pixels
+                all_pixels = pool.map(lambda media_item: media_item.read(), local_items)
+                for media_item, pixels in zip(local_items, all_pixels, strict=True):
+                    pack, patch_places, _ = reserved[media_item]
+                    patches.pixels[pack, patch_places] = pixels
             yield patches, {media_item: (pack, tokens) for media_item, (pack, _, tokens) in reserved.items()}
-            waiting = left
+            waiting = left_over
 
 
 def pack_shape(largest: int, mesh: AnyMesh, is_cpu: bool) -> tuple[int, int]:
@@ -153,20 +163,22 @@ def pack_shape(largest: int, mesh: AnyMesh, is_cpu: bool) -> tuple[int, int]:
 
 def tower_work_bytes(model: Decoder, largest: int, mesh: AnyMesh, is_cpu: bool, *, backward: bool) -> int:
     """Estimates the memory that a call works in, on one device."""
-    if (spec := model.spec.vision) is None:
+    spec = model.spec.vision
+    if spec is None:
         return 0
-    (packs, size) = pack_shape(largest, mesh, is_cpu)
+    packs, size = pack_shape(largest, mesh, is_cpu)
     block = spec.blocks[0]
     packs = packs // batch_shards(mesh)
     area = spec.merge**2
     kept = len(spec.blocks) * block.hidden_size if backward else 0
-    per_patch = 4 * (spec.patch_values + kept + (1 + backward) * (12 * block.hidden_size + 3 * block.mlp_size))
+    passes = 2 if backward else 1
+    per_patch = 4 * (spec.patch_values + kept + passes * (12 * block.hidden_size + 3 * block.mlp_size))
     scores = 16 * min(block.heads * (size * area) ** 2, SCORE_BUDGET)
     return _tower_copy_bytes(model, mesh, backward) + packs * (size * area * per_patch + scores)
 
 
 def _tower_copy_bytes(model: Decoder, mesh: AnyMesh, backward: bool) -> int:
-    """The tower's weights as a call uses them, where they are stored in smaller shards, and then their gradient."""
+    """Returns the memory of the tower's weights and gradient in a call, if they are stored in smaller shards."""
     trained, frozen = map(tower_of, placed_weights(model, mesh))
     if model.replicates_tower and mesh.size > 1:
         copy = gathered_along((trained, frozen), mesh.axis_names)
@@ -183,13 +195,16 @@ def _forward(tower: VisionTower, weights: SplitParams, patches: Patches) -> Any:
 
 
 def _backward(tower: VisionTower, weights: SplitParams, patches: Patches, cotangent: Array, grads: Params) -> Params:
-    features, pull_back = jax.vjp(lambda it: _forward(tower, weights._replace(trained=it), patches), weights.trained)
+    def forward(trained: Params) -> Any:
+        return _forward(tower, weights._replace(trained=trained), patches)
+
+    features, pull_back = jax.vjp(forward, weights.trained)
     added = jax.tree.map(lambda old, new: old + new, grads, *pull_back(cotangent.astype(features.dtype)))
     return jax.lax.with_sharding_constraint(added, parameter_shardings(added, jax.sharding.get_abstract_mesh()))
 
 
 def trace_tower(tower: VisionTower, mesh: AnyMesh, *shapes: Any) -> Traced:
-    """Of the forward pass, given weights and patches; of the backward one, given a cotangent and gradients too."""
+    """Traces the forward pass, given weights and patches; the backward one, given a cotangent and gradients too."""
     function, donated = (_forward, ()) if len(shapes) == 2 else (_backward, 3)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         return jax.jit(functools.partial(function, tower), donate_argnums=donated).trace(*shapes)
