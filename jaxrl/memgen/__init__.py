@@ -1,1 +1,1 @@
-"""MemGen's latent memory (arXiv:2509.24704), built on the sampler, the passes and the training loop."""
+"""Implements MemGen's latent memory (arXiv:2509.24704), on the engine, the model runner and the training loop."""

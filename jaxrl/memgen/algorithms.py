@@ -24,11 +24,12 @@ from jaxrl.workers.runner import ModelRunner
 def with_insertions(
     ids: list[int], memory: MemorySpec, is_delimiter: np.ndarray, rng: np.random.Generator
 ) -> list[int]:
-    """Returns a given reply as the sampler would have fed it. A trigger is not asked: `learned` counts as `always`."""
+    """Returns a given reply as the engine would have fed it. A trigger is not asked: `learned` counts as `always`."""
     shape = memory.shape
     chance = {"never": 0.0, "random": memory.probability}.get(memory.mode, 1.0)
-    opens = not shape.gate_prompt or rng.random() < chance
-    fed = [memory.latent_ids(0, place) for place in range(shape.prompt_latents * opens)]
+    fed = []
+    if not shape.gate_prompt or rng.random() < chance:
+        fed += [memory.latent_ids(0, place) for place in range(shape.prompt_latents)]
     block = 1
     for id_ in ids[:-1]:
         fed.append(id_)
@@ -41,34 +42,40 @@ def with_insertions(
 def demonstrated(
     examples: Sequence[SFTExample], models: MemoryModelSet, most_turns: int, rng: np.random.Generator
 ) -> RolloutBatch:
-    """Each run of an example's targets is a turn, whose context is the tokens before it, without their latents."""
+    """Returns SFT examples as a batch of episodes, with latents inserted into at most `most_turns` replies each.
+
+    Each run of an example's targets is a turn, whose context is the tokens before it, without their latents.
+    """
     turns = []
     for example in examples:
         spans = np.flatnonzero(np.diff([False, *example.is_target, False])).reshape(-1, 2)
-        turns.append(list[Turn]())
-        for start, end in spans[np.sort(rng.permutation(len(spans))[:most_turns])]:
-            fed = with_insertions(ids := example.rest[start:end], models.model.memory, models.is_delimiter, rng)
-            turns[-1].append(Turn([*example.context, *example.rest[:start]], ids, fed=fed))
-    tokens, length = joined([[turn.ids for turn in own] for own in turns], np.int32)
-    return RolloutBatch([example.context for example in examples], tokens, length, turns=object_array(turns))
+        chosen = np.sort(rng.permutation(len(spans))[:most_turns])
+        episode = []
+        for start, end in spans[chosen]:
+            ids = example.rest[start:end]
+            fed = with_insertions(ids, models.model.memory, models.is_delimiter, rng)
+            episode.append(Turn([*example.context, *example.rest[:start]], ids, fed=fed))
+        turns.append(episode)
+    token_ids, lengths = joined([[turn.ids for turn in episode] for episode in turns], np.int32)
+    return RolloutBatch([example.context for example in examples], token_ids, lengths, turns=object_array(turns))
 
 
 def decisions_of(rollout: RolloutBatch) -> RolloutBatch:
     """Returns the rollout as the trigger reads it: tokens without latents, and its decisions as the actions."""
     assert rollout.turns is not None
 
-    def own(turn: Turn) -> Turn:
+    def with_decision_targets(turn: Turn) -> Turn:
         targets = np.where(turn.choices["decisions"], turn.choices["insertions"], NO_TARGET)
         return turn._replace(fed=None, targets=targets.tolist())
 
-    def asked(name: str, dtype: type) -> tuple[np.ndarray, np.ndarray]:
+    def at_decisions(name: str, dtype: type) -> tuple[np.ndarray, np.ndarray]:
         parts = [[turn.choices[name][turn.choices["decisions"]] for turn in episode] for episode in turns]
         return joined(parts, dtype, rollout.token_ids.shape[1])
 
-    turns = object_array([list(map(own, episode)) for episode in rollout.turns])
-    token_ids, lengths = asked("insertions", np.int32)
-    log_probs, _ = asked("log_probs", np.float32)
-    entropy, _ = asked("entropy", np.float32)
+    turns = object_array([list(map(with_decision_targets, episode)) for episode in rollout.turns])
+    token_ids, lengths = at_decisions("insertions", np.int32)
+    log_probs, _ = at_decisions("log_probs", np.float32)
+    entropy, _ = at_decisions("entropy", np.float32)
     return dataclasses.replace(
         rollout, token_ids=token_ids, lengths=lengths, sampler_log_probs=log_probs, entropy=entropy, turns=turns
     )
@@ -79,9 +86,9 @@ def sparsity_penalty(
     insertions: Int[np.ndarray, "groups size"],
     decisions: Int[np.ndarray, "groups size"],
 ) -> Float[np.ndarray, "groups size"]:
-    """An insertion costs the more, the less often the better half of its group inserts."""
-    known = np.ma.masked_invalid(scores)
-    is_good = (known >= np.ma.median(known, axis=1, keepdims=True)).filled(False)
+    """Returns the cost of each episode's insertions: higher, the less often its group's better half inserts."""
+    scored = np.ma.masked_invalid(scores)
+    is_good = (scored >= np.ma.median(scored, axis=1, keepdims=True)).filled(False)
     rate = (insertions / np.maximum(decisions, 1) * is_good).sum(1) / np.maximum(is_good.sum(1), 1)
     return (1 - rate[:, None]) * insertions
 
@@ -126,4 +133,6 @@ def make_memory_algorithm(job: Job, models: MemoryModelSet) -> Algorithm:
     """Returns the algorithm of a stage."""
     if job.config.algorithm.is_supervised:
         return WeaverSFTAlgorithm(job, models)
-    return TriggerAlgorithm(job, models) if models.model.memory.trains == "trigger" else RLAlgorithm(job, models)
+    if models.model.memory.trains == "trigger":
+        return TriggerAlgorithm(job, models)
+    return RLAlgorithm(job, models)

@@ -1,4 +1,4 @@
-"""Evaluation with a memory, in a run or from its folder, and MemGen's file of answers."""
+"""Evaluates a memory, in a run or from its folder, and writes MemGen's file of answers."""
 
 import json
 from pathlib import Path
@@ -24,23 +24,26 @@ from jaxrl.weights import folders
 from jaxrl.workers.policy import Policy
 
 
-def evaluate_bare(job: EvaluationJob, loop: TrainLoop) -> EvalResult:
-    own = loop.models.policy
-    model = own.model
+def evaluate_reasoner(job: EvaluationJob, loop: TrainLoop) -> EvalResult:
+    """Evaluates the reasoner alone, without its memory."""
+    memory_policy = loop.models.policy
+    model = memory_policy.model
     reasoner = Decoder(model.spec, model.dtype, replicates_tower=model.replicates_tower)
     params = {name: loop.state.policy.frozen[name] for name in parameter_shapes(model.spec)}
-    policy = Policy(InferenceModel(reasoner), own.sampling, own.kernel)
-    return evaluate_policy(
-        job, policy, params, loop.job.trainer_state(loop.state.progress), sum(loop.plan.always.values())
-    )
+    policy = Policy(InferenceModel(reasoner), memory_policy.sampling, memory_policy.kernel)
+    trainer_state = loop.job.trainer_state(loop.state.progress)
+    reserved_bytes = sum(loop.plan.always.values())
+    return evaluate_policy(job, policy, params, trainer_state, reserved_bytes)
 
 
 def evaluate_memory(job: EvaluationJob, loop: TrainLoop, saved: SavedMemory | None = None) -> EvalResult:
-    """Of the loop's weights, or of what it `saved` earlier in its stage."""
+    """Evaluates the loop's weights, or those that it `saved` earlier in its stage."""
     weights = loop.result
     if saved:
-        own = by_path(weights.trained).items()
-        stored = {path: jax.device_put(saved.tensors[path].astype(it.dtype), it.sharding) for path, it in own}
+        stored = {
+            path: jax.device_put(saved.tensors[path].astype(leaf.dtype), leaf.sharding)
+            for path, leaf in by_path(weights.trained).items()
+        }
         weights = weights._replace(trained=from_paths(stored))
     return loop.evaluate(job, weights)
 
@@ -70,9 +73,10 @@ def write_answers(evaluation: EvalResult, folder: Path) -> None:
                 "metrics": {"accuracy": float(score), "insertions": insertions},
             }
         )
-    for dropped in (row for prompts in evaluation.sets.values() for row in prompts.too_long):
-        error = f"{dropped.place} has {dropped.tokens} tokens, more than data.max_prompt_tokens."
-        lines.append({"error": error, "metrics": {"accuracy": 0.0, "insertions": 0}})
+    for prompts in evaluation.sets.values():
+        for dropped in prompts.too_long:
+            error = f"{dropped.place} has {dropped.tokens} tokens, more than data.max_prompt_tokens."
+            lines.append({"error": error, "metrics": {"accuracy": 0.0, "insertions": 0}})
     mean_insertions = float(np.mean([line["metrics"]["insertions"] for line in lines]))
     lines.append({"summary_metrics": {"accuracy": float(scores.mean()), "insertions": mean_insertions}})
     with folders.writing(folder):

@@ -1,4 +1,4 @@
-"""Answers from a trained memory."""
+"""Generates completions with a trained memory."""
 
 import dataclasses
 import os
@@ -32,7 +32,8 @@ class Memory(ReprMixin):
 
     def __init__(self, path: str | os.PathLike[str], *, dtype: str = "auto", mode: Mode | None = None):
         prepare_runtime()
-        if (saved := SavedMemory.find(path)) is None:
+        saved = SavedMemory.find(path)
+        if saved is None:
             raise ModelError(f"{path} holds no trained memory: it is neither a memory's folder nor a run that has one.")
         config = saved.applied_to(load_config(model={"path": os.fspath(path), "dtype": dtype}, memory={"mode": mode}))
         reasoner = open_model(config)
@@ -51,9 +52,9 @@ class Memory(ReprMixin):
         chat_template: bool | None = None,
         **sampling: Any,
     ) -> list[Completion]:
-        """As `RolloutModel.generate`. Each completion also says where its `insertions` were made."""
+        """Generates as `RolloutModel.generate` does. Each completion also says where its `insertions` were made."""
         return self._generator.generate(
-            lambda how: dataclasses.replace(self._policy, sampling=how).decode_step,
+            lambda sampling_params: dataclasses.replace(self._policy, sampling=sampling_params).decode_step,
             self._params,
             prompts,
             seed,

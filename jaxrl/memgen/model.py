@@ -1,4 +1,4 @@
-"""A frozen reasoner with a weaver, which makes latents from what the reasoner was fed, and a trigger, which says when.
+"""Defines MemGen's model: a frozen reasoner, a weaver that makes latents from its input, and a trigger that says when.
 
 The reasoner's parameters keep their usual paths. The other two lie under `weaver` and `trigger`, each with a decoder
 as its `body`. A body from the reasoner's own checkpoint holds only its adapters.
@@ -27,9 +27,12 @@ FIRST_LATENT = -2
 
 
 class Submodel(NamedTuple):
+    """The decoder of the weaver or the trigger, and its adapters."""
+
     spec: ModelSpec
     tuning: TrainableSpec
     is_shared: bool
+    """Whether it uses the reasoner's weights."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -52,53 +55,63 @@ class MemorySpec:
         return max(self.shape.prompt_latents, self.shape.inference_latents if self.shape.max_insertions else 0)
 
     def latent_ids(self, block: Any, place: Any) -> Any:
+        """Returns the negative ids that stand for the latents at `place` of `block`."""
         return FIRST_LATENT - (block * self.block + place)
 
 
 class MemoryModel(Decoder):
-    """As a `Decoder` it is the reasoner."""
+    """The reasoner, as a `Decoder`, with methods that run its weaver and its trigger."""
 
     memory: MemorySpec = dataclasses.field(kw_only=True)
 
     @nn.nowrap
     def weight_shapes(self) -> SplitParams:
-        leaves = {path: leaf.shape for path, leaf in by_path(parameter_shapes(self.spec)).items() if not is_draft(path)}
-        trained: dict[str, Any] = {}
+        frozen_shapes = {
+            path: leaf.shape for path, leaf in by_path(parameter_shapes(self.spec)).items() if not is_draft(path)
+        }
+        trained_shapes: dict[str, Any] = {}
         for name, part in self.memory.parts.items():
             body = {} if part.is_shared else body_of(name, parameter_shapes(part.spec))
-            leaves |= {f"{name}/body/{path}": leaf.shape for path, leaf in by_path(body).items()}
-            (trained if name == self.memory.trains else leaves).update(self.own_shapes(name))
-        trained, frozen = (
-            {path: jax.ShapeDtypeStruct(shape, held_type(path, self.dtype)) for path, shape in these.items()}
-            for these in (trained, leaves)
-        )
+            frozen_shapes |= {f"{name}/body/{path}": leaf.shape for path, leaf in by_path(body).items()}
+            if name == self.memory.trains:
+                trained_shapes |= self.trainable_shapes(name)
+            else:
+                frozen_shapes |= self.trainable_shapes(name)
+
+        def with_types(shapes: dict[str, Any]) -> dict[str, jax.ShapeDtypeStruct]:
+            return {path: jax.ShapeDtypeStruct(shape, held_type(path, self.dtype)) for path, shape in shapes.items()}
+
+        trained = with_types(trained_shapes)
+        frozen = with_types(frozen_shapes)
         frozen |= dict.fromkeys(self.adapter_scales(), jax.ShapeDtypeStruct((), jnp.float32))
         frozen["is_delimiter"] = jax.ShapeDtypeStruct((self.spec.vocab_size,), bool)
         return SplitParams(from_paths(trained), from_paths(frozen))
 
     @nn.nowrap
-    def own_shapes(self, name: SubmodelName) -> dict[str, tuple[int, ...]]:
-        """Returns, by path, what is trained of a part, and saved."""
+    def trainable_shapes(self, name: SubmodelName) -> dict[str, tuple[int, ...]]:
+        """Returns, by path, the shapes of what is trained and saved of the weaver or the trigger."""
         part = self.memory.parts[name]
         shape = self.memory.shape
-        outer = self.spec.hidden_size
+        reasoner_width = self.spec.hidden_size
         adapters = part.tuning.shapes(parameter_shapes(part.spec), self.dtype).trained
         width = part.spec.hidden_size
-        own = {f"body/{path}": leaf.shape for path, leaf in by_path(adapters).items()}
+        shapes = {f"body/{path}": leaf.shape for path, leaf in by_path(adapters).items()}
         affine = {"decision": (2, width)}
         if name == "weaver":
-            affine = {"project_in": (width, outer), "project_out": (outer, width)}
+            affine = {"project_in": (width, reasoner_width), "project_out": (reasoner_width, width)}
             for kind, count in _query_counts(shape).items():
                 norm = {"scale": (width,), "bias": (width,), "gain": ()} if shape.query_norm else {}
-                own |= {f"{kind}/{leaf}": size for leaf, size in ({"queries": (count, width)} | norm).items()}
+                shapes |= {f"{kind}/{leaf}": size for leaf, size in ({"queries": (count, width)} | norm).items()}
         for module, size in affine.items():
-            own |= {f"{module}/weight": size, f"{module}/bias": size[:1]}
-        return {f"{name}/{path}": size for path, size in own.items()}
+            shapes |= {f"{module}/weight": size, f"{module}/bias": size[:1]}
+        return {f"{name}/{path}": size for path, size in shapes.items()}
 
     @nn.nowrap
     def adapter_scales(self) -> list[str]:
         return [
-            f"{name}/body/{it}/adapter/scale" for name, part in self.memory.parts.items() for it in part.tuning.adapted
+            f"{name}/body/{module}/adapter/scale"
+            for name, part in self.memory.parts.items()
+            for module in part.tuning.adapted
         ]
 
     @nn.nowrap
@@ -112,7 +125,7 @@ class MemoryModel(Decoder):
     def fed(
         self, params: Params, ids: Int[Array, "packs tokens"], vision_features: VisionFeatures | None = None
     ) -> Hidden:
-        """Returns the reasoner's input embeddings, with the features of pictures. A latent's place holds anything."""
+        """Returns the reasoner's input embeddings, with the features of images. A latent's place holds anything."""
         embeddings = self.embed(params, jnp.maximum(ids, 0))
         return vision_features.filled_in(embeddings) if vision_features else embeddings
 
@@ -124,10 +137,10 @@ class MemoryModel(Decoder):
     def queries(self, params: Params, block: Int[Array, "*places"], place: Int[Array, "*places"]) -> Array:
         """Returns the weaver's input for the latent at each place of each block."""
 
-        def table(own: Params) -> Float[Array, "block width"]:
-            rows = own["queries"].astype(jnp.float32)
+        def table(module: Params) -> Float[Array, "block width"]:
+            rows = module["queries"].astype(jnp.float32)
             if self.memory.shape.query_norm:
-                rows = own["gain"] * (jax.nn.standardize(rows, epsilon=1e-5) * own["scale"] + own["bias"])
+                rows = module["gain"] * (jax.nn.standardize(rows, epsilon=1e-5) * module["scale"] + module["bias"])
             return jnp.pad(rows, ((0, self.memory.block - len(rows)), (0, 0))).astype(self.dtype)
 
         tables = [table(params["weaver"][kind]) for kind in _query_counts(self.memory.shape)]
@@ -139,14 +152,13 @@ class MemoryModel(Decoder):
 
     @nn.nowrap
     def run_trigger(self, params: Params, ids: Int[Array, "packs tokens"], *rest: Any, **options: Any) -> DecoderOutput:
-        """Its `hidden` are the float32 logits of skipping and of inserting."""
+        """Runs the trigger. The output's `hidden` are the float32 logits of skipping and of inserting."""
         model = self._decoder("trigger")
         body = self._body(params, "trigger")
         output = model.run(body, model.embed(body, ids), *rest, **options)
         head = params["trigger"]["decision"]
-        return output._replace(
-            hidden=project(output.hidden, head["weight"].astype(self.dtype), jnp.float32) + head["bias"]
-        )
+        logits = project(output.hidden, head["weight"].astype(self.dtype), jnp.float32) + head["bias"]
+        return output._replace(hidden=logits)
 
     @nn.nowrap
     def _decoder(self, name: SubmodelName) -> Decoder:
@@ -162,7 +174,7 @@ class MemoryModel(Decoder):
 
 
 def body_of(name: SubmodelName, params: Params) -> Params:
-    """Returns what a part uses of a whole model."""
+    """Returns the modules of a whole model that the weaver or the trigger uses."""
     used = ("layer_", "norm", "embed") if name == "trigger" else ("layer_", "norm")
     return {key: module for key, module in params.items() if key.startswith(used)}
 

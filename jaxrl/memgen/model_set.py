@@ -1,4 +1,4 @@
-"""A memory's three models, described but not yet read, and the weights that they start from."""
+"""Describes a memory's three models before they are read, and loads the weights that they start from."""
 
 import dataclasses
 import functools
@@ -32,9 +32,10 @@ from jaxrl.workers.model_set import ModelSet, choose_kernels, open_model
 
 @dataclasses.dataclass(frozen=True)
 class MemoryModelSet(ModelSet):
-    """`saved` has the weaver and the trigger too, if they have checkpoints of their own."""
+    """The models of a memory. `saved` has the weaver and the trigger too, if they have checkpoints of their own."""
 
     start: SavedMemory | None = dataclasses.field(default=None, compare=False)
+    """The trained memory to start from, if there is one."""
     encoder: PromptEncoder = dataclasses.field(kw_only=True, compare=False)
 
     @classmethod
@@ -55,15 +56,16 @@ class MemoryModelSet(ModelSet):
         mode = "learned" if trains == "trigger" else settings.mode or "always"
         if mode == "learned" and trains != "trigger" and not (start and start.has("trigger")):
             raise ConfigError("memory.mode is learned, but no trigger has been trained. Run the stage trigger_grpo.")
-        for name in ("weaver", "trigger") if mode == "learned" else ("weaver",):
+        names = ("weaver", "trigger") if mode == "learned" else ("weaver",)
+        for name in names:
             if path := getattr(settings, name):
                 with error_prefix(f"memory.{name}"):
                     saved[name] = SavedModel.open(path, weights=weights)
                     if name == "trigger":
                         check_vocabulary(saved[name], encoder)
-            own = saved.get(name, saved["model"])
-            spec = dataclasses.replace(own.spec, draft=None)
-            parts[name] = Submodel(spec, _adapters(own, settings), is_shared=own.origin == saved["model"].origin)
+            source = saved.get(name, saved["model"])
+            spec = dataclasses.replace(source.spec, draft=None)
+            parts[name] = Submodel(spec, _adapters(source, settings), is_shared=source.origin == saved["model"].origin)
         memory = MemorySpec(
             shape=settings.shape,
             weaver=parts["weaver"],
@@ -72,16 +74,14 @@ class MemoryModelSet(ModelSet):
             probability=settings.probability,
             trains=trains,
         )
-        tuning = dataclasses.replace(parts["weaver"].tuning, dropout=settings.dropout * is_supervised)
+        tuning = dataclasses.replace(parts["weaver"].tuning, dropout=settings.dropout if is_supervised else 0.0)
         spec = dataclasses.replace(saved["model"].spec, draft=None)
         dtype = device.compute_type(config.model.dtype)
         kernels = choose_kernels(config, device, *saved.values(), checked=weights)
         model = MemoryModel(spec, dtype, tuning, config.vision.replicate, kernels.experts, memory=memory)
-        policy = (TriggerPolicy if trains == "trigger" else WeaverPolicy)(
-            MemoryInferenceModel(model),
-            SamplingParams() if is_supervised else SamplingParams.of(config.rollout),
-            kernels.attention,
-        )
+        policy_class = TriggerPolicy if trains == "trigger" else WeaverPolicy
+        sampling = SamplingParams() if is_supervised else SamplingParams.of(config.rollout)
+        policy = policy_class(MemoryInferenceModel(model), sampling, kernels.attention)
         models = cls(policy, saved=saved, start=start, encoder=encoder)
         if start and weights:
             start.check_models(models.checksums, saved)
@@ -89,7 +89,7 @@ class MemoryModelSet(ModelSet):
 
     @functools.cached_property
     def is_delimiter(self) -> np.ndarray:
-        """It takes decoding the whole vocabulary, which checks and plans have no need of."""
+        """Whether each token ends in a delimiter. It decodes the whole vocabulary, so checks and plans go without."""
         texts = self.encoder.decode([[id_] for id_ in range(self.model.spec.vocab_size)])
         return np.array([text.endswith(self.model.memory.shape.delimiters) for text in texts])
 
@@ -103,7 +103,7 @@ class MemoryModelSet(ModelSet):
         shape = self.model.memory.shape
         leaves = dict[str, Any]()
         for name, part in model.memory.parts.items():
-            leaves |= self._own_tensors(name, rng)
+            leaves |= self._starting_tensors(name, rng)
             if not part.is_shared:
                 with error_prefix(f"memory.{name}"):
                     body = body_of(name, read_model(self.saved[name], mesh, model.dtype, for_sampling=True))
@@ -114,13 +114,15 @@ class MemoryModelSet(ModelSet):
         with error_prefix("model.path"):
             return read_weights(self.saved["model"], shapes, mesh, lambda path, _: leaves[path])
 
-    def _own_tensors(self, name: SubmodelName, rng: np.random.Generator) -> dict[str, np.ndarray]:
-        shapes = self.model.own_shapes(name)
+    def _starting_tensors(self, name: SubmodelName, rng: np.random.Generator) -> dict[str, np.ndarray]:
+        """Returns the trainable tensors of the weaver or the trigger: those of `start`, or else new ones."""
+        shapes = self.model.trainable_shapes(name)
         if self.start is None or (name == self.model.memory.trains == "trigger" and not self.start.has(name)):
-            return {path: _fresh(path, shapes, rng) for path in shapes}
+            return {path: _initial_tensor(path, shapes, rng) for path in shapes}
         stored = {path: tensor for path, tensor in self.start.tensors.items() if path.startswith(f"{name}/")}
         for path in sorted(shapes.keys() | stored.keys()):
-            if (found := stored[path].shape if path in stored else None) != shapes.get(path):
+            found = stored[path].shape if path in stored else None
+            if found != shapes.get(path):
                 raise ModelError(
                     f"{self.start.origin} does not fit its models: {path} should be {shapes.get(path, 'absent')}, "
                     f"but is {'missing' if found is None else found}."
@@ -128,13 +130,13 @@ class MemoryModelSet(ModelSet):
         return stored
 
     def as_saved(self, weights: SplitParams) -> SavedMemory:
-        """What is not being trained is taken from the start, where it is still in float32."""
+        """Returns the memory to save. What is not being trained is taken from `start`, where it is still in float32."""
         memory = self.model.memory
         start = self.start
         origins: dict[str, str] = {
             name: self.saved[name].origin for name in ("weaver", "trigger") if name in self.saved
         }
-        description = MemoryMetadata(
+        metadata = MemoryMetadata(
             reasoner=self.saved["model"].origin,
             shape=memory.shape.model_copy(update=origins),
             mode=memory.mode,
@@ -142,15 +144,16 @@ class MemoryModelSet(ModelSet):
             checksums=self.checksums,
         )
         trained = {path: fetch(leaf) for path, leaf in by_path(weights.trained).items()}
-        return SavedMemory(description, (start.tensors if start else {}) | trained)
+        return SavedMemory(metadata, (start.tensors if start else {}) | trained)
 
     def describe_policy(self, folder: Path, weights: SplitParams) -> None:
         self.as_saved(weights).write(folder)
 
     def fingerprints(self) -> dict[str, str]:
-        return super().fingerprints() | (
-            {"the memory before": fingerprint_tensors(self.start.tensors)} if self.start else {}
-        )
+        fingerprints = super().fingerprints()
+        if self.start:
+            return fingerprints | {"the memory before": fingerprint_tensors(self.start.tensors)}
+        return fingerprints
 
 
 def _adapters(saved: SavedModel, settings: MemoryConfig) -> TrainableSpec:
@@ -160,9 +163,16 @@ def _adapters(saved: SavedModel, settings: MemoryConfig) -> TrainableSpec:
         raise ConfigError(str(error).replace("lora.targets", "memory.targets")) from None
 
 
-def _fresh(path: str, shapes: dict[str, tuple[int, ...]], rng: np.random.Generator) -> np.ndarray:
-    """With its head at 0, a new trigger inserts half the time when it is sampled, and always when it is greedy."""
+def _initial_tensor(path: str, shapes: dict[str, tuple[int, ...]], rng: np.random.Generator) -> np.ndarray:
+    """Returns the value that a new tensor starts with.
+
+    With its head at 0, a new trigger inserts half the time when it is sampled, and always when it is greedy.
+    """
     module, _, leaf = path.rpartition("/")
     if leaf == "a" or "/project_" in module:
-        return rng.uniform(-1, 1, shapes[path]) / np.sqrt(shapes.get(f"{module}/weight", shapes[path])[1])
-    return rng.normal(size=shapes[path]) if leaf == "queries" else np.full(shapes[path], leaf in ("scale", "gain"))
+        fan_in = shapes.get(f"{module}/weight", shapes[path])[1]
+        return rng.uniform(-1, 1, shapes[path]) / np.sqrt(fan_in)
+    if leaf == "queries":
+        return rng.normal(size=shapes[path])
+    starts_at_one = leaf in ("scale", "gain")
+    return np.full(shapes[path], starts_at_one)

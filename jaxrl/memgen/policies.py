@@ -1,4 +1,4 @@
-"""A memory as the training loop sees it. The weaver's actions are tokens, and the trigger's are its decisions."""
+"""Presents a memory to the training loop. The weaver's actions are tokens, and the trigger's are its decisions."""
 
 import dataclasses
 
@@ -16,6 +16,8 @@ from jaxrl.workers.policy import Policy, Predictions, Side, by_episode
 
 @dataclasses.dataclass(frozen=True)
 class WeaverPolicy(Policy):
+    """The policy that trains the weaver, through the frozen reasoner's log-probs."""
+
     inference_model: MemoryInferenceModel
 
     @property
@@ -25,16 +27,18 @@ class WeaverPolicy(Policy):
     def __call__(
         self, params: Params, packs: PackedBatch, *, piece: int, remat: bool = False
     ) -> tuple[Predictions, Side]:
-        inputs = self.woven(params, packs, remat), packs.positions, packs.attention(self.kernel)
-        hidden = self.inference_model.model.run(
-            params, *inputs, vision_features=packs.vision_features, remat=remat
-        ).hidden
-        return self._predict(params, hidden, packs, piece), {}
+        model = self.inference_model.model
+        embeddings = self.woven(params, packs, remat)
+        attention = packs.attention(self.kernel)
+        output = model.run(
+            params, embeddings, packs.positions, attention, vision_features=packs.vision_features, remat=remat
+        )
+        return self._predict(params, output.hidden, packs, piece), {}
 
     def woven(self, params: Params, packs: PackedBatch, remat: bool = False) -> Hidden:
         """Returns the reasoner's input with its latents. Each block depends on those before, so it takes a pass."""
         model = self.inference_model.model
-        own = params["weaver"]
+        weaver = params["weaver"]
         attention = packs.attention(self.kernel)
         blocks, places = jnp.divmod(FIRST_LATENT - packs.ids, model.memory.block)
         queries = model.queries(params, blocks, places)
@@ -42,9 +46,9 @@ class WeaverPolicy(Policy):
         def weave(fed: Hidden, block: Array | int) -> Hidden:
             # What the later blocks hold so far makes no difference, since attention is causal.
             is_here = (blocks == block)[..., None]
-            inputs = jnp.where(is_here, queries, model.affine(own["project_in"], fed))
+            inputs = jnp.where(is_here, queries, model.affine(weaver["project_in"], fed))
             hidden = model.run_weaver(params, inputs, packs.positions, attention, remat=remat).hidden
-            return jnp.where(is_here, model.affine(own["project_out"], hidden), fed)
+            return jnp.where(is_here, model.affine(weaver["project_out"], hidden), fed)
 
         # Recomputed in the backward pass, so that memory does not grow with the number of insertions.
         @jax.checkpoint
@@ -52,13 +56,19 @@ class WeaverPolicy(Policy):
             return jax.lax.cond((blocks == block).any(), weave, lambda fed, _: fed, fed, block), None
 
         fed = model.fed(params, packs.ids, packs.vision_features)
-        most = model.memory.shape.max_insertions
-        return jax.lax.scan(weave_if_used, fed, jnp.arange(1 + most))[0] if most else weave(fed, 0)
+        max_insertions = model.memory.shape.max_insertions
+        if not max_insertions:
+            return weave(fed, 0)
+        fed, _ = jax.lax.scan(weave_if_used, fed, jnp.arange(1 + max_insertions))
+        return fed
 
 
 @dataclasses.dataclass(frozen=True)
 class TriggerPolicy(Policy):
-    """Tokens are greedy, so that a group differs only by its decisions, which have the sampling's temperature."""
+    """The policy that trains the trigger.
+
+    Tokens are greedy, so that a group differs only by its decisions, which are sampled at the temperature.
+    """
 
     inference_model: MemoryInferenceModel
 
@@ -73,9 +83,8 @@ class TriggerPolicy(Policy):
     def __call__(
         self, params: Params, packs: PackedBatch, *, piece: int, remat: bool = False
     ) -> tuple[Predictions, Side]:
-        inputs = packs.ids, packs.positions, packs.attention(self.kernel)
-        logits = per_pack(
-            self.inference_model.model.run_trigger(params, *inputs, remat=remat).hidden, packs.target_source
-        )
-        draws = jax.vmap(jax.vmap(self.sampling.describe))(logits, packs.target_ids)
-        return Predictions(by_episode(draws.log_prob, packs), by_episode(draws.entropy, packs)), {}
+        model = self.inference_model.model
+        output = model.run_trigger(params, packs.ids, packs.positions, packs.attention(self.kernel), remat=remat)
+        logits = per_pack(output.hidden, packs.target_source)
+        decisions = jax.vmap(jax.vmap(self.sampling.describe))(logits, packs.target_ids)
+        return Predictions(by_episode(decisions.log_prob, packs), by_episode(decisions.entropy, packs)), {}

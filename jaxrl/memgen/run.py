@@ -1,4 +1,4 @@
-"""A memory's whole run: its stages in order, each starting from the best of the one before."""
+"""Runs a memory's stages in order, each starting from the best checkpoint of the one before."""
 
 import dataclasses
 import functools
@@ -19,7 +19,7 @@ from jaxrl.data.prompts import PromptBatch, encode_all
 from jaxrl.errors import ConfigError, FolderError, error_prefix
 from jaxrl.job.job import EvaluationJob, Job, as_questions, open_evaluation
 from jaxrl.memgen.algorithms import WeaverSFTAlgorithm, make_memory_algorithm
-from jaxrl.memgen.evaluation import evaluate_bare, evaluate_memory, write_answers
+from jaxrl.memgen.evaluation import evaluate_memory, evaluate_reasoner, write_answers
 from jaxrl.memgen.model_set import MemoryModelSet
 from jaxrl.memgen.saved import SavedMemory
 from jaxrl.memgen.stages import TrainingStage, stages_of
@@ -37,12 +37,15 @@ from jaxrl.workers.update import Metrics
 
 
 def run_stages(config: Config, callbacks: Sequence[Callback] = ()) -> Path:
-    """Returns the folder of the saved memory. If a callback ends the run, that is the best of its stage so far."""
-    given = with_fixed_start(config)
+    """Trains all stages, and returns the folder of the saved memory.
+
+    If a callback ends the run, that memory is the best of its stage so far.
+    """
+    run_config = with_fixed_start(config)
     start = SavedMemory.find(config.model.path)
-    config = start.applied_to(given) if start else given
+    config = start.applied_to(run_config) if start else run_config
     stages = stages_of(config, start)
-    stage_folders = [RunFolder(stage.config, stage.name, whole=given) for stage in stages]
+    stage_folders = [RunFolder(stage.config, stage.name, whole=run_config) for stage in stages]
     with stage_folders[0].locked():
         return _train(config, start, stages, stage_folders, callbacks)
 
@@ -65,21 +68,22 @@ def _train(
     stopped_by_callback = False
     for stage, folder, (job, validation) in zip(stages, stage_folders, opened, strict=True):
         folder.run_logger.first_step = first_step
-        if not _is_finished(folder, job) or (stage is stages[-1] and _was_evaluated_otherwise(folder)):
+        if not _is_finished(folder, job) or (stage is stages[-1] and _evaluation_has_changed(folder)):
             models = MemoryModelSet.of(job.config, job.device, job.encoder, start, stage.trains)
             console.print_message(
                 f"Stage {stage.name}, with {len(validation.ids):,} rows to choose its best checkpoint by."
             )
             loop = StageLoop(make_memory_algorithm(job, models), folder, tests, validation)
-            loop.run([functools.partial(_as_logged, it, stage.name, first_step) for it in callbacks])
+            loop.run([functools.partial(_call_with_stage, callback, stage.name, first_step) for callback in callbacks])
             stopped_by_callback = loop.stopped_by_callback
             del loop  # Its weights have to make room for the next stage's.
-        start = _best(folder)
-        first_step = first_step + folder.checkpoints.step
+        start = _best_memory(folder)
+        first_step += folder.checkpoints.step
         if stopped_by_callback:
             break
     assert start is not None
-    with staged(path := stage_folders[0].path / "memory", replace=True) as unfinished:
+    path = stage_folders[0].path / "memory"
+    with staged(path, replace=True) as unfinished:
         start.write(unfinished)
     if tests.eval_sets:
         print_accuracy(stage_folders[0].rewind_metrics(first_step), stage_folders[0])
@@ -87,23 +91,25 @@ def _train(
     return path
 
 
-def _as_logged(callback: Callback, stage: str, first_step: int, line: Metrics) -> bool | None:
-    """The log counts steps through all stages."""
-    place: dict[str, Any] = {"stage": stage, "step": first_step + line["step"]}
-    return callback(line | place)
+def _call_with_stage(callback: Callback, stage: str, first_step: int, line: Metrics) -> bool | None:
+    """Calls a callback with the line as it is logged: with its stage, and a step counted through all stages."""
+    position: dict[str, Any] = {"stage": stage, "step": first_step + line["step"]}
+    return callback(line | position)
 
 
 def plan_stages(config: Config, device_count: int | None, device_gib: float | None) -> None:
-    """`--dry-run`, for each stage."""
+    """Prints the plan of `--dry-run` for each stage."""
     start = SavedMemory.find(config.model.path)
     for stage in stages_of(start.applied_to(config) if start else config, start):
         console.print_message(f"Stage {stage.name}:")
         with error_prefix(f"memory.stages.{stage.name}", ConfigError):
-            models = functools.partial(_described, stage, start)
+            models = functools.partial(_models_without_weights, stage, start)
             dry_run(stage.config, device_count, device_gib, _data_of(stage, {}), models)
 
 
-def _described(stage: TrainingStage, start: SavedMemory | None, device: Device, job: Job) -> MemoryModelSet:
+def _models_without_weights(
+    stage: TrainingStage, start: SavedMemory | None, device: Device, job: Job
+) -> MemoryModelSet:
     return MemoryModelSet.of(stage.config, device, job.encoder, start, stage.trains, weights=False)
 
 
@@ -119,23 +125,23 @@ def _open(
 ) -> tuple[Job, PromptBatch[Any]]:
     """Returns the stage's job, and its validation rows under the same filter as the rows that it trains on."""
     with error_prefix(f"memory.stages.{stage.name}", ConfigError):
+        data_sets = _data_of(stage, modules)
         # The test data is no stage's, and is never filtered by a stage's limit.
-        job = Job.open(stage.config, sets := _data_of(stage, modules), evaluates=False)
-        _described(stage, start, job.device, job)
+        job = Job.open(stage.config, data_sets, evaluates=False)
+        # Only for its checks, so that a later stage's mistake shows before any stage trains.
+        _models_without_weights(stage, start, job.device, job)
     if (job.config.rewards, job.config.scoring) == (tests.config.rewards, tests.config.scoring):
-        job = dataclasses.replace(
-            job, reward_manager=tests.reward_manager
-        )  # A scorer holds its reward models' weights.
-    rows = (
-        sets.validation
-        if job.config.algorithm.is_supervised
-        else as_questions(sets.validation, job.config, job.encoder)
-    )
-    return job, dataclasses.replace(encode_all(rows, job.stream.encode, job.stream.limit), left_out=())
+        # A reward manager holds its reward models' weights, so one is shared.
+        job = dataclasses.replace(job, reward_manager=tests.reward_manager)
+    rows = data_sets.validation
+    if not job.config.algorithm.is_supervised:
+        rows = as_questions(rows, job.config, job.encoder)
+    validation = encode_all(rows, job.stream.encode, job.stream.limit)
+    return job, dataclasses.replace(validation, left_out=())
 
 
 def _is_finished(folder: RunFolder, job: Job) -> bool:
-    """A last evaluation that failed is still to be done."""
+    """Returns whether a stage has trained all its steps and been evaluated. A failed evaluation is still to do."""
     checkpoints = folder.checkpoints
     return bool(
         checkpoints.latest
@@ -144,31 +150,33 @@ def _is_finished(folder: RunFolder, job: Job) -> bool:
     )
 
 
-def _was_evaluated_otherwise(folder: RunFolder) -> bool:
+def _evaluation_has_changed(folder: RunFolder) -> bool:
     return folder.checkpoints.kept[folder.checkpoints.step].evaluation != folder.versions.evaluation
 
 
 def _check_order(stage_folders: list[RunFolder], jobs: list[Job]) -> None:
+    """Raises if the run folder holds a stage that these stages would have to redo or leave out."""
     names = [folder.checkpoints.path.name for folder in stage_folders]
     saved = {name: folders.checkpoints_in(stage_folders[0].checkpoints.path.with_name(name)) for name in STAGES}
     begun = {name for name, paths in saved.items() if paths and int(paths[-1].name)}
-    done = next(
-        (at for at, pair in enumerate(zip(stage_folders, jobs, strict=True)) if not _is_finished(*pair)), len(names)
-    )
-    if others := sorted(begun - set(names[: done + 1])):
+    finished_count = 0
+    for folder, job in zip(stage_folders, jobs, strict=True):
+        if not _is_finished(folder, job):
+            break
+        finished_count += 1
+    if others := sorted(begun - set(names[: finished_count + 1])):
         raise FolderError(
             f"run.dir ({stage_folders[0].path}) holds the stage {others[0]}, which these stages would have to redo or "
             "leave out. Choose another run.dir; to start from this run's memory, give it as model.path."
         )
 
 
-def _best(folder: RunFolder) -> SavedMemory:
-    """If no validation had a score, the newest will do."""
+def _best_memory(folder: RunFolder) -> SavedMemory:
+    """Returns the memory of a stage's best checkpoint. If no validation had a score, the newest will do."""
     checkpoints = folder.checkpoints
     checkpoints.wait()
-    best = SavedMemory.find(
-        checkpoints.path / str(checkpoints.step if checkpoints.best_step is None else checkpoints.best_step)
-    )
+    step = checkpoints.step if checkpoints.best_step is None else checkpoints.best_step
+    best = SavedMemory.find(checkpoints.path / str(step))
     assert best is not None
     return best
 
@@ -204,13 +212,13 @@ class StageLoop(TrainLoop):
         step = self.state.step
         checkpoints = self.folder.checkpoints
         if not step:
-            return self.report(evaluate_bare(self._tests, self)) if self._tests.eval_sets else {}
+            return self.report(evaluate_reasoner(self._tests, self)) if self._tests.eval_sets else {}
         metrics = self._validate()
         best_step = checkpoints.best_step
         if best_step is None or checkpoints.would_be_best(metrics):
             best_step = step
         if self._tests.eval_sets:
-            best = _best(self.folder) if self.is_finished and best_step != step else None
+            best = _best_memory(self.folder) if self.is_finished and best_step != step else None
             result = evaluate_memory(self._tests, self, best)
             metrics |= self.report(result)
             multihost.on_first(lambda: write_answers(result, self.folder.storage.local / "evaluate"))

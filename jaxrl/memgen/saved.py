@@ -1,4 +1,4 @@
-"""A memory on disk: what was trained, its shape, and the names of the models that hold the rest."""
+"""Reads and writes a memory: what was trained, its shape, and the names of the models that hold the rest."""
 
 import dataclasses
 import os
@@ -15,7 +15,7 @@ from jaxrl.weights import buckets, folders, hub
 from jaxrl.weights.saved_model import SavedModel
 
 _TENSORS = "memory.safetensors"
-_DESCRIPTION = "memory.json"
+_METADATA = "memory.json"
 
 
 class MemoryMetadata(pydantic.BaseModel):
@@ -29,7 +29,7 @@ class MemoryMetadata(pydantic.BaseModel):
 
 @dataclasses.dataclass(frozen=True)
 class SavedMemory:
-    description: MemoryMetadata
+    metadata: MemoryMetadata
     tensors: dict[str, np.ndarray]
     """By path, in float32. The trigger's are there only once it has been trained."""
     origin: str = ""
@@ -38,54 +38,62 @@ class SavedMemory:
     def find(cls, name: str | os.PathLike[str]) -> "SavedMemory | None":
         """Opens a memory's folder, a checkpoint of one, or a run that has saved one. Anything else gives None."""
         folder = buckets.as_path(name)
-        folder = folder / "memory" if folders.kind_of(folder) == "run" else folder
+        if folders.kind_of(folder) == "run":
+            folder = folder / "memory"
         if folders.kind_of(folder) != "memory":
             return None
         origin = str(folder)
-        folder = buckets.local_model(folder) if buckets.is_remote(folder) else folder
+        if buckets.is_remote(folder):
+            folder = buckets.local_model(folder)
         try:
-            description = MemoryMetadata.model_validate(folders.read_json(folder / _DESCRIPTION))
+            metadata = MemoryMetadata.model_validate(folders.read_json(folder / _METADATA))
         except pydantic.ValidationError as error:
-            raise ModelError(f"{folder / _DESCRIPTION} is damaged: {' '.join(str(error).split())}") from None
+            raise ModelError(f"{folder / _METADATA} is damaged: {' '.join(str(error).split())}") from None
         try:
-            return cls(description, safetensors.numpy.load_file(folder / _TENSORS), origin)
+            return cls(metadata, safetensors.numpy.load_file(folder / _TENSORS), origin)
         except (OSError, safetensors.SafetensorError) as error:
             raise ModelError(f"Cannot read {folder / _TENSORS}: {error}") from None
 
     def write(self, folder: Path) -> None:
         safetensors.numpy.save_file(self.tensors, folder / _TENSORS)
-        folders.write_json(folder / _DESCRIPTION, self.description.model_dump(mode="json"))
+        folders.write_json(folder / _METADATA, self.metadata.model_dump(mode="json"))
         folders.mark(folder, "memory")
 
     def has(self, part: str) -> bool:
         return any(path.startswith(f"{part}/") for path in self.tensors)
 
     def check_models(self, checksums: dict[str, str], models: dict[str, SavedModel]) -> None:
+        """Raises if a model is not the one that this memory was trained with."""
         for name, now in checksums.items():
             # A trigger that is still to be trained may be given another model.
-            if (name != "trigger" or self.has(name)) and (before := self.description.checksums.get(name, now)) != now:
+            if name == "trigger" and not self.has(name):
+                continue
+            before = self.metadata.checksums.get(name, now)
+            if before != now:
                 raise ModelError(
                     f"{models[name].origin} has changed since the memory {self.origin} was trained with it: it had "
-                    f"{before}, and now has {now}. Put the original back, or name it in the memory's {_DESCRIPTION}."
+                    f"{before}, and now has {now}. Put the original back, or name it in the memory's {_METADATA}."
                 )
 
     def applied_to(self, config: Config) -> Config:
         """Returns a config whose `model.path` was this memory, with the reasoner and the shape that it is bound to."""
-        saved = self.description
-        given = config.memory
-        usual = MemoryConfig()
-        bound = {
-            key: value for key, value in saved.shape if key != "trigger" or self.has("trigger") or not given.trigger
-        }
+        saved = self.metadata
+        requested = config.memory
+        defaults = MemoryConfig()
+        bound = dict(saved.shape)
+        if requested.trigger and not self.has("trigger"):
+            # A trigger that is still to be trained may be given another model.
+            del bound["trigger"]
         for key, value in bound.items():
-            wanted = getattr(given, key)
-            if wanted not in (getattr(usual, key), value) and not _is_same_model(str(wanted), str(value)):
+            wanted = getattr(requested, key)
+            if wanted not in (getattr(defaults, key), value) and not _is_same_model(str(wanted), str(value)):
                 raise ConfigError(f"memory.{key} is {wanted!r}, but {self.origin} was trained with {value!r}.")
-        bound |= {} if given.mode else {"mode": saved.mode, "probability": saved.probability}
+        if not requested.mode:
+            bound |= {"mode": saved.mode, "probability": saved.probability}
         model = config.model.model_copy(update={"path": saved.reasoner})
-        return config.model_copy(update={"model": model, "memory": given.model_copy(update=bound)})
+        return config.model_copy(update={"model": model, "memory": requested.model_copy(update=bound)})
 
 
-def _is_same_model(given: str, stored: str) -> bool:
-    """A memory keeps its own commit of a Hub model."""
-    return hub.split(given)[0] == hub.split(stored)[0] or str(Path(given).expanduser().resolve()) == stored
+def _is_same_model(requested: str, stored: str) -> bool:
+    """Returns whether two names mean one model. Commits are ignored: a memory keeps its own of a Hub model."""
+    return hub.split(requested)[0] == hub.split(stored)[0] or str(Path(requested).expanduser().resolve()) == stored

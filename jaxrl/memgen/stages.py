@@ -1,4 +1,4 @@
-"""From a job with `memory.stages` to an ordinary job for each stage."""
+"""Turns a config with `memory.stages` into an ordinary config for each stage."""
 
 import dataclasses
 from typing import Any
@@ -12,27 +12,36 @@ from jaxrl.memgen.model import SubmodelName
 from jaxrl.memgen.saved import SavedMemory
 
 # What a stage may set. The rest says what the model is and what it is evaluated on, which is the same throughout.
-_OWN = (
+_STAGE_KEYS = (
     *("rewards", "scoring", "rollout", "algorithm", "shaping", "optimizer", "update", "trajectories", "environment"),
     *("data.max_rows", "data.max_prompt_tokens", "memory.mode", "memory.probability"),
     *("run.steps", "run.save_every", "run.keep_checkpoints", "run.eval_every", "run.log_every", "run.profile_step"),
 )
-_FOREIGN = (
+# Prefixes of the keys that cannot apply to a frozen reasoner.
+_UNSUPPORTED_PREFIXES = (
     *("lora.", "model.freeze", "vision.train", "draft.", "critic.", "teacher.", "pretrain."),
     *("rollout.quantization", "rollout.routing_replay", "algorithm.balance_coef", "shaping.dense_rewards"),
 )
-_OF_MODELS = ("run.keep_best", "run.export_every", "run.init_from")
-_IDLE = {
+_WHOLE_MODEL_KEYS = ("run.keep_best", "run.export_every", "run.init_from")
+_KEYS_UNUSED_BY_STAGE = {
     "weaver_sft": ("rewards", "scoring", "environment"),
     "weaver_grpo": (),
     "trigger_grpo": ("memory.mode", "memory.probability"),
 }
-_OF_TOKENS = ("trajectories.save", "rollout.top_k", "rollout.top_p", "rollout.min_p", "rollout.first_token_temperature")
-_USED_BY = {"memory.sparsity": "trigger_grpo", "memory.dropout": "weaver_sft", "memory.turns": "weaver_sft"}
+_TOKEN_SAMPLING_KEYS = (
+    "trajectories.save",
+    "rollout.top_k",
+    "rollout.top_p",
+    "rollout.min_p",
+    "rollout.first_token_temperature",
+)
+_STAGE_THAT_USES = {"memory.sparsity": "trigger_grpo", "memory.dropout": "weaver_sft", "memory.turns": "weaver_sft"}
 
 
 @dataclasses.dataclass(frozen=True)
 class TrainingStage:
+    """One stage of a memory's training, with its whole config."""
+
     name: StageName
     config: Config
 
@@ -42,16 +51,17 @@ class TrainingStage:
 
 
 def stages_of(config: Config, start: SavedMemory | None) -> list[TrainingStage]:
-    """`start` is the memory that `model.path` named, if it did."""
+    """Returns the stages in order, checked. `start` is the memory that `model.path` named, if it did."""
     names = list(config.memory.stages)
     changed = changed_keys(config)
-    for key, name in _USED_BY.items():
+    for key, name in _STAGE_THAT_USES.items():
         if key in changed and name not in names:
             raise ConfigError(f"{key} cannot apply: it needs the stage {name}.")
     if names == ["weaver_sft"]:
-        preset = ["algorithm.name"] * (config.algorithm.name not in ("grpo", "sft"))
-        for key in (key for key in (*preset, *changed) if key.startswith(("algorithm.", "shaping.", "trajectories."))):
-            raise ConfigError(f"{key} cannot apply: the job's is for the stages weaver_grpo and trigger_grpo.")
+        preset = [] if config.algorithm.name in ("grpo", "sft") else ["algorithm.name"]
+        for key in (*preset, *changed):
+            if key.startswith(("algorithm.", "shaping.", "trajectories.")):
+                raise ConfigError(f"{key} cannot apply: the job's is for the stages weaver_grpo and trigger_grpo.")
     has_trigger = bool(start and start.has("trigger"))
     if config.memory.trigger and not (has_trigger or "trigger_grpo" in names):
         raise ConfigError("memory.trigger cannot apply: it needs the stage trigger_grpo.")
@@ -64,49 +74,67 @@ def stages_of(config: Config, start: SavedMemory | None) -> list[TrainingStage]:
     stages = []
     for name in names:
         with error_prefix(f"memory.stages.{name}", ConfigError):
-            stages.append(TrainingStage(name, _stage_config(config, name, has_trigger)))
-            _check(stages[-1])
+            stage = TrainingStage(name, _stage_config(config, name, has_trigger))
+            _check(stage)
+        stages.append(stage)
     return stages
 
 
 def _stage_config(config: Config, name: StageName, has_trigger: bool) -> Config:
-    """A stage's `algorithm`, `shaping` and `rewards` replace the job's. Its other sections change single keys."""
-    own = config.memory.stages[name]
-    for section, values in own.items():
-        keys = [f"{section}.{key}" for key in values] if isinstance(values, dict) and section not in _OWN else [section]
-        for key in (key for key in keys if key not in _OWN):
-            raise ConfigError(f"{key} is not a stage's to set. {suggest(key, _OWN)}")
-        for key in (key for key in keys if key in _IDLE[name]):
-            raise ConfigError(f"{key} cannot apply to this stage. Remove it.")
+    """Returns the job's config with a stage's overrides.
+
+    A stage's `algorithm`, `shaping` and `rewards` replace the job's. Its other sections change single keys.
+    """
+    overrides = config.memory.stages[name]
+    _check_overrides(overrides, name)
     sections: dict[str, Any] = config.model_dump(exclude_unset=True)
     # The rewards may be a default that follows from the environment.
     sections["rewards"] = config.model_dump()["rewards"]
     # Defaults that follow from other keys have to follow from the stage's, though a saved config spells them out.
-    plain: dict[str, dict[str, Any]] = {"shaping": {}, "optimizer": {"name": config.optimizer.name}}
-    for section, usual in validated(sections | plain).model_dump(include=set(plain)).items():
-        sections[section] = plain[section] | {key: it for key, it in getattr(config, section) if it != usual[key]}
-    of_sampling = {"algorithm", "shaping", "trajectories"}
-    unused = {"weaver_sft": of_sampling, "trigger_grpo": {"trajectories"}}.get(name, set())
-    sections = {key: it for key, it in sections.items() if key not in unused | (own.keys() & {"algorithm", "shaping"})}
+    minimal: dict[str, dict[str, Any]] = {"shaping": {}, "optimizer": {"name": config.optimizer.name}}
+    defaults = validated(sections | minimal).model_dump(include=set(minimal))
+    for section, section_defaults in defaults.items():
+        changed = {key: value for key, value in getattr(config, section) if value != section_defaults[key]}
+        sections[section] = minimal[section] | changed
+    unused_by_stage = {"weaver_sft": {"algorithm", "shaping", "trajectories"}, "trigger_grpo": {"trajectories"}}
+    replaced = overrides.keys() & {"algorithm", "shaping"}
+    for section in unused_by_stage.get(name, set()) | replaced:
+        sections.pop(section, None)
     if name == "weaver_sft":
         sampling = ("group_size", "temperature", "top_k", "top_p", "min_p", "first_token_temperature")
-        sections["rollout"] = {key: it for key, it in sections.get("rollout", {}).items() if key not in sampling}
+        sections["rollout"] = {key: value for key, value in sections.get("rollout", {}).items() if key not in sampling}
         sections["algorithm"] = {"name": "sft"}
-    if "rewards" in own:
+    if "rewards" in overrides:
         sections.pop("scoring", None)
     # How the test data is scored is the job's business.
     sections["evaluation"] = {}
-    for section, values in own.items():
-        sections[section] = (
-            sections.get(section, {}) | values if isinstance(values, dict) and section != "rewards" else values
-        )
+    for section, values in overrides.items():
+        if isinstance(values, dict) and section != "rewards":
+            sections[section] = sections.get(section, {}) | values
+        else:
+            sections[section] = values
     # Each stage is compared with its own checkpoints, so that a later one can be changed or added.
     sections["memory"]["stages"] = [name]
-    for key in (key for key, user in _USED_BY.items() if user != name):
-        sections["memory"].pop(key.removeprefix("memory."), None)
+    for key, stage_name in _STAGE_THAT_USES.items():
+        if stage_name != name:
+            sections["memory"].pop(key.removeprefix("memory."), None)
     if name != "trigger_grpo" and not has_trigger:
         sections["memory"].pop("trigger", None)
     return validated(sections)
+
+
+def _check_overrides(overrides: dict[str, Any], name: StageName) -> None:
+    for section, values in overrides.items():
+        if isinstance(values, dict) and section not in _STAGE_KEYS:
+            keys = [f"{section}.{key}" for key in values]
+        else:
+            keys = [section]
+        for key in keys:
+            if key not in _STAGE_KEYS:
+                raise ConfigError(f"{key} is not a stage's to set. {suggest(key, _STAGE_KEYS)}")
+        for key in keys:
+            if key in _KEYS_UNUSED_BY_STAGE[name]:
+                raise ConfigError(f"{key} cannot apply to this stage. Remove it.")
 
 
 def _check(stage: TrainingStage) -> None:
@@ -116,12 +144,18 @@ def _check(stage: TrainingStage) -> None:
         raise ConfigError(f"algorithm.name is {algorithm.name}, which is not for this stage.")
     if algorithm.has_critic or algorithm.has_teacher or algorithm.sft_tokens == "all":
         raise ConfigError("a memory is trained without a critic or a teacher, and on replies alone. Change algorithm.")
-    for key in (key for key in changed_keys(config) if key.startswith(_FOREIGN)):
-        raise ConfigError(f"{key} cannot apply to a memory, whose reasoner is frozen and sampled as it is.")
-    for key in (key for key in changed_keys(config) if key in _OF_TOKENS and stage.trains == "trigger"):
-        raise ConfigError(f"its tokens are greedy, so {key} cannot apply. Set it under the stage weaver_grpo.")
-    for key in (key for key in changed_keys(config) if key in _OF_MODELS):
-        raise ConfigError(f"{key} cannot apply: a stage keeps its best by validation, and model.path may be a memory.")
+    changed = changed_keys(config)
+    for key in changed:
+        if key.startswith(_UNSUPPORTED_PREFIXES):
+            raise ConfigError(f"{key} cannot apply to a memory, whose reasoner is frozen and sampled as it is.")
+    for key in changed:
+        if key in _TOKEN_SAMPLING_KEYS and stage.trains == "trigger":
+            raise ConfigError(f"its tokens are greedy, so {key} cannot apply. Set it under the stage weaver_grpo.")
+    for key in changed:
+        if key in _WHOLE_MODEL_KEYS:
+            raise ConfigError(
+                f"{key} cannot apply: a stage keeps its best by validation, and model.path may be a memory."
+            )
     if not config.run.keep_checkpoints:
         raise ConfigError("run.keep_checkpoints is 0, but a stage's result is one of its checkpoints. Raise it.")
     if config.memory.mode == "never" and (config.memory.gate_prompt or not config.memory.prompt_latents):
