@@ -1,4 +1,4 @@
-"""A user's own advantage estimator and policy loss. Like a reward, each gets by name the arguments that it names."""
+"""Wraps a user's own advantage estimator and policy loss. Like a reward, each gets the arguments that it names."""
 
 import dataclasses
 import functools
@@ -27,24 +27,25 @@ class _CustomFunction:
     arguments: ClassVar[tuple[str, ...]]
 
     @classmethod
-    def find(cls, given: str, modules: dict[str, ModuleType]) -> Self | None:
-        """Returns None for a built-in name."""
-        if ":" not in given:
+    def find(cls, name: str, modules: dict[str, ModuleType]) -> Self | None:
+        """Imports and checks the function that a config value names. Returns None for a built-in name."""
+        if ":" not in name:
             return None
-        own = cls(import_function(given, cls.key, modules, ConfigError))
-        own._check()
-        return own
+        custom = cls(import_function(name, cls.key, modules, ConfigError))
+        custom._check()
+        return custom
 
     def _check(self) -> None:
         try:
             inspect.signature(self.function).bind(**accepted(self.function, dict.fromkeys(self.arguments)))
         except TypeError as error:
-            given = ", ".join(self.arguments)
-            raise ConfigError(f"{self.key} cannot be called: {error}. It is given {given}, by name.") from None
+            names = ", ".join(self.arguments)
+            raise ConfigError(f"{self.key} cannot be called: {error}. It is given {names}, by name.") from None
 
     def _call(self, *values: Any) -> Any:
         try:
-            return self.function(**accepted(self.function, dict(zip(self.arguments, values, strict=True))))
+            by_name = dict(zip(self.arguments, values, strict=True))
+            return self.function(**accepted(self.function, by_name))
         except Exception as error:
             raise ConfigError(f"{self.key} raised {describe_exception(error)}") from error
 
@@ -54,21 +55,24 @@ class CustomEstimator(_CustomFunction):
     arguments = ("scores", "mask", "log_probs", "entropy", "parts")
 
     def __call__(self, scores: np.ndarray, mask: np.ndarray, *others: Any) -> np.ndarray:
-        """Takes arrays with a row for each episode, but `scores` by group. Returns one value an episode or a token."""
-        groups = scores.shape
-        by_group = jax.tree.map(lambda array: array.reshape(*groups, *array.shape[1:]).copy(), (mask, *others))
+        """Returns the function's advantages: one for each episode, or one for each token.
+
+        `scores` is `[prompts, group]`. The other arrays have a row for each episode, and are grouped for the function.
+        """
+        group_shape = scores.shape
+        by_group = jax.tree.map(lambda array: array.reshape(*group_shape, *array.shape[1:]).copy(), (mask, *others))
         result = self._call(scores.copy(), *by_group)
         try:
             values = np.array(result, np.float64)
         except (TypeError, ValueError):
             values = np.empty(0)
-        if values.shape not in (groups, by_group[0].shape):
+        if values.shape not in (group_shape, by_group[0].shape):
             raise ConfigError(
-                f"{self.key} returned {_shown(result)}; it should return an array of shape {groups}, "
+                f"{self.key} returned {_describe(result)}; it should return an array of shape {group_shape}, "
                 f"or of {by_group[0].shape} for each token."
             )
-        counts = mask.any(1) if values.shape == groups else mask
-        values = np.where(counts, values.reshape(counts.shape), 0.0)
+        is_counted = mask.any(1) if values.shape == group_shape else mask
+        values = np.where(is_counted, values.reshape(is_counted.shape), 0.0)
         if not np.isfinite(values).all():
             raise ConfigError(f"{self.key} returned NaN or an infinity. A NaN among its scores means not scored.")
         return values
@@ -80,7 +84,7 @@ class CustomLoss(_CustomFunction):
 
     def _check(self) -> None:
         super()._check()
-        jax.eval_shape(lambda tokens: self(tokens, ClipRange()), _some_tokens())
+        jax.eval_shape(lambda tokens: self(tokens, ClipRange()), _dummy_inputs())
 
     # Compiled updates are looked up by their loss. A function may be new and compute the same, as a lambda in a loop
     # is, or be the same and read a value that has changed since. So it is what they compute that is compared.
@@ -94,39 +98,39 @@ class CustomLoss(_CustomFunction):
     def _program(self) -> str:
         def with_gradient(tokens: PolicyLossInputs) -> Any:
             def total(log_probs: Array, entropy: Array) -> tuple[Array, Any]:
-                loss, figures = self(tokens._replace(log_probs=log_probs, entropy=entropy), ClipRange())
-                return loss.astype(float).sum(), figures
+                loss, metrics = self(tokens._replace(log_probs=log_probs, entropy=entropy), ClipRange())
+                return loss.astype(float).sum(), metrics
 
             return jax.value_and_grad(total, (0, 1), has_aux=True)(tokens.log_probs, tokens.entropy)
 
-        return jax.jit(with_gradient, keep_unused=True).lower(_some_tokens()).as_text()
+        return jax.jit(with_gradient, keep_unused=True).lower(_dummy_inputs()).as_text()
 
     def __call__(self, tokens: PolicyLossInputs, clips: ClipRange) -> Loss:
         result = self._call(*tokens, clips.low, clips.high)
-        has_figures = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
-        loss, figures = result if has_figures else (result, {})
-        for values in (loss, *figures.values()):
+        has_metrics = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
+        loss, metrics = result if has_metrics else (result, {})
+        for values in (loss, *metrics.values()):
             if getattr(values, "shape", None) != tokens.mask.shape:
                 raise ConfigError(
-                    f"{self.key} returned {_shown(values)}; it should return each token's loss, in the shape of "
+                    f"{self.key} returned {_describe(values)}; it should return each token's loss, in the shape of "
                     "log_probs, or that and a dict of such arrays to log."
                 )
-        return jnp.asarray(loss), {f"loss/{name}": values for name, values in figures.items()}
+        return jnp.asarray(loss), {f"loss/{name}": values for name, values in metrics.items()}
 
 
 def with_custom_loss(config: Config, function: Any) -> tuple[Config, CustomLoss | None]:
-    """Returns what a job would hold, had its config named this function."""
+    """Returns the config and the loss that a job would hold, had its config named this function."""
     if not callable(function):
         raise ConfigError(f"loss is {reprlib.repr(function)}; it should be a function. algorithm.loss takes names.")
-    given = InlineObject.of(function, "python:loss")
-    algorithm = config.algorithm.model_copy(update={"loss": given})
-    return config.model_copy(update={"algorithm": algorithm}), CustomLoss.find(given, {})
+    inline = InlineObject.of(function, "python:loss")
+    algorithm = config.algorithm.model_copy(update={"loss": inline})
+    return config.model_copy(update={"algorithm": algorithm}), CustomLoss.find(inline, {})
 
 
-def _some_tokens() -> PolicyLossInputs:
+def _dummy_inputs() -> PolicyLossInputs:
     values: Any = np.zeros((2, 3), np.float32)
     return PolicyLossInputs(values, values, values, values > 0, values)
 
 
-def _shown(value: Any) -> str:
+def _describe(value: Any) -> str:
     return f"an array of shape {value.shape}" if hasattr(value, "shape") else reprlib.repr(value)

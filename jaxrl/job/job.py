@@ -1,4 +1,4 @@
-"""Everything that a config names, opened and checked before any weights are read."""
+"""Opens and checks everything that a config names, before any weights are read."""
 
 import dataclasses
 import functools
@@ -43,26 +43,28 @@ from jaxrl.workers.progress import Progress, StepSchedule
 from jaxrl.workers.reward_models.scoring import open_reward_manager
 
 logger = logging.getLogger(__name__)
-# Reading a picture takes far longer than reading a text.
+# How many rows are encoded to estimate the data's lengths. Reading an image takes far longer than reading a text.
 _LENGTH_SAMPLE_OF_IMAGES = 512
-# Each takes an instance of the environment.
+# Each opening prompt takes an instance of the environment.
 _LENGTH_SAMPLE_OF_OPENINGS = 32
 
 
 @dataclasses.dataclass(frozen=True)
 class EvaluationJob:
+    """What evaluation needs besides weights: the devices, the tokenizer, the data, rewards and environments."""
+
     config: Config
     mesh: Mesh
     device: Device
     reward_manager: RewardManager
     encoder: PromptEncoder
     eval_sets: dict[str, PromptBatch[list[int]]]
-    """By name; empty if there is nothing to evaluate on."""
+    """The encoded evaluation sets by name; empty if there is nothing to evaluate on."""
     environments: EnvFactory | None
     modules: dict[str, ModuleType]
     """The user's files that were run already."""
     positions: PositionLimit
-    """Of the model that has the fewest, among those that read the policy's tokens."""
+    """The shortest context length among the models that read the policy's tokens."""
 
     @property
     def stops(self) -> StopCriteria:
@@ -87,6 +89,7 @@ class EvaluationJob:
         return dataclasses.replace(batch, rows=rows, texts=self.encoder.decode(batch.last_turn_ids, self.stops.ids))
 
     def eval_set(self, questions: Rows) -> PromptBatch[list[int]]:
+        """Encodes rows for evaluation, and checks that the rewards can score them."""
         prompts = encode_all(questions, _prompt_encoding(self, self._eval_limit), self._eval_limit)
         self.check_rewards_on(questions)
         return prompts
@@ -97,15 +100,21 @@ class EvaluationJob:
         return _prompt_limit(self, section)
 
     def check_rewards_on(self, rows: Any, *, needs_scores: bool = True) -> None:
-        """Adds the column that `PromptEncoder.with_decoded_images` does, without reading any picture."""
-        seen = dataclasses.replace(rows, columns=(*rows.columns, "images")) if self.encoder.sees else rows
-        self.reward_manager.check(seen, needs_scores=needs_scores)
+        """Checks that the rewards can score these rows.
+
+        They are shown the column that `PromptEncoder.with_decoded_images` adds, but no image is read.
+        """
+        if self.encoder.sees:
+            rows = dataclasses.replace(rows, columns=(*rows.columns, "images"))
+        self.reward_manager.check(rows, needs_scores=needs_scores)
 
 
 @dataclasses.dataclass(frozen=True)
 class Job(EvaluationJob):
+    """What training needs besides weights: an `EvaluationJob`, the training data, and the user's own functions."""
+
     stream: PromptStream[Any]
-    """Of prompts or, for `sft`, of examples."""
+    """The encoded training data: prompts or, for `sft`, examples."""
     pretrain_stream: PromptStream[SFTExample] | None
     custom_estimator: CustomEstimator | None
     custom_loss: CustomLoss | None
@@ -123,14 +132,15 @@ class Job(EvaluationJob):
 
     @classmethod
     def open(cls, config: Config, sets: DataSets | None = None, *, evaluates: bool = True) -> "Job":
-        """The quickest checks come first."""
+        """Opens and checks all that `config` names, with the quickest checks first."""
         prepare_runtime()
         sets = sets or DataSets(config.data, config.run.seed, vision=config.vision)
         algorithm = config.algorithm
         modules = sets.modules
         rows = sets.train
         check_optimizer(config.optimizer)
-        own = CustomEstimator.find(algorithm.estimator, modules), CustomLoss.find(algorithm.loss, modules)
+        custom_estimator = CustomEstimator.find(algorithm.estimator, modules)
+        custom_loss = CustomLoss.find(algorithm.loss, modules)
         teacher = Endpoint(config.teacher, "teacher") if config.teacher.url else None
         saved = ModelSet.open(config, Device.at_hand(), weights=False).saved
         job = open_evaluation(config, sets, evaluates=evaluates, readers=saved.values())
@@ -139,23 +149,34 @@ class Job(EvaluationJob):
                 with error_prefix(f"{section}.path"):
                     check_vocabulary(other, job.encoder)
                     _check_image_processor(other, saved["model"], config)
-        streams = _training_stream(job, rows), _pretraining_stream(job)
-        if teacher and media_items_of(streams[0].length_sample.ids):
+        stream = _training_stream(job, rows)
+        pretrain_stream = _pretraining_stream(job)
+        if teacher and media_items_of(stream.length_sample.ids):
             raise ConfigError(TEACHER_IS_BLIND)
-        shared = (getattr(job, field.name) for field in dataclasses.fields(job))
-        fields: Any = *shared, *streams, *own, teacher, rows
-        return cls(*fields)
+        evaluation_fields = {field.name: getattr(job, field.name) for field in dataclasses.fields(job)}
+        return cls(
+            **evaluation_fields,
+            stream=stream,
+            pretrain_stream=pretrain_stream,
+            custom_estimator=custom_estimator,
+            custom_loss=custom_loss,
+            remote_teacher=teacher,
+            rows=rows,
+        )
 
 
 def open_evaluation(
     config: Config, sets: DataSets, *, evaluates: bool = True, readers: Iterable[SavedModel] = ()
 ) -> EvaluationJob:
-    """`readers` are other models that read the policy's tokens, such as a critic."""
+    """Opens and checks the part of a job that evaluation needs.
+
+    `readers` are other models that read the policy's tokens, such as a critic.
+    """
     prepare_runtime()
     mesh = make_mesh(config.mesh)
     data = config.data
     rollout = config.rollout
-    named = sets.eval if evaluates else {}
+    eval_rows = sets.eval if evaluates else {}
     model = open_model(config, weights=False)
     check_stop_ids(rollout.stop_ids, model.spec.vocab_size, "rollout.stop_ids")
     positions = min(map(PositionLimit.of, (model, *readers)))
@@ -171,9 +192,18 @@ def open_evaluation(
     reward_manager = open_reward_manager(config, encoder, mesh, sets.modules)
     environments = _open_environments(config, encoder, sets.modules, positions)
     job = EvaluationJob(
-        config, mesh, Device.at_hand(), reward_manager, encoder, {}, environments, sets.modules, positions
+        config=config,
+        mesh=mesh,
+        device=Device.at_hand(),
+        reward_manager=reward_manager,
+        encoder=encoder,
+        eval_sets={},
+        environments=environments,
+        modules=sets.modules,
+        positions=positions,
     )
-    job.eval_sets.update({name: job.eval_set(as_questions(rows, config, encoder)) for name, rows in named.items()})
+    for name, rows in eval_rows.items():
+        job.eval_sets[name] = job.eval_set(as_questions(rows, config, encoder))
     return job
 
 
@@ -193,7 +223,8 @@ def _open_environments(
         logger.warning("Episodes end within %s, which is less than environment.max_context_tokens.", positions)
         settings = settings.model_copy(update={"max_context_tokens": int(positions.tokens)})
     environments = EnvFactory(settings, encoder, modules, limit) if settings.is_on else None
-    if any(it.name == "environment" for it in config.rewards) and not (environments and environments.has_score):
+    needs_score = any(reward.name == "environment" for reward in config.rewards)
+    if needs_score and not (environments and environments.has_score):
         raise ConfigError(
             "rewards has environment, the default with an environment.name, but no such class has a method score. "
             "Add one, or name another reward."
@@ -209,7 +240,7 @@ def _training_stream(job: EvaluationJob, rows: Rows) -> PromptStream[Any]:
     for row in sample:
         encoder.check(row)
     options: dict[str, Any] = {"seed": config.run.seed}
-    if encoder.sees:  # Ids with pictures hold the means to read them, which cannot be sent to another host.
+    if encoder.sees:  # Ids with images hold the means to read them, which cannot be sent to another host.
         options |= {"length_sample": _LENGTH_SAMPLE_OF_IMAGES, "shares_encoding": False}
     if not algorithm.is_supervised:
         rows = as_questions(rows, config, encoder)
@@ -218,20 +249,21 @@ def _training_stream(job: EvaluationJob, rows: Rows) -> PromptStream[Any]:
         if config.environment.name:
             options["length_sample"] = _LENGTH_SAMPLE_OF_OPENINGS
         return PromptStream(rows, _prompt_encoding(job, limit), limit, **options)
-    limit = _narrowed(job, TokenLimit(config.longest_row, "data.max_prompt_tokens plus rollout.max_new_tokens"))
+    limit = _within_context(job, TokenLimit(config.longest_row, "data.max_prompt_tokens plus rollout.max_new_tokens"))
     sft_encoder = _sft_encoder(config, encoder.within(limit.tokens))
     for row in sample:
         sft_encoder.reply(row)
-    return PromptStream(rows, _checked(encoder, sft_encoder, config), limit, **options)
+    return PromptStream(rows, _with_row_check(encoder, sft_encoder, config), limit, **options)
 
 
 def _prompt_limit(job: EvaluationJob, section: str) -> TokenLimit:
-    """Leaves room for as many new tokens as `section` allows."""
+    """Returns the most tokens of a prompt, leaving room for as many new tokens as the config's `section` allows."""
     new_tokens = getattr(job.config, section).max_new_tokens
-    return _narrowed(job, TokenLimit(job.config.data.max_prompt_tokens), new_tokens, f"{section}.max_new_tokens")
+    return _within_context(job, TokenLimit(job.config.data.max_prompt_tokens), new_tokens, f"{section}.max_new_tokens")
 
 
-def _narrowed(job: EvaluationJob, limit: TokenLimit, new_tokens: int = 0, key: str = "") -> TokenLimit:
+def _within_context(job: EvaluationJob, limit: TokenLimit, new_tokens: int = 0, key: str = "") -> TokenLimit:
+    """Lowers `limit`, with a warning, until a row and `new_tokens` fit the models' context length."""
     narrowed = job.positions.narrowed(limit, new_tokens, key)
     if narrowed != limit:
         logger.warning("Rows of more than %d tokens are dropped, to stay within %s.", narrowed.tokens, narrowed.keys)
@@ -239,11 +271,14 @@ def _narrowed(job: EvaluationJob, limit: TokenLimit, new_tokens: int = 0, key: s
 
 
 def _prompt_encoding(job: EvaluationJob, limit: TokenLimit) -> Callable[[Row], Any]:
-    return _checked(job.encoder, (job.environments or job.encoder.within(limit.tokens)).encode, job.config)
+    return _with_row_check(job.encoder, (job.environments or job.encoder.within(limit.tokens)).encode, job.config)
 
 
-def _checked(encoder: PromptEncoder, encode: Callable[[Row], Any], config: Config) -> Callable[[Row], Any]:
-    """Of a large source only a sample is checked at the start, so each row is checked as it is used."""
+def _with_row_check(encoder: PromptEncoder, encode: Callable[[Row], Any], config: Config) -> Callable[[Row], Any]:
+    """Wraps `encode` to check each row as it is used, since of a large source only a sample is checked at the start.
+
+    For a row that is too long it returns a stand-in of that length, and for one that is skipped as unreadable None.
+    """
 
     def check_and_encode(row: Row) -> Any:
         encoder.check(row)
@@ -267,7 +302,8 @@ def _sft_encoder(config: Config, encoder: PromptEncoder) -> SFTEncoder:
 def _pretraining_stream(job: EvaluationJob) -> PromptStream[SFTExample] | None:
     config = job.config
     encoder = job.encoder
-    if not (pretrain := config.pretrain).data:
+    pretrain = config.pretrain
+    if not pretrain.data:
         return None
     rows = read_rows(pretrain.source, "pretrain.data", DataConfig(prompt_column=pretrain.column), "pretrain.column")
     limit = job.positions.narrowed(TokenLimit(pretrain.max_tokens or config.longest_row))
@@ -276,10 +312,14 @@ def _pretraining_stream(job: EvaluationJob) -> PromptStream[SFTExample] | None:
 
 
 def check_vocabulary(other: SavedModel, encoder: PromptEncoder) -> None:
-    """Models of one family may pad their embedding tables differently, so it is the tokens that are compared."""
+    """Checks that another model can read the policy's token ids.
+
+    Models of one family may pad their embedding tables differently, so it is the tokens that are compared.
+    """
     ours = encoder.vocabulary
     theirs = PromptEncoder(other, chat_template=False).vocabulary if other.has_tokenizer else ours
-    if lacking := [token for token, id_ in ours.items() if theirs.get(token) != id_ or id_ >= other.spec.vocab_size]:
+    lacking = [token for token, id_ in ours.items() if theirs.get(token) != id_ or id_ >= other.spec.vocab_size]
+    if lacking:
         raise ModelError(
             f"{other.origin} has another vocabulary than the policy, whose token ids it has to read: "
             f"they differ in {len(lacking):,} tokens, such as {min(lacking)!r}."
@@ -294,6 +334,6 @@ def _check_image_processor(other: SavedModel, policy: SavedModel, config: Config
         or ImageProcessor.open(other, "image").outcome != ImageProcessor.open(policy, "image").outcome
     ):
         raise ModelError(
-            f"{other.origin} has to read the policy's tokens, but does not cut pictures into the same ones. "
-            "Use a model of the policy's family or, if the data has no pictures, set vision.image_columns: []."
+            f"{other.origin} has to read the policy's tokens, but does not cut images into the same ones. "
+            "Use a model of the policy's family or, if the data has no images, set vision.image_columns: []."
         )

@@ -1,4 +1,4 @@
-"""Where a run lives: a folder or a bucket that all its hosts see, and that no other process writes to."""
+"""Manages where a run is stored: a folder or a bucket that all its hosts see, and no other process writes to."""
 
 import contextlib
 import os
@@ -16,18 +16,19 @@ from jaxrl.weights import atomic, buckets, folders
 # What a new run's folder may hold already, such as the file that its output is sent to, or its base's results.
 _HARMLESS = (".*", "lost+found", "*.log", "*.out", "*.err", "evaluate")
 # NFS can take this long to show another machine's new file.
-_PATIENCE_SECONDS = 60
+_SHARING_TIMEOUT_SECONDS = 60
 
 
 class RunStorage:
     def __init__(self, name: str):
         self.path = buckets.as_path(name)
         self.local = buckets.stand_in(self.path, "runs") if buckets.is_remote(self.path) else self.path
-        """For the logs, since a bucket's objects cannot be appended to."""
-        self._sent: dict[str, tuple[int, int]] = {}
+        """A folder on this machine for the logs, since a bucket's objects cannot be appended to."""
+        self._uploaded: dict[str, tuple[int, int]] = {}
         self._has_logs = self.local == self.path
 
     def check_usable(self) -> None:
+        """Checks that the folder can be written to, and holds nothing but a run."""
         with folders.writing(self.path, key="run.dir"):
             others = [path for path in self.path.glob("*") if not any(map(Path(path.name).match, _HARMLESS))]
             nearest = next(path for path in (self.local, *self.local.absolute().parents) if path.exists())
@@ -37,17 +38,17 @@ class RunStorage:
             raise FolderError(f"run.dir is {self.path}, which holds something other than a run. Choose another folder.")
 
     @contextlib.contextmanager
-    def locked(self, patience: float = _PATIENCE_SECONDS) -> Iterator[None]:
-        """Keeps other processes out. The system frees the lock of one that dies."""
+    def locked(self, timeout: float = _SHARING_TIMEOUT_SECONDS) -> Iterator[None]:
+        """Locks the folder against other processes. The system frees the lock of one that dies."""
         with contextlib.ExitStack() as stack:
             multihost.on_first(lambda: stack.enter_context(self._lock()))
             if multihost.count() > 1:
-                self._check_shared(patience)
+                self._check_shared(timeout)
             yield
 
     @contextlib.contextmanager
     def _lock(self) -> Iterator[None]:
-        new = [path for path in (self.local, *self.local.parents) if not path.exists()]
+        created = [path for path in (self.local, *self.local.parents) if not path.exists()]
         file = self.local / ".lock"
         with folders.writing(self.path, key="run.dir"):
             self.local.mkdir(parents=True, exist_ok=True)
@@ -66,18 +67,21 @@ class RunStorage:
             with contextlib.suppress(OSError):
                 if not (self.path / folders.MARKER).exists():
                     file.unlink(missing_ok=True)
-                    for path in new:
+                    for path in created:
                         path.rmdir()
 
-    def _check_shared(self, patience: float) -> None:
-        def leave() -> str:
+    def _check_shared(self, timeout: float) -> None:
+        """Checks that all hosts see a file that host 0 writes, within `timeout` seconds."""
+
+        def write_probe() -> str:
+            name = f".hosts-{uuid.uuid4().hex}"
             with folders.writing(self.path, key="run.dir"):
-                (self.path / (name := f".hosts-{uuid.uuid4().hex}")).write_text("")
+                (self.path / name).write_text("")
             return name
 
-        def look() -> None:
-            deadline = time.monotonic() + patience
-            while not token.exists():
+        def wait_for_probe() -> None:
+            deadline = time.monotonic() + timeout
+            while not probe.exists():
                 if time.monotonic() > deadline:
                     raise FolderError(
                         f"run.dir ({self.path}) is another folder here than on host 0. "
@@ -85,14 +89,15 @@ class RunStorage:
                     )
                 time.sleep(0.2)
 
-        token = self.path / multihost.on_first(leave)
+        probe = self.path / multihost.on_first(write_probe)
         try:
-            multihost.gather(look)
+            multihost.gather(wait_for_probe)
         finally:
             if multihost.is_first():
-                token.unlink(missing_ok=True)
+                probe.unlink(missing_ok=True)
 
     def fetch_logs(self) -> None:
+        """Copies a bucket's logs to the local folder, once."""
         if not self._has_logs:
             logs = [path.name for path in self.path.glob("*.jsonl")]
             for stale in self.local.glob("*.jsonl"):
@@ -105,9 +110,12 @@ class RunStorage:
         if self.local == self.path:
             atomic.flush(self.local.glob("*.jsonl"))
             return
-        for name in (name for name in buckets.sizes_in(self.local) if not Path(name).name.startswith(".")):
+        for name in buckets.sizes_in(self.local):
+            if Path(name).name.startswith("."):
+                continue
             with contextlib.suppress(FileNotFoundError):
                 status = (self.local / name).stat()
-                if self._sent.get(name) != (version := (status.st_size, status.st_mtime_ns)):
+                version = status.st_size, status.st_mtime_ns
+                if self._uploaded.get(name) != version:
                     buckets.copy_files(self.local, self.path, [name])
-                    self._sent[name] = version
+                    self._uploaded[name] = version
