@@ -30,10 +30,10 @@ def record_changes(
         logger.warning("The code or data of %s has changed since step %d. The run goes on with it.", title, step)
         folder.log("changes", step, [{"changed": kind_of_change(title)}])
 
-    for earlier in checkpoints.outdated(versions.evaluation):
-        print_message(f"Evaluating step {earlier} again, to choose the best.")
-        scores = scores_in(evaluate_checkpoint(earlier))
-        checkpoints.update_metadata(earlier, metrics=scores, evaluation=versions.evaluation)
+    for earlier_step in checkpoints.outdated(versions.evaluation):
+        print_message(f"Evaluating step {earlier_step} again, to choose the best.")
+        scores = scores_in(evaluate_checkpoint(earlier_step))
+        checkpoints.update_metadata(earlier_step, metrics=scores, evaluation=versions.evaluation)
 
     if evaluate_now and stored.evaluation != versions.evaluation and any(map(scores_in, history)):
         checkpoints.update_metadata(step, metrics={})

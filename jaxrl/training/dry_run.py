@@ -1,4 +1,4 @@
-"""`--dry-run`: checks a job, and shows its data and its memory plan, without reading weights or starting a run."""
+"""Implements `--dry-run`: checks a job and shows its data and memory plan, without reading weights or training."""
 
 import math
 from collections.abc import Callable
@@ -25,11 +25,12 @@ def dry_run(
     device_count: int | None = None,
     device_gib: float | None = None,
     sets: DataSets | None = None,
-    own_networks: Callable[[Device, Job], ModelSet] | None = None,
+    open_models: Callable[[Device, Job], ModelSet] | None = None,
 ) -> None:
     """Plans for the devices at hand, or for `device_count` accelerators with `device_gib` of memory each.
 
-    A job that does not fit is an error, which names settings with which it would.
+    A job that does not fit is an error, which names settings with which it would. MemGen passes `open_models`, to
+    plan for its own models.
     """
     check_for_training(config)
     prepare_runtime()
@@ -40,7 +41,8 @@ def dry_run(
     if job is None:
         limit = config.data.max_prompt_tokens
         console.print_message(f"Without both data.train and a tokenizer, prompts are taken to be {limit} tokens long.")
-    models = own_networks(device, job) if own_networks and job else models
+    if open_models and job:
+        models = open_models(device, job)
     axes = ", ".join(f"{axis} {mesh.shape[axis]}" for axis in AXES)
     kind = "CPU" if device.is_cpu else "accelerator"
     console.print_message(f"Plan for {mesh.size} {kind} device(s) ({axes}) in {models.policy.model.dtype}.")
@@ -49,16 +51,16 @@ def dry_run(
     _show(plan, device)
 
     def excess(changes: Changes) -> float:
-        other = with_changes(config, changes)
+        changed = with_changes(config, changes)
         try:
-            check_settings(other)
-            its_mesh = make_abstract_mesh(other.mesh, changes.get(DEVICES, mesh.size))
-            its_networks = models if own_networks and job else ModelSet.open(other, device, weights=False)
-            its_plan = plan_memory(other, its_networks, _workload(other, job), its_mesh, device)
-            check_plan(other, its_plan)
+            check_settings(changed)
+            changed_mesh = make_abstract_mesh(changed.mesh, changes.get(DEVICES, mesh.size))
+            changed_models = models if open_models and job else ModelSet.open(changed, device, weights=False)
+            changed_plan = plan_memory(changed, changed_models, _workload(changed, job), changed_mesh, device)
+            check_plan(changed, changed_plan)
         except ConfigError:
             return math.inf
-        return its_plan.excess(device)
+        return changed_plan.excess(device)
 
     if plan.excess(device):
         raise ConfigError(_refusal(ways_to_fit(config, mesh.size, device.is_cpu, excess)))
@@ -67,7 +69,8 @@ def dry_run(
 def _refusal(ways: list[Changes]) -> str:
     if not ways:
         return "The job does not fit, even with lora.rank and shorter texts. Use a smaller model or larger devices."
-    return f"The job does not fit. It would with {'; or with '.join(f'`{as_arguments(way)}`' for way in ways)}."
+    choices = "; or with ".join(f"`{as_arguments(way)}`" for way in ways)
+    return f"The job does not fit. It would with {choices}."
 
 
 def _checked_job(config: Config, has_tokenizer: bool, sets: DataSets | None) -> Job | None:
@@ -80,28 +83,32 @@ def _checked_job(config: Config, has_tokenizer: bool, sets: DataSets | None) -> 
 
 
 def _workload(config: Config, job: Job | None) -> Workload:
-    """Without a job's data, every prompt is as long as it may be."""
+    """Returns the workload to plan for.
+
+    Without a job's data, every prompt is as long as it may be.
+    """
     if job:
         return usual_workload(config, job.stream.length_sample)
     limit = config.data.max_prompt_tokens
     workload = rollout_workload(config, limit, [range(limit)])
-    supervised = workload._replace(prompts=config.minibatch_size, group_size=1, is_sampled=False)
-    return supervised if config.algorithm.is_supervised else workload
+    if config.algorithm.is_supervised:
+        return workload._replace(prompts=config.minibatch_size, group_size=1, is_sampled=False)
+    return workload
 
 
 def _show(plan: MemoryPlan, device: Device) -> None:
     rows = []
     held = sum(plan.always.values())
     for phase, parts in ({"always": plan.always} | plan.phases).items():
-        if lines := [[phase, name, f"{size / GIB:7.2f}", ""] for name, size in parts.items() if size]:
-            lines[-1][-1] = f"{(held if phase == 'always' else held + sum(parts.values())) / GIB:7.2f}"
+        lines = [[phase, name, f"{size / GIB:7.2f}", ""] for name, size in parts.items() if size]
+        if lines:
+            total = held if phase == "always" else held + sum(parts.values())
+            lines[-1][-1] = f"{total / GIB:7.2f}"
             rows += lines
     console.show_table(["when", "what", "GiB a device", " in all"], rows)
-    sampler = plan.sampler
+    engine = plan.sampler
     update = plan.update
-    sampling = (
-        f"rollout.slots={sampler.slots} rollout.cache_tokens={sampler.pages * sampler.page_size} " if sampler else ""
-    )
+    sampling = f"rollout.slots={engine.slots} rollout.cache_tokens={engine.pages * engine.page_size} " if engine else ""
     console.print_message(f"{sampling}update.pack_tokens={update.tokens} update.remat={str(update.remat).lower()}")
     verdict = "It does not fit." if plan.excess(device) else "It fits."
     console.print_message(f"Estimated peak: {plan.peak / GIB:.2f} of {device.memory / GIB:.2f} GiB usable. {verdict}")

@@ -1,4 +1,4 @@
-"""What `jaxrl evaluate` scores, and by which settings."""
+"""Works out which model `jaxrl evaluate` scores, and with which settings."""
 
 import logging
 from collections.abc import Sequence
@@ -15,26 +15,33 @@ from jaxrl.weights import buckets, folders
 logger = logging.getLogger(__name__)
 # A stored config has what was chosen for the machine that trained.
 _CHOSEN_AGAIN = (
-    *("model.attention=auto", "model.expert_kernel=auto", "rollout.slots=null", "rollout.cache_tokens=null"),
-    *("mesh=null", "lora=null"),
+    "model.attention=auto",
+    "model.expert_kernel=auto",
+    "rollout.slots=null",
+    "rollout.cache_tokens=null",
+    "mesh=null",
+    "lora=null",
 )
 
 
 def evaluation_config(file: str | None, arguments: Sequence[str]) -> Config:
-    """`arguments` are overrides, and perhaps a model. A run, given as that or by its config, stands for its result."""
-    models = [it for it in arguments if "=" not in it and not _is_config(it)]
-    overrides = [it for it in arguments if it not in models]
+    """Returns the config for a command line, whose `arguments` are overrides and perhaps a model.
+
+    Given a run, as that model or by its config file, the run's trained model is evaluated.
+    """
+    models = [argument for argument in arguments if "=" not in argument and not _is_config(argument)]
+    overrides = [argument for argument in arguments if argument not in models]
     if len(models) > 1:
         raise ConfigError(f"{models[1]!r} is not an override, and the model is {models[0]}. Write section.key=value.")
-    of_model = [f"model.path={model}" for model in models]
+    model_override = [f"model.path={model}" for model in models]
     if file is None and models:
         folder = _trained_in(buckets.as_path(models[0]))
     else:
         folder = _holder_of(buckets.as_path(file)) if file else None
     if folder is None:
-        config = load_config(file, [*of_model, *overrides])
+        config = load_config(file, [*model_override, *overrides])
     else:
-        config = _load_stored(folder, [*of_model, *overrides])
+        config = _load_stored(folder, [*model_override, *overrides])
     # Another split would score a model on rows that it was trained on.
     trained_in = _trained_in(buckets.as_path(config.model.path))
     stored = read_config(trained_in) if trained_in else stored_config(buckets.as_path(config.run.dir))
@@ -42,13 +49,14 @@ def evaluation_config(file: str | None, arguments: Sequence[str]) -> Config:
 
 
 def _load_stored(folder: Path, overrides: Sequence[str]) -> Config:
-    run = next((it for it in (folder, *list(folder.parents)[:3]) if folders.kind_of(it) == "run"), folder)
-    result = [f"model.path={folder}", f"run.dir={run}"]
+    run = next((path for path in (folder, *list(folder.parents)[:3]) if folders.kind_of(path) == "run"), folder)
+    paths = [f"model.path={folder}", f"run.dir={run}"]
     with buckets.local_file(folder / "config.yaml") as file:
-        return load_config(file, [*_CHOSEN_AGAIN, *result, *overrides])
+        return load_config(file, [*_CHOSEN_AGAIN, *paths, *overrides])
 
 
 def _with_held_out_rows(stored: Config, config: Config) -> Config:
+    """Makes `config` hold out the rows that the `stored` run did, and warns if it asks for others."""
     if not config.data.holdout or config.data.train != stored.data.train:
         return config
     if stored.data.holdout_seed is None:

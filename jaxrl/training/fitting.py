@@ -1,4 +1,4 @@
-"""For a job that does not fit its devices, settings with which it would. Each is planned before it is advised."""
+"""Finds settings with which a job would fit its devices. Each is planned before it is advised."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -15,20 +15,27 @@ _GROWTH = (2, 4, 8, 16, 32, 64)
 
 
 def ways_to_fit(config: Config, devices: int, is_cpu: bool, excess: Callable[[Changes], float]) -> list[Changes]:
-    """`excess` gives the bytes that are too many with some changes; infinity if those cannot apply."""
-    remembered = functools.cache(lambda items: excess(dict(items)))
+    """Returns some sets of changes, each of which makes the job fit.
+
+    `excess` gives the bytes that are too many with some changes; infinity if those cannot apply. A lever is a list of
+    changes of one kind, the mildest first.
+    """
+    cached_excess = functools.cache(lambda items: excess(dict(items)))
 
     def too_much(changes: Changes) -> float:
-        return remembered(tuple(sorted(changes.items())))
+        return cached_excess(tuple(sorted(changes.items())))
 
     levers = [*_same_result(config, devices, is_cpu), *_other_result(config, is_cpu)]
-    more = [] if is_cpu else [_with_devices(config, devices * factor) for factor in _GROWTH]
-    ways = [way for lever in levers if (way := _mildest(lever, too_much))] or [_together(levers, too_much)]
-    ways.append(_mildest(more, too_much))
-    if more and not any(ways):
-        wider = [more[-1:], *_same_result(config, _SPLITS[-1], is_cpu), *_other_result(config, is_cpu)]
+    more_devices = [] if is_cpu else [_with_devices(config, devices * factor) for factor in _GROWTH]
+    ways = [_mildest(lever, too_much) for lever in levers]
+    if not any(ways):
+        ways = [_together(levers, too_much)]
+    ways.append(_mildest(more_devices, too_much))
+    if more_devices and not any(ways):
+        wider = [more_devices[-1:], *_same_result(config, _SPLITS[-1], is_cpu), *_other_result(config, is_cpu)]
         way = _together(wider, too_much)
-        ways.append(way and _mildest([way | it for it in more], too_much))
+        if way:
+            ways.append(_mildest([way | changes for changes in more_devices], too_much))
     return [way for way in ways if way]
 
 
@@ -36,7 +43,8 @@ def with_changes(config: Config, changes: Changes) -> Config:
     for key, value in changes.items():
         if key != DEVICES:
             section, name = key.split(".")
-            config = config.model_copy(update={section: getattr(config, section).model_copy(update={name: value})})
+            changed = getattr(config, section).model_copy(update={name: value})
+            config = config.model_copy(update={section: changed})
     return config
 
 
@@ -57,12 +65,14 @@ def _together(levers: list[list[Changes]], too_much: Callable[[Changes], float])
     taken: list[Changes] = []
     for lever in levers:
         if too_much(_joined(taken)):
-            taken.append(min([{}, *lever], key=lambda it: too_much(_joined([*taken, it]))))
+            best = min([{}, *lever], key=lambda option: too_much(_joined([*taken, option])))
+            taken.append(best)
     if too_much(_joined(taken)):
         return {}
     for changes in taken[::-1]:
-        others = [it for it in taken if it is not changes]
-        taken = taken if too_much(_joined(others)) else others
+        others = [other for other in taken if other is not changes]
+        if not too_much(_joined(others)):
+            taken = others
     return _joined(taken)
 
 
@@ -71,10 +81,11 @@ def _joined(parts: list[Changes]) -> Changes:
 
 
 def _same_result(config: Config, devices: int, is_cpu: bool) -> Iterator[list[Changes]]:
-    """Yields levers that leave what is learnt alone. Each is a list of settings, the mildest first."""
+    """Yields the levers that do not change what is learnt."""
     values = config.by_key()
     by_hand = ("update.pack_tokens", "update.remat", "rollout.slots", "rollout.cache_tokens")
-    if sizes := {key: None for key in by_hand if values[key] is not None}:
+    sizes = {key: None for key in by_hand if values[key] is not None}
+    if sizes:
         yield [*({key: None} for key in sizes), sizes]
     meshes = [
         {"mesh.data": 1, "mesh.fsdp": -1, "mesh.tensor": tensor, "mesh.expert": split // tensor}
@@ -89,6 +100,7 @@ def _same_result(config: Config, devices: int, is_cpu: bool) -> Iterator[list[Ch
 
 
 def _other_result(config: Config, is_cpu: bool) -> Iterator[list[Changes]]:
+    """Yields the levers that change what is learnt."""
     if config.model.dtype == "float32" and not is_cpu:
         yield [{"model.dtype": "bfloat16"}]
     if not config.memory.is_on:

@@ -59,7 +59,8 @@ def train_model(config: Config, callbacks: Sequence[Callback] = ()) -> Path:
         print_accuracy(history, folder)
     for title, path in loop.exported.items():
         console.print_message(f"The {title} is in {path}")
-    if advice := serving_advice(loop.exported, loop.models.policy.model.dtype):
+    advice = serving_advice(loop.exported, loop.models.policy.model.dtype)
+    if advice:
         console.print_message(advice)
     if folder.checkpoints.best_step is not None:
         best = folder.checkpoints.path / str(folder.checkpoints.best_step)
@@ -75,7 +76,8 @@ class TrainLoop:
     ):
         """Plans the memory and loads the models. If it `will_train`, a step's programs compile meanwhile."""
         self.algorithm = algorithm
-        self.job = job = algorithm.job
+        job = algorithm.job
+        self.job = job
         self.models = algorithm.models
         self.folder = folder
         self.stopped_by_callback = False
@@ -88,8 +90,11 @@ class TrainLoop:
         folder.check_inputs(job, self.models)
         folder.versions = versions or Versions.of(job)
         if self.plan.peak > job.device.memory:
-            sizes = self.plan.peak / GIB, job.device.memory / GIB
-            logger.warning("This needs about %.1f GiB a device, of %.1f; if it fails, %s.", *sizes, SHRINK_THE_JOB)
+            needed = self.plan.peak / GIB
+            usable = job.device.memory / GIB
+            logger.warning(
+                "This needs about %.1f GiB a device, of %.1f; if it fails, %s.", needed, usable, SHRINK_THE_JOB
+            )
         if will_train and not folder.checkpoints.step:
             compile_ahead(job, self.models, self.plan)
         job.reward_manager.load(sum(self.plan.always.values()))
@@ -98,7 +103,8 @@ class TrainLoop:
 
     def load_state(self) -> None:
         """Reads the weights, and then the folder's newest checkpoint if it has one."""
-        self.state = self.folder.restored(initial_state(self.job.config, self.models, self.job.mesh), self.models)
+        state = initial_state(self.job.config, self.models, self.job.mesh)
+        self.state = self.folder.restore(state, self.models)
 
     def run(
         self, callbacks: Sequence[Callback] = (), steps: int | None = None, algorithm: Algorithm | None = None
@@ -186,9 +192,11 @@ class TrainLoop:
             record_changes(self.folder, history, self.run_evaluation if self.has_eval else None, self.score_checkpoint)
         self.folder.checkpoints.prune()
         metrics = metrics_at(step, history)
-        if self._eval_is_due and not self.was_evaluated(metrics) and (scores := self.run_evaluation()):
-            metrics = metrics | scores
-            history[:] = self.folder.replace_metrics(step, metrics)
+        if self._eval_is_due and not self.was_evaluated(metrics):
+            scores = self.run_evaluation()
+            if scores:
+                metrics = metrics | scores
+                history[:] = self.folder.replace_metrics(step, metrics)
         if step:
             with SIGNALS.deferred():
                 self._save_if_due(metrics)
@@ -220,7 +228,7 @@ class TrainLoop:
         return evaluate_weights(job or self.job, self.models, weights or self.result, trainer_state, reserved)
 
     def evaluate_checkpoint(self, step: int, job: EvaluationJob | None = None) -> EvalResult:
-        """Does the same for an earlier step, whose weights are meanwhile on the devices beside the present ones."""
+        """Evaluates an earlier step, whose weights are meanwhile on the devices beside the present ones."""
         checkpoint = self.folder.checkpoints.path / str(step)
         weights = read_result(checkpoint, self.result, self.models)
         reserved = serving_bytes(self.models, self.plan, self.job.mesh) + bytes_per_device(weights.trained)
@@ -231,7 +239,10 @@ class TrainLoop:
         """Evaluates this step, shows and logs the answers, and returns the metrics."""
         metrics = self.report(self.evaluate())
         keep_best = self.job.config.run.keep_best
-        if keep_best and (name := keep_best.removeprefix("-")) not in metrics:
+        if not keep_best:
+            return metrics
+        name = keep_best.removeprefix("-")
+        if name not in metrics:
             raise ConfigError(f"run.keep_best is {keep_best!r}, which the evaluation lacks. {suggest(name, metrics)}")
         return metrics
 
@@ -243,6 +254,7 @@ class TrainLoop:
         return "eval/length" in metrics
 
     def report(self, result: EvalResult) -> Metrics:
+        """Prints an evaluation, logs its answers, and returns its metrics."""
         step = self.state.step
         if self.is_finished or not step:
             result.show("After training" if self.is_finished else "Before training", examples=4)
@@ -279,7 +291,7 @@ class TrainLoop:
             self.folder.export(self.job, self.models, self.state, is_final=False)
 
     def _save_after_failure(self, history: list[Metrics]) -> None:
-        """Keeps the last whole step, unless the optimiser was at work on it or it has not been logged."""
+        """Saves the last whole step, unless the optimiser was at work on it or it has not been logged."""
         step = self.state.step
         is_logged = bool(history) and history[-1]["step"] == step
         if not (self.state.is_whole and is_logged and step > self.folder.checkpoints.step):

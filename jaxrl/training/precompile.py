@@ -17,7 +17,10 @@ from jaxrl.workers.runner import ModelRunner, gradient_programs, output_programs
 
 
 def compile_ahead(job: Job, models: ModelSet, plan: MemoryPlan) -> None:
-    """Returns at once if that has been done. With an environment it cannot be: sizes follow from what is played."""
+    """Starts to compile a step's programs, or returns at once if that has been done.
+
+    With an environment it does nothing, since sizes then follow from the episodes.
+    """
     config = job.config
     mesh = job.mesh
     if plan.sampler is None or config.environment.is_on:

@@ -1,4 +1,4 @@
-"""A job's data as `--dry-run` shows it: what the model will read, what is dropped, and what the rules make of it."""
+"""Shows a job's data for `--dry-run`: what the model will read, what is dropped, and how rules score it."""
 
 import collections
 import itertools
@@ -25,22 +25,24 @@ _Members = dict[str, list[int]]
 def show_data(job: Job) -> None:
     length_sample = job.stream.length_sample
     total = len(job.stream.rows)
-    uses = {"train": length_sample} | {f"eval {name}": prompts for name, prompts in job.eval_sets.items()}
-    members = {use: _by_source(prompts) for use, prompts in uses.items()}
+    sets = {"train": length_sample} | {f"eval {name}": prompts for name, prompts in job.eval_sets.items()}
+    members = {name: _by_source(prompts) for name, prompts in sets.items()}
     for indices in list(filter(None, members["train"].values()))[:_PROMPTS_SHOWN]:
         _show_prompt(job, length_sample.rows[indices[0]].place, length_sample.ids[indices[0]])
-    surveyed = len(length_sample.ids) + length_sample.dropped + length_sample.skipped
-    sample = f" The figures for them are from an even sample of {surveyed:,}." if surveyed < total else ""
-    console.print_message(f"{total:,} rows to train on.{sample}")
-    table = [line for use, prompts in uses.items() for line in _lengths(use, prompts, members[use])]
+    sample_size = len(length_sample.ids) + length_sample.dropped + length_sample.skipped
+    remark = f" The figures for them are from an even sample of {sample_size:,}." if sample_size < total else ""
+    console.print_message(f"{total:,} rows to train on.{remark}")
+    table = [line for name, prompts in sets.items() for line in _lengths(name, prompts, members[name])]
     console.show_table(["set", "source", "rows", "dropped", "tokens: min", "median", "95%", "max"], table)
-    for row in (row for prompts in uses.values() for row in prompts.too_long[:_DROPPED_SHOWN]):
-        console.print_message(f"Dropped, with {row.tokens:,} tokens: {row.place}")
-    for use, prompts in ((use, prompts) for use, prompts in uses.items() if prompts.skipped):
-        console.print_message(f"Skipped as unreadable: {prompts.skipped:,} row(s) of {use}.")
+    for prompts in sets.values():
+        for row in prompts.too_long[:_DROPPED_SHOWN]:
+            console.print_message(f"Dropped, with {row.tokens:,} tokens: {row.place}")
+    for name, prompts in sets.items():
+        if prompts.skipped:
+            console.print_message(f"Skipped as unreadable: {prompts.skipped:,} row(s) of {name}.")
     if job.config.algorithm.is_supervised:  # Only its evaluations are scored.
-        del uses["train"]
-    _show_references(job, uses, members)
+        del sets["train"]
+    _show_references(job, sets, members)
     console.print_message("")
 
 
@@ -55,31 +57,32 @@ def _show_prompt(job: Job, place: str, ids: list[int] | SFTExample) -> None:
     ids = ids.context + ids.rest if isinstance(ids, SFTExample) else ids
     text = job.encoder.spell(ids)
     repeats = {id_ for id_, after in itertools.pairwise(ids) if id_ == after}
-    # A picture is one placeholder, hundreds of times over.
-    for token in (token for token, id_ in job.encoder.special_tokens.items() if id_ in repeats):
-        text = re.sub(rf"({re.escape(token)}){{2,}}", lambda run: f"{run[1]}*{len(run[0]) // len(run[1])}", text)
+    # An image is one placeholder, hundreds of times over.
+    for token, id_ in job.encoder.special_tokens.items():
+        if id_ in repeats:
+            text = re.sub(rf"({re.escape(token)}){{2,}}", lambda run: f"{run[1]}*{len(run[0]) // len(run[1])}", text)
     console.print_message(f"{place}, as the model reads it:")
     console.print_message(textwrap.indent(text, "  | ", lambda _: True).removesuffix("\n") + "\n")
 
 
-def _lengths(use: str, prompts: PromptBatch[Any], members: _Members) -> list[list[str]]:
-    """The spread includes what is dropped, since it is read to choose the limit."""
+def _lengths(name: str, prompts: PromptBatch[Any], members: _Members) -> list[list[str]]:
+    """Returns a table row of lengths for each source. They include dropped rows, to help in choosing the limit."""
     table = []
     for source, indices in members.items():
         dropped = [row.tokens for row in prompts.too_long if row.source == source]
         lengths = [len(prompts.ids[index]) for index in indices] + dropped
         quantiles = np.quantile(lengths, [0, 0.5, 0.95, 1], method="nearest")
-        table.append([use, source, *(f"{number:,}" for number in (len(lengths), len(dropped), *quantiles))])
+        table.append([name, source, *(f"{number:,}" for number in (len(lengths), len(dropped), *quantiles))])
     return table
 
 
-def _show_references(job: Job, uses: dict[str, PromptBatch[Any]], members: dict[str, _Members]) -> None:
+def _show_references(job: Job, sets: dict[str, PromptBatch[Any]], members: dict[str, _Members]) -> None:
     table = []
-    for use, prompts in uses.items():
-        for source, indices in members[use].items():
+    for name, prompts in sets.items():
+        for source, indices in members[name].items():
             rows = [prompts.rows[index] for index in sample_evenly(indices, _REFERENCES_SCORED)]
             scores = job.reward_manager.score_references(rows).items()
-            table += [[use, source, rule, f"{score:.3f}"] for rule, score in scores if not math.isnan(score)]
+            table += [[name, source, rule, f"{score:.3f}"] for rule, score in scores if not math.isnan(score)]
     if table:
         console.print_message(
             "The rules' mean scores for the reference answers. Below 1, a right answer may go unrewarded."

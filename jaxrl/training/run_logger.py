@@ -1,4 +1,4 @@
-"""What a run tells of itself as it goes: its logs and warnings, and through them its report and loggers."""
+"""Writes a run's logs and warnings as it goes, and passes them on to its report and its loggers."""
 
 import atexit
 import contextlib
@@ -24,7 +24,7 @@ class RunLogger:
     path: Path
     stage: str = ""
     first_step: int = 0
-    """The stages of a job share its logs, so the steps of earlier ones count there."""
+    """How many steps earlier stages took. All stages share the logs, whose steps count on from there."""
 
     def __post_init__(self) -> None:
         self._warnings = WarningLog.of(self.path)
@@ -33,31 +33,33 @@ class RunLogger:
         self._history: list[dict[str, Any]] = []
         self._step = 0
         self._openings = 0
-        self._left_as: tuple[Any, ...] | None = None
+        self._last_snapshot: tuple[Any, ...] | None = None
 
     @contextlib.contextmanager
     def opened(self, config: Config, step: int) -> Iterator[list[dict[str, Any]]]:
         """Forgets what came after `step`, and yields the metrics up to it. `config` is the whole job's.
 
-        A journal that is opened a second time, as in a notebook, will be again. From then on its loggers stay open in
-        between, and as long as nothing else has changed its logs, they are not read again.
+        A second opening, as in a notebook, means that more will follow. From then on the loggers stay open in between,
+        and as long as nothing else has changed the logs, they are not read again.
         """
         self._openings += 1
-        if self._left_as != self._state(config, step):
+        if self._last_snapshot != self._snapshot(config, step):
             self._read_back(config, step)
-        self._left_as, self._step, monitor = None, step, self._monitor
+        self._last_snapshot = None
+        self._step = step
+        monitor = self._monitor
         assert monitor is not None
-        with self._warnings.opened(self.first_step + step), contextlib.ExitStack() as at_last:
-            at_last.callback(monitor.refresh)
+        with self._warnings.opened(self.first_step + step), contextlib.ExitStack() as on_exit:
+            on_exit.callback(monitor.refresh)
             try:
                 yield list(self._history)
                 if self._openings > 1:
-                    self._left_as = self._state(config, self._step)
+                    self._last_snapshot = self._snapshot(config, self._step)
             except Exception:
                 monitor.close_loggers(failed=True)
                 raise
             finally:
-                if self._left_as is None:
+                if self._last_snapshot is None:
                     self._close_loggers()
 
     def rewind_metrics(self, last_step: int) -> list[dict[str, Any]]:
@@ -73,17 +75,21 @@ class RunLogger:
     def log(self, name: str, step: int, records: Sequence[Mapping[str, Any]]) -> None:
         stage = {"stage": self.stage} if self.stage else {}
         file = self.path / f"{name}.jsonl"
-        self._step, self._warnings.step = step, self.first_step + step
+        self._step = step
+        self._warnings.step = self.first_step + step
         with folders.writing(self.path):
-            lines = [log_file.append_step(file, self.first_step + step, {**stage, **it}) for it in records if it]
+            lines = [
+                log_file.append_step(file, self.first_step + step, {**stage, **record}) for record in records if record
+            ]
         if name == "metrics":
             self._history += [line | {"step": step} for line in lines]
         if self._monitor and lines:
             self._monitor.add(name, lines)
 
     def _read_back(self, config: Config, step: int) -> None:
+        """Cuts the logs back to `step`, and starts the report and the loggers from what is left."""
         self._close_loggers()
-        last_step = self.first_step + step or -1
+        last_step = (self.first_step + step) or -1  # A run that starts afresh keeps nothing, not even step 0.
         with folders.writing(self.path, key="run.dir"):
             for name in ("extras", "trajectories", "answers", "groups", "changes"):
                 log_file.rewind(self.path / f"{name}.jsonl", last_step)
@@ -106,6 +112,7 @@ class RunLogger:
         self._history = [line | {"step": line["step"] - first} for line in lines if line["step"] >= first]
         return lines
 
-    def _state(self, config: Config, step: int) -> tuple[Any, ...]:
-        files = [file.stat() for file in self.path.glob("metrics.jsonl")]
-        return config, step, [(it.st_size, it.st_mtime_ns) for it in files]
+    def _snapshot(self, config: Config, step: int) -> tuple[Any, ...]:
+        """Returns a value that changes if the config, the step or the metrics file does."""
+        stats = [file.stat() for file in self.path.glob("metrics.jsonl")]
+        return config, step, [(stat.st_size, stat.st_mtime_ns) for stat in stats]

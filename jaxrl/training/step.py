@@ -75,10 +75,11 @@ def _update_critic(state: TrainState, batch: TrainBatch, job: Job) -> tuple[Trai
 def measure_loss(state: TrainState, batch: TrainBatch) -> Metrics:
     """Returns the mean metrics of the policy's minibatches, all at the present weights, which stay as they are."""
     key = batch.progress.key(RngStream.POLICY_DROPOUT)
-    values: dict[str, list[float]] = {}
+    by_name: dict[str, list[float]] = {}
     for index, minibatch in enumerate(batch.policy):
         if minibatch.has_tokens:
+            # The gradient is not kept, since the next one needs its room.
             metrics = compute_gradient(state.policy, minibatch.terms, jax.random.fold_in(key, index))[1]
             for name, value in metrics.items():
-                values.setdefault(name, []).append(value)
-    return {"loss": 0.0, "grad_norm": 0.0} | {name: float(np.mean(each)) for name, each in values.items()}
+                by_name.setdefault(name, []).append(value)
+    return {"loss": 0.0, "grad_norm": 0.0} | {name: float(np.mean(values)) for name, values in by_name.items()}
