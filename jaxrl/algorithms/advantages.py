@@ -128,8 +128,10 @@ def _gae(
     moments = progress.value_moments
     predicted = moments.denormalise(batch.values) if critic.value_norm else batch.values
     values = np.where(mask, predicted[:, : mask.shape[1]], 0.0)
-    final = np.where(_is_cut_off(batch), predicted[:, -1], 0.0) if algorithm.bootstrap_truncated else 0.0
-    advantages = estimators.generalised_advantages(rewards, values, mask, algorithm.gamma, algorithm.gae_lambda, final)
+    final_values = np.where(_is_cut_off(batch), predicted[:, -1], 0.0) if algorithm.bootstrap_truncated else 0.0
+    advantages = estimators.generalised_advantages(
+        rewards, values, mask, algorithm.gamma, algorithm.gae_lambda, final_values
+    )
     returns = advantages + values
 
     metrics = {"critic/value": float(masked_mean(values, mask)), "critic/return": float(masked_mean(returns, mask))}
@@ -174,7 +176,10 @@ def _reference_kl(algorithm: AlgorithmConfig, batch: RolloutBatch, mask: Mask) -
 
 
 def _is_cut_off(batch: RolloutBatch) -> np.ndarray:
-    """Leaves out episodes that broke their environment. Shaping would mask those, or lift them to 0."""
+    """Returns which episodes were truncated, without those that broke their environment.
+
+    Shaping would mask those, or lift them to 0, and so let them escape their score.
+    """
     return batch.truncated & ~are_lost(batch)
 
 

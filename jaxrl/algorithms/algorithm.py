@@ -12,6 +12,8 @@ from jaxrl.workers.update import TrainBatch
 
 @dataclasses.dataclass(frozen=True)
 class Algorithm(abc.ABC):
+    """The source of each step's minibatches. The loop then trains on them in the same way for every algorithm."""
+
     job: Job
     models: ModelSet
 

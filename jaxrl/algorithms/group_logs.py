@@ -1,4 +1,4 @@
-"""A few of a step's groups, cut down to a size that the report and the loggers can hold for a whole run."""
+"""Cuts a few of a step's groups down to a size that the report and the loggers can hold for a whole run."""
 
 import collections
 import itertools
@@ -40,16 +40,18 @@ def group_records(batch: RolloutBatch, step: int, config: Config, encoder: Promp
     def group(index: int) -> GroupRecord:
         row = batch.rows[index]
         episodes = batch.episodes_by_group[index]
-        alike = collections.defaultdict(list)
+        duplicates = collections.defaultdict(list)
         for episode in episodes[np.argsort(-advantages[episodes], kind="stable")]:
             tokens = batch.token_ids[episode, : batch.lengths[episode]]
-            alike[tokens.tobytes(), _finite(advantages[episode]), _finite(scores.total[episode])].append(episode)
-        distinct = list(alike.values())
+            identity = tokens.tobytes(), _finite(advantages[episode]), _finite(scores.total[episode])
+            duplicates[identity].append(episode)
+        distinct = list(duplicates.values())
         answer = row.columns.get(config.data.answer_column)
-        spread = np.linspace(0, len(distinct) - 1, min(len(distinct), _MOST_COMPLETIONS)).round().astype(int)
+        shown = np.linspace(0, len(distinct) - 1, min(len(distinct), _MOST_COMPLETIONS)).round().astype(int)
         if batch.episode_results is None:
             prompt = [(message["role"], text_of(message)) for message in row.messages]
-            if (extra := len(prompt) - _MOST_MESSAGES) > 0:
+            extra = len(prompt) - _MOST_MESSAGES
+            if extra > 0:
                 prompt[1 : 1 + extra] = [("...", f"[{extra:,} more messages]")]
         else:  # An environment may write the opening itself.
             prompt = [("", encoder.spell(batch.prompt_ids[episodes[0] // batch.group_size]))]
@@ -58,31 +60,33 @@ def group_records(batch: RolloutBatch, step: int, config: Config, encoder: Promp
             prompt=[(role, _shortened(text)) for role, text in prompt],
             answer=None if answer is None else _shortened(str(answer)),
             size=len(episodes),
-            completions=[completion(distinct[at][0], len(distinct[at])) for at in spread],
+            completions=[completion(distinct[rank][0], len(distinct[rank])) for rank in shown],
         )
 
-    is_idle = ~advantages[batch.episodes_by_group].any(1)
-    return [group(index).model_dump() for index in np.argsort(is_idle, kind="stable")[: config.monitoring.groups]]
+    has_no_advantage = ~advantages[batch.episodes_by_group].any(1)
+    chosen = np.argsort(has_no_advantage, kind="stable")[: config.monitoring.groups]
+    return [group(index).model_dump() for index in chosen]
 
 
 def _pieces(batch: RolloutBatch, episode: int, encoder: PromptEncoder) -> Iterator[tuple[str, float | None]]:
     """Yields each token's text and entropy. A character of several tokens is one piece, with their sum."""
     items = _in_order(batch, episode)
-    if (extra := len(items) - _MOST_TOKENS) > 0:
+    extra = len(items) - _MOST_TOKENS
+    if extra > 0:
         items[_MOST_TOKENS // 2 : -_MOST_TOKENS // 2] = [f"\n[{extra:,} more tokens]\n"]
     for is_text, run in itertools.groupby(items, lambda item: isinstance(item, str)):
         if is_text:
             yield "".join(map(str, run)), None
             continue
         places = np.fromiter(run, int)
-        owed = 0.0
+        piece_entropy = 0.0
         texts = encoder.spell_each(batch.token_ids[episode, places].tolist())
         texts[-1] = texts[-1] or "\N{REPLACEMENT CHARACTER}"
         for text, entropy in zip(texts, batch.entropy[episode, places].tolist(), strict=True):
-            owed += entropy if math.isfinite(entropy) else 0
+            piece_entropy += entropy if math.isfinite(entropy) else 0
             if text:
-                yield text, round(max(owed, 0.0), 3)
-                owed = 0.0
+                yield text, round(max(piece_entropy, 0.0), 3)
+                piece_entropy = 0.0
 
 
 def _in_order(batch: RolloutBatch, episode: int) -> list[int | str]:

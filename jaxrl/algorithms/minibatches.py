@@ -86,7 +86,7 @@ def _needs_every_episode(config: Config) -> bool:
 def value_batches(
     config: Config, batch: RolloutBatch, minibatches: list[EpisodeIndices], shards: int = 1
 ) -> list[tuple[ValueBatch, EpisodeMask]]:
-    """Returns the same for the critic's loss."""
+    """Returns, for each minibatch, the value loss's inputs and the episodes that have to go through the critic."""
     assert batch.values is not None
     padding = (0, 0), (0, batch.values.shape[1] - batch.loss_mask.shape[1])
     mask = np.pad(batch.loss_mask, padding)

@@ -1,6 +1,7 @@
-"""The three objectives, each with the batch that it reads: the policy's, the critic's, and imitation.
+"""Defines the policy, value and SFT objectives, each with the batch that it reads.
 
 A batch has a row for each episode. Its `weight` fields are those of `losses/aggregation.py`, for one minibatch.
+An objective returns a micro-batch's share of the loss and of each metric.
 """
 
 import dataclasses
@@ -32,63 +33,79 @@ class PolicyBatch(NamedTuple):
     """None without a KL loss."""
     policy_weight: ArrayLike
     kl_weight: ArrayLike
-    """With the coefficient, which may change from step to step."""
+    """Includes the KL coefficient, which may change from step to step."""
     entropy_weight: ArrayLike | None
     metric_weight: ArrayLike
 
 
 @dataclasses.dataclass(frozen=True)
 class PolicyObjective:
+    """The policy loss, with its importance weights and its KL and entropy terms."""
+
     loss: Callable[[PolicyLossInputs, ClipRange], Loss]
     clips: ClipRange
     importance: ImportanceSampling | None
     kl_estimator: KLEstimator
     kl_ratio_weighted: bool
     is_on_policy: bool
-    """With one update a rollout the ratio is 1, also where dropout would make it seem otherwise."""
+    """Whether a rollout gets one update. The ratio is then 1, also where dropout would make it seem otherwise."""
     first_token_differs: bool
-    """FIRE draws the first token from another distribution on purpose, which is no gap to correct."""
+    """Whether FIRE draws the first token from another distribution. That is on purpose, and no gap to correct."""
 
     @classmethod
     def of(
         cls, config: Config, custom_loss: Callable[[PolicyLossInputs, ClipRange], Loss] | None = None
     ) -> "PolicyObjective":
-        it = config.algorithm
-        bounds = it.importance_cap, it.importance_floor, it.importance_mode == "mask"
+        algorithm = config.algorithm
+        importance = None
+        if algorithm.importance_level:
+            is_masked = algorithm.importance_mode == "mask"
+            importance = ImportanceSampling(
+                algorithm.importance_level, algorithm.importance_cap, algorithm.importance_floor, is_masked
+            )
         return cls(
-            loss=custom_loss or POLICY_LOSSES[str(it.loss)],
-            clips=ClipRange(it.clip_low, it.clip_high, it.dual_clip),
-            importance=ImportanceSampling(it.importance_level, *bounds) if it.importance_level else None,
-            kl_estimator=it.kl_estimator,
-            kl_ratio_weighted=it.kl_ratio_weighted,
-            is_on_policy=it.updates_per_step == 1,
+            loss=custom_loss or POLICY_LOSSES[str(algorithm.loss)],
+            clips=ClipRange(algorithm.clip_low, algorithm.clip_high, algorithm.dual_clip),
+            importance=importance,
+            kl_estimator=algorithm.kl_estimator,
+            kl_ratio_weighted=algorithm.kl_ratio_weighted,
+            is_on_policy=algorithm.updates_per_step == 1,
             first_token_differs=config.rollout.first_token_temperature is not None,
         )
 
     def __call__(self, predictions: Predictions, batch: PolicyBatch) -> dict[str, Array]:
         mask = jnp.asarray(batch.mask)
-        old = jax.lax.stop_gradient(predictions.log_probs) if batch.old_log_probs is None else batch.old_log_probs
-        log_probs, old, advantages, sampler, entropy = _masked(
-            mask, predictions.log_probs, old, batch.advantages, batch.sampler_log_probs, predictions.entropy
+        old_log_probs = batch.old_log_probs
+        if old_log_probs is None:
+            old_log_probs = jax.lax.stop_gradient(predictions.log_probs)
+        log_probs, old_log_probs, advantages, sampler_log_probs, entropy = _masked(
+            mask, predictions.log_probs, old_log_probs, batch.advantages, batch.sampler_log_probs, predictions.entropy
         )
-        tokens = PolicyLossInputs(
-            log_probs, jax.lax.stop_gradient(log_probs) if self.is_on_policy else old, advantages, mask, entropy
-        )
-        gap = (old - sampler).at[:, 0].set(0) if self.first_token_differs else old - sampler
-        per_token, figures = self.loss(tokens, self.clips)
-        figures |= {"approx_kl": -tokens.log_ratio, "importance_ratio": tokens.ratio, "sampler_gap": jnp.abs(gap)}
+        ratio_base = jax.lax.stop_gradient(log_probs) if self.is_on_policy else old_log_probs
+        inputs = PolicyLossInputs(log_probs, ratio_base, advantages, mask, entropy)
+        sampler_gap = old_log_probs - sampler_log_probs
+        if self.first_token_differs:
+            sampler_gap = sampler_gap.at[:, 0].set(0)
+        per_token, metrics = self.loss(inputs, self.clips)
+        metrics |= {
+            "approx_kl": -inputs.log_ratio,
+            "importance_ratio": inputs.ratio,
+            "sampler_gap": jnp.abs(sampler_gap),
+        }
         if self.importance:
-            figures["sampler_weight"] = self.importance.weights(gap)
-            per_token *= figures["sampler_weight"]
+            metrics["sampler_weight"] = self.importance.weights(sampler_gap)
+            per_token *= metrics["sampler_weight"]
         loss = weighted_sum(per_token, batch.policy_mask, batch.policy_weight)
         if batch.ref_log_probs is not None:
             kl = kl_estimate(log_probs, batch.ref_log_probs, mask, self.kl_estimator)
-            # What is logged is the divergence of the policy that sampled, which the host has if it has `old`.
-            figures |= {"kl": kl} if batch.old_log_probs is None else {}
-            loss += weighted_sum(kl * tokens.ratio if self.kl_ratio_weighted else kl, mask, batch.kl_weight)
+            # What is logged is the divergence of the policy that sampled, which the host has if it has old log-probs.
+            if batch.old_log_probs is None:
+                metrics["kl"] = kl
+            penalty = kl * inputs.ratio if self.kl_ratio_weighted else kl
+            loss += weighted_sum(penalty, mask, batch.kl_weight)
         if batch.entropy_weight is not None:
             loss -= weighted_sum(entropy, mask, batch.entropy_weight)
-        return {"loss": loss} | _means(figures, mask, batch.metric_weight)
+        return {"loss": loss} | _means(metrics, mask, batch.metric_weight)
 
 
 class ValueBatch(NamedTuple):
@@ -105,9 +122,9 @@ class ValueObjective:
 
     def __call__(self, values: Float[Array, "episodes actions"], batch: ValueBatch) -> dict[str, Array]:
         values, old_values, returns = _masked(batch.mask, values, batch.old_values, batch.returns)
-        per_token, figures = value_loss(values, old_values, returns, self.clip)
+        per_token, metrics = value_loss(values, old_values, returns, self.clip)
         loss = weighted_sum(per_token, batch.mask, batch.weight)
-        return {"loss": loss} | _means(figures, batch.mask, batch.metric_weight)
+        return {"loss": loss} | _means(metrics, batch.mask, batch.metric_weight)
 
 
 class SFTBatch(NamedTuple):
@@ -123,15 +140,15 @@ class SFTObjective:
     prefix: str = ""
 
     def __call__(self, predictions: Predictions, batch: SFTBatch) -> dict[str, Array]:
-        figures = {f"{self.prefix}cross_entropy": -predictions.log_probs, f"{self.prefix}entropy": predictions.entropy}
+        metrics = {f"{self.prefix}cross_entropy": -predictions.log_probs, f"{self.prefix}entropy": predictions.entropy}
         loss = weighted_sum(-predictions.log_probs, batch.mask, batch.weight)
-        return {"loss": loss} | _means(figures, batch.mask, batch.metric_weight)
+        return {"loss": loss} | _means(metrics, batch.mask, batch.metric_weight)
 
 
 def _masked(mask: ArrayLike, *arrays: ArrayLike) -> list[Array]:
-    """Masked places may hold NaN, which would reach the gradient through any product."""
+    """Zeroes the masked places. They may hold NaN, which would reach the gradient through any product."""
     return [jnp.where(mask, array, 0.0) for array in arrays]
 
 
-def _means(figures: dict[str, Any], mask: ArrayLike, weight: ArrayLike) -> dict[str, Array]:
-    return {name: weighted_sum(values, mask, weight) for name, values in figures.items()}
+def _means(metrics: dict[str, Any], mask: ArrayLike, weight: ArrayLike) -> dict[str, Array]:
+    return {name: weighted_sum(values, mask, weight) for name, values in metrics.items()}

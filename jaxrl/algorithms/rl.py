@@ -126,7 +126,7 @@ class RLAlgorithm(Algorithm):
         prompts: PromptBatch[list[int]] | None,
         earlier: Sequence[RolloutBatch],
     ) -> RolloutBatch:
-        """Dynamic sampling may have drawn `earlier` rounds in this step."""
+        """Samples a group for each of `rollout.prompts` prompts, after any `earlier` rounds of dynamic sampling."""
         job = self.job
         if earlier:
             position = earlier[-1].data_position
@@ -140,9 +140,9 @@ class RLAlgorithm(Algorithm):
             position += job.config.rollout.prompts
 
         with stopwatch("time/rollout"):
-            step = self.models.policy.decode_step
-            params = step.inference_model.params(state.policy.weights, job.mesh)
-            engine = Engine(step, params, job.mesh, job.stops, keep_features=True)
+            decode_step = self.models.policy.decode_step
+            params = decode_step.inference_model.params(state.policy.weights, job.mesh)
+            engine = Engine(decode_step, params, job.mesh, job.stops, keep_features=True)
             batch = job.generate(engine, job.config.sampled, prompts.rows, prompts.ids, key, self._engine_sizes)
         return dataclasses.replace(batch, data_position=position, dropped=prompts.dropped, skipped=prompts.skipped)
 
@@ -171,28 +171,28 @@ class RLAlgorithm(Algorithm):
     def _start_forward_passes(
         self, state: TrainState, batch: RolloutBatch, background: contextlib.ExitStack
     ) -> dict[str, Callable[[], np.ndarray]]:
-        """Starts the passes that the update needs. Returns a function that waits for each, by the field it fills."""
+        """Starts the forward passes that the update needs. Returns a function to wait for each, by its field."""
         job = self.job
         plan = self._memory_plan(batch.prompt_ids, batch)
         policy = ModelRunner(self.models.policy, plan.update, job.mesh)
-        passes: dict[str, Callable[[], np.ndarray]] = {}
+        pending: dict[str, Callable[[], np.ndarray]] = {}
         if job.remote_teacher:
             request = functools.partial(teacher_log_probs, job.remote_teacher, batch)
             wait_for_teacher = background.enter_context(in_background(request))
-            passes["teacher_log_probs"] = lambda: _rows_of_all_hosts(wait_for_teacher)
+            pending["teacher_log_probs"] = lambda: _rows_of_all_hosts(wait_for_teacher)
         if needs_old_log_probs(job.config, self.models):
-            passes["old_log_probs"] = policy.compute_outputs(state.policy.weights, batch)
+            pending["old_log_probs"] = policy.compute_outputs(state.policy.weights, batch)
         if state.reference:
             reference = state.policy.weights._replace(trained=on_device(state.reference))
             # The reference chooses its own experts.
             unrouted = batch if batch.routing is None else dataclasses.replace(batch, routing=None)
-            passes["ref_log_probs"] = policy.compute_outputs(reference, unrouted)
+            pending["ref_log_probs"] = policy.compute_outputs(reference, unrouted)
         if self.models.teacher and plan.teacher:
             teacher = ModelRunner(self.models.teacher, plan.teacher, job.mesh)
-            passes["teacher_log_probs"] = teacher.compute_outputs(on_device(state.teacher), batch)
+            pending["teacher_log_probs"] = teacher.compute_outputs(on_device(state.teacher), batch)
         if state.critic:
-            passes["values"] = self._critic_runner(plan).compute_outputs(state.critic.weights, self._for_critic(batch))
-        return passes
+            pending["values"] = self._critic_runner(plan).compute_outputs(state.critic.weights, self._for_critic(batch))
+        return pending
 
     def _minibatches(self, batch: RolloutBatch, progress: Progress) -> tuple[list[Minibatch], list[Minibatch]]:
         """Returns the policy's minibatches and the critic's, which hold the same episodes."""
@@ -242,11 +242,11 @@ class RLAlgorithm(Algorithm):
 
 
 def needs_old_log_probs(config: Config, models: ModelSet) -> bool:
-    """Returns whether they take a pass before the update. Otherwise the update's own forward pass gives them."""
+    """Returns whether old log-probs take a forward pass before the update. Otherwise the update's own gives them."""
     algorithm = config.algorithm
-    drifts = algorithm.updates_per_step > 1 or models.policy.model.tuning.dropout
-    return bool(drifts or algorithm.has_kl_reward or algorithm.kl_target or algorithm.has_teacher)
+    policy_drifts = algorithm.updates_per_step > 1 or models.policy.model.tuning.dropout
+    return bool(policy_drifts or algorithm.has_kl_reward or algorithm.kl_target or algorithm.has_teacher)
 
 
-def _rows_of_all_hosts(own_rows: Callable[[], Any]) -> np.ndarray:
-    return np.array([row for rows in multihost.gather(own_rows) for row in rows], np.float32)
+def _rows_of_all_hosts(wait_for_local_rows: Callable[[], Any]) -> np.ndarray:
+    return np.array([row for rows in multihost.gather(wait_for_local_rows) for row in rows], np.float32)

@@ -54,7 +54,8 @@ def sft_batch(
 ) -> tuple[RolloutBatch, ModelRunner]:
     """Returns the examples as a batch, and a runner sized for examples like those of `length_sample`.
 
-    A bare policy is at temperature 1, and lacks the model's own losses, which belong to a minibatch's first term.
+    With `is_bare`, the policy runs at temperature 1 and without its auxiliary losses, which a minibatch's first term
+    has already.
     """
     workload = example_workload(examples, length_sample, len(examples))
     sizes = plan_memory(job.config, models, workload, job.mesh, job.device).update

@@ -1,4 +1,4 @@
-"""Samples written out for people to read, and figures about their text."""
+"""Writes out episodes for people to read, and measures their text."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -28,7 +28,7 @@ def trajectory_records(batch: RolloutBatch, config: Config, encoder: PromptEncod
     is_high = high_entropy_mask(batch.entropy, batch.mask, share if share < 1 else 0.2)
 
     def record(episode: int) -> dict[str, Any]:
-        at = (episode, slice(batch.lengths[episode]))
+        span = (episode, slice(batch.lengths[episode]))
         text = batch.texts[episode]
         reflections = {phrase: count for phrase, count in reflection_counts(text).items() if count}
         fields = {
@@ -37,10 +37,10 @@ def trajectory_records(batch: RolloutBatch, config: Config, encoder: PromptEncod
             "completion": text,
             "reward": float(scores.total[episode]),
             "rewards": {label: float(part[episode]) for label, part in scores.parts.items()},
-            "advantage": float(batch.advantages[at].mean()),
+            "advantage": float(batch.advantages[span].mean()),
             "length": int(batch.lengths[episode]),
             "truncated": bool(batch.truncated[episode]),
-            "entropy": float(batch.entropy[at].mean()),
+            "entropy": float(batch.entropy[span].mean()),
             "repeat_score": repeat_score(text),
             "reflection_score": sum(reflections.values()),
             "reflections": reflections,
@@ -49,7 +49,7 @@ def trajectory_records(batch: RolloutBatch, config: Config, encoder: PromptEncod
             fields["messages"] = batch.episode_results[episode].messages
         if not config.trajectories.tokens:
             return fields
-        columns = (array[at].tolist() for array in (batch.token_ids, batch.entropy, is_high, batch.advantages))
+        columns = (array[span].tolist() for array in (batch.token_ids, batch.entropy, is_high, batch.advantages))
         tokens = [
             {"id": id_, "text": encoder.spell([id_]), "entropy": entropy, "high_entropy": high, "advantage": advantage}
             for id_, entropy, high, advantage in zip(*columns, strict=True)
