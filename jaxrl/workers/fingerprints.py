@@ -1,4 +1,4 @@
-"""Short figures that tell whether the data or a stored tree is still what it was."""
+"""Computes checksums that tell whether the data or a stored tree is still what it was."""
 
 import collections
 import json
@@ -20,13 +20,15 @@ _ROWS = 20_000
 
 
 def fingerprint_rows(rows: Sequence[Row]) -> str:
-    """Where the rows came from, and the order of their columns, make no difference."""
+    """Returns the rows' count and checksum. Their origin and the order of their columns make no difference."""
 
-    def of_some(most: int) -> str:
+    def sample_checksum(most: int) -> str:
         return _crc(_json_of_each(sample_evenly(rows, most)))
 
     # A transform that draws at random gives other rows each time.
-    return f"{len(rows):,} rows" + (f" with checksum {of_some(_ROWS)}" if of_some(64) == of_some(64) else "")
+    if sample_checksum(64) != sample_checksum(64):
+        return f"{len(rows):,} rows"
+    return f"{len(rows):,} rows with checksum {sample_checksum(_ROWS)}"
 
 
 def _json_of_each(rows: Sequence[Row]) -> Iterator[bytes]:
@@ -45,17 +47,19 @@ def _json_of_each(rows: Sequence[Row]) -> Iterator[bytes]:
 
 
 def fingerprint_objects(rows: Sequence[Row]) -> str:
-    """Covers the values that JSON has no form for, such as NumPy's, which `fingerprint_rows` passes over."""
+    """Returns a checksum of the values that JSON has no form for, such as NumPy's, which `fingerprint_rows` skips."""
 
     def objects_in(row: Row) -> list[Any]:
-        found: list[Any] = []
-        json.dumps([row.prompt, sorted(row.own_columns.items())], default=found.append, skipkeys=True)
-        return [value for value in found if not isinstance(value, bytes)]
+        objects: list[Any] = []
+        json.dumps([row.prompt, sorted(row.own_columns.items())], default=objects.append, skipkeys=True)
+        return [value for value in objects if not isinstance(value, bytes)]
 
-    def of_some(most: int) -> str:
+    def sample_checksum(most: int) -> str:
         return _crc(as_json(objects_in(row)) for row in sample_evenly(rows, most))
 
-    return f"values with checksum {of_some(_ROWS)}" if of_some(64) == of_some(64) else "values drawn at random"
+    if sample_checksum(64) != sample_checksum(64):
+        return "values drawn at random"
+    return f"values with checksum {sample_checksum(_ROWS)}"
 
 
 def fingerprint_values(values: Any) -> str:
@@ -69,9 +73,10 @@ def fingerprint_shapes(tree: Any) -> str:
 def checksums(tree: Any) -> dict[str, int]:
     """Returns the sum of all bits of each type, which is the same on any mesh."""
     sums = collections.Counter[str]()
-    # One at a time: parked leaves do not all fit, and CPU devices deadlock on a long queue of collectives.
+    # One at a time: offloaded leaves do not all fit, and CPU devices deadlock on a long queue of collectives.
     for leaf in jax.tree.leaves(tree):
-        sums[leaf.dtype.name] += int(_sum(on_device(leaf) if leaf.sharding.memory_kind == "pinned_host" else leaf))
+        is_offloaded = leaf.sharding.memory_kind == "pinned_host"
+        sums[leaf.dtype.name] += int(_sum(on_device(leaf) if is_offloaded else leaf))
     return {name: total % 2**32 for name, total in sums.items()}
 
 

@@ -1,9 +1,9 @@
-"""The models that a config calls for, described but not yet read."""
+"""Describes the models that a config calls for, without reading their weights."""
 
 import dataclasses
 import functools
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -41,17 +41,21 @@ from jaxrl.workers.policy import Critic, Policy
 
 @dataclasses.dataclass(frozen=True)
 class ModelSet:
-    """The reference needs no entry: it is the policy with other trained weights."""
+    """A job's policy, critic and teacher, without their weights.
+
+    The reference needs no entry: it is the policy with other trained weights.
+    """
 
     policy: Policy
     critic: Critic | None = None
     teacher: Policy | None = None
     saved: dict[str, SavedModel] = dataclasses.field(default_factory=dict, compare=False)
-    """By config section: `model`, and `critic` and `teacher` if they have a path."""
+    """The models' files by config section: `model`, and `critic` and `teacher` if they have a path."""
     adapter: PeftAdapter | None = dataclasses.field(default=None, compare=False)
 
     @classmethod
     def open(cls, config: Config, device: Device, *, weights: bool = True) -> "ModelSet":
+        """Describes and checks the models. Without `weights`, each needs no more than its `config.json`."""
         dtype = device.compute_type(config.model.dtype)
         lora = config.lora
         freeze = config.model.freeze
@@ -71,24 +75,22 @@ class ModelSet:
             Decoder, dtype=dtype, replicates_tower=config.vision.replicate, expert_kernel=expert_kernel
         )
         tuning = tuning_of(adapter, lora) if adapter else choose(saved["model"], lora)
-        model = decoder(
-            saved["model"].spec, tuning=dataclasses.replace(tuning, trains_draft=config.draft.loss_coef > 0)
-        )
+        policy_tuning = dataclasses.replace(tuning, trains_draft=config.draft.loss_coef > 0)
+        model = decoder(saved["model"].spec, tuning=policy_tuning)
         sampling = SamplingParams() if config.algorithm.is_supervised else SamplingParams.of(config.rollout)
-        balance = config.algorithm.balance_coef
+        balance_coef = config.algorithm.balance_coef
         critic = None
         teacher = None
-        # A stack would not be split along `tensor` as its parts are.
-        inference_model = InferenceModel.of(
-            model, config.rollout, config.draft, may_fuse=not device.is_cpu and config.mesh.tensor == 1
-        )
-        policy = Policy(inference_model, sampling, kernel, balance, config.draft.loss_coef)
+        # Fused weights would not be split along `tensor` as their parts are.
+        may_fuse = not device.is_cpu and config.mesh.tensor == 1
+        inference_model = InferenceModel.of(model, config.rollout, config.draft, may_fuse=may_fuse)
+        policy = Policy(inference_model, sampling, kernel, balance_coef, config.draft.loss_coef)
         if "critic" in saved:
-            own_lora = lora.model_copy(update={"rank": tuning.rank, "alpha": tuning.alpha})
-            tuning = choose(saved["critic"], own_lora)
+            critic_lora = lora.model_copy(update={"rank": tuning.rank, "alpha": tuning.alpha})
+            tuning = choose(saved["critic"], critic_lora)
         if config.algorithm.has_critic:
             spec = dataclasses.replace(saved.get("critic", saved["model"]).spec, scalar_head=True, draft=None)
-            critic = Critic(decoder(spec, tuning=tuning), kernel, balance)
+            critic = Critic(decoder(spec, tuning=tuning), kernel, balance_coef)
         if "teacher" in saved:
             spec = dataclasses.replace(saved["teacher"].spec, draft=None)
             teacher = Policy(InferenceModel(decoder(spec)), SamplingParams(), kernel)
@@ -105,50 +107,56 @@ class ModelSet:
 
     @functools.cached_property
     def checksums(self) -> dict[str, str]:
-        """Of each of `saved`, as it was when the run read it."""
+        """The fingerprint of each of `saved`, as it was when the run read it."""
         return {section: fingerprint_model(saved) for section, saved in self.saved.items()}
 
     def fingerprints(self) -> dict[str, str]:
-        """By config key, of the files that the weights are read from."""
-        found = {f"{section}.path": it for section, it in self.checksums.items()}
+        """Returns the fingerprints of the files that the weights are read from, by config key."""
+        by_key = {f"{section}.path": checksum for section, checksum in self.checksums.items()}
         if self.adapter:
-            found["lora.adapter"] = fingerprint_tensors(self.adapter.tensors)
-        if (model := self.saved["model"]).draft:
-            found["draft.path"] = fingerprint_tensors(
-                {path: it for path, it in lazy_params(model).items() if is_draft(path)}
-            )
-        return found
+            by_key["lora.adapter"] = fingerprint_tensors(self.adapter.tensors)
+        model = self.saved["model"]
+        if model.draft:
+            draft_tensors = {path: tensor for path, tensor in lazy_params(model).items() if is_draft(path)}
+            by_key["draft.path"] = fingerprint_tensors(draft_tensors)
+        return by_key
 
 
 def _check_features(config: Config, model: SavedModel) -> None:
+    """Refuses settings for a feature that the model lacks."""
     values = config.by_key()
     spec = model.spec
-    usual = dict(VisionConfig())
-    for keys, has_it, feature in (
+    defaults = dict(VisionConfig())
+    vision_keys = [f"vision.{key}" for key, value in config.vision if value not in ((), defaults[key])]
+    for keys, has_feature, feature in (
         (("algorithm.balance_coef", "rollout.routing_replay"), spec.mixtures, "experts"),
         (("draft.tokens", "draft.loss_coef"), spec.draft, "multi-token-prediction head"),
-        ([f"vision.{key}" for key, it in config.vision if it not in ((), usual[key])], spec.vision, "vision tower"),
+        (vision_keys, spec.vision, "vision tower"),
     ):
-        if not has_it and (key := next((key for key in keys if values[key]), None)):
+        if has_feature:
+            continue
+        key = next((key for key in keys if values[key]), None)
+        if key:
             raise ConfigError(f"{key} is {values[key]!r}, but it cannot apply: {config.model.path} has no {feature}.")
 
 
 def open_model(config: Config, section: str = "model", *, weights: bool = True) -> SavedModel:
+    """Opens the model that a config section names, and checks that the mesh can split its experts."""
     path = config.model.source if section == "model" else getattr(config, section).path
     head_name = config.critic.head_name if section == "critic" else None
     if head_name and (as_path(path) / "critic" / "config.json").exists():
         path = as_path(path) / "critic"
     with error_prefix(f"{section}.path"):
         model = SavedModel.open(path, weights=weights, head_name=head_name)
-    counts = [experts.count for experts in model.spec.mixtures]
+    expert_counts = [experts.count for experts in model.spec.mixtures]
     devices = config.mesh.expert
-    if devices != 1 and section == "model" and not counts:
+    if devices != 1 and section == "model" and not expert_counts:
         raise ConfigError(f"mesh.expert is {devices}, but {path} has no experts. Set it to 1.")
     if devices == -1:
         devices = mesh_shape(config.mesh, config.mesh.devices_wanted(jax.device_count()))[-1]
-    if counts and counts[0] % devices:
+    if expert_counts and expert_counts[0] % devices:
         raise ConfigError(
-            f"mesh.expert gives {devices} devices, which cannot share the {counts[0]} experts of {path} evenly."
+            f"mesh.expert gives {devices} devices, which cannot share the {expert_counts[0]} experts of {path} evenly."
         )
     return model
 
@@ -159,7 +167,10 @@ class Kernels(NamedTuple):
 
 
 def choose_kernels(config: Config, device: Device, *models: SavedModel, checked: bool = True) -> Kernels:
-    """Unless they are `checked`, as in a plan, an accelerator is taken to be a GPU on which the first choice works."""
+    """Chooses the attention and expert kernels that work for all these models.
+
+    Unless they are `checked`, as in a plan, an accelerator is taken to be a GPU on which the first choice works.
+    """
     settings = config.model
     dtype = device.compute_type(config.model.dtype)
     layers = [layer for model in models for layer in model.spec.layers]
@@ -174,18 +185,22 @@ def choose_kernels(config: Config, device: Device, *models: SavedModel, checked:
         if mixture
     ]
     if not checked:
-        has_kernels = dtype == "bfloat16" and not device.is_cpu
-        wanted: Any = settings.attention, settings.expert_kernel if experts else "plain"
-        return Kernels._make("plain" if not has_kernels else "tokamax" if it == "auto" else it for it in wanted)
-    offered = ATTENTION_KERNELS.get(jax.default_backend(), ())
+        if dtype != "bfloat16" or device.is_cpu:
+            return Kernels(attention="plain", experts="plain")
+        expert_kernel = settings.expert_kernel if experts else "plain"
+        return Kernels(
+            attention="tokamax" if settings.attention == "auto" else settings.attention,
+            experts="tokamax" if expert_kernel == "auto" else expert_kernel,
+        )
+    attention_kernels = ATTENTION_KERNELS.get(jax.default_backend(), ())
 
     def fault_of(kernel: str, shape: AttentionShape) -> str | None:
         if kernel == "cudnn" and config.run.deterministic:
             return "its gradient does not repeat bit for bit, as run.deterministic asks"
         return attention_fault(kernel, shape)
 
-    for_experts = EXPERT_KERNELS.get(jax.default_backend(), ())
+    expert_kernels = EXPERT_KERNELS.get(jax.default_backend(), ())
     return Kernels(
-        select_kernel("model.attention", settings.attention, offered, dtype, fault_of, heads),
-        select_kernel("model.expert_kernel", settings.expert_kernel, for_experts, dtype, expert_fault, experts),
+        select_kernel("model.attention", settings.attention, attention_kernels, dtype, fault_of, heads),
+        select_kernel("model.expert_kernel", settings.expert_kernel, expert_kernels, dtype, expert_fault, experts),
     )

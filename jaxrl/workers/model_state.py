@@ -1,4 +1,4 @@
-"""A model under training, and the optimiser step that changes it.
+"""Holds a model's weights and optimiser state, and applies gradients to them.
 
 The optimiser works on one top-level module at a time. Like layers then share one compiled program, and state that is
 kept on the host needs room on the device for only one of them.
@@ -24,34 +24,37 @@ from jaxrl.workers.optimizer import make_optimizer
 
 class ModelState(struct.PyTreeNode):
     params: Params
-    """What is trained. Always float32: a step of 1e-6 is below the spacing of bfloat16."""
+    """The trained weights. Always float32: a step of 1e-6 is below the spacing of bfloat16."""
     cast: Params | None
     """The same in the compute type, if that is another."""
     average: Params | None
     """Their exponential moving average, if one is kept."""
     optimizer: dict[str, optax.OptState]
+    """The optimiser's state for each top-level module."""
     frozen: Params
 
     @classmethod
     def start(
         cls, weights: SplitParams, dtype: str, config: OptimizerConfig, mesh: Mesh, *, offload: bool
     ) -> "ModelState":
+        """Returns the state before any update. With `offload`, the optimiser's state is kept on the host."""
         params = weights.trained
         optimizer = {}
         for name, module in params.items():
-            state = _init(_compiled_part(config), mesh, {_kind(name): module})
+            state = _init(_without_schedule(config), mesh, {_kind(name): module})
             optimizer[name] = on_host(state) if offload else state
         average = copied(params, "float32") if config.ema_decay else None
-        return cls(params, None if dtype == "float32" else copied(params, dtype), average, optimizer, weights.frozen)
+        cast = None if dtype == "float32" else copied(params, dtype)
+        return cls(params=params, cast=cast, average=average, optimizer=optimizer, frozen=weights.frozen)
 
     @property
     def weights(self) -> SplitParams:
-        """What the model computes with."""
+        """The weights that the model computes with."""
         return SplitParams(self.cast or self.params, self.frozen)
 
     @property
     def result(self) -> SplitParams:
-        """What the run is for, in float32."""
+        """The weights that the run exports, in float32: the moving average, if one is kept."""
         return SplitParams(self.average or self.params, self.frozen)
 
     def result_in(self, dtype: str) -> SplitParams:
@@ -68,10 +71,10 @@ class ModelState(struct.PyTreeNode):
         *,
         offload: bool = False,
     ) -> "ModelState":
-        """Applies a gradient with these `gradient_norms`. The arrays that are replaced are given up."""
+        """Clips a gradient by its `gradient_norms`, and takes an optimiser step. The old arrays are donated."""
         trees = (self.params, self.cast, self.average)
         optimizer = {}
-        params, cast, average = new = [tree and dict(tree) for tree in trees]
+        new_trees = [tree and dict(tree) for tree in trees]  # `cast` and `average` may be None.
         for name in self.params:
             kind = _kind(name)
             state = on_device(self.optimizer[name]) if offload else self.optimizer[name]
@@ -79,11 +82,12 @@ class ModelState(struct.PyTreeNode):
             limit = config.max_grad_norm
             scale = 1.0 if limit is None or norm <= limit else limit / norm
             modules = [tree and {kind: tree[name]} for tree in trees]
-            modules, state = _step(_compiled_part(config), mesh, modules, state, {kind: grads[name]}, scale, rate)
+            modules, state = _step(_without_schedule(config), mesh, modules, state, {kind: grads[name]}, scale, rate)
             optimizer[name] = jax.block_until_ready(on_host(state)) if offload else state
-            for tree, module in zip(new, modules, strict=True):
+            for tree, module in zip(new_trees, modules, strict=True):
                 if tree:
                     tree[name] = module[kind]
+        params, cast, average = new_trees
         return self.replace(params=params, cast=cast, average=average, optimizer=optimizer)
 
 
@@ -103,6 +107,7 @@ def _norm_name(module: str) -> str:
 
 
 def copied(params: Params, dtype: str) -> Params:
+    """Returns a copy of the weights in the compute type `dtype`."""
     with oom_hint("copying the weights", "raise mesh.fsdp, with more devices"):
         return from_paths({path: jnp.array(leaf, held_type(path, dtype)) for path, leaf in by_path(params).items()})
 
@@ -119,9 +124,8 @@ def trace_optimizer_step(params: Params, dtype: str, config: OptimizerConfig, me
             None if dtype == "float32" else placed(module, mesh, dtype),
             module if config.ema_decay else None,
         ]
-        programs.append(
-            (_step.trace(_compiled_part(config), mesh, modules, placed(states[name], mesh), module, 1.0, 1.0), count)
-        )
+        traced = _step.trace(_without_schedule(config), mesh, modules, placed(states[name], mesh), module, 1.0, 1.0)
+        programs.append((traced, count))
     return programs
 
 
@@ -130,21 +134,22 @@ def optimizer_shapes(params: Params, config: OptimizerConfig) -> dict[str, optax
 
 
 def _kind(name: str) -> str:
+    """Returns a module's name without its number, so that like layers share a compiled program."""
     return name.rstrip("_0123456789")
 
 
-def _compiled_part(config: OptimizerConfig) -> OptimizerConfig:
+def _without_schedule(config: OptimizerConfig) -> OptimizerConfig:
     """Leaves out the schedule, so that the policy and the critic share their programs."""
     return config.model_copy(update={"learning_rate": 0.0, "final_learning_rate": 0.0})
 
 
-def _laid_out(tree: Any, mesh: Mesh) -> Any:
+def _with_param_shardings(tree: Any, mesh: Mesh) -> Any:
     return jax.lax.with_sharding_constraint(tree, parameter_shardings(tree, mesh))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), keep_unused=True)
 def _init(config: OptimizerConfig, mesh: Mesh, params: Params) -> optax.OptState:
-    return _laid_out(make_optimizer(config).init(params), mesh)
+    return _with_param_shardings(make_optimizer(config).init(params), mesh)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=(2, 3), keep_unused=True)
@@ -156,4 +161,6 @@ def _step(
     params = optax.apply_updates(params, updates)
     if config.ema_decay:
         average = optax.incremental_update(params, average, 1 - config.ema_decay)
-    return _laid_out(([params, cast and optax.tree.cast_like(params, cast), average], state), mesh)
+    if cast:
+        cast = optax.tree.cast_like(params, cast)
+    return _with_param_shardings(([params, cast, average], state), mesh)

@@ -1,4 +1,4 @@
-"""Muon (kellerjordan.github.io/posts/muon) for jaxrl's parameters: hidden matrices get it, and the rest get Adam."""
+"""Applies Muon (kellerjordan.github.io/posts/muon) to a model's hidden matrices, and Adam to the rest."""
 
 import functools
 import re
@@ -12,12 +12,12 @@ from jaxrl.sharding.rules import path_name
 
 _MATRIX = re.compile(r"/(weight|adapter/[ab])$")
 # Tables and heads, whose rows are tokens or classes, and the tower's first layer.
-_AT_AN_END = re.compile(r"(^|/)(embed|head|score|decision|vision_input)/")
+_INPUT_OR_OUTPUT = re.compile(r"(^|/)(embed|head|score|decision|vision_input)/")
 
 
 @functools.wraps(optax.contrib.muon, assigned=())
 def muon(learning_rate: ScalarLike, weight_decay: float = 0.0, **options: Any) -> optax.GradientTransformation:
-    """Takes the arguments of Optax's own."""
+    """Returns the optimiser. It takes the arguments of `optax.contrib.muon`."""
     options.setdefault("muon_weight_dimension_numbers", _axes)
     optimizer = optax.contrib.muon(learning_rate, weight_decay=weight_decay, **options)
     if not weight_decay or options.get("adam_weight_decay") or options["muon_weight_dimension_numbers"] is None:
@@ -36,11 +36,14 @@ def muon(learning_rate: ScalarLike, weight_decay: float = 0.0, **options: Any) -
 
 
 def _axes(params: Any) -> Any:
-    """Matrices are `[out, in]`, where Optax assumes `[in, out]`. Each expert of a stack is a matrix of its own."""
+    """Tells Optax which leaves get Muon, and along which axes.
+
+    Matrices are `[out, in]`, where Optax assumes `[in, out]`. Each expert of a stack is a matrix of its own.
+    """
     axes = optax.contrib.MuonDimensionNumbers(reduction_axis=-1, output_axis=-2)
     return jax.tree.map_with_path(lambda path, _: axes if _is_hidden(path) else None, params)
 
 
 def _is_hidden(path: jax.tree_util.KeyPath) -> bool:
     name = path_name(path)
-    return bool(_MATRIX.search(name)) and not _AT_AN_END.search(name)
+    return bool(_MATRIX.search(name)) and not _INPUT_OR_OUTPUT.search(name)

@@ -1,4 +1,4 @@
-"""The Optax optimiser that a config names, and its learning rate."""
+"""Builds the Optax optimiser that a config names, and computes its learning rate."""
 
 import functools
 import inspect
@@ -20,34 +20,41 @@ _ARGUMENTS = {"betas": ("b1", "b2"), "eps": ("eps",), "weight_decay": ("weight_d
 
 
 def learning_rate(config: OptimizerConfig, updates_done: int, total_steps: int, updates_per_step: int = 1) -> float:
+    """Returns the rate of the next update: a linear warm-up, and then the config's schedule."""
     total = total_steps * updates_per_step
     warmup = config.warmup_steps * updates_per_step or math.ceil(round(config.warmup_ratio * total, 6))
     if updates_done < warmup:
         return config.learning_rate * updates_done / warmup
-    done = min((updates_done - warmup) / max(total - warmup, 1), 1)
-    left = {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[config.schedule]
-    return config.final_learning_rate + (config.learning_rate - config.final_learning_rate) * left
+    fraction_done = min((updates_done - warmup) / max(total - warmup, 1), 1)
+    decays = {"constant": 1, "linear": 1 - fraction_done, "cosine": (1 + math.cos(math.pi * fraction_done)) / 2}
+    decay = decays[config.schedule]
+    return config.final_learning_rate + (config.learning_rate - config.final_learning_rate) * decay
 
 
 def make_optimizer(config: OptimizerConfig, rate: ScalarLike = 0.0) -> optax.GradientTransformation:
-    """The rate is an argument of each update, so that the state holds nothing of the schedule."""
+    """Builds the optimiser for one learning rate.
+
+    The rate is an argument of each update, so that the state holds nothing of the schedule.
+    """
     factories = _factories()
     if config.name not in factories:
         raise ConfigError(f"optimizer.name is {config.name!r}, which Optax lacks. {suggest(config.name, factories)}")
-    takes = inspect.signature(factories[config.name]).parameters
+    parameters = inspect.signature(factories[config.name]).parameters
     arguments: dict[str, Any] = {"learning_rate": rate}
     for key, names in _ARGUMENTS.items():
-        if (value := getattr(config, key)) and names[0] not in takes:
+        value = getattr(config, key)
+        if value and names[0] not in parameters:
             raise ConfigError(
                 f"optimizer.{key} cannot apply: {config.name} takes no {names[0]}. See optimizer.options."
             )
-        if value is not None and names[0] in takes:
+        if value is not None and names[0] in parameters:
             arguments |= zip(names, jax.tree.leaves(value), strict=True)
-    arguments |= dict.fromkeys(takes.keys() & {"mask", "weight_decay_mask"}, _matrices)
-    free = [name for name in takes if name not in arguments]
-    if unknown := next((name for name in config.options if name not in free), None):
+    arguments |= dict.fromkeys(parameters.keys() & {"mask", "weight_decay_mask"}, _matrices)
+    options = [name for name in parameters if name not in arguments]
+    unknown = next((name for name in config.options if name not in options), None)
+    if unknown:
         raise ConfigError(
-            f"optimizer.options has {unknown}, which is no option of {config.name}. {suggest(unknown, free)}"
+            f"optimizer.options has {unknown}, which is no option of {config.name}. {suggest(unknown, options)}"
         )
     return factories[config.name](**arguments, **config.options)
 
@@ -70,7 +77,7 @@ def check_optimizer(config: OptimizerConfig) -> None:
 
 @functools.cache
 def _factories() -> dict[str, Callable[..., optax.GradientTransformation]]:
-    """Optax's own optimisers and Muon; but not Rprop, which reads the rate only at the start."""
+    """Returns Optax's optimisers and Muon by name; but not Rprop, which reads the rate only at the start."""
     functions = dict(inspect.getmembers(optax, inspect.isfunction)) | {"muon": muon}
     return {
         name: function

@@ -1,6 +1,6 @@
-"""What the training loop needs of a model: a way to sample, and what it makes of each sampled token.
+"""Defines the forward passes of training: the policy's log-prob, and the critic's value, for each sampled token.
 
-Both kinds return a row for each place in `packs.episode`, flattened. Past its length, a row holds anything.
+Both return a row for each place in `packs.episode`, flattened. Past its length, a row holds anything.
 """
 
 import dataclasses
@@ -20,7 +20,7 @@ from jaxrl.rollout.inference_model import InferenceModel
 from jaxrl.rollout.sampling import SamplingParams
 from jaxrl.rollout.speculation import step_for
 
-# Means over one micro-batch that belong to the network rather than to an objective. "loss" is added to the objective's.
+# A model's auxiliary losses and metrics, as means over one micro-batch. "loss" is added to the objective's.
 Side = dict[str, Array]
 
 
@@ -31,6 +31,8 @@ class Predictions(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Policy:
+    """A language model without its weights: how to sample from it, and how to compute its log-probs."""
+
     inference_model: InferenceModel
     sampling: SamplingParams
     kernel: Kernel = "plain"
@@ -43,7 +45,7 @@ class Policy:
 
     @property
     def routing_shape(self) -> tuple[int, int] | None:
-        """Of each token's entry in `packs.routing`, if experts are replayed."""
+        """The shape of each token's entry in `packs.routing`, if experts are replayed."""
         return self.inference_model.routing_shape if self.inference_model.records_routing else None
 
     @property
@@ -57,12 +59,13 @@ class Policy:
     def __call__(
         self, params: Params, packs: PackedBatch, *, piece: int, remat: bool = False
     ) -> tuple[Predictions, Side]:
-        output = _run(self.model, params, packs, self.kernel, remat)
-        side = _of_routing(self.model, output, packs, self.balance_coef)
+        """Returns each target's log-prob and entropy. Only `piece` targets of a pack have logits at once."""
+        output = _run_decoder(self.model, params, packs, self.kernel, remat)
+        auxiliary = _expert_metrics(self.model, output, packs, self.balance_coef)
         if self.draft_coef:
-            side["draft/loss"] = self._draft_loss(params, packs, output, piece, remat)
-            side["loss"] = side.get("loss", 0) + self.draft_coef * side["draft/loss"]
-        return self._predict(params, output.hidden, packs, piece), side
+            auxiliary["draft/loss"] = self._draft_loss(params, packs, output, piece, remat)
+            auxiliary["loss"] = auxiliary.get("loss", 0) + self.draft_coef * auxiliary["draft/loss"]
+        return self._predict(params, output.hidden, packs, piece), auxiliary
 
     def _predict(self, params: Params, hidden: Array, packs: PackedBatch, piece: int) -> Predictions:
         per_target = token_log_probs(
@@ -76,17 +79,20 @@ class Policy:
         return Predictions(*(by_episode(values, packs) for values in per_target))
 
     def _draft_loss(self, params: Params, packs: PackedBatch, output: DecoderOutput, piece: int, remat: bool) -> Array:
-        """The head's cross-entropy on the same targets. It moves the head alone, never the policy."""
-        fixed, previous = jax.lax.stop_gradient((params, per_pack(output.hidden, packs.predecessor)))
-        embeddings = self.model.embed(fixed, packs.ids)
+        """Returns the draft head's cross-entropy on the same targets. It moves the head alone, never the policy."""
+        fixed_params, previous_hidden = jax.lax.stop_gradient((params, per_pack(output.hidden, packs.predecessor)))
+        embeddings = self.model.embed(fixed_params, packs.ids)
         attention = packs.attention(self.kernel)
-        normed, *_ = self.model.draft(params, embeddings, previous, packs.positions, attention, remat=remat)
+        normed, *_ = self.model.draft(params, embeddings, previous_hidden, packs.positions, attention, remat=remat)
         mask = jnp.arange(packs.shape.completion_width) < packs.length.reshape(-1, 1)
-        return -self._predict(fixed, normed, packs, piece).log_probs.sum(where=mask) / jnp.maximum(mask.sum(), 1)
+        log_probs = self._predict(fixed_params, normed, packs, piece).log_probs
+        return -log_probs.sum(where=mask) / jnp.maximum(mask.sum(), 1)
 
 
 @dataclasses.dataclass(frozen=True)
 class Critic:
+    """A value model without its weights: a decoder whose head gives one number."""
+
     model: Decoder
     kernel: Kernel = "plain"
     balance_coef: float = 0.0
@@ -96,19 +102,28 @@ class Critic:
         self, params: Params, packs: PackedBatch, *, piece: int, remat: bool = False
     ) -> tuple[Float[Array, "episodes actions"], Side]:
         """Returns the value of the text before each token."""
-        output = _run(self.model, params, packs, self.kernel, remat)
+        output = _run_decoder(self.model, params, packs, self.kernel, remat)
         values = self.model.logits(params, per_pack(output.hidden, packs.target_source))[..., 0]
-        return by_episode(values, packs), _of_routing(self.model, output, packs, self.balance_coef)
+        return by_episode(values, packs), _expert_metrics(self.model, output, packs, self.balance_coef)
 
 
-def _run(model: Decoder, params: Params, packs: PackedBatch, kernel: Kernel, remat: bool) -> DecoderOutput:
+def _run_decoder(model: Decoder, params: Params, packs: PackedBatch, kernel: Kernel, remat: bool) -> DecoderOutput:
     # A common token's gradient is a sum of thousands of terms, which bfloat16 would round away.
     embeddings = model.embed({"embed": jax.tree.map(jnp.float32, params["embed"])}, packs.ids)
-    inputs = embeddings, packs.positions, packs.attention(kernel)
-    return model.run(params, *inputs, vision_features=packs.vision_features, replay=packs.routing, remat=remat)
+    attention = packs.attention(kernel)
+    return model.run(
+        params,
+        embeddings,
+        packs.positions,
+        attention,
+        vision_features=packs.vision_features,
+        replay=packs.routing,
+        remat=remat,
+    )
 
 
-def _of_routing(model: Decoder, output: DecoderOutput, packs: PackedBatch, balance_coef: float) -> Side:
+def _expert_metrics(model: Decoder, output: DecoderOutput, packs: PackedBatch, balance_coef: float) -> Side:
+    """Returns how evenly a mixture of experts routes its tokens and, with a `balance_coef`, the loss for that."""
     if not output.routings:
         return {}
     logits, chosen = (jnp.stack(part) for part in zip(*output.routings, strict=True))
@@ -117,7 +132,7 @@ def _of_routing(model: Decoder, output: DecoderOutput, packs: PackedBatch, balan
     if packs.vision_features and any(layer.visual_experts for layer in model.spec.layers):
         is_token &= ~packs.vision_features.is_visual
     load = ((chosen[..., None] == jnp.arange(experts.count)) & is_token[..., None, None]).sum((1, 2, 3))
-    side = {
+    auxiliary = {
         "experts/balance": balance_loss(logits, is_token, experts.top_k),
         "experts/peak_load": (load.max(1) / jnp.maximum(load.mean(1), 1e-9)).mean(),
         "experts/idle": (load == 0).mean(),
@@ -125,10 +140,13 @@ def _of_routing(model: Decoder, output: DecoderOutput, packs: PackedBatch, balan
     if packs.routing is not None:
         replayed = jnp.moveaxis(packs.routing, 2, 0)
         differs = ~(chosen[..., None] == replayed[..., None, :]).any(-1).all(-1)
-        side["experts/disagreement"] = (differs & is_token).sum() / jnp.maximum(len(chosen) * is_token.sum(), 1)
-    return side | ({"loss": balance_coef * side["experts/balance"]} if balance_coef else {})
+        auxiliary["experts/disagreement"] = (differs & is_token).sum() / jnp.maximum(len(chosen) * is_token.sum(), 1)
+    if balance_coef:
+        auxiliary["loss"] = balance_coef * auxiliary["experts/balance"]
+    return auxiliary
 
 
 def by_episode(values: Float[Array, "packs targets"], packs: PackedBatch) -> Float[Array, "episodes actions"]:
+    """Unpacks the values of each pack's targets into a row for each episode."""
     places = packs.first_target[..., None] + jnp.arange(packs.shape.completion_width)
     return jax.lax.collapse(per_pack(values, places), 0, 2)

@@ -1,4 +1,4 @@
-"""How far a run has come, and what is due there, in steps or in epochs."""
+"""Tracks how far a run has come, and what is due there, in steps or in epochs."""
 
 import dataclasses
 import enum
@@ -49,20 +49,25 @@ class Progress:
         )
 
     def advanced(self, data_position: int) -> "Progress":
+        """Returns the progress after one more step, which has read the data up to `data_position`."""
         return dataclasses.replace(
             self, step=self.step + 1, previous_position=self.data_position, data_position=data_position
         )
 
-    def key(self, purpose: RngStream) -> PRNGKeyArray:
-        return jax.random.fold_in(jax.random.fold_in(jax.random.key(self.seed), self.step), purpose)
+    def key(self, stream: RngStream) -> PRNGKeyArray:
+        step_key = jax.random.fold_in(jax.random.key(self.seed), self.step)
+        return jax.random.fold_in(step_key, stream)
 
-    def rng(self, purpose: RngStream) -> np.random.Generator:
-        return np.random.default_rng([self.seed, self.step, purpose])
+    def rng(self, stream: RngStream) -> np.random.Generator:
+        return np.random.default_rng([self.seed, self.step, stream])
 
 
 @dataclasses.dataclass(frozen=True)
 class StepSchedule:
-    """Epochs are counted in rows drawn, those that are dropped or replaced included."""
+    """A run's length and intervals, which a config gives in steps or in epochs.
+
+    Epochs are counted in rows drawn, those that are dropped or replaced included.
+    """
 
     config: Config
     rows: int
@@ -71,22 +76,28 @@ class StepSchedule:
         return progress.data_position / self.rows
 
     def total_steps(self, progress: Progress) -> int:
-        """A length in epochs gives an estimate, from the rows that steps have taken so far. It is exact at the end."""
+        """Returns the run's length in steps.
+
+        A length in epochs gives an estimate, from the rows that steps have taken so far. It is exact at the end.
+        """
         steps = self.config.run.steps
         prompts = self.config.rollout.prompts
         if isinstance(steps, int):
             return steps
-        left = self._rows_in(steps) - progress.data_position
-        if left < prompts:
+        rows_left = self._rows_in(steps) - progress.data_position
+        if rows_left < prompts:
             return max(progress.step, 1)
-        per_step = progress.data_position / progress.step if progress.step else prompts
-        return progress.step + max(math.floor(left / per_step), 1)
+        rows_per_step = progress.data_position / progress.step if progress.step else prompts
+        return progress.step + max(math.floor(rows_left / rows_per_step), 1)
 
     def is_finished(self, progress: Progress) -> bool:
         return progress.step >= self.total_steps(progress)
 
     def is_due(self, every: int | str, progress: Progress) -> bool:
-        """Everything is due before the first step and after the last."""
+        """Returns whether an interval of `every` steps, or epochs, has just ended.
+
+        Everything is due before the first step and after the last.
+        """
         if progress.step == 0 or self.is_finished(progress):
             return True
         if isinstance(every, int):

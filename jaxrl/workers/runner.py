@@ -1,4 +1,4 @@
-"""Passes of one network over packed episodes: for its outputs, and for the gradient of a loss on them."""
+"""Runs one model over packed episodes: for its outputs, or for the gradient of a loss on them."""
 
 import dataclasses
 import functools
@@ -29,68 +29,76 @@ from jaxrl.sharding.rules import BATCH, gathered_along, per_device, shardings_of
 from jaxrl.workers.policy import Critic, Policy
 from jaxrl.workers.update_sizes import UpdateSizes
 
-# From a network's outputs and a batch, to a micro-batch's share of "loss" and of any other metric. It is hashable.
+# From a model's outputs and a batch, to a micro-batch's share of "loss" and of any other metric. It is hashable.
 Objective = Callable[[Any, Any], dict[str, Array]]
 EpisodeMask = Bool[np.ndarray, "episodes"]
 
 
 @dataclasses.dataclass(frozen=True)
 class ModelRunner:
-    """Weights are in the trainer's layout and the model's compute type."""
+    """Packs episodes into micro-batches, and runs a policy's or a critic's compiled programs on them.
+
+    It takes weights in the training layout and the model's compute type.
+    """
 
     network: Policy | Critic
     sizes: UpdateSizes
     mesh: AnyMesh
 
     def compute_outputs(self, weights: SplitParams, rollout: RolloutBatch) -> Callable[[], np.ndarray]:
-        """Sets the devices to work, and returns a function that waits for each token's log-prob or value."""
+        """Starts a forward pass, and returns a function that waits for each token's log-prob or value."""
         batches = self.batches(weights, rollout, rollout.lengths > 0)
-        calls = ((np.ravel(it.episode), output_programs(self)[it.shape](weights, it)) for it, _ in batches)
-        # Features are too large for all of a rollout's to wait on the devices.
-        pending = list(map(jax.block_until_ready, pipelined(calls)) if self.network.model.spec.vision else calls)
+        calls = ((np.ravel(packs.episode), output_programs(self)[packs.shape](weights, packs)) for packs, _ in batches)
+        # Vision features are too large for all of a rollout's to wait on the devices.
+        has_vision = self.network.model.spec.vision
+        pending = list(map(jax.block_until_ready, pipelined(calls)) if has_vision else calls)
 
         def finish() -> np.ndarray:
             outputs = np.zeros(rollout.token_ids.shape, np.float32)
             width = rollout.token_ids.shape[1]
             for episodes, rows in pending:
-                outputs[episodes[episodes >= 0]] = fetch(rows)[:, :width][episodes >= 0]
+                is_filled = episodes >= 0
+                outputs[episodes[is_filled]] = fetch(rows)[:, :width][is_filled]
             return np.where(rollout.mask, outputs, np.float32(0))
 
         return finish
 
     def pack(self, rollout: RolloutBatch, wanted: EpisodeMask) -> Iterator[PackedBatch]:
-        # All hosts run the tower together, so each has to know where every picture goes.
-        own: Any = range if self.network.model.spec.vision else functools.partial(own_packs, mesh=self.mesh)
-        for packs in micro_batches(rollout.prompt_groups(wanted), self.sizes.shapes, own):
+        """Yields the `wanted` episodes as micro-batches, without vision features."""
+        # All hosts run the tower together, so each has to know where every image goes.
+        packs_to_fill: Any = range if self.network.model.spec.vision else functools.partial(own_packs, mesh=self.mesh)
+        for packs in micro_batches(rollout.prompt_groups(wanted), self.sizes.shapes, packs_to_fill):
             yield self._with_routing(packs, rollout.routing)
 
     def batches(
         self, weights: SplitParams, rollout: RolloutBatch, wanted: EpisodeMask
     ) -> Iterator[tuple[PackedBatch, MediaLayout]]:
-        """Yields the micro-batches with what the tower of `weights` sees in their pictures."""
+        """Yields each micro-batch with its features from the vision tower of `weights`, and where its media lie."""
         vision_runner = self.vision_runner(weights)
-        size = rollout.group_size
+        group_size = rollout.group_size
+        groups = np.unique(np.flatnonzero(wanted) // group_size)
         # All at once, which fills the tower's packs best.
-        vision_runner.features(
-            media_items_of([rollout.prompt_ids[group] for group in np.unique(np.flatnonzero(wanted) // size)])
-        )
+        vision_runner.features(media_items_of([rollout.prompt_ids[group] for group in groups]))
         for packs in self.pack(rollout, wanted):
-            placement = MediaLayout(rollout.prompt_ids, np.asarray(packs.owner) // size, np.asarray(packs.positions))
-            yield packs.replace(vision_features=vision_runner.vision_features(placement)), placement
+            layout = MediaLayout(rollout.prompt_ids, np.asarray(packs.owner) // group_size, np.asarray(packs.positions))
+            yield packs.replace(vision_features=vision_runner.vision_features(layout)), layout
 
     def vision_runner(self, weights: SplitParams) -> VisionRunner:
         assert isinstance(self.mesh, Mesh)
         return VisionRunner(self.network.model, weights, self.mesh, self.network.kernel)
 
-    def _blank(self, shape: PackShape) -> PackedBatch:
+    def _blank_packs(self, shape: PackShape) -> PackedBatch:
         return self._with_routing(blank_packs(shape, self.network.model))
 
     def _with_routing(self, packs: PackedBatch, by_episode: np.ndarray | None = None) -> PackedBatch:
+        """Adds the experts that the engine chose for each token, if they are replayed; -1 where there is none."""
         if self.network.routing_shape is None:
             return packs
         routing = np.full((*packs.ids.shape, *self.network.routing_shape), -1, np.int16)
-        for episode in np.unique(packs.owner[packs.owner >= 0]) if by_episode is not None else ():
-            routing[packs.owner == episode] = by_episode[episode][packs.positions[packs.owner == episode]]  # type: ignore[index]
+        if by_episode is not None:
+            for episode in np.unique(packs.owner[packs.owner >= 0]):
+                is_in_episode = packs.owner == episode
+                routing[is_in_episode] = by_episode[episode][packs.positions[is_in_episode]]
         return packs.replace(routing=routing)
 
     def zeros(self) -> Params:
@@ -102,55 +110,60 @@ class ModelRunner:
         return placed_weights(self.network.model, self.mesh, "float32").trained
 
     def trace_outputs(self, shape: PackShape) -> Traced:
-        """Nothing is allocated."""
+        """Traces the forward pass for one shape of micro-batch. Nothing is allocated."""
 
         def outputs(weights: SplitParams, packs: PackedBatch) -> Array:
-            return jax.tree.leaves(self.network(weights.whole, packs, piece=self.sizes.piece(shape)))[0]
+            result = self.network(weights.whole, packs, piece=self.sizes.piece(shape))
+            return jax.tree.leaves(result)[0]  # A policy's log-probs, or a critic's values.
 
         weights = placed_weights(self.network.model, self.mesh)
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-            return jax.jit(outputs).trace(weights, self._split(self._blank(shape)))
+            return jax.jit(outputs).trace(weights, self._sharded_shapes(self._blank_packs(shape)))
 
     def trace_gradient(self, objective: Objective, loss_inputs: Any, shape: PackShape) -> Traced:
-        """Of `loss_inputs`, only the types and the shape of a row matter.
+        """Traces the program that adds a micro-batch's gradient to a sum.
+
+        Of `loss_inputs`, only the types and the shape of a row matter.
 
         The program returns the summed gradient, the metrics and, if the tower is trained, the gradient in the features.
         Along `sizes.local_axes` it takes whole weights, and each device adds to a sum of its own.
         """
         model = self.network.model
-        whole = jax.NamedSharding(self.mesh, jax.P())
+        replicated = jax.NamedSharding(self.mesh, jax.P())
         axes = self.sizes.local_axes
-        key = jax.ShapeDtypeStruct((), jax.eval_shape(jax.random.key, 0).dtype, sharding=whole)
+        key = jax.ShapeDtypeStruct((), jax.eval_shape(jax.random.key, 0).dtype, sharding=replicated)
 
         def add_gradient(
             weights: SplitParams, grads: Params, packs: PackedBatch, loss_inputs: Any, key: PRNGKeyArray
         ) -> tuple:
             def loss(trained: Params, vision_features: VisionFeatures | None) -> tuple[Array, dict[str, Array]]:
                 params = SplitParams(trained, weights.frozen).whole
-                seen = packs.replace(vision_features=vision_features)
+                with_features = packs.replace(vision_features=vision_features)
                 if model.tuning.dropout:
                     params = with_dropout(params, model.tuning.dropout, key, packs.ids, packs.positions)
-                outputs, side = self.network(params, seen, piece=self.sizes.piece(shape), remat=self.sizes.remat)
+                outputs, auxiliary = self.network(
+                    params, with_features, piece=self.sizes.piece(shape), remat=self.sizes.remat
+                )
                 metrics = objective(outputs, loss_inputs)
                 share = weighted_sum(1.0, loss_inputs.mask, loss_inputs.metric_weight)
-                metrics |= {name: metrics.get(name, 0) + share * mean for name, mean in side.items()}
+                metrics |= {name: metrics.get(name, 0) + share * mean for name, mean in auxiliary.items()}
                 return metrics["loss"], metrics
 
-            (new, vision_grads), metrics = jax.grad(loss, (0, 1), has_aux=True, allow_int=True)(
-                weights.trained, packs.vision_features
-            )
-            in_features = vision_grads.features if tower_of(grads) else None
-            return jax.tree.map(jnp.add, grads, new), jax.lax.psum(metrics, axes), in_features
+            gradient = jax.grad(loss, (0, 1), has_aux=True, allow_int=True)
+            (new_grads, vision_grads), metrics = gradient(weights.trained, packs.vision_features)
+            feature_grads = vision_grads.features if tower_of(grads) else None
+            return jax.tree.map(jnp.add, grads, new_grads), jax.lax.psum(metrics, axes), feature_grads
 
         weights = gathered_along(placed_weights(model, self.mesh), axes)
         grads = stacked_along(self.gradient_shapes, axes) if axes else self.gradient_shapes
-        packs = self._blank(shape)
+        packs = self._blank_packs(shape)
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-            own = jax.P(axes)
-            same = jax.P()
-            local = per_device(add_gradient, (same, own, own, own, same), (own, same, own), axes)
-            add = jax.jit(local, donate_argnums=1, out_shardings=(shardings_of(grads), whole, None))
-            return add.trace(weights, grads, *self._split((packs, _rows_of(loss_inputs, packs))), key)
+            split = jax.P(axes)
+            shared = jax.P()
+            local = per_device(add_gradient, (shared, split, split, split, shared), (split, shared, split), axes)
+            add = jax.jit(local, donate_argnums=1, out_shardings=(shardings_of(grads), replicated, None))
+            pack_shapes, input_shapes = self._sharded_shapes((packs, _rows_of(loss_inputs, packs)))
+            return add.trace(weights, grads, pack_shapes, input_shapes, key)
 
     def trace_local_start(self) -> Traced:
         """Returns a program that gathers the weights along `sizes.local_axes`, and gives each device a sum of zero."""
@@ -173,14 +186,15 @@ class ModelRunner:
         program = jax.jit(reduce, donate_argnums=0, out_shardings=shardings_of(grads))
         return program.trace(grads, stacked_along(grads, self.sizes.local_axes))
 
-    def _split(self, arrays: Any) -> Any:
+    def _sharded_shapes(self, arrays: Any) -> Any:
+        """Returns the arrays' shapes and types, split over the devices as a batch is."""
         split = jax.NamedSharding(self.mesh, BATCH)
         return jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=split), arrays)
 
 
 @dataclasses.dataclass(frozen=True)
 class LossTerm:
-    """One term of a minibatch's loss."""
+    """One term of a minibatch's loss: an objective, with the model and the episodes that it is computed on."""
 
     runner: ModelRunner
     objective: Objective
@@ -188,33 +202,37 @@ class LossTerm:
     loss_inputs: Any
     """Arrays with a row for each episode, `mask` and `metric_weight` among them. A row of zeros adds nothing."""
     wanted: EpisodeMask
-    """The episodes that go through the network."""
+    """The episodes that go through the model."""
 
     def add_gradient(self, weights: SplitParams, grads: Params, key: PRNGKeyArray) -> tuple[Params, dict[str, float]]:
-        """Adds to `grads`, which are float32 and are given up. Also returns the term's metrics."""
+        """Adds this term's gradient to `grads`, which are float32 and are donated. Also returns its metrics."""
         loss_inputs = pad_to_width(self.loss_inputs, self.runner.sizes.shapes[0].completion_width)
         programs = gradient_programs(self.runner, self.objective, loss_inputs)
-        shares = list[Any]()
+        shares: list[Any] = []  # Each micro-batch's share of the metrics.
         key = place_key(key, self.runner.mesh)
         feature_grads = Features()
         trained, sums = programs.start(weights.trained) if programs.start else (weights.trained, grads)
         gathered = weights._replace(trained=trained)
-        for packs, placement in self.runner.batches(weights, self.rollout, self.wanted):
-            sums, share, in_features = programs.add[packs.shape](
+        for packs, layout in self.runner.batches(weights, self.rollout, self.wanted):
+            sums, share, pack_feature_grads = programs.add[packs.shape](
                 gathered, sums, packs, _rows_of(loss_inputs, packs), key
             )
-            if in_features is not None:
-                fetched = fetch(in_features)
-                for media_item, at in placement.media_items():
-                    feature_grads[media_item] = feature_grads.get(media_item, 0) + fetched[at].astype(np.float32)
-            jax.block_until_ready(shares[-1:] if packs.vision_features else None)
+            if pack_feature_grads is not None:
+                fetched = fetch(pack_feature_grads)
+                for media_item, places in layout.media_items():
+                    feature_grads[media_item] = feature_grads.get(media_item, 0) + fetched[places].astype(np.float32)
+            if packs.vision_features:  # They are too large for many micro-batches to wait on the devices.
+                jax.block_until_ready(shares[-1:])
             shares.append(share)
             HEAP.trim_after(share)
         grads = programs.end(grads, sums) if programs.end else sums
         del trained, gathered, sums
-        grads = self.runner.vision_runner(weights).add_gradient(grads, feature_grads) if feature_grads else grads
+        if feature_grads:
+            grads = self.runner.vision_runner(weights).add_gradient(grads, feature_grads)
+        if not shares:
+            return grads, {}
         shares = jax.device_get(shares)
-        return grads, {name: sum(float(share[name]) for share in shares) for name in (shares[0] if shares else ())}
+        return grads, {name: sum(float(share[name]) for share in shares) for name in shares[0]}
 
 
 def _rows_of(loss_inputs: Any, packs: PackedBatch) -> Any:
@@ -253,7 +271,7 @@ class GradientPrograms(NamedTuple):
     add: ProgramsByShape
     start: Program | None
     end: Program | None
-    """Both only where devices keep sums of their own."""
+    """`start` and `end` run around the micro-batches, and exist only where devices keep sums of their own."""
 
 
 @functools.lru_cache(maxsize=32)
@@ -262,6 +280,7 @@ def output_programs(runner: ModelRunner) -> ProgramsByShape:
 
 
 def gradient_programs(runner: ModelRunner, objective: Objective, loss_inputs: Any) -> GradientPrograms:
+    """Returns the programs for a loss term, cached by the types and row shapes of `loss_inputs`."""
     leaves, structure = jax.tree.flatten(pad_to_width(loss_inputs, runner.sizes.shapes[0].completion_width))
     return _gradient_programs(runner, objective, structure, tuple((leaf.shape[1:], leaf.dtype) for leaf in leaves))
 

@@ -1,4 +1,4 @@
-"""All that a run holds from step to step, and how it starts."""
+"""Defines `TrainState`, all that a run holds from step to step, and builds its first value."""
 
 import dataclasses
 import functools
@@ -23,7 +23,7 @@ from jaxrl.workers.progress import Progress, RngStream
 
 
 class TrainState(struct.PyTreeNode):
-    """Random keys follow from the seed and the step, so none is stored."""
+    """All models' weights and optimiser state, and the progress. Random keys follow from that, so none is stored."""
 
     policy: ModelState
     critic: ModelState | None
@@ -43,37 +43,47 @@ class TrainState(struct.PyTreeNode):
 
 
 def initial_state(config: Config, models: ModelSet, mesh: Mesh) -> TrainState:
+    """Reads the models' weights, and sets up their optimisers."""
     progress = Progress.start(config)
     model = models.policy.model
     saved = models.saved
     rng = progress.rng(RngStream.ADAPTERS)
-    park = on_host if config.update.offload_frozen else lambda tree: tree
+    offload = on_host if config.update.offload_frozen else lambda tree: tree
     start = functools.partial(ModelState.start, dtype=model.dtype, mesh=mesh, offload=config.update.offload_optimizer)
-    teacher = critic = None
+    teacher = None
+    critic = None
     if models.teacher:
         with error_prefix("teacher.path"):
-            teacher = park(read_tuned(saved["teacher"], models.teacher.model, mesh, rng, dtype=None))
+            teacher = offload(read_tuned(saved["teacher"], models.teacher.model, mesh, rng, dtype=None))
     weights = models.read_policy(mesh, rng)
-    reference = park(copied(weights.trained, model.dtype)) if config.algorithm.kl_coef else None
+    reference = offload(copied(weights.trained, model.dtype)) if config.algorithm.kl_coef else None
     with oom_hint("setting up the optimiser", "raise mesh.fsdp, with more devices, or set lora.rank"):
         if models.critic and "critic" in saved:
             with error_prefix("critic.path"):
                 critic = start(
                     read_tuned(saved["critic"], models.critic.model, mesh, rng), config=config.critic_optimizer
                 )
-            progress = dataclasses.replace(progress, value_moments=_units_of(saved["critic"], config, progress))
+            value_moments = _initial_value_moments(saved["critic"], config, progress)
+            progress = dataclasses.replace(progress, value_moments=value_moments)
         elif models.critic:
             head = placed_weights(models.critic.model, mesh, "float32").trained["score"]
-            trained, frozen = (
-                {name: tree for name, tree in part.items() if name not in ("head", "draft")} for part in weights
-            )
-            trained = copied(trained, "float32") | {"score": trace_zeros(head).lower().compile()()}
-            critic = start(SplitParams(trained, frozen), config=config.critic_optimizer)
-        return TrainState(start(weights, config=config.optimizer), critic, reference, teacher, progress)
+            trained = copied(_without_heads(weights.trained), "float32")
+            zeros = trace_zeros(head).lower().compile()
+            trained = trained | {"score": zeros()}
+            critic = start(SplitParams(trained, _without_heads(weights.frozen)), config=config.critic_optimizer)
+        policy = start(weights, config=config.optimizer)
+        return TrainState(policy=policy, critic=critic, reference=reference, teacher=teacher, progress=progress)
 
 
-def _units_of(critic: SavedModel, config: Config, progress: Progress) -> ValueMoments:
-    """A critic that was exported under `critic.value_norm` goes on in its units, until new returns outweigh them."""
+def _without_heads(params: Params) -> Params:
+    return {name: module for name, module in params.items() if name not in ("head", "draft")}
+
+
+def _initial_value_moments(critic: SavedModel, config: Config, progress: Progress) -> ValueMoments:
+    """Returns the statistics of returns that a saved critic starts with.
+
+    A critic that was exported under `critic.value_norm` goes on in its units, until new returns outweigh them.
+    """
     if "value_std" not in critic.config:
         return progress.value_moments
     if not config.critic.value_norm:

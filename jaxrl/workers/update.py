@@ -26,7 +26,7 @@ class Minibatch(NamedTuple):
 
     terms: list[LossTerm]
     has_tokens: bool
-    """A minibatch whose groups all tie has tokens, and is applied as a gradient of zero. One without is skipped."""
+    """False if the loss mask is empty, which skips it. If its groups all tie, it is applied as a gradient of zero."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +36,7 @@ class TrainBatch:
     policy: list[Minibatch]
     critic: list[Minibatch]
     progress: Progress
-    """As it is after this step, but for the counts of updates."""
+    """The run's progress after this step, but for the counts of updates."""
     metrics: Metrics
     extras: dict[str, Any] = dataclasses.field(default_factory=dict)
     """What rewards gave `log_extra`."""
@@ -58,12 +58,12 @@ def update_model(
     key: PRNGKeyArray,
     limits: Mapping[str, float | None],
 ) -> tuple[ModelState, Metrics]:
-    """Returns the state after all minibatches, and their mean metrics.
+    """Takes an optimiser step on each minibatch. Returns the new state, and the minibatches' mean metrics.
 
     A minibatch is skipped if it has no token, is not finite, or has a metric above its entry in `limits`. That changes
     nothing: not the moments, the schedule or the moving average.
     """
-    values = collections.defaultdict[str, list[float]](list)
+    by_name = collections.defaultdict[str, list[float]](list)
     counts = {"update/applied": 0, "update/skipped": 0, "update/non_finite": 0}
     if any(limits.values()):
         counts["update/stopped_early"] = 0
@@ -84,8 +84,8 @@ def update_model(
             counts["update/applied"] += 1
         del grads  # The next gradient needs its room.
         for name, value in metrics.items():
-            values[name].append(value)
-    means = {name: float(np.mean(each)) for name, each in values.items()}
+            by_name[name].append(value)
+    means = {name: float(np.mean(values)) for name, values in by_name.items()}
     return model_state, {"loss": 0.0, "grad_norm": 0.0} | means | counts
 
 

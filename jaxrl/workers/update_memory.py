@@ -1,4 +1,4 @@
-"""An estimate of the bytes that one micro-batch of the update works in, on one device.
+"""Estimates the bytes that one micro-batch of the update works in, on one device.
 
 `make h100` compares it with what XLA allocates for a GPU.
 """
@@ -28,10 +28,10 @@ class UpdateMemory:
     local_axes: tuple[str, ...] = ()
 
     def needed(self, tokens: int, remat: bool, packs: int = 1) -> int:
-        """For `tokens` on each shard, in so many `packs`. The peak is at the start of the backward pass."""
+        """Returns the peak for `tokens` on each shard, in so many `packs`. It comes as the backward pass starts."""
         spec = self.model.spec
-        layers = [self._kept_by(layer, tokens) for layer in self.model.layers_in_a_pass()]
-        gathered_layers, gathered_tables = self._gathered
+        layers = [self._activation_bytes(layer, tokens) for layer in self.model.layers_in_a_pass()]
+        gathered_layers, gathered_tables = self._gathered_bytes
         if remat:
             inputs = len(layers) * tokens * spec.hidden_size * self._itemsize
             # The layer that is recomputed, and the weights of the next, which are gathered meanwhile.
@@ -39,17 +39,18 @@ class UpdateMemory:
         else:
             kept = sum(layers) + sum(gathered_layers)
         table_gradient = 4 * spec.vocab_size * spec.hidden_size // self.mesh.shape["tensor"]
-        in_layer = max(layers) + self._attending(tokens, packs) + self._mixing(tokens)
+        in_layer = max(layers) + self._attention_bytes(tokens, packs) + self._expert_bytes(tokens)
         # Features, their gradient, and the next micro-batch's.
         features = 3 * tokens * spec.vision.levels * spec.hidden_size * self._itemsize if spec.vision else 0
-        return kept + gathered_tables + table_gradient + self._logits(tokens) + in_layer + features + self._local
+        logits = self._logit_bytes(tokens)
+        return kept + gathered_tables + table_gradient + logits + in_layer + features + self._local_sum_bytes
 
     @property
     def _itemsize(self) -> int:
         return jnp.dtype(self.model.dtype).itemsize
 
     @functools.cached_property
-    def _gathered(self) -> tuple[list[int], int]:
+    def _gathered_bytes(self) -> tuple[list[int], int]:
         """What a micro-batch gathers of each layer's weights, and of the embedding and the head together."""
         trained = placed_weights(self.model, self.mesh).trained
         at_hand = gathered_along(trained, self.local_axes)
@@ -60,7 +61,7 @@ class UpdateMemory:
         return [size for name, size in added.items() if name.startswith("layer")], tables
 
     @functools.cached_property
-    def _local(self) -> int:
+    def _local_sum_bytes(self) -> int:
         """The weights that are gathered once for all micro-batches, and the device's own sum of their gradient."""
         if not self.local_axes:
             return 0
@@ -68,22 +69,23 @@ class UpdateMemory:
         sums = stacked_along(placed(weights, self.mesh, "float32"), self.local_axes)
         return bytes_per_device((gathered_along(weights, self.local_axes), sums))
 
-    def _logits(self, tokens: int) -> int:
-        """A piece of them and its gradient. A CPU also holds the head's gradient from that piece apart."""
+    def _logit_bytes(self, tokens: int) -> int:
+        """Counts a piece of the logits and its gradient. A CPU also holds the head's gradient from that piece."""
         spec = self.model.spec
         rows = min(self.logit_tokens, tokens) * (4 + self._itemsize) + (8 * spec.hidden_size if self.is_cpu else 0)
         return rows * spec.vocab_size // self.mesh.shape["tensor"]
 
-    def _attending(self, tokens: int, packs: int) -> int:
-        """A library's kernel holds its mask, once each way. The plain one holds some scores."""
+    def _attention_bytes(self, tokens: int, packs: int) -> int:
+        """Counts the mask, once each way, for a library's kernel, and some scores for the plain one."""
         layer = self.model.spec.layers[0]
         if self.kernel != "plain":
             return 2 * tokens**2 // packs
-        scores = layer.heads * self._block**2 if self._block else min(self._band_scores(layer, tokens), SCORE_BUDGET)
+        block = self._block_size
+        scores = layer.heads * block**2 if block else min(self._band_scores(layer, tokens), SCORE_BUDGET)
         return 3 * 4 * scores // self.mesh.shape["tensor"]
 
-    def _mixing(self, tokens: int) -> int:
-        """One mixture's experts and their gradient, a round of choices, and the pooled tokens' sums."""
+    def _expert_bytes(self, tokens: int) -> int:
+        """Counts one mixture's experts and their gradient, a round of choices, and the pooled tokens' sums."""
         spec = self.model.spec
         mesh = self.mesh.shape
         if not spec.mixtures:
@@ -99,20 +101,21 @@ class UpdateMemory:
         return 6 * weights + 10 * pooled * spec.hidden_size + choices * (6 * spec.hidden_size + 8 * width) + routers
 
     @property
-    def _block(self) -> int | None:
+    def _block_size(self) -> int | None:
         return sparse_block_size(self.prompt_width + self.completion_width - 1, is_cpu=self.is_cpu)
 
     def _band_scores(self, layer: LayerSpec, tokens: int) -> int:
         return layer.heads * tokens * band_sizes(self.prompt_width, self.completion_width - 1, tokens)[1]
 
-    def _kept_by(self, layer: LayerSpec, tokens: int) -> int:
-        """What one layer keeps for the backward pass."""
+    def _activation_bytes(self, layer: LayerSpec, tokens: int) -> int:
+        """Counts what one layer keeps for the backward pass."""
         heads = (2 + layer.qk_norm) * (layer.heads + layer.kv_heads) * layer.head_size
         attention = 0
-        if self.kernel == "plain" and self._block:
+        if self.kernel == "plain" and self._block_size:
             # Its result, in the order of its blocks.
             heads += layer.heads * layer.head_size
-        elif self.kernel == "plain" and (scores := self._band_scores(layer, tokens)) <= SCORE_BUDGET:
+        elif self.kernel == "plain" and self._band_scores(layer, tokens) <= SCORE_BUDGET:
+            scores = self._band_scores(layer, tokens)
             block, reach = band_sizes(self.prompt_width, self.completion_width - 1, tokens)
             attention = 2 * 4 * scores + 2 * 4 * tokens * reach // block * layer.kv_heads * layer.head_size
         # Experts keep only the tokens of all the devices that share them, and the router's scores.

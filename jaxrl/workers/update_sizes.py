@@ -1,4 +1,4 @@
-"""The update's static shapes, chosen from the work and from device memory."""
+"""Chooses the static shapes of the update's micro-batches, from the workload and the device's memory."""
 
 import dataclasses
 import math
@@ -34,6 +34,8 @@ class Workload(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class UpdateSizes:
+    """How one model's episodes are packed into micro-batches, and the memory that one of those takes."""
+
     shapes: tuple[PackShape, ...]
     """The longest packs first. Then shorter ones: more of them for short rows, or as many for the last micro-batch."""
     shards: int
@@ -46,11 +48,11 @@ class UpdateSizes:
 
     @property
     def tokens(self) -> int:
-        """The most that a shard takes at once."""
+        """The most tokens that a shard takes at once."""
         return max(shape.packs * shape.tokens for shape in self.shapes) // self.shards
 
     def piece(self, shape: PackShape) -> int:
-        """Returns the targets of each pack whose logits exist at once."""
+        """Returns how many targets of each pack have logits at once."""
         most = max(self.logit_tokens * self.shards // shape.packs, 1)
         return math.ceil(shape.targets / math.ceil(shape.targets / most))
 
@@ -65,36 +67,44 @@ def choose_update_sizes(
     reserved: int,
     may_sum_locally: bool = False,
 ) -> UpdateSizes:
-    """`reserved` is the memory that stays in use on each device during the update, the gradient included."""
+    """Chooses the largest packs that are of use and fit, and whether to recompute activations.
+
+    `reserved` is the memory that stays in use on each device during the update, the gradient included.
+    """
     shards = batch_shards(mesh)
     prompt_width = workload.prompt_width
-    limit = workload.completion_width
-    row = prompt_width + workload.segments * limit - 1
-    group = prompt_width + workload.group_size * (row - prompt_width)
-    everything = math.ceil(workload.prompts / shards) * group
-    logit_tokens = 256 if device.is_cpu else 2048 if device.memory > 32 * GIB else 1024
-    if limit <= _SHORT_ANSWER_TOKENS:
+    completion_width = workload.completion_width
+    row_tokens = prompt_width + workload.segments * completion_width - 1
+    group_tokens = prompt_width + workload.group_size * (row_tokens - prompt_width)
+    shard_tokens = math.ceil(workload.prompts / shards) * group_tokens
+    if device.is_cpu:
+        logit_tokens = 256
+    elif device.memory > 32 * GIB:
+        logit_tokens = 2048
+    else:
+        logit_tokens = 1024
+    if completion_width <= _SHORT_ANSWER_TOKENS:
         logit_tokens //= 4
     room = 0.95 * (device.memory - reserved)
-    memory = UpdateMemory(model, kernel, mesh, device.is_cpu, prompt_width, limit, logit_tokens)
+    memory = UpdateMemory(model, kernel, mesh, device.is_cpu, prompt_width, completion_width, logit_tokens)
 
     # Recomputing costs a third more arithmetic, so it is only for when packs would be too small to keep a device busy.
-    worth_having = max(config.pack_tokens or min(256 if device.is_cpu else 2048, everything), row)
-    remat = memory.needed(worth_having, remat=False) > room if config.remat is None else config.remat
+    busy_tokens = max(config.pack_tokens or min(256 if device.is_cpu else 2048, shard_tokens), row_tokens)
+    remat = memory.needed(busy_tokens, remat=False) > room if config.remat is None else config.remat
     if may_sum_locally:
         options = (dataclasses.replace(memory, local_axes=axes) for axes in _local_axes(mesh))
-        roomy = worth_having if config.pack_tokens else max(min(2 * worth_having, everything), row)
-        memory = next((it for it in options if it.needed(roomy, remat) <= room), memory)
+        roomy = busy_tokens if config.pack_tokens else max(min(2 * busy_tokens, shard_tokens), row_tokens)
+        memory = next((option for option in options if option.needed(roomy, remat) <= room), memory)
 
-    tokens = min(worth_having, everything)
+    tokens = min(busy_tokens, shard_tokens)
     if config.pack_tokens is None:
-        tokens = max(min(768 if device.is_cpu else 9216, everything), row)
-        while tokens > row and memory.needed(tokens, remat) > room:
-            tokens = max(tokens * 15 // 16, row)
+        tokens = max(min(768 if device.is_cpu else 9216, shard_tokens), row_tokens)
+        while tokens > row_tokens and memory.needed(tokens, remat) > room:
+            tokens = max(tokens * 15 // 16, row_tokens)
     if kernel in SKIPS_ONLY_ABOVE_DIAGONAL:
-        sizes = _short_packs(_aligned(tokens), row, workload)
-    elif config.pack_tokens is None and workload.is_even and tokens >= group:
-        sizes = [(1, tokens - tokens % group)]
+        sizes = _short_packs(_aligned(tokens), row_tokens, workload)
+    elif config.pack_tokens is None and workload.is_even and tokens >= group_tokens:
+        sizes = [(1, tokens - tokens % group_tokens)]
     elif device.is_cpu and not workload.is_even and parameter_count(model.spec) * tokens > 1e10:
         # A CPU gets through few packs in a step, so padding in the last one counts, unless the model is very small.
         sizes = [(1, tokens >> halvings) for halvings in range(3)]
@@ -103,11 +113,12 @@ def choose_update_sizes(
 
     def shape(count: int, length: int) -> PackShape:
         # The losses see [episodes, actions], which this keeps within a fixed multiple of the pack's length.
-        episodes = min(workload.prompts * workload.group_size, max(16 * max(length, tokens // count) // limit, 1))
-        return PackShape(math.ceil(length / 8) * 8, count * shards, episodes, prompt_width, limit)
+        most_episodes = max(16 * max(length, tokens // count) // completion_width, 1)
+        episodes = min(workload.prompts * workload.group_size, most_episodes)
+        return PackShape(math.ceil(length / 8) * 8, count * shards, episodes, prompt_width, completion_width)
 
     return UpdateSizes(
-        shapes=tuple(shape(*size) for size in sizes),
+        shapes=tuple(shape(count, length) for count, length in sizes),
         shards=shards,
         remat=remat,
         logit_tokens=logit_tokens,
@@ -122,23 +133,23 @@ def _local_axes(mesh: AnyMesh) -> list[tuple[str, ...]]:
     return [split[:count] for count in range(len(split), 0, -1)]
 
 
-def _short_packs(tokens: int, row: int, workload: Workload) -> list[tuple[int, int]]:
+def _short_packs(tokens: int, row_tokens: int, workload: Workload) -> list[tuple[int, int]]:
     """Cuts a shard's `tokens` into packs, for a kernel whose cost for each token follows the length of its pack.
 
     Returns up to three ways, as a count and a length, so that short rows need not go in packs made for the longest.
     """
     # In a shorter pack, repeating the prompt costs more than attention saves.
     shortest = workload.prompt_width + _LEAST_COMPLETION_TOKENS
-    fewest = max(tokens // _aligned(max(row, shortest)), 1)
+    fewest = max(tokens // _aligned(max(row_tokens, shortest)), 1)
     doublings = int(math.log2(max(tokens / fewest / (0.85 * shortest), 1)))
     counts = [fewest] if workload.is_even else sorted({fewest << times for times in (0, doublings // 2, doublings)})
     lengths = [tokens // count // ALIGNMENT * ALIGNMENT for count in counts]
-    lengths[0] = max(lengths[0], _aligned(row))
+    lengths[0] = max(lengths[0], _aligned(row_tokens))
     if workload.is_even:
-        completion = max(row - workload.prompt_width, 1)
-        whole = min((lengths[0] - workload.prompt_width) // completion, workload.group_size)
-        if whole < workload.group_size:
-            lengths[0] = _aligned(workload.prompt_width + whole * completion)
+        completion = max(row_tokens - workload.prompt_width, 1)
+        whole_completions = min((lengths[0] - workload.prompt_width) // completion, workload.group_size)
+        if whole_completions < workload.group_size:
+            lengths[0] = _aligned(workload.prompt_width + whole_completions * completion)
     return list(zip(counts, lengths, strict=True))
 
 

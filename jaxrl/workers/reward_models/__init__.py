@@ -1,1 +1,1 @@
-"""Rewards whose model runs on the run's own mesh."""
+"""Runs the rewards whose model is on the run's own mesh."""

@@ -1,4 +1,4 @@
-"""A reward model that is a sequence classifier. It runs through the critic's passes."""
+"""Scores completions with a sequence classifier, which runs as a critic does."""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -34,7 +34,7 @@ class _RewardModelInput(NamedTuple):
 
 
 def _shared_prompt(group: Sequence[_RewardModelInput]) -> list[int]:
-    shared = shared_opening([[*it.ids[: it.prompt_length], 0] for it in group])
+    shared = shared_opening([[*member.ids[: member.prompt_length], 0] for member in group])
     ids = group[0].ids
     return ids.opening(len(shared)) if isinstance(ids, MultimodalIds) else shared
 
@@ -60,19 +60,21 @@ class RewardModel(Reward):
 
     def load(self, reserved: int) -> None:
         self._weights: SplitParams = self._spec.read(self._mesh)
-        self._reserved, self._network = reserved, Critic(*self._spec.checked())
+        self._reserved = reserved
+        model, kernel = self._spec.checked()
+        self._critic = Critic(model, kernel)
 
     def score(self, batch: RewardBatch) -> list[Any]:
         by_row = itertools.groupby(batch.episodes, lambda episode: id(episode.row))
-        heads = self._heads([self._readings(episodes) for _, episodes in by_row])
-        return heads if self.config.per_token else [values[-1] for values in heads]
+        outputs = self._head_outputs([self._encode_group(episodes) for _, episodes in by_row])
+        return outputs if self.config.per_token else [values[-1] for values in outputs]
 
-    def _readings(self, group: Iterable[RewardInput]) -> list[_RewardModelInput]:
+    def _encode_group(self, group: Iterable[RewardInput]) -> list[_RewardModelInput]:
         first, *others = group
-        row, pictures = self._encoder.expand_media(first.row if self._encoder.sees else text_alone(first.row))
-        return [self._reading(episode, row, pictures) for episode in (first, *others)]
+        row, media = self._encoder.expand_media(first.row if self._encoder.sees else text_alone(first.row))
+        return [self._encode(episode, row, media) for episode in (first, *others)]
 
-    def _reading(self, episode: RewardInput, row: Row, pictures: Sequence[MediaItems]) -> _RewardModelInput:
+    def _encode(self, episode: RewardInput, row: Row, media: Sequence[MediaItems]) -> _RewardModelInput:
         reply = as_plain_text(episode.text, self._special_tokens)
         text = self._text(row, reply)
         closing = self._text(row, _MARK).rpartition(_MARK)[2]
@@ -81,7 +83,7 @@ class RewardModel(Reward):
         while len(ids) > 1 and ids[-1] == self._padding:
             ids = ids[:-1]
             ends = ends[:-1]
-        ids, repeats = self._encoder.expand(ids, pictures, row.place)
+        ids, repeats = self._encoder.expand(ids, media, row.place)
         places = places_in(text.removesuffix(closing), episode.text)
         characters = [0, *self._policy_encoder.token_ends(episode.ids)][:-1] if self.config.per_token else [0]
         earlier = last_whole_tokens(np.repeat(ends, repeats), places[np.minimum(characters, len(episode.text))])
@@ -95,26 +97,32 @@ class RewardModel(Reward):
             [*row.messages, {"role": "assistant", "content": reply}], row.place, open_turn=False
         )
 
-    def _heads(self, groups: Sequence[Sequence[_RewardModelInput]]) -> list[np.ndarray]:
-        """A group's prompt is computed once. A critic gives the value before each token, so one more is added."""
+    def _head_outputs(self, groups: Sequence[Sequence[_RewardModelInput]]) -> list[np.ndarray]:
+        """Returns the head's output at each input's `wanted` tokens.
+
+        A group's prompt is computed once. A critic gives the value before each token, so one more token is added.
+        """
         prompts = list(map(_shared_prompt, groups))
         rests = {
-            (number, member): [*reading.ids[len(prompts[number]) :], 0]
+            (number, member): [*encoded.ids[len(prompts[number]) :], 0]
             for number, group in enumerate(groups)
-            for member, reading in enumerate(group)
+            for member, encoded in enumerate(group)
         }
-        sizes = self._spec.pass_sizes(
-            max(map(len, prompts)), max(map(len, rests.values())), self._mesh, self._reserved, self._network.kernel
+        sizes = self._spec.forward_sizes(
+            max(map(len, prompts)), max(map(len, rests.values())), self._mesh, self._reserved, self._critic.kernel
         )
-        length = np.zeros((len(groups), max(map(len, groups))), np.int32)
-        tokens = np.zeros((*length.shape, sizes.shapes[0].completion_width), np.int32)
-        for at, rest in rests.items():
-            tokens[at][: len(rest)] = rest
-            length[at] = len(rest)
-        completions = RolloutBatch(prompts, tokens.reshape(length.size, -1), length.ravel())
+        lengths = np.zeros((len(groups), max(map(len, groups))), np.int32)
+        tokens = np.zeros((*lengths.shape, sizes.shapes[0].completion_width), np.int32)
+        for episode, rest in rests.items():
+            tokens[episode][: len(rest)] = rest
+            lengths[episode] = len(rest)
+        completions = RolloutBatch(prompts, tokens.reshape(lengths.size, -1), lengths.ravel())
         with oom_hint(f"scoring with {self.title}", "use a smaller one, or more devices"):
-            values = ModelRunner(self._network, sizes, self._mesh).compute_outputs(
-                on_device(self._weights), completions
-            )()
-        values = values.reshape(tokens.shape)
-        return [values[n, m][groups[n][m].wanted - len(prompts[n]) + 1] for n, m in rests]
+            runner = ModelRunner(self._critic, sizes, self._mesh)
+            wait_for_values = runner.compute_outputs(on_device(self._weights), completions)
+            values = wait_for_values().reshape(tokens.shape)
+        outputs = []
+        for number, member in rests:
+            places = groups[number][member].wanted - len(prompts[number]) + 1
+            outputs.append(values[number, member][places])
+        return outputs

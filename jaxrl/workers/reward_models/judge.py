@@ -1,4 +1,4 @@
-"""A generative judge on the run's own devices. It runs through the sampler."""
+"""Runs a generative judge on the run's own devices, through the engine."""
 
 import datetime
 
@@ -26,7 +26,8 @@ class LocalJudge(Judge):
         self._spec = spec
         self._mesh = mesh
         self._encoder = spec.encoder(None, date)
-        self.special_tokens, self.sees = self._encoder.special_tokens, self._encoder.sees
+        self.special_tokens = self._encoder.special_tokens
+        self.sees = self._encoder.sees
 
     def load(self, reserved: int) -> None:
         self._params = self._spec.read(self._mesh)
@@ -35,29 +36,31 @@ class LocalJudge(Judge):
         self._step = Policy(InferenceModel(model), SamplingParams(temperature=0), kernel).decode_step
 
     def score(self, batch: RewardBatch) -> list[float | None]:
-        if not (questions := self.questions(batch)):
+        questions = self.questions(batch)
+        if not questions:
             return self.verdicts(batch, {})
         prompts = self._encode(questions)
         stops = StopCriteria(self._encoder.stop_ids)
         sizes = self._spec.engine_sizes(max(map(len, prompts)), self._mesh, self._reserved)
         params = on_device(self._params)
         key = jax.random.key(0)
-        rollout = Engine(self._step, params, self._mesh, stops, keep_features=True).generate(prompts, sizes, key)
-        rows = [Row(it.text, {}, row.place) for it, row in questions.items()]
+        engine = Engine(self._step, params, self._mesh, stops, keep_features=True)
+        rollout = engine.generate(prompts, sizes, key)
+        rows = [Row(request.text, {}, row.place) for request, row in questions.items()]
         ids = rollout.completion_ids
         texts = ThinkTagRestorer(self._encoder)(rows, self._encoder.decode(ids), ids)
         replies = [JudgeReply(text, not is_cut) for text, is_cut in zip(texts, rollout.truncated, strict=True)]
         return self.verdicts(batch, dict(zip(questions, replies, strict=True)))
 
     def _encode(self, questions: dict[JudgeRequest, Row]) -> list[list[int]]:
-        """The questions about a row share its pictures, so that the tower reads each once."""
-        pictures = {0: list[MediaItems]()}
+        """Returns each question's ids. Those about one row share its media, so that the tower reads each once."""
+        items_by_row = {0: list[MediaItems]()}
         prompts = []
         for (text, media_row), row in questions.items():
             media = media_in(row) if media_row else []
-            if media_row not in pictures:
-                alone = DecodedRow("", {}, row.place, turns=[{"role": "user", "content": media}])
-                pictures[media_row] = self._encoder.expand_media(alone)[1]
-            asked = DecodedRow(text, {}, row.place, turns=[{"role": "user", "content": [*media, text]}])
-            prompts.append(self._encoder.encode_around(asked, pictures[media_row]))
+            if media_row not in items_by_row:
+                media_only = DecodedRow("", {}, row.place, turns=[{"role": "user", "content": media}])
+                items_by_row[media_row] = self._encoder.expand_media(media_only)[1]
+            question = DecodedRow(text, {}, row.place, turns=[{"role": "user", "content": [*media, text]}])
+            prompts.append(self._encoder.encode_around(question, items_by_row[media_row]))
         return prompts

@@ -1,4 +1,4 @@
-"""A job's scorer, with the reward models that it needs."""
+"""Builds a job's `RewardManager`, with the reward models that it needs."""
 
 from types import ModuleType
 
@@ -21,11 +21,13 @@ def open_reward_manager(
     """Opens the reward models and their tokenizers. `RewardManager.load` reads their weights."""
     reward_models = open_reward_models(config, Device.at_hand())
     has_media = encoder.sees and config.vision.image_columns != ()
-    for spec in (spec for spec in reward_models if has_media and spec.saved.spec.vision):
-        with error_prefix(f"{spec.key}.path"):
-            ImageProcessor.open(spec.saved, "image")
+    for spec in reward_models:
+        if has_media and spec.saved.spec.vision:
+            with error_prefix(f"{spec.key}.path"):
+                ImageProcessor.open(spec.saved, "image")
     models = [
-        LocalJudge(it, mesh, encoder.date) if it.is_judge else RewardModel(it, mesh, encoder) for it in reward_models
+        LocalJudge(spec, mesh, encoder.date) if spec.is_judge else RewardModel(spec, mesh, encoder)
+        for spec in reward_models
     ]
     dense_limit = config.rollout.max_new_tokens if config.shaping.dense_rewards else None
     column = config.data.answer_column

@@ -1,4 +1,4 @@
-"""A reward's model: what it is, how much memory it takes, and its weights."""
+"""Describes a reward's model, estimates its memory, and reads its weights."""
 
 import dataclasses
 import datetime
@@ -30,20 +30,23 @@ from jaxrl.workers.update_sizes import UpdateSizes, Workload, choose_update_size
 _HEAD = "score"
 # Room for the end of a turn.
 _CLOSING_TOKENS = 8
-# Lengths under another tokenizer were not surveyed, so widths are powers of two, from this one up.
+# Lengths under another tokenizer were not measured, so widths are powers of two, from this one up.
 _LEAST_WIDTH = 32
 
 
 def open_reward_models(config: Config, device: Device) -> list["RewardModelSpec"]:
-    """Needs no more of each model than its `config.json`."""
+    """Describes the model of each reward that has one. It needs no more of each than its `config.json`."""
     return [
-        RewardModelSpec(config, it, key, device, _open(it, key, weights=False))
-        for key, it in _with_models(config).items()
+        RewardModelSpec(config, reward, key, device, _open(reward, key, weights=False))
+        for key, reward in _with_models(config).items()
     ]
 
 
 def fingerprint_reward_models(config: Config) -> dict[str, str]:
-    return {f"{key}.path": fingerprint_model(_open(it, key, weights=True)) for key, it in _with_models(config).items()}
+    return {
+        f"{key}.path": fingerprint_model(_open(reward, key, weights=True))
+        for key, reward in _with_models(config).items()
+    }
 
 
 def _with_models(config: Config) -> dict[str, RewardConfig]:
@@ -95,7 +98,7 @@ class RewardModelSpec:
         return self.model.clone(expert_kernel=kernels.experts), kernels.attention
 
     def encoder(self, chat_template: bool | None, date: datetime.date) -> PromptEncoder:
-        """It looks for no pictures of its own, but is shown the policy's, and fits them within the same limits."""
+        """Returns the model's encoder. It looks for no images itself, but fits the policy's within the same limits."""
         vision = self.run.vision.model_copy(update={"image_columns": (), "video_columns": ()})
         kwargs = self.config.chat_template_kwargs
         limit = self.run.data.max_prompt_tokens
@@ -105,21 +108,23 @@ class RewardModelSpec:
             )
 
     def weight_bytes(self, mesh: AnyMesh) -> int:
-        return bytes_per_device(
-            InferenceModel(self.model).shapes(mesh) if self.is_judge else placed_weights(self.model, mesh)
-        )
+        shapes = InferenceModel(self.model).shapes(mesh) if self.is_judge else placed_weights(self.model, mesh)
+        return bytes_per_device(shapes)
 
     def work_bytes(self, prompt_width: int, mesh: AnyMesh, reserved: int) -> int:
-        """An estimate: it counts the policy's tokens, and one for every three characters of a judge's prompt."""
+        """Estimates the memory for scoring, beside the weights.
+
+        It counts the policy's tokens, and one for every three characters of a judge's prompt.
+        """
         limit = self.run.rollout.max_new_tokens
         tower = tower_work_bytes(self.model, prompt_width, mesh, self.device.is_cpu, backward=False)
         if not self.is_judge:
             kernel = choose_kernels(self.run, self.device, self.saved, checked=False).attention
-            return max(self.pass_sizes(prompt_width, limit, mesh, reserved, kernel).work_bytes, tower)
+            return max(self.forward_sizes(prompt_width, limit, mesh, reserved, kernel).work_bytes, tower)
         sizes = self.engine_sizes(prompt_width + limit + len(str(self.config.prompt)) // 3, mesh, reserved)
         return sizes.cache_bytes + sizes.work_bytes + tower
 
-    def pass_sizes(
+    def forward_sizes(
         self, prompt_tokens: int, completion_tokens: int, mesh: AnyMesh, reserved: int, kernel: Kernel
     ) -> UpdateSizes:
         rollout = self.run.sampled
@@ -137,7 +142,7 @@ class RewardModelSpec:
         )
 
     def read(self, mesh: Mesh) -> Any:
-        """Returns a judge's parameters in the sampler's form, and a classifier's `Weights`."""
+        """Returns a judge's parameters in the engine's form, or a classifier's `SplitParams`."""
         saved = _open(self.config, self.key, weights=True)
         model = self.model
         weights: Any
