@@ -1,4 +1,4 @@
-"""Answers to the evaluation sets, in a run or from a saved model. It changes no training state."""
+"""Answers the evaluation sets, in a run or from a saved model. It changes no training state."""
 
 import dataclasses
 import json
@@ -136,6 +136,7 @@ def _load_model(job: EvaluationJob) -> tuple[Policy, Params]:
 
 
 def evaluate_saved_model(config: Config, output: Path | None = None) -> EvalResult:
+    """Evaluates `model.path`, and writes the results to `output` or to a folder in `run.dir`."""
     if config.memory != MemoryConfig():
         logger.warning("model.path is evaluated bare. For a trained memory, give its run's folder as model.path.")
     output = output or _default_output(config)
@@ -162,16 +163,14 @@ def evaluate_saved(
     output = output.expanduser()
     if folders.kind_of(output) == "run":
         raise FolderError(f"--output is {output}, a run with answers of its own. Choose another folder.")
-    multihost.on_first(lambda: _claim(output))
+    multihost.on_first(lambda: _create_output(output))
     count = sum(len(prompts.ids) for prompts in job.eval_sets.values())
     samples = config.evaluation.samples
-    console.print_message(
-        f"Answering {count:,} prompts greedily{f', and {samples} more times each' if samples else ''}."
-    )
+    sampling = f", and {samples} more times each" if samples else ""
+    console.print_message(f"Answering {count:,} prompts greedily{sampling}.")
     policy, params = load(job)
-    reserved = bytes_per_device(params) + sum(
-        it.weight_bytes(job.mesh) for it in open_reward_models(config, job.device)
-    )
+    reward_model_bytes = sum(spec.weight_bytes(job.mesh) for spec in open_reward_models(config, job.device))
+    reserved = bytes_per_device(params) + reward_model_bytes
     job.reward_manager.load(reserved)
     with on_long_wait(console.print_compiling):
         evaluation = evaluate_policy(job, policy, params, TrainerState(), reserved)
@@ -184,14 +183,13 @@ def evaluate_saved(
 
 
 def _default_output(config: Config) -> Path:
-    """A folder for each model, so that a run's answers do not replace those of its base."""
-    return (
-        RunStorage(config.run.dir).local / "evaluate" / "-".join(re.findall(r"\w[\w.-]*", config.model.source))[-100:]
-    )
+    """Returns a folder named for the model, so that a run's answers do not replace those of its base."""
+    name = "-".join(re.findall(r"\w[\w.-]*", config.model.source))[-100:]
+    return RunStorage(config.run.dir).local / "evaluate" / name
 
 
-def _claim(folder: Path) -> None:
-    """A folder that cannot be written is found before the work, not after it."""
+def _create_output(folder: Path) -> None:
+    """Creates the folder, so that one that cannot be written is found before the work, not after it."""
     with folders.writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "answers.jsonl").touch()

@@ -17,7 +17,7 @@ from jaxrl.rewards.scores import correctness_scores
 
 @dataclasses.dataclass(frozen=True)
 class Grades:
-    """Has a row for each answer, and after those for each that is missing because its prompt was left out."""
+    """The scores of each answer and, after those, of each that is missing because its prompt was left out."""
 
     scores: Scores
     accuracy: Float[np.ndarray, "episodes"]
@@ -36,7 +36,7 @@ def grade(batch: RolloutBatch, left_out: Sequence[Collection[str]], config: Conf
     scores = batch.scores.with_unscored([recipe for recipe in left_out for _ in range(batch.group_size)])
 
     def is_believed(reward: RewardConfig) -> bool:
-        """A reward that was only guessed to judge correctness is not believed once it scores outside 0 to 1."""
+        """Returns False for a reward that was only guessed to judge correctness, and scores outside 0 to 1."""
         part = scores.parts[reward.label]
         is_known = reward.name in CHECKERS or reward.label == config.eval_reward or config.run.keeps_most_accurate
         return is_known or not ((part < 0) | (part > 1)).any()

@@ -1,4 +1,4 @@
-"""An evaluation's answers, and what is made of them: metrics, lines for a file, and a table."""
+"""Turns an evaluation's answers into metrics, lines for a file, and a table."""
 
 import collections
 import dataclasses
@@ -51,10 +51,11 @@ class EvalResult:
 
     @functools.cached_property
     def metrics(self) -> dict[str, float]:
-        own = self.greedy.scores.metrics | episode_metrics(self.greedy)
-        metrics = {f"eval/{name}": value for name, value in own.items()}
+        logged = self.greedy.scores.metrics | episode_metrics(self.greedy)
+        metrics = {f"eval/{name}": value for name, value in logged.items()}
         metrics["eval/dropped"] = sum(prompts.dropped for prompts in self.sets.values())
-        if skipped := sum(prompts.skipped for prompts in self.sets.values()):
+        skipped = sum(prompts.skipped for prompts in self.sets.values())
+        if skipped:
             metrics["eval/skipped"] = skipped
         for group, members in self._groups.items():
             prefix = f"eval/{group}/" if group else "eval/"
@@ -70,11 +71,8 @@ class EvalResult:
             yield question | {"sample": None} | _record(self.greedy, self.greedy_grades, index)
             if self.sampled:
                 for sample in range(self._samples):
-                    yield (
-                        question
-                        | {"sample": sample}
-                        | _record(self.sampled, self._sampled_grades, index * self._samples + sample)
-                    )
+                    episode = index * self._samples + sample
+                    yield question | {"sample": sample} | _record(self.sampled, self._sampled_grades, episode)
 
     def show(self, title: str, examples: int = 4) -> None:
         console.print_message(f"{title}: {self._headline()}")
@@ -103,13 +101,11 @@ class EvalResult:
 
     def _show_examples(self, rows: Sequence[Row]) -> None:
         prompts = _without_shared_end([text_of(row.messages[-1]) for row in rows])
-        table = [
-            [prompt, text, str(row.columns.get(self.answer_column, "")), f"{score:g}"]
-            for row, prompt, text, score in zip(
-                rows, prompts, self.greedy.texts, self.greedy_grades.score, strict=False
-            )
-        ]
-        console.show_table(["prompt", "completion", "answer", "score"], [[*map(console.excerpt, it)] for it in table])
+        table = []
+        for row, prompt, text, score in zip(rows, prompts, self.greedy.texts, self.greedy_grades.score, strict=False):
+            cells = [prompt, text, str(row.columns.get(self.answer_column, "")), f"{score:g}"]
+            table.append([console.excerpt(cell) for cell in cells])
+        console.show_table(["prompt", "completion", "answer", "score"], table)
 
     def _show_groups(self) -> None:
         names = ["accuracy", f"mean@{self._samples}", f"pass@{self._samples}"] if self.sampled else ["accuracy"]
@@ -131,7 +127,8 @@ class EvalResult:
         return summary | {"unscored": int(np.isnan(self.greedy_grades.score[answered]).sum()), "prompts": len(answered)}
 
     def _accuracies(self, members: Sequence[int]) -> dict[str, float]:
-        if not (judged := [index for index in members if self._is_judged[index]]):
+        judged = [index for index in members if self._is_judged[index]]
+        if not judged:
             return {}
         by_prompt = {"accuracy": with_failures(self.greedy_grades.accuracy)[judged]}
         if self.sampled:
@@ -148,7 +145,8 @@ class EvalResult:
 
     def _rewards(self, members: Sequence[int]) -> dict[str, float]:
         scores = self.greedy_grades.scores
-        summary = {"reward": float(with_failures(scores.total, self.config.scoring.total_of_nothing)[members].mean())}
+        totals = with_failures(scores.total, self.config.scoring.total_of_nothing)
+        summary = {"reward": float(totals[members].mean())}
         for label, part in scores.parts.items():
             asked = [index for index in members if scores.in_recipe[label][index]]
             if not np.isnan(part[asked]).all():
@@ -157,9 +155,9 @@ class EvalResult:
 
     @functools.cached_property
     def _is_judged(self) -> Bool[np.ndarray, "prompts"]:
-        return self.greedy_grades.is_judged & (
-            self._sampled_grades.is_judged[:: self._samples] if self.sampled else True
-        )
+        if not self.sampled:
+            return self.greedy_grades.is_judged
+        return self.greedy_grades.is_judged & self._sampled_grades.is_judged[:: self._samples]
 
     @property
     def _has_accuracy(self) -> bool:
@@ -204,12 +202,16 @@ def _record(batch: RolloutBatch, grades: Grades, episode: int) -> dict[str, Any]
 
 
 def _without_shared_end(texts: list[str]) -> list[str]:
-    """An excerpt is a text's end, where an instruction from `data.input_template` would hide the question."""
+    """Cuts off a long ending that all texts share.
+
+    An excerpt is a text's end, where an instruction from `data.input_template` would hide the question.
+    """
     shared = len(os.path.commonprefix([text[::-1] for text in texts]))  # noqa: RUF071 (text, not paths)
     return [text[:-shared] for text in texts] if 20 < shared < min(map(len, texts)) else texts
 
 
 def number(score: float) -> float | None:
+    """Returns a score as JSON holds it: None for NaN."""
     return None if math.isnan(score) else float(score)
 
 
