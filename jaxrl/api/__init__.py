@@ -1,4 +1,4 @@
-"""The public names. `jaxrl/__init__.py` hands them out."""
+"""Gathers the public names, which `jaxrl/__init__.py` hands out."""
 
 from jaxrl.api.functions import forward, load, run_training
 from jaxrl.api.rollout import Rollout

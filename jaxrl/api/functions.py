@@ -1,4 +1,4 @@
-"""The public functions."""
+"""Defines the public functions: `run_training`, `load` and `forward`."""
 
 import os
 import reprlib
@@ -34,21 +34,25 @@ def run_training(config: Config, *, callbacks: Callback | Sequence[Callback] = (
     if not isinstance(config, Config):
         raise ConfigError(f"config is {reprlib.repr(config)}; it should be what jaxrl.load_config returns.")
     callbacks = checked_callbacks(callbacks)
-    WarningLog(RunStorage(config.run.dir).local)  # The checks of the config come before the run has a journal.
+    WarningLog(RunStorage(config.run.dir).local)  # The checks of the config come before the run has a logger.
     with joined(config.hosts, deterministic=bool(config.run.deterministic)):
         return (run_stages if config.memory.is_on else train_model)(config, callbacks)
 
 
-def checked_callbacks(given: Callback | Sequence[Callback]) -> list[Callback]:
-    """Each gets a copy of the metrics, and may answer with NumPy's True."""
-    callbacks = given if isinstance(given, Sequence) else [given]
-    if not all(map(callable, callbacks)):
-        raise ConfigError(f"callbacks is {reprlib.repr(given)}; it should be functions that take a step's metrics.")
+def checked_callbacks(callbacks: Callback | Sequence[Callback]) -> list[Callback]:
+    """Checks a user's callbacks, and wraps each so that it gets a copy of the metrics and may return NumPy's True."""
+    functions = callbacks if isinstance(callbacks, Sequence) else [callbacks]
+    if not all(map(callable, functions)):
+        raise ConfigError(f"callbacks is {reprlib.repr(callbacks)}; it should be functions that take a step's metrics.")
 
-    def tolerant(callback: Callback) -> Callback:
-        return lambda metrics: isinstance(answer := callback(dict(metrics)), bool | np.bool_) and bool(answer)
+    def wrap(callback: Callback) -> Callback:
+        def call(metrics: dict[str, float]) -> bool:
+            answer = callback(dict(metrics))
+            return isinstance(answer, bool | np.bool_) and bool(answer)
 
-    return list(map(tolerant, callbacks))
+        return call
+
+    return list(map(wrap, functions))
 
 
 def load(path: str | os.PathLike[str], dtype: DTypeLike = "float32") -> tuple[Decoder, Params]:
@@ -58,9 +62,9 @@ def load(path: str | os.PathLike[str], dtype: DTypeLike = "float32") -> tuple[De
         path: A Hub id, a Hugging Face or Orbax folder, a run folder or one of its checkpoints.
         dtype: The type of the parameters and of the computation: "float32", "bfloat16" or "auto".
     """
-    name = Device.at_hand().loading_type(dtype)
+    dtype_name = Device.at_hand().loading_type(dtype)
     saved = SavedModel.open(path)
-    return Decoder(saved.spec, name), read_model(saved, make_mesh(MeshConfig()), name)
+    return Decoder(saved.spec, dtype_name), read_model(saved, make_mesh(MeshConfig()), dtype_name)
 
 
 def forward(

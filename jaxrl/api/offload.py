@@ -1,4 +1,4 @@
-"""Arrays that wait in the host's memory while the devices serve something else."""
+"""Keeps arrays in the host's memory while the devices serve something else."""
 
 from typing import Any
 
@@ -6,14 +6,14 @@ import jax
 
 
 class OffloadedState:
-    """A copy of a tree. An array that is in it twice, as a frozen base is with a critic, is still held once."""
+    """A tree's copy on the host. An array that is in it twice, as a frozen base is with a critic, is held once."""
 
     def __init__(self, tree: Any):
         self._leaves, self._structure = jax.tree.flatten(tree)
         moved = {id(leaf): leaf for leaf in self._leaves if leaf.sharding.memory_kind != "pinned_host"}
-        self._homes = {key: leaf.sharding for key, leaf in moved.items()}
-        hosts = {key: storage.with_memory_kind("pinned_host") for key, storage in self._homes.items()}
-        self._copies = jax.block_until_ready(jax.device_put(moved, hosts, may_alias=False))
+        self._shardings = {key: leaf.sharding for key, leaf in moved.items()}
+        host_shardings = {key: sharding.with_memory_kind("pinned_host") for key, sharding in self._shardings.items()}
+        self._copies = jax.block_until_ready(jax.device_put(moved, host_shardings, may_alias=False))
 
     def leave_devices(self) -> None:
         """Deletes the originals, to which the traceback of a stopped cell may still refer."""
@@ -21,7 +21,7 @@ class OffloadedState:
             if id(leaf) in self._copies and not leaf.is_deleted():
                 leaf.delete()
 
-    def returned(self) -> Any:
-        """Returns the tree as it was."""
-        back = jax.device_put(self._copies, self._homes, may_alias=False)
-        return jax.tree.unflatten(self._structure, [back.get(id(leaf), leaf) for leaf in self._leaves])
+    def restore(self) -> Any:
+        """Returns the tree as it was, on the devices."""
+        restored = jax.device_put(self._copies, self._shardings, may_alias=False)
+        return jax.tree.unflatten(self._structure, [restored.get(id(leaf), leaf) for leaf in self._leaves])

@@ -1,4 +1,4 @@
-"""Prompts and texts that are handed to a trainer. They take the same way as its data, so the model sees them alike."""
+"""Encodes the prompts and texts that a user hands to a trainer, in the same way as its training data."""
 
 import reprlib
 from collections.abc import Mapping, Sequence
@@ -23,19 +23,33 @@ from jaxrl.rollout.speculation import step_for
 from jaxrl.training.loop import TrainLoop
 
 # The rest of `rollout` is about how a step explores, or is sized for one.
-_KEPT_IN_GENERATION = {"max_new_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"}
-_KEPT_IN_GENERATION |= {"min_new_tokens", "stop_ids", "stop_strings"}
+_KEPT_IN_GENERATION = {
+    "max_new_tokens",
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "min_new_tokens",
+    "stop_ids",
+    "stop_strings",
+}
 
 
 def as_rows(job: Job, prompts: Any, key: str = "prompts") -> Rows:
-    """Takes rows as `data.train` does from Python, or a list of bare texts and conversations."""
+    """Reads `prompts` as rows. It takes what `data.train` does from Python, or a list of texts and conversations."""
     config = job.config
     if isinstance(prompts, list | tuple):
-        rows = [dict(it) if isinstance(it, Mapping) else {config.data.prompt_column: it} for it in prompts]
-        given: Any = InlineObject.of(rows, key)
-    elif not isinstance(given := as_sources(prompts, key), InlineObject):
-        raise DataError(f"{key} is {reprlib.repr(prompts)}; it should be a list of texts, conversations or dicts.")
-    return as_questions(read_rows(Source(path=given), key, config.data, modules=job.modules), config, job.encoder)
+        records = [
+            dict(prompt) if isinstance(prompt, Mapping) else {config.data.prompt_column: prompt} for prompt in prompts
+        ]
+        source: Any = InlineObject.of(records, key)
+    else:
+        source = as_sources(prompts, key)
+        if not isinstance(source, InlineObject):
+            raise DataError(f"{key} is {reprlib.repr(prompts)}; it should be a list of texts, conversations or dicts.")
+    rows = read_rows(Source(path=source), key, config.data, modules=job.modules)
+    return as_questions(rows, config, job.encoder)
 
 
 def step_prompts(job: Job, prompts: Any) -> PromptBatch[list[int]]:
@@ -48,7 +62,7 @@ def step_prompts(job: Job, prompts: Any) -> PromptBatch[list[int]]:
     encoded = encode_all(rows, job.stream.encode, job.stream.limit)
     if len(encoded.ids) < wanted:
         place = encoded.too_long[0].place if encoded.too_long else "One of the prompts"
-        raise DataError(f"{place} is longer than {job.stream.limit}, or has a picture that cannot be read.")
+        raise DataError(f"{place} is longer than {job.stream.limit}, or has an image that cannot be read.")
     return encoded
 
 
@@ -58,7 +72,7 @@ def completions_of(loop: TrainLoop, prompts: Any, seed: int, sampling: dict[str,
     ids = [_prompt_ids(job, row) for row in as_rows(job, prompts)]
     params = policy.inference_model.params(loop.result, job.mesh)
     return TextGenerator(loop.models.saved["model"], job.mesh, job.encoder).complete(
-        lambda how: step_for(policy.inference_model, how, policy.kernel),
+        lambda sampling_params: step_for(policy.inference_model, sampling_params, policy.kernel),
         params,
         ids,
         seed,
@@ -70,22 +84,23 @@ def completions_of(loop: TrainLoop, prompts: Any, seed: int, sampling: dict[str,
 def rewards_of(loop: TrainLoop, prompts: Any, completions: Sequence[str]) -> list[dict[str, Any]]:
     job = loop.job
     config = loop.job.config
-    ids = _completion_ids(job, rows := as_rows(job, prompts), completions)
+    rows = as_rows(job, prompts)
+    ids = _completion_ids(job, rows, completions)
     job.check_rewards_on(rows, needs_scores=False)
     if config.shaping.dense_rewards and max(map(len, ids)) > config.rollout.max_new_tokens:
         raise DataError("With shaping.dense_rewards, a completion cannot be longer than rollout.max_new_tokens.")
-    scores = job.reward_manager(
-        list(map(job.encoder.with_decoded_images, rows)), completions, ids, job.trainer_state(loop.state.progress)
-    )
+    decoded_rows = list(map(job.encoder.with_decoded_images, rows))
+    scores = job.reward_manager(decoded_rows, completions, ids, job.trainer_state(loop.state.progress))
     return [
-        {"reward": number(total), "rewards": {label: number(part[at]) for label, part in scores.parts.items()}}
-        for at, total in enumerate(scores.total)
+        {"reward": number(total), "rewards": {label: number(part[index]) for label, part in scores.parts.items()}}
+        for index, total in enumerate(scores.total)
     ]
 
 
 def log_probs_of(loop: TrainLoop, prompts: Any, completions: Sequence[str]) -> list[np.ndarray]:
     job = loop.job
-    pairs = zip(rows := as_rows(job, prompts), _completion_ids(job, rows, completions), strict=True)
+    rows = as_rows(job, prompts)
+    pairs = zip(rows, _completion_ids(job, rows, completions), strict=True)
     examples = [SFTExample(_prompt_ids(job, row), ids, [True] * len(ids)) for row, ids in pairs]
     batch, runner = sft_batch(job, loop.models, examples, examples, is_bare=True)
     log_probs = runner.compute_outputs(loop.result, batch)()
@@ -93,15 +108,16 @@ def log_probs_of(loop: TrainLoop, prompts: Any, completions: Sequence[str]) -> l
 
 
 def _prompt_ids(job: Job, row: Row) -> list[int]:
-    """With the schemas of the run's tools, as the model is trained."""
+    """Encodes a prompt as training does, with the schemas of the run's tools."""
     encoder = job.environments.encoder if job.environments else job.encoder
     encoder.check(row)
     return encoder.encode(row)
 
 
 def _completion_ids(job: Job, rows: Rows, texts: Any) -> list[list[int]]:
-    """As if the model had written each text, and then stopped."""
-    if not (isinstance(texts, list | tuple) and len(texts) == len(rows) and all(isinstance(it, str) for it in texts)):
+    """Encodes each text as if the model had written it, and then stopped."""
+    has_one_each = isinstance(texts, list | tuple) and len(texts) == len(rows)
+    if not (has_one_each and all(isinstance(text, str) for text in texts)):
         raise DataError(
             f"completions is {reprlib.repr(texts)}; it should list a text for each of the {len(rows)} prompts."
         )
@@ -110,7 +126,7 @@ def _completion_ids(job: Job, rows: Rows, texts: Any) -> list[list[int]]:
 
 
 def _end_of_turn(job: Job) -> list[int]:
-    """A chat template may end a turn with another stop token than the tokenizer's own."""
-    demonstrate = SFTEncoder(job.encoder, "answer", all_tokens=False, other_stops=job.config.rollout.stop_ids)
-    last = demonstrate(Row("a", {"answer": "a"}, "A trial conversation")).rest[-1]
-    return [last] if last in job.encoder.stop_ids.union(demonstrate.other_stops) else []
+    """Returns the stop token with which the chat template ends a turn, if any. It may not be the tokenizer's own."""
+    sft_encoder = SFTEncoder(job.encoder, "answer", all_tokens=False, other_stops=job.config.rollout.stop_ids)
+    last = sft_encoder(Row("a", {"answer": "a"}, "A trial conversation")).rest[-1]
+    return [last] if last in job.encoder.stop_ids.union(sft_encoder.other_stops) else []

@@ -1,4 +1,4 @@
-"""Values that refuse an edit which would have no effect. They read as usual, and a copy of one can be edited."""
+"""Makes values refuse an edit that would have no effect. They read as usual, and a copy of one can be edited."""
 
 from typing import Any, NoReturn
 
@@ -9,7 +9,7 @@ from jaxrl.errors import ConfigError
 
 
 def read_only(value: Any) -> Any:
-    """Returns a copy of arrays, lists and dicts, at any depth."""
+    """Returns a read-only copy of arrays, lists and dicts, at any depth."""
     if isinstance(value, np.ndarray):
         array = value.copy()
         array.flags.writeable = False
@@ -46,5 +46,5 @@ class _Dict(dict):
 
 # JAX would take a subclass for a leaf. What it maps comes back plain, which its annotations do not allow for.
 _register: Any = jax.tree_util.register_pytree_node
-_register(_List, lambda it: (it, None), lambda _, items: list(items))
-_register(_Dict, lambda it: (it.values(), tuple(it)), lambda keys, items: dict(zip(keys, items, strict=True)))
+_register(_List, lambda node: (node, None), lambda _, items: list(items))
+_register(_Dict, lambda node: (node.values(), tuple(node)), lambda keys, items: dict(zip(keys, items, strict=True)))

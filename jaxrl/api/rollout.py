@@ -1,4 +1,4 @@
-"""A step's samples, as a loop of the user's own reads them."""
+"""Defines `Rollout`, the view of a step's samples that a user's own loop reads."""
 
 import dataclasses
 import reprlib
@@ -41,7 +41,7 @@ class Rollout:
 
     @property
     def completions(self) -> list[list[str]]:
-        """Of an episode with several turns, the last."""
+        """Each completion's text; for an episode with several turns, that of the last."""
         return read_only(self._by_group(np.array(self._batch.texts, object)).tolist())
 
     @property
@@ -101,26 +101,30 @@ class Rollout:
 
     def __repr__(self) -> str:
         groups, size = self.truncated.shape
-        facts = {"step": self._step + 1, "prompts": groups, "group": size}
+        facts: dict[str, Any] = {"step": self._step + 1, "prompts": groups, "group": size}
         facts["mean length"] = round(float(self._batch.lengths.mean()), 1)
-        return facts_line(
-            "Rollout", facts | ({"mean score": f"{mean_score(self.scores):.3f}"} if self._scored_batch else {})
-        )
+        if self._scored_batch:
+            facts["mean score"] = f"{mean_score(self.scores):.3f}"
+        return facts_line("Rollout", facts)
 
     def _repr_html_(self) -> str:
         hidden = len(self._batch.rows) - _GROUPS_SHOWN
         return "".join(self._tables()) + (f"<p>And {hidden} more prompts.</p>" if hidden > 0 else "")
 
     def _tables(self) -> Iterator[str]:
-        scores = {"score": self.scores} | (self.parts if len(self.parts) > 1 else {}) if self._scored_batch else {}
+        scores: dict[str, np.ndarray] = {}
+        if self._scored_batch:
+            scores["score"] = self.scores
+            if len(self.parts) > 1:
+                scores |= self.parts
         texts = self.completions
         lengths = self.mask.sum(2)
         truncated = self.truncated
         for group, row in enumerate(self._batch.rows[:_GROUPS_SHOWN]):
-            lines = (
-                [text, f"{lengths[group, at]}{', cut off' * bool(truncated[group, at])}"]
-                + [f"{values[group, at]:.3g}" for values in scores.values()]
-                for at, text in enumerate(texts[group])
-            )
+            lines = []
+            for member, text in enumerate(texts[group]):
+                remark = ", cut off" if truncated[group, member] else ""
+                score_cells = [f"{values[group, member]:.3g}" for values in scores.values()]
+                lines.append([text, f"{lengths[group, member]}{remark}", *score_cells])
             header = ["completion", "tokens", *scores]
             yield html_table(text_of(row.messages[-1]), lines, header, folded=group >= _GROUPS_OPEN)

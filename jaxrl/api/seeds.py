@@ -1,4 +1,4 @@
-"""The seeds of `Trainer.sample`. Each step starts from 0 again, so a checkpoint has no need of them."""
+"""Chooses the seeds of `Trainer.sample`. Each step starts from 0 again, so a checkpoint has no need of them."""
 
 import collections
 import dataclasses
@@ -19,6 +19,7 @@ class Seeds:
         self._stop = _last_stop()
 
     def take(self, step: int, prompts: Hashable) -> int:
+        """Returns the next seed for these prompts at this step."""
         stop = _last_stop()
         if step != self._step or stop not in (None, self._stop):
             self.restart()
@@ -28,12 +29,12 @@ class Seeds:
         return self._calls[prompts] - 1
 
     def restart(self) -> None:
-        """A cell that was stopped, and is run again, has to draw what it drew before."""
+        """Counts from 0 again: a cell that was stopped, and is run again, has to draw what it drew before."""
         self._calls.clear()
 
 
 def _last_stop() -> BaseException | None:
-    """A stop may come while the user's own code runs. Notebooks and Python's prompt then leave it in `sys`."""
+    """Returns the last Ctrl-C, which may have come in the user's own code. Notebooks and Python leave it in `sys`."""
     error = getattr(sys, "last_value", None)
     return error if isinstance(error, KeyboardInterrupt) else None
 

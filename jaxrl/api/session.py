@@ -1,4 +1,4 @@
-"""A run between the cells of a notebook. While none is running, it holds no lock and no signal handler."""
+"""Keeps a run between the cells of a notebook. While none is running, it holds no lock and no signal handler."""
 
 import contextlib
 import gc
@@ -32,11 +32,13 @@ _SESSIONS = weakref.WeakSet["Session"]()
 
 
 class Session:
+    """A `TrainLoop` that can be stopped and taken up again, and that shares the devices with other sessions."""
+
     def __init__(self, config: Config):
         if max(config.hosts.count or 1, multihost.count()) > 1:
             raise ConfigError("A Trainer runs on one host. For several, use jaxrl.run_training.")
         prepare_runtime(deterministic=bool(config.run.deterministic))
-        WarningLog(RunStorage(config.run.dir).local)  # The checks of the config come before the run has a journal.
+        WarningLog(RunStorage(config.run.dir).local)  # The checks of the config come before the run has a logger.
         config = with_fixed_start(config)
         check_for_training(config)
         self._offloaded: OffloadedState | None = None
@@ -47,11 +49,11 @@ class Session:
         with self.folder.locked():
             job = Job.open(config)
             gc.collect()  # Weights that nothing refers to any more need no moving.
-            self._clear_devices()
+            self._offload_others()
             self.loop = TrainLoop(make_algorithm(job), self.folder)
             """Its arrays may be used only while the session is `active`."""
             self.folder.storage.fetch_logs()
-            self._left = self._mark()
+            self._last_log_version = self._log_version()
         _SESSIONS.add(self)
 
     @property
@@ -62,7 +64,7 @@ class Session:
     def active(self) -> Iterator[TrainLoop]:
         """Yields the loop, whole and on the devices."""
         if not self._users:
-            self._clear_devices()
+            self._offload_others()
             self._restore()
         self._users += 1
         try:
@@ -75,8 +77,10 @@ class Session:
 
     @property
     def progress(self) -> Progress:
-        with contextlib.nullcontext() if self._offloaded or self.loop.state.is_whole else self.active():
+        if self._offloaded or self.loop.state.is_whole:
             return self.loop.state.progress
+        with self.active() as loop:  # This goes back to the last checkpoint.
+            return loop.state.progress
 
     @property
     def steps_left(self) -> int:
@@ -100,7 +104,7 @@ class Session:
         if self._is_training:
             raise ConfigError("This trainer is in the middle of a run. A callback or a reward cannot also train it.")
         with self.active() as loop, self.folder.locked():
-            if self._mark() != self._left:
+            if self._log_version() != self._last_log_version:
                 raise FolderError(
                     f"run.dir ({self.folder.path}) has been trained in by another trainer, or cleared, since this one "
                     "last used it. This one can still generate and save. To go on from the folder, build a new one."
@@ -109,23 +113,28 @@ class Session:
             try:
                 yield loop
             finally:
-                self._is_training, self._left = False, self._mark()
+                self._is_training = False
+                self._last_log_version = self._log_version()
 
-    def _mark(self) -> tuple[int, int] | None:
-        """Changes whenever anyone trains in the folder."""
+    def _log_version(self) -> tuple[int, int] | None:
+        """Returns a value that changes whenever anyone trains in the folder."""
         log = self.metrics_file
         return (log.stat().st_mtime_ns, log.stat().st_size) if log.exists() else None
 
-    def _clear_devices(self) -> None:
-        """A cell that is run again builds its new trainer while the old one is still alive."""
+    def _offload_others(self) -> None:
+        """Moves the arrays of idle sessions to the host.
+
+        A cell that is run again builds its new trainer while the old one is still alive.
+        """
         for other in list(_SESSIONS):
             if other is not self and not other._users and other._offloaded is None and other.loop.state.is_whole:
                 other._offloaded = OffloadedState(other.loop.state)
                 other._offloaded.leave_devices()
 
     def _restore(self) -> None:
+        """Brings the state back to the devices or, if an update was cut short, reads the last checkpoint."""
         if self._offloaded:
-            self.loop.state = self._offloaded.returned()
+            self.loop.state = self._offloaded.restore()
             self._offloaded = None
         if not self.loop.state.is_whole:  # A second Ctrl-C does not wait for the optimiser.
             self.folder.checkpoints.wait()

@@ -1,4 +1,4 @@
-"""Training from Python: to the end, a step at a time, or part by part."""
+"""Defines `Trainer`, which trains from Python: to the end, a step at a time, or part by part."""
 
 import dataclasses
 import datetime
@@ -55,7 +55,7 @@ class Trainer(ReprMixin):
         config = config if isinstance(config, Config) else load_config(config, **sections)
         if config.memory.is_on:
             raise ConfigError("memory.stages are several runs, and a Trainer is one. Use jaxrl.run_training.")
-        self._session = Session(_with_own_folder(config))
+        self._session = Session(_with_run_dir(config))
         self._token = object()
 
     @property
@@ -68,7 +68,7 @@ class Trainer(ReprMixin):
 
     @property
     def steps_left(self) -> int:
-        """An estimate if `run.steps` is in epochs, but 0 exactly at the end."""
+        """The steps still to take. It is an estimate if `run.steps` is in epochs, but exactly 0 at the end."""
         return self._session.steps_left
 
     @property
@@ -82,7 +82,7 @@ class Trainer(ReprMixin):
 
         Each callback gets each step's metrics. If one returns True, the run is saved and stops there.
         """
-        self._session.run(checked_callbacks(callbacks), None if steps is None else _counted(steps))
+        self._session.run(checked_callbacks(callbacks), None if steps is None else _checked_steps(steps))
 
     def step(self) -> Metrics:
         """Takes one step, and returns its metrics."""
@@ -90,7 +90,7 @@ class Trainer(ReprMixin):
 
     def extend(self, steps: int) -> None:
         """Adds to `run.steps`. A falling learning rate is stretched to the new end."""
-        self._session.extend(_counted(steps))
+        self._session.extend(_checked_steps(steps))
 
     def evaluate(self, prompts: Any = None) -> Metrics:
         """Returns the `eval/` metrics on `data.eval`, or on these rows. Nothing is logged."""
@@ -145,16 +145,17 @@ class Trainer(ReprMixin):
             raise ConfigError(f"seed is {seed!r}; it should be a whole number.")
         stopwatch = Stopwatch()
         with self._session.active() as loop, stopwatch("time/step"):
-            given = None if prompts is None else step_prompts(loop.job, prompts)
+            prompt_batch = None if prompts is None else step_prompts(loop.job, prompts)
             if seed is None:
-                seed = self._session.seeds.take(loop.state.step, given and tuple(map(tuple, given.ids)))
-            batch = algorithm.generate(with_seed(loop.state, int(seed)), stopwatch, given)
+                prompt_ids = prompt_batch and tuple(map(tuple, prompt_batch.ids))
+                seed = self._session.seeds.take(loop.state.step, prompt_ids)
+            batch = algorithm.generate(with_seed(loop.state, int(seed)), stopwatch, prompt_batch)
         return Rollout(batch, self.steps_done, stopwatch.seconds, self._token)
 
     def score(self, rollout: Rollout) -> Rollout:
         """Returns the rollout with its `scores`. Any reference, teacher or critic reads it now too."""
         with self._session.active() as loop:
-            stopwatch = Stopwatch(self._current(rollout)._seconds)
+            stopwatch = Stopwatch(self._checked_rollout(rollout)._seconds)
             with stopwatch("time/step"):
                 batch = self._rl_algorithm().score(loop.state, rollout._batch, stopwatch)
         return dataclasses.replace(rollout, _scored_batch=batch, _seconds=stopwatch.seconds)
@@ -162,7 +163,7 @@ class Trainer(ReprMixin):
     def advantages(self, rollout: Rollout) -> Float[np.ndarray, "prompts group tokens"]:
         """Returns the advantages that the config gives a scored rollout."""
         with self._session.active() as loop:
-            scored = self._current(rollout)._scored
+            scored = self._checked_rollout(rollout)._scored
             batch, _ = self._rl_algorithm().estimate_advantages(loop.state, scored)
         return rollout._by_group(batch.advantages).copy()
 
@@ -179,7 +180,7 @@ class Trainer(ReprMixin):
             advantages: `[prompts, group]` or `[prompts, group, tokens]`. They are used as they are.
             loss: A function in the form of `algorithm.loss`, to take its place.
         """
-        stopwatch = Stopwatch(self._current(rollout)._seconds)
+        stopwatch = Stopwatch(self._checked_rollout(rollout)._seconds)
         with stopwatch("time/step"):
             train_batch = self._train_batch(rollout, advantages, loss)
         loop = self._session.loop
@@ -193,7 +194,7 @@ class Trainer(ReprMixin):
 
     def _train_batch(self, rollout: Rollout, advantages: ArrayLike, loss: Callable[..., Any] | None) -> TrainBatch:
         with self._session.active() as loop:
-            scored = self._current(rollout)._scored
+            scored = self._checked_rollout(rollout)._scored
             algorithm = self._rl_algorithm()
             # The mask, the critic's targets and the running statistics are the config's either way.
             batch, progress = algorithm.estimate_advantages(loop.state, scored)
@@ -211,7 +212,8 @@ class Trainer(ReprMixin):
         self._session.run([lines.append], 1, algorithm)
         return lines[0]
 
-    def _current(self, rollout: Rollout) -> Rollout:
+    def _checked_rollout(self, rollout: Rollout) -> Rollout:
+        """Checks that this trainer sampled the rollout, with its present weights."""
         if not isinstance(rollout, Rollout) or rollout._owner is not self._token:
             raise ConfigError("rollout should be what this trainer's sample or score returned.")
         if rollout._step != self.steps_done:
@@ -247,15 +249,18 @@ class _PreparedStep(Algorithm):
         return self.batch
 
 
-def _with_own_folder(config: Config) -> Config:
-    """The path is absolute, since the current folder may change between two cells."""
-    new = f"runs/{datetime.datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
-    path = buckets.as_path(config.run.dir if "dir" in config.run.model_fields_set else new)
+def _with_run_dir(config: Config) -> Config:
+    """Gives the run a new folder, unless the config names one.
+
+    The path is absolute, since the current folder may change between two cells.
+    """
+    new_dir = f"runs/{datetime.datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
+    path = buckets.as_path(config.run.dir if "dir" in config.run.model_fields_set else new_dir)
     folder = str(path if buckets.is_remote(path) else path.absolute())
     return config.model_copy(update={"run": config.run.model_copy(update={"dir": folder})})
 
 
-def _counted(steps: Any) -> int:
+def _checked_steps(steps: Any) -> int:
     if isinstance(steps, bool) or not isinstance(steps, int | np.integer) or steps < 1:
         raise ConfigError(f"steps is {steps!r}; it should be a whole number from 1 up.")
     return int(steps)
