@@ -38,7 +38,7 @@ class RolloutBatch:
 
     # From the data.
     rows: Sequence[Row] = ()
-    """One for each prompt."""
+    """The data's row for each prompt."""
     data_position: int = 0
     """How many rows of the stream have been drawn, these included."""
     dropped: int = 0
@@ -52,6 +52,7 @@ class RolloutBatch:
     truncated: Bool[np.ndarray, "episodes"] = dataclasses.field(default_factory=_empty)
     """Whether the last turn reached the limit without a stop token."""
     sampler_log_probs: PerToken = dataclasses.field(default_factory=_empty)
+    """Each token's log-prob as the engine computed it when sampling."""
     entropy: PerToken = dataclasses.field(default_factory=_empty)
     draft_counts: Int[np.ndarray, "episodes 2"] = dataclasses.field(default_factory=_empty)
     """How many tokens speculative decoding drafted, and how many of those it kept."""
@@ -69,17 +70,17 @@ class RolloutBatch:
 
     # From the forward passes.
     old_log_probs: PerToken | None = None
-    """None if the update's own forward pass can give them."""
+    """The policy's log-probs before the update; None if the update's own forward pass can give them."""
     ref_log_probs: PerToken | None = None
     teacher_log_probs: PerToken | None = None
     values: Float[np.ndarray, "episodes _"] | None = None
-    """The critic's. To bootstrap, one more column holds the value after the last token."""
+    """The critic's value before each token. To bootstrap, one more column holds the value after the last token."""
 
     # From the advantage estimator. SFT sets `loss_mask` when it reads its text.
     loss_mask: Bool[np.ndarray, "episodes actions"] = dataclasses.field(default_factory=_empty)
     advantages: PerToken = dataclasses.field(default_factory=_empty)
     returns: PerToken = dataclasses.field(default_factory=_empty)
-    """With a critic, in the units that it predicts."""
+    """Each token's return; with a critic, in the units that it predicts."""
 
     metrics: dict[str, float] = dataclasses.field(default_factory=dict)
     """What the stages have measured."""
@@ -90,6 +91,7 @@ class RolloutBatch:
 
     @property
     def episodes_by_group(self) -> Int[np.ndarray, "prompts group"]:
+        """The indices of each prompt's episodes."""
         return np.arange(len(self.lengths)).reshape(len(self.prompt_ids), -1)
 
     @property

@@ -1,4 +1,4 @@
-"""The rewards' scores for a batch of episodes. NaN stands for "not scored"."""
+"""Defines `Scores`, the rewards' scores for a batch of episodes. NaN stands for "not scored"."""
 
 import collections
 import dataclasses
@@ -18,7 +18,7 @@ class Scores:
     parts: dict[str, Float[np.ndarray, "episodes"]] = dataclasses.field(default_factory=dict)
     """Each reward's own values, before its weight."""
     in_recipe: dict[str, Bool[np.ndarray, "episodes"]] = dataclasses.field(default_factory=dict)
-    """The episodes that each reward was asked about."""
+    """The episodes that each reward was asked about. A row's recipe is the set of rewards that apply to it."""
     metrics: dict[str, float] = dataclasses.field(default_factory=dict)
     """The means of what rewards gave `log_metric`."""
     extras: dict[str, list[Any]] = dataclasses.field(default_factory=dict)
@@ -33,6 +33,7 @@ class Scores:
 
     @staticmethod
     def concat(pieces: Sequence["Scores"]) -> "Scores":
+        """Joins the scores of several batches. `metrics` become means over all their episodes."""
         metrics = collections.defaultdict[str, list](list)
         extras = collections.defaultdict[str, list](list)
         for piece in pieces:

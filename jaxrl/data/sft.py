@@ -1,4 +1,4 @@
-"""Rows as text to imitate: for supervised fine-tuning, and for the pre-training loss."""
+"""Encodes rows as text to learn, for supervised fine-tuning and for the pre-training loss."""
 
 import dataclasses
 import os
@@ -15,23 +15,26 @@ from jaxrl.data.tool_calls import calls_in
 from jaxrl.data.vision.media_tokens import MultimodalIds
 from jaxrl.errors import DataError
 
-_THOUGHTS = ("reasoning_content", "reasoning", "thinking")
+_THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking")
 # How OpenAI, ms-swift, Axolotl and slime mark a turn that is read but not learnt.
-_WEIGHTS = ("weight", "loss", "train", "training", "step_loss_mask")
+_WEIGHT_KEYS = ("weight", "loss", "train", "training", "step_loss_mask")
 
 
 @dataclasses.dataclass(frozen=True)
 class SFTExample:
+    """A tokenised text, split before the first token that is learnt."""
+
     context: list[int]
     """The tokens before the first target; at least one."""
     rest: list[int]
+    """The tokens from the first target to the last."""
     is_target: list[bool]
+    """Whether each token of `rest` is learnt."""
 
     @classmethod
     def of(cls, ids: list[int], is_target: Any, place: str) -> "SFTExample":
-        is_target = np.array(is_target[: len(ids)]) & ~(
-            ids.is_placeholder if isinstance(ids, MultimodalIds) else np.False_
-        )
+        is_placeholder = ids.is_placeholder if isinstance(ids, MultimodalIds) else np.False_
+        is_target = np.array(is_target[: len(ids)]) & ~is_placeholder
         targets = np.flatnonzero(is_target[1:]) + 1
         if not targets.size:
             raise DataError(f"{place} has no token to learn.")
@@ -50,8 +53,8 @@ def stack_examples(examples: Sequence[SFTExample], width: int) -> RolloutBatch:
     for row, example in enumerate(examples):
         tokens[row, : len(example.rest)] = example.rest
         mask[row, : len(example.rest)] = example.is_target
-    length = np.array([len(example.rest) for example in examples])
-    return RolloutBatch([example.context for example in examples], tokens, length, loss_mask=mask)
+    lengths = np.array([len(example.rest) for example in examples])
+    return RolloutBatch([example.context for example in examples], tokens, lengths, loss_mask=mask)
 
 
 def document(row: Row, encoder: PromptEncoder, max_tokens: int) -> SFTExample:
@@ -80,55 +83,63 @@ class SFTEncoder:
     def reply(self, row: Row) -> Messages:
         """Returns what follows the prompt: `completion`, or else the answer. A whole conversation needs neither."""
         column = "completion" if row.columns.get("completion") is not None else self.answer_column
-        given = row.columns.get(column)
+        value = row.columns.get(column)
         place = f"{row.place}, column {column!r}"
         if column != "completion" and as_messages(row.prompt)[-1]["role"] == "assistant":
             return []
-        if isinstance(given, list) and given:
-            if isinstance(given[0], dict):
-                return checked_messages(given, place)
-            given = given[0]
-        if isinstance(given, str | int | float) and given == given and str(given).strip():
-            return [{"role": "assistant", "content": str(given)}]
-        if self.all_tokens and not isinstance(given, dict):
+        if isinstance(value, list) and value:
+            if isinstance(value[0], dict):
+                return checked_messages(value, place)
+            value = value[0]
+        if isinstance(value, str | int | float) and value == value and str(value).strip():  # NaN differs from itself.
+            return [{"role": "assistant", "content": str(value)}]
+        if self.all_tokens and not isinstance(value, dict):
             return []
         raise DataError(
-            f"{place}, is {reprlib.repr(given)}. sft learns the column 'completion', or else data.answer_column, "
+            f"{place}, is {reprlib.repr(value)}. sft learns the column 'completion', or else data.answer_column, "
             "or else the assistant's turns of a conversation that ends with one."
         )
 
     def question(self, row: Row) -> Row:
         """Returns the row as an evaluation needs it: without the turn to learn, which is the answer if it has none."""
-        if (asked := without_reply(row, self.answer_column)) is not row:
-            return asked
+        question = without_reply(row, self.answer_column)
+        if question is not row:
+            return question
         answer = row.columns.get(self.answer_column)
-        if answer is None and row.columns.get("completion") is not None and (reply := self.reply(row)):
-            answer = text_of(reply[-1])
+        if answer is None and row.columns.get("completion") is not None:
+            reply = self.reply(row)
+            if reply:
+                answer = text_of(reply[-1])
         return _with_answer(row, self.answer_column, answer)
 
     def __call__(self, row: Row) -> SFTExample:
         reply = self.reply(row)
-        (row, pictures) = self.encoder.expand_media(row)
+        row, media = self.encoder.expand_media(row)
         is_chat = bool(reply or row.system_prompt or row.template_kwargs) and self.encoder.is_templated
         is_plain = isinstance(row.prompt, str) and not is_chat
         ids, is_target = self._plain(row, reply) if is_plain else self._conversation(row, reply)
-        ids, repeats = self.encoder.expand(ids, pictures, row.place)
+        ids, repeats = self.encoder.expand(ids, media, row.place)
         return SFTExample.of(ids, np.repeat(is_target, repeats), row.place)
 
     def _plain(self, row: Row, reply: Messages) -> tuple[list[int], list[bool]]:
+        """Returns the ids of a prompt and its reply without a chat template, and which of them are targets."""
         encoder = self.encoder
         text = "".join(map(text_of, reply))
-        if any(calls_in(it, row.place) or _thoughts(it) or not _is_learnt(it, row.place) for it in reply):
+        if any(calls_in(turn, row.place) or _thoughts(turn) or not _is_learnt(turn, row.place) for turn in reply):
             raise DataError(
                 f"{row.place} has a reply with a tool call, a thought or a weight, which needs a chat template."
             )
         prompt, _ = encoder.tokenise(str(row.prompt), row.place, templated=False)
-        # Apart from the prompt, so that the prompt has the ids that a sampler would give it.
-        ids = [*(encoder.tokenise(text, row.place, templated=True)[0] if text else ()), *encoder.end_ids]
+        # Apart from the prompt, so that the prompt has the ids that it has in generation.
+        reply_ids = encoder.tokenise(text, row.place, templated=True)[0] if text else []
+        ids = [*reply_ids, *encoder.end_ids]
         return prompt + ids, [self.all_tokens] * len(prompt) + [True] * len(ids)
 
     def _conversation(self, row: Row, reply: Messages) -> tuple[list[int], list[bool]]:
-        """A turn's targets run from where a sampler would start it up to its stop token."""
+        """Returns the ids of a conversation under the chat template, and which of them are targets.
+
+        A turn's targets run from where generation would start it up to its stop token.
+        """
         encoder = self.encoder.for_row(row)
         messages = [*row.messages, *reply]
         self.encoder.check_messages(row, messages)
@@ -137,13 +148,16 @@ class SFTEncoder:
         is_target = [self.all_tokens] * len(ids)
         stops = encoder.stop_ids.union(self.other_stops)
         first = len(messages) - len(reply) if reply and not self.all_tokens else 1
-        for turn in (turn for turn in range(first, len(messages)) if messages[turn]["role"] == "assistant"):
+        for turn in range(first, len(messages)):
+            if messages[turn]["role"] != "assistant":
+                continue
             is_learnt = _is_learnt(messages[turn], row.place)
             if is_learnt and self.all_tokens:
                 _check_written(messages[turn], text, row.place)
-            if is_learnt == self.all_tokens:
+            if is_learnt == self.all_tokens:  # Its tokens are marked rightly already.
                 continue
-            start = int(np.searchsorted(ends, _start_of_turn(encoder, messages[:turn], text, row.place), side="right"))
+            first_character = _start_of_turn(encoder, messages[:turn], text, row.place)
+            start = int(np.searchsorted(ends, first_character, side="right"))
             stop = next((index for index in range(start, len(ids)) if ids[index] in stops), None)
             if is_learnt:
                 _check_written(messages[turn], text[ends[start - 1] : ends[stop - 1] if stop else None], row.place)
@@ -168,7 +182,8 @@ def without_reply(row: Row, answer_column: str) -> Row:
     end = len(messages) - 1
     if answer is None:
         replies = [turn for turn, message in enumerate(messages) if turn and message["role"] == "assistant"]
-        if learnt := [turn for turn in replies if _is_learnt(messages[turn], row.place)]:
+        learnt = [turn for turn in replies if _is_learnt(messages[turn], row.place)]
+        if learnt:
             end = learnt[-1]
             answer = text_of(messages[learnt[-1]])
     while end > 1 and messages[end - 1]["role"] == "assistant":
@@ -181,25 +196,29 @@ def _with_answer(row: Row, column: str, answer: Any) -> Row:
 
 
 def _is_learnt(message: dict[str, Any], place: str) -> bool:
-    weights = {key: message[key] for key in _WEIGHTS if key in message}
-    for key in (key for key, weight in weights.items() if weight not in (0, 1)):
-        raise DataError(f"{place} has a message whose {key} is {reprlib.repr(weights[key])}; it should be 0 or 1.")
+    weights = {key: message[key] for key in _WEIGHT_KEYS if key in message}
+    for key, weight in weights.items():
+        if weight not in (0, 1):
+            raise DataError(f"{place} has a message whose {key} is {reprlib.repr(weight)}; it should be 0 or 1.")
     return all(weights.values())
 
 
 def _thoughts(message: dict[str, Any]) -> dict[str, str]:
-    return {key: it for key in _THOUGHTS if isinstance(it := message.get(key), str) and it.strip()}
+    values = {key: message.get(key) for key in _THOUGHT_KEYS}
+    return {key: value for key, value in values.items() if isinstance(value, str) and value.strip()}
 
 
 def _check_written(message: dict[str, Any], written: str, place: str) -> None:
+    """Checks that the chat template has `written` all of a message's text and thoughts, whitespace aside."""
     squeezed = "".join(written.split())
     if "".join(text_of(message).split()) not in squeezed:
         raise _lossy_template(place)
-    for key in (key for key, thought in _thoughts(message).items() if "".join(thought.split()) not in squeezed):
-        raise DataError(
-            f"{place}: the chat template leaves out the assistant's {key}. Give one turn a row if it keeps only the "
-            "last thought. If it keeps none, put the thought into the content, or remove it, in data.transform."
-        )
+    for key, thought in _thoughts(message).items():
+        if "".join(thought.split()) not in squeezed:
+            raise DataError(
+                f"{place}: the chat template leaves out the assistant's {key}. Give one turn a row if it keeps only "
+                "the last thought. If it keeps none, put the thought into the content, or remove it, in data.transform."
+            )
 
 
 def _start_of_turn(encoder: PromptEncoder, before: Messages, text: str, place: str) -> int:
@@ -208,7 +227,8 @@ def _start_of_turn(encoder: PromptEncoder, before: Messages, text: str, place: s
     start = len(os.path.commonprefix([context, text]))  # noqa: RUF071 (text, not paths)
     if start < len(context):
         # A template may open a turn with something, such as a thought, that it leaves out of finished ones.
-        start = max(end for end in [0, *encoder.tokenise(context, place, templated=True)[1]] if end <= start)
+        _, token_ends = encoder.tokenise(context, place, templated=True)
+        start = max(end for end in [0, *token_ends] if end <= start)
     if context[start:].strip() not in encoder.closing:
         raise _lossy_template(place)
     return start

@@ -59,15 +59,17 @@ def read_result(
     """Returns each episode's score, and its list of scores if it has one, which a width of 0 does not allow."""
     dense = np.zeros((len(episodes), dense_width))
     if dense_width and isinstance(result, list | tuple | np.ndarray) and len(result) == len(episodes):
-        result = [_last_score(*entry, title) for entry in zip(result, episodes, dense, strict=True)]
-    wrong = f"{title} returned {reprlib.repr(result)}; it should return a list with a number or None for each"
+        entries = zip(result, episodes, dense, strict=True)
+        result = [_last_score(value, episode, dense_row, title) for value, episode, dense_row in entries]
+    complaint = f"{title} returned {reprlib.repr(result)}; it should return a list with a number or None for each"
     try:
         scores = np.array([np.nan if score is None else score.__float__() for score in result])
     except (TypeError, AttributeError, OverflowError):
-        raise RewardError(f"{wrong} completion.") from None
+        raise RewardError(f"{complaint} completion.") from None
     if len(scores) != len(episodes) or isinstance(result, dict | set):
-        raise RewardError(f"{wrong} of the {len(episodes)} completions, and this has {len(scores)} entries.")
-    if (too_large := np.flatnonzero(np.abs(scores) > _LARGEST)).size:
+        raise RewardError(f"{complaint} of the {len(episodes)} completions, and this has {len(scores)} entries.")
+    too_large = np.flatnonzero(np.abs(scores) > _LARGEST)
+    if too_large.size:
         raise RewardError(
             f"{title} returned {scores[too_large[0]]} for {episodes[too_large[0]].row.place}. "
             "A score must be finite and within 1e15 of zero; None means not scored."
@@ -75,18 +77,18 @@ def read_result(
     return scores, dense
 
 
-def _last_score(given: Any, episode: RewardInput, dense: np.ndarray, title: str) -> Any:
+def _last_score(value: Any, episode: RewardInput, dense: np.ndarray, title: str) -> Any:
     """Writes a completion's list of scores into `dense`, and returns its last. A single score is passed on."""
-    if not (isinstance(given, list | tuple) or getattr(given, "ndim", 0) > 0):
-        return given
+    if not (isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0):
+        return value
     try:
-        scores = np.array(given, float)
+        scores = np.array(value, float)
     except (TypeError, ValueError):
         scores = np.empty(0)
     length = len(episode.ids)
     if scores.shape != (length + 1,) or not (np.abs(scores) <= _LARGEST).all():
         raise RewardError(
-            f"{title} returned {reprlib.repr(given)} for {episode.row.place}. A dense reward is {length + 1} finite "
+            f"{title} returned {reprlib.repr(value)} for {episode.row.place}. A dense reward is {length + 1} finite "
             f"numbers here: one for the bare prompt, and one after each of the {length} completion_ids."
         )
     dense[: len(scores)] = scores
