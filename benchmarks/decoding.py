@@ -55,7 +55,7 @@ def main() -> None:
     parser.add_argument("--drafts", type=int, default=2, help="drafted tokens a pass (default: 2)")
     arguments = parser.parse_args()
     prepare_runtime()
-    device = Device.at_hand()
+    device = Device.local()
     mesh = make_mesh(MeshConfig(), jax.devices()[:1])
     model = Decoder(describe(SHAPE, "")[1], device.compute_type("auto"))
     drafts = arguments.drafts

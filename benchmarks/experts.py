@@ -20,7 +20,7 @@ def jaxrl_layer(experts: int) -> Callable[[], object]:
     from jaxrl.sharding.devices import Device, prepare_runtime
 
     prepare_runtime()
-    dtype = Device.at_hand().compute_type("auto")
+    dtype = Device.local().compute_type("auto")
     layer = MoE(ExpertsSpec(count=experts, top_k=TOP_K, width=WIDTH, norm_floor=0.0))
     hidden = jax.random.normal(jax.random.key(0), (1, TOKENS, HIDDEN), dtype)
     params = jax.tree.map(lambda leaf: leaf.astype(dtype), jax.jit(layer.init)(jax.random.key(1), hidden, None))

@@ -55,7 +55,7 @@ def recomputation_seconds(model: Decoder, params: Params, lengths: list[int]) ->
 def main() -> None:
     argparse.ArgumentParser(prog="python -m benchmarks.latent_memory", description=__doc__).parse_args()
     prepare_runtime()
-    device = Device.at_hand()
+    device = Device.local()
     mesh = make_mesh(MeshConfig(), jax.devices()[:1])
     spec = describe(SHAPE, "")[1]
     adapted = tuple(f"layer_{at}/attention/{name}" for at in range(len(spec.layers)) for name in ("query", "value"))

@@ -54,8 +54,8 @@ class PlannedJob:
 
     @functools.cached_property
     def sampler(self) -> EnginePrograms:
-        assert self.plan.sampler, "sft has no sampler"
-        return trace_programs(self.policy.decode_step, self.plan.sampler, self.mesh)
+        assert self.plan.engine, "sft has no sampler"
+        return trace_programs(self.policy.decode_step, self.plan.engine, self.mesh)
 
     @functools.cached_property
     def updates(self) -> list[Traced]:
@@ -72,7 +72,7 @@ class PlannedJob:
         return trace_optimizer_step(params, self.policy.model.dtype, self.config.optimizer, self.mesh)
 
     def trace_tower(self, *, backward: bool) -> Traced:
-        """On the largest picture."""
+        """On the largest image."""
         model = self.policy.model
         spec = self.policy.model.spec.vision
         assert spec

@@ -1,4 +1,4 @@
-"""Writes a tiny random Qwen2.5-VL, and a task whose answer is only in the picture, for `configs/colours.yaml`."""
+"""Writes a tiny random Qwen2.5-VL, and a task whose answer is only in the image, for `configs/colours.yaml`."""
 
 import argparse
 import json
@@ -81,7 +81,7 @@ def draw(colour: str, rng: np.random.Generator) -> Image.Image:
 
 
 def write_task(folder: Path) -> None:
-    """`shuffled.jsonl` is the test set with its pictures handed round."""
+    """`shuffled.jsonl` is the test set with its images handed round."""
     rng = np.random.default_rng(0)
     rows = []
     (folder / "images").mkdir(parents=True, exist_ok=True)

@@ -119,7 +119,7 @@ def without_known(text: str, secrets: Iterable[str]) -> str:
     return text
 
 
-def scrubbed(message: str, secrets: Iterable[str] = ()) -> str:
+def redact(message: str, secrets: Iterable[str] = ()) -> str:
     """Hides `secrets` in an error message, and anything else that looks like a secret."""
     return _replace_secrets(without_known(message, secrets), "options", lambda _: HIDDEN)
 

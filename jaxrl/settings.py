@@ -10,7 +10,7 @@ from jaxrl.inline import InlineObject
 
 _Item = TypeVar("_Item")
 # A list in a config, where one item alone will do.
-Several = Annotated[
+OneOrMany = Annotated[
     tuple[_Item, ...], pydantic.BeforeValidator(lambda raw: (raw,) if isinstance(raw, str | int) else raw)
 ]
 
@@ -35,7 +35,7 @@ class BaseConfig(pydantic.BaseModel):
         return value
 
 
-def one_of_or_own(*built_in: str, own: str = "function") -> pydantic.PlainValidator:
+def builtin_or_custom(*built_in: str, own: str = "function") -> pydantic.PlainValidator:
     """Returns a validator that takes a built-in name, `file.py:function`, or the function itself."""
 
     def validate(value: Any) -> Any:

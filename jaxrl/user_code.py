@@ -53,7 +53,7 @@ def _run_file(source: str) -> ModuleType:
     return module
 
 
-def accepted(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
+def accepted_arguments(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
     """Returns the `arguments` that a function takes: all if it has `**kwargs`, or else those that it names."""
     parameters = inspect.signature(function).parameters
     if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):

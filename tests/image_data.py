@@ -1,4 +1,4 @@
-"""Tiny models of the vision families, and rows with pictures for them."""
+"""Tiny models of the vision families, and rows with images for them."""
 
 import json
 

@@ -87,7 +87,7 @@ def step_figures(name: str, job: PlannedJob, compiler: Compiler, top: int) -> di
     costs = {phase: total(kernels) for phase, kernels in phases.items()}
     estimate = sum(cost.seconds for cost in costs.values())
     floor = floor_seconds(workload, [completions.lengths.tolist()], RATES)
-    assert job.plan.sampler
+    assert job.plan.engine
     return {
         "estimate_s": round(estimate, 3),
         "floor_s": round(floor, 3),
@@ -95,7 +95,7 @@ def step_figures(name: str, job: PlannedJob, compiler: Compiler, top: int) -> di
         "phases_s": {phase: round(cost.seconds, 3) for phase, cost in costs.items()},
         "launches_s": round(LAUNCH_SECONDS * sum(cost.kernels for cost in costs.values()), 3),
         "decode_sizes": [
-            [bucket.slots, bucket.pages * job.plan.sampler.page_size] for bucket in job.plan.sampler.buckets
+            [bucket.slots, bucket.pages * job.plan.engine.page_size] for bucket in job.plan.engine.buckets
         ],
         "packs": [[shape.packs, shape.tokens] for shape in job.plan.update.shapes],
     }

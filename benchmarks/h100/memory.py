@@ -33,21 +33,21 @@ def peaks(job: PlannedJob, compile_program: Callable[[str, Traced], Compiled]) -
     plan = job.plan
     runner = job.runner
     sampler = job.sampler
-    assert plan.sampler
+    assert plan.engine
     always = sum(plan.always.values())
 
     def most(name: str, *programs: Traced) -> int:
         return max((working_bytes(compile_program(name, program)) for program in programs), default=0)
 
-    state = state_shapes(job.policy.inference_model, plan.sampler, job.mesh, plan.sampler.pages)
+    state = state_shapes(job.policy.inference_model, plan.engine, job.mesh, plan.engine.pages)
     sampling = job.policy.inference_model.copied_bytes(job.mesh) + bytes_per_device(state)
-    smaller = max((bucket.pages for bucket in plan.sampler.buckets if bucket.pages < plan.sampler.pages), default=0)
+    smaller = max((bucket.pages for bucket in plan.engine.buckets if bucket.pages < plan.engine.pages), default=0)
     sampling += max(
         most("prefill", sampler.prefill),
-        most("decode", sampler.decode[plan.sampler.buckets[0]]),
+        most("decode", sampler.decode[plan.engine.buckets[0]]),
         most("read", *sampler.read.values()),
         # A move holds one layer of the smaller pool beside the full one.
-        bytes_per_device(state.pools[0]) * smaller // plan.sampler.pages,
+        bytes_per_device(state.pools[0]) * smaller // plan.engine.pages,
     )
     # A mixture's update takes many minutes to compile, and its other shapes hold no more tokens.
     micro_batch = most("update", *job.updates[: 1 if job.policy.model.spec.mixtures else None])

@@ -15,7 +15,7 @@ from benchmarks.planned import PlannedJob
 from benchmarks.workloads import GROUP_SIZE, Workload
 from jaxrl.data.batch import RolloutBatch
 from jaxrl.rollout.buckets import STEPS_PER_CALL, DecodeBucket, choose_bucket
-from jaxrl.rollout.engine import demand
+from jaxrl.rollout.engine import slots_and_pages_needed
 from jaxrl.rollout.requests import SingleTurnTracker
 from jaxrl.rollout.sizes import EngineSizes
 from jaxrl.rollout.stops import StopCriteria
@@ -58,7 +58,7 @@ def decode_calls(sizes: EngineSizes, lengths: np.ndarray) -> Iterator[DecodeCall
     """Follows the sampler's choice of size, for rows that all have a slot and their pages. Prefill draws one token."""
     drawn = 1
     while (live := lengths[None] > drawn).any():
-        slots, pages = demand(sizes, live, live * (drawn - 1), live * drawn)
+        slots, pages = slots_and_pages_needed(sizes, live, live * (drawn - 1), live * drawn)
         if live.sum() > sizes.slots or pages > sizes.pages:
             raise ValueError("The count does not follow rows that wait for a slot or for pages.")
         bucket, enough = choose_bucket(sizes.buckets, slots, pages)
@@ -70,7 +70,7 @@ def decode_calls(sizes: EngineSizes, lengths: np.ndarray) -> Iterator[DecodeCall
 
 
 def sampling_uses(job: PlannedJob, completions: RolloutBatch) -> Iterator[Use]:
-    sizes = job.plan.sampler
+    sizes = job.plan.engine
     programs = job.sampler
     assert sizes
     tracker = SingleTurnTracker(completions.prompt_ids, sizes, StopCriteria(), 0)
@@ -126,9 +126,9 @@ def count_step(
     job: PlannedJob, completions: RolloutBatch, compile_program: Callable[[str, Traced], Compiled]
 ) -> dict[str, list[Kernel]]:
     """Returns the kernels of each phase. A program that the step never calls is still compiled, for its memory."""
-    assert job.plan.sampler
+    assert job.plan.engine
     phases = collections.defaultdict[str, list[Kernel]](list)
-    charge = functools.partial(charged, steps_per_check=job.plan.sampler.steps_per_check)
+    charge = functools.partial(charged, steps_per_check=job.plan.engine.steps_per_check)
     for use in itertools.chain(sampling_uses(job, completions), training_uses(job, completions)):
         phases[use.phase] += charge(use, kernels_of(compile_program(use.phase, use.traced).as_text()))
     return phases

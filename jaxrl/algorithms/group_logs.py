@@ -54,7 +54,7 @@ def group_records(batch: RolloutBatch, step: int, config: Config, encoder: Promp
             if extra > 0:
                 prompt[1 : 1 + extra] = [("...", f"[{extra:,} more messages]")]
         else:  # An environment may write the opening itself.
-            prompt = [("", encoder.spell(batch.prompt_ids[episodes[0] // batch.group_size]))]
+            prompt = [("", encoder.decode_raw(batch.prompt_ids[episodes[0] // batch.group_size]))]
         return GroupRecord(
             step=step,
             prompt=[(role, _shortened(text)) for role, text in prompt],
@@ -80,7 +80,7 @@ def _pieces(batch: RolloutBatch, episode: int, encoder: PromptEncoder) -> Iterat
             continue
         places = np.fromiter(run, int)
         piece_entropy = 0.0
-        texts = encoder.spell_each(batch.token_ids[episode, places].tolist())
+        texts = encoder.token_texts(batch.token_ids[episode, places].tolist())
         texts[-1] = texts[-1] or "\N{REPLACEMENT CHARACTER}"
         for text, entropy in zip(texts, batch.entropy[episode, places].tolist(), strict=True):
             piece_entropy += entropy if math.isfinite(entropy) else 0

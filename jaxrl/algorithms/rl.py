@@ -55,7 +55,7 @@ class RLAlgorithm(Algorithm):
         Best-of-n and dynamic sampling choose completions by their scores, so with them the batch is scored already.
         """
         config = self.job.config
-        if not config.shaping.selects:
+        if not config.shaping.filters_completions:
             return self._generate_round(state, stopwatch, prompts, earlier=[])
 
         def scored_round(earlier: Sequence[RolloutBatch]) -> RolloutBatch:
@@ -155,7 +155,7 @@ class RLAlgorithm(Algorithm):
 
         def scored_batch() -> RolloutBatch:
             with stopwatch("time/reward"):
-                scores = with_forfeits(wait_for_scores(), batch.episode_results, job.config.scoring.total_of_nothing)
+                scores = with_forfeits(wait_for_scores(), batch.episode_results, job.config.scoring.zero_reward_total)
             return dataclasses.replace(batch, scores=scores, valid=np.ones(len(batch.lengths), bool))
 
         with contextlib.ExitStack() as background:
@@ -230,7 +230,7 @@ class RLAlgorithm(Algorithm):
         return ModelRunner(self.models.critic, plan.critic, self.job.mesh)
 
     def _engine_sizes(self, prompt_ids: Sequence[Sequence[int]]) -> EngineSizes:
-        sizes = self._memory_plan(prompt_ids).sampler
+        sizes = self._memory_plan(prompt_ids).engine
         assert sizes is not None
         return sizes
 

@@ -51,7 +51,13 @@ def trajectory_records(batch: RolloutBatch, config: Config, encoder: PromptEncod
             return fields
         columns = (array[span].tolist() for array in (batch.token_ids, batch.entropy, is_high, batch.advantages))
         tokens = [
-            {"id": id_, "text": encoder.spell([id_]), "entropy": entropy, "high_entropy": high, "advantage": advantage}
+            {
+                "id": id_,
+                "text": encoder.decode_raw([id_]),
+                "entropy": entropy,
+                "high_entropy": high,
+                "advantage": advantage,
+            }
             for id_, entropy, high, advantage in zip(*columns, strict=True)
         ]
         return fields | {"tokens": tokens}

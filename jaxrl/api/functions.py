@@ -62,7 +62,7 @@ def load(path: str | os.PathLike[str], dtype: DTypeLike = "float32") -> tuple[De
         path: A Hub id, a Hugging Face or Orbax folder, a run folder or one of its checkpoints.
         dtype: The type of the parameters and of the computation: "float32", "bfloat16" or "auto".
     """
-    dtype_name = Device.at_hand().loading_type(dtype)
+    dtype_name = Device.local().loading_type(dtype)
     saved = SavedModel.open(path)
     return Decoder(saved.spec, dtype_name), read_model(saved, make_mesh(MeshConfig()), dtype_name)
 

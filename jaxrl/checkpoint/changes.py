@@ -16,7 +16,7 @@ _REWARD = "the reward "
 
 
 @dataclasses.dataclass(frozen=True)
-class Versions:
+class CodeVersions:
     """Fingerprints of the user's code and of the evaluation, to compare with a checkpoint's."""
 
     code: dict[str, str]
@@ -25,7 +25,7 @@ class Versions:
     """A fingerprint of all that decides an evaluation's scores, other than the weights."""
 
     @classmethod
-    def of(cls, job: EvaluationJob, tests: EvaluationJob | None = None) -> "Versions":
+    def of(cls, job: EvaluationJob, tests: EvaluationJob | None = None) -> "CodeVersions":
         """Fingerprints a job. `tests` is the job that evaluates, if that is another.
 
         Hosts have to agree, so host 0 decides.

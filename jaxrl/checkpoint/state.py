@@ -17,7 +17,7 @@ from jaxrl.models.trainable import Params, SplitParams, by_path, from_paths
 from jaxrl.weights import buckets, folders, orbax
 from jaxrl.workers.fingerprints import checksums, fingerprint_shapes
 from jaxrl.workers.model_set import ModelSet
-from jaxrl.workers.model_state import ModelState, copied
+from jaxrl.workers.model_state import ModelState, copy_as
 from jaxrl.workers.progress import Progress
 from jaxrl.workers.state import TrainState
 
@@ -213,11 +213,11 @@ class StateRestorer:
         def restored(
             model_state: ModelState, params: Params, optimizer: str, average: Params | None = None
         ) -> ModelState:
-            cast = model_state.cast and copied(params, self._model.dtype)
+            cast = model_state.cast and copy_as(params, self._model.dtype)
             return ModelState(params, cast, average, trees.get(optimizer, model_state.optimizer), model_state.frozen)
 
         result = self._trained(trees["params"])
-        average = state.policy.average and (result if "policy" in trees else copied(result, "float32"))
+        average = state.policy.average and (result if "policy" in trees else copy_as(result, "float32"))
         policy = restored(state.policy, trees.get("policy", result), "optimizer", average)
         critic = state.critic and restored(state.critic, trees.get("critic", state.critic.params), "critic_optimizer")
         reference = trees.get("reference", state.reference)

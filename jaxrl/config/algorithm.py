@@ -13,7 +13,7 @@ from jaxrl.losses.kl import KLEstimator
 from jaxrl.losses.policy import POLICY_LOSSES
 from jaxrl.losses.statistics import ValueNorm
 from jaxrl.rewards.config import EndpointConfig
-from jaxrl.settings import BaseConfig, one_of_or_own
+from jaxrl.settings import BaseConfig, builtin_or_custom
 
 PURE_DISTILLATION = "on_policy_distillation"
 HYBRID_DISTILLATION = "on_policy_distillation_hybrid"
@@ -32,7 +32,7 @@ class AlgorithmConfig(BaseConfig):
     name: Preset = "grpo"
     """The preset, which changes the defaults of the keys below."""
 
-    estimator: Annotated[str, one_of_or_own(*ESTIMATORS)] = "group_norm"
+    estimator: Annotated[str, builtin_or_custom(*ESTIMATORS)] = "group_norm"
     """How scores become advantages: a built-in name, or `file.py:function`. See docs/algorithms.md#a-step."""
     group_eps: PositiveFloat = 1e-6
     """Added to the standard deviation that scores are divided by."""
@@ -60,7 +60,7 @@ class AlgorithmConfig(BaseConfig):
     advantage_clip: PositiveFloat | None = None
     """Clips advantages to within this distance of 0."""
 
-    loss: Annotated[str, one_of_or_own(*POLICY_LOSSES)] = "ppo"
+    loss: Annotated[str, builtin_or_custom(*POLICY_LOSSES)] = "ppo"
     """The loss of each token: a built-in name, or `file.py:function`."""
     clip_low: _Share = 0.2
     """How far below 1 the ratio to the old policy may go."""
@@ -196,7 +196,7 @@ class ShapingConfig(BaseConfig):
     """Leaves a truncated completion out of every loss."""
 
     @property
-    def selects(self) -> bool:
+    def filters_completions(self) -> bool:
         """Whether scores decide which completions are kept."""
         return bool(self.best_of or self.dynamic_rounds)
 

@@ -7,7 +7,7 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from jaxrl.errors import ConfigError, suggest
 from jaxrl.inline import InlineObject
-from jaxrl.settings import BaseConfig, Several
+from jaxrl.settings import BaseConfig, OneOrMany
 
 Mode = Literal["always", "never", "random", "learned"]
 StageName = Literal["weaver_sft", "weaver_grpo", "trigger_grpo"]
@@ -28,7 +28,7 @@ class MemoryShape(BaseConfig):
     """The number of latents in each insertion within a reply."""
     max_insertions: int = pydantic.Field(default=5, ge=0, le=64)
     """The most insertions within a reply."""
-    delimiters: Several[str] = pydantic.Field(default=(",", ".", "\n"), min_length=1)
+    delimiters: OneOrMany[str] = pydantic.Field(default=(",", ".", "\n"), min_length=1)
     """An insertion may follow a token whose text ends with one of these."""
     gate_prompt: bool = False
     """Whether the insertion before a reply is decided like the others, rather than always made."""
@@ -38,7 +38,7 @@ class MemoryShape(BaseConfig):
     """The rank of the weaver's and the trigger's adapters."""
     alpha: PositiveFloat = 32.0
     """The adapters' output is multiplied by alpha / rank."""
-    targets: Several[str] = pydantic.Field(default=("q_proj", "v_proj"), min_length=1)
+    targets: OneOrMany[str] = pydantic.Field(default=("q_proj", "v_proj"), min_length=1)
     """Patterns for the projections that get adapters, as in `lora.targets`."""
 
     @property

@@ -22,7 +22,7 @@ from jaxrl.reporting.config import MonitoringConfig
 from jaxrl.rewards.config import RewardConfig, ScoringConfig, check_rewards
 from jaxrl.rewards.correctness import correctness_rewards
 from jaxrl.rollout.config import DraftConfig, RolloutConfig
-from jaxrl.settings import BaseConfig, Several
+from jaxrl.settings import BaseConfig, OneOrMany
 from jaxrl.sharding.distributed import HostsConfig
 from jaxrl.sharding.mesh import MeshConfig
 from jaxrl.weights import hub
@@ -67,7 +67,7 @@ class ModelConfig(BaseConfig):
     `plain`. See docs/performance.md#kernels."""
     expert_kernel: Literal["auto", ExpertKernel] = "auto"
     """The kernel for the matrix products of routed experts, chosen in the same way as `attention`."""
-    freeze: Several[str] = ()
+    freeze: OneOrMany[str] = ()
     """Patterns for parameters that are not trained. See docs/algorithms.md#lora-and-frozen-weights."""
 
     @property

@@ -68,7 +68,9 @@ class PromptEncoder:
         self._max_tokens: int | None = None
         self._callable_tools: list[str] = []
         self._vocab_size = model.spec.vocab_size
-        self._multimodal = model.spec.vision and MultimodalProcessor(model, model.spec.vision, self._vision, self.spell)
+        self._multimodal = model.spec.vision and MultimodalProcessor(
+            model, model.spec.vision, self._vision, self.decode_raw
+        )
         self.stop_ids = model.stop_ids | {self._tokenizer.eos_token_id} - {None}
         """Every id that `config.json`, the generation config or the tokenizer declares to end a text."""
         if chat_template and not self._tokenizer.chat_template:
@@ -154,7 +156,7 @@ class PromptEncoder:
             raise DataError(f"{row.place} has tools, which need {problem}")
 
     @property
-    def sees(self) -> bool:
+    def is_multimodal(self) -> bool:
         """Whether the model reads images and videos."""
         return self._multimodal is not None
 
@@ -175,7 +177,7 @@ class PromptEncoder:
         ids, _ = self.expand(self._prompt_ids(row), media, row.place)
         return ids
 
-    def encode_around(self, row: Row, media: Sequence[MediaItems]) -> list[int]:
+    def encode_with_media(self, row: Row, media: Sequence[MediaItems]) -> list[int]:
         """Encodes a row with the `media` of another, so that the vision tower reads them once for both."""
         if self._multimodal:
             row, _ = self._multimodal.insert_placeholders(row, as_parts=self._writes_placeholders)
@@ -260,9 +262,9 @@ class PromptEncoder:
 
     def token_ends(self, ids: Sequence[int]) -> list[int]:
         """Returns the length of the decoded text after each token. A character counts once it is whole."""
-        return list(itertools.accumulate(map(len, self.spell_each(ids, special=False))))
+        return list(itertools.accumulate(map(len, self.token_texts(ids, special=False))))
 
-    def spell_each(self, ids: Sequence[int], *, special: bool = True) -> list[str]:
+    def token_texts(self, ids: Sequence[int], *, special: bool = True) -> list[str]:
         """Returns what each token adds to the text. A character belongs to the token that makes it whole."""
         stream = DecodeStream(skip_special_tokens=not special)
         backend = self._tokenizer.backend_tokenizer
@@ -275,7 +277,7 @@ class PromptEncoder:
                 texts.append(self._tokenizer.decode([id_], skip_special_tokens=not special))
         return texts
 
-    def spell(self, ids: Sequence[int]) -> str:
+    def decode_raw(self, ids: Sequence[int]) -> str:
         """Returns the text of every token, special ones too."""
         return self._tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 

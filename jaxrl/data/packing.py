@@ -146,7 +146,7 @@ class PromptGroup:
         return len(self.prompt) + min(map(input_count, self.distinct))
 
 
-def shared_opening(prompts: Sequence[Sequence[int]]) -> list[int]:
+def shared_prefix(prompts: Sequence[Sequence[int]]) -> list[int]:
     """Returns the text tokens that all prompts start with, leaving each prompt at least one token of its own."""
     shareable = [prompt[: min(len(prompt) - 1, before_media(prompt))] for prompt in prompts]
     columns = zip(*shareable, strict=False)
@@ -163,7 +163,7 @@ def micro_batches(
     """
     largest_shapes = {shape.packs: shape for shape in sorted(shapes)}.values()
     groups = [group for group in groups if group.completions]
-    shared = shared_opening([group.prompt for group in groups])
+    shared = shared_prefix([group.prompt for group in groups])
     waiting = [PromptGroup(group.prompt[len(shared) :], group.completions) for group in groups]
     waiting.sort(key=lambda group: -group.tokens)
     while waiting:

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 from collections.abc import Callable
 
-from jaxrl.credentials import scrubbed
+from jaxrl.credentials import redact
 from jaxrl.data.rows import Messages
 from jaxrl.envs.config import EnvironmentConfig
 from jaxrl.envs.context import ChatContext, assistant_message
@@ -141,7 +141,7 @@ class AgentLoop(EpisodeResult):
                 content = as_text(await executor.call(bound))
             except UserCodeError as raised:
                 self.metrics["tool_errors"] += 1
-                content = f"Error: {type(raised.error).__name__}: {scrubbed(str(raised.error))}"
+                content = f"Error: {type(raised.error).__name__}: {redact(str(raised.error))}"
             except TimeoutError:
                 self.metrics["timeouts"] += 1
                 content = f"Error: {name} did not finish within {self._config.timeout:g} seconds"

@@ -6,17 +6,17 @@ import pydantic
 from pydantic import PositiveInt
 
 from jaxrl.errors import ConfigError
-from jaxrl.settings import BaseConfig, one_of_or_own
+from jaxrl.settings import BaseConfig, builtin_or_custom
 
 
 class EnvironmentConfig(BaseConfig):
     """With a `name` or `tools`, an episode has several turns. See docs/environments.md."""
 
-    name: Annotated[str, one_of_or_own("search", "vault", own="Class")] | None = None
+    name: Annotated[str, builtin_or_custom("search", "vault", own="Class")] | None = None
     """A built-in environment, `file.py:Class` or `package.module:Class`; from Python, also the class itself."""
     options: dict[str, pydantic.JsonValue] = pydantic.Field(default_factory=dict)
     """The arguments of its constructor."""
-    tools: tuple[Annotated[str, one_of_or_own("calculator")], ...] = ()
+    tools: tuple[Annotated[str, builtin_or_custom("calculator")], ...] = ()
     """What the model may call: `calculator`, `file.py:function` or `package.module:function`; from Python, also
     functions."""
     max_turns: PositiveInt = 30

@@ -31,15 +31,15 @@ class MarkerEscaper:
         self._in_observation = _starts_of(markers)
         self._in_reply = _starts_of(marker for marker in markers if not _REPLY_TAG.fullmatch(marker))
         self._hidden_ids = {id_ for token, id_ in special.items() if not _REPLY_TAG.fullmatch(token)}
-        end = encoder.spell(encoder.end_ids)
+        end = encoder.decode_raw(encoder.end_ids)
         self._anchor = end if end in special else ""
 
     def reply(self, ids: list[int]) -> tuple[str, str]:
         """Returns the escaped text of a turn, and the spelling of the token that closed it, if one did."""
         closed = bool(ids) and (ids[-1] in self._encoder.stop_ids or ids[-1] in self._hidden_ids)
         body = ids[:-1] if closed else ids
-        text = self._encoder.spell([id_ for id_ in body if id_ not in self._hidden_ids])
-        closing = self._encoder.spell(ids[-1:]) if closed else ""
+        text = self._encoder.decode_raw([id_ for id_ in body if id_ not in self._hidden_ids])
+        closing = self._encoder.decode_raw(ids[-1:]) if closed else ""
         return _escaped(text, self._in_reply), closing
 
     def observation(self, text: str, limit: int, place: str) -> str:

@@ -31,7 +31,7 @@ from jaxrl.envs.tools import Tools
 from jaxrl.envs.vault import Vault, VaultOptions
 from jaxrl.errors import ConfigError, DataError, EpisodeError, suggest
 from jaxrl.settings import first_problem
-from jaxrl.user_code import accepted, import_function
+from jaxrl.user_code import accepted_arguments, import_function
 
 logger = logging.getLogger(__name__)
 _BUILT_IN: dict[Any, tuple[type, Any]] = {"search": (Search, SearchOptions), "vault": (Vault, VaultOptions)}
@@ -150,12 +150,12 @@ class EnvFactory:
         offered = columns | {"prompt": row.prompt, "seed": int(seed) if row_seed is None else row_seed}
         reset = functools.partial(self._env_class.reset, None)
         try:
-            inspect.signature(reset).bind(**accepted(reset, offered))
+            inspect.signature(reset).bind(**accepted_arguments(reset, offered))
         except TypeError as error:
             raise EpisodeError(
                 f"{self._title} cannot be reset on {row.place}: {error}. reset is given {', '.join(offered)}, by name."
             ) from None
-        return accepted(reset, offered)
+        return accepted_arguments(reset, offered)
 
     def _opening(self, row: Row, prompt: str | Messages | None, room: int, limit: float) -> ChatContext:
         if prompt is not None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxrl.credentials import scrubbed
+from jaxrl.credentials import redact
 from jaxrl.data.rows import Messages, checked_prompt
 from jaxrl.envs.outages import is_failed_connection
 from jaxrl.envs.threads import SerialExecutor, UserCodeError
@@ -84,7 +84,7 @@ class EnvInstance:
         try:
             return await self._executor.call(function)
         except UserCodeError as raised:
-            fault = self._fault(method, f"raised {scrubbed(describe_exception(raised.error), self._secrets)}")
+            fault = self._fault(method, f"raised {redact(describe_exception(raised.error), self._secrets)}")
             if not is_failed_connection(raised.error):
                 raise fault from raised.error
             disconnection = Disconnected(*fault.args)

@@ -72,7 +72,7 @@ def evaluate_policy(
     def answer(settings: RolloutConfig) -> RolloutBatch:
         batch = _generate(job, rows, policy, params, settings, reserved)
         scores = _score(job, batch, trainer_state)
-        scores = with_forfeits(scores, batch.episode_results, config.scoring.total_of_nothing)
+        scores = with_forfeits(scores, batch.episode_results, config.scoring.zero_reward_total)
         return dataclasses.replace(batch, scores=scores)
 
     greedy = answer(config.eval_rollout(greedy=True))
@@ -82,7 +82,7 @@ def evaluate_policy(
 
 def _score(job: EvaluationJob, batch: RolloutBatch, trainer_state: TrainerState) -> Scores:
     """Scores the batch in parts. Rewards may decode images, so they get no more such rows at once than in a step."""
-    rows_at_once = job.config.rollout.prompts if job.encoder.sees else len(batch.rows)
+    rows_at_once = job.config.rollout.prompts if job.encoder.is_multimodal else len(batch.rows)
     last_turn_ids = batch.last_turn_ids
     parts = []
     for start in range(0, len(batch.rows), rows_at_once):

@@ -145,7 +145,7 @@ class EvalResult:
 
     def _rewards(self, members: Sequence[int]) -> dict[str, float]:
         scores = self.greedy_grades.scores
-        totals = with_failures(scores.total, self.config.scoring.total_of_nothing)
+        totals = with_failures(scores.total, self.config.scoring.zero_reward_total)
         summary = {"reward": float(totals[members].mean())}
         for label, part in scores.parts.items():
             asked = [index for index in members if scores.in_recipe[label][index]]

@@ -17,7 +17,7 @@ from jaxrl.config.sections import Config
 from jaxrl.errors import ConfigError
 from jaxrl.inline import InlineObject
 from jaxrl.losses.policy import ClipRange, Loss, PolicyLossInputs
-from jaxrl.user_code import accepted, describe_exception, import_function
+from jaxrl.user_code import accepted_arguments, describe_exception, import_function
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -37,7 +37,7 @@ class _CustomFunction:
 
     def _check(self) -> None:
         try:
-            inspect.signature(self.function).bind(**accepted(self.function, dict.fromkeys(self.arguments)))
+            inspect.signature(self.function).bind(**accepted_arguments(self.function, dict.fromkeys(self.arguments)))
         except TypeError as error:
             names = ", ".join(self.arguments)
             raise ConfigError(f"{self.key} cannot be called: {error}. It is given {names}, by name.") from None
@@ -45,7 +45,7 @@ class _CustomFunction:
     def _call(self, *values: Any) -> Any:
         try:
             by_name = dict(zip(self.arguments, values, strict=True))
-            return self.function(**accepted(self.function, by_name))
+            return self.function(**accepted_arguments(self.function, by_name))
         except Exception as error:
             raise ConfigError(f"{self.key} raised {describe_exception(error)}") from error
 

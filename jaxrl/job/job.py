@@ -104,7 +104,7 @@ class EvaluationJob:
 
         They are shown the column that `PromptEncoder.with_decoded_images` adds, but no image is read.
         """
-        if self.encoder.sees:
+        if self.encoder.is_multimodal:
             rows = dataclasses.replace(rows, columns=(*rows.columns, "images"))
         self.reward_manager.check(rows, needs_scores=needs_scores)
 
@@ -142,7 +142,7 @@ class Job(EvaluationJob):
         custom_estimator = CustomEstimator.find(algorithm.estimator, modules)
         custom_loss = CustomLoss.find(algorithm.loss, modules)
         teacher = Endpoint(config.teacher, "teacher") if config.teacher.url else None
-        saved = ModelSet.open(config, Device.at_hand(), weights=False).saved
+        saved = ModelSet.open(config, Device.local(), weights=False).saved
         job = open_evaluation(config, sets, evaluates=evaluates, readers=saved.values())
         for section, other in saved.items():
             if section != "model":
@@ -194,7 +194,7 @@ def open_evaluation(
     job = EvaluationJob(
         config=config,
         mesh=mesh,
-        device=Device.at_hand(),
+        device=Device.local(),
         reward_manager=reward_manager,
         encoder=encoder,
         eval_sets={},
@@ -240,7 +240,7 @@ def _training_stream(job: EvaluationJob, rows: Rows) -> PromptStream[Any]:
     for row in sample:
         encoder.check(row)
     options: dict[str, Any] = {"seed": config.run.seed}
-    if encoder.sees:  # Ids with images hold the means to read them, which cannot be sent to another host.
+    if encoder.is_multimodal:  # Ids with images hold the means to read them, which cannot be sent to another host.
         options |= {"length_sample": _LENGTH_SAMPLE_OF_IMAGES, "shares_encoding": False}
     if not algorithm.is_supervised:
         rows = as_questions(rows, config, encoder)

@@ -39,7 +39,7 @@ def with_insertions(
     return fed + ids[-1:]
 
 
-def demonstrated(
+def sft_episodes(
     examples: Sequence[SFTExample], models: MemoryModelSet, most_turns: int, rng: np.random.Generator
 ) -> RolloutBatch:
     """Returns SFT examples as a batch of episodes, with latents inserted into at most `most_turns` replies each.
@@ -119,7 +119,7 @@ class WeaverSFTAlgorithm(SFTAlgorithm):
         width = workload.completion_width + config.memory.most_latents
         workload = workload._replace(completion_width=width, segments=config.memory.turns)
         sizes = plan_memory(config, self.models, workload, job.mesh, job.device).update
-        batch = demonstrated(examples, self.models, config.memory.turns, rng)
+        batch = sft_episodes(examples, self.models, config.memory.turns, rng)
         return dataclasses.replace(batch, loss_mask=batch.mask), ModelRunner(self.models.policy, sizes, job.mesh)
 
     def mean_loss(self, examples: Sequence[SFTExample], weights: SplitParams) -> float:

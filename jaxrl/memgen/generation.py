@@ -38,7 +38,7 @@ class Memory(ReprMixin):
         config = saved.applied_to(load_config(model={"path": os.fspath(path), "dtype": dtype}, memory={"mode": mode}))
         reasoner = open_model(config)
         mesh = make_mesh(MeshConfig())
-        models = MemoryModelSet.of(config, Device.at_hand(), PromptEncoder(reasoner, None), saved)
+        models = MemoryModelSet.of(config, Device.local(), PromptEncoder(reasoner, None), saved)
         self._policy = models.policy
         self._generator = TextGenerator(reasoner, mesh)
         self._about = {"path": saved.origin, "reasoner": reasoner.origin, "mode": models.model.memory.mode}

@@ -26,7 +26,7 @@ from jaxrl.weights.checksums import fingerprint_tensors
 from jaxrl.weights.config import LoraConfig
 from jaxrl.weights.loader import read_model
 from jaxrl.weights.saved_model import SavedModel
-from jaxrl.weights.trainable import choose_tuning, read_weights
+from jaxrl.weights.trainable import choose_tuning, load_params
 from jaxrl.workers.model_set import ModelSet, choose_kernels, open_model
 
 
@@ -112,7 +112,7 @@ class MemoryModelSet(ModelSet):
         leaves["is_delimiter"] = self.is_delimiter
         shapes = placed_weights(model, mesh, "float32")
         with error_prefix("model.path"):
-            return read_weights(self.saved["model"], shapes, mesh, lambda path, _: leaves[path])
+            return load_params(self.saved["model"], shapes, mesh, lambda path, _: leaves[path])
 
     def _starting_tensors(self, name: SubmodelName, rng: np.random.Generator) -> dict[str, np.ndarray]:
         """Returns the trainable tensors of the weaver or the trigger: those of `start`, or else new ones."""

@@ -11,7 +11,7 @@ from jaxrl.memgen.decoding import MemoryInferenceModel, MemoryStep
 from jaxrl.memgen.model import FIRST_LATENT
 from jaxrl.models.layers.linear import Hidden
 from jaxrl.models.trainable import Params
-from jaxrl.workers.policy import Policy, Predictions, Side, by_episode
+from jaxrl.workers.policy import AuxiliaryMetrics, Policy, Predictions, by_episode
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +26,7 @@ class WeaverPolicy(Policy):
 
     def __call__(
         self, params: Params, packs: PackedBatch, *, piece: int, remat: bool = False
-    ) -> tuple[Predictions, Side]:
+    ) -> tuple[Predictions, AuxiliaryMetrics]:
         model = self.inference_model.model
         embeddings = self.woven(params, packs, remat)
         attention = packs.attention(self.kernel)
@@ -82,7 +82,7 @@ class TriggerPolicy(Policy):
 
     def __call__(
         self, params: Params, packs: PackedBatch, *, piece: int, remat: bool = False
-    ) -> tuple[Predictions, Side]:
+    ) -> tuple[Predictions, AuxiliaryMetrics]:
         model = self.inference_model.model
         output = model.run_trigger(params, packs.ids, packs.positions, packs.attention(self.kernel), remat=remat)
         logits = per_pack(output.hidden, packs.target_source)

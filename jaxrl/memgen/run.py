@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from jaxrl.algorithms.algorithm import Algorithm
-from jaxrl.checkpoint.changes import Versions
+from jaxrl.checkpoint.changes import CodeVersions
 from jaxrl.checkpoint.start import with_fixed_start, with_hub_commits
 from jaxrl.checkpoint.state import read_progress
 from jaxrl.config.memory import STAGES
@@ -62,7 +62,7 @@ def _train(
     opened = [_open(stage, start, modules, tests) for stage in stages]
     _check_order(stage_folders, [job for job, _ in opened])
     for folder, (job, _) in zip(stage_folders, opened, strict=True):
-        folder.versions = Versions.of(job, tests)
+        folder.versions = CodeVersions.of(job, tests)
     tests.reward_manager.load(0)
     first_step = 0
     stopped_by_callback = False

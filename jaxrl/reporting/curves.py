@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxrl.display import printable
 from jaxrl.errors import DataError, suggest
-from jaxrl.reporting.series import Curve, MetricHistory
+from jaxrl.reporting.history import Curve, MetricHistory
 
 if TYPE_CHECKING:
     import plotly.graph_objects

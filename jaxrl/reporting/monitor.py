@@ -10,10 +10,10 @@ from typing import Any
 from jaxrl.reporting.change_log import Change
 from jaxrl.reporting.config import MonitoringConfig
 from jaxrl.reporting.groups import GroupRecord
+from jaxrl.reporting.history import MetricHistory, numbers_of
 from jaxrl.reporting.loggers import Logger, TensorBoard, WeightsAndBiases
 from jaxrl.reporting.page import write_report
 from jaxrl.reporting.record import RunRecord
-from jaxrl.reporting.series import MetricHistory, numbers_of
 
 logger = logging.getLogger(__name__)
 

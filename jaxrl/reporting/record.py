@@ -15,7 +15,7 @@ from jaxrl.errors import FolderError
 from jaxrl.reporting import log_file
 from jaxrl.reporting.change_log import Change, read_changes
 from jaxrl.reporting.groups import MAX_STEPS, GroupRecord, crowded_step
-from jaxrl.reporting.series import MetricHistory
+from jaxrl.reporting.history import MetricHistory
 from jaxrl.reporting.warning_log import read_warnings
 from jaxrl.settings import first_problem
 

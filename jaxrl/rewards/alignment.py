@@ -6,7 +6,7 @@ from jaxtyping import Int
 from jaxrl.rewards.judge import BREAK
 
 
-def places_in(rendered: str, completion: str) -> Int[np.ndarray, "characters+1"]:
+def prefix_ends_in(rendered: str, completion: str) -> Int[np.ndarray, "characters+1"]:
     """Returns, for each length of a prefix of `completion`, where it ends in a text that ends with `completion`.
 
     A template may have changed its white space or dropped its beginning, so the two are matched from their ends.

@@ -186,7 +186,7 @@ class ScoringConfig(BaseConfig):
         return hash((self.label_column, self.bias, self.scale))
 
     @property
-    def total_of_nothing(self) -> float:
+    def zero_reward_total(self) -> float:
         """The score of a completion that every reward gives 0."""
         return 0.0 - self.bias * self.scale
 

@@ -13,7 +13,7 @@ from jaxrl.rewards.background import in_background
 from jaxrl.rewards.config import RewardConfig
 from jaxrl.rewards.reward import Reward, RewardBatch
 from jaxrl.rewards.watchdog import Watchdog
-from jaxrl.user_code import accepted, describe_exception, import_function
+from jaxrl.user_code import accepted_arguments, describe_exception, import_function
 
 ARGUMENTS = ("prompts", "completions", "completion_ids", "episode_messages", "trainer_state", "log_metric", "log_extra")
 
@@ -34,7 +34,7 @@ class FunctionReward(Reward):
             raise DataError(f"{row.place} has a column {taken[0]!r}, the name of a reward's argument. Rename it.")
         offered = dict.fromkeys([*ARGUMENTS, *columns])
         try:
-            inspect.signature(self._function).bind(**accepted(self._function, offered))
+            inspect.signature(self._function).bind(**accepted_arguments(self._function, offered))
         except TypeError as error:
             raise RewardError(
                 f"{self.title} cannot be called on {row.place}: {error}. "
@@ -69,14 +69,14 @@ class FunctionReward(Reward):
         if episodes[0].episode_result or "episode_messages" in inspect.signature(self._function).parameters:
             per_episode["episode_messages"] = [episode.parsed_messages for episode in episodes]
         # A reward that edits its arguments must not change the data, or what another reward sees.
-        copies = copied(accepted(self._function, per_episode))
+        copies = copied(accepted_arguments(self._function, per_episode))
         other_arguments = {
             "completion_ids": [list(episode.ids) for episode in episodes],
             "trainer_state": batch.state,
             "log_metric": batch.log_metric,
             "log_extra": batch.log_extra,
         }
-        return self._function(**copies | accepted(self._function, other_arguments))
+        return self._function(**copies | accepted_arguments(self._function, other_arguments))
 
     @contextlib.contextmanager
     def _as_reward_error(self) -> Iterator[None]:

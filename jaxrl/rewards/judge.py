@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from jaxrl.credentials import secrets_in
 from jaxrl.data.rows import Row, text_of
-from jaxrl.data.vision.media import media_in, text_alone
+from jaxrl.data.vision.media import media_in, without_media
 from jaxrl.errors import ConfigError, suggest
 from jaxrl.rewards.answers import after_thought
 from jaxrl.rewards.config import RewardConfig
@@ -45,7 +45,7 @@ class Judge(Reward):
     """The base of local and remote judges. A subclass gets replies to `questions`, and passes them to `verdicts`."""
 
     special_tokens: Collection[str] = ()
-    sees = False
+    is_multimodal = False
     """Whether the judge is shown a row's media."""
 
     def __init__(self, config: RewardConfig, key: str, answer_column: str):
@@ -114,11 +114,11 @@ class Judge(Reward):
             text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
             return as_plain_text(text, self.special_tokens)
 
-        has_media = self.sees and media_in(episode.row)
+        has_media = self.is_multimodal and media_in(episode.row)
         return JudgeRequest(_FIELD.sub(fill, str(self.config.prompt)), id(episode.row) if has_media else 0)
 
     def _field_values(self, row: Row, completion: str) -> dict[str, Any]:
-        row = text_alone(row)
+        row = without_media(row)
         turns = [] if isinstance(row.prompt, str) else row.prompt
         lines = [f"{turn['role']}: {text_of(turn)}" if len(turns) > 1 else text_of(turn) for turn in turns]
         answer = {"answer": row.columns[self._answer_column]} if self._answer_column in row.columns else {}
@@ -139,7 +139,7 @@ class RemoteJudge(Judge):
     def __init__(self, config: RewardConfig, key: str, answer_column: str):
         super().__init__(config, key, answer_column)
         self._endpoint = Endpoint(config, key, "/chat/completions", secrets_in(config.options))
-        self.sees = config.send_images
+        self.is_multimodal = config.send_images
 
     async def score_async(self, batch: RewardBatch) -> list[float | None]:
         config = self.config

@@ -63,8 +63,8 @@ class RemoteReward(Reward):
     def _request(self, episodes: Sequence[RewardInput]) -> dict[str, list[Any]]:
         rows = {id(episode.row): episode.row for episode in episodes}
         ids = {identity: self._encoder.encode(row) for identity, row in rows.items()}
-        prompts = [self._encoder.spell(ids[id(episode.row)]) for episode in episodes]
-        queries = [self._encoder.spell([*ids[id(episode.row)], *episode.ids]) for episode in episodes]
+        prompts = [self._encoder.decode_raw(ids[id(episode.row)]) for episode in episodes]
+        queries = [self._encoder.decode_raw([*ids[id(episode.row)], *episode.ids]) for episode in episodes]
         answers = [episode.row.columns.get(self._column) for episode in episodes]
         references = [None if is_blank(answer) else answer for answer in answers]
         if self.config.dialect == "openrlhf":

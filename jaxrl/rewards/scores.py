@@ -19,7 +19,7 @@ from jaxrl.rewards.reward import RewardInput
 _LARGEST = 1e15
 
 
-def with_forfeits(scores: Scores, results: Iterable[EpisodeResult] | None, total_of_nothing: float) -> Scores:
+def with_forfeits(scores: Scores, results: Iterable[EpisodeResult] | None, zero_reward_total: float) -> Scores:
     """Gives a lost episode the lowest score of all, and at most that of earning nothing. A void one gets none.
 
     Were lost ones left out, a model would gain by making its environment hang.
@@ -33,7 +33,7 @@ def with_forfeits(scores: Scores, results: Iterable[EpisodeResult] | None, total
         return np.where(is_lost & applies, np.nanmin(values, initial=ceiling), values)
 
     parts = {label: forfeited(part, applies=scores.in_recipe[label]) for label, part in scores.parts.items()}
-    return dataclasses.replace(scores, total=forfeited(scores.total, total_of_nothing), parts=parts)
+    return dataclasses.replace(scores, total=forfeited(scores.total, zero_reward_total), parts=parts)
 
 
 def correctness_scores(

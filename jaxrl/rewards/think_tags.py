@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from jaxrl.data.encoder import PromptEncoder
 from jaxrl.data.rows import Row
-from jaxrl.data.vision.media import text_alone
+from jaxrl.data.vision.media import without_media
 from jaxrl.rewards.answers import END_THINK, THINK
 
 
@@ -25,7 +25,7 @@ class ThinkTagRestorer:
 
     def _opens_thought(self, row: Row) -> bool:
         encoder = self._encoder
-        row = text_alone(row)
+        row = without_media(row)
         prompt = row.prompt
         if encoder and encoder.is_templated:
             prompt = encoder.for_row(row).render(row.messages, row.place)

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 import pydantic
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from jaxrl.settings import BaseConfig, Several
+from jaxrl.settings import BaseConfig, OneOrMany
 
 
 class RolloutConfig(BaseConfig):
@@ -37,9 +37,9 @@ class RolloutConfig(BaseConfig):
     """FIRE: a temperature for the first token alone, such as 10. Never in an evaluation."""
     min_new_tokens: NonNegativeInt = 0
     """Nothing ends a completion within this many tokens."""
-    stop_ids: Several[NonNegativeInt] = ()
+    stop_ids: OneOrMany[NonNegativeInt] = ()
     """Token ids that end a completion, beside the model's own."""
-    stop_strings: Several[Annotated[str, pydantic.Field(min_length=1)]] = ()
+    stop_strings: OneOrMany[Annotated[str, pydantic.Field(min_length=1)]] = ()
     """A completion ends at the token that completes one of these. Rewards see that token's whole text."""
     ignore_eos: bool = False
     """Runs every completion to `max_new_tokens`, for benchmarks."""

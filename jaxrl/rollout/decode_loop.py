@@ -19,7 +19,7 @@ class _Carry(NamedTuple):
     """The part of `EngineState` that a step changes."""
 
     episodes: Sequences
-    owners: PageTable
+    page_table: PageTable
     pools: list[KVBlocks]
 
 
@@ -72,15 +72,15 @@ def read(step: DecodeStep, sizes: EngineSizes, inputs: DecodeInputs, state: Engi
 def _schedule_and_step(
     scheduler: Callable, model_step: Callable, state: EngineState, carry: _Carry, wants_slot: Array
 ) -> _Carry:
-    episodes, owners, attention = jax.vmap(scheduler)(carry.episodes, carry.owners, wants_slot)
-    caches = state.with_pages(owners, carry.pools).caches
+    episodes, page_table, attention = jax.vmap(scheduler)(carry.episodes, carry.page_table, wants_slot)
+    caches = state.with_pages(page_table, carry.pools).caches
     episodes, caches = model_step(episodes, attention, caches)
-    return _Carry(episodes, owners, [cache.pages for cache in caches])
+    return _Carry(episodes, page_table, [cache.pages for cache in caches])
 
 
 def _while_loop(condition: Callable, body: Callable, initial: Any, state: EngineState, page_size: int) -> EngineState:
     """Frees unused pages, then loops over `(initial, carry)`. The prompt pool is only read, so it is not carried."""
-    owners = jax.vmap(release_unused, (0, 0, None))(state.episodes, state.owners, page_size)
-    carry = _Carry(state.episodes, owners, state.pools)
+    page_table = jax.vmap(release_unused, (0, 0, None))(state.episodes, state.page_table, page_size)
+    carry = _Carry(state.episodes, page_table, state.pools)
     _, carry = jax.lax.while_loop(condition, body, (initial, carry))
-    return state.replace(episodes=carry.episodes).with_pages(carry.owners, carry.pools)
+    return state.replace(episodes=carry.episodes).with_pages(carry.page_table, carry.pools)

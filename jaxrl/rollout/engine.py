@@ -77,7 +77,7 @@ class Engine:
         vision_runner = VisionRunner(model, SplitParams({}, self.params), self.mesh, self.step.kernel)
         vision_features = functools.partial(vision_runner.vision_features, keep=self.keep_features)
         # All hosts run the vision tower together, so each has to know where every image goes.
-        local_shards = None if model.spec.vision else multihost.own_packs(sizes.shards, self.mesh)
+        local_shards = None if model.spec.vision else multihost.local_packs(sizes.shards, self.mesh)
         admit = functools.partial(tracker.admit, vision_features, local_shards)
 
         advice = f"lower rollout.cache_tokens from {sizes.pages * sizes.page_size}, or rollout.slots from {sizes.slots}"
@@ -114,7 +114,7 @@ def _run_until_done(
         SIGNALS.check()
         while tracker.can_admit:
             prefilled = programs.prefill(inputs, state.without_pages(), admit())
-            state = prefilled.with_pages(state.owners, state.pools)
+            state = prefilled.with_pages(state.page_table, state.pools)
         state = state.replace(episodes=tracker.process_outputs(state.episodes))
 
         names = "live", "cached", "length", "unsampled"
@@ -122,7 +122,7 @@ def _run_until_done(
         episodes = state.episodes.replace(**counts)
         if tracker.can_admit or not episodes.live.any():
             continue
-        slots_needed, pages_needed = demand(sizes, counts["live"], episodes.kept, episodes.known)
+        slots_needed, pages_needed = slots_and_pages_needed(sizes, counts["live"], episodes.kept, episodes.known)
         bucket, stop_at_live = choose_bucket(sizes.buckets, slots_needed, pages_needed)
         if sizes.read_pools and episodes.has_much_to_read.any():
             read_pages = min(pages for pages in sizes.read_pools if pages >= bucket.pages)
@@ -132,7 +132,7 @@ def _run_until_done(
         state = programs.decode[bucket](inputs, state, np.int32(stop_at_live))
 
 
-def demand(sizes: EngineSizes, live: np.ndarray, kept: Any, known: Any) -> tuple[int, int]:
+def slots_and_pages_needed(sizes: EngineSizes, live: np.ndarray, kept: Any, known: Any) -> tuple[int, int]:
     """Returns the slots and the pages that the busiest shard should need in the next call of the decode loop.
 
     `live`, `kept` and `known` are those of `Sequences`, `[shards, episodes]`.
@@ -155,10 +155,10 @@ def demand(sizes: EngineSizes, live: np.ndarray, kept: Any, known: Any) -> tuple
 
 def _resize_pool(state: EngineState, pages: int, programs: EnginePrograms) -> EngineState:
     """Moves the pages in use to a pool of another size, since attention reads its whole pool. Frees the old pool."""
-    old_pages = state.owners.episode.shape[1]
+    old_pages = state.page_table.episode.shape[1]
     if pages == old_pages:
         return state
-    owners, sources = programs.reorder[old_pages, pages](state.episodes, state.owners)
+    page_table, sources = programs.reorder[old_pages, pages](state.episodes, state.page_table)
     pools = []
     # A layer at a time, so that there is never a second whole pool.
     for old_pool in state.pools:
@@ -166,4 +166,4 @@ def _resize_pool(state: EngineState, pages: int, programs: EnginePrograms) -> En
         pools.append(jax.block_until_ready(new_pool))
         old_pool.key.delete()
         old_pool.value.delete()
-    return state.with_pages(owners, pools)
+    return state.with_pages(page_table, pools)

@@ -105,7 +105,7 @@ class TextGenerator:
         encoder = self._encoder(None) if self._saved.has_tokenizer or config.stop_strings else None
         stops = StopCriteria.of(config, encoder or self._saved)
         width = bucket_length(max(map(len, prompts)))
-        sizes = choose_sizes(step.inference_model, config, width, self._mesh, Device.at_hand(), reserved)
+        sizes = choose_sizes(step.inference_model, config, width, self._mesh, Device.local(), reserved)
         engine = Engine(step, params, self._mesh, stops)
         batch = engine.generate(prompts, sizes, jax.random.key(key_seed))
         texts = encoder.decode(batch.completion_ids, stops.ids) if encoder else [""] * len(batch.lengths)

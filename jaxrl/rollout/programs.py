@@ -93,9 +93,11 @@ def trace_programs(
         old = states[old_pages]
         new = states[new_pages]
         title = "a move to another size of cache"
-        sources = new.owners.index
+        sources = new.page_table.index
         reorder_shards = jax.vmap(functools.partial(reorder_pages, sizes.page_size, new_pages))
-        reorder[old_pages, new_pages] = program(title, reorder_shards, (new.owners, sources), old.episodes, old.owners)
+        reorder[old_pages, new_pages] = program(
+            title, reorder_shards, (new.page_table, sources), old.episodes, old.page_table
+        )
         # Layers whose pools have the same shape share a program.
         distinct_pools = dict(zip(old.pools, new.pools, strict=True))
         for old_pool, new_pool in distinct_pools.items():

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Bool
 
 from jaxrl.data.batch import RolloutBatch
-from jaxrl.data.packing import PromptGroup, lay_out, shared_opening
+from jaxrl.data.packing import PromptGroup, lay_out, shared_prefix
 from jaxrl.data.vision.media_tokens import MediaLayout
 from jaxrl.models.vision.inputs import VisionFeatures
 from jaxrl.rollout.decode_step import PrefillBatch
@@ -26,7 +26,7 @@ class RequestTracker:
     def __init__(self, prompts: Sequence[Sequence[int]], sizes: EngineSizes, stops: StopCriteria, min_new_tokens: int):
         self._prompts = prompts
         self._sizes = sizes
-        self._shared_prefix = shared_opening(prompts)
+        self._shared_prefix = shared_prefix(prompts)
         self._waiting = collections.deque(range(len(prompts)))
         self._entry_prompt = np.full((sizes.shards, sizes.prompts), -1)
         """The index of the prompt in each entry of the prompt pool; -1 for a free entry."""

@@ -73,7 +73,7 @@ class RolloutModel(ReprMixin):
         self._naming = naming
         self._rollout = rollout
         self._draft = draft
-        self._dtype = Device.at_hand().loading_type(dtype)
+        self._dtype = Device.local().loading_type(dtype)
         self._mesh = make_mesh(MeshConfig(tensor=tensor_parallel_size or devices))
         self._saved, self._names, self._inference_model = self._open(weights=False)
         self._generator = TextGenerator(self._saved, self._mesh)

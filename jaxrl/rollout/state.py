@@ -115,7 +115,7 @@ class EngineState(struct.PyTreeNode):
     """All that changes during generation: the episodes, who owns which page, and each layer's KV cache."""
 
     episodes: Sequences
-    owners: PageTable
+    page_table: PageTable
     caches: list[KVCache]
 
     @property
@@ -127,9 +127,9 @@ class EngineState(struct.PyTreeNode):
         """Each layer's pages."""
         return [cache.pages for cache in self.caches]
 
-    def with_pages(self, owners: Any, pools: Sequence[Any]) -> "EngineState":
+    def with_pages(self, page_table: Any, pools: Sequence[Any]) -> "EngineState":
         caches = [KVCache(cache.prompts, pool) for cache, pool in zip(self.caches, pools, strict=True)]
-        return EngineState(self.episodes, owners, caches)
+        return EngineState(self.episodes, page_table, caches)
 
     def without_pages(self) -> "EngineState":
         """Returns what prefill works on, which is the same for every size of the pool."""
@@ -171,7 +171,7 @@ def state_shapes(inference_model: InferenceModel, sizes: EngineSizes, mesh: AnyM
             drafts=array(count, 2),
             **inference_model.extra_fields(functools.partial(array, count), actions),
         ),
-        owners=PageTable(episode=array(pages), index=array(pages)),
+        page_table=PageTable(episode=array(pages), index=array(pages)),
         caches=[
             KVCache(pool(layer, sizes.prompts, sizes.prompt_width), pool(layer, pages, sizes.page_size))
             for layer in inference_model.cached_layers

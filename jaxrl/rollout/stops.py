@@ -21,7 +21,7 @@ class StopCriteria:
 
     ids: Collection[int] = ()
     strings: Sequence[str] = ()
-    spell: Callable[[Sequence[int]], str] = repr
+    decode_raw: Callable[[Sequence[int]], str] = repr
     """Decodes ids to text, special tokens included."""
 
     @classmethod
@@ -29,7 +29,7 @@ class StopCriteria:
         """Combines `config` with the model's own stop ids. Stop strings need `source` to be an encoder."""
         ids = () if config.ignore_eos else source.stop_ids | set(config.stop_ids)
         if isinstance(source, PromptEncoder):
-            return cls(ids, config.stop_strings, source.spell)
+            return cls(ids, config.stop_strings, source.decode_raw)
         return cls(ids)
 
     def find(self, ids: Sequence[int], checked: int) -> int | None:
@@ -39,7 +39,7 @@ class StopCriteria:
         start = max(0, checked - longest_bytes - 4)
 
         def occurrences(end: int) -> int:
-            text = self.spell(ids[start:end])
+            text = self.decode_raw(ids[start:end])
             return sum(text.count(string) for string in self.strings)
 
         earlier = occurrences(checked)

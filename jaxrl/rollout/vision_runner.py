@@ -29,7 +29,7 @@ from jaxrl.rollout.sizes import bucket_length
 from jaxrl.sharding.compilation import Program, pipelined
 from jaxrl.sharding.devices import oom_hint
 from jaxrl.sharding.mesh import AnyMesh, batch_shards
-from jaxrl.sharding.multihost import fetch, own_packs
+from jaxrl.sharding.multihost import fetch, local_packs
 from jaxrl.sharding.rules import BATCH, bytes_per_device, gathered_along, parameter_shardings, placed
 
 Features = dict[MediaItem, Float[np.ndarray, "tokens levels hidden"]]
@@ -86,7 +86,7 @@ class VisionRunner:
         """Adds the tower's gradient to `grads`, which are donated, given the loss's gradient in the items' features."""
         tower_grads = self._placed(tower_of(grads))
         for patches, places in self._batches(list(cotangents)):
-            shape = *patches.interaction.shape, self._spec.levels, self._spec.output_size
+            shape = *patches.last_frame_token.shape, self._spec.levels, self._spec.output_size
             cotangent = np.zeros(shape, np.float32)
             for media_item, place in places.items():
                 cotangent[place] = cotangents[media_item]
@@ -144,8 +144,8 @@ class VisionRunner:
                 reserved[media_item] = pack, *patches.reserve(self._spec, pack, filled[pack], media_item.grid)
                 filled[pack] += media_item.grid.room
             # Only the images in the packs on this host's devices are read.
-            local_packs = own_packs(packs, self._mesh)
-            local_items = [media_item for media_item, (pack, _, _) in reserved.items() if pack in local_packs]
+            packs_on_host = local_packs(packs, self._mesh)
+            local_items = [media_item for media_item, (pack, _, _) in reserved.items() if pack in packs_on_host]
             with ThreadPoolExecutor() as pool:
                 all_pixels = pool.map(lambda media_item: media_item.read(), local_items)
                 for media_item, pixels in zip(local_items, all_pixels, strict=True):

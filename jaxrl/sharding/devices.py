@@ -36,7 +36,7 @@ class Device:
     has_bfloat16: bool = True
 
     @classmethod
-    def at_hand(cls) -> "Device":
+    def local(cls) -> "Device":
         """Describes this process's first device."""
         device = jax.local_devices()[0]
         if device.platform == "cpu":

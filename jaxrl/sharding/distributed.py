@@ -16,7 +16,7 @@ from jaxrl.errors import ConfigError, HostError
 from jaxrl.settings import BaseConfig
 from jaxrl.sharding import multihost
 from jaxrl.sharding.devices import is_out_of_memory, prepare_runtime
-from jaxrl.sharding.launchers import launcher, own_gpus
+from jaxrl.sharding.launchers import launcher, local_gpus
 
 _JOINING_SECONDS = 300
 _NETWORK_ERROR_WORDS = ("gloo", "nccl", "coordination service", "barrier")
@@ -89,7 +89,7 @@ def _join(config: HostsConfig, method: str | None) -> None:
             config.coordinator,
             config.count,
             config.index,
-            local_device_ids=own_gpus(os.environ),
+            local_device_ids=local_gpus(os.environ),
             cluster_detection_method=method,
             initialization_timeout=max(_JOINING_SECONDS, config.timeout),
             heartbeat_timeout_seconds=config.timeout,

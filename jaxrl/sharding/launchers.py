@@ -25,7 +25,7 @@ def launcher(variables: Variables) -> Launcher | None:
     return "tpu" if _may_use_tpus() and is_tpu_pod(variables) else None
 
 
-def own_gpus(variables: Variables) -> list[int] | None:
+def local_gpus(variables: Variables) -> list[int] | None:
     """Returns this process's share of the visible GPUs; an empty list for all of them, or None to leave it to JAX.
 
     JAX's own choice is a single GPU, by the process's number on its machine, even if no other process is there.

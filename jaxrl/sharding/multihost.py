@@ -40,7 +40,7 @@ def share(items: int) -> range:
     return range(start, stop)
 
 
-def own_packs(packs: int, mesh: Any) -> set[int]:
+def local_packs(packs: int, mesh: Any) -> set[int]:
     """Returns which of a micro-batch's packs lie on this host's devices."""
     if count() == 1:
         return set(range(packs))

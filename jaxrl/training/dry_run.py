@@ -35,7 +35,7 @@ def dry_run(
     check_for_training(config)
     prepare_runtime()
     mesh = make_abstract_mesh(config.mesh, device_count or config.mesh.devices_wanted(jax.device_count()))
-    device = Device(int(MEMORY_FRACTION * device_gib * GIB), is_cpu=False) if device_gib else Device.at_hand()
+    device = Device(int(MEMORY_FRACTION * device_gib * GIB), is_cpu=False) if device_gib else Device.local()
     models = ModelSet.open(config, device, weights=False)
     job = _checked_job(config, models.saved["model"].has_tokenizer, sets)
     if job is None:
@@ -106,7 +106,7 @@ def _show(plan: MemoryPlan, device: Device) -> None:
             lines[-1][-1] = f"{total / GIB:7.2f}"
             rows += lines
     console.show_table(["when", "what", "GiB a device", " in all"], rows)
-    engine = plan.sampler
+    engine = plan.engine
     update = plan.update
     sampling = f"rollout.slots={engine.slots} rollout.cache_tokens={engine.pages * engine.page_size} " if engine else ""
     console.print_message(f"{sampling}update.pack_tokens={update.tokens} update.remat={str(update.remat).lower()}")

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import math
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ import jax
 
 from jaxrl.algorithms.algorithm import Algorithm
 from jaxrl.algorithms.sft import with_pretraining
-from jaxrl.checkpoint.changes import Versions
+from jaxrl.checkpoint.changes import CodeVersions
 from jaxrl.checkpoint.export import serving_advice
 from jaxrl.checkpoint.start import with_fixed_start, with_hub_commits, with_values
 from jaxrl.checkpoint.state import read_progress, read_result
@@ -73,7 +74,7 @@ class TrainLoop:
     """Holds a run's state, and takes an algorithm's steps from the last checkpoint to the end."""
 
     def __init__(
-        self, algorithm: Algorithm, folder: RunFolder, *, will_train: bool = False, versions: Versions | None = None
+        self, algorithm: Algorithm, folder: RunFolder, *, will_train: bool = False, versions: CodeVersions | None = None
     ):
         """Plans the memory and loads the models. If it `will_train`, a step's programs compile meanwhile."""
         self.algorithm = algorithm
@@ -89,7 +90,7 @@ class TrainLoop:
         self.plan = plan_memory(job.config, self.models, workload, job.mesh, job.device)
         check_plan(job.config, self.plan)
         folder.check_inputs(job, self.models)
-        folder.versions = versions or Versions.of(job)
+        folder.versions = versions or CodeVersions.of(job)
         if self.plan.peak > job.device.memory:
             needed = self.plan.peak / GIB
             usable = job.device.memory / GIB
@@ -100,7 +101,6 @@ class TrainLoop:
             compile_ahead(job, self.models, self.plan)
         job.reward_manager.load(sum(self.plan.always.values()))
         self.load_state()
-        self._check_health = HealthCheck(job.schedule.total_steps(self.state.progress))
 
     def load_state(self) -> None:
         """Reads the weights, and then the folder's newest checkpoint if it has one."""
@@ -117,7 +117,7 @@ class TrainLoop:
         with (
             SIGNALS.listening(),
             on_long_wait(console.print_compiling),
-            self.folder.begun(resolve_config(self.job, self.models, self.plan), self.state.step) as history,
+            self.folder.opened(resolve_config(self.job, self.models, self.plan), self.state.step) as history,
         ):
             if steps is None:
                 print_introduction(self.job, self.models.policy.model, self.state.progress)
@@ -304,6 +304,11 @@ class TrainLoop:
         elif self.folder.exported_step != step:
             written = self.folder.export(self.job, self.models, self.state, is_final=False)
             console.print_message(f"The model of step {step} is in {written['trained model']}")
+
+    @functools.cached_property
+    def _check_health(self) -> HealthCheck:
+        """One for all calls of `run`, so that a loop of single steps is warned only once."""
+        return HealthCheck(self.job.schedule.total_steps(self.state.progress))
 
     def _profiled(self) -> contextlib.AbstractContextManager:
         if self.state.step + 1 != self.job.config.run.profile_step:

@@ -23,9 +23,9 @@ def compile_ahead(job: Job, models: ModelSet, plan: MemoryPlan) -> None:
     """
     config = job.config
     mesh = job.mesh
-    if plan.sampler is None or config.environment.is_on:
+    if plan.engine is None or config.environment.is_on:
         return
-    engine_programs(models.policy.decode_step, plan.sampler, mesh)
+    engine_programs(models.policy.decode_step, plan.engine, mesh)
     policy = ModelRunner(models.policy, plan.update, mesh)
     critic = ModelRunner(models.critic, plan.critic, mesh) if models.critic and plan.critic else None
     has_old_log_probs = needs_old_log_probs(config, models)

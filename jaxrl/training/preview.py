@@ -55,7 +55,7 @@ def _by_source(prompts: PromptBatch[Any]) -> _Members:
 
 def _show_prompt(job: Job, place: str, ids: list[int] | SFTExample) -> None:
     ids = ids.context + ids.rest if isinstance(ids, SFTExample) else ids
-    text = job.encoder.spell(ids)
+    text = job.encoder.decode_raw(ids)
     repeats = {id_ for id_, after in itertools.pairwise(ids) if id_ == after}
     # An image is one placeholder, hundreds of times over.
     for token, id_ in job.encoder.special_tokens.items():

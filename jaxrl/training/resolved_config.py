@@ -12,8 +12,8 @@ def resolve_config(job: Job, models: ModelSet, plan: MemoryPlan) -> Config:
     config = with_values(
         job.config, "model", dtype=model.dtype, attention=models.policy.kernel, expert_kernel=model.expert_kernel
     )
-    if plan.sampler:
-        cache_tokens = plan.sampler.pages * plan.sampler.page_size
-        config = with_values(config, "rollout", slots=plan.sampler.slots, cache_tokens=cache_tokens)
+    if plan.engine:
+        cache_tokens = plan.engine.pages * plan.engine.page_size
+        config = with_values(config, "rollout", slots=plan.engine.slots, cache_tokens=cache_tokens)
     config = with_values(config, "update", pack_tokens=plan.update.tokens, remat=plan.update.remat)
     return with_values(config, "mesh", **job.mesh.shape)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxrl.checkpoint.changes import Versions
+from jaxrl.checkpoint.changes import CodeVersions
 from jaxrl.checkpoint.damage import read_twice
 from jaxrl.checkpoint.dependents import claim_checkpoints
 from jaxrl.checkpoint.export import export
@@ -51,7 +51,7 @@ class RunFolder:
         self._config_text = _config_yaml(self._with_starting_model(config))
         self._fingerprints = dict[str, str]()
         self.exported_step: int | None = None
-        self.versions = Versions({}, "")
+        self.versions = CodeVersions({}, "")
         """The fingerprints of this job's code and evaluation. Each checkpoint stores them."""
         settings = without_secrets(self._with_starting_model(config).model_dump(mode="json", exclude={"hosts"}))
         multihost.require_same(settings, "have different settings. Give all the same, but for hosts.index.")
@@ -156,7 +156,7 @@ class RunFolder:
         return state
 
     @contextlib.contextmanager
-    def begun(self, resolved: Config, step: int) -> Iterator[list[Metrics]]:
+    def opened(self, resolved: Config, step: int) -> Iterator[list[Metrics]]:
         """Opens the folder for training from `step`, and yields the metrics up to it.
 
         It writes the config, and clears away what came after `step`. An error waits for any save that is under way.

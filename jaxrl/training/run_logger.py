@@ -12,9 +12,9 @@ from jaxrl.config.sections import Config
 from jaxrl.credentials import for_sharing
 from jaxrl.reporting import log_file
 from jaxrl.reporting.change_log import read_changes
+from jaxrl.reporting.history import MetricHistory
 from jaxrl.reporting.monitor import Monitor
 from jaxrl.reporting.record import RunRecord, name_of
-from jaxrl.reporting.series import MetricHistory
 from jaxrl.reporting.warning_log import WarningLog
 from jaxrl.weights import folders
 

@@ -13,7 +13,7 @@ from jaxrl.weights.lazy import LazyTensor
 _TENSORS = 256
 
 
-def of_checkpoint(folder: Path) -> str:
+def fingerprint_checkpoint(folder: Path) -> str:
     """Returns a checksum of what a checkpoint's metadata records about its parameters."""
     stored = read_json(folder / CONTENTS_FILE).get("trees", {}).get("params")
     return _checksum([json.dumps(stored).encode()])

@@ -3,7 +3,7 @@
 import pydantic
 from pydantic import PositiveFloat
 
-from jaxrl.settings import BaseConfig, Several
+from jaxrl.settings import BaseConfig, OneOrMany
 
 
 class LoraConfig(BaseConfig):
@@ -15,7 +15,7 @@ class LoraConfig(BaseConfig):
     """An adapter's output is multiplied by alpha / rank; by default 16."""
     dropout: float = pydantic.Field(default=0.0, ge=0, lt=1)
     """The share of an adapter's inputs that is dropped in the update."""
-    targets: Several[str] = pydantic.Field(default=("*",), min_length=1)
+    targets: OneOrMany[str] = pydantic.Field(default=("*",), min_length=1)
     """Patterns for the projections that get an adapter, among the attention's four and the MLP's three."""
     four_bit: bool = False
     """QLoRA: holds the frozen projections as NF4."""

@@ -19,7 +19,7 @@ from jaxrl.models.trainable import Params, TrainableSpec, by_path, from_paths, h
 from jaxrl.sharding.devices import oom_hint
 from jaxrl.sharding.rules import placed
 from jaxrl.weights import orbax
-from jaxrl.weights.checksums import fingerprint_tensors, of_checkpoint
+from jaxrl.weights.checksums import fingerprint_checkpoint, fingerprint_tensors
 from jaxrl.weights.fastdeploy import FastDeployNames
 from jaxrl.weights.folders import CONTENTS_FILE, MARKER, TUNING_FILE, kind_of, read_json
 from jaxrl.weights.lazy import LazyTensor
@@ -75,7 +75,7 @@ def lazy_params(saved: SavedModel) -> Leaves:
 def fingerprint_model(saved: SavedModel) -> str:
     """Returns a checksum that tells whether a model's weights have changed."""
     if (saved.folder / CONTENTS_FILE).exists():
-        return of_checkpoint(saved.folder)
+        return fingerprint_checkpoint(saved.folder)
     tensors = lazy_params(saved) if kind_of(saved.folder) == "model" else list_tensors(saved.folder)
     return fingerprint_tensors(tensors)
 

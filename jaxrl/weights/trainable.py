@@ -105,10 +105,10 @@ def read_tuned(
             return rng.uniform(-1, 1, shape) / np.sqrt(shape[1])
         return np.zeros(shape)
 
-    return read_weights(saved, placed_weights(model, mesh, dtype), mesh, initial_value)
+    return load_params(saved, placed_weights(model, mesh, dtype), mesh, initial_value)
 
 
-def read_weights(
+def load_params(
     saved: SavedModel, shapes: SplitParams, mesh: Mesh, missing_leaf: Callable[[str, tuple[int, ...]], Any]
 ) -> SplitParams:
     """Fills `shapes` from a saved model. `missing_leaf` gives each leaf that it lacks, from its path and shape."""

@@ -34,7 +34,7 @@ SHRINK_THE_JOB = "set lora.rank, use more devices, or lower rollout.max_new_toke
 class MemoryPlan:
     """The sizes chosen for the engine and for each model's micro-batches, and the memory that they take."""
 
-    sampler: EngineSizes | None
+    engine: EngineSizes | None
     """The engine's sizes; None if the job samples nothing."""
     update: UpdateSizes
     """The sizes of the policy's micro-batches."""
@@ -176,7 +176,7 @@ def plan_memory(config: Config, models: ModelSet, workload: Workload, mesh: AnyM
         )
         phases["scoring"] = frozen_models | {"reward models' work": reward_work}
     return MemoryPlan(
-        sampler=engine, update=policy_sizes, critic=critic_sizes, teacher=teacher_sizes, always=always, phases=phases
+        engine=engine, update=policy_sizes, critic=critic_sizes, teacher=teacher_sizes, always=always, phases=phases
     )
 
 

@@ -43,8 +43,8 @@ class ModelState(struct.PyTreeNode):
         for name, module in params.items():
             state = _init(_without_schedule(config), mesh, {_kind(name): module})
             optimizer[name] = on_host(state) if offload else state
-        average = copied(params, "float32") if config.ema_decay else None
-        cast = None if dtype == "float32" else copied(params, dtype)
+        average = copy_as(params, "float32") if config.ema_decay else None
+        cast = None if dtype == "float32" else copy_as(params, dtype)
         return cls(params=params, cast=cast, average=average, optimizer=optimizer, frozen=weights.frozen)
 
     @property
@@ -59,7 +59,7 @@ class ModelState(struct.PyTreeNode):
 
     def result_in(self, dtype: str) -> SplitParams:
         """Returns the `result` as the model computes with it."""
-        return SplitParams(copied(self.average, dtype), self.frozen) if self.average else self.weights
+        return SplitParams(copy_as(self.average, dtype), self.frozen) if self.average else self.weights
 
     def apply_gradients(
         self,
@@ -106,7 +106,7 @@ def _norm_name(module: str) -> str:
     return "draft/grad_norm" if module == "draft" else "grad_norm"
 
 
-def copied(params: Params, dtype: str) -> Params:
+def copy_as(params: Params, dtype: str) -> Params:
     """Returns a copy of the weights in the compute type `dtype`."""
     with oom_hint("copying the weights", "raise mesh.fsdp, with more devices"):
         return from_paths({path: jnp.array(leaf, held_type(path, dtype)) for path, leaf in by_path(params).items()})

@@ -21,7 +21,7 @@ from jaxrl.rollout.sampling import SamplingParams
 from jaxrl.rollout.speculation import step_for
 
 # A model's auxiliary losses and metrics, as means over one micro-batch. "loss" is added to the objective's.
-Side = dict[str, Array]
+AuxiliaryMetrics = dict[str, Array]
 
 
 class Predictions(NamedTuple):
@@ -58,7 +58,7 @@ class Policy:
 
     def __call__(
         self, params: Params, packs: PackedBatch, *, piece: int, remat: bool = False
-    ) -> tuple[Predictions, Side]:
+    ) -> tuple[Predictions, AuxiliaryMetrics]:
         """Returns each target's log-prob and entropy. Only `piece` targets of a pack have logits at once."""
         output = _run_decoder(self.model, params, packs, self.kernel, remat)
         auxiliary = _expert_metrics(self.model, output, packs, self.balance_coef)
@@ -100,7 +100,7 @@ class Critic:
 
     def __call__(
         self, params: Params, packs: PackedBatch, *, piece: int, remat: bool = False
-    ) -> tuple[Float[Array, "episodes actions"], Side]:
+    ) -> tuple[Float[Array, "episodes actions"], AuxiliaryMetrics]:
         """Returns the value of the text before each token."""
         output = _run_decoder(self.model, params, packs, self.kernel, remat)
         values = self.model.logits(params, per_pack(output.hidden, packs.target_source))[..., 0]
@@ -122,7 +122,7 @@ def _run_decoder(model: Decoder, params: Params, packs: PackedBatch, kernel: Ker
     )
 
 
-def _expert_metrics(model: Decoder, output: DecoderOutput, packs: PackedBatch, balance_coef: float) -> Side:
+def _expert_metrics(model: Decoder, output: DecoderOutput, packs: PackedBatch, balance_coef: float) -> AuxiliaryMetrics:
     """Returns how evenly a mixture of experts routes its tokens and, with a `balance_coef`, the loss for that."""
     if not output.routings:
         return {}

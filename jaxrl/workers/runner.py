@@ -24,7 +24,7 @@ from jaxrl.rollout.vision_runner import Features, VisionRunner
 from jaxrl.sharding.compilation import Program, pipelined, trace_zeros
 from jaxrl.sharding.heap import HEAP
 from jaxrl.sharding.mesh import AnyMesh
-from jaxrl.sharding.multihost import fetch, own_packs, place_key
+from jaxrl.sharding.multihost import fetch, local_packs, place_key
 from jaxrl.sharding.rules import BATCH, gathered_along, per_device, shardings_of, stacked_along
 from jaxrl.workers.policy import Critic, Policy
 from jaxrl.workers.update_sizes import UpdateSizes
@@ -66,7 +66,7 @@ class ModelRunner:
     def pack(self, rollout: RolloutBatch, wanted: EpisodeMask) -> Iterator[PackedBatch]:
         """Yields the `wanted` episodes as micro-batches, without vision features."""
         # All hosts run the tower together, so each has to know where every image goes.
-        packs_to_fill: Any = range if self.network.model.spec.vision else functools.partial(own_packs, mesh=self.mesh)
+        packs_to_fill: Any = range if self.network.model.spec.vision else functools.partial(local_packs, mesh=self.mesh)
         for packs in micro_batches(rollout.prompt_groups(wanted), self.sizes.shapes, packs_to_fill):
             yield self._with_routing(packs, rollout.routing)
 

@@ -18,7 +18,7 @@ from jaxrl.sharding.devices import on_device, on_host, oom_hint
 from jaxrl.weights.saved_model import SavedModel
 from jaxrl.weights.trainable import read_tuned
 from jaxrl.workers.model_set import ModelSet
-from jaxrl.workers.model_state import ModelState, copied
+from jaxrl.workers.model_state import ModelState, copy_as
 from jaxrl.workers.progress import Progress, RngStream
 
 
@@ -56,7 +56,7 @@ def initial_state(config: Config, models: ModelSet, mesh: Mesh) -> TrainState:
         with error_prefix("teacher.path"):
             teacher = offload(read_tuned(saved["teacher"], models.teacher.model, mesh, rng, dtype=None))
     weights = models.read_policy(mesh, rng)
-    reference = offload(copied(weights.trained, model.dtype)) if config.algorithm.kl_coef else None
+    reference = offload(copy_as(weights.trained, model.dtype)) if config.algorithm.kl_coef else None
     with oom_hint("setting up the optimiser", "raise mesh.fsdp, with more devices, or set lora.rank"):
         if models.critic and "critic" in saved:
             with error_prefix("critic.path"):
@@ -67,7 +67,7 @@ def initial_state(config: Config, models: ModelSet, mesh: Mesh) -> TrainState:
             progress = dataclasses.replace(progress, value_moments=value_moments)
         elif models.critic:
             head = placed_weights(models.critic.model, mesh, "float32").trained["score"]
-            trained = copied(_without_heads(weights.trained), "float32")
+            trained = copy_as(_without_heads(weights.trained), "float32")
             zeros = trace_zeros(head).lower().compile()
             trained = trained | {"score": zeros()}
             critic = start(SplitParams(trained, _without_heads(weights.frozen)), config=config.critic_optimizer)

@@ -53,9 +53,9 @@ class UpdateMemory:
     def _gathered_bytes(self) -> tuple[list[int], int]:
         """What a micro-batch gathers of each layer's weights, and of the embedding and the head together."""
         trained = placed_weights(self.model, self.mesh).trained
-        at_hand = gathered_along(trained, self.local_axes)
+        local = gathered_along(trained, self.local_axes)
         in_use = placed(trained, self.mesh, for_sampling=True)
-        sizes = {name: (bytes_per_device(at_hand[name]), bytes_per_device(in_use[name])) for name in trained}
+        sizes = {name: (bytes_per_device(local[name]), bytes_per_device(in_use[name])) for name in trained}
         added = {name: used if used > held else 0 for name, (held, used) in sizes.items()}
         tables = added.get("embed", 0) + added.get("head", 0)
         return [size for name, size in added.items() if name.startswith("layer")], tables

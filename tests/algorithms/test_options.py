@@ -184,7 +184,8 @@ def test_best_of_n_keeps_the_best_and_reports_all():
 
 def test_dynamic_sampling_refills_with_new_prompts_or_masks():
     rewards = "rewards=[tests.tiny:vowels_in_even_rows, tests.tiny:length]"
-    refilled, masked = (Step(rewards, "algorithm.name=dapo", f"shaping.dynamic_rounds={rounds}") for rounds in (10, 1))
+    dapo = "algorithm.name=dapo", "shaping.dynamic_reward=vowels_in_even_rows"
+    refilled, masked = (Step(rewards, *dapo, f"shaping.dynamic_rounds={rounds}") for rounds in (10, 1))
     deciding = [[record["rewards"]["vowels_in_even_rows"] for record in step.records] for step in (refilled, masked)]
     assert centred(deciding[0]).any(1).all()
     assert refilled.metrics["dynamic/rounds"] * 4 == refilled.trainer.state.progress.data_position > 4

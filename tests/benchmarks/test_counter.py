@@ -108,7 +108,7 @@ def test_decoding_copies_no_pool_or_weight_sorts_no_vocabulary_and_has_no_loop_i
     config = load_config(model={"path": str(tmp_path)}, rollout=rollout)
     with as_on_gpu():
         job = PlannedJob.of(config, 64, h100_mesh(**dict.fromkeys(AXES, 1)), Device(70 * GIB, is_cpu=False))
-        sampler = job.plan.sampler
+        sampler = job.plan.engine
         kernels = kernels_of(compile_for_h100(job.sampler.decode[sampler.buckets[0]].lower()).as_text())
     needed = bytes_per_device(job.policy.inference_model.shapes(job.mesh)) + sampler.cache_bytes
     assert len({kernel.loop for kernel in kernels if kernel.loop}) == 1

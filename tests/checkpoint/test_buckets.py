@@ -8,7 +8,7 @@ import pytest
 from jaxrl import train
 from tests import tiny
 from tests.checkpoint import bucket
-from tests.sharding.test_hosts import COMMANDS, command
+from tests.sharding.test_multihost import COMMANDS, command
 
 pytestmark = pytest.mark.usefixtures("job")
 

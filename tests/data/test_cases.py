@@ -41,15 +41,15 @@ def open_job(rows, template=chat.HERMES, *overrides):
 
 def prompts(rows, template=chat.HERMES, *overrides):
     job = open_job(rows, template, *overrides)
-    return list(map(job.encoder.spell, job.stream.length_sample.ids))
+    return list(map(job.encoder.decode_raw, job.stream.length_sample.ids))
 
 
 def lessons(rows, template=chat.HERMES, *overrides):
     """Returns, for each row, what is read before the first target, and the targets."""
     job = open_job(rows, template, "algorithm.name=sft", "data.prompt_column=messages", *overrides)
-    spell, examples = job.encoder.spell, job.stream.length_sample.ids
+    decode_raw, examples = job.encoder.decode_raw, job.stream.length_sample.ids
     return [
-        (spell(it.context), spell([id_ for id_, is_on in zip(it.rest, it.is_target, strict=True) if is_on]))
+        (decode_raw(it.context), decode_raw([id_ for id_, is_on in zip(it.rest, it.is_target, strict=True) if is_on]))
         for it in examples
     ]
 
@@ -205,7 +205,7 @@ def test_a_finished_answer_is_no_part_of_a_prompt():
     job = open_job(rows, chat.HERMES, "data={prompt_column: messages, eval: rows.jsonl}")
     for asked in (job.stream.length_sample, job.eval_sets["rows"]):
         assert (
-            list(map(job.encoder.spell, asked.ids))
+            list(map(job.encoder.decode_raw, asked.ids))
             == [turn("user", "What is 14 + 29?") + "<|im_start|>assistant\n"] * 2
         )
         assert [(it.prompt, it.columns["answer"]) for it in asked.rows] == [

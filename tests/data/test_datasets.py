@@ -100,7 +100,7 @@ def test_all_rows_with_one_prompt_fall_on_one_side(numbers, seed):
 
 
 @pytest.mark.parametrize("column", ["image", "target"])
-def test_rows_that_share_a_text_are_told_apart_by_their_pictures_or_their_task(column):
+def test_rows_that_share_a_text_are_told_apart_by_their_images_or_their_task(column):
     data = sets(train=[{"prompt": "What is it?", column: f"{index % 20}.png"} for index in range(40)], holdout=0.25)
     held, trained = ({row.columns[column] for row in rows} for rows in (data.eval["held_out"], data.train))
     assert (len(held), len(trained), held & trained) == (5, 15, set())

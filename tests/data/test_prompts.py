@@ -68,7 +68,7 @@ def test_the_template_gets_the_system_prompt_and_its_own_variables(tmp_path):
 
     def spelt(prompt, **variables):
         encoder = PromptEncoder(model, None, template_kwargs=variables)
-        return encoder.spell(encoder.encode(Row(prompt, {}, "line 9", system_prompt="b")))
+        return encoder.decode_raw(encoder.encode(Row(prompt, {}, "line 9", system_prompt="b")))
 
     assert spelt("a", think=True) == "s b u a"
     assert spelt([{"role": "system", "content": "c"}, *MESSAGES], think=False) == "s c u a b <end>"

@@ -103,7 +103,7 @@ def follow_the_notes(environments, seed, row=ROW):
     with environments.started([row], [seed]) as (agent_loop,):
         context = agent_loop.opening
         while context:
-            word = re.findall(r"(?:at the|code is) (\w+)", encoder_of().spell(context))[-1]
+            word = re.findall(r"(?:at the|code is) (\w+)", encoder_of().decode_raw(context))[-1]
             context = say(agent_loop, f"Open {word}." if word.isdigit() else f"I look at the {word}")
     return agent_loop
 

@@ -60,7 +60,7 @@ def test_markers_in_text_stay_text(thinking):
     with scripted(quoted, template=chat.HERMES).started([ROW], [0]) as (agent_loop,):
         context = agent_loop.reply(spelt_out(thinking + quoted) + ids_of(END), False).result(WAIT)
     assert [context.count(*ids_of(marker)) for marker in (START, END, "<User>", "<|user|>")] == [4, 3, 0, 0]
-    assert encoder_of().spell(context).endswith(f"assistant\n{quoted}{END}{user_turn(quoted)}")
+    assert encoder_of().decode_raw(context).endswith(f"assistant\n{quoted}{END}{user_turn(quoted)}")
     assert observed(agent_loop) == [quoted]
 
 
@@ -68,7 +68,7 @@ def test_a_tokenizer_that_starts_texts_with_a_space_adds_none():
     encoder = encoder_of(spaces_first=True)
     with scripted(f"a {END} b", encoder=encoder).started([ROW], [0]) as (agent_loop,):
         context = say(agent_loop, f"{START}hi", encoder=encoder)
-    assert encoder.spell(context).endswith(f"hi{END}{user_turn(f'a {END} b')}")
+    assert encoder.decode_raw(context).endswith(f"hi{END}{user_turn(f'a {END} b')}")
 
 
 @given(
@@ -122,7 +122,7 @@ def test_images_stay_in_later_contexts(tmp_path, rewrites):
     model = SavedModel.open(tmp_path)
     encoder, placeholder = PromptEncoder(model, None), model.spec.vision.image.placeholder
     row = Row("abc", {"images": [image_data.noise_image(24, 16)]}, "line 1")
-    with scripted(encoder.spell([placeholder]), encoder=encoder).started([row, row], [0, 0]) as (first, second):
+    with scripted(encoder.decode_raw([placeholder]), encoder=encoder).started([row, row], [0, 0]) as (first, second):
         context = first.reply([placeholder, *ids_of("b", encoder), *encoder.end_ids], False).result(WAIT)
     opening, shared = first.opening, len(first.opening) - rewrites
     assert opening == encoder.encode(row) and (context[: len(opening)] == opening) != rewrites

@@ -37,7 +37,7 @@ def test_a_class_in_a_file_gets_its_options_and_the_columns_that_it_names(tmp_pa
     environments = make(name=f"{tmp_path}/game.py:Game", options={"words": ["a", "b"]})
     rows = [ROW, dataclasses.replace(ROW, columns={"answer": "x", "seed": 9, "other": 1}, system_prompt="Be brief.")]
     with environments.started(rows, [5, 6]) as agent_loops:
-        first, second = (encoder_of().spell(agent_loop.opening) for agent_loop in agent_loops)
+        first, second = (encoder_of().decode_raw(agent_loop.opening) for agent_loop in agent_loops)
         assert say(agent_loops[0], "hi") is None
     assert "Begin. 42 5 b" in first and "Begin. x 9 b" in second and "Be brief." in second
     assert not environments.has_score and agent_loops[0].score is None

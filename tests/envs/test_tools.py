@@ -37,7 +37,7 @@ def test_tools_are_described_called_and_answered_in_the_templates_own_form():
     )
     with environments.started([ROW], [0]) as (agent_loop,):
         assert agent_loop.opening == environments.encode(ROW)
-        assert "Works out an arithmetic expression." in encoder_of().spell(agent_loop.opening)
+        assert "Works out an arithmetic expression." in encoder_of().decode_raw(agent_loop.opening)
         rest = f"{END}\n{START}user\n<tool_response>42</tool_response>{END}\n{START}assistant\n"
         assert say(agent_loop, reply) == agent_loop.opening + ids_of(reply + rest)
         assert say(agent_loop, "42") is None
@@ -52,7 +52,7 @@ def test_tools_are_described_called_and_answered_in_the_templates_own_form():
         False,
     )
     assert (agent_loop.metrics["tool_calls"], agent_loop.metrics["malformed"], agent_loop.metrics["turns"]) == (1, 0, 2)
-    assert "arithmetic" not in encoder_of().spell(encoder_of(HERMES).encode(ROW))
+    assert "arithmetic" not in encoder_of().decode_raw(encoder_of(HERMES).encode(ROW))
 
 
 @pytest.mark.parametrize(

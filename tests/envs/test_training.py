@@ -122,11 +122,11 @@ def test_trainer_and_sampler_agree_over_three_turns_when_the_template_drops_thin
     np.testing.assert_allclose(rollout.old_log_probs, rollout.sampler_log_probs, atol=1e-4)
 
     pairs = [pair for turns in rollout.turns for pair in itertools.pairwise(turns)]
-    thought = [(it, after) for it, after in pairs if "</think>" in encoder.spell(it.ids)]
+    thought = [(it, after) for it, after in pairs if "</think>" in encoder.decode_raw(it.ids)]
     assert thought
-    assert not any("</think>" in encoder.spell(after.context) for _, after in thought)
+    assert not any("</think>" in encoder.decode_raw(after.context) for _, after in thought)
     kept = [it for it, after in pairs if after.context[: len(it.context) + len(it.ids)] == it.context + it.ids]
-    assert any(chat.ids_of(encoder.spell(it.ids), encoder) != it.ids for it in kept), "none is non-canonical"
+    assert any(chat.ids_of(encoder.decode_raw(it.ids), encoder) != it.ids for it in kept), "none is non-canonical"
 
     turns = [turn for episode in rollout.turns for turn in episode]
     rows = [turn.context + turn.ids for turn in turns]

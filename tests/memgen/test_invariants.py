@@ -13,7 +13,7 @@ from jaxrl.config.sections import UpdateConfig
 from jaxrl.data.encoder import PromptEncoder
 from jaxrl.data.packing import micro_batches
 from jaxrl.data.sft import SFTExample
-from jaxrl.memgen.algorithms import decisions_of, demonstrated
+from jaxrl.memgen.algorithms import decisions_of, sft_episodes
 from jaxrl.memgen.decoding import MemoryStep
 from jaxrl.memgen.model_set import MemoryModelSet
 from jaxrl.memgen.saved import SavedMemory
@@ -31,7 +31,7 @@ from jaxrl.workers.runner import ModelRunner
 from jaxrl.workers.update_sizes import Workload, choose_update_sizes
 from tests import tiny
 from tests.memgen.naive import Naive
-from tests.rollout.test_turns import POOL
+from tests.rollout.test_multi_turn import POOL
 
 CPU, LIMIT, GROUP, STOPS, HEAT = Device(GIB, is_cpu=True), 12, 3, {tiny.EOS, tiny.END}, 0.7
 PROMPTS = [tiny.prompt_ids(row["prompt"]) for row in tiny.ROWS[:5]]
@@ -185,7 +185,7 @@ def test_always_inserts_at_the_first_delimiters_as_supervised_training_does(rig)
         assert not STOPS.intersection(turn.fed[:-1])
     assert any(sum(IS_DELIMITER[id_] for id_ in turn.ids[:-1]) > 2 for turn in turns)
     examples = [SFTExample(turn.context, turn.ids, [True] * len(turn.ids)) for turn in turns]
-    taught = demonstrated(examples, always.models(), 1, np.random.default_rng(0))
+    taught = sft_episodes(examples, always.models(), 1, np.random.default_rng(0))
     assert [turn.fed for turn in only_turns(taught)] == [turn.fed for turn in turns]
 
 

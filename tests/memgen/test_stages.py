@@ -18,7 +18,7 @@ from jaxrl.data.datasets import DataSets
 from jaxrl.data.sft import SFTExample
 from jaxrl.errors import ConfigError, DataError, FolderError, ModelError, RewardError
 from jaxrl.job.job import Job, open_evaluation
-from jaxrl.memgen.algorithms import demonstrated, make_memory_algorithm, sparsity_penalty
+from jaxrl.memgen.algorithms import make_memory_algorithm, sft_episodes, sparsity_penalty
 from jaxrl.memgen.model_set import MemoryModelSet
 from jaxrl.memgen.run import _open
 from jaxrl.memgen.saved import SavedMemory
@@ -270,9 +270,9 @@ def test_each_chosen_turn_of_a_conversation_is_learnt_after_its_history_without_
         SFTExample([1, 4], [7, 3, 4, 8, 9, 3], [True, True, False, False, True, True]),
         np.random.default_rng(0),
     )
-    ((first, second),) = demonstrated([example], models, 2, rng).turns
+    ((first, second),) = sft_episodes([example], models, 2, rng).turns
     assert (first.context, first.fed, second.context) == ([1, 4], [-2, -3, 7, 3], [1, 4, 7, 3, 4, 8])
-    assert {tuple(demonstrated([example], models, 1, rng).completion_ids[0]) for _ in range(20)} == {(7, 3), (9, 3)}
+    assert {tuple(sft_episodes([example], models, 1, rng).completion_ids[0]) for _ in range(20)} == {(7, 3), (9, 3)}
 
 
 def test_whatever_samples_from_a_whole_conversation_is_not_shown_its_last_turn(task, tmp_path):

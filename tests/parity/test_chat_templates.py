@@ -44,7 +44,7 @@ def test_calls_are_read_and_the_context_is_extended(name, reply, end):
             seen, context = context + ids_of(reply + end, encoder), say(dialogue, reply, end, encoder)
             assert context[: len(seen)] == seen
             own = encoder.render(ROW.messages + dialogue.messages, name)
-            assert own.endswith(end + encoder.spell(context[len(seen) :]))
+            assert own.endswith(end + encoder.decode_raw(context[len(seen) :]))
     assert observed(dialogue) == ["42"] * 3
 
 
@@ -55,7 +55,7 @@ def test_thinking_is_dropped_before_a_users_turn(name):
         for _ in range(2):
             context = say(dialogue, THOUGHT + "Go.", encoder=encoder)
             assert context == ids_of(encoder.render(ROW.messages + dialogue.messages, name), encoder)
-            assert "Hm." not in encoder.spell(context)
+            assert "Hm." not in encoder.decode_raw(context)
 
 
 def test_smollm2_plays_but_has_no_tools():

@@ -260,5 +260,6 @@ def test_an_evaluation_gives_rewards_the_images_a_few_rows_at_a_time_and_counts_
     answers = map(json.loads, (tmp_path / "out/answers.jsonl").read_text().splitlines())
     assert [answer["score"] for answer in answers] == np.repeat(widths, 3).tolist()
     metrics = json.loads((tmp_path / "out/results.json").read_text())["metrics"]
-    assert [metrics[f"eval/{key}"] for key in ("prompts", "skipped", "accuracy", "mean_width")] == [5, 1, 23, 23]
+    assert [metrics[f"eval/{key}"] for key in ("prompts", "skipped", "mean_width")] == [5, 1, 23]
+    assert metrics["eval/reward/width"] == pytest.approx(sum(widths) / 6)
     assert max(HELD) == 2

@@ -18,7 +18,7 @@ from jaxrl.config.loading import load_config
 from jaxrl.data.rows import Row
 from jaxrl.errors import JaxrlError
 from jaxrl.job.job import Job
-from jaxrl.rewards.alignment import places_in
+from jaxrl.rewards.alignment import prefix_ends_in
 from jaxrl.workers.policy import Policy
 from tests import image_data, tiny
 from tests.rewards.scoring import scores_of, serving
@@ -97,7 +97,7 @@ def test_a_score_for_each_token_has_seen_no_later_text(job, classifiers):
 @given(st.text(), st.lists(st.tuples(st.text("ab", min_size=1), st.text(" \n"), st.text(" \n"))))
 def test_a_completion_is_found_in_a_text_whose_white_space_differs(opening, words):
     completion, rendered = "".join(it[0] + it[1] for it in words), opening + "".join(it[0] + it[2] for it in words)
-    places = places_in(rendered, completion)
+    places = prefix_ends_in(rendered, completion)
     assert (np.diff(places) >= 0).all()
     for length, place in enumerate(places):
         assert "".join(rendered[place:].split()) == "".join(completion[length:].split())
@@ -139,7 +139,7 @@ def test_reward_models_are_in_the_plan_and_score_a_run_and_its_evaluation(job, c
     assert trainer.plan.phases["scoring"]["reward models' work"] > 0
     assert train.main(["--config", "job.yaml", *settings, "run.steps=1", "update.offload_frozen=true"]) == 0
     assert tiny.read_metrics()[-1]["reward/reward_model"] == pytest.approx(trainer.step().metrics["reward/mean"])
-    assert tiny.read_metrics()[-1]["eval/accuracy"] != 0
+    assert tiny.read_metrics()[-1]["eval/reward/reward_model"] != 0
 
 
 def test_a_run_is_not_resumed_with_another_reward_model_under_the_same_name(job, capsys):
@@ -170,10 +170,10 @@ def test_an_unsuitable_model_is_refused_before_any_weights_are_read(job, classif
         tiny.make_trainer(f"rewards=[{{path: other, {reward}}}]")
 
 
-@pytest.mark.parametrize("sees", [False, True])
-def test_a_scorer_and_the_reference_pass_are_in_flight_together(job, sees):
+@pytest.mark.parametrize("is_multimodal", [False, True])
+def test_a_scorer_and_the_reference_pass_are_in_flight_together(job, is_multimodal):
     """Neither can end until the other has begun: the server and the compiled pass wait for each other."""
-    if sees:
+    if is_multimodal:
         image_data.write_recorded(job / "seeing", "qwen2_5_vl")
         image_data.write_rows(job, count=4)
     meeting, met = threading.Barrier(2, timeout=60), []
@@ -195,12 +195,13 @@ def test_a_scorer_and_the_reference_pass_are_in_flight_together(job, sees):
 
     with serving(sums) as server:
         settings = "algorithm.kl_coef=0.1", f"rewards=[{{name: remote, url: '{server.url}', attempts: 1}}]"
-        trainer = tiny.make_trainer(*settings, *["model.path=seeing"] * sees)
+        trainer = tiny.make_trainer(*settings, *["model.path=seeing"] * is_multimodal)
         policy = Meeting(**{it.name: getattr(trainer.models.policy, it.name) for it in dataclasses.fields(Policy)})
         trainer.models = dataclasses.replace(trainer.models, policy=policy)
+        trainer.algorithm = dataclasses.replace(trainer.algorithm, models=trainer.models)
         first, second = trainer.step().metrics, trainer.step().metrics
     assert sorted(met) == [0, 1]
     assert first["reward/mean"] == np.mean([sum(query.encode()) for query in server.requests[0].body["queries"]])
-    assert ("images" in server.requests[0].body) == sees
+    assert ("images" in server.requests[0].body) == is_multimodal
     assert first["kl"] == pytest.approx(0, abs=1e-9)
     assert second["kl"] > 1e-4

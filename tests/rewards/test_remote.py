@@ -284,10 +284,10 @@ def test_a_sequence_that_the_teacher_refuses_is_left_out_of_the_loss(job):
     assert np.isfinite(rollout.advantages).all()
 
 
-def test_a_remote_teacher_is_refused_where_the_policy_sees_pictures(job):
+def test_a_remote_teacher_is_refused_where_the_policy_sees_images(job):
     image_data.write_recorded(job / "seeing", "qwen2_5_vl")
     image_data.write_rows(job, count=4)
-    with pytest.raises(ConfigError, match=r"teacher\.url cannot apply: the data has pictures"):
+    with pytest.raises(ConfigError, match=r"teacher\.url cannot apply: the data has images"):
         tiny.make_trainer("model.path=seeing", "algorithm.name=distill", "teacher.url=http://localhost")
 
 

@@ -112,29 +112,31 @@ def test_a_row_that_lost_its_pages_reads_its_tokens_in_one_call_and_goes_on_as_b
             SingleTurnTracker(PROMPTS[:1], sizes, StopCriteria(), 0).admit(lambda _: None, None),
             programs.empty(),
         )
-        return decode(programs.prefill(inputs, state.without_pages(), prompts).with_pages(state.owners, state.pools))
+        return decode(
+            programs.prefill(inputs, state.without_pages(), prompts).with_pages(state.page_table, state.pools)
+        )
 
     state = after_33_tokens()
     lost = state.replace(episodes=state.episodes.replace(cached=np.zeros((1, 2), np.int32)))
-    lost = lost.with_pages(lost.owners, jax.tree.map(lambda pool: pool * 0, lost.pools))
+    lost = lost.with_pages(lost.page_table, jax.tree.map(lambda pool: pool * 0, lost.pools))
     read = programs.read[sizes.pages](inputs, lost)
     assert read.episodes.cached.tolist() == [[32, 32]]
     got, want = decode(read).episodes, decode(after_33_tokens()).episodes
-    assert got.lengths.tolist() == [[65, 65]]
-    np.testing.assert_array_equal(got.token_ids, want.token_ids)
-    np.testing.assert_allclose(got.sampler_log_probs, want.sampler_log_probs, atol=1e-4)
+    assert got.length.tolist() == [[65, 65]]
+    np.testing.assert_array_equal(got.tokens, want.tokens)
+    np.testing.assert_allclose(got.log_probs, want.log_probs, atol=1e-4)
 
 
 @pytest.mark.parametrize("settings", [{}, {"slots": 2, "min_new_tokens": 5}])
 def test_a_row_ends_at_the_token_that_completes_a_stop_string(windowed, settings):
-    def spell(ids):
+    def decode_raw(ids):
         return "".join(("ab", "c", "da", "b", "cd")[id_ % 5] for id_ in ids)
 
     strings, least = ("bcda", "dcc"), settings.get("min_new_tokens", 0)
     free = run(*windowed, PROMPTS, stops=StopCriteria({3}), **settings)
-    stopped = run(*windowed, PROMPTS, stops=StopCriteria({3}, strings, spell), **settings)
+    stopped = run(*windowed, PROMPTS, stops=StopCriteria({3}, strings, decode_raw), **settings)
     for episode, ids in enumerate(free.completion_ids):
-        counts = [sum(spell(ids[:end]).count(string) for string in strings) for end in range(len(ids) + 1)]
+        counts = [sum(decode_raw(ids[:end]).count(string) for string in strings) for end in range(len(ids) + 1)]
         end = next((end for end in range(least + 1, len(ids) + 1) if counts[end] > counts[end - 1]), None)
         assert stopped.completion_ids[episode] == ids[:end]
         assert stopped.truncated[episode] == (free.truncated[episode] and end is None)

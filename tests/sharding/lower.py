@@ -13,6 +13,6 @@ if __name__ == "__main__":
 
     config = load_config(None, [*sys.argv[1:], "model.attention=plain", "model.expert_kernel=plain"])
     job = PlannedJob.of(config, 512, make_mesh(config.mesh), Device(72 * GIB, is_cpu=False))
-    loop, update = job.sampler.decode[job.plan.sampler.buckets[0]], job.updates[0]
+    loop, update = job.sampler.decode[job.plan.engine.buckets[0]], job.updates[0]
     partitions = ["mhlo.num_partitions = 64" in program.lower().as_text() for program in (loop, update)]
     print(json.dumps({"partitioned": partitions, "allocated": sum(array.nbytes for array in jax.live_arrays())}))

@@ -25,10 +25,10 @@ if __name__ == "__main__":
     job, plan, folder = trainer.job, trainer.plan, RunFolder(trainer.job.config)
     metrics = [trainer.step().metrics for _ in range(3)]
     folder.check_inputs(job, trainer.models)
-    with folder.begun(resolve_config(job, trainer.models, plan), 0):
+    with folder.opened(resolve_config(job, trainer.models, plan), 0):
         folder.save(trainer.models, trainer.state)
     planned = PlannedJob(job.config, trainer.models, plan, job.mesh)
-    loop = Program("the loop", planned.sampler.decode[plan.sampler.buckets[0]]).compiled()
+    loop = Program("the loop", planned.sampler.decode[plan.engine.buckets[0]]).compiled()
     add = Program("the update", planned.updates[0]).compiled()
     (_, _, packs, _, _), _ = add.input_shardings
     report = {

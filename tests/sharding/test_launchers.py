@@ -91,9 +91,9 @@ def test_a_machine_with_the_tpu_driver_and_no_pod_runs_alone(tmp_path, metadata)
     ],
 )
 def test_a_process_takes_its_share_of_the_gpus_that_it_sees(variables, gpus):
-    from jaxrl.sharding.launchers import own_gpus
+    from jaxrl.sharding.launchers import local_gpus
 
-    assert own_gpus(variables) == gpus
+    assert local_gpus(variables) == gpus
 
 
 @pytest.mark.parametrize(

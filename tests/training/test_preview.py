@@ -25,7 +25,7 @@ def test_a_dry_run_shows_a_prompt_the_lengths_and_what_is_dropped(job, capsys):
     assert not (job / "run").exists()
 
 
-def test_a_dry_run_counts_a_pictures_placeholders_and_the_rows_that_are_skipped(job, capsys):
+def test_a_dry_run_counts_an_images_placeholders_and_the_rows_that_are_skipped(job, capsys):
     image_data.write_recorded(job / "seeing", "qwen2_5_vl")
     image_data.noise_image(32, 24).save("a.png")
     tiny.write_rows(job / "train.jsonl", [{"prompt": "aa", "image": name} for name in ("a.png", "gone.png")])

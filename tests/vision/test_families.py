@@ -191,7 +191,7 @@ def test_published_configs_and_processors_load(tmp_path, name, count):
         ("qwen2_5_vl", {"vision_config": {"hidden_act": "gelu"}}, "vision_config.hidden_act is 'gelu'"),
         ("qwen3_vl", {"vision_config": {"depth": 3}}, "deepstack_visual_indexes"),
         ("qwen3_vl", {"text_config": "big"}, "text_config"),
-        ("ernie_vl", {"moe_num_experts": [4, 8]}, "same for text and pictures"),
+        ("ernie_vl", {"moe_num_experts": [4, 8]}, "same for text and images"),
     ],
 )
 def test_what_is_not_supported_is_refused_by_name(case, change, named):

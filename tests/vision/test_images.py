@@ -46,8 +46,8 @@ def encoder_of(folder, chat_template=None, limit=None, **vision):
 
 
 def written(encoder, prompt, **columns):
-    """The user's turn, with a # for each token of a picture."""
-    text = encoder.spell(encoder.encode(Row(prompt, columns, "line 7")))
+    """The user's turn, with a # for each token of an image."""
+    text = encoder.decode_raw(encoder.encode(Row(prompt, columns, "line 7")))
     for token, short in (("vision_start", "["), ("vision_end", "]"), ("image_pad", "#"), ("video_pad", "*")):
         text = text.replace(f"<|{token}|>", short)
     return text.removeprefix("<|im_start|>user\n").partition("<|im_end|>")[0]
@@ -81,7 +81,7 @@ def test_every_mode_comes_out_as_it_looks(content, colour):
 
 def test_a_photo_is_turned_upright():
     exif = Image.Exif()
-    exif[0x0112] = 6  # The camera lay on its side, and a viewer turns the picture clockwise.
+    exif[0x0112] = 6  # The camera lay on its side, and a viewer turns the image clockwise.
     np.testing.assert_array_equal(opened(as_bytes(WIDE, exif=exif)), np.rot90(WIDE, -1))
 
 
@@ -166,7 +166,7 @@ def parts(*content):
         (parts({"type": "image_url", "image_url": {"url": as_bytes(SMALL)}}), {}, "[####]"),
     ],
 )
-def test_pictures_take_their_places(folder, prompt, columns, expected):
+def test_images_take_their_places(folder, prompt, columns, expected):
     assert written(encoder_of(folder), prompt, **columns) == expected
 
 
@@ -197,7 +197,7 @@ def test_a_wrong_count_or_kind_names_the_row(folder, prompt, columns, named):
         written(encoder_of(folder), prompt, **columns)
 
 
-def test_a_text_model_refuses_pictures(tiny_model):
+def test_a_text_model_refuses_images(tiny_model):
     for prompt, columns in (("a", {"image": SMALL}), (parts({"type": "image", "image": SMALL}), {})):
         with pytest.raises(DataError, match=r"line 7.*reads only text"):
             written(encoder_of(tiny_model), prompt, **columns)
@@ -251,11 +251,11 @@ def test_limits_on_pixels(folder):
 
 
 @pytest.mark.parametrize(("all_tokens", "learnt"), [(False, "b<|im_end|>d<|im_end|>"), (True, None)])
-def test_sft_sees_every_turns_picture_and_learns_no_placeholder(folder, all_tokens, learnt):
+def test_sft_sees_every_turns_image_and_learns_no_placeholder(folder, all_tokens, learnt):
     turns = zip(["user", "assistant"] * 2, ["<image>a", "b", "c<image>", "d"], strict=True)
     row = Row([{"role": role, "content": text} for role, text in turns], {"images": [SMALL, WIDE]}, "line 7")
     example = SFTEncoder(encoder := encoder_of(folder), "answer", all_tokens)(row)
-    targets = encoder.spell(np.compress(example.is_target, example.rest))
-    assert encoder.spell(example.context + example.rest).count("<|image_pad|>") == 10
+    targets = encoder.decode_raw(np.compress(example.is_target, example.rest))
+    assert encoder.decode_raw(example.context + example.rest).count("<|image_pad|>") == 10
     assert [media_item.grid.tokens for media_item in example.context.media_items] == [4, 6]
     assert "<|image_pad|>" not in targets and targets == (learnt or targets)

@@ -1,4 +1,4 @@
-"""Training on pictures."""
+"""Training on images."""
 
 import base64
 import json
@@ -51,7 +51,7 @@ def job(tmp_path, monkeypatch):
 
 @pytest.fixture
 def readings(monkeypatch):
-    """Counts the pictures that are cut into patches for a tower."""
+    """Counts the images that are cut into patches for a tower."""
     calls, patches = [], ImageProcessor.patches
     monkeypatch.setattr(ImageProcessor, "patches", lambda *given: calls.append(1) or patches(*given))
     return calls
@@ -90,7 +90,7 @@ def test_a_packed_mixed_batch_has_the_log_probs_and_gradient_of_its_rows_alone(t
     np.testing.assert_allclose(tiny.flat(grads), tiny.flat(expected), atol=1e-4, rtol=1e-3)
 
 
-def test_grpo_learns_what_is_only_in_the_picture(tmp_path, monkeypatch, capsys):
+def test_grpo_learns_what_is_only_in_the_image(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     colours.write_model(tmp_path / "runs/colours-task/model")
     colours.write_task(tmp_path / "runs/colours-task")
@@ -105,7 +105,7 @@ def test_grpo_learns_what_is_only_in_the_picture(tmp_path, monkeypatch, capsys):
     assert (generate.main(answer), capsys.readouterr().out.lower()) == (0, "b\n")
 
 
-def test_a_frozen_tower_reads_each_picture_once_a_step_and_stays_as_it_was(job, readings):
+def test_a_frozen_tower_reads_each_image_once_a_step_and_stays_as_it_was(job, readings):
     trainer = tiny.make_trainer("algorithm={name: ppo, kl_coef: 0.1, minibatches: 2}")
     media_items = len(media_items_of(trainer.job.stream.take(0, 4)[0].ids))
     assert trainer.step().metrics["grad_norm"] > 0
@@ -146,7 +146,7 @@ def test_sft_lowers_its_loss(job):
 
 
 @pytest.mark.long
-def test_fifty_steps_of_varied_pictures_compile_the_tower_for_three_sizes_and_nothing_else(job, caplog):
+def test_fifty_steps_of_varied_images_compile_the_tower_for_three_sizes_and_nothing_else(job, caplog):
     rng = np.random.default_rng(0)
     for number in range(40):
         image_data.noise_image(*rng.integers(16, 90, 2).tolist()).save(f"{number}.png")
@@ -180,12 +180,12 @@ def test_rewards_get_the_images_and_unreadable_rows_are_skipped_and_counted_if_a
     assert 2 <= train_batch.metrics["data/skipped"] <= 4
 
 
-def test_what_cannot_see_the_policys_pictures_is_refused(job, tiny_model):
+def test_what_cannot_see_the_policys_images_is_refused(job, tiny_model):
     image_data.write_recorded(job / "teacher", "qwen3_vl")
     (job / "teacher/preprocessor_config.json").write_text(
         json.dumps(image_data.IMAGE_PROCESSOR | {"image_mean": [0] * 3})
     )
-    with pytest.raises(ModelError, match=r"teacher\.path.*pictures"):
+    with pytest.raises(ModelError, match=r"teacher\.path.*images"):
         tiny.make_trainer("algorithm.name=distill", "teacher.path=teacher")
     with pytest.raises(ConfigError, match=r"vision\.train.*no vision tower"):
         tiny.make_trainer(f"model.path={tiny_model}", "vision.train=true", "vision.image_columns=[]")
@@ -205,7 +205,7 @@ def test_a_split_and_a_replicated_tower_agree_with_one_device(job):
         assert tiny.read_metrics(f"run-{run}")[-1]["grad_norm"] == pytest.approx(alone["grad_norm"], rel=1e-3)
 
 
-def test_logs_hold_a_prompts_text_and_not_its_pictures(job):
+def test_logs_hold_a_prompts_text_and_not_its_images(job):
     picture = next(path for path in job.rglob("*.png"))
     inline = "data:image/png;base64," + base64.b64encode(picture.read_bytes()).decode()
     content = [{"type": "image", "image": inline}, {"type": "text", "text": "a b"}]

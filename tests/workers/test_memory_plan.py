@@ -48,14 +48,14 @@ def plan_for(name, device=H100, mesh=None, layers=None, **sections):
 def test_the_gpu_workloads_are_planned_within_one_card_with_a_slot_for_every_row(name):
     plan = plan_for(name).plan
     assert plan.peak < H100.memory
-    assert plan.sampler.slots == WORKLOADS[name].prompts * GROUP_SIZE
-    assert len(plan.sampler.buckets) <= 5
+    assert plan.engine.slots == WORKLOADS[name].prompts * GROUP_SIZE
+    assert len(plan.engine.buckets) <= 5
 
 
 def test_less_memory_gives_smaller_sizes_and_then_remat():
     roomy, tight = plan_for("ragged").plan, plan_for("ragged", Device(TIGHT, is_cpu=False)).plan
     assert tight.peak < TIGHT
-    assert tight.sampler.pages < roomy.sampler.pages
+    assert tight.engine.pages < roomy.engine.pages
     assert (roomy.update.remat, tight.update.remat) == (False, True)
 
 
@@ -152,8 +152,8 @@ def test_compiled_programs_keep_the_savings_of_lora_and_qlora():
         rollout = {"prompts": 1, "group_size": 4, "max_new_tokens": 49}
         job = plan_of(shape, 64, CPU, model={"dtype": "float32"}, lora=lora, rollout=rollout)
         plan, sampler = job.plan, job.sampler
-        memories = list(map(memory_of, (sampler.prefill, sampler.decode[plan.sampler.buckets[0]], job.updates[0])))
-        assert memories[1].argument_size_in_bytes < sum(plan.always.values()) + 2 * plan.sampler.cache_bytes
+        memories = list(map(memory_of, (sampler.prefill, sampler.decode[plan.engine.buckets[0]], job.updates[0])))
+        assert memories[1].argument_size_in_bytes < sum(plan.always.values()) + 2 * plan.engine.cache_bytes
         return np.array([memory.temp_size_in_bytes for memory in memories])
 
     (full, lora, qlora), layer = map(temporaries, TUNINGS), 4 * 2048 * (3 * 6144 + 2 * 2048 + 2 * 1024)

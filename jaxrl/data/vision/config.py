@@ -6,16 +6,16 @@ import pydantic
 from pydantic import PositiveFloat, PositiveInt
 
 from jaxrl.errors import ConfigError
-from jaxrl.settings import BaseConfig, Several
+from jaxrl.settings import BaseConfig, OneOrMany
 
 
 class VisionConfig(BaseConfig):
     """Images and video, for a vision-language model. See docs/vision.md."""
 
-    image_columns: Several[str] | None = None
+    image_columns: OneOrMany[str] | None = None
     """The columns that hold images; by default the first of `images`, `image` and `image_path` that a row fills.
     `[]` reads none, and takes `<image>` for text."""
-    video_columns: Several[str] | None = None
+    video_columns: OneOrMany[str] | None = None
     """The columns that hold videos, each a list of frames; by default `videos` or `video`."""
     min_pixels: PositiveInt | None = None
     """A smaller image or frame is scaled up to this area; by default the model's own."""

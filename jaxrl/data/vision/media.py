@@ -36,7 +36,7 @@ def media_in(row: Row) -> list[MediaSource]:
     return media_of(row.turns) if isinstance(row, DecodedRow) else []
 
 
-def text_alone(row: Row) -> Row:
+def without_media(row: Row) -> Row:
     """Returns a decoded row without its images and videos, and without the markers of their places."""
     if not (isinstance(row, DecodedRow) and media_in(row)):
         return row

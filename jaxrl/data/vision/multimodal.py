@@ -24,15 +24,17 @@ from jaxrl.weights.saved_model import SavedModel
 
 
 class MultimodalProcessor:
-    def __init__(self, model: SavedModel, spec: VisionSpec, config: VisionConfig, spell: Callable[[list[int]], str]):
+    def __init__(
+        self, model: SavedModel, spec: VisionSpec, config: VisionConfig, decode_raw: Callable[[list[int]], str]
+    ):
         self._spec = spec
         self._config = config
         self._processor = functools.cache(functools.partial(ImageProcessor.open, model))
         kinds: dict[Kind, Any] = {"image": spec.image, "video": spec.video}
         self._spellings = {
-            kind: "".join(spell([id_]) for id_ in dataclasses.astuple(tokens)) for kind, tokens in kinds.items()
+            kind: "".join(decode_raw([id_]) for id_ in dataclasses.astuple(tokens)) for kind, tokens in kinds.items()
         }
-        self.placeholders = {kind: spell([tokens.placeholder]) for kind, tokens in kinds.items()}
+        self.placeholders = {kind: decode_raw([tokens.placeholder]) for kind, tokens in kinds.items()}
 
     def insert_placeholders(self, row: Row, *, as_parts: bool) -> tuple[Row, list[MediaSource]]:
         """Returns the row with placeholders for its images and videos, and those themselves.

@@ -113,7 +113,7 @@ class _ErnieTextKeys(ErnieKeys):
         if not (isinstance(value, list) and value):
             return value
         if field.field_name in ("moe_num_experts", "moe_layer_start_index") and value[0] != value[-1]:
-            raise ValueError("it should be the same for text and pictures")
+            raise ValueError("it should be the same for text and images")
         return value[0]
 
     def is_sparse(self, layer: int) -> bool:

@@ -46,7 +46,7 @@ class Patches(struct.PyTreeNode):
     frame: Int[Values, "packs patches"]
     window: Int[Values, "packs patches"]
     """Like `frame`, a number that only patches which see one another share."""
-    interaction: Int[Values, "packs tokens"]
+    last_frame_token: Int[Values, "packs tokens"]
     """The index of the same token in the last frame of its step."""
     longest: int = struct.field(pytree_node=False)
     """The most patches in a frame."""
@@ -63,7 +63,7 @@ class Patches(struct.PyTreeNode):
             extent=np.ones((*shape, 2), np.int32),
             frame=indices,
             window=indices.copy(),
-            interaction=indices[:, :tokens].copy(),
+            last_frame_token=indices[:, :tokens].copy(),
             longest=(longest or tokens) * area,
         )
 
@@ -81,7 +81,7 @@ class Patches(struct.PyTreeNode):
         self.extent[pack, patch_indices] = (grid.rows * spec.merge, grid.columns * spec.merge)
         self.frame[pack, patch_indices] = area * frame_starts
         self.window[pack, patch_indices] = area * frame_starts + np.repeat(windows, area)
-        self.interaction[pack, tokens[0]] = tokens[-1]
+        self.last_frame_token[pack, tokens[0]] = tokens[-1]
         return patch_indices.ravel(), tokens[0]
 
 

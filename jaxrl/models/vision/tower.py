@@ -58,7 +58,7 @@ class VisionTower(nn.Module):
                 name = f"vision_deepstack_{spec.deepstack.index(index)}"
                 deepstack_features.append(_Merger(spec, norms_first=False, name=name)(hidden))
         if spec.resampler_eps:
-            return _Resampler(spec, name="vision_resampler")(hidden, patches.interaction)[:, :, None]
+            return _Resampler(spec, name="vision_resampler")(hidden, patches.last_frame_token)[:, :, None]
         features = _Merger(spec, norms_first=True, name="vision_merger")(hidden)
         return jnp.stack([features, *deepstack_features], axis=2)
 

@@ -9,13 +9,13 @@ from jax.sharding import Mesh
 
 from jaxrl.data.batch import RolloutBatch
 from jaxrl.data.encoder import PromptEncoder
-from jaxrl.data.packing import shared_opening
+from jaxrl.data.packing import shared_prefix
 from jaxrl.data.rows import Row
-from jaxrl.data.vision.media import text_alone
+from jaxrl.data.vision.media import without_media
 from jaxrl.data.vision.media_tokens import MediaItems, MultimodalIds
 from jaxrl.errors import ModelError
 from jaxrl.models.trainable import SplitParams
-from jaxrl.rewards.alignment import last_whole_tokens, places_in
+from jaxrl.rewards.alignment import last_whole_tokens, prefix_ends_in
 from jaxrl.rewards.judge import as_plain_text
 from jaxrl.rewards.reward import Reward, RewardBatch, RewardInput
 from jaxrl.sharding.devices import on_device, oom_hint
@@ -34,7 +34,7 @@ class _RewardModelInput(NamedTuple):
 
 
 def _shared_prompt(group: Sequence[_RewardModelInput]) -> list[int]:
-    shared = shared_opening([[*member.ids[: member.prompt_length], 0] for member in group])
+    shared = shared_prefix([[*member.ids[: member.prompt_length], 0] for member in group])
     ids = group[0].ids
     return ids.opening(len(shared)) if isinstance(ids, MultimodalIds) else shared
 
@@ -71,7 +71,7 @@ class RewardModel(Reward):
 
     def _encode_group(self, group: Iterable[RewardInput]) -> list[_RewardModelInput]:
         first, *others = group
-        row, media = self._encoder.expand_media(first.row if self._encoder.sees else text_alone(first.row))
+        row, media = self._encoder.expand_media(first.row if self._encoder.is_multimodal else without_media(first.row))
         return [self._encode(episode, row, media) for episode in (first, *others)]
 
     def _encode(self, episode: RewardInput, row: Row, media: Sequence[MediaItems]) -> _RewardModelInput:
@@ -84,7 +84,7 @@ class RewardModel(Reward):
             ids = ids[:-1]
             ends = ends[:-1]
         ids, repeats = self._encoder.expand(ids, media, row.place)
-        places = places_in(text.removesuffix(closing), episode.text)
+        places = prefix_ends_in(text.removesuffix(closing), episode.text)
         characters = [0, *self._policy_encoder.token_ends(episode.ids)][:-1] if self.config.per_token else [0]
         earlier = last_whole_tokens(np.repeat(ends, repeats), places[np.minimum(characters, len(episode.text))])
         return _RewardModelInput(ids, np.append(earlier, len(ids) - 1), earlier[0] + 1)

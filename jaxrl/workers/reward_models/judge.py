@@ -27,7 +27,7 @@ class LocalJudge(Judge):
         self._mesh = mesh
         self._encoder = spec.encoder(None, date)
         self.special_tokens = self._encoder.special_tokens
-        self.sees = self._encoder.sees
+        self.is_multimodal = self._encoder.is_multimodal
 
     def load(self, reserved: int) -> None:
         self._params = self._spec.read(self._mesh)
@@ -62,5 +62,5 @@ class LocalJudge(Judge):
                 media_only = DecodedRow("", {}, row.place, turns=[{"role": "user", "content": media}])
                 items_by_row[media_row] = self._encoder.expand_media(media_only)[1]
             question = DecodedRow(text, {}, row.place, turns=[{"role": "user", "content": [*media, text]}])
-            prompts.append(self._encoder.encode_around(question, items_by_row[media_row]))
+            prompts.append(self._encoder.encode_with_media(question, items_by_row[media_row]))
         return prompts

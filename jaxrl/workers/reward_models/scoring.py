@@ -19,8 +19,8 @@ def open_reward_manager(
     config: Config, encoder: PromptEncoder, mesh: Mesh, modules: dict[str, ModuleType]
 ) -> RewardManager:
     """Opens the reward models and their tokenizers. `RewardManager.load` reads their weights."""
-    reward_models = open_reward_models(config, Device.at_hand())
-    has_media = encoder.sees and config.vision.image_columns != ()
+    reward_models = open_reward_models(config, Device.local())
+    has_media = encoder.is_multimodal and config.vision.image_columns != ()
     for spec in reward_models:
         if has_media and spec.saved.spec.vision:
             with error_prefix(f"{spec.key}.path"):

@@ -228,7 +228,7 @@ MODES = {
     "lora": lambda _: ["lora.rank=2", "algorithm={name: dapo, minibatches: 2}", "rollout.stop_strings=[e]"],
     "sft": lambda _: ["algorithm.name=sft", "run.export_every=1", "update.offload_optimizer=true"],
     "experts": _experts,
-    "pictures": _media_items_of,
+    "images": _media_items_of,
     "memory": _memory,
 }
 

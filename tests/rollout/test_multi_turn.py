@@ -98,7 +98,7 @@ def test_turns_do_not_depend_on_slots_or_cache(windowed, rollout, settings):
 def test_a_stop_string_ends_a_turn_and_what_was_drawn_after_it_is_forgotten(windowed):
     stops = StopCriteria({3}, ["aa"], lambda ids: "".join("abc"[id_ % 3] for id_ in ids))
     rollout = converse(*windowed, stops=stops)
-    texts = [stops.spell(turn.ids) for turns in rollout.turns for turn in turns]
+    texts = [stops.decode_raw(turn.ids) for turns in rollout.turns for turn in turns]
     assert all("aa" not in text[:-1] for text in texts)
     assert sum(text.endswith("aa") for text in texts) > 10
     assert_sampled_in_context(*windowed, rollout)
