@@ -5,12 +5,15 @@ H100 := .venv-h100
 PYTHON_3_12 ?= PYENV_VERSION=3.12 python3.12
 CUDA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda12)
 
-.PHONY: quickstart test test-long test-parity test-gpu h100 lint docs
+.PHONY: quickstart test-quick test test-long test-parity test-gpu h100 lint docs
 
 quickstart: .venv/has-jaxrl
 	$(BIN)/python -m jaxrl.train --config configs/quickstart.yaml $(ARGS)
 
 # Tiny models spend their time in the compiler, so its machine-code optimiser is turned off.
+test-quick: .venv/has-dev
+	JAX_PLATFORMS=cpu JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(BIN)/pytest -n 2 --dist worksteal -m "not long" @tests/quick.txt $(ARGS)
+
 test: .venv/has-dev
 	JAX_PLATFORMS=cpu JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(BIN)/pytest -n 2 --dist worksteal -m "not parity and not gpu and not long" $(ARGS)
 

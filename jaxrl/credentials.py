@@ -44,6 +44,7 @@ _IN_ADDRESSES = (_LOGIN, _PARAMETER, _WEBHOOK_CODE, _WEBHOOK_PATH)
 _IN_OPTIONS = (*_IN_ADDRESSES, _AUTHORIZATION, _HEADER, _FLAG, _QUOTED, _KNOWN_FORM)
 # A shorter text could equal an unrelated variable by chance, and a shorter number is a count or a setting.
 _SHORTEST_DISTINCTIVE = 8
+_WHOLE_LOGIN = re.compile(r"(?<=://)[^/\s]+(?=@)")
 _QUERY = re.compile(r"(://[^\s?]+\?)\S+")
 
 
@@ -125,14 +126,14 @@ def redact(message: str, secrets: Iterable[str] = ()) -> str:
 
 
 def for_sharing(value: Any) -> Any:
-    """Hides secrets and the whole query of any URL, since a report or a logger's page is made to be passed on."""
+    """Hides secrets, and any URL's whole login and query, since a report or a logger's page is passed on."""
 
     def without_queries(item: Any) -> Any:
         if isinstance(item, dict):
             return {str(key): without_queries(inner) for key, inner in item.items()}
         if isinstance(item, list):
             return list(map(without_queries, item))
-        return _QUERY.sub(rf"\1{HIDDEN}", item) if isinstance(item, str) else item
+        return _QUERY.sub(rf"\1{HIDDEN}", _WHOLE_LOGIN.sub(HIDDEN, item)) if isinstance(item, str) else item
 
     return without_queries(_replace_secrets(value, "options", lambda _: HIDDEN))
 

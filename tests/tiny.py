@@ -19,6 +19,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 import jaxrl
 from benchmarks.workloads import write_weights
 from jaxrl.checkpoint.export import export as export_run
+from jaxrl.checkpoint.start import with_fixed_start
 from jaxrl.config.checks import check_for_training
 from jaxrl.config.loading import load_config
 from jaxrl.job.job import Job
@@ -163,7 +164,7 @@ def bits(tensors):
 
 
 def make_trainer(*overrides):
-    config = load_config("job.yaml", overrides)
+    config = with_fixed_start(load_config("job.yaml", overrides))
     check_for_training(config)
     return TrainLoop(make_algorithm(Job.open(config)), RunFolder(config))
 

@@ -22,7 +22,7 @@ from jaxrl.memgen.algorithms import WeaverSFTAlgorithm, make_memory_algorithm
 from jaxrl.memgen.evaluation import evaluate_memory, evaluate_reasoner, write_answers
 from jaxrl.memgen.model_set import MemoryModelSet
 from jaxrl.memgen.saved import SavedMemory
-from jaxrl.memgen.stages import TrainingStage, stages_of
+from jaxrl.memgen.stages import TrainingStage, check_stages, stages_of
 from jaxrl.reporting import console
 from jaxrl.sharding import multihost
 from jaxrl.sharding.devices import Device
@@ -41,8 +41,10 @@ def run_stages(config: Config, callbacks: Sequence[Callback] = ()) -> Path:
 
     If a callback ends the run, that memory is the best of its stage so far.
     """
-    run_config = with_hub_commits(with_fixed_start(config))
+    run_config = with_fixed_start(config)
     start = SavedMemory.find(run_config.model.path)
+    check_stages(start.applied_to(run_config) if start else run_config, start)
+    run_config = with_hub_commits(run_config)
     config = start.applied_to(run_config) if start else run_config
     stages = stages_of(config, start)
     stage_folders = [RunFolder(stage.config, stage.name, whole=run_config) for stage in stages]

@@ -50,8 +50,8 @@ class TrainingStage:
         return "trigger" if self.name == "trigger_grpo" else "weaver"
 
 
-def stages_of(config: Config, start: SavedMemory | None) -> list[TrainingStage]:
-    """Returns the stages in order, checked. `start` is the memory that `model.path` named, if it did."""
+def check_stages(config: Config, start: SavedMemory | None) -> None:
+    """Refuses settings that the chosen stages have no use for. `start` is the memory that `model.path` named."""
     names = list(config.memory.stages)
     changed = changed_keys(config)
     for key, name in _STAGE_THAT_USES.items():
@@ -71,8 +71,14 @@ def stages_of(config: Config, start: SavedMemory | None) -> list[TrainingStage]:
         raise ConfigError("trigger_grpo has nothing to decide. Raise memory.max_insertions, or set memory.gate_prompt.")
     if "trigger_grpo" in names and config.memory.mode not in (None, "learned") and not start:
         raise ConfigError("memory.mode would replace the trigger that is trained. Set it under the weaver's stages.")
+
+
+def stages_of(config: Config, start: SavedMemory | None) -> list[TrainingStage]:
+    """Returns the stages in order, each with a checked config of its own."""
+    check_stages(config, start)
+    has_trigger = bool(start and start.has("trigger"))
     stages = []
-    for name in names:
+    for name in config.memory.stages:
         with error_prefix(f"memory.stages.{name}", ConfigError):
             stage = TrainingStage(name, _stage_config(config, name, has_trigger))
             _check(stage)

@@ -69,7 +69,8 @@ def configured(parameters, *overrides):
 def batch_of(
     mask, scores=None, dense_scores=None, truncated=None, old_logp=None, ref_logp=None, teacher_logp=None, **others
 ):
-    batch = RolloutBatch(
+    # One case's mask has gaps, which no lengths can give.
+    return type("Masked", (RolloutBatch,), {"mask": mask})(
         [[0]] * len(mask),
         np.zeros(mask.shape, int),
         mask.sum(1),
@@ -81,8 +82,6 @@ def batch_of(
         teacher_log_probs=teacher_logp,
         **others,
     )
-    np.testing.assert_array_equal(batch.mask, mask)
-    return batch
 
 
 def pipeline(parameters, *overrides, **inputs):
