@@ -14,6 +14,7 @@ from jaxrl.weights.peft import Base, can_be_named, write_adapter
 from jaxrl.weights.trainable import merged
 from jaxrl.weights.writing import ROUNDING, write_model, write_stop_ids
 from jaxrl.workers.model_set import ModelSet
+from jaxrl.workers.model_state import ModelState
 from jaxrl.workers.state import TrainState
 
 
@@ -27,11 +28,11 @@ def export(
     config = job.config
     saved = models.saved["model"]
     model = models.policy.model
-    weights = state.policy.result
     stop_ids = job.encoder.stop_ids | set(config.rollout.stop_ids)
     written: dict[str, Path] = {}
     # Added into bfloat16 weights, most of what adapters have learnt would round away.
     dtype = "float32" if model.tuning.adapted else model.dtype
+    weights = _result_in(state.policy, dtype)
     written["trained model"] = run / "hf"
     with staged(run / "hf", replace=True) as folder:
         write_model(folder, saved, merged(model, weights), "hf", dtype)
@@ -53,8 +54,13 @@ def export(
         classifier = models.saved.get("critic", saved).as_classifier(config.critic.head_name, **units)
         written["critic"] = run / "critic"
         with staged(run / "critic", replace=True) as folder:
-            write_model(folder, classifier, merged(models.critic.model, state.critic.result), "hf", dtype)
+            write_model(folder, classifier, merged(models.critic.model, _result_in(state.critic, dtype)), "hf", dtype)
     return written
+
+
+def _result_in(model_state: ModelState, dtype: str) -> SplitParams:
+    """Returns the float32 weights or, in bfloat16, the very ones that the run computed with."""
+    return model_state.result if dtype == "float32" else model_state.result_in(dtype)
 
 
 def serving_advice(written: dict[str, Path], dtype: str) -> str | None:

@@ -87,5 +87,11 @@ def is_checkpoint(folder: Path) -> bool:
     return (folder / CONTENTS_FILE).exists()
 
 
+def is_trained(model: Path) -> bool:
+    """Returns whether a model's folder is a checkpoint, or an export inside its run."""
+    runs = [model.parent] + [folder.parent for folder in model.parents if folder.name == "exports"]
+    return is_checkpoint(model) or any(kind_of(run) == "run" for run in runs)
+
+
 def by_step(folder: Path) -> list[Path]:
     return sorted((path for path in folder.glob("*") if path.name.isdecimal()), key=lambda path: int(path.name))

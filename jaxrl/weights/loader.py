@@ -13,6 +13,7 @@ import pydantic
 from jax.sharding import Mesh
 
 from jaxrl.errors import FolderError, ModelError
+from jaxrl.kernels.rounding import round_weights
 from jaxrl.models.decoder import parameter_shapes
 from jaxrl.models.spec import ModelSpec
 from jaxrl.models.trainable import Params, TrainableSpec, by_path, from_paths, held_type, is_draft
@@ -21,7 +22,7 @@ from jaxrl.sharding.rules import placed
 from jaxrl.weights import orbax
 from jaxrl.weights.checksums import fingerprint_checkpoint, fingerprint_tensors
 from jaxrl.weights.fastdeploy import FastDeployNames
-from jaxrl.weights.folders import CONTENTS_FILE, MARKER, TUNING_FILE, kind_of, read_json
+from jaxrl.weights.folders import CONTENTS_FILE, MARKER, TUNING_FILE, is_trained, kind_of, read_json
 from jaxrl.weights.lazy import LazyTensor
 from jaxrl.weights.locate import local_folder
 from jaxrl.weights.mapping import Leaves, checkpoint_table, draft_prefix
@@ -42,7 +43,14 @@ class BaseModelRef(pydantic.BaseModel):
 
 def read_model(saved: SavedModel, mesh: Mesh, dtype: Any = None, *, for_sampling: bool = False) -> Params:
     """Reads the parameters straight into their shards, in `dtype` or else as stored."""
-    return to_devices(in_type(lazy_params(saved), dtype), saved.spec, mesh, for_sampling=for_sampling)
+    leaves = lazy_params(saved)
+    if dtype is None or not is_trained(saved.folder):
+        return to_devices(in_type(leaves, dtype), saved.spec, mesh, for_sampling=for_sampling)
+
+    def round_as_in_training(path: str, leaf: jax.Array) -> jax.Array:
+        return round_weights(leaf, held_type(path, dtype))
+
+    return to_devices(leaves, saved.spec, mesh, for_sampling=for_sampling, finish=round_as_in_training)
 
 
 def to_devices(

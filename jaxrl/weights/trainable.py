@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 
 from jaxrl.errors import ConfigError, suggest
 from jaxrl.kernels.quantised import NF4
+from jaxrl.kernels.rounding import round_weights
 from jaxrl.models.decoder import Decoder, parameter_shapes, placed_weights
 from jaxrl.models.trainable import (
     SplitParams,
@@ -23,6 +24,7 @@ from jaxrl.models.trainable import (
     is_vision,
 )
 from jaxrl.weights.config import LoraConfig
+from jaxrl.weights.folders import is_trained
 from jaxrl.weights.loader import lazy_params, merged_leaves, to_devices
 from jaxrl.weights.mapping import Leaves, tensor_name
 from jaxrl.weights.peft import PeftAdapter
@@ -113,11 +115,17 @@ def load_params(
 ) -> SplitParams:
     """Fills `shapes` from a saved model. `missing_leaf` gives each leaf that it lacks, from its path and shape."""
     wanted = by_path(shapes.whole)
+    was_trained = is_trained(saved.folder)
 
     def convert_and_place(path: str, leaf: Any) -> Any:
         if path not in wanted:
             return None
-        leaf = NF4.of(leaf) if isinstance(wanted[path], NF4) else leaf.astype(wanted[path].dtype)
+        if isinstance(wanted[path], NF4):
+            leaf = NF4.of(leaf)
+        elif was_trained:
+            leaf = round_weights(leaf, wanted[path].dtype)
+        else:
+            leaf = leaf.astype(wanted[path].dtype)
         return jax.device_put(leaf, jax.tree.map(lambda shape: shape.sharding, wanted[path]))
 
     stored = by_path(to_devices(lazy_params(saved), saved.spec, mesh, finish=convert_and_place))

@@ -16,6 +16,7 @@ from jax.sharding import Mesh
 from jax.stages import Traced
 
 from jaxrl.config.sections import OptimizerConfig
+from jaxrl.kernels.rounding import round_weights
 from jaxrl.models.trainable import Params, SplitParams, by_path, from_paths, held_type
 from jaxrl.sharding.devices import on_device, on_host, oom_hint
 from jaxrl.sharding.rules import parameter_shardings, placed
@@ -109,7 +110,11 @@ def _norm_name(module: str) -> str:
 def copy_as(params: Params, dtype: str) -> Params:
     """Returns a copy of the weights in the compute type `dtype`."""
     with oom_hint("copying the weights", "raise mesh.fsdp, with more devices"):
-        return from_paths({path: jnp.array(leaf, held_type(path, dtype)) for path, leaf in by_path(params).items()})
+        return from_paths({path: _copy_as(leaf, held_type(path, dtype)) for path, leaf in by_path(params).items()})
+
+
+def _copy_as(leaf: jax.Array, dtype: str) -> jax.Array:
+    return jnp.array(leaf) if leaf.dtype == dtype else round_weights(leaf, dtype)
 
 
 def trace_optimizer_step(params: Params, dtype: str, config: OptimizerConfig, mesh: Mesh) -> list[tuple[Traced, int]]:
@@ -162,5 +167,5 @@ def _step(
     if config.ema_decay:
         average = optax.incremental_update(params, average, 1 - config.ema_decay)
     if cast:
-        cast = optax.tree.cast_like(params, cast)
+        cast = jax.tree.map(lambda leaf, old: round_weights(leaf, old.dtype), params, cast)
     return _with_param_shardings(([params, cast, average], state), mesh)

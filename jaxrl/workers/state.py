@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 
 from jaxrl.config.sections import Config
 from jaxrl.errors import ConfigError, error_prefix
+from jaxrl.kernels.rounding import round_weights
 from jaxrl.losses.statistics import ValueMoments
 from jaxrl.models.decoder import placed_weights
 from jaxrl.models.trainable import Params, SplitParams
@@ -103,4 +104,4 @@ def with_synced_reference(state: TrainState, config: Config) -> TrainState:
 @jax.jit
 def _mixed(policy: Params, reference: Params, share: float) -> Params:
     mixed = optax.incremental_update(policy, optax.tree.cast_like(reference, policy), share)
-    return optax.tree.cast_like(mixed, reference)
+    return jax.tree.map(lambda leaf, old: round_weights(leaf, old.dtype), mixed, reference)

@@ -1,13 +1,17 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jaxrl
+from jaxrl import train
 from jaxrl.models.trainable import by_path
 from jaxrl.sharding.compilation import Program
 from jaxrl.training.precompile import compile_ahead
 from tests import tiny
+from tests.weights.test_exports import in_bfloat16
 
 pytestmark = pytest.mark.usefixtures("job")
 
@@ -45,6 +49,21 @@ def test_small_steps_are_not_lost_in_bfloat16():
         moves.append(weights(trainer) - start)
     assert np.linalg.norm(moves[1]) == pytest.approx(np.linalg.norm(moves[0]), rel=0.1)
     assert np.corrcoef(*moves)[0, 1] > 0.8
+
+
+def test_small_steps_reach_the_bfloat16_model_that_samples_is_exported_and_is_loaded(job):
+    """From weights on bfloat16's grid, as published ones are, rounding to the nearest would keep next to nothing."""
+    base = in_bfloat16(job / "base")
+    settings = f"model.path={base}", "model.dtype=bfloat16", "optimizer.learning_rate=1e-5", "run.steps=10"
+    assert train.main(["--config", "job.yaml", *settings]) == 0
+    start, trained, exported = (tiny.flat(jaxrl.load(name)[1]) for name in (base, "run", "run/hf"))
+    is_coarse = np.abs(start) > 0.07
+    nearest = np.float32(trained.astype(jnp.bfloat16))
+    assert (nearest == start)[is_coarse].all()
+    learnt, kept = (trained - start)[is_coarse], (exported - start)[is_coarse]
+    assert kept @ learnt / (learnt @ learnt) == pytest.approx(1, abs=0.25)
+    np.testing.assert_array_equal(tiny.flat(jaxrl.load("run", dtype="bfloat16")[1]), exported)
+    np.testing.assert_array_equal(tiny.flat(tiny.make_trainer(*settings).state.policy.cast), exported)
 
 
 def test_a_pad_id_equal_to_the_stop_id_changes_nothing(job):
