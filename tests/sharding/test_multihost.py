@@ -153,7 +153,7 @@ def test_two_hosts_do_what_one_with_their_devices_does_and_one_device_goes_on(jo
     [
         ("SIGTERM", [143, 143], ["2"]),
         pytest.param("no such signal", [1, 1], ["2"], marks=pytest.mark.long),
-        ("SIGKILL", [1, -9], []),
+        pytest.param("SIGKILL", [1, -9], [], marks=pytest.mark.long),
         pytest.param("SIGTERM, no such signal", [143, 143], ["2"], marks=pytest.mark.long),
     ],
 )
