@@ -48,7 +48,7 @@ class DataSets:
         sources = config.sources("train")
         sizes = list(map(len, parts))
         weights = [source.probability or 1.0 for source in sources.values()]
-        order = blend(sizes, weights, config.blend_until, config.max_rows, self._rng(_BLEND))
+        order = blend(sizes, weights, config.blend_until, config.max_rows, _rng(self.seed, _BLEND))
         if len(order) != config.max_rows and config.blend_until == "first_exhausted":
             logger.warning(
                 "The blend of data.train ends when one source runs out, and has %s of their %s rows. "
@@ -65,7 +65,8 @@ class DataSets:
         if self.config.holdout:
             held = Rows.join([held for _, held in self._holdout_split])
             # Shuffled, so that a limit on its rows leaves some of every source.
-            order = self._split_rng(_HOLDOUT_ORDER).permutation(len(held))
+            seed = self.seed if self.config.holdout_seed is None else self.config.holdout_seed
+            order = _rng(seed, _HOLDOUT_ORDER).permutation(len(held))
             sets.append((HELD_OUT, held.select(order)))
         if duplicates := _repeated([name for name, _ in sets]):
             raise ConfigError(f"data.eval has two sets called {duplicates[0]!r}. Give each source a name of its own.")
@@ -116,7 +117,7 @@ class DataSets:
             return [np.zeros(len(rows), bool) for rows in sources]
         if self.config.holdout_seed is None:
             pairs = zip(sources, counts, strict=True)
-            return [self._rng(stream).permutation(len(rows)) < count for rows, count in pairs]
+            return [_rng(self.seed, stream).permutation(len(rows)) < count for rows, count in pairs]
         return held_by_prompt(sources, counts, f"{self.config.holdout_seed} {stream}", self.vision)
 
     def _open(self, use: Literal["train", "eval"], split: str) -> list[tuple[str, Rows]]:
@@ -127,12 +128,9 @@ class DataSets:
             for (key, source), name in zip(sources.items(), _names(sources), strict=True)
         ]
 
-    def _rng(self, stream: int) -> np.random.Generator:
-        return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=[stream]))
 
-    def _split_rng(self, stream: int) -> np.random.Generator:
-        seed = self.seed if self.config.holdout_seed is None else self.config.holdout_seed
-        return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=[stream]))
+def _rng(seed: int, stream: int) -> np.random.Generator:
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=[stream]))
 
 
 def _share_of(rows: Rows, share: float) -> int:

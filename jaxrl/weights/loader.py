@@ -22,7 +22,7 @@ from jaxrl.sharding.rules import placed
 from jaxrl.weights import orbax
 from jaxrl.weights.checksums import fingerprint_checkpoint, fingerprint_tensors
 from jaxrl.weights.fastdeploy import FastDeployNames
-from jaxrl.weights.folders import CONTENTS_FILE, MARKER, TUNING_FILE, is_trained, kind_of, read_json
+from jaxrl.weights.folders import CONTENTS_FILE, MARKER, TUNING_FILE, is_checkpoint, is_trained, kind_of, read_json
 from jaxrl.weights.lazy import LazyTensor
 from jaxrl.weights.locate import local_folder
 from jaxrl.weights.mapping import Leaves, checkpoint_table, draft_prefix
@@ -82,7 +82,7 @@ def lazy_params(saved: SavedModel) -> Leaves:
 
 def fingerprint_model(saved: SavedModel) -> str:
     """Returns a checksum that tells whether a model's weights have changed."""
-    if (saved.folder / CONTENTS_FILE).exists():
+    if is_checkpoint(saved.folder):
         return fingerprint_checkpoint(saved.folder)
     tensors = lazy_params(saved) if kind_of(saved.folder) == "model" else list_tensors(saved.folder)
     return fingerprint_tensors(tensors)
