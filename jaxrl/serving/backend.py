@@ -1,0 +1,67 @@
+"""Defines what the HTTP endpoint asks of whatever samples for it: an engine of its own, or an episode of a run."""
+
+import dataclasses
+from collections.abc import AsyncGenerator, Sequence
+from typing import Literal, Protocol
+
+from jaxrl.errors import JaxrlError
+from jaxrl.rollout.sampling import SamplingParams
+
+MAX_TOP_LOG_PROBS = 20
+
+
+class RequestError(JaxrlError):
+    """A request cannot be served as it is. Its client gets the message, with this HTTP status."""
+
+    def __init__(self, message: str, *, param: str | None = None, status: int = 400, code: str | None = None):
+        super().__init__(message)
+        self.param = param
+        self.status = status
+        self.code = code
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GenerationRequest:
+    """One completion, as any of the endpoint's routes asks for it."""
+
+    prompt_ids: Sequence[int]
+    sampling: dict[str, float] = dataclasses.field(default_factory=dict)
+    """The fields of `SamplingParams` that the client set."""
+    seed: int | None = None
+    max_new_tokens: int | None = None
+    """None goes on for as long as the backend allows."""
+    stop_ids: tuple[int, ...] = ()
+    """Ids that end it, beside the model's own."""
+    stop_strings: tuple[str, ...] = ()
+    ignore_eos: bool = False
+    top_log_probs: int = 0
+
+    def sampling_over(self, defaults: SamplingParams) -> SamplingParams:
+        return dataclasses.replace(defaults, **self.sampling)  # type: ignore[arg-type]
+
+
+@dataclasses.dataclass(frozen=True)
+class GenerationChunk:
+    """The tokens of a completion since the last chunk. A stop token, or the one that ends a stop string, is included."""
+
+    token_ids: list[int]
+    log_probs: list[float]
+    """At the request's temperature, before any filter or penalty."""
+    top_log_probs: list[dict[int, float]]
+    """For each token, the likeliest ids in order, as many as were asked for."""
+    finish_reason: Literal["stop", "length"] | None
+    """Set in the last chunk."""
+    cached_tokens: int = 0
+    """How many of the prompt's tokens did not have to be computed."""
+
+
+class Backend(Protocol):
+    max_model_len: int
+    """The most tokens in a prompt and its completion together."""
+
+    def generate(self, request: GenerationRequest) -> AsyncGenerator[GenerationChunk, None]:
+        """Yields a completion in chunks. Closing or cancelling the generator gives the request up.
+
+        Raises:
+            RequestError: Before the first chunk, if the request cannot apply here or the queue is full.
+        """
