@@ -8,6 +8,7 @@ import os
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from jaxrl.data.rows import Messages, Row, as_messages
@@ -67,7 +68,7 @@ class PromptEncoder:
         self._template = ChatTemplate(self._tokenizer, dict(template_kwargs or {}), self.date)
         self._max_tokens: int | None = None
         self._callable_tools: list[str] = []
-        self._vocab_size = model.spec.vocab_size
+        self.vocab_size = model.spec.vocab_size
         self._multimodal = model.spec.vision and MultimodalProcessor(
             model, model.spec.vision, self._vision, self.decode_raw
         )
@@ -170,6 +171,20 @@ class PromptEncoder:
     def vocabulary(self) -> dict[str, int]:
         return self._tokenizer.get_vocab()
 
+    @property
+    def backend_tokenizer(self) -> Tokenizer:
+        """The tokenizer of the `tokenizers` library, which decodes a token at a time."""
+        return self._tokenizer.backend_tokenizer
+
+    @property
+    def knows_thinking(self) -> bool:
+        """Whether the chat template sets a reply's thought apart, in `<think>` tags."""
+        return "think>" in str(self._tokenizer.chat_template)
+
+    def takes_variable(self, name: str) -> bool:
+        """Returns whether a row can pass the chat template a variable of this name, which it then reads."""
+        return self._template.reads(name) and name in self._template.with_variables({name: None}).variables
+
     def encode(self, row: Row) -> list[int]:
         if row.messages[-1]["role"] == "assistant":
             raise DataError(f"{row.place} ends with the assistant's turn, which is the model's to write. Leave it out.")
@@ -233,9 +248,9 @@ class PromptEncoder:
         ids = tokens["input_ids"]
         if not ids:
             raise DataError(f"{place} has a text of no tokens.")
-        if max(ids) >= self._vocab_size:
+        if max(ids) >= self.vocab_size:
             raise ModelError(
-                f"{place} has token id {max(ids)}, but the model knows {self._vocab_size} ids. "
+                f"{place} has token id {max(ids)}, but the model knows {self.vocab_size} ids. "
                 "Its tokenizer does not belong to it."
             )
         return ids, [end for _, end in tokens["offset_mapping"]]

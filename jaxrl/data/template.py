@@ -27,8 +27,8 @@ class ChatTemplate:
     tokenizer: Any
     variables: Mapping[str, Any]
     date: datetime.date
-    _checked_shapes: set[Any] = dataclasses.field(default_factory=set)
-    """The shapes of conversation that the template was found to write in full."""
+    _checked_shapes: set[int] = dataclasses.field(default_factory=set)
+    """A hash of each shape of conversation that the template was found to write in full."""
 
     def reads(self, name: str) -> bool:
         return bool(re.search(rf"\b{re.escape(name)}\b", str(self.tokenizer.chat_template or "")))
@@ -56,7 +56,7 @@ class ChatTemplate:
         """Refuses tools, calls and roles that the template leaves out. It tries each shape of conversation once."""
         prepared = [_prepared(message, place) for message in messages]
         turns = [(message["role"], len(message.get("tool_calls", ()))) for message in prepared]
-        shape = (bool(self.variables.get("tools")), *turns)
+        shape = hash((bool(self.variables.get("tools")), *turns))
         if shape in self._checked_shapes:
             return
         self._check_tools(place)

@@ -14,7 +14,7 @@ _SEAM = "\ufdd0"
 STAND_IN = "\ufdd1"
 _ELLIPSIS = "..."
 # These are the model's own to write. Templates and call parsers look for them, even where they are special tokens.
-_REPLY_TAG = re.compile(r"</?(think|tool_call|arg_key|arg_value)>")
+REPLY_TAG = re.compile(r"</?(think|tool_call|arg_key|arg_value)>")
 # `PromptEncoder.render` turns these into the placeholder of an image or a video.
 _MEDIA_MARKERS = ("<|image@placeholder|>", "<|video@placeholder|>")
 # No more of a huge observation is tokenised than this many characters for each token that may be kept.
@@ -29,8 +29,8 @@ class MarkerEscaper:
         bracketed = [token for token in encoder.added_tokens if re.fullmatch(r"<.+>|\[.+\]", token)]
         markers = {*special, *bracketed, *_MEDIA_MARKERS}
         self._in_observation = _starts_of(markers)
-        self._in_reply = _starts_of(marker for marker in markers if not _REPLY_TAG.fullmatch(marker))
-        self._hidden_ids = {id_ for token, id_ in special.items() if not _REPLY_TAG.fullmatch(token)}
+        self._in_reply = _starts_of(marker for marker in markers if not REPLY_TAG.fullmatch(marker))
+        self._hidden_ids = {id_ for token, id_ in special.items() if not REPLY_TAG.fullmatch(token)}
         end = encoder.decode_raw(encoder.end_ids)
         self._anchor = end if end in special else ""
 

@@ -48,7 +48,7 @@ def _read_pairs(text: str, name: str, pair: str) -> tuple[str, dict[str, Any]]:
     return named[1], {key.strip(): value for key, value in re.findall(pair, text, re.DOTALL)}
 
 
-_HERMES = ToolParser(r'<tool_call>\s*\{\s*"name":\s*"probe"', _TAGGED, functools.partial(_read_json, key="arguments"))
+HERMES = ToolParser(r'<tool_call>\s*\{\s*"name":\s*"probe"', _TAGGED, functools.partial(_read_json, key="arguments"))
 _LLAMA = ToolParser(r'\{"name": "probe", "parameters":', _BARE, functools.partial(_read_json, key="parameters"))
 _GLM = ToolParser(
     r"<tool_call>probe\s*<arg_key>",
@@ -68,7 +68,7 @@ _QWEN_CODER = ToolParser(
 
 def detect_parser(rendered_probe: str) -> ToolParser | None:
     """Returns the parser for a template, given how that template renders the call `PROBE`."""
-    for parser in (_HERMES, _LLAMA, _GLM, _QWEN_CODER):
+    for parser in (HERMES, _LLAMA, _GLM, _QWEN_CODER):
         if re.search(parser.probe_pattern, rendered_probe):
             return parser
     return None

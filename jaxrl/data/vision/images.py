@@ -32,6 +32,7 @@ class UnreadableError(DataError):
 
     def __init__(self, problem: str):
         super().__init__(f"{problem}. Mend it, or set vision.skip_unreadable: true to skip such rows.")
+        self.problem = problem
 
 
 def open_image(source: Any, row: Row, *, fetch_urls: bool) -> Image.Image:
