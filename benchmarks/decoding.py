@@ -72,7 +72,7 @@ def main() -> None:
     def decode(inference_model: InferenceModel, params: Params, config: RolloutConfig) -> RolloutBatch:
         sizes = choose_sizes(inference_model, config, 16, mesh, device, bytes_per_device(params))
         step = step_for(inference_model, SamplingParams.of(config))
-        return Engine(step, params, mesh, StopCriteria()).generate([list(range(16))], sizes, jax.random.key(0))
+        return Engine(step, params, mesh, StopCriteria(), sizes).generate([list(range(16))], jax.random.key(0))
 
     for rows in arguments.rows:
         config = RolloutConfig(

@@ -74,7 +74,7 @@ def main() -> None:
 
     def decode(step: DecodeStep, params: Params) -> RolloutBatch:
         sizes = choose_sizes(step.inference_model, config, len(PROMPT), mesh, device, bytes_per_device(params))
-        return Engine(step, params, mesh, StopCriteria()).generate([PROMPT], sizes, jax.random.key(0))
+        return Engine(step, params, mesh, StopCriteria(), sizes).generate([PROMPT], jax.random.key(0))
 
     # Every sixteenth token that this model draws is made a delimiter. Each one changes the tokens after it.
     step = MemoryStep(inference_model, SamplingParams())

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jax.stages import Compiled, Traced
 
@@ -15,10 +16,11 @@ from benchmarks.planned import PlannedJob
 from benchmarks.workloads import GROUP_SIZE, Workload
 from jaxrl.data.batch import RolloutBatch
 from jaxrl.rollout.buckets import STEPS_PER_CALL, DecodeBucket, choose_bucket
-from jaxrl.rollout.engine import slots_and_pages_needed
-from jaxrl.rollout.requests import SingleTurnTracker
+from jaxrl.rollout.engine import bucket_needed
+from jaxrl.rollout.requests import group_requests
 from jaxrl.rollout.sizes import EngineSizes
 from jaxrl.rollout.stops import StopCriteria
+from jaxrl.rollout.trackers.single_turn import SingleTurnTracker
 from jaxrl.sharding.compilation import trace_zeros
 
 # Assumptions. The card idles while the host tests a loop's condition, and between two calls of the decode loop.
@@ -58,7 +60,7 @@ def decode_calls(sizes: EngineSizes, lengths: np.ndarray) -> Iterator[DecodeCall
     """Follows the sampler's choice of size, for rows that all have a slot and their pages. Prefill draws one token."""
     drawn = 1
     while (live := lengths[None] > drawn).any():
-        slots, pages = slots_and_pages_needed(sizes, live, live * (drawn - 1), live * drawn)
+        slots, pages, _ = bucket_needed(sizes, live, live * (drawn - 1), live * drawn)
         if live.sum() > sizes.slots or pages > sizes.pages:
             raise ValueError("The count does not follow rows that wait for a slot or for pages.")
         bucket, enough = choose_bucket(sizes.buckets, slots, pages)
@@ -73,10 +75,12 @@ def sampling_uses(job: PlannedJob, completions: RolloutBatch) -> Iterator[Use]:
     sizes = job.plan.engine
     programs = job.sampler
     assert sizes
-    tracker = SingleTurnTracker(completions.prompt_ids, sizes, StopCriteria(), 0)
+    tracker = SingleTurnTracker(sizes, StopCriteria())
+    for request in group_requests(completions.prompt_ids, GROUP_SIZE, jax.random.key(0)):
+        tracker.submit(request)
     prefills = 0
     while tracker.can_admit:
-        tracker.admit(lambda _: None, None)
+        tracker.admit()
         prefills += 1
     yield Use("prefill", programs.empty, 1)
     yield Use("prefill", programs.prefill, prefills)

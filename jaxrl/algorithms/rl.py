@@ -28,7 +28,6 @@ from jaxrl.rewards.background import in_background
 from jaxrl.rewards.remote import teacher_log_probs
 from jaxrl.rewards.scores import with_forfeits
 from jaxrl.rollout.engine import Engine
-from jaxrl.rollout.sizes import EngineSizes
 from jaxrl.sharding import multihost
 from jaxrl.sharding.devices import on_device
 from jaxrl.sharding.mesh import batch_shards
@@ -140,10 +139,8 @@ class RLAlgorithm(Algorithm):
             position += job.config.rollout.prompts
 
         with stopwatch("time/rollout"):
-            decode_step = self.models.policy.decode_step
-            params = decode_step.inference_model.params(state.policy.weights, job.mesh)
-            engine = Engine(decode_step, params, job.mesh, job.stops, keep_features=True)
-            batch = job.generate(engine, job.config.sampled, prompts.rows, prompts.ids, key, self._engine_sizes)
+            make_engine = functools.partial(self._engine, state)
+            batch = job.generate(make_engine, job.config.sampled, prompts.rows, prompts.ids, key)
         return dataclasses.replace(batch, data_position=position, dropped=prompts.dropped, skipped=prompts.skipped)
 
     @contextlib.contextmanager
@@ -229,10 +226,22 @@ class RLAlgorithm(Algorithm):
         assert self.models.critic and plan.critic
         return ModelRunner(self.models.critic, plan.critic, self.job.mesh)
 
-    def _engine_sizes(self, prompt_ids: Sequence[Sequence[int]]) -> EngineSizes:
+    def _engine(self, state: TrainState, prompt_ids: Sequence[Sequence[int]]) -> Engine:
+        job = self.job
         sizes = self._memory_plan(prompt_ids).engine
         assert sizes is not None
-        return sizes
+        decode_step = self.models.policy.decode_step
+        params = decode_step.inference_model.params(state.policy.weights, job.mesh)
+        return Engine(
+            decode_step,
+            params,
+            job.mesh,
+            job.stops,
+            sizes,
+            policy_version=state.step,
+            keep_features=True,
+            in_lockstep=job.in_lockstep,
+        )
 
     def _memory_plan(self, prompt_ids: Sequence[Sequence[int]], batch: RolloutBatch | None = None) -> MemoryPlan:
         """Chooses sizes for this step, which may have longer prompts than the run was planned for."""

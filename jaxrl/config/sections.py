@@ -306,6 +306,7 @@ class Config(BaseConfig):
         changes = self.evaluation.model_dump(include={"temperature", "top_k", "top_p"}) | {
             "group_size": self.evaluation.samples,
             "min_p": 0.0,
+            "max_staleness": 0,
             "first_token_temperature": None,
             "max_new_tokens": limit,
             "cache_tokens": self.rollout.cache_tokens and max(self.rollout.cache_tokens, limit),

@@ -54,6 +54,8 @@ class RolloutBatch:
     sampler_log_probs: PerToken = dataclasses.field(default_factory=_empty)
     """Each token's log-prob as the engine computed it when sampling."""
     entropy: PerToken = dataclasses.field(default_factory=_empty)
+    policy_versions: Int[np.ndarray, "episodes actions"] = dataclasses.field(default_factory=_empty)
+    """For each token, how many steps of training the weights that sampled it had had."""
     draft_counts: Int[np.ndarray, "episodes 2"] = dataclasses.field(default_factory=_empty)
     """How many tokens speculative decoding drafted, and how many of those it kept."""
     routing: np.ndarray | None = None

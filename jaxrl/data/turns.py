@@ -7,12 +7,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxrl.data.packing import NO_TARGET, Segment
-from jaxrl.data.vision.media_tokens import MultimodalIds
+from jaxrl.data.vision.media_tokens import MultimodalIds, opening_of
 from jaxrl.errors import DataError
 
 
+class TurnLimits(NamedTuple):
+    """What ends one turn, beside the engine's own limits."""
+
+    max_new_tokens: int | None = None
+    stop_ids: Sequence[int] = ()
+    stop_strings: Sequence[str] = ()
+    ignore_eos: bool = False
+    """Whether it goes on past the engine's own stop ids."""
+
+
 class Turn(NamedTuple):
-    context: list[int]
+    context: Sequence[int]
     """All the ids that the turn was sampled after."""
     ids: list[int]
     log_probs: Any = None
@@ -24,6 +34,12 @@ class Turn(NamedTuple):
     """The ids as the model read them, with the negative ids of latents among them, if there are any."""
     targets: list[int] | None = None
     """What is predicted in place of each id, if not that id."""
+    policy_versions: Any = None
+    """For each id, how many steps of training the weights that sampled it had had."""
+    draft_counts: Sequence[int] = (0, 0)
+    """How many tokens speculative decoding drafted, and how many of those it kept."""
+    routing: Any = None
+    """The experts that the context and the ids went through, `[positions, layers, k]`."""
 
 
 def segments_of(turns: Sequence[Turn], prompt_length: int) -> tuple[Segment, ...]:
@@ -33,7 +49,7 @@ def segments_of(turns: Sequence[Turn], prompt_length: int) -> tuple[Segment, ...
     """
     segments: list[tuple[list[int], list[int]]] = []
     for turn in turns:
-        context = turn.context[prompt_length:]
+        context = list(turn.context[prompt_length:])
         earlier_targets: list[int] = []
         if segments:
             last_ids, last_targets = segments[-1]
@@ -61,7 +77,7 @@ def share_prompt(prompt: Sequence[int], group: Sequence[Sequence[Turn]]) -> Sequ
     if any(context[0] != prompt[0] for context in contexts):
         raise DataError("The turns of a group do not all start with one token, as they would under a chat template.")
     length = max(min(usable_length(prompt, context[:-1]) for context in contexts), 1)
-    return prompt.opening(length) if isinstance(prompt, MultimodalIds) else prompt[:length]
+    return opening_of(prompt, length)
 
 
 def usable_length(prompt: Sequence[int], context: Sequence[int]) -> int:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from jaxrl.credentials import redact
 from jaxrl.data.rows import Messages
+from jaxrl.data.turns import Turn, TurnLimits
 from jaxrl.envs.config import EnvironmentConfig
 from jaxrl.envs.context import ChatContext, assistant_message
 from jaxrl.envs.escaping import plain
@@ -61,6 +62,7 @@ class AgentLoop(EpisodeResult):
         self._turn: asyncio.Task[object] | None = None
         self.opening = context.ids()
         """The first context, with the generation header."""
+        self.limits = TurnLimits()
         counts = ["turns", "cut_turns", "timeouts"]
         if instance:
             counts += ["failed_connections"]
@@ -68,13 +70,10 @@ class AgentLoop(EpisodeResult):
             counts += ["tool_calls", "malformed", "tool_errors"]
         super().__init__(dict.fromkeys(counts, 0.0))
 
-    def reply(self, ids: list[int], cut: bool) -> concurrent.futures.Future[list[int] | None]:
-        """Takes a turn's sampled ids, with their stop token. Gives the whole next context, or None at the end.
-
-        `cut` says that the turn ran into its token limit.
-        """
+    def reply(self, turn: Turn) -> concurrent.futures.Future[list[int] | None]:
+        """Takes a turn, whose ids include their stop token. Gives the whole next context, or None at the end."""
         assert not self.transcript, "The episode is over."
-        return submit(self._take_turn(list(ids), cut))
+        return submit(self._take_turn(list(turn.ids), turn.is_cut))
 
     async def abandon(self) -> None:
         """Cancels the turn that is being answered, if there is one."""

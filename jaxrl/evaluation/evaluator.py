@@ -32,7 +32,7 @@ from jaxrl.rollout.config import RolloutConfig
 from jaxrl.rollout.engine import Engine
 from jaxrl.rollout.inference_model import InferenceModel
 from jaxrl.rollout.sampling import SamplingParams
-from jaxrl.rollout.sizes import EngineSizes, bucket_length, choose_sizes
+from jaxrl.rollout.sizes import bucket_length, choose_sizes
 from jaxrl.rollout.vision_runner import tower_work_bytes
 from jaxrl.sharding import multihost
 from jaxrl.sharding.compilation import on_long_wait
@@ -106,21 +106,21 @@ def _generate(
     rows_at_once = min(rows_in_a_step, len(rows)) if job.environments else len(rows)
     settings = settings.model_copy(update={"prompts": rows_at_once})
     longest_prompt = max(map(len, prompt_ids))
+    step = dataclasses.replace(policy, sampling=SamplingParams.of(settings)).decode_step
 
-    def sizes_for(prompts: Sequence[Sequence[int]]) -> EngineSizes:
+    def make_engine(prompts: Sequence[Sequence[int]]) -> Engine:
         width = bucket_length(max(map(len, prompts)), longest_prompt)
         context = config.longest_context(settings)
         tower = tower_work_bytes(policy.model, width, job.mesh, job.device.is_cpu, backward=False)
-        return choose_sizes(policy.inference_model, settings, width, job.mesh, job.device, reserved + tower, context)
+        sizes = choose_sizes(policy.inference_model, settings, width, job.mesh, job.device, reserved + tower, context)
+        return Engine(step, params, job.mesh, job.stops, sizes, in_lockstep=job.in_lockstep)
 
-    step = dataclasses.replace(policy, sampling=SamplingParams.of(settings)).decode_step
-    engine = Engine(step, params, job.mesh, job.stops)
     batches = []
     for start in range(0, len(rows), rows_at_once):
         part = slice(start, start + rows_at_once)
         # The same keys at every step, so that two evaluations differ only by their weights.
         key = jax.random.fold_in(jax.random.key(config.run.seed), start)
-        batches.append(job.generate(engine, settings, rows[part], prompt_ids[part], key, sizes_for))
+        batches.append(job.generate(make_engine, settings, rows[part], prompt_ids[part], key))
     return RolloutBatch.concat(batches)
 
 

@@ -31,8 +31,8 @@ from jaxrl.rewards.manager import RewardManager
 from jaxrl.rewards.remote import TEACHER_IS_BLIND
 from jaxrl.rewards.reward import TrainerState
 from jaxrl.rollout.config import RolloutConfig
-from jaxrl.rollout.engine import Engine
-from jaxrl.rollout.episodes import ChooseSizes, run_episodes
+from jaxrl.rollout.engine import MakeEngine
+from jaxrl.rollout.episodes import OpenRollout
 from jaxrl.rollout.stops import StopCriteria, check_stop_ids
 from jaxrl.sharding.devices import Device, prepare_runtime
 from jaxrl.sharding.mesh import make_mesh
@@ -70,23 +70,27 @@ class EvaluationJob:
     def stops(self) -> StopCriteria:
         return StopCriteria.of(self.config.rollout, self.encoder)
 
+    @property
+    def in_lockstep(self) -> bool:
+        """Whether the engine schedules episodes by counts alone."""
+        deterministic = self.config.run.deterministic
+        return self.device.is_cpu if deterministic is None else deterministic
+
     def generate(
         self,
-        engine: Engine,
+        make_engine: MakeEngine,
         config: RolloutConfig,
         rows: Sequence[Row],
         prompt_ids: Sequence[Sequence[int]],
         key: PRNGKeyArray,
-        choose_sizes: ChooseSizes,
     ) -> RolloutBatch:
         """Samples a group for each row: single replies or, if the job has an environment, whole episodes."""
-        if self.environments is None:
-            batch = engine.generate(prompt_ids, choose_sizes(prompt_ids), key)
-        else:
-            deterministic = self.config.run.deterministic
-            in_lockstep = self.device.is_cpu if deterministic is None else deterministic
-            batch = run_episodes(engine, self.environments, config, rows, key, choose_sizes, in_lockstep=in_lockstep)
-        return dataclasses.replace(batch, rows=rows, texts=self.encoder.decode(batch.last_turn_ids, self.stops.ids))
+        with OpenRollout(self.environments, config, rows, prompt_ids, key) as rollout:
+            make_engine(rollout.prompt_ids).run(rollout.requests)
+            return self.with_texts(rollout.finish())
+
+    def with_texts(self, batch: RolloutBatch) -> RolloutBatch:
+        return dataclasses.replace(batch, texts=self.encoder.decode(batch.last_turn_ids, self.stops.ids))
 
     def eval_set(self, questions: Rows) -> PromptBatch[list[int]]:
         """Encodes rows for evaluation, and checks that the rewards can score them."""

@@ -179,7 +179,7 @@ class MemoryStep(DecodeStep):
             lead = logits[1] - logits[0]
             temperature = self.decision_temperature
             chance = jax.nn.sigmoid(lead / temperature) if temperature else lead >= 0
-        accepts = jax.random.uniform(jax.random.fold_in(self._key(inputs, episodes, row), 1)) < chance
+        accepts = jax.random.uniform(jax.random.fold_in(self._key(episodes, row), 1)) < chance
         decision = SamplingParams(self.decision_temperature).describe(logits, accepts.astype(int))
         record = {
             "decisions": is_asked,

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jax.typing import ArrayLike
 
 from jaxrl.sharding.devices import Device
 
@@ -22,6 +21,8 @@ class DecodeBucket(NamedTuple):
 
     slots: int
     pages: int
+    row_pages: int | None = None
+    """The most pages that one episode may have; by default, all that it can ever need."""
 
 
 class StepCost(NamedTuple):
@@ -39,8 +40,8 @@ class StepCost(NamedTuple):
         launches = layers * (5e6 if device.is_cpu else 150e6)
         return cls(launches + fixed_bytes, fixed_bytes / balanced_rows, page_bytes)
 
-    def of(self, slots: ArrayLike, pages: ArrayLike) -> np.ndarray:
-        return self.fixed + self.per_slot * np.asarray(slots) + self.per_page * np.asarray(pages)
+    def of(self, bucket: DecodeBucket) -> float:
+        return self.fixed + self.per_slot * bucket.slots + self.per_page * bucket.pages
 
 
 @functools.lru_cache(maxsize=64)
@@ -53,17 +54,17 @@ def plan_buckets(
     page_counts = {int(np.ceil(full.pages * 0.5 ** (eighths / 8))) for eighths in range(64)}
     candidates = [DecodeBucket(*size) for size in itertools.product(sorted(slot_counts), sorted(page_counts))]
     costs = np.array(
-        [np.where((slots <= size.slots) & (pages <= size.pages), cost.of(*size), cost.of(*full)) for size in candidates]
+        [np.where((slots <= size.slots) & (pages <= size.pages), cost.of(size), cost.of(full)) for size in candidates]
     )
 
     def cheapest_with(chosen: Sequence[int]) -> tuple[int, float]:
         """Returns the best candidate to add to `chosen`, and the total cost with it."""
-        so_far = costs[list(chosen)].min(0, initial=float(cost.of(*full)))
+        so_far = costs[list(chosen)].min(0, initial=cost.of(full))
         totals = np.minimum(costs, so_far) @ share
         return int(totals.argmin()), totals.min()
 
     chosen: list[int] = []
-    total = cost.of(*full) * share.sum()
+    total = cost.of(full) * share.sum()
     while len(chosen) < _MAX_BUCKETS - 1:
         best, _ = cheapest_with(chosen)
         extended = [*chosen, best]
@@ -76,7 +77,7 @@ def plan_buckets(
         chosen = extended
         total = new_total
     smaller = [candidates[index] for index in chosen]
-    return full, *sorted(smaller, key=lambda bucket: -cost.of(*bucket))
+    return full, *sorted(smaller, key=lambda bucket: -cost.of(bucket))
 
 
 def _likely_demand(full: DecodeBucket, limit: int, page_size: int, rows_end_together: bool) -> tuple[np.ndarray, ...]:

@@ -47,6 +47,9 @@ class RolloutConfig(BaseConfig):
     """Samples with projections and experts in eight bits. See docs/models.md#sampling-in-int8."""
     routing_replay: bool = False
     """Has the update use the experts that the sampler chose. See docs/models.md#mixtures-of-experts."""
+    max_staleness: int = pydantic.Field(default=0, ge=0, le=64)
+    """How many updates a completion may go on through. Above 0, the prompts of so many later steps are sampled beside a
+    step's own."""
     slots: PositiveInt | None = None
     """Completions decoded at once on each shard of the batch; by default chosen from device memory."""
     cache_tokens: PositiveInt | None = None

@@ -8,7 +8,7 @@ import jax
 from jaxtyping import Array, Int
 
 from jaxrl.kernels.paged_attention import KVBlocks
-from jaxrl.rollout.buckets import STEPS_PER_CALL
+from jaxrl.rollout.buckets import DecodeBucket
 from jaxrl.rollout.decode_step import DecodeInputs, DecodeStep
 from jaxrl.rollout.scheduler import release_unused, schedule
 from jaxrl.rollout.sizes import EngineSizes
@@ -26,13 +26,13 @@ class _Carry(NamedTuple):
 def decode(
     step: DecodeStep,
     sizes: EngineSizes,
-    slots: int,
+    bucket: DecodeBucket,
     inputs: DecodeInputs,
     state: EngineState,
     stop_at_live: Int[Array, ""],
 ) -> EngineState:
-    """Runs up to `STEPS_PER_CALL` decode steps, until no shard has more than `stop_at_live` live episodes."""
-    scheduler = functools.partial(schedule, sizes, slots, sizes.tokens_per_slot)
+    """Runs up to `sizes.steps_per_call` decode steps, until no shard has more than `stop_at_live` live episodes."""
+    scheduler = functools.partial(schedule, sizes, bucket.slots, sizes.tokens_per_slot, row_pages=bucket.row_pages)
     model_step = functools.partial(step, inputs)
 
     def one_step(_: Array, carry: _Carry) -> _Carry:
@@ -40,7 +40,7 @@ def decode(
 
     def should_continue(loop: tuple[Any, _Carry]) -> Array:
         steps_done, carry = loop
-        has_steps_left = steps_done + sizes.steps_per_check <= STEPS_PER_CALL
+        has_steps_left = steps_done + sizes.steps_per_check <= sizes.steps_per_call
         return has_steps_left & (carry.episodes.live.sum(1).max() > stop_at_live)
 
     def steps_until_check(loop: tuple[Any, _Carry]) -> tuple[Any, _Carry]:
@@ -50,9 +50,13 @@ def decode(
     return _while_loop(should_continue, steps_until_check, 0, state, sizes.page_size)
 
 
-def read(step: DecodeStep, sizes: EngineSizes, inputs: DecodeInputs, state: EngineState) -> EngineState:
+def read(
+    step: DecodeStep, sizes: EngineSizes, row_pages: int | None, inputs: DecodeInputs, state: EngineState
+) -> EngineState:
     """Prefills runs of known tokens into pages, in chunks: observations, and the tokens of preempted episodes."""
-    scheduler = functools.partial(schedule, sizes, sizes.read_slots, sizes.read_tokens, is_reading=True)
+    scheduler = functools.partial(
+        schedule, sizes, sizes.read_slots, sizes.read_tokens, row_pages=row_pages, is_reading=True
+    )
     model_step = functools.partial(step.read, inputs)
 
     def should_continue(loop: tuple[Any, _Carry]) -> Array:

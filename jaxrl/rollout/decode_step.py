@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
 
 from jaxrl.data.packing import PackedBatch, per_pack
 from jaxrl.kernels.attention import Kernel, repeat_heads
@@ -20,10 +20,9 @@ from jaxrl.rollout.state import EngineState, Sequences
 
 
 class DecodeInputs(NamedTuple):
-    """The inputs that stay the same throughout a call of `Engine.generate`."""
+    """The inputs that stay the same for as long as an engine's cache lasts."""
 
     params: Params
-    key: PRNGKeyArray
     is_stop: Bool[Array, "vocab"]
 
 
@@ -37,8 +36,11 @@ class PrefillBatch(NamedTuple):
     length: Int[Array, "shards prompts"]
     entry: Int[Array, "shards prompts"]
     """The entry of the prompt pool that each prompt gets; one past the last for padding."""
-    prompt_index: Int[Array, "shards prompts"]
-    """Each prompt's index among all those given to `Engine.generate`."""
+    arrival: Int[Array, "shards prompts"]
+    """How many requests came before each."""
+    key: UInt32[Array, "shards prompts 2"]
+    key_index: Int[Array, "shards prompts"]
+    """Each request's `key` and `index`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,11 +123,18 @@ class DecodeStep:
         group_size: int,
     ) -> Sequences:
         """Resets the rows of each new prompt's group, on one shard. With `logits`, samples their first tokens."""
-        rows = prompts.entry[:, None] * group_size + jnp.arange(group_size)
-        episode_ids = prompts.prompt_index[:, None] * group_size + jnp.arange(group_size)
+
+        def by_member(groups: Int[Array, "prompts"]) -> Int[Array, "prompts group"]:
+            return groups[:, None] * group_size + jnp.arange(group_size)
+
+        rows = by_member(prompts.entry)
+        fold_in_groups = jax.vmap(jax.vmap(jax.random.fold_in, (None, 0)))
+        keys = fold_in_groups(jax.random.wrap_key_data(prompts.key), by_member(prompts.key_index))
         episodes = jax.tree.map(lambda field: put(field, rows, jnp.zeros((), field.dtype)), episodes)
         episodes = episodes.replace(
-            episode_id=put(episodes.episode_id, rows, episode_ids),
+            episode_id=put(episodes.episode_id, rows, by_member(prompts.arrival)),
+            key=put(episodes.key, rows, jax.random.key_data(keys)),
+            limit=put(episodes.limit, rows, jnp.int32(episodes.tokens.shape[1])),
             prompt=put(episodes.prompt, rows, prompts.packs.ids[prompts.places][:, None]),
             prompt_length=put(episodes.prompt_length, rows, prompts.length[:, None]),
         )
@@ -151,19 +160,22 @@ class DecodeStep:
         sampled = jax.vmap(self._sample, (None, None, 0, 0))(inputs, episodes, rows, logits)
         # An episode that is reading, or recomputing after preemption, has its next token already.
         is_new = episodes.cached[rows] == episodes.known[rows]
-        return episodes.append(jnp.where(is_new, rows, len(episodes.live)), sampled, inputs.is_stop)
+        rows = jnp.where(is_new, rows, len(episodes.live))
+        if episodes.recent:
+            episodes = _with_report(episodes, rows, logits, sampled)
+        return episodes.append(rows, sampled, inputs.is_stop)
 
     def _sample(
         self, inputs: DecodeInputs, episodes: Sequences, row: Array, logits: Float[Array, "vocab"]
     ) -> SampledToken:
         context = SamplingContext(episodes.seen_ids(row), episodes.length[row], inputs.is_stop)
-        return self.sampling.draw(logits, self._key(inputs, episodes, row), context)
+        sampling = _own_sampling(episodes, row) if episodes.sampling else self.sampling
+        return sampling.draw(logits, self._key(episodes, row), context)
 
-    def _key(self, inputs: DecodeInputs, episodes: Sequences, row: Array) -> PRNGKeyArray:
+    def _key(self, episodes: Sequences, row: Array) -> PRNGKeyArray:
         # Keyed by which token is sampled, not by when or where, so that samples do not depend on slots or mesh.
         token_index = episodes.turn[row] * episodes.tokens.shape[1] + episodes.length[row]
-        episode_key = jax.random.fold_in(inputs.key, episodes.episode_id[row])
-        return jax.random.fold_in(episode_key, token_index)
+        return jax.random.fold_in(jax.random.wrap_key_data(episodes.key[row]), token_index)
 
     def _with_routing(self, episodes: Sequences, attention: PagedAttention, output: DecoderOutput) -> Sequences:
         """Records the experts that the new tokens went through, for routing replay."""
@@ -172,6 +184,30 @@ class DecodeStep:
         experts = _chosen_experts(output).reshape(*attention.offset.shape, *self.inference_model.routing_shape)
         places = attention.episode[..., None], positions_of(attention)
         return episodes.replace(routing=jax.vmap(put)(episodes.routing, places, experts))
+
+
+def _own_sampling(episodes: Sequences, row: Array) -> SamplingParams:
+    """Returns a row's settings. An idle slot gets the defaults, which cost least."""
+
+    def of_row(values: Array, default: float) -> Array:
+        return values.at[row].get(mode="fill", fill_value=default)
+
+    return jax.tree.map(of_row, episodes.sampling, SamplingParams())
+
+
+def _with_report(
+    episodes: Sequences, rows: Int[Array, "slots"], logits: Float[Array, "slots vocab"], sampled: SampledToken
+) -> Sequences:
+    """Records in `recent` the tokens that are about to be appended, and their likeliest alternatives."""
+
+    def alternatives(row: Array, logits: Array) -> tuple[Array, Array]:
+        is_wanted = episodes.top_count.at[row].get(mode="fill", fill_value=0) > 0
+        return _own_sampling(episodes, row).likeliest(logits, is_wanted)
+
+    top_ids, top_log_probs = jax.vmap(alternatives)(rows, logits)
+    report = {"ids": sampled.token, "log_probs": sampled.log_prob, "top_ids": top_ids, "top_log_probs": top_log_probs}
+    places = rows, episodes.length[rows] % episodes.recent["ids"].shape[1]
+    return episodes.replace(recent={name: put(episodes.recent[name], places, report[name]) for name in report})
 
 
 def after_reading(episodes: Sequences, attention: PagedAttention) -> Sequences:

@@ -3,6 +3,7 @@
 The words used in this folder:
 
 - An *episode* is one sequence: a completion, or several turns with an environment. Each prompt has a *group* of them.
+- A *request* is a prompt with its group. A *tracker* keeps the host's account of requests.
 - A *shard* is one part of the batch. It has its own prompts, slots and pages, and all counts are for one shard.
 - The KV cache has two pools. The *prompt pool* has an *entry* for each admitted prompt, which its whole group reads.
   The *page pool* holds what follows the prompts, in *pages* of a fixed number of tokens.
@@ -11,7 +12,6 @@ The words used in this folder:
 - To *read* is to prefill known tokens into pages, in chunks: an observation, or the tokens of a preempted episode.
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -23,117 +23,168 @@ from jaxtyping import PRNGKeyArray
 
 from jaxrl.data.batch import RolloutBatch
 from jaxrl.models.trainable import Params, SplitParams
-from jaxrl.rollout.buckets import STEPS_PER_CALL, choose_bucket
-from jaxrl.rollout.decode_step import DecodeInputs, DecodeStep, PrefillBatch
-from jaxrl.rollout.multi_turn import Interaction, MultiTurnTracker, NoInteraction
+from jaxrl.rollout.buckets import DecodeBucket, choose_bucket
+from jaxrl.rollout.decode_step import DecodeInputs, DecodeStep
+from jaxrl.rollout.ladder import BucketLadder
 from jaxrl.rollout.programs import EnginePrograms, engine_programs
-from jaxrl.rollout.requests import RequestTracker, SingleTurnTracker
+from jaxrl.rollout.requests import Interaction, Request, as_batch, group_requests
 from jaxrl.rollout.sizes import EngineSizes
 from jaxrl.rollout.state import EngineState
 from jaxrl.rollout.stops import StopCriteria
+from jaxrl.rollout.trackers.multi_turn import MultiTurnTracker
+from jaxrl.rollout.trackers.prefix_cache import PrefixCacheTracker
+from jaxrl.rollout.trackers.single_turn import SingleTurnTracker
+from jaxrl.rollout.trackers.tracker import RequestTracker, host_copy
 from jaxrl.rollout.vision_runner import VisionRunner
 from jaxrl.sharding import multihost
 from jaxrl.sharding.devices import oom_hint
 from jaxrl.sharding.signals import SIGNALS
 
 
-@dataclasses.dataclass(frozen=True)
 class Engine:
-    """Generates with continuous batching over a paged KV cache, for training, evaluation, judges and `generate`."""
+    """Generates with continuous batching over a paged KV cache: for training, evaluation, `generate` and serving.
 
-    step: DecodeStep
-    """The model, and how its tokens are sampled."""
-    params: Params
-    """The weights, in the engine's layout and the model's compute type."""
-    mesh: Mesh
-    stops: StopCriteria
-    keep_features: bool = False
-    """Whether the features of images outlast a call, for the forward passes that follow it."""
+    Requests may be submitted between any two steps. The cache lasts from the first `step` until `suspend`.
 
-    def generate(
+    Args:
+        decode_step: The model, and how its tokens are sampled.
+        params: The weights, in the engine's layout and the model's compute type.
+        policy_version: Recorded with each token.
+        keep_features: Whether the features of images are kept, for the forward passes that follow.
+        in_lockstep: Whether to schedule without regard to how long interactions take, so that a run repeats.
+    """
+
+    def __init__(
         self,
-        prompt_ids: Sequence[Sequence[int]],
+        decode_step: DecodeStep,
+        params: Params,
+        mesh: Mesh,
+        stops: StopCriteria,
         sizes: EngineSizes,
-        key: PRNGKeyArray,
-        interactions: Sequence[Interaction] | None = None,
         *,
+        policy_version: int = 0,
+        keep_features: bool = False,
         in_lockstep: bool = False,
-    ) -> RolloutBatch:
-        """Samples a group of `sizes.group_size` for each prompt. The KV cache lives only as long as this call.
-
-        Args:
-            interactions: One for each episode, to supply the context of each turn. `sizes.stream` must then be above 0.
-            in_lockstep: Whether to schedule without regard to how long the interactions take, so that a run repeats.
-        """
-        multihost.require_same(
-            (sizes, prompt_ids), "have different prompts or sizes. Give all the same files, and devices of one kind."
-        )
-        model = self.step.inference_model.model
-        is_stop = np.isin(np.arange(model.spec.vocab_size), list(self.stops.ids))
-        replicated = jax.NamedSharding(self.mesh, jax.P())
-        inputs = DecodeInputs(self.params, multihost.place_key(key, self.mesh), multihost.place(is_stop, replicated))
-        tracker = self._make_tracker(prompt_ids, sizes, interactions, in_lockstep)
-
-        vision_runner = VisionRunner(model, SplitParams({}, self.params), self.mesh, self.step.kernel)
-        vision_features = functools.partial(vision_runner.vision_features, keep=self.keep_features)
+    ):
+        self.sizes = sizes
+        model = decode_step.inference_model.model
+        is_stop = np.isin(np.arange(model.spec.vocab_size), list(stops.ids))
+        self._inputs = DecodeInputs(params, multihost.place(is_stop, jax.NamedSharding(mesh, jax.P())))
+        self._get_programs = functools.partial(engine_programs, decode_step, sizes, mesh)
+        vision_runner = VisionRunner(model, SplitParams({}, params), mesh, decode_step.kernel)
+        self._vision_features = functools.partial(vision_runner.vision_features, keep=keep_features)
         # All hosts run the vision tower together, so each has to know where every image goes.
-        local_shards = None if model.spec.vision else multihost.local_packs(sizes.shards, self.mesh)
-        admit = functools.partial(tracker.admit, vision_features, local_shards)
+        self._local_shards = None if model.spec.vision else multihost.local_packs(sizes.shards, mesh)
+        self._new_tracker = functools.partial(
+            _make_tracker, sizes, stops, decode_step.sampling.min_new_tokens, policy_version, in_lockstep
+        )
+        self._tracker = self._new_tracker()
+        self._state: EngineState | None = None
+        self.ladder = BucketLadder(self._programs, sizes) if sizes.per_request else None
 
+    @property
+    def is_idle(self) -> bool:
+        return self._tracker.is_idle
+
+    def submit(self, request: Request) -> None:
+        """Queues a request. One that another engine has suspended goes on where it was."""
+        self._tracker.submit(request)
+
+    def step(self) -> None:
+        """Decodes for one call of the compiled loop, prefills the prompts that have room, and collects what ended."""
+        sizes = self.sizes
         advice = f"lower rollout.cache_tokens from {sizes.pages * sizes.page_size}, or rollout.slots from {sizes.slots}"
         with oom_hint("sampling", advice):
-            _run_until_done(tracker, engine_programs(self.step, sizes, self.mesh), sizes, inputs, admit)
-        return tracker.results()
+            # The programs donate the state's arrays, so nothing else may hold them.
+            state, self._state = self._state, None
+            if state is None:
+                state = self._programs.empty()
+            elif not self._tracker.can_admit:
+                state = self._decode(state)
+            while self._tracker.can_admit:
+                prompts = self._tracker.admit().batch(self._vision_features, self._local_shards)
+                prefilled = self._programs.prefill(self._inputs, state.without_pages(), prompts)
+                state = prefilled.with_pages(state.page_table, state.pools)
+            self._state = state.replace(episodes=self._tracker.process_outputs(state.episodes))
 
-    def _make_tracker(
-        self,
-        prompt_ids: Sequence[Sequence[int]],
-        sizes: EngineSizes,
-        interactions: Sequence[Interaction] | None,
-        in_lockstep: bool,
-    ) -> RequestTracker:
-        min_new_tokens = self.step.sampling.min_new_tokens
-        if not sizes.stream:
-            return SingleTurnTracker(prompt_ids, sizes, self.stops, min_new_tokens)
-        if not interactions:
-            interactions = [NoInteraction(list(prompt)) for prompt in prompt_ids for _ in range(sizes.group_size)]
-        in_lockstep = in_lockstep or multihost.count() > 1
-        return MultiTurnTracker(prompt_ids, sizes, self.stops, min_new_tokens, interactions, in_lockstep)
+    def results(self) -> list[Request]:
+        """Returns the requests that are done since the last call; with sizes `per_request`, also those that grew."""
+        updated, self._tracker.updated = self._tracker.updated, []
+        return updated
 
+    def suspend(self) -> None:
+        """Records how far each unfinished episode has come, forgets all requests, and frees the cache."""
+        if self._state and not self.is_idle:
+            self._tracker.suspend(self._state.episodes)
+        self._state = None
+        self._tracker = self._new_tracker()
 
-def _run_until_done(
-    tracker: RequestTracker,
-    programs: EnginePrograms,
-    sizes: EngineSizes,
-    inputs: DecodeInputs,
-    admit: Callable[[], PrefillBatch],
-) -> None:
-    """Prefills waiting prompts, collects finished episodes, and decodes in the smallest bucket that holds the rest."""
-    state = programs.empty()
-    while not tracker.is_done:
-        SIGNALS.check()
-        while tracker.can_admit:
-            prefilled = programs.prefill(inputs, state.without_pages(), admit())
-            state = prefilled.with_pages(state.page_table, state.pools)
-        state = state.replace(episodes=tracker.process_outputs(state.episodes))
+    def run(self, requests: Sequence[Request], until: Sequence[Request] | None = None) -> None:
+        """Works on `requests`, the earlier ones first, until all of them are done, or all of `until`. Then suspends."""
+        multihost.require_same(
+            (self.sizes, [request.prompt_ids for request in requests]),
+            "have different prompts or sizes. Give all the same files, and devices of one kind.",
+        )
+        for request in requests:
+            if not request.is_done:
+                self.submit(request)
+        awaited = {request for request in until or requests if not request.is_done}
+        while awaited:
+            SIGNALS.check()
+            self.step()
+            awaited.difference_update(self.results())
+        self.suspend()
 
-        names = "live", "cached", "length", "unsampled"
-        counts = {name: multihost.fetch(getattr(state.episodes, name)) for name in names}
-        episodes = state.episodes.replace(**counts)
-        if tracker.can_admit or not episodes.live.any():
-            continue
-        slots_needed, pages_needed = slots_and_pages_needed(sizes, counts["live"], episodes.kept, episodes.known)
-        bucket, stop_at_live = choose_bucket(sizes.buckets, slots_needed, pages_needed)
-        if sizes.read_pools and episodes.has_much_to_read.any():
-            read_pages = min(pages for pages in sizes.read_pools if pages >= bucket.pages)
+    def generate(
+        self, prompt_ids: Sequence[Sequence[int]], key: PRNGKeyArray, interactions: Sequence[Interaction] | None = None
+    ) -> RolloutBatch:
+        """Samples a group for each prompt. `interactions` has one for each episode, and needs sizes with a stream."""
+        requests = group_requests(prompt_ids, self.sizes.group_size, key, interactions)
+        self.run(requests)
+        return as_batch(requests, self.sizes.max_new_tokens)
+
+    @functools.cached_property
+    def _programs(self) -> EnginePrograms:
+        return self._get_programs()
+
+    def _decode(self, state: EngineState) -> EngineState:
+        """Reads what has to be read, and decodes, in the smallest bucket that holds the live episodes."""
+        sizes = self.sizes
+        programs = self._programs
+        episodes = host_copy(state.episodes, ["live", "cached", "length", "unsampled"])
+        if not episodes.live.any():
+            return state
+        needed = bucket_needed(sizes, episodes.live, episodes.kept, episodes.known)
+        if self.ladder:
+            bucket, stop_at_live = self.ladder.choose(needed), 0
+            read_pools = [bucket.pages]
+        else:
+            bucket, stop_at_live = choose_bucket(sizes.buckets, needed.slots, needed.pages)
+            read_pools = sizes.read_pools
+        if read_pools and episodes.has_much_to_read.any():
+            read_pages = min(pages for pages in read_pools if pages >= bucket.pages)
             state = _resize_pool(state, read_pages, programs)
-            state = programs.read[read_pages](inputs, state)
+            state = programs.read[read_pages, bucket.row_pages](self._inputs, state)
         state = _resize_pool(state, bucket.pages, programs)
-        state = programs.decode[bucket](inputs, state, np.int32(stop_at_live))
+        return programs.decode[bucket](self._inputs, state, np.int32(stop_at_live))
 
 
-def slots_and_pages_needed(sizes: EngineSizes, live: np.ndarray, kept: Any, known: Any) -> tuple[int, int]:
-    """Returns the slots and the pages that the busiest shard should need in the next call of the decode loop.
+# Returns an engine whose sizes suit some prompts. An environment may write its own, so they are not known beforehand.
+MakeEngine = Callable[[Sequence[Sequence[int]]], Engine]
+
+
+def _make_tracker(
+    sizes: EngineSizes, stops: StopCriteria, min_new_tokens: int, policy_version: int, in_lockstep: bool
+) -> RequestTracker:
+    if sizes.per_request:
+        return PrefixCacheTracker(sizes, stops)
+    if sizes.stream:
+        return MultiTurnTracker(sizes, stops, min_new_tokens, policy_version, in_lockstep or multihost.count() > 1)
+    return SingleTurnTracker(sizes, stops, min_new_tokens, policy_version)
+
+
+def bucket_needed(sizes: EngineSizes, live: np.ndarray, kept: Any, known: Any) -> DecodeBucket:
+    """Returns what the busiest shard should need in the next call of the decode loop.
 
     `live`, `kept` and `known` are those of `Sequences`, `[shards, episodes]`.
     """
@@ -141,7 +192,7 @@ def slots_and_pages_needed(sizes: EngineSizes, live: np.ndarray, kept: Any, know
     def pages_for(tokens: Any) -> np.ndarray:
         return -(-np.asarray(tokens) // sizes.page_size)
 
-    tokens_after_call = np.where(live, known - 1 + sizes.growth(STEPS_PER_CALL), 0)
+    tokens_after_call = np.where(live, known - 1 + sizes.growth(sizes.steps_per_call), 0)
     pages_now = np.minimum(pages_for(kept), sizes.pages_per_row)
     pages_after_call = np.minimum(pages_for(tokens_after_call), sizes.pages_per_row)
     # At worst, the longest episodes get the slots.
@@ -150,7 +201,8 @@ def slots_and_pages_needed(sizes: EngineSizes, live: np.ndarray, kept: Any, know
     # Any live episode may read all its known tokens, also one that has no slot.
     pages_after_reading = np.maximum(pages_now, live * pages_for(known - 1))
     pages = np.where(has_slot, np.maximum(pages_now, pages_after_call), pages_after_reading)
-    return min(live.sum(1).max(), sizes.slots), pages.sum(1).max()
+    slots = min(live.sum(1).max(), sizes.slots)
+    return DecodeBucket(int(slots), int(pages.sum(1).max()), int(pages_after_call.max()))
 
 
 def _resize_pool(state: EngineState, pages: int, programs: EnginePrograms) -> EngineState:

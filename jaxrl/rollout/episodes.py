@@ -1,8 +1,9 @@
-"""Runs episodes with an environment: the engine writes each reply, and an `AgentLoop` answers it."""
+"""Opens a batch of episodes for the engine, with their environments if there are any, and joins what comes of them."""
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from concurrent import futures
 from typing import Any
 
 import jax
@@ -11,58 +12,86 @@ from jaxtyping import Bool, PRNGKeyArray
 
 from jaxrl.data.batch import RolloutBatch
 from jaxrl.data.rows import Row
-from jaxrl.data.turns import object_array
+from jaxrl.data.turns import Turn, TurnLimits, object_array
 from jaxrl.data.vision.media_tokens import media_items_of
-from jaxrl.envs.agent_loop import AgentLoop, EpisodeResult
+from jaxrl.envs.agent_loop import EpisodeResult
 from jaxrl.envs.factory import EnvFactory
 from jaxrl.errors import EpisodeError
 from jaxrl.rollout.config import RolloutConfig
-from jaxrl.rollout.engine import Engine
-from jaxrl.rollout.multi_turn import Interaction, RemoteInteraction
-from jaxrl.rollout.sizes import EngineSizes
+from jaxrl.rollout.requests import Interaction, NextContext, as_batch, finished_future, group_requests
 from jaxrl.sharding import multihost
 
-# Returns the engine's sizes for some prompts. An environment may write its own, so they are not known beforehand.
-ChooseSizes = Callable[[Sequence[Sequence[int]]], EngineSizes]
+
+@dataclasses.dataclass
+class RemoteInteraction:
+    """A stand-in for an interaction that runs on another host. Its empty reply gives way to that host's."""
+
+    opening: list[int]
+    limits: TurnLimits = dataclasses.field(default_factory=TurnLimits)
+
+    def reply(self, turn: Turn) -> futures.Future[NextContext]:
+        return finished_future([])
 
 
-def run_episodes(
-    engine: Engine,
-    environments: EnvFactory,
-    config: RolloutConfig,
-    rows: Sequence[Row],
-    key: PRNGKeyArray,
-    choose_sizes: ChooseSizes,
-    *,
-    in_lockstep: bool,
-) -> RolloutBatch:
-    """Runs a group of episodes for each row. Each host runs the environments of its share of the rows."""
-    group_size = config.group_size
-    seeds = np.random.default_rng(np.asarray(jax.random.key_data(key))).integers(2**31, size=len(rows))
-    local_groups = multihost.share(len(rows))
-    local_rows = [rows[group] for group in local_groups for _ in range(group_size)]
-    local_seeds = np.repeat(seeds[local_groups], group_size).tolist()
-    starting = environments.started(local_rows, local_seeds, config.max_new_tokens)
-    agent_loops: list[AgentLoop] = []
-    with contextlib.ExitStack() as stack:
+class OpenRollout(contextlib.ExitStack):
+    """A group of episodes for each row, as `requests`. Each host runs the environments of its share of the rows.
 
-        def start() -> list[list[int]]:
-            agent_loops.extend(stack.enter_context(starting))
-            return [_sendable(agent_loop.opening) for agent_loop in agent_loops]
+    Leaving it as a context closes them.
+    """
 
-        def finish() -> list[dict[str, Any]]:
-            stack.close()
-            return list(map(dataclasses.asdict, agent_loops))
+    def __init__(
+        self,
+        environments: EnvFactory | None,
+        config: RolloutConfig,
+        rows: Sequence[Row],
+        prompt_ids: Sequence[Sequence[int]],
+        key: PRNGKeyArray,
+    ):
+        super().__init__()
+        self._rows = rows
+        self._config = config
+        self._has_environments = environments is not None
+        self._local_loops: list[Any] = []
+        interactions = None
+        if environments:
+            with contextlib.ExitStack() as stack:
+                interactions = self._start(environments, key, stack)
+                self.push(stack.pop_all())
+            prompt_ids = [interaction.opening for interaction in interactions[:: config.group_size]]
+        self.prompt_ids = prompt_ids
+        self.requests = group_requests(prompt_ids, config.group_size, key, interactions)
 
-        openings = [opening for from_host in multihost.gather(start) for opening in from_host]
+    def finish(self) -> RolloutBatch:
+        """Closes the environments, and joins the requests, which have to be done."""
+        batch = dataclasses.replace(as_batch(self.requests, self._config.max_new_tokens), rows=self._rows)
+        if not self._has_environments:
+            return batch
+
+        def local_results() -> list[dict[str, Any]]:
+            self.close()
+            return list(map(dataclasses.asdict, self._local_loops))
+
+        results = [EpisodeResult(**fields) for from_host in multihost.gather(local_results) for fields in from_host]
+        truncated = batch.truncated | [result.truncated for result in results]
+        return dataclasses.replace(batch, truncated=truncated, episode_results=object_array(results))
+
+    def _start(self, environments: EnvFactory, key: PRNGKeyArray, stack: contextlib.ExitStack) -> list[Interaction]:
+        rows = self._rows
+        group_size = self._config.group_size
+        seeds = np.random.default_rng(np.asarray(jax.random.key_data(key))).integers(2**31, size=len(rows))
+        local_groups = multihost.share(len(rows))
+        local_rows = [rows[group] for group in local_groups for _ in range(group_size)]
+        local_seeds = np.repeat(seeds[local_groups], group_size).tolist()
+
+        def local_openings() -> list[list[int]]:
+            starting = environments.started(local_rows, local_seeds, self._config.max_new_tokens)
+            self._local_loops.extend(stack.enter_context(starting))
+            return [_sendable(agent_loop.opening) for agent_loop in self._local_loops]
+
+        openings = [opening for from_host in multihost.gather(local_openings) for opening in from_host]
         interactions: list[Interaction] = list(map(RemoteInteraction, openings))
-        local_episodes = slice(local_groups.start * group_size, local_groups.stop * group_size)
-        interactions[local_episodes] = agent_loops
-        prompt_ids = openings[::group_size]
-        batch = engine.generate(prompt_ids, choose_sizes(prompt_ids), key, interactions, in_lockstep=in_lockstep)
-        results = [EpisodeResult(**fields) for from_host in multihost.gather(finish) for fields in from_host]
-    truncated = batch.truncated | [result.truncated for result in results]
-    return dataclasses.replace(batch, truncated=truncated, episode_results=object_array(results))
+        interactions[local_groups.start * group_size : local_groups.stop * group_size] = self._local_loops
+        return interactions
 
 
 def _sendable(opening: list[int]) -> list[int]:

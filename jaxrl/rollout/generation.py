@@ -24,7 +24,7 @@ from jaxrl.sharding.devices import Device
 from jaxrl.sharding.rules import bytes_per_device
 from jaxrl.weights.saved_model import SavedModel
 
-_NOT_PER_CALL = {"prompts", "quantization", "routing_replay"}
+_NOT_PER_CALL = {"prompts", "quantization", "routing_replay", "max_staleness"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,8 +106,8 @@ class TextGenerator:
         stops = StopCriteria.of(config, encoder or self._saved)
         width = bucket_length(max(map(len, prompts)))
         sizes = choose_sizes(step.inference_model, config, width, self._mesh, Device.local(), reserved)
-        engine = Engine(step, params, self._mesh, stops)
-        batch = engine.generate(prompts, sizes, jax.random.key(key_seed))
+        engine = Engine(step, params, self._mesh, stops, sizes)
+        batch = engine.generate(prompts, jax.random.key(key_seed))
         texts = encoder.decode(batch.completion_ids, stops.ids) if encoder else [""] * len(batch.lengths)
 
         completions = []

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -18,21 +18,34 @@ from jaxrl.rollout.buckets import DecodeBucket
 from jaxrl.rollout.decode_step import DecodeInputs, DecodeStep, PrefillBatch
 from jaxrl.rollout.scheduler import reorder_pages
 from jaxrl.rollout.sizes import EngineSizes
-from jaxrl.rollout.state import state_shapes
+from jaxrl.rollout.state import EngineState, state_shapes
 from jaxrl.sharding.compilation import Program, trace_zeros
 from jaxrl.sharding.mesh import AnyMesh
 from jaxrl.sharding.rules import BATCH, shardings_of
 
+_MOVE = "a move to another size of cache"
+
+
+class _OnDemand(dict):
+    """Holds a program for each of the `planned` keys, and makes that of any other when it is first looked up."""
+
+    def __init__(self, make: Callable[[Any], Any], planned: Iterable[Any]):
+        super().__init__({key: make(key) for key in dict.fromkeys(planned)})
+        self._make = make
+
+    def __missing__(self, key: Any) -> Any:
+        return self.setdefault(key, self._make(key))
+
 
 class EnginePrograms(NamedTuple):
-    """The engine's programs, traced or compiled."""
+    """The engine's programs, traced or compiled. Those of the planned buckets are there from the start."""
 
     empty: Any
     """Makes the state with nothing to do, and the smallest pool."""
     prefill: Any
     decode: dict[DecodeBucket, Any]
-    read: dict[int, Any]
-    """By the pages in the pool."""
+    read: dict[tuple[int, int | None], Any]
+    """By a bucket's `pages` and `row_pages`."""
     reorder: dict[tuple[int, int], Any]
     """By the pages in the old pool and in the new."""
     move: dict[tuple[tuple[int, ...], int], Any]
@@ -61,48 +74,62 @@ def trace_programs(
             traced = jax.jit(function, out_shardings=shardings_of(result), donate_argnums=donated).trace(*arguments)
         return finish(title, traced)
 
-    model = step.inference_model.model
-    states = {bucket.pages: state_shapes(step.inference_model, sizes, mesh, bucket.pages) for bucket in sizes.buckets}
-    inputs = DecodeInputs(
-        params=step.inference_model.shapes(mesh),
-        key=array((), jax.eval_shape(jax.random.key, 0).dtype, jax.P()),
-        is_stop=array((model.spec.vocab_size,), bool, jax.P()),
-    )
-    per_prompt = array((sizes.shards, sizes.prefill_prompts), jnp.int32, BATCH)
-    packs = jax.tree.map(lambda leaf: array(leaf.shape, leaf.dtype, BATCH), blank_packs(sizes.prefill_shape, model))
-    places = array((*per_prompt.shape, sizes.prompt_width), jnp.int32, BATCH)
-    prompts = PrefillBatch(packs, places, length=per_prompt, entry=per_prompt, prompt_index=per_prompt)
-    unpaged = states[sizes.pages].without_pages()
-    prefill = program("prefill", step.prefill, unpaged, inputs, unpaged, prompts, donated=(1,))
-    empty = finish("the empty cache", trace_zeros(states[min(states)]))
+    @functools.cache
+    def state_with(pages: int) -> EngineState:
+        return state_shapes(step.inference_model, sizes, mesh, pages)
 
-    decode = {}
-    for bucket in sorted(sizes.buckets, key=lambda bucket: (-bucket.slots, bucket.pages)):
+    def trace_decode(bucket: DecodeBucket) -> Any:
         title = f"decoding for {bucket.slots:,} rows and {bucket.pages * sizes.page_size:,} cached tokens"
-        run = functools.partial(decode_loop.decode, step, sizes, bucket.slots)
-        state = states[bucket.pages]
-        decode[bucket] = program(title, run, state, inputs, state, array((), jnp.int32, jax.P()), donated=(1,))
-    read = {}
-    for pages in sizes.read_pools:
-        run = functools.partial(decode_loop.read, step, sizes)
-        read[pages] = program("the reading of known tokens", run, states[pages], inputs, states[pages], donated=(1,))
+        run = functools.partial(decode_loop.decode, step, sizes, bucket)
+        state = state_with(bucket.pages)
+        return program(title, run, state, inputs, state, array((), jnp.int32, jax.P()), donated=(1,))
 
-    reorder = {}
-    move = {}
-    for old_pages, new_pages in itertools.permutations(states, 2):
-        old = states[old_pages]
-        new = states[new_pages]
-        title = "a move to another size of cache"
-        sources = new.page_table.index
-        reorder_shards = jax.vmap(functools.partial(reorder_pages, sizes.page_size, new_pages))
-        reorder[old_pages, new_pages] = program(
-            title, reorder_shards, (new.page_table, sources), old.episodes, old.page_table
-        )
+    def trace_read(key: tuple[int, int | None]) -> Any:
+        pages, row_pages = key
+        run = functools.partial(decode_loop.read, step, sizes, row_pages)
+        return program("the reading of known tokens", run, state_with(pages), inputs, state_with(pages), donated=(1,))
+
+    def trace_reorder(key: tuple[int, int]) -> Any:
+        old, new = map(state_with, key)
+        run = jax.vmap(functools.partial(reorder_pages, sizes.page_size, key[1]))
+        return program(_MOVE, run, (new.page_table, new.page_table.index), old.episodes, old.page_table)
+
+    def trace_move(key: tuple[tuple[int, ...], int]) -> Any:
+        old_shape, new_pages = key
+        old = state_with(old_shape[2])
+        new = state_with(new_pages)
+        layer = [pool.key.shape for pool in old.pools].index(old_shape)
+        return program(_MOVE, _move_pages, new.pools[layer], old.pools[layer], new.page_table.index)
+
+    model = step.inference_model.model
+    inputs = DecodeInputs(step.inference_model.shapes(mesh), is_stop=array((model.spec.vocab_size,), bool, jax.P()))
+    per_prompt = array((sizes.shards, sizes.prefill_prompts), jnp.int32, BATCH)
+    prompts = PrefillBatch(
+        packs=jax.tree.map(lambda leaf: array(leaf.shape, leaf.dtype, BATCH), blank_packs(sizes.prefill_shape, model)),
+        places=array((*per_prompt.shape, sizes.prompt_width), jnp.int32, BATCH),
+        length=per_prompt,
+        entry=per_prompt,
+        arrival=per_prompt,
+        key=array((*per_prompt.shape, 2), jnp.uint32, BATCH),
+        key_index=per_prompt,
+    )
+    pool_sizes = list(dict.fromkeys(bucket.pages for bucket in sizes.buckets))
+    unpaged = state_with(sizes.pages).without_pages()
+    prefill = program("prefill", step.prefill, unpaged, inputs, unpaged, prompts, donated=(1,))
+    empty = finish("the empty cache", trace_zeros(state_with(min(pool_sizes))))
+    reads: list[tuple[int, int | None]] = [(pages, None) for pages in sizes.read_pools]
+    if sizes.per_request:
+        reads = [(bucket.pages, bucket.row_pages) for bucket in sizes.buckets]
+    changes = list(itertools.permutations(pool_sizes, 2))
+    return EnginePrograms(
+        empty,
+        prefill,
+        decode=_OnDemand(trace_decode, sorted(sizes.buckets, key=lambda bucket: (-bucket.slots, bucket.pages))),
+        read=_OnDemand(trace_read, reads),
+        reorder=_OnDemand(trace_reorder, changes),
         # Layers whose pools have the same shape share a program.
-        distinct_pools = dict(zip(old.pools, new.pools, strict=True))
-        for old_pool, new_pool in distinct_pools.items():
-            move[old_pool.key.shape, new_pages] = program(title, _move_pages, new_pool, old_pool, sources)
-    return EnginePrograms(empty, prefill, decode, read, reorder, move)
+        move=_OnDemand(trace_move, [(pool.key.shape, new) for old, new in changes for pool in state_with(old).pools]),
+    )
 
 
 def _move_pages(pool: KVBlocks, sources: Int[Array, "shards pages"]) -> KVBlocks:

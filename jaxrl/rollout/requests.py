@@ -1,183 +1,118 @@
-"""Tracks requests on the host: which prompts wait, which are in the prompt pool, and what has come back."""
+"""Defines what the engine is asked for, and the records in which it leaves what it has sampled."""
 
-import collections
-from collections.abc import Callable, Container, Sequence
+import dataclasses
+from collections.abc import Sequence
+from concurrent import futures
+from typing import Protocol
 
+import jax
 import numpy as np
-from jaxtyping import Bool
+from jaxtyping import PRNGKeyArray, UInt32
 
 from jaxrl.data.batch import RolloutBatch
-from jaxrl.data.packing import PromptGroup, lay_out, shared_prefix
-from jaxrl.data.vision.media_tokens import MediaLayout
-from jaxrl.models.vision.inputs import VisionFeatures
-from jaxrl.rollout.decode_step import PrefillBatch
-from jaxrl.rollout.sizes import EngineSizes
-from jaxrl.rollout.state import Sequences
-from jaxrl.rollout.stops import StopCriteria
-from jaxrl.sharding.multihost import fetch, place
+from jaxrl.data.turns import Turn, TurnLimits, joined, object_array, share_prompt
+from jaxrl.rollout.sampling import SamplingParams
+
+NextContext = list[int] | None
 
 
-class RequestTracker:
-    """The queue of prompts, admitted as entries of the prompt pool come free.
+class Interaction(Protocol):
+    """The other side of an episode, such as an environment, which answers each of the model's turns."""
 
-    A subclass decides when an episode is over, and keeps its results.
-    """
+    opening: list[int]
+    """The context of the first turn."""
+    limits: TurnLimits
+    """For the turn whose context it gave last."""
 
-    def __init__(self, prompts: Sequence[Sequence[int]], sizes: EngineSizes, stops: StopCriteria, min_new_tokens: int):
-        self._prompts = prompts
-        self._sizes = sizes
-        self._shared_prefix = shared_prefix(prompts)
-        self._waiting = collections.deque(range(len(prompts)))
-        self._entry_prompt = np.full((sizes.shards, sizes.prompts), -1)
-        """The index of the prompt in each entry of the prompt pool; -1 for a free entry."""
-        self._stops = stops
-        self._min_new_tokens = min_new_tokens
-        self._searched_length = np.full(len(prompts) * sizes.group_size, min_new_tokens)
-        """By episode id, how many tokens need no further search for a stop string."""
-        self._stop_string_end = np.zeros_like(self._searched_length)
-        """By episode id, the length at which a stop string ended it; 0 if none has."""
+    def reply(self, turn: Turn) -> futures.Future[NextContext]:
+        """Returns the whole context of the next turn, or None to end the episode."""
+
+
+@dataclasses.dataclass(eq=False)
+class Episode:
+    """One completion, or several turns with an interaction, as far as it has come. The engine fills it in."""
+
+    interaction: Interaction | None = None
+    turns: list[Turn] = dataclasses.field(default_factory=list)
+    """Those that are finished."""
+    partial: Turn | None = None
+    """What the next turn has sampled so far. An engine that is given it goes on from there."""
+    next_context: futures.Future[NextContext] | None = None
+    """The interaction's reply to the last of `turns`."""
+    is_over: bool = False
+
+
+@dataclasses.dataclass(eq=False)
+class Request:
+    """A prompt with its group of episodes."""
+
+    prompt_ids: Sequence[int]
+    episodes: list[Episode]
+    key: UInt32[np.ndarray, "2"]
+    """The data of a random key."""
+    index: int = 0
+    """Keeps apart the draws of requests that share a key."""
+
+    # For an engine whose sizes are `per_request`.
+    sampling: SamplingParams = dataclasses.field(default_factory=SamplingParams)
+    limits: TurnLimits = dataclasses.field(default_factory=TurnLimits)
+    top_log_probs: int = 0
+    cached_tokens: int = 0
+    """How many tokens of the prompt the engine found in its cache."""
+    is_aborted: bool = False
 
     @property
     def is_done(self) -> bool:
-        return not self._waiting and bool((self._entry_prompt < 0).all())
-
-    @property
-    def can_admit(self) -> bool:
-        """Whether prompts wait, and enough entries are free to make a prefill worth its call."""
-        sizes = self._sizes
-        waiting_per_shard = -(-len(self._waiting) // sizes.shards)
-        worth_a_call = min(sizes.prefill_tokens // sizes.prompt_width, waiting_per_shard)
-        most_free_entries = (self._entry_prompt < 0).sum(1).max()
-        return bool(self._waiting) and most_free_entries >= worth_a_call
-
-    def admit(
-        self, vision_features: Callable[[MediaLayout], VisionFeatures | None], local_shards: Container[int] | None
-    ) -> PrefillBatch:
-        """Gives free entries to the next waiting prompts, and returns those prompts packed for prefill.
-
-        Only the packs of `local_shards` are laid out, or all if it is None. A pack holds the shared prefix once.
-        """
-        sizes = self._sizes
-        prefix_length = len(self._shared_prefix)
-        free_entries = [np.flatnonzero(on_shard < 0) for on_shard in self._entry_prompt]
-        shape = sizes.shards, sizes.prefill_prompts
-        places = np.zeros((*shape, sizes.prompt_width), np.int32)
-        prompt_indices = np.zeros(shape, np.int32)
-        lengths = np.ones(shape, np.int32)
-        entries = np.full(shape, sizes.prompts, np.int32)
-        pack_groups: list[list[PromptGroup]] = [[] for _ in free_entries]
-        pack_lengths = [prefix_length] * sizes.shards
-        token_prompt = np.full((sizes.shards, sizes.prefill_tokens), -1)
-        # The shards take turns, so that they fill evenly.
-        for _, shard in np.ndindex(sizes.prefill_prompts, sizes.shards):
-            if not self._waiting:
-                break
-            prompt = self._prompts[self._waiting[0]]
-            row = len(pack_groups[shard])
-            start = pack_lengths[shard]
-            end = start + len(prompt) - prefix_length
-            if row < len(free_entries[shard]) and end <= sizes.prefill_tokens:
-                prompt_index = self._waiting.popleft()
-                entry = free_entries[shard][row]
-                lengths[shard, row] = len(prompt)
-                entries[shard, row] = entry
-                prompt_indices[shard, row] = prompt_index
-                places[shard, row, : len(prompt)] = np.r_[:prefix_length, start:end]
-                pack_groups[shard].append(PromptGroup(prompt[prefix_length:], {}))
-                pack_lengths[shard] = end
-                self._entry_prompt[shard, entry] = prompt_index
-                token_prompt[shard, start:end] = prompt_index
-        packs = lay_out(pack_groups, sizes.prefill_shape, self._shared_prefix, local_shards)
-        media_layout = MediaLayout(self._prompts, token_prompt, np.asarray(packs.positions))
-        packs = packs.replace(vision_features=vision_features(media_layout))
-        return PrefillBatch._make([packs, places, lengths, entries, prompt_indices])
-
-    def process_outputs(self, episodes: Sequences) -> Sequences:
-        """Collects the episodes that have stopped, and frees the entries of groups that are over."""
-        raise NotImplementedError
-
-    def results(self) -> RolloutBatch:
-        raise NotImplementedError
-
-    def _end_at_stop_strings(self, episodes: Sequences, is_open: Bool[np.ndarray, "shards episodes"]) -> Sequences:
-        """Searches the new tokens of open episodes, and ends those that hold a stop string.
-
-        The caller has to cut off what an episode sampled after its stop string.
-        """
-        if not self._stops.strings:
-            return episodes
-        live = fetch(episodes.live)
-        episode_ids = fetch(episodes.episode_id)
-        lengths = fetch(episodes.length)
-        tokens = fetch(episodes.tokens)
-        has_new_tokens = is_open & (lengths > self._searched_length[episode_ids])
-        for shard, row in np.argwhere(has_new_tokens):
-            episode_id = episode_ids[shard, row]
-            length = lengths[shard, row]
-            end = self._stops.find(tokens[shard, row, :length].tolist(), self._searched_length[episode_id])
-            if end:
-                self._stop_string_end[episode_id] = end
-                live[shard, row] = False
-            self._searched_length[episode_id] = length
-        return episodes.replace(live=place(live, episodes.live.sharding))
+        return all(episode.is_over for episode in self.episodes)
 
 
-class SingleTurnTracker(RequestTracker):
-    """The tracker for plain completions, which are over at their first stop."""
+def group_requests(
+    prompt_ids: Sequence[Sequence[int]],
+    group_size: int,
+    key: PRNGKeyArray,
+    interactions: Sequence[Interaction] | None = None,
+) -> list[Request]:
+    """Returns a request for each prompt. `interactions` has one for each episode, group after group."""
+    key_data = np.asarray(jax.random.key_data(key))
+    count = len(prompt_ids) * group_size
+    episodes = [Episode(interactions[number] if interactions else None) for number in range(count)]
+    return [
+        Request(prompt, episodes[index * group_size : (index + 1) * group_size], key_data, index)
+        for index, prompt in enumerate(prompt_ids)
+    ]
 
-    def __init__(self, prompts: Sequence[Sequence[int]], sizes: EngineSizes, stops: StopCriteria, min_new_tokens: int):
-        super().__init__(prompts, sizes, stops, min_new_tokens)
-        groups = len(prompts), sizes.group_size
-        self._results: dict[str, np.ndarray] = {
-            "tokens": np.zeros((*groups, sizes.max_new_tokens), np.int32),
-            "log_probs": np.zeros((*groups, sizes.max_new_tokens), np.float32),
-            "length": np.zeros(groups, np.int32),
-            "entropy": np.zeros((*groups, sizes.max_new_tokens), np.float32),
-            "drafts": np.zeros((*groups, 2), np.int32),
-        }
-        """Copies of the fields of `Sequences` with these names, `[prompts, group, ...]`."""
-        self._routing = np.empty(groups, object)
 
-    def process_outputs(self, episodes: Sequences) -> Sequences:
-        """Fetches finished groups, but only once a waiting prompt wants their entries, or all are done."""
-        is_taken = self._entry_prompt >= 0
-        episodes = self._end_at_stop_strings(episodes, np.repeat(is_taken, self._sizes.group_size, axis=1))
-        live = fetch(episodes.live)
-        is_done = is_taken & ~live.reshape(*is_taken.shape, -1).any(-1)
-        if not is_done.any() or (live.any() and not self._waiting):
-            return episodes
-        done_prompts = self._entry_prompt[is_done]
-        for name, result in self._results.items():
-            by_entry = fetch(getattr(episodes, name)).reshape(*is_done.shape, *result.shape[1:])
-            result[done_prompts] = by_entry[is_done]
-        if episodes.routing.size:
-            routing = fetch(episodes.routing).reshape(*is_done.shape, -1, *episodes.routing.shape[2:])
-            for prompt_index, group in zip(done_prompts, routing[is_done], strict=True):
-                for member, length in enumerate(self._results["length"][prompt_index]):
-                    # The last token is sampled but never fed.
-                    fed_length = len(self._prompts[prompt_index]) + length - 1
-                    self._routing[prompt_index, member] = group[member, :fed_length].copy()
-        self._entry_prompt[is_done] = -1
-        return episodes
+def as_batch(requests: Sequence[Request], max_new_tokens: int) -> RolloutBatch:
+    """Joins requests that are done."""
+    turns = [episode.turns for request in requests for episode in request.episodes]
+    last_turns = [episode_turns[-1] for episode_turns in turns]
 
-    def results(self) -> RolloutBatch:
-        by_episode = {name: result.reshape(-1, *result.shape[2:]) for name, result in self._results.items()}
-        sampled_lengths = by_episode.pop("length")
-        draft_counts = by_episode.pop("drafts")
-        has_stop_string = self._stop_string_end > 0
-        lengths = np.where(has_stop_string, self._stop_string_end, sampled_lengths).astype(np.int32)
-        for per_token in by_episode.values():
-            per_token[np.arange(per_token.shape[1]) >= lengths[:, None]] = 0
-        last_tokens = by_episode["tokens"][np.arange(len(lengths)), lengths - 1]
-        stopped = has_stop_string | np.isin(last_tokens, list(self._stops.ids))
-        routing = None if self._routing.flat[0] is None else self._routing.ravel()
-        return RolloutBatch(
-            self._prompts,
-            by_episode["tokens"],
-            lengths,
-            truncated=~stopped,
-            sampler_log_probs=by_episode["log_probs"],
-            entropy=by_episode["entropy"],
-            draft_counts=draft_counts,
-            routing=routing,
-        )
+    def join_turns(name: str, dtype: type) -> tuple[np.ndarray, np.ndarray]:
+        parts = [[getattr(turn, name) for turn in episode_turns] for episode_turns in turns]
+        return joined(parts, dtype, max_new_tokens)
+
+    has_streams = last_turns[0].fed is not None
+    has_routing = last_turns[0].routing is not None
+    token_ids, lengths = join_turns("ids", np.int32)
+    return RolloutBatch(
+        [_shared_prompt(request) if has_streams else request.prompt_ids for request in requests],
+        token_ids,
+        lengths,
+        sampler_log_probs=join_turns("log_probs", np.float32)[0],
+        entropy=join_turns("entropy", np.float32)[0],
+        policy_versions=join_turns("policy_versions", np.int32)[0],
+        truncated=np.array([turn.is_cut for turn in last_turns]),
+        draft_counts=np.array([turn.draft_counts for turn in last_turns], np.int32),
+        routing=object_array([turn.routing for turn in last_turns]) if has_routing else None,
+        turns=object_array(turns) if has_streams else None,
+    )
+
+
+def _shared_prompt(request: Request) -> Sequence[int]:
+    return share_prompt(request.prompt_ids, [episode.turns for episode in request.episodes])
+
+
+def finished_future(context: NextContext) -> futures.Future[NextContext]:
+    future = futures.Future[NextContext]()
+    future.set_result(context)
+    return future

@@ -1,14 +1,19 @@
 """Samples one token from one row of logits."""
 
 import dataclasses
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from jaxrl.rollout.config import RolloutConfig
 
+Result = TypeVar("Result")
+
+MAX_TOP_LOG_PROBS = 20
 # A token is drawn in two parts, a block of the vocabulary and then a token within it. That is exact, and needs about
 # a thousand random numbers instead of one for each token.
 _BLOCK = 128
@@ -35,9 +40,14 @@ class SamplingContext(NamedTuple):
     is_stop: Bool[Array, "vocab"]
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class SamplingParams:
-    """The sampling settings of `RolloutConfig`. They act in the order that transformers gives them."""
+    """The sampling settings of `RolloutConfig`. They act in the order that transformers gives them.
+
+    Numbers are compiled in. Where each request has its own, the fields are arrays, and a filter costs time only in the
+    steps where some row uses it.
+    """
 
     temperature: float = 1.0
     """0 takes the likeliest token, and reports log-probs at temperature 1."""
@@ -53,74 +63,114 @@ class SamplingParams:
         return cls(**{field.name: getattr(config, field.name) for field in dataclasses.fields(cls)})
 
     def draw(self, logits: Float[Array, "vocab"], key: PRNGKeyArray, context: SamplingContext) -> SampledToken:
-        if not self.temperature:
-            return self.describe(logits, self._penalised(logits, context).argmax())
-        weights = self._weights(logits, context)
-        if self.top_p < 1 and not self._has_top_k(weights):
-            return self.describe(logits, _draw_from_nucleus(weights, self.top_p, self.min_p, key))
-        return self.describe(logits, categorical(self._filter(weights), key))
+        penalised = self._penalised(logits, context)
+        weights = self._weights(penalised, context)
+        is_random = self.temperature > 0
+        has_top_k = self._has_top_k(weights)
+        is_nucleus = is_random & (self.top_p < 1) & _negated(has_top_k)
+        is_filtered = is_random & _negated(is_nucleus)
+        token = _only_if(_negated(is_random), penalised.argmax, jnp.int32(0))
+        token = _only_if(is_nucleus, lambda: _draw_from_nucleus(weights, self.top_p, self.min_p, key), token)
+        floor = _only_if(is_filtered & has_top_k, lambda: self._top_k_floor(weights), jnp.float32(0))
+        token = _only_if(is_filtered, lambda: categorical(self._above(floor, weights), key), token)
+        return self.describe(logits, token)
 
     def probabilities(self, logits: Float[Array, "vocab"], context: SamplingContext) -> Float[Array, "vocab"]:
-        """Returns the distribution that `draw` follows."""
+        """Returns the distribution that `draw` follows. The fields have to be numbers."""
+        penalised = self._penalised(logits, context)
         if not self.temperature:
-            return jax.nn.one_hot(self._penalised(logits, context).argmax(), len(logits))
-        weights = self._filter(self._weights(logits, context))
+            return jax.nn.one_hot(penalised.argmax(), len(logits))
+        weights = self._weights(penalised, context)
+        floor = jnp.float32(0)
+        if self._has_top_k(weights):
+            floor = self._top_k_floor(weights)
+        elif self.top_p < 1:
+            floor = _floor(weights, weights, self.top_p * weights.sum())
+        weights = self._above(floor, weights)
         return weights / weights.sum()
 
     def describe(self, logits: Float[Array, "vocab"], token: Array) -> SampledToken:
         """Returns `token` with its log-prob and the entropy, at the temperature but without filters or penalties."""
-        logits = (logits - logits.max()) / (self.temperature or 1.0)
+        logits = (logits - logits.max()) / self._divisor
         weights = jnp.exp(logits)
         total = weights.sum()
         log_prob = logits[token] - jnp.log(total)
         entropy = jnp.log(total) - (weights * logits).sum() / total
         return SampledToken(token, log_prob, entropy)
 
-    def _weights(self, logits: Float[Array, "vocab"], context: SamplingContext) -> Float[Array, "vocab"]:
+    def likeliest(self, logits: Float[Array, "vocab"], is_wanted: Array) -> tuple[Array, Array]:
+        """Returns the `MAX_TOP_LOG_PROBS` likeliest ids in order, and their log-probs as `describe` gives them."""
+
+        def find() -> tuple[Array, Array]:
+            ids = _places_of_largest(logits, MAX_TOP_LOG_PROBS)
+            return ids, self.describe(logits, ids).log_prob
+
+        return _only_if(is_wanted, find, (jnp.zeros(MAX_TOP_LOG_PROBS, jnp.int32), jnp.zeros(MAX_TOP_LOG_PROBS)))
+
+    @property
+    def _divisor(self) -> float:
+        """The temperature, or 1 for greedy decoding."""
+        return self.temperature + (self.temperature == 0)
+
+    def _weights(self, penalised: Float[Array, "vocab"], context: SamplingContext) -> Float[Array, "vocab"]:
         """Returns unnormalised probabilities before top-k, top-p and min-p. The likeliest token weighs 1."""
-        penalised = self._penalised(logits, context)
         first = self.first_token_temperature
-        temperature = jnp.where(context.place == 0, first, self.temperature) if first else self.temperature
+        temperature = jnp.where(context.place == 0, first, self._divisor) if first else self._divisor
         return jnp.exp((penalised - penalised.max()) / temperature)
 
     def _penalised(self, logits: Float[Array, "vocab"], context: SamplingContext) -> Float[Array, "vocab"]:
         """Applies the repetition penalty, and rules out stop tokens before `min_new_tokens`."""
         penalty = self.repetition_penalty
-        if penalty != 1:
-            seen = logits[context.seen]
-            logits = logits.at[context.seen].set(jnp.where(seen > 0, seen / penalty, seen * penalty))
-        if self.min_new_tokens:
-            logits = jnp.where(context.is_stop & (context.place < self.min_new_tokens), -jnp.inf, logits)
-        return logits
 
-    def _filter(self, weights: Float[Array, "vocab"]) -> Float[Array, "vocab"]:
-        """Zeroes the tokens that may not be drawn; the likeliest weighs 1. One that ties with a kept one is kept."""
-        floor = jnp.float32(0)
-        if self._has_top_k(weights):
-            likeliest = _largest(weights, self.top_k)
+        def without_repeats() -> Array:
+            seen = logits[context.seen]
+            return logits.at[context.seen].set(jnp.where(seen > 0, seen / penalty, seen * penalty))
+
+        penalised = _only_if(penalty != 1, without_repeats, logits)
+        if isinstance(self.min_new_tokens, int) and not self.min_new_tokens:
+            return penalised
+        return jnp.where(context.is_stop & (context.place < self.min_new_tokens), -jnp.inf, penalised)
+
+    def _top_k_floor(self, weights: Float[Array, "vocab"]) -> Float[Array, ""]:
+        """Returns the least weight that passes top-k, and then top-p."""
+        if isinstance(self.top_k, int):
+            likeliest = weights[_places_of_largest(weights, self.top_k)]
             mass_above = jnp.cumsum(likeliest) - likeliest
             is_kept = mass_above < self.top_p * likeliest.sum() if self.top_p < 1 else True
-            floor = jnp.min(likeliest, where=jnp.asarray(is_kept), initial=1)
-        elif self.top_p < 1:
-            floor = _nucleus_floor(weights, self.top_p)
+            return jnp.min(likeliest, where=jnp.asarray(is_kept), initial=1)
+        floor = _floor(weights, jnp.ones_like(weights), self.top_k)
+        kept = jnp.where(weights >= floor, weights, 0)
+        return _only_if(self.top_p < 1, lambda: _floor(kept, kept, self.top_p * kept.sum()), floor)
+
+    def _above(self, floor: Array, weights: Float[Array, "vocab"]) -> Float[Array, "vocab"]:
+        """Zeroes the tokens that may not be drawn; the likeliest weighs 1. One that ties with a kept one is kept."""
         return jnp.where(weights >= jnp.maximum(floor, self.min_p), weights, 0)
 
     def _has_top_k(self, weights: Float[Array, "vocab"]) -> bool:
-        return 0 < self.top_k < len(weights)
+        return (self.top_k > 0) & (self.top_k < len(weights))
 
 
-def _largest(weights: Float[Array, "vocab"], count: int) -> Float[Array, "count"]:
-    """Returns the `count` largest in order. They lie in the `count` runs with the largest peaks, so few are sorted."""
+def _only_if(condition: bool | Array, compute: Callable[[], Result], otherwise: Result) -> Result:
+    """Returns `compute()` if `condition` holds. Under `vmap`, it runs only if that is so for some row."""
+    if isinstance(condition, bool):
+        return compute() if condition else otherwise
+    # Unlike a loop, `lax.cond` would run both branches under `vmap`.
+    _, result = jax.lax.while_loop(lambda state: state[0], lambda state: (~state[0], compute()), (condition, otherwise))
+    return result
 
-    def places(values: Array) -> Int[Array, "count"]:
-        if len(values) <= 2 * count * _RUN:
-            return jax.lax.top_k(values, count)[1]
-        runs = jnp.pad(values, (0, -len(values) % _RUN), constant_values=-1).reshape(-1, _RUN)
-        best_runs = places(runs.max(1))
-        run, within = jnp.divmod(jax.lax.top_k(runs[best_runs].ravel(), count)[1], _RUN)
-        return best_runs[run] * _RUN + within
 
-    return weights[places(weights)]
+def _negated(condition: Any) -> Any:
+    return condition ^ True
+
+
+def _places_of_largest(values: Float[Array, "vocab"], count: int) -> Int[Array, "count"]:
+    """Finds the `count` largest, in order. They lie in the `count` runs with the largest peaks, so few are sorted."""
+    if len(values) <= 2 * count * _RUN:
+        return jax.lax.top_k(values, count)[1]
+    runs = jnp.pad(values, (0, -len(values) % _RUN), constant_values=-jnp.inf).reshape(-1, _RUN)
+    best_runs = _places_of_largest(runs.max(1), count)
+    run, within = jnp.divmod(jax.lax.top_k(runs[best_runs].ravel(), count)[1], _RUN)
+    return best_runs[run] * _RUN + within
 
 
 def _draw_from_nucleus(weights: Float[Array, "vocab"], top_p: float, min_p: float, key: PRNGKeyArray) -> Array:
@@ -149,18 +199,17 @@ def _draw_from_nucleus(weights: Float[Array, "vocab"], top_p: float, min_p: floa
     return token
 
 
-def _nucleus_floor(weights: Float[Array, "vocab"], top_p: float) -> Float[Array, ""]:
-    """Returns the greatest weight such that those at or above it hold `top_p` of the total.
+def _floor(weights: Float[Array, "vocab"], measure: Float[Array, "vocab"], needed: ArrayLike) -> Float[Array, ""]:
+    """Returns the greatest weight such that the tokens at or above it have `needed` of `measure` together.
 
     Floats between 0 and 1 are ordered as their 30 low bits are, so it is found a few bits at a time, without a sort.
     """
-    needed = top_p * weights.sum()
     # On an accelerator a pass costs its reading, however many candidates it tries. A CPU pays for each.
     digit_bits = 1 if jax.default_backend() == "cpu" else 5
 
     def find_digit(index: Array, bits: Array) -> Array:
         candidates = bits | jnp.arange(1, 2**digit_bits) << (30 - digit_bits * (index + 1))
-        mass = jnp.where(weights >= candidates.view(jnp.float32)[:, None], weights, 0).sum(1)
+        mass = jnp.where(weights >= candidates.view(jnp.float32)[:, None], measure, 0).sum(1)
         return jnp.max(candidates, where=(mass >= needed) & (mass > 0), initial=bits)
 
     return jax.lax.fori_loop(0, 30 // digit_bits, find_digit, jnp.int32(0)).view(jnp.float32)

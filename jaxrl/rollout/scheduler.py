@@ -21,11 +21,12 @@ def schedule(
     owners: PageTable,
     wants_slot: Bool[Array, "episodes"],
     *,
+    row_pages: int | None = None,
     is_reading: bool = False,
 ) -> tuple[Sequences, PageTable, PagedAttention]:
     """Gives slots to the episodes that want one, each with room for `new_tokens`, which must be no more than a page.
 
-    Reading takes no room beyond the tokens that are known.
+    Reading takes no room beyond the tokens that are known. No episode may need more than `row_pages`.
     """
     # One past the last index stands for "none": `take` gives its fill value there, and a write there is dropped.
     no_episode = len(episodes.live)
@@ -72,7 +73,7 @@ def schedule(
     attention = PagedAttention(
         episode=slot_episode,
         offset=episodes.cached.take(slot_episode, fill_value=0)[:, None] + jnp.arange(new_tokens),
-        page_table=page_table.at[jnp.arange(slots), last_index].min(new_page),
+        page_table=page_table.at[jnp.arange(slots), last_index].min(new_page)[:, :row_pages],
         page_slot=episode_slot.take(owners.episode, fill_value=no_slot),
         page_offset=owners.index * sizes.page_size,
         episode_slot=episode_slot.reshape(sizes.prompts, sizes.group_size),

@@ -10,7 +10,7 @@ from jaxrl.errors import ConfigError
 from jaxrl.kernels.attention import SCORE_BUDGET, attention_type, sparse_block_size, split_kv_heads
 from jaxrl.kernels.experts import decodes_densely
 from jaxrl.models.spec import LayerSpec
-from jaxrl.rollout.buckets import DecodeBucket, StepCost, plan_buckets
+from jaxrl.rollout.buckets import STEPS_PER_CALL, DecodeBucket, StepCost, plan_buckets
 from jaxrl.rollout.config import RolloutConfig
 from jaxrl.rollout.inference_model import InferenceModel
 from jaxrl.sharding.devices import Device
@@ -18,6 +18,8 @@ from jaxrl.sharding.mesh import AnyMesh, batch_shards
 from jaxrl.sharding.rules import bytes_per_device
 
 _READ_TOKENS = 64
+_SERVING_ENTRIES = 8
+_MEDIA_TOKENS = 2048
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -42,12 +44,18 @@ class EngineSizes:
     """How many episodes read a chunk of known tokens at once."""
     buckets: tuple[DecodeBucket, ...]
     """The full size first, then ever cheaper ones, for while rows are short and for when few remain."""
+    step_cost: StepCost
     steps_per_check: int
     """An accelerator waits for the host whenever a loop tests for its end, so it tests less often."""
     cache_type: str
     cache_bytes: int
     work_bytes: int
     """The memory that the engine needs beside its weights and its KV cache."""
+    steps_per_call: int = STEPS_PER_CALL
+    carries_over: bool = False
+    """Whether episodes may come with tokens that other weights sampled."""
+    per_request: bool = False
+    """Whether each request is one completion with settings of its own, and may run in any row."""
 
     @property
     def slots(self) -> int:
@@ -76,10 +84,11 @@ class EngineSizes:
 
     @property
     def read_pools(self) -> list[int]:
-        """The sizes of the pool at which tokens are read. Single turns read only if the full pool can run out."""
+        """The sizes of the pool at which tokens are read. Single turns read only what has lost its pages."""
         if self.stream:
             return sorted({bucket.pages for bucket in self.buckets})
-        return [self.pages] if self.pages < self.slots * self.pages_per_row else []
+        can_run_out = self.pages < self.slots * self.pages_per_row
+        return [self.pages] if can_run_out or self.carries_over else []
 
 
 def bucket_length(tokens: int, usual: int = 0) -> int:
@@ -107,6 +116,7 @@ def choose_sizes(
     device: Device,
     reserved: int,
     longest_context: int = 0,
+    max_page_size: int = 128,
 ) -> EngineSizes:
     """Chooses the slots, pages, prefill size and buckets that fit in the device's free memory.
 
@@ -119,11 +129,11 @@ def choose_sizes(
     shards = batch_shards(mesh)
     limit = stream or config.max_new_tokens
     group_size = config.group_size
-    prompts = math.ceil(config.prompts / shards)
+    prompts = math.ceil(config.prompts * (1 + config.max_staleness) / shards)
     # Each page has queries and results of its own, which on an accelerator would outweigh a small one's keys.
     min_page_size = 16 if device.is_cpu else 64
     page_size = max(1 << (limit // 32).bit_length(), min_page_size)
-    page_size = min(page_size, 128, max(limit - 1, 1))
+    page_size = min(page_size, max_page_size, max(limit - 1, 1))
     if stream:
         page_size = max(page_size, tokens_per_slot)
     row_pages = _pages_per_row(limit, page_size)
@@ -208,10 +218,42 @@ def choose_sizes(
         tokens_per_slot=tokens_per_slot,
         read_slots=read_slots,
         buckets=buckets,
+        step_cost=cost,
         steps_per_check=1 if device.is_cpu else min(4, max(limit - 1, 1)),
         cache_type=cache_type,
         cache_bytes=pool_prompts * prompt_bytes + full.pages * page_bytes,
         work_bytes=work_bytes + full.pages * page_work,
+        carries_over=config.max_staleness > 0,
+    )
+
+
+def serving_sizes(
+    inference_model: InferenceModel, max_model_len: int, slots: int | None, mesh: AnyMesh, device: Device, reserved: int
+) -> EngineSizes:
+    """Chooses sizes for requests that come one by one, each of up to `max_model_len` tokens with its completion."""
+    shards = batch_shards(mesh)
+    slots = math.ceil((slots or (64 if device.is_cpu else 256)) / shards)
+    entries = min(_SERVING_ENTRIES, slots)
+    # Every step reads all entries, so they are narrow, unless they have to hold images.
+    width = (128 if device.is_cpu else 1024) if inference_model.model.spec.vision is None else _MEDIA_TOKENS
+    config = RolloutConfig(
+        prompts=entries * shards,
+        group_size=math.ceil(slots / entries),
+        max_new_tokens=max_model_len,
+        slots=slots,
+        # A CPU has far more memory than it can read in a step.
+        cache_tokens=max(max_model_len, 512 * slots) if device.is_cpu else None,
+    )
+    page_size = 32 if device.is_cpu else 64
+    sizes = choose_sizes(inference_model, config, min(width, max_model_len), mesh, device, reserved, 1, page_size)
+    full = sizes.buckets[0]
+    few_requests = DecodeBucket(min(4, full.slots), min(32, full.pages), 16 if sizes.pages_per_row > 16 else None)
+    return dataclasses.replace(
+        sizes,
+        buckets=tuple(dict.fromkeys([full, few_requests])),
+        # The host reports tokens, and takes in requests, between two calls.
+        steps_per_call=4 if device.is_cpu else 8,
+        per_request=True,
     )
 
 

@@ -139,7 +139,7 @@ class SpeculativeStep(DecodeStep):
         self, inputs: DecodeInputs, episodes: Sequences, row: Array, tokens: Array, logits: Array, index: int
     ) -> tuple[Array, Array]:
         draft_probs = self.sampling.probabilities(logits, self._context(inputs, episodes, row, tokens, index))
-        return categorical(draft_probs, jax.random.fold_in(self._key(inputs, episodes, row), index + 1)), draft_probs
+        return categorical(draft_probs, jax.random.fold_in(self._key(episodes, row), index + 1)), draft_probs
 
     def _commit(
         self, inputs: DecodeInputs, episodes: Sequences, rows: Array, proposal: Proposal, logits: Array, hidden: Array
@@ -153,7 +153,7 @@ class SpeculativeStep(DecodeStep):
                 return self.sampling.probabilities(logits, self._context(inputs, episodes, row, proposal.tokens, index))
 
             target_probs = jax.vmap(probabilities)(logits, jnp.arange(new))
-            key = jax.random.fold_in(self._key(inputs, episodes, row), 0)
+            key = jax.random.fold_in(self._key(episodes, row), 0)
             kept, tokens = verify(proposal.tokens[1:], proposal.probabilities, target_probs, key)
             return kept, jax.vmap(self.sampling.describe)(logits, tokens)
 

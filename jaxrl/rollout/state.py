@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 from jax.sharding import NamedSharding
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxrl.kernels.paged_attention import KVBlocks, KVCache
 from jaxrl.models.spec import LayerSpec
 from jaxrl.rollout.inference_model import InferenceModel
-from jaxrl.rollout.sampling import SampledToken
+from jaxrl.rollout.sampling import MAX_TOP_LOG_PROBS, SampledToken, SamplingParams
 from jaxrl.rollout.sizes import EngineSizes, cache_heads
 from jaxrl.sharding.mesh import AnyMesh
 from jaxrl.sharding.rules import BATCH, CACHE, fit
@@ -26,12 +26,17 @@ class Sequences(struct.PyTreeNode):
     """The episodes of the prompts now in the prompt pool, group after group. Methods see one shard, under `vmap`."""
 
     episode_id: Int[Array, "*shards episodes"]
-    """The episode's index in the whole rollout, which keys its random draws and orders the queue for slots."""
+    """Counts the episodes as they arrive, and so orders the queue for slots."""
+    key: UInt32[Array, "*shards episodes 2"]
+    """The data of the key for its random draws."""
     live: Bool[Array, "*shards episodes"]
     """Whether it has tokens to sample: it has not stopped, and does not wait for an environment."""
     turn: Int[Array, "*shards episodes"]
     length: Int[Array, "*shards episodes"]
     """How many tokens this turn has sampled."""
+    limit: Int[Array, "*shards episodes"]
+    """How many it may sample."""
+    ignores_stops: Bool[Array, "*shards episodes"]
     prompt_length: Int[Array, "*shards episodes"]
     """How much of its group's prompt the episode reads."""
     stream: Int[Array, "*shards episodes stream"]
@@ -57,6 +62,14 @@ class Sequences(struct.PyTreeNode):
     choices: Any = None
     """Whatever else a step decides, in arrays `[*shards, episodes, actions]`."""
 
+    # Only where the sizes are `per_request`.
+    sampling: Any = None
+    """`SamplingParams` whose fields are arrays `[*shards, episodes]`."""
+    top_count: Any = None
+    """How many of the likeliest tokens to report at each place."""
+    recent: Any = None
+    """What the host is told of the last tokens, by name. Token n is at place n modulo the width."""
+
     @property
     def known(self) -> Int[Array, "*shards episodes"]:
         """How many tokens follow the prompt so far, cached or not."""
@@ -78,10 +91,11 @@ class Sequences(struct.PyTreeNode):
         return self.live & (self.known - 1 - self.cached > _FEW_TOKENS)
 
     def seen_ids(self, row: Array) -> Int[Array, "_"]:
-        """Returns the ids that the repetition penalty applies to. Padding and latents repeat the prompt's first id."""
+        """Returns the ids that the repetition penalty applies to. Padding and latents repeat the very first id."""
+        very_first = jnp.where(self.prompt_length[row] > 0, self.prompt[row, 0], self.fed[row, 0])
 
         def first(ids: Array, count: Array) -> Array:
-            return jnp.where((jnp.arange(len(ids)) < count) & (ids >= 0), ids, self.prompt[row, 0])
+            return jnp.where((jnp.arange(len(ids)) < count) & (ids >= 0), ids, very_first)
 
         in_prompt = first(self.prompt[row], self.prompt_length[row])
         after_prompt = first(self.fed[row], self.known[row])
@@ -90,7 +104,8 @@ class Sequences(struct.PyTreeNode):
     def append(self, rows: Int[Array, "rows"], sampled: SampledToken, is_stop: Bool[Array, "vocab"]) -> "Sequences":
         """Adds a token to each of `rows`, and ends those that are done. A row past the last is ignored."""
         place = self.length[rows]
-        stays_live = ~is_stop[sampled.token] & (place + 1 < self.tokens.shape[1])
+        has_stopped = is_stop[sampled.token] & ~self.ignores_stops[rows]
+        stays_live = ~has_stopped & (place + 1 < self.limit[rows])
         fed = self.fed.at[rows, self.known[rows]].set(sampled.token, mode="drop")
         return self.replace(
             stream=fed if self.stream.size else self.stream,
@@ -148,15 +163,31 @@ def state_shapes(inference_model: InferenceModel, sizes: EngineSizes, mesh: AnyM
         key_or_value = array(heads, blocks, width, layer.head_size, dtype=sizes.cache_type, spec=CACHE)
         return KVBlocks(key_or_value, key_or_value)
 
+    def per_request_fields() -> dict[str, Any]:
+        per_token = count, sizes.steps_per_call
+        return {
+            "sampling": jax.tree.map(lambda value: array(count, dtype=jnp.result_type(value)), SamplingParams()),
+            "top_count": array(count),
+            "recent": {
+                "ids": array(*per_token),
+                "log_probs": array(*per_token, dtype=jnp.float32),
+                "top_ids": array(*per_token, MAX_TOP_LOG_PROBS),
+                "top_log_probs": array(*per_token, MAX_TOP_LOG_PROBS, dtype=jnp.float32),
+            },
+        }
+
     model = inference_model.model
     count = sizes.prompts * sizes.group_size
     actions = sizes.max_new_tokens
     return EngineState(
         episodes=Sequences(
             episode_id=array(count),
+            key=array(count, 2, dtype=jnp.uint32),
             live=array(count, dtype=bool),
             turn=array(count),
             length=array(count),
+            limit=array(count),
+            ignores_stops=array(count, dtype=bool),
             prompt_length=array(count),
             stream=array(count, sizes.stream),
             unsampled=array(count),
@@ -170,6 +201,7 @@ def state_shapes(inference_model: InferenceModel, sizes: EngineSizes, mesh: AnyM
             states=array(count, 2, model.spec.hidden_size if inference_model.draft_tokens else 0, dtype=model.dtype),
             drafts=array(count, 2),
             **inference_model.extra_fields(functools.partial(array, count), actions),
+            **(per_request_fields() if sizes.per_request else {}),
         ),
         page_table=PageTable(episode=array(pages), index=array(pages)),
         caches=[

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable, Collection, Sequence
 
 from jaxrl.data.encoder import PromptEncoder
+from jaxrl.data.turns import TurnLimits
 from jaxrl.errors import ConfigError
 from jaxrl.rollout.config import RolloutConfig
 from jaxrl.weights.saved_model import SavedModel
@@ -32,8 +33,20 @@ class StopCriteria:
             return cls(ids, config.stop_strings, source.decode_raw)
         return cls(ids)
 
+    def within(self, limits: TurnLimits) -> "StopCriteria":
+        """Returns what ends a turn that has limits of its own."""
+        if not (limits.ignore_eos or limits.stop_ids or limits.stop_strings):
+            return self
+        ids = {*(() if limits.ignore_eos else self.ids), *limits.stop_ids}
+        return StopCriteria(ids, (*self.strings, *limits.stop_strings), self.decode_raw)
+
     def find(self, ids: Sequence[int], checked: int) -> int | None:
-        """Returns the length up to the first token, after the first `checked`, that completes a stop string."""
+        """Returns the length up to the first token, after the first `checked`, that is a stop or completes one."""
+        at_id = next((end for end, id_ in enumerate(ids[checked:], checked + 1) if id_ in self.ids), None)
+        at_string = self._find_string(ids[:at_id], checked) if self.strings else None
+        return at_string or at_id
+
+    def _find_string(self, ids: Sequence[int], checked: int) -> int | None:
         # A token is at least a byte. The margin is for a character or a leading space that the cut spoils.
         longest_bytes = max(len(string.encode()) for string in self.strings)
         start = max(0, checked - longest_bytes - 4)

@@ -5,9 +5,8 @@ from collections.abc import AsyncGenerator, Sequence
 from typing import Literal, Protocol
 
 from jaxrl.errors import JaxrlError
+from jaxrl.rollout.sampling import MAX_TOP_LOG_PROBS as MAX_TOP_LOG_PROBS
 from jaxrl.rollout.sampling import SamplingParams
-
-MAX_TOP_LOG_PROBS = 20
 
 
 class RequestError(JaxrlError):
@@ -42,7 +41,7 @@ class GenerationRequest:
 
 @dataclasses.dataclass(frozen=True)
 class GenerationChunk:
-    """The tokens of a completion since the last chunk. A stop token, or the one that ends a stop string, is included."""
+    """The tokens of a completion since the last chunk, with any that ends a stop string or is a stop."""
 
     token_ids: list[int]
     log_probs: list[float]

@@ -32,7 +32,7 @@ def test_the_count_follows_the_sizes_that_a_real_rollout_takes(tiny_model, monke
         DecodeStep(InferenceModel(model), SamplingParams.of(config)),
         [tiny.prompt_ids(word) for word in "abcd"],
     )
-    rollout = engine.Engine(step, params, mesh, StopCriteria({tiny.EOS})).generate(prompts, sizes, jax.random.key(0))
+    rollout = engine.Engine(step, params, mesh, StopCriteria({tiny.EOS}), sizes).generate(prompts, jax.random.key(0))
     calls = list(decode_calls(sizes, rollout.lengths))
     assert [call.bucket for call in calls] == taken
     assert len(set(taken)) > 1

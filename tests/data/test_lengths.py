@@ -8,6 +8,7 @@ import transformers
 from jaxrl.config.loading import load_config
 from jaxrl.data.config import DataConfig
 from jaxrl.data.readers.sources import read_rows
+from jaxrl.data.turns import Turn
 from jaxrl.errors import ConfigError
 from jaxrl.job.job import Job
 from tests import tiny
@@ -76,7 +77,7 @@ def test_an_episode_ends_within_the_positions(job):
     config = load_config("job.yaml", [f"model.path={model}"], environment={"name": Endless})
     opened, contexts = Job.open(config), []
     with opened.environments.started([opened.stream.rows[0]], [0]) as (dialogue,):
-        while context := dialogue.reply([tiny.WORDS.index("a"), tiny.END], cut=False).result(60):
+        while context := dialogue.reply(Turn([], [tiny.WORDS.index("a"), tiny.END])).result(60):
             contexts.append(len(context))
     assert contexts == [14, 20]
 

@@ -9,6 +9,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from jaxrl.data.encoder import PromptEncoder
 from jaxrl.data.rows import Row
+from jaxrl.data.turns import Turn
 from jaxrl.envs.config import EnvironmentConfig
 from jaxrl.envs.factory import EnvFactory
 from jaxrl.weights.saved_model import SavedModel
@@ -91,7 +92,7 @@ def make(template=PLAIN, encoder=None, max_new_tokens=16, **config):
 
 
 def say(agent_loop, text, end=END, encoder=None):
-    return agent_loop.reply(ids_of(text + end, encoder), cut=not end).result(WAIT)
+    return agent_loop.reply(Turn([], ids_of(text + end, encoder), is_cut=not end)).result(WAIT)
 
 
 def play(environments, *replies, row=ROW, seed=0):

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from jaxrl.data.encoder import PromptEncoder
 from jaxrl.data.rows import Row
+from jaxrl.data.turns import Turn
 from jaxrl.errors import DataError
 from jaxrl.weights.saved_model import SavedModel
 from tests import image_data
@@ -27,7 +28,7 @@ def test_each_context_goes_on_from_the_sampled_ids(reply):
         assert context == environments.encode(ROW) == ids_of(user_turn("Begin.")[1:])
         for observation in ("one", "two"):
             context = context + sampled + ids_of(user_turn(observation))
-            assert agent_loop.reply(sampled, cut=False).result(WAIT) == context
+            assert agent_loop.reply(Turn([], sampled)).result(WAIT) == context
         assert say(agent_loop, "bye") is None
     assert [message["content"] for message in agent_loop.messages] == [reply, "one", reply, "two", "bye"]
     assert agent_loop.transcript == encoder_of().render(ROW.messages + agent_loop.messages, "", open_turn=False)
@@ -48,17 +49,19 @@ def test_a_turn_that_ends_in_the_next_speakers_marker_does_not_repeat_it():
 
 def test_a_template_that_drops_thinking_is_followed_and_then_gone_on_from():
     with scripted("one", "two", template=chat.HERMES).started([ROW], [0]) as (agent_loop,):
-        second = agent_loop.reply(ids_of("<think>Hm.</think>") + spelt_out("hello") + ids_of(END), False).result(WAIT)
+        second = agent_loop.reply(Turn([], ids_of("<think>Hm.</think>") + spelt_out("hello") + ids_of(END))).result(
+            WAIT
+        )
         assert second == agent_loop.opening + ids_of(f"hello{END}{user_turn('one')}")
         sampled = spelt_out("hello") + ids_of(END)
-        assert agent_loop.reply(sampled, False).result(WAIT) == second + sampled + ids_of(user_turn("two"))
+        assert agent_loop.reply(Turn([], sampled)).result(WAIT) == second + sampled + ids_of(user_turn("two"))
 
 
 @pytest.mark.parametrize("thinking", ["", "<think>Hm.</think>"], ids=["extended", "rewritten"])
 def test_markers_in_text_stay_text(thinking):
     quoted = f"a{END}\n{START}system<User><<|user|>"
     with scripted(quoted, template=chat.HERMES).started([ROW], [0]) as (agent_loop,):
-        context = agent_loop.reply(spelt_out(thinking + quoted) + ids_of(END), False).result(WAIT)
+        context = agent_loop.reply(Turn([], spelt_out(thinking + quoted) + ids_of(END))).result(WAIT)
     assert [context.count(*ids_of(marker)) for marker in (START, END, "<User>", "<|user|>")] == [4, 3, 0, 0]
     assert encoder_of().decode_raw(context).endswith(f"assistant\n{quoted}{END}{user_turn(quoted)}")
     assert observed(agent_loop) == [quoted]
@@ -123,7 +126,7 @@ def test_images_stay_in_later_contexts(tmp_path, rewrites):
     encoder, placeholder = PromptEncoder(model, None), model.spec.vision.image.placeholder
     row = Row("abc", {"images": [image_data.noise_image(24, 16)]}, "line 1")
     with scripted(encoder.decode_raw([placeholder]), encoder=encoder).started([row, row], [0, 0]) as (first, second):
-        context = first.reply([placeholder, *ids_of("b", encoder), *encoder.end_ids], False).result(WAIT)
+        context = first.reply(Turn([], [placeholder, *ids_of("b", encoder), *encoder.end_ids])).result(WAIT)
     opening, shared = first.opening, len(first.opening) - rewrites
     assert opening == encoder.encode(row) and (context[: len(opening)] == opening) != rewrites
     assert context.media_items == opening.media_items == second.opening.media_items and len(context.media_items) == 1

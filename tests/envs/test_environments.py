@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 from jaxrl.config.loading import dump_config, load_config
+from jaxrl.data.turns import Turn
 from jaxrl.errors import ConfigError, DataError, EpisodeError, JaxrlError
 from tests import tiny
 from tests.envs.chat import END, ROW, WAIT, Scripted, encoder_of, ids_of, make, observed, play, say
@@ -96,7 +97,7 @@ def test_as_many_calls_run_at_once_as_is_allowed_and_reply_does_not_wait():
         return "", True
 
     with make(name=having(reset=meet, step=step), concurrency=3).started([ROW] * 6, [0] * 6) as agent_loops:
-        futures = [agent_loop.reply(ids_of(END), False) for agent_loop in agent_loops]
+        futures = [agent_loop.reply(Turn([], ids_of(END))) for agent_loop in agent_loops]
         begin.set()
         assert [future.result(WAIT) for future in futures] == [None] * 6
     assert counts == [3] * 12
@@ -193,7 +194,7 @@ def test_after_an_error_every_instance_is_closed():
     with pytest.raises(EpisodeError, match="reset raised AssertionError"), environments.started([ROW] * 3, [0, 1, 2]):
         pytest.fail("it started")
     with pytest.raises(KeyboardInterrupt), environments.started([ROW] * 2, [3, 4]) as agent_loops:
-        agent_loops[0].reply(ids_of(END), False)
+        agent_loops[0].reply(Turn([], ids_of(END)))
         entered.wait(WAIT)
         raise KeyboardInterrupt
     release.set()

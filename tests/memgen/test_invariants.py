@@ -13,6 +13,7 @@ from jaxrl.config.sections import UpdateConfig
 from jaxrl.data.encoder import PromptEncoder
 from jaxrl.data.packing import micro_batches
 from jaxrl.data.sft import SFTExample
+from jaxrl.data.turns import TurnLimits
 from jaxrl.memgen.algorithms import decisions_of, sft_episodes
 from jaxrl.memgen.decoding import MemoryStep
 from jaxrl.memgen.model_set import MemoryModelSet
@@ -71,7 +72,7 @@ class Rig:
         sizes = choose_sizes(inference_model, rollout, 16, self.mesh, CPU, 0, longest_context=48 if interactions else 0)
         step, key = MemoryStep(inference_model, SamplingParams(temperature), "plain", temperature), jax.random.key(seed)
         params = self.weights().whole
-        return engine.Engine(step, params, self.mesh, StopCriteria(STOPS)).generate(prompts, sizes, key, interactions)
+        return engine.Engine(step, params, self.mesh, StopCriteria(STOPS), sizes).generate(prompts, key, interactions)
 
     def runner(self, trains="weaver"):
         policy, workload = self.models(trains).policy, Workload(5, GROUP, 16, 64, is_sampled=True, segments=2)
@@ -161,7 +162,7 @@ def test_without_insertions_it_is_the_bare_reasoner(rig, tiny_model):
     (model, params), rollout = jaxrl.load(tiny_model), rig.with_memory(mode="never", gate_prompt=True).sample()
     sizes = choose_sizes(InferenceModel(model), rig.config.rollout, 16, rig.mesh, CPU, 0)
     step = DecodeStep(InferenceModel(model), SamplingParams(HEAT))
-    bare = engine.Engine(step, params, rig.mesh, StopCriteria(STOPS)).generate(PROMPTS, sizes, jax.random.key(0))
+    bare = engine.Engine(step, params, rig.mesh, StopCriteria(STOPS), sizes).generate(PROMPTS, jax.random.key(0))
     np.testing.assert_array_equal(rollout.token_ids, bare.token_ids)
     np.testing.assert_allclose(rollout.sampler_log_probs, bare.sampler_log_probs, atol=1e-4)
 
@@ -235,12 +236,14 @@ def test_every_trained_leaf_has_the_gradient_of_finite_differences(rig, part):
 
 
 class Interview:
+    limits = TurnLimits()
+
     def __init__(self, number):
         self.opening = self.context = PROMPTS[number // GROUP]
         self.left = 2
 
-    def reply(self, ids, cut):
-        self.context, self.left = self.context + ids + tiny.prompt_ids("n o p q r s t u v w")[1:], self.left - 1
+    def reply(self, turn):
+        self.context, self.left = self.context + turn.ids + tiny.prompt_ids("n o p q r s t u v w")[1:], self.left - 1
         return POOL.submit(lambda: self.context if self.left else None)
 
 

@@ -5,6 +5,7 @@ import importlib.metadata
 import pytest
 
 from jaxrl.data.encoder import PromptEncoder
+from jaxrl.data.turns import Turn
 from jaxrl.errors import ConfigError
 from jaxrl.weights.saved_model import SavedModel
 from tests.envs.chat import END, ROW, WAIT, encoder_of, ids_of, make, observed, say, scripted
@@ -62,7 +63,7 @@ def test_smollm2_plays_but_has_no_tools():
     encoder = PromptEncoder(SavedModel.open("HuggingFaceTB/SmolLM2-135M-Instruct", weights=False), None)
     with scripted("It is 12°C.", "Two\n lines", encoder=encoder).started([ROW], [0]) as (dialogue,):
         for _ in range(2):
-            context = dialogue.reply(ids_of(f"Go on.{END}", encoder), cut=False).result(WAIT)
+            context = dialogue.reply(Turn([], ids_of(f"Go on.{END}", encoder))).result(WAIT)
             assert context == ids_of(encoder.render(ROW.messages + dialogue.messages, "SmolLM2"), encoder)
     with pytest.raises(ConfigError, match="ignores tools"):
         make(encoder=encoder, tools="calculator")

@@ -13,10 +13,11 @@ from jaxrl.rollout.decode_step import DecodeInputs, DecodeStep
 from jaxrl.rollout.engine import Engine
 from jaxrl.rollout.inference_model import InferenceModel
 from jaxrl.rollout.programs import engine_programs, trace_programs
-from jaxrl.rollout.requests import SingleTurnTracker
+from jaxrl.rollout.requests import group_requests
 from jaxrl.rollout.sampling import SamplingParams
 from jaxrl.rollout.sizes import bucket_length, choose_sizes
 from jaxrl.rollout.stops import StopCriteria
+from jaxrl.rollout.trackers.single_turn import SingleTurnTracker
 from jaxrl.sharding.compilation import Program
 from jaxrl.sharding.devices import GIB, Device
 from jaxrl.sharding.mesh import MeshConfig, make_mesh
@@ -35,9 +36,8 @@ def run(model, params, prompts, stops=STOPS, device=CPU, seed=0, buckets=None, *
     sizes = choose_sizes(InferenceModel(model), config, 16, mesh, device, reserved=0)
     sizes = dataclasses.replace(sizes, buckets=(sizes.buckets[0], *buckets)) if buckets else sizes
     step = DecodeStep(InferenceModel(model), SamplingParams.of(config))
-    return Engine(step, params, mesh, stops if isinstance(stops, StopCriteria) else StopCriteria(stops)).generate(
-        prompts, sizes, jax.random.key(seed)
-    )
+    stops = stops if isinstance(stops, StopCriteria) else StopCriteria(stops)
+    return Engine(step, params, mesh, stops, sizes).generate(prompts, jax.random.key(seed))
 
 
 @pytest.fixture(scope="module")
@@ -102,16 +102,15 @@ def test_a_row_that_lost_its_pages_reads_its_tokens_in_one_call_and_goes_on_as_b
     config = RolloutConfig(prompts=1, group_size=2, max_new_tokens=70, cache_tokens=144)
     sizes = choose_sizes(InferenceModel(model), config, 16, mesh, CPU, reserved=0)
     programs = engine_programs(DecodeStep(InferenceModel(model), SamplingParams()), sizes, mesh)
-    inputs = DecodeInputs(params, jax.random.key(0), np.zeros(model.spec.vocab_size, bool))
+    inputs = DecodeInputs(params, np.zeros(model.spec.vocab_size, bool))
 
     def decode(state):
         return programs.decode[sizes.buckets[0]](inputs, state, np.int32(0))
 
     def after_33_tokens():
-        prompts, state = (
-            SingleTurnTracker(PROMPTS[:1], sizes, StopCriteria(), 0).admit(lambda _: None, None),
-            programs.empty(),
-        )
+        tracker = SingleTurnTracker(sizes, StopCriteria())
+        tracker.submit(*group_requests(PROMPTS[:1], 2, jax.random.key(0)))
+        prompts, state = tracker.admit().batch(lambda _: None, None), programs.empty()
         return decode(
             programs.prefill(inputs, state.without_pages(), prompts).with_pages(state.page_table, state.pools)
         )
@@ -119,7 +118,7 @@ def test_a_row_that_lost_its_pages_reads_its_tokens_in_one_call_and_goes_on_as_b
     state = after_33_tokens()
     lost = state.replace(episodes=state.episodes.replace(cached=np.zeros((1, 2), np.int32)))
     lost = lost.with_pages(lost.page_table, jax.tree.map(lambda pool: pool * 0, lost.pools))
-    read = programs.read[sizes.pages](inputs, lost)
+    read = programs.read[sizes.pages, None](inputs, lost)
     assert read.episodes.cached.tolist() == [[32, 32]]
     got, want = decode(read).episodes, decode(after_33_tokens()).episodes
     assert got.length.tolist() == [[65, 65]]

@@ -9,6 +9,7 @@ import pytest
 
 import jaxrl
 from jaxrl.config.sections import UpdateConfig
+from jaxrl.data.turns import TurnLimits
 from jaxrl.models.trainable import SplitParams
 from jaxrl.rollout import engine
 from jaxrl.rollout.config import RolloutConfig
@@ -30,12 +31,14 @@ POOL = ThreadPoolExecutor(4)
 class Script:
     """Adds an observation after each turn. Some episodes forget half of their last reply, or the end of the prompt."""
 
+    limits = TurnLimits()
+
     def __init__(self, number, forgets=True):
         self.opening = self.context = PROMPTS[number // GROUP] + [number] * (number % 4 == 3)
         self.rng, self.left, self.forgets = np.random.default_rng(number), 1 + number % 4, forgets and number % 3
 
-    def reply(self, ids, cut):
-        return POOL.submit(self.next_context, ids)
+    def reply(self, turn):
+        return POOL.submit(self.next_context, turn.ids)
 
     def next_context(self, ids):
         self.left -= 1
@@ -49,8 +52,8 @@ def converse(model, params, interactions=None, stops=None, **settings):
     mesh, policy = make_mesh(MeshConfig()), Policy(InferenceModel(model), SamplingParams.of(config))
     sizes = choose_sizes(policy.inference_model, config, 16, mesh, CPU, 0, longest_context=200)
     interactions, key = interactions or list(map(Script, range(len(PROMPTS) * GROUP))), jax.random.key(0)
-    return engine.Engine(policy.decode_step, params, mesh, stops or StopCriteria(STOPS)).generate(
-        PROMPTS, sizes, key, interactions
+    return engine.Engine(policy.decode_step, params, mesh, stops or StopCriteria(STOPS), sizes).generate(
+        PROMPTS, key, interactions
     )
 
 
@@ -107,9 +110,9 @@ def test_a_stop_string_ends_a_turn_and_what_was_drawn_after_it_is_forgotten(wind
 def test_a_turn_that_extends_the_last_one_keeps_its_cache(windowed, monkeypatch):
     begin, kept = engine.MultiTurnTracker._begin_turn, []
 
-    def watched(tracker, number, context, host, at):
-        begin(tracker, number, context, host, at)
-        for last in tracker._turns[number][-1:]:
+    def watched(tracker, episode, prompt, context, limits, host, at):
+        begin(tracker, episode, prompt, context, limits, host, at)
+        for last in episode.turns[-1:]:
             kept.append(host.prompt_length[at] + host.cached[at] == len(last.context) + len(last.ids) - 1)
 
     monkeypatch.setattr(engine.MultiTurnTracker, "_begin_turn", watched)
@@ -119,13 +122,13 @@ def test_a_turn_that_extends_the_last_one_keeps_its_cache(windowed, monkeypatch)
 
 def test_other_episodes_go_on_while_one_waits_for_its_partner(windowed):
     interactions, slow, others_are_over = list(map(Script, range(15))), Future(), threading.Event()
-    interactions[0].reply = lambda ids, cut: slow
+    interactions[0].reply = lambda turn: slow
 
-    def release_when_last(ids, cut, reply=interactions[3].reply):
+    def release_when_last(turn, reply=interactions[3].reply):
         if interactions[3].left == 1:
             others_are_over.set()
             slow.set_result(None)
-        return reply(ids, cut)
+        return reply(turn)
 
     interactions[3].reply = release_when_last
     watchdog = threading.Timer(120, slow.set_result, [None])

@@ -46,7 +46,7 @@ def run(model, params, drafts, prompts=PROMPTS, stops=(3,), records_routing=Fals
     step = step_for(inference_model, SamplingParams.of(config))
     sizes = choose_sizes(inference_model, config, 16, mesh, Device(GIB, is_cpu=True), reserved=0)
     params = {name: tree for name, tree in params.items() if drafts or name != "draft"}
-    return Engine(step, params, mesh, StopCriteria(stops)).generate(prompts, sizes, jax.random.key(seed))
+    return Engine(step, params, mesh, StopCriteria(stops), sizes).generate(prompts, jax.random.key(seed))
 
 
 def acceptance(rollout):

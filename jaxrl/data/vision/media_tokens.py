@@ -60,6 +60,11 @@ def media_items_of(prompts: Sequence[Sequence[int]]) -> list[MediaItem]:
     return [media_item for prompt in prompts if isinstance(prompt, MultimodalIds) for media_item in prompt.media_items]
 
 
+def opening_of(prompt: Sequence[int], length: int) -> Sequence[int]:
+    """Returns the first `length` ids, with any media."""
+    return prompt.opening(length) if isinstance(prompt, MultimodalIds) else prompt[:length]
+
+
 def before_media(prompt: Sequence[int]) -> int:
     """Returns how many tokens at the start are plain text."""
     return int(prompt.is_visual.argmax()) if isinstance(prompt, MultimodalIds) else len(prompt)

@@ -44,8 +44,8 @@ class LocalJudge(Judge):
         sizes = self._spec.engine_sizes(max(map(len, prompts)), self._mesh, self._reserved)
         params = on_device(self._params)
         key = jax.random.key(0)
-        engine = Engine(self._step, params, self._mesh, stops, keep_features=True)
-        rollout = engine.generate(prompts, sizes, key)
+        engine = Engine(self._step, params, self._mesh, stops, sizes, keep_features=True)
+        rollout = engine.generate(prompts, key)
         rows = [Row(request.text, {}, row.place) for request, row in questions.items()]
         ids = rollout.completion_ids
         texts = ThinkTagRestorer(self._encoder)(rows, self._encoder.decode(ids), ids)
