@@ -10,7 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from jaxrl.errors import JaxrlError, suggest
+from jaxrl.errors import ConfigError, JaxrlError, suggest
 from jaxrl.inline import PREFIX, InlineObject
 
 
@@ -38,6 +38,12 @@ def import_function(
         known = [name for name, value in vars(module).items() if callable(value) and not name.startswith("_")]
         raise error_type(f"{key}: {source} has no function {attribute}. {suggest(attribute, known) if known else ''}")
     return function
+
+
+def require_package(module: str, extra: str, needed_by: str) -> None:
+    """Checks that an optional package is installed, without importing it."""
+    if importlib.util.find_spec(module) is None:
+        raise ConfigError(f"{needed_by} needs {module}, which is not installed. Run pip install 'jaxrl[{extra}]'.")
 
 
 def _run_file(source: str) -> ModuleType:

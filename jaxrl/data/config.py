@@ -34,7 +34,9 @@ class Source(BaseConfig):
     """
 
     path: Annotated[_Name, KEEP_INLINE]
-    """A file, a glob, a folder or a Hub id."""
+    """A file, a glob, a folder, a Hub id, or `reasoning_gym:TASK`."""
+    options: dict[str, pydantic.JsonValue] = pydantic.Field(default_factory=dict)
+    """The settings of that task. See docs/adapters.md#reasoning-gym."""
     name: _Name | None = None
     """The name that results are reported under; by default the last part of the path. A row's `data_source` column
     overrides it."""
@@ -59,6 +61,14 @@ class Source(BaseConfig):
     """Overrides `data.system_prompt`."""
     transform: NameOrCode | None = None
     """Overrides `data.transform`."""
+
+    @pydantic.model_serializer(mode="wrap")
+    def _leave_out_empty_options(self, dump: pydantic.SerializerFunctionWrapHandler) -> dict[str, Any]:
+        # A resumed run compares its sources whole, and release 0.1.0 stored them without this key.
+        return {name: value for name, value in dump(self).items() if name != "options" or value}
+
+    def __hash__(self) -> int:
+        return hash((self.path, self.name, self.subset, self.split))
 
 
 def _as_source(value: Any) -> Any:

@@ -58,6 +58,7 @@ _KEYS = {
     "format": ("", "answer_form"),
     "math": ("", "answer_form lenient timeout concurrency"),
     "code": ("", "allow_execution timeout memory_mib concurrency"),
+    "reasoning_gym": ("", "answer_form partial_credit allow_execution timeout memory_mib concurrency"),
     "reward_model": ("path", "per_token chat_template_kwargs"),
     "judge": ("prompt path", "pattern max_new_tokens chat_template_kwargs"),
     "remote": ("url", f"dialect batch_size send_images {_ENDPOINT}"),
@@ -74,20 +75,22 @@ class RewardConfig(EndpointConfig):
 
     `timeout` also limits a test of `code` (6 s), a comparison of `math` or a search of `regex` (5 s), and the wait for
     a function of your own (no limit). `concurrency` also limits the processes of `math` and `code` (one for each core,
-    up to 16).
+    up to 16). `reasoning_gym` has the limits of `code`, for each answer.
     """
 
     name: NameOrCode
-    """`exact_match`, `regex`, `format`, `math`, `code`, `reward_model`, `judge`, `remote`, `environment`,
-    `file.py:function` or `package.module:function`."""
+    """`exact_match`, `regex`, `format`, `math`, `code`, `reasoning_gym`, `reward_model`, `judge`, `remote`,
+    `environment`, `file.py:function` or `package.module:function`."""
     weight: float = 1.0
     """Multiplies this reward's term in the sum."""
     alias: Annotated[str, pydantic.Field(pattern=r"^[\w-]+$")] | None = None
     """What metrics, recipes and other keys call it; by default its name, or its function's."""
 
     answer_form: AnswerForm | None = None
-    """Where a response puts its answer, for `math`, `format` and `exact_match`. By default in a box, but
-    `exact_match` takes the whole response."""
+    """Where a response puts its answer, for `math`, `format`, `exact_match` and `reasoning_gym`. By default in a
+    box, but the last two take the whole response."""
+    partial_credit: bool = False
+    """Has `reasoning_gym` pay what its scorers give an answer that is not right. See docs/adapters.md#reasoning-gym."""
     lenient: bool = False
     """Lets `math` fall back on the other forms, on "answer is", and on the last number."""
     pattern: _Text | None = None

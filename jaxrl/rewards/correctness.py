@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from jaxrl.rewards.config import RewardConfig
 
 # The built-in rewards that compare an answer with the truth.
-CHECKERS = ("exact_match", "math", "code", "environment")
+CHECKERS = ("exact_match", "math", "code", "reasoning_gym", "environment")
 
 
 def correctness_rewards(rewards: Sequence[RewardConfig], chosen: str | None = None) -> list[RewardConfig]:

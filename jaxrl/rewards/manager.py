@@ -21,6 +21,7 @@ from jaxrl.rewards.config import RewardConfig, ScoringConfig, check_rewards
 from jaxrl.rewards.functions import FunctionReward
 from jaxrl.rewards.judge import RemoteJudge
 from jaxrl.rewards.maths.reward import MathReward
+from jaxrl.rewards.reasoning_gym.reward import ReasoningGymReward
 from jaxrl.rewards.remote import RemoteReward
 from jaxrl.rewards.reward import EnvironmentScore, Reward, RewardBatch, RewardInput, TrainerState
 from jaxrl.rewards.rules import ExactMatch, Format, Regex, Rule, is_blank
@@ -34,6 +35,7 @@ _BUILT_IN = {
     "format": Format,
     "math": MathReward,
     "code": CodeReward,
+    "reasoning_gym": ReasoningGymReward,
     "judge": RemoteJudge,
 }
 
@@ -192,7 +194,7 @@ class RewardManager:
     def score_references(self, rows: Sequence[Row]) -> dict[str, float]:
         """Returns each rule's mean score for the rows' own reference answers, put into the form that it asks for.
 
-        A rule that no row has an answer for is left out. No model is loaded, no program run and no server asked.
+        A rule that no row has an answer for is left out. No model is loaded, no test run and no server asked.
         """
         means = {}
         for label, rule in self._rewards.items():

@@ -113,6 +113,7 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, content, message):
 
 # On the Hub, or written by `examples.colours`.
 ELSEWHERE = "openai/gsm8k", "hiyouga/geometry3k", "google-research-datasets/mbpp", "runs/colours-task/"
+ELSEWHERE += "reasoning_gym:", "problems:"
 
 
 @pytest.mark.parametrize("file", sorted(ROOT.glob("configs/*.yaml")), ids=lambda file: file.name)

@@ -17,6 +17,7 @@ from jaxrl.data.readers.column_mapping import USUAL_ANSWERS, ColumnMapping
 from jaxrl.data.readers.files import Spool, unpacked_name
 from jaxrl.data.readers.hub import as_data_error, hub_dataset
 from jaxrl.data.readers.in_memory import is_instance
+from jaxrl.data.readers.reasoning_gym import REASONING_GYM, reasoning_gym_table
 from jaxrl.data.readers.tables import FORMATS, RecordTable, dataset_table, file_table
 from jaxrl.data.rows import Row, Rows, sample_evenly
 from jaxrl.errors import ConfigError, DataError
@@ -45,6 +46,8 @@ def read_rows(
     """
     source = Source(path=source) if isinstance(source, str) else source
     mapping = _column_mapping(source, key, config, column_key, {} if modules is None else modules)
+    if source.options and not source.path.startswith(REASONING_GYM):
+        raise ConfigError(f"{key}.options cannot apply: it needs a path such as {REASONING_GYM}chain_sum.")
     is_inline = isinstance(source.path, InlineObject)
     origin = key if is_inline else f"{key}: {source.path}"
     tables = [_inline_table(source, key, split)] if is_inline else _tables(source, key, split, mapping.prompt_column)
@@ -72,7 +75,7 @@ def read_rows(
 
 def short_name(source: Source) -> str:
     """Returns the last part of the path that is no pattern, without a file's endings, and then the subset."""
-    parts = [part for part in Path(source.path).parts if not _is_pattern(part)]
+    parts = [part for part in Path(source.path.removeprefix(REASONING_GYM)).parts if not _is_pattern(part)]
     last = Path(parts[-1] if parts else source.path)
     name = unpacked_name(last).stem if _is_file_name(last) else str(last)
     return f"{name}-{source.subset}" if source.subset else name
@@ -124,6 +127,9 @@ def _tables(source: Source, key: str, split: str, prompt_column: str) -> list[Re
     origin = f"{key}: {source.path}"
     if source.path.startswith(PREFIX):
         raise DataError(f"{key} was passed from Python. Pass those rows again, or name a file that holds them.")
+    if source.path.startswith(REASONING_GYM):
+        _refuse_unused(source, key, "subset", "revision")
+        return [reasoning_gym_table(source, key, source.split or split)]
     if is_on_hub(source.path):
         split = source.split or split
         dataset = hub_dataset(source.path, source.subset, source.revision, split, origin)

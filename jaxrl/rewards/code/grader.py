@@ -3,28 +3,19 @@
 import contextlib
 import functools
 import json
-import os
-import signal
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal
 
+from jaxrl.rewards.code.calls import OUTPUT_BYTES, ProgramFailure, ask, exchange, require, serve_with_limits, time_limit
 from jaxrl.rewards.code.comparison import same_output, same_result
 from jaxrl.rewards.code.extraction import find_program, parsed, used_names, usual_imports
-from jaxrl.rewards.code.guest.values import decode, encode
 from jaxrl.rewards.code.sandbox import Process, Sandbox, Tool, started
 from jaxrl.rewards.code.suites import AssertSuite, CaseSuite, FaultyTests, ProgramTest, Suite, read_suite
-from jaxrl.rewards.workers import serve
 
-OUTPUT_BYTES = 2**24
 Verdict = Literal["passed", "failed", "no program"]
 _PROBE = "try:\n    open(input())\nexcept OSError:\n    print('confined')"
-
-
-class _Failure(Exception):
-    """The program crashed, met a limit, or gave a wrong answer."""
 
 
 def grade(sandbox: Sandbox, response: str, suite: Suite) -> Verdict:
@@ -37,7 +28,7 @@ def grade(sandbox: Sandbox, response: str, suite: Suite) -> Verdict:
         else:
             _run_cases(sandbox, program, suite, suite.cases)
             _run_cases(sandbox, program, suite, suite.private_cases)
-    except _Failure:
+    except ProgramFailure:
         return "failed"
     return "passed"
 
@@ -62,19 +53,19 @@ def _run_cases(sandbox: Sandbox, program: str, suite: CaseSuite, cases: list[Pro
     assert tree
     with _library(sandbox, [usual_imports(used_names(tree)), program], len(cases)) as library:
         for arguments, expected in cases:
-            with _time_limit(sandbox.seconds):
-                is_right = same_result(_ask(library, "solve", suite.function, arguments), expected)
-            _require(is_right)
+            with time_limit(sandbox.seconds):
+                is_right = same_result(ask(library, "solve", suite.function, arguments), expected)
+            require(is_right)
 
 
 def _run_script(sandbox: Sandbox, program: str, case: ProgramTest) -> None:
     with started(sandbox, "script", {"program.py": program, "input.txt": case.given}) as process:
         deadline = time.monotonic() + sandbox.seconds
-        with _time_limit(sandbox.seconds):
+        with time_limit(sandbox.seconds):
             printed = process.stdout.read(OUTPUT_BYTES + 1)
-        _require(len(printed) <= OUTPUT_BYTES)
-        _require(process.succeeds_within(max(deadline - time.monotonic(), 0)))
-    _require(same_output(printed.decode(errors="replace"), case.expected))
+        require(len(printed) <= OUTPUT_BYTES)
+        require(process.succeeds_within(max(deadline - time.monotonic(), 0)))
+    require(same_output(printed.decode(errors="replace"), case.expected))
 
 
 def _run_asserts(sandbox: Sandbox, program: str, suite: AssertSuite) -> None:
@@ -84,70 +75,27 @@ def _run_asserts(sandbox: Sandbox, program: str, suite: AssertSuite) -> None:
         _library(sandbox, [suite.preamble, program], len(suite.tests) + 1) as library,
     ):
         first = json.dumps([suite.preamble, suite.tested_names, suite.tests]).encode() + b"\n"
-        with _time_limit(sandbox.seconds):
-            message = _relay(checker, library, _exchange(checker, first))
+        with time_limit(sandbox.seconds):
+            message = _relay(checker, library, exchange(checker, first))
         while message == "next test":
-            with _time_limit(sandbox.seconds):
-                message = _relay(checker, library, _exchange(checker, b""))
+            with time_limit(sandbox.seconds):
+                message = _relay(checker, library, exchange(checker, b""))
 
 
 def _relay(checker: Process, library: Process, line: bytes) -> str:
     """Serves the checker's requests until it reports progress, and returns that report."""
     while line not in (b'["next test"]\n', b'["passed"]\n'):
-        reply = _exchange(library, line)
-        line = _exchange(checker, reply)
+        reply = exchange(library, line)
+        line = exchange(checker, reply)
     return json.loads(line)[0]
 
 
 @contextlib.contextmanager
 def _library(sandbox: Sandbox, sources: list[str], tests: int) -> Iterator[Process]:
     with started(sandbox, "library", {}, tests + 1) as library:
-        with _time_limit(sandbox.seconds):
-            _ask(library, "load", sources)
+        with time_limit(sandbox.seconds):
+            ask(library, "load", sources)
         yield library
-
-
-def _ask(library: Process, operation: str, *arguments: Any) -> Any:
-    request = json.dumps([operation, encode(arguments, id)]).encode() + b"\n"
-    reply = _exchange(library, request)
-    try:
-        outcome, content = json.loads(reply)
-        _require(outcome == "returned")
-        return decode(content, lambda _: object())
-    except (ValueError, TypeError, ArithmeticError, RecursionError):
-        raise _Failure from None
-
-
-def _exchange(process: Process, request: bytes) -> bytes:
-    """Sends a line, and returns the next one."""
-    unsent = memoryview(request)
-    try:
-        while unsent:
-            written = os.write(process.stdin, unsent)
-            unsent = unsent[written:]
-    except BrokenPipeError:
-        raise _Failure from None
-    reply = process.stdout.readline(OUTPUT_BYTES)
-    _require(reply.endswith(b"\n"))
-    return reply
-
-
-def _require(condition: bool) -> None:
-    if not condition:
-        raise _Failure
-
-
-@contextlib.contextmanager
-def _time_limit(seconds: float) -> Iterator[None]:
-    signal.setitimer(signal.ITIMER_REAL, seconds)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-
-
-def _fail(*_: object) -> NoReturn:
-    raise _Failure
 
 
 # A row's completions come one after another.
@@ -166,11 +114,5 @@ def _handle_request(sandbox: list[Any] | None = None, response: str = "", column
         return str(error)
 
 
-def main() -> None:
-    signal.signal(signal.SIGALRM, _fail)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # Which ends the sandboxes, and removes their folders.
-    serve(_handle_request)
-
-
 if __name__ == "__main__":
-    main()
+    serve_with_limits(_handle_request)

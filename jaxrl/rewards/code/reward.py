@@ -37,6 +37,20 @@ _TRIVIAL = _ProgramAttempt(
 )
 
 
+def open_sandbox(reward: Reward, workers: WorkerPool, what: str) -> Sandbox:
+    """Returns the sandbox in which a reward's workers run `what`. Having none is an error, unless that is allowed."""
+    config = reward.config
+    sandbox = Sandbox(workers.call_now(), config.timeout or SECONDS, config.memory_mib * 2**20)
+    if sandbox.tool == "none" and not config.allow_execution:
+        raise ConfigError(
+            f"{reward.title} runs {what}, but {_NO_SANDBOX}. To run them with your own rights to "
+            f"files and network, on a machine that you can spare, set {reward.key}.allow_execution: true."
+        )
+    if sandbox.tool == "none":
+        logger.warning("%s runs %s with your own rights, since %s.", reward.title, what, _NO_SANDBOX)
+    return sandbox
+
+
 class CodeReward(Reward):
     """Scores 1 if the program in a response passes all of its row's tests."""
 
@@ -48,14 +62,7 @@ class CodeReward(Reward):
         self._has_run = False
         self._has_warned = False
         self._workers = WorkerPool("jaxrl.rewards.code.grader", self.title)
-        self._sandbox = Sandbox(self._workers.call_now(), config.timeout or SECONDS, config.memory_mib * 2**20)
-        if self._sandbox.tool == "none" and not config.allow_execution:
-            raise ConfigError(
-                f"{self.title} runs the model's programs, but {_NO_SANDBOX}. To run them with your own rights to "
-                f"files and network, on a machine that you can spare, set {key}.allow_execution: true."
-            )
-        if self._sandbox.tool == "none":
-            logger.warning("%s runs the model's programs with your own rights, since %s.", self.title, _NO_SANDBOX)
+        self._sandbox = open_sandbox(self, self._workers, "the model's programs")
 
     def check(self, row: Row) -> bool:
         columns = self._test_columns(row)

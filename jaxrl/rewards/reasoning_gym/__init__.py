@@ -1,0 +1,1 @@
+"""Scores answers with the scorers of reasoning-gym."""
