@@ -10,7 +10,7 @@ from jaxrl import __version__, cli
 from jaxrl.display import printable
 from jaxrl.errors import suggest
 
-COMMANDS = ("train", "evaluate", "generate", "convert", "report")
+COMMANDS = ("train", "evaluate", "generate", "serve", "convert", "report")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

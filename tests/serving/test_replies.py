@@ -14,7 +14,7 @@ from jaxrl.serving.app import make_episode_app
 from jaxrl.serving.server import serve_in_thread
 from tests.envs import chat
 from tests.envs.chat import END, GLM, HERMES, LLAMA, PLAIN
-from tests.serving.scripted import HELLO, NAME, ScriptedBackend, client_of, scripted
+from tests.serving.servers import HELLO, NAME, ScriptedBackend, client_of, scripted
 
 PARAMETERS = {"type": "object", "properties": {"a": {"type": "integer"}, "b": {"type": "string"}}}
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": PARAMETERS}}]

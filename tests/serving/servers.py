@@ -1,17 +1,21 @@
-"""A backend that says what it is told to, since no tiny model writes tool calls or thoughts."""
+"""Real servers and clients, and a backend that says what it is told to, since no tiny model calls tools."""
 
 import asyncio
+import base64
 import contextlib
 import dataclasses
+import io
 
+import httpx2
 import openai
 
 from jaxrl.serving.app import make_app
 from jaxrl.serving.backend import GenerationChunk
+from jaxrl.serving.loading import load_engine
 from jaxrl.serving.server import serve_in_thread
 from tests.envs import chat
 
-NAME = "scripted"
+NAME = "tiny"
 HELLO = [{"role": "user", "content": "hello"}]
 
 
@@ -54,6 +58,7 @@ class Served:
     backend: object
     url: str
     client: openai.OpenAI
+    http: httpx2.Client
 
 
 def client_of(url, api_key="none"):
@@ -61,7 +66,31 @@ def client_of(url, api_key="none"):
 
 
 @contextlib.contextmanager
+def serving(backend, encoder, **options):
+    with (
+        serve_in_thread(make_app(backend, encoder, NAME, **options)) as url,
+        client_of(url) as client,
+        httpx2.Client(base_url=url, timeout=chat.WAIT) as http,
+    ):
+        yield Served(backend, url, client, http)
+
+
 def scripted(encoder, **options):
-    backend = ScriptedBackend(encoder)
-    with serve_in_thread(make_app(backend, encoder, NAME, **options)) as url, client_of(url) as client:
-        yield Served(backend, url, client)
+    return serving(ScriptedBackend(encoder), encoder, **options)
+
+
+@contextlib.contextmanager
+def serving_model(path, **sizes):
+    engine, encoder = load_engine(path, dtype="float32", **sizes)
+    with engine, serving(engine, encoder) as served:
+        yield served
+
+
+def data_url(image):
+    image.save(file := io.BytesIO(), "PNG")
+    return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+
+
+def with_image(url):
+    parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "Colour?"}]
+    return [{"role": "user", "content": parts}]
