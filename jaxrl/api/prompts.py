@@ -109,7 +109,7 @@ def log_probs_of(loop: TrainLoop, prompts: Any, completions: Sequence[str]) -> l
 
 def _prompt_ids(job: Job, row: Row) -> list[int]:
     """Encodes a prompt as training does, with the schemas of the run's tools."""
-    encoder = job.environments.encoder if job.environments else job.encoder
+    encoder = job.environments.encoder_for(row) if job.environments else job.encoder
     encoder.check(row)
     return encoder.encode(row)
 

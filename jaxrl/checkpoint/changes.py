@@ -48,6 +48,8 @@ def _scoring_code_of(job: EvaluationJob) -> dict[str, str]:
     environment = job.config.environment
     names = {_REWARD + reward.label: reward.name for reward in job.config.rewards}
     names |= {f"the tool {name.rpartition(':')[2]}": name for name in environment.tools}
+    names |= {f"the environment {name.rpartition(':')[2]}": name for name in environment.factories.values()}
+    names |= {f"environment.{key}": getattr(environment, key) or "" for key in ("parse_action", "format_observation")}
     return _fingerprints(names | {"the environment": environment.name or ""}, job)
 
 

@@ -24,6 +24,7 @@ MAY_CHANGE = (
     "model.dtype",
     *(f"teacher.{key}" for key in EndpointConfig.model_fields),
     "data.eval",
+    "environment.url",
     "environment.timeout",
     "environment.concurrency",
     "data.max_eval_rows",

@@ -16,6 +16,8 @@ from jaxrl.credentials import as_stored, with_secrets
 from jaxrl.data.config import Source
 from jaxrl.data.escapes import escape_in_setting
 from jaxrl.data.readers.in_memory import as_sources
+from jaxrl.data.readers.problems import DEFAULT_PROBLEMS
+from jaxrl.envs.config import INSTANCE_KEYS
 from jaxrl.errors import ConfigError, suggest
 from jaxrl.rewards.config import RewardConfig
 from jaxrl.settings import BaseConfig, first_problem
@@ -47,7 +49,17 @@ def load_config(file: str | os.PathLike[str] | None = None, overrides: Sequence[
     for node, path, key, revision in revisions:
         if node.get(key) == path:
             node.setdefault("revision", revision)
+    _add_default_problems(tree)
     return validated(with_secrets(tree))
+
+
+def _add_default_problems(tree: dict[str, Any]) -> None:
+    """Lets another library's environment do without `data.train`, since most make their own problems."""
+    environment = tree.get("environment")
+    data = tree.get("data") or {}
+    is_adapted = isinstance(environment, dict) and (environment.get("api") or environment.get("factory"))
+    if is_adapted and isinstance(data, dict) and data.get("train") is None:
+        tree["data"] = data | {"train": DEFAULT_PROBLEMS}
 
 
 def _apply_override(tree: dict[str, Any], override: str) -> None:
@@ -67,7 +79,8 @@ def _apply_override(tree: dict[str, Any], override: str) -> None:
 def _spell_out_rewards(tree: dict[str, Any]) -> None:
     """Writes the default reward, and those given by a bare name, as mappings, so that an override can set a key."""
     environment = tree.get("environment")
-    default_reward = "environment" if isinstance(environment, dict) and environment.get("name") else "exact_match"
+    has_score = isinstance(environment, dict) and any(map(environment.get, INSTANCE_KEYS))
+    default_reward = "environment" if has_score else "exact_match"
     rewards = tree.get("rewards") or [default_reward]
     if isinstance(rewards, list):
         tree["rewards"] = [{"name": reward} if isinstance(reward, str) else reward for reward in rewards]

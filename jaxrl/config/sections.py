@@ -216,7 +216,7 @@ class RunConfig(BaseConfig):
 
 
 def _default_rewards(sections: dict[str, Any]) -> tuple[RewardConfig, ...]:
-    has_environment = "environment" in sections and sections["environment"].name
+    has_environment = "environment" in sections and sections["environment"].has_instances
     return (RewardConfig(name="environment" if has_environment else "exact_match"),)
 
 

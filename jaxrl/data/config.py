@@ -34,7 +34,7 @@ class Source(BaseConfig):
     """
 
     path: Annotated[_Name, KEEP_INLINE]
-    """A file, a glob, a folder, a Hub id, or `reasoning_gym:TASK`."""
+    """A file, a glob, a folder, a Hub id, `reasoning_gym:TASK`, or `problems:N` for N that the environment makes."""
     options: dict[str, pydantic.JsonValue] = pydantic.Field(default_factory=dict)
     """The settings of that task. See docs/adapters.md#reasoning-gym."""
     name: _Name | None = None

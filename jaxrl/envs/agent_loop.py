@@ -9,6 +9,7 @@ from collections.abc import Callable
 from jaxrl.credentials import redact
 from jaxrl.data.rows import Messages
 from jaxrl.data.turns import Turn, TurnLimits
+from jaxrl.envs.adapters.pool import find_lease
 from jaxrl.envs.config import EnvironmentConfig
 from jaxrl.envs.context import ChatContext, assistant_message
 from jaxrl.envs.escaping import plain
@@ -36,6 +37,12 @@ class EpisodeResult:
     """Whether its environment hung or lost its connection after a reply, which may have been the cause."""
     is_void: bool = False
     """Whether its environment could not be opened, so that its reply means nothing."""
+    lease_id: str | None = None
+    """Leads to its object from `environment.factory`, on the host that played it."""
+
+    def __post_init__(self) -> None:
+        # No field, since it cannot travel. While it is here, the object is not reset for another episode.
+        self.lease = find_lease(self.lease_id)
 
 
 class AgentLoop(EpisodeResult):
@@ -68,7 +75,8 @@ class AgentLoop(EpisodeResult):
             counts += ["failed_connections"]
         if tools:
             counts += ["tool_calls", "malformed", "tool_errors"]
-        super().__init__(dict.fromkeys(counts, 0.0))
+        lease = instance.lease if instance else None
+        super().__init__(dict.fromkeys(counts, 0.0), lease_id=lease.id if lease else None)
 
     def reply(self, turn: Turn) -> concurrent.futures.Future[list[int] | None]:
         """Takes a turn, whose ids include their stop token. Gives the whole next context, or None at the end."""
@@ -109,6 +117,7 @@ class AgentLoop(EpisodeResult):
                 return next_ids
             self.truncated = bool(observations)
             if self._instance:
+                self.truncated |= self._instance.is_truncated
                 self.score = await self._instance.score()
                 for name, value in (await self._instance.metrics()).items():
                     self.metrics[name] = self.metrics.get(name, 0.0) + value
@@ -131,13 +140,14 @@ class AgentLoop(EpisodeResult):
     async def _call_tool(self, tools: Tools, call: str) -> dict[str, str]:
         self.metrics["tool_calls"] += 1
         try:
-            name, bound = tools.bind(call)
+            name, bound = tools.bind(call, self._instance and self._instance.environment)
         except ValueError as error:
             self.metrics["malformed"] += 1
             return {"content": f"Error: {error}"}
         with contextlib.closing(self._new_executor()) as executor:
+            runner = self._instance if self._instance and tools.is_method(name) else executor
             try:
-                content = as_text(await executor.call(bound))
+                content = as_text(await runner.call(bound))
             except UserCodeError as raised:
                 self.metrics["tool_errors"] += 1
                 content = f"Error: {type(raised.error).__name__}: {redact(str(raised.error))}"

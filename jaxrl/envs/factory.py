@@ -2,39 +2,32 @@
 
 import asyncio
 import contextlib
-import copy
 import dataclasses
 import functools
-import inspect
 import itertools
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import Any
-
-import pydantic
 
 from jaxrl.credentials import secrets_in
 from jaxrl.data.encoder import PromptEncoder
 from jaxrl.data.rows import Messages, Row
-from jaxrl.data.vision.lazy import copied
 from jaxrl.envs.agent_loop import AgentLoop
 from jaxrl.envs.config import EnvironmentConfig
 from jaxrl.envs.context import ChatContext
 from jaxrl.envs.escaping import MarkerEscaper
-from jaxrl.envs.instance import Disconnected, EnvInstance
+from jaxrl.envs.instance import Disconnected, EnvInstance, EnvRuntime
+from jaxrl.envs.loading import load_environments
 from jaxrl.envs.outages import FailureStreak
-from jaxrl.envs.search import Search, SearchOptions
 from jaxrl.envs.threads import SerialExecutor, submit
 from jaxrl.envs.tools import Tools
-from jaxrl.envs.vault import Vault, VaultOptions
 from jaxrl.errors import ConfigError, DataError, EpisodeError, suggest
-from jaxrl.settings import first_problem
-from jaxrl.user_code import accepted_arguments, import_function
 
 logger = logging.getLogger(__name__)
-_BUILT_IN: dict[Any, tuple[type, Any]] = {"search": (Search, SearchOptions), "vault": (Vault, VaultOptions)}
+# As in TRL, this column says which of several environments a row is for.
+_ROUTE = "environment"
 
 
 class EnvFactory:
@@ -45,7 +38,7 @@ class EnvFactory:
     ):
         if not encoder.is_templated:
             raise ConfigError(
-                f"environment.{'name' if config.name else 'tools'} needs a chat template to mark the turns, "
+                f"environment.{config.main_key} needs a chat template to mark the turns, "
                 "but the model has none or data.chat_template is false."
             )
         if max_new_tokens >= config.max_context_tokens:
@@ -55,15 +48,24 @@ class EnvFactory:
             )
         self._config = config
         self._max_new_tokens = max_new_tokens
-        self._tools = Tools(config.tools, encoder, modules) if config.tools else None
-        self.encoder = self._tools.encoder if self._tools else encoder
+        self._plain_encoder = encoder
         self._escaper = MarkerEscaper(encoder)
-        self._title = f"The environment {config.name}"
-        self._env_class, self._make = _load_environment(config, modules)
+        self._title = f"The environment {config.name or config.url}"
         self._new_executor = functools.partial(SerialExecutor, asyncio.Semaphore(config.concurrency), config.timeout)
-        self._secrets = secrets_in(config.options)
+        runtime = EnvRuntime(self._title, self._new_executor, secrets_in(config.options))
+        self._specs = load_environments(config, runtime, modules)
+        methods = {route: spec.methods for route, spec in self._specs.items()} or {None: {}}
+        self._tools = {
+            route: Tools(config.tools, encoder, modules, own) if config.tools or own else None
+            for route, own in methods.items()
+        }
         self._disconnections = FailureStreak()
-        self.has_score = hasattr(self._env_class, "score")
+        self.has_score = any(spec.has_score for spec in self._specs.values())
+
+    def encoder_for(self, row: Row) -> PromptEncoder:
+        """Returns the encoder that describes the row's tools."""
+        tools = self._tools[self._route(row)]
+        return tools.encoder if tools else self._plain_encoder
 
     def encode(self, row: Row) -> list[int]:
         """Returns the row's opening for seed 0, to be measured. Its instance is closed without a step."""
@@ -79,17 +81,18 @@ class EnvFactory:
     @contextlib.contextmanager
     def _opened(self, rows: Sequence[Row], seeds: Sequence[int], room: int, limit: float) -> Iterator[list[AgentLoop]]:
         """Opens the episodes, and closes them afterwards. An opening and `room` new tokens have to fit in `limit`."""
-        instances = [self._new_instance(row) for row in rows if self._env_class]
+        instances = [self._specs[self._route(row)].new_instance(row.place) for row in rows if self._specs]
         agent_loops: list[AgentLoop] = []
         try:
-            prompts = self._reset(instances, rows, seeds) if self._env_class else []
+            prompts = self._reset(instances, rows, seeds) if self._specs else []
             # A group shares its opening, and so whatever is computed from its media.
             openings: dict[tuple[int, str], ChatContext] = {}
             for row, prompt, instance in itertools.zip_longest(rows, prompts, instances):
                 key = (id(row), repr(prompt))
                 if key not in openings:
                     openings[key] = self._opening(row, prompt, room, limit)
-                agent_loop = AgentLoop(openings[key], instance, self._tools, self._new_executor, self._config, room)
+                tools = self._tools[self._route(row)]
+                agent_loop = AgentLoop(openings[key], instance, tools, self._new_executor, self._config, room)
                 agent_loops.append(agent_loop)
             yield agent_loops
         finally:
@@ -103,8 +106,17 @@ class EnvFactory:
                 raise fault
         self._check_connections(instances)
 
-    def _new_instance(self, row: Row) -> EnvInstance:
-        return EnvInstance(self._make, self._new_executor(), self._title, row.place, self._secrets)
+    def _route(self, row: Row) -> str | None:
+        """Returns the name of the row's environment, if the job has several."""
+        if None in self._tools:
+            return None
+        name = row.columns.get(_ROUTE)
+        if not (isinstance(name, str) and name in self._specs):
+            raise DataError(
+                f"{row.place} has {name!r} in the column {_ROUTE!r}, which should pick one of environment.factory. "
+                f"{suggest(str(name), map(str, self._specs))}"
+            )
+        return name
 
     def _check_connections(self, instances: list[EnvInstance]) -> None:
         failures = [instance.disconnection for instance in instances if instance.disconnection]
@@ -117,14 +129,15 @@ class EnvFactory:
     def _reset(self, instances: list[EnvInstance], rows: Sequence[Row], seeds: Sequence[int]) -> list[Any]:
         """Resets all instances at once, and returns the opening that each gave, or None."""
         distinct_rows = {id(row): row for row in rows}
-        columns = {identity: self.encoder.with_decoded_images(row).columns for identity, row in distinct_rows.items()}
-        arguments = [self._reset_arguments(row, columns[id(row)], seed) for row, seed in zip(rows, seeds, strict=True)]
+        columns = {identity: self._columns_of(row) for identity, row in distinct_rows.items()}
+
+        async def reset(instance: EnvInstance, row: Row, seed: int) -> Any:
+            row_seed = row.columns.get("seed")
+            return await instance.reset(row.prompt, columns[id(row)], int(seed) if row_seed is None else row_seed)
 
         async def reset_all() -> list[Any]:
             # Even after an error all are waited for, so that none opens something after it was closed.
-            return await asyncio.gather(
-                *map(EnvInstance.reset, instances, map(copied, arguments)), return_exceptions=True
-            )
+            return await asyncio.gather(*map(reset, instances, rows, seeds), return_exceptions=True)
 
         resetting = submit(reset_all())
         try:
@@ -143,27 +156,20 @@ class EnvFactory:
             for row, prompt, instance in zip(rows, prompts, instances, strict=True)
         ]
 
-    def _reset_arguments(self, row: Row, columns: Any, seed: int) -> dict[str, Any]:
-        if not self._env_class:
-            return {}
-        row_seed = columns.get("seed")
-        offered = columns | {"prompt": row.prompt, "seed": int(seed) if row_seed is None else row_seed}
-        reset = functools.partial(self._env_class.reset, None)
-        try:
-            inspect.signature(reset).bind(**accepted_arguments(reset, offered))
-        except TypeError as error:
-            raise EpisodeError(
-                f"{self._title} cannot be reset on {row.place}: {error}. reset is given {', '.join(offered)}, by name."
-            ) from None
-        return accepted_arguments(reset, offered)
+    def _columns_of(self, row: Row) -> dict[str, Any]:
+        columns = dict(self._plain_encoder.with_decoded_images(row).columns)
+        if self._route(row) is not None:
+            del columns[_ROUTE]
+        return columns
 
     def _opening(self, row: Row, prompt: str | Messages | None, room: int, limit: float) -> ChatContext:
+        encoder = self.encoder_for(row)
         if prompt is not None:
             row = dataclasses.replace(row, prompt=prompt)
-            self.encoder.check(dataclasses.replace(row, place=f"The opening for {row.place}"))
-        is_measured = limit == math.inf
-        encoder = self.encoder.within(self._config.max_context_tokens + (self.encoder.limit or 0))
-        context = ChatContext.opening(row, encoder if is_measured else self.encoder, self._escaper)
+            encoder.check(dataclasses.replace(row, place=f"The opening for {row.place}"))
+        if limit == math.inf:  # It is only being measured.
+            encoder = encoder.within(self._config.max_context_tokens + (encoder.limit or 0))
+        context = ChatContext.opening(row, encoder, self._escaper)
         length = len(context.ids())
         if length + room > limit:
             raise DataError(
@@ -175,30 +181,4 @@ class EnvFactory:
 
 async def _close(agent_loops: list[AgentLoop], instances: list[EnvInstance]) -> list[BaseException | None]:
     await asyncio.gather(*map(AgentLoop.abandon, agent_loops))
-    return await asyncio.gather(*map(EnvInstance.close, instances), return_exceptions=True)
-
-
-def _load_environment(config: EnvironmentConfig, modules: dict[str, ModuleType]) -> tuple[Any, Callable[[], Any]]:
-    """Returns the environment's class, and what makes an instance."""
-    if not config.name:
-        return None, object
-    if config.name in _BUILT_IN:
-        env_class, options_class = _BUILT_IN[config.name]
-        for name in config.options:
-            if name not in options_class.model_fields:
-                raise ConfigError(
-                    f"environment.options.{name} is not an option. {suggest(name, options_class.model_fields)}"
-                )
-        try:
-            return env_class, options_class(**config.options).maker()
-        except pydantic.ValidationError as error:
-            raise ConfigError(f"environment.options.{' '.join(first_problem(error))}.") from None
-    user_class: Any = import_function(config.name, "environment.name", modules, EpisodeError)
-    methods = ("reset", "step")
-    if not (inspect.isclass(user_class) and all(callable(getattr(user_class, method, None)) for method in methods)):
-        raise EpisodeError(f"environment.name is {config.name}; it should be a class with the methods reset and step.")
-    try:
-        inspect.signature(user_class).bind(**config.options)
-    except TypeError as error:
-        raise ConfigError(f"environment.options do not suit the constructor of {config.name}: {error}.") from None
-    return user_class, lambda: user_class(**copy.deepcopy(config.options))
+    return await asyncio.gather(*(instance.close() for instance in instances), return_exceptions=True)

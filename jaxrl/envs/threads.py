@@ -44,26 +44,31 @@ class SerialExecutor:
         self._timeout = timeout
         self._jobs: queue.SimpleQueue[Any] | None = None
 
-    async def call(self, function: Callable[[], Any]) -> Any:
-        """Calls `function`, and awaits its result if that is awaitable.
+    async def call(self, function: Callable[[], Any], lock: asyncio.Lock | None = None) -> Any:
+        """Calls `function`, holding any `lock`, and then awaits its result if that is awaitable.
 
-        Raises `UserCodeError` or `TimeoutError`. The wait for a free slot does not count as time taken.
+        Raises `UserCodeError` or `TimeoutError`. The wait for a free slot or for the lock does not count as time taken.
         """
-        async with self._slots, asyncio.timeout(self._timeout):
-            if self._jobs is None:
-                self._jobs = queue.SimpleQueue()
-                threading.Thread(target=_work, args=[self._jobs], name="jaxrl-episode", daemon=True).start()
-            outcome = concurrent.futures.Future[Any]()
-            self._jobs.put((function, outcome))
-            try:
-                result = await asyncio.wrap_future(outcome)
-            except asyncio.CancelledError:
-                self.close()  # A thread cannot be stopped, so the next call gets a new one.
-                raise
+        async with self._slots:
+            async with lock or contextlib.nullcontext(), asyncio.timeout(self._timeout) as limit:
+                result = await self._on_thread(function)
             if not inspect.isawaitable(result):
                 return result
-            # Users' coroutines have a loop of their own, because one that blocks would stop our clocks.
-            return await asyncio.wrap_future(submit(_awaited(result), "environments"))
+            async with asyncio.timeout_at(limit.when()):
+                # Users' coroutines have a loop of their own, because one that blocks would stop our clocks.
+                return await asyncio.wrap_future(submit(_awaited(result), "environments"))
+
+    async def _on_thread(self, function: Callable[[], Any]) -> Any:
+        if self._jobs is None:
+            self._jobs = queue.SimpleQueue()
+            threading.Thread(target=_work, args=[self._jobs], name="jaxrl-episode", daemon=True).start()
+        outcome = concurrent.futures.Future[Any]()
+        self._jobs.put((function, outcome))
+        try:
+            return await asyncio.wrap_future(outcome)
+        except asyncio.CancelledError:
+            self.close()  # A thread cannot be stopped, so the next call gets a new one.
+            raise
 
     def close(self) -> None:
         if self._jobs:

@@ -5,7 +5,7 @@ import functools
 import inspect
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -27,21 +27,30 @@ _LENIENT = pydantic.ConfigDict(coerce_numbers_to_str=True, arbitrary_types_allow
 class Tools:
     """A job's tools: describes them to the model, finds its calls in a reply, and checks their arguments."""
 
-    def __init__(self, specs: Sequence[str], encoder: PromptEncoder, modules: dict[str, ModuleType]):
+    def __init__(
+        self,
+        specs: Sequence[str],
+        encoder: PromptEncoder,
+        modules: dict[str, ModuleType],
+        methods: Mapping[str, Callable[..., Any]],
+    ):
+        """`methods` are those of an environment that are tools too. Each episode calls them on its own instance."""
         self._functions: dict[str, Callable[..., Any]] = {}
         self._schemas: dict[str, dict[str, Any]] = {}
+        self._attributes: dict[str, str] = {}
         for index, spec in enumerate(specs):
             key = f"environment.tools.{index}"
-            tool = calculator if spec == "calculator" else import_function(spec, key, modules, EpisodeError)
-            schema = _schema(tool, key)
-            name = schema["function"]["name"]
-            if name in self._functions:
-                raise ConfigError(f"{key}: there are two tools called {name}. Rename one.")
-            self._functions[name] = tool
-            self._schemas[name] = schema
+            self._add(calculator if spec == "calculator" else import_function(spec, key, modules, EpisodeError), key)
+        for attribute, method in methods.items():
+            name = self._add(method, f"environment.factory: the public method {attribute}")
+            self._attributes[name] = attribute
         self._checkers = {name: _checker(function) for name, function in self._functions.items()}
         self.encoder = encoder.with_tools(list(self._schemas.values()))
-        self._parser = _parser_for_template(self.encoder, encoder)
+        key = "environment.tools" if specs else "environment.factory"
+        self._parser = _parser_for_template(self.encoder, encoder, key)
+
+    def is_method(self, name: str) -> bool:
+        return name in self._attributes
 
     def calls(self, reply: str) -> list[str]:
         return self._parser.calls.findall(after_thinking(reply))
@@ -60,7 +69,7 @@ class Tools:
 
         return self._parser.calls.sub(take, text), calls
 
-    def bind(self, call: str) -> tuple[str, Callable[[], Any]]:
+    def bind(self, call: str, environment: Any = None) -> tuple[str, Callable[[], Any]]:
         """Returns the tool's name and the call, ready to make. Raises `ValueError` with a message for the model."""
         name, arguments = self._read(call)
         if name not in self._functions:
@@ -75,7 +84,17 @@ class Tools:
             key, problem = first_problem(error)
             is_missing = error.errors()[0]["type"].startswith("missing")
             raise ValueError(f"the argument {key} of {name} {'is missing' if is_missing else problem}") from None
-        return name, functools.partial(self._functions[name], *positional, **named)
+        function = getattr(environment, self._attributes[name]) if self.is_method(name) else self._functions[name]
+        return name, functools.partial(function, *positional, **named)
+
+    def _add(self, tool: Callable[..., Any], key: str) -> str:
+        schema = _schema(tool, key)
+        name = schema["function"]["name"]
+        if name in self._functions:
+            raise ConfigError(f"{key}: there are two tools called {name}. Rename one.")
+        self._functions[name] = tool
+        self._schemas[name] = schema
+        return name
 
     def _read(self, call: str) -> tuple[str, dict[str, Any]]:
         name, arguments = self._parser.read(call)
@@ -90,11 +109,21 @@ class Tools:
 
 
 def as_text(result: Any) -> str:
-    """Returns a tool's result as text. Lists and dicts are shown as JSON, where they can be."""
+    """Returns a tool's result as text. Content parts are joined; other lists and dicts become JSON if they can."""
+    if isinstance(result, list) and result and all(map(_is_content_part, result)):
+        if any(part["type"] != "text" for part in result):
+            raise EpisodeError("A tool returned an image, but observations are text only. Return a description of it.")
+        return "".join(str(part["text"]) for part in result)
     with contextlib.suppress(TypeError, ValueError):
         if isinstance(result, dict | list | tuple):
             return json.dumps(result, ensure_ascii=False, default=str)
     return str(result)
+
+
+def _is_content_part(value: Any) -> bool:
+    """Returns whether a value is a part of a message, as TRL's tools may return them."""
+    kind = value.get("type") if isinstance(value, dict) else None
+    return kind in ("text", "image") and value.keys() == {"type", kind}
 
 
 def _schema(function: Callable[..., Any], key: str) -> dict[str, Any]:
@@ -124,22 +153,22 @@ def _checker(function: Callable[..., Any]) -> Callable[..., Any]:
     return pydantic.validate_call(config=_LENIENT)(echo)
 
 
-def _parser_for_template(with_tools: PromptEncoder, without_tools: PromptEncoder) -> ToolParser:
+def _parser_for_template(with_tools: PromptEncoder, without_tools: PromptEncoder, key: str) -> ToolParser:
     def render(encoder: PromptEncoder, messages: Messages) -> str:
         try:
-            return encoder.render([{"role": "user", "content": "Hello"}, *messages], "environment.tools")
+            return encoder.render([{"role": "user", "content": "Hello"}, *messages], key)
         except DataError as error:
             raise ConfigError(str(error)) from None
 
     advice = "Use a model that was trained to call tools, or an environment that reads commands in its step."
     if render(with_tools, []) == render(without_tools, []):
-        raise ConfigError(f"environment.tools cannot apply: the model's chat template ignores tools. {advice}")
+        raise ConfigError(f"{key} cannot apply: the model's chat template ignores tools. {advice}")
     probe_call = assistant_message("") | {"tool_calls": [{"type": "function", "function": PROBE}]}
     probe_result = [assistant_message("Hi"), {"role": "tool", "content": STAND_IN}]
     parser = detect_parser(render(with_tools, [probe_call]))
     if not parser or STAND_IN not in render(with_tools, probe_result):
         raise ConfigError(
-            "environment.tools cannot apply: the model's chat template does not write calls and their results as "
+            f"{key} cannot apply: the model's chat template does not write calls and their results as "
             f"those of Hermes, Qwen, GLM or Llama do. {advice}"
         )
     return parser

@@ -17,6 +17,7 @@ from jaxrl.data.datasets import DataSets
 from jaxrl.data.encoder import PromptEncoder, TooLongError
 from jaxrl.data.positions import PositionLimit
 from jaxrl.data.prompts import PromptBatch, PromptStream, TokenLimit, encode_all
+from jaxrl.data.readers.problems import PROBLEMS
 from jaxrl.data.readers.sources import read_rows
 from jaxrl.data.rows import Row, Rows, sample_evenly
 from jaxrl.data.sft import SFTEncoder, SFTExample, document, without_reply
@@ -26,6 +27,7 @@ from jaxrl.data.vision.processor import ImageProcessor
 from jaxrl.envs.factory import EnvFactory
 from jaxrl.errors import ConfigError, ModelError, error_prefix
 from jaxrl.job.custom import CustomEstimator, CustomLoss
+from jaxrl.rewards.config import RewardConfig
 from jaxrl.rewards.endpoint import Endpoint
 from jaxrl.rewards.manager import RewardManager
 from jaxrl.rewards.remote import TEACHER_IS_BLIND
@@ -193,8 +195,8 @@ def open_evaluation(
             limit=positions.room_beside(rollout.max_new_tokens, data.max_prompt_tokens),
             date=data.date,
         )
-    reward_manager = open_reward_manager(config, encoder, mesh, sets.modules)
     environments = _open_environments(config, encoder, sets.modules, positions)
+    reward_manager = open_reward_manager(_with_factory_reward(config, environments), encoder, mesh, sets.modules)
     job = EvaluationJob(
         config=config,
         mesh=mesh,
@@ -222,6 +224,9 @@ def _open_environments(
     config: Config, encoder: PromptEncoder, modules: dict[str, ModuleType], positions: PositionLimit
 ) -> EnvFactory | None:
     settings = config.environment
+    for key, source in (config.data.sources("train") | config.data.sources("eval")).items():
+        if source.path.startswith(PROBLEMS) and not settings.has_instances:
+            raise ConfigError(f"{key} is {source.path}, but there is no environment to make those problems.")
     limit = config.rollout.max_new_tokens
     if settings.is_on and limit < positions.tokens < settings.max_context_tokens:
         logger.warning("Episodes end within %s, which is less than environment.max_context_tokens.", positions)
@@ -230,10 +235,18 @@ def _open_environments(
     needs_score = any(reward.name == "environment" for reward in config.rewards)
     if needs_score and not (environments and environments.has_score):
         raise ConfigError(
-            "rewards has environment, the default with an environment.name, but no such class has a method score. "
-            "Add one, or name another reward."
+            "rewards has environment, the default with an environment.name, but no such class has a method score "
+            "(or, for environment.factory, get_reward). Add one, or name another reward."
         )
     return environments
+
+
+def _with_factory_reward(config: Config, environments: EnvFactory | None) -> Config:
+    """Adds an `environment.factory`'s `get_reward` to the rewards, as TRL does, unless they list it."""
+    is_listed = any(reward.name == "environment" for reward in config.rewards)
+    if is_listed or not (config.environment.factory and environments and environments.has_score):
+        return config
+    return config.model_copy(update={"rewards": (*config.rewards, RewardConfig(name="environment"))})
 
 
 def _training_stream(job: EvaluationJob, rows: Rows) -> PromptStream[Any]:
@@ -250,7 +263,7 @@ def _training_stream(job: EvaluationJob, rows: Rows) -> PromptStream[Any]:
         rows = as_questions(rows, config, encoder)
         job.check_rewards_on(sample_evenly(rows), needs_scores=algorithm.uses_scores)
         limit = _prompt_limit(job, "rollout")
-        if config.environment.name:
+        if config.environment.has_instances:
             options["length_sample"] = _LENGTH_SAMPLE_OF_OPENINGS
         return PromptStream(rows, _prompt_encoding(job, limit), limit, **options)
     limit = _within_context(job, TokenLimit(config.longest_row, "data.max_prompt_tokens plus rollout.max_new_tokens"))

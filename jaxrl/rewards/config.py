@@ -70,8 +70,7 @@ _SERVED_JUDGE = ("prompt url model", f"pattern max_new_tokens options send_image
 class RewardConfig(EndpointConfig):
     """A list, in which an entry may be just its name. See docs/rewards.md for each kind.
 
-    The default is `exact_match` or, with an `environment.name`, `environment`. A key that belongs to another kind is an
-    error.
+    The default is `exact_match` or, with an environment, `environment`. A key that belongs to another kind is an error.
 
     `timeout` also limits a test of `code` (6 s), a comparison of `math` or a search of `regex` (5 s), and the wait for
     a function of your own (no limit). `concurrency` also limits the processes of `math` and `code` (one for each core,

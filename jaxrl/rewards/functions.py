@@ -11,7 +11,7 @@ from jaxrl.data.vision.lazy import copied
 from jaxrl.errors import DataError, RewardError
 from jaxrl.rewards.background import in_background
 from jaxrl.rewards.config import RewardConfig
-from jaxrl.rewards.reward import Reward, RewardBatch
+from jaxrl.rewards.reward import Reward, RewardBatch, RewardInput
 from jaxrl.rewards.watchdog import Watchdog
 from jaxrl.user_code import accepted_arguments, describe_exception, import_function
 
@@ -19,8 +19,10 @@ ARGUMENTS = ("prompts", "completions", "completion_ids", "episode_messages", "tr
 
 
 class FunctionReward(Reward):
-    def __init__(self, config: RewardConfig, key: str, modules: dict[str, ModuleType]):
+    def __init__(self, config: RewardConfig, key: str, modules: dict[str, ModuleType], *, gets_environments: bool):
         super().__init__(config, key)
+        self._gets_environments = gets_environments
+        self._arguments = (*ARGUMENTS, "environments") if gets_environments else ARGUMENTS
         self._function = import_function(config.name, f"{key}.name", modules, RewardError)
         self.is_async = any(map(inspect.iscoroutinefunction, (self._function, type(self._function).__call__)))
         self.watchdog = Watchdog(self.title, key, config.timeout)
@@ -30,15 +32,15 @@ class FunctionReward(Reward):
         columns = tuple(row.columns)
         if columns in self._checked_columns:
             return True
-        if taken := [name for name in columns if name in ARGUMENTS]:
+        if taken := [name for name in columns if name in self._arguments]:
             raise DataError(f"{row.place} has a column {taken[0]!r}, the name of a reward's argument. Rename it.")
-        offered = dict.fromkeys([*ARGUMENTS, *columns])
+        offered = dict.fromkeys([*self._arguments, *columns])
         try:
             inspect.signature(self._function).bind(**accepted_arguments(self._function, offered))
         except TypeError as error:
             raise RewardError(
                 f"{self.title} cannot be called on {row.place}: {error}. "
-                f"A reward is given {', '.join([*ARGUMENTS, *columns])}, by name."
+                f"A reward is given {', '.join([*self._arguments, *columns])}, by name."
             ) from None
         self._checked_columns.add(columns)
         return True
@@ -70,12 +72,14 @@ class FunctionReward(Reward):
             per_episode["episode_messages"] = [episode.parsed_messages for episode in episodes]
         # A reward that edits its arguments must not change the data, or what another reward sees.
         copies = copied(accepted_arguments(self._function, per_episode))
-        other_arguments = {
+        other_arguments: dict[str, Any] = {
             "completion_ids": [list(episode.ids) for episode in episodes],
             "trainer_state": batch.state,
             "log_metric": batch.log_metric,
             "log_extra": batch.log_extra,
         }
+        if self._gets_environments:
+            other_arguments["environments"] = list(map(_environment_of, episodes))
         return self._function(**copies | accepted_arguments(self._function, other_arguments))
 
     @contextlib.contextmanager
@@ -84,3 +88,9 @@ class FunctionReward(Reward):
             yield
         except (Exception, SystemExit) as error:
             raise RewardError(f"{self.title} raised {describe_exception(error)}") from error
+
+
+def _environment_of(episode: RewardInput) -> Any:
+    """Returns the episode's object from `environment.factory`, as the episode left it; None if none could be made."""
+    lease = episode.episode_result and episode.episode_result.lease
+    return lease.environment if lease else None

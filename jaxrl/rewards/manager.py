@@ -13,6 +13,7 @@ import numpy as np
 from jaxrl.data.encoder import PromptEncoder
 from jaxrl.data.rows import Row
 from jaxrl.data.scores import Scores, mean_score
+from jaxrl.envs.adapters.pool import is_from_this_host
 from jaxrl.envs.agent_loop import EpisodeResult
 from jaxrl.errors import DataError, suggest
 from jaxrl.rewards.background import in_background
@@ -67,11 +68,13 @@ class RewardManager:
         scoring: ScoringConfig | None = None,
         encoder: PromptEncoder | None = None,
         models: Iterable[Reward] = (),
+        has_factory: bool = False,
     ):
         """Builds a reward for each config.
 
         With `dense_limit`, the most tokens in a completion, a reward may score every token. `encoder` is the policy's.
-        `models` are the rewards with a `path`, which a higher layer knows how to run.
+        `models` are the rewards with a `path`, which a higher layer knows how to run. With `has_factory`, functions
+        are given `environments`.
         """
         scoring = scoring or ScoringConfig()
         check_rewards(configs, scoring)
@@ -92,7 +95,7 @@ class RewardManager:
                 return RemoteReward(config, key, answer_column, encoder)
             if config.name in _BUILT_IN:
                 return _BUILT_IN[config.name](config, key, answer_column)
-            return FunctionReward(config, key, modules)
+            return FunctionReward(config, key, modules, gets_environments=has_factory)
 
         self._rewards = {config.label: make(config, f"rewards.{index}") for index, config in enumerate(configs)}
 
@@ -153,7 +156,7 @@ class RewardManager:
         row_labels = map(self._row_label, rows)
         episodes = list(map(RewardInput, rows, row_labels, texts, ids, responses, results_per_row))
         recipes = [self.recipe(row) for row in rows]
-        assigned = self._assign_episodes(rows, recipes)
+        assigned = self._assign_episodes(episodes, recipes)
         metrics = collections.defaultdict[str, list](list)
         extras = collections.defaultdict[str, list](list)
         waits = dict[str, Callable[[], Any]]()
@@ -212,13 +215,15 @@ class RewardManager:
                     means[label] = mean_score(np.array(wait(), float))
         return means
 
-    def _assign_episodes(self, rows: Sequence[Row], recipes: Sequence[Mapping[str, float]]) -> dict[str, list[int]]:
+    def _assign_episodes(
+        self, episodes: Sequence[RewardInput], recipes: Sequence[Mapping[str, float]]
+    ) -> dict[str, list[int]]:
         """Returns the indices of the episodes that each reward scores on this host. A reward with none is left out."""
-        host_indices = _host_share(rows)
+        host_indices = _host_share(episodes)
         assigned = {}
         for label, reward in self._rewards.items():
             # A model on the mesh needs every host for every completion.
-            candidates = range(len(rows)) if reward.config.path else host_indices
+            candidates = range(len(episodes)) if reward.config.path else host_indices
             indices = [index for index in candidates if label in recipes[index]]
             if indices:
                 assigned[label] = indices
@@ -293,9 +298,12 @@ class RewardManager:
         )
 
 
-def _host_share(rows: Sequence[Row]) -> list[int]:
+def _host_share(episodes: Sequence[RewardInput]) -> list[int]:
     """Returns the indices that this host scores: whole groups, since a reward may compare a prompt's completions."""
-    runs_of_one_row = itertools.groupby(range(len(rows)), lambda index: id(rows[index]))
+    lease_ids = [episode.episode_result.lease_id if episode.episode_result else None for episode in episodes]
+    if all(lease_ids):  # Rewards may read the environments, which stay where they were played.
+        return [index for index, lease_id in enumerate(lease_ids) if lease_id and is_from_this_host(lease_id)]
+    runs_of_one_row = itertools.groupby(range(len(episodes)), lambda index: id(episodes[index].row))
     groups = [list(indices) for _, indices in runs_of_one_row]
     return [index for group in multihost.share(len(groups)) for index in groups[group]]
 

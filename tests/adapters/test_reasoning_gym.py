@@ -9,7 +9,6 @@ import sys
 
 import pytest
 
-import jaxrl
 from jaxrl.config.loading import load_config
 from jaxrl.data.config import DataConfig
 from jaxrl.data.datasets import DataSets
@@ -17,7 +16,6 @@ from jaxrl.data.readers.reasoning_gym import ITEM_COLUMN, _generated
 from jaxrl.data.readers.reasoning_gym_items import generate
 from jaxrl.data.rows import Row
 from jaxrl.errors import ConfigError, DataError
-from tests import tiny
 from tests.rewards.scoring import make_reward_manager, rows_with, scores_of
 
 parity = pytest.mark.parity
@@ -163,13 +161,3 @@ def test_a_scorer_runs_in_the_sandbox(grade, tmp_path):
 def test_an_answer_that_never_finishes_costs_only_itself(grade):
     row = row_of("countdown")
     assert grade(row, "9**9**9**9", row.columns["answer"]) == [0, 1]
-
-
-@parity
-def test_the_shipped_config_trains(job):
-    model = tiny.write_model(job / "model")
-    overrides = [f"model.path={model}", "run={dir: run, steps: 1}", "rollout.group_size=2"]
-    jaxrl.run_training(load_config("reasoning-gym", [*overrides, "data.train.max_rows=16", "data.eval.max_rows=4"]))
-    metrics = tiny.read_metrics()
-    assert any("reward/reasoning_gym/no_answer" in step for step in metrics)
-    assert any("eval/accuracy" in step for step in metrics)

@@ -17,6 +17,7 @@ from jaxrl.data.readers.column_mapping import USUAL_ANSWERS, ColumnMapping
 from jaxrl.data.readers.files import Spool, unpacked_name
 from jaxrl.data.readers.hub import as_data_error, hub_dataset
 from jaxrl.data.readers.in_memory import is_instance
+from jaxrl.data.readers.problems import PROBLEMS, problems_table
 from jaxrl.data.readers.reasoning_gym import REASONING_GYM, reasoning_gym_table
 from jaxrl.data.readers.tables import FORMATS, RecordTable, dataset_table, file_table
 from jaxrl.data.rows import Row, Rows, sample_evenly
@@ -75,6 +76,8 @@ def read_rows(
 
 def short_name(source: Source) -> str:
     """Returns the last part of the path that is no pattern, without a file's endings, and then the subset."""
+    if source.path.startswith(PROBLEMS):
+        return "problems"
     parts = [part for part in Path(source.path.removeprefix(REASONING_GYM)).parts if not _is_pattern(part)]
     last = Path(parts[-1] if parts else source.path)
     name = unpacked_name(last).stem if _is_file_name(last) else str(last)
@@ -130,6 +133,9 @@ def _tables(source: Source, key: str, split: str, prompt_column: str) -> list[Re
     if source.path.startswith(REASONING_GYM):
         _refuse_unused(source, key, "subset", "revision")
         return [reasoning_gym_table(source, key, source.split or split)]
+    if source.path.startswith(PROBLEMS):
+        _refuse_unused(source, key, "subset", "revision", "split")
+        return [problems_table(source.path, key)]
     if is_on_hub(source.path):
         split = source.split or split
         dataset = hub_dataset(source.path, source.subset, source.revision, split, origin)

@@ -32,4 +32,13 @@ def open_reward_manager(
     dense_limit = config.rollout.max_new_tokens if config.shaping.dense_rewards else None
     column = config.data.answer_column
     scoring = config.scoring
-    return RewardManager(config.rewards, column, dense_limit, modules, scoring=scoring, encoder=encoder, models=models)
+    return RewardManager(
+        config.rewards,
+        column,
+        dense_limit,
+        modules,
+        scoring=scoring,
+        encoder=encoder,
+        models=models,
+        has_factory=bool(config.environment.factory),
+    )

@@ -1,0 +1,1 @@
+"""Runs environments that were written for TRL, in the style of Gym, or for OpenEnv."""
