@@ -20,3 +20,6 @@ class Algorithm(abc.ABC):
     @abc.abstractmethod
     def prepare(self, state: TrainState, stopwatch: Stopwatch) -> TrainBatch:
         """Returns the minibatches of the next step. It changes no state, so it can be stopped or done again."""
+
+    def close(self) -> None:  # noqa: B027
+        """Lets go of what it keeps open between steps. It can still be used afterwards."""

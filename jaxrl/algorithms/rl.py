@@ -11,14 +11,16 @@ from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import PRNGKeyArray
 
 from jaxrl.algorithms.advantages import estimate_advantages, next_kl_coef
 from jaxrl.algorithms.algorithm import Algorithm
+from jaxrl.algorithms.carry_over import CarryOver
 from jaxrl.algorithms.filtering import filter_groups
 from jaxrl.algorithms.group_logs import group_records
 from jaxrl.algorithms.minibatches import policy_batches, shuffled_minibatches, value_batches
 from jaxrl.algorithms.objective import PolicyObjective, ValueObjective
-from jaxrl.algorithms.rollout_metrics import rollout_metrics
+from jaxrl.algorithms.rollout_metrics import rollout_metrics, staleness_metrics
 from jaxrl.algorithms.trajectories import trajectory_records
 from jaxrl.config.sections import Config
 from jaxrl.data.batch import RolloutBatch
@@ -39,7 +41,10 @@ from jaxrl.workers.state import TrainState
 from jaxrl.workers.update import Minibatch, TrainBatch
 
 
+@dataclasses.dataclass(frozen=True)
 class RLAlgorithm(Algorithm):
+    carry_over: CarryOver = dataclasses.field(default_factory=CarryOver, kw_only=True)
+
     def prepare(self, state: TrainState, stopwatch: Stopwatch) -> TrainBatch:
         batch = self.generate(state, stopwatch)
         batch = self.score(state, batch, stopwatch)
@@ -100,6 +105,9 @@ class RLAlgorithm(Algorithm):
         config = job.config
         policy_minibatches, critic_minibatches = self._minibatches(self._actions(batch), progress)
         kl_coef, kl_metrics = next_kl_coef(config.algorithm, batch, progress.kl_coef)
+        metrics = batch.metrics | kl_metrics
+        if config.rollout.max_staleness:
+            metrics |= staleness_metrics(batch, progress.step)
         progress = dataclasses.replace(progress.advanced(batch.data_position), kl_coef=kl_coef)
 
         logs_trajectories = config.trajectories.save and job.schedule.is_due(config.trajectories.every, progress)
@@ -108,11 +116,15 @@ class RLAlgorithm(Algorithm):
             policy=policy_minibatches,
             critic=critic_minibatches,
             progress=progress,
-            metrics=batch.metrics | kl_metrics,
+            metrics=metrics,
+            carried=batch.carried,
             extras=batch.scores.extras,
             trajectories=trajectory_records(batch, config, job.encoder) if logs_trajectories else [],
             groups=group_records(batch, progress.step, config, job.encoder) if logs_groups else [],
         )
+
+    def close(self) -> None:
+        self.carry_over.close()
 
     def _actions(self, batch: RolloutBatch) -> RolloutBatch:
         """Returns the batch as the policy reads it. A language model's actions are its tokens; MemGen's may not be."""
@@ -127,19 +139,24 @@ class RLAlgorithm(Algorithm):
     ) -> RolloutBatch:
         """Samples a group for each of `rollout.prompts` prompts, after any `earlier` rounds of dynamic sampling."""
         job = self.job
-        if earlier:
-            position = earlier[-1].data_position
-            key = jax.random.fold_in(state.progress.key(RngStream.REFILL), len(earlier))
-        else:
-            position = state.progress.data_position
-            key = state.progress.key(RngStream.ROLLOUT)
+        progress = state.progress
+        position = earlier[-1].data_position if earlier else progress.data_position
+        make_engine = functools.partial(self._engine, state)
+        if job.config.rollout.max_staleness:
+            carried = earlier[-1].carried if earlier else state.carried
+            # Nothing is admitted that no step would train on.
+            later_steps = job.schedule.total_steps(progress) - progress.step - 1
+            steps_ahead = max(min(job.config.rollout.max_staleness, later_steps), 0)
+            key_for = functools.partial(_rollout_key, progress, len(earlier))
+            with stopwatch("time/rollout"):
+                return self.carry_over.generate(job, carried, position, steps_ahead, key_for, make_engine)
+
         if prompts is None:
             prompts, position = job.stream.take(position, job.config.rollout.prompts)
         else:
             position += job.config.rollout.prompts
-
+        key = _rollout_key(progress, len(earlier))
         with stopwatch("time/rollout"):
-            make_engine = functools.partial(self._engine, state)
             batch = job.generate(make_engine, job.config.sampled, prompts.rows, prompts.ids, key)
         return dataclasses.replace(batch, data_position=position, dropped=prompts.dropped, skipped=prompts.skipped)
 
@@ -248,6 +265,14 @@ class RLAlgorithm(Algorithm):
         job = self.job
         workload = rollout_workload(job.config, max(map(len, prompt_ids)), job.stream.length_sample.ids, batch)
         return plan_memory(job.config, self.models, workload, job.mesh, job.device)
+
+
+def _rollout_key(progress: Progress, earlier_rounds: int, steps_ahead: int = 0) -> PRNGKeyArray:
+    """Returns the key for a step's rollout, which is the same if an earlier step begins it."""
+    if earlier_rounds:
+        key = jax.random.fold_in(progress.key(RngStream.REFILL), earlier_rounds)
+        return jax.random.fold_in(key, steps_ahead) if steps_ahead else key
+    return dataclasses.replace(progress, step=progress.step + steps_ahead).key(RngStream.ROLLOUT)
 
 
 def needs_old_log_probs(config: Config, models: ModelSet) -> bool:

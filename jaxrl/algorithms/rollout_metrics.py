@@ -28,6 +28,12 @@ def rollout_metrics(batch: RolloutBatch, config: Config) -> dict[str, float]:
     return metrics
 
 
+def staleness_metrics(batch: RolloutBatch, step: int) -> dict[str, float]:
+    """Returns the mean age, in steps, of the tokens that a step trains on."""
+    ages = step - batch.policy_versions[batch.loss_mask]
+    return {"rollout/staleness": float(ages.mean()) if ages.size else 0.0}
+
+
 def _reward_metrics(batch: RolloutBatch, config: Config) -> dict[str, float]:
     scores = batch.scores
     mean = mean_score(scores.total)

@@ -149,6 +149,11 @@ class Trainer(ReprMixin):
             if seed is None:
                 prompt_ids = prompt_batch and tuple(map(tuple, prompt_batch.ids))
                 seed = self._session.seeds.take(loop.state.step, prompt_ids)
+            if loop.job.config.rollout.max_staleness and (prompt_batch or seed):
+                raise ConfigError(
+                    "With rollout.max_staleness, a step's completions were begun in earlier steps, so sample takes no "
+                    "prompts and no seed but 0. To look at others, call generate."
+                )
             batch = algorithm.generate(with_seed(loop.state, int(seed)), stopwatch, prompt_batch)
         return Rollout(batch, self.steps_done, stopwatch.seconds, self._token)
 

@@ -9,11 +9,13 @@ from typing import Any, TypeVar
 import jax
 import pydantic
 
+from jaxrl.checkpoint.carried import read_carried, write_carried
 from jaxrl.checkpoint.muon_state import former_shapes, regrouped
 from jaxrl.config.loading import read_yaml, validated
 from jaxrl.config.sections import Config
 from jaxrl.errors import ConfigError, FolderError
 from jaxrl.models.trainable import Params, SplitParams, by_path, from_paths
+from jaxrl.sharding import multihost
 from jaxrl.weights import buckets, folders, orbax
 from jaxrl.workers.fingerprints import checksums, fingerprint_shapes
 from jaxrl.workers.model_set import ModelSet
@@ -77,10 +79,12 @@ def _result_tree(result: SplitParams, models: ModelSet) -> Params:
     return result.trained if models.policy.model.tuning.is_partial else result.whole
 
 
-def write_files(folder: Path, state: TrainState, models: ModelSet, config_text: str) -> None:
+def write_files(folder: Path, state: TrainState, config: Config, models: ModelSet, config_text: str) -> None:
     """Writes all but the trees and `contents.json`."""
     models.describe_policy(folder, state.policy.result)
     folders.write_json(folder / "progress.json", dataclasses.asdict(state.progress))
+    if config.rollout.max_staleness:
+        write_carried(folder, state.carried)
     (folder / "config.yaml").write_text(config_text, encoding="utf-8")
 
 
@@ -139,7 +143,8 @@ class StateRestorer:
 
     def resumed(self, folder: Path, metadata: CheckpointMetadata) -> TrainState:
         """Restores the whole state. If this fails, it can be tried with another checkpoint of the run."""
-        return self._restore(folder, metadata, set(self._trees), read_progress(folder))
+        carried = multihost.together(lambda: read_carried(folder)) if self._config.rollout.max_staleness else ()
+        return self._restore(folder, metadata, set(self._trees), read_progress(folder)).replace(carried=carried)
 
     def started_from(self, folder: Path, inputs: Mapping[str, str]) -> TrainState:
         """Restores all of another run's state that fits the new settings.

@@ -81,7 +81,7 @@ class AlgorithmConfig(BaseConfig):
     """The weight of the load-balancing loss, which spreads tokens evenly over the experts of an MoE model."""
     importance_level: Literal["token", "sequence"] | None = None
     """Importance sampling: weights the policy loss by the trainer's probability over the sampler's. With
-    `rollout.quantization`, the default is `token`."""
+    `rollout.quantization` or `rollout.max_staleness`, the default is `token`."""
     importance_mode: Literal["truncate", "mask"] = "truncate"
     """Whether an importance weight out of range becomes the nearer bound, or 0."""
     importance_cap: PositiveFloat = 2.0

@@ -66,7 +66,7 @@ def _requirements(config: Config) -> Iterator[tuple[str, Any, str]]:
     sft_names = ("name", "sft_tokens", "aggregation", "aggregation_scope", "balance_coef")
     rl_keys = " ".join(f"algorithm.{key}" for key in type(algorithm).model_fields if key not in sft_names)
     rl_keys += " shaping. trajectories. draft.tokens"
-    rl_keys += " rollout.first_token_temperature rollout.quantization rollout.routing_replay"
+    rl_keys += " rollout.first_token_temperature rollout.quantization rollout.routing_replay rollout.max_staleness"
     yield rl_keys, not algorithm.is_supervised, "algorithm.name is sft, which samples nothing"
     runs_episodes = not algorithm.is_supervised or config.data.eval or config.data.holdout or config.memory.is_on
     yield "environment.", runs_episodes, "sft plays episodes only in evaluations. Set data.eval"
@@ -243,6 +243,10 @@ def _warnings(config: Config, changed: dict[str, Any]) -> Iterator[tuple[Any, st
     yield (
         config.shaping.overlong_buffer == rollout.max_new_tokens,
         "shaping.overlong_buffer is all of rollout.max_new_tokens, so every token is penalised.",
+    )
+    yield (
+        rollout.max_staleness and not algorithm.importance_level,
+        "With algorithm.importance_level null, nothing corrects for the older weights behind rollout.max_staleness.",
     )
     yield (
         algorithm.has_teacher and rollout.temperature != 1,

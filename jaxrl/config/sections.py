@@ -262,9 +262,10 @@ class Config(BaseConfig):
 
     @pydantic.field_validator("algorithm")
     @classmethod
-    def _correct_for_int8(cls, algorithm: AlgorithmConfig, info: pydantic.ValidationInfo) -> AlgorithmConfig:
-        is_quantised = "rollout" in info.data and info.data["rollout"].quantization
-        if not is_quantised or algorithm.is_supervised or "importance_level" in algorithm.model_fields_set:
+    def _correct_for_the_sampler(cls, algorithm: AlgorithmConfig, info: pydantic.ValidationInfo) -> AlgorithmConfig:
+        rollout = info.data.get("rollout")
+        sampler_differs = rollout and (rollout.quantization or rollout.max_staleness)
+        if not sampler_differs or algorithm.is_supervised or "importance_level" in algorithm.model_fields_set:
             return algorithm
         return algorithm.model_copy(update={"importance_level": "token"})
 

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from jaxrl.data.carried import Carried
 from jaxrl.data.packing import CompletionSegments, PromptGroup, plain_completion
 from jaxrl.data.rows import Row
 from jaxrl.data.scores import Scores
@@ -45,6 +46,8 @@ class RolloutBatch:
     """How many rows were passed over as too long."""
     skipped: int = 0
     """How many rows were passed over as unreadable."""
+    carried: Carried = ()
+    """What has been sampled for the rows that follow."""
 
     # From generation.
     texts: Sequence[str] = ()
@@ -166,7 +169,7 @@ class RolloutBatch:
             fields[name] = sum(getattr(batch, name) for batch in batches)
         if batches[0].is_scored:
             fields["scores"] = Scores.concat([batch.scores for batch in batches])
-        return RolloutBatch(**fields, data_position=batches[-1].data_position)
+        return RolloutBatch(**fields, data_position=batches[-1].data_position, carried=batches[-1].carried)
 
     def _arrays(self) -> dict[str, np.ndarray]:
         """Returns the fields that have a row for each episode, and are filled."""

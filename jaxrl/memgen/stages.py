@@ -21,6 +21,7 @@ _STAGE_KEYS = (
 _UNSUPPORTED_PREFIXES = (
     *("lora.", "model.freeze", "vision.train", "draft.", "critic.", "teacher.", "pretrain."),
     *("rollout.quantization", "rollout.routing_replay", "algorithm.balance_coef", "shaping.dense_rewards"),
+    "rollout.max_staleness",
 )
 _WHOLE_MODEL_KEYS = ("run.keep_best", "run.export_every", "run.init_from")
 _KEYS_UNUSED_BY_STAGE = {

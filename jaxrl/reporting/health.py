@@ -39,7 +39,8 @@ _SYMPTOMS: tuple[tuple[Callable[[Mapping[str, float]], bool], str], ...] = (
         "optimizer.learning_rate, or raise rollout.temperature, algorithm.clip_high or algorithm.entropy_coef.",
     ),
     (
-        lambda step: step.get("sampler_gap", 0) > 0.1,
+        # Carried tokens differ by the updates since, and the loss corrects for that.
+        lambda step: step.get("sampler_gap", 0) > 0.1 and not step.get("rollout/staleness"),
         "The sampler's log-probs are far from the trainer's (sampler_gap). Set algorithm.importance_level, "
         "rollout.routing_replay for a mixture of experts, or model.dtype float32; or sample without quantisation.",
     ),

@@ -49,7 +49,7 @@ class RolloutConfig(BaseConfig):
     """Has the update use the experts that the sampler chose. See docs/models.md#mixtures-of-experts."""
     max_staleness: int = pydantic.Field(default=0, ge=0, le=64)
     """How many updates a completion may go on through. Above 0, the prompts of so many later steps are sampled beside a
-    step's own."""
+    step's own. See docs/algorithms.md#carrying-rollouts-over."""
     slots: PositiveInt | None = None
     """Completions decoded at once on each shard of the batch; by default chosen from device memory."""
     cache_tokens: PositiveInt | None = None

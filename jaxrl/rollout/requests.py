@@ -41,6 +41,15 @@ class Episode:
     """The interaction's reply to the last of `turns`."""
     is_over: bool = False
 
+    def add(self, turn: Turn) -> None:
+        """Records a finished turn, and asks for the reply to it."""
+        self.turns.append(turn)
+        self.partial = None
+        if self.interaction:
+            self.next_context = self.interaction.reply(turn)
+        else:
+            self.is_over = True
+
 
 @dataclasses.dataclass(eq=False)
 class Request:

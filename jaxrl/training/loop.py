@@ -51,8 +51,8 @@ def train_model(config: Config, callbacks: Sequence[Callback] = ()) -> Path:
     check_for_training(config)
     config = with_hub_commits(config)
     folder = RunFolder(config)
-    with folder.locked():
-        loop = TrainLoop(make_algorithm(Job.open(config)), folder, will_train=True)
+    with folder.locked(), contextlib.closing(make_algorithm(Job.open(config))) as algorithm:
+        loop = TrainLoop(algorithm, folder, will_train=True)
         history = loop.run(callbacks)
         if not loop.exported:  # A callback ended the run early.
             loop.export()

@@ -235,7 +235,7 @@ class RunFolder:
                 state.step,
                 trees,
                 CheckpointMetadata.of(trees, inputs=self._fingerprints, **metadata),
-                lambda folder: write_files(folder, state, models, self._config_text),
+                lambda folder: write_files(folder, state, self._config, models, self._config_text),
                 self.storage.secure_logs,
             )
         self.checkpoints.wait(block=block)

@@ -23,7 +23,7 @@ def make_algorithm(job: Job) -> Algorithm:
 
 def train_step(state: TrainState, batch: TrainBatch, job: Job) -> tuple[TrainState, Metrics]:
     """Updates the policy, then the critic, then the reference if that is due. The arrays of `state` are donated."""
-    state = state.replace(progress=batch.progress)
+    state = state.replace(progress=batch.progress, carried=batch.carried)
     metrics: Metrics = {}
     if batch.policy:
         state, metrics = _update_policy(state, batch, job)

@@ -9,6 +9,7 @@ from flax import struct
 from jax.sharding import Mesh
 
 from jaxrl.config.sections import Config
+from jaxrl.data.carried import Carried
 from jaxrl.errors import ConfigError, error_prefix
 from jaxrl.kernels.rounding import round_weights
 from jaxrl.losses.statistics import ValueMoments
@@ -32,6 +33,7 @@ class TrainState(struct.PyTreeNode):
     """The policy's trained weights as they were at first. The frozen ones are shared."""
     teacher: SplitParams | None
     progress: Progress = struct.field(pytree_node=False)
+    carried: Carried = struct.field(pytree_node=False, default=())
 
     @property
     def step(self) -> int:

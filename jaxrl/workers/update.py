@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
 from jaxrl.config.sections import OptimizerConfig
+from jaxrl.data.carried import Carried
 from jaxrl.models.trainable import Params
 from jaxrl.workers.model_state import ModelState, gradient_norms
 from jaxrl.workers.optimizer import learning_rate
@@ -38,6 +39,8 @@ class TrainBatch:
     progress: Progress
     """The run's progress after this step, but for the counts of updates."""
     metrics: Metrics
+    carried: Carried = ()
+    """What has been sampled for later steps."""
     extras: dict[str, Any] = dataclasses.field(default_factory=dict)
     """What rewards gave `log_extra`."""
     trajectories: list[dict[str, Any]] = dataclasses.field(default_factory=list)

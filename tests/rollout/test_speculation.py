@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +10,7 @@ import jaxrl
 from jaxrl.rollout.config import RolloutConfig
 from jaxrl.rollout.engine import Engine
 from jaxrl.rollout.inference_model import InferenceModel
+from jaxrl.rollout.requests import as_batch, group_requests
 from jaxrl.rollout.sampling import SamplingParams
 from jaxrl.rollout.sizes import choose_sizes
 from jaxrl.rollout.speculation import step_for, verify
@@ -37,7 +40,7 @@ def heads(tmp_path_factory):
     return {kind: with_head(tmp_path_factory, kind) for kind in ("good", "useless")}
 
 
-def run(model, params, drafts, prompts=PROMPTS, stops=(3,), records_routing=False, seed=0, **settings):
+def run(model, params, drafts, prompts=PROMPTS, stops=(3,), records_routing=False, seed=0, carries=False, **settings):
     config, mesh = (
         RolloutConfig(**{"prompts": len(prompts), "group_size": 3, "max_new_tokens": 50} | settings),
         make_mesh(MeshConfig()),
@@ -46,7 +49,13 @@ def run(model, params, drafts, prompts=PROMPTS, stops=(3,), records_routing=Fals
     step = step_for(inference_model, SamplingParams.of(config))
     sizes = choose_sizes(inference_model, config, 16, mesh, Device(GIB, is_cpu=True), reserved=0)
     params = {name: tree for name, tree in params.items() if drafts or name != "draft"}
-    return Engine(step, params, mesh, StopCriteria(stops), sizes).generate(prompts, jax.random.key(seed))
+    if not carries:
+        return Engine(step, params, mesh, StopCriteria(stops), sizes).generate(prompts, jax.random.key(seed))
+    requests = group_requests(prompts, 3, jax.random.key(seed))
+    sizes = dataclasses.replace(sizes, carries_over=True, steps_per_call=5)
+    for version, request in enumerate(requests):
+        Engine(step, params, mesh, StopCriteria(stops), sizes, policy_version=version).run(requests, until=[request])
+    return as_batch(requests, config.max_new_tokens)
 
 
 def acceptance(rollout):
@@ -95,6 +104,15 @@ def test_samples_and_acceptance_do_not_depend_on_slots_or_cache(heads):
     assert tight.completion_ids == roomy.completion_ids
     np.testing.assert_array_equal(tight.draft_counts, roomy.draft_counts)
     assert set(roomy.truncated) == {True, False}
+
+
+def test_drafts_and_routing_go_on_as_before_in_another_engine(heads):
+    settings = {"records_routing": True, "slots": 5}
+    unbroken, carried = (run(*heads["good"], 2, carries=flag, **settings) for flag in (False, True))
+    assert (carried.policy_versions.max(1) > carried.policy_versions[:, 0]).sum() > 2
+    assert carried.completion_ids == unbroken.completion_ids
+    np.testing.assert_array_equal(carried.draft_counts, unbroken.draft_counts)
+    np.testing.assert_array_equal(np.concatenate(carried.routing), np.concatenate(unbroken.routing))
 
 
 def test_the_cached_head_drafts_what_transformers_head_predicts(tmp_path):

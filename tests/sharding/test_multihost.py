@@ -18,6 +18,7 @@ from jaxrl.data.prompts import LENGTH_SAMPLE_ROWS
 from jaxrl.data.rows import CHECKED_ROWS, sample_evenly
 from jaxrl.memgen.saved import SavedMemory
 from tests import image_data, tiny
+from tests.algorithms.test_carry_over import CARRIED, EPISODES
 from tests.envs.test_training import ECHO
 
 pytestmark = pytest.mark.usefixtures("job")
@@ -145,6 +146,19 @@ def test_two_hosts_do_what_one_with_their_devices_does_and_one_device_goes_on(jo
 
     shutil.rmtree(job / "run/checkpoints/4")
     assert train.main(command(*settings, "run.steps=4")[1:]) == 0
+    assert_close_runs("run", "one")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("settings", [EPISODES, CARRIED], ids=["episodes", "single turns"])
+def test_two_hosts_carry_over_and_resume_as_one_host_does_without_a_break(job, settings):
+    settings = [*settings, "rollout.slots=6", SMOOTH, "run.steps=4", "mesh.tensor=2"]
+    on_one_host(command(*settings, "run.dir=one"))
+    for script, own in ((CALLBACK, settings), (COMMANDS, [])):
+        statuses, outputs = on_two_hosts(command(*settings), own=[own] * 2, script=script)
+        assert statuses == [0, 0], outputs
+    assert ("Resuming from step 2 of 4" in outputs[0], "sampled anew" in outputs[0]) == (True, False)
+    assert tiny.read_metrics()[-1]["rollout/staleness"] > 0
     assert_close_runs("run", "one")
 
 

@@ -16,6 +16,7 @@ from tests.training.killer import STEPS_PER_KILL
 pytestmark = pytest.mark.usefixtures("job")
 BUSY = ("data.eval=eval.jsonl", "algorithm.kl_coef=0.1", "optimizer.schedule=cosine", "trajectories.save=2")
 PRESETS = {"grpo": ["algorithm.name=grpo"], "ppo": ["algorithm={name: ppo, minibatches: 2}", "critic.value_norm=exp"]}
+PRESETS["carried"] = ["rollout={max_staleness: 2, max_new_tokens: 48, slots: 12}", "optimizer.learning_rate=0.001"]
 
 
 @pytest.mark.parametrize(

@@ -63,9 +63,10 @@ class GroupTracker(RequestTracker):
         return packs
 
     def suspend(self, episodes: Sequences) -> None:
-        live = host_copy(episodes, ["live"]).live
-        for episode, turn in self._read_turns(episodes, list(self._running)).items():
-            if live[self._running[episode].location]:
+        host = host_copy(episodes, ["live", "length"])
+        begun = [episode for episode, running in self._running.items() if host.length[running.location]]
+        for episode, turn in self._read_turns(episodes, begun).items():
+            if host.live[self._running[episode].location]:
                 episode.partial = turn
             else:
                 self._end_turn(episode, turn)
@@ -76,12 +77,7 @@ class GroupTracker(RequestTracker):
 
     def _end_turn(self, episode: Episode, turn: Turn) -> None:
         del self._running[episode]
-        episode.turns.append(turn)
-        episode.partial = None
-        if episode.interaction:
-            episode.next_context = episode.interaction.reply(turn)
-        else:
-            episode.is_over = True
+        episode.add(turn)
 
     def _free_entries(self) -> list[collections.deque[int]]:
         entries = range(self._sizes.prompts)

@@ -110,9 +110,7 @@ class PrefixCacheTracker(RequestTracker):
 
         if running.end or request.is_aborted or not host.live[location]:
             host.live[location] = False
-            episode.turns.append(turn._replace(is_cut=running.end is None))
-            episode.partial = None
-            episode.is_over = True
+            episode.add(turn._replace(is_cut=running.end is None))
             del self._running[location]
         if len(places) or episode.is_over:
             self.updated.append(request)
