@@ -28,6 +28,8 @@ _ATOMS = (type(None), str, bytes, numbers.Number, np.generic, os.PathLike)
 _READS = ("LOAD_GLOBAL", "LOAD_DEREF", "LOAD_ATTR", "LOAD_METHOD", "LOAD_FAST")
 _ASSIGNS = ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR")
 _ALTERING = {"add", "append", "clear", "discard", "extend", "insert", "pop", "remove", "setdefault", "update"}
+# What Python and pydantic add to a class. Pydantic's schemas hold addresses, which differ in every process.
+_DERIVED = ("__firstlineno__", "__pydantic_", "__signature__")
 _Named = Iterable[tuple[str, Any]]
 
 
@@ -96,7 +98,7 @@ def _parts(value: Any, home_module: str | None) -> _Named:
     kind = value if inspect.isclass(value) else type(value)
     if not _is_users(getattr(sys.modules.get(kind.__module__), "__dict__", {}), home_module):
         return wrapped
-    own_attributes = [(name, attribute) for name, attribute in attributes.items() if name != "__firstlineno__"]
+    own_attributes = [(name, attribute) for name, attribute in attributes.items() if not name.startswith(_DERIVED)]
     return [("", kind.__bases__ if value is kind else kind), *own_attributes]
 
 

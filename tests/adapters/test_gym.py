@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import jaxrl
+from jaxrl.checkpoint.code_fingerprints import fingerprint_code
 from jaxrl.data.readers.problems import BLANK_PROMPT
 from jaxrl.data.rows import Row
 from jaxrl.data.turns import Turn
@@ -181,3 +182,15 @@ def test_a_shipped_config_opens_and_its_rewards_can_score_its_rows(job, config, 
     overrides = [f"model.path={tiny.write_model(job / 'model')}", "data.max_rows=8", "data.eval=null"]
     opened = Job.open(jaxrl.load_config(config, overrides))
     assert len(opened.stream.rows) == 8 and min(map(len, opened.stream.length_sample.ids)) > 8
+
+
+def test_a_class_that_uses_pydantic_models_has_one_fingerprint_until_it_is_edited():
+    source = "import pydantic\nclass Move(pydantic.BaseModel):\n    row: int\nclass Game:\n    step = lambda _: Move"
+
+    def loaded(text):
+        names = {"__name__": __name__}
+        exec(text, names)
+        return names["Game"]
+
+    first, again, edited = map(loaded, [source, source, source.replace("row", "column")])
+    assert fingerprint_code(first) == fingerprint_code(again) != fingerprint_code(edited)
