@@ -32,6 +32,8 @@ def main() -> None:
     arguments = parser.parse_intermixed_args()
     if arguments.steps < 2 or arguments.rounds < 1:
         parser.error("--steps must be at least 2, and --rounds at least 1")
+    if any("max_staleness" in override for override in arguments.overrides):
+        parser.error("a median step would flatter carry-over; use python -m benchmarks.carry_over")
     workload = WORKLOADS[arguments.workload]
     workload = dataclasses.replace(workload, prompts=arguments.prompts or workload.prompts)
     engines = {"both": ["generate", "continuous"], "none": []}.get(arguments.trl, [arguments.trl])

@@ -19,6 +19,7 @@ from benchmarks.floor import Rates, floor_seconds
 from benchmarks.h100.deviceless import H100, as_on_gpu, compile_for_h100, h100_mesh
 from benchmarks.h100.hlo_cost import BYTES_PER_SECOND, FLOPS_PER_SECOND, LAUNCH_SECONDS, report, total
 from benchmarks.h100.memory import peaks
+from benchmarks.h100.rehearsal import rehearse
 from benchmarks.h100.step import count_step, draw_completions
 from benchmarks.planned import PlannedJob
 from benchmarks.workloads import QWEN2_5_VL_3B, QWEN3_8B, QWEN3_30B_A3B, WORKLOADS
@@ -78,17 +79,23 @@ def plan(case: Case, overrides: list[str], layers: int | None) -> PlannedJob:
         )
 
 
-def step_figures(name: str, job: PlannedJob, compiler: Compiler, top: int) -> dict[str, Any]:
+def step_figures(name: str, job: PlannedJob, compiler: Compiler, top: int, steps: int | None) -> dict[str, Any]:
+    assert job.plan.engine
     workload = WORKLOADS[name].with_layers(len(job.policy.model.spec.layers))
-    completions = draw_completions(workload)
-    phases = count_step(job, completions, compiler)
+    staleness = job.config.rollout.max_staleness
+    steps = steps or (4 * (1 + staleness) if staleness else 1)
+    rollouts = [draw_completions(workload, seed) for seed in range(steps)]
+    lengths = [rollout.lengths for rollout in rollouts]
+    calls = rehearse(job.plan.engine, lengths, workload.prompt_tokens, staleness)
+    with as_on_gpu():
+        phases = count_step(job, rollouts, calls, compiler)
     for phase, kernels in phases.items() if top else ():
         print(f"\n{name}, {phase}\n{report(kernels, top)}", file=sys.stderr)
     costs = {phase: total(kernels) for phase, kernels in phases.items()}
     estimate = sum(cost.seconds for cost in costs.values())
-    floor = floor_seconds(workload, [completions.lengths.tolist()], RATES)
-    assert job.plan.engine
+    floor = floor_seconds(workload, [step.tolist() for step in lengths], RATES)
     return {
+        "steps": steps,
         "estimate_s": round(estimate, 3),
         "floor_s": round(floor, 3),
         "ratio": round(estimate / floor, 2),
@@ -119,19 +126,20 @@ def main() -> None:
     parser.add_argument("--set", action="append", default=[], metavar="section.key=value", help="for jaxrl's config")
     parser.add_argument("--layers", type=int, help="fewer compile faster, but are planned at other sizes")
     parser.add_argument("--top", type=int, default=0, metavar="N", help="shows each phase's N costliest kernels")
+    parser.add_argument("--steps", type=int, help="to average over; by default 1, or four rounds of carry-over")
     arguments = parser.parse_args()
     # tokamax warns that it finds no card's compute capability.
     logging.disable(logging.WARNING)
-    with as_on_gpu():
-        for name in arguments.cases or CASES:
+    for name in arguments.cases or CASES:
+        with as_on_gpu():
             job = plan(CASES[name], arguments.set, arguments.layers)
-            compiler = Compiler(name)
-            line = (
-                {"workload": name} | step_figures(name, job, compiler, arguments.top)
-                if name in WORKLOADS
-                else {"model": name}
-            )
-            print(json.dumps(line | {"cards": job.mesh.size} | memory_figures(job, compiler)), flush=True)
+        compiler = Compiler(name)
+        line: dict[str, Any] = {"model": name}
+        if name in WORKLOADS:
+            line = {"workload": name} | step_figures(name, job, compiler, arguments.top, arguments.steps)
+        with as_on_gpu():
+            line |= {"cards": job.mesh.size} | memory_figures(job, compiler)
+        print(json.dumps(line), flush=True)
 
 
 if __name__ == "__main__":

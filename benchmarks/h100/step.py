@@ -5,22 +5,16 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jax.stages import Compiled, Traced
 
 from benchmarks.h100.hlo_cost import Cost, Kernel, kernels_of
+from benchmarks.h100.rehearsal import Call
 from benchmarks.planned import PlannedJob
 from benchmarks.workloads import GROUP_SIZE, Workload
 from jaxrl.data.batch import RolloutBatch
-from jaxrl.rollout.buckets import STEPS_PER_CALL, DecodeBucket, choose_bucket
-from jaxrl.rollout.engine import bucket_needed
-from jaxrl.rollout.requests import group_requests
-from jaxrl.rollout.sizes import EngineSizes
-from jaxrl.rollout.stops import StopCriteria
-from jaxrl.rollout.trackers.single_turn import SingleTurnTracker
 from jaxrl.sharding.compilation import trace_zeros
 
 # Assumptions. The card idles while the host tests a loop's condition, and between two calls of the decode loop.
@@ -39,14 +33,9 @@ class Use(NamedTuple):
     host_seconds: float = 0.0
 
 
-class DecodeCall(NamedTuple):
-    bucket: DecodeBucket
-    steps: int
-
-
-def draw_completions(workload: Workload) -> RolloutBatch:
-    """Returns a rollout with the workload's lengths, from a fixed seed."""
-    rng = np.random.default_rng(0)
+def draw_completions(workload: Workload, seed: int) -> RolloutBatch:
+    """Returns a rollout with the workload's lengths."""
+    rng = np.random.default_rng(seed)
     shape = workload.prompts * GROUP_SIZE, workload.new_tokens
     lengths = np.full(shape[0], workload.new_tokens)
     if workload.stop_one_in:
@@ -56,59 +45,45 @@ def draw_completions(workload: Workload) -> RolloutBatch:
     return RolloutBatch(prompts, rng.integers(vocab, size=shape), lengths)
 
 
-def decode_calls(sizes: EngineSizes, lengths: np.ndarray) -> Iterator[DecodeCall]:
-    """Follows the sampler's choice of size, for rows that all have a slot and their pages. Prefill draws one token."""
-    drawn = 1
-    while (live := lengths[None] > drawn).any():
-        slots, pages, _ = bucket_needed(sizes, live, live * (drawn - 1), live * drawn)
-        if live.sum() > sizes.slots or pages > sizes.pages:
-            raise ValueError("The count does not follow rows that wait for a slot or for pages.")
-        bucket, enough = choose_bucket(sizes.buckets, slots, pages)
-        steps = 0
-        while steps + sizes.steps_per_check <= STEPS_PER_CALL and (lengths > drawn + steps).sum() > enough:
-            steps += sizes.steps_per_check
-        yield DecodeCall(bucket, steps)
-        drawn += steps
-
-
-def sampling_uses(job: PlannedJob, completions: RolloutBatch) -> Iterator[Use]:
+def sampling_uses(job: PlannedJob, calls: Sequence[Call]) -> Iterator[Use]:
     sizes = job.plan.engine
     programs = job.sampler
     assert sizes
-    tracker = SingleTurnTracker(sizes, StopCriteria())
-    for request in group_requests(completions.prompt_ids, GROUP_SIZE, jax.random.key(0)):
-        tracker.submit(request)
-    prefills = 0
-    while tracker.can_admit:
-        tracker.admit()
-        prefills += 1
-    yield Use("prefill", programs.empty, 1)
-    yield Use("prefill", programs.prefill, prefills)
-    calls = list(decode_calls(sizes, completions.lengths))
-    for bucket in sizes.buckets:
-        steps = [call.steps for call in calls if call.bucket == bucket]
+
+    def iterations(program: str, key: Any = None) -> list[int]:
+        return [call.iterations for call in calls if (call.program, call.key) == (program, key)]
+
+    yield Use("prefill", programs.empty, len(iterations("empty")))
+    yield Use("prefill", programs.prefill, len(iterations("prefill")))
+    for key, traced in programs.read.items():
+        if passes := iterations("read", key):
+            yield Use("recomputing", traced, len(passes), sum(passes))
+    for bucket, traced in programs.decode.items():
+        steps = iterations("decode", bucket)
         checks = sum(steps) // sizes.steps_per_check
-        yield Use("decode", programs.decode[bucket], len(steps), checks, len(steps) * DECODE_CALL_SECONDS)
-    pools = [min(bucket.pages for bucket in sizes.buckets), *(call.bucket.pages for call in calls)]
+        yield Use("decode", traced, len(steps), checks, len(steps) * DECODE_CALL_SECONDS)
     layers = len(job.policy.inference_model.cached_layers)
-    for (old, new), count in collections.Counter(itertools.pairwise(pools)).items():
-        if old != new:
+    for (old, new), reorder in programs.reorder.items():
+        if count := len(iterations("reorder", (old, new))):
             move = next(traced for (shape, pages), traced in programs.move.items() if (shape[2], pages) == (old, new))
-            yield Use("moves", programs.reorder[old, new], count)
+            yield Use("moves", reorder, count)
             yield Use("moves", move, count * layers, host_seconds=count * layers * LOOP_TEST_SECONDS)
 
 
-def training_uses(job: PlannedJob, completions: RolloutBatch) -> Iterator[Use]:
+def training_uses(job: PlannedJob, rollouts: Sequence[RolloutBatch]) -> Iterator[Use]:
     runner = job.runner
-    batches = list(runner.pack(completions, completions.lengths > 0))
+    targets_by_shape = collections.defaultdict(list)
+    for rollout in rollouts:
+        for packs in runner.pack(rollout, rollout.lengths > 0):
+            targets_by_shape[packs.shape].append((packs.first_target + packs.length).max())
     for shape, update in zip(runner.sizes.shapes, job.updates, strict=True):
-        targets = [(packs.first_target + packs.length).max() for packs in batches if packs.shape == shape]
+        targets = targets_by_shape[shape]
         pieces = sum(math.ceil(count / runner.sizes.piece(shape)) for count in targets)
         yield Use("reference", runner.trace_outputs(shape), len(targets), pieces)
         yield Use("update", update, len(targets), pieces)
-    yield Use("optimiser", trace_zeros(runner.gradient_shapes), 1)
+    yield Use("optimiser", trace_zeros(runner.gradient_shapes), len(rollouts))
     for traced, calls in job.optimizer_step:
-        yield Use("optimiser", traced, calls)
+        yield Use("optimiser", traced, calls * len(rollouts))
 
 
 def charged(use: Use, kernels: Sequence[Kernel], steps_per_check: int = 1) -> list[Kernel]:
@@ -127,12 +102,16 @@ def charged(use: Use, kernels: Sequence[Kernel], steps_per_check: int = 1) -> li
 
 
 def count_step(
-    job: PlannedJob, completions: RolloutBatch, compile_program: Callable[[str, Traced], Compiled]
+    job: PlannedJob,
+    rollouts: Sequence[RolloutBatch],
+    calls: Sequence[Call],
+    compile_program: Callable[[str, Traced], Compiled],
 ) -> dict[str, list[Kernel]]:
-    """Returns the kernels of each phase. A program that the step never calls is still compiled, for its memory."""
+    """Returns each phase's kernels in a mean step. A program that is never called is still compiled, for its memory."""
     assert job.plan.engine
     phases = collections.defaultdict[str, list[Kernel]](list)
     charge = functools.partial(charged, steps_per_check=job.plan.engine.steps_per_check)
-    for use in itertools.chain(sampling_uses(job, completions), training_uses(job, completions)):
-        phases[use.phase] += charge(use, kernels_of(compile_program(use.phase, use.traced).as_text()))
+    for use in itertools.chain(sampling_uses(job, calls), training_uses(job, rollouts)):
+        kernels = charge(use, kernels_of(compile_program(use.phase, use.traced).as_text()))
+        phases[use.phase] += [kernel.times(1 / len(rollouts)) for kernel in kernels]
     return phases

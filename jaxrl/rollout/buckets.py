@@ -14,6 +14,9 @@ STEPS_PER_CALL = 32
 # Each size has to be compiled, so there are few, and each has to save this share of a rollout's time.
 _MAX_BUCKETS = 5
 _MIN_SAVING = 0.02
+# With carry-over the slots stay full, so a step's time goes by how closely its pool fits.
+_MAX_CARRYING_BUCKETS = 8
+_MIN_CARRYING_SAVING = 0.01
 
 
 class DecodeBucket(NamedTuple):
@@ -46,10 +49,16 @@ class StepCost(NamedTuple):
 
 @functools.lru_cache(maxsize=64)
 def plan_buckets(
-    full: DecodeBucket, limit: int, page_size: int, cost: StepCost, *, rows_end_together: bool
+    full: DecodeBucket, limit: int, page_size: int, cost: StepCost, *, rows_end_together: bool, carried_rows: int = 0
 ) -> tuple[DecodeBucket, ...]:
-    """Returns the full bucket, and then ever cheaper ones: those that save most over rollouts of various lengths."""
-    slots, pages, share = _likely_demand(full, limit, page_size, rows_end_together)
+    """Returns the full bucket, and then ever cheaper ones: those that save most over rollouts of various lengths.
+
+    `carried_rows` is how many episodes are admitted at once under carry-over, and otherwise 0.
+    """
+    max_buckets = _MAX_CARRYING_BUCKETS if carried_rows else _MAX_BUCKETS
+    min_saving = _MIN_CARRYING_SAVING if carried_rows else _MIN_SAVING
+    refills = 0 if rows_end_together else max(carried_rows / full.slots - 1, 0)
+    slots, pages, share = _likely_demand(full, limit, page_size, rows_end_together, refills)
     slot_counts = {max(full.slots >> halvings, min(full.slots, 4)) for halvings in range(8)}
     page_counts = {int(np.ceil(full.pages * 0.5 ** (eighths / 8))) for eighths in range(64)}
     candidates = [DecodeBucket(*size) for size in itertools.product(sorted(slot_counts), sorted(page_counts))]
@@ -65,14 +74,14 @@ def plan_buckets(
 
     chosen: list[int] = []
     total = cost.of(full) * share.sum()
-    while len(chosen) < _MAX_BUCKETS - 1:
+    while len(chosen) < max_buckets - 1:
         best, _ = cheapest_with(chosen)
         extended = [*chosen, best]
         # An earlier choice may be a compromise that the new one makes needless.
         for _ in range(2 * len(extended)):
             best, new_total = cheapest_with(extended[1:])
             extended = [*extended[1:], best]
-        if new_total > (1 - _MIN_SAVING) * total:
+        if new_total > (1 - min_saving) * total:
             break
         chosen = extended
         total = new_total
@@ -80,18 +89,30 @@ def plan_buckets(
     return full, *sorted(smaller, key=lambda bucket: -cost.of(bucket))
 
 
-def _likely_demand(full: DecodeBucket, limit: int, page_size: int, rows_end_together: bool) -> tuple[np.ndarray, ...]:
+def _likely_demand(
+    full: DecodeBucket, limit: int, page_size: int, rows_end_together: bool, refills: float
+) -> tuple[np.ndarray, ...]:
     """Returns the slots and pages that calls need, and each call's share of the time.
 
     How long rows will be is not known, so this mixes rollouts whose rows end at random, on average after anything
-    from a twelfth to a half of the limit.
+    from a twelfth to a half of the limit. Each slot is first given `refills` more rows, on average.
     """
     steps = np.linspace(0, limit - 1, 64, endpoint=False).astype(int)
     call_starts = np.unique(steps // STEPS_PER_CALL * STEPS_PER_CALL)
     mean_lengths = limit * (np.array([np.inf]) if rows_end_together else np.geomspace(1 / 12, 1 / 2, 12))
     live = np.round(full.slots * np.exp(-call_starts / mean_lengths[:, None])).astype(int)
-    row_pages = np.ceil(np.minimum(call_starts + STEPS_PER_CALL, limit - 1) / page_size).astype(int)
-    share = (live > 0) / (live > 0).sum(1, keepdims=True)
+    ages = np.broadcast_to(call_starts, live.shape)
+    durations = np.ones(live.shape)
+    if refills:
+        # While rows wait, every slot is taken, and the rows' mean age nears their mean length.
+        growing_ages = mean_lengths[:, None] * (1 - np.exp(-np.linspace(0, refills, len(call_starts))))
+        refill_duration = durations * refills * mean_lengths[:, None] / limit
+        live = np.hstack([np.full_like(live, full.slots), live])
+        ages = np.hstack([growing_ages, growing_ages[:, -1:] + ages])
+        durations = np.hstack([refill_duration, durations])
+    row_pages = np.ceil(np.minimum(ages + STEPS_PER_CALL, limit - 1) / page_size).astype(int)
+    durations = durations * (live > 0)
+    share = durations / durations.sum(1, keepdims=True)
     return live.ravel(), np.clip(live * row_pages, 1, full.pages).ravel(), share.ravel()
 
 

@@ -80,7 +80,7 @@ class Engine:
         )
         self._tracker = self._new_tracker()
         self._state: EngineState | None = None
-        self.ladder = BucketLadder(self._programs, sizes) if sizes.per_request else None
+        self.ladder = BucketLadder(self.programs, sizes) if sizes.per_request else None
 
     @property
     def is_idle(self) -> bool:
@@ -98,12 +98,12 @@ class Engine:
             # The programs donate the state's arrays, so nothing else may hold them.
             state, self._state = self._state, None
             if state is None:
-                state = self._programs.empty()
+                state = self.programs.empty()
             elif not self._tracker.can_admit:
                 state = self._decode(state)
             while self._tracker.can_admit:
                 prompts = self._tracker.admit().batch(self._vision_features, self._local_shards)
-                prefilled = self._programs.prefill(self._inputs, state.without_pages(), prompts)
+                prefilled = self.programs.prefill(self._inputs, state.without_pages(), prompts)
                 state = prefilled.with_pages(state.page_table, state.pools)
             self._state = state.replace(episodes=self._tracker.process_outputs(state.episodes))
 
@@ -144,13 +144,13 @@ class Engine:
         return as_batch(requests, self.sizes.max_new_tokens)
 
     @functools.cached_property
-    def _programs(self) -> EnginePrograms:
+    def programs(self) -> EnginePrograms:
         return self._get_programs()
 
     def _decode(self, state: EngineState) -> EngineState:
         """Reads what has to be read, and decodes, in the smallest bucket that holds the live episodes."""
         sizes = self.sizes
-        programs = self._programs
+        programs = self.programs
         episodes = host_copy(state.episodes, ["live", "cached", "length", "unsampled"])
         if not episodes.live.any():
             return state

@@ -204,7 +204,8 @@ def choose_sizes(
         device, len(inference_model.cached_layers), weight_bytes + pool_prompts * prompt_bytes, page_bytes
     )
     rows_end_together = config.ignore_eos and prompts * group_size % slots == 0 and not longest_context
-    buckets = plan_buckets(full, limit, page_size, cost, rows_end_together=rows_end_together)
+    carried_rows = prompts * group_size if config.max_staleness else 0
+    buckets = plan_buckets(full, limit, page_size, cost, rows_end_together=rows_end_together, carried_rows=carried_rows)
     return EngineSizes(
         shards=shards,
         prompts=pool_prompts,

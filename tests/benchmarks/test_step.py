@@ -3,7 +3,7 @@ import dataclasses
 import jax
 
 import jaxrl
-from benchmarks.h100.step import decode_calls
+from benchmarks.h100.rehearsal import rehearse
 from jaxrl.rollout import engine
 from jaxrl.rollout.buckets import DecodeBucket, choose_bucket
 from jaxrl.rollout.config import RolloutConfig
@@ -33,7 +33,8 @@ def test_the_count_follows_the_sizes_that_a_real_rollout_takes(tiny_model, monke
         [tiny.prompt_ids(word) for word in "abcd"],
     )
     rollout = engine.Engine(step, params, mesh, StopCriteria({tiny.EOS}), sizes).generate(prompts, jax.random.key(0))
-    calls = list(decode_calls(sizes, rollout.lengths))
-    assert [call.bucket for call in calls] == taken
+    monkeypatch.undo()
+    calls = [call for call in rehearse(sizes, [rollout.lengths], 8, ahead=0) if call.program == "decode"]
+    assert [call.key for call in calls] == taken
     assert len(set(taken)) > 1
-    assert 0 <= 1 + sum(call.steps for call in calls) - rollout.lengths.max() < sizes.steps_per_check
+    assert 0 <= 1 + sum(call.iterations for call in calls) - rollout.lengths.max() < sizes.steps_per_check
