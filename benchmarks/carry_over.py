@@ -32,9 +32,10 @@ def main() -> None:
             timing = in_own_process(warm_run, workload, Path(scratch), arguments.steps, overrides)
             seconds = sum(timing.step_seconds)
             rates[staleness].append(sum(map(sum, timing.lengths)) / seconds)
+            sampling = statistics.mean(timing.sampling_seconds)
             print(
                 f"{timing.name}, max_staleness {staleness}: {rates[staleness][-1]:,.1f} tokens/s; a mean step takes "
-                f"{seconds / arguments.steps:.2f} s, of which sampling {statistics.mean(timing.sampling_seconds):.2f} s",
+                f"{seconds / arguments.steps:.2f} s, of which sampling {sampling:.2f} s",
                 flush=True,
             )
     plain, carried = map(statistics.mean, rates.values())
