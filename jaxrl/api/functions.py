@@ -79,6 +79,7 @@ def forward(
     `pixel_values` and `image_grid_thw` are as transformers' processors give them, for the images of all rows in order.
     """
     ids = _checked_ids(input_ids, model.spec.vocab_size)
+    model.spec.rope.check_length(ids.shape[1], "A row of input_ids")
     if pixel_values is None and image_grid_thw is None:
         return causal_logits(model, params, ids)
     return causal_logits(model, params, ids, processed_features(model, params, ids, pixel_values, image_grid_thw))

@@ -8,7 +8,8 @@ from jaxrl.models.decoder import Decoder, parameter_shapes
 from jaxrl.models.trainable import SplitParams, by_path
 from jaxrl.weights import buckets
 from jaxrl.weights.atomic import staged
-from jaxrl.weights.loader import merged_leaves
+from jaxrl.weights.lazy import LazyTensor
+from jaxrl.weights.loader import is_unchanged, lazy_params, merged_leaves
 from jaxrl.weights.mapping import Leaves
 from jaxrl.weights.peft import Base, can_be_named, write_adapter
 from jaxrl.weights.trainable import merged
@@ -34,15 +35,16 @@ def export(
     dtype = "float32" if model.tuning.adapted else model.dtype
     weights = _result_in(state.policy, dtype)
     written["trained model"] = run / "hf"
+    unrounded = _unrounded(models, state.policy)
     with staged(run / "hf", replace=True) as folder:
-        write_model(folder, saved, merged(model, weights), "hf", dtype)
+        write_model(folder, saved, merged(model, weights) | unrounded, "hf", dtype)
         write_stop_ids(folder, saved, stop_ids)
     if model.tuning.adapted:
         base = Base(saved.origin, models.checksums["model"])
         if model.tuning.four_bit or not can_be_named(saved, base.checksum):
             written["adapter's base"] = run / "base"
             with staged(run / "base", replace=True) as folder:
-                write_model(folder, saved, _without_adapters(model, weights), "hf", model.dtype)
+                write_model(folder, saved, _without_adapters(model, weights) | unrounded, "hf", model.dtype)
                 write_stop_ids(folder, saved, stop_ids)
             base = base._replace(name=_absolute((moves_to or run) / "base"))
         written["adapter"] = run / "adapter"
@@ -61,6 +63,20 @@ def export(
 def _result_in(model_state: ModelState, dtype: str) -> SplitParams:
     """Returns the float32 weights or, in bfloat16, the very ones that the run computed with."""
     return model_state.result if dtype == "float32" else model_state.result_in(dtype)
+
+
+def _unrounded(models: ModelSet, policy: ModelState) -> Leaves:
+    """Returns the leaves that the source keeps in float32, which a run in bfloat16 computes with rounded.
+
+    Trained ones come from the run's float32 weights, and frozen ones from the source, if that is still there.
+    """
+    saved = models.saved["model"]
+    trained = by_path(policy.result.trained)
+    paths = [path for path in saved.float32_paths if not models.policy.model.tuning.changes(path)]
+    frozen = [path for path in paths if path not in trained]
+    source = lazy_params(saved) if frozen and is_unchanged(saved, models.checksums["model"]) else {}
+    leaves = {path: source[path] for path in frozen if path in source}
+    return leaves | {path: LazyTensor.of(trained[path]) for path in paths if path in trained}
 
 
 def serving_advice(written: dict[str, Path], dtype: str) -> str | None:

@@ -72,8 +72,8 @@ class PromptEncoder:
         self._multimodal = model.spec.vision and MultimodalProcessor(
             model, model.spec.vision, self._vision, self.decode_raw
         )
-        self.stop_ids = model.stop_ids | {self._tokenizer.eos_token_id} - {None}
-        """Every id that `config.json`, the generation config or the tokenizer declares to end a text."""
+        self.stop_ids = model.stop_ids | _turn_end_ids(model, self._tokenizer) | {self._tokenizer.eos_token_id} - {None}
+        """Every id that the configs or the tokenizer declare to end a text, or that the family ends a turn with."""
         if chat_template and not self._tokenizer.chat_template:
             raise ConfigError(f"data.chat_template is true, but {model.folder} has no chat template. Set it to false.")
         for name in self._template.variables:
@@ -305,6 +305,12 @@ class PromptEncoder:
         return text
 
 
+def _turn_end_ids(model: SavedModel, tokenizer: Any) -> set[int]:
+    """Returns the ids of those of the family's `turn_ends` that the chat template writes."""
+    written = [token for token in model.family.turn_ends if token in str(tokenizer.chat_template)]
+    return {id_ for id_, token in tokenizer.added_tokens_decoder.items() if token.content in written}
+
+
 def _load_tokenizer(model: SavedModel) -> Any:
     # Given no files, transformers would make up an empty tokenizer.
     if not model.has_tokenizer:
@@ -317,7 +323,8 @@ def _load_tokenizer(model: SavedModel) -> Any:
     is_older = model.spec.vision and [file.name for file in model.folder.glob("chat_template.*")] == [_OLDER_TEMPLATE]
     template = read_json(model.folder / _OLDER_TEMPLATE).get("chat_template") if is_older else None
     try:
-        tokenizer = AutoTokenizer.from_pretrained(model.folder, trust_remote_code=False)
+        # Where mistral-common is installed, transformers would prefer its tokenizer, which has no chat template.
+        tokenizer = AutoTokenizer.from_pretrained(model.folder, trust_remote_code=False, mistral_format=False)
     except Exception as error:  # The tokenizers library raises a bare Exception for a damaged file.
         raise ModelError(f"Cannot load tokenizer.json or tokenizer_config.json in {model.folder}: {error}") from error
     tokenizer.chat_template = template or tokenizer.chat_template

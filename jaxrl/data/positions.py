@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from jaxrl.data.prompts import TokenLimit
 from jaxrl.errors import ConfigError
+from jaxrl.models.families.rope_config import rope_keys
 from jaxrl.weights.saved_model import SavedModel
 
 
@@ -12,13 +13,16 @@ class PositionLimit(NamedTuple):
     tokens: float
     """The model's context length; infinite if `config.json` states none."""
     origin: str
+    cause: str = "max_position_embeddings, with any RoPE scaling"
 
     @classmethod
     def of(cls, model: SavedModel) -> "PositionLimit":
         """Reads a model's limit. Linear and YaRN scaling stretch the stated length, unless it is stretched already."""
         config = model.family.text_keys(model.config)
         stated = config.get("max_position_embeddings") or math.inf
-        rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+        if model.spec.rope.max_length:
+            return cls(model.spec.rope.max_length, model.origin, "after which longrope scaling changes its frequencies")
+        rope = rope_keys(config)
         if rope.get("rope_type", rope.get("type")) not in ("linear", "yarn"):
             return cls(stated, model.origin)
         stretched = int(float(rope["factor"]) * (rope.get("original_max_position_embeddings") or stated))
@@ -31,7 +35,7 @@ class PositionLimit(NamedTuple):
         return int(min(wanted, self.tokens - new_tokens))
 
     def __str__(self) -> str:
-        return f"the {self.tokens} positions of {self.origin} (max_position_embeddings, with any RoPE scaling)"
+        return f"the {self.tokens} positions of {self.origin} ({self.cause})"
 
     def narrowed(self, limit: TokenLimit, new_tokens: int = 0, key: str = "") -> TokenLimit:
         """Lowers a limit so that `new_tokens`, which `key` sets, still have positions after it."""

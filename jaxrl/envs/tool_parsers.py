@@ -1,5 +1,6 @@
-"""Parses tool calls in the formats that chat templates write: those of Hermes, Llama, GLM and Qwen-Coder."""
+"""Parses tool calls in the formats that chat templates write: those of Hermes, Llama, GLM, Qwen-Coder and OLMo 3."""
 
+import ast
 import dataclasses
 import functools
 import json
@@ -11,6 +12,14 @@ from typing import Any
 _TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
 # A reply that is just some JSON, without these keys, is an answer.
 _BARE = re.compile(r'\A\s*(\{(?=.*"name")(?=.*"(?:parameters|arguments)").*)', re.DOTALL)
+# One pair of tags holds all of a reply's calls, each on a new line.
+_IN_LIST = r"(?=(?:(?!<function_calls>).)*?</function_calls>)"
+_LISTED = re.compile(
+    rf"(?:<function_calls>|(?<=\))\s*\n{_IN_LIST})"
+    r"""((?:"(?:\\.|[^"\\])*+"|'(?:\\.|[^'\\])*+'|.)*?)"""
+    rf"(?:\s*</function_calls>|(?<=\))(?=\s*\n\s*[\w.-]+\({_IN_LIST})|\Z)",
+    re.DOTALL,
+)
 PROBE = {"name": "probe", "arguments": {"key": "value"}}
 
 
@@ -26,6 +35,10 @@ class ToolParser:
     """Parses that text into a name and arguments. Raises `ValueError` with a message for the model."""
     has_types: bool = True
     """Whether the format keeps the arguments' types. If not, every argument is read as text."""
+    opening: str | None = "<tool_call>"
+    """The text that opens a call. None means that a call is a whole reply of JSON."""
+    is_written: bool = True
+    """Whether the template writes a message's `tool_calls`. If not, calls have to be in the message's text."""
 
 
 def _read_json(text: str, key: str) -> tuple[str, dict[str, Any]]:
@@ -48,8 +61,35 @@ def _read_pairs(text: str, name: str, pair: str) -> tuple[str, dict[str, Any]]:
     return named[1], {key.strip(): value for key, value in re.findall(pair, text, re.DOTALL)}
 
 
+def _read_python(text: str) -> tuple[str, dict[str, Any]]:
+    """Reads `name(key=value, ...)`, whose values are JSON or Python literals. Nothing is evaluated."""
+    problem = "a call should be name(argument=value, ...), with named arguments and literal values"
+    source = text.strip()
+    try:
+        call = ast.parse(source, mode="eval").body
+        if not isinstance(call, ast.Call) or not isinstance(call.func, ast.Name) or call.args:
+            raise ValueError(problem)
+        arguments = {word.arg: _literal(source, word.value) for word in call.keywords if word.arg}
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        raise ValueError(problem) from None
+    if len(arguments) != len(call.keywords):
+        raise ValueError(problem)
+    return call.func.id, arguments
+
+
+def _literal(source: str, node: ast.expr) -> Any:
+    # JSON comes first, since the template writes it, and Python reads some of its escapes differently.
+    try:
+        return json.loads(ast.get_source_segment(source, node) or "")
+    except ValueError:
+        # Through JSON, so that no set or bytes reach a tool's message or a log.
+        return json.loads(json.dumps(ast.literal_eval(node)))
+
+
 HERMES = ToolParser(r'<tool_call>\s*\{\s*"name":\s*"probe"', _TAGGED, functools.partial(_read_json, key="arguments"))
-_LLAMA = ToolParser(r'\{"name": "probe", "parameters":', _BARE, functools.partial(_read_json, key="parameters"))
+_LLAMA = ToolParser(
+    r'\{"name": "probe", "parameters":', _BARE, functools.partial(_read_json, key="parameters"), opening=None
+)
 _GLM = ToolParser(
     r"<tool_call>probe\s*<arg_key>",
     _TAGGED,
@@ -64,11 +104,16 @@ _QWEN_CODER = ToolParser(
     ),
     has_types=False,
 )
+_OLMO = ToolParser(r"<function_calls>probe\(", _LISTED, _read_python, opening="<function_calls>")
+# SmolLM3's template leaves calls out, but tells the model how to write them.
+_DESCRIBED_HERMES = dataclasses.replace(
+    HERMES, probe_pattern=r'<tool_call>\s*\{"name": <function-name>, "arguments":', is_written=False
+)
 
 
 def detect_parser(rendered_probe: str) -> ToolParser | None:
     """Returns the parser for a template, given how that template renders the call `PROBE`."""
-    for parser in (HERMES, _LLAMA, _GLM, _QWEN_CODER):
+    for parser in (HERMES, _LLAMA, _GLM, _QWEN_CODER, _OLMO, _DESCRIBED_HERMES):
         if re.search(parser.probe_pattern, rendered_probe):
             return parser
     return None

@@ -21,7 +21,17 @@ from jaxrl.models.layers.norm import RMSNorm
 from jaxrl.models.layers.tracing import apply_once, weights_of
 from jaxrl.models.rope import RotaryEmbedding
 from jaxrl.models.spec import LayerSpec, ModelSpec
-from jaxrl.models.trainable import WHOLE_MODEL, Params, SplitParams, TrainableSpec, by_path, is_correction, is_draft
+from jaxrl.models.trainable import (
+    CARRIED,
+    WHOLE_MODEL,
+    Params,
+    SplitParams,
+    TrainableSpec,
+    by_path,
+    from_paths,
+    is_correction,
+    is_draft,
+)
 from jaxrl.models.vision.inputs import Patches, VisionFeatures
 from jaxrl.models.vision.tower import VisionTower
 from jaxrl.sharding.mesh import AnyMesh
@@ -73,11 +83,12 @@ class Decoder(nn.Module):
             positions = vision_features.coordinates
             is_visual = vision_features.is_visual
         rotate = RotaryEmbedding.at(positions, spec.rope)
+        rotate_sliding = RotaryEmbedding.at(positions, spec.sliding_rope) if spec.sliding_rope else rotate
         for index, layer in enumerate(spec.layers):
             choices = replay[:, :, len(routings)] if layer.experts and replay is not None else None
             module = DecoderLayer(layer, self.expert_kernel, parent=None)
             layer_cache = caches[index] if caches else None
-            inputs = hidden, rotate, attend, layer_cache, choices, is_visual
+            inputs = hidden, rotate_sliding if layer.window else rotate, attend, layer_cache, choices, is_visual
             weights = weights_of(self, f"layer_{index}", module, *inputs)
             hidden, cache, routing = apply_once(module, remat, weights, *inputs)
             if vision_features and index + 1 < vision_features.features.shape[2]:
@@ -90,6 +101,8 @@ class Decoder(nn.Module):
             self.variable("params", name, self._init_table, rows)
         if spec.draft and self.is_initializing():
             weights_of(self, "draft", DraftHead(spec.draft, parent=None), hidden, hidden, rotate, attend, None)
+        if spec.carried and self.is_initializing():
+            self.variable("params", CARRIED, self._init_carried)
         return DecoderOutput(RMSNorm(spec.norm_eps, name="norm")(hidden), new_caches, routings)
 
     @nn.nowrap
@@ -150,6 +163,9 @@ class Decoder(nn.Module):
 
     def _init_table(self, rows: int) -> Params:
         return {"weight": matrix_init(self.make_rng("params"), (rows, self.spec.hidden_size))}
+
+    def _init_carried(self) -> Params:
+        return from_paths({name.replace(".", "/"): jnp.zeros(shape) for name, shape in self.spec.carried})
 
     @property
     def _head_name(self) -> str:

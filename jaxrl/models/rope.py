@@ -16,6 +16,7 @@ class RotaryEmbedding(struct.PyTreeNode):
 
     cos: Float[Array, "packs tokens 1 dim"]
     signed_sin: Float[Array, "packs tokens 1 dim"]
+    query_scale: Float[Array, "packs tokens 1 1"] | None
     adjacent_pairs: bool = struct.field(pytree_node=False)
 
     @classmethod
@@ -31,7 +32,16 @@ class RotaryEmbedding(struct.PyTreeNode):
             channel_positions = positions[..., by_channel(np.tile(spec.axes, (2, 1)))]
         signed_frequencies = by_channel(np.outer([-1, 1], spec.frequencies).astype(np.float32))
         angles = channel_positions[:, :, None].astype(jnp.float32) * signed_frequencies
-        return cls(jnp.cos(angles) * spec.amplitude, jnp.sin(angles) * spec.amplitude, spec.adjacent_pairs)
+        query_scale = None
+        if spec.query_growth:
+            periods = positions[:, :, None, None] // spec.growth_period
+            query_scale = 1 + spec.query_growth * jnp.log1p(jnp.maximum(periods, 0))
+        return cls(jnp.cos(angles) * spec.amplitude, jnp.sin(angles) * spec.amplitude, query_scale, spec.adjacent_pairs)
+
+    def queries(self, heads: Float[Array, "packs tokens heads dim"]) -> Float[Array, "packs tokens heads dim"]:
+        """Rotates queries, and scales them if the model does so by position."""
+        rotated = self(heads)
+        return rotated if self.query_scale is None else (rotated * self.query_scale).astype(heads.dtype)
 
     def __call__(self, heads: Float[Array, "packs tokens heads dim"]) -> Float[Array, "packs tokens heads dim"]:
         width = self.cos.shape[-1]

@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Literal
 
+from jaxrl.errors import DataError
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RopeSpec:
@@ -14,6 +16,19 @@ class RopeSpec:
     """Whether channels pair up as (2j, 2j + 1) instead of (j, j + half)."""
     axes: tuple[int, ...] = ()
     """The coordinate that rotates each pair of channels, where a position has several (multimodal RoPE)."""
+    query_growth: float = 0.0
+    """The β of 1 + β ln(1 + ⌊position / `growth_period`⌋), which multiplies the rotated queries (Ministral 3)."""
+    growth_period: int = 1
+    max_length: int | None = None
+    """The longest sequence that these frequencies are for, if the model has others for longer ones (LongRoPE)."""
+
+    def check_length(self, tokens: int, what: str) -> None:
+        """Raises if a sequence of this many tokens would need other frequencies. `what` names it in the error."""
+        if self.max_length and tokens > self.max_length:
+            raise DataError(
+                f"{what} can be {tokens} tokens long, but longrope scaling changes this model's frequencies after "
+                f"{self.max_length}. Use fewer tokens, or set short_factor to long_factor in its config.json."
+            )
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -49,6 +64,15 @@ class LayerSpec:
     output_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
+    qk_norm_spans_heads: bool = False
+    """Whether QK-norm takes all of a token's heads as one vector, rather than each head apart."""
+    input_norms: bool = True
+    """Whether the inputs of attention and of the MLP are normed."""
+    output_norms: bool = False
+    """Whether their outputs are normed, before they join the residual stream."""
+    fused_projections: bool = False
+    """Whether queries, keys and values come from one matrix, and the MLP's gate and up from another."""
+    has_rope: bool = True
     window: int | None = None
     """How many tokens a query sees, itself included; None for all."""
     experts: ExpertsSpec | None = None
@@ -132,12 +156,16 @@ class ModelSpec:
     norm_eps: float
     tied_head: bool
     rope: RopeSpec
+    sliding_rope: RopeSpec | None = None
+    """The RoPE of the layers that have a window, if it differs from the others'."""
     layers: tuple[LayerSpec, ...]
     scalar_head: bool = False
     """Whether the head gives one number for each token, as a critic's does, instead of logits."""
     draft: LayerSpec | None = None
     """The layer of a multi-token-prediction head."""
     vision: VisionSpec | None = None
+    carried: tuple[tuple[str, tuple[int, ...]], ...] = ()
+    """The name and shape of each tensor that is loaded and saved with the model, but never computed with."""
 
     @property
     def mixtures(self) -> list[ExpertsSpec]:

@@ -12,6 +12,7 @@ from jaxrl.kernels.quantised import NF4
 from jaxrl.models.lora import merge_lora
 
 Params = dict[str, Any]
+CARRIED = "carried"
 
 
 def by_path(params: Params) -> dict[str, Any]:
@@ -25,6 +26,11 @@ def from_paths(leaves: Mapping[str, Any]) -> Params:
 
 def is_draft(path: str) -> bool:
     return path.startswith("draft/")
+
+
+def is_carried(path: str) -> bool:
+    """Whether this is one of `ModelSpec.carried`, which are never trained."""
+    return path.startswith(f"{CARRIED}/")
 
 
 def is_vision(path: str) -> bool:
@@ -116,7 +122,7 @@ class TrainableSpec:
         return SplitParams(from_paths(trained), from_paths(frozen))
 
     def _trains(self, path: str) -> bool:
-        if is_correction(path):
+        if is_correction(path) or is_carried(path):
             return False
         if is_draft(path):
             return self.trains_draft

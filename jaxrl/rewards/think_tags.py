@@ -8,6 +8,9 @@ from jaxrl.data.rows import Row
 from jaxrl.data.vision.media import without_media
 from jaxrl.rewards.answers import END_THINK, THINK
 
+# Mistral's reasoning models have tokens of their own, which rewards read as the usual tags.
+_TAGS = {THINK: THINK, END_THINK: END_THINK, "[THINK]": THINK, "[/THINK]": END_THINK}
+
 
 class ThinkTagRestorer:
     """Puts back the tag that the prompt ended with, and those that the tokenizer hides as special tokens."""
@@ -15,7 +18,7 @@ class ThinkTagRestorer:
     def __init__(self, encoder: PromptEncoder | None):
         self._encoder = encoder
         special = encoder.special_tokens if encoder else {}
-        self._hidden = {special[tag]: tag for tag in (THINK, END_THINK) if tag in special}
+        self._hidden = {special[token]: tag for token, tag in _TAGS.items() if token in special}
 
     def __call__(self, rows: Sequence[Row], texts: Sequence[str], ids: Sequence[list[int]]) -> list[str]:
         distinct_rows = {id(row): row for row in rows}

@@ -27,7 +27,7 @@ class ToolFormat:
         parser = _parser_of(encoder)
         self.is_native = parser is not None
         self._parser = parser or HERMES
-        self.opening = _CALL_TAG if self._parser.calls.search(_CALL_TAG) else None
+        self.opening = self._parser.opening
         """The text that opens a call. None means that a call is a whole reply of JSON."""
 
     def split_calls(self, text: str, tools: Sequence[dict[str, Any]]) -> tuple[str, list[dict[str, Any]]]:
@@ -88,7 +88,8 @@ def _parser_of(encoder: PromptEncoder) -> ToolParser | None:
         text = with_tools.render([*as_messages("Hello"), call], "tools")
     except DataError:
         return None
-    return detect_parser(text) if name_of(function) in text else None
+    parser = detect_parser(text)
+    return parser if parser and parser.is_written and name_of(function) in text else None
 
 
 def _with_types(arguments: dict[str, Any], tool: dict[str, Any]) -> dict[str, Any]:

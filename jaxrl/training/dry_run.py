@@ -10,6 +10,7 @@ from jaxrl.config.sections import Config
 from jaxrl.data.datasets import DataSets
 from jaxrl.errors import ConfigError
 from jaxrl.job.job import Job
+from jaxrl.models.decoder import parameter_count
 from jaxrl.reporting import console
 from jaxrl.sharding.devices import GIB, MEMORY_FRACTION, Device, prepare_runtime
 from jaxrl.sharding.mesh import AXES, MeshConfig, make_abstract_mesh
@@ -45,6 +46,7 @@ def dry_run(
         models = open_models(device, job)
     axes = ", ".join(f"{axis} {mesh.shape[axis]}" for axis in AXES)
     kind = "CPU" if device.is_cpu else "accelerator"
+    console.print_message(f"The model has {parameter_count(models.policy.model.spec):,} parameters.")
     console.print_message(f"Plan for {mesh.size} {kind} device(s) ({axes}) in {models.policy.model.dtype}.")
     plan = plan_memory(config, models, _workload(config, job), mesh, device)
     check_plan(config, plan)

@@ -12,7 +12,7 @@ from jaxrl.errors import ConfigError
 from jaxrl.models.decoder import parameter_shapes
 from jaxrl.models.families import Family
 from jaxrl.models.spec import LayerSpec, ModelSpec
-from jaxrl.models.trainable import by_path, held_type, is_correction, is_draft, is_vision
+from jaxrl.models.trainable import by_path, held_type, is_carried, is_correction, is_draft, is_vision
 from jaxrl.weights.lazy import LazyTensor, joined
 from jaxrl.weights.mapping import (
     TensorMapping,
@@ -26,7 +26,7 @@ from jaxrl.weights.mapping import (
 
 Naming = Literal["current", "older"]
 # Substitutions in turn. The training names follow from the checkpoint's, and both generations from the training names.
-_TO_TRAINING = (("q_proj", "qkv_proj"), ("gate_proj", "up_gate_proj"), (r"\.([qk]_norm)", r".qk_norm.\1"))
+_TO_TRAINING = (("q_proj", "qkv_proj"), ("gate(_up)?_proj", "up_gate_proj"), (r"\.([qk]_norm)", r".qk_norm.\1"))
 _TO_CURRENT = (
     ("embed_tokens", "embed_tokens.embeddings"),
     ("(lm_head|eh_proj)", r"\1.linear"),
@@ -115,6 +115,9 @@ class FastDeployNames:
                 continue
             if is_vision(path):
                 yield from self._tower_tensor(path)
+            elif is_carried(path):
+                name = tensor_name(self.family, path)
+                yield InferenceTensor(TensorMapping(name, (path,), transposed=len(shapes[path].shape) == 2), name)
             else:
                 yield from self._tensors_of(path, path, shapes)
         if self.spec.tied_head and not self.omits_head:

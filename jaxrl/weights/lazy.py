@@ -93,6 +93,8 @@ def stacked(parts: Sequence[LazyTensor]) -> LazyTensor:
 
 
 def joined(parts: Sequence[LazyTensor], axis: int) -> LazyTensor:
+    if len(parts) == 1:
+        return parts[0]
     starts = np.cumsum([0, *(part.shape[axis] for part in parts)]).tolist()
     dtype = common_type(parts)
 
@@ -106,8 +108,6 @@ def joined(parts: Sequence[LazyTensor], axis: int) -> LazyTensor:
         ]
         return np.concatenate(pieces, axis)
 
-    if len(parts) == 1:
-        return parts[0]
     return LazyTensor(_with_item(parts[0].shape, axis, starts[-1]), dtype, read)
 
 

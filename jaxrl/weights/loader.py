@@ -88,6 +88,14 @@ def fingerprint_model(saved: SavedModel) -> str:
     return fingerprint_tensors(tensors)
 
 
+def is_unchanged(saved: SavedModel, checksum: str) -> bool:
+    """Whether the model's folder still holds the weights that had this checksum."""
+    try:
+        return fingerprint_model(saved) == checksum
+    except (ModelError, FolderError):  # It was removed during the run.
+        return False
+
+
 def _folder_leaves(saved: SavedModel) -> Leaves:
     folder = saved.folder
     kind = kind_of(saved.folder)

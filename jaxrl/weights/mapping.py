@@ -11,7 +11,7 @@ from jaxrl.errors import ModelError
 from jaxrl.models.decoder import parameter_shapes
 from jaxrl.models.families import Family
 from jaxrl.models.spec import ModelSpec
-from jaxrl.models.trainable import by_path, is_correction, is_vision
+from jaxrl.models.trainable import CARRIED, by_path, is_carried, is_correction, is_vision
 from jaxrl.weights.lazy import LazyTensor, are_equal, joined, stacked
 
 Leaves = dict[str, LazyTensor]
@@ -46,8 +46,9 @@ class TensorMapping(NamedTuple):
         if self.as_rows:
             return [tensor.item(row) for row in range(len(self.paths))]
         tensor = tensor.transposed() if self.transposed else tensor
-        sizes = [shapes[path].shape[self._axis] for path in self.paths]
-        return tensor.split(sizes, self._axis) if len(sizes) > 1 else [tensor]
+        if len(self.paths) == 1:
+            return [tensor]
+        return tensor.split([shapes[path].shape[self._axis] for path in self.paths], self._axis)
 
 
 class WeightMap(NamedTuple):
@@ -102,6 +103,8 @@ class WeightMap(NamedTuple):
 def tensor_name(family: Family, path: str) -> str:
     """Returns the name in Hugging Face files, with `{e}` for an expert's number."""
     names = family.tensor_names
+    if is_carried(path):
+        return names[CARRIED].format(name=path.partition("/")[2].replace("/", "."))
     numbers = re.findall(r"\d+", path)
     pattern = re.sub(r"\d+", "{n}", path)
     module, leaf = pattern.rsplit("/", 1)
@@ -121,7 +124,7 @@ def as_last_layer(path: str, spec: ModelSpec) -> str:
 def with_followers(path: str) -> tuple[str, ...]:
     """Returns the path, and those that are fused behind it: key and value behind a query, up behind a gate."""
     *parents, module, leaf = path.split("/")
-    followers = () if is_vision(path) else _FOLLOWERS.get(module, ())
+    followers = () if is_vision(path) or is_carried(path) else _FOLLOWERS.get(module, ())
     return tuple("/".join([*parents, name, leaf]) for name in (module, *followers))
 
 
@@ -158,14 +161,15 @@ def checkpoint_table(family: Family, spec: ModelSpec) -> WeightMap:
         written = [entry._replace(name=entry.name.replace(f"model.{bare}", bare)) for entry in written]
     if spec.tied_head and not spec.scalar_head:
         # A tied matrix is saved under either name, or both.
-        also_read.append(TensorMapping(tensor_name(family, "head/weight"), ("embed/weight",)))
+        head_names = (tensor_name(form, "head/weight") for form in (family, family.in_memory))
+        also_read += [TensorMapping(name, ("embed/weight",)) for name in head_names]
     # The first follows from config.json, and the others are a draft head's copies of the model's own tables.
     copies = r"rotary_emb\.inv_freq$|layers\.\d+\.(embed_tokens|shared_head\.head)\.weight$"
     ignored = [copies]
     if family.unused:
         ignored.append(family.unused)
     if spec.scalar_head:
-        ignored.append("^lm_head")
+        ignored.append(r"^(language_model\.)?lm_head")
     written_by_name = {entry.name: entry for entry in written}
     read_by_name = {entry.name: entry for entry in also_read if entry.name not in written_by_name}
     return WeightMap(list(written_by_name.values()), list(read_by_name.values()), "|".join(ignored))
@@ -198,7 +202,7 @@ def _forms(family: Family, spec: ModelSpec) -> tuple[list[TensorMapping], list[T
 
 
 def _fused_forms(first: TensorMapping) -> Iterator[TensorMapping]:
-    if is_vision(first.paths[0]):
+    if is_vision(first.paths[0]) or is_carried(first.paths[0]):
         return
     for single, names in _FUSED.items():
         if f".{single}" in first.name:

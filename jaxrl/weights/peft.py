@@ -15,7 +15,7 @@ from jaxrl.settings import first_problem
 from jaxrl.weights import buckets, hub
 from jaxrl.weights.folders import kind_of, read_json, write_json
 from jaxrl.weights.lazy import LazyTensor
-from jaxrl.weights.loader import fingerprint_model
+from jaxrl.weights.loader import fingerprint_model, is_unchanged
 from jaxrl.weights.locate import local_folder
 from jaxrl.weights.mapping import Leaves, TensorMapping, WeightMap, tensor_name
 from jaxrl.weights.saved_model import SavedModel
@@ -106,10 +106,7 @@ def can_be_named(saved: SavedModel, checksum: str) -> bool:
     # A run's own export is replaced when that run is extended.
     if buckets.is_remote(saved.origin) or kind_of(saved.folder) or kind_of(saved.folder.resolve().parent) == "run":
         return False
-    try:
-        return fingerprint_model(saved) == checksum
-    except ModelError:  # It was removed during the run.
-        return False
+    return is_unchanged(saved, checksum)
 
 
 def write_adapter(folder: Path, saved: SavedModel, tuning: TrainableSpec, trained: Params, base: Base) -> None:
@@ -138,7 +135,9 @@ def _target_modules(base: SavedModel, tuning: TrainableSpec) -> list[str]:
     kinds = {names[module].rpartition(".")[2] for module in tuning.adapted}
     covered = sum(name.rpartition(".")[2] in kinds for name in names.values())
     # In a mixture such a name would mean the experts too, and in a tower `0` or `proj` a block or the patches.
-    is_plain = covered == len(tuning.adapted) and not base.spec.mixtures and not any(map(is_vision, tuning.adapted))
+    # A tower that is only carried along has projections of the same names.
+    is_ambiguous = base.spec.mixtures or base.spec.carried or any(map(is_vision, tuning.adapted))
+    is_plain = covered == len(tuning.adapted) and not is_ambiguous
     return sorted(kinds) if is_plain else [names[module] for module in tuning.adapted]
 
 

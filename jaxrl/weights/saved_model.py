@@ -11,13 +11,15 @@ import jax
 from jaxrl.errors import ModelError
 from jaxrl.models.families import Family, describe
 from jaxrl.models.spec import LayerSpec, ModelSpec
+from jaxrl.models.trainable import is_router
 from jaxrl.weights import hub
 from jaxrl.weights.folders import MARKER, kind_of, read_json
+from jaxrl.weights.fp8 import dequantised
 from jaxrl.weights.lazy import LazyTensor, are_equal
 from jaxrl.weights.locate import locate
-from jaxrl.weights.mapping import draft_prefix, has_bare_tower, has_transposed_experts, tensor_name
+from jaxrl.weights.mapping import checkpoint_table, draft_prefix, has_bare_tower, has_transposed_experts, tensor_name
 from jaxrl.weights.remote_code import code_files, code_patterns
-from jaxrl.weights.tensor_files import WEIGHT_FILES, list_tensors
+from jaxrl.weights.tensor_files import WEIGHT_FILES, stored_tensors
 
 # The files that are copied along with the weights, where present.
 SIDE_FILES = (
@@ -62,6 +64,8 @@ class SavedModel:
     They are held here, since a checkpoint that a run starts from may be gone by the time that run is saved.
     """
     draft: SeparateDraft | None = None
+    float32_paths: tuple[str, ...] = ()
+    """The leaves that the files keep in float32 while most weights are narrower. Exports keep them so too."""
 
     @classmethod
     def open(cls, name: str | os.PathLike[str], *, weights: bool = True, head_name: str | None = None) -> "SavedModel":
@@ -78,6 +82,8 @@ class SavedModel:
             family = family.with_scalar_head(head_name)
         has_draft = True
         is_transposed = False
+        float32_paths: tuple[str, ...] = ()
+        stored: dict[str, LazyTensor] = {}
         # A `model_type` other than transformers' is the publisher's, whose files also name the tower differently.
         is_bare = config["model_type"] != family.model_type
         if kind_of(folder) is not None:
@@ -85,9 +91,11 @@ class SavedModel:
             has_draft = bool(facts.get("draft"))
             is_transposed = bool(facts.get("transposed_experts"))
             is_bare = bool(facts.get("bare_tower", is_bare))
+            float32_paths = tuple(facts.get("float32", ()))
         elif weights:
             folder = locate(name, ("config.json", *SIDE_FILES, *code_patterns(folder), *WEIGHT_FILES))
-            tensors = list_tensors(folder)
+            stored = stored_tensors(folder)
+            tensors = dequantised(stored, folder)
             has_draft = any(tensor.startswith(draft_prefix(spec)) for tensor in tensors)
             is_transposed = has_transposed_experts(family, spec, tensors)
             is_bare = has_bare_tower(family, tensors)
@@ -101,12 +109,13 @@ class SavedModel:
             family = family.with_transposed_experts()
         if is_bare:
             family = family.with_bare_tower()
+        float32_paths = float32_paths or _kept_in_float32(family, spec, stored)
         generation_file = folder / "generation_config.json"
         files = (file for pattern in SIDE_FILES for file in folder.glob(pattern) if file.is_file())
         side_files = {file.relative_to(folder): file.read_bytes() for file in (*files, *code_files(folder))}
         origin = _origin(name, folder)
         generation_config = read_json(generation_file) if generation_file.exists() else {}
-        return cls(origin, folder, config, family, spec, generation_config, side_files)
+        return cls(origin, folder, config, family, spec, generation_config, side_files, float32_paths=float32_paths)
 
     def with_draft_from(self, name: str) -> "SavedModel":
         config = self.config | {"num_nextn_predict_layers": 1}
@@ -118,13 +127,15 @@ class SavedModel:
         return dataclasses.replace(self, config=config, spec=dataclasses.replace(self.spec, draft=layer), draft=draft)
 
     @property
-    def facts(self) -> dict[str, bool]:
+    def facts(self) -> dict[str, Any]:
         """What was learnt from the tensors alone, which a folder in another form has to record in its marker."""
-        facts = {"draft": self.spec.draft is not None}
+        facts: dict[str, Any] = {"draft": self.spec.draft is not None}
         if self.family == self.family.with_transposed_experts():
             facts["transposed_experts"] = True
         if self.family.bare_tower:
             facts["bare_tower"] = self.family.has_bare_tower
+        if self.float32_paths:
+            facts["float32"] = list(self.float32_paths)
         return facts
 
     @property
@@ -153,6 +164,17 @@ def _has_own_head(family: Family, tensors: Mapping[str, LazyTensor]) -> bool:
     if embed is None or head is None:
         return False
     return not are_equal(embed, head)
+
+
+def _kept_in_float32(family: Family, spec: ModelSpec, stored: Mapping[str, LazyTensor]) -> tuple[str, ...]:
+    """Returns the leaves that are stored in float32 while most weights are not. Routers are held so anyway."""
+    names = {name for name, tensor in stored.items() if tensor.dtype == "float32"}
+    total = sum(tensor.size for tensor in stored.values())
+    if not 0 < sum(stored[name].size for name in names) < total / 2:
+        return ()
+    table = checkpoint_table(family, spec)
+    paths = {path for entry in (*table.written, *table.also_read) if entry.name in names for path in entry.paths}
+    return tuple(sorted(path for path in paths if not is_router(path)))
 
 
 def _untied(config: dict[str, Any]) -> dict[str, Any]:

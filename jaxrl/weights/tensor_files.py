@@ -1,6 +1,7 @@
 """Reads and writes safetensors files, a piece at a time."""
 
 import contextlib
+import functools
 import itertools
 import json
 import os
@@ -15,13 +16,14 @@ import safetensors
 from jaxrl.errors import ModelError
 from jaxrl.sharding import multihost
 from jaxrl.weights.folders import read_json, write_json
+from jaxrl.weights.fp8 import FP8, dequantised
 from jaxrl.weights.lazy import Index, LazyTensor
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 WEIGHT_FILES = ("model*.safetensors", INDEX_FILE)
 FILE_BYTES = 2 * 1024**3
-_DTYPES = {"F32": np.dtype(np.float32), "BF16": np.dtype(jnp.bfloat16), "F16": np.dtype(np.float16)}
+_DTYPES = {"F32": np.dtype(np.float32), "BF16": np.dtype(jnp.bfloat16), "F16": np.dtype(np.float16), "F8_E4M3": FP8}
 
 
 @contextlib.contextmanager
@@ -34,18 +36,36 @@ def _open(file: Path) -> Iterator[Any]:
 
 
 def tensors_in(file: Path) -> dict[str, LazyTensor]:
+    """Opens a file's tensors as they are stored."""
+    starts = functools.cache(functools.partial(_tensor_starts, file))
+
     def lazy(name: str, header: Any) -> LazyTensor:
+        shape = tuple(header.get_shape())
+        dtype = _DTYPES.get(header.get_dtype())
+
         def read(index: Index) -> np.ndarray:
             # Opened anew each time, so that pages already read do not stay in this process's memory.
             with _open(file) as tensors:
-                return tensors.get_slice(name)[index]
+                if dtype != FP8:
+                    return tensors.get_slice(name)[index]
+                # The library has checked the file, but has no NumPy type for FP8.
+                return np.array(np.memmap(file, np.uint8, "r", starts()[name], shape)[index]).view(FP8)
 
-        if header.get_dtype() not in _DTYPES:
+        if dtype is None:
             raise ModelError(f"{file}: {name} is {header.get_dtype()}, and jaxrl reads {', '.join(_DTYPES)}.")
-        return LazyTensor(tuple(header.get_shape()), _DTYPES[header.get_dtype()], read)
+        return LazyTensor(shape, dtype, read)
 
     with _open(file) as opened:
         return {name: lazy(name, opened.get_slice(name)) for name in opened.keys()}  # noqa: SIM118 (not a dict)
+
+
+def _tensor_starts(file: Path) -> dict[str, int]:
+    """Returns the byte at which each of a file's tensors begins."""
+    with file.open("rb") as stream:
+        length = int.from_bytes(stream.read(8), "little")
+        header = json.loads(stream.read(length))
+    header.pop("__metadata__", None)
+    return {name: 8 + length + entry["data_offsets"][0] for name, entry in header.items()}
 
 
 def metadata_of(file: Path) -> dict[str, str]:
@@ -54,6 +74,11 @@ def metadata_of(file: Path) -> dict[str, str]:
 
 
 def list_tensors(folder: Path) -> dict[str, LazyTensor]:
+    """Opens a model's tensors, with any FP8 matrices expanded."""
+    return dequantised(stored_tensors(folder), folder)
+
+
+def stored_tensors(folder: Path) -> dict[str, LazyTensor]:
     return {name: tensor for file in _weight_files(folder) for name, tensor in tensors_in(file).items()}
 
 

@@ -19,6 +19,7 @@ from jaxrl.models.trainable import (
     by_path,
     can_be_adapted,
     from_paths,
+    is_carried,
     is_correction,
     is_draft,
     is_vision,
@@ -35,7 +36,8 @@ def choose_tuning(
     saved: SavedModel, lora: LoraConfig, freeze: Sequence[str], *, trains_tower: bool = False
 ) -> TrainableSpec:
     """Resolves the patterns of `lora.targets` and `model.freeze` to this model's parameters."""
-    paths = [path for path in by_path(parameter_shapes(saved.spec)) if not (is_correction(path) or is_draft(path))]
+    shapes = by_path(parameter_shapes(saved.spec))
+    paths = [path for path in shapes if not (is_correction(path) or is_draft(path) or is_carried(path))]
     names = {path: tensor_name(saved.family, path).replace("{e}.", "") for path in paths}
     frozen = _matching(names, freeze, "model.freeze", "parameter")
     frozen = [path for path in names if path in frozen or (is_vision(path) and not trains_tower)]

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Literal
 
+from jaxrl.models.families.quantisation_config import QUANTISATION_KEY
 from jaxrl.models.trainable import TrainableSpec, from_paths, is_router
 from jaxrl.weights import orbax
 from jaxrl.weights.fastdeploy import FastDeployNames
@@ -21,8 +22,9 @@ _DRAFT_KEYS = ("num_nextn_predict_layers", "num_mtp_layers")
 
 
 def write_model(folder: Path, source: SavedModel, leaves: Leaves, form: Form, dtype: Any = None) -> None:
-    """Writes the leaves one at a time, in `dtype` or else as they are."""
-    leaves = in_type(leaves, dtype)
+    """Writes the leaves one at a time, in `dtype` or else as they are. The source's `float32_paths` stay so."""
+    kept = {path: leaves[path].astype("float32") for path in source.float32_paths if path in leaves}
+    leaves = in_type(leaves, dtype) | kept
     _write_other_files(folder, source, loading_type(leaves))
     if form == "orbax":
         orbax.write_tree(folder / "params", from_paths(leaves))
@@ -62,7 +64,14 @@ def _write_other_files(folder: Path, source: SavedModel, dtype: str) -> None:
     for name, content in source.side_files.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_bytes(content)
-    write_json(folder / "config.json", _with_dtype_keys(_with_true_draft_count(source), dtype))
+    config = _without_quantisation(_with_true_draft_count(source))
+    write_json(folder / "config.json", _with_dtype_keys(config, dtype))
+
+
+def _without_quantisation(config: dict[str, Any]) -> dict[str, Any]:
+    """Drops `quantization_config`, by which a loader would look for scales that an export does not have."""
+    nested = {"text_config": _without_quantisation(config["text_config"])} if config.get("text_config") else {}
+    return {key: value for key, value in config.items() if key != QUANTISATION_KEY} | nested
 
 
 def _with_true_draft_count(source: SavedModel) -> dict[str, Any]:

@@ -1,13 +1,17 @@
 import json
+import shutil
 
 import jax
 import numpy as np
 import pytest
 
 import jaxrl
+from jaxrl import train
+from jaxrl.data.positions import PositionLimit
 from jaxrl.errors import DataError, ModelError
 from jaxrl.models.decoder import parameter_count
 from jaxrl.models.families import describe
+from jaxrl.weights.saved_model import SavedModel
 from tests import tiny
 
 
@@ -56,6 +60,40 @@ def test_published_configs_give_the_published_parameter_counts(name, count):
 
 
 @pytest.mark.parametrize(
+    ("name", "count"),
+    [
+        ("SmolLM3-3B", 3_075_098_624),
+        ("Ministral-3-3B-Instruct-2512", 3_849_090_048),
+        ("phi-4", 14_659_507_200),
+        ("OLMo-2-1124-7B-Instruct", 7_298_617_344),
+        ("Olmo-3.1-32B-Instruct", 32_233_522_176),
+        ("Qwen3-30B-A3B-FP8", 30_532_122_624),
+    ],
+)
+def test_a_dry_run_plans_a_published_config_with_its_parameter_count(tmp_path, monkeypatch, capsys, name, count):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(tiny.published_config(name), "config.json")
+    assert train.main(["model.path=.", "--dry-run", "mesh={fsdp: 8, tensor: 4}", "--device-gib=80"]) == 0
+    printed = capsys.readouterr().out
+    assert f"{count:,} parameters" in printed
+    assert "It fits" in printed
+
+
+def family(model_type, **keys):
+    return {"model_type": model_type, "architectures": None, **keys}
+
+
+def test_longrope_stops_where_its_frequencies_would_change_unless_both_sets_are_equal(tmp_path):
+    tiny.write_recorded(tmp_path, "phi3_longrope")
+    assert PositionLimit.of(SavedModel.open(tmp_path)).tokens == 40
+    with pytest.raises(DataError, match=r"41 tokens long.*after 40"):
+        jaxrl.forward(*jaxrl.load(tmp_path), [[5] * 41])
+    factors = {"short_factor": [2, 4, 8], "long_factor": [2, 4, 8]}
+    tiny.edit_json(tmp_path / "config.json", rope_scaling={"type": "longrope", **factors})
+    assert PositionLimit.of(SavedModel.open(tmp_path)).tokens == 128
+
+
+@pytest.mark.parametrize(
     ("change", "named"),
     [
         ({"model_type": "gpt2"}, "unsupported architecture.*gpt2"),
@@ -65,6 +103,14 @@ def test_published_configs_give_the_published_parameter_counts(name, count):
         ({"rope_scaling": {"rope_type": "yarn"}}, "needs factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quant_method 'awq'"),
+        ({"quantization_config": {"quant_method": "fp8", "fmt": "e5m2"}}, "fmt is 'e5m2'"),
+        (family("smollm3", no_rope_layers=[1]), "no_rope_layers has 1 entries for 2 layers"),
+        (family("olmo3", sliding_window=None), "sliding_window is null"),
+        (family("olmo3", rope_parameters={"sliding_attention": {"rope_type": "dynamic"}}), "is 'dynamic'"),
+        (family("olmo2", rope_parameters={"sliding_attention": {}}), "differ by kind of layer"),
+        (family("phi3", rope_scaling={"type": "su", "short_factor": [1]}), "needs 4 numbers in short_factor"),
+        (family("mistral3", text_config={"model_type": "mistral4"}), "text_config.model_type is 'mistral4'"),
         ({"num_key_value_heads": 3}, "does not divide"),
         (tiny.GLM | {"n_group": 3}, "8 experts do not form 3 groups"),
         (tiny.QWEN3_MOE | {"num_experts_per_tok": 9}, "should use 9 experts"),

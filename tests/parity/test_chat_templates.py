@@ -35,6 +35,7 @@ def published(name):
         ("glm4moe", f"\n{THOUGHT}{GLM_CALL}", "<|observation|>"),
         ("llama3_1", LLAMA_CALL, "<|eot_id|>"),
         ("llama3_2", f"<|python_tag|>{LLAMA_CALL}", "<|eot_id|>"),
+        ("olmo3_instruct", '<function_calls>calculator(expression="6*7")</function_calls>', END),
     ],
 )
 def test_calls_are_read_and_the_context_is_extended(name, reply, end):
@@ -57,6 +58,15 @@ def test_thinking_is_dropped_before_a_users_turn(name):
             context = say(dialogue, THOUGHT + "Go.", encoder=encoder)
             assert context == ids_of(encoder.render(ROW.messages + dialogue.messages, name), encoder)
             assert "Hm." not in encoder.decode_raw(context)
+
+
+def test_smollm3_is_told_its_tools_and_answered_although_its_template_leaves_calls_out():
+    encoder = PromptEncoder(SavedModel.open("HuggingFaceTB/SmolLM3-3B", weights=False), None)
+    with make(encoder=encoder, tools="calculator").started([ROW], [0]) as (dialogue,):
+        seen = dialogue.opening + ids_of(THOUGHT + CALL + END, encoder)
+        context = say(dialogue, THOUGHT + CALL, END, encoder)
+    assert context[: len(seen)] == seen
+    assert encoder.decode_raw(context[len(seen) :]) == f"\n<|im_start|>user\n42{END}\n<|im_start|>assistant\n"
 
 
 def test_smollm2_plays_but_has_no_tools():

@@ -8,7 +8,8 @@ from jaxrl import convert, train
 from jaxrl.models.decoder import causal_logits
 from tests import tiny
 from tests.parity.test_transformers import load_whole, logits_of
-from tests.weights.test_exports import in_bfloat16
+from tests.weights.test_exports import SHORT, in_bfloat16
+from tests.weights.test_published import with_tokenizer
 
 pytestmark = [pytest.mark.parity, pytest.mark.usefixtures("job")]
 IDS = [[1, 4, 7, 20, 9, 3, 5, 11]]
@@ -30,6 +31,19 @@ def test_peft_loads_our_adapter_and_transformers_our_merged_model(job, tiny_mode
     assert np.abs(ours - logits_of(load_whole(tiny_model), IDS)).max() > 0.05
     np.testing.assert_allclose(logits_of(adapted, IDS), ours, atol=1e-4)
     np.testing.assert_allclose(logits_of(load_whole("run/hf"), IDS), ours, atol=1e-4)
+
+
+@pytest.mark.parametrize("case", ["phi3_longrope", "mistral3"])
+def test_peft_loads_adapters_on_fused_projections_and_beside_a_tower(job, case):
+    from peft import PeftModel
+
+    settings = f"model.path={with_tokenizer(job / 'base', case)}", "lora.rank=4", *SHORT
+    assert train.main(["--config", "job.yaml", *settings]) == 0
+    merged = logits_of(load_whole("run/hf"), IDS)
+    assert np.abs(merged - logits_of(load_whole("base"), IDS)).max() > 0.05
+    adapted = PeftModel.from_pretrained(load_whole("base"), "run/adapter")
+    assert sum("lora_" in name for name in adapted.state_dict()) == len(tiny.read_tensors("run/adapter"))
+    np.testing.assert_allclose(logits_of(adapted, IDS), merged, atol=1e-4)
 
 
 @pytest.mark.parametrize("use_rslora", [False, True])

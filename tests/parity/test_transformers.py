@@ -14,17 +14,20 @@ from jaxrl.data.readers.sources import read_rows
 from jaxrl.weights.saved_model import SavedModel
 from tests import tiny
 from tests.recorded import record
+from tests.weights.test_published import quantise
 
 pytestmark = pytest.mark.parity
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def load_whole(folder):
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoConfig
 
-    model, report = AutoModelForCausalLM.from_pretrained(folder, dtype="float32", output_loading_info=True)
+    auto_class = record.auto_class(AutoConfig.from_pretrained(folder).to_dict())
+    model, report = auto_class.from_pretrained(folder, dtype="float32", output_loading_info=True)
     # transformers passes over a draft head only at the depths of the published models.
-    report["unexpected_keys"] = [name for name in report["unexpected_keys"] if "layers.3." not in name]
+    if model.config.model_type == "glm4_moe":
+        report["unexpected_keys"] = [name for name in report["unexpected_keys"] if "layers.3." not in name]
     assert not any(report.values()), report
     return model
 
@@ -39,7 +42,7 @@ def logits_of(model, ids):
 @pytest.mark.parametrize("case", record.CONFIGS)
 def test_the_recordings_are_current_and_transformers_loads_our_export(tmp_path, case):
     recorded = tiny.write_recorded(tmp_path / "source", case)
-    _, live = record.run_transformers(record.SIZE | record.CONFIGS[case])
+    _, live = record.run_transformers(record.full_config(case))
     for name, array in live.items():
         np.testing.assert_allclose(recorded[name], array, atol=2e-5)
     assert convert.main([str(tmp_path / "source"), str(tmp_path / "export"), "--to", "hf"]) == 0
@@ -79,6 +82,17 @@ def test_gradients_match_transformers(tmp_path, case):
     safetensors.numpy.save_file(gradients, tmp_path / "model.safetensors")
     assert np.abs(tiny.flat(got)).max() > 0.5
     np.testing.assert_allclose(tiny.flat(got), tiny.flat(jaxrl.load(tmp_path)[1]), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("case", "block"), [("qwen3_moe", (4, 4)), ("mistral3", None)])
+def test_transformers_expands_fp8_files_as_we_do_and_loads_their_export(tmp_path, case, block):
+    recorded = tiny.write_recorded(tmp_path / "source", case)
+    quantise(tmp_path / "source", block)
+    ours = jaxrl.forward(*jaxrl.load(tmp_path / "source", dtype="float32"), recorded["ids"])
+    assert convert.main([str(tmp_path / "source"), str(tmp_path / "export"), "--to", "hf"]) == 0
+    assert np.abs(ours - recorded["logits"]).max() > 0.01
+    for folder in ("source", "export"):
+        np.testing.assert_allclose(logits_of(load_whole(tmp_path / folder), recorded["ids"]), ours, atol=1e-4, rtol=0)
 
 
 def test_a_rollout_model_takes_a_pytorch_trainers_parameters(tmp_path):

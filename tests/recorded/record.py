@@ -1,6 +1,10 @@
-"""Records what transformers gives for tiny random models: `python -m tests.recorded.record`, with the parity extra."""
+"""Records what transformers gives for tiny random models: `python -m tests.recorded.record [CASE...]`.
+
+It needs the parity extra.
+"""
 
 import json
+import sys
 import tempfile
 from pathlib import Path
 
@@ -96,25 +100,97 @@ CONFIGS = {
         **EXPERTS,
     },
 }
+NO_IDS = {"bos_token_id": None, "pad_token_id": None}
+# Short periods and windows, so that a sequence of 20 tokens passes them.
+MINISTRAL3 = {
+    "model_type": "ministral3",
+    "head_dim": 16,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 100.0,
+        "factor": 16.0,
+        "original_max_position_embeddings": 8,
+        "mscale": 1.0,
+        "mscale_all_dim": 1.0,
+        "llama_4_scaling_beta": 0.3,
+    },
+}
+PIXTRAL = {
+    "hidden_size": 16,
+    "intermediate_size": 24,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "patch_size": 2,
+}
+# These also record log-probs and a gradient, for `ROWS`.
+TRAINED = {
+    "smollm3": {"model_type": "smollm3", "no_rope_layer_interval": 2, "attention_bias": True, **WINDOW, **NO_IDS},
+    "mistral_window": {"model_type": "mistral", "rope_theta": 100, "head_dim": 16, "sliding_window": 5},
+    "mistral3": {"model_type": "mistral3", "text_config": SIZE | MINISTRAL3, "vision_config": PIXTRAL},
+    "phi3_longrope": {
+        "model_type": "phi3",
+        "sliding_window": 5,
+        "partial_rotary_factor": 0.5,
+        "original_max_position_embeddings": 40,
+        "rope_theta": 100,
+        "rope_scaling": {"type": "longrope", "short_factor": [1.0, 1.5, 2.0], "long_factor": [2.0, 4.0, 8.0]},
+        **NO_IDS,
+    },
+    "olmo2": {"model_type": "olmo2", "rope_theta": 100, "attention_bias": True},
+    "olmo3": {
+        "model_type": "olmo3",
+        "num_hidden_layers": 4,
+        "sliding_window": 5,
+        "rope_scaling": {"rope_type": "yarn", "attention_factor": 1.2, **ORIGINAL},
+    },
+}
+CONFIGS |= TRAINED | {
+    "ministral_layer_types": {
+        "model_type": "ministral",
+        "head_dim": 16,
+        "sliding_window": 5,
+        "layer_types": ["full_attention", "sliding_attention", "sliding_attention"],
+    },
+    "ministral3": MINISTRAL3,
+}
 PROMPT_TOKENS, NEW_TOKENS = 9, 24
+# Uneven prompts, and the length of each one's completion.
+ROWS = [(2, 14), (13, 4), (7, 14), (11, 1), (4, 9)]
+
+
+def full_config(case):
+    config = CONFIGS[case]
+    return config | {"torch_dtype": "float32"} if "text_config" in config else SIZE | config
+
+
+def auto_class(config):
+    import transformers
+
+    is_wrapped = config["model_type"] == "mistral3"
+    return transformers.AutoModelForImageTextToText if is_wrapped else transformers.AutoModelForCausalLM
+
+
+def sketch(gradient):
+    """Returns a few random sums of a tensor's entries, which are far smaller to store and change with any entry."""
+    return np.random.RandomState(2).normal(size=(4, gradient.size)) @ np.ravel(gradient) / np.sqrt(gradient.size)
 
 
 def build(config):
     """Returns the description of a model, the model, and its draft head. Only GLM with groups is given one."""
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig
     from transformers.modeling_layers import MtpModel
 
     with tempfile.TemporaryDirectory() as scratch:
         given, saved, has_draft = Path(scratch), Path(scratch) / "saved", "n_group" in config
         (given / "config.json").write_text(json.dumps(config))
-        AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(given)).save_pretrained(saved)
+        auto_class(config).from_config(AutoConfig.from_pretrained(given)).save_pretrained(saved)
         shapes = {name: array.shape for name, array in safetensors.numpy.load_file(saved / "model.safetensors").items()}
         if has_draft:
             own = {"enorm": (48,), "hnorm": (48,), "shared_head.norm": (48,), "eh_proj": (48, 96)}
             shapes |= {name.replace("layers.2.", "layers.3."): shape for name, shape in shapes.items()}
             shapes |= {f"model.layers.3.{name}.weight": shape for name, shape in own.items()}
         safetensors.numpy.save_file(noise_tensors(shapes), given / "model.safetensors", {"format": "pt"})
-        model, draft = AutoModelForCausalLM.from_pretrained(given, attn_implementation="eager"), None
+        model, draft = auto_class(config).from_pretrained(given, attn_implementation="eager"), None
         if has_draft:
             model._keys_to_ignore_on_load_unexpected = [r"model\.layers\.3.*"]
             draft = MtpModel.from_pretrained(model)
@@ -129,6 +205,29 @@ def draft_logits(model, draft, ids):
     return model.lm_head(states[0] if isinstance(states, tuple) else states)
 
 
+def run_rows(model):
+    """Completes each of `ROWS` alone and greedily. Returns the tokens, their log-probs, and the gradient of the sum."""
+    import torch
+
+    rng = np.random.RandomState(3)
+    row_ids = np.zeros((len(ROWS), 32), np.int64)
+    log_probs = np.zeros((len(ROWS), 14), np.float32)
+    for row, (prompt_length, length) in enumerate(ROWS):
+        prompt = torch.tensor(rng.randint(12, 128, (1, prompt_length)))
+        ids = model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=length)
+        logits = model(ids).logits[0, prompt_length - 1 : -1]
+        chosen = logits.log_softmax(-1)[range(length), ids[0, prompt_length:]]
+        chosen.sum().backward()
+        row_ids[row, : ids.shape[1]] = ids[0]
+        log_probs[row, :length] = chosen.detach()
+    gradients = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
+    return {
+        "row_ids": row_ids,
+        "row_log_probs": log_probs,
+        "gradient_sketches": np.array([sketch(gradients[name].numpy()) for name in sorted(gradients)]),
+    }
+
+
 def run_transformers(config):
     """Returns the description of a model, and its outputs."""
     import torch
@@ -140,11 +239,14 @@ def run_transformers(config):
         greedy = model.generate(prompts, attention_mask=torch.ones_like(prompts), max_new_tokens=NEW_TOKENS)
         outputs = {"ids": ids, "logits": model(ids).logits, "prompts": prompts, "greedy": greedy[:, PROMPT_TOKENS:]}
         outputs |= {"draft_logits": draft_logits(model, draft, ids)} if draft else {}
-    return described, {name: tensor.numpy() for name, tensor in outputs.items()}
+    arrays = {name: tensor.numpy() for name, tensor in outputs.items()}
+    if config["model_type"] in {case["model_type"] for case in TRAINED.values()}:
+        arrays |= run_rows(model)
+    return described, arrays
 
 
 if __name__ == "__main__":
-    for case, config in CONFIGS.items():
-        described, outputs = run_transformers(SIZE | config)
+    for case in sys.argv[1:] or CONFIGS:
+        described, outputs = run_transformers(full_config(case))
         (RECORDED / f"{case}.json").write_text(json.dumps(described, sort_keys=True) + "\n")
         np.savez(RECORDED / f"{case}.npz", **outputs)

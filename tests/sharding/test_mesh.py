@@ -7,6 +7,7 @@ from jaxrl import train
 from jaxrl.errors import ConfigError
 from jaxrl.sharding.mesh import MeshConfig, mesh_shape
 from tests import tiny
+from tests.weights.test_published import with_tokenizer
 
 COMPARED = ("reward/mean", "completion/length", "grad_norm", "loss", "kl", "entropy")
 
@@ -57,6 +58,22 @@ def test_qlora_ppo_with_minibatches_agrees_across_meshes_unless_each_shard_aggre
     split, apart = tiny.read_metrics()[1], tiny.read_metrics("dp")[1]
     assert [split[key] for key in keys] == pytest.approx([alone[key] for key in keys], rel=1e-3, abs=1e-6)
     assert apart["grad_norm"] != pytest.approx(alone["grad_norm"], rel=1e-2)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("case", ["smollm3", "mistral3", "phi3_longrope", "olmo3"])
+def test_fused_projections_and_norms_over_all_heads_agree_across_meshes(job, case):
+    settings = [f"model.path={with_tokenizer(job / 'model', case)}", "algorithm.kl_coef=0.1"]
+    # Adam would turn the rounding noise in a gradient near zero into a whole step.
+    settings += ["optimizer={name: sgd, learning_rate: 0.05}"]
+    result = tiny.python("-m", "tests.sharding.probe", *settings, "mesh={fsdp: 2, tensor: 2}", devices=4)
+    assert result.returncode == 0, result.stderr
+    assert "rematerialization" not in result.stderr
+    report = json.loads(result.stdout)
+    for split, one in zip(report["metrics"], tiny.metrics_of(3, *settings, "run.dir=single"), strict=True):
+        assert [split[key] for key in COMPARED] == pytest.approx([one[key] for key in COMPARED], rel=1e-4, abs=1e-6)
+    assert {share for path, share in report["params"].items() if path.endswith("weight")} == {1 / 4}
+    assert not [gathered for gathered in report["gathered"] if re.fullmatch(r"f32\[\d+,48\]", gathered)]
 
 
 def test_meshes_with_1_2_and_4_along_expert_agree_and_decoding_gathers_no_weights(job):

@@ -1,4 +1,6 @@
-"""Defines the dense text families."""
+"""Defines the dense text families that differ from Llama only in their settings."""
+
+from collections.abc import Mapping
 
 from jaxrl.models.families.family import Family
 
@@ -18,6 +20,12 @@ TENSOR_NAMES = {
     "norm": "model.norm",
     "head": "lm_head",
 }
+
+
+def nested_names(names: Mapping[str, str]) -> dict[str, str]:
+    """Returns the names that a decoder's tensors have inside a multimodal model."""
+    return {path: name.replace("model.", "model.language_model.", 1) for path, name in names.items()}
+
 
 LLAMA = Family(
     model_type="llama",

@@ -6,11 +6,15 @@ from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import pydantic
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from jaxrl.errors import ModelError
+from jaxrl.models.families.quantisation_config import fp8_config
 from jaxrl.models.families.rope_config import rope_spec
 from jaxrl.models.spec import ExpertsSpec, LayerSpec, ModelSpec
+
+WINDOW_IN_ALL_LAYERS = {"use_sliding_window": True, "max_window_layers": 0, "layer_types": None}
+"""The `fixed` keys of a family in which `sliding_window` alone decides."""
 
 
 class _DecoderConfig(pydantic.BaseModel):
@@ -26,6 +30,7 @@ class _DecoderConfig(pydantic.BaseModel):
     hidden_act: Literal["silu", "swish"] = "silu"
     rms_norm_eps: PositiveFloat = 1e-6
     tie_word_embeddings: bool = False
+    max_position_embeddings: NonNegativeInt | None = None
     rope_parameters: dict[str, Any] | None = None
     rope_scaling: dict[str, Any] | None = None
     use_sliding_window: bool = False
@@ -55,7 +60,8 @@ class Family:
     tensor_names: Mapping[str, str]
     """The name in Hugging Face files of each module or leaf, by pytree path.
 
-    `{n}` is a layer's number, and `{e}` an expert's. Leaves that have the same name are one tensor.
+    `{n}` is a layer's number, and `{e}` an expert's. Leaves that have the same name are one tensor. `carried`
+    gives the name of each of `ModelSpec.carried`, from its `{name}`.
     """
     memory_names: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """The names that differ in a model that transformers has loaded. They are read too, and PEFT uses them."""
@@ -86,10 +92,14 @@ class Family:
     has_windows: bool = False
     partial_rope: bool = False
     adjacent_rope_pairs: bool = False
+    grows_queries: bool = False
+    """Whether the family reads `llama_4_scaling_beta`, which scales queries by their position."""
     text_keys: Callable[[Mapping[str, Any]], Mapping[str, Any]] = dict
     """Picks the decoder's keys from `config.json`."""
-    with_vision: Callable[[ModelSpec, Mapping[str, Any]], ModelSpec] | None = None
-    """Adds the tower to the decoder's description, given the decoder's keys and `vision_config`."""
+    with_extras: Callable[[ModelSpec, Mapping[str, Any]], ModelSpec] | None = None
+    """Adds what the fields above cannot say, such as a vision tower, given the keys of `config.json`."""
+    turn_ends: tuple[str, ...] = ()
+    """The tokens with which the family's chat templates end a reply, and which its configs may not declare."""
 
     @property
     def classifier(self) -> str:
@@ -113,10 +123,7 @@ class Family:
     def spec(self, raw_config: Mapping[str, Any]) -> ModelSpec:
         """Translates the contents of a `config.json`."""
         keys = {**self.defaults, **self.text_keys(raw_config), **self.fixed}
-        if keys.get("quantization_config"):
-            raise ModelError(
-                "quantization_config is set, and quantised files are not supported. Use the original model."
-            )
+        fp8_config(keys)  # Refuses other quantised files before they are downloaded.
         config = _DecoderConfig.model_validate(keys)
         heads = config.num_attention_heads
         kv_heads = config.num_key_value_heads or config.num_attention_heads
@@ -140,7 +147,13 @@ class Family:
         for index, window in enumerate(self._windows(config)):
             template = moe_layer if experts and experts.is_sparse(index) else layer
             layers.append(dataclasses.replace(template, window=window))
-        rope = rope_spec(keys, layer.head_size, adjacent_pairs=self.adjacent_rope_pairs, partial=self.partial_rope)
+        rope = rope_spec(
+            keys,
+            layer.head_size,
+            adjacent_pairs=self.adjacent_rope_pairs,
+            partial=self.partial_rope,
+            grows_queries=self.grows_queries,
+        )
         spec = ModelSpec(
             vocab_size=config.vocab_size,
             hidden_size=config.hidden_size,
@@ -150,7 +163,7 @@ class Family:
             layers=tuple(layers),
             draft=moe_layer if experts and experts.draft_layers else None,
         )
-        return self.with_vision(spec, keys) if self.with_vision else spec
+        return self.with_extras(spec, keys) if self.with_extras else spec
 
     def _windows(self, config: _DecoderConfig) -> list[int | None]:
         """Returns each layer's sliding window, or None where it has full attention."""

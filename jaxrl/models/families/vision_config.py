@@ -10,6 +10,7 @@ import pydantic
 from pydantic import AliasChoices, NonNegativeInt, PositiveFloat, PositiveInt
 
 from jaxrl.errors import ModelError
+from jaxrl.models.families.rope_config import rope_keys
 from jaxrl.models.spec import LayerSpec, MediaTokenIds, ModelSpec, RopeSpec, VisionBlockSpec, VisionSpec
 
 Keys = Mapping[str, Any]
@@ -212,8 +213,7 @@ def _with_tower(
 
     `axes_of` says which coordinate rotates each pair of channels, given their number and `mrope_section`.
     """
-    rope_keys = keys.get("rope_scaling") or keys.get("rope_parameters") or {}
-    sections = _SectionsConfig.model_validate({"mrope_section": default_sections} | rope_keys).mrope_section
+    sections = _SectionsConfig.model_validate({"mrope_section": default_sections} | rope_keys(keys)).mrope_section
     pairs = len(text.rope.frequencies)
     axes = axes_of(pairs, *sections)
     if len(axes) != pairs:

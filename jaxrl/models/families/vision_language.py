@@ -7,16 +7,12 @@ from typing import Any, Literal
 import pydantic
 
 from jaxrl.models.families import vision_config
-from jaxrl.models.families.dense import QWEN2, QWEN3, TENSOR_NAMES
+from jaxrl.models.families.dense import QWEN2, QWEN3, TENSOR_NAMES, nested_names
 from jaxrl.models.families.moe import CORRECTION, ERNIE_4_5_MOE, QWEN3_MOE, ErnieKeys
 
 
 def _with_prefix(prefix: str, names: Mapping[str, str]) -> dict[str, str]:
     return {path: prefix + name for path, name in names.items()}
-
-
-def _nested_names(names: Mapping[str, str]) -> dict[str, str]:
-    return {path: name.replace("model.", "model.language_model.", 1) for path, name in names.items()}
 
 
 _TOWER = {
@@ -48,12 +44,12 @@ QWEN2_5_VL = dataclasses.replace(
     model_type="qwen2_5_vl",
     architecture="Qwen2_5_VLForConditionalGeneration",
     tensor_names=TENSOR_NAMES | _with_prefix("visual.", _WINDOWED_TOWER),
-    memory_names=_nested_names(TENSOR_NAMES) | _with_prefix("model.visual.", _WINDOWED_TOWER),
+    memory_names=nested_names(TENSOR_NAMES) | _with_prefix("model.visual.", _WINDOWED_TOWER),
     paddle_root="model",
     has_older_paddle_names=False,
     defaults={"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6, "max_window_layers": 80},
     text_keys=_tied_in_either_place,
-    with_vision=vision_config.with_windowed_tower,
+    with_extras=vision_config.with_windowed_tower,
 )
 
 _MERGER = {"norm": "norm", "up": "linear_fc1", "down": "linear_fc2"}
@@ -72,11 +68,11 @@ QWEN3_VL = dataclasses.replace(
     QWEN3,
     model_type="qwen3_vl",
     architecture="Qwen3VLForConditionalGeneration",
-    tensor_names=_nested_names(TENSOR_NAMES) | _DEEPSTACK_TOWER,
+    tensor_names=nested_names(TENSOR_NAMES) | _DEEPSTACK_TOWER,
     defaults={**QWEN3.defaults, "rope_theta": 5e5},
     has_windows=False,
     text_keys=vision_config.text_keys,
-    with_vision=vision_config.with_deepstack_tower,
+    with_extras=vision_config.with_deepstack_tower,
 )
 
 
@@ -89,13 +85,13 @@ QWEN3_VL_MOE = dataclasses.replace(
     QWEN3_MOE,
     model_type="qwen3_vl_moe",
     architecture="Qwen3VLMoeForConditionalGeneration",
-    tensor_names=_nested_names(QWEN3_MOE.tensor_names) | _DEEPSTACK_TOWER,
+    tensor_names=nested_names(QWEN3_MOE.tensor_names) | _DEEPSTACK_TOWER,
     stacks_experts=True,
     defaults={"num_key_value_heads": 16, "rope_theta": 5e5, "num_experts_per_tok": 4, "moe_intermediate_size": 1408},
     fixed={"norm_topk_prob": True},
     has_windows=False,
     text_keys=_with_default_experts,
-    with_vision=vision_config.with_deepstack_tower,
+    with_extras=vision_config.with_deepstack_tower,
 )
 
 
@@ -164,11 +160,11 @@ ERNIE_4_5_VL = dataclasses.replace(
     model_type="ernie4_5_vl_moe",
     architecture="Ernie4_5_VLMoeForConditionalGeneration",
     tensor_names=_ERNIE_TEXT | _resampled_tower("model.vision_model.", "0", "2", "3"),
-    memory_names=_nested_names(_ERNIE_TEXT_IN_MEMORY) | _resampled_tower("model.vision_tower.", "fc1", "fc2", "ln"),
+    memory_names=nested_names(_ERNIE_TEXT_IN_MEMORY) | _resampled_tower("model.vision_tower.", "fc1", "fc2", "ln"),
     transposed=r"router/weight$",
     bare_tower="vision_model.",
     has_older_paddle_names=False,
     expert_keys=_ErnieTextKeys,
     text_keys=vision_config.text_keys,
-    with_vision=vision_config.with_resampled_tower,
+    with_extras=vision_config.with_resampled_tower,
 )

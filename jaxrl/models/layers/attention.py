@@ -33,12 +33,22 @@ class SelfAttention(nn.Module):
         spec = self.spec
 
         widths = [count * spec.head_size for count in (spec.heads, spec.kv_heads, spec.kv_heads)]
-        projected = apply_projections(self, "qkv", widths, spec.qkv_bias, hidden)
+        projected = apply_projections(self, "qkv", widths, spec.qkv_bias, hidden, is_fused=spec.fused_projections)
         by_head = (*hidden.shape[:2], -1, spec.head_size)
         query, key, value = (constrain(part.reshape(by_head), HEADS) for part in projected)
         if spec.qk_norm:
-            query = RMSNorm(spec.norm_eps, name="query_norm")(query)
-            key = RMSNorm(spec.norm_eps, name="key_norm")(key)
-        attended, cache = attend(rotate(query), rotate(key), value, cache, spec.window)
+            query = self._normed(query, "query_norm")
+            key = self._normed(key, "key_norm")
+        if spec.has_rope:
+            query = rotate.queries(query)
+            key = rotate(key)
+        attended, cache = attend(query, key, value, cache, spec.window)
         output = Linear(spec.hidden_size, spec.output_bias, name="output")(jax.lax.collapse(attended, 2))
         return output, cache
+
+    @nn.nowrap
+    def _normed(self, heads: Array, name: str) -> Array:
+        norm = RMSNorm(self.spec.norm_eps, name=name)
+        if not self.spec.qk_norm_spans_heads:
+            return norm(heads)
+        return constrain(norm(jax.lax.collapse(heads, 2)).reshape(heads.shape), HEADS)

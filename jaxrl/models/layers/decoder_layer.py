@@ -20,7 +20,7 @@ from jaxrl.sharding.rules import BATCH, constrain
 
 
 class DecoderLayer(nn.Module):
-    """Attention, then an MLP or a mixture of experts, each with a norm before it and a residual connection."""
+    """Attention, then an MLP or a mixture of experts, each with its norms and a residual connection."""
 
     spec: LayerSpec
     expert_kernel: ExpertKernel = "plain"
@@ -38,10 +38,11 @@ class DecoderLayer(nn.Module):
         spec = self.spec
         routing = None
         moe = functools.partial(MoE, kernel=self.expert_kernel, is_decoding=cache is not None)
-        normed = RMSNorm(spec.norm_eps, name="attention_norm")(hidden)
+        normed = self._normed(hidden, "attention_norm", spec.input_norms)
         attended, cache = SelfAttention(spec, name="attention")(normed, rotate, attend, cache)
+        attended = self._normed(attended, "attention_output_norm", spec.output_norms)
         hidden = constrain(hidden + attended, BATCH)
-        normed = RMSNorm(spec.norm_eps, name="mlp_norm")(hidden)
+        normed = self._normed(hidden, "mlp_norm", spec.input_norms)
         if spec.experts and spec.visual_experts and is_visual is not None:
             update, text_routing = moe(spec.experts, name="mlp")(normed, replay, ~is_visual)
             visual_update, visual_routing = moe(spec.visual_experts, name="visual_mlp")(normed, replay, is_visual)
@@ -50,8 +51,13 @@ class DecoderLayer(nn.Module):
         elif spec.experts:
             update, routing = moe(spec.experts, name="mlp")(normed, replay)
         else:
-            update = MLP(spec.mlp_size, spec.mlp_bias, name="mlp")(normed)
+            update = MLP(spec.mlp_size, spec.mlp_bias, spec.fused_projections, name="mlp")(normed)
+        update = self._normed(update, "mlp_output_norm", spec.output_norms)
         return constrain(hidden + update, BATCH), cache, routing
+
+    @nn.nowrap
+    def _normed(self, hidden: Hidden, name: str, has_norm: bool) -> Hidden:
+        return RMSNorm(self.spec.norm_eps, name=name)(hidden) if has_norm else hidden
 
 
 class DraftHead(nn.Module):

@@ -11,7 +11,7 @@ from jaxrl.models.lora import adapt
 
 Hidden = Float[Array, "packs tokens hidden"]
 matrix_init = nn.initializers.normal(0.02)
-# Projections of one input, which the sampler may hold as one matrix.
+# Projections of one input, which some families, and the sampler, hold as one matrix.
 FUSED = {"qkv": ("query", "key", "value"), "gate_up": ("gate", "up")}
 
 
@@ -36,9 +36,11 @@ class Linear(nn.Module):
         return outputs
 
 
-def apply_projections(parent: nn.Module, fused: str, widths: list[int], use_bias: bool, inputs: Array) -> list[Array]:
-    """Applies the projections of `FUSED[fused]`, in one product if `parent` holds their weights stacked."""
-    if parent.has_variable("params", fused):
+def apply_projections(
+    parent: nn.Module, fused: str, widths: list[int], use_bias: bool, inputs: Array, *, is_fused: bool
+) -> list[Array]:
+    """Applies the projections of `FUSED[fused]`, in one product if the model or the sampler stacks their weights."""
+    if is_fused or parent.has_variable("params", fused):
         outputs = Linear(sum(widths), use_bias, name=fused)(inputs)
         return jnp.split(outputs, np.cumsum(widths[:-1]), axis=-1)
     return [Linear(width, use_bias, name=name)(inputs) for name, width in zip(FUSED[fused], widths, strict=True)]

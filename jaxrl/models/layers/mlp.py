@@ -17,9 +17,10 @@ def _swiglu(gate: Array, up: Array) -> Array:
 class MLP(nn.Module):
     width: int
     use_bias: bool
+    is_fused: bool = False
 
     @nn.compact
     def __call__(self, hidden: Hidden) -> Hidden:
-        projected = apply_projections(self, "gate_up", [self.width] * 2, self.use_bias, hidden)
+        projected = apply_projections(self, "gate_up", [self.width] * 2, self.use_bias, hidden, is_fused=self.is_fused)
         gate, up = (constrain(part, COLUMNS) for part in projected)
         return Linear(hidden.shape[-1], self.use_bias, name="down")(_swiglu(gate, up))
