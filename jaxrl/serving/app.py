@@ -25,6 +25,7 @@ from jaxrl.serving.token_routes import generate, tokenize
 
 MAX_BODY_BYTES = 8 * 2**20
 MAX_BODY_BYTES_WITH_IMAGES = 32 * 2**20
+_MAX_OBJECTS = 2**14
 # A smaller body is parsed sooner than a thread could be given it.
 _SMALL_BODY_BYTES = 2**14
 _Handler = Callable[[ServedModel, Backend, Any], Awaitable[Reply]]
@@ -75,6 +76,9 @@ def _app(model: ServedModel, backend_of: Callable[[Request], Backend], prefix: s
         async def endpoint(request: Request) -> Response:
             backend = backend_of(request)
             content = await _read_body(request, max_bytes)
+            # Parsing holds Python's lock, and so every other request, for as long as there are objects to make.
+            if content.count(b"{") + content.count(b"[") > _MAX_OBJECTS + backend.max_model_len:
+                raise RequestError("The body has more objects and lists than a prompt could need.")
             is_small = len(content) < _SMALL_BODY_BYTES
             body = body_class.parse(content) if is_small else await asyncio.to_thread(body_class.parse, content)
             model.check_name(body.model)

@@ -21,9 +21,11 @@ async def completions(model: ServedModel, backend: Backend, body: CompletionBody
 def _prompts(encoder: RequestEncoder, body: CompletionBody) -> list[list[int]]:
     prompts = []
     for prompt in body.prompt:
-        ids = encoder.text(prompt, add_special_tokens=body.add_special_tokens) if isinstance(prompt, str) else prompt
-        encoder.check_ids(ids, "prompt")
-        prompts.append(ids)
+        if isinstance(prompt, str):
+            prompts.append(encoder.text(prompt, "prompt", add_special_tokens=body.add_special_tokens))
+        else:
+            encoder.check_ids(prompt, "prompt")
+            prompts.append(prompt)
     return prompts
 
 

@@ -17,6 +17,9 @@ from jaxrl.serving.reply_parser import THINK
 from jaxrl.serving.tool_format import ToolFormat, with_tools_as_text
 
 _PLACE = "The request"
+# Megabytes of white space take seconds to tokenise, and no real prompt has this many characters to a token.
+_CHARACTERS_PER_TOKEN = 32
+_SHORT_TEXT = 2**16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,18 +40,20 @@ class RequestEncoder:
             raise RequestError(
                 "messages need a chat template, and the model has none. Send a prompt.", param="messages"
             )
-        encoder = self.encoder.within(self.max_model_len)
+        encoder = self.encoder
         with self._blaming("messages"):
             row = self._row(body)
             encoder.check(row)
             row, media = encoder.expand_media(row) if body.has_images else (row, [])
             text = encoder.for_row(row).render(row.messages, _PLACE, open_turn=body.add_generation_prompt)
-            ids, _ = encoder.tokenise(text, _PLACE, templated=not body.add_special_tokens)
+            ids = self.text(text, "messages", add_special_tokens=body.add_special_tokens)
             ids, _ = encoder.expand(ids, media, _PLACE)
         return ChatPrompt(ids, is_thinking=encoder.knows_thinking and text.rstrip().endswith(THINK))
 
-    def text(self, prompt: str, *, add_special_tokens: bool) -> list[int]:
-        with self._blaming("prompt"):
+    def text(self, prompt: str, param: str, *, add_special_tokens: bool) -> list[int]:
+        if len(prompt) > max(_CHARACTERS_PER_TOKEN * self.max_model_len, _SHORT_TEXT):
+            raise self.too_long(f"the prompt has {len(prompt)} characters", param)
+        with self._blaming(param):
             ids, _ = self.encoder.within(self.max_model_len).tokenise(prompt, _PLACE, templated=not add_special_tokens)
         return ids
 

@@ -1,5 +1,6 @@
 """Builds the reply of an OpenAI route, whole or as a stream of events, from the route's own form of a choice."""
 
+import asyncio
 import contextlib
 import dataclasses
 import time
@@ -14,6 +15,8 @@ from jaxrl.serving.choices import TokenUsage, generate_all, generate_whole
 Json = dict[str, Any]
 Reply = Json | AsyncGenerator[Json, None]
 ChoiceWriter = Callable[[GenerationChunk], Json]
+# A longer one is decoded off the event loop.
+_SHORT_COMPLETION = 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,12 +31,7 @@ class ReplyBuilder:
         """Returns the reply. `header` goes into every event of a stream, and `first_only` into the first."""
         if self.options.stream:
             return self._events(header, first_only)
-        usage = TokenUsage(self.requests, self.options.n)
-        choices = []
-        for index, chunk in enumerate(await generate_whole(self.backend, self.requests)):
-            usage.add(index, chunk)
-            choices.append(self._choice(index, chunk))
-        return header | {"choices": choices, "usage": usage.as_json()} | first_only
+        return header | await whole_reply(self.backend, self.requests, self.options.n, self._choice) | first_only
 
     async def _events(self, header: Json, first_only: Json) -> AsyncGenerator[Json, None]:
         usage = TokenUsage(self.requests, self.options.n)
@@ -48,6 +46,25 @@ class ReplyBuilder:
     def _choice(self, index: int, chunk: GenerationChunk) -> Json:
         ids = {"token_ids": chunk.token_ids} if self.options.return_token_ids else {}
         return {"index": index} | self.writers[index](chunk) | ids
+
+
+async def whole_reply(
+    backend: Backend,
+    requests: Sequence[GenerationRequest],
+    choices_per_prompt: int,
+    write_choice: Callable[[int, GenerationChunk], Json],
+) -> Json:
+    """Returns `choices` and `usage`, once every completion has ended."""
+    completions = await generate_whole(backend, requests)
+    usage = TokenUsage(requests, choices_per_prompt)
+    choices = []
+    for index, completion in enumerate(completions):
+        usage.add(index, completion)
+        if len(completion.token_ids) > _SHORT_COMPLETION:
+            choices.append(await asyncio.to_thread(write_choice, index, completion))
+        else:
+            choices.append(write_choice(index, completion))
+    return {"choices": choices, "usage": usage.as_json()}
 
 
 def reply_header(prefix: str, kind: str, model: str) -> Json:

@@ -2,10 +2,10 @@
 
 import uuid
 
-from jaxrl.serving.backend import Backend, RequestError
+from jaxrl.serving.backend import Backend, GenerationChunk, RequestError
 from jaxrl.serving.bodies import GenerateBody, TokenizeBody
-from jaxrl.serving.choices import TokenUsage, chat_log_probs, generate_whole
-from jaxrl.serving.replies import Json
+from jaxrl.serving.choices import chat_log_probs
+from jaxrl.serving.replies import Json, whole_reply
 from jaxrl.serving.served_model import ServedModel
 
 _CHAT_OPTIONS = {"messages", "tools", "chat_template_kwargs", "add_generation_prompt"}
@@ -18,7 +18,7 @@ async def tokenize(model: ServedModel, backend: Backend, body: TokenizeBody) -> 
         if given := sorted(body.model_fields_set & _CHAT_OPTIONS):
             raise RequestError(f"{given[0]} cannot apply beside prompt. Leave one out.", param=given[0])
         add_special = body.add_special_tokens or "add_special_tokens" not in body.model_fields_set
-        ids = await model.in_thread(lambda: encoder.text(text, add_special_tokens=add_special))
+        ids = await model.in_thread(lambda: encoder.text(text, "prompt", add_special_tokens=add_special))
     elif body.messages:
         ids = await model.in_thread(lambda: encoder.chat(body).ids, has_images=body.has_images)
     else:
@@ -30,13 +30,11 @@ async def generate(model: ServedModel, backend: Backend, body: GenerateBody) -> 
     options = body.sampling_params
     requests = model.requests(backend, [body.token_ids], options, options.logprobs or 0, "token_ids")
     model.request_encoder(backend).check_ids(body.token_ids, "token_ids")
-    usage = TokenUsage(requests, options.n)
-    choices = []
-    for index, chunk in enumerate(await generate_whole(backend, requests)):
-        usage.add(index, chunk)
-        log_probs = None if options.logprobs is None else chat_log_probs(chunk, model.speller, by_id=True)
-        choices.append(
-            {"index": index, "token_ids": chunk.token_ids, "logprobs": log_probs, "finish_reason": chunk.finish_reason}
-        )
+
+    def write_choice(index: int, completion: GenerationChunk) -> Json:
+        log_probs = None if options.logprobs is None else chat_log_probs(completion, model.speller, by_id=True)
+        ids = completion.token_ids
+        return {"index": index, "token_ids": ids, "logprobs": log_probs, "finish_reason": completion.finish_reason}
+
     prompt_ids = {"prompt_token_ids": body.token_ids} if body.return_token_ids else {}
-    return {"request_id": uuid.uuid4().hex, "choices": choices, "usage": usage.as_json()} | prompt_ids
+    return {"request_id": uuid.uuid4().hex} | await whole_reply(backend, requests, options.n, write_choice) | prompt_ids

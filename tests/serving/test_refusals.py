@@ -61,7 +61,7 @@ def refusal(served, path=CHAT, method="POST", **request):
         b'{"messages": [',
         b"[]",
         b"\xff\xfe",
-        b"[" * 100_000,
+        b"[" * 10_000,
         b'{"metadata": ' + b'{"a":' * 5000 + b"1" + b"}" * 5000 + b"}",
         b'{"messages": [{"role": "user", "content": "\\ud800"}]}',
         *(
@@ -186,6 +186,10 @@ def test_an_oversized_body_whether_or_not_it_says_its_length(served):
     content = json.dumps(VALID[CHAT] | {"user": "a" * 9 * 2**20}).encode()
     assert refusal(served, content=content, headers=JSON)[0] == 413
     assert refusal(served, content=iter([content]), headers=JSON)[0] == 413
+
+
+def test_a_body_of_countless_objects(served):
+    assert refusal(served, json=VALID[CHAT] | {"metadata": [[]] * 100_000})[0] == 400
 
 
 def test_an_unknown_model_route_or_method(served):

@@ -49,6 +49,7 @@ def answer(served, text, chunk_size=1, **options):
     ("text", "stop", "expected"),
     [
         ("añ 日本 🙂\u2028 ", None, "añ 日本 🙂\u2028 "),
+        pytest.param("é" * 200, None, "é" * 200, id="long"),
         ("a<|user|>", None, "a"),
         ("a<|python_tag|>b", None, "ab"),
         ("one. two", ".", "one"),
