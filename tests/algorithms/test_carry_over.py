@@ -30,12 +30,12 @@ class Counting:
     """Goes on for longer after some replies than after others. The file `mood` changes what it says."""
 
     def reset(self, seed):
-        self.replies, self.seed = [], seed
+        self.replies, self.seed, self.events = [], seed, Path("events").resolve()
         self.note("opened")
 
     def note(self, event):
         if self.seed:  # Seed 0 only measures a row's opening.
-            with Path("events").open("a") as events:
+            with self.events.open("a") as events:
                 events.write(f"{event}\n")
 
     def step(self, action):
