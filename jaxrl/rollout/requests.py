@@ -66,6 +66,8 @@ class Request:
     sampling: SamplingParams = dataclasses.field(default_factory=SamplingParams)
     limits: TurnLimits = dataclasses.field(default_factory=TurnLimits)
     top_log_probs: int = 0
+    cache_salt: str = ""
+    """It shares cached tokens only with requests that have the same."""
     cached_tokens: int = 0
     """How many tokens of the prompt the engine found in its cache."""
     is_aborted: bool = False

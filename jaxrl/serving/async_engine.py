@@ -141,6 +141,7 @@ class AsyncEngine:
                 request.max_new_tokens or room, request.stop_ids, request.stop_strings, request.ignore_eos
             ),
             top_log_probs=request.top_log_probs,
+            cache_salt=request.cache_salt,
         )
 
     def _run(self) -> None:

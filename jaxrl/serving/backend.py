@@ -34,6 +34,7 @@ class GenerationRequest:
     stop_strings: tuple[str, ...] = ()
     ignore_eos: bool = False
     top_log_probs: int = 0
+    cache_salt: str = ""
 
     def sampling_over(self, defaults: SamplingParams) -> SamplingParams:
         return dataclasses.replace(defaults, **self.sampling)  # type: ignore[arg-type]

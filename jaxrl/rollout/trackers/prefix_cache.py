@@ -41,6 +41,8 @@ class PrefixCacheTracker(RequestTracker):
         super().__init__(sizes, stops)
         self._entry_ids = {entry: np.empty(0, int) for entry in np.ndindex(sizes.shards, sizes.prompts)}
         """By shard and entry, the ids that other requests may share."""
+        self._entry_salts = np.full((sizes.shards, sizes.prompts), "", object)
+        self._row_salts = np.full((sizes.shards, sizes.prompts * sizes.group_size), "", object)
         self._last_used = np.full((sizes.shards, sizes.prompts * sizes.group_size), -1)
         """For each row, by the clock of `_calls`."""
         self._calls = 0
@@ -137,11 +139,15 @@ class PrefixCacheTracker(RequestTracker):
         has_media = before_media(prompt) < len(prompt)
         # The last token is always fed, for its logits.
         shareable = np.array(prompt[: min(before_media(prompt), len(prompt) - 1)], int)
-        in_entry = {entry: common_length(ids, shareable) for entry, ids in self._entry_ids.items()}
+        salt = request.cache_salt
+        in_entry = {
+            entry: common_length(ids, shareable) if self._entry_salts[entry] == salt else 0
+            for entry, ids in self._entry_ids.items()
+        }
 
         def cached_tokens(row: Location) -> int:
             shared = in_entry[self._entry_of(row)]
-            if shared != host.prompt_length[row]:
+            if shared != host.prompt_length[row] or self._row_salts[row] != salt:
                 return shared
             return shared + common_length(host.stream[row][: host.cached[row]], shareable[shared:])
 
@@ -157,7 +163,7 @@ class PrefixCacheTracker(RequestTracker):
         )
         if first_row:
             placement = _Placement(request, running, entry_length)
-            self._replace_entry(first_row, shareable[:entry_length], host)
+            self._replace_entry(first_row, shareable[:entry_length], salt, host)
             self._to_prefill.append(placement)
         else:
             placement = _Placement(request, running, in_entry[self._entry_of(row)])
@@ -177,15 +183,19 @@ class PrefixCacheTracker(RequestTracker):
         shard, entry = min(free_entries, key=last_used.__getitem__)
         return shard, entry * group_size
 
-    def _replace_entry(self, first_row: Location, ids: np.ndarray, host: Any) -> None:
+    def _replace_entry(self, first_row: Location, ids: np.ndarray, salt: str, host: Any) -> None:
         shard, row = first_row
         self._entry_ids[self._entry_of(first_row)] = ids
+        self._entry_salts[self._entry_of(first_row)] = salt
         host.cached[shard, row : row + self._sizes.group_size] = 0
 
     def _start(self, placement: _Placement, host: Any) -> None:
         request = placement.request
         prompt = request.prompt_ids
         location = placement.running.location
+        if self._row_salts[location] != request.cache_salt:
+            self._row_salts[location] = request.cache_salt
+            host.cached[location] = 0
         write_context(host, location, prompt, placement.prompt_length, request.limits, self._sizes.max_new_tokens)
         host.episode_id[location] = self._arrivals % 2**31
         self._arrivals += 1
