@@ -14,7 +14,7 @@ _SEAM = "\ufdd0"
 STAND_IN = "\ufdd1"
 _ELLIPSIS = "..."
 # These are the model's own to write. Templates and call parsers look for them, even where they are special tokens.
-REPLY_TAG = re.compile(r"</?(think|tool_call|arg_key|arg_value)>")
+REPLY_TAG = re.compile(r"</?(think|tool_call|arg_key|arg_value|function_calls)>|\[(TOOL_CALLS|ARGS)\]")
 # `PromptEncoder.render` turns these into the placeholder of an image or a video.
 _MEDIA_MARKERS = ("<|image@placeholder|>", "<|video@placeholder|>")
 # No more of a huge observation is tokenised than this many characters for each token that may be kept.

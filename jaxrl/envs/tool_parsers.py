@@ -1,4 +1,4 @@
-"""Parses tool calls in the formats that chat templates write: those of Hermes, Llama, GLM, Qwen-Coder and OLMo 3."""
+"""Parses tool calls in the formats that chat templates write: Hermes, Llama, GLM, Qwen-Coder, OLMo and Mistral."""
 
 import ast
 import dataclasses
@@ -20,6 +20,8 @@ _LISTED = re.compile(
     rf"(?:\s*</function_calls>|(?<=\))(?=\s*\n\s*[\w.-]+\({_IN_LIST})|\Z)",
     re.DOTALL,
 )
+# A call has no closing marker.
+_MARKED = re.compile(r"\[TOOL_CALLS\](.*?)(?=\[TOOL_CALLS\]|\Z)", re.DOTALL)
 PROBE = {"name": "probe", "arguments": {"key": "value"}}
 
 
@@ -59,6 +61,17 @@ def _read_pairs(text: str, name: str, pair: str) -> tuple[str, dict[str, Any]]:
     if not named:
         raise ValueError("a call should be the tool's name and then its arguments, each in its tags")
     return named[1], {key.strip(): value for key, value in re.findall(pair, text, re.DOTALL)}
+
+
+def _read_name_and_json(text: str) -> tuple[str, dict[str, Any]]:
+    name, _, arguments_text = text.partition("[ARGS]")
+    try:
+        arguments = json.loads(arguments_text, strict=False)
+    except (ValueError, RecursionError):
+        arguments = None
+    if not isinstance(arguments, dict):
+        raise ValueError("a call should be the tool's name and then its arguments, as one JSON object")
+    return name.strip(), arguments
 
 
 def _read_python(text: str) -> tuple[str, dict[str, Any]]:
@@ -105,6 +118,7 @@ _QWEN_CODER = ToolParser(
     has_types=False,
 )
 _OLMO = ToolParser(r"<function_calls>probe\(", _LISTED, _read_python, opening="<function_calls>")
+_MISTRAL = ToolParser(r"\[TOOL_CALLS\]probe\[ARGS\]", _MARKED, _read_name_and_json, opening="[TOOL_CALLS]")
 # SmolLM3's template leaves calls out, but tells the model how to write them.
 _DESCRIBED_HERMES = dataclasses.replace(
     HERMES, probe_pattern=r'<tool_call>\s*\{"name": <function-name>, "arguments":', is_written=False
@@ -113,7 +127,7 @@ _DESCRIBED_HERMES = dataclasses.replace(
 
 def detect_parser(rendered_probe: str) -> ToolParser | None:
     """Returns the parser for a template, given how that template renders the call `PROBE`."""
-    for parser in (HERMES, _LLAMA, _GLM, _QWEN_CODER, _OLMO, _DESCRIBED_HERMES):
+    for parser in (HERMES, _LLAMA, _GLM, _QWEN_CODER, _OLMO, _MISTRAL, _DESCRIBED_HERMES):
         if re.search(parser.probe_pattern, rendered_probe):
             return parser
     return None

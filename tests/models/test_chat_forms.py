@@ -49,6 +49,17 @@ def test_each_of_olmos_calls_is_read_and_the_text_around_them_is_not():
     assert agent_loop.parsed_messages[0]["content"] == "As in f(1)\ng(2)\n h(3)\ni(4)"
 
 
+def test_mistrals_calls_are_read_although_their_markers_are_special_tokens():
+    template = chat.HERMES.replace(_HERMES_CALL, "[TOOL_CALLS]{{ call.function.name }}[ARGS]{}")
+    encoder = chat.encoder_of(template, special=("[TOOL_CALLS]", "[ARGS]"))
+    reply = 'So:[TOOL_CALLS]repeat[ARGS]{"word": "a", "times": 2}[TOOL_CALLS]repeat[ARGS]{"word"'
+    with chat.make(encoder=encoder, tools=repeat).started([chat.ROW], [0]) as (agent_loop,):
+        chat.say(agent_loop, reply, encoder=encoder)
+    result, error = chat.observed(agent_loop)
+    assert result == '["a", "a"]'
+    assert error.startswith("Error: a call should be")
+
+
 def test_the_endpoint_reads_olmos_calls_and_writes_calls_itself_for_a_template_that_leaves_them_out():
     tools = [{"type": "function", "function": {"name": "add"}}]
     parser = ReplyParser(ToolFormat(chat.encoder_of(OLMO)), tools, may_think=False, is_thinking=False)

@@ -20,7 +20,7 @@ THOUGHT = "<think>\nHm.\n</think>\n\n"
 
 def published(name):
     file = importlib.metadata.distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja")
-    return encoder_of(file.read_text(encoding="utf-8"), special=("<|eot_id|>",))
+    return encoder_of(file.read_text(encoding="utf-8"), special=("<|eot_id|>", "[TOOL_CALLS]", "[ARGS]"))
 
 
 @pytest.mark.parametrize(
@@ -36,6 +36,7 @@ def published(name):
         ("llama3_1", LLAMA_CALL, "<|eot_id|>"),
         ("llama3_2", f"<|python_tag|>{LLAMA_CALL}", "<|eot_id|>"),
         ("olmo3_instruct", '<function_calls>calculator(expression="6*7")</function_calls>', END),
+        ("mistral_medium_3_5", '[TOOL_CALLS]calculator[ARGS]{"expression": "6*7"}', END),
     ],
 )
 def test_calls_are_read_and_the_context_is_extended(name, reply, end):
