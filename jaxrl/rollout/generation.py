@@ -101,7 +101,9 @@ class TextGenerator:
         config = checked(RolloutConfig, "", **{"group_size": 1} | sampling, prompts=len(prompts))
         step = step_with(SamplingParams.of(config))
         key_seed = int(seed) % 2**32
-        check_stop_ids(config.stop_ids, step.inference_model.model.spec.vocab_size, "stop_ids")
+        spec = step.inference_model.model.spec
+        check_stop_ids(config.stop_ids, spec.vocab_size, "stop_ids")
+        spec.rope.check_length(max(map(len, prompts)) + config.max_new_tokens, "A prompt with its completion")
         encoder = self._encoder(None) if self._saved.has_tokenizer or config.stop_strings else None
         stops = StopCriteria.of(config, encoder or self._saved)
         width = bucket_length(max(map(len, prompts)))
