@@ -19,6 +19,7 @@ _Count = Annotated[int, Field(ge=0, lt=2**31)]
 _Length = Annotated[int, Field(ge=1, lt=2**31)]
 _TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOG_PROBS)]
 _StopString = Annotated[str, Field(min_length=1, max_length=1024)]
+_Salt = Annotated[str, Field(max_length=1024)]
 # The sampler divides by these settings in float32.
 _SMALLEST = 1e-12
 
@@ -195,8 +196,9 @@ class OpenAIOptions(SamplingOptions, RequestBody):
     """The options that OpenAI's two routes share."""
 
     neutral = SamplingOptions.neutral | {"echo": (False,), "priority": (0,), "response_format": ({"type": "text"},)}
-    metadata = frozenset({"user", "metadata", "safety_identifier", "prompt_cache_key", "cache_salt", "request_id"})
+    metadata = frozenset({"user", "metadata", "safety_identifier", "prompt_cache_key", "request_id"})
 
+    cache_salt: _Salt = ""
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
@@ -262,8 +264,9 @@ class GenerateOptions(SamplingOptions):
 
 class GenerateBody(RequestBody):
     neutral = {"stream": (False,), "priority": (0,)}
-    metadata = frozenset({"cache_salt", "request_id"})
+    metadata = frozenset({"request_id"})
 
     token_ids: Annotated[_List[int], Field(min_length=1)]
     sampling_params: GenerateOptions = GenerateOptions()
+    cache_salt: _Salt = ""
     return_token_ids: bool = False

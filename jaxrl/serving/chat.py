@@ -16,7 +16,7 @@ async def chat_completions(model: ServedModel, backend: Backend, body: ChatBody)
             raise RequestError("max_tokens and max_completion_tokens differ. Give one.", param="max_tokens")
         body = body.model_copy(update={"max_tokens": body.max_completion_tokens})
     prompt = await model.in_thread(lambda: model.request_encoder(backend).chat(body), has_images=body.has_images)
-    requests = model.requests(backend, [prompt.ids], body, body.top_logprobs, "messages")
+    requests = model.requests(backend, [prompt.ids], body, body.top_logprobs, "messages", body.cache_salt)
     writers = [ChatChoice(model, body, is_thinking=prompt.is_thinking).write for _ in requests]
     header = reply_header("chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion", model.name)
     prompt_ids = {"prompt_token_ids": prompt.ids} if body.return_token_ids else {}

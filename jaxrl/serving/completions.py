@@ -12,7 +12,7 @@ from jaxrl.serving.served_model import ServedModel
 
 async def completions(model: ServedModel, backend: Backend, body: CompletionBody) -> Reply:
     prompts = await model.in_thread(lambda: _prompts(model.request_encoder(backend), body))
-    requests = model.requests(backend, prompts, body, body.logprobs or 0, "prompt")
+    requests = model.requests(backend, prompts, body, body.logprobs or 0, "prompt", body.cache_salt)
     writers = [CompletionChoice(model, body, request.prompt_ids).write for request in requests]
     header = reply_header("cmpl", "text_completion", model.name)
     return await ReplyBuilder(backend, body, requests, writers).build(header, {})

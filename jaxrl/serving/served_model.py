@@ -46,7 +46,13 @@ class ServedModel:
         return await asyncio.get_running_loop().run_in_executor(self._image_threads if has_images else None, encode)
 
     def requests(
-        self, backend: Backend, prompts: Sequence[Sequence[int]], options: SamplingOptions, top: int, param: str
+        self,
+        backend: Backend,
+        prompts: Sequence[Sequence[int]],
+        options: SamplingOptions,
+        top: int,
+        param: str,
+        salt: str,
     ) -> list[GenerationRequest]:
         """Returns `options.n` requests for each prompt, with `top` alternatives a token. `param` names the prompt."""
         if len(prompts) * options.n > MAX_CHOICES:
@@ -62,6 +68,7 @@ class ServedModel:
                 stop_strings=tuple(options.stop),
                 ignore_eos=options.ignore_eos,
                 top_log_probs=min(top, self.encoder.vocab_size),
+                cache_salt=salt,
             )
             seeds = [None if options.seed is None else options.seed + index for index in range(options.n)]
             requests += [dataclasses.replace(first, seed=seed) for seed in seeds]

@@ -28,7 +28,7 @@ async def tokenize(model: ServedModel, backend: Backend, body: TokenizeBody) -> 
 
 async def generate(model: ServedModel, backend: Backend, body: GenerateBody) -> Json:
     options = body.sampling_params
-    requests = model.requests(backend, [body.token_ids], options, options.logprobs or 0, "token_ids")
+    requests = model.requests(backend, [body.token_ids], options, options.logprobs or 0, "token_ids", body.cache_salt)
     model.request_encoder(backend).check_ids(body.token_ids, "token_ids")
 
     def write_choice(index: int, completion: GenerationChunk) -> Json:

@@ -88,6 +88,10 @@ def test_longrope_stops_where_its_frequencies_would_change_unless_both_sets_are_
     assert PositionLimit.of(SavedModel.open(tmp_path)).tokens == 40
     with pytest.raises(DataError, match=r"41 tokens long.*after 40"):
         jaxrl.forward(*jaxrl.load(tmp_path), [[5] * 41])
+    model = jaxrl.RolloutModel(tmp_path)
+    model.load_weights()
+    with pytest.raises(DataError, match=r"41 tokens long.*after 40"):
+        model.generate([[5] * 31], max_new_tokens=10)
     factors = {"short_factor": [2, 4, 8], "long_factor": [2, 4, 8]}
     tiny.edit_json(tmp_path / "config.json", rope_scaling={"type": "longrope", **factors})
     assert PositionLimit.of(SavedModel.open(tmp_path)).tokens == 128

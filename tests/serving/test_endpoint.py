@@ -249,3 +249,10 @@ def test_without_the_extra_it_says_what_to_install(capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     assert serve.main(["./no-such-model"]) == 1
     assert "pip install 'jaxrl[serve]'" in capsys.readouterr().err
+
+
+def test_a_prompt_is_found_in_the_cache_only_under_its_own_salt(served):
+    create = served.client.chat.completions.create
+    bodies = [{"cache_salt": salt} for salt in ("mine", "yours", "mine")]
+    usages = [create(model=NAME, messages=HELLO, max_tokens=1, extra_body=body).usage for body in bodies]
+    assert [usage.prompt_tokens_details.cached_tokens for usage in usages] == [0, 0, usages[0].prompt_tokens - 1]
