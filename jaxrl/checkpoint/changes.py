@@ -50,7 +50,7 @@ def _scoring_code_of(job: EvaluationJob) -> dict[str, str]:
     names |= {f"the tool {name.rpartition(':')[2]}": name for name in environment.tools}
     names |= {f"the environment {name.rpartition(':')[2]}": name for name in environment.factories.values()}
     names |= {f"environment.{key}": getattr(environment, key) or "" for key in ("parse_action", "format_observation")}
-    return _fingerprints(names | {"the environment": environment.name or ""}, job)
+    return _fingerprints(names | {"the environment": environment.name or environment.agent or ""}, job)
 
 
 def _fingerprints(names: Mapping[str, str], job: EvaluationJob) -> dict[str, str]:

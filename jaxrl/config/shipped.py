@@ -1,12 +1,13 @@
 """Finds the configs that come with jaxrl, which run by name from any folder."""
 
+import re
 from pathlib import Path
 from typing import Any
 
 _PACKAGE = Path(__file__).parent.parent
 # A wheel has a copy of the repository's configs and data, in the same layout; see pyproject.toml.
 ROOT = _PACKAGE / "shipped" if (_PACKAGE / "shipped").is_dir() else _PACKAGE.parent
-_DATA = ("data/", "examples/")
+_DATA = re.compile(r"(?P<kind>(?:verifiers:)?)(?P<path>(?:data|examples)/.*)")
 
 
 def shipped_configs() -> dict[str, Path]:
@@ -19,5 +20,5 @@ def with_shipped_data(value: Any) -> Any:
         return {name: with_shipped_data(inner) for name, inner in value.items()}
     if isinstance(value, list):
         return [with_shipped_data(inner) for inner in value]
-    is_data = isinstance(value, str) and value.startswith(_DATA)
-    return str(ROOT / value) if is_data and Path.cwd() != ROOT.resolve() else value
+    data = _DATA.fullmatch(value) if isinstance(value, str) else None
+    return f"{data['kind']}{ROOT / data['path']}" if data and Path.cwd() != ROOT.resolve() else value

@@ -34,9 +34,10 @@ class Source(BaseConfig):
     """
 
     path: Annotated[_Name, KEEP_INLINE]
-    """A file, a glob, a folder, a Hub id, `reasoning_gym:TASK`, or `problems:N` for N that the environment makes."""
+    """A file, a glob, a folder, a Hub id, `reasoning_gym:TASK`, `verifiers:TASKSET`, or `problems:N` for N that the
+    environment makes."""
     options: dict[str, pydantic.JsonValue] = pydantic.Field(default_factory=dict)
-    """The settings of that task. See docs/adapters.md#reasoning-gym."""
+    """The settings of that task or taskset. See docs/adapters.md#reasoning-gym and docs/agents.md#verifiers."""
     name: _Name | None = None
     """The name that results are reported under; by default the last part of the path. A row's `data_source` column
     overrides it."""

@@ -9,12 +9,13 @@ from pydantic import PositiveInt
 from jaxrl.errors import ConfigError
 from jaxrl.settings import BaseConfig, NameOrCode, builtin_or_custom
 
-# Each of these names an environment, of which every episode gets an instance.
-INSTANCE_KEYS = ("name", "factory", "url")
+# Each of these names an environment, of which every episode gets an instance, or an agent that plays it.
+INSTANCE_KEYS = ("name", "factory", "url", "agent")
+_KEYS_OF_AGENTS = {"agent", "options", "max_turns", "max_context_tokens", "timeout"}
 
 
 class EnvironmentConfig(BaseConfig):
-    """With a `name`, `factory`, `url` or `tools`, an episode has several turns. See docs/environments.md."""
+    """With a `name`, `factory`, `url`, `agent` or `tools`, an episode has several turns. See docs/environments.md."""
 
     name: Annotated[str, builtin_or_custom("search", "vault", own="Class")] | None = None
     """A built-in environment, `file.py:Class` or `package.module:Class`; from Python, also the class itself."""
@@ -24,8 +25,11 @@ class EnvironmentConfig(BaseConfig):
     """The address of an OpenEnv server, in place of a `name`. It may differ when a run is resumed."""
     factory: NameOrCode | dict[str, NameOrCode] | None = None
     """TRL's `environment_factory`, in place of a `name`: a class or function, or a mapping from names to these."""
+    agent: Annotated[str, builtin_or_custom("verifiers")] | None = None
+    """In place of a `name`, a function that calls the model through the OpenAI API and returns the reward: `verifiers`,
+    `file.py:function` or `package.module:function`; from Python, also the function itself. See docs/agents.md."""
     options: dict[str, pydantic.JsonValue] = pydantic.Field(default_factory=dict)
-    """The arguments of its constructor."""
+    """The arguments of the environment's constructor, or further arguments of the agent."""
     tools: tuple[Annotated[str, builtin_or_custom("calculator")], ...] = ()
     """What the model may call: `calculator`, `file.py:function` or `package.module:function`; from Python, also
     functions."""
@@ -36,7 +40,7 @@ class EnvironmentConfig(BaseConfig):
     max_observation_tokens: int = pydantic.Field(default=512, ge=4)
     """A longer observation keeps its head and ends in `...`, within this limit."""
     timeout: float = pydantic.Field(default=60.0, gt=0, le=86_400)
-    """Seconds for one call of a tool or of an environment's method."""
+    """Seconds for one call of a tool or of an environment's method, or for an agent between two of its calls."""
     concurrency: PositiveInt = 64
     """The most such calls at once."""
     parse_action: NameOrCode | None = None
@@ -54,8 +58,11 @@ class EnvironmentConfig(BaseConfig):
 
     @pydantic.model_validator(mode="after")
     def _check_use(self) -> Self:
-        if self.options and not (self.name or self.factory):
+        if self.options and not (self.name or self.factory or self.agent):
             raise ConfigError("environment.options cannot apply: it needs environment.name.")
+        unused = self.model_dump(exclude_defaults=True).keys() - _KEYS_OF_AGENTS if self.agent else ()
+        if unused:
+            raise ConfigError(f"environment.{min(unused)} cannot apply: environment.agent runs its episodes by itself.")
         changed = {} if self.is_on else self.model_dump(exclude_defaults=True)
         if changed:
             raise ConfigError(

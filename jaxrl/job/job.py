@@ -5,7 +5,7 @@ import functools
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
@@ -38,6 +38,7 @@ from jaxrl.rollout.episodes import OpenRollout
 from jaxrl.rollout.stops import StopCriteria, check_stop_ids
 from jaxrl.sharding.devices import Device, prepare_runtime
 from jaxrl.sharding.mesh import make_mesh
+from jaxrl.user_code import require_package
 from jaxrl.weights.saved_model import SavedModel
 from jaxrl.workers.model_set import ModelSet, open_model
 from jaxrl.workers.optimizer import check_optimizer
@@ -231,6 +232,12 @@ def _open_environments(
     if settings.is_on and limit < positions.tokens < settings.max_context_tokens:
         logger.warning("Episodes end within %s, which is less than environment.max_context_tokens.", positions)
         settings = settings.model_copy(update={"max_context_tokens": int(positions.tokens)})
+    if settings.agent:
+        for package in ("openai", "starlette", "uvicorn"):
+            require_package(package, "agents", "environment.agent")
+        from jaxrl.serving.agents.factory import AgentFactory
+
+        return cast(EnvFactory, AgentFactory(settings, encoder, modules, config.rollout, config.model.path))
     environments = EnvFactory(settings, encoder, modules, limit) if settings.is_on else None
     needs_score = any(reward.name == "environment" for reward in config.rewards)
     if needs_score and not (environments and environments.has_score):

@@ -2,8 +2,9 @@
 
 import dataclasses
 from collections.abc import AsyncGenerator, Sequence
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
+from jaxrl.data.rows import Messages
 from jaxrl.errors import JaxrlError
 from jaxrl.rollout.sampling import MAX_TOP_LOG_PROBS as MAX_TOP_LOG_PROBS
 from jaxrl.rollout.sampling import SamplingParams
@@ -19,11 +20,20 @@ class RequestError(JaxrlError):
         self.code = code
 
 
+class RenderedChat(NamedTuple):
+    """A request's messages, and the text that the chat template made of them."""
+
+    messages: Messages
+    text: str
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GenerationRequest:
     """One completion, as any of the endpoint's routes asks for it."""
 
     prompt_ids: Sequence[int]
+    chat: RenderedChat | None = None
+    """What `prompt_ids` were made from, if the client sent messages."""
     sampling: dict[str, float] = dataclasses.field(default_factory=dict)
     """The fields of `SamplingParams` that the client set."""
     seed: int | None = None
@@ -53,6 +63,8 @@ class GenerationChunk:
     """Set in the last chunk."""
     cached_tokens: int = 0
     """How many of the prompt's tokens did not have to be computed."""
+    prompt_ids: Sequence[int] | None = None
+    """The ids that it was sampled after, if the backend tokenised the request's `chat` in its own way."""
 
 
 class Backend(Protocol):

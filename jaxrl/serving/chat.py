@@ -1,5 +1,7 @@
 """Answers `/v1/chat/completions`."""
 
+import dataclasses
+
 from jaxrl.serving.backend import Backend, GenerationChunk, RequestError
 from jaxrl.serving.bodies import ChatBody
 from jaxrl.serving.choices import chat_log_probs
@@ -17,6 +19,7 @@ async def chat_completions(model: ServedModel, backend: Backend, body: ChatBody)
         body = body.model_copy(update={"max_tokens": body.max_completion_tokens})
     prompt = await model.in_thread(lambda: model.request_encoder(backend).chat(body), has_images=body.has_images)
     requests = model.requests(backend, [prompt.ids], body, body.top_logprobs, "messages", body.cache_salt)
+    requests = [dataclasses.replace(request, chat=prompt.chat) for request in requests]
     writers = [ChatChoice(model, body, is_thinking=prompt.is_thinking).write for _ in requests]
     header = reply_header("chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion", model.name)
     prompt_ids = {"prompt_token_ids": prompt.ids} if body.return_token_ids else {}

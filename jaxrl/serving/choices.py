@@ -59,6 +59,7 @@ def _joined(chunks: Sequence[GenerationChunk]) -> GenerationChunk:
         top_log_probs=[top for chunk in chunks for top in chunk.top_log_probs],
         finish_reason=chunks[-1].finish_reason,
         cached_tokens=max(chunk.cached_tokens for chunk in chunks),
+        prompt_ids=chunks[0].prompt_ids,
     )
 
 
@@ -91,20 +92,23 @@ class TokenUsage:
 
     def __init__(self, requests: Sequence[GenerationRequest], choices_per_prompt: int):
         self._choices_per_prompt = choices_per_prompt
-        self._prompt_tokens = sum(len(request.prompt_ids) for request in requests[::choices_per_prompt])
+        self._prompt_tokens = [len(request.prompt_ids) for request in requests]
         self._completion_tokens = 0
         self._cached_tokens: dict[int, int] = {}
 
     def add(self, index: int, chunk: GenerationChunk) -> None:
         self._completion_tokens += len(chunk.token_ids)
+        if chunk.prompt_ids:
+            self._prompt_tokens[index] = len(chunk.prompt_ids)
         if index % self._choices_per_prompt == 0:
             self._cached_tokens[index] = max(chunk.cached_tokens, self._cached_tokens.get(index, 0))
 
     def as_json(self) -> dict[str, Any]:
+        prompt_tokens = sum(self._prompt_tokens[:: self._choices_per_prompt])
         return {
-            "prompt_tokens": self._prompt_tokens,
+            "prompt_tokens": prompt_tokens,
             "completion_tokens": self._completion_tokens,
-            "total_tokens": self._prompt_tokens + self._completion_tokens,
+            "total_tokens": prompt_tokens + self._completion_tokens,
             "prompt_tokens_details": {"cached_tokens": sum(self._cached_tokens.values())},
         }
 

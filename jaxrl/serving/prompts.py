@@ -10,7 +10,7 @@ from jaxrl.data.encoder import PromptEncoder, TooLongError
 from jaxrl.data.rows import Row
 from jaxrl.data.vision.images import UnreadableError
 from jaxrl.errors import JaxrlError
-from jaxrl.serving.backend import RequestError
+from jaxrl.serving.backend import RenderedChat, RequestError
 from jaxrl.serving.bodies import ChatMessage, Conversation
 from jaxrl.serving.images import ImageReader
 from jaxrl.serving.reply_parser import THINK
@@ -25,6 +25,7 @@ _SHORT_TEXT = 2**16
 @dataclasses.dataclass(frozen=True)
 class ChatPrompt:
     ids: list[int]
+    chat: RenderedChat
     is_thinking: bool
     """Whether the template has opened a thought for the model."""
 
@@ -48,7 +49,8 @@ class RequestEncoder:
             text = encoder.for_row(row).render(row.messages, _PLACE, open_turn=body.add_generation_prompt)
             ids = self.text(text, "messages", add_special_tokens=body.add_special_tokens)
             ids, _ = encoder.expand(ids, media, _PLACE)
-        return ChatPrompt(ids, is_thinking=encoder.knows_thinking and text.rstrip().endswith(THINK))
+        is_thinking = encoder.knows_thinking and text.rstrip().endswith(THINK)
+        return ChatPrompt(ids, RenderedChat(row.messages, text), is_thinking)
 
     def text(self, prompt: str, param: str, *, add_special_tokens: bool) -> list[int]:
         if len(prompt) > max(_CHARACTERS_PER_TOKEN * self.max_model_len, _SHORT_TEXT):

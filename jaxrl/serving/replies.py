@@ -31,14 +31,21 @@ class ReplyBuilder:
         """Returns the reply. `header` goes into every event of a stream, and `first_only` into the first."""
         if self.options.stream:
             return self._events(header, first_only)
-        return header | await whole_reply(self.backend, self.requests, self.options.n, self._choice) | first_only
+        chunks: dict[int, GenerationChunk] = {}
+
+        def write_choice(index: int, chunk: GenerationChunk) -> Json:
+            chunks[index] = chunk
+            return self._choice(index, chunk)
+
+        reply = await whole_reply(self.backend, self.requests, self.options.n, write_choice)
+        return header | reply | _as_sampled(first_only, chunks[0])
 
     async def _events(self, header: Json, first_only: Json) -> AsyncGenerator[Json, None]:
         usage = TokenUsage(self.requests, self.options.n)
         async with contextlib.aclosing(generate_all(self.backend, self.requests)) as chunks:
             async for index, chunk in chunks:
                 usage.add(index, chunk)
-                yield header | {"choices": [self._choice(index, chunk)]} | first_only
+                yield header | {"choices": [self._choice(index, chunk)]} | _as_sampled(first_only, chunk)
                 first_only = {}
         if self.options.stream_options.include_usage:
             yield header | {"choices": [], "usage": usage.as_json()}
@@ -65,6 +72,12 @@ async def whole_reply(
         else:
             choices.append(write_choice(index, completion))
     return {"choices": choices, "usage": usage.as_json()}
+
+
+def _as_sampled(fields: Json, chunk: GenerationChunk) -> Json:
+    """Returns the fields with the prompt's ids as the backend read them."""
+    has_other_ids = "prompt_token_ids" in fields and chunk.prompt_ids
+    return fields | {"prompt_token_ids": chunk.prompt_ids} if has_other_ids else fields
 
 
 def reply_header(prefix: str, kind: str, model: str) -> Json:

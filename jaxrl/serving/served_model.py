@@ -84,6 +84,8 @@ class ServedModel:
     def _max_new_tokens(self, backend: Backend, prompt_length: int, options: SamplingOptions, param: str) -> int | None:
         too_long = self.request_encoder(backend).too_long
         room = backend.max_model_len - prompt_length
+        if self._is_lenient:  # An episode refuses a long prompt by itself, and takes note of it.
+            room = max(room, 1)
         if room < 1:
             raise too_long(f"the prompt has {prompt_length}, which leaves none for a reply", param)
         most = options.max_tokens or room

@@ -125,7 +125,7 @@ def test_shipped_configs_are_valid_and_find_their_data_from_any_folder(file, tmp
     stages_of(config, None) if config.memory.is_on else check_for_training(config)
     paths = [source.path for use in ("train", "eval") for source in config.data.sources(use).values()]
     for path in filter(None, [*paths, config.environment.options.get("corpus")]):
-        assert Path(path).is_file() or path.startswith(ELSEWHERE)
+        assert Path(path.removeprefix("verifiers:")).is_file() or path.startswith(ELSEWHERE)
 
 
 def test_a_file_of_the_users_own_comes_before_a_shipped_config(tmp_path, monkeypatch):

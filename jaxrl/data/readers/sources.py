@@ -20,6 +20,7 @@ from jaxrl.data.readers.in_memory import is_instance
 from jaxrl.data.readers.problems import PROBLEMS, problems_table
 from jaxrl.data.readers.reasoning_gym import REASONING_GYM, reasoning_gym_table
 from jaxrl.data.readers.tables import FORMATS, RecordTable, dataset_table, file_table
+from jaxrl.data.readers.verifiers import VERIFIERS, verifiers_table
 from jaxrl.data.rows import Row, Rows, sample_evenly
 from jaxrl.errors import ConfigError, DataError
 from jaxrl.inline import PREFIX, InlineObject
@@ -47,7 +48,7 @@ def read_rows(
     """
     source = Source(path=source) if isinstance(source, str) else source
     mapping = _column_mapping(source, key, config, column_key, {} if modules is None else modules)
-    if source.options and not source.path.startswith(REASONING_GYM):
+    if source.options and not source.path.startswith((REASONING_GYM, VERIFIERS)):
         raise ConfigError(f"{key}.options cannot apply: it needs a path such as {REASONING_GYM}chain_sum.")
     is_inline = isinstance(source.path, InlineObject)
     origin = key if is_inline else f"{key}: {source.path}"
@@ -78,6 +79,8 @@ def short_name(source: Source) -> str:
     """Returns the last part of the path that is no pattern, without a file's endings, and then the subset."""
     if source.path.startswith(PROBLEMS):
         return "problems"
+    if source.path.startswith(VERIFIERS):
+        return Path(source.path.removeprefix(VERIFIERS)).name.removesuffix(".py")
     parts = [part for part in Path(source.path.removeprefix(REASONING_GYM)).parts if not _is_pattern(part)]
     last = Path(parts[-1] if parts else source.path)
     name = unpacked_name(last).stem if _is_file_name(last) else str(last)
@@ -136,6 +139,9 @@ def _tables(source: Source, key: str, split: str, prompt_column: str) -> list[Re
     if source.path.startswith(PROBLEMS):
         _refuse_unused(source, key, "subset", "revision", "split")
         return [problems_table(source.path, key)]
+    if source.path.startswith(VERIFIERS):
+        _refuse_unused(source, key, "subset", "revision", "split")
+        return [verifiers_table(source, key)]
     if is_on_hub(source.path):
         split = source.split or split
         dataset = hub_dataset(source.path, source.subset, source.revision, split, origin)

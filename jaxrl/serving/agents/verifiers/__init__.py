@@ -1,0 +1,1 @@
+"""Plays the environments of verifiers, as an agent. Its modules import that package."""
