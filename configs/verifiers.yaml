@@ -1,4 +1,5 @@
-# GRPO on a small taskset of verifiers. It needs the extra verifiers; see docs/agents.md. The settings are untuned.
+# GRPO on a small taskset of verifiers. It needs the extra verifiers; see docs/agents.md.
+# NOT YET RUN with this model: the settings are untuned.
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
 data:

@@ -313,15 +313,19 @@ def test_the_wait_for_the_model_has_no_time_limit_and_a_retry_gets_the_first_att
 )
 @pytest.mark.parametrize("catches", [True, False])
 def test_a_call_beyond_a_limit_is_refused_and_truncates_the_episode(limit, length, code, catches):
+    codes = []
+
     async def agent(client):
         await ask(client, user("Begin."))
-        with pytest.raises(openai.BadRequestError, match=code) as refusal:
+        with pytest.raises(openai.BadRequestError) as refusal:
             await ask(client, user("x" * length))
+        codes.append(refusal.value.code)
         if not catches:
             raise RuntimeError("A framework's own error") from refusal.value
         return 0.5
 
     episode, _ = play(make(agent, **limit), "hello")
+    assert codes == [code]
     assert (episode.truncated, episode.is_lost, episode.score) == (True, not catches, 0.5 if catches else None)
 
 

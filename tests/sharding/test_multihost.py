@@ -239,6 +239,10 @@ def _memory(_):
 
 MODES = {
     "episodes": lambda _: [*ECHO, "rewards=[tests.tiny:share_of_vowels]"],
+    "agents": lambda _: [
+        "environment={agent: tests.serving.test_agents:dawdle, max_context_tokens: 64}",
+        "rewards=[environment]",
+    ],
     "lora": lambda _: ["lora.rank=2", "algorithm={name: dapo, minibatches: 2}", "rollout.stop_strings=[e]"],
     "sft": lambda _: ["algorithm.name=sft", "run.export_every=1", "update.offload_optimizer=true"],
     "experts": _experts,
