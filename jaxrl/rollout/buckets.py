@@ -15,8 +15,8 @@ STEPS_PER_CALL = 32
 _MAX_BUCKETS = 5
 _MIN_SAVING = 0.02
 # With carry-over the slots stay full, so a step's time goes by how closely its pool fits.
-_MAX_CARRYING_BUCKETS = 8
-_MIN_CARRYING_SAVING = 0.01
+_MAX_CARRYING_BUCKETS = 10
+_MIN_CARRYING_SAVING = 0.004
 
 
 class DecodeBucket(NamedTuple):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from jaxrl.kernels.paged_attention import KVBlocks
@@ -53,19 +54,28 @@ def decode(
 def read(
     step: DecodeStep, sizes: EngineSizes, row_pages: int | None, inputs: DecodeInputs, state: EngineState
 ) -> EngineState:
-    """Prefills runs of known tokens into pages, in chunks: observations, and the tokens of preempted episodes."""
+    """Prefills runs of known tokens into pages, in chunks: observations, and the tokens of preempted episodes.
+
+    It reads no further than `row_pages` into any episode.
+    """
     scheduler = functools.partial(
         schedule, sizes, sizes.read_slots, sizes.read_tokens, row_pages=row_pages, is_reading=True
     )
     model_step = functools.partial(step.read, inputs)
 
+    def wants_slot(episodes: Sequences) -> Array:
+        if row_pages is None:
+            return episodes.has_much_to_read
+        chunk_end = jnp.minimum(episodes.cached + sizes.read_tokens, episodes.known)
+        return episodes.has_much_to_read & (chunk_end <= row_pages * sizes.page_size)
+
     def should_continue(loop: tuple[Any, _Carry]) -> Array:
         made_progress, carry = loop
-        return made_progress & carry.episodes.has_much_to_read.any()
+        return made_progress & wants_slot(carry.episodes).any()
 
     def one_step(loop: tuple[Any, _Carry]) -> tuple[Any, _Carry]:
         _, before = loop
-        after = _schedule_and_step(scheduler, model_step, state, before, before.episodes.has_much_to_read)
+        after = _schedule_and_step(scheduler, model_step, state, before, wants_slot(before.episodes))
         # The episodes that are left may have no room in the page pool yet.
         made_progress = (after.episodes.cached > before.episodes.cached).any()
         return made_progress, after

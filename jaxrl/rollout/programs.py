@@ -117,7 +117,7 @@ def trace_programs(
     unpaged = state_with(sizes.pages).without_pages()
     prefill = program("prefill", step.prefill, unpaged, inputs, unpaged, prompts, donated=(1,))
     empty = finish("the empty cache", trace_zeros(state_with(min(pool_sizes))))
-    reads: list[tuple[int, int | None]] = [(pages, None) for pages in sizes.read_pools]
+    reads = list(itertools.product(sizes.read_pools, sizes.read_stages))
     if sizes.per_request:
         reads = [(bucket.pages, bucket.row_pages) for bucket in sizes.buckets]
     changes = list(itertools.permutations(pool_sizes, 2))

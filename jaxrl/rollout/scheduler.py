@@ -46,7 +46,10 @@ def schedule(
     is_next = wants_slot[queue] & (jnp.cumsum(wants_slot[queue]) <= slots)
     kept = episodes.kept[queue]
     # Recomputing is wasted on an episode that would run out of room on the way, so all its known tokens have to fit.
-    tokens_needed = jnp.where(is_next, jnp.maximum(episodes.known, cached_after_step)[queue], kept)
+    claims_room = is_next
+    if is_reading and row_pages:  # An episode that is read in stages keeps its claim between them.
+        claims_room |= episodes.has_much_to_read[queue] & (kept > 0)
+    tokens_needed = jnp.where(claims_room, jnp.maximum(episodes.known, cached_after_step)[queue], kept)
     has_room = jnp.cumsum(pages_for(tokens_needed)) <= no_page
     (running,) = jnp.nonzero(is_next & has_room, size=slots, fill_value=no_episode)
     slot_episode = queue.take(running, fill_value=no_episode)

@@ -18,6 +18,7 @@ from jaxrl.sharding.mesh import AnyMesh, batch_shards
 from jaxrl.sharding.rules import bytes_per_device
 
 _READ_TOKENS = 64
+_MIN_READ_STAGE = 1024
 _SERVING_ENTRIES = 8
 _MEDIA_TOKENS = 2048
 
@@ -89,6 +90,14 @@ class EngineSizes:
             return sorted({bucket.pages for bucket in self.buckets})
         can_run_out = self.pages < self.slots * self.pages_per_row
         return [self.pages] if can_run_out or self.carries_over else []
+
+    @property
+    def read_stages(self) -> list[int | None]:
+        """The `row_pages` at which tokens are read, in turn. A pass costs by its width, and most tokens lie early."""
+        if not self.carries_over or self.stream:
+            return [None]
+        narrower = [self.pages_per_row >> halvings for halvings in (3, 2, 1)]
+        return [*(pages for pages in narrower if pages * self.page_size >= _MIN_READ_STAGE), None]
 
 
 def bucket_length(tokens: int, usual: int = 0) -> int:

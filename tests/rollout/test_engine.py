@@ -13,7 +13,7 @@ from jaxrl.rollout.decode_step import DecodeInputs, DecodeStep
 from jaxrl.rollout.engine import Engine
 from jaxrl.rollout.inference_model import InferenceModel
 from jaxrl.rollout.programs import engine_programs, trace_programs
-from jaxrl.rollout.requests import group_requests
+from jaxrl.rollout.requests import as_batch, group_requests
 from jaxrl.rollout.sampling import SamplingParams
 from jaxrl.rollout.sizes import bucket_length, choose_sizes
 from jaxrl.rollout.stops import StopCriteria
@@ -124,6 +124,28 @@ def test_a_row_that_lost_its_pages_reads_its_tokens_in_one_call_and_goes_on_as_b
     assert got.length.tolist() == [[65, 65]]
     np.testing.assert_array_equal(got.tokens, want.tokens)
     np.testing.assert_allclose(got.log_probs, want.log_probs, atol=1e-4)
+
+
+@pytest.mark.parametrize("cache_tokens", [None, 320], ids=["room for all", "cache runs out"])
+def test_carried_tokens_that_are_read_in_stages_go_on_as_without_a_break(windowed, monkeypatch, cache_tokens):
+    (model, params), mesh, key = windowed, make_mesh(MeshConfig()), jax.random.key(0)
+    monkeypatch.setattr("jaxrl.rollout.sizes._MIN_READ_STAGE", 32)
+    config = RolloutConfig(prompts=1, group_size=2, max_new_tokens=129, max_staleness=1, cache_tokens=cache_tokens)
+    sizes = choose_sizes(InferenceModel(model), config, 16, mesh, CPU, reserved=0)
+    sizes = dataclasses.replace(sizes, buckets=sizes.buckets[:1])
+    assert sizes.read_stages == [2, 4, None]
+    engine = Engine(DecodeStep(InferenceModel(model), SamplingParams()), params, mesh, StopCriteria(), sizes)
+    requests = group_requests(PROMPTS[:2], 2, key)
+    for request in requests:
+        engine.submit(request)
+    for _ in range(4):
+        engine.step()
+    engine.suspend()
+    assert len(requests[0].episodes[0].partial.ids) == 97
+    engine.run(requests)
+    carried, unbroken = as_batch(requests, 129), engine.generate(PROMPTS[:2], key)
+    assert carried.completion_ids == unbroken.completion_ids
+    np.testing.assert_allclose(carried.sampler_log_probs, unbroken.sampler_log_probs, atol=1e-4)
 
 
 @pytest.mark.parametrize("settings", [{}, {"slots": 2, "min_new_tokens": 5}])
