@@ -18,7 +18,7 @@ import psutil
 from jaxrl import RolloutModel
 
 WORDS = ["river", "number", "window", "garden", "letter", "engine", "market", "winter", "bridge", "story"]
-WARM_UP_ROUNDS = 2
+WARM_UP_ROUNDS = 1
 SETTINGS = {"temperature": 1.0, "ignore_eos": True}
 
 
@@ -81,7 +81,7 @@ def compare_speed(arguments: argparse.Namespace, url: str, server: psutil.Proces
         return speed
 
     speeds: dict[str, list[float]] = {"generate": [], "serve": [], "serve, streamed": []}
-    # The ways take turns, so that a busy moment slows all alike. The first rounds compile, and do not count.
+    # The ways take turns, so that a busy moment slows all alike. The first round compiles, and does not count.
     for round_ in range(WARM_UP_ROUNDS + arguments.rounds):
         prompts = make_prompts(arguments.clients, round_)
         speeds["generate"].append(generate_all(model, prompts, arguments.tokens))

@@ -157,14 +157,14 @@ class Engine:
         needed = bucket_needed(sizes, episodes.live, episodes.kept, episodes.known)
         if self.ladder:
             bucket, stop_at_live = self.ladder.choose(needed), 0
-            read_pools, read_stages = [bucket.pages], [bucket.row_pages]
+            read_pools = [bucket.pages]
         else:
             bucket, stop_at_live = choose_bucket(sizes.buckets, needed.slots, needed.pages)
-            read_pools, read_stages = sizes.read_pools, sizes.read_stages
+            read_pools = sizes.read_pools
         if read_pools and episodes.has_much_to_read.any():
             read_pages = min(pages for pages in read_pools if pages >= bucket.pages)
             state = _resize_pool(state, read_pages, programs)
-            for row_pages in read_stages:
+            for row_pages in sizes.read_stages(bucket):
                 state = programs.read[read_pages, row_pages](self._inputs, state)
         state = _resize_pool(state, bucket.pages, programs)
         return programs.decode[bucket](self._inputs, state, np.int32(stop_at_live))

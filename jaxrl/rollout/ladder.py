@@ -9,6 +9,7 @@ from jaxrl.rollout.sizes import EngineSizes, bucket_length
 
 # A new size takes seconds to compile, and memory to keep, so it has to save this share of a step.
 _MIN_SAVING = 0.1
+_LOOK_AHEAD = 1.25
 _MIN_SLOTS = 4
 _MIN_ROW_TOKENS = 512
 
@@ -26,23 +27,27 @@ class BucketLadder:
 
     def choose(self, needed: DecodeBucket) -> DecodeBucket:
         """Returns the cheapest compiled bucket that holds what is `needed`."""
-        wanted = self._rounded_up(needed)
-        fitting = [bucket for bucket in self._ready if self._holds(bucket, needed)]
-        cheapest = min(fitting, key=self._cost)
-        is_busy = self._compiling and self._compiling.is_alive()
-        if not is_busy and self._cost(wanted) < (1 - _MIN_SAVING) * self._cost(cheapest):
-            self._compiling = threading.Thread(target=self._compile, args=[wanted], name="jaxrl-compile")
-            self._compiling.start()
-        return cheapest
+        # Completions grow, so the next pool is prepared before it is needed.
+        for demand in (needed, needed._replace(pages=math.ceil(needed.pages * _LOOK_AHEAD))):
+            wanted = self._rounded_up(demand)
+            is_worth_it = self._cost(wanted) < (1 - _MIN_SAVING) * self._cost(self._cheapest(demand))
+            if is_worth_it and not (self._compiling and self._compiling.is_alive()):
+                self._compiling = threading.Thread(target=self._compile, args=[wanted], name="jaxrl-compile")
+                self._compiling.start()
+        return self._cheapest(needed)
 
     def wait(self) -> None:
         """Waits for the bucket that is being compiled."""
         if self._compiling:
             self._compiling.join()
 
+    def _cheapest(self, needed: DecodeBucket) -> DecodeBucket:
+        return min((bucket for bucket in self._ready if self._holds(bucket, needed)), key=self._cost)
+
     def _compile(self, bucket: DecodeBucket) -> None:
         self._programs.decode[bucket].compiled()
-        self._programs.read[bucket.pages, bucket.row_pages].compiled()
+        for row_pages in self._sizes.read_stages(bucket):
+            self._programs.read[bucket.pages, row_pages].compiled()
         self._ready.append(bucket)
 
     def _rounded_up(self, needed: DecodeBucket) -> DecodeBucket:

@@ -117,9 +117,9 @@ def trace_programs(
     unpaged = state_with(sizes.pages).without_pages()
     prefill = program("prefill", step.prefill, unpaged, inputs, unpaged, prompts, donated=(1,))
     empty = finish("the empty cache", trace_zeros(state_with(min(pool_sizes))))
-    reads = list(itertools.product(sizes.read_pools, sizes.read_stages))
+    reads = list(itertools.product(sizes.read_pools, sizes.read_stages(sizes.buckets[0])))
     if sizes.per_request:
-        reads = [(bucket.pages, bucket.row_pages) for bucket in sizes.buckets]
+        reads = [(bucket.pages, row_pages) for bucket in sizes.buckets for row_pages in sizes.read_stages(bucket)]
     changes = list(itertools.permutations(pool_sizes, 2))
     return EnginePrograms(
         empty,

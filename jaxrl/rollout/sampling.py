@@ -1,7 +1,8 @@
 """Samples one token from one row of logits."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -154,9 +155,22 @@ def _only_if(condition: bool | Array, compute: Callable[[], Result], otherwise: 
     """Returns `compute()` if `condition` holds. Under `vmap`, it runs only if that is so for some row."""
     if isinstance(condition, bool):
         return compute() if condition else otherwise
-    # Unlike a loop, `lax.cond` would run both branches under `vmap`.
-    _, result = jax.lax.while_loop(lambda state: state[0], lambda state: (~state[0], compute()), (condition, otherwise))
-    return result
+
+    def where_it_holds() -> Result:
+        return jax.tree.map(functools.partial(jnp.where, condition), compute(), otherwise)
+
+    return jax.lax.cond(_in_any_row(condition), where_it_holds, lambda: otherwise)
+
+
+@jax.custom_batching.custom_vmap
+def _in_any_row(condition: Array) -> Array:
+    """Returns one answer for all rows of every `vmap` around it. With one for each, `lax.cond` would run both ways."""
+    return condition
+
+
+@_in_any_row.def_vmap
+def _over_rows(rows: int, is_batched: Sequence[bool], conditions: Array) -> tuple[Array, bool]:
+    return _in_any_row(conditions.any()), False
 
 
 def _negated(condition: Any) -> Any:

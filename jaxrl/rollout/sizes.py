@@ -18,7 +18,7 @@ from jaxrl.sharding.mesh import AnyMesh, batch_shards
 from jaxrl.sharding.rules import bytes_per_device
 
 _READ_TOKENS = 64
-_MIN_READ_STAGE = 1024
+_MIN_READ_STAGE = 512
 _SERVING_ENTRIES = 8
 _MEDIA_TOKENS = 2048
 
@@ -91,12 +91,12 @@ class EngineSizes:
         can_run_out = self.pages < self.slots * self.pages_per_row
         return [self.pages] if can_run_out or self.carries_over else []
 
-    @property
-    def read_stages(self) -> list[int | None]:
-        """The `row_pages` at which tokens are read, in turn. A pass costs by its width, and most tokens lie early."""
-        if not self.carries_over or self.stream:
-            return [None]
-        narrower = [self.pages_per_row >> halvings for halvings in (3, 2, 1)]
+    def read_stages(self, bucket: DecodeBucket) -> list[int | None]:
+        """Returns the `row_pages` at which tokens are read, in turn. A pass costs by its width; most lie early."""
+        if bucket.row_pages:
+            return [bucket.row_pages]
+        halvings = (6, 4, 2) if self.per_request else (3, 2, 1) if self.carries_over and not self.stream else ()
+        narrower = [self.pages_per_row >> count for count in halvings]
         return [*(pages for pages in narrower if pages * self.page_size >= _MIN_READ_STAGE), None]
 
 

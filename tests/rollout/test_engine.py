@@ -133,7 +133,7 @@ def test_carried_tokens_that_are_read_in_stages_go_on_as_without_a_break(windowe
     config = RolloutConfig(prompts=1, group_size=2, max_new_tokens=129, max_staleness=1, cache_tokens=cache_tokens)
     sizes = choose_sizes(InferenceModel(model), config, 16, mesh, CPU, reserved=0)
     sizes = dataclasses.replace(sizes, buckets=sizes.buckets[:1])
-    assert sizes.read_stages == [2, 4, None]
+    assert sizes.read_stages(sizes.buckets[0]) == [2, 4, None]
     engine = Engine(DecodeStep(InferenceModel(model), SamplingParams()), params, mesh, StopCriteria(), sizes)
     requests = group_requests(PROMPTS[:2], 2, key)
     for request in requests:
