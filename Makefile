@@ -3,9 +3,10 @@ BIN := .venv/bin
 H100 := .venv-h100
 # pyenv's shim needs to be told that any 3.12 will do.
 PYTHON_3_12 ?= PYENV_VERSION=3.12 python3.12
+ADAPTER_TESTS := tests/adapters/test_gym.py tests/adapters/test_openenv.py tests/serving/test_peers.py
 CUDA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda12)
 
-.PHONY: quickstart test-quick test test-long test-parity test-gpu h100 lint docs
+.PHONY: quickstart test-quick test test-long test-parity test-adapters test-gpu h100 lint docs
 
 quickstart: .venv/has-jaxrl
 	$(BIN)/python -m jaxrl.train --config configs/quickstart.yaml $(ARGS)
@@ -22,7 +23,16 @@ test-long: .venv/has-dev
 	JAX_PLATFORMS=cpu JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(BIN)/pytest -n 2 --dist worksteal -rP -m long $(ARGS)
 
 test-parity: .venv/has-dev .venv/has-parity
-	JAX_PLATFORMS=cpu $(BIN)/pytest -n 2 -m parity $(ARGS)
+	JAX_PLATFORMS=cpu $(BIN)/pytest -n 2 -m parity $(addprefix --ignore=,$(ADAPTER_TESTS)) $(ARGS)
+
+# OpenEnv needs another mcp than verifiers does, so each of these two targets installs its own. GEM pins an older
+# reasoning-gym, which its games do not use.
+test-adapters: .venv/has-dev .venv/has-parity
+	@rm .venv/has-parity
+	$(BIN)/pip install --quiet --no-warn-conflicts --editable ".[openenv]" "mcp<2" msgspec nltk
+	$(BIN)/pip install --quiet --no-deps "gem-llm~=0.1.0"
+	$(BIN)/python -c "import gem, openenv.core"
+	JAX_PLATFORMS=cpu $(BIN)/pytest -n 2 --dist loadfile -m parity $(ADAPTER_TESTS) $(ARGS)
 
 test-gpu: .venv/has-dev
 	PYTHON=$(BIN)/python benchmarks/gpu.sh

@@ -5,7 +5,7 @@ import functools
 import logging
 from collections.abc import Callable, Iterable, Sequence
 from types import ModuleType
-from typing import Any, cast
+from typing import Any
 
 from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
@@ -34,7 +34,7 @@ from jaxrl.rewards.remote import TEACHER_IS_BLIND
 from jaxrl.rewards.reward import TrainerState
 from jaxrl.rollout.config import RolloutConfig
 from jaxrl.rollout.engine import MakeEngine
-from jaxrl.rollout.episodes import OpenRollout
+from jaxrl.rollout.episodes import EpisodeFactory, OpenRollout
 from jaxrl.rollout.stops import StopCriteria, check_stop_ids
 from jaxrl.sharding.devices import Device, prepare_runtime
 from jaxrl.sharding.mesh import make_mesh
@@ -63,7 +63,7 @@ class EvaluationJob:
     encoder: PromptEncoder
     eval_sets: dict[str, PromptBatch[list[int]]]
     """The encoded evaluation sets by name; empty if there is nothing to evaluate on."""
-    environments: EnvFactory | None
+    environments: EpisodeFactory | None
     modules: dict[str, ModuleType]
     """The user's files that were run already."""
     positions: PositionLimit
@@ -223,7 +223,7 @@ def as_questions(rows: Rows, config: Config, encoder: PromptEncoder) -> Rows:
 
 def _open_environments(
     config: Config, encoder: PromptEncoder, modules: dict[str, ModuleType], positions: PositionLimit
-) -> EnvFactory | None:
+) -> EpisodeFactory | None:
     settings = config.environment
     for key, source in (config.data.sources("train") | config.data.sources("eval")).items():
         if source.path.startswith(PROBLEMS) and not settings.has_instances:
@@ -237,7 +237,7 @@ def _open_environments(
             require_package(package, "agents", "environment.agent")
         from jaxrl.serving.agents.factory import AgentFactory
 
-        return cast(EnvFactory, AgentFactory(settings, encoder, modules, config.rollout, config.model.path))
+        return AgentFactory(settings, encoder, modules, config.rollout, config.model.path)
     environments = EnvFactory(settings, encoder, modules, limit) if settings.is_on else None
     needs_score = any(reward.name == "environment" for reward in config.rewards)
     if needs_score and not (environments and environments.has_score):
@@ -248,7 +248,7 @@ def _open_environments(
     return environments
 
 
-def _with_factory_reward(config: Config, environments: EnvFactory | None) -> Config:
+def _with_factory_reward(config: Config, environments: EpisodeFactory | None) -> Config:
     """Adds an `environment.factory`'s `get_reward` to the rewards, as TRL does, unless they list it."""
     is_listed = any(reward.name == "environment" for reward in config.rewards)
     if is_listed or not (config.environment.factory and environments and environments.has_score):

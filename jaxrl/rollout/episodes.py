@@ -4,22 +4,39 @@ import contextlib
 import dataclasses
 from collections.abc import Sequence
 from concurrent import futures
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import numpy as np
 from jaxtyping import Bool, PRNGKeyArray
 
 from jaxrl.data.batch import RolloutBatch
+from jaxrl.data.encoder import PromptEncoder
 from jaxrl.data.rows import Row
 from jaxrl.data.turns import Turn, TurnLimits, object_array
 from jaxrl.data.vision.media_tokens import media_items_of
 from jaxrl.envs.agent_loop import EpisodeResult
-from jaxrl.envs.factory import EnvFactory
 from jaxrl.errors import EpisodeError
 from jaxrl.rollout.config import RolloutConfig
 from jaxrl.rollout.requests import Interaction, NextContext, as_batch, finished_future, group_requests
 from jaxrl.sharding import multihost
+
+
+class EpisodeFactory(Protocol):
+    """What answers the model in a job: its environment and tools, or its agent."""
+
+    has_score: bool
+
+    def encoder_for(self, row: Row) -> PromptEncoder:
+        """Returns the encoder that describes the row's tools."""
+
+    def encode(self, row: Row) -> list[int]:
+        """Returns ids as long as the row's opening is likely to be."""
+
+    def started(
+        self, rows: Sequence[Row], seeds: Sequence[int], max_new_tokens: int
+    ) -> contextlib.AbstractContextManager[Sequence[Any]]:
+        """Gives an `Interaction` for each row that is also its `EpisodeResult`, and closes them all afterwards."""
 
 
 @dataclasses.dataclass
@@ -41,7 +58,7 @@ class OpenRollout(contextlib.ExitStack):
 
     def __init__(
         self,
-        environments: EnvFactory | None,
+        environments: EpisodeFactory | None,
         config: RolloutConfig,
         rows: Sequence[Row],
         prompt_ids: Sequence[Sequence[int]],
@@ -75,7 +92,7 @@ class OpenRollout(contextlib.ExitStack):
         truncated = batch.truncated | [result.truncated for result in results]
         return dataclasses.replace(batch, truncated=truncated, episode_results=object_array(results))
 
-    def _start(self, environments: EnvFactory, key: PRNGKeyArray, stack: contextlib.ExitStack) -> list[Interaction]:
+    def _start(self, environments: EpisodeFactory, key: PRNGKeyArray, stack: contextlib.ExitStack) -> list[Interaction]:
         rows = self._rows
         group_size = self._config.group_size
         seeds = np.random.default_rng(np.asarray(jax.random.key_data(key))).integers(2**31, size=len(rows))

@@ -188,7 +188,9 @@ async def unreliable(client, id):
 def test_episodes_that_fail_cannot_raise_an_evaluation(job):
     environment = {"agent": unreliable, "max_turns": 3}
     config = jaxrl.load_config("job.yaml", [*ECHO, "data.eval=eval.jsonl"], environment=environment)
-    metrics = jaxrl.Trainer(config).evaluate()
+    trainer = jaxrl.Trainer(config)
+    assert len(trainer.log_probs(["a b"], ["c d"])[0]) == 3, "plain prompts need no agent"
+    metrics = trainer.evaluate()
     assert metrics["eval/accuracy"] == pytest.approx((3 + 4 + 5) / 6)
     for name in ("no_turn", "failed_connections", "refused_calls"):
         assert metrics[f"eval/episode/{name}"] == pytest.approx(1 / 6)

@@ -1,10 +1,6 @@
 """SmolLM2 through the endpoint, judged by transformers and by OpenEnv."""
 
 import concurrent.futures
-import importlib.util
-import sys
-import types
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -47,17 +43,8 @@ def test_sixteen_clients_at_once_get_the_log_probs_of_transformers(served):
         np.testing.assert_allclose([entry.logprob for entry in choice.logprobs.content], expected, atol=1e-3, rtol=0)
 
 
-@pytest.fixture
-def validate_llm(monkeypatch):
-    """OpenEnv's own probe, without the packages above it: they need an `mcp` that verifiers rules out."""
-    openenv = importlib.util.find_spec("openenv") or pytest.skip("needs the openenv extra")
-    capture = types.ModuleType("openenv_capture")
-    capture.__path__ = [str(Path(openenv.origin).parent / "core/harness/capture")]
-    monkeypatch.setitem(sys.modules, capture.__name__, capture)
-    return importlib.import_module("openenv_capture.validate_llm").validate_llm
-
-
-def test_openenv_grades_it_trainable(validate_llm, served):
+def test_openenv_grades_it_trainable(served):
+    validate_llm = pytest.importorskip("openenv.core.harness.capture.validate_llm", exc_type=ImportError).validate_llm
     report = validate_llm(served.url, NAME)
     assert (report.trainable, report.logprobs_mode, report.param_fixes) == (True, "processed", [])
     assert report.tool_support in ("ok", "no-tool-call")

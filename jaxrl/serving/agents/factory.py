@@ -55,6 +55,9 @@ class AgentFactory:
         self._failures = FailureStreak()
         self.encoder = encoder
 
+    def encoder_for(self, row: Row) -> PromptEncoder:
+        return self.encoder
+
     def encode(self, row: Row) -> list[int]:
         """Returns the ids of the row's own prompt, to be measured. The agent is not run for that."""
         self._agent.check(row)
