@@ -202,7 +202,11 @@ def test_images_give_the_reply_that_transformers_gave(tmp_path):
 
 def test_the_command_serves_with_a_key_and_ends_at_ctrl_c(folder):
     flags = ["--port", 0, "--served-model-name", NAME, "--max-model-len", CONTEXT, "--max-num-seqs", SLOTS]
-    without_torch = "import runpy, sys; sys.modules['torch'] = None; runpy.run_module('jaxrl', run_name='__main__')"
+    # A shell starts background jobs with Ctrl-C ignored, and children inherit that.
+    without_torch = (
+        "import runpy, signal, sys; signal.signal(signal.SIGINT, signal.default_int_handler); "
+        "sys.modules['torch'] = None; runpy.run_module('jaxrl', run_name='__main__')"
+    )
     command = list(map(str, [sys.executable, "-c", without_torch, "serve", folder, *flags]))
     env = os.environ | {"PYTHONPATH": str(tiny.ROOT), "JAXRL_API_KEY": "sesame"}
     with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as server:

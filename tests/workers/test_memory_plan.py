@@ -81,7 +81,8 @@ def test_sampler_and_update_lower_for_accelerators(monkeypatch, platform, kernel
     job = plan_for("long", mesh=mesh, layers=2, lora=lora, model={"attention": kernel})
     job = job.with_policy(sampling=SamplingParams(0.7, 50, 0.9, 0.01, 1.1, 2.0, 4))
     sampler = job.sampler
-    for program in jax.tree.leaves(sampler):
+    by_size = sampler.decode, sampler.read, sampler.reorder, sampler.move
+    for program in (sampler.empty, *(program for programs in by_size for program in programs.values())):
         program.lower(lowering_platforms=(platform,))
     for program in (sampler.prefill, job.runner.trace_outputs(job.plan.update.shapes[0]), job.updates[0]):
         text = program.lower(lowering_platforms=(platform,)).as_text()
