@@ -91,6 +91,13 @@ class EnvironmentConfig(BaseConfig):
                 raise ConfigError(f"environment has {name!r}, which should be file.py:name or package.module:name.")
         return self
 
+    def check_room_for(self, max_new_tokens: int) -> None:
+        if max_new_tokens >= self.max_context_tokens:
+            raise ConfigError(
+                f"environment.max_context_tokens ({self.max_context_tokens}) leaves no room for a prompt beside "
+                f"rollout.max_new_tokens ({max_new_tokens}). Raise it."
+            )
+
     def __hash__(self) -> int:
         return hash(self.model_dump_json(exclude={"options"}))
 

@@ -41,11 +41,7 @@ class EnvFactory:
                 f"environment.{config.main_key} needs a chat template to mark the turns, "
                 "but the model has none or data.chat_template is false."
             )
-        if max_new_tokens >= config.max_context_tokens:
-            raise ConfigError(
-                f"environment.max_context_tokens ({config.max_context_tokens}) leaves no room for a prompt beside "
-                f"rollout.max_new_tokens ({max_new_tokens}). Raise it."
-            )
+        config.check_room_for(max_new_tokens)
         self._config = config
         self._max_new_tokens = max_new_tokens
         self._plain_encoder = encoder

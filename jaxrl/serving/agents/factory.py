@@ -15,7 +15,7 @@ from jaxrl.envs.config import EnvironmentConfig
 from jaxrl.envs.escaping import MarkerEscaper
 from jaxrl.envs.outages import FailureStreak
 from jaxrl.envs.threads import submit
-from jaxrl.errors import ConfigError, EpisodeError
+from jaxrl.errors import EpisodeError
 from jaxrl.rollout.config import RolloutConfig
 from jaxrl.serving.agents.endpoint import EpisodeServer
 from jaxrl.serving.agents.episode import AgentEpisode
@@ -41,11 +41,7 @@ class AgentFactory:
         rollout: RolloutConfig,
         model_name: str,
     ):
-        if rollout.max_new_tokens >= config.max_context_tokens:
-            raise ConfigError(
-                f"environment.max_context_tokens ({config.max_context_tokens}) leaves no room for a prompt beside "
-                f"rollout.max_new_tokens ({rollout.max_new_tokens}). Raise it."
-            )
+        config.check_room_for(rollout.max_new_tokens)
         self._config = config
         self._max_new_tokens = rollout.max_new_tokens
         self._model_name = model_name
