@@ -136,11 +136,20 @@ def published_config(name):
     return file
 
 
-def noise_tensors(shapes):
+def _centre(name, model_type):
+    if name.endswith("A_log"):
+        return -3  # A slow decay makes a gated delta net remember the start of a row.
+    is_decoders = not any(part in name for part in ("visual", "vision", "linear_attn"))
+    if is_decoders and model_type.startswith(("qwen3_5", "qwen3_next", "gemma3")):
+        return 0  # These norms add the 1 themselves.
+    return "norm" in name or name.endswith(("scale", "scalar"))
+
+
+def noise_tensors(shapes, model_type=""):
     """Noise in every tensor: norms of 1 and biases of 0 would hide a wrong name. `RandomState` never changes."""
     rng = np.random.RandomState(0)
     return {
-        name: (rng.normal(size=shape) * 0.15 + ("norm" in name)).astype(np.float32)
+        name: (rng.normal(size=shape) * 0.15 + _centre(name, model_type)).astype(np.float32)
         for name, shape in sorted(shapes.items())
     }
 
@@ -150,7 +159,8 @@ def write_recorded(folder, case, spelling="old"):
     described = json.loads((RECORDED / f"{case}.json").read_text())
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(described[spelling]))
-    safetensors.numpy.save_file(noise_tensors(described["shapes"]), folder / "model.safetensors", {"format": "pt"})
+    tensors = noise_tensors(described["shapes"], described["old"]["model_type"])
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return np.load(RECORDED / f"{case}.npz")
 
 

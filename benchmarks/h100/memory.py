@@ -39,7 +39,7 @@ def peaks(job: PlannedJob, compile_program: Callable[[str, Traced], Compiled]) -
     def most(name: str, *programs: Traced) -> int:
         return max((working_bytes(compile_program(name, program)) for program in programs), default=0)
 
-    state = state_shapes(job.policy.inference_model, plan.engine, job.mesh, plan.engine.pages)
+    state = state_shapes(job.policy.inference_model, plan.engine, job.mesh, plan.engine.pools(plan.engine.buckets[0]))
     sampling = job.policy.inference_model.copied_bytes(job.mesh) + bytes_per_device(state)
     smaller = max((bucket.pages for bucket in plan.engine.buckets if bucket.pages < plan.engine.pages), default=0)
     sampling += max(
@@ -47,7 +47,7 @@ def peaks(job: PlannedJob, compile_program: Callable[[str, Traced], Compiled]) -
         most("decode", sampler.decode[plan.engine.buckets[0]]),
         most("read", *sampler.read.values()),
         # A move holds one layer of the smaller pool beside the full one.
-        bytes_per_device(state.pools[0]) * smaller // plan.engine.pages,
+        max(map(bytes_per_device, state.pools)) * smaller // plan.engine.pages,
     )
     # A mixture's update takes many minutes to compile, and its other shapes hold no more tokens.
     micro_batch = most("update", *job.updates[: 1 if job.policy.model.spec.mixtures else None])

@@ -14,7 +14,6 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Se
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jaxtyping import Array, Int
@@ -73,15 +72,6 @@ class PackedBatch(struct.PyTreeNode):
     """The experts to replay; -1 leaves the choice to the router."""
     vision_features: VisionFeatures | None = None
 
-    @property
-    def predecessor(self) -> Int[Array, "packs tokens"]:
-        """The index of the token before each one in its own row; arbitrary for a row's first token."""
-        indices = jnp.arange(self.shape.tokens)
-        before_segment = jnp.where(
-            self.prefix_length > 0, self.prefix_start + self.prefix_length, self.shared_length[:, None]
-        )
-        return jnp.maximum(jnp.where(indices > self.segment_start, indices, before_segment) - 1, 0)
-
     def attention(self, kernel: Kernel) -> PackedAttention:
         layout = self.shared_length, self.segment_start, self.prefix_start, self.prefix_length, self.positions
         return PackedAttention(*layout, self.shape.prompt_width, self.shape.completion_width - 1, kernel)
@@ -109,8 +99,8 @@ CompletionSegments = tuple[Segment, ...]
 
 
 def plain_completion(ids: Sequence[int]) -> CompletionSegments:
-    return (Segment(tuple(ids[:-1]), tuple(ids)),)
     """Returns a completion of one turn as a single segment."""
+    return (Segment(tuple(ids[:-1]), tuple(ids)),)
 
 
 def input_count(completion: CompletionSegments) -> int:

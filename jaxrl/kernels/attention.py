@@ -8,17 +8,18 @@ a band that ends with the block itself, which is all that it can see.
 
 import functools
 from collections.abc import Callable
-from typing import Literal
+from typing import ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl.kernels.fused_attention import fused_attention
 from jaxrl.kernels.masks import KeyRanges
-from jaxrl.kernels.plain_attention import Keys, Queries, block_sparse_attention, dense_attention
+from jaxrl.kernels.plain_attention import Keys, Queries, Sinks, block_sparse_attention, dense_attention
+from jaxrl.kernels.recurrent.packed import PackedRecurrence
 from jaxrl.sharding.rules import BATCH, HEADS, fit, per_device
 
 Kernel = Literal["plain", "tokamax", "cudnn", "splash"]
@@ -47,6 +48,11 @@ class PackedAttention(struct.PyTreeNode):
     """Whether each row's first token is hidden from the others. A draft head has no state to pair it with."""
     skips_blocks: bool = struct.field(pytree_node=False, default=True)
     """Whether the plain kernel may skip masked blocks. Its loop then has only a first, reverse-mode derivative."""
+    image_end: Int[Array, "packs tokens"] | None = None
+    """One past the last token of the image that each token is in, which it then sees all of; 0 for text."""
+    prompt_ends: Int[Array, "packs prompts"] | None = None
+    """The tokens after which a recurrent layer returns its state, for a cache to keep."""
+    is_decoding: ClassVar[bool] = False
 
     @classmethod
     def causal(cls, packs: int, tokens: int) -> "PackedAttention":
@@ -55,8 +61,13 @@ class PackedAttention(struct.PyTreeNode):
         depth = zeros + jnp.arange(tokens)
         return cls(zeros[:, 0], zeros, zeros, zeros, depth, prompt_width=tokens, completion_width=0, skips_blocks=False)
 
+    def with_whole_images(self, is_placeholder: Bool[Array, "packs tokens"]) -> "PackedAttention":
+        tokens = is_placeholder.shape[1]
+        next_text = jax.lax.cummin(jnp.where(is_placeholder, tokens, jnp.arange(tokens)), axis=1, reverse=True)
+        return self.replace(image_end=jnp.where(is_placeholder, next_text, 0))
+
     def __call__(
-        self, query: Queries, key: Keys, value: Keys, cache: None, window: int | None
+        self, query: Queries, key: Keys, value: Keys, cache: None, window: int | None, sinks: Sinks = None
     ) -> tuple[Queries, tuple[Keys, Keys]]:
         """Returns the attended values, and the keys and values for a cache to keep."""
         dtype = query.dtype
@@ -66,16 +77,43 @@ class PackedAttention(struct.PyTreeNode):
             query, key, value = (part.astype(attention_type(dtype, is_cpu=is_cpu)) for part in (query, key, value))
         ranges = self.key_ranges(window)
         block = sparse_block_size(self.prompt_width + self.completion_width, is_cpu=is_cpu)
+        is_causal = self.image_end is None
+        if not is_causal:
+            # A band ends with its block of queries, and so would cut an image short.
+            block = block or _smallest_block(is_cpu)
         if self.kernel != "plain":
-            fused = functools.partial(fused_attention, self.kernel, is_causal=True)
+            fused = functools.partial(fused_attention, self.kernel, is_causal=is_causal)
             visible = ranges.contain(jnp.arange(query.shape[1]))
-            attended = _on_each_device(fused, query, key, value, visible)
+            attended = _on_each_device(fused, query, key, value, visible, sinks)
         elif block and self.skips_blocks:
             sparse = functools.partial(block_sparse_attention, block=block)
-            attended = _on_each_device(sparse, query, key, value, ranges)
+            attended = _on_each_device(sparse, query, key, value, ranges, sinks)
         else:
-            attended = self._in_bands(query, key, value, ranges)
+            attended = self._in_bands(query, key, value, ranges, sinks)
         return attended.astype(dtype), new_cache
+
+    def over_cache(self, query: Queries, cache: tuple[Keys, Keys], window: int | None, sinks: Sinks = None) -> Queries:
+        attended, _ = self(query, *cache, None, window, sinks)
+        return attended
+
+    def recurrence(self) -> PackedRecurrence:
+        return PackedRecurrence(
+            ancestors=self.key_ranges(None),
+            predecessor=self.predecessor,
+            depth=self.depth,
+            shared_end=self.shared_length - 1,
+            prompt_end=jnp.where(self.prefix_length > 0, self.prefix_start + self.prefix_length - 1, -1),
+            kept_after=self.prompt_ends,
+        )
+
+    @property
+    def predecessor(self) -> Int[Array, "packs tokens"]:
+        """The index of the token before each one in its own row; arbitrary for a row's first token."""
+        indices = jnp.arange(self.depth.shape[1])
+        before_segment = jnp.where(
+            self.prefix_length > 0, self.prefix_start + self.prefix_length, self.shared_length[:, None]
+        )
+        return jnp.maximum(jnp.where(indices > self.segment_start, indices, before_segment) - 1, 0)
 
     def key_ranges(self, window: int | None) -> KeyRanges:
         """Returns three ranges for each query: in the common start, in its prefix, and in its own segment."""
@@ -89,10 +127,11 @@ class PackedAttention(struct.PyTreeNode):
             self.prefix_start + jnp.maximum(lowest_depth - shared, 0),
             jnp.clip(index - (self.depth - lowest_depth), self.segment_start, index),
         )
-        ends = jnp.minimum(shared, index + 1), self.prefix_start + self.prefix_length, index + 1
+        own_end = index + 1 if self.image_end is None else jnp.maximum(index + 1, self.image_end)
+        ends = jnp.minimum(shared, index + 1), self.prefix_start + self.prefix_length, own_end
         return KeyRanges(jnp.stack(starts, axis=-1), jnp.stack(jnp.broadcast_arrays(*ends), axis=-1))
 
-    def _in_bands(self, query: Queries, key: Keys, value: Keys, ranges: KeyRanges) -> Queries:
+    def _in_bands(self, query: Queries, key: Keys, value: Keys, ranges: KeyRanges, sinks: Sinks) -> Queries:
         block, reach = band_sizes(self.prompt_width, self.completion_width, query.shape[1])
 
         def find_keys(queries: Array) -> tuple[Array, Array]:
@@ -100,7 +139,7 @@ class PackedAttention(struct.PyTreeNode):
             query_ranges = KeyRanges(*(field[:, queries] for field in ranges))
             return keys, query_ranges.contain(keys[:, :, None])
 
-        return _attend_in_blocks(query, key, value, find_keys, block, reach, "plain")
+        return _attend_in_blocks(query, key, value, find_keys, block, reach, "plain", sinks)
 
     def _candidate_keys(self, starts: Int[Array, "blocks"], block: int, reach: int) -> Int[Array, "packs blocks reach"]:
         """Returns the index of every key that a block might see, each once; a negative index is filler."""
@@ -122,11 +161,15 @@ def attention_type(dtype: DTypeLike, *, is_cpu: bool) -> str:
 
 def sparse_block_size(row: int, *, is_cpu: bool) -> int | None:
     """Returns the side of the blocks that the plain kernel skips, or None if rows are too short to skip any."""
-    # An accelerator waits for the host after each block, so its blocks are large.
-    block = 64 if is_cpu else 512
+    block = _smallest_block(is_cpu)
     if row > 4096:
         block *= 2
     return block if row > 2 * block else None
+
+
+def _smallest_block(is_cpu: bool) -> int:
+    # An accelerator waits for the host after each block, so its blocks are large.
+    return 64 if is_cpu else 512
 
 
 def band_sizes(prompt_width: int, completion_width: int, tokens: int) -> tuple[int, int]:
@@ -165,24 +208,33 @@ def split_kv_heads(heads: int, kv_heads: int, tensor: int) -> int:
     return tensor if tensor % kv_heads == 0 and heads % tensor == 0 else kv_heads
 
 
-def _on_each_device(attend: Callable[..., Queries], query: Queries, key: Keys, value: Keys, mask: object) -> Queries:
+def _on_each_device(
+    attend: Callable[..., Queries], query: Queries, key: Keys, value: Keys, mask: object, sinks: Sinks
+) -> Queries:
     """Runs `attend` separately on each device's shards.
 
     XLA cannot split a library's kernel, and would make all devices take as many turns of a loop as the busiest.
     """
     mesh = jax.sharding.get_abstract_mesh()
     if mesh.empty:
-        return attend(query, key, value, mask)
+        return attend(query, key, value, mask, sinks)
     kv_heads = split_kv_heads(query.shape[2], key.shape[2], mesh.shape["tensor"])
     key = repeat_heads(key, kv_heads)
     value = repeat_heads(value, kv_heads)
     heads_spec = fit(HEADS, key.shape, mesh)
-    in_specs = heads_spec, heads_spec, heads_spec, fit(BATCH, key.shape, mesh)
-    return per_device(attend, in_specs, heads_spec)(query, key, value, mask)
+    in_specs = heads_spec, heads_spec, heads_spec, fit(BATCH, key.shape, mesh), jax.P(heads_spec[2])
+    return per_device(attend, in_specs, heads_spec)(query, key, value, mask, sinks)
 
 
 def _attend_in_blocks(
-    query: Queries, key: Keys, value: Keys, find_keys: FindKeys, block: int, reach: int, kernel: Kernel
+    query: Queries,
+    key: Keys,
+    value: Keys,
+    find_keys: FindKeys,
+    block: int,
+    reach: int,
+    kernel: Kernel,
+    sinks: Sinks = None,
 ) -> Queries:
     """Computes attention in rounds, each with as many blocks of queries as `SCORE_BUDGET` allows."""
     packs, tokens, heads, _ = query.shape
@@ -198,7 +250,7 @@ def _attend_in_blocks(
     def attend(query: Float[Array, "packs blocks block heads dim"], starts: Int[Array, "blocks"]) -> Array:
         keys, visible = find_keys(jnp.minimum(starts[:, None] + jnp.arange(block), tokens - 1))
         operands = query, _take(key, keys), _take(value, keys), visible
-        return attend_blocks(*(jax.lax.collapse(operand, 0, 2) for operand in operands)).reshape(query.shape)
+        return attend_blocks(*(jax.lax.collapse(operand, 0, 2) for operand in operands), sinks).reshape(query.shape)
 
     if rounds == 1:
         attended = attend(by_block[:, 0], starts[0])

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from jaxrl.kernels.plain_attention import Keys, Queries
+from jaxrl.kernels.plain_attention import Keys, Queries, Sinks
 
 Visible = Bool[Array, "packs tokens keys"]
 # Every kernel takes lengths that are a multiple of this.
@@ -22,9 +22,12 @@ SKIPS_ONLY_ABOVE_DIAGONAL = ("tokamax", "cudnn")
 
 
 def fused_attention(
-    kernel: str, query: Queries, key: Keys, value: Keys, visible: Visible, *, is_causal: bool
+    kernel: str, query: Queries, key: Keys, value: Keys, visible: Visible, sinks: Sinks = None, *, is_causal: bool
 ) -> Queries:
     """Pads the inputs to `ALIGNMENT` and runs `kernel`. `is_causal` promises that no query sees a later key."""
+    if sinks is not None:
+        attended = fused_attention(kernel, *_with_sink_key(query, key, value, visible, sinks), is_causal=is_causal)
+        return attended[:, 1:, :, : query.shape[-1]]
     tokens, keys = visible.shape[1:]
     extra_queries = (0, -tokens % ALIGNMENT)
     extra_keys = (0, -keys % ALIGNMENT)
@@ -34,6 +37,25 @@ def fused_attention(
     visible = jnp.pad(visible, ((0, 0), extra_queries, (0, 0)), mode="edge")
     visible = jnp.pad(visible, ((0, 0), (0, 0), extra_keys))
     return KERNELS[kernel](query, key, value, visible, is_causal)[:, :tokens]
+
+
+def _with_sink_key(
+    query: Queries, key: Keys, value: Keys, visible: Visible, sinks: Array
+) -> tuple[Queries, Keys, Keys, Visible]:
+    """Returns the inputs of an ordinary attention that equals one with sinks, which not every kernel can differentiate.
+
+    A token with a value of 0 goes in front. Its key has one more channel, in which each query holds its head's sink.
+    """
+    dim = query.shape[-1]
+    # One more channel would do, but kernels take only a few head sizes.
+    wide = 2 * dim
+    in_front_and_wider = (0, 0), (1, 0), (0, 0), (0, wide - dim)
+    scaled = (query * jnp.float32((wide / dim) ** 0.5)).astype(query.dtype)
+    query, key, value = (jnp.pad(part, in_front_and_wider) for part in (scaled, key, value))
+    query = query.at[..., dim].set((sinks * jnp.float32(wide**0.5)).astype(query.dtype))
+    key = key.at[:, 0, :, dim].set(1)
+    visible = jnp.pad(visible, ((0, 0), (1, 0), (1, 0))).at[:, :, 0].set(True)
+    return query, key, value, visible
 
 
 @functools.cache

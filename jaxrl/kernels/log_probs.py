@@ -14,6 +14,12 @@ from jaxrl.sharding.rules import COLUMNS, GATHERED_TABLE, TABLE_BY_SHARD, constr
 PerToken = Float[Array, "packs targets"]
 
 
+def head_logits(hidden: Float[Array, "packs tokens hidden"], head: Array, cap: float | None) -> Array:
+    """Returns float32 logits, which a `cap` squashes to within ±`cap`."""
+    logits = constrain(project(hidden, head, jnp.float32), COLUMNS)
+    return cap * jnp.tanh(logits / cap) if cap else logits
+
+
 def token_log_probs(
     hidden: Float[Array, "packs targets hidden"],
     head: Float[Array, "vocab hidden"],
@@ -22,8 +28,9 @@ def token_log_probs(
     *,
     temperature: float,
     piece: int,
+    cap: float | None = None,
 ) -> tuple[PerToken, PerToken]:
-    """Returns each target's log-prob under `softmax(hidden @ head.T / temperature)`, and that softmax's entropy.
+    """Returns each target's log-prob under `softmax(head_logits / temperature)`, and that softmax's entropy.
 
     Only the first `count` targets of each pack are sure to be computed, `piece` of them at a time.
     """
@@ -34,18 +41,16 @@ def token_log_probs(
     targets = jnp.pad(targets, padding)
     head = constrain(head, GATHERED_TABLE)
     pieces = -(-count // piece)
-    log_probs, entropies = _in_pieces(hidden, head, targets, pieces, temperature, piece)
+    log_probs, entropies = _in_pieces(hidden, head, targets, pieces, temperature, piece, cap)
     return log_probs[:, :length], entropies[:, :length]
 
 
 # A loop whose length depends on data has no automatic gradient. The one below recomputes each piece's logits.
-@functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5))
-def _in_pieces(hidden: Array, head: Array, targets: Array, pieces: Array, temperature: float, piece: int) -> tuple:
-    return _forward(hidden, head, targets, pieces, temperature, piece)[0]
-
-
-def _logits(hidden: Array, head: Array, temperature: float) -> Array:
-    return constrain(project(hidden, head, jnp.float32), COLUMNS) / temperature
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5, 6))
+def _in_pieces(
+    hidden: Array, head: Array, targets: Array, pieces: Array, temperature: float, piece: int, cap: float | None
+) -> tuple:
+    return _forward(hidden, head, targets, pieces, temperature, piece, cap)[0]
 
 
 def _logits_of(ids: Array, logits: Array) -> Array:
@@ -55,10 +60,12 @@ def _logits_of(ids: Array, logits: Array) -> Array:
     return logits.sum(-1, where=ids[..., None] == jnp.arange(logits.shape[-1]))
 
 
-def _forward(hidden: Array, head: Array, targets: Array, pieces: Array, temperature: float, piece: int) -> tuple:
+def _forward(
+    hidden: Array, head: Array, targets: Array, pieces: Array, temperature: float, piece: int, cap: float | None
+) -> tuple:
     def compute_piece(index: Array, outputs: Array) -> Array:
         states, ids = (jax.lax.dynamic_slice_in_dim(array, index * piece, piece, 1) for array in (hidden, targets))
-        logits = _logits(states, head, temperature)
+        logits = head_logits(states, head, cap) / temperature
         peak = logits.max(-1)
         shifted = logits - peak[..., None]
         weights = jnp.exp(shifted)
@@ -72,7 +79,9 @@ def _forward(hidden: Array, head: Array, targets: Array, pieces: Array, temperat
     return (log_probs, entropies), (hidden, head, targets, pieces, entropies, normalisers)
 
 
-def _backward(temperature: float, piece: int, saved: tuple, cotangents: tuple[PerToken, PerToken]) -> tuple:
+def _backward(
+    temperature: float, piece: int, cap: float | None, saved: tuple, cotangents: tuple[PerToken, PerToken]
+) -> tuple:
     hidden, head, targets, pieces, entropies, normalisers = saved
 
     def add_piece(index: Array, grads: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -80,9 +89,12 @@ def _backward(temperature: float, piece: int, saved: tuple, cotangents: tuple[Pe
             jax.lax.dynamic_slice_in_dim(jnp.atleast_3d(array), index * piece, piece, 1)
             for array in (hidden, targets, entropies, normalisers, *cotangents)
         )
-        log_softmax = _logits(states, head, temperature) - normaliser
+        logits = head_logits(states, head, cap)
+        log_softmax = logits / temperature - normaliser
         d_logits = jnp.where(ids == jnp.arange(len(head)), d_log_prob, 0.0)
         d_logits -= jnp.exp(log_softmax) * (d_log_prob + d_entropy * (log_softmax + entropy))
+        if cap:
+            d_logits *= 1 - jnp.square(logits / cap)
         d_logits = constrain((d_logits / temperature).astype(head.dtype), COLUMNS)
         d_states = contract("tv,vh->th", jax.lax.collapse(d_logits, 0, 2), head, hidden.dtype).reshape(states.shape)
         d_hidden, d_head = grads

@@ -14,6 +14,8 @@ from jaxrl.kernels.matmul import contract, zeros_after
 MASKED_SCORE = -1e30
 Queries = Float[Array, "packs tokens heads dim"]
 Keys = Float[Array, "packs keys kv_heads dim"]
+# A logit for each head, which takes its share of the softmax but has no value.
+Sinks = Float[Array, "heads"] | None
 
 
 class PartialAttention(NamedTuple):
@@ -30,6 +32,15 @@ class PartialAttention(NamedTuple):
         total = self_scale * self.total + other_scale * other.total
         values = self_scale[..., None] * self.values + other_scale[..., None] * other.values
         return PartialAttention(peak, total, values)
+
+    def normalised(self, sinks: Float[Array, "#a #b queries"] | None = None) -> Float[Array, "a b queries dim"]:
+        whole = self if sinks is None else self.joined(PartialAttention(sinks, jnp.ones(()), jnp.zeros(())))
+        return whole.values / whole.total[..., None]
+
+
+def sinks_by_query(sinks: Sinks, kv_heads: int, tokens: int) -> Float[Array, "kv_heads queries"] | None:
+    """Returns the sink of each query, where a KV head's queries are ordered by token and then by head."""
+    return None if sinks is None else jnp.tile(sinks.astype(jnp.float32).reshape(kv_heads, -1), tokens)
 
 
 def attend_unnormalised(
@@ -49,13 +60,16 @@ def masked_scores(query: Array, key: Array, visible: Array) -> Float[Array, "a b
     return jnp.where(visible, scores, MASKED_SCORE)
 
 
-def dense_attention(query: Queries, key: Keys, value: Keys, visible: Bool[Array, "packs tokens keys"]) -> Queries:
+def dense_attention(
+    query: Queries, key: Keys, value: Keys, visible: Bool[Array, "packs tokens keys"], sinks: Sinks = None
+) -> Queries:
     """Computes every score, and then masks."""
     kv_heads = key.shape[2]
     visible = jnp.repeat(visible, query.shape[2] // kv_heads, axis=1)[:, None]
     grouped, key, value = (_by_kv_head(part, kv_heads) for part in (query, key, value))
-    _, total, values = attend_unnormalised(grouped, key, value, visible)
-    return _by_token((values / total[..., None]).astype(query.dtype), query.shape[1])
+    tokens = query.shape[1]
+    attended = attend_unnormalised(grouped, key, value, visible).normalised(sinks_by_query(sinks, kv_heads, tokens))
+    return _by_token(attended.astype(query.dtype), tokens)
 
 
 def _by_kv_head(array: Queries, kv_heads: int) -> Float[Array, "packs kv_heads queries dim"]:
@@ -72,7 +86,9 @@ def _by_token(array: Float[Array, "packs kv_heads queries dim"], tokens: int) ->
     return array.reshape(packs, kv_heads, tokens, -1).swapaxes(1, 2).reshape(packs, tokens, -1, dim)
 
 
-def block_sparse_attention(query: Queries, key: Keys, value: Keys, ranges: KeyRanges, block: int) -> Queries:
+def block_sparse_attention(
+    query: Queries, key: Keys, value: Keys, ranges: KeyRanges, sinks: Sinks = None, *, block: int
+) -> Queries:
     """Computes only the blocks of `block` x `block` scores in which some query sees some key."""
     packs, tokens, kv_heads, _ = key.shape
 
@@ -81,7 +97,8 @@ def block_sparse_attention(query: Queries, key: Keys, value: Keys, ranges: KeyRa
         return padded.reshape(-1, block, *array.shape[2:])
 
     operands = (_by_kv_head(in_blocks(part), kv_heads) for part in (query, key, value))
-    attended = _over_pairs(*operands, visible_blocks(jax.tree.map(in_blocks, ranges), packs))
+    pairs = visible_blocks(jax.tree.map(in_blocks, ranges), packs)
+    attended = _over_pairs(*operands, sinks_by_query(sinks, kv_heads, block), pairs)
     return _by_token(attended, block).reshape(packs, -1, *query.shape[2:])[:, :tokens]
 
 
@@ -123,11 +140,11 @@ def _with_block(index: Array, array: Array, new: Array) -> Array:
 
 # A loop whose length depends on data has no automatic gradient. The one below is FlashAttention's (arXiv:2205.14135).
 @jax.custom_vjp
-def _over_pairs(query: Array, key: Array, value: Array, pairs: BlockPairs) -> Array:
-    return _forward(query, key, value, pairs)[0]
+def _over_pairs(query: Array, key: Array, value: Array, sinks: Array | None, pairs: BlockPairs) -> Array:
+    return _forward(query, key, value, sinks, pairs)[0]
 
 
-def _forward(query: Array, key: Array, value: Array, pairs: BlockPairs) -> tuple[Array, tuple]:
+def _forward(query: Array, key: Array, value: Array, sinks: Array | None, pairs: BlockPairs) -> tuple[Array, tuple]:
     def add_pair(pair: Array, sums: PartialAttention) -> PartialAttention:
         row = pairs.query_block[pair]
         column = pairs.key_block[pair]
@@ -136,16 +153,16 @@ def _forward(query: Array, key: Array, value: Array, pairs: BlockPairs) -> tuple
         old = PartialAttention(*(_block(field, row) for field in sums))
         return jax.tree.map(functools.partial(_with_block, row), sums, old.joined(new))
 
-    # A total of 1 under the lowest peak gives way to any real key, and keeps padding from dividing by 0.
+    # The sums start with the sink. Without one, the lowest peak gives way to any key, and padding divides by 1.
     zeros = zeros_after(query, query, jnp.float32)
-    empty = PartialAttention(zeros[..., 0] + MASKED_SCORE, zeros[..., 0] + 1, zeros)
+    empty = PartialAttention(zeros[..., 0] + (MASKED_SCORE if sinks is None else sinks), zeros[..., 0] + 1, zeros)
     peak, total, values = jax.lax.fori_loop(0, pairs.used, add_pair, empty)
     attended = (values / total[..., None]).astype(query.dtype)
-    return attended, (query, key, value, pairs, attended, peak + jnp.log(total))
+    return attended, (query, key, value, sinks, pairs, attended, peak + jnp.log(total))
 
 
 def _backward(saved: tuple, cotangent: Array) -> tuple:
-    query, key, value, pairs, attended, normaliser = saved
+    query, key, value, sinks, pairs, attended, normaliser = saved
     mean_gain = (attended.astype(jnp.float32) * cotangent).sum(-1, keepdims=True)
 
     def add_pair(pair: Array, grads: tuple) -> tuple:
@@ -170,7 +187,8 @@ def _backward(saved: tuple, cotangent: Array) -> tuple:
 
     zeros = zeros_after(cotangent, (query, key, value), jnp.float32)
     grads = jax.lax.fori_loop(0, pairs.used, add_pair, zeros)
-    return *(grad.astype(query.dtype) for grad in grads), None
+    d_sinks = None if sinks is None else -(jnp.exp(sinks - normaliser) * mean_gain[..., 0]).sum(0)
+    return *(grad.astype(query.dtype) for grad in grads), d_sinks, None
 
 
 _over_pairs.defvjp(_forward, _backward)

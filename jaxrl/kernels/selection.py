@@ -27,6 +27,7 @@ class AttentionShape(NamedTuple):
     queries_per_key: int
     head_size: int
     is_causal: bool
+    has_sinks: bool = False
 
 
 class ExpertShape(NamedTuple):
@@ -82,8 +83,16 @@ def attention_fault(kernel: str, shape: AttentionShape) -> str | None:
     visible = jnp.tril(visible) if shape.is_causal else visible
     heads = 2 * shape.queries_per_key, 2, 2
     inputs = _noise(*((*visible.shape[:2], count, shape.head_size) for count in heads))
-    fused = functools.partial(fused_attention, kernel, visible=visible, is_causal=shape.is_causal)
-    return _compare(fused, functools.partial(dense_attention, visible=visible), inputs)
+    if shape.has_sinks:
+        inputs += _noise(heads[:1])
+
+    def fused(query: Any, key: Any, value: Any, sinks: Any = None) -> Any:
+        return fused_attention(kernel, query, key, value, visible, sinks, is_causal=shape.is_causal)
+
+    def plain(query: Any, key: Any, value: Any, sinks: Any = None) -> Any:
+        return dense_attention(query, key, value, visible, sinks)
+
+    return _compare(fused, plain, inputs)
 
 
 @functools.cache

@@ -13,7 +13,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxrl.data.packing import per_pack
-from jaxrl.kernels.paged_attention import KVBlocks, KVCache, PagedAttention
+from jaxrl.kernels.paged_attention import PagedAttention
+from jaxrl.kernels.paged_cache import KVBlocks, LayerCache
 from jaxrl.memgen.model import FIRST_LATENT, MemoryModel
 from jaxrl.models.decoder import DecoderOutput
 from jaxrl.models.spec import LayerSpec
@@ -81,8 +82,8 @@ class MemoryStep(DecodeStep):
     decision_temperature: float = 0.0
 
     def __call__(
-        self, inputs: DecodeInputs, episodes: Sequences, attention: PagedAttention, caches: list[KVCache]
-    ) -> tuple[Sequences, list[KVCache]]:
+        self, inputs: DecodeInputs, episodes: Sequences, attention: PagedAttention, caches: list[LayerCache]
+    ) -> tuple[Sequences, list[LayerCache]]:
         rows = attention.episode
         token_offset, query_offsets = jnp.split(attention.offset, [1], axis=2)
         token_attention = attention.replace(offset=token_offset)
@@ -109,12 +110,12 @@ class MemoryStep(DecodeStep):
         return output._replace(caches=caches)
 
     def _forward(
-        self, inputs: DecodeInputs, episodes: Sequences, attention: PagedAttention, caches: list[KVCache]
+        self, inputs: DecodeInputs, episodes: Sequences, attention: PagedAttention, caches: list[LayerCache]
     ) -> DecoderOutput:
         return self._forward_all(inputs, episodes, attention, caches)[0]
 
     def _forward_all(
-        self, inputs: DecodeInputs, episodes: Sequences, attention: PagedAttention, caches: list[KVCache]
+        self, inputs: DecodeInputs, episodes: Sequences, attention: PagedAttention, caches: list[LayerCache]
     ) -> tuple[DecoderOutput, Float[Array, "shards tokens 2"]]:
         """Runs the reasoner, and the weaver and the trigger if needed. Also returns the trigger's logits."""
         model = self.inference_model.model
@@ -132,7 +133,7 @@ class MemoryStep(DecodeStep):
         undecided = jnp.zeros((*fed.shape[:2], 2))
         weaver_layers = len(model.memory.weaver.spec.layers)
 
-        def run_submodels(caches: list[KVCache]) -> tuple[Array, list[KVCache]]:
+        def run_submodels(caches: list[LayerCache]) -> tuple[Array, list[LayerCache]]:
             weaver_caches = caches[:weaver_layers]
             trigger_caches = caches[weaver_layers:]
             projected = model.affine(params["weaver"]["project_in"], fed)
@@ -210,9 +211,9 @@ class MemoryStep(DecodeStep):
         inputs: DecodeInputs,
         episodes: Sequences,
         attention: PagedAttention,
-        caches: list[KVCache],
+        caches: list[LayerCache],
         choice: _Choice,
-    ) -> tuple[Sequences, list[KVCache]]:
+    ) -> tuple[Sequences, list[LayerCache]]:
         """Runs the weaver on its queries, and stores the latents of the slots that insert."""
         model = self.inference_model.model
         params = inputs.params
@@ -220,7 +221,7 @@ class MemoryStep(DecodeStep):
         weaver_layers = slice(len(model.spec.layers), len(model.spec.layers) + len(model.memory.weaver.spec.layers))
         blank = jnp.zeros((*attention.offset.shape, model.spec.hidden_size), model.dtype)
 
-        def weave(caches: list[KVCache]) -> tuple[Array, list[KVCache]]:
+        def weave(caches: list[LayerCache]) -> tuple[Array, list[LayerCache]]:
             queries = model.queries(params, *jnp.broadcast_arrays(choice.block[..., None], jnp.arange(blank.shape[2])))
             woven = model.run_weaver(params, flat(queries), flat(positions_of(attention)), attention, caches)
             return model.affine(params["weaver"]["project_out"], woven.hidden).reshape(blank.shape), woven.caches
@@ -231,14 +232,16 @@ class MemoryStep(DecodeStep):
         return episodes, [*caches[: weaver_layers.start], *written, *caches[weaver_layers.stop :]]
 
 
-def _only_if(condition: Array, run: Callable, otherwise: Array, caches: list[KVCache]) -> tuple[Array, list[KVCache]]:
+def _only_if(
+    condition: Array, run: Callable, otherwise: Array, caches: list[LayerCache]
+) -> tuple[Array, list[LayerCache]]:
     """Returns `run(caches)` if `condition` holds, and else `otherwise` with the caches as they are.
 
     Only the pages pass through the branch, since the prompt pool would be copied on the way.
     """
 
-    def with_prompts(pages: list[KVBlocks]) -> list[KVCache]:
-        return [KVCache(cache.prompts, pool) for cache, pool in zip(caches, pages, strict=True)]
+    def with_prompts(pages: list[KVBlocks]) -> list[LayerCache]:
+        return [LayerCache(cache.prompts, pool) for cache, pool in zip(caches, pages, strict=True)]
 
     def on_pages(pages: list[KVBlocks]) -> tuple[Array, list[KVBlocks]]:
         result, changed = run(with_prompts(pages))

@@ -66,6 +66,8 @@ class MemoryModelSet(ModelSet):
             source = saved.get(name, saved["model"])
             spec = dataclasses.replace(source.spec, draft=None)
             parts[name] = Submodel(spec, _adapters(source, settings), is_shared=source.origin == saved["model"].origin)
+        for source in saved.values():
+            _check_layers(source)
         memory = MemorySpec(
             shape=settings.shape,
             weaver=parts["weaver"],
@@ -154,6 +156,17 @@ class MemoryModelSet(ModelSet):
         if self.start:
             return fingerprints | {"the memory before": fingerprint_tensors(self.start.tensors)}
         return fingerprints
+
+
+def _check_layers(model: SavedModel) -> None:
+    """Refuses models whose layers cannot take latents."""
+    if any(layer.gated_delta for layer in model.spec.layers):
+        reason = "the state of its gated delta nets could not forget the weaver's queries"
+    elif model.spec.per_layer_inputs:
+        reason = "its per-layer embeddings need a token id, which a latent lacks"
+    else:
+        return
+    raise ConfigError(f"A latent memory cannot work with {model.origin}: {reason}.")
 
 
 def _adapters(saved: SavedModel, settings: MemoryConfig) -> TrainableSpec:

@@ -12,30 +12,32 @@ from jaxtyping import Array, Float, Int
 from jaxrl.display import facts_line, html_table
 from jaxrl.kernels.attention import PackedAttention
 from jaxrl.kernels.experts import ExpertKernel
-from jaxrl.kernels.matmul import project
+from jaxrl.kernels.log_probs import head_logits
 from jaxrl.models.layers.attention import AttentionBackend
 from jaxrl.models.layers.decoder_layer import DecoderLayer, DraftHead
 from jaxrl.models.layers.linear import Hidden, matrix_init
 from jaxrl.models.layers.moe import Routing
 from jaxrl.models.layers.norm import RMSNorm
+from jaxrl.models.layers.per_layer_inputs import PerLayerInputs, scaled_rows
 from jaxrl.models.layers.tracing import apply_once, weights_of
 from jaxrl.models.rope import RotaryEmbedding
 from jaxrl.models.spec import LayerSpec, ModelSpec
 from jaxrl.models.trainable import (
     CARRIED,
+    PER_LAYER,
     WHOLE_MODEL,
     Params,
     SplitParams,
     TrainableSpec,
     by_path,
     from_paths,
-    is_correction,
+    is_buffer,
     is_draft,
 )
 from jaxrl.models.vision.inputs import Patches, VisionFeatures
 from jaxrl.models.vision.tower import VisionTower
 from jaxrl.sharding.mesh import AnyMesh
-from jaxrl.sharding.rules import BATCH, COLUMNS, GATHERED_TABLE, constrain, placed
+from jaxrl.sharding.rules import placed
 
 
 class DecoderOutput(NamedTuple):
@@ -64,36 +66,46 @@ class Decoder(nn.Module):
         attend: AttentionBackend,
         caches: Sequence[Any] | None = None,
         *,
+        ids: Int[Array, "packs tokens"] | None = None,
         vision_features: VisionFeatures | None = None,
         replay: Int[Array, "packs tokens mixtures k"] | None = None,
         remat: bool = False,
     ) -> DecoderOutput:
         """Runs all layers and the final norm.
 
-        `replay` gives the experts to use, with -1 where the router should choose. `remat` recomputes each layer in the
-        backward pass.
+        A model with per-layer inputs needs the `ids` too. `replay` gives the experts to use, with -1 where the router
+        should choose. `remat` recomputes each layer in the backward pass.
         """
         spec = self.spec
         hidden = embeddings
-        new_caches = []
         routings = list[Routing]()
         is_visual = None
         if vision_features:
             hidden = vision_features.filled_in(hidden)
-            positions = vision_features.coordinates
             is_visual = vision_features.is_visual
+        positions = self._positions(positions, vision_features)
         rotate = RotaryEmbedding.at(positions, spec.rope)
         rotate_sliding = RotaryEmbedding.at(positions, spec.sliding_rope) if spec.sliding_rope else rotate
+        own_inputs = self._per_layer_inputs(hidden, ids, vision_features)
+        new_caches = list(caches[: len(spec.layers)]) if caches else [None] * len(spec.layers)
+        last_cache_by_window: dict[int | None, Any] = {}
         for index, layer in enumerate(spec.layers):
-            choices = replay[:, :, len(routings)] if layer.experts and replay is not None else None
+            inputs = (
+                hidden,
+                rotate_sliding if layer.window else rotate,
+                _with_whole_images(attend, vision_features) if layer.sees_whole_images else attend,
+                last_cache_by_window[layer.window] if layer.reuses_keys else new_caches[index],
+                replay[:, :, len(routings)] if layer.experts and replay is not None else None,
+                is_visual,
+                own_inputs[index],
+            )
             module = DecoderLayer(layer, self.expert_kernel, parent=None)
-            layer_cache = caches[index] if caches else None
-            inputs = hidden, rotate_sliding if layer.window else rotate, attend, layer_cache, choices, is_visual
             weights = weights_of(self, f"layer_{index}", module, *inputs)
             hidden, cache, routing = apply_once(module, remat, weights, *inputs)
             if vision_features and index + 1 < vision_features.features.shape[2]:
                 hidden += vision_features.features[:, :, index + 1]
-            new_caches.append(cache)
+            if not layer.reuses_keys:
+                new_caches[index] = last_cache_by_window[layer.window] = cache
             if routing:
                 routings.append(routing)
         for name in dict.fromkeys(("embed", self._head_name)):
@@ -103,7 +115,25 @@ class Decoder(nn.Module):
             weights_of(self, "draft", DraftHead(spec.draft, parent=None), hidden, hidden, rotate, attend, None)
         if spec.carried and self.is_initializing():
             self.variable("params", CARRIED, self._init_carried)
-        return DecoderOutput(RMSNorm(spec.norm_eps, name="norm")(hidden), new_caches, routings)
+        normed = RMSNorm(spec.norm_eps, spec.zero_centred_norms, name="norm")(hidden)
+        return DecoderOutput(normed, new_caches, routings)
+
+    @nn.nowrap
+    def _positions(self, positions: Array, vision_features: VisionFeatures | None) -> Array:
+        """Returns what RoPE turns by: the coordinates within images, if the model has multimodal RoPE."""
+        return vision_features.coordinates if vision_features and self.spec.rope.axes else positions
+
+    @nn.nowrap
+    def _per_layer_inputs(
+        self, embeddings: Hidden, ids: Array | None, vision_features: VisionFeatures | None
+    ) -> Sequence[Array | None]:
+        spec = self.spec
+        if not spec.per_layer_inputs:
+            return [None] * len(spec.layers)
+        assert ids is not None
+        if vision_features:
+            ids = jnp.where(vision_features.is_placeholder, spec.per_layer_inputs.placeholder_id, ids)
+        return PerLayerInputs(spec.per_layer_inputs, len(spec.layers), spec.norm_eps, name=PER_LAYER)(embeddings, ids)
 
     @nn.nowrap
     def run(self, params: Params, *inputs: Any, **options: Any) -> DecoderOutput:
@@ -120,14 +150,18 @@ class Decoder(nn.Module):
         attention: Any,
         cache: Any = None,
         *,
+        vision_features: VisionFeatures | None = None,
         remat: bool = False,
     ) -> tuple[Hidden, Hidden, Any]:
         """Runs the `DraftHead`. `previous` holds the state that predicted each token."""
         assert self.spec.draft is not None
-        rotate = RotaryEmbedding.at(positions, self.spec.rope)
+        if vision_features:
+            embeddings = vision_features.filled_in(embeddings)
+        rotate = RotaryEmbedding.at(self._positions(positions, vision_features), self.spec.rope)
         attend = attention.replace(skips_first=True)
         head = DraftHead(self.spec.draft, self.expert_kernel)
-        return apply_once(head, remat, params["draft"], embeddings, previous, rotate, attend, cache)
+        normed, state, cache = apply_once(head, remat, params["draft"], embeddings, previous, rotate, attend, cache)
+        return normed, normed if self.spec.drafts_from_normed else state, cache
 
     @nn.nowrap
     def weight_shapes(self) -> SplitParams:
@@ -175,27 +209,39 @@ class Decoder(nn.Module):
 
     @nn.nowrap
     def embed(self, params: Params, ids: Int[Array, "packs tokens"]) -> Hidden:
-        table = constrain(params["embed"]["weight"], GATHERED_TABLE)
-        return constrain(table[ids].astype(self.dtype), BATCH)
+        return scaled_rows(params["embed"]["weight"], ids, self.spec.embedding_scale, self.dtype)
 
     @nn.nowrap
     def head(self, params: Params) -> Float[Array, "vocab hidden"]:
         return params[self._head_name]["weight"].astype(self.dtype)
 
+    @property
+    def logit_cap(self) -> float | None:
+        return None if self.spec.scalar_head else self.spec.logit_cap
+
     @nn.nowrap
     def logits(self, params: Params, hidden: Hidden) -> Float[Array, "packs tokens vocab"]:
-        return constrain(project(hidden, self.head(params), jnp.float32), COLUMNS)
+        return head_logits(hidden, self.head(params), self.logit_cap)
+
+
+def _with_whole_images(attend: AttentionBackend, vision_features: VisionFeatures | None) -> AttentionBackend:
+    if vision_features is None:
+        return attend
+    # Only packs hold images.
+    assert isinstance(attend, PackedAttention)
+    return attend.with_whole_images(vision_features.is_placeholder)
 
 
 def random_params(model: Decoder, key: Array) -> Params:
     spec = model.spec
-    inputs = jnp.zeros((1, 1, spec.hidden_size)), jnp.zeros((1, 1), jnp.int32), PackedAttention.causal(1, 1)
+    ids = jnp.zeros((1, 1), jnp.int32)
+    inputs = jnp.zeros((1, 1, spec.hidden_size)), ids, PackedAttention.causal(1, 1)
     if not spec.vision:
-        return model.init(key, *inputs)["params"]
+        return model.init(key, *inputs, ids=ids)["params"]
     patches = Patches.blank(spec.vision, packs=1, tokens=1)
     tower_params = VisionTower(spec.vision).init(jax.random.fold_in(key, 1), patches)["params"]
     features = VisionFeatures.blank(spec.vision, (1, 1), "float32")
-    decoder_params = model.init(key, *inputs, vision_features=features)["params"]
+    decoder_params = model.init(key, *inputs, ids=ids, vision_features=features)["params"]
     return decoder_params | tower_params
 
 
@@ -221,9 +267,9 @@ def placed_weights(model: Decoder, mesh: AnyMesh, trained_dtype: str | None = No
 
 
 def parameter_count(spec: ModelSpec) -> int:
-    """Counts the parameters, without those of a draft head and the routers' untrained biases."""
+    """Counts the parameters, without those of a draft head and the stored numbers that are never trained."""
     leaves = by_path(parameter_shapes(spec)).items()
-    return sum(leaf.size for path, leaf in leaves if not (is_draft(path) or is_correction(path)))
+    return sum(leaf.size for path, leaf in leaves if not (is_draft(path) or is_buffer(path)))
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -233,5 +279,5 @@ def causal_logits(
     """Returns the logits of a plain batch of sequences, under ordinary causal attention."""
     attention = PackedAttention.causal(*ids.shape)
     embeddings = model.embed(params, ids)
-    output = model.run(params, embeddings, attention.depth, attention, vision_features=vision_features)
+    output = model.run(params, embeddings, attention.depth, attention, ids=ids, vision_features=vision_features)
     return model.logits(params, output.hidden)

@@ -1,11 +1,38 @@
-"""Applies rotary position embeddings (RoPE)."""
+"""Describes and applies rotary position embeddings (RoPE)."""
+
+import dataclasses
 
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jaxtyping import Array, Float, Int
 
-from jaxrl.models.spec import RopeSpec
+from jaxrl.errors import DataError
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RopeSpec:
+    frequencies: tuple[float, ...]
+    """Radians per position for each pair of channels, after any scaling. Further channels are not rotated."""
+    amplitude: float = 1.0
+    """The factor on both cosine and sine (YaRN)."""
+    adjacent_pairs: bool = False
+    """Whether channels pair up as (2j, 2j + 1) instead of (j, j + half)."""
+    axes: tuple[int, ...] = ()
+    """The coordinate that rotates each pair of channels, where a position has several (multimodal RoPE)."""
+    query_growth: float = 0.0
+    """The β of 1 + β ln(1 + ⌊position / `growth_period`⌋), which multiplies the rotated queries (Ministral 3)."""
+    growth_period: int = 1
+    max_length: int | None = None
+    """The longest sequence that these frequencies are for, if the model has others for longer ones (LongRoPE)."""
+
+    def check_length(self, tokens: int, what: str) -> None:
+        """Raises if a sequence of this many tokens would need other frequencies. `what` names it in the error."""
+        if self.max_length and tokens > self.max_length:
+            raise DataError(
+                f"{what} can be {tokens} tokens long, but longrope scaling changes this model's frequencies after "
+                f"{self.max_length}. Use fewer tokens, or set short_factor to long_factor in its config.json."
+            )
 
 
 class RotaryEmbedding(struct.PyTreeNode):

@@ -3,32 +3,10 @@
 import dataclasses
 from typing import Literal
 
-from jaxrl.errors import DataError
+from jaxrl.models.rope import RopeSpec
+from jaxrl.models.vision.spec import VisionSpec
 
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class RopeSpec:
-    frequencies: tuple[float, ...]
-    """Radians per position for each pair of channels, after any scaling. Further channels are not rotated."""
-    amplitude: float = 1.0
-    """The factor on both cosine and sine (YaRN)."""
-    adjacent_pairs: bool = False
-    """Whether channels pair up as (2j, 2j + 1) instead of (j, j + half)."""
-    axes: tuple[int, ...] = ()
-    """The coordinate that rotates each pair of channels, where a position has several (multimodal RoPE)."""
-    query_growth: float = 0.0
-    """The β of 1 + β ln(1 + ⌊position / `growth_period`⌋), which multiplies the rotated queries (Ministral 3)."""
-    growth_period: int = 1
-    max_length: int | None = None
-    """The longest sequence that these frequencies are for, if the model has others for longer ones (LongRoPE)."""
-
-    def check_length(self, tokens: int, what: str) -> None:
-        """Raises if a sequence of this many tokens would need other frequencies. `what` names it in the error."""
-        if self.max_length and tokens > self.max_length:
-            raise DataError(
-                f"{what} can be {tokens} tokens long, but longrope scaling changes this model's frequencies after "
-                f"{self.max_length}. Use fewer tokens, or set short_factor to long_factor in its config.json."
-            )
+Activation = Literal["silu", "tanh_gelu"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -48,6 +26,37 @@ class ExpertsSpec:
     top_groups: int = 1
     """How many of the groups a token may choose its experts from."""
     scale: float = 1.0
+    activation: Activation = "silu"
+    """That of the routed experts and of the shared MLP."""
+    clamp: float | None = None
+    """The limit of gpt-oss's clamped SwiGLU, which then replaces `activation`."""
+    has_biases: bool = False
+    """Whether the router and the routed experts have biases."""
+    gated_shared: bool = False
+    """Whether each token scales the shared MLP's output by a learnt sigmoid."""
+    branch_norm_eps: float | None = None
+    """If set, the routed experts are a branch beside the shared MLP, and each branch has its own norms (Gemma 4).
+
+    The router then reads the residual stream, and has a learnt scale for each channel and for each expert.
+    """
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GatedDeltaSpec:
+    """A gated delta net (arXiv:2412.06464), which keeps a state of fixed size in place of keys and values."""
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    conv_width: int
+    interleaved: bool = False
+    """Whether the inputs come from two fused matrices, whose rows are ordered by key head (Qwen3-Next)."""
+
+    @property
+    def conv_channels(self) -> int:
+        """The width of a token's queries, keys and values together."""
+        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -60,6 +69,9 @@ class LayerSpec:
     kv_heads: int
     head_size: int
     norm_eps: float
+    activation: Activation = "silu"
+    zero_centred_norms: bool = False
+    """Whether norms multiply by 1 + their weight."""
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
@@ -75,78 +87,41 @@ class LayerSpec:
     has_rope: bool = True
     window: int | None = None
     """How many tokens a query sees, itself included; None for all."""
+    sees_whole_images: bool = False
+    """Whether an image's tokens also attend to its later ones."""
+    score_scale: float | None = None
+    """What attention scores are multiplied by, if not by `head_size ** -0.5`."""
+    has_sinks: bool = False
+    """Whether each head has a learnt logit that takes a share of the softmax, but has no value."""
+    gated_attention: bool = False
+    """Whether the query projection also gives a gate, whose sigmoid multiplies each head's output."""
+    value_norm: bool = False
+    """Whether values are normed, without a weight."""
+    values_from_keys: bool = False
+    """Whether the key projection also gives the values."""
+    reuses_keys: bool = False
+    """Whether the keys and values are those of the last layer that has its own, and the same window."""
+    gated_delta: GatedDeltaSpec | None = None
+    """If set, it takes the place of attention."""
+    has_output_scale: bool = False
+    """Whether the layer's whole output is multiplied by a stored number, which is not trained."""
     experts: ExpertsSpec | None = None
     visual_experts: ExpertsSpec | None = None
     """A second set of experts, for image and video tokens."""
 
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class VisionBlockSpec:
-    """One layer of a vision tower."""
-
-    hidden_size: int
-    mlp_size: int
-    heads: int
-    activation: Literal["swiglu", "tanh_gelu", "quick_gelu"]
-    norm_eps: float = 1e-6
-    rms_norm: bool = False
-    is_windowed: bool = False
+    @property
+    def caches_keys(self) -> bool:
+        return not (self.reuses_keys or self.gated_delta)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class MediaTokenIds:
-    """The special token ids that stand for an image, or for a video, in a text."""
+class PerLayerInputSpec:
+    """A second table of embeddings, from which every layer gets an input of its own (Gemma 4)."""
 
-    start: int
-    placeholder: int
-    end: int
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class VisionSpec:
-    blocks: tuple[VisionBlockSpec, ...]
-    rope: RopeSpec
-    output_size: int
-    image: MediaTokenIds
-    video: MediaTokenIds
-    patch_size: int
-    merge: int
-    """The side, in patches, of the square that is merged into one token."""
-    step_frames: int
-    """Frames of a video that make one time step. A still image counts as one step."""
-    patch_bias: bool = False
-    position_grid: int = 0
-    """The side of the table of learned positions, if there is one."""
-    window: int = 0
-    """The side of an attention window, in tokens."""
-    deepstack: tuple[int, ...] = ()
-    """The blocks whose outputs are also added after the decoder's first layers."""
-    resampler_eps: float | None = None
-    """The epsilon of the resampler's last norm, if there is a resampler.
-
-    With one, a step's frames are joined after the blocks, not before.
-    """
-    time: Literal["steps", "seconds", "captions"] = "steps"
-    """How a video's steps are told apart: by positions that count steps or seconds, or by a caption before each."""
-    positions_per_second: float = 0.0
-
-    @property
-    def patch_frames(self) -> int:
-        return 1 if self.resampler_eps else self.step_frames
-
-    @property
-    def patch_values(self) -> int:
-        return 3 * self.patch_frames * self.patch_size**2
-
-    @property
-    def token_side(self) -> int:
-        """The side, in pixels, of the square that one token stands for."""
-        return self.merge * self.patch_size
-
-    @property
-    def levels(self) -> int:
-        """How many vectors the tower gives for each token."""
-        return 1 + len(self.deepstack)
+    vocab_size: int
+    size: int
+    placeholder_id: int
+    """The token whose embeddings an image's placeholders take."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -159,13 +134,23 @@ class ModelSpec:
     sliding_rope: RopeSpec | None = None
     """The RoPE of the layers that have a window, if it differs from the others'."""
     layers: tuple[LayerSpec, ...]
+    embedding_scale: float = 1.0
+    per_layer_inputs: PerLayerInputSpec | None = None
+    logit_cap: float | None = None
+    """If set, logits become `cap * tanh(logits / cap)`."""
     scalar_head: bool = False
     """Whether the head gives one number for each token, as a critic's does, instead of logits."""
     draft: LayerSpec | None = None
     """The layer of a multi-token-prediction head."""
+    drafts_from_normed: bool = False
+    """Whether a further draft starts from the head's state after its last norm, rather than before."""
     vision: VisionSpec | None = None
     carried: tuple[tuple[str, tuple[int, ...]], ...] = ()
     """The name and shape of each tensor that is loaded and saved with the model, but never computed with."""
+
+    @property
+    def zero_centred_norms(self) -> bool:
+        return self.layers[0].zero_centred_norms
 
     @property
     def mixtures(self) -> list[ExpertsSpec]:

@@ -13,6 +13,7 @@ from jaxrl.models.lora import merge_lora
 
 Params = dict[str, Any]
 CARRIED = "carried"
+PER_LAYER = "per_layer"
 
 
 def by_path(params: Params) -> dict[str, Any]:
@@ -50,6 +51,11 @@ def is_correction(path: str) -> bool:
     return path.endswith("/correction")
 
 
+def is_buffer(path: str) -> bool:
+    """Whether the model computes with this leaf, but never trains it."""
+    return is_correction(path) or path.endswith("/output_scale")
+
+
 def is_layers_matrix(path: str) -> bool:
     """Whether this is a matrix, or a stack of them, that a decoder layer multiplies by; routers aside."""
     return path.startswith(("layer_", "draft/layer/")) and path.endswith("/weight") and not is_router(path)
@@ -65,9 +71,14 @@ def can_be_adapted(path: str) -> bool:
     return is_projection(path) and "/experts/" not in path
 
 
+def stays_float32(path: str) -> bool:
+    """Rounding would change a router's choices, and a gated delta net's decay, which compounds from token to token."""
+    return is_router(path) or path.endswith(("/log_rate", "/step_bias"))
+
+
 def held_type(path: str, dtype: Any) -> Any:
-    """Returns the type to hold a leaf in. Routers stay in float32, since rounding would change their choices."""
-    return "float32" if is_router(path) else dtype
+    """Returns the type to hold a leaf in, in a model of `dtype`."""
+    return "float32" if stays_float32(path) else dtype
 
 
 class SplitParams(NamedTuple):
@@ -122,7 +133,7 @@ class TrainableSpec:
         return SplitParams(from_paths(trained), from_paths(frozen))
 
     def _trains(self, path: str) -> bool:
-        if is_correction(path) or is_carried(path):
+        if is_buffer(path) or is_carried(path):
             return False
         if is_draft(path):
             return self.trains_draft

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxrl.rollout.cache.layout import ByPool
 from jaxrl.sharding.devices import Device
 
 # The loop returns to the host this often, to take in new prompts, to change size, and to notice Ctrl-C.
@@ -34,17 +35,22 @@ class StepCost(NamedTuple):
     fixed: float
     per_slot: float
     per_page: float
+    per_window_page: float = 0
+    ring_pages: int = 0
 
     @classmethod
-    def on(cls, device: Device, layers: int, fixed_bytes: int, page_bytes: int) -> "StepCost":
+    def on(cls, device: Device, layers: int, fixed_bytes: int, page_bytes: ByPool, episode_pages: ByPool) -> "StepCost":
         """Returns the cost on `device`. Every step reads `fixed_bytes`: the weights and the prompt pool."""
         # With this many rows, a product's arithmetic takes as long as reading its weights.
         balanced_rows = 16 if device.is_cpu else 200
         launches = layers * (5e6 if device.is_cpu else 150e6)
-        return cls(launches + fixed_bytes, fixed_bytes / balanced_rows, page_bytes)
+        # A recurrent state is read twice and written once.
+        per_slot = fixed_bytes / balanced_rows + 3 * page_bytes.state
+        return cls(launches + fixed_bytes, per_slot, page_bytes.full, page_bytes.window, episode_pages.window)
 
     def of(self, bucket: DecodeBucket) -> float:
-        return self.fixed + self.per_slot * bucket.slots + self.per_page * bucket.pages
+        windows = self.per_window_page * min(bucket.pages, bucket.slots * self.ring_pages)
+        return self.fixed + self.per_slot * bucket.slots + self.per_page * bucket.pages + windows
 
 
 @functools.lru_cache(maxsize=64)

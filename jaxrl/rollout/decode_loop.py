@@ -8,20 +8,21 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from jaxrl.kernels.paged_attention import KVBlocks
+from jaxrl.data.packing import per_pack
+from jaxrl.kernels.recurrent.paged import PendingUpdate
 from jaxrl.rollout.buckets import DecodeBucket
 from jaxrl.rollout.decode_step import DecodeInputs, DecodeStep
 from jaxrl.rollout.scheduler import release_unused, schedule
 from jaxrl.rollout.sizes import EngineSizes
-from jaxrl.rollout.state import EngineState, PageTable, Sequences
+from jaxrl.rollout.state import EngineState, PageTables, Sequences
 
 
 class _Carry(NamedTuple):
     """The part of `EngineState` that a step changes."""
 
     episodes: Sequences
-    page_table: PageTable
-    pools: list[KVBlocks]
+    page_tables: PageTables
+    pools: list[Any]
 
 
 def decode(
@@ -86,15 +87,20 @@ def read(
 def _schedule_and_step(
     scheduler: Callable, model_step: Callable, state: EngineState, carry: _Carry, wants_slot: Array
 ) -> _Carry:
-    episodes, page_table, attention = jax.vmap(scheduler)(carry.episodes, carry.page_table, wants_slot)
-    caches = state.with_pages(page_table, carry.pools).caches
-    episodes, caches = model_step(episodes, attention, caches)
-    return _Carry(episodes, page_table, [cache.pages for cache in caches])
+    episodes, page_tables, attention = jax.vmap(scheduler)(carry.episodes, carry.page_tables, wants_slot)
+    caches = state.with_pages(page_tables, carry.pools).caches
+    episodes, new_caches = model_step(episodes, attention, caches)
+    kept_tokens = per_pack(episodes.cached, attention.episode) - attention.offset[..., 0]
+    pools = [
+        attention.recurrence().commit(old, new, kept_tokens) if isinstance(new, PendingUpdate) else new.pages
+        for old, new in zip(caches, new_caches, strict=True)
+    ]
+    return _Carry(episodes, page_tables, pools)
 
 
 def _while_loop(condition: Callable, body: Callable, initial: Any, state: EngineState, page_size: int) -> EngineState:
     """Frees unused pages, then loops over `(initial, carry)`. The prompt pool is only read, so it is not carried."""
-    page_table = jax.vmap(release_unused, (0, 0, None))(state.episodes, state.page_table, page_size)
-    carry = _Carry(state.episodes, page_table, state.pools)
+    page_tables = jax.vmap(release_unused, (0, 0, None))(state.episodes, state.page_tables, page_size)
+    carry = _Carry(state.episodes, page_tables, state.pools)
     _, carry = jax.lax.while_loop(condition, body, (initial, carry))
-    return state.replace(episodes=carry.episodes).with_pages(carry.page_table, carry.pools)
+    return state.replace(episodes=carry.episodes).with_pages(carry.page_tables, carry.pools)

@@ -4,7 +4,7 @@ A `row` is an episode's index in its shard's `Sequences`. One past the last stan
 """
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,8 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
 
 from jaxrl.data.packing import PackedBatch, per_pack
 from jaxrl.kernels.attention import Kernel, repeat_heads
-from jaxrl.kernels.paged_attention import KVBlocks, KVCache, PagedAttention
+from jaxrl.kernels.paged_attention import PagedAttention
+from jaxrl.kernels.paged_cache import KVBlocks, LayerCache
 from jaxrl.models.decoder import DecoderOutput, Params
 from jaxrl.rollout.inference_model import InferenceModel
 from jaxrl.rollout.sampling import SampledToken, SamplingContext, SamplingParams
@@ -56,8 +57,8 @@ class DecodeStep:
         return self._store_prefill(inputs, state, prompts, self._run_prompts(inputs, prompts))
 
     def __call__(
-        self, inputs: DecodeInputs, episodes: Sequences, attention: PagedAttention, caches: list[KVCache]
-    ) -> tuple[Sequences, list[KVCache]]:
+        self, inputs: DecodeInputs, episodes: Sequences, attention: PagedAttention, caches: list[LayerCache]
+    ) -> tuple[Sequences, list[LayerCache]]:
         """Feeds one token to each slot, and samples the next."""
         output = self._forward(inputs, episodes, attention, caches)
         episodes = self._with_routing(episodes, attention, output)
@@ -66,18 +67,19 @@ class DecodeStep:
         return episodes, output.caches
 
     def read(
-        self, inputs: DecodeInputs, episodes: Sequences, attention: PagedAttention, caches: list[KVCache]
-    ) -> tuple[Sequences, list[KVCache]]:
+        self, inputs: DecodeInputs, episodes: Sequences, attention: PagedAttention, caches: list[LayerCache]
+    ) -> tuple[Sequences, list[LayerCache]]:
         """Feeds each slot a chunk of known tokens, though never the episode's last, and samples nothing."""
         return after_reading(episodes, attention), self._forward(inputs, episodes, attention, caches).caches
 
     def _forward(
-        self, inputs: DecodeInputs, episodes: Sequences, attention: PagedAttention, caches: list[KVCache]
+        self, inputs: DecodeInputs, episodes: Sequences, attention: PagedAttention, caches: list[LayerCache]
     ) -> DecoderOutput:
         model = self.inference_model.model
         params = inputs.params
-        embeddings = model.embed(params, flat(ids_to_feed(episodes, attention)))
-        return model.run(params, embeddings, flat(shifted_positions(episodes, attention)), attention, caches)
+        ids = flat(ids_to_feed(episodes, attention))
+        positions = flat(shifted_positions(episodes, attention))
+        return model.run(params, model.embed(params, ids), positions, attention, caches, ids=ids)
 
     def _logits(self, inputs: DecodeInputs, hidden: Array) -> Array:
         return self.inference_model.model.logits(inputs.params, hidden)
@@ -87,28 +89,23 @@ class DecodeStep:
         params = inputs.params
         packs = prompts.packs
         embeddings = model.embed(params, packs.ids)
-        attention = packs.attention(self.kernel)
-        return model.run(params, embeddings, packs.positions, attention, vision_features=packs.vision_features)
+        attention = packs.attention(self.kernel).replace(prompt_ends=prompts.places.max(2))
+        return model.run(
+            params, embeddings, packs.positions, attention, ids=packs.ids, vision_features=packs.vision_features
+        )
 
     def _store_prefill(
         self, inputs: DecodeInputs, state: EngineState, prompts: PrefillBatch, output: DecoderOutput
     ) -> EngineState:
-        """Writes the prompts' keys and values to the prompt pool, and starts their episodes."""
+        """Writes the prompts' keys, values and states to the prompt pool, and starts their episodes."""
         last_hidden = per_pack(output.hidden, prompts.places.max(2))
         logits = None if state.episodes.stream.size else self._logits(inputs, last_hidden)
         routing = per_pack(_chosen_experts(output), prompts.places) if self.inference_model.records_routing else None
 
-        def store(pool: Array, computed: Array) -> Array:
-            def one_head(pool: Array, computed: Float[Array, "tokens dim"], entry: Array, places: Array) -> Array:
-                return put(pool, entry, computed[places].astype(pool.dtype))
-
-            over_heads = jax.vmap(one_head, (0, 1, None, None))
-            return jax.vmap(over_heads)(pool, repeat_heads(computed, pool.shape[1]), prompts.entry, prompts.places)
-
         start_groups = jax.vmap(self._start_groups, (None, 0, 0, 0, 0, None))
         episodes = start_groups(inputs, state.episodes, prompts, logits, routing, state.group_size)
         caches = [
-            KVCache(KVBlocks(*map(store, cache.prompts, computed)), cache.pages)
+            cache._replace(prompts=_stored(cache.prompts, computed, prompts))
             for cache, computed in zip(state.caches, output.caches, strict=True)
         ]
         return state.replace(episodes=episodes, caches=caches)
@@ -184,6 +181,27 @@ class DecodeStep:
         experts = _chosen_experts(output).reshape(*attention.offset.shape, *self.inference_model.routing_shape)
         places = attention.episode[..., None], positions_of(attention)
         return episodes.replace(routing=jax.vmap(put)(episodes.routing, places, experts))
+
+
+def _stored(pool: Any, computed: Any, prompts: PrefillBatch) -> Any:
+    """Returns one layer's prompt pool, with what the layer has `computed` for the new prompts."""
+
+    def with_entries(old: Array, new: Float[Array, "shards heads prompts _ _"]) -> Array:
+        over_heads = jax.vmap(put, (0, None, 0))
+        return jax.vmap(over_heads)(old, prompts.entry, new.astype(old.dtype))
+
+    def by_prompt(old: Array, packed: Float[Array, "shards tokens heads dim"]) -> Array:
+        """Takes each prompt's tokens from its pack, or the last ones if the pool is too narrow for all."""
+        _, heads, _, width, _ = old.shape
+        depths = jnp.maximum(prompts.length - width, 0)[..., None] + jnp.arange(width)
+        places = jnp.take_along_axis(prompts.places, depths, axis=2)
+        return per_pack(repeat_heads(packed, heads), places).transpose(0, 3, 1, 2, 4)
+
+    if not pool:
+        return pool
+    if isinstance(pool, KVBlocks):
+        computed = KVBlocks(*map(by_prompt, pool, computed))
+    return jax.tree.map(with_entries, pool, computed)
 
 
 def _own_sampling(episodes: Sequences, row: Array) -> SamplingParams:

@@ -5,8 +5,8 @@ The words used in this folder:
 - An *episode* is one sequence: a completion, or several turns with an environment. Each prompt has a *group* of them.
 - A *request* is a prompt with its group. A *tracker* keeps the host's account of requests.
 - A *shard* is one part of the batch. It has its own prompts, slots and pages, and all counts are for one shard.
-- The KV cache has two pools. The *prompt pool* has an *entry* for each admitted prompt, which its whole group reads.
-  The *page pool* holds what follows the prompts, in *pages* of a fixed number of tokens.
+- The cache's *prompt pool* has an *entry* for each admitted prompt, which its whole group reads. What follows the
+  prompts is in *pages* of a fixed number of tokens. Each kind of layer has a *pool* of them: see `cache/layout.py`.
 - A *slot* is a place in the decode batch. A *bucket* is a number of slots and pages that the loop is compiled for.
 - A *stream* holds an episode's tokens after the prompt, where not all are sampled: observations, or MemGen's latents.
 - To *read* is to prefill known tokens into pages, in chunks: an observation, or the tokens of a preempted episode.
@@ -24,6 +24,7 @@ from jaxtyping import PRNGKeyArray
 from jaxrl.data.batch import RolloutBatch
 from jaxrl.models.trainable import Params, SplitParams
 from jaxrl.rollout.buckets import DecodeBucket, choose_bucket
+from jaxrl.rollout.cache.resizing import resized
 from jaxrl.rollout.decode_step import DecodeInputs, DecodeStep
 from jaxrl.rollout.ladder import BucketLadder
 from jaxrl.rollout.programs import EnginePrograms, engine_programs
@@ -104,7 +105,7 @@ class Engine:
             while self._tracker.can_admit:
                 prompts = self._tracker.admit().batch(self._vision_features, self._local_shards)
                 prefilled = self.programs.prefill(self._inputs, state.without_pages(), prompts)
-                state = prefilled.with_pages(state.page_table, state.pools)
+                state = prefilled.with_pages(state.page_tables, state.pools)
             self._state = state.replace(episodes=self._tracker.process_outputs(state.episodes))
 
     def results(self) -> list[Request]:
@@ -157,16 +158,14 @@ class Engine:
         needed = bucket_needed(sizes, episodes.live, episodes.kept, episodes.known)
         if self.ladder:
             bucket, stop_at_live = self.ladder.choose(needed), 0
-            read_pools = [bucket.pages]
         else:
             bucket, stop_at_live = choose_bucket(sizes.buckets, needed.slots, needed.pages)
-            read_pools = sizes.read_pools
+        read_pools = sizes.pools_for_reading(bucket)
         if read_pools and episodes.has_much_to_read.any():
-            read_pages = min(pages for pages in read_pools if pages >= bucket.pages)
-            state = _resize_pool(state, read_pages, programs)
+            state = resized(state, read_pools, programs.reorder, programs.move)
             for row_pages in sizes.read_stages(bucket):
-                state = programs.read[read_pages, row_pages](self._inputs, state)
-        state = _resize_pool(state, bucket.pages, programs)
+                state = programs.read[read_pools, row_pages](self._inputs, state)
+        state = resized(state, sizes.pools(bucket), programs.reorder, programs.move)
         return programs.decode[bucket](self._inputs, state, np.int32(stop_at_live))
 
 
@@ -204,19 +203,3 @@ def bucket_needed(sizes: EngineSizes, live: np.ndarray, kept: Any, known: Any) -
     pages = np.where(has_slot, np.maximum(pages_now, pages_after_call), pages_after_reading)
     slots = min(live.sum(1).max(), sizes.slots)
     return DecodeBucket(int(slots), int(pages.sum(1).max()), int(pages_after_call.max()))
-
-
-def _resize_pool(state: EngineState, pages: int, programs: EnginePrograms) -> EngineState:
-    """Moves the pages in use to a pool of another size, since attention reads its whole pool. Frees the old pool."""
-    old_pages = state.page_table.episode.shape[1]
-    if pages == old_pages:
-        return state
-    page_table, sources = programs.reorder[old_pages, pages](state.episodes, state.page_table)
-    pools = []
-    # A layer at a time, so that there is never a second whole pool.
-    for old_pool in state.pools:
-        new_pool = programs.move[old_pool.key.shape, pages](old_pool, sources)
-        pools.append(jax.block_until_ready(new_pool))
-        old_pool.key.delete()
-        old_pool.value.delete()
-    return state.with_pages(page_table, pools)

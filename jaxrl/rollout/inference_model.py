@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jaxrl.kernels.quantised import Int8
-from jaxrl.models.decoder import Decoder, weight_shapes
+from jaxrl.models.decoder import Decoder, parameter_shapes, weight_shapes
 from jaxrl.models.layers.linear import FUSED
-from jaxrl.models.spec import LayerSpec
+from jaxrl.models.spec import LayerSpec, ModelSpec
 from jaxrl.models.trainable import Params, SplitParams, by_path, from_paths, is_draft, is_layers_matrix
 from jaxrl.rollout.config import DraftConfig, RolloutConfig
 from jaxrl.sharding.devices import oom_hint
@@ -114,7 +114,8 @@ class InferenceModel:
             return None
         module, projection, kind = found.groups()
         for name, parts in FUSED.items():
-            if projection in parts:
+            # A layer may lack its keys' or values' projection.
+            if projection in parts and f"{module}/{parts[-1]}/{kind}" in _paths(self.model.spec):
                 return f"{module}/{name}/{kind}"
         return None
 
@@ -129,6 +130,11 @@ class InferenceModel:
                 module, name, kind = fused.rsplit("/", 2)
                 converted[fused] = jnp.concatenate([leaves[f"{module}/{part}/{kind}"] for part in FUSED[name]])
         return from_paths(converted)
+
+
+@functools.lru_cache(maxsize=16)
+def _paths(spec: ModelSpec) -> frozenset[str]:
+    return frozenset(by_path(parameter_shapes(spec)))
 
 
 @functools.lru_cache(maxsize=16)

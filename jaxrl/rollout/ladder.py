@@ -47,7 +47,7 @@ class BucketLadder:
     def _compile(self, bucket: DecodeBucket) -> None:
         self._programs.decode[bucket].compiled()
         for row_pages in self._sizes.read_stages(bucket):
-            self._programs.read[bucket.pages, row_pages].compiled()
+            self._programs.read[self._sizes.pools(bucket), row_pages].compiled()
         self._ready.append(bucket)
 
     def _rounded_up(self, needed: DecodeBucket) -> DecodeBucket:

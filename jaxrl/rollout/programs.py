@@ -9,19 +9,18 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.stages import Traced
-from jaxtyping import Array, Int
 
 from jaxrl.data.packing import blank_packs
-from jaxrl.kernels.paged_attention import KVBlocks
 from jaxrl.rollout import decode_loop
 from jaxrl.rollout.buckets import DecodeBucket
+from jaxrl.rollout.cache.layout import ByPool
+from jaxrl.rollout.cache.resizing import move_pages, reorder_pages, shapes_of
 from jaxrl.rollout.decode_step import DecodeInputs, DecodeStep, PrefillBatch
-from jaxrl.rollout.scheduler import reorder_pages
 from jaxrl.rollout.sizes import EngineSizes
 from jaxrl.rollout.state import EngineState, state_shapes
 from jaxrl.sharding.compilation import Program, trace_zeros
 from jaxrl.sharding.mesh import AnyMesh
-from jaxrl.sharding.rules import BATCH, shardings_of
+from jaxrl.sharding.rules import BATCH, CACHE, fit, shardings_of
 
 _MOVE = "a move to another size of cache"
 
@@ -41,15 +40,15 @@ class EnginePrograms(NamedTuple):
     """The engine's programs, traced or compiled. Those of the planned buckets are there from the start."""
 
     empty: Any
-    """Makes the state with nothing to do, and the smallest pool."""
+    """Makes the state with nothing to do, and the smallest pools."""
     prefill: Any
     decode: dict[DecodeBucket, Any]
-    read: dict[tuple[int, int | None], Any]
-    """By a bucket's `pages` and `row_pages`."""
-    reorder: dict[tuple[int, int], Any]
-    """By the pages in the old pool and in the new."""
-    move: dict[tuple[tuple[int, ...], int], Any]
-    """By the shape of a layer's old keys, and the pages in the new pool."""
+    read: dict[tuple[ByPool, int | None], Any]
+    """By the sizes of the pools, and a bucket's `row_pages`."""
+    reorder: dict[tuple[ByPool, ByPool], Any]
+    """By the sizes of the old pools and of the new."""
+    move: dict[tuple[Any, int], Any]
+    """By the shapes of a layer's old pages, and the pages in the new pool."""
 
 
 @functools.lru_cache(maxsize=16)
@@ -75,31 +74,43 @@ def trace_programs(
         return finish(title, traced)
 
     @functools.cache
-    def state_with(pages: int) -> EngineState:
+    def state_with(pages: ByPool) -> EngineState:
         return state_shapes(step.inference_model, sizes, mesh, pages)
 
     def trace_decode(bucket: DecodeBucket) -> Any:
         title = f"decoding for {bucket.slots:,} rows and {bucket.pages * sizes.page_size:,} cached tokens"
         run = functools.partial(decode_loop.decode, step, sizes, bucket)
-        state = state_with(bucket.pages)
+        state = state_with(sizes.pools(bucket))
         return program(title, run, state, inputs, state, array((), jnp.int32, jax.P()), donated=(1,))
 
-    def trace_read(key: tuple[int, int | None]) -> Any:
+    def trace_read(key: tuple[ByPool, int | None]) -> Any:
         pages, row_pages = key
         run = functools.partial(decode_loop.read, step, sizes, row_pages)
         return program("the reading of known tokens", run, state_with(pages), inputs, state_with(pages), donated=(1,))
 
-    def trace_reorder(key: tuple[int, int]) -> Any:
+    def trace_reorder(key: tuple[ByPool, ByPool]) -> Any:
         old, new = map(state_with, key)
         run = jax.vmap(functools.partial(reorder_pages, sizes.page_size, key[1]))
-        return program(_MOVE, run, (new.page_table, new.page_table.index), old.episodes, old.page_table)
+        sources = {name: table.index for name, table in new.page_tables.items()}
+        return program(_MOVE, run, (new.page_tables, sources), old.episodes, old.page_tables)
 
-    def trace_move(key: tuple[tuple[int, ...], int]) -> Any:
-        old_shape, new_pages = key
-        old = state_with(old_shape[2])
-        new = state_with(new_pages)
-        layer = [pool.key.shape for pool in old.pools].index(old_shape)
-        return program(_MOVE, _move_pages, new.pools[layer], old.pools[layer], new.page_table.index)
+    def trace_move(key: tuple[Any, int]) -> Any:
+        old_shapes, new_pages = key
+
+        def with_pages(pages: int) -> Any:
+            shapes = ((*leaf.shape[:2], pages, *leaf.shape[3:]) for leaf in old_shapes)
+            return old_shapes._make(
+                array(shape, leaf.dtype, fit(CACHE, shape, mesh))
+                for shape, leaf in zip(shapes, old_shapes, strict=True)
+            )
+
+        sources = array((sizes.shards, new_pages), jnp.int32, BATCH)
+        return program(_MOVE, move_pages, with_pages(new_pages), with_pages(old_shapes[0].shape[2]), sources)
+
+    def moves(old: ByPool, new: ByPool) -> list[tuple[Any, int]]:
+        state = state_with(old)
+        layers = zip(state.pool_names, state.pools, strict=True)
+        return [(shapes_of(pool), new.used[name]) for name, pool in layers if pool and new.used[name] != old.used[name]]
 
     model = step.inference_model.model
     inputs = DecodeInputs(step.inference_model.shapes(mesh), is_stop=array((model.spec.vocab_size,), bool, jax.P()))
@@ -113,13 +124,16 @@ def trace_programs(
         key=array((*per_prompt.shape, 2), jnp.uint32, BATCH),
         key_index=per_prompt,
     )
-    pool_sizes = list(dict.fromkeys(bucket.pages for bucket in sizes.buckets))
-    unpaged = state_with(sizes.pages).without_pages()
+    pool_sizes = list(dict.fromkeys(map(sizes.pools, sizes.buckets)))
+    unpaged = state_with(pool_sizes[0]).without_pages()
     prefill = program("prefill", step.prefill, unpaged, inputs, unpaged, prompts, donated=(1,))
     empty = finish("the empty cache", trace_zeros(state_with(min(pool_sizes))))
-    reads = list(itertools.product(sizes.read_pools, sizes.read_stages(sizes.buckets[0])))
-    if sizes.per_request:
-        reads = [(bucket.pages, row_pages) for bucket in sizes.buckets for row_pages in sizes.read_stages(bucket)]
+    reads = [
+        (pools, row_pages)
+        for bucket in sizes.buckets
+        if (pools := sizes.pools_for_reading(bucket))
+        for row_pages in sizes.read_stages(bucket)
+    ]
     changes = list(itertools.permutations(pool_sizes, 2))
     return EnginePrograms(
         empty,
@@ -128,10 +142,5 @@ def trace_programs(
         read=_OnDemand(trace_read, reads),
         reorder=_OnDemand(trace_reorder, changes),
         # Layers whose pools have the same shape share a program.
-        move=_OnDemand(trace_move, [(pool.key.shape, new) for old, new in changes for pool in state_with(old).pools]),
+        move=_OnDemand(trace_move, itertools.chain(*itertools.starmap(moves, changes))),
     )
-
-
-def _move_pages(pool: KVBlocks, sources: Int[Array, "shards pages"]) -> KVBlocks:
-    take = jax.vmap(lambda blocks, pages: blocks.take(pages, axis=1, mode="clip"))
-    return KVBlocks(take(pool.key, sources), take(pool.value, sources))

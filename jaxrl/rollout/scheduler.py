@@ -1,16 +1,19 @@
 """Hands out slots and pages before each step, on the device, for one shard.
 
 Room goes to the oldest live episodes first, and last to those that wait for an environment. An episode that has no room
-is preempted: it loses its pages, keeps its tokens, and recomputes them when its turn comes. The page pool holds at
+is preempted: it loses its pages, keeps its tokens, and recomputes them when its turn comes. Each pool holds at
 least one whole episode, so the oldest always runs.
 """
+
+import functools
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from jaxrl.kernels.paged_attention import PagedAttention
+from jaxrl.kernels.paged_cache import SlotPages
 from jaxrl.rollout.sizes import EngineSizes
-from jaxrl.rollout.state import PageTable, Sequences
+from jaxrl.rollout.state import PageTable, PageTables, Sequences
 
 
 def schedule(
@@ -18,12 +21,12 @@ def schedule(
     slots: int,
     new_tokens: int,
     episodes: Sequences,
-    owners: PageTable,
+    tables: PageTables,
     wants_slot: Bool[Array, "episodes"],
     *,
     row_pages: int | None = None,
     is_reading: bool = False,
-) -> tuple[Sequences, PageTable, PagedAttention]:
+) -> tuple[Sequences, PageTables, PagedAttention]:
     """Gives slots to the episodes that want one, each with room for `new_tokens`, which must be no more than a page.
 
     Reading takes no room beyond the tokens that are known. No episode may need more than `row_pages`.
@@ -31,11 +34,11 @@ def schedule(
     # One past the last index stands for "none": `take` gives its fill value there, and a write there is dropped.
     no_episode = len(episodes.live)
     no_slot = slots
-    no_page = len(owners.episode)
+    episode_pages = sizes.episode_pages.used
 
-    def pages_for(tokens: Array) -> Array:
+    def pages_for(tokens: Array, pool: str) -> Array:
         # Drafts may run past the limit. What has no page is not written, and is never kept.
-        return jnp.minimum(-(-tokens // sizes.page_size), sizes.pages_per_row)
+        return jnp.minimum(-(-tokens // sizes.page_size), episode_pages[pool])
 
     cached_after_step = episodes.kept + new_tokens
     if is_reading:
@@ -50,56 +53,76 @@ def schedule(
     if is_reading and row_pages:  # An episode that is read in stages keeps its claim between them.
         claims_room |= episodes.has_much_to_read[queue] & (kept > 0)
     tokens_needed = jnp.where(claims_room, jnp.maximum(episodes.known, cached_after_step)[queue], kept)
-    has_room = jnp.cumsum(pages_for(tokens_needed)) <= no_page
+    fits = [jnp.cumsum(pages_for(tokens_needed, pool)) <= len(owners.episode) for pool, owners in tables.items()]
+    has_room = functools.reduce(jnp.logical_and, fits)
     (running,) = jnp.nonzero(is_next & has_room, size=slots, fill_value=no_episode)
     slot_episode = queue.take(running, fill_value=no_episode)
     episode_slot = jnp.full(no_episode, no_slot).at[slot_episode].set(jnp.arange(slots), mode="drop")
     episodes = episodes.replace(cached=episodes.cached.at[queue].set(jnp.where(has_room, kept, 0)))
 
+    offset = episodes.cached.take(slot_episode, fill_value=0)[:, None] + jnp.arange(new_tokens)
+    tokens_held = jnp.where(episode_slot < no_slot, cached_after_step, episodes.cached)
+    new_tables = {}
+    pools = {}
+    for pool, old_owners in tables.items():
+        most = episode_pages[pool]
+        owners, table = _allocate(old_owners, pages_for(tokens_held, pool), most, slot_episode, episode_slot)
+        page_slot = episode_slot.take(owners.episode, fill_value=no_slot)
+        number = owners.index
+        ring = most if pool == "window" else None
+        if ring:
+            # Page i of a ring holds the newest of the episode's pages i, i + ring, i + 2 ring, ...
+            newest = (offset[:, -1] // sizes.page_size).take(page_slot, fill_value=0)
+            number = newest - (newest - owners.index) % ring
+        new_tables[pool] = owners
+        pools[pool] = SlotPages(table[:, :row_pages], page_slot, number * sizes.page_size, ring)
+    attention = PagedAttention(
+        episode=slot_episode,
+        offset=offset,
+        pools=pools,
+        episode_slot=episode_slot.reshape(sizes.prompts, sizes.group_size),
+        prompt_length=episodes.prompt_length.reshape(sizes.prompts, sizes.group_size),
+        fetches_keys=is_reading,
+    )
+    return episodes, new_tables, attention
+
+
+def _allocate(
+    owners: PageTable,
+    page_counts: Int[Array, "episodes"],
+    most: int,
+    slot_episode: Int[Array, "slots"],
+    episode_slot: Int[Array, "episodes"],
+) -> tuple[PageTable, Int[Array, "slots most"]]:
+    """Leaves each episode with its `page_counts` of one pool. Returns the new owners, and each slot's pages."""
+    no_episode = len(episode_slot)
+    slots = len(slot_episode)
+    no_page = len(owners.episode)
+
     # Free the pages that no episode needs any more, and list the others by slot.
-    page_counts = pages_for(jnp.where(episode_slot < no_slot, cached_after_step, episodes.cached))
     is_needed = owners.index < page_counts.take(owners.episode, fill_value=0)
     page_episode = jnp.where(is_needed, owners.episode, no_episode)
-    page_table = jnp.full((slots, sizes.pages_per_row), no_page)
-    page_slot = episode_slot.take(page_episode, fill_value=no_slot)
-    page_table = page_table.at[page_slot, owners.index].set(jnp.arange(no_page), mode="drop")
+    page_slot = episode_slot.take(page_episode, fill_value=slots)
+    table = jnp.full((slots, most), no_page).at[page_slot, owners.index].set(jnp.arange(no_page), mode="drop")
 
     # Give a free page to each slot whose new tokens start one.
     last_index = page_counts.take(slot_episode, fill_value=1) - 1
-    lacks_page = (slot_episode < no_episode) & (page_table[jnp.arange(slots), last_index] == no_page)
+    lacks_page = (slot_episode < no_episode) & (table[jnp.arange(slots), last_index] == no_page)
     (free_pages,) = jnp.nonzero(page_episode == no_episode, size=slots, fill_value=no_page)
     new_page = jnp.where(lacks_page, free_pages[jnp.cumsum(lacks_page) - 1], no_page)
     owners = PageTable(
         episode=page_episode.at[new_page].set(slot_episode, mode="drop"),
         index=owners.index.at[new_page].set(last_index, mode="drop"),
     )
-    attention = PagedAttention(
-        episode=slot_episode,
-        offset=episodes.cached.take(slot_episode, fill_value=0)[:, None] + jnp.arange(new_tokens),
-        page_table=page_table.at[jnp.arange(slots), last_index].min(new_page)[:, :row_pages],
-        page_slot=episode_slot.take(owners.episode, fill_value=no_slot),
-        page_offset=owners.index * sizes.page_size,
-        episode_slot=episode_slot.reshape(sizes.prompts, sizes.group_size),
-        prompt_length=episodes.prompt_length.reshape(sizes.prompts, sizes.group_size),
-        fetches_keys=is_reading,
-    )
-    return episodes, owners, attention
+    return owners, table.at[jnp.arange(slots), last_index].min(new_page)
 
 
-def reorder_pages(
-    page_size: int, pages: int, episodes: Sequences, owners: PageTable
-) -> tuple[PageTable, Int[Array, "pages"]]:
-    """Returns the owners of a pool of another size, with the pages in use first, and where each page comes from."""
-    no_episode = len(episodes.live)
-    owners = release_unused(episodes, owners, page_size)
-    order = jnp.argsort(owners.episode == no_episode)
-    sources = order.take(jnp.arange(pages), fill_value=len(order))
-    moved = PageTable(owners.episode.take(sources, fill_value=no_episode), owners.index.take(sources, fill_value=0))
-    return moved, sources
-
-
-def release_unused(episodes: Sequences, owners: PageTable, page_size: int) -> PageTable:
+def release_unused(episodes: Sequences, tables: PageTables, page_size: int) -> PageTables:
     """Frees the pages that hold no token which will be read again."""
-    owner_tokens = episodes.kept.take(owners.episode, fill_value=0)
-    is_needed = owners.index * page_size < owner_tokens
-    return owners.replace(episode=jnp.where(is_needed, owners.episode, len(episodes.live)))
+
+    def released(owners: PageTable) -> PageTable:
+        owner_tokens = episodes.kept.take(owners.episode, fill_value=0)
+        is_needed = owners.index * page_size < owner_tokens
+        return owners.replace(episode=jnp.where(is_needed, owners.episode, len(episodes.live)))
+
+    return {pool: released(owners) for pool, owners in tables.items()}

@@ -1,16 +1,22 @@
 """Chooses the engine's static shapes, from the work and from device memory."""
 
+import bisect
+import collections
 import dataclasses
 import math
+import operator
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 
 from jaxrl.data.packing import PackShape
 from jaxrl.errors import ConfigError
-from jaxrl.kernels.attention import SCORE_BUDGET, attention_type, sparse_block_size, split_kv_heads
+from jaxrl.kernels.attention import SCORE_BUDGET, attention_type, sparse_block_size
 from jaxrl.kernels.experts import decodes_densely
+from jaxrl.kernels.recurrent.packed import ROOTS, chunk_size
 from jaxrl.models.spec import LayerSpec
 from jaxrl.rollout.buckets import STEPS_PER_CALL, DecodeBucket, StepCost, plan_buckets
+from jaxrl.rollout.cache.layout import ByPool, block_bytes, entry_width, pages_per_episode, pool_of, pool_sizes
 from jaxrl.rollout.config import RolloutConfig
 from jaxrl.rollout.inference_model import InferenceModel
 from jaxrl.sharding.devices import Device
@@ -39,6 +45,8 @@ class EngineSizes:
     stream: int
     """The most tokens after a prompt, if more than one turn's are fed; otherwise 0."""
     page_size: int
+    episode_pages: ByPool
+    """The most pages that an episode has in each pool."""
     tokens_per_slot: int
     """How many tokens a slot may write in one decode step: 1, or more with drafts or latents."""
     read_slots: int
@@ -72,7 +80,7 @@ class EngineSizes:
 
     @property
     def pages_per_row(self) -> int:
-        return _pages_per_row(self.stream or self.max_new_tokens, self.page_size)
+        return self.episode_pages.full
 
     def growth(self, steps: int) -> int:
         """Returns how far past its known tokens an episode may write in so many steps. A stream grows by one a step."""
@@ -83,13 +91,27 @@ class EngineSizes:
         """How many known tokens a slot takes at once, where it has many to feed."""
         return min(self.page_size, _READ_TOKENS)
 
-    @property
-    def read_pools(self) -> list[int]:
-        """The sizes of the pool at which tokens are read. Single turns read only what has lost its pages."""
+    def pools(self, bucket: DecodeBucket) -> ByPool:
+        """Returns the size of each pool. With a stream, an episode keeps its pages while it has no slot."""
+        episodes = self.prompts * self.group_size if self.stream else bucket.slots
+        return pool_sizes(self.episode_pages, bucket.pages, episodes)
+
+    def pools_for_reading(self, bucket: DecodeBucket) -> ByPool | None:
+        """Returns the pools in which tokens are read, if ever. Single turns read only what has lost its pages."""
         if self.stream:
-            return sorted({bucket.pages for bucket in self.buckets})
+            return self.pools(bucket)
         can_run_out = self.pages < self.slots * self.pages_per_row
-        return [self.pages] if can_run_out or self.carries_over else []
+        return self.pools(self.buckets[0]) if can_run_out or self.carries_over else None
+
+    def reusable(self, cached: int, unchanged: int) -> int:
+        """Returns how many of an episode's `cached` tokens it can keep, if only the first are `unchanged`.
+
+        A recurrent state cannot go back, and nor can a ring that has been written over.
+        """
+        most = self.episode_pages
+        last_written = cached + max(self.read_tokens, self.tokens_per_slot)
+        is_forgotten = most.state or 0 < most.window * self.page_size < last_written
+        return 0 if unchanged < cached and is_forgotten else unchanged
 
     def read_stages(self, bucket: DecodeBucket) -> list[int | None]:
         """Returns the `row_pages` at which tokens are read, in turn. A pass costs by its width; most lie early."""
@@ -110,11 +132,6 @@ def bucket_length(tokens: int, usual: int = 0) -> int:
         return usual_width
     step = max(16, 1 << max((tokens - 1).bit_length() - 2, 0))
     return math.ceil(tokens / step) * step
-
-
-def cache_heads(layer: LayerSpec, mesh: AnyMesh) -> int:
-    """Returns the heads in a layer's KV cache. Where `tensor` exceeds them, they are repeated, one to a device."""
-    return split_kv_heads(layer.heads, layer.kv_heads, mesh.shape["tensor"])
 
 
 def choose_sizes(
@@ -147,12 +164,23 @@ def choose_sizes(
         page_size = max(page_size, tokens_per_slot)
     row_pages = _pages_per_row(limit, page_size)
     cache_type = attention_type(model.dtype, is_cpu=device.is_cpu)
-    token_bytes = _token_values(inference_model, mesh) * jnp.dtype(cache_type).itemsize
-    page_bytes = page_size * token_bytes
-    prompt_bytes = prompt_width * token_bytes
+    read_tokens = min(page_size, _READ_TOKENS)
+    layers = inference_model.cached_layers
+    episode_pages = pages_per_episode(layers, row_pages, page_size, max(read_tokens, tokens_per_slot))
+    token_bytes = sum(block_bytes(layer, 1, cache_type, mesh) for layer in layers if layer.caches_keys)
+    page_bytes = _page_bytes(layers, episode_pages, page_size, cache_type, mesh)
+    prompt_bytes = sum(
+        block_bytes(layer, entry_width(layer, prompt_width, has_stream=stream > 0), cache_type, mesh)
+        for layer in layers
+    )
     heads, head_size = max((layer.heads, layer.head_size) for layer in model.spec.layers)
     heads = math.ceil(heads / mesh.shape["tensor"])
-    layer_page_bytes = page_bytes // len(inference_model.cached_layers)
+    layer_page_bytes = max(
+        (block_bytes(layer, page_size, cache_type, mesh) for layer in layers if layer.caches_keys), default=0
+    )
+    layer_state_bytes = max(
+        (block_bytes(layer, 1, cache_type, mesh) for layer in layers if layer.gated_delta), default=0
+    )
     # Attention holds a score for each cached token and new one, and a partial result for each page. Moving to a pool
     # of another size holds one more layer of it.
     page_work = max(8 * tokens_per_slot * heads * (page_size + head_size), layer_page_bytes)
@@ -165,9 +193,13 @@ def choose_sizes(
         + (12 * min(layer.heads * 2 * prompt_width, SCORE_BUDGET // prompt_width) if in_bands else 0)
         for layer in model.spec.layers
     )
+    # A recurrent layer holds the matrices of every chunk, and about as much again in their inputs.
+    prefill_token_bytes += 2 * ROOTS * layer_state_bytes // chunk_size(is_cpu=device.is_cpu)
     if inference_model.fuses:
         # Each layer's values are a slice of its whole stacked product, which stays until they are stored.
-        stacked = sum((layer.heads + layer.kv_heads) * layer.head_size for layer in model.spec.layers)
+        stacked = sum(
+            (layer.heads + layer.kv_heads) * layer.head_size for layer in model.spec.layers if layer.caches_keys
+        )
         prefill_token_bytes += stacked * jnp.dtype(model.dtype).itemsize
     if mixtures := model.spec.mixtures:
         # It also holds the tokens of all devices along `expert`, their sums, and a row for each of its own choices.
@@ -178,7 +210,9 @@ def choose_sizes(
     prefill_tokens = min(256 if device.is_cpu else 4096, int(budget / 8 / prefill_token_bytes))
 
     # Rows seldom all run long, so a slot is worth having if an eighth of a row fits, beside its share of the prompts.
-    slot_bytes = max(row_pages / 8, 1) * page_bytes + 2 * prompt_bytes / group_size + logit_bytes
+    usual_pages = max(row_pages / 8, 1)
+    slot_bytes = usual_pages * page_bytes.full + min(usual_pages, episode_pages.window) * page_bytes.window
+    slot_bytes += (2 if stream else 1) * page_bytes.state + 2 * prompt_bytes / group_size + logit_bytes
     max_slots = max(1, min(128 if device.is_cpu else 512, int(0.75 * budget / slot_bytes)))
     slots = min(config.slots or _even_share(prompts * group_size, max_slots), prompts * group_size)
     # Prompts beyond those in the slots wait in the cache, so that a slot which comes free is refilled at once.
@@ -188,18 +222,30 @@ def choose_sizes(
     # Prompts that are short, or mostly alike, fit a pack in greater numbers.
     prefill_prompts = min(pool_prompts, 8 * widest_prompts)
     work_bytes = widest_prompts * prompt_width * prefill_token_bytes + max(slots, prefill_prompts) * logit_bytes
+    work_bytes += prefill_prompts * (page_bytes.state + (ROOTS + 1) * layer_state_bytes)
     record_token_bytes = 12 + 2 * math.prod(inference_model.routing_shape)
     record_bytes = pool_prompts * group_size * (prompt_width + limit) * record_token_bytes
 
-    read_tokens = min(page_size, _READ_TOKENS)
     read_scores = read_tokens * heads * (prompt_width + limit)
     read_slots = max(1, min(slots, (256 if device.is_cpu else 1024) // read_tokens, SCORE_BUDGET // read_scores))
     read_bytes = read_slots * (8 * read_scores + 2 * (prompt_width + limit) * layer_page_bytes // page_size)
+    read_bytes += read_slots * 3 * page_bytes.state
     moe_bytes = _moe_bytes(inference_model, slots * tokens_per_slot, mesh, device)
     work_bytes = max(work_bytes, read_bytes, slots * logit_bytes + moe_bytes) + record_bytes
+    holders = pool_prompts * group_size if stream else slots
+    # A step may hold one more layer of states, and so does a move.
+    work_bytes += holders * layer_state_bytes
+
+    def pool_bytes(pages: int) -> tuple[int, int]:
+        """Returns what the pools take if `full` has so many pages, and what attention works in beside them."""
+        pools = pool_sizes(episode_pages, pages, holders)
+        attended_pages = pools.full if page_bytes.full else pools.window
+        return sum(map(operator.mul, pools, page_bytes)), attended_pages * page_work
 
     if config.cache_tokens is None:
-        pages = max(int((budget - work_bytes - pool_prompts * prompt_bytes) / (page_bytes + page_work)), row_pages)
+        room = budget - work_bytes - pool_prompts * prompt_bytes
+        affordable = bisect.bisect(range(1, slots * row_pages + 1), room, key=lambda pages: sum(pool_bytes(pages)))
+        pages = max(affordable, row_pages)
     elif config.cache_tokens < limit - 1:
         least = f"{limit}, the longest context and its reply" if stream else f"rollout.max_new_tokens ({limit})"
         raise ConfigError(
@@ -209,9 +255,8 @@ def choose_sizes(
         pages = math.ceil(config.cache_tokens / page_size)
     full = DecodeBucket(slots, min(pages, slots * row_pages))
     weight_bytes = bytes_per_device(inference_model.shapes(mesh))
-    cost = StepCost.on(
-        device, len(inference_model.cached_layers), weight_bytes + pool_prompts * prompt_bytes, page_bytes
-    )
+    cost = StepCost.on(device, len(layers), weight_bytes + pool_prompts * prompt_bytes, page_bytes, episode_pages)
+    pages_bytes, attention_bytes = pool_bytes(full.pages)
     rows_end_together = config.ignore_eos and prompts * group_size % slots == 0 and not longest_context
     carried_rows = prompts * group_size if config.max_staleness else 0
     buckets = plan_buckets(full, limit, page_size, cost, rows_end_together=rows_end_together, carried_rows=carried_rows)
@@ -225,14 +270,15 @@ def choose_sizes(
         max_new_tokens=config.max_new_tokens,
         stream=stream,
         page_size=page_size,
+        episode_pages=episode_pages,
         tokens_per_slot=tokens_per_slot,
         read_slots=read_slots,
         buckets=buckets,
         step_cost=cost,
         steps_per_check=1 if device.is_cpu else min(4, max(limit - 1, 1)),
         cache_type=cache_type,
-        cache_bytes=pool_prompts * prompt_bytes + full.pages * page_bytes,
-        work_bytes=work_bytes + full.pages * page_work,
+        cache_bytes=pool_prompts * prompt_bytes + pages_bytes,
+        work_bytes=work_bytes + attention_bytes,
         carries_over=config.max_staleness > 0,
     )
 
@@ -267,6 +313,16 @@ def serving_sizes(
     )
 
 
+def _page_bytes(
+    layers: Sequence[LayerSpec], episode_pages: ByPool, page_size: int, dtype: str, mesh: AnyMesh
+) -> ByPool:
+    """Returns what a page of each pool takes on a device, over all layers."""
+    totals = collections.Counter(full=0)
+    for layer in layers:
+        totals[pool_of(layer, episode_pages)] += block_bytes(layer, page_size, dtype, mesh)
+    return ByPool(**totals)
+
+
 def _moe_bytes(inference_model: InferenceModel, tokens: int, mesh: AnyMesh, device: Device) -> int:
     """Returns the activations of an MoE layer in a decode step, if it takes every token through every expert."""
     spec = inference_model.model.spec
@@ -284,13 +340,3 @@ def _even_share(total: int, most: int) -> int:
 def _pages_per_row(max_new_tokens: int, page_size: int) -> int:
     # The last token is drawn but never fed.
     return max(1, math.ceil((max_new_tokens - 1) / page_size))
-
-
-def _token_values(inference_model: InferenceModel, mesh: AnyMesh) -> int:
-    """Returns how many numbers one token adds to the KV cache on each device."""
-    tensor = mesh.shape["tensor"]
-    values = 0
-    for layer in inference_model.cached_layers:
-        heads = cache_heads(layer, mesh)
-        values += 2 * layer.head_size * (heads if heads % tensor else heads // tensor)
-    return values

@@ -12,7 +12,8 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from jaxrl.data.packing import per_pack
 from jaxrl.kernels.attention import Kernel
-from jaxrl.kernels.paged_attention import KVCache, PagedAttention
+from jaxrl.kernels.paged_attention import PagedAttention
+from jaxrl.kernels.paged_cache import LayerCache
 from jaxrl.models.decoder import DecoderOutput
 from jaxrl.rollout.decode_step import (
     DecodeInputs,
@@ -21,8 +22,8 @@ from jaxrl.rollout.decode_step import (
     after_reading,
     flat,
     ids_to_feed,
-    positions_of,
     put,
+    shifted_positions,
 )
 from jaxrl.rollout.inference_model import InferenceModel
 from jaxrl.rollout.sampling import SampledToken, SamplingContext, SamplingParams, categorical
@@ -63,10 +64,12 @@ class SpeculativeStep(DecodeStep):
         model = self.inference_model.model
         packs = prompts.packs
         output = self._run_prompts(inputs, prompts)
-        previous = per_pack(output.hidden, packs.predecessor)
         attention = packs.attention(self.kernel)
+        previous = per_pack(output.hidden, attention.predecessor)
         embeddings = model.embed(inputs.params, packs.ids)
-        *_, draft_cache = model.draft(inputs.params, embeddings, previous, packs.positions, attention)
+        *_, draft_cache = model.draft(
+            inputs.params, embeddings, previous, packs.positions, attention, vision_features=packs.vision_features
+        )
         state = self._store_prefill(inputs, state, prompts, output._replace(caches=[*output.caches, draft_cache]))
         rows = prompts.entry[..., None] * state.group_size + jnp.arange(state.group_size)
         last_hidden = per_pack(output.hidden, prompts.places.max(2))
@@ -74,25 +77,25 @@ class SpeculativeStep(DecodeStep):
         return state.replace(episodes=state.episodes.replace(states=states))
 
     def __call__(
-        self, inputs: DecodeInputs, episodes: Sequences, attention: PagedAttention, caches: list[KVCache]
-    ) -> tuple[Sequences, list[KVCache]]:
+        self, inputs: DecodeInputs, episodes: Sequences, attention: PagedAttention, caches: list[LayerCache]
+    ) -> tuple[Sequences, list[LayerCache]]:
         model = self.inference_model.model
         params = inputs.params
         rows = attention.episode
-        before = _state_before(episodes, attention)
-        proposal, draft_cache = self._propose(inputs, episodes, attention, before, caches[-1])
+        proposal, draft_cache = self._propose(inputs, episodes, attention, caches[-1])
 
-        output, hidden = self._forward_both(inputs, proposal.tokens, before, attention, [*caches[:-1], draft_cache])
+        caches = [*caches[:-1], draft_cache]
+        output, hidden = self._forward_both(inputs, episodes, proposal.tokens, attention, caches)
         logits = model.logits(params, output.hidden).reshape(*proposal.tokens.shape, -1)
         episodes = self._with_routing(episodes, attention, output)
         episodes = jax.vmap(self._commit, (None, 0, 0, 0, 0, 0))(inputs, episodes, rows, proposal, logits, hidden)
         return episodes, output.caches
 
     def read(
-        self, inputs: DecodeInputs, episodes: Sequences, attention: PagedAttention, caches: list[KVCache]
-    ) -> tuple[Sequences, list[KVCache]]:
+        self, inputs: DecodeInputs, episodes: Sequences, attention: PagedAttention, caches: list[LayerCache]
+    ) -> tuple[Sequences, list[LayerCache]]:
         tokens = ids_to_feed(episodes, attention)
-        output, hidden = self._forward_both(inputs, tokens, _state_before(episodes, attention), attention, caches)
+        output, hidden = self._forward_both(inputs, episodes, tokens, attention, caches)
         episodes = after_reading(episodes, attention)
         last = per_pack(episodes.cached, attention.episode) - 1 - attention.offset[..., 0]
         state = jnp.take_along_axis(hidden, last[..., None, None], axis=2, mode="clip")[:, :, 0]
@@ -100,34 +103,40 @@ class SpeculativeStep(DecodeStep):
         return episodes.replace(states=jax.vmap(put)(episodes.states, places, state)), output.caches
 
     def _forward_both(
-        self, inputs: DecodeInputs, tokens: Array, before: Array, attention: PagedAttention, caches: list[KVCache]
+        self,
+        inputs: DecodeInputs,
+        episodes: Sequences,
+        tokens: Array,
+        attention: PagedAttention,
+        caches: list[LayerCache],
     ) -> tuple[DecoderOutput, Float[Array, "shards slots new hidden"]]:
         """Feeds the model, and then the head with the model's true states in place of its own guesses at them."""
         model = self.inference_model.model
         params = inputs.params
         embeddings = model.embed(params, flat(tokens))
-        positions = flat(positions_of(attention))
+        positions = flat(shifted_positions(episodes, attention))
         output = model.run(params, embeddings, positions, attention, caches)
         hidden = output.hidden.reshape(*tokens.shape, -1)
-        previous = jnp.concatenate([before[:, :, None], hidden[:, :, :-1]], axis=2)
+        previous = jnp.concatenate([_state_before(episodes, attention)[:, :, None], hidden[:, :, :-1]], axis=2)
         *_, draft_cache = model.draft(params, embeddings, flat(previous), positions, attention, caches[-1])
         return output._replace(caches=[*output.caches, draft_cache]), hidden
 
     def _propose(
-        self, inputs: DecodeInputs, episodes: Sequences, attention: PagedAttention, state: Array, cache: KVCache
-    ) -> tuple[Proposal, KVCache]:
-        """Runs the draft head once for each draft. `state` is the hidden state that predicted the last token."""
+        self, inputs: DecodeInputs, episodes: Sequences, attention: PagedAttention, cache: LayerCache
+    ) -> tuple[Proposal, LayerCache]:
+        """Runs the draft head once for each draft."""
         model = self.inference_model.model
         params = inputs.params
         rows = attention.episode
         tokens = jnp.take_along_axis(per_pack(episodes.tokens, rows), attention.offset, axis=2, mode="clip")
         is_known = attention.offset < per_pack(episodes.length, rows)[..., None]
         draft_slots = jax.vmap(jax.vmap(self._draft, (None, None, 0, 0, 0, None)), (None, 0, 0, 0, 0, None))
+        state = _state_before(episodes, attention)
         probabilities = []
         for index in range(self.inference_model.draft_tokens):
             one_token = attention.replace(offset=attention.offset[..., index : index + 1])
             embeddings = model.embed(params, tokens[..., index])
-            positions = positions_of(one_token)[..., 0]
+            positions = shifted_positions(episodes, one_token)[..., 0]
             normed, state, cache = model.draft(params, embeddings, state, positions, one_token, cache)
             drafts, draft_probs = draft_slots(inputs, episodes, rows, tokens, model.logits(params, normed), index)
             # An episode that is recomputing after preemption feeds the tokens that it has.

@@ -10,13 +10,14 @@ from flax import struct
 from jax.sharding import NamedSharding
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from jaxrl.kernels.paged_attention import KVBlocks, KVCache
+from jaxrl.kernels.paged_cache import LayerCache
 from jaxrl.models.spec import LayerSpec
+from jaxrl.rollout.cache.layout import ByPool, block_shapes, entry_width, pool_of
 from jaxrl.rollout.inference_model import InferenceModel
 from jaxrl.rollout.sampling import MAX_TOP_LOG_PROBS, SampledToken, SamplingParams
-from jaxrl.rollout.sizes import EngineSizes, cache_heads
+from jaxrl.rollout.sizes import EngineSizes
 from jaxrl.sharding.mesh import AnyMesh
-from jaxrl.sharding.rules import BATCH, CACHE, fit
+from jaxrl.sharding.rules import BATCH, fit
 
 # The decode loop feeds up to this many known tokens itself, one a step, beside the other episodes' decoding.
 _FEW_TOKENS = 8
@@ -118,7 +119,7 @@ class Sequences(struct.PyTreeNode):
 
 
 class PageTable(struct.PyTreeNode):
-    """The owner of each page in the page pool."""
+    """The owner of each page in one pool."""
 
     episode: Int[Array, "*shards pages"]
     """The row of the episode that owns the page; one past the last for a free page."""
@@ -126,42 +127,54 @@ class PageTable(struct.PyTreeNode):
     """Which of that episode's pages this is."""
 
 
+PageTables = dict[str, PageTable]
+
+
 class EngineState(struct.PyTreeNode):
-    """All that changes during generation: the episodes, who owns which page, and each layer's KV cache."""
+    """All that changes during generation: the episodes, who owns which page of each pool, and each layer's cache."""
 
     episodes: Sequences
-    page_table: PageTable
-    caches: list[KVCache]
+    page_tables: PageTables
+    caches: list[LayerCache]
+    pool_names: tuple[str, ...] = struct.field(pytree_node=False)
+    """The pool that each layer's pages belong to."""
 
     @property
     def group_size(self) -> int:
-        return self.episodes.live.shape[1] // self.caches[0].prompts.key.shape[2]
+        entries = self.caches[0].prompts[0].shape[2]
+        return self.episodes.live.shape[1] // entries
 
     @property
-    def pools(self) -> list[KVBlocks]:
+    def pools(self) -> list[Any]:
         """Each layer's pages."""
         return [cache.pages for cache in self.caches]
 
-    def with_pages(self, page_table: Any, pools: Sequence[Any]) -> "EngineState":
-        caches = [KVCache(cache.prompts, pool) for cache, pool in zip(self.caches, pools, strict=True)]
-        return EngineState(self.episodes, page_table, caches)
+    @property
+    def pool_sizes(self) -> ByPool:
+        return ByPool(**{name: table.episode.shape[1] for name, table in self.page_tables.items()})
+
+    def with_pages(self, page_tables: PageTables, pools: Sequence[Any]) -> "EngineState":
+        caches = [cache._replace(pages=pool) for cache, pool in zip(self.caches, pools, strict=True)]
+        return self.replace(page_tables=page_tables, caches=caches)
 
     def without_pages(self) -> "EngineState":
-        """Returns what prefill works on, which is the same for every size of the pool."""
-        return self.with_pages(None, [None] * len(self.caches))
+        """Returns what prefill works on, which is the same for every size of the pools."""
+        return self.with_pages({}, [None] * len(self.caches))
 
 
-def state_shapes(inference_model: InferenceModel, sizes: EngineSizes, mesh: AnyMesh, pages: int) -> EngineState:
-    """Returns the state's shapes and shardings, with a pool of `pages`. All zeros is the state with nothing to do."""
+def state_shapes(inference_model: InferenceModel, sizes: EngineSizes, mesh: AnyMesh, pages: ByPool) -> EngineState:
+    """Returns the state's shapes and shardings, with pools of `pages`. All zeros is the state with nothing to do."""
 
-    def array(*shape: int, dtype: object = jnp.int32, spec: jax.P = BATCH) -> Any:
+    def array(*shape: int, dtype: object = jnp.int32) -> Any:
         shape = (sizes.shards, *shape)
-        return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, fit(spec, shape, mesh)))
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, fit(BATCH, shape, mesh)))
 
-    def pool(layer: LayerSpec, blocks: int, width: int) -> KVBlocks:
-        heads = cache_heads(layer, mesh)
-        key_or_value = array(heads, blocks, width, layer.head_size, dtype=sizes.cache_type, spec=CACHE)
-        return KVBlocks(key_or_value, key_or_value)
+    def cache(layer: LayerSpec, pool_name: str) -> LayerCache:
+        width = entry_width(layer, sizes.prompt_width, has_stream=sizes.stream > 0)
+        return LayerCache(
+            prompts=block_shapes(layer, sizes.prompts, width, sizes.cache_type, mesh),
+            pages=block_shapes(layer, pages.used[pool_name], sizes.page_size, sizes.cache_type, mesh),
+        )
 
     def per_request_fields() -> dict[str, Any]:
         per_token = count, sizes.steps_per_call
@@ -179,6 +192,7 @@ def state_shapes(inference_model: InferenceModel, sizes: EngineSizes, mesh: AnyM
     model = inference_model.model
     count = sizes.prompts * sizes.group_size
     actions = sizes.max_new_tokens
+    pool_names = tuple(pool_of(layer, sizes.episode_pages) for layer in inference_model.cached_layers)
     return EngineState(
         episodes=Sequences(
             episode_id=array(count),
@@ -203,9 +217,7 @@ def state_shapes(inference_model: InferenceModel, sizes: EngineSizes, mesh: AnyM
             **inference_model.extra_fields(functools.partial(array, count), actions),
             **(per_request_fields() if sizes.per_request else {}),
         ),
-        page_table=PageTable(episode=array(pages), index=array(pages)),
-        caches=[
-            KVCache(pool(layer, sizes.prompts, sizes.prompt_width), pool(layer, pages, sizes.page_size))
-            for layer in inference_model.cached_layers
-        ],
+        page_tables={name: PageTable(episode=array(size), index=array(size)) for name, size in pages.used.items()},
+        caches=list(map(cache, inference_model.cached_layers, pool_names)),
+        pool_names=pool_names,
     )

@@ -21,9 +21,9 @@ from jaxtyping import Array, Float
 from jaxrl.data.vision.media_tokens import MediaItem, MediaLayout
 from jaxrl.kernels.attention import SCORE_BUDGET, Kernel
 from jaxrl.models.decoder import Decoder, placed_weights
-from jaxrl.models.spec import VisionSpec
 from jaxrl.models.trainable import Params, SplitParams, tower_of
 from jaxrl.models.vision.inputs import Patches, VisionFeatures
+from jaxrl.models.vision.spec import VisionSpec
 from jaxrl.models.vision.tower import VisionTower
 from jaxrl.rollout.sizes import bucket_length
 from jaxrl.sharding.compilation import Program, pipelined

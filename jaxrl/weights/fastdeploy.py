@@ -17,8 +17,8 @@ from jaxrl.weights.lazy import LazyTensor, joined
 from jaxrl.weights.mapping import (
     TensorMapping,
     WeightMap,
-    as_last_layer,
     expert_numbers,
+    stored_name,
     tensor_name,
     with_followers,
     with_other_modality,
@@ -28,7 +28,7 @@ Naming = Literal["current", "older"]
 # Substitutions in turn. The training names follow from the checkpoint's, and both generations from the training names.
 _TO_TRAINING = (("q_proj", "qkv_proj"), ("gate(_up)?_proj", "up_gate_proj"), (r"\.([qk]_norm)", r".qk_norm.\1"))
 _TO_CURRENT = (
-    ("embed_tokens", "embed_tokens.embeddings"),
+    (r"embed_tokens\b", "embed_tokens.embeddings"),
     ("(lm_head|eh_proj)", r"\1.linear"),
     (r"\{e\}\.(\w+)\.weight", r"\1_weight"),
     ("moe_statics.e_score", "experts.gate"),
@@ -133,7 +133,7 @@ class FastDeployNames:
         """Yields the tensors that hold the leaf `path`, named after `role`. The two differ only for a tied head."""
         shape = shapes[path].shape
         has_modalities = any(layer.visual_experts for layer in self.spec.layers)
-        checkpoint = tensor_name(self.family, as_last_layer(role, self.spec)).replace("language_model.", "")
+        checkpoint = stored_name(self.family, self.spec, role).replace("language_model.", "")
         training = _substituted(re.sub("^model", self.family.paddle_root, checkpoint), _TO_TRAINING)
         name = _substituted(training, _TO_CURRENT if self.naming == "current" else _TO_OLDER)
         if has_modalities:
@@ -156,7 +156,10 @@ class FastDeployNames:
 
 
 def _paths_in_same_tensor(path: str, paths: Collection[str]) -> tuple[str, ...]:
-    return with_other_modality(path, paths) if is_correction(path) else with_followers(path)
+    if is_correction(path):
+        return with_other_modality(path, paths)
+    # A layer may lack its keys' or values' projection.
+    return tuple(follower for follower in with_followers(path) if follower in paths)
 
 
 def _by_modality(kind: str) -> tuple[tuple[str, str], ...]:

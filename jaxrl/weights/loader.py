@@ -129,7 +129,7 @@ def _draft_leaves(saved: SavedModel, folder: Path) -> Leaves:
             raise ModelError(f"{folder} has no draft head that fits {saved.origin}.")
         return leaves
     tensors = list_tensors(folder)
-    prefix = draft_prefix(saved.spec)
+    prefix = draft_prefix(saved.family, saved.spec)
     norm_names = [name for name in tensors if name.endswith("enorm.weight")]
     stored_prefix = norm_names[0].removesuffix("enorm.weight") if norm_names else prefix
     renamed = {

@@ -11,7 +11,7 @@ from jaxrl.errors import ModelError
 from jaxrl.models.decoder import parameter_shapes
 from jaxrl.models.families import Family
 from jaxrl.models.spec import ModelSpec
-from jaxrl.models.trainable import CARRIED, by_path, is_carried, is_correction, is_vision
+from jaxrl.models.trainable import CARRIED, by_path, is_carried, is_correction, is_draft, is_vision
 from jaxrl.weights.lazy import LazyTensor, are_equal, joined, stacked
 
 Leaves = dict[str, LazyTensor]
@@ -80,10 +80,15 @@ class WeightMap(NamedTuple):
                 earlier = pieces.setdefault((path, entry.expert), part)
                 if not are_equal(earlier, part):
                     raise ModelError(f"{mismatch}: {entry.name} is tied to or fused from another, but differs from it.")
+
+        def is_there(path: str, expert: int | None) -> bool:
+            if (path, None) in pieces:
+                return True
+            experts = range(shapes[path].shape[0]) if expert is None else [expert]
+            return all((path, number) in pieces for number in experts)
+
         missing = [
-            entry.name
-            for entry in self.written
-            if not all((path, entry.expert) in pieces or (path, None) in pieces for path in entry.paths)
+            entry.name for entry in self.written if not all(is_there(path, entry.expert) for path in entry.paths)
         ]
         known = {entry.name for entry in entries}
         unexpected = [name for name in tensors if name not in known and not re.search(self.ignored, name)]
@@ -112,13 +117,15 @@ def tensor_name(family: Family, path: str) -> str:
     return template.replace("{n}", numbers[0]) if numbers else template
 
 
-def draft_prefix(spec: ModelSpec) -> str:
-    return f"model.layers.{len(spec.layers)}."
+def draft_prefix(family: Family, spec: ModelSpec) -> str:
+    return family.draft_prefix or f"model.layers.{len(spec.layers)}."
 
 
-def as_last_layer(path: str, spec: ModelSpec) -> str:
-    """Renames a path in the draft head to one in an extra last layer, which is how files keep it."""
-    return re.sub(r"^draft(/layer)?", f"layer_{len(spec.layers)}", path)
+def stored_name(family: Family, spec: ModelSpec, path: str) -> str:
+    """Returns `tensor_name`, also for a draft head that files keep as an extra last layer."""
+    if not family.draft_prefix:
+        path = re.sub(r"^draft(/layer)?", f"layer_{len(spec.layers)}", path)
+    return tensor_name(family, path)
 
 
 def with_followers(path: str) -> tuple[str, ...]:
@@ -152,6 +159,8 @@ def checkpoint_table(family: Family, spec: ModelSpec) -> WeightMap:
     """
     written, also_read = _forms(family, spec)
     also_read += itertools.chain(*_forms(family.in_memory, spec))
+    if family.other_names:
+        also_read += itertools.chain(*_forms(family.with_other_names(), spec))
     # A tower may lie beside the language model, rather than in it.
     tower_entries = [entry for entry in written if is_vision(entry.paths[0])]
     also_read += [entry._replace(name=entry.name.removeprefix("model.")) for entry in tower_entries]
@@ -168,6 +177,9 @@ def checkpoint_table(family: Family, spec: ModelSpec) -> WeightMap:
     ignored = [copies]
     if family.unused:
         ignored.append(family.unused)
+    # Some files hold projections for keys and values that a layer takes from another.
+    reusing = [index for index, layer in enumerate(spec.layers) if layer.reuses_keys]
+    ignored += [rf"model\.layers\.{index}\.self_attn\.[kv]_(proj|norm)\." for index in reusing]
     if spec.scalar_head:
         ignored.append(r"^(language_model\.)?lm_head")
     written_by_name = {entry.name: entry for entry in written}
@@ -181,7 +193,7 @@ def _forms(family: Family, spec: ModelSpec) -> tuple[list[TensorMapping], list[T
     others = list[TensorMapping]()
     shapes = by_path(parameter_shapes(spec))
     for path, leaf in shapes.items():
-        name = tensor_name(family, as_last_layer(path, spec))
+        name = stored_name(family, spec, path)
         entry = TensorMapping(name, (path,), transposed=bool(re.search(family.transposed, path)))
         if is_correction(path) and family.correction_is_row:
             rows = (row for row in with_other_modality(path, shapes) if tensor_name(family, row) == name)
@@ -193,7 +205,8 @@ def _forms(family: Family, spec: ModelSpec) -> tuple[list[TensorMapping], list[T
             ]
             stack = entry._replace(name=name.replace(".{e}", "").removesuffix(".weight"))
             stacks = [stack] if "down_proj" in name else [*_fused_forms(stack)]
-            written += stacks[:1] if family.stacks_experts else per_expert
+            is_stacked = family.stacks_experts and not (is_draft(path) and family.has_separate_draft_experts)
+            written += stacks[:1] if is_stacked else per_expert
             others += [*per_expert, *stacks, *itertools.chain(*map(_fused_forms, per_expert))]
         else:
             written.append(entry)
@@ -212,6 +225,13 @@ def _fused_forms(first: TensorMapping) -> Iterator[TensorMapping]:
 
 def has_bare_tower(family: Family, tensors: Mapping[str, LazyTensor]) -> bool:
     return bool(family.bare_tower) and any(name.startswith(family.bare_tower) for name in tensors)
+
+
+def has_separate_draft_experts(family: Family, spec: ModelSpec, tensors: Mapping[str, LazyTensor]) -> bool:
+    """Whether the files hold a draft head's experts one by one, and all others stacked, as Qwen3.5's do."""
+    if not (family.stacks_experts and spec.draft and spec.draft.experts):
+        return False
+    return stored_name(family, spec, "draft/layer/mlp/experts/down/weight").format(e=0) in tensors
 
 
 def has_transposed_experts(family: Family, spec: ModelSpec, tensors: Mapping[str, LazyTensor]) -> bool:

@@ -11,13 +11,20 @@ import jax
 from jaxrl.errors import ModelError
 from jaxrl.models.families import Family, describe
 from jaxrl.models.spec import LayerSpec, ModelSpec
-from jaxrl.models.trainable import is_router
+from jaxrl.models.trainable import stays_float32
 from jaxrl.weights import hub
 from jaxrl.weights.folders import MARKER, kind_of, read_json
 from jaxrl.weights.fp8 import dequantised
 from jaxrl.weights.lazy import LazyTensor, are_equal
 from jaxrl.weights.locate import locate
-from jaxrl.weights.mapping import checkpoint_table, draft_prefix, has_bare_tower, has_transposed_experts, tensor_name
+from jaxrl.weights.mapping import (
+    checkpoint_table,
+    draft_prefix,
+    has_bare_tower,
+    has_separate_draft_experts,
+    has_transposed_experts,
+    tensor_name,
+)
 from jaxrl.weights.remote_code import code_files, code_patterns
 from jaxrl.weights.tensor_files import WEIGHT_FILES, stored_tensors
 
@@ -82,6 +89,7 @@ class SavedModel:
             family = family.with_scalar_head(head_name)
         has_draft = True
         is_transposed = False
+        is_draft_separate = False
         float32_paths: tuple[str, ...] = ()
         stored: dict[str, LazyTensor] = {}
         # A `model_type` other than transformers' is the publisher's, whose files also name the tower differently.
@@ -90,14 +98,16 @@ class SavedModel:
             facts = read_json(folder / MARKER)
             has_draft = bool(facts.get("draft"))
             is_transposed = bool(facts.get("transposed_experts"))
+            is_draft_separate = bool(facts.get("separate_draft_experts"))
             is_bare = bool(facts.get("bare_tower", is_bare))
             float32_paths = tuple(facts.get("float32", ()))
         elif weights:
             folder = locate(name, ("config.json", *SIDE_FILES, *code_patterns(folder), *WEIGHT_FILES))
             stored = stored_tensors(folder)
             tensors = dequantised(stored, folder)
-            has_draft = any(tensor.startswith(draft_prefix(spec)) for tensor in tensors)
+            has_draft = any(tensor.startswith(draft_prefix(family, spec)) for tensor in tensors)
             is_transposed = has_transposed_experts(family, spec, tensors)
+            is_draft_separate = has_separate_draft_experts(family, spec, tensors)
             is_bare = has_bare_tower(family, tensors)
             spec = dataclasses.replace(spec, scalar_head=f"{head_name}.weight" in tensors)
             if spec.tied_head and _has_own_head(family, tensors):
@@ -107,6 +117,8 @@ class SavedModel:
             spec = dataclasses.replace(spec, draft=None)
         if is_transposed:
             family = family.with_transposed_experts()
+        if is_draft_separate:
+            family = family.with_separate_draft_experts()
         if is_bare:
             family = family.with_bare_tower()
         float32_paths = float32_paths or _kept_in_float32(family, spec, stored)
@@ -118,11 +130,10 @@ class SavedModel:
         return cls(origin, folder, config, family, spec, generation_config, side_files, float32_paths=float32_paths)
 
     def with_draft_from(self, name: str) -> "SavedModel":
-        config = self.config | {"num_nextn_predict_layers": 1}
-        config.pop("num_mtp_layers", None)
+        config = with_draft_layers(self.config, self.family, 1)
         layer = self.family.spec(config).draft
         if layer is None:
-            raise ModelError(f"jaxrl knows no draft head for {self.family.model_type} models, only for glm4_moe.")
+            raise ModelError(f"jaxrl knows no draft head for {self.family.model_type} models.")
         draft = SeparateDraft(_origin(name, Path(name).expanduser()), self.spec.draft)
         return dataclasses.replace(self, config=config, spec=dataclasses.replace(self.spec, draft=layer), draft=draft)
 
@@ -132,6 +143,8 @@ class SavedModel:
         facts: dict[str, Any] = {"draft": self.spec.draft is not None}
         if self.family == self.family.with_transposed_experts():
             facts["transposed_experts"] = True
+        if self.family.has_separate_draft_experts:
+            facts["separate_draft_experts"] = True
         if self.family.bare_tower:
             facts["bare_tower"] = self.family.has_bare_tower
         if self.float32_paths:
@@ -158,6 +171,14 @@ class SavedModel:
         return dataclasses.replace(self, config=config, family=self.family.with_scalar_head(head_name), spec=spec)
 
 
+def with_draft_layers(config: dict[str, Any], family: Family, count: int) -> dict[str, Any]:
+    """Returns a config that declares so many draft layers: by the keys that it has, or else by the family's."""
+    if config.get("text_config"):
+        return config | {"text_config": with_draft_layers(config["text_config"], family, count)}
+    keys = [key for key in (family.draft_key, "num_mtp_layers") if key in config]
+    return config | dict.fromkeys(keys or [family.draft_key], count)
+
+
 def _has_own_head(family: Family, tensors: Mapping[str, LazyTensor]) -> bool:
     """Whether the files hold a head that is not a copy of the embedding, whatever `config.json` says."""
     embed, head = (tensors.get(tensor_name(family, path)) for path in ("embed/weight", "head/weight"))
@@ -174,7 +195,7 @@ def _kept_in_float32(family: Family, spec: ModelSpec, stored: Mapping[str, LazyT
         return ()
     table = checkpoint_table(family, spec)
     paths = {path for entry in (*table.written, *table.also_read) if entry.name in names for path in entry.paths}
-    return tuple(sorted(path for path in paths if not is_router(path)))
+    return tuple(sorted(path for path in paths if not stays_float32(path)))
 
 
 def _untied(config: dict[str, Any]) -> dict[str, Any]:

@@ -19,8 +19,8 @@ from jaxrl.models.trainable import (
     by_path,
     can_be_adapted,
     from_paths,
+    is_buffer,
     is_carried,
-    is_correction,
     is_draft,
     is_vision,
 )
@@ -37,7 +37,7 @@ def choose_tuning(
 ) -> TrainableSpec:
     """Resolves the patterns of `lora.targets` and `model.freeze` to this model's parameters."""
     shapes = by_path(parameter_shapes(saved.spec))
-    paths = [path for path in shapes if not (is_correction(path) or is_draft(path) or is_carried(path))]
+    paths = [path for path in shapes if not (is_buffer(path) or is_draft(path) or is_carried(path))]
     names = {path: tensor_name(saved.family, path).replace("{e}.", "") for path in paths}
     frozen = _matching(names, freeze, "model.freeze", "parameter")
     frozen = [path for path in names if path in frozen or (is_vision(path) and not trains_tower)]

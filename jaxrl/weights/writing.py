@@ -5,20 +5,19 @@ from pathlib import Path
 from typing import Any, Literal
 
 from jaxrl.models.families.quantisation_config import QUANTISATION_KEY
-from jaxrl.models.trainable import TrainableSpec, from_paths, is_router
+from jaxrl.models.trainable import TrainableSpec, from_paths, stays_float32
 from jaxrl.weights import orbax
 from jaxrl.weights.fastdeploy import FastDeployNames
 from jaxrl.weights.folders import TUNING_FILE, mark, write_json
 from jaxrl.weights.lazy import common_type
 from jaxrl.weights.loader import BaseModelRef, in_type
 from jaxrl.weights.mapping import Leaves, checkpoint_table
-from jaxrl.weights.saved_model import SavedModel
+from jaxrl.weights.saved_model import SavedModel, with_draft_layers
 from jaxrl.weights.tensor_files import write_tensors
 
 Form = Literal["hf", "orbax", "fastdeploy"]
 ROUNDING = "By default it rounds float32 weights to 16 bits, which undoes small updates."
 _TYPE_KEYS = ("dtype", "torch_dtype")
-_DRAFT_KEYS = ("num_nextn_predict_layers", "num_mtp_layers")
 
 
 def write_model(folder: Path, source: SavedModel, leaves: Leaves, form: Form, dtype: Any = None) -> None:
@@ -31,7 +30,7 @@ def write_model(folder: Path, source: SavedModel, leaves: Leaves, form: Form, dt
         mark(folder, "model", **source.facts)
     elif form == "fastdeploy":
         write_tensors(folder, FastDeployNames(source.family, source.spec).export(leaves))
-        types = {path: str(leaf.dtype) for path, leaf in leaves.items() if is_router(path)}
+        types = {path: str(leaf.dtype) for path, leaf in leaves.items() if stays_float32(path)}
         mark(folder, "fastdeploy", router_types=types, **source.facts)
     else:
         write_tensors(folder, checkpoint_table(source.family, source.spec).export(leaves))
@@ -39,7 +38,7 @@ def write_model(folder: Path, source: SavedModel, leaves: Leaves, form: Form, dt
 
 def loading_type(leaves: Leaves) -> str:
     """Returns the type that holds every matrix exactly. Loaders round all weights to the one in `config.json`."""
-    return str(common_type([leaf for path, leaf in leaves.items() if len(leaf.shape) > 1 and not is_router(path)]))
+    return str(common_type([leaf for path, leaf in leaves.items() if len(leaf.shape) > 1 and not stays_float32(path)]))
 
 
 def write_stop_ids(folder: Path, source: SavedModel, stop_ids: Collection[int]) -> None:
@@ -82,8 +81,8 @@ def _with_true_draft_count(source: SavedModel) -> dict[str, Any]:
     config = source.config
     if source.spec.draft:
         return config
-    config = config | {key: 0 for key in _DRAFT_KEYS if config.get(key)}
-    return config | {_DRAFT_KEYS[0]: 0} if source.family.spec(config).draft else config
+    is_declared = config.get(source.family.draft_key) or source.family.spec(config).draft
+    return with_draft_layers(config, source.family, 0) if is_declared else config
 
 
 def _with_dtype_keys(config: dict[str, Any], dtype: str) -> dict[str, Any]:

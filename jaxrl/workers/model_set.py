@@ -175,7 +175,11 @@ def choose_kernels(config: Config, device: Device, *models: SavedModel, checked:
     dtype = device.compute_type(config.model.dtype)
     layers = [layer for model in models for layer in model.spec.layers]
     blocks = [block for model in models if model.spec.vision for block in model.spec.vision.blocks]
-    heads = [AttentionShape(layer.heads // layer.kv_heads, layer.head_size, is_causal=True) for layer in layers]
+    heads = [
+        AttentionShape(layer.heads // layer.kv_heads, layer.head_size, not layer.sees_whole_images, layer.has_sinks)
+        for layer in layers
+        if not layer.gated_delta
+    ]
     heads += [AttentionShape(1, block.hidden_size // block.heads, is_causal=False) for block in blocks]
     tensor = max(config.mesh.tensor, 1)
     experts = [

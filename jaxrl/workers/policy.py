@@ -15,6 +15,7 @@ from jaxrl.kernels.attention import Kernel
 from jaxrl.kernels.log_probs import token_log_probs
 from jaxrl.losses.balance import balance_loss
 from jaxrl.models.decoder import Decoder, DecoderOutput, Params
+from jaxrl.models.trainable import PER_LAYER
 from jaxrl.rollout.decode_step import DecodeStep
 from jaxrl.rollout.inference_model import InferenceModel
 from jaxrl.rollout.sampling import SamplingParams
@@ -75,15 +76,19 @@ class Policy:
             (packs.first_target + packs.length).max(),
             temperature=self.sampling.temperature,
             piece=piece,
+            cap=self.model.logit_cap,
         )
         return Predictions(*(by_episode(values, packs) for values in per_target))
 
     def _draft_loss(self, params: Params, packs: PackedBatch, output: DecoderOutput, piece: int, remat: bool) -> Array:
         """Returns the draft head's cross-entropy on the same targets. It moves the head alone, never the policy."""
-        fixed_params, previous_hidden = jax.lax.stop_gradient((params, per_pack(output.hidden, packs.predecessor)))
-        embeddings = self.model.embed(fixed_params, packs.ids)
         attention = packs.attention(self.kernel)
-        normed, *_ = self.model.draft(params, embeddings, previous_hidden, packs.positions, attention, remat=remat)
+        previous = per_pack(output.hidden, attention.predecessor)
+        fixed_params, previous, features = jax.lax.stop_gradient((params, previous, packs.vision_features))
+        embeddings = self.model.embed(fixed_params, packs.ids)
+        normed, *_ = self.model.draft(
+            params, embeddings, previous, packs.positions, attention, vision_features=features, remat=remat
+        )
         mask = jnp.arange(packs.shape.completion_width) < packs.length.reshape(-1, 1)
         log_probs = self._predict(fixed_params, normed, packs, piece).log_probs
         return -log_probs.sum(where=mask) / jnp.maximum(mask.sum(), 1)
@@ -110,12 +115,15 @@ class Critic:
 def _run_decoder(model: Decoder, params: Params, packs: PackedBatch, kernel: Kernel, remat: bool) -> DecoderOutput:
     # A common token's gradient is a sum of thousands of terms, which bfloat16 would round away.
     embeddings = model.embed({"embed": jax.tree.map(jnp.float32, params["embed"])}, packs.ids)
+    if PER_LAYER in params:
+        params = params | {PER_LAYER: params[PER_LAYER] | {"table": jnp.float32(params[PER_LAYER]["table"])}}
     attention = packs.attention(kernel)
     return model.run(
         params,
         embeddings,
         packs.positions,
         attention,
+        ids=packs.ids,
         vision_features=packs.vision_features,
         replay=packs.routing,
         remat=remat,

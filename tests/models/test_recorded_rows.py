@@ -12,7 +12,7 @@ from jaxrl.data.batch import RolloutBatch
 from jaxrl.models.decoder import weight_shapes
 from jaxrl.models.trainable import SplitParams, by_path, from_paths
 from jaxrl.rollout.sampling import SamplingParams
-from jaxrl.weights.mapping import tensor_name
+from jaxrl.weights.mapping import checkpoint_table
 from jaxrl.weights.saved_model import SavedModel
 from jaxrl.workers.runner import LossTerm
 from tests import tiny
@@ -69,7 +69,11 @@ def test_packed_log_probs_and_their_gradient_match_transformers(tmp_path, case):
     inputs = LossInputs(rollout.mask, np.ones(len(ROWS), np.float32))
     term = LossTerm(runner, summed_log_probs, rollout, inputs, np.ones(len(ROWS), bool))
     grads, _ = term.add_gradient(weights, runner.zeros(), jax.random.key(0))
-    family = SavedModel.open(tmp_path).family.in_memory
-    by_name = {tensor_name(family, path): np.asarray(grad) for path, grad in by_path(grads).items()}
-    sketches = [sketch(by_name[name]) for name in sorted(by_name)]
+    saved = SavedModel.open(tmp_path)
+    in_memory = dataclasses.replace(saved.family.in_memory, stacks_experts=True)
+    by_name = tiny.by_tensor_name(dataclasses.replace(saved, family=in_memory), from_paths(leaves | by_path(grads)))
+    trained = {
+        entry.name for entry in checkpoint_table(in_memory, saved.spec).written if entry.paths[0] in by_path(grads)
+    }
+    sketches = [sketch(by_name[name]) for name in sorted(trained)]
     np.testing.assert_allclose(sketches, recorded["gradient_sketches"], atol=1e-4, rtol=0)

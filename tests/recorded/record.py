@@ -122,6 +122,25 @@ PIXTRAL = {
     "num_attention_heads": 2,
     "patch_size": 2,
 }
+HYBRID = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 16,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5},
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+}
+SHARED_EXPERT = EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 24}
+GEMMA4 = {
+    "model_type": "gemma4_text",
+    "head_dim": 8,
+    "global_head_dim": 16,
+    "sliding_window": 5,
+    "final_logit_softcapping": 3.0,
+    **NO_IDS,
+}
 # These also record log-probs and a gradient, for `ROWS`.
 TRAINED = {
     "smollm3": {"model_type": "smollm3", "no_rope_layer_interval": 2, "attention_bias": True, **WINDOW, **NO_IDS},
@@ -143,6 +162,39 @@ TRAINED = {
         "sliding_window": 5,
         "rope_scaling": {"rope_type": "yarn", "attention_factor": 1.2, **ORIGINAL},
     },
+    "qwen3_5_text": {"model_type": "qwen3_5_text", **HYBRID},
+    "qwen3_next": {"model_type": "qwen3_next", "mlp_only_layers": [0], **HYBRID, **SHARED_EXPERT},
+    "gemma3_text": {
+        "model_type": "gemma3_text",
+        "head_dim": 16,
+        "query_pre_attn_scalar": 24,
+        "sliding_window": 5,
+        "sliding_window_pattern": 2,
+        "rope_theta": 100,
+        "rope_local_base_freq": 20,
+        "rope_scaling": {"rope_type": "linear", "factor": 2.0},
+        **NO_IDS,
+    },
+    "gemma4_shared_keys": GEMMA4
+    | {
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 6,
+        "vocab_size_per_layer_input": 128,
+    },
+    "gemma4_experts": GEMMA4
+    | {
+        "num_hidden_layers": 2,
+        "hidden_size_per_layer_input": 0,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "enable_moe_block": True,
+        "num_experts": 4,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 20,
+    },
 }
 CONFIGS |= TRAINED | {
     "ministral_layer_types": {
@@ -152,6 +204,7 @@ CONFIGS |= TRAINED | {
         "layer_types": ["full_attention", "sliding_attention", "sliding_attention"],
     },
     "ministral3": MINISTRAL3,
+    "qwen3_5_moe_text": {"model_type": "qwen3_5_moe_text", **HYBRID, **SHARED_EXPERT},
 }
 PROMPT_TOKENS, NEW_TOKENS = 9, 24
 # Uneven prompts, and the length of each one's completion.
@@ -189,7 +242,8 @@ def build(config):
             own = {"enorm": (48,), "hnorm": (48,), "shared_head.norm": (48,), "eh_proj": (48, 96)}
             shapes |= {name.replace("layers.2.", "layers.3."): shape for name, shape in shapes.items()}
             shapes |= {f"model.layers.3.{name}.weight": shape for name, shape in own.items()}
-        safetensors.numpy.save_file(noise_tensors(shapes), given / "model.safetensors", {"format": "pt"})
+        tensors = noise_tensors(shapes, config["model_type"])
+        safetensors.numpy.save_file(tensors, given / "model.safetensors", {"format": "pt"})
         model, draft = auto_class(config).from_pretrained(given, attn_implementation="eager"), None
         if has_draft:
             model._keys_to_ignore_on_load_unexpected = [r"model\.layers\.3.*"]

@@ -112,13 +112,13 @@ def test_a_row_that_lost_its_pages_reads_its_tokens_in_one_call_and_goes_on_as_b
         tracker.submit(*group_requests(PROMPTS[:1], 2, jax.random.key(0)))
         prompts, state = tracker.admit().batch(lambda _: None, None), programs.empty()
         return decode(
-            programs.prefill(inputs, state.without_pages(), prompts).with_pages(state.page_table, state.pools)
+            programs.prefill(inputs, state.without_pages(), prompts).with_pages(state.page_tables, state.pools)
         )
 
     state = after_33_tokens()
     lost = state.replace(episodes=state.episodes.replace(cached=np.zeros((1, 2), np.int32)))
-    lost = lost.with_pages(lost.page_table, jax.tree.map(lambda pool: pool * 0, lost.pools))
-    read = programs.read[sizes.pages, None](inputs, lost)
+    lost = lost.with_pages(lost.page_tables, jax.tree.map(lambda pool: pool * 0, lost.pools))
+    read = programs.read[sizes.pools(sizes.buckets[0]), None](inputs, lost)
     assert read.episodes.cached.tolist() == [[32, 32]]
     got, want = decode(read).episodes, decode(after_33_tokens()).episodes
     assert got.length.tolist() == [[65, 65]]

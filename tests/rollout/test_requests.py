@@ -175,4 +175,4 @@ def test_a_better_bucket_is_compiled_in_the_background_and_then_used(windowed):
     engine.ladder.wait()
     (after,) = answers(engine, [ask(ids(30))])
     assert after.ids == before.ids
-    assert engine._state.page_table.episode.shape[1] < sizes.pages / 8
+    assert engine._state.pool_sizes.full < sizes.pages / 8

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxrl.models.spec import VisionSpec
 from jaxrl.models.vision.inputs import Grid, VisionFeatures
+from jaxrl.models.vision.spec import VisionSpec
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -18,8 +18,8 @@ from jaxrl.data.vision.media_tokens import MediaItem, MediaItems, MultimodalIds,
 from jaxrl.data.vision.processor import ImageProcessor, Kind
 from jaxrl.data.vision.timestamps import stamped
 from jaxrl.errors import DataError
-from jaxrl.models.spec import VisionSpec
 from jaxrl.models.vision.inputs import Grid
+from jaxrl.models.vision.spec import VisionSpec
 from jaxrl.weights.saved_model import SavedModel
 
 

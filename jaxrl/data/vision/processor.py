@@ -14,7 +14,7 @@ from PIL import Image
 from pydantic import PositiveFloat, PositiveInt
 
 from jaxrl.errors import ModelError
-from jaxrl.models.spec import VisionSpec
+from jaxrl.models.vision.spec import VisionSpec
 from jaxrl.settings import first_problem
 from jaxrl.weights.saved_model import SavedModel
 

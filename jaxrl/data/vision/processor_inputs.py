@@ -11,9 +11,9 @@ from jaxtyping import Array
 from jaxrl.data.vision.media_tokens import MediaItem, MediaLayout, MultimodalIds, is_placeholder
 from jaxrl.errors import DataError
 from jaxrl.models.decoder import Decoder
-from jaxrl.models.spec import VisionSpec
 from jaxrl.models.trainable import Params, tower_of
 from jaxrl.models.vision.inputs import Grid, Patches, VisionFeatures
+from jaxrl.models.vision.spec import VisionSpec
 from jaxrl.models.vision.tower import VisionTower
 
 

@@ -8,10 +8,12 @@ import pydantic
 from jaxrl.errors import ModelError
 from jaxrl.models.families.dense import ERNIE_4_5, LLAMA, QWEN2, QWEN3
 from jaxrl.models.families.family import Family
+from jaxrl.models.families.gemma import GEMMA3_TEXT, GEMMA4_TEXT
 from jaxrl.models.families.mistral import MINISTRAL, MINISTRAL3, MISTRAL, MISTRAL3
 from jaxrl.models.families.moe import ERNIE_4_5_MOE, GLM_4_5, QWEN3_MOE
 from jaxrl.models.families.olmo import OLMO2, OLMO3
 from jaxrl.models.families.phi import PHI3
+from jaxrl.models.families.qwen_hybrid import QWEN3_5, QWEN3_5_MOE, QWEN3_5_MOE_TEXT, QWEN3_5_TEXT, QWEN3_NEXT
 from jaxrl.models.families.smollm import SMOLLM3
 from jaxrl.models.families.vision_language import ERNIE_4_5_VL, QWEN2_5_VL, QWEN3_VL, QWEN3_VL_MOE
 from jaxrl.models.spec import ModelSpec
@@ -23,6 +25,8 @@ FAMILIES = {
         *(LLAMA, QWEN2, QWEN3, ERNIE_4_5),
         *(SMOLLM3, MISTRAL, MINISTRAL, MINISTRAL3, MISTRAL3, PHI3, OLMO2, OLMO3),
         *(QWEN3_MOE, ERNIE_4_5_MOE, GLM_4_5),
+        *(QWEN3_NEXT, QWEN3_5, QWEN3_5_TEXT, QWEN3_5_MOE, QWEN3_5_MOE_TEXT),
+        *(GEMMA3_TEXT, GEMMA4_TEXT),
         *(QWEN2_5_VL, QWEN3_VL, QWEN3_VL_MOE, ERNIE_4_5_VL),
     )
 }

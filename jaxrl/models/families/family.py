@@ -11,10 +11,15 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from jaxrl.errors import ModelError
 from jaxrl.models.families.quantisation_config import fp8_config
 from jaxrl.models.families.rope_config import rope_spec
-from jaxrl.models.spec import ExpertsSpec, LayerSpec, ModelSpec
+from jaxrl.models.spec import Activation, ExpertsSpec, LayerSpec, ModelSpec
 
 WINDOW_IN_ALL_LAYERS = {"use_sliding_window": True, "max_window_layers": 0, "layer_types": None}
 """The `fixed` keys of a family in which `sliding_window` alone decides."""
+# For each activation: the key that names it in the families that have it, and its names there.
+_ACTIVATION_KEYS = {
+    "silu": ("hidden_act", ("silu", "swish")),
+    "tanh_gelu": ("hidden_activation", ("gelu_pytorch_tanh",)),
+}
 
 
 class _DecoderConfig(pydantic.BaseModel):
@@ -27,7 +32,6 @@ class _DecoderConfig(pydantic.BaseModel):
     num_attention_heads: PositiveInt
     num_key_value_heads: PositiveInt | None = None
     head_dim: PositiveInt | None = None
-    hidden_act: Literal["silu", "swish"] = "silu"
     rms_norm_eps: PositiveFloat = 1e-6
     tie_word_embeddings: bool = False
     max_position_embeddings: NonNegativeInt | None = None
@@ -57,6 +61,8 @@ class Family:
 
     model_type: str
     architecture: str
+    classifier_stem: str = ""
+    """What the name of the architecture with a scalar head starts with, if not as `architecture` does."""
     tensor_names: Mapping[str, str]
     """The name in Hugging Face files of each module or leaf, by pytree path.
 
@@ -65,6 +71,14 @@ class Family:
     """
     memory_names: Mapping[str, str] = dataclasses.field(default_factory=dict)
     """The names that differ in a model that transformers has loaded. They are read too, and PEFT uses them."""
+    other_names: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """The names that differ in some files. They are only read."""
+    draft_prefix: str = ""
+    """What a draft head's names start with, if it has its own, rather than those of one more layer."""
+    draft_key: str = "num_nextn_predict_layers"
+    """The key of `config.json` that declares a draft head."""
+    has_separate_draft_experts: bool = False
+    """Whether a model's files hold the draft head's experts one by one, though the family `stacks_experts`."""
     transposed: str = "$^"
     """A pattern for the paths of matrices that files hold as `[in, out]`."""
     unused: str = ""
@@ -82,6 +96,7 @@ class Family:
     paddle_mlp: str = "gate_up_fused_proj"
     """What FastDeploy's trainer calls the fused gate and up projections."""
     has_older_paddle_names: bool = False
+    activation: Activation = "silu"
     switches: Mapping[str, bool | str]
     """For each boolean field of `LayerSpec`: its value, or the key of `config.json` that holds it."""
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
@@ -90,6 +105,8 @@ class Family:
     """Keys that the family does not read, with the value that it behaves as."""
     expert_keys: type[ExpertKeys] | None = None
     has_windows: bool = False
+    has_linear_layers: bool = False
+    """Whether `layer_types` chooses between attention and recurrent layers, which `with_extras` then reads."""
     partial_rope: bool = False
     adjacent_rope_pairs: bool = False
     grows_queries: bool = False
@@ -104,12 +121,18 @@ class Family:
     @property
     def classifier(self) -> str:
         """The name of transformers' architecture for this family with a scalar head."""
-        return f"{self.architecture.rpartition('For')[0]}ForSequenceClassification"
+        return f"{self.classifier_stem or self.architecture.rpartition('For')[0]}ForSequenceClassification"
 
     @property
     def in_memory(self) -> "Family":
         """This family with the tensor names and layouts of a model that transformers has loaded."""
         return dataclasses.replace(self, tensor_names={**self.tensor_names, **self.memory_names}, transposed="$^")
+
+    def with_other_names(self) -> "Family":
+        return dataclasses.replace(self, tensor_names={**self.tensor_names, **self.other_names})
+
+    def with_separate_draft_experts(self) -> "Family":
+        return dataclasses.replace(self, has_separate_draft_experts=True)
 
     def with_transposed_experts(self) -> "Family":
         return dataclasses.replace(self, transposed="/experts/")
@@ -124,7 +147,10 @@ class Family:
         """Translates the contents of a `config.json`."""
         keys = {**self.defaults, **self.text_keys(raw_config), **self.fixed}
         fp8_config(keys)  # Refuses other quantised files before they are downloaded.
-        config = _DecoderConfig.model_validate(keys)
+        config = _DecoderConfig.model_validate(keys | {"layer_types": None} if self.has_linear_layers else keys)
+        key, names = _ACTIVATION_KEYS[self.activation]
+        if keys.get(key, names[0]) not in names:
+            raise ModelError(f"{key} is {keys[key]!r}; it should be {names[0]!r}.")
         heads = config.num_attention_heads
         kv_heads = config.num_key_value_heads or config.num_attention_heads
         if heads % kv_heads:
@@ -139,9 +165,12 @@ class Family:
             kv_heads=kv_heads,
             head_size=config.head_dim or config.hidden_size // heads,
             norm_eps=config.rms_norm_eps,
+            activation=self.activation,
             **switches,
         )
         experts = self.expert_keys.model_validate(keys) if self.expert_keys else None
+        if experts and not (experts.draft_layers or any(map(experts.is_sparse, range(config.num_hidden_layers)))):
+            experts = None
         moe_layer = dataclasses.replace(layer, experts=_checked(experts.spec())) if experts else layer
         layers = []
         for index, window in enumerate(self._windows(config)):

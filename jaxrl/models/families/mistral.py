@@ -11,6 +11,7 @@ from jaxrl.errors import ModelError
 from jaxrl.models.families import vision_config
 from jaxrl.models.families.dense import TENSOR_NAMES, nested_names
 from jaxrl.models.families.family import WINDOW_IN_ALL_LAYERS, Family
+from jaxrl.models.families.sliding import WINDOW_BY_LAYER_TYPE
 from jaxrl.models.spec import ModelSpec
 from jaxrl.models.trainable import CARRIED
 
@@ -21,7 +22,7 @@ MISTRAL = Family(
     switches={},
     defaults={"num_key_value_heads": 8},
     # transformers reads a Mistral with `layer_types` as a Ministral.
-    fixed={"use_sliding_window": True, "max_window_layers": 0},
+    fixed=WINDOW_BY_LAYER_TYPE,
     has_windows=True,
 )
 

@@ -1,14 +1,14 @@
 """Defines OLMo 2 and OLMo 3, which norm what attention and the MLP return rather than what they are given."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
-from jaxrl.errors import ModelError
 from jaxrl.models.families.dense import TENSOR_NAMES
 from jaxrl.models.families.family import Family
-from jaxrl.models.families.rope_config import rope_keys, rope_spec
-from jaxrl.models.spec import ModelSpec
+from jaxrl.models.families.rope_config import rope_keys
+from jaxrl.models.families.sliding import WINDOW_BY_LAYER_TYPE, with_rope_by_layer_type, with_sliding_layers
 
 OLMO2 = Family(
     model_type="olmo2",
@@ -30,29 +30,8 @@ OLMO2 = Family(
 )
 
 
-def _with_rope_by_layer_type(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Leaves the full layers' RoPE in the usual keys, and puts the sliding layers' in `sliding_rope`.
-
-    Where `config.json` describes only one, its scaling is for the full layers alone.
-    """
-    rope = rope_keys(config)
-    if not rope.keys() & {"full_attention", "sliding_attention"}:
-        return {**config, "sliding_rope": {key: rope[key] for key in rope.keys() & {"rope_theta"}}}
-    full = rope.get("full_attention")
-    return {**config, "rope_scaling": None, "rope_parameters": full, "sliding_rope": rope.get("sliding_attention")}
-
-
-def _with_sliding_layers(spec: ModelSpec, keys: Mapping[str, Any]) -> ModelSpec:
-    """Gives the sliding layers their own RoPE. Unless `layer_types` says otherwise, every fourth layer is full."""
-    layer_types = keys.get("layer_types")
-    if keys["sliding_window"] is None and (layer_types is None or "sliding_attention" in layer_types):
-        raise ModelError("sliding_window is null, but the model has sliding layers.")
-    layers = list(spec.layers)
-    if layer_types is None:
-        layers[3::4] = [dataclasses.replace(layer, window=None) for layer in layers[3::4]]
-    sliding_keys = {**keys, "rope_scaling": None, "rope_parameters": keys["sliding_rope"]}
-    sliding_rope = rope_spec(sliding_keys, layers[0].head_size, adjacent_pairs=False, partial=False)
-    return dataclasses.replace(spec, layers=tuple(layers), sliding_rope=sliding_rope)
+def _olmo3_keys(config: Mapping[str, Any]) -> dict[str, Any]:
+    return with_rope_by_layer_type(config, rope_keys(config).get("rope_theta"))
 
 
 OLMO3 = dataclasses.replace(
@@ -60,9 +39,9 @@ OLMO3 = dataclasses.replace(
     model_type="olmo3",
     architecture="Olmo3ForCausalLM",
     defaults={**OLMO2.defaults, "rope_theta": 5e5, "sliding_window": 4096},
-    fixed={"use_sliding_window": True, "max_window_layers": 0},
+    fixed=WINDOW_BY_LAYER_TYPE,
     has_windows=True,
-    text_keys=_with_rope_by_layer_type,
-    with_extras=_with_sliding_layers,
+    text_keys=_olmo3_keys,
+    with_extras=functools.partial(with_sliding_layers, period=4),
     turn_ends=("<|im_end|>",),
 )

@@ -10,11 +10,11 @@ import pydantic
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from jaxrl.errors import ModelError
-from jaxrl.models.spec import RopeSpec
+from jaxrl.models.rope import RopeSpec
 
 
 class _RopeConfig(pydantic.BaseModel):
-    rope_type: Literal["default", "mrope", "linear", "llama3", "yarn", "longrope"] = pydantic.Field(
+    rope_type: Literal["default", "mrope", "linear", "llama3", "yarn", "longrope", "proportional"] = pydantic.Field(
         "default", validation_alias=pydantic.AliasChoices("rope_type", "type")
     )
     rope_theta: float = pydantic.Field(default=10_000.0, gt=1)
@@ -55,6 +55,8 @@ def rope_spec(
         raise ModelError("rope_parameters differ by kind of layer, which is not supported.")
     keys = {key: value for key, value in {**top_level, **nested}.items() if value is not None}
     rope = _RopeConfig.model_validate(keys)
+    if rope.rope_type == "proportional":
+        return dataclasses.replace(_proportional(rope, head_size), adjacent_pairs=adjacent_pairs)
     if rope.partial_rotary_factor < 1 and not partial:
         raise ModelError(f"partial_rotary_factor is {rope.partial_rotary_factor}, but this family turns whole heads.")
     head_size = int(head_size * rope.partial_rotary_factor)
@@ -71,6 +73,13 @@ def rope_spec(
         period = rope.original_max_position_embeddings
         spec = dataclasses.replace(spec, query_growth=rope.llama_4_scaling_beta, growth_period=period)
     return dataclasses.replace(spec, adjacent_pairs=adjacent_pairs)
+
+
+def _proportional(rope: _RopeConfig, head_size: int) -> RopeSpec:
+    """Pairs the channels across the whole head, unlike partial RoPE, and leaves the slowest pairs unturned."""
+    frequencies = rope.rope_theta ** (-np.arange(0, head_size, 2) / head_size) / (rope.factor or 1)
+    frequencies[int(rope.partial_rotary_factor * head_size // 2) :] = 0
+    return RopeSpec(frequencies=tuple(frequencies.tolist()))
 
 
 def _long_rope(rope: _RopeConfig, frequencies: np.ndarray, longest: int | None) -> RopeSpec:

@@ -11,7 +11,9 @@ from pydantic import AliasChoices, NonNegativeInt, PositiveFloat, PositiveInt
 
 from jaxrl.errors import ModelError
 from jaxrl.models.families.rope_config import rope_keys
-from jaxrl.models.spec import LayerSpec, MediaTokenIds, ModelSpec, RopeSpec, VisionBlockSpec, VisionSpec
+from jaxrl.models.rope import RopeSpec
+from jaxrl.models.spec import LayerSpec, ModelSpec
+from jaxrl.models.vision.spec import MediaTokenIds, VisionBlockSpec, VisionSpec
 
 Keys = Mapping[str, Any]
 _TIME, _ROW, _COLUMN = range(3)
@@ -153,7 +155,7 @@ def with_windowed_tower(text: ModelSpec, keys: Keys) -> ModelSpec:
     return _with_tower(text, vision, keys, (16, 24, 24), _in_blocks)
 
 
-def with_deepstack_tower(text: ModelSpec, keys: Keys) -> ModelSpec:
+def with_deepstack_tower(text: ModelSpec, keys: Keys, default_sections: tuple[int, ...] = (24, 20, 20)) -> ModelSpec:
     """Adds Qwen3-VL's tower, which also feeds the decoder's first layers (DeepStack)."""
     config = _DeepStackConfig.model_validate(keys)
     tower = config.vision_config
@@ -168,7 +170,7 @@ def with_deepstack_tower(text: ModelSpec, keys: Keys) -> ModelSpec:
         deepstack=tower.deepstack_visual_indexes,
         time="captions",
     )
-    return _with_tower(text, vision, keys, (24, 20, 20), _interleaved)
+    return _with_tower(text, vision, keys, default_sections, _interleaved)
 
 
 def with_resampled_tower(text: ModelSpec, keys: Keys) -> ModelSpec:

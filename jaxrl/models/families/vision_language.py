@@ -53,7 +53,7 @@ QWEN2_5_VL = dataclasses.replace(
 )
 
 _MERGER = {"norm": "norm", "up": "linear_fc1", "down": "linear_fc2"}
-_DEEPSTACK_TOWER = _with_prefix(
+DEEPSTACK_TOWER = _with_prefix(
     "model.visual.",
     {
         **_TOWER,
@@ -68,7 +68,7 @@ QWEN3_VL = dataclasses.replace(
     QWEN3,
     model_type="qwen3_vl",
     architecture="Qwen3VLForConditionalGeneration",
-    tensor_names=nested_names(TENSOR_NAMES) | _DEEPSTACK_TOWER,
+    tensor_names=nested_names(TENSOR_NAMES) | DEEPSTACK_TOWER,
     defaults={**QWEN3.defaults, "rope_theta": 5e5},
     has_windows=False,
     text_keys=vision_config.text_keys,
@@ -85,7 +85,7 @@ QWEN3_VL_MOE = dataclasses.replace(
     QWEN3_MOE,
     model_type="qwen3_vl_moe",
     architecture="Qwen3VLMoeForConditionalGeneration",
-    tensor_names=nested_names(QWEN3_MOE.tensor_names) | _DEEPSTACK_TOWER,
+    tensor_names=nested_names(QWEN3_MOE.tensor_names) | DEEPSTACK_TOWER,
     stacks_experts=True,
     defaults={"num_key_value_heads": 16, "rope_theta": 5e5, "num_experts_per_tok": 4, "moe_intermediate_size": 1408},
     fixed={"norm_topk_prob": True},

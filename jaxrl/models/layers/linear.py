@@ -39,8 +39,8 @@ class Linear(nn.Module):
 def apply_projections(
     parent: nn.Module, fused: str, widths: list[int], use_bias: bool, inputs: Array, *, is_fused: bool
 ) -> list[Array]:
-    """Applies the projections of `FUSED[fused]`, in one product if the model or the sampler stacks their weights."""
+    """Applies as many projections of `FUSED[fused]` as there are `widths`, in one product if they are stacked."""
     if is_fused or parent.has_variable("params", fused):
         outputs = Linear(sum(widths), use_bias, name=fused)(inputs)
         return jnp.split(outputs, np.cumsum(widths[:-1]), axis=-1)
-    return [Linear(width, use_bias, name=name)(inputs) for name, width in zip(FUSED[fused], widths, strict=True)]
+    return [Linear(width, use_bias, name=name)(inputs) for name, width in zip(FUSED[fused], widths, strict=False)]

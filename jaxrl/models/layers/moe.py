@@ -11,6 +11,7 @@ from jaxrl.kernels.experts import ExpertKernel, ExpertWeights, apply_experts
 from jaxrl.kernels.matmul import project
 from jaxrl.models.layers.linear import Hidden, matrix_init
 from jaxrl.models.layers.mlp import MLP
+from jaxrl.models.layers.norm import RMSNorm, rms_normed
 from jaxrl.models.spec import ExpertsSpec
 
 Choices = Int[Array, "packs tokens k"]
@@ -32,7 +33,12 @@ class Router(nn.Module):
         """Returns the gates and the experts to use: those of `replay`, except where it is negative."""
         spec = self.spec
         weight = self.param("weight", matrix_init, (spec.count, hidden.shape[-1]))
+        if spec.branch_norm_eps:
+            channel_scale = self.param("scale", nn.initializers.ones, hidden.shape[-1:])
+            hidden = rms_normed(hidden, spec.branch_norm_eps) * channel_scale * hidden.shape[-1] ** -0.5
         logits = project(hidden.astype(jnp.float32), weight.astype(jnp.float32), jnp.float32)
+        if spec.has_biases:
+            logits += self.param("bias", nn.initializers.zeros, (spec.count,))
         scores = jax.nn.sigmoid(logits) if spec.sigmoid else jax.nn.softmax(logits)
         ranking = scores
         if spec.corrected:
@@ -43,6 +49,8 @@ class Router(nn.Module):
         gates = jnp.take_along_axis(scores, chosen, axis=-1)
         if spec.norm_floor is not None:
             gates /= jnp.maximum(gates.sum(-1, keepdims=True), spec.norm_floor)
+        if spec.branch_norm_eps:
+            gates *= self.param("expert_scale", nn.initializers.ones, (spec.count,))[chosen]
         return gates * spec.scale, chosen, Routing(logits, top_experts)
 
 
@@ -64,18 +72,46 @@ class MoE(nn.Module):
 
     @nn.compact
     def __call__(
-        self, hidden: Hidden, replay: Choices | None, is_routed: Bool[Array, "packs tokens"] | None = None
+        self,
+        hidden: Hidden,
+        replay: Choices | None,
+        is_routed: Bool[Array, "packs tokens"] | None = None,
+        residual: Hidden | None = None,
     ) -> tuple[Hidden, Routing]:
-        """Returns the experts' output and the routing. Tokens outside `is_routed` go through the shared MLP alone."""
-        gates, chosen, routing = Router(self.spec, name="router")(hidden, replay)
+        """Returns the experts' output and the routing. Tokens outside `is_routed` go through the shared MLP alone.
+
+        `residual` is `hidden` before its norm.
+        """
+        spec = self.spec
+        routed_input = residual if spec.branch_norm_eps and residual is not None else hidden
+        gates, chosen, routing = Router(spec, name="router")(routed_input, replay)
         if is_routed is not None:
             chosen = jnp.where(is_routed[..., None], chosen, -1)
+        routed = self._routed(self._branch_normed(routed_input, "input_norm"), gates, chosen)
+        mixed = self._branch_normed(routed, "output_norm")
+        if spec.shared_width:
+            mixed += self._branch_normed(self._shared(hidden), "shared_norm")
+        return mixed, routing
+
+    @nn.nowrap
+    def _routed(self, hidden: Hidden, gates: Array, chosen: Choices) -> Hidden:
         stacks = self.variable("params", "experts", self._init_experts, hidden.shape[-1]).value
         experts = ExpertWeights(*(stacks[name]["weight"] for name in ExpertWeights._fields))
-        mixed = apply_experts(hidden, gates, chosen, experts, self.kernel, is_decoding=self.is_decoding)
-        if self.spec.shared_width:
-            mixed += MLP(self.spec.shared_width, use_bias=False, name="shared")(hidden)
-        return mixed, routing
+        return apply_experts(hidden, gates, chosen, experts, self.kernel, is_decoding=self.is_decoding)
+
+    @nn.nowrap
+    def _shared(self, hidden: Hidden) -> Hidden:
+        spec = self.spec
+        output = MLP(spec.shared_width, use_bias=False, activation=spec.activation, name="shared")(hidden)
+        if not spec.gated_shared:
+            return output
+        gate = self.param("shared_gate", matrix_init, (1, hidden.shape[-1]))
+        return output * nn.sigmoid(project(hidden, gate.astype(hidden.dtype), hidden.dtype))
+
+    @nn.nowrap
+    def _branch_normed(self, hidden: Hidden, name: str) -> Hidden:
+        eps = self.spec.branch_norm_eps
+        return RMSNorm(eps, name=name)(hidden) if eps else hidden
 
     def _init_experts(self, hidden_size: int) -> dict[str, dict[str, Array]]:
         inward = (self.spec.count, self.spec.width, hidden_size)

@@ -8,7 +8,7 @@ import numpy as np
 from flax import struct
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxrl.models.spec import VisionSpec
+from jaxrl.models.vision.spec import VisionSpec
 
 # NumPy arrays while the host fills them, and JAX's within a program.
 Values = Any

@@ -17,8 +17,8 @@ from jaxrl.models.layers.mlp import MLP
 from jaxrl.models.layers.norm import RMSNorm
 from jaxrl.models.layers.tracing import apply_once, weights_of
 from jaxrl.models.rope import RotaryEmbedding
-from jaxrl.models.spec import VisionBlockSpec, VisionSpec
 from jaxrl.models.vision.inputs import Patches
+from jaxrl.models.vision.spec import VisionBlockSpec, VisionSpec
 from jaxrl.sharding.rules import BATCH, COLUMNS, HEADS, constrain
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {

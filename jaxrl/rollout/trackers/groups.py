@@ -2,7 +2,7 @@
 
 import abc
 import collections
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -49,15 +49,15 @@ class GroupTracker(RequestTracker):
 
     def admit(self) -> PrefillPacks:
         if self._shared_prefix is None:
-            self._shared_prefix = shared_prefix([request.prompt_ids for request in self._waiting])
+            self._shared_prefix = shared_prefix(list(map(self._to_prefill, self._waiting)))
         packs = PrefillPacks(self._sizes, self._shared_prefix)
         free_entries = self._free_entries()
         # The shards take turns, so that they fill evenly.
         for _, shard in np.ndindex(self._sizes.prefill_prompts, self._sizes.shards):
-            if self._waiting and free_entries[shard] and packs.has_room(shard, self._waiting[0].prompt_ids):
+            if self._waiting and free_entries[shard] and packs.has_room(shard, self._to_prefill(self._waiting[0])):
                 request = self._waiting.popleft()
                 entry = free_entries[shard].popleft()
-                packs.add(shard, entry, request.prompt_ids, request, self._arrivals)
+                packs.add(shard, entry, self._to_prefill(request), request, self._arrivals)
                 self._arrivals += 1
                 self._admitted[shard, entry] = request
         return packs
@@ -70,6 +70,9 @@ class GroupTracker(RequestTracker):
                 episode.partial = turn
             else:
                 self._end_turn(episode, turn)
+
+    def _to_prefill(self, request: Request) -> Sequence[int]:
+        return request.prompt_ids
 
     @abc.abstractmethod
     def _read_turns(self, episodes: Sequences, wanted: list[Episode]) -> dict[Episode, Turn]:

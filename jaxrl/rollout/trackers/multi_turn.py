@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 
 from jaxrl.data.turns import Turn, TurnLimits, common_length, usable_length
+from jaxrl.data.vision.media_tokens import opening_of
 from jaxrl.rollout.requests import Episode, NextContext, Request, finished_future
 from jaxrl.rollout.sizes import EngineSizes
 from jaxrl.rollout.state import Sequences
 from jaxrl.rollout.stops import StopCriteria
+from jaxrl.rollout.trackers.context import CONTEXT_FIELDS, entry_length, readable_tokens, write_context
 from jaxrl.rollout.trackers.groups import GroupTracker
 from jaxrl.rollout.trackers.tracker import RESUMED_FIELDS, Location, RunningTurn, host_copy, written_back
 from jaxrl.sharding import multihost
 
 # A quick environment answers within this many seconds, and its episode then misses no call of the loop.
 _QUICK_REPLY_SECONDS = 0.005
-# The fields of `Sequences` that `write_context` changes.
-CONTEXT_FIELDS = "live", "length", "cached", "prompt_length", "stream", "unsampled", "limit", "ignores_stops"
 
 
 class MultiTurnTracker(GroupTracker):
@@ -74,6 +74,9 @@ class MultiTurnTracker(GroupTracker):
         self._release_finished()
         return written_back(episodes, host, sorted(changed))
 
+    def _to_prefill(self, request: Request) -> Sequence[int]:
+        return opening_of(request.prompt_ids, entry_length(request.prompt_ids, self._sizes))
+
     def _due(self, waiting: list[Episode], live_count: int) -> list[Episode]:
         """Returns the episodes whose replies are to be taken now. In lockstep: once as many wait as are live."""
         if not self._in_lockstep:
@@ -106,36 +109,16 @@ class MultiTurnTracker(GroupTracker):
         location: Location,
     ) -> None:
         """Writes a turn into `host`. It reads as much of its group's prompt as its context starts with."""
-        prompt_length = usable_length(prompt, context[: min(host.prompt_length[location], len(context) - 1)])
-        write_context(host, location, context, prompt_length, limits, self._sizes.max_new_tokens)
+        in_common = common_length(prompt[: host.prompt_length[location]], context[:-1])
+        readable = readable_tokens(entry_length(prompt, self._sizes), in_common, self._sizes)
+        prompt_length = usable_length(prompt, context[:readable])
+        write_context(host, location, context, prompt_length, limits, self._sizes)
         host.turn[location] = len(episode.turns)
         running = RunningTurn(location, context, self._stops.within(limits), self._min_new_tokens)
         if episode.partial:
             host.stream[location][host.unsampled[location] :][: len(episode.partial.ids)] = episode.partial.ids
             running.resume(episode.partial, host)
         self._running[episode] = running
-
-
-def write_context(
-    host: Any, location: Location, context: Sequence[int], prompt_length: int, limits: TurnLimits, max_new_tokens: int
-) -> None:
-    """Starts a turn in the host's copy of `Sequences`, keeping as much of the row's KV cache as still holds.
-
-    The row reads `prompt_length` tokens of its entry. The rest of the context is its own stream.
-    """
-    after_prompt = context[prompt_length:]
-    stream = host.stream[location]
-    cached = 0
-    if prompt_length == host.prompt_length[location]:
-        cached = common_length(stream[: host.cached[location]], after_prompt[:-1])
-    stream[: len(after_prompt)] = after_prompt
-    host.live[location] = True
-    host.length[location] = 0
-    host.prompt_length[location] = prompt_length
-    host.unsampled[location] = len(after_prompt)
-    host.cached[location] = cached
-    host.limit[location] = min(limits.max_new_tokens or max_new_tokens, max_new_tokens)
-    host.ignores_stops[location] = limits.ignore_eos
 
 
 def _replies(episodes: list[Episode]) -> list[futures.Future[NextContext]]:

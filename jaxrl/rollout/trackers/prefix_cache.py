@@ -17,7 +17,7 @@ from jaxrl.rollout.requests import Request
 from jaxrl.rollout.sizes import EngineSizes
 from jaxrl.rollout.state import Sequences
 from jaxrl.rollout.stops import StopCriteria
-from jaxrl.rollout.trackers.multi_turn import CONTEXT_FIELDS, write_context
+from jaxrl.rollout.trackers.context import CONTEXT_FIELDS, entry_length, readable_tokens, reusable_tokens, write_context
 from jaxrl.rollout.trackers.prefill import PrefillPacks
 from jaxrl.rollout.trackers.tracker import Location, RequestTracker, RunningTurn, host_copy, written_back
 
@@ -41,6 +41,7 @@ class PrefixCacheTracker(RequestTracker):
         super().__init__(sizes, stops)
         self._entry_ids = {entry: np.empty(0, int) for entry in np.ndindex(sizes.shards, sizes.prompts)}
         """By shard and entry, the ids that other requests may share."""
+        self._entry_lengths = dict.fromkeys(self._entry_ids, 0)
         self._entry_salts = np.full((sizes.shards, sizes.prompts), "", object)
         self._row_salts = np.full((sizes.shards, sizes.prompts * sizes.group_size), "", object)
         self._last_used = np.full((sizes.shards, sizes.prompts * sizes.group_size), -1)
@@ -141,19 +142,20 @@ class PrefixCacheTracker(RequestTracker):
         shareable = np.array(prompt[: min(before_media(prompt), len(prompt) - 1)], int)
         salt = request.cache_salt
         in_entry = {
-            entry: common_length(ids, shareable) if self._entry_salts[entry] == salt else 0
+            entry: readable_tokens(self._entry_lengths[entry], common_length(ids, shareable), self._sizes)
             for entry, ids in self._entry_ids.items()
+            if self._entry_salts[entry] == salt
         }
 
         def cached_tokens(row: Location) -> int:
-            shared = in_entry[self._entry_of(row)]
+            shared = in_entry.get(self._entry_of(row), 0)
             if shared != host.prompt_length[row] or self._row_salts[row] != salt:
                 return shared
-            return shared + common_length(host.stream[row][: host.cached[row]], shareable[shared:])
+            return shared + reusable_tokens(host, row, shareable[shared:], self._sizes)
 
         row = max(free_rows, key=lambda row: (cached_tokens(row), -self._last_used[row]))
-        entry_length = min(len(prompt) - 1, self._sizes.prompt_width)
-        wants_entry = has_media or 2 * cached_tokens(row) < entry_length
+        to_prefill = min(entry_length(prompt, self._sizes), len(prompt) - 1, self._sizes.prompt_width)
+        wants_entry = has_media or 2 * cached_tokens(row) < to_prefill
         first_row = self._row_of_free_entry(free_rows) if wants_entry else None
         if has_media and first_row is None:
             return False
@@ -162,11 +164,11 @@ class PrefixCacheTracker(RequestTracker):
             first_row or row, prompt, self._stops.within(request.limits), request.sampling.min_new_tokens
         )
         if first_row:
-            placement = _Placement(request, running, entry_length)
-            self._replace_entry(first_row, shareable[:entry_length], salt, host)
+            placement = _Placement(request, running, to_prefill)
+            self._replace_entry(first_row, shareable[:to_prefill], to_prefill, salt, host)
             self._to_prefill.append(placement)
         else:
-            placement = _Placement(request, running, in_entry[self._entry_of(row)])
+            placement = _Placement(request, running, in_entry.get(self._entry_of(row), 0))
             request.cached_tokens = cached_tokens(row)
         self._to_start[running.location] = placement
         self._last_used[running.location] = self._calls
@@ -183,9 +185,10 @@ class PrefixCacheTracker(RequestTracker):
         shard, entry = min(free_entries, key=last_used.__getitem__)
         return shard, entry * group_size
 
-    def _replace_entry(self, first_row: Location, ids: np.ndarray, salt: str, host: Any) -> None:
+    def _replace_entry(self, first_row: Location, ids: np.ndarray, length: int, salt: str, host: Any) -> None:
         shard, row = first_row
         self._entry_ids[self._entry_of(first_row)] = ids
+        self._entry_lengths[self._entry_of(first_row)] = length
         self._entry_salts[self._entry_of(first_row)] = salt
         host.cached[shard, row : row + self._sizes.group_size] = 0
 
@@ -196,7 +199,7 @@ class PrefixCacheTracker(RequestTracker):
         if self._row_salts[location] != request.cache_salt:
             self._row_salts[location] = request.cache_salt
             host.cached[location] = 0
-        write_context(host, location, prompt, placement.prompt_length, request.limits, self._sizes.max_new_tokens)
+        write_context(host, location, prompt, placement.prompt_length, request.limits, self._sizes)
         host.episode_id[location] = self._arrivals % 2**31
         self._arrivals += 1
         host.key[location] = request.key

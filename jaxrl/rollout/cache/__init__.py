@@ -1,0 +1,1 @@
+"""Lays out the engine's cache, and moves its pages between pools of different sizes."""
