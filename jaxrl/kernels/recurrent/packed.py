@@ -7,7 +7,7 @@ carries the matrix of each of these three *roots*.
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -113,7 +113,7 @@ def _over_pack(size: int, layout: PackedRecurrence, inputs: DeltaInputs) -> tupl
         spread = jnp.where(has_root[:, None, :, :, None], probes[..., None, :], 0)
         return contract("abtk,abkv->abtv", jax.lax.collapse(spread, 3), jax.lax.collapse(roots.astype(dtype), 2, 4))
 
-    def advance(roots: Array, chunk_inputs: tuple) -> tuple[Array, tuple[Array, Array, Array]]:
+    def advance(roots: Array, chunk_inputs: tuple) -> tuple[Array, Any]:
         chunk, has_root, carry_weights, end_decay = jax.tree.map(lambda field: field[None], chunk_inputs)
         corrections = chunk.corrections(recall(chunk.key, has_root, roots))
         outputs = chunk.outputs(recall(chunk.query, has_root, roots), corrections).astype(dtype)
