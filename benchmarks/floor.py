@@ -1,5 +1,7 @@
 """The least time that a step could take on this device."""
 
+import functools
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -43,26 +45,40 @@ def floor_seconds(workload: Workload, lengths_by_step: Sequence[Sequence[int]], 
 
     Prompts are shared, and only tokens that exist are read. Returns the median over the steps.
     """
-    shape = workload.shape
+    from jaxrl.models.decoder import parameter_shapes
+    from jaxrl.models.families import describe
+    from jaxrl.models.trainable import by_path, is_projection
+
+    _, spec = describe(workload.shape, "the workload")
     prompt = workload.prompt_tokens
-    hidden = shape["hidden_size"]
-    layers = shape["num_hidden_layers"]
-    heads = shape["num_attention_heads"]
-    head_size = shape.get("head_dim", hidden // heads)
-    query = heads * head_size
-    key = shape["num_key_value_heads"] * head_size
-    body = layers * hidden * (2 * query + 2 * key + 3 * shape["intermediate_size"])
-    head = shape["vocab_size"] * hidden
+    body = sum(leaf.size for path, leaf in by_path(parameter_shapes(spec)).items() if is_projection(path))
+    head = spec.vocab_size * spec.hidden_size
     itemsize = 4 if rates.dtype == "float32" else 2
 
     def one_step(lengths: Sequence[int]) -> float:
         groups = [lengths[start : start + GROUP_SIZE] for start in range(0, len(lengths), GROUP_SIZE)]
-        own_pairs = sum(length**2 / 2 for length in lengths)
-        cache_reads = own_pairs + prompt * sum(map(max, groups))
-        traffic = itemsize * (max(lengths) * (body + head) + cache_reads * 2 * key * layers)
-        pairs = own_pairs + prompt * sum(lengths) + len(groups) * prompt**2 / 2
+        tokens = len(groups) * prompt + sum(lengths)
+        traffic: float = itemsize * max(lengths) * (body + head)
+        products: float = tokens * body + sum(lengths) * head
+        for layer in spec.layers:
+            if net := layer.gated_delta:
+                # A token reads and writes a float32 state, and multiplies by it three times.
+                state = net.value_heads * net.key_size * net.value_size
+                traffic += 2 * 4 * state * sum(lengths)
+                products += 3 * state * tokens
+                continue
+            seen = functools.partial(_pairs, window=layer.window or math.inf)
+            own_pairs = sum(map(seen, lengths))
+            prompt_reads = sum(seen(prompt + max(group)) - seen(prompt) - seen(max(group)) for group in groups)
+            pairs = sum(seen(prompt + length) - seen(prompt) for length in lengths) + len(groups) * seen(prompt)
+            traffic += itemsize * (own_pairs + prompt_reads) * 2 * layer.kv_heads * layer.head_size
+            products += 2 * pairs * layer.heads * layer.head_size
         # Two operations for each multiplication, in two forward passes and a backward pass of twice the cost.
-        products = (len(groups) * prompt + sum(lengths)) * body + sum(lengths) * head + 2 * pairs * query * layers
         return traffic / rates.bytes_per_second + 8 * products / rates.flops
 
     return statistics.median(map(one_step, lengths_by_step))
+
+
+def _pairs(length: int, window: float) -> float:
+    """Returns how many keys the tokens of a row see in all."""
+    return (length**2 - max(length - window, 0) ** 2) / 2

@@ -50,6 +50,42 @@ QWEN3_30B_A3B = QWEN3_1_7B | {
     "norm_topk_prob": True,
     "tie_word_embeddings": False,
 }
+QWEN3_5_2B = {
+    "model_type": "qwen3_5_text",
+    "architectures": ["Qwen3_5ForCausalLM"],
+    "vocab_size": 248320,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16,
+    "mtp_num_hidden_layers": 0,
+}
+SMALL_QWEN3_5 = QWEN3_5_2B | {
+    "vocab_size": 49152,
+    "hidden_size": 512,
+    "intermediate_size": 1792,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "linear_num_key_heads": 8,
+    "linear_num_value_heads": 8,
+}
+GEMMA3_1B = {
+    "model_type": "gemma3_text",
+    "architectures": ["Gemma3ForCausalLM"],
+    "vocab_size": 262144,
+    "hidden_size": 1152,
+    "intermediate_size": 6912,
+    "num_hidden_layers": 26,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "head_dim": 256,
+    "sliding_window": 512,
+}
 QWEN2_5_VL_3B = {
     "model_type": "qwen2_5_vl",
     "architectures": ["Qwen2_5_VLForConditionalGeneration"],
@@ -121,9 +157,12 @@ WORKLOADS = {
     "cpu": Workload(SMOLLM2_135M, "float32", 2, 64, 32),
     "cpu-ragged": Workload(SMOLLM2_135M, "float32", 4, 64, 96, 24),
     "cpu-images": Workload(SMALL_QWEN2_5_VL, "float32", 2, 32, 32, image_side=280),
+    "cpu-hybrid": Workload(SMALL_QWEN3_5, "float32", 2, 64, 32),
     "uniform": Workload(QWEN3_1_7B, "bfloat16", 32, 256, 512),
     "ragged": Workload(QWEN3_1_7B, "bfloat16", 32, 256, 1024, 256),
     "long": Workload(QWEN3_1_7B, "bfloat16", 16, 512, 8192, 2048),
+    "hybrid": Workload(QWEN3_5_2B, "bfloat16", 32, 256, 512),
+    "sliding": Workload(GEMMA3_1B, "bfloat16", 32, 256, 2048),
 }
 
 

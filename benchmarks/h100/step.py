@@ -15,6 +15,8 @@ from benchmarks.h100.rehearsal import Call
 from benchmarks.planned import PlannedJob
 from benchmarks.workloads import GROUP_SIZE, Workload
 from jaxrl.data.batch import RolloutBatch
+from jaxrl.rollout.cache.resizing import needed_moves
+from jaxrl.rollout.state import state_shapes
 from jaxrl.sharding.compilation import trace_zeros
 
 # Assumptions. The card idles while the host tests a loop's condition, and between two calls of the decode loop.
@@ -62,12 +64,17 @@ def sampling_uses(job: PlannedJob, calls: Sequence[Call]) -> Iterator[Use]:
         steps = iterations("decode", bucket)
         checks = sum(steps) // sizes.steps_per_check
         yield Use("decode", traced, len(steps), checks, len(steps) * DECODE_CALL_SECONDS)
-    layers = len(job.policy.inference_model.cached_layers)
-    for (old, new), reorder in programs.reorder.items():
-        if count := len(iterations("reorder", (old, new))):
-            move = next(traced for (shape, pages), traced in programs.move.items() if (shape[2], pages) == (old, new))
+    for key, reorder in programs.reorder.items():
+        if count := len(iterations("reorder", key)):
             yield Use("moves", reorder, count)
-            yield Use("moves", move, count * layers, host_seconds=count * layers * LOOP_TEST_SECONDS)
+    moves = collections.Counter[Any]()
+    for call in calls:
+        if call.program == "reorder":
+            old, new = call.key
+            moves.update(needed_moves(state_shapes(job.policy.inference_model, sizes, job.mesh, old), new).values())
+    for key, move in programs.move.items():
+        if count := moves[key]:
+            yield Use("moves", move, count, host_seconds=count * LOOP_TEST_SECONDS)
 
 
 def training_uses(job: PlannedJob, rollouts: Sequence[RolloutBatch]) -> Iterator[Use]:

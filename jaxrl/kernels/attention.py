@@ -16,7 +16,7 @@ from flax import struct
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxrl.kernels.fused_attention import fused_attention
+from jaxrl.kernels.fused_attention import MAX_HEAD_SIZE, SKIPS_ONLY_ABOVE_DIAGONAL, fused_attention
 from jaxrl.kernels.masks import KeyRanges
 from jaxrl.kernels.plain_attention import Keys, Queries, Sinks, block_sparse_attention, dense_attention
 from jaxrl.kernels.recurrent.packed import PackedRecurrence
@@ -73,7 +73,8 @@ class PackedAttention(struct.PyTreeNode):
         dtype = query.dtype
         new_cache = key, value
         is_cpu = jax.default_backend() == "cpu"
-        if self.kernel == "plain":
+        kernel = kernel_for(self.kernel, query.shape[-1])
+        if kernel == "plain":
             query, key, value = (part.astype(attention_type(dtype, is_cpu=is_cpu)) for part in (query, key, value))
         ranges = self.key_ranges(window)
         block = sparse_block_size(self.prompt_width + self.completion_width, is_cpu=is_cpu)
@@ -81,8 +82,8 @@ class PackedAttention(struct.PyTreeNode):
         if not is_causal:
             # A band ends with its block of queries, and so would cut an image short.
             block = block or _smallest_block(is_cpu)
-        if self.kernel != "plain":
-            fused = functools.partial(fused_attention, self.kernel, is_causal=is_causal)
+        if kernel != "plain":
+            fused = functools.partial(fused_attention, kernel, is_causal=is_causal)
             visible = ranges.contain(jnp.arange(query.shape[1]))
             attended = _on_each_device(fused, query, key, value, visible, sinks)
         elif block and self.skips_blocks:
@@ -152,6 +153,11 @@ class PackedAttention(struct.PyTreeNode):
         prompt = jnp.where(depth < shared, depth, jnp.maximum(self.prefix_start[:, starts, None] - shared, 0) + depth)
         prompt = jnp.where(prompt < band[:, :1], prompt, -1)
         return jnp.concatenate([prompt, jnp.broadcast_to(band, (packs, *band.shape))], axis=-1)
+
+
+def kernel_for(kernel: str, head_size: int) -> str:
+    """Returns the kernel of one layer. No GPU library takes heads as wide as those of Gemma 4's full layers."""
+    return "plain" if kernel in SKIPS_ONLY_ABOVE_DIAGONAL and head_size > MAX_HEAD_SIZE else kernel
 
 
 def attention_type(dtype: DTypeLike, *, is_cpu: bool) -> str:

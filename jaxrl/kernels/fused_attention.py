@@ -18,6 +18,7 @@ from jaxrl.kernels.plain_attention import Keys, Queries, Sinks
 Visible = Bool[Array, "packs tokens keys"]
 # Every kernel takes lengths that are a multiple of this.
 ALIGNMENT = 128
+MAX_HEAD_SIZE = 256
 SKIPS_ONLY_ABOVE_DIAGONAL = ("tokamax", "cudnn")
 
 

@@ -14,7 +14,7 @@ from jaxrl.data.packing import blank_packs
 from jaxrl.rollout import decode_loop
 from jaxrl.rollout.buckets import DecodeBucket
 from jaxrl.rollout.cache.layout import ByPool
-from jaxrl.rollout.cache.resizing import move_pages, reorder_pages, shapes_of
+from jaxrl.rollout.cache.resizing import move_pages, needed_moves, reorder_pages
 from jaxrl.rollout.decode_step import DecodeInputs, DecodeStep, PrefillBatch
 from jaxrl.rollout.sizes import EngineSizes
 from jaxrl.rollout.state import EngineState, state_shapes
@@ -107,11 +107,6 @@ def trace_programs(
         sources = array((sizes.shards, new_pages), jnp.int32, BATCH)
         return program(_MOVE, move_pages, with_pages(new_pages), with_pages(old_shapes[0].shape[2]), sources)
 
-    def moves(old: ByPool, new: ByPool) -> list[tuple[Any, int]]:
-        state = state_with(old)
-        layers = zip(state.pool_names, state.pools, strict=True)
-        return [(shapes_of(pool), new.used[name]) for name, pool in layers if pool and new.used[name] != old.used[name]]
-
     model = step.inference_model.model
     inputs = DecodeInputs(step.inference_model.shapes(mesh), is_stop=array((model.spec.vocab_size,), bool, jax.P()))
     per_prompt = array((sizes.shards, sizes.prefill_prompts), jnp.int32, BATCH)
@@ -142,5 +137,7 @@ def trace_programs(
         read=_OnDemand(trace_read, reads),
         reorder=_OnDemand(trace_reorder, changes),
         # Layers whose pools have the same shape share a program.
-        move=_OnDemand(trace_move, itertools.chain(*itertools.starmap(moves, changes))),
+        move=_OnDemand(
+            trace_move, [key for old, new in changes for key in needed_moves(state_with(old), new).values()]
+        ),
     )

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from jaxrl.config.sections import Config
 from jaxrl.data.vision.config import VisionConfig
 from jaxrl.errors import ConfigError, error_prefix
-from jaxrl.kernels.attention import Kernel
+from jaxrl.kernels.attention import Kernel, kernel_for
 from jaxrl.kernels.experts import ExpertKernel
 from jaxrl.kernels.selection import (
     ATTENTION_KERNELS,
@@ -201,7 +201,7 @@ def choose_kernels(config: Config, device: Device, *models: SavedModel, checked:
     def fault_of(kernel: str, shape: AttentionShape) -> str | None:
         if kernel == "cudnn" and config.run.deterministic:
             return "its gradient does not repeat bit for bit, as run.deterministic asks"
-        return attention_fault(kernel, shape)
+        return None if kernel_for(kernel, shape.head_size) == "plain" else attention_fault(kernel, shape)
 
     expert_kernels = EXPERT_KERNELS.get(jax.default_backend(), ())
     return Kernels(

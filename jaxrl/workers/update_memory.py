@@ -8,10 +8,12 @@ import functools
 
 import jax.numpy as jnp
 
-from jaxrl.kernels.attention import SCORE_BUDGET, Kernel, band_sizes, sparse_block_size
+from jaxrl.kernels.attention import SCORE_BUDGET, Kernel, band_sizes, kernel_for, sparse_block_size
 from jaxrl.kernels.grouped_experts import round_size
+from jaxrl.kernels.recurrent.packed import ROOTS, chunk_size
 from jaxrl.models.decoder import Decoder, placed_weights
-from jaxrl.models.spec import LayerSpec
+from jaxrl.models.spec import GatedDeltaSpec, LayerSpec
+from jaxrl.models.trainable import PER_LAYER
 from jaxrl.sharding.mesh import AnyMesh
 from jaxrl.sharding.rules import bytes_per_device, gathered_along, placed, stacked_along
 
@@ -38,8 +40,14 @@ class UpdateMemory:
             kept = inputs + max(layers) + 2 * max(gathered_layers, default=0)
         else:
             kept = sum(layers) + sum(gathered_layers)
-        table_gradient = 4 * spec.vocab_size * spec.hidden_size // self.mesh.shape["tensor"]
-        in_layer = max(layers) + self._attention_bytes(tokens, packs) + self._expert_bytes(tokens)
+        table_values = spec.vocab_size * spec.hidden_size
+        if inputs_spec := spec.per_layer_inputs:
+            width = len(spec.layers) * inputs_spec.size
+            kept += 4 * tokens * width * self._itemsize
+            table_values += 0 if self.model.tuning.adapted else inputs_spec.vocab_size * width
+        table_gradient = 4 * table_values // self.mesh.shape["tensor"]
+        mixing = max(self._mixing_bytes(layer, tokens, packs) for layer in set(spec.layers))
+        in_layer = max(layers) + mixing + self._expert_bytes(tokens)
         # Features, their gradient, and the next micro-batch's.
         features = 3 * tokens * spec.vision.levels * spec.hidden_size * self._itemsize if spec.vision else 0
         logits = self._logit_bytes(tokens)
@@ -57,7 +65,7 @@ class UpdateMemory:
         in_use = placed(trained, self.mesh, for_sampling=True)
         sizes = {name: (bytes_per_device(local[name]), bytes_per_device(in_use[name])) for name in trained}
         added = {name: used if used > held else 0 for name, (held, used) in sizes.items()}
-        tables = added.get("embed", 0) + added.get("head", 0)
+        tables = sum(added.get(name, 0) for name in ("embed", "head", PER_LAYER))
         return [size for name, size in added.items() if name.startswith("layer")], tables
 
     @functools.cached_property
@@ -75,14 +83,23 @@ class UpdateMemory:
         rows = min(self.logit_tokens, tokens) * (4 + self._itemsize) + (8 * spec.hidden_size if self.is_cpu else 0)
         return rows * spec.vocab_size // self.mesh.shape["tensor"]
 
-    def _attention_bytes(self, tokens: int, packs: int) -> int:
-        """Counts the mask, once each way, for a library's kernel, and some scores for the plain one."""
-        layer = self.model.spec.layers[0]
-        if self.kernel != "plain":
+    def _mixing_bytes(self, layer: LayerSpec, tokens: int, packs: int) -> int:
+        """Counts the mask, once each way, for a library's kernel, some scores for the plain one, or a scan's chunks."""
+        if layer.gated_delta:
+            return tokens * self._scan_bytes(layer.gated_delta) // self.mesh.shape["tensor"]
+        if kernel_for(self.kernel, layer.head_size) != "plain":
             return 2 * tokens**2 // packs
         block = self._block_size
         scores = layer.heads * block**2 if block else min(self._band_scores(layer, tokens), SCORE_BUDGET)
         return 3 * 4 * scores // self.mesh.shape["tensor"]
+
+    def _scan_bytes(self, net: GatedDeltaSpec) -> int:
+        """Counts, for each token, what a gated delta net recomputes for its backward pass, and its gradients."""
+        chunk = chunk_size(is_cpu=self.is_cpu)
+        itemsize = 4 if self.is_cpu else self._itemsize
+        roots = (4 + itemsize) * ROOTS * net.key_size * net.value_size // chunk
+        by_token = itemsize * (3 * ROOTS + 4) * net.key_size + 4 * 4 * net.value_size
+        return net.value_heads * (roots + by_token + 4 * 8 * chunk)
 
     def _expert_bytes(self, tokens: int) -> int:
         """Counts one mixture's experts and their gradient, a round of choices, and the pooled tokens' sums."""
@@ -110,11 +127,16 @@ class UpdateMemory:
     def _activation_bytes(self, layer: LayerSpec, tokens: int) -> int:
         """Counts what one layer keeps for the backward pass."""
         heads = (2 + layer.qk_norm) * (layer.heads + layer.kv_heads) * layer.head_size
+        # A gate has its own activations, and a library's kernel takes heads twice as wide to give them a sink.
+        is_plain = kernel_for(self.kernel, layer.head_size) == "plain"
+        heads *= 2 if layer.gated_attention or (layer.has_sinks and not is_plain) else 1
         attention = 0
-        if self.kernel == "plain" and self._block_size:
+        if net := layer.gated_delta:
+            heads = 4 * net.conv_channels + 6 * net.value_heads * net.value_size
+        elif is_plain and self._block_size:
             # Its result, in the order of its blocks.
             heads += layer.heads * layer.head_size
-        elif self.kernel == "plain" and self._band_scores(layer, tokens) <= SCORE_BUDGET:
+        elif is_plain and self._band_scores(layer, tokens) <= SCORE_BUDGET:
             scores = self._band_scores(layer, tokens)
             block, reach = band_sizes(self.prompt_width, self.completion_width - 1, tokens)
             attention = 2 * 4 * scores + 2 * 4 * tokens * reach // block * layer.kv_heads * layer.head_size
@@ -122,5 +144,6 @@ class UpdateMemory:
         experts = layer.experts
         routed = layer.hidden_size * self.mesh.shape["expert"] + 8 * experts.count if experts else 0
         split = heads + 3 * (experts.shared_width if experts else layer.mlp_size)
-        values = 4 * layer.hidden_size + routed + split // self.mesh.shape["tensor"]
+        norms = 2 * (layer.input_norms + layer.output_norms)
+        values = 2 * norms * layer.hidden_size + routed + split // self.mesh.shape["tensor"]
         return tokens * values * self._itemsize + attention // self.mesh.shape["tensor"]

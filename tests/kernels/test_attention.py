@@ -29,17 +29,23 @@ def whole_rows():
                 at += length - 1
 
 
-def row_by_row(query, key, value, window):
+def row_by_row(query, key, value, sinks, window):
     visible = np.zeros((SHAPE.packs, SHAPE.tokens, SHAPE.tokens), bool)
     for pack, row in whole_rows():
         distance = np.subtract.outer(np.arange(len(row)), np.arange(len(row)))
         visible[pack, row[:, None], row] = (distance >= 0) & (distance < (window or len(row)))
-    return jax.nn.dot_product_attention(query, key, value, mask=visible[:, None])
+    if sinks is None:
+        return jax.nn.dot_product_attention(query, key, value, mask=visible[:, None])
+    # A sink is one more key, of zeros, whose score comes from a bias.
+    key, value = (jnp.pad(part, ((0, 0), (0, 1), (0, 0), (0, 0))) for part in (key, value))
+    visible = np.pad(visible, ((0, 0), (0, 0), (0, 1)), constant_values=True)
+    bias = jnp.zeros((1, 4, SHAPE.tokens, SHAPE.tokens + 1)).at[..., -1].set(sinks[:, None])
+    return jax.nn.dot_product_attention(query, key, value, bias, visible[:, None])
 
 
-@pytest.mark.parametrize("window", [None, 30])
+@pytest.mark.parametrize(("window", "has_sinks"), [(None, False), (30, True)])
 @pytest.mark.parametrize("form", ["in bands", "in rounds", "in blocks", "splash"])
-def test_packed_attention_equals_attention_over_whole_rows(monkeypatch, form, window):
+def test_packed_attention_equals_attention_over_whole_rows(monkeypatch, form, window, has_sinks):
     if form == "in rounds":
         monkeypatch.setattr(attention, "SCORE_BUDGET", 30_000)
     if form == "in blocks":
@@ -52,16 +58,17 @@ def test_packed_attention_equals_attention_over_whole_rows(monkeypatch, form, wi
     packed = packs.attention("splash" if form == "splash" else "plain")
     rng = np.random.default_rng(0)
     query, key, value, weights = (rng.normal(size=(2, 250, heads, 8)).astype(np.float32) for heads in (4, 2, 2, 4))
+    sinks = np.float32([3, -1, 0.5, 2]) if has_sinks else None
     real = np.zeros((2, 250, 1, 1), bool)
     for pack, row in whole_rows():
         real[pack, row] = True
 
     def value_and_gradients(attend):
-        output, backward = jax.vjp(lambda *inputs: jnp.where(real, attend(*inputs), 0), query, key, value)
+        output, backward = jax.vjp(lambda *inputs: jnp.where(real, attend(*inputs), 0), query, key, value, sinks)
         return output, backward(jnp.asarray(weights))
 
     with jax.set_mesh(make_mesh(MeshConfig())):
-        got = jax.jit(lambda: value_and_gradients(lambda *inputs: packed(*inputs, None, window)[0]))()
+        got = jax.jit(lambda: value_and_gradients(lambda *inputs: packed(*inputs[:3], None, window, inputs[3])[0]))()
     want = jax.jit(lambda: value_and_gradients(functools.partial(row_by_row, window=window)))()
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=2e-5), got, want)
 

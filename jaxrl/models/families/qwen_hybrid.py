@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Literal
 
 import pydantic
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import AliasChoices, NonNegativeInt, PositiveInt
 
 from jaxrl.errors import ModelError
 from jaxrl.models.families import vision_config
@@ -64,8 +64,9 @@ class _HybridConfig(pydantic.BaseModel):
     linear_value_head_dim: PositiveInt = 128
     linear_conv_kernel_dim: int = pydantic.Field(default=4, ge=2, le=64)
     attn_output_gate: Literal[True] = True
-    mtp_num_hidden_layers: NonNegativeInt = 1
-    """Qwen3-Next has a head, but no such key."""
+    draft_layers: NonNegativeInt = pydantic.Field(
+        1, validation_alias=AliasChoices("mtp_num_hidden_layers", "num_nextn_predict_layers")
+    )
     mtp_use_dedicated_embeddings: Literal[False] = False
 
     def is_linear(self, count: int) -> list[bool]:
@@ -93,7 +94,7 @@ def _with_delta_nets(spec: ModelSpec, keys: Mapping[str, Any], *, interleaved: b
         dataclasses.replace(layer, gated_delta=net) if is_linear else layer
         for layer, is_linear in zip(spec.layers, config.is_linear(len(spec.layers)), strict=True)
     )
-    draft = spec.layers[-1] if config.mtp_num_hidden_layers else None
+    draft = spec.layers[-1] if config.draft_layers else None
     return dataclasses.replace(spec, layers=layers, draft=draft, drafts_from_normed=True)
 
 
@@ -162,6 +163,7 @@ QWEN3_NEXT = dataclasses.replace(
     architecture="Qwen3NextForCausalLM",
     classifier_stem="",
     other_names={},
+    draft_key="num_nextn_predict_layers",
     defaults=_DEFAULTS | _EXPERT_DEFAULTS | {"num_experts": 512, "num_experts_per_tok": 10},
     expert_keys=_SharedExpertKeys,
     with_extras=_with_interleaved_delta_nets,

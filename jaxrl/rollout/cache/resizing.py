@@ -40,18 +40,21 @@ def resized(state: EngineState, sizes: ByPool, reorder: Mapping[Any, Any], move:
     if sizes == old_sizes:
         return state
     tables, sources = reorder[old_sizes, sizes](state.episodes, state.page_tables)
-    changed = {name for name, pages in sizes.used.items() if pages != old_sizes.used[name]}
     pools = state.pools
     # A layer at a time, so that there is never a second whole pool.
-    for layer, (name, old_pool) in enumerate(zip(state.pool_names, state.pools, strict=True)):
-        if name in changed and old_pool:
-            new_pool = move[shapes_of(old_pool), sizes.used[name]](old_pool, sources[name])
-            pools[layer] = jax.block_until_ready(new_pool)
-            for array in old_pool:
-                array.delete()
-    return state.with_pages(state.page_tables | {name: tables[name] for name in changed}, pools)
+    for layer, key in needed_moves(state, sizes).items():
+        old_pool = pools[layer]
+        pools[layer] = jax.block_until_ready(move[key](old_pool, sources[state.pool_names[layer]]))
+        for array in old_pool:
+            array.delete()
+    changed = {name: table for name, table in tables.items() if sizes.used[name] != old_sizes.used[name]}
+    return state.with_pages(state.page_tables | changed, pools)
 
 
-def shapes_of(pool: Any) -> Any:
-    """Returns a key that is equal for the pools which one program can move."""
-    return jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), pool)
+def needed_moves(state: EngineState, sizes: ByPool) -> dict[int, tuple[Any, int]]:
+    """Returns, for each layer whose pool is not of these sizes, its key in `EnginePrograms.move`."""
+    return {
+        layer: (jax.tree.map(lambda array: jax.ShapeDtypeStruct(array.shape, array.dtype), pool), sizes.used[name])
+        for layer, (name, pool) in enumerate(zip(state.pool_names, state.pools, strict=True))
+        if pool and sizes.used[name] != state.pool_sizes.used[name]
+    }
