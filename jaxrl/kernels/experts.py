@@ -7,15 +7,17 @@ the number of experts, and memory is that of one round of tiles.
 
 import functools
 import math
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jaxtyping import Array, Float, Int
 
+from jaxrl.kernels.expert_weights import ExpertAdapter, ExpertLinear, ExpertWeights, accumulated, differentiated
 from jaxrl.kernels.grouped_experts import grouped_experts, round_size
 from jaxrl.kernels.matmul import contract, zeros_after
-from jaxrl.kernels.quantised import Matrix, Quantised, expanded
+from jaxrl.kernels.quantised import Quantised
 from jaxrl.sharding.mesh import AXES, BATCH_AXES
 from jaxrl.sharding.rules import BATCH, fit, per_device
 
@@ -27,26 +29,14 @@ Chosen = Int[Array, "tokens k"]
 _FEW_TOKENS = 512
 
 
-class ExpertWeights(NamedTuple):
-    """The experts' stacked matrices, each `[experts, out, in]`."""
+class _Batched:
+    """The dispatch of rows that are `[experts, tokens, width]`."""
 
-    gate: Matrix
-    up: Matrix
-    down: Matrix
+    def multiply(self, rows: Array, stack: Array) -> Array:
+        return contract("eti,eoi->eto", rows, stack, rows.dtype)
 
-    @property
-    def size(self) -> int:
-        return len(jax.tree.leaves(self)[0])
-
-    def __call__(
-        self, rows: Float[Array, "experts tokens hidden"], gates: Float[Array, "experts tokens"]
-    ) -> Float[Array, "experts tokens hidden"]:
-        def linear(inputs: Array, weight: Matrix) -> Array:
-            return contract("eti,eoi->eto", inputs, expanded(weight, rows.dtype), rows.dtype)
-
-        # With the gates before the last product, the backward pass need not compute that again.
-        gated = jax.nn.silu(linear(rows, self.gate)) * linear(rows, self.up) * gates[..., None]
-        return linear(gated.astype(rows.dtype), self.down).astype(jnp.float32)
+    def look_up(self, vectors: Array) -> Array:
+        return vectors[:, None]
 
 
 class Tiling(NamedTuple):
@@ -95,7 +85,7 @@ def apply_experts(
     is_one_device = mesh.empty or mesh.size == 1
     batch = fit(BATCH, hidden.shape, mesh) if not is_one_device else jax.P(None)
     is_split = batch[0] is not None
-    is_quantised = any(isinstance(stack, Quantised) for stack in experts)
+    is_quantised = any(isinstance(linear.weight, Quantised) for linear in experts.projections)
     is_cpu = jax.default_backend() == "cpu"
     usable_kernel: ExpertKernel = "plain" if is_quantised else kernel
     is_dense = is_decoding and decodes_densely(usable_kernel, hidden.shape[1], is_cpu=is_cpu)
@@ -104,9 +94,8 @@ def apply_experts(
     def mix(hidden: Array, gates: Array, chosen: Array, experts: ExpertWeights) -> Array:
         rows, gates, chosen = (jax.lax.collapse(array, 0, 2) for array in (hidden, gates, chosen))
         if is_grouped:
-            stacks = tuple(expanded(stack, rows.dtype) for stack in experts)
             size = round_size(chosen.size, experts.size, expert_count)
-            sums = grouped_experts(kernel, rows, gates, chosen, stacks, size)
+            sums = grouped_experts(kernel, rows, gates, chosen, experts, size)
         elif is_dense:
             sums = plain_experts(rows, gates, chosen, experts)
         else:
@@ -117,28 +106,52 @@ def apply_experts(
         return mix(hidden, gates, chosen, experts)
     # XLA splits the plain kernel along `tensor` by itself, but cannot split a library's.
     splits_width = is_grouped and jax.tree.leaves(experts)[0].shape[1] % mesh.shape["tensor"] == 0
-    if splits_width:
-        inward = jax.P("expert", "tensor")
-        outward = jax.P("expert", None, "tensor")
-    else:
-        inward = outward = jax.P("expert")
 
     def on_one_device(hidden: Array, gates: Array, chosen: Array, experts: ExpertWeights) -> Array:
         hidden, gates, chosen = jax.lax.all_gather((hidden, gates, chosen), "expert", tiled=True)
         first_expert = jax.lax.axis_index("expert") * experts.size
+        if splits_width:
+            experts = _with_one_output_bias(experts)
         sums = mix(hidden, gates, chosen - first_expert, experts)
         sums = jax.lax.psum_scatter(sums, "expert", tiled=True)
         return jax.lax.psum(sums, "tensor") if splits_width else sums
 
-    specs = batch, batch, batch, ExpertWeights._make([inward, inward, outward])
+    specs = batch, batch, batch, _split_by_width(experts) if splits_width else jax.P("expert")
     return per_device(on_one_device, specs, batch, AXES if is_grouped else BATCH_AXES)(hidden, gates, chosen, experts)
+
+
+def _split_by_width(experts: ExpertWeights) -> ExpertWeights:
+    """Returns the spec of each leaf, where the devices along `tensor` share out the columns of every expert."""
+    whole: Any = jax.P("expert")
+    outputs: Any = jax.P("expert", "tensor")
+    inputs: Any = jax.P("expert", None, "tensor")
+    gate, up = (
+        ExpertLinear(outputs, outputs, linear.adapter and ExpertAdapter(whole, outputs, whole))
+        for linear in (experts.gate, experts.up)
+    )
+    down = ExpertLinear(inputs, whole, experts.down.adapter and ExpertAdapter(inputs, whole, whole))
+    return experts.replace(gate=gate, up=up, down=down)
+
+
+def _with_one_output_bias(experts: ExpertWeights) -> ExpertWeights:
+    """Leaves the last bias to the first device along `tensor`, since the outputs of all are added up."""
+    if experts.down.bias is None:
+        return experts
+    bias = jnp.where(jax.lax.axis_index("tensor") == 0, experts.down.bias, 0)
+    return experts.replace(down=experts.down._replace(bias=bias))
+
+
+def _batched(
+    experts: ExpertWeights, rows: Float[Array, "experts tokens hidden"], gates: Float[Array, "experts tokens"]
+) -> Float[Array, "experts tokens hidden"]:
+    return experts(rows, gates, _Batched())
 
 
 def plain_experts(rows: Rows, gates: Gates, chosen: Chosen, experts: ExpertWeights) -> Rows:
     """Sends every token through every expert. A choice that is out of range adds nothing."""
     rows, experts = jax.lax.optimization_barrier((rows, experts))
     weights = (jax.nn.one_hot(chosen, experts.size) * gates[..., None]).sum(1)
-    return experts(jnp.broadcast_to(rows, (experts.size, *rows.shape)), weights.T).sum(0)
+    return _batched(experts, jnp.broadcast_to(rows, (experts.size, *rows.shape)), weights.T).sum(0)
 
 
 # A loop whose length depends on data has no automatic gradient. The one below recomputes each round.
@@ -150,35 +163,39 @@ def tiled_experts(rows: Rows, gates: Gates, chosen: Chosen, experts: ExpertWeigh
     def add_round(index: Array, sums: Rows) -> Rows:
         tile_experts, choices, tokens = tiles.round(index, tiling)
         operands = _operands(rows, gates, experts, tile_experts, choices, tokens)
-        return sums.at[tokens].add(ExpertWeights.__call__(*operands), mode="drop")
+        return sums.at[tokens].add(_batched(*operands), mode="drop")
 
     return jax.lax.fori_loop(0, tiles.rounds, add_round, zeros_after(tiles.rounds, rows, jnp.float32))
 
 
+def _forward(rows: Any, gates: Any, chosen: Any, experts: Any, tiling: Tiling) -> tuple[Rows, tuple]:
+    inputs = custom_vjp_primal_tree_values((rows, gates, chosen, experts))
+    return tiled_experts(*inputs, tiling), (*inputs, differentiated(experts))
+
+
 def _backward(tiling: Tiling, saved: tuple, cotangent: Rows) -> tuple:
-    rows, gates, chosen, experts = saved
+    if isinstance(cotangent, SymbolicZero):
+        return None, None, None, None
+    rows, gates, chosen, experts, trained = saved
     tiles = _Tiles.of(chosen, experts.size, tiling)
-    is_frozen = isinstance(experts.gate, Quantised)
 
     def add_round(index: Array, grads: tuple) -> tuple:
         tile_experts, choices, tokens = tiles.round(index, tiling)
-        _, pull_back = jax.vjp(ExpertWeights.__call__, *_operands(rows, gates, experts, tile_experts, choices, tokens))
+        _, pull_back = jax.vjp(_batched, *_operands(rows, gates, experts, tile_experts, choices, tokens))
         d_rows, d_gates, d_experts = grads
         d_tile_experts, d_tile_rows, d_tile_gates = pull_back(cotangent.at[tokens].get(fill_value=0, mode="fill"))
         d_rows = d_rows.at[tokens].add(d_tile_rows, mode="drop")
         d_gates = d_gates.at[choices].add(d_tile_gates, mode="drop")
-        if not is_frozen:
-            d_experts = jax.tree.map(functools.partial(_add_at, tile_experts), d_experts, d_tile_experts)
+        d_experts = accumulated(functools.partial(_add_at, tile_experts), d_experts, d_tile_experts)
         return d_rows, d_gates, d_experts
 
-    zeros = zeros_after(cotangent, (rows, gates.ravel(), None if is_frozen else experts), jnp.float32)
+    zeros = zeros_after(cotangent, (rows, gates.ravel(), trained), jnp.float32)
     d_rows, d_gates, d_experts = jax.lax.fori_loop(0, tiles.rounds, add_round, zeros)
-    if not is_frozen:
-        d_experts = jax.tree.map(lambda grad, leaf: grad.astype(leaf.dtype), d_experts, experts)
+    d_experts = jax.tree.map(lambda grad, leaf: grad.astype(leaf.dtype), d_experts, trained)
     return d_rows.astype(rows.dtype), d_gates.reshape(gates.shape), None, d_experts
 
 
-tiled_experts.defvjp(lambda *inputs: (tiled_experts(*inputs), inputs[:4]), _backward)
+tiled_experts.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
 class _Tiles(NamedTuple):

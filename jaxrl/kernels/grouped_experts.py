@@ -2,21 +2,24 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jaxtyping import Array, Float, Int
 
+from jaxrl.kernels.expert_weights import ExpertLinear, ExpertWeights, accumulated, differentiated
 from jaxrl.kernels.fused_attention import import_tokamax
-from jaxrl.kernels.matmul import zeros_after
+from jaxrl.kernels.matmul import contract, zeros_after
 
 Rows = Float[Array, "tokens hidden"]
 Stack = Float[Array, "experts out in"]
 # Takes rows that are sorted by expert, the experts' matrices and each expert's count of rows; returns the products.
 GroupedProduct = Callable[[Rows, Stack, Int[Array, "experts"]], Rows]
 _TILE_ROWS = 128
+_TILE_COLUMNS = 128
 # Up to this many choices go through in one round, without a loop.
 _FEW_CHOICES = 2**15
 
@@ -49,40 +52,64 @@ def grouped_experts(
     rows: Rows,
     gates: Float[Array, "tokens k"],
     chosen: Int[Array, "tokens k"],
-    stacks: Sequence[Stack],
+    experts: ExpertWeights,
     size: int,
 ) -> Rows:
     """Returns the float32 sum over each token's experts. A choice that is out of range adds nothing.
 
-    `stacks` are the gate, up and down matrices, and `size` is the number of choices in a round.
+    `size` is the number of choices in a round.
     """
-    held = len(stacks[0])
+    held = experts.size
+    experts = experts.map(_with_rank_in_tiles)
     choices = jnp.where((chosen >= 0) & (chosen < held), chosen, held).ravel()
     order = jnp.pad(jnp.argsort(choices), (0, -len(choices) % size))
     ends = (choices <= jnp.arange(held)[:, None]).sum(1)
     one_round = functools.partial(_round, PRODUCTS[kernel], size)
     if len(order) == size:
-        return jax.checkpoint(one_round)(0, (order, ends), (rows, gates, stacks))
+        return jax.checkpoint(one_round)(0, (order, ends), (rows, gates, experts))
     rounds = -(-ends[-1] // size)
-    return _sum_of_rounds(one_round, rounds, (order, ends), (rows, gates, stacks))
+    return _sum_of_rounds(one_round, rounds, (order, ends), (rows, gates, experts))
+
+
+def _with_rank_in_tiles(linear: ExpertLinear) -> ExpertLinear:
+    """Pads an adapter's rank with zeros, since the kernels multiply whole tiles."""
+    adapter = linear.adapter
+    if adapter is None:
+        return linear
+    padding = 0, -adapter.a.shape[1] % _TILE_COLUMNS
+    a = jnp.pad(adapter.a, ((0, 0), padding, (0, 0)))
+    b = jnp.pad(adapter.b, ((0, 0), (0, 0), padding))
+    return linear._replace(adapter=adapter._replace(a=a, b=b))
+
+
+class _Sorted(NamedTuple):
+    """The dispatch of `size` rows that are sorted by expert. Those past the last expert's give zeros."""
+
+    product: GroupedProduct
+    size: int
+    ends: Int[Array, "experts"]
+
+    def multiply(self, rows: Rows, stack: Stack) -> Rows:
+        # A kernel leaves the unused rows unwritten, in its result and in its gradient.
+        is_used = jnp.arange(self.size)[:, None] < self.ends[-1]
+        outputs = self.product(jnp.where(is_used, rows, 0), stack, jnp.diff(self.ends, prepend=0))
+        return jnp.where(is_used, outputs, 0)
+
+    def look_up(self, vectors: Array) -> Array:
+        # The gradient of a gather would add up an expert's rows in bfloat16.
+        row_experts = (self.ends <= jnp.arange(self.size)[:, None]).sum(1)
+        return contract("te,eo->to", jax.nn.one_hot(row_experts, len(vectors), dtype=vectors.dtype), vectors)
 
 
 def _round(product: GroupedProduct, size: int, index: Any, sorting: tuple, operands: tuple) -> Rows:
     order, ends = sorting
-    rows, gates, (gate, up, down) = operands
+    rows, gates, experts = operands
     choices = jax.lax.dynamic_slice_in_dim(order, index * size, size)
     tokens = choices // gates.shape[1]
-    ends = jnp.clip(ends - index * size, 0, size)
-    counts = jnp.diff(ends, prepend=0)
-
-    def zero_unused(values: Array) -> Array:
-        """Zeroes the rows past the last group, which a kernel leaves unwritten in its result and its gradient."""
-        return jnp.where(jnp.arange(size)[:, None] < ends[-1], values, 0)
-
-    inputs = zero_unused(rows[tokens])
-    gated = jax.nn.silu(zero_unused(product(inputs, gate, counts))) * zero_unused(product(inputs, up, counts))
-    gated = zero_unused(gated * gates.ravel()[choices, None]).astype(rows.dtype)
-    return zeros_after(gated, rows, jnp.float32).at[tokens].add(zero_unused(product(gated, down, counts)))
+    dispatch = _Sorted(product, size, jnp.clip(ends - index * size, 0, size))
+    inputs = rows[tokens]
+    outputs = experts(inputs, gates.ravel()[choices], dispatch)
+    return zeros_after(inputs, rows, jnp.float32).at[tokens].add(outputs)
 
 
 # A loop whose length depends on data has no automatic gradient. The one below recomputes each round.
@@ -92,14 +119,21 @@ def _sum_of_rounds(one_round: Callable, rounds: Array, sorting: tuple, operands:
     return jax.lax.fori_loop(0, rounds, lambda index, sums: sums + one_round(index, sorting, operands), zeros)
 
 
+def _forward(one_round: Callable, rounds: Any, sorting: Any, operands: Any) -> tuple[Rows, tuple]:
+    inputs = custom_vjp_primal_tree_values((rounds, sorting, operands))
+    return _sum_of_rounds(one_round, *inputs), (*inputs, differentiated(operands))
+
+
 def _backward(one_round: Callable, saved: tuple, cotangent: Rows) -> tuple:
-    rounds, sorting, operands = saved
+    if isinstance(cotangent, SymbolicZero):
+        return None, None, None
+    rounds, sorting, operands, trained = saved
 
     def add_round(index: Array, grads: tuple) -> tuple:
         _, pull_back = jax.vjp(functools.partial(one_round, index, sorting), operands)
-        return jax.tree.map(jnp.add, grads, *pull_back(cotangent))
+        return accumulated(jnp.add, grads, *pull_back(cotangent))
 
-    return None, None, jax.lax.fori_loop(0, rounds, add_round, zeros_after(cotangent, operands))
+    return None, None, jax.lax.fori_loop(0, rounds, add_round, zeros_after(cotangent, trained))
 
 
-_sum_of_rounds.defvjp(lambda *inputs: (_sum_of_rounds(*inputs), inputs[1:]), _backward)
+_sum_of_rounds.defvjp(_forward, _backward, symbolic_zeros=True)

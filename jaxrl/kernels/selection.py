@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxrl.kernels.experts import ExpertWeights, plain_experts
+from jaxrl.kernels.expert_weights import ExpertAdapter, ExpertLinear, ExpertWeights, Gating, swiglu
+from jaxrl.kernels.experts import plain_experts
 from jaxrl.kernels.fused_attention import fused_attention
 from jaxrl.kernels.grouped_experts import grouped_experts, round_size
 from jaxrl.kernels.plain_attention import dense_attention
@@ -33,6 +34,10 @@ class AttentionShape(NamedTuple):
 class ExpertShape(NamedTuple):
     hidden_size: int
     width: int
+    has_biases: bool = False
+    rank: int = 0
+    """That of their adapters, if they have any."""
+    gating: Gating = swiglu
 
 
 def select_kernel(
@@ -100,17 +105,27 @@ def expert_fault(kernel: str, shape: ExpertShape) -> str | None:
     """Returns why a kernel cannot be trusted with experts of this shape, or None."""
     # Expert 2 is idle, and 4 is on another device.
     chosen = jnp.asarray(np.random.default_rng(0).choice([0, 0, 1, 3, 4], size=(150, 2)), jnp.int32)
-    inward = 4, shape.width, shape.hidden_size
-    rows, gates, *stacks = _noise((150, shape.hidden_size), chosen.shape, inward, inward, (4, *shape))
+    inward = _noisy_projection(shape, shape.hidden_size, shape.width)
+    outward = _noisy_projection(shape, shape.width, shape.hidden_size)
+    experts = ExpertWeights(inward, jax.tree.map(jnp.flip, inward), outward, shape.gating)
+    leaves, structure = jax.tree.flatten(experts)
 
-    def grouped(rows: Any, gates: Any, *stacks: Any) -> Any:
-        return grouped_experts(kernel, rows, gates, chosen, stacks, round_size(chosen.size, 4, 5))
+    def grouped(rows: Any, gates: Any, *leaves: Any) -> Any:
+        size = round_size(chosen.size, 4, 5)
+        return grouped_experts(kernel, rows, gates, chosen, jax.tree.unflatten(structure, leaves), size)
 
-    def plain(rows: Any, gates: Any, *stacks: Any) -> Any:
-        return plain_experts(rows, gates, chosen, ExpertWeights(*stacks))
+    def plain(rows: Any, gates: Any, *leaves: Any) -> Any:
+        return plain_experts(rows, gates, chosen, jax.tree.unflatten(structure, leaves))
 
-    scaled = [stack * stack.shape[-1] ** -0.5 for stack in stacks]
-    return _compare(grouped, plain, [rows, gates, *scaled])
+    return _compare(grouped, plain, [*_noise((150, shape.hidden_size), chosen.shape), *leaves])
+
+
+def _noisy_projection(shape: ExpertShape, inputs: int, outputs: int) -> ExpertLinear:
+    """Returns a projection of four experts, whose outputs are about as large as its inputs."""
+    rank = shape.rank
+    weight, bias, a, b = _noise((4, outputs, inputs), (4, outputs), (4, rank, inputs), (4, outputs, rank))
+    adapter = ExpertAdapter(a * inputs**-0.5, b * rank**-0.5, jnp.full((4, 1), 0.5)) if rank else None
+    return ExpertLinear(weight * inputs**-0.5, bias / 2 if shape.has_biases else None, adapter)
 
 
 def _noise(*shapes: tuple[int, ...]) -> list[jax.Array]:

@@ -17,6 +17,8 @@ _STORAGE = ("fsdp", "expert")
 PARAMETER_RULES = (
     (r"experts/(gate|up)/weight(/codes|/scales)?", P("expert", "tensor", "fsdp")),
     (r"experts/down/weight(/codes|/scales)?", P("expert", "fsdp", "tensor")),
+    (r"experts/(gate|up)/bias", P("expert", "tensor")),
+    (r"experts/down/bias", P("expert")),
     (r"(embed|head|query|key|value|qkv|qkvz|z|gate|up|gate_up|merge)/weight(/codes|/scales)?", P("tensor", _STORAGE)),
     (r"per_layer/table", P("tensor", _STORAGE)),
     (r"(output|down)/weight(/codes|/scales)?", P(_STORAGE, "tensor")),

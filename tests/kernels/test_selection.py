@@ -6,6 +6,7 @@ import pytest
 from jaxrl.kernels import fused_attention
 from jaxrl.kernels.plain_attention import dense_attention
 from jaxrl.kernels.selection import AttentionShape, ExpertShape, attention_fault, expert_fault, select_kernel
+from jaxrl.models.layers.moe import ExpertGating
 
 SHAPE = AttentionShape(queries_per_key=2, head_size=16, is_causal=True)
 
@@ -21,7 +22,8 @@ def test_a_kernel_that_fails_gives_way_to_the_next_and_says_why(caplog):
 
 def test_the_other_kernels_that_can_be_interpreted_pass_their_check():
     assert attention_fault("splash", AttentionShape(1, 16, is_causal=False)) is None
-    assert expert_fault("megablox", ExpertShape(hidden_size=32, width=16)) is None
+    experts = ExpertShape(hidden_size=32, width=16, has_biases=True, rank=4, gating=ExpertGating("silu", clamp=7))
+    assert expert_fault("megablox", experts) is None
 
 
 def without_the_mask(query, key, value, visible, is_causal):

@@ -6,7 +6,8 @@ import jax
 import numpy as np
 
 from jaxrl.kernels.attention import PackedAttention
-from jaxrl.kernels.experts import ExpertWeights, apply_experts
+from jaxrl.kernels.expert_weights import ExpertAdapter, ExpertLinear, ExpertWeights
+from jaxrl.kernels.experts import apply_experts
 from jaxrl.sharding.mesh import MeshConfig, make_mesh
 
 rng = np.random.default_rng(0)
@@ -33,14 +34,20 @@ def attention(kernel, query, key, value):
     return PackedAttention.causal(4, 20).replace(kernel=kernel)(query, key, value, None, 7)[0]
 
 
-def experts(kernel, hidden, gates, *stacks):
-    return apply_experts(hidden, gates, CHOSEN, ExpertWeights(*stacks), kernel)
+def projection(inputs, outputs):
+    weight, bias, *adapter = noise((4, outputs, inputs), (4, outputs), (4, 2, inputs), (4, outputs, 2), (4, 1))
+    return ExpertLinear(weight, bias, ExpertAdapter(*adapter))
+
+
+def experts(kernel, hidden, gates, weights):
+    return apply_experts(hidden, gates, CHOSEN, weights, kernel)
 
 
 if __name__ == "__main__":
     CHOSEN = rng.integers(4, size=(4, 10, 2))
+    weights = ExpertWeights(projection(8, 6), projection(8, 6), projection(6, 8))
     gaps = {
         "splash": largest_gap(attention, "splash", noise((4, 20, 4, 8), (4, 20, 1, 8), (4, 20, 1, 8))),
-        "megablox": largest_gap(experts, "megablox", noise((4, 10, 8), (4, 10, 2), (4, 6, 8), (4, 6, 8), (4, 8, 6))),
+        "megablox": largest_gap(experts, "megablox", [*noise((4, 10, 8), (4, 10, 2)), weights]),
     }
     print(json.dumps(gaps))

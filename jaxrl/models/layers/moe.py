@@ -1,20 +1,24 @@
 """Defines the mixture of experts that can replace a layer's MLP. All families use the same router."""
 
-from typing import NamedTuple
+import dataclasses
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxrl.kernels.experts import ExpertKernel, ExpertWeights, apply_experts
+from jaxrl.kernels.expert_weights import ExpertLinear, ExpertWeights
+from jaxrl.kernels.experts import ExpertKernel, apply_experts
 from jaxrl.kernels.matmul import project
 from jaxrl.models.layers.linear import Hidden, matrix_init
-from jaxrl.models.layers.mlp import MLP
+from jaxrl.models.layers.mlp import ACTIVATIONS, MLP
 from jaxrl.models.layers.norm import RMSNorm, rms_normed
-from jaxrl.models.spec import ExpertsSpec
+from jaxrl.models.spec import Activation, ExpertsSpec
 
 Choices = Int[Array, "packs tokens k"]
+# With this gain, x * sigmoid(gain * x) is close to GELU.
+SIGMOID_GAIN = 1.702
 
 
 class Routing(NamedTuple):
@@ -65,6 +69,30 @@ def _within_best_groups(ranking: Float[Array, "*tokens experts"], spec: ExpertsS
     return jnp.where(is_kept[..., None], grouped, -jnp.inf).reshape(ranking.shape)
 
 
+@dataclasses.dataclass(frozen=True, order=True)
+class ExpertGating:
+    """Joins the outputs of an expert's gate and up projections."""
+
+    activation: Activation
+    clamp: float
+    """The limit of gpt-oss's SwiGLU, or 0."""
+
+    @classmethod
+    def of(cls, spec: ExpertsSpec) -> "ExpertGating":
+        return cls(spec.activation, spec.clamp or 0)
+
+    def __call__(self, gate: Array, up: Array) -> Array:
+        if not self.clamp:
+            return ACTIVATIONS[self.activation](gate) * up
+        gate = jnp.minimum(gate, self.clamp)
+        up = jnp.clip(up, -self.clamp, self.clamp)
+        return gate * nn.sigmoid(SIGMOID_GAIN * gate) * (up + 1)
+
+
+def _projection(stacks: dict[str, Any], name: str) -> ExpertLinear:
+    return ExpertLinear(stacks[name]["weight"], stacks[name].get("bias"))
+
+
 class MoE(nn.Module):
     spec: ExpertsSpec
     kernel: ExpertKernel = "plain"
@@ -96,7 +124,8 @@ class MoE(nn.Module):
     @nn.nowrap
     def _routed(self, hidden: Hidden, gates: Array, chosen: Choices) -> Hidden:
         stacks = self.variable("params", "experts", self._init_experts, hidden.shape[-1]).value
-        experts = ExpertWeights(*(stacks[name]["weight"] for name in ExpertWeights._fields))
+        gate, up, down = (_projection(stacks, name) for name in ("gate", "up", "down"))
+        experts = ExpertWeights(gate, up, down, ExpertGating.of(self.spec))
         return apply_experts(hidden, gates, chosen, experts, self.kernel, is_decoding=self.is_decoding)
 
     @nn.nowrap
@@ -116,5 +145,8 @@ class MoE(nn.Module):
     def _init_experts(self, hidden_size: int) -> dict[str, dict[str, Array]]:
         inward = (self.spec.count, self.spec.width, hidden_size)
         outward = (self.spec.count, hidden_size, self.spec.width)
-        shapes = zip(ExpertWeights._fields, (inward, inward, outward), strict=True)
-        return {name: {"weight": matrix_init(self.make_rng("params"), shape)} for name, shape in shapes}
+        return {"gate": self._init_stack(inward), "up": self._init_stack(inward), "down": self._init_stack(outward)}
+
+    def _init_stack(self, shape: tuple[int, int, int]) -> dict[str, Array]:
+        stack = {"weight": matrix_init(self.make_rng("params"), shape)}
+        return stack | {"bias": jnp.zeros(shape[:2])} if self.spec.has_biases else stack
