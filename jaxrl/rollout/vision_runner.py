@@ -166,7 +166,7 @@ def tower_work_bytes(model: Decoder, largest: int, mesh: AnyMesh, is_cpu: bool, 
     spec = model.spec.vision
     if spec is None:
         return 0
-    packs, size = pack_shape(largest, mesh, is_cpu)
+    packs, size = pack_shape(spec.square_side**2 if spec.sizing == "square" else largest, mesh, is_cpu)
     block = spec.blocks[0]
     packs = packs // batch_shards(mesh)
     area = spec.merge**2

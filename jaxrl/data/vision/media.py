@@ -70,6 +70,10 @@ def columns_of(row: Row, kind: Kind, config: VisionConfig) -> list[str]:
     return filled[:1] if named is None else filled
 
 
+def has_audio(row: Row) -> bool:
+    return any(normalise_name(name) in ("audio", "audios") and _listed(row.columns[name]) for name in row.own_columns)
+
+
 def with_media(row: Row, config: VisionConfig, markers: Mapping[str, Kind]) -> Messages:
     """Returns the prompt's messages. Each content is a list of texts and `MediaSource`, unless it is absent.
 

@@ -36,9 +36,9 @@ class MultimodalIds(list[int]):
         super().__init__(ids)
         self.media_items = [item for items in media for item in items]
         self.is_placeholder = is_placeholder(ids, spec)
-        markers = [marker for kind in (spec.image, spec.video) for marker in (kind.start, kind.end)]
+        markers = [marker for kind in spec.media_ids for marker in (kind.start, kind.end)]
         self.is_visual = self.is_placeholder | np.isin(ids, markers)
-        self.coordinates = _coordinates(self.is_placeholder, media)
+        self.coordinates = _coordinates(self.is_placeholder, media if spec.has_coordinates else ())
 
     def opening(self, length: int) -> "MultimodalIds":
         """Returns the first `length` ids, which still know of the media in the rest."""
@@ -53,7 +53,7 @@ class MultimodalIds(list[int]):
 
 
 def is_placeholder(ids: Any, spec: VisionSpec) -> np.ndarray:
-    return np.isin(ids, [spec.image.placeholder, spec.video.placeholder])
+    return np.isin(ids, [kind.placeholder for kind in spec.media_ids])
 
 
 def media_items_of(prompts: Sequence[Sequence[int]]) -> list[MediaItem]:

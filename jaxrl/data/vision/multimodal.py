@@ -13,28 +13,35 @@ from jaxrl.data.rows import Messages, Row
 from jaxrl.data.vision.config import VisionConfig
 from jaxrl.data.vision.images import UnreadableError, open_image
 from jaxrl.data.vision.lazy import LazyImage
-from jaxrl.data.vision.media import DecodedRow, MediaSource, columns_of, media_of, with_media
+from jaxrl.data.vision.media import DecodedRow, MediaSource, columns_of, has_audio, media_of, with_media
 from jaxrl.data.vision.media_tokens import MediaItem, MediaItems, MultimodalIds, is_placeholder
 from jaxrl.data.vision.processor import ImageProcessor, Kind
 from jaxrl.data.vision.timestamps import stamped
-from jaxrl.errors import DataError
+from jaxrl.errors import ConfigError, DataError
 from jaxrl.models.vision.inputs import Grid
-from jaxrl.models.vision.spec import VisionSpec
+from jaxrl.models.vision.spec import MediaTokenIds, VisionSpec
 from jaxrl.weights.saved_model import SavedModel
+
+# A template would trim a margin of white space, so this stands for it until the prompt is rendered.
+_MARGIN = "<|margin@placeholder|>"
 
 
 class MultimodalProcessor:
     def __init__(
         self, model: SavedModel, spec: VisionSpec, config: VisionConfig, decode_raw: Callable[[list[int]], str]
     ):
+        _check_areas(spec, config)
         self._spec = spec
+        self._has_audio_tower = bool(model.config.get("audio_config"))
         self._config = config
         self._processor = functools.cache(functools.partial(ImageProcessor.open, model))
-        kinds: dict[Kind, Any] = {"image": spec.image, "video": spec.video}
-        self._spellings = {
-            kind: "".join(decode_raw([id_]) for id_ in dataclasses.astuple(tokens)) for kind, tokens in kinds.items()
-        }
-        self.placeholders = {kind: decode_raw([tokens.placeholder]) for kind, tokens in kinds.items()}
+        kinds: dict[Kind, MediaTokenIds | None] = {"image": spec.image, "video": spec.video}
+        written = {kind: _written_ids(spec, tokens) for kind, tokens in kinds.items() if tokens}
+        self._spellings = {kind: "".join(decode_raw([id_]) for id_ in ids) for kind, ids in written.items()}
+        self.placeholders: dict[str, str] = {kind: decode_raw([ids[len(ids) // 2]]) for kind, ids in written.items()}
+        """What each `<|name@placeholder|>` in a rendered prompt becomes."""
+        if spec.margin:
+            self.placeholders["margin"] = spec.margin
 
     def insert_placeholders(self, row: Row, *, as_parts: bool) -> tuple[Row, list[MediaSource]]:
         """Returns the row with placeholders for its images and videos, and those themselves.
@@ -43,6 +50,7 @@ class MultimodalProcessor:
         """
         messages = self._turns(row)
         media = media_of(messages)
+        self._check_kinds(row, media)
         if not media:
             return row, []
         count = sum(len(source.frames) for source in media)
@@ -52,7 +60,7 @@ class MultimodalProcessor:
         for message in messages:
             if not message.get("content"):
                 continue
-            parts = [part for item in message["content"] for part in self._parts(item)]
+            parts = [part for item in message["content"] for part in self._parts(item, as_parts)]
             spelt = (part["text"] if "text" in part else self._spellings[part["type"]] for part in parts)
             message["content"] = parts if as_parts else "".join(spelt)
         is_text = isinstance(row.prompt, str) and not as_parts
@@ -74,8 +82,8 @@ class MultimodalProcessor:
 
         def prompt_length(max_tokens: float) -> int:
             pairs = zip(media, grids(max_tokens), strict=True)
-            media_tokens = sum(len(self._steps(source)) * grid.tokens for source, grid in pairs)
-            return len(ids) - int(is_placeholder(ids, self._spec).sum()) + media_tokens
+            media_tokens = sum(len(self._steps(source)) * grid.tokens + self._added_markers for source, grid in pairs)
+            return len(ids) - len(self._places(ids)) + media_tokens
 
         max_tokens = math.inf
         if limit and self._config.fit and prompt_length(max_tokens) > limit:
@@ -88,16 +96,21 @@ class MultimodalProcessor:
     def expand(self, ids: list[int], media: Sequence[MediaItems], place: str) -> tuple[list[int], np.ndarray]:
         """Repeats each placeholder for every token of its image or video. Also returns each id's number of repeats."""
         repeats = np.ones(len(ids), int)
-        places = np.flatnonzero(is_placeholder(ids, self._spec))
+        places = self._places(ids)
         if len(places) != len(media):
             raise DataError(
                 f"{place} has {len(media)} image(s) or video(s), but {len(places)} placeholder(s) once it is written "
                 f"out. Mark an image's place with <image>, not with {self.placeholders['image']}."
             )
-        repeats[places] = [sum(item.grid.tokens for item in items) for items in media]
+        repeats[places] = [sum(item.grid.tokens for item in items) + self._added_markers for items in media]
         if not media:
             return ids, repeats
-        return MultimodalIds(np.repeat(ids, repeats).tolist(), media, self._spec), repeats
+        expanded = np.repeat(ids, repeats)
+        if self._added_markers:
+            image = self._spec.image
+            for end, count in zip(np.cumsum(repeats)[places], repeats[places], strict=True):
+                expanded[end - count : end] = [image.start, *[image.placeholder] * (count - 2), image.end]
+        return MultimodalIds(expanded.tolist(), media, self._spec), repeats
 
     def with_decoded_images(self, row: Row) -> DecodedRow:
         def opened(value: Any) -> Any:
@@ -112,6 +125,24 @@ class MultimodalProcessor:
             media.frames = list(map(opened, media.frames))
         columns["images"] = [media.frames[0] for media in media_of(turns) if media.kind == "image"]
         return DecodedRow(**vars(dataclasses.replace(row, columns=columns)), turns=turns)
+
+    @property
+    def _added_markers(self) -> int:
+        """How many tokens an image gains around its placeholders, if the template writes only one token for it."""
+        return 0 if self._spec.template_writes == "all" else 2
+
+    def _places(self, ids: Sequence[int]) -> np.ndarray:
+        """Returns the index of each token that is yet to be expanded into an image or a video."""
+        stands_for_media = is_placeholder(ids, self._spec)
+        if self._spec.template_writes == "start":
+            stands_for_media |= np.equal(ids, self._spec.image.start)
+        return np.flatnonzero(stands_for_media)
+
+    def _check_kinds(self, row: Row, media: Sequence[MediaSource]) -> None:
+        if self._spec.video is None and any(source.kind == "video" for source in media):
+            raise DataError(f"{row.place} has a video, which jaxrl cannot give this model. Give its frames as images.")
+        if self._has_audio_tower and has_audio(row):
+            raise DataError(f"{row.place} has audio, but jaxrl does not run the model's audio tower. Leave it out.")
 
     def _turns(self, row: Row) -> Messages:
         markers: dict[str, Kind] = {text: kind for kind, text in self._spellings.items() if text}
@@ -133,7 +164,7 @@ class MultimodalProcessor:
     def _has_captions(self, media: MediaSource) -> bool:
         return media.kind == "video" and self._spec.time == "captions"
 
-    def _parts(self, item: str | MediaSource) -> Iterator[dict[str, Any]]:
+    def _parts(self, item: str | MediaSource, is_rendered: bool) -> Iterator[dict[str, Any]]:
         if isinstance(item, str):
             yield {"type": "text", "text": item}
         elif self._has_captions(item):
@@ -141,6 +172,9 @@ class MultimodalProcessor:
                 seconds = (frames[0] / self._config.fps + frames[-1] / self._config.fps) / 2
                 yield {"type": "text", "text": f"<{seconds:.1f} seconds>"}
                 yield {"type": "video"}
+        elif self._spec.margin:
+            margin = {"type": "text", "text": _MARGIN if is_rendered else self._spec.margin}
+            yield from (margin, {"type": item.kind}, margin)
         else:
             yield {"type": item.kind}
 
@@ -174,3 +208,15 @@ class MultimodalProcessor:
             for step, frames in enumerate(self._steps(media))
         ]
         return [[media_item] for media_item in media_items] if has_captions else [media_items]
+
+
+def _written_ids(spec: VisionSpec, tokens: MediaTokenIds) -> tuple[int, ...]:
+    """Returns what a chat template writes for an image or a video. The token in the middle is expanded."""
+    return dataclasses.astuple(tokens) if spec.template_writes == "all" else (getattr(tokens, spec.template_writes),)
+
+
+def _check_areas(spec: VisionSpec, config: VisionConfig) -> None:
+    for key in ("min_pixels", "max_pixels"):
+        if spec.sizing == "square" and getattr(config, key):
+            side = spec.square_side * spec.token_side
+            raise ConfigError(f"vision.{key} cannot apply: this model reads every image at {side} by {side} pixels.")

@@ -30,6 +30,14 @@ def text_keys(config: Keys) -> dict[str, Any]:
     return {**config, **{key: value for key, value in nested.items() if key != "tie_word_embeddings"}}
 
 
+def axial_rope(head_size: int, theta: float, *, columns_first: bool = False) -> RopeSpec:
+    """Returns a tower's RoPE: a patch's row turns half of the pairs of channels, and its column the rest."""
+    pairs = head_size // 4
+    frequencies = tuple((theta ** (-np.arange(pairs) / pairs)).tolist())
+    axes = (0,) * pairs + (1,) * pairs
+    return RopeSpec(frequencies=2 * frequencies, axes=axes[::-1] if columns_first else axes)
+
+
 class _TowerConfig(pydantic.BaseModel):
     depth: int = pydantic.Field(default=32, gt=0, le=1000)
     num_heads: PositiveInt = 16
@@ -46,9 +54,7 @@ class _TowerConfig(pydantic.BaseModel):
     ) -> VisionSpec:
         if self.hidden_size % (4 * self.num_heads):
             raise ModelError("the heads in vision_config should have a size that is a multiple of 4.")
-        pairs = self.hidden_size // self.num_heads // 4
         theta = (self.rope_parameters or {}).get("rope_theta", 10_000)
-        frequencies = tuple((float(theta) ** (-np.arange(pairs) / pairs)).tolist())
         template = VisionBlockSpec(
             hidden_size=self.hidden_size, mlp_size=self.intermediate_size, heads=self.num_heads, **block
         )
@@ -57,7 +63,7 @@ class _TowerConfig(pydantic.BaseModel):
         )
         return VisionSpec(
             blocks=blocks,
-            rope=RopeSpec(frequencies=2 * frequencies, axes=(0,) * pairs + (1,) * pairs),
+            rope=axial_rope(self.hidden_size // self.num_heads, float(theta)),
             output_size=output_size,
             image=image,
             video=video,
@@ -188,6 +194,7 @@ def with_resampled_tower(text: ModelSpec, keys: Keys) -> ModelSpec:
         MediaTokenIds(
             start=config.video_start_token_id, placeholder=config.video_token_id, end=config.video_end_token_id
         ),
+        patch_kernel="channels_first",
         resampler_eps=text.norm_eps,
     )
     layers = tuple(_with_visual_experts(layer, config.moe_intermediate_size[1]) for layer in text.layers)

@@ -11,7 +11,7 @@ from jaxrl.models.families.dense import QWEN2, QWEN3, TENSOR_NAMES, nested_names
 from jaxrl.models.families.moe import CORRECTION, ERNIE_4_5_MOE, QWEN3_MOE, ErnieKeys
 
 
-def _with_prefix(prefix: str, names: Mapping[str, str]) -> dict[str, str]:
+def with_prefix(prefix: str, names: Mapping[str, str]) -> dict[str, str]:
     return {path: prefix + name for path, name in names.items()}
 
 
@@ -43,8 +43,8 @@ QWEN2_5_VL = dataclasses.replace(
     QWEN2,
     model_type="qwen2_5_vl",
     architecture="Qwen2_5_VLForConditionalGeneration",
-    tensor_names=TENSOR_NAMES | _with_prefix("visual.", _WINDOWED_TOWER),
-    memory_names=nested_names(TENSOR_NAMES) | _with_prefix("model.visual.", _WINDOWED_TOWER),
+    tensor_names=TENSOR_NAMES | with_prefix("visual.", _WINDOWED_TOWER),
+    memory_names=nested_names(TENSOR_NAMES) | with_prefix("model.visual.", _WINDOWED_TOWER),
     paddle_root="model",
     has_older_paddle_names=False,
     defaults={"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6, "max_window_layers": 80},
@@ -53,7 +53,7 @@ QWEN2_5_VL = dataclasses.replace(
 )
 
 _MERGER = {"norm": "norm", "up": "linear_fc1", "down": "linear_fc2"}
-DEEPSTACK_TOWER = _with_prefix(
+DEEPSTACK_TOWER = with_prefix(
     "model.visual.",
     {
         **_TOWER,
@@ -126,7 +126,7 @@ def _resampled_tower(tower: str, *mixer: str) -> dict[str, str]:
         for part, name in zip(("up", "down", "norm"), mixer, strict=True)
     }
     blocks = _TOWER | block_mlp | {"vision_resampler/norm": "ln"}
-    return _with_prefix(tower, blocks) | _with_prefix("model.resampler_model.", resampler)
+    return with_prefix(tower, blocks) | with_prefix("model.resampler_model.", resampler)
 
 
 def _modality_in_memory(module: str, name: str) -> dict[str, str]:
