@@ -56,9 +56,15 @@ def is_buffer(path: str) -> bool:
     return is_correction(path) or path.endswith("/output_scale")
 
 
+def _is_delta_gate(path: str) -> bool:
+    """Whether this small matrix sets how fast a gated delta net writes or forgets, where errors compound."""
+    return path.endswith(("/beta/weight", "/time_step/weight", "/beta_time_step/weight"))
+
+
 def is_layers_matrix(path: str) -> bool:
-    """Whether this is a matrix, or a stack of them, that a decoder layer multiplies by; routers aside."""
-    return path.startswith(("layer_", "draft/layer/")) and path.endswith("/weight") and not is_router(path)
+    """Whether this is a decoder layer's matrix, or stack of them, that may be quantised."""
+    is_weight = path.startswith(("layer_", "draft/layer/")) and path.endswith("/weight")
+    return is_weight and not (is_router(path) or _is_delta_gate(path))
 
 
 def is_projection(path: str) -> bool:
@@ -68,6 +74,8 @@ def is_projection(path: str) -> bool:
 def can_be_adapted(path: str) -> bool:
     if is_vision(path):
         return path.endswith("/weight") and not path.startswith("vision_input/")
+    if _is_delta_gate(path):
+        return not is_draft(path)
     return is_projection(path) and "/experts/" not in path
 
 

@@ -1,6 +1,6 @@
 """Maps parameters to FastDeploy's names for a rollout model's tensors, and for those of its trainer.
 
-Matrices are `[in, out]`, with q, k and v fused in that order, and gate before up.
+Matrices are `[in, out]`, with q, k and v fused in that order, and gate before up; in gpt-oss, those two take turns.
 """
 
 import dataclasses
@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple
 from jaxrl.errors import ConfigError
 from jaxrl.models.decoder import parameter_shapes
 from jaxrl.models.families import Family
+from jaxrl.models.families.gpt_oss import interleaves_experts
 from jaxrl.models.spec import LayerSpec, ModelSpec
 from jaxrl.models.trainable import by_path, held_type, is_carried, is_correction, is_draft, is_vision
 from jaxrl.weights.lazy import LazyTensor, joined
@@ -30,7 +31,8 @@ _TO_TRAINING = (("q_proj", "qkv_proj"), ("gate(_up)?_proj", "up_gate_proj"), (r"
 _TO_CURRENT = (
     (r"embed_tokens\b", "embed_tokens.embeddings"),
     ("(lm_head|eh_proj)", r"\1.linear"),
-    (r"\{e\}\.(\w+)\.weight", r"\1_weight"),
+    (r"\{e\}\.(\w+)\.(weight|bias)", r"\1_\2"),
+    (r"\.sinks", ".attn.sinks"),
     ("moe_statics.e_score", "experts.gate"),
 )
 _TO_OLDER = (
@@ -104,7 +106,7 @@ class FastDeployNames:
             codes = tuple(f"{path}/codes" for path in entry.paths)
             scales = tuple(f"{path}/scales" for path in entry.paths)
             tensors[entry.name] = entry._replace(paths=codes).build(leaves)
-            tensors[f"{entry.name}_scale"] = TensorMapping("", scales).build(leaves)
+            tensors[f"{entry.name}_scale"] = TensorMapping("", scales, interleaves=entry.interleaves).build(leaves)
         return tensors
 
     def tensors(self) -> Iterator[InferenceTensor]:
@@ -142,11 +144,12 @@ class FastDeployNames:
             draft_layer = "layers.0.mtp_block" if path.startswith("draft/layer/") else "layers.0"
             name = re.sub(r"layers\.\d+", draft_layer, name)
         training = training.replace("up_gate_proj", self.family.paddle_mlp)
-        is_transposed = len(shape) > 1 and role != "embed/weight"
+        is_transposed = len(shape) > 1 and role != "embed/weight" and not role.endswith("/bias")
         stored = TensorMapping(
             name, _paths_in_same_tensor(path, shapes), transposed=is_transposed, as_rows=is_correction(path)
         )
         if "{e}" in training:
+            stored = stored._replace(interleaves=interleaves_experts(self.family))
             numbers = expert_numbers(path, shape[0], self.trainer_ranks if has_modalities else 1)
             yield InferenceTensor(stored, [training.format(e=number) for number in numbers])
         else:

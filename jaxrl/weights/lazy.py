@@ -76,6 +76,19 @@ class LazyTensor:
 
         return [part(sum(sizes[:position]), size) for position, size in enumerate(sizes)]
 
+    def deinterleaved(self, count: int, axis: int) -> list["LazyTensor"]:
+        """Deals the entries along `axis` out to so many tensors, in turns."""
+
+        def part(offset: int) -> LazyTensor:
+            def read(index: Index) -> np.ndarray:
+                covering = slice(count * index[axis].start, count * index[axis].stop)
+                own = _with_item((slice(None),) * len(index), axis, slice(offset, None, count))
+                return np.ascontiguousarray(self[_with_item(index, axis, covering)][own])
+
+            return LazyTensor(_with_item(self.shape, axis, self.shape[axis] // count), self.dtype, read)
+
+        return [part(offset) for offset in range(count)]
+
 
 def are_equal(first: LazyTensor, second: LazyTensor) -> bool:
     """Whether two tensors are equal bit for bit, in the type of the first."""
@@ -109,6 +122,23 @@ def joined(parts: Sequence[LazyTensor], axis: int) -> LazyTensor:
         return np.concatenate(pieces, axis)
 
     return LazyTensor(_with_item(parts[0].shape, axis, starts[-1]), dtype, read)
+
+
+def interleaved(parts: Sequence[LazyTensor], axis: int) -> LazyTensor:
+    """Joins tensors of one shape, whose entries take turns along `axis`."""
+    count = len(parts)
+    dtype = common_type(parts)
+    axis %= len(parts[0].shape)
+
+    def read(index: Index) -> np.ndarray:
+        wanted = index[axis]
+        covering = _with_item(index, axis, slice(wanted.start // count, math.ceil(wanted.stop / count)))
+        pieces = [part[covering].astype(dtype, copy=False) for part in parts]
+        merged = np.stack(pieces, axis + 1).reshape(_with_item(pieces[0].shape, axis, count * pieces[0].shape[axis]))
+        start = wanted.start % count
+        return merged[(slice(None),) * axis + (slice(start, start + wanted.stop - wanted.start),)]
+
+    return LazyTensor(_with_item(parts[0].shape, axis, count * parts[0].shape[axis]), dtype, read)
 
 
 def _with_item(items: tuple, position: int, item: Any) -> tuple:

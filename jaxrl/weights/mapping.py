@@ -10,9 +10,10 @@ import numpy as np
 from jaxrl.errors import ModelError
 from jaxrl.models.decoder import parameter_shapes
 from jaxrl.models.families import Family
+from jaxrl.models.families.gpt_oss import interleaves_experts
 from jaxrl.models.spec import ModelSpec
 from jaxrl.models.trainable import CARRIED, by_path, is_carried, is_correction, is_draft, is_vision
-from jaxrl.weights.lazy import LazyTensor, are_equal, joined, stacked
+from jaxrl.weights.lazy import LazyTensor, are_equal, interleaved, joined, stacked
 
 Leaves = dict[str, LazyTensor]
 _LEAF_NAMES = {"weight": "weight", "scale": "weight", "bias": "bias"}
@@ -32,6 +33,8 @@ class TensorMapping(NamedTuple):
     transposed: bool = False
     as_rows: bool = False
     """Whether each leaf, a vector, is a row of the tensor."""
+    interleaves: bool = False
+    """Whether the leaves' outputs take turns, rather than follow one another."""
 
     @property
     def _axis(self) -> int:
@@ -39,7 +42,8 @@ class TensorMapping(NamedTuple):
 
     def build(self, leaves: Mapping[str, LazyTensor]) -> LazyTensor:
         parts = [leaves[path] if self.expert is None else leaves[path].item(self.expert) for path in self.paths]
-        tensor = stacked(parts) if self.as_rows else joined(parts, self._axis)
+        join = interleaved if self.interleaves and len(parts) > 1 else joined
+        tensor = stacked(parts) if self.as_rows else join(parts, self._axis)
         return tensor.transposed() if self.transposed else tensor
 
     def take_apart(self, tensor: LazyTensor, shapes: Mapping[str, LazyTensor]) -> list[LazyTensor]:
@@ -48,6 +52,8 @@ class TensorMapping(NamedTuple):
         tensor = tensor.transposed() if self.transposed else tensor
         if len(self.paths) == 1:
             return [tensor]
+        if self.interleaves:
+            return tensor.deinterleaved(len(self.paths), self._axis)
         return tensor.split([shapes[path].shape[self._axis] for path in self.paths], self._axis)
 
 
@@ -115,6 +121,11 @@ def tensor_name(family: Family, path: str) -> str:
     module, leaf = pattern.rsplit("/", 1)
     template = names[pattern] if pattern in names else f"{names[module]}.{_LEAF_NAMES[leaf]}"
     return template.replace("{n}", numbers[0]) if numbers else template
+
+
+def stack_name(name: str) -> str:
+    """Returns the name of all experts' tensors together, from that of each, which has `{e}`."""
+    return name.replace(".{e}", "").removesuffix(".weight").replace(".bias", "_bias")
 
 
 def draft_prefix(family: Family, spec: ModelSpec) -> str:
@@ -203,7 +214,10 @@ def _forms(family: Family, spec: ModelSpec) -> tuple[list[TensorMapping], list[T
             per_expert = [
                 TensorMapping(name.replace("{e}", str(number)), (path,), expert) for expert, number in numbers
             ]
-            stack = entry._replace(name=name.replace(".{e}", "").removesuffix(".weight"))
+            stack = entry._replace(name=stack_name(name))
+            if interleaves_experts(family):
+                stack = stack._replace(transposed=path.endswith("/weight"), interleaves=True)
+                per_expert = []
             stacks = [stack] if "down_proj" in name else [*_fused_forms(stack)]
             is_stacked = family.stacks_experts and not (is_draft(path) and family.has_separate_draft_experts)
             written += stacks[:1] if is_stacked else per_expert
@@ -240,7 +254,7 @@ def has_transposed_experts(family: Family, spec: ModelSpec, tensors: Mapping[str
     Qwen3-VL-MoE is published so, under the names that `[out, in]` ones have.
     """
     layer = next((number for number, layer in enumerate(spec.layers) if layer.experts), None)
-    if layer is None or not family.stacks_experts:
+    if layer is None or not family.stacks_experts or interleaves_experts(family):
         return False
     stem = tensor_name(family, f"layer_{layer}/mlp/experts/down/weight").partition("{e}")[0]
     shapes = [tensors[stem + name].shape[1:] for name in ("gate_up_proj", "down_proj") if stem + name in tensors]

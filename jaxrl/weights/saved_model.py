@@ -14,7 +14,6 @@ from jaxrl.models.spec import LayerSpec, ModelSpec
 from jaxrl.models.trainable import stays_float32
 from jaxrl.weights import hub
 from jaxrl.weights.folders import MARKER, kind_of, read_json
-from jaxrl.weights.fp8 import dequantised
 from jaxrl.weights.lazy import LazyTensor, are_equal
 from jaxrl.weights.locate import locate
 from jaxrl.weights.mapping import (
@@ -25,6 +24,7 @@ from jaxrl.weights.mapping import (
     has_transposed_experts,
     tensor_name,
 )
+from jaxrl.weights.quantised import dequantised
 from jaxrl.weights.remote_code import code_files, code_patterns
 from jaxrl.weights.tensor_files import WEIGHT_FILES, stored_tensors
 

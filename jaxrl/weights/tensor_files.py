@@ -16,8 +16,10 @@ import safetensors
 from jaxrl.errors import ModelError
 from jaxrl.sharding import multihost
 from jaxrl.weights.folders import read_json, write_json
-from jaxrl.weights.fp8 import FP8, dequantised
 from jaxrl.weights.lazy import Index, LazyTensor
+from jaxrl.weights.quantised import dequantised
+from jaxrl.weights.quantised.fp8 import FP8
+from jaxrl.weights.quantised.mxfp4 import MXFP4_SUFFIXES
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -41,7 +43,8 @@ def tensors_in(file: Path) -> dict[str, LazyTensor]:
 
     def lazy(name: str, header: Any) -> LazyTensor:
         shape = tuple(header.get_shape())
-        dtype = _DTYPES.get(header.get_dtype())
+        is_packed = header.get_dtype() == "U8" and name.endswith(MXFP4_SUFFIXES)
+        dtype = np.dtype(np.uint8) if is_packed else _DTYPES.get(header.get_dtype())
 
         def read(index: Index) -> np.ndarray:
             # Opened anew each time, so that pages already read do not stay in this process's memory.
@@ -74,7 +77,7 @@ def metadata_of(file: Path) -> dict[str, str]:
 
 
 def list_tensors(folder: Path) -> dict[str, LazyTensor]:
-    """Opens a model's tensors, with any FP8 matrices expanded."""
+    """Opens a model's tensors, with any quantised matrices expanded."""
     return dequantised(stored_tensors(folder), folder)
 
 

@@ -15,6 +15,11 @@ _MATRIX = re.compile(r"/(weight|adapter/[ab])$")
 _INPUT_OR_OUTPUT = re.compile(r"(^|/)(embed|head|score|decision|vision_input)/")
 
 
+def is_decayed(path: jax.tree_util.KeyPath, leaf: jax.Array) -> bool:
+    """Whether weight decay applies, under any optimiser. It spares vectors, and the stacked biases of experts."""
+    return leaf.ndim > 1 and not path_name(path).endswith("/bias")
+
+
 @functools.wraps(optax.contrib.muon, assigned=())
 def muon(learning_rate: ScalarLike, weight_decay: float = 0.0, **options: Any) -> optax.GradientTransformation:
     """Returns the optimiser. It takes the arguments of `optax.contrib.muon`."""
@@ -25,7 +30,7 @@ def muon(learning_rate: ScalarLike, weight_decay: float = 0.0, **options: Any) -
     adam_rate = learning_rate if options.get("adam_learning_rate") is None else options["adam_learning_rate"]
 
     def decayed(path: jax.tree_util.KeyPath, step: jax.Array, leaf: jax.Array) -> jax.Array:
-        return step - adam_rate * weight_decay * leaf if leaf.ndim > 1 and not _is_hidden(path) else step
+        return step - adam_rate * weight_decay * leaf if is_decayed(path, leaf) and not _is_hidden(path) else step
 
     # Optax decays either all that Adam updates, norms and biases too, or none of it.
     def update(grads: Any, state: optax.OptState, params: Any = None) -> tuple[Any, optax.OptState]:

@@ -13,7 +13,7 @@ from jaxtyping import ScalarLike
 
 from jaxrl.config.sections import OptimizerConfig
 from jaxrl.errors import ConfigError, suggest
-from jaxrl.workers.muon import muon
+from jaxrl.workers.muon import is_decayed, muon
 
 # Each of jaxrl's keys, with the arguments that it stands for.
 _ARGUMENTS = {"betas": ("b1", "b2"), "eps": ("eps",), "weight_decay": ("weight_decay",)}
@@ -87,4 +87,4 @@ def _factories() -> dict[str, Callable[..., optax.GradientTransformation]]:
 
 
 def _matrices(params: Any) -> Any:
-    return jax.tree.map(lambda leaf: leaf.ndim > 1, params)
+    return jax.tree.map_with_path(is_decayed, params)

@@ -14,7 +14,7 @@ from jaxrl.data.readers.sources import read_rows
 from jaxrl.weights.saved_model import SavedModel
 from tests import tiny
 from tests.recorded import record
-from tests.weights.test_published import quantise
+from tests.weights.test_published import in_mxfp4, quantise
 
 pytestmark = pytest.mark.parity
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -93,6 +93,24 @@ def test_transformers_expands_fp8_files_as_we_do_and_loads_their_export(tmp_path
     assert np.abs(ours - recorded["logits"]).max() > 0.01
     for folder in ("source", "export"):
         np.testing.assert_allclose(logits_of(load_whole(tmp_path / folder), recorded["ids"]), ours, atol=1e-4, rtol=0)
+
+
+def test_transformers_expands_mxfp4_files_as_we_do_and_loads_their_export(tmp_path):
+    import torch
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    in_mxfp4(tmp_path / "source")
+    stored = tiny.read_tensors(tmp_path / "source")
+    assert convert.main([str(tmp_path / "source"), str(tmp_path / "export"), "--to", "hf"]) == 0
+    exported = load_whole(tmp_path / "export")
+    stacks = {name: weight for name, weight in exported.state_dict().items() if name.endswith("_proj")}
+    assert len(stacks) == 4
+    for name, weight in stacks.items():
+        blocks, scales = (torch.tensor(stored[f"{name}_{part}"]) for part in ("blocks", "scales"))
+        np.testing.assert_array_equal(weight, convert_moe_packed_tensors(blocks, scales).float())
+    ids = [[5, 9, 77, 3, 21, 8, 100, 4]]
+    ours = jaxrl.forward(*jaxrl.load(tmp_path / "source", dtype="float32"), ids)
+    np.testing.assert_allclose(ours, logits_of(exported, ids), atol=1e-4, rtol=0)
 
 
 def test_a_rollout_model_takes_a_pytorch_trainers_parameters(tmp_path):

@@ -197,6 +197,20 @@ TRAINED = {
         "top_k_experts": 2,
         "moe_intermediate_size": 20,
     },
+    # MXFP4 needs widths of whole blocks. The limit is low, so that the clamps bite.
+    "gpt_oss": {
+        "model_type": "gpt_oss",
+        "hidden_size": 64,
+        "intermediate_size": 32,
+        "num_hidden_layers": 2,
+        "head_dim": 8,
+        "sliding_window": 5,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "swiglu_limit": 1.5,
+        "rope_theta": 100,
+        "rope_scaling": {"rope_type": "yarn", "truncate": False, **ORIGINAL},
+    },
 }
 CONFIGS |= TRAINED | {
     "ministral_layer_types": {

@@ -1,4 +1,4 @@
-"""Checkpoints as they are published: in FP8, in mixed types, with fused projections or with a tower that is not run."""
+"""Checkpoints as they are published: quantised, in mixed types, with fused projections or a tower that is not run."""
 
 import json
 import math
@@ -10,9 +10,11 @@ import pytest
 import safetensors.numpy
 
 import jaxrl
-from jaxrl import convert
+from jaxrl import convert, train
 from jaxrl.errors import ModelError
 from jaxrl.models.decoder import causal_logits
+from jaxrl.weights.mapping import checkpoint_table
+from jaxrl.weights.saved_model import SavedModel
 from jaxrl.weights.tensor_files import list_tensors
 from tests import tiny
 from tests.weights.test_exports import IDS, SHORT, assert_adapter_and_its_base_give, main, read, rewrite
@@ -20,6 +22,7 @@ from tests.weights.test_exports import IDS, SHORT, assert_adapter_and_its_base_g
 pytestmark = pytest.mark.usefixtures("job")
 DOWN = "model.layers.0.mlp.down_proj.weight"
 NORM = "model.norm.weight"
+STACK = "model.layers.0.mlp.experts.gate_up_proj"
 
 
 def with_tokenizer(folder, case):
@@ -100,6 +103,78 @@ def test_an_fp8_matrix_without_its_scale_is_named(job):
     tiny.edit_json(job / "model/config.json", quantization_config={"quant_method": "fp8"})
     with pytest.raises(ModelError, match=f"{DOWN}_scale_inv is missing"):
         jaxrl.load("model")
+
+
+def in_mxfp4(folder):
+    """Writes gpt-oss as it is published, with random codes for its experts. Returns each tensor's values."""
+    tiny.write_recorded(folder, "gpt_oss")
+    stored = {name: tensor.astype(jnp.bfloat16) for name, tensor in tiny.read_tensors(folder).items()}
+    values = dict(stored)
+    rng = np.random.default_rng(0)
+    for name in [name for name in values if name.endswith("_proj")]:
+        experts, inputs, outputs = stored.pop(name).shape
+        codes = rng.integers(16, size=(experts, outputs, inputs // 32, 32), dtype=np.uint8)
+        scales = rng.integers(120, 125, size=codes.shape[:-1], dtype=np.uint8)
+        stored |= {f"{name}_blocks": codes[..., 0::2] + 16 * codes[..., 1::2], f"{name}_scales": scales}
+        exact = codes.view(jnp.float4_e2m1fn).astype("f") * scales.view(jnp.float8_e8m0fnu).astype("f")[..., None]
+        values[name] = exact.reshape(experts, outputs, inputs).swapaxes(1, 2).astype(jnp.bfloat16)
+    safetensors.numpy.save_file(stored, folder / "model.safetensors", {"format": "pt"})
+    tiny.edit_json(folder / "config.json", quantization_config={"quant_method": "mxfp4"}, torch_dtype="bfloat16")
+    return values
+
+
+def test_mxfp4_files_convert_to_their_exact_values_and_keep_what_was_in_float32(job):
+    sinks = {"model.layers.1.self_attn.sinks": np.float32(np.arange(4) / 3)}
+    values = in_mxfp4(job / "source") | sinks
+    rewrite("source", lambda old: old | sinks)
+    shard = slice(1, 3), slice(35, 61), slice(6, 13)
+    np.testing.assert_array_equal(list_tensors(job / "source")[STACK][shard], values[STACK][shard])
+    assert convert.main(["source", "converted", "--to", "hf"]) == 0
+    assert tiny.bits(tiny.read_tensors("converted")) == tiny.bits(values)
+    assert "quantization_config" not in read("converted/config.json")
+
+
+@pytest.mark.parametrize(
+    ("changes", "told"),
+    [
+        ({f"{STACK}_scales": None}, "_scales is missing or is not U8"),
+        ({f"{STACK}_blocks": np.zeros((4, 64, 2, 16), "f")}, "_blocks is missing or is not U8"),
+        ({f"{STACK}_scales": np.zeros((4, 64, 1), np.uint8)}, "but MXFP4 needs"),
+        ({STACK: np.zeros((4, 64, 64), "f")}, "both in MXFP4 and unquantised"),
+        ({NORM: np.zeros(64, np.uint8)}, f"{NORM} is U8"),
+    ],
+)
+def test_mxfp4_tensors_that_do_not_fit_together_are_named(job, changes, told):
+    in_mxfp4(job / "model")
+    rewrite("model", lambda old: {name: tensor for name, tensor in (old | changes).items() if tensor is not None})
+    with pytest.raises(ModelError, match=told):
+        jaxrl.load("model")
+
+
+def test_gpt_oss_20b_has_its_published_names_and_a_plan_with_its_parameter_count(job, capsys):
+    (job / "published").mkdir()
+    shutil.copy(tiny.published_config("gpt-oss-20b"), "published/config.json")
+    stored = read(tiny.published_config("gpt-oss-20b.index"))["weight_map"]
+    saved = SavedModel.open("published", weights=False)
+    written = {entry.name for entry in checkpoint_table(saved.family, saved.spec).written}
+    assert written == {name.removesuffix("_blocks").removesuffix("_scales") for name in stored}
+    assert train.main(["model.path=published", "--dry-run", "mesh={fsdp: 4, expert: 8}", "--device-gib=80"]) == 0
+    printed = capsys.readouterr().out
+    assert "20,914,757,184 parameters" in printed
+    assert "It fits" in printed
+
+
+def test_gpt_oss_keeps_its_gate_and_up_columns_in_turns_under_fastdeploys_names(job):
+    tiny.write_recorded(job / "model", "gpt_oss")
+    stored = tiny.read_tensors("model")
+    model = jaxrl.RolloutModel("model", dtype="float32", quantization="wint8")
+    model.load_weights()
+    state = model.state_dict()
+    fused = STACK.replace("gate_up", "up_gate")
+    expanded = state[f"{fused}_weight"] * state[f"{fused}_weight_scale"][:, None]
+    np.testing.assert_allclose(expanded, stored[STACK], atol=np.abs(stored[STACK]).max() / 250)
+    np.testing.assert_array_equal(state[f"{fused}_bias"], stored[f"{STACK}_bias"])
+    assert "model.layers.0.self_attn.attn.sinks" in state
 
 
 def test_a_run_from_fp8_files_trains_the_text_model_and_exports_the_tower_unchanged(job):

@@ -1,5 +1,6 @@
 import shutil
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from jaxrl.config.sections import OptimizerConfig
 from jaxrl.models.trainable import SplitParams, by_path, from_paths
 from jaxrl.sharding.mesh import MeshConfig, make_mesh
 from jaxrl.workers.model_state import ModelState
-from jaxrl.workers.optimizer import learning_rate
+from jaxrl.workers.optimizer import learning_rate, make_optimizer
 from tests import tiny
 
 
@@ -69,6 +70,10 @@ def test_muon_has_the_hidden_matrices_and_each_expert_and_adam_has_the_rest():
         **dict.fromkeys(("embed/weight", "head/weight", "vision_input/table", "weaver/prompt/queries"), (9, 4)),
         "score/weight": (1, 4),
         "layer_0/mlp_norm/scale": (4,),
+        "layer_0/mlp/experts/up/bias": (3, 16),
+        "layer_0/mlp/shared_gate": (1, 4),
+        "layer_0/linear_attention/conv": (6, 1, 4),
+        "per_layer/table": (9, 4),
     }
     rng, mesh = np.random.default_rng(0), make_mesh(MeshConfig())
     grads = {path: np.float32(rng.normal(size=shape)) for path, shape in (hidden | others).items()}
@@ -80,9 +85,15 @@ def test_muon_has_the_hidden_matrices_and_each_expert_and_adam_has_the_rest():
     )
     for path, grad in grads.items():
         step = np.vectorize(orthogonalised, signature="(o,i)->(o,i)")(grad) if path in hidden else np.sign(grad)
-        np.testing.assert_allclose(
-            apply_gradients[path], 1 - 0.1 * (step + 0.5 * (grad.ndim > 1)), atol=1e-4, err_msg=path
-        )
+        decay = 0 if path.endswith(("scale", "bias")) else 0.5
+        np.testing.assert_allclose(apply_gradients[path], 1 - 0.1 * (step + decay), atol=1e-4, err_msg=path)
+
+
+def test_adamw_decays_the_experts_matrices_but_not_their_stacked_biases():
+    params = {"up": {"weight": jnp.ones((3, 2, 2)), "bias": jnp.ones((3, 2))}}
+    optimizer = make_optimizer(OptimizerConfig(weight_decay=0.5), rate=0.1)
+    steps, _ = optimizer.update(jax.tree.map(jnp.zeros_like, params), optimizer.init(params), params)
+    assert jax.tree.map(np.mean, steps["up"]) == pytest.approx({"weight": -0.05, "bias": 0})
 
 
 @pytest.mark.parametrize("offload", ["false", "true"])

@@ -10,6 +10,7 @@ from jaxrl.models.families.dense import ERNIE_4_5, LLAMA, QWEN2, QWEN3
 from jaxrl.models.families.family import Family
 from jaxrl.models.families.gemma import GEMMA3_TEXT, GEMMA4_TEXT
 from jaxrl.models.families.gemma_vision import GEMMA3, GEMMA4
+from jaxrl.models.families.gpt_oss import GPT_OSS
 from jaxrl.models.families.mistral import MINISTRAL, MINISTRAL3, MISTRAL, MISTRAL3
 from jaxrl.models.families.moe import ERNIE_4_5_MOE, GLM_4_5, QWEN3_MOE
 from jaxrl.models.families.olmo import OLMO2, OLMO3
@@ -25,7 +26,7 @@ FAMILIES = {
     for family in (
         *(LLAMA, QWEN2, QWEN3, ERNIE_4_5),
         *(SMOLLM3, MISTRAL, MINISTRAL, MINISTRAL3, MISTRAL3, PHI3, OLMO2, OLMO3),
-        *(QWEN3_MOE, ERNIE_4_5_MOE, GLM_4_5),
+        *(QWEN3_MOE, ERNIE_4_5_MOE, GLM_4_5, GPT_OSS),
         *(QWEN3_NEXT, QWEN3_5, QWEN3_5_TEXT, QWEN3_5_MOE, QWEN3_5_MOE_TEXT),
         *(GEMMA3_TEXT, GEMMA4_TEXT),
         *(GEMMA3, GEMMA4),

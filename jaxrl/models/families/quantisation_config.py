@@ -18,14 +18,16 @@ class Fp8Config(pydantic.BaseModel):
 
 
 def fp8_config(keys: Mapping[str, Any]) -> Fp8Config | None:
-    """Returns None for files that are not quantised, and raises for any method but FP8."""
+    """Returns None for files that are unquantised or in MXFP4, which has no settings. Raises for other methods."""
     settings = keys.get(QUANTISATION_KEY)
     if not settings:
         return None
     method = settings.get("quant_method") if isinstance(settings, dict) else None
+    if method == "mxfp4":
+        return None
     if method != "fp8":
         raise ModelError(
             f"{QUANTISATION_KEY} has quant_method {method!r}, and the only quantised files that jaxrl reads are "
-            "'fp8'. Use the original model."
+            "'fp8' and 'mxfp4'. Use the original model."
         )
     return Fp8Config.model_validate(settings)

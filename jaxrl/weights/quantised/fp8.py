@@ -1,4 +1,4 @@
-"""Expands the FP8 matrices of published checkpoints, as far as they are read: each code is multiplied by its scale."""
+"""Expands FP8 matrices: each code is multiplied by its scale."""
 
 import math
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ FP8 = np.dtype(jnp.float8_e4m3fn)
 _SCALE_SUFFIX = "_scale_inv"
 
 
-def dequantised(tensors: Mapping[str, LazyTensor], folder: Path) -> dict[str, LazyTensor]:
+def without_fp8(tensors: Mapping[str, LazyTensor], folder: Path) -> dict[str, LazyTensor]:
     """Returns a folder's tensors with each FP8 matrix in float32, and without the scales."""
     quantised = [name for name, tensor in tensors.items() if tensor.dtype == FP8]
     result = dict(tensors)
