@@ -11,6 +11,7 @@ from typing import Any
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
+from jaxrl.data.replies.decoder import ReplyDecoder
 from jaxrl.data.rows import Messages, Row, as_messages
 from jaxrl.data.template import TODAY, ChatTemplate
 from jaxrl.data.tool_calls import name_of
@@ -65,7 +66,6 @@ class PromptEncoder:
         self._switch = switch
         self.date = date or TODAY
         self._tokenizer = _load_tokenizer(model)
-        self._template = ChatTemplate(self._tokenizer, dict(template_kwargs or {}), self.date)
         self._max_tokens: int | None = None
         self._callable_tools: list[str] = []
         self.vocab_size = model.spec.vocab_size
@@ -74,6 +74,9 @@ class PromptEncoder:
         )
         self.stop_ids = model.stop_ids | _turn_end_ids(model, self._tokenizer) | {self._tokenizer.eos_token_id} - {None}
         """Every id that the configs or the tokenizer declare to end a text, or that the family ends a turn with."""
+        self.replies = ReplyDecoder(self._tokenizer, self.stop_ids)
+        variables = dict(template_kwargs or {})
+        self._template = ChatTemplate(self._tokenizer, variables, self.date, self.replies.format.thought_key)
         if chat_template and not self._tokenizer.chat_template:
             raise ConfigError(f"data.chat_template is true, but {model.folder} has no chat template. Set it to false.")
         for name in self._template.variables:
@@ -178,8 +181,9 @@ class PromptEncoder:
 
     @property
     def knows_thinking(self) -> bool:
-        """Whether the chat template sets a reply's thought apart, in `<think>` tags."""
-        return "think>" in str(self._tokenizer.chat_template)
+        """Whether the chat template sets a reply's thought apart, in `<think>` tags or the family's own markers."""
+        markers = ("think>", *self.replies.format.markers[:1])
+        return any(marker in str(self._tokenizer.chat_template) for marker in markers)
 
     def takes_variable(self, name: str) -> bool:
         """Returns whether a row can pass the chat template a variable of this name, which it then reads."""
@@ -270,14 +274,25 @@ class PromptEncoder:
         return self.tokenise(text, place, templated=True)[0] if self._tokenizer.tokenize(text) else []
 
     def decode(self, completions: Sequence[list[int]], other_stops: Collection[int] = ()) -> list[str]:
-        """Returns each completion's text, without special tokens or the stop token that ended it."""
+        """Returns each completion's text, without special tokens or the stop token that ended it.
+
+        A thought that the family marks in its own way is put into `<think>` tags.
+        """
         stops = self.stop_ids.union(other_stops)
         without_stop = [ids[:-1] if ids and ids[-1] in stops else ids for ids in completions]
+        if self.replies.markers:
+            return [self.replies.read(ids).text for ids in without_stop]
         return [self._tokenizer.decode(ids, skip_special_tokens=True) for ids in without_stop]
 
     def token_ends(self, ids: Sequence[int]) -> list[int]:
         """Returns the length of the decoded text after each token. A character counts once it is whole."""
-        return list(itertools.accumulate(map(len, self.token_texts(ids, special=False))))
+        replies = self.replies
+        texts = self.token_texts(ids, special=bool(replies.markers))
+        reader = replies.reader()
+        for index, id_ in enumerate(ids if replies.markers else ()):
+            read = reader.marker if id_ in replies.markers else reader.text
+            texts[index] = read("" if id_ in replies.hidden_ids else texts[index])
+        return list(itertools.accumulate(map(len, texts)))
 
     def token_texts(self, ids: Sequence[int], *, special: bool = True) -> list[str]:
         """Returns what each token adds to the text. A character belongs to the token that makes it whole."""

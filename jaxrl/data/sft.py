@@ -10,12 +10,12 @@ import numpy as np
 
 from jaxrl.data.batch import RolloutBatch
 from jaxrl.data.encoder import PromptEncoder
+from jaxrl.data.replies.formats import THOUGHT_KEYS
 from jaxrl.data.rows import Messages, Row, as_messages, checked_messages, text_of
 from jaxrl.data.tool_calls import calls_in
 from jaxrl.data.vision.media_tokens import MultimodalIds
 from jaxrl.errors import DataError
 
-_THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking")
 # How OpenAI, ms-swift, Axolotl and slime mark a turn that is read but not learnt.
 _WEIGHT_KEYS = ("weight", "loss", "train", "training", "step_loss_mask")
 
@@ -143,10 +143,11 @@ class SFTEncoder:
         encoder = self.encoder.for_row(row)
         messages = [*row.messages, *reply]
         self.encoder.check_messages(row, messages)
-        text = encoder.render(messages, row.place, open_turn=False)
+        text = _as_generated(encoder, messages, row.place)
         ids, ends = encoder.tokenise(text, row.place, templated=True)
         is_target = [self.all_tokens] * len(ids)
         stops = encoder.stop_ids.union(self.other_stops)
+        earlier_end = encoder.special_tokens.get(encoder.replies.format.earlier_turn_end, -1)
         first = len(messages) - len(reply) if reply and not self.all_tokens else 1
         for turn in range(first, len(messages)):
             if messages[turn]["role"] != "assistant":
@@ -158,7 +159,9 @@ class SFTEncoder:
                 continue
             first_character = _start_of_turn(encoder, messages[:turn], text, row.place)
             start = int(np.searchsorted(ends, first_character, side="right"))
-            stop = next((index for index in range(start, len(ids)) if ids[index] in stops), None)
+            is_earlier_answer = turn < len(messages) - 1 and not calls_in(messages[turn], row.place)
+            turn_ends = stops | {earlier_end} if is_earlier_answer else stops
+            stop = next((index for index in range(start, len(ids)) if ids[index] in turn_ends), None)
             if is_learnt:
                 _check_written(messages[turn], text[ends[start - 1] : ends[stop - 1] if stop else None], row.place)
             if stop is None:
@@ -170,6 +173,8 @@ class SFTEncoder:
                 ids += encoder.end_ids
                 stop = len(ids) - 1
             is_target[start : stop + 1] = [is_learnt] * (stop + 1 - start)
+            # A model that learnt this token in place of its stop token would go on after its answer.
+            is_target[stop] &= ids[stop] in stops
         return ids, is_target
 
 
@@ -204,7 +209,7 @@ def _is_learnt(message: dict[str, Any], place: str) -> bool:
 
 
 def _thoughts(message: dict[str, Any]) -> dict[str, str]:
-    values = {key: message.get(key) for key in _THOUGHT_KEYS}
+    values = {key: message.get(key) for key in THOUGHT_KEYS}
     return {key: value for key, value in values.items() if isinstance(value, str) and value.strip()}
 
 
@@ -219,6 +224,25 @@ def _check_written(message: dict[str, Any], written: str, place: str) -> None:
                 f"{place}: the chat template leaves out the assistant's {key}. Give one turn a row if it keeps only "
                 "the last thought. If it keeps none, put the thought into the content, or remove it, in data.transform."
             )
+
+
+def _as_generated(encoder: PromptEncoder, messages: Messages, place: str) -> str:
+    """Renders a conversation, with its last turn after the very prompt that generation would give it.
+
+    Once that turn is there, gpt-oss's template drops the thoughts behind its calls, and Gemma 4's its empty thought.
+    """
+    text = encoder.render(messages, place, open_turn=False)
+    reply_format = encoder.replies.format
+    if not (reply_format.is_structured and len(messages) > 1 and messages[-1]["role"] == "assistant"):
+        return text
+    prompt = encoder.render(messages[:-1], place)
+    if text.startswith(prompt) or reply_format.opens_thought(prompt):
+        return text
+    question = as_messages("?")
+    header = encoder.render(question, place).removesuffix(reply_format.empty_thought)
+    alone = encoder.render([*question, messages[-1]], place, open_turn=False)
+    has_two_thoughts = reply_format.empty_thought and _thoughts(messages[-1])
+    return prompt + alone.removeprefix(header) if alone.startswith(header) and not has_two_thoughts else text
 
 
 def _start_of_turn(encoder: PromptEncoder, before: Messages, text: str, place: str) -> int:

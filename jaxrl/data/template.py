@@ -11,6 +11,7 @@ from typing import Any
 
 import jinja2
 
+from jaxrl.data.replies.formats import THOUGHT_KEYS
 from jaxrl.data.rows import Messages, as_messages, text_of
 from jaxrl.data.tool_calls import calls_in, with_function
 from jaxrl.errors import DataError, suggest
@@ -27,6 +28,8 @@ class ChatTemplate:
     tokenizer: Any
     variables: Mapping[str, Any]
     date: datetime.date
+    thought_key: str | None = None
+    """Where the template looks for a thought, which a message may have under any of the usual keys."""
     _checked_shapes: set[int] = dataclasses.field(default_factory=set)
     """A hash of each shape of conversation that the template was found to write in full."""
 
@@ -43,7 +46,7 @@ class ChatTemplate:
     def render(self, messages: Messages, place: str, *, open_turn: bool = True) -> str:
         if not self.tokenizer.chat_template:
             raise DataError(f"{place} holds chat messages, which need a chat template, but the model has none.")
-        prepared = [_prepared(message, place) for message in messages]
+        prepared = [self._with_thought(_prepared(message, place)) for message in messages]
         try:
             try:
                 return self._apply(prepared, open_turn)
@@ -66,6 +69,10 @@ class ChatTemplate:
             if mark not in text:
                 raise DataError(f"{place} has {problem}")
         self._checked_shapes.add(shape)
+
+    def _with_thought(self, message: dict[str, Any]) -> dict[str, Any]:
+        thought = next(filter(None, map(message.get, THOUGHT_KEYS)), None)
+        return message | {self.thought_key: thought} if self.thought_key and thought else message
 
     def _check_tools(self, place: str) -> None:
         without_tools = self.with_variables({"tools": None})

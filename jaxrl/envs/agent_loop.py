@@ -5,8 +5,10 @@ import concurrent.futures
 import contextlib
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 from jaxrl.credentials import redact
+from jaxrl.data.replies.readers import Reply
 from jaxrl.data.rows import Messages
 from jaxrl.data.turns import Turn, TurnLimits
 from jaxrl.envs.adapters.pool import find_lease
@@ -30,6 +32,8 @@ class EpisodeResult:
     """The same, with each reply's `reasoning_content` and `tool_calls` taken out of its `content`."""
     transcript: str = ""
     last_reply: str = ""
+    last_prompt_opens_thought: bool = False
+    """Whether the last reply began within a thought, which the template had opened."""
     score: float | None = None
     truncated: bool = False
     """Whether a limit, a timeout or a failed connection ended it."""
@@ -91,9 +95,10 @@ class AgentLoop(EpisodeResult):
     async def _take_turn(self, ids: list[int], cut: bool) -> list[int] | None:
         self._turn = asyncio.current_task()
         context = self._context
-        reply = plain(context.escaper.reply(ids)[0])
+        reply = context.read(ids)
+        self.last_prompt_opens_thought = context.opens_thought
         self.last_reply = context.encoder.decode([ids])[0]
-        self.messages.append(assistant_message(reply))
+        self.messages.append(assistant_message(reply.text))
         self.metrics["turns"] += 1
         self.metrics["cut_turns"] += cut
         self.is_void = self._instance is not None and not self._instance.is_open
@@ -104,15 +109,15 @@ class AgentLoop(EpisodeResult):
             next_ids = await self._advance(ids, reply)
             if next_ids:
                 return next_ids
-        self.transcript = context.transcript(reply)
+        self.transcript = context.transcript(ids)
         self.parsed_messages = [parsed_message(message, self._tools) for message in self.messages]
         return None
 
-    async def _advance(self, ids: list[int], reply: str) -> list[int] | None:
+    async def _advance(self, ids: list[int], reply: Reply) -> list[int] | None:
         """Answers a reply, and returns the next context. At the episode's end, takes the score and returns None."""
         try:
-            observations = await self._answer(reply)
-            next_ids = self._extend_context(ids, observations) if observations else None
+            observations, calls = await self._answer(reply)
+            next_ids = self._extend_context(ids, observations, calls) if observations else None
             if next_ids:
                 return next_ids
             self.truncated = bool(observations)
@@ -128,14 +133,15 @@ class AgentLoop(EpisodeResult):
             self.metrics["timeouts" if isinstance(error, TimeoutError) else "failed_connections"] += 1
         return None
 
-    async def _answer(self, reply: str) -> Messages:
-        """Returns the tool results or the observation for a reply; nothing if the reply ends the episode."""
-        if self._tools and (calls := self._tools.calls(reply)):
-            return [{"role": "tool"} | await self._call_tool(self._tools, call) for call in calls]
+    async def _answer(self, reply: Reply) -> tuple[Messages, list[dict[str, Any]]]:
+        """Returns the tool results or the observation for a reply, and its calls; nothing if it ends the episode."""
+        if self._tools and (calls := self._tools.calls(reply.text)):
+            results = [{"role": "tool"} | await self._call_tool(self._tools, call) for call in calls]
+            return results, list(map(self._tools.as_function, calls))
         if self._instance:
-            observation, done = await self._instance.step(reply)
-            return [] if done else [{"role": "user", "content": observation}]
-        return []
+            observation, done = await self._instance.step(reply.response)
+            return ([] if done else [{"role": "user", "content": observation}]), []
+        return [], []
 
     async def _call_tool(self, tools: Tools, call: str) -> dict[str, str]:
         self.metrics["tool_calls"] += 1
@@ -156,7 +162,7 @@ class AgentLoop(EpisodeResult):
                 content = f"Error: {name} did not finish within {self._config.timeout:g} seconds"
         return {"name": name, "content": content}
 
-    def _extend_context(self, ids: list[int], observations: Messages) -> list[int] | None:
+    def _extend_context(self, ids: list[int], observations: Messages, calls: list[dict[str, Any]]) -> list[int] | None:
         """Returns the next context, if the limits allow another turn."""
         if self.metrics["turns"] >= self._config.max_turns:
             return None
@@ -166,7 +172,7 @@ class AgentLoop(EpisodeResult):
         escaped = [
             message | {"content": escaper.observation(message["content"], limit, place)} for message in observations
         ]
-        context = self._context.after(ids, escaped)
+        context = self._context.after(ids, escaped, calls)
         next_ids = context.ids()
         if len(next_ids) > self._longest_context:
             return None

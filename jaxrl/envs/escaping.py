@@ -6,6 +6,7 @@ through the template, and the tokenizer is given what lies on either side of it 
 
 import re
 from collections.abc import Iterable
+from typing import Any
 
 from jaxrl.data.encoder import PromptEncoder
 
@@ -13,12 +14,12 @@ from jaxrl.data.encoder import PromptEncoder
 _SEAM = "\ufdd0"
 STAND_IN = "\ufdd1"
 _ELLIPSIS = "..."
-# These are the model's own to write. Templates and call parsers look for them, even where they are special tokens.
-REPLY_TAG = re.compile(r"</?(think|tool_call|arg_key|arg_value|function_calls)>|\[(TOOL_CALLS|ARGS)\]")
 # `PromptEncoder.render` turns these into the placeholder of an image or a video.
 _MEDIA_MARKERS = ("<|image@placeholder|>", "<|video@placeholder|>")
 # No more of a huge observation is tokenised than this many characters for each token that may be kept.
 _CHARACTERS_PER_TOKEN = 32
+# A template may write a call's arguments by recursion, which a model could exhaust.
+_MAX_DEPTH = 32
 
 
 class MarkerEscaper:
@@ -29,8 +30,9 @@ class MarkerEscaper:
         bracketed = [token for token in encoder.added_tokens if re.fullmatch(r"<.+>|\[.+\]", token)]
         markers = {*special, *bracketed, *_MEDIA_MARKERS}
         self._in_observation = _starts_of(markers)
-        self._in_reply = _starts_of(marker for marker in markers if not REPLY_TAG.fullmatch(marker))
-        self._hidden_ids = {id_ for token, id_ in special.items() if not REPLY_TAG.fullmatch(token)}
+        is_written_by_model = encoder.replies.format.is_written_by_model
+        self._in_reply = _starts_of(marker for marker in markers if not is_written_by_model(marker))
+        self._hidden_ids = encoder.replies.hidden_ids
         end = encoder.decode_raw(encoder.end_ids)
         self._anchor = end if end in special else ""
 
@@ -41,6 +43,16 @@ class MarkerEscaper:
         text = self._encoder.decode_raw([id_ for id_ in body if id_ not in self._hidden_ids])
         closing = self._encoder.decode_raw(ids[-1:]) if closed else ""
         return _escaped(text, self._in_reply), closing
+
+    def field(self, value: Any, depth: int = 0) -> Any:
+        """Escapes every text in a part of a reply that was taken apart, such as its thought or a call's arguments."""
+        if depth > _MAX_DEPTH:
+            return _ELLIPSIS
+        if isinstance(value, dict):
+            return {self.field(key): self.field(item, depth + 1) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self.field(item, depth + 1) for item in value]
+        return _escaped(value, self._in_observation) if isinstance(value, str) else value
 
     def observation(self, text: str, limit: int, place: str) -> str:
         """Returns the escaped text, or as much of its head as fits into `limit` tokens with an ellipsis."""
@@ -75,10 +87,6 @@ class MarkerEscaper:
 def plain(text: str) -> str:
     """Returns escaped text as it was."""
     return text.replace(_SEAM, "")
-
-
-def after_thinking(reply: str) -> str:
-    return reply.rpartition("</think>")[2]
 
 
 def _starts_of(markers: Iterable[str]) -> re.Pattern[str]:

@@ -9,9 +9,9 @@ import pydantic
 
 from jaxrl.data.config import DataConfig
 from jaxrl.data.readers.sources import read_rows
+from jaxrl.data.replies.readers import after_thought
 from jaxrl.data.rows import Messages, Row, as_messages, normalise_name
 from jaxrl.envs.bm25 import BM25Index
-from jaxrl.envs.escaping import after_thinking
 from jaxrl.envs.short_answers import matches_alias
 from jaxrl.errors import DataError
 from jaxrl.settings import BaseConfig
@@ -64,7 +64,7 @@ class Search:
 
     def step(self, action: str) -> tuple[str, bool]:
         # Only the first tag counts: whatever follows a search was written without its results.
-        tags = _ACTION.findall(after_thinking(action))
+        tags = _ACTION.findall(after_thought(action) or "")
         if not tags:
             self.metrics["malformed"] += 1
             return f"That was neither a search nor an answer. {_RULES}", False

@@ -1,4 +1,4 @@
-"""Parses tool calls in the formats that chat templates write: Hermes, Llama, GLM, Qwen-Coder, OLMo and Mistral."""
+"""Parses tool calls in the formats that chat templates write."""
 
 import ast
 import dataclasses
@@ -22,6 +22,18 @@ _LISTED = re.compile(
 )
 # A call has no closing marker.
 _MARKED = re.compile(r"\[TOOL_CALLS\](.*?)(?=\[TOOL_CALLS\]|\Z)", re.DOTALL)
+_GEMMA_CALLS = re.compile(r"<\|tool_call>(.*?)(?:<tool_call\|>|\Z)", re.DOTALL)
+# As `HarmonyReader` writes them: a call's own header has its parts in any order.
+_HARMONY_CALLS = re.compile(r"<\|start\|>to=([\w.-]+<\|message\|>.*?)(?:<\|call\|>|\Z)", re.DOTALL)
+_NAME = re.compile(r"\s*(?:call:|functions\.)?([\w.-]+)")
+# Gemma's dialect of JSON, as transformers' response parser takes it.
+_GEMMA_ARGUMENTS = {
+    "start_anchor": "<|tool_call>",
+    "fields": {
+        "arguments": {"content": "json", "content_args": {"unquoted_keys": True, "string_delims": [['<|"|>', '<|"|>']]}}
+    },
+}
+_PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
 PROBE = {"name": "probe", "arguments": {"key": "value"}}
 
 
@@ -41,6 +53,20 @@ class ToolParser:
     """The text that opens a call. None means that a call is a whole reply of JSON."""
     is_written: bool = True
     """Whether the template writes a message's `tool_calls`. If not, calls have to be in the message's text."""
+
+
+def typed_value(text: str) -> Any:
+    """Reads an argument that a format has as text but that is none. Qwen3.5 spells constants as Python does."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return _PYTHON_CONSTANTS.get(text.strip(), text)
+
+
+def name_in(call: str) -> str:
+    """Returns the name that a call of Gemma's or gpt-oss's starts with, even if the rest cannot be read."""
+    named = _NAME.match(call)
+    return named[1] if named else "unknown"
 
 
 def _read_json(text: str, key: str) -> tuple[str, dict[str, Any]]:
@@ -63,8 +89,8 @@ def _read_pairs(text: str, name: str, pair: str) -> tuple[str, dict[str, Any]]:
     return named[1], {key.strip(): value for key, value in re.findall(pair, text, re.DOTALL)}
 
 
-def _read_name_and_json(text: str) -> tuple[str, dict[str, Any]]:
-    name, _, arguments_text = text.partition("[ARGS]")
+def _read_name_and_json(text: str, separator: str = "[ARGS]") -> tuple[str, dict[str, Any]]:
+    name, _, arguments_text = text.partition(separator)
     try:
         arguments = json.loads(arguments_text, strict=False)
     except (ValueError, RecursionError):
@@ -72,6 +98,24 @@ def _read_name_and_json(text: str) -> tuple[str, dict[str, Any]]:
     if not isinstance(arguments, dict):
         raise ValueError("a call should be the tool's name and then its arguments, as one JSON object")
     return name.strip(), arguments
+
+
+def _read_harmony(text: str) -> tuple[str, dict[str, Any]]:
+    name, arguments = _read_name_and_json(text, "<|message|>")
+    return name_in(name), arguments
+
+
+def _read_gemma(text: str) -> tuple[str, dict[str, Any]]:
+    from transformers.utils.chat_parsing import parse_response
+
+    problem = 'a call should be call:name{argument:value,...}, with each text between two <|"|>'
+    call = re.fullmatch(r"\s*call:([\w.-]+)\s*(\{.*)", text, re.DOTALL)
+    if not call:
+        raise ValueError(problem)
+    try:
+        return call[1], parse_response(call[2], _GEMMA_ARGUMENTS, prefix="").get("arguments", {})
+    except (ValueError, RecursionError):
+        raise ValueError(problem) from None
 
 
 def _read_python(text: str) -> tuple[str, dict[str, Any]]:
@@ -119,6 +163,8 @@ _QWEN_CODER = ToolParser(
 )
 _OLMO = ToolParser(r"<function_calls>probe\(", _LISTED, _read_python, opening="<function_calls>")
 _MISTRAL = ToolParser(r"\[TOOL_CALLS\]probe\[ARGS\]", _MARKED, _read_name_and_json, opening="[TOOL_CALLS]")
+_GEMMA = ToolParser(r"<\|tool_call>call:probe\{", _GEMMA_CALLS, _read_gemma, opening="<|tool_call>")
+_HARMONY = ToolParser(r"to=functions\.probe\b", _HARMONY_CALLS, _read_harmony, opening="<|start|>to=")
 # SmolLM3's template leaves calls out, but tells the model how to write them.
 _DESCRIBED_HERMES = dataclasses.replace(
     HERMES, probe_pattern=r'<tool_call>\s*\{"name": <function-name>, "arguments":', is_written=False
@@ -127,7 +173,7 @@ _DESCRIBED_HERMES = dataclasses.replace(
 
 def detect_parser(rendered_probe: str) -> ToolParser | None:
     """Returns the parser for a template, given how that template renders the call `PROBE`."""
-    for parser in (HERMES, _LLAMA, _GLM, _QWEN_CODER, _OLMO, _MISTRAL, _DESCRIBED_HERMES):
+    for parser in (HERMES, _LLAMA, _GLM, _QWEN_CODER, _OLMO, _MISTRAL, _GEMMA, _HARMONY, _DESCRIBED_HERMES):
         if re.search(parser.probe_pattern, rendered_probe):
             return parser
     return None

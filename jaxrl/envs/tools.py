@@ -12,11 +12,12 @@ from typing import Any
 import pydantic
 
 from jaxrl.data.encoder import PromptEncoder
+from jaxrl.data.replies.readers import after_thought
 from jaxrl.data.rows import Messages
 from jaxrl.envs.calculator import calculator
 from jaxrl.envs.context import assistant_message
-from jaxrl.envs.escaping import STAND_IN, after_thinking
-from jaxrl.envs.tool_parsers import PROBE, ToolParser, detect_parser
+from jaxrl.envs.escaping import STAND_IN
+from jaxrl.envs.tool_parsers import PROBE, ToolParser, detect_parser, name_in, typed_value
 from jaxrl.errors import ConfigError, DataError, EpisodeError, suggest
 from jaxrl.settings import first_problem
 from jaxrl.user_code import import_function
@@ -53,7 +54,7 @@ class Tools:
         return name in self._attributes
 
     def calls(self, reply: str) -> list[str]:
-        return self._parser.calls.findall(after_thinking(reply))
+        return self._parser.calls.findall(after_thought(reply) or "")
 
     def split_calls(self, text: str) -> tuple[str, list[dict[str, Any]]]:
         """Returns the text without the calls that can be read, and the name and arguments of each."""
@@ -68,6 +69,14 @@ class Tools:
             return ""
 
         return self._parser.calls.sub(take, text), calls
+
+    def as_function(self, call: str) -> dict[str, Any]:
+        """Returns a call's name and arguments, as templates take them. One that cannot be read has no arguments."""
+        try:
+            name, arguments = self._read(call)
+        except ValueError:
+            return {"name": name_in(call), "arguments": {}}
+        return {"name": name, "arguments": arguments}
 
     def bind(self, call: str, environment: Any = None) -> tuple[str, Callable[[], Any]]:
         """Returns the tool's name and the call, ready to make. Raises `ValueError` with a message for the model."""
@@ -100,8 +109,7 @@ class Tools:
         name, arguments = self._parser.read(call)
         for key, schema in self._parameters(name).items():
             if key in arguments and not self._parser.has_types and schema.get("type") != "string":
-                with contextlib.suppress(ValueError, RecursionError):
-                    arguments[key] = json.loads(arguments[key])
+                arguments[key] = typed_value(arguments[key])
         return name, arguments
 
     def _parameters(self, name: str) -> dict[str, Any]:
@@ -164,11 +172,12 @@ def _parser_for_template(with_tools: PromptEncoder, without_tools: PromptEncoder
     if render(with_tools, []) == render(without_tools, []):
         raise ConfigError(f"{key} cannot apply: the model's chat template ignores tools. {advice}")
     probe_call = assistant_message("") | {"tool_calls": [{"type": "function", "function": PROBE}]}
-    probe_result = [assistant_message("Hi"), {"role": "tool", "content": STAND_IN}]
+    caller = probe_call if with_tools.replies.format.is_structured else assistant_message("Hi")
+    probe_result = [caller, {"role": "tool", "content": STAND_IN}]
     parser = detect_parser(render(with_tools, [probe_call]))
     if not parser or STAND_IN not in render(with_tools, probe_result):
         raise ConfigError(
             f"{key} cannot apply: the model's chat template does not write calls and their results as "
-            f"those of Hermes, Qwen, GLM or Llama do. {advice}"
+            f"those of Hermes, Qwen, GLM, Llama, Mistral, OLMo, Gemma 4 or gpt-oss do. {advice}"
         )
     return parser

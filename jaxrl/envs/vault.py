@@ -11,8 +11,8 @@ from collections.abc import Callable
 
 import pydantic
 
+from jaxrl.data.replies.readers import after_thought
 from jaxrl.data.rows import Messages, as_messages, text_of
-from jaxrl.envs.escaping import after_thinking
 from jaxrl.settings import BaseConfig
 
 _PLACES = ("desk", "shelf", "rug", "clock", "vase", "chair", "lamp", "mirror")
@@ -48,7 +48,7 @@ class Vault:
         return f"{scene}\nYou have one try at the vault's code. {_COMMANDS} Start by looking at the {trail[0]}.".strip()
 
     def step(self, action: str) -> tuple[str, bool]:
-        command = _COMMAND.search(after_thinking(action).lower())
+        command = _COMMAND.search((after_thought(action) or "").lower())
         if not command:
             self.metrics["malformed"] += 1
             return _COMMANDS, False

@@ -4,8 +4,6 @@ import re
 
 from jaxrl.rewards.config import AnswerForm
 
-THINK = "<think>"
-END_THINK = "</think>"
 FORMS: dict[AnswerForm, tuple[str, str]] = {
     "box": ("\\boxed{", "}"),
     "tags": ("<answer>", "</answer>"),
@@ -39,12 +37,6 @@ _DISPLAY = re.compile(r"\$\$.+?\$\$|\\\[.+?\\\]", re.DOTALL)
 # Between two operands, the stars are a power.
 _BOLD = re.compile(r"(?<![\w)])\*\*|\*\*(?![\w(-])")
 _BOX_WITHOUT_BRACES = re.compile(r"\\boxed ?(\d)(?=\.?\$)")
-
-
-def after_thought(response: str) -> str | None:
-    """Returns what follows the last `</think>`: everything if there is no thought, and None if one is left open."""
-    rest = response.rpartition(END_THINK)[2]
-    return None if THINK in rest else rest
 
 
 def find_answer(text: str, form: AnswerForm) -> str | None:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
+from jaxrl.data.encoder import PromptEncoder
 from jaxrl.data.rows import Row
 from jaxrl.data.vision.lazy import copied
 from jaxrl.errors import DataError, RewardError
@@ -16,14 +17,27 @@ from jaxrl.rewards.watchdog import Watchdog
 from jaxrl.user_code import accepted_arguments, describe_exception, import_function
 
 ARGUMENTS = ("prompts", "completions", "completion_ids", "episode_messages", "trainer_state", "log_metric", "log_extra")
+_RAW = "raw_completions"
 
 
 class FunctionReward(Reward):
-    def __init__(self, config: RewardConfig, key: str, modules: dict[str, ModuleType], *, gets_environments: bool):
+    def __init__(
+        self,
+        config: RewardConfig,
+        key: str,
+        modules: dict[str, ModuleType],
+        encoder: PromptEncoder | None,
+        *,
+        gets_environments: bool,
+    ):
         super().__init__(config, key)
+        self._encoder = encoder
         self._gets_environments = gets_environments
-        self._arguments = (*ARGUMENTS, "environments") if gets_environments else ARGUMENTS
+        self._arguments: tuple[str, ...] = (*ARGUMENTS, "environments") if gets_environments else ARGUMENTS
         self._function = import_function(config.name, f"{key}.name", modules, RewardError)
+        # It costs a second decoding, so it goes only to a function that names it.
+        if encoder and _RAW in inspect.signature(self._function).parameters:
+            self._arguments += (_RAW,)
         self.is_async = any(map(inspect.iscoroutinefunction, (self._function, type(self._function).__call__)))
         self.watchdog = Watchdog(self.title, key, config.timeout)
         self._checked_columns: set[tuple[str, ...]] = set()
@@ -78,6 +92,8 @@ class FunctionReward(Reward):
             "log_metric": batch.log_metric,
             "log_extra": batch.log_extra,
         }
+        if self._encoder and _RAW in self._arguments:
+            other_arguments[_RAW] = [self._encoder.decode_raw(episode.ids) for episode in episodes]
         if self._gets_environments:
             other_arguments["environments"] = list(map(_environment_of, episodes))
         return self._function(**copies | accepted_arguments(self._function, other_arguments))

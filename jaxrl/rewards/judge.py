@@ -8,10 +8,10 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from jaxrl.credentials import secrets_in
+from jaxrl.data.replies.readers import after_thought
 from jaxrl.data.rows import Row, text_of
 from jaxrl.data.vision.media import media_in, without_media
 from jaxrl.errors import ConfigError, suggest
-from jaxrl.rewards.answers import after_thought
 from jaxrl.rewards.config import RewardConfig
 from jaxrl.rewards.endpoint import Endpoint, MalformedReply
 from jaxrl.rewards.remote import get_nested, jpegs_by_row

@@ -95,7 +95,7 @@ class RewardManager:
                 return RemoteReward(config, key, answer_column, encoder)
             if config.name in _BUILT_IN:
                 return _BUILT_IN[config.name](config, key, answer_column)
-            return FunctionReward(config, key, modules, gets_environments=has_factory)
+            return FunctionReward(config, key, modules, encoder, gets_environments=has_factory)
 
         self._rewards = {config.label: make(config, f"rewards.{index}") for index, config in enumerate(configs)}
 
@@ -148,11 +148,9 @@ class RewardManager:
         Those others stay on the caller's thread: a user's function may need signals, and devices need their programs
         in one order.
         """
-        responses = self._restore_think_tags(rows, texts, ids)
-        if episode_results is None:
-            results_per_row: Iterable[EpisodeResult | None] = [None] * len(rows)
-        else:
-            results_per_row = episode_results
+        results = None if episode_results is None else list(episode_results)
+        responses = self._restore_think_tags(rows, texts, ids, results)
+        results_per_row: Sequence[EpisodeResult | None] = results or [None] * len(rows)
         row_labels = map(self._row_label, rows)
         episodes = list(map(RewardInput, rows, row_labels, texts, ids, responses, results_per_row))
         recipes = [self.recipe(row) for row in rows]

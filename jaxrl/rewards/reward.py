@@ -25,7 +25,7 @@ class RewardInput(NamedTuple):
     label: str
     """The row's label, which picks its recipe."""
     text: str
-    """The completion, decoded without special tokens."""
+    """The completion, as `PromptEncoder.decode` gives it."""
     ids: Sequence[int]
     response: str
     """The text with the tags of its thought, also where the template wrote one or the tokenizer hides them."""

@@ -5,19 +5,10 @@ from typing import Any
 
 import regex
 
+from jaxrl.data.replies.readers import END_THINK, THINK, after_thought
 from jaxrl.data.rows import Row
 from jaxrl.errors import ConfigError, DataError, RewardError
-from jaxrl.rewards.answers import (
-    BOX,
-    END_THINK,
-    THINK,
-    after_thought,
-    closing_brace,
-    final_answer,
-    find_answer,
-    in_form,
-    is_empty,
-)
+from jaxrl.rewards.answers import BOX, closing_brace, final_answer, find_answer, in_form, is_empty
 from jaxrl.rewards.config import AnswerForm, RewardConfig
 from jaxrl.rewards.reward import Reward, RewardBatch, RewardInput
 

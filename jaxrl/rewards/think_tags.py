@@ -1,15 +1,13 @@
 """Restores the `<think>` and `</think>` tags that decoding a completion leaves out."""
 
-import itertools
 from collections.abc import Sequence
 
 from jaxrl.data.encoder import PromptEncoder
+from jaxrl.data.replies.formats import ReplyFormat
+from jaxrl.data.replies.readers import THINK
 from jaxrl.data.rows import Row
 from jaxrl.data.vision.media import without_media
-from jaxrl.rewards.answers import END_THINK, THINK
-
-# Mistral's reasoning models have tokens of their own, which rewards read as the usual tags.
-_TAGS = {THINK: THINK, END_THINK: END_THINK, "[THINK]": THINK, "[/THINK]": END_THINK}
+from jaxrl.envs.agent_loop import EpisodeResult
 
 
 class ThinkTagRestorer:
@@ -17,14 +15,22 @@ class ThinkTagRestorer:
 
     def __init__(self, encoder: PromptEncoder | None):
         self._encoder = encoder
-        special = encoder.special_tokens if encoder else {}
-        self._hidden = {special[token]: tag for token, tag in _TAGS.items() if token in special}
 
-    def __call__(self, rows: Sequence[Row], texts: Sequence[str], ids: Sequence[list[int]]) -> list[str]:
-        distinct_rows = {id(row): row for row in rows}
-        openings = {identity: THINK if self._opens_thought(row) else "" for identity, row in distinct_rows.items()}
-        tagged_texts = map(self._with_hidden_tags, texts, ids)
-        return [openings[id(row)] + text for row, text in zip(rows, tagged_texts, strict=True)]
+    def __call__(
+        self,
+        rows: Sequence[Row],
+        texts: Sequence[str],
+        ids: Sequence[list[int]],
+        episode_results: Sequence[EpisodeResult] | None = None,
+    ) -> list[str]:
+        """The texts and ids of episodes are those of their last turns, whose prompts are not the rows'."""
+        if episode_results is None:
+            distinct_rows = {id(row): row for row in rows}
+            by_row = {identity: self._opens_thought(row) for identity, row in distinct_rows.items()}
+            is_thinking = [by_row[id(row)] for row in rows]
+        else:
+            is_thinking = [result.last_prompt_opens_thought for result in episode_results]
+        return [self._response(*completion) for completion in zip(texts, ids, is_thinking, strict=True)]
 
     def _opens_thought(self, row: Row) -> bool:
         encoder = self._encoder
@@ -32,10 +38,10 @@ class ThinkTagRestorer:
         prompt = row.prompt
         if encoder and encoder.is_templated:
             prompt = encoder.for_row(row).render(row.messages, row.place)
-        return isinstance(prompt, str) and prompt.rstrip().endswith(THINK)
+        reply_format = encoder.replies.format if encoder else ReplyFormat()
+        return isinstance(prompt, str) and reply_format.opens_thought(prompt)
 
-    def _with_hidden_tags(self, text: str, ids: list[int]) -> str:
-        if not self._encoder or self._hidden.keys().isdisjoint(ids):
-            return text
-        runs = itertools.groupby(ids, self._hidden.get)
-        return "".join(tag or self._encoder.decode([list(run)])[0] for tag, run in runs)
+    def _response(self, text: str, ids: list[int], is_thinking: bool) -> str:
+        if self._encoder:
+            return self._encoder.replies.response(text, ids, is_thinking=is_thinking)
+        return THINK + text if is_thinking else text

@@ -33,7 +33,7 @@ class ChatChoice:
         tools = body.tools if body.tool_choice == "auto" else []
         self._body = body
         self._speller = model.speller
-        self._text = model.choice_text(body)
+        self._text = model.reply_text(body, is_thinking=is_thinking)
         # Any other template would drop a thought that came back as reasoning, so there it stays in the content.
         may_think = model.encoder.knows_thinking
         self._parser = ReplyParser(model.tool_format, tools, may_think=may_think, is_thinking=is_thinking)

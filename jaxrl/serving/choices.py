@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Collection, Sequence
 from typing import Any
 
 from jaxrl.serving.backend import Backend, GenerationChunk, GenerationRequest
-from jaxrl.serving.detokenizer import Detokenizer, StopStringFilter, TokenSpeller
+from jaxrl.serving.detokenizer import Detokenizer, ReplyDetokenizer, StopStringFilter, TokenSpeller
 
 # JSON has no infinity. This is what OpenAI reports for a token that cannot occur.
 _LOWEST_LOG_PROB = -9999.0
@@ -67,7 +67,7 @@ def _joined(chunks: Sequence[GenerationChunk]) -> GenerationChunk:
 class ChoiceText:
     """Decodes the chunks of one choice, without the token or the string that stops it."""
 
-    detokenizer: Detokenizer
+    detokenizer: Detokenizer | ReplyDetokenizer
     stop_strings: StopStringFilter
     stop_ids: Collection[int]
     _length: int = 0

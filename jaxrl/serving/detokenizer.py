@@ -47,6 +47,23 @@ class Detokenizer:
         return text
 
 
+class ReplyDetokenizer:
+    """Decodes a chat reply, with the family's own markers of a thought as `<think>` tags."""
+
+    def __init__(self, encoder: PromptEncoder, hidden_ids: Collection[int], *, is_thinking: bool):
+        self._detokenizer = Detokenizer(encoder, hidden_ids)
+        self._markers = encoder.replies.markers
+        self._reader = encoder.replies.reader(is_thinking=is_thinking)
+
+    def add(self, id_: int) -> str:
+        if id_ in self._markers:
+            return self._reader.text(self._detokenizer.flush()) + self._reader.marker(self._markers[id_])
+        return self._reader.text(self._detokenizer.add(id_))
+
+    def flush(self) -> str:
+        return self._reader.text(self._detokenizer.flush()) + self._reader.finish()
+
+
 class StopStringFilter:
     """Holds back text that may be the start of a stop string, and cuts off the one that ends the completion.
 

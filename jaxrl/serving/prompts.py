@@ -7,13 +7,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jaxrl.data.encoder import PromptEncoder, TooLongError
-from jaxrl.data.rows import Row
+from jaxrl.data.rows import Row, text_of
 from jaxrl.data.vision.images import UnreadableError
 from jaxrl.errors import JaxrlError
 from jaxrl.serving.backend import RenderedChat, RequestError
 from jaxrl.serving.bodies import ChatMessage, Conversation
 from jaxrl.serving.images import ImageReader
-from jaxrl.serving.reply_parser import THINK
 from jaxrl.serving.tool_format import ToolFormat, with_tools_as_text
 
 _PLACE = "The request"
@@ -49,7 +48,7 @@ class RequestEncoder:
             text = encoder.for_row(row).render(row.messages, _PLACE, open_turn=body.add_generation_prompt)
             ids = self.text(text, "messages", add_special_tokens=body.add_special_tokens)
             ids, _ = encoder.expand(ids, media, _PLACE)
-        is_thinking = encoder.knows_thinking and text.rstrip().endswith(THINK)
+        is_thinking = encoder.knows_thinking and encoder.replies.format.opens_thought(text)
         return ChatPrompt(ids, RenderedChat(row.messages, text), is_thinking)
 
     def text(self, prompt: str, param: str, *, add_special_tokens: bool) -> list[int]:
@@ -82,6 +81,8 @@ class RequestEncoder:
         images = ImageReader()
         messages = [_message(message, f"messages.{index}", images) for index, message in enumerate(body.messages)]
         variables = dict(body.chat_template_kwargs)
+        if self.tool_format.is_native and self.encoder.replies.format.is_structured:
+            messages = list(map(_with_preamble_as_thought, messages))
         if not self.tool_format.is_native:
             messages = with_tools_as_text(messages, body.tools)
         elif body.tools:
@@ -103,6 +104,17 @@ class RequestEncoder:
             raise RequestError(str(error), param=param) from None
         except Exception as error:  # noqa: BLE001 (a template is a program, and can raise anything)
             raise RequestError(f"{param} cannot be encoded: {type(error).__name__}: {error}", param=param) from None
+
+
+def _with_preamble_as_thought(message: dict[str, Any]) -> dict[str, Any]:
+    """Moves the text beside a message's calls into its thought.
+
+    Gemma 4's template would end the model's turn with that text and open no other, and gpt-oss's may refuse it.
+    """
+    if not (message.get("tool_calls") and text_of(message)):
+        return message
+    thought = "\n\n".join(filter(None, [message.get("reasoning_content"), text_of(message)]))
+    return message | {"content": [], "reasoning_content": thought}
 
 
 def _message(message: ChatMessage, param: str, images: ImageReader) -> dict[str, Any]:

@@ -4,11 +4,9 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, Literal
 
+from jaxrl.data.replies.readers import END_THINK, THINK
 from jaxrl.serving.detokenizer import start_of_partial
 from jaxrl.serving.tool_format import ToolFormat
-
-THINK = "<think>"
-_END_THINK = "</think>"
 
 
 @dataclasses.dataclass
@@ -60,9 +58,9 @@ class ReplyParser:
 
     def _read_thought(self, is_last: bool) -> str:
         self._skip_space()
-        thought, has_ended, rest = self._held.partition(_END_THINK)
+        thought, has_ended, rest = self._held.partition(END_THINK)
         if not (has_ended or is_last):
-            return self._release(start_of_partial(self._held, _END_THINK))
+            return self._release(start_of_partial(self._held, END_THINK))
         self._held = rest
         self._skips_space = True
         self._state = "content"

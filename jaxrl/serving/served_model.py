@@ -3,16 +3,15 @@
 import asyncio
 import dataclasses
 import reprlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from jaxrl.data.encoder import PromptEncoder
-from jaxrl.envs.escaping import REPLY_TAG
 from jaxrl.serving.backend import Backend, GenerationRequest, RequestError
 from jaxrl.serving.bodies import MAX_CHOICES, SamplingOptions
 from jaxrl.serving.choices import ChoiceText
-from jaxrl.serving.detokenizer import Detokenizer, StopStringFilter, TokenSpeller
+from jaxrl.serving.detokenizer import Detokenizer, ReplyDetokenizer, StopStringFilter, TokenSpeller
 from jaxrl.serving.prompts import RequestEncoder
 from jaxrl.serving.tool_format import ToolFormat
 
@@ -29,7 +28,6 @@ class ServedModel:
         self._is_lenient = is_lenient
         self.tool_format = ToolFormat(encoder)
         self.speller = TokenSpeller(encoder)
-        self._hidden_ids = {id_ for token, id_ in encoder.special_tokens.items() if not REPLY_TAG.fullmatch(token)}
         # Images have threads of their own: they bound the memory for pixels, and keep no text waiting.
         self._image_threads = ThreadPoolExecutor(2, thread_name_prefix="jaxrl-images")
 
@@ -97,7 +95,16 @@ class ServedModel:
         return options.max_tokens and most
 
     def choice_text(self, options: SamplingOptions, follows: Sequence[int] = ()) -> ChoiceText:
-        hidden_ids = self._hidden_ids if options.skip_special_tokens else ()
+        return self._choice_text(options, Detokenizer(self.encoder, self._hidden_ids(options), follows))
+
+    def reply_text(self, options: SamplingOptions, *, is_thinking: bool) -> ChoiceText:
+        detokenizer = ReplyDetokenizer(self.encoder, self._hidden_ids(options), is_thinking=is_thinking)
+        return self._choice_text(options, detokenizer)
+
+    def _hidden_ids(self, options: SamplingOptions) -> Collection[int]:
+        return self.encoder.replies.hidden_ids if options.skip_special_tokens else ()
+
+    def _choice_text(self, options: SamplingOptions, detokenizer: Detokenizer | ReplyDetokenizer) -> ChoiceText:
         stop_ids = set(options.stop_token_ids).union(() if options.ignore_eos else self.encoder.stop_ids)
         stop_strings = StopStringFilter(options.stop, keep_stop=options.include_stop_str_in_output)
-        return ChoiceText(Detokenizer(self.encoder, hidden_ids, follows), stop_strings, stop_ids)
+        return ChoiceText(detokenizer, stop_strings, stop_ids)

@@ -10,7 +10,7 @@ from typing import Any
 from jaxrl.data.encoder import PromptEncoder
 from jaxrl.data.rows import Messages, as_messages, text_of
 from jaxrl.data.tool_calls import calls_in, name_of
-from jaxrl.envs.tool_parsers import HERMES, PROBE, ToolParser, detect_parser
+from jaxrl.envs.tool_parsers import HERMES, PROBE, ToolParser, detect_parser, typed_value
 from jaxrl.errors import DataError
 
 _CALL_TAG = "<tool_call>"
@@ -97,8 +97,8 @@ def _with_types(arguments: dict[str, Any], tool: dict[str, Any]) -> dict[str, An
     typed = dict(arguments)
     for key, text in arguments.items():
         # A client's schema may have any shape.
-        with contextlib.suppress(LookupError, TypeError, AttributeError, ValueError, RecursionError):
+        with contextlib.suppress(LookupError, TypeError, AttributeError):
             schema = tool["function"]["parameters"]["properties"][key]
             if not any("string" in option.get("type", "") for option in schema.get("anyOf", [schema])):
-                typed[key] = json.loads(text)
+                typed[key] = typed_value(text)
     return typed

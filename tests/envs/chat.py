@@ -52,13 +52,27 @@ GLM = (
     "{% if add_generation_prompt %}<|assistant|>{% endif %}"
 )
 
+# The arguments of `encoder_of` that give a tokenizer a family's own markers.
+HARMONY_TOKENS = {
+    "special": ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>"),
+    "stops": ("<|call|>", "<|return|>"),
+}
+GEMMA_TOKENS = {
+    "special": (
+        *("<|turn>", "<turn|>", "<|channel>", "<channel|>", "<|think|>", '<|"|>'),
+        *("<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>"),
+    ),
+    "stops": ("<turn|>", "<|tool_response>"),
+}
+MISTRAL_TOKENS = {"special": ("[THINK]", "[/THINK]", "[TOOL_CALLS]", "[ARGS]")}
+
 
 @functools.cache
 def encoder_of(*how, **more):
     return PromptEncoder(SavedModel.open(folder_of(*how, **more), weights=False), None)
 
 
-def folder_of(template=PLAIN, special=(), spaces_first=False):
+def folder_of(template=PLAIN, special=(), spaces_first=False, stops=()):
     """With `spaces_first`, the tokenizer puts a space before a text, as SentencePiece does."""
     folder = Path(tempfile.mkdtemp(dir=_FOLDERS.name))
     pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, _MERGES), "\u2581", "\n"]
@@ -73,8 +87,8 @@ def folder_of(template=PLAIN, special=(), spaces_first=False):
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": END, "chat_template": template}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-    stops = [tokenizer.token_to_id(token) for token in (END, OTHER_END, "<|user|>", "<|observation|>")]
-    (folder / "config.json").write_text(json.dumps(tiny.CONFIG | {"vocab_size": 512, "eos_token_id": stops}))
+    stop_ids = [tokenizer.token_to_id(token) for token in (END, OTHER_END, "<|user|>", "<|observation|>", *stops)]
+    (folder / "config.json").write_text(json.dumps(tiny.CONFIG | {"vocab_size": 512, "eos_token_id": stop_ids}))
     return folder
 
 

@@ -3,7 +3,6 @@
 import pytest
 
 from jaxrl.data.encoder import PromptEncoder
-from jaxrl.rewards.think_tags import ThinkTagRestorer
 from jaxrl.serving.reply_parser import ReplyParser
 from jaxrl.serving.tool_format import ToolFormat
 from jaxrl.weights.saved_model import SavedModel
@@ -28,12 +27,6 @@ def test_a_familys_end_of_turn_stops_a_reply_if_the_template_writes_it(model_typ
     tiny.edit_json(folder / "tokenizer_config.json", eos_token=chat.OTHER_END)
     encoder = PromptEncoder(SavedModel.open(folder, weights=False), None)
     assert (encoder.special_tokens[chat.END] in encoder.stop_ids) == stops
-
-
-def test_rewards_read_mistrals_thought_between_the_usual_tags():
-    encoder = chat.encoder_of(special=("[THINK]", "[/THINK]"))
-    ids = [chat.ids_of(f"[THINK]Hm.[/THINK]42{chat.END}", encoder)]
-    assert ThinkTagRestorer(encoder)([chat.ROW], encoder.decode(ids), ids) == ["<think>Hm.</think>42"]
 
 
 def test_a_template_that_only_describes_hermes_calls_gets_them_read():

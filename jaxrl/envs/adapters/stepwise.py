@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, NamedTuple, Self
 
+from jaxrl.data.replies.readers import after_thought
 from jaxrl.data.rows import Messages
 from jaxrl.envs.adapters.openings import with_observation
 from jaxrl.envs.config import EnvironmentConfig
-from jaxrl.envs.escaping import after_thinking
 from jaxrl.envs.instance import EnvInstance, EnvRuntime, is_number
 from jaxrl.errors import EpisodeError
 from jaxrl.user_code import import_function
@@ -59,7 +59,7 @@ class StepwiseInstance(EnvInstance):
 
     async def step(self, action: str) -> tuple[str, bool]:
         try:
-            transition = await self._next(await self._parsed(after_thinking(action).strip()))
+            transition = await self._next(await self._parsed((after_thought(action) or "").strip()))
         except InvalidAction as error:
             self._invalid_actions += 1
             return f"Error: {error}", False

@@ -5,9 +5,9 @@ import logging
 import reprlib
 from typing import Any, NamedTuple
 
+from jaxrl.data.replies.readers import after_thought
 from jaxrl.data.rows import Row, as_messages, text_of
 from jaxrl.errors import ConfigError, DataError, RewardError
-from jaxrl.rewards.answers import after_thought
 from jaxrl.rewards.background import PROCESSES, map_distinct
 from jaxrl.rewards.code.sandbox import Sandbox
 from jaxrl.rewards.code.suites import FaultyTests, read_suite, suite_columns

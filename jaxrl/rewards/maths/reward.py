@@ -3,8 +3,9 @@
 import signal
 from typing import NamedTuple, NoReturn
 
+from jaxrl.data.replies.readers import after_thought
 from jaxrl.data.rows import Row
-from jaxrl.rewards.answers import after_thought, final_answer, find_parts, is_prose
+from jaxrl.rewards.answers import final_answer, find_parts, is_prose
 from jaxrl.rewards.background import PROCESSES, map_distinct
 from jaxrl.rewards.config import AnswerForm, RewardConfig
 from jaxrl.rewards.maths.equivalence import is_right

@@ -3,9 +3,10 @@
 from typing import NamedTuple
 
 from jaxrl.data.readers.reasoning_gym import ITEM_COLUMN
+from jaxrl.data.replies.readers import after_thought
 from jaxrl.data.rows import Row
 from jaxrl.errors import DataError, RewardError
-from jaxrl.rewards.answers import after_thought, find_answer
+from jaxrl.rewards.answers import find_answer
 from jaxrl.rewards.background import PROCESSES, map_distinct
 from jaxrl.rewards.code.reward import open_sandbox
 from jaxrl.rewards.config import RewardConfig

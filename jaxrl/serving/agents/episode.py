@@ -145,6 +145,7 @@ class AgentEpisode(EpisodeResult):
         self.parsed_messages = self._history.parsed_messages()
         self.transcript = self._history.transcript()
         self.last_reply = self._history.last_reply()
+        self.last_prompt_opens_thought = self._history.last_prompt_opens_thought
 
     def _admit(self, call: PendingCall) -> list[int] | None:
         """Makes a call the current one and returns its context, unless it needs no turn or may not have one."""

@@ -14,6 +14,9 @@ from jaxrl.envs.messages import parsed_message
 from jaxrl.serving.backend import GenerationRequest, RenderedChat
 from jaxrl.serving.tool_format import ToolFormat
 
+# Enough to hold whatever opens a thought, even at a token for each character.
+_PROMPT_END = 32
+
 
 class AnsweredCall(NamedTuple):
     chat: RenderedChat | None
@@ -21,6 +24,7 @@ class AnsweredCall(NamedTuple):
     ids: list[int]
     """Its context, and then the sampled ids."""
     reply: str
+    """As it was sampled, with the family's own markers."""
     closing: str
     """The spelling of the token that closed the reply, if one did."""
 
@@ -35,6 +39,7 @@ class CallHistory:
         self._calls: list[AnsweredCall] = []
         self.messages: Messages = []
         """Each reply, and between replies what the agent added to the conversation."""
+        self.last_prompt_opens_thought = False
 
     def context(self, request: GenerationRequest) -> list[int]:
         """Returns the ids to sample after. A chat that extends an earlier call and its reply keeps their ids."""
@@ -49,11 +54,14 @@ class CallHistory:
         reply = plain(escaped)
         if self._calls:
             self.messages += self._observations(request, self._calls[-1])
-        self.messages.append(assistant_message(reply))
+        replies = self._encoder.replies
+        prompt_end = self._encoder.decode_raw(list(turn.context[-_PROMPT_END:]))
+        self.last_prompt_opens_thought = replies.format.opens_thought(prompt_end)
+        self.messages.append(assistant_message(replies.read(turn.ids, is_thinking=self.last_prompt_opens_thought).text))
         self._calls.append(AnsweredCall(request.chat, [*turn.context, *turn.ids], reply, closing))
 
     def last_reply(self) -> str:
-        return self._calls[-1].reply if self._calls else ""
+        return self.messages[-1]["content"] if self.messages else ""
 
     def transcript(self) -> str:
         """Returns the text of every call that no later one extends."""
