@@ -15,7 +15,7 @@ def parsed_message(message: dict[str, Any], tools: Tools | None) -> dict[str, An
     calls: list[dict[str, Any]] = []
     if tools:
         content, calls = tools.split_calls(content)
-    parsed = {"role": "assistant", "content": content.strip() if thought or calls else content}
+    parsed: dict[str, Any] = {"role": "assistant", "content": content.strip() if thought or calls else content}
     if thought:
         parsed["reasoning_content"] = thought.strip().removeprefix(THINK).removesuffix(END_THINK).strip()
     if calls:
