@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 
 # Up to this many rows, a product on the CPU is bound by reading the weights rather than by arithmetic.
 FEW_ROWS = 128
+_WEIGHTS_FIRST = "oi,ti->ot"
 
 
 def contract(subscripts: str, left: Array, right: Array, dtype: DTypeLike = jnp.float32) -> Array:
@@ -38,10 +39,12 @@ def _backward(subscripts: str, operands: tuple[Array, Array], cotangent: Array) 
     left_axes, right_axes, result_axes = re.split(",|->", subscripts)
     left, right = operands
     cotangent = cotangent.astype(jnp.bfloat16)
-    return (
-        contract(f"{result_axes},{right_axes}->{left_axes}", cotangent, right, jnp.bfloat16),
-        contract(f"{result_axes},{left_axes}->{right_axes}", cotangent, left, jnp.bfloat16),
-    )
+    d_left = contract(f"{result_axes},{right_axes}->{left_axes}", cotangent, right, jnp.bfloat16)
+    if subscripts == _WEIGHTS_FIRST:
+        # XLA has no bfloat16 product over both operands' first axes. It would hold every weight in float32 at once.
+        cotangent = jax.lax.optimization_barrier(cotangent.T)
+        result_axes = result_axes[::-1]
+    return d_left, contract(f"{result_axes},{left_axes}->{right_axes}", cotangent, left, jnp.bfloat16)
 
 
 _bfloat16_on_cpu.defvjp(lambda subscripts, *operands: (_bfloat16_on_cpu(subscripts, *operands), operands), _backward)
@@ -55,7 +58,7 @@ def project(
     rows = jax.lax.collapse(inputs, 0, 2)
     if jax.default_backend() == "cpu" and len(rows) <= FEW_ROWS:
         # XLA repacks a product's right operand at every call, so the weights go on the left.
-        product = jax.lax.optimization_barrier(contract("oi,ti->ot", weight, rows, dtype)).T
+        product = jax.lax.optimization_barrier(contract(_WEIGHTS_FIRST, weight, rows, dtype)).T
     else:
         product = contract("ti,oi->to", rows, weight, dtype)
     return product.reshape(*inputs.shape[:2], -1)

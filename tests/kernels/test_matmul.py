@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxrl.kernels.matmul import contract
+from jaxrl.kernels.matmul import contract, project
 from jaxrl.kernels.quantised import Int8, project_quantised
 
 
@@ -33,6 +33,17 @@ def test_bfloat16_products_on_a_cpu_take_the_fast_form_both_ways_and_are_right(s
     assert types == [["bf16", "bf16", "f32"]] * 3
     for got, want in zip(narrow(*operands), results(jnp.einsum, *map(jnp.float32, operands)), strict=True):
         assert np.linalg.norm(np.float32(got) - want) < 0.01 * np.linalg.norm(want)
+
+
+def test_a_gradient_through_frozen_bfloat16_weights_holds_no_float32_copy_of_them_with_few_rows():
+    def loss(inputs, weights):
+        for weight in weights:
+            inputs = jnp.tanh(project(inputs, weight, jnp.bfloat16))
+        return inputs.astype(jnp.float32).sum()
+
+    weights = [jnp.zeros((512, 512), jnp.bfloat16)] * 8
+    compiled = jax.jit(jax.grad(loss)).lower(jnp.zeros((1, 8, 512), jnp.bfloat16), weights).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < sum(weight.nbytes for weight in weights) / 2
 
 
 @pytest.mark.parametrize("tokens", [3, 200], ids=["in int8", "widened"])
