@@ -86,20 +86,21 @@ class UpdateMemory:
     def _mixing_bytes(self, layer: LayerSpec, tokens: int, packs: int) -> int:
         """Counts the mask, once each way, for a library's kernel, some scores for the plain one, or a scan's chunks."""
         if layer.gated_delta:
-            return tokens * self._scan_bytes(layer.gated_delta) // self.mesh.shape["tensor"]
+            return tokens * self._scan_bytes(layer.gated_delta)[1] // self.mesh.shape["tensor"]
         if kernel_for(self.kernel, layer.head_size) != "plain":
             return 2 * tokens**2 // packs
         block = self._block_size
         scores = layer.heads * block**2 if block else min(self._band_scores(layer, tokens), SCORE_BUDGET)
         return 3 * 4 * scores // self.mesh.shape["tensor"]
 
-    def _scan_bytes(self, net: GatedDeltaSpec) -> int:
-        """Counts, for each token, what a gated delta net recomputes for its backward pass, and its gradients."""
+    def _scan_bytes(self, net: GatedDeltaSpec) -> tuple[int, int]:
+        """Counts, for each token, what a gated delta net's scan keeps, and what its backward pass works in."""
         chunk = chunk_size(is_cpu=self.is_cpu)
         itemsize = 4 if self.is_cpu else self._itemsize
-        roots = (4 + itemsize) * ROOTS * net.key_size * net.value_size // chunk
-        by_token = itemsize * (3 * ROOTS + 4) * net.key_size + 4 * 4 * net.value_size
-        return net.value_heads * (roots + by_token + 4 * 8 * chunk)
+        roots = ROOTS * net.key_size * net.value_size // chunk
+        kept = itemsize * (roots + chunk + net.value_size)
+        work = itemsize * (2 * roots + 6 * ROOTS * net.key_size + 6 * net.value_size) + 4 * 6 * chunk
+        return net.value_heads * kept, net.value_heads * work
 
     def _expert_bytes(self, tokens: int) -> int:
         """Counts one mixture's experts and their gradient, a round of choices, and the pooled tokens' sums."""
@@ -132,7 +133,8 @@ class UpdateMemory:
         heads *= 2 if layer.gated_attention or (layer.has_sinks and not is_plain) else 1
         attention = 0
         if net := layer.gated_delta:
-            heads = 4 * net.conv_channels + 6 * net.value_heads * net.value_size
+            heads = 2 * net.conv_channels + net.value_heads * (2 * net.key_size + 5 * net.value_size)
+            attention = tokens * self._scan_bytes(net)[0]
         elif is_plain and self._block_size:
             # Its result, in the order of its blocks.
             heads += layer.heads * layer.head_size

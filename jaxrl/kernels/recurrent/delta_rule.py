@@ -5,13 +5,20 @@ Each head has a matrix S. A token decays it by exp(g), adds `k uᵀ` with the co
 All else follows from products between the chunk's own tokens, which may form a tree rather than a line.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.ad_checkpoint import checkpoint_name
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
 from jaxrl.kernels.matmul import contract
+
+# The name of the values that a backward pass keeps. All others are quick to compute again.
+WORTH_KEEPING = "delta_rule"
 
 
 class DeltaInputs(NamedTuple):
@@ -36,45 +43,90 @@ class Chunks(NamedTuple):
     query: Float[Array, "a b tokens key_dim"]
     key: Float[Array, "a b tokens key_dim"]
     value: Float[Array, "a b tokens value_dim"]
-    survival: Float[Array, "a b tokens"]
-    """How much is left of the starting matrix after each token."""
-    decay: Float[Array, "a b tokens tokens"]
-    """How much is left after each token of what an ancestor, or itself, has written; 0 for any other."""
+    log_survival: Float[Array, "a b tokens"]
+    """The log of how much is left of the starting matrix after each token."""
     solver: Float[Array, "a b tokens tokens"]
-    """Maps the errors that the starting matrix makes to corrections that allow for the earlier ones."""
+    """Maps the errors that the starting matrix makes, `v - Sᵀk`, to the corrections."""
+    scores: Float[Array, "a b tokens tokens"]
+    """Maps the corrections to their part of the outputs."""
 
     @classmethod
     def of(cls, inputs: DeltaInputs, is_ancestor: Bool[Array, "#a #b tokens tokens"]) -> "Chunks":
         """Takes inputs as `[a, b, tokens, ...]`. A token counts as its own ancestor."""
         query, key, value, log_decay, beta = inputs
-        tokens = key.shape[2]
         log_survival = jnp.where(is_ancestor, log_decay[..., None, :], 0).sum(-1)
-        # For other pairs the difference may be large and positive, so it is masked before `exp`.
-        decay = jnp.exp(jnp.where(is_ancestor, log_survival[..., None] - log_survival[..., None, :], -jnp.inf))
-        solver = beta[..., None] * jnp.eye(tokens)
-        if tokens > 1:
-            overlap = beta[..., None] * decay * contract("abid,abjd->abij", key, key)
-            solver = jax.scipy.linalg.solve_triangular(overlap, solver, lower=True, unit_diagonal=True)
-        return cls(query, key, value, jnp.exp(log_survival), decay, solver.astype(key.dtype))
-
-    def corrections(self, recalled: Float[Array, "a b tokens value_dim"]) -> Float[Array, "a b tokens value_dim"]:
-        """Returns each token's `u`, given `Sᵀk` of its starting matrix."""
-        errors = (self.value - self.survival[..., None] * recalled).astype(self.key.dtype)
-        return contract("abij,abjd->abid", self.solver, errors, self.key.dtype)
-
-    def outputs(self, recalled: Array, corrections: Array) -> Float[Array, "a b tokens value_dim"]:
-        """Returns each token's output, given `Sᵀq` of its starting matrix."""
-        scores = (self.decay * contract("abid,abjd->abij", self.query, self.key)).astype(self.key.dtype)
-        return self.survival[..., None] * recalled + contract("abij,abjd->abid", scores, corrections)
+        decay = decay_between(log_survival, log_survival, is_ancestor)
+        overlap = beta[..., None] * decay * contract("abid,abjd->abij", key, key)
+        solver = _inverse(jnp.tril(overlap, -1), key.dtype) * beta[..., None, :]
+        scores = decay * contract("abid,abjd->abij", query, key)
+        return cls(query, key, value, log_survival, solver.astype(key.dtype), scores.astype(key.dtype))
 
 
-def written(
-    key: Float[Array, "a b tokens key_dim"], corrections: Array, decay: Float[Array, "a b ends tokens"]
-) -> Float[Array, "a b ends key_dim value_dim"]:
-    """Returns what a chunk has added to the matrix after some of its tokens, given their rows of `Chunks.decay`."""
-    if key.shape[2] == 1:
-        # XLA fuses this into the update of the matrix, which it would not do with a product.
-        return (decay * key)[..., None] * corrections[..., None, :]
-    weighted = (decay.swapaxes(2, 3)[..., None] * key[..., None, :]).astype(key.dtype)
-    added = contract("abtk,abtv->abkv", jax.lax.collapse(weighted, 3), corrections)
-    return added.reshape(*decay.shape[:3], key.shape[-1], -1)
+def decay_between(
+    at_ends: Float[Array, "a b ends"], at_tokens: Float[Array, "a b tokens"], is_ancestor: Array
+) -> Float[Array, "a b ends tokens"]:
+    """Returns how much is left, after each end, of what each of its ancestors wrote. It takes `log_survival`."""
+    # For other pairs the difference may be large and positive, so it is masked before `exp`.
+    return jnp.exp(jnp.where(is_ancestor, at_ends[..., None] - at_tokens[..., None, :], -jnp.inf))
+
+
+def advanced(
+    matrices: Float[Array, "a b key_dim value_dim"],
+    survival: Float[Array, "a b"],
+    decayed_key: Float[Array, "a b tokens key_dim"],
+    corrections: Float[Array, "a b tokens value_dim"],
+) -> Float[Array, "a b key_dim value_dim"]:
+    """Returns the matrices after some token of each chunk."""
+    if decayed_key.shape[2] == 1:
+        # XLA fuses this into the sum, which it would not do with a matrix product.
+        written = decayed_key.swapaxes(2, 3) * corrections
+    else:
+        written = contract("abtk,abtv->abkv", decayed_key.astype(corrections.dtype), corrections)
+    return survival[..., None, None] * matrices + written
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
+def _inverse(lower: Float[Array, "a b n n"], dtype: DTypeLike) -> Float[Array, "a b n n"]:
+    """Inverts 1 + `lower`, a matrix that is 0 on and above its diagonal, in float32. The result is in `dtype`.
+
+    The libraries' solvers take small matrices one at a time, so this uses products alone.
+    """
+    return _inverse_by_halves(lower).astype(dtype)
+
+
+def _inverse_by_halves(lower: Array) -> Array:
+    size = lower.shape[-1]
+    if size <= 16 or size % 2:
+        return _inverse_in_place(lower)
+    half = size // 2
+    diagonal_blocks = jnp.concatenate([lower[..., :half, :half], lower[..., half:, half:]])
+    top, bottom = jnp.split(_inverse_by_halves(diagonal_blocks), 2)
+    corner = -_product(bottom, _product(lower[..., half:, :half], top))
+    return jnp.block([[top, jnp.zeros_like(top)], [corner, bottom]])
+
+
+def _inverse_in_place(lower: Array) -> Array:
+    """Does what `_inverse_by_halves` does from blocks of 1 upwards, with masks in place of slices."""
+    size = lower.shape[-1]
+    highest_differing_bit = np.frexp(np.bitwise_xor.outer(np.arange(size), np.arange(size)))[1]
+    inverse = jnp.eye(size) - jnp.where(highest_differing_bit == 1, lower, 0)
+    for bit in range(2, highest_differing_bit.max() + 1):
+        corners = jnp.where(highest_differing_bit == bit, lower, 0)
+        inverse -= _product(inverse, _product(corners, inverse))
+    return inverse
+
+
+def _product(left: Array, right: Array) -> Array:
+    return contract("abij,abjk->abik", left, right)
+
+
+def _inverse_forward(lower: Array, dtype: DTypeLike) -> tuple[Array, Array]:
+    inverse = checkpoint_name(_inverse(lower, dtype), WORTH_KEEPING)
+    return inverse, inverse
+
+
+def _inverse_backward(dtype: DTypeLike, inverse: Array, cotangent: Array) -> tuple[Array]:
+    return (-contract("abik,abjk->abij", contract("abji,abjk->abik", inverse, cotangent, dtype), inverse),)
+
+
+_inverse.defvjp(_inverse_forward, _inverse_backward)

@@ -7,15 +7,24 @@ carries the matrix of each of these three *roots*.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
+from jaxrl.kernels.channels import scale_channels
 from jaxrl.kernels.masks import KeyRanges
 from jaxrl.kernels.matmul import contract
-from jaxrl.kernels.recurrent.delta_rule import Chunks, DeltaInputs, RecurrentState, written
+from jaxrl.kernels.recurrent.delta_rule import (
+    WORTH_KEEPING,
+    Chunks,
+    DeltaInputs,
+    RecurrentState,
+    advanced,
+    decay_between,
+)
+from jaxrl.kernels.recurrent.scan import ScanInputs, scan_chunks
 from jaxrl.sharding.rules import BATCH, CACHE, HEADS, fit, per_device
 
 ROOTS = 3
@@ -45,15 +54,14 @@ class PackedRecurrence(NamedTuple):
         @jax.checkpoint
         def weighted_sum(inputs: Array, taps: Array) -> Array:
             *earlier, _ = self._last_inputs(inputs, tokens, len(taps))
-            return sum(map(jnp.multiply, earlier, taps), inputs * taps[-1]).astype(inputs.dtype)
+            return functools.reduce(jnp.add, map(scale_channels, [*earlier, inputs], taps)).astype(inputs.dtype)
 
         return weighted_sum(inputs, taps)
 
     def delta_rule(
         self, inputs: DeltaInputs, conv_inputs: Array, history: int, cache: None
     ) -> tuple[Array, RecurrentState | None]:
-        # The matrices of all chunks outweigh the rest of a layer's activations, so the backward pass recomputes them.
-        run = jax.checkpoint(_over_chunks)
+        run = jax.checkpoint(_over_chunks, policy=jax.checkpoint_policies.save_only_these_names(WORTH_KEEPING))
         mesh = jax.sharding.get_abstract_mesh()
         if not mesh.empty:
             packs, _, heads = inputs.beta.shape
@@ -76,74 +84,88 @@ class PackedRecurrence(NamedTuple):
         return last
 
 
+class _ChunkLayout(NamedTuple):
+    """The tree within each chunk. `heads` runs over the heads of one pack, and then of the next."""
+
+    is_ancestor: Bool[Array, "chunks heads tokens tokens"]
+    has_root: Bool[Array, "chunks heads tokens roots"]
+    root_ends: Int[Array, "chunks heads roots"]
+    """Where each root of the next chunk ends, counted from the start of this one."""
+
+    @classmethod
+    def of(cls, layout: PackedRecurrence, size: int, heads: int) -> "_ChunkLayout":
+        ancestors = KeyRanges(*(_in_chunks(field, size) for field in layout.ancestors))
+        prompt_end = _in_chunks(layout.prompt_end, size)
+        first = size * jnp.arange(len(prompt_end))[:, None, None]
+        is_ancestor = ancestors.contain((first + jnp.arange(size))[:, :, None])
+        root = jnp.where((prompt_end >= 0) & (prompt_end < first), _PROMPT, _SHARED)
+        root = jnp.where(ancestors.contain(first[..., None] - 1)[..., 0], _PREVIOUS, root)
+        next_prompt_end = jnp.roll(prompt_end[..., :1], -1, axis=0)
+        ends = jnp.broadcast_arrays(layout.shared_end[:, None] - first, next_prompt_end - first, size - 1)
+        fields = is_ancestor, root[..., None] == jnp.arange(ROOTS), jnp.concatenate(ends, axis=-1)
+        return cls(*(jnp.repeat(field, heads, axis=1) for field in fields))
+
+    def weights(self, log_survival: Array, ends: Int[Array, "chunks heads ends"]) -> tuple[Array, Array]:
+        """Returns the weights of the roots, and of the tokens, in the matrices after these tokens of each chunk.
+
+        If end n lies outside its chunk, its matrix is root n.
+        """
+        size = log_survival.shape[-1]
+        is_inside = ((ends >= 0) & (ends < size))[..., None]
+        at_ends = jnp.where(ends[..., None] == jnp.arange(size), log_survival[:, :, None], 0).sum(-1)
+        has_root, is_ancestor = (
+            jnp.take_along_axis(mask, ends[..., None], axis=2, mode="clip")
+            for mask in (self.has_root, self.is_ancestor)
+        )
+        of_roots = jnp.where(is_inside, has_root * jnp.exp(at_ends)[..., None], jnp.eye(ends.shape[-1], ROOTS))
+        return of_roots, decay_between(at_ends, log_survival, is_ancestor & is_inside)
+
+
 def _over_chunks(layout: PackedRecurrence, inputs: DeltaInputs) -> tuple[Array, Array | None]:
     """Returns the outputs, and the matrices after `layout.kept_after`."""
+    packs, tokens, heads = inputs.beta.shape
     is_cpu = jax.default_backend() == "cpu"
+    size = min(chunk_size(is_cpu=is_cpu), tokens)
     if is_cpu:
         inputs = jax.tree.map(jnp.float32, inputs)
-    return jax.vmap(functools.partial(_over_pack, min(chunk_size(is_cpu=is_cpu), layout.depth.shape[1])))(
-        layout, inputs
-    )
+    tree = _ChunkLayout.of(layout, size, heads)
+    by_head = (jax.lax.collapse(_in_chunks(part, size).swapaxes(2, 3), 1, 3) for part in inputs)
+    chunks = Chunks.of(DeltaInputs(*by_head), tree.is_ancestor)
 
-
-def _over_pack(size: int, layout: PackedRecurrence, inputs: DeltaInputs) -> tuple[Array, Array | None]:
-    tokens, heads, key_dim = inputs.key.shape
-    dtype = inputs.key.dtype
-
-    def in_chunks(array: Array) -> Array:
-        padded = jnp.pad(array, ((0, -tokens % size), *[(0, 0)] * (array.ndim - 1)))
-        return padded.reshape(-1, size, *array.shape[1:])
-
-    index = in_chunks(jnp.arange(tokens))
-    first = index[:, :1]
-    ancestors = KeyRanges(*map(in_chunks, layout.ancestors))
-    is_ancestor = ancestors.contain((first + jnp.arange(size))[:, None])
-    chunks = Chunks.of(DeltaInputs(*(in_chunks(part).swapaxes(1, 2) for part in inputs)), is_ancestor[:, None])
-
-    prompt_end = in_chunks(layout.prompt_end)
-    root = jnp.where((prompt_end >= 0) & (prompt_end < first), _PROMPT, _SHARED)
-    root = jnp.where(ancestors.contain(first[..., None] - 1)[..., 0], _PREVIOUS, root)
-    has_root = root[..., None] == jnp.arange(ROOTS)
-    # Where each root of the next chunk ends, counted from the start of this one.
-    ends = jnp.broadcast_arrays(layout.shared_end - first, jnp.roll(prompt_end[:, :1], -1, axis=0) - first, size - 1)
-    carry_weights, end_decay = jax.vmap(_towards)(chunks, has_root, jnp.concatenate(ends, axis=1))
-
-    def recall(probes: Array, has_root: Array, roots: Array) -> Array:
-        """Multiplies each probe by the matrix of its own root, in one product with all three."""
-        spread = jnp.where(has_root[:, None, :, :, None], probes[..., None, :], 0)
-        return contract("abtk,abkv->abtv", jax.lax.collapse(spread, 3), jax.lax.collapse(roots.astype(dtype), 2, 4))
-
-    def advance(roots: Array, chunk_inputs: tuple) -> tuple[Array, Any]:
-        chunk, has_root, carry_weights, end_decay = jax.tree.map(lambda field: field[None], chunk_inputs)
-        corrections = chunk.corrections(recall(chunk.key, has_root, roots))
-        outputs = chunk.outputs(recall(chunk.query, has_root, roots), corrections).astype(dtype)
-        new_roots = _carried(roots, carry_weights) + written(chunk.key, corrections, end_decay)
-        return new_roots, (outputs[0], corrections[0], roots[0])
-
-    zeros = jnp.zeros((1, heads, ROOTS, key_dim, inputs.value.shape[-1]))
-    _, (outputs, corrections, roots) = jax.lax.scan(advance, zeros, (chunks, has_root, carry_weights, end_decay))
-    outputs = jax.lax.collapse(outputs.swapaxes(1, 2), 0, 2)[:tokens]
+    reading = tree.has_root * jnp.exp(chunks.log_survival)[..., None]
+    carry, writing = tree.weights(chunks.log_survival, tree.root_ends)
+    keys = _spread(chunks.key, reading), _spread(chunks.key, writing.mT)
+    roots, corrections = scan_chunks(ScanInputs(*keys, chunks.value, chunks.solver, carry))
+    dtype = corrections.dtype
+    recalled = contract("abtr,abrv->abtv", _spread(chunks.query, reading), roots, dtype)
+    outputs = recalled + contract("abij,abjv->abiv", chunks.scores, corrections, dtype)
+    outputs = outputs.reshape(-1, packs, heads, *outputs.shape[2:]).transpose(1, 0, 3, 2, 4)
+    outputs = jax.lax.collapse(outputs, 1, 3)[:, :tokens]
     if layout.kept_after is None:
         return outputs, None
-
-    number, end = jnp.divmod(layout.kept_after, size)
-    last = Chunks(*(field[number] for field in chunks))
-    carry_weights, end_decay = jax.vmap(_towards)(last, has_root[number], end[:, None])
-    matrices = _carried(roots[number], carry_weights) + written(last.key, corrections[number], end_decay)
-    return outputs, matrices[:, :, 0].swapaxes(0, 1)
+    ends = jnp.repeat(layout.kept_after, heads, axis=0).T
+    matrices = _matrices_after(ends, tree, chunks, roots, corrections).swapaxes(0, 1)
+    return outputs, matrices.reshape(packs, heads, *matrices.shape[1:])
 
 
-def _towards(chunk: Chunks, has_root: Array, ends: Int[Array, "ends"]) -> tuple[Array, Array]:
-    """Returns the weights of the roots, and of the tokens, in the matrices after some of one chunk's tokens.
+def _matrices_after(
+    ends: Int[Array, "ends heads"], tree: _ChunkLayout, chunks: Chunks, roots: Array, corrections: Array
+) -> Float[Array, "ends heads key_dim value_dim"]:
+    number, place = jnp.divmod(ends, corrections.shape[2])
+    heads = jnp.arange(ends.shape[1])
+    tree, chunks, corrections = jax.tree.map(lambda field: field[number, heads], (tree, chunks, corrections))
+    of_roots, of_tokens = tree.weights(chunks.log_survival, place[..., None])
+    root = tree.has_root[jnp.arange(len(ends))[:, None], heads, place].argmax(-1)
+    starts = roots.reshape(*roots.shape[:2], ROOTS, -1, roots.shape[-1])[number, heads, root]
+    return advanced(starts, of_roots.sum((2, 3)), of_tokens.mT * chunks.key, corrections)
 
-    If end n lies outside the chunk, its matrix is that of root n.
-    """
-    is_end = ends[:, None] == jnp.arange(len(has_root))
-    root_weights = jnp.where(is_end[..., None] & has_root, chunk.survival[:, None, :, None], 0).sum(2)
-    is_unchanged = ~is_end.any(1, keepdims=True) & jnp.eye(len(ends), ROOTS, dtype=bool)
-    return root_weights + is_unchanged, jnp.where(is_end[..., None], chunk.decay[:, None], 0).sum(2)
+
+def _in_chunks(array: Float[Array, "packs tokens ..."], size: int) -> Float[Array, "chunks packs size ..."]:
+    packs, tokens, *rest = array.shape
+    padded = jnp.pad(array, ((0, 0), (0, -tokens % size), *[(0, 0)] * len(rest)))
+    return padded.reshape(packs, -1, size, *rest).swapaxes(0, 1)
 
 
-def _carried(roots: Float[Array, "a b roots k v"], weights: Float[Array, "a b ends roots"]) -> Array:
-    terms = (weights[..., root, None, None] * roots[:, :, None, root] for root in range(ROOTS))
-    return functools.reduce(jnp.add, terms)
+def _spread(vectors: Float[Array, "a b tokens dim"], weights: Float[Array, "a b tokens roots"]) -> Array:
+    """Returns each vector once for each root, side by side, times its weight for that root."""
+    return jnp.concatenate([(weights[..., root, None] * vectors).astype(vectors.dtype) for root in range(ROOTS)], -1)

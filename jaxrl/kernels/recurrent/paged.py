@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxrl.kernels.matmul import contract, materialised
 from jaxrl.kernels.paged_cache import LayerCache
-from jaxrl.kernels.recurrent.delta_rule import Chunks, DeltaInputs, RecurrentState, written
+from jaxrl.kernels.recurrent.delta_rule import Chunks, DeltaInputs, RecurrentState, advanced, decay_between
 from jaxrl.sharding.rules import CACHE, constrain
 
 
@@ -81,8 +81,11 @@ class PagedRecurrence(NamedTuple):
         by_slot = (jnp.moveaxis(part.reshape(slots, new, *part.shape[1:]), 2, 0) for part in inputs)
         chunks = Chunks.of(DeltaInputs(*map(jnp.float32, by_slot)), jnp.tri(new, dtype=bool))
         recalled = self._recall(materialised(jnp.concatenate([chunks.key, chunks.query], axis=2)), cache)
-        corrections = chunks.corrections(recalled[:, :, :new])
-        outputs = jnp.moveaxis(chunks.outputs(recalled[:, :, new:], corrections), 0, 2)
+        for_keys, for_queries = (
+            jnp.exp(chunks.log_survival)[..., None] * part for part in jnp.split(recalled, 2, axis=2)
+        )
+        corrections = contract("abij,abjv->abiv", chunks.solver, chunks.value - for_keys)
+        outputs = jnp.moveaxis(for_queries + contract("abij,abjv->abiv", chunks.scores, corrections), 0, 2)
         update = PendingUpdate(chunks, corrections, self._after_history(conv_inputs, cache))
         return outputs.reshape(inputs.value.shape), update
 
@@ -105,20 +108,18 @@ class PagedRecurrence(NamedTuple):
         history = cache.pages.history.at[0, self.page].set(update.conv_inputs[slots[:, None], kept], mode="drop")
 
         chunks = update.chunks
-        last = jnp.maximum(counts - 1, 0)
-        terms = chunks.survival[:, slots, last], chunks.key, update.corrections, chunks.decay[:, slots, last, None]
+        at_end = chunks.log_survival[:, slots, jnp.maximum(counts - 1, 0)]
+        is_kept = jnp.arange(self.offset.shape[1]) < counts[:, None, None]
+        decay = decay_between(at_end[..., None], chunks.log_survival, is_kept)
+        terms = jnp.exp(at_end), decay.mT * chunks.key, update.corrections
         prompts = cache.prompts.matrix
         pages = cache.pages.matrix
         if not self._is_in_place:
-            matrices = _advanced(self._fetched(prompts, pages), *terms)
+            matrices = advanced(self._fetched(prompts, pages), *terms)
             return RecurrentState(pages.at[:, self.page].set(matrices, mode="drop"), history)
         slot = jnp.minimum(self.page_slot, len(slots) - 1)
         # Pages that go on from their own state all read one entry, which stays in the processor's cache.
         entry = jnp.where(self.offset[slot, 0] == 0, self._entry[slot], 0)
         starts = self._chosen(prompts.take(entry, 1, mode="clip"), pages, slot)
-        matrices = _advanced(starts, *(materialised(term[:, slot]) for term in terms))
+        matrices = advanced(starts, *(materialised(term[:, slot]) for term in terms))
         return RecurrentState(jnp.where((self.page_slot < len(slots))[:, None, None], matrices, pages), history)
-
-
-def _advanced(matrices: Array, survival: Array, key: Array, corrections: Array, decay: Array) -> Array:
-    return survival[..., None, None] * matrices + written(key, corrections, decay)[:, :, 0]
