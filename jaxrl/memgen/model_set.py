@@ -170,8 +170,9 @@ def _check_layers(model: SavedModel) -> None:
 
 
 def _adapters(saved: SavedModel, settings: MemoryConfig) -> TrainableSpec:
+    lora = LoraConfig(rank=settings.rank, alpha=settings.alpha, targets=settings.targets, experts=False)
     try:
-        return choose_tuning(saved, LoraConfig(rank=settings.rank, alpha=settings.alpha, targets=settings.targets), ())
+        return choose_tuning(saved, lora, ())
     except ConfigError as error:
         raise ConfigError(str(error).replace("lora.targets", "memory.targets")) from None
 

@@ -31,14 +31,17 @@ class Dropout(struct.PyTreeNode):
 def with_dropout(
     params: dict[str, Any], rate: float, key: PRNGKeyArray, ids: Int[Array, "packs tokens"], positions: Array
 ) -> dict[str, Any]:
-    """Gives every adapter a dropout. It is keyed by a token's id and position, so packing does not change it."""
+    """Gives the adapters a dropout; but not those of routed experts, which have none in PEFT either.
+
+    It is keyed by a token's id and position, so packing does not change it.
+    """
 
     def token_key(token_id: Array, position: Array) -> PRNGKeyArray:
         return jax.random.fold_in(jax.random.fold_in(key, token_id), position)
 
     token_keys = jax.vmap(jax.vmap(token_key))(ids, positions)
     leaves = flatten_dict(params, sep="/")
-    adapters = [path.removesuffix("/a") for path in leaves if path.endswith("adapter/a")]
+    adapters = [path.removesuffix("/a") for path in leaves if path.endswith("adapter/a") and "/experts/" not in path]
     dropouts = {
         f"{path}/dropout": Dropout(token_keys, jnp.uint32(zlib.crc32(path.encode())), rate) for path in adapters
     }
@@ -54,6 +57,8 @@ def adapt(inputs: Float[Array, "packs tokens in"], adapter: dict[str, Any]) -> F
 
 
 @jax.jit
-def merge_lora(weight: Float[Array, "out in"], a: Array, b: Array, scale: float) -> Float[Array, "out in"]:
+def merge_lora(
+    weight: Float[Array, "*stack out in"], a: Array, b: Array, scale: float
+) -> Float[Array, "*stack out in"]:
     """Returns the float32 weight with the adapter merged into it."""
-    return weight + scale * contract("or,ri->oi", b, a)
+    return weight + scale * contract("...or,...ri->...oi", b, a)

@@ -1,6 +1,7 @@
 """Splits a model's weights into trained and frozen ones, and says how each is held. Paths are pytree paths."""
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -46,6 +47,11 @@ def is_router(path: str) -> bool:
     return "/router/" in path
 
 
+def is_expert(path: str) -> bool:
+    """Whether this belongs to a layer's routed experts."""
+    return "/experts/" in path
+
+
 def is_correction(path: str) -> bool:
     """Whether this is a router's correction bias, which is never trained."""
     return path.endswith("/correction")
@@ -76,7 +82,16 @@ def can_be_adapted(path: str) -> bool:
         return path.endswith("/weight") and not path.startswith("vision_input/")
     if _is_delta_gate(path):
         return not is_draft(path)
-    return is_projection(path) and "/experts/" not in path
+    return is_projection(path)
+
+
+def factor_paths(module: str) -> tuple[str, str]:
+    """Returns the paths of an adapter's `a` and `b`.
+
+    The experts' gate and up share their `a`, since transformers holds them as one matrix, which PEFT adapts whole.
+    """
+    owner = re.sub("/experts/(gate|up)$", "/experts/gate_up", module)
+    return f"{owner}/adapter/a", f"{module}/adapter/b"
 
 
 def stays_float32(path: str) -> bool:
@@ -134,9 +149,10 @@ class TrainableSpec:
             else:
                 frozen[path] = shape
         for module in self.adapted:
-            outputs, inputs = leaves[f"{module}/weight"].shape
-            trained[f"{module}/adapter/a"] = jax.ShapeDtypeStruct((self.rank, inputs), dtype)
-            trained[f"{module}/adapter/b"] = jax.ShapeDtypeStruct((outputs, self.rank), dtype)
+            *stack, outputs, inputs = leaves[f"{module}/weight"].shape
+            a, b = factor_paths(module)
+            trained[a] = jax.ShapeDtypeStruct((*stack, self.rank, inputs), dtype)
+            trained[b] = jax.ShapeDtypeStruct((*stack, outputs, self.rank), dtype)
             frozen[f"{module}/adapter/scale"] = jax.ShapeDtypeStruct((), jnp.float32)
         return SplitParams(from_paths(trained), from_paths(frozen))
 
@@ -156,12 +172,10 @@ class TrainableSpec:
         if self.four_bit and is_projection(path) and not isinstance(base, NF4):
             base = NF4.of(base)
         weight = _expand(base, "float32") if isinstance(base, NF4) else base
-        adapter = f"{path.removesuffix('/weight')}/adapter"
-        if f"{adapter}/a" not in trained:
+        a, b = factor_paths(path.removesuffix("/weight"))
+        if b not in trained:
             return weight
-        a = trained[f"{adapter}/a"][:]
-        b = trained[f"{adapter}/b"][:]
-        return merge_lora(weight, a, b, self.alpha / self.rank)
+        return merge_lora(weight, trained[a][:], trained[b][:], self.alpha / self.rank)
 
 
 WHOLE_MODEL = TrainableSpec()

@@ -12,13 +12,17 @@ from jax.sharding import PartitionSpec as P
 from jaxrl.sharding.mesh import AXES, BATCH_AXES, AnyMesh
 
 # Matched against the end of a pytree path, so the optimiser's moments follow their parameters.
-# Matrices are [out, in]. Whatever matches no rule (norms, output biases, routers, adapters, counters) is held whole.
+# Matrices are [out, in]. Whatever matches no rule (norms, routers, dense adapters, counters) is held whole.
 _STORAGE = ("fsdp", "expert")
 PARAMETER_RULES = (
     (r"experts/(gate|up)/weight(/codes|/scales)?", P("expert", "tensor", "fsdp")),
     (r"experts/down/weight(/codes|/scales)?", P("expert", "fsdp", "tensor")),
     (r"experts/(gate|up)/bias", P("expert", "tensor")),
     (r"experts/down/bias", P("expert")),
+    (r"experts/gate_up/adapter/a", P("expert", None, "fsdp")),
+    (r"experts/(gate|up)/adapter/b", P("expert", "tensor", "fsdp")),
+    (r"experts/down/adapter/a", P("expert", "fsdp", "tensor")),
+    (r"experts/down/adapter/b", P("expert", "fsdp")),
     (r"(embed|head|query|key|value|qkv|qkvz|z|gate|up|gate_up|merge)/weight(/codes|/scales)?", P("tensor", _STORAGE)),
     (r"per_layer/table", P("tensor", _STORAGE)),
     (r"(output|down)/weight(/codes|/scales)?", P(_STORAGE, "tensor")),

@@ -14,9 +14,11 @@ class LoraConfig(BaseConfig):
     alpha: PositiveFloat | None = None
     """An adapter's output is multiplied by alpha / rank; by default 16."""
     dropout: float = pydantic.Field(default=0.0, ge=0, lt=1)
-    """The share of an adapter's inputs that is dropped in the update."""
+    """The share of an adapter's inputs that is dropped in the update. Routed experts' adapters drop none."""
     targets: OneOrMany[str] = pydantic.Field(default=("*",), min_length=1)
-    """Patterns for the projections that get an adapter, among the attention's four and the MLP's three."""
+    """Patterns for the projections that get an adapter, among those of the decoder's layers."""
+    experts: bool = False
+    """Whether `targets` also matches routed experts, each of which then gets adapters of its own."""
     four_bit: bool = False
     """QLoRA: holds the frozen projections as NF4."""
     adapter: str | None = None

@@ -63,6 +63,11 @@ class LazyTensor:
         shape = (*self.shape[:-2], self.shape[-1], self.shape[-2])
         return LazyTensor(shape, self.dtype, lambda index: self[(*index[:-2], index[-1], index[-2])].swapaxes(-1, -2))
 
+    def rearranged(self, change: Callable[[Any], Any]) -> "LazyTensor":
+        """Applies a change of layout, for which every read takes in the whole tensor."""
+        shape = jax.eval_shape(change, jax.ShapeDtypeStruct(self.shape, self.dtype)).shape
+        return LazyTensor(shape, self.dtype, lambda index: change(self[()])[index])
+
     def item(self, position: int) -> "LazyTensor":
         """Returns one entry of the first axis."""
         return LazyTensor(self.shape[1:], self.dtype, lambda index: self[(slice(position, position + 1), *index)][0])

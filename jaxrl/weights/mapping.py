@@ -38,7 +38,7 @@ class TensorMapping(NamedTuple):
 
     @property
     def _axis(self) -> int:
-        return -2 if self.paths[0].endswith(("weight", "codes")) else -1
+        return -2 if self.paths[0].endswith(("weight", "codes", "adapter/b")) else -1
 
     def build(self, leaves: Mapping[str, LazyTensor]) -> LazyTensor:
         parts = [leaves[path] if self.expert is None else leaves[path].item(self.expert) for path in self.paths]

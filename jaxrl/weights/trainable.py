@@ -2,6 +2,7 @@
 
 import dataclasses
 import fnmatch
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ from jaxrl.errors import ConfigError, suggest
 from jaxrl.kernels.quantised import NF4
 from jaxrl.kernels.rounding import round_weights
 from jaxrl.models.decoder import Decoder, parameter_shapes, placed_weights
+from jaxrl.models.families import Family
 from jaxrl.models.trainable import (
     SplitParams,
     TrainableSpec,
@@ -22,6 +24,7 @@ from jaxrl.models.trainable import (
     is_buffer,
     is_carried,
     is_draft,
+    is_expert,
     is_vision,
 )
 from jaxrl.weights.config import LoraConfig
@@ -38,14 +41,16 @@ def choose_tuning(
     """Resolves the patterns of `lora.targets` and `model.freeze` to this model's parameters."""
     shapes = by_path(parameter_shapes(saved.spec))
     paths = [path for path in shapes if not (is_buffer(path) or is_draft(path) or is_carried(path))]
-    names = {path: tensor_name(saved.family, path).replace("{e}.", "") for path in paths}
+    names = {path: _tensor_names(saved.family, path) for path in paths}
     frozen = _matching(names, freeze, "model.freeze", "parameter")
     frozen = [path for path in names if path in frozen or (is_vision(path) and not trains_tower)]
     if not lora.is_on:
         if len(frozen) == len(names):
             raise ConfigError("model.freeze matches every parameter, which leaves nothing to train.")
         return TrainableSpec(frozen=tuple(frozen))
-    projections = {path: name for path, name in names.items() if can_be_adapted(path)}
+    projections = {
+        path: names[path] for path in paths if can_be_adapted(path) and (lora.experts or not is_expert(path))
+    }
     targets = _matching(projections, lora.targets, "lora.targets", "projection")
     targets = [path for path in targets if path not in frozen]
     if not targets and all(map(is_vision, frozen)):
@@ -53,9 +58,7 @@ def choose_tuning(
     if not targets:
         raise ConfigError("model.freeze matches all of lora.targets, which leaves nothing to train.")
     adapted = tuple(path.removesuffix("/weight") for path in targets)
-    return TrainableSpec(
-        adapted=adapted, rank=lora.rank, alpha=lora.alpha or 16.0, dropout=lora.dropout, four_bit=lora.four_bit
-    )
+    return _with_options(TrainableSpec(adapted=adapted, rank=lora.rank, alpha=lora.alpha or 16.0), lora)
 
 
 def tuning_of(adapter: PeftAdapter, lora: LoraConfig) -> TrainableSpec:
@@ -65,22 +68,34 @@ def tuning_of(adapter: PeftAdapter, lora: LoraConfig) -> TrainableSpec:
         stored = getattr(adapter.tuning, key)
         if configured and configured != stored:
             raise ConfigError(f"lora.{key} is {configured:g}, but that of lora.adapter is {stored:g}. Leave it out.")
-    return dataclasses.replace(adapter.tuning, dropout=lora.dropout, four_bit=lora.four_bit)
+    return _with_options(adapter.tuning, lora)
 
 
-def _matching(names: Mapping[str, str], patterns: Sequence[str], key: str, kind: str) -> list[str]:
+def _with_options(tuning: TrainableSpec, lora: LoraConfig) -> TrainableSpec:
+    if lora.dropout and all(map(is_expert, tuning.adapted)):
+        raise ConfigError("lora.dropout cannot apply: only routed experts have adapters, and they have no dropout.")
+    return dataclasses.replace(tuning, dropout=lora.dropout, four_bit=lora.four_bit)
+
+
+def _tensor_names(family: Family, path: str) -> list[str]:
+    """Returns the names that a leaf goes by. transformers holds the experts' gate and up as `gate_up_proj`."""
+    name = tensor_name(family, path).replace("{e}.", "")
+    return [name, re.sub(r"\.(gate|up)_proj", ".gate_up_proj", name)] if is_expert(path) else [name]
+
+
+def _matching(names: Mapping[str, list[str]], patterns: Sequence[str], key: str, kind: str) -> list[str]:
     """Returns the paths that match any pattern.
 
     A pattern is a glob for any run of whole parts of a pytree path, or of a tensor's name.
     """
-    spellings = {path: (f"/{path}/", f"/{name.replace('.', '/')}/") for path, name in names.items()}
+    spellings = {path: [f"/{name.replace('.', '/')}/" for name in (path, *own)] for path, own in names.items()}
     matched = set()
     for pattern in patterns:
         normalised = pattern.strip().lower().replace("all-linear", "*").replace(".", "/").strip("/")
         glob = f"*/{normalised}/*"
-        matches = {path for path, both in spellings.items() if fnmatch.filter(both, glob)}
+        matches = {path for path, own in spellings.items() if fnmatch.filter(own, glob)}
         if not matches:
-            known = dict.fromkeys(spelling.split("/")[-3] for both in spellings.values() for spelling in both)
+            known = dict.fromkeys(spelling.split("/")[-3] for own in spellings.values() for spelling in own)
             raise ConfigError(f"{key} has {pattern!r}, which matches no {kind}. {suggest(pattern, known)}")
         matched |= matches
     return [path for path in names if path in matched]
@@ -106,7 +121,7 @@ def read_tuned(
             return np.array(model.tuning.alpha / model.tuning.rank)
         # As in PEFT: with `b` at 0, the model starts out unchanged.
         if path.endswith("adapter/a"):
-            return rng.uniform(-1, 1, shape) / np.sqrt(shape[1])
+            return rng.uniform(-1, 1, shape) / np.sqrt(shape[-1])
         return np.zeros(shape)
 
     return load_params(saved, placed_weights(model, mesh, dtype), mesh, initial_value)

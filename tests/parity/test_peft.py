@@ -8,6 +8,7 @@ from jaxrl import convert, train
 from jaxrl.models.decoder import causal_logits
 from tests import tiny
 from tests.parity.test_transformers import load_whole, logits_of
+from tests.training.test_lora import logits_with_adapter, write_noisy_adapter
 from tests.weights.test_exports import SHORT, in_bfloat16
 from tests.weights.test_published import with_tokenizer
 
@@ -44,6 +45,38 @@ def test_peft_loads_adapters_on_fused_projections_and_beside_a_tower(job, case):
     adapted = PeftModel.from_pretrained(load_whole("base"), "run/adapter")
     assert sum("lora_" in name for name in adapted.state_dict()) == len(tiny.read_tensors("run/adapter"))
     np.testing.assert_allclose(logits_of(adapted, IDS), merged, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("case", "targets"),
+    [
+        *((case, "*") for case in ("qwen3_moe", "qwen3_5_moe_text", "gpt_oss", "gemma4_experts")),
+        *((case, "*") for case in ("qwen3_5_text", "qwen3_next", "gemma3_text", "gemma4_shared_keys")),
+        ("gpt_oss", ["layer_0/mlp/experts/up", "layer_1/mlp/experts/down"]),
+    ],
+)
+def test_peft_loads_adapters_on_routed_experts_delta_nets_and_gemma(job, case, targets):
+    from peft import PeftModel
+
+    tiny.write_recorded(job / "base", case)
+    ours = write_noisy_adapter("base", "adapter", targets=targets, dropout=0.1 * (targets == "*"))
+    base = load_whole("base")
+    assert np.abs(ours - logits_of(base, IDS)).max() > 0.05
+    adapted = PeftModel.from_pretrained(base, "adapter")
+    assert sum("lora_" in name for name in adapted.state_dict()) == len(tiny.read_tensors("adapter"))
+    np.testing.assert_allclose(logits_of(adapted, IDS), ours, atol=1e-4)
+
+
+@pytest.mark.parametrize("case", ["qwen3_moe", "gpt_oss"])
+def test_we_start_from_pefts_adapter_on_routed_experts(job, case):
+    from peft import LoraConfig, get_peft_model
+
+    tiny.write_recorded(job / "base", case)
+    stacks = ["mlp.experts.down_proj", "0.mlp.experts.gate_up_proj"]
+    config = LoraConfig(r=3, lora_alpha=6, target_modules=["v_proj"], target_parameters=stacks, init_lora_weights=False)
+    adapted = get_peft_model(load_whole("base"), config)
+    adapted.save_pretrained("theirs")
+    np.testing.assert_allclose(logits_with_adapter("base", "theirs"), logits_of(adapted, IDS), atol=1e-4)
 
 
 @pytest.mark.parametrize("use_rslora", [False, True])

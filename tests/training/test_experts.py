@@ -1,5 +1,7 @@
 """Training mixtures of experts, with their draft heads and in int8."""
 
+import json
+
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -7,6 +9,8 @@ import safetensors.numpy
 import jaxrl
 from jaxrl import train
 from tests import tiny
+from tests.sharding.test_mesh import COMPARED
+from tests.weights.test_published import with_tokenizer
 
 pytestmark = pytest.mark.usefixtures("job")
 
@@ -144,3 +148,17 @@ def test_the_head_may_have_a_folder_of_its_own_and_without_one_only_speculation_
 def test_a_dense_model_refuses_what_needs_experts_or_a_head(capsys, setting):
     assert main(setting) == 1
     assert capsys.readouterr().err.startswith(f"error: {setting.partition('=')[0]}")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("lora", ["lora.rank=0", "lora={rank: 4, experts: true, four_bit: true}"])
+def test_biased_experts_and_their_adapters_are_split_over_a_mesh_and_agree_with_one_device(job, lora):
+    settings = [f"model.path={with_tokenizer(job / 'model', 'gpt_oss')}", lora, "algorithm.kl_coef=0.1"]
+    settings += ["optimizer={name: sgd, learning_rate: 0.05}"]
+    result = tiny.python("-m", "tests.sharding.probe", *settings, "mesh={expert: 2, tensor: 2}", devices=8)
+    assert result.returncode == 0, result.stderr
+    assert "rematerialization" not in result.stderr
+    report = json.loads(result.stdout)
+    for split, one in zip(report["metrics"], tiny.metrics_of(3, *settings, "run.dir=single"), strict=True):
+        assert [split[key] for key in COMPARED] == pytest.approx([one[key] for key in COMPARED], rel=1e-3, abs=1e-6)
+    assert max(share for path, share in report["params"].items() if "/experts/" in path) <= 1 / 2

@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +11,17 @@ import safetensors.numpy
 import jaxrl
 from jaxrl import train
 from jaxrl.kernels.quantised import NF4, project_quantised
-from jaxrl.models.decoder import causal_logits
+from jaxrl.models.decoder import Decoder, causal_logits, placed_weights
 from jaxrl.models.lora import Dropout
+from jaxrl.models.trainable import by_path
+from jaxrl.rollout.inference_model import InferenceModel
+from jaxrl.sharding.mesh import MeshConfig, make_mesh
+from jaxrl.weights.config import LoraConfig
+from jaxrl.weights.peft import Base, PeftAdapter, write_adapter
+from jaxrl.weights.saved_model import SavedModel
+from jaxrl.weights.trainable import choose_tuning, load_params, read_tuned
 from tests import tiny
+from tests.weights.test_published import with_tokenizer
 
 pytestmark = pytest.mark.usefixtures("job")
 IDS = np.array([[1, 4, 7, 20, 9, 3, 5, 11]])
@@ -44,6 +53,28 @@ def main(*arguments):
 
 def logits(path):
     return jaxrl.forward(*jaxrl.load(path), IDS)
+
+
+def write_noisy_adapter(base, folder, **settings):
+    """Exports an adapter with noise in both factors. Returns the logits of the adapted model."""
+    saved = SavedModel.open(base)
+    model = Decoder(saved.spec, tuning=choose_tuning(saved, LoraConfig(rank=3, alpha=6, experts=True, **settings), ()))
+    mesh = make_mesh(MeshConfig())
+    rng = np.random.default_rng(0)
+    weights = load_params(
+        saved, placed_weights(model, mesh), mesh, lambda _, shape: rng.normal(size=shape) / 10 if shape else np.array(2)
+    )
+    Path(folder).mkdir()
+    write_adapter(Path(folder), saved, model.tuning, weights.trained, Base(saved.origin, ""))
+    return causal_logits(model, weights.whole, IDS)
+
+
+def logits_with_adapter(base, folder):
+    saved = SavedModel.open(base)
+    adapter = PeftAdapter.open(folder, saved)
+    model = Decoder(saved.spec, tuning=adapter.tuning)
+    weights = read_tuned(saved, model, make_mesh(MeshConfig()), np.random.default_rng(0), adapter)
+    return causal_logits(model, weights.whole, IDS)
 
 
 def test_four_bits_hold_the_nearest_level_of_each_block_and_multiply_as_their_expansion():
@@ -95,6 +126,51 @@ def test_adapters_go_only_on_their_targets_and_the_base_is_held_once():
         adapters + 32,
     ]
     assert all(jax.tree.leaves(jax.tree.map(lambda one, other: one is other, state.policy.frozen, state.critic.frozen)))
+
+
+def test_adapters_on_four_bit_experts_are_sampled_with_trained_merged_and_read_back(job):
+    base = with_tokenizer(job / "base", "gpt_oss")
+    settings = f"model.path={base}", "lora={rank: 2, experts: true, targets: experts, four_bit: true}"
+    assert main(*settings) == 0
+    assert max(step["sampler_gap"] for step in tiny.read_metrics()) < 1e-4
+    factors = tiny.read_tensors("run/adapter")
+    assert len(factors) == 2 * 4
+    assert all(np.any(factor) for factor in factors.values())
+    want = logits_with_adapter("run/base", "run/adapter")
+    assert np.abs(want - logits("run/base")).max() > 0.05
+    for path in ("run/hf", "run/checkpoints/3"):
+        np.testing.assert_allclose(logits(path), want, atol=1e-4)
+
+
+def test_an_adapter_on_one_half_of_the_experts_fused_matrix_is_read_back_with_the_other_at_zero(job):
+    tiny.write_recorded(job / "base", "gemma4_experts")
+    want = write_noisy_adapter("base", "adapter", targets=["layer_0/mlp/experts/up", "layer_1/mlp/experts/down"])
+    np.testing.assert_allclose(logits_with_adapter("base", "adapter"), want, atol=1e-5)
+
+
+def test_experts_are_matched_by_either_name_unless_left_out_and_alone_refuse_dropout(job):
+    def adapted(**settings):
+        modules = choose_tuning(SavedModel.open("base"), LoraConfig(rank=2, **settings), ["layer_1"]).adapted
+        return {module.removeprefix("layer_0/mlp/") for module in modules}
+
+    tiny.write_recorded(job / "base", "gemma4_experts")
+    assert adapted(targets="gate_up_proj", experts=True) == {"experts/gate", "experts/up"}
+    assert adapted(targets="up_proj", experts=True) == {"shared/up", "experts/up"}
+    assert adapted(targets="up_proj", experts=False) == {"shared/up"}
+    with pytest.raises(jaxrl.JaxrlError, match="dropout cannot apply"):
+        adapted(targets="experts", experts=True, dropout=0.1)
+
+
+def test_a_delta_nets_gates_get_adapters_but_are_never_quantised_and_its_convolution_is_left_alone(job):
+    tiny.write_recorded(job / "base", "qwen3_5_text")
+    saved = SavedModel.open("base")
+    model = Decoder(saved.spec, tuning=choose_tuning(saved, LoraConfig(rank=2, four_bit=True), ()))
+    trained, frozen = (part["layer_0"]["linear_attention"] for part in model.weight_shapes())
+    assert trained.keys() == {"qkv", "z", "beta", "time_step", "output"}
+    in_int8 = InferenceModel(model, int8=True).quantises
+    for path, leaf in by_path(frozen).items():
+        is_large = path in ("qkv/weight", "z/weight", "output/weight")
+        assert isinstance(leaf, NF4) == in_int8(f"layer_0/linear_attention/{path}") == is_large
 
 
 def test_dropout_drops_its_share_and_keeps_the_mean():

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxrl.kernels.expert_weights import ExpertLinear, ExpertWeights
+from jaxrl.kernels.expert_weights import ExpertAdapter, ExpertLinear, ExpertWeights
 from jaxrl.kernels.experts import ExpertKernel, apply_experts
 from jaxrl.kernels.matmul import project
 from jaxrl.models.layers.linear import Hidden, matrix_init
@@ -90,7 +90,13 @@ class ExpertGating:
 
 
 def _projection(stacks: dict[str, Any], name: str) -> ExpertLinear:
-    return ExpertLinear(stacks[name]["weight"], stacks[name].get("bias"))
+    own = stacks[name]
+    linear = ExpertLinear(own["weight"], own.get("bias"))
+    if "adapter" not in own:
+        return linear
+    a = stacks["down" if name == "down" else "gate_up"]["adapter"]["a"]
+    scale = jnp.broadcast_to(own["adapter"]["scale"], (len(a), 1))
+    return linear._replace(adapter=ExpertAdapter(a, own["adapter"]["b"], scale))
 
 
 class MoE(nn.Module):
