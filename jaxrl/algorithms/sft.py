@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from jaxrl.data.batch import RolloutBatch
 from jaxrl.data.sft import SFTExample, stack_examples
 from jaxrl.job.job import Job
 from jaxrl.losses.aggregation import episode_weights
+from jaxrl.models.trainable import SplitParams
 from jaxrl.reporting.stopwatch import Stopwatch
 from jaxrl.rollout.inference_model import InferenceModel
 from jaxrl.rollout.sampling import SamplingParams
@@ -26,18 +28,36 @@ from jaxrl.workers.update import Metrics, Minibatch, TrainBatch
 
 
 class SFTAlgorithm(Algorithm):
+    """Takes one optimiser step on the data's next examples."""
+
     def prepare(self, state: TrainState, stopwatch: Stopwatch) -> TrainBatch:
         job = self.job
         progress = state.progress
         examples, position = job.stream.take(progress.data_position, job.config.rollout.prompts)
-        batch, runner = self.read(examples.ids, progress.rng(RngStream.SHUFFLE))
-        weights = loss_weights(job.config, batch.loss_mask, np.arange(len(batch.lengths)), batch_shards(job.mesh))
-        minibatch = Minibatch([_cross_entropy(batch, runner, weights)], has_tokens=True)
+        term = self.loss_term(state, examples.ids)
+        minibatch = Minibatch([term], has_tokens=True)
 
-        metrics: Metrics = {"data/dropped": examples.dropped, "data/tokens": int(batch.loss_mask.sum())}
+        metrics: Metrics = {"data/dropped": examples.dropped, "data/tokens": self.tokens_in(term.rollout)}
         if job.config.vision.skip_unreadable:
             metrics["data/skipped"] = examples.skipped
         return TrainBatch(policy=[minibatch], critic=[], progress=progress.advanced(position), metrics=metrics)
+
+    def loss_term(self, state: TrainState, examples: Sequence[Any]) -> LossTerm:
+        job = self.job
+        batch, runner = self.read(examples, state.progress.rng(RngStream.SHUFFLE))
+        weights = loss_weights(job.config, batch.loss_mask, np.arange(len(batch.lengths)), batch_shards(job.mesh))
+        return _cross_entropy(batch, runner, weights)
+
+    def tokens_in(self, batch: RolloutBatch) -> int:
+        return int(batch.loss_mask.sum())
+
+    def totals(self, state: TrainState, weights: SplitParams, examples: Sequence[Any]) -> tuple[Metrics, int]:
+        """Returns the sums of the validation metrics under `weights`, and how many things they are sums over."""
+        job = self.job
+        length_sample = job.stream.length_sample.ids
+        batch, runner = sft_batch(job, self.models, examples, length_sample, rows=job.config.rollout.prompts)
+        log_probs = runner.compute_outputs(weights, batch)()
+        return {"loss": -float(log_probs.sum(where=batch.loss_mask))}, int(batch.loss_mask.sum())
 
     def read(self, examples: Sequence[SFTExample], rng: np.random.Generator) -> tuple[RolloutBatch, ModelRunner]:
         """Returns the examples as a batch, and a runner sized for it. MemGen draws its insertions from `rng`."""
@@ -50,14 +70,15 @@ def sft_batch(
     examples: Sequence[SFTExample],
     length_sample: Sequence[SFTExample],
     *,
+    rows: int | None = None,
     is_bare: bool = False,
 ) -> tuple[RolloutBatch, ModelRunner]:
-    """Returns the examples as a batch, and a runner sized for examples like those of `length_sample`.
+    """Returns the examples as a batch, and a runner sized for so many `rows` like those of `length_sample`.
 
     With `is_bare`, the policy runs at temperature 1 and without its auxiliary losses, which a minibatch's first term
     has already.
     """
-    workload = example_workload(examples, length_sample, len(examples))
+    workload = example_workload(examples, length_sample, rows or len(examples))
     sizes = plan_memory(job.config, models, workload, job.mesh, job.device).update
     policy = models.policy
     if is_bare:

@@ -1,11 +1,13 @@
 """Encodes the prompts and texts that a user hands to a trainer, in the same way as its training data."""
 
+import dataclasses
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from jaxrl.algorithms.preference import PreferenceAlgorithm
 from jaxrl.algorithms.sft import sft_batch
 from jaxrl.data.config import Source
 from jaxrl.data.prompts import PromptBatch, encode_all
@@ -13,7 +15,7 @@ from jaxrl.data.readers.in_memory import as_sources
 from jaxrl.data.readers.sources import read_rows
 from jaxrl.data.rows import Row, Rows
 from jaxrl.data.sft import SFTEncoder, SFTExample
-from jaxrl.errors import DataError
+from jaxrl.errors import ConfigError, DataError
 from jaxrl.evaluation.evaluator import serving_bytes
 from jaxrl.evaluation.results import number
 from jaxrl.inline import InlineObject
@@ -37,6 +39,11 @@ _KEPT_IN_GENERATION = {
 
 
 def as_rows(job: Job, prompts: Any, key: str = "prompts") -> Rows:
+    """Reads `prompts` as rows to answer."""
+    return as_questions(given_rows(job, prompts, key), job.config, job.encoder)
+
+
+def given_rows(job: Job, prompts: Any, key: str = "prompts") -> Rows:
     """Reads `prompts` as rows. It takes what `data.train` does from Python, or a list of texts and conversations."""
     config = job.config
     if isinstance(prompts, list | tuple):
@@ -48,8 +55,8 @@ def as_rows(job: Job, prompts: Any, key: str = "prompts") -> Rows:
         source = as_sources(prompts, key)
         if not isinstance(source, InlineObject):
             raise DataError(f"{key} is {reprlib.repr(prompts)}; it should be a list of texts, conversations or dicts.")
-    rows = read_rows(Source(path=source), key, config.data, modules=job.modules)
-    return as_questions(rows, config, job.encoder)
+    reads_pairs = config.algorithm.learns_pairs
+    return read_rows(Source(path=source), key, config.data, modules=job.modules, reads_pairs=reads_pairs)
 
 
 def step_prompts(job: Job, prompts: Any) -> PromptBatch[list[int]]:
@@ -68,6 +75,7 @@ def step_prompts(job: Job, prompts: Any) -> PromptBatch[list[int]]:
 
 def completions_of(loop: TrainLoop, prompts: Any, seed: int, sampling: dict[str, Any]) -> list[Completion]:
     job = loop.job
+    _check_is_language_model(job)
     policy = loop.models.policy.for_evaluation()
     ids = [_prompt_ids(job, row) for row in as_rows(job, prompts)]
     params = policy.inference_model.params(loop.result, job.mesh)
@@ -86,6 +94,8 @@ def rewards_of(loop: TrainLoop, prompts: Any, completions: Sequence[str]) -> lis
     config = loop.job.config
     rows = as_rows(job, prompts)
     ids = _completion_ids(job, rows, completions)
+    if config.algorithm.trains_reward_model:
+        return [{"reward": score, "rewards": {}} for score in _own_scores(loop, rows, completions)]
     job.check_rewards_on(rows, needs_scores=False)
     if config.shaping.dense_rewards and max(map(len, ids)) > config.rollout.max_new_tokens:
         raise DataError("With shaping.dense_rewards, a completion cannot be longer than rollout.max_new_tokens.")
@@ -99,12 +109,35 @@ def rewards_of(loop: TrainLoop, prompts: Any, completions: Sequence[str]) -> lis
 
 def log_probs_of(loop: TrainLoop, prompts: Any, completions: Sequence[str]) -> list[np.ndarray]:
     job = loop.job
+    _check_is_language_model(job)
     rows = as_rows(job, prompts)
     pairs = zip(rows, _completion_ids(job, rows, completions), strict=True)
     examples = [SFTExample(_prompt_ids(job, row), ids, [True] * len(ids)) for row, ids in pairs]
     batch, runner = sft_batch(job, loop.models, examples, examples, is_bare=True)
     log_probs = runner.compute_outputs(loop.result, batch)()
     return [row[:length] for row, length in zip(log_probs, batch.lengths, strict=True)]
+
+
+def _own_scores(loop: TrainLoop, rows: Rows, completions: Sequence[str]) -> Iterator[float]:
+    """Yields the score that the reward model in training gives each completion."""
+    assert isinstance(loop.algorithm, PreferenceAlgorithm)
+    stream = loop.job.stream
+    pairs = []
+    for row, text in zip(rows, completions, strict=True):
+        pair = stream.encode(dataclasses.replace(row, columns=row.own_columns | {"chosen": text, "rejected": ""}))
+        if pair is None or len(pair) > stream.limit.tokens:
+            raise DataError(f"{row.place}, with its completion, is longer than {stream.limit}, or cannot be read.")
+        pairs.append(pair)
+    size = loop.job.config.rollout.prompts
+    for start in range(0, len(pairs), size):
+        yield from loop.algorithm.measure(loop.state, loop.result, pairs[start : start + size])[
+            "chosen_reward"
+        ].tolist()
+
+
+def _check_is_language_model(job: Job) -> None:
+    if job.config.algorithm.trains_reward_model:
+        raise ConfigError("algorithm.name is reward_model, which predicts no tokens. Use score_texts or evaluate.")
 
 
 def _prompt_ids(job: Job, row: Row) -> list[int]:

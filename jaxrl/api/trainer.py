@@ -15,7 +15,7 @@ from jaxrl.algorithms.algorithm import Algorithm
 from jaxrl.algorithms.rl import RLAlgorithm
 from jaxrl.algorithms.sft import with_pretraining
 from jaxrl.api.functions import checked_callbacks
-from jaxrl.api.prompts import as_rows, completions_of, log_probs_of, rewards_of, step_prompts
+from jaxrl.api.prompts import completions_of, given_rows, log_probs_of, rewards_of, step_prompts
 from jaxrl.api.rollout import Rollout
 from jaxrl.api.saving import save_result
 from jaxrl.api.seeds import with_seed
@@ -97,10 +97,10 @@ class Trainer(ReprMixin):
         with self._session.active() as loop:
             job = loop.job
             if prompts is not None:
-                job = dataclasses.replace(job, eval_sets={"eval": job.eval_set(as_rows(job, prompts))})
-            if not job.eval_sets:
+                job = job.evaluating({"eval": given_rows(job, prompts)})
+            if not (job.eval_sets or job.loss_sets):
                 raise ConfigError("There is nothing to evaluate on. Pass some rows, or set data.eval.")
-            return loop.evaluate(job).metrics
+            return (loop.evaluate(job).metrics if job.eval_sets else {}) | loop.validate(job)
 
     def plot(self, *keys: str) -> "plotly.graph_objects.Figure":
         """Returns a Plotly figure of these metrics, or of the main ones."""
@@ -194,7 +194,9 @@ class Trainer(ReprMixin):
     def _rl_algorithm(self) -> RLAlgorithm:
         algorithm = self._session.loop.algorithm
         if not isinstance(algorithm, RLAlgorithm):
-            raise ConfigError("algorithm.name is sft, which samples nothing. Use step, train or generate.")
+            raise ConfigError(
+                f"algorithm.name is {self.config.algorithm.name}, which samples nothing. Use step or train."
+            )
         return algorithm
 
     def _train_batch(self, rollout: Rollout, advantages: ArrayLike, loss: Callable[..., Any] | None) -> TrainBatch:

@@ -70,7 +70,7 @@ def _evaluation_of(job: EvaluationJob) -> list[Any]:
             prompts.rows[0].system_prompt,
             len(prompts.left_out),
         ]
-        for name, prompts in job.eval_sets.items()
+        for name, prompts in (job.eval_sets or job.loss_sets).items()
     }
     return [sets, job.config.evaluation.model_dump(), _scoring_code_of(job)]
 

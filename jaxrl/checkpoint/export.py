@@ -27,7 +27,7 @@ def export(
     `moves_to` is where `run` will end up, if it is written elsewhere.
     """
     config = job.config
-    saved = models.saved["model"]
+    saved = models.result_description
     model = models.policy.model
     stop_ids = job.encoder.stop_ids | set(config.rollout.stop_ids)
     written: dict[str, Path] = {}
@@ -39,7 +39,8 @@ def export(
     with staged(run / "hf", replace=True) as folder:
         write_model(folder, saved, merged(model, weights) | unrounded, "hf", dtype)
         write_stop_ids(folder, saved, stop_ids)
-    if model.tuning.adapted:
+    # A reward model's adapter would be of no use without its head.
+    if model.tuning.adapted and not model.spec.scalar_head:
         base = Base(saved.origin, models.checksums["model"])
         if model.tuning.four_bit or not can_be_named(saved, base.checksum):
             written["adapter's base"] = run / "base"

@@ -11,6 +11,7 @@ from jaxrl.losses.advantages import CPGDWeight
 from jaxrl.losses.aggregation import Aggregation
 from jaxrl.losses.kl import KLEstimator
 from jaxrl.losses.policy import POLICY_LOSSES
+from jaxrl.losses.preference import PAIR_LOSSES
 from jaxrl.losses.statistics import ValueNorm
 from jaxrl.rewards.config import EndpointConfig
 from jaxrl.settings import BaseConfig, builtin_or_custom
@@ -60,8 +61,8 @@ class AlgorithmConfig(BaseConfig):
     advantage_clip: PositiveFloat | None = None
     """Clips advantages to within this distance of 0."""
 
-    loss: Annotated[str, builtin_or_custom(*POLICY_LOSSES)] = "ppo"
-    """The loss of each token: a built-in name, or `file.py:function`."""
+    loss: Annotated[str, builtin_or_custom(*POLICY_LOSSES, *PAIR_LOSSES)] = "ppo"
+    """The loss of each token: a built-in name, or `file.py:function`. `sigmoid` and `ipo` are for pairs."""
     clip_low: _Share = 0.2
     """How far below 1 the ratio to the old policy may go."""
     clip_high: NonNegativeFloat = 0.2
@@ -99,7 +100,8 @@ class AlgorithmConfig(BaseConfig):
     """Skips a minibatch whose `importance_ratio` is above this."""
 
     kl_coef: NonNegativeFloat = 0.0
-    """The weight of the KL divergence from the model that the run started from. At 0, no reference is loaded."""
+    """The weight of the KL divergence from the model that the run started from. At 0, no reference is loaded. In
+    `dpo` it is beta, and 0.1 by default."""
     kl_as: Literal["loss", "reward"] = "loss"
     """Whether the KL term is part of the loss or of the reward."""
     kl_estimator: KLEstimator = "k3"
@@ -119,6 +121,8 @@ class AlgorithmConfig(BaseConfig):
 
     sft_tokens: Literal["assistant", "all"] = "assistant"
     """The tokens that `sft` trains on."""
+    centering_coef: NonNegativeFloat = 0.0
+    """The weight of a loss that keeps the scores of a `reward_model` around 0, such as 0.01."""
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -127,7 +131,16 @@ class AlgorithmConfig(BaseConfig):
 
     @property
     def is_supervised(self) -> bool:
-        return self.name == "sft"
+        """Whether it learns from given text, and samples nothing."""
+        return self.name == "sft" or self.learns_pairs
+
+    @property
+    def learns_pairs(self) -> bool:
+        return self.name in ("dpo", "reward_model")
+
+    @property
+    def trains_reward_model(self) -> bool:
+        return self.name == "reward_model"
 
     @property
     def uses_scores(self) -> bool:

@@ -7,11 +7,19 @@ from typing import Any
 from jaxrl.config.algorithm import GROUP_ESTIMATORS, HYBRID_DISTILLATION, STEPWISE_ESTIMATORS
 from jaxrl.config.sections import Config
 from jaxrl.errors import ConfigError
+from jaxrl.losses.preference import PAIR_LOSSES
+from jaxrl.rewards.config import RewardConfig
 
 logger = logging.getLogger(__name__)
 
 # Evaluation has sampling settings of its own, so under `sft` nothing reads these.
 _SAMPLING_KEYS = ("rollout.group_size", "rollout.temperature", "rollout.top_k", "rollout.top_p", "rollout.min_p")
+# The keys of `algorithm` that each supervised preset reads, beside `name` and `balance_coef`.
+_SUPERVISED_KEYS = {
+    "sft": ("sft_tokens", "aggregation", "aggregation_scope"),
+    "dpo": ("loss", "kl_coef", "reference_sync_every", "reference_sync_mix"),
+    "reward_model": ("centering_coef",),
+}
 _CLIP_KEYS = ("algorithm.clip_low", "algorithm.clip_high", "algorithm.dual_clip", "critic.value_clip")
 
 
@@ -63,11 +71,16 @@ def _requirements(config: Config) -> Iterator[tuple[str, Any, str]]:
     critic = config.critic
     estimator = algorithm.estimator
     loss = algorithm.loss
-    sft_names = ("name", "sft_tokens", "aggregation", "aggregation_scope", "balance_coef")
-    rl_keys = " ".join(f"algorithm.{key}" for key in type(algorithm).model_fields if key not in sft_names)
+    yield "algorithm.sft_tokens", algorithm.name == "sft", "it needs algorithm.name sft"
+    yield "algorithm.centering_coef", algorithm.trains_reward_model, "it needs algorithm.name reward_model"
+    read_keys = ("name", "balance_coef", *_SUPERVISED_KEYS.get(algorithm.name, ()))
+    rl_keys = " ".join(f"algorithm.{key}" for key in type(algorithm).model_fields if key not in read_keys)
     rl_keys += " shaping. trajectories. draft.tokens"
     rl_keys += " rollout.first_token_temperature rollout.quantization rollout.routing_replay rollout.max_staleness"
-    yield rl_keys, not algorithm.is_supervised, "algorithm.name is sft, which samples nothing"
+    yield rl_keys, not algorithm.is_supervised, f"algorithm.name is {algorithm.name}, which samples nothing"
+    answering_keys = "environment. evaluation. scoring. draft."
+    yield answering_keys, not algorithm.learns_pairs, f"{algorithm.name} only ranks given pairs, in evaluations too"
+    yield "pretrain.", not algorithm.trains_reward_model, "a reward model predicts no tokens"
     runs_episodes = not algorithm.is_supervised or config.data.eval or config.data.holdout or config.memory.is_on
     yield "environment.", runs_episodes, "sft plays episodes only in evaluations. Set data.eval"
     yield "run.keep_best", config.data.eval or config.data.holdout, "there is nothing to evaluate on. Set data.eval"
@@ -75,7 +88,6 @@ def _requirements(config: Config) -> Iterator[tuple[str, Any, str]]:
     yield "data.holdout_seed", seed_applies, "it needs data.holdout"
     no_accuracy = "no reward is known to judge correctness. Name it in evaluation.reward, or keep the best eval/reward"
     yield "run.keep_best", config.has_accuracy or not config.run.keeps_most_accurate, no_accuracy
-    yield "algorithm.sft_tokens", algorithm.is_supervised, "it needs algorithm.name sft"
 
     yield (
         "algorithm.scale_rewards",
@@ -135,7 +147,7 @@ def _requirements(config: Config) -> Iterator[tuple[str, Any, str]]:
     has_teacher_or_reward_model = config.teacher.path or any(reward.path for reward in config.rewards)
     has_frozen = has_teacher_or_reward_model or (algorithm.kl_coef and not config.lora.is_on)
     yield "update.offload_frozen", has_frozen, "there is no teacher, and no reference with weights of its own"
-    yield "monitoring.groups", not algorithm.is_supervised or config.memory.is_on, "sft samples nothing"
+    yield "monitoring.groups", not algorithm.is_supervised or config.memory.is_on, f"{algorithm.name} samples nothing"
     yield "trajectories.every trajectories.tokens", config.trajectories.save, "it needs trajectories.save"
 
 
@@ -157,6 +169,18 @@ def _conflicts(config: Config) -> Iterator[tuple[Any, str]]:
         no_variety = "so a prompt's completions would all be the same"
         yield rollout.temperature == 0, f"rollout.temperature is 0, {no_variety}. Set it to 1, say."
         yield rollout.top_k == 1, f"rollout.top_k is 1, {no_variety}. Raise it, or set it to 0."
+    yield (
+        algorithm.loss in PAIR_LOSSES and not algorithm.learns_pairs,
+        f"algorithm.loss is {algorithm.loss}, which compares given pairs. Set algorithm.name to dpo.",
+    )
+    yield (
+        algorithm.learns_pairs and algorithm.loss not in PAIR_LOSSES,
+        f"algorithm.loss is {algorithm.loss}, which is not for pairs. Set it to sigmoid or, for dpo, to ipo.",
+    )
+    yield (
+        algorithm.name == "dpo" and not algorithm.kl_coef,
+        "algorithm.kl_coef is 0, but it is the beta of dpo, which would learn nothing. Set it to 0.1, say.",
+    )
     yield (
         episodes % algorithm.minibatches,
         f"algorithm.minibatches is {algorithm.minibatches}, which does not divide a rollout's {episodes} completions.",
@@ -226,7 +250,10 @@ def _warnings(config: Config, changed: dict[str, Any]) -> Iterator[tuple[Any, st
     rollout = config.rollout
     algorithm = config.algorithm
     unused = [key for key in _SAMPLING_KEYS if key in changed]
-    yield algorithm.is_supervised and unused, f"sft samples nothing, so it has no use for {', '.join(unused)}."
+    if algorithm.learns_pairs and config.rewards != (RewardConfig(name="exact_match"),):
+        unused.append("rewards")
+    no_use = f"{algorithm.name} samples nothing, so it has no use for {', '.join(unused)}."
+    yield algorithm.is_supervised and unused, no_use
     idle_clips = [key for key in _CLIP_KEYS if changed.get(key) is not None]
     yield (
         idle_clips and algorithm.updates_per_step == 1 and algorithm.has_built_in_loss,

@@ -3,7 +3,21 @@
 import math
 from typing import Any, Literal
 
-Preset = Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo", "cpgd", "rloo", "reinforce_pp", "ppo", "distill", "sft"]
+Preset = Literal[
+    "grpo",
+    "dapo",
+    "dr_grpo",
+    "gspo",
+    "cispo",
+    "cpgd",
+    "rloo",
+    "reinforce_pp",
+    "ppo",
+    "distill",
+    "sft",
+    "dpo",
+    "reward_model",
+]
 PRESETS: dict[str, dict[str, Any]] = {
     "grpo": {},
     "dapo": {"clip_high": 0.28},
@@ -16,6 +30,8 @@ PRESETS: dict[str, dict[str, Any]] = {
     "ppo": {"estimator": "gae", "kl_as": "reward"},
     "distill": {"estimator": "on_policy_distillation", "kl_as": "reward"},
     "sft": {},
+    "dpo": {"loss": "sigmoid", "kl_coef": 0.1},
+    "reward_model": {"loss": "sigmoid"},
 }
 _WHITENED = ("gae", "reinforce", "reinforce++", "reinforce_baseline", "on_policy_distillation_hybrid")
 
@@ -31,6 +47,11 @@ def with_algorithm_defaults(settings: dict[str, Any]) -> dict[str, Any]:
         "whiten": values.get("estimator") in _WHITENED or values.get("whiten_by_group") is True,
         "aggregation": "seq-mean-token-mean" if values.get("loss") == "gspo" else "token-mean",
     } | values
+
+
+def optimizer_defaults(preset: str) -> dict[str, Any]:
+    # A new head has everything to learn.
+    return {"learning_rate": 1e-4} if preset == "reward_model" else {}
 
 
 def shaping_defaults(preset: str, max_new_tokens: int, correctness: str | None) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 
 from jaxrl.config.algorithm import AlgorithmConfig, CriticConfig, ShapingConfig, TeacherConfig
 from jaxrl.config.memory import MemoryConfig
-from jaxrl.config.presets import shaping_defaults
+from jaxrl.config.presets import optimizer_defaults, shaping_defaults
 from jaxrl.credentials import without_secrets
 from jaxrl.data.config import DataConfig, PretrainConfig
 from jaxrl.data.vision.config import VisionConfig
@@ -81,7 +81,7 @@ class OptimizerConfig(BaseConfig):
     """An Optax optimiser that needs only gradients, such as `sgd`, `lion`, `adafactor` or `muon`. It runs on each
     layer apart. `muon` updates the layers' matrices, and leaves embeddings, heads and vectors to Adam."""
     learning_rate: NonNegativeFloat = 1e-6
-    """The peak learning rate."""
+    """The peak learning rate. For `reward_model`, the default is 1e-4."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """How the rate falls after the warm-up, to reach `final_learning_rate` at the end of the run."""
     warmup_steps: NonNegativeInt = 0
@@ -236,7 +236,7 @@ class Config(BaseConfig):
     critic: CriticConfig = CriticConfig()
     teacher: TeacherConfig = TeacherConfig()
     pretrain: PretrainConfig = PretrainConfig()
-    optimizer: OptimizerConfig = OptimizerConfig()
+    optimizer: OptimizerConfig = pydantic.Field(default=OptimizerConfig(), validate_default=True)
     lora: LoraConfig = LoraConfig()
     memory: MemoryConfig = MemoryConfig()
     update: UpdateConfig = UpdateConfig()
@@ -277,6 +277,12 @@ class Config(BaseConfig):
         correctness = next((reward.label for reward in correctness_rewards(info.data["rewards"])), None)
         defaults = shaping_defaults(info.data["algorithm"].name, info.data["rollout"].max_new_tokens, correctness)
         return ShapingConfig(**defaults | shaping.model_dump(exclude_unset=True))
+
+    @pydantic.field_validator("optimizer")
+    @classmethod
+    def _apply_preset_rate(cls, optimizer: OptimizerConfig, info: pydantic.ValidationInfo) -> OptimizerConfig:
+        defaults = optimizer_defaults(info.data["algorithm"].name) if "algorithm" in info.data else {}
+        return optimizer.model_copy(update=defaults | optimizer.model_dump(include=set(defaults), exclude_unset=True))
 
     @pydantic.model_validator(mode="after")
     def _check_reward_names(self) -> Self:
@@ -323,7 +329,9 @@ class Config(BaseConfig):
 
     @property
     def has_accuracy(self) -> bool:
-        """Whether some rows have a reward that judges correctness."""
+        """Whether pairs are ranked, or some rows have a reward that judges correctness."""
+        if self.algorithm.learns_pairs:
+            return True
         recipes = [
             [reward for reward in self.rewards if reward.label in labels] for labels in self.scoring.recipes.values()
         ]

@@ -48,6 +48,8 @@ class RolloutBatch:
     """How many rows were passed over as unreadable."""
     carried: Carried = ()
     """What has been sampled for the rows that follow."""
+    splits: Int[np.ndarray, "episodes"] | None = None
+    """If each episode is a pair of completions, which both follow the prompt: where its second one starts."""
 
     # From generation.
     texts: Sequence[str] = ()
@@ -126,6 +128,9 @@ class RolloutBatch:
     @functools.cached_property
     def segments(self) -> list[CompletionSegments]:
         """Each episode as a forward pass reads it."""
+        if self.splits is not None:
+            pairs = zip(self.completion_ids, self.splits, strict=True)
+            return [plain_completion(ids[:split]) + plain_completion(ids[split:]) for ids, split in pairs]
         if self.turns is None:
             return list(map(plain_completion, self.completion_ids))
         prompt_lengths = np.repeat(list(map(len, self.prompt_ids)), self.group_size).tolist()

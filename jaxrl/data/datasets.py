@@ -38,6 +38,7 @@ class DataSets:
     """The most validation rows from each training source."""
     vision: VisionConfig = dataclasses.field(default_factory=VisionConfig, kw_only=True)
     """The settings that say which columns hold a prompt's images and videos."""
+    reads_pairs: bool = dataclasses.field(default=False, kw_only=True)
 
     @functools.cached_property
     def train(self) -> Rows:
@@ -121,7 +122,9 @@ class DataSets:
         return held_by_prompt(sources, counts, f"{self.config.holdout_seed} {stream}", self.vision)
 
     def _open(self, use: Literal["train", "eval"], split: str) -> list[tuple[str, Rows]]:
-        read = functools.partial(read_rows, config=self.config, split=split, modules=self.modules)
+        read = functools.partial(
+            read_rows, config=self.config, split=split, modules=self.modules, reads_pairs=self.reads_pairs
+        )
         sources = self.config.sources(use)
         return [
             (name, read(source.model_copy(update={"name": name}), key))

@@ -44,6 +44,8 @@ class Row:
     """The prompt as it was before the input template, if it is text."""
     template_kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
     """The row's own variables for the chat template, such as `tools`."""
+    is_verbatim: bool = False
+    """Whether the prompt is the start of a whole text, which no chat template may wrap."""
 
     @property
     def own_columns(self) -> dict[str, Any]:

@@ -154,7 +154,7 @@ class SFTEncoder:
                 continue
             is_learnt = _is_learnt(messages[turn], row.place)
             if is_learnt and self.all_tokens:
-                _check_written(messages[turn], text, row.place)
+                check_written(messages[turn], text, row.place)
             if is_learnt == self.all_tokens:  # Its tokens are marked rightly already.
                 continue
             first_character = _start_of_turn(encoder, messages[:turn], text, row.place)
@@ -163,7 +163,7 @@ class SFTEncoder:
             turn_ends = stops | {earlier_end} if is_earlier_answer else stops
             stop = next((index for index in range(start, len(ids)) if ids[index] in turn_ends), None)
             if is_learnt:
-                _check_written(messages[turn], text[ends[start - 1] : ends[stop - 1] if stop else None], row.place)
+                check_written(messages[turn], text[ends[start - 1] : ends[stop - 1] if stop else None], row.place)
             if stop is None:
                 if turn != len(messages) - 1:
                     raise DataError(
@@ -213,7 +213,7 @@ def _thoughts(message: dict[str, Any]) -> dict[str, str]:
     return {key: value for key, value in values.items() if isinstance(value, str) and value.strip()}
 
 
-def _check_written(message: dict[str, Any], written: str, place: str) -> None:
+def check_written(message: dict[str, Any], written: str, place: str) -> None:
     """Checks that the chat template has `written` all of a message's text and thoughts, whitespace aside."""
     squeezed = "".join(written.split())
     if "".join(text_of(message).split()) not in squeezed:

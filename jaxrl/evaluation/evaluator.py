@@ -15,12 +15,11 @@ from jaxrl.config.memory import MemoryConfig
 from jaxrl.config.sections import Config
 from jaxrl.credentials import as_stored
 from jaxrl.data.batch import RolloutBatch
-from jaxrl.data.datasets import DataSets
 from jaxrl.data.rows import Row
 from jaxrl.data.scores import Scores
 from jaxrl.errors import ConfigError, FolderError, error_prefix
 from jaxrl.evaluation.results import EvalResult
-from jaxrl.job.job import EvaluationJob, open_evaluation
+from jaxrl.job.job import EvaluationJob, data_sets, open_evaluation
 from jaxrl.job.storage import RunStorage
 from jaxrl.models.decoder import Decoder, Params
 from jaxrl.models.trainable import SplitParams
@@ -137,6 +136,11 @@ def _load_model(job: EvaluationJob) -> tuple[Policy, Params]:
 
 def evaluate_saved_model(config: Config, output: Path | None = None) -> EvalResult:
     """Evaluates `model.path`, and writes the results to `output` or to a folder in `run.dir`."""
+    if config.algorithm.trains_reward_model:
+        raise ConfigError(
+            "algorithm.name is reward_model, which answers no prompts. Its run ranks the pairs of data.eval, and "
+            "Trainer.evaluate any others."
+        )
     if config.memory != MemoryConfig():
         logger.warning("model.path is evaluated bare. For a trained memory, give its run's folder as model.path.")
     output = output or _default_output(config)
@@ -159,7 +163,7 @@ def evaluate_saved(
         raise ConfigError("data.eval is missing. Name a file of prompts, or set data.holdout.")
     if config.lora.adapter:
         logger.warning("lora.adapter is where training starts. model.path is evaluated as it is, without it.")
-    job = open_evaluation(config, DataSets(config.data, config.run.seed, vision=config.vision))
+    job = open_evaluation(config, data_sets(config))
     output = output.expanduser()
     if folders.kind_of(output) == "run":
         raise FolderError(f"--output is {output}, a run with answers of its own. Choose another folder.")

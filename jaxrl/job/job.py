@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -25,8 +25,9 @@ from jaxrl.data.vision.images import UnreadableError
 from jaxrl.data.vision.media_tokens import media_items_of
 from jaxrl.data.vision.processor import ImageProcessor
 from jaxrl.envs.factory import EnvFactory
-from jaxrl.errors import ConfigError, ModelError, error_prefix
+from jaxrl.errors import ConfigError, DataError, ModelError, error_prefix
 from jaxrl.job.custom import CustomEstimator, CustomLoss
+from jaxrl.job.preferences import check_pairs, open_pair_encoder, warn_without_classifier
 from jaxrl.rewards.config import RewardConfig
 from jaxrl.rewards.endpoint import Endpoint
 from jaxrl.rewards.manager import RewardManager
@@ -63,6 +64,8 @@ class EvaluationJob:
     encoder: PromptEncoder
     eval_sets: dict[str, PromptBatch[list[int]]]
     """The encoded evaluation sets by name; empty if there is nothing to evaluate on."""
+    loss_sets: dict[str, PromptBatch[SFTExample]]
+    """The evaluation sets as a supervised run would learn them, for its validation loss."""
     environments: EpisodeFactory | None
     modules: dict[str, ModuleType]
     """The user's files that were run already."""
@@ -121,7 +124,7 @@ class Job(EvaluationJob):
     """What training needs besides weights: an `EvaluationJob`, the training data, and the user's own functions."""
 
     stream: PromptStream[Any]
-    """The encoded training data: prompts or, for `sft`, examples."""
+    """The encoded training data: prompts, or else the examples or pairs of a supervised algorithm."""
     pretrain_stream: PromptStream[SFTExample] | None
     custom_estimator: CustomEstimator | None
     custom_loss: CustomLoss | None
@@ -137,31 +140,49 @@ class Job(EvaluationJob):
         """Returns what rewards are told of the run."""
         return TrainerState(progress.step, self.schedule.total_steps(progress), self.schedule.epoch(progress))
 
+    def evaluating(self, sets: Mapping[str, Rows]) -> "Job":
+        """Returns the job with these evaluation sets in place of its own."""
+        eval_sets = {} if self.config.algorithm.learns_pairs else _question_sets(self, sets)
+        return dataclasses.replace(self, eval_sets=eval_sets, loss_sets=self._loss_sets(sets))
+
+    def _loss_sets(self, sets: Mapping[str, Rows]) -> dict[str, PromptBatch[SFTExample]]:
+        algorithm = self.config.algorithm
+        stream = self.stream
+        if algorithm.learns_pairs:
+            return {name: encode_all(rows, stream.encode, stream.limit) for name, rows in sets.items()}
+        if not algorithm.is_supervised:
+            return {}
+        loss_sets = {name: _learnable(rows, stream) for name, rows in sets.items()}
+        return loss_sets if any(examples.ids for examples in loss_sets.values()) else {}
+
     @classmethod
     def open(cls, config: Config, sets: DataSets | None = None, *, evaluates: bool = True) -> "Job":
         """Opens and checks all that `config` names, with the quickest checks first."""
         prepare_runtime()
-        sets = sets or DataSets(config.data, config.run.seed, vision=config.vision)
+        sets = sets or data_sets(config)
         algorithm = config.algorithm
         modules = sets.modules
         rows = sets.train
+        eval_rows = sets.eval if evaluates else {}
         check_optimizer(config.optimizer)
         custom_estimator = CustomEstimator.find(algorithm.estimator, modules)
         custom_loss = CustomLoss.find(algorithm.loss, modules)
         teacher = Endpoint(config.teacher, "teacher") if config.teacher.url else None
         saved = ModelSet.open(config, Device.local(), weights=False).saved
-        job = open_evaluation(config, sets, evaluates=evaluates, readers=saved.values())
+        job = open_evaluation(config, sets, evaluates=False, readers=saved.values())
         for section, other in saved.items():
             if section != "model":
                 with error_prefix(f"{section}.path"):
                     check_vocabulary(other, job.encoder)
                     _check_image_processor(other, saved["model"], config)
-        stream = _training_stream(job, rows)
+        if algorithm.trains_reward_model:
+            warn_without_classifier(saved["model"])
+        stream = _training_stream(job, rows, saved["model"])
         pretrain_stream = _pretraining_stream(job)
         if teacher and media_items_of(stream.length_sample.ids):
             raise ConfigError(TEACHER_IS_BLIND)
         evaluation_fields = {field.name: getattr(job, field.name) for field in dataclasses.fields(job)}
-        return cls(
+        opened = cls(
             **evaluation_fields,
             stream=stream,
             pretrain_stream=pretrain_stream,
@@ -170,6 +191,11 @@ class Job(EvaluationJob):
             remote_teacher=teacher,
             rows=rows,
         )
+        return opened.evaluating(eval_rows)
+
+
+def data_sets(config: Config) -> DataSets:
+    return DataSets(config.data, config.run.seed, vision=config.vision, reads_pairs=config.algorithm.learns_pairs)
 
 
 def open_evaluation(
@@ -205,13 +231,31 @@ def open_evaluation(
         reward_manager=reward_manager,
         encoder=encoder,
         eval_sets={},
+        loss_sets={},
         environments=environments,
         modules=sets.modules,
         positions=positions,
     )
-    for name, rows in eval_rows.items():
-        job.eval_sets[name] = job.eval_set(as_questions(rows, config, encoder))
-    return job
+    return dataclasses.replace(job, eval_sets=_question_sets(job, eval_rows))
+
+
+def _question_sets(job: EvaluationJob, sets: Mapping[str, Rows]) -> dict[str, PromptBatch[list[int]]]:
+    return {name: job.eval_set(as_questions(rows, job.config, job.encoder)) for name, rows in sets.items()}
+
+
+def _learnable(rows: Rows, stream: PromptStream[Any]) -> PromptBatch[SFTExample]:
+    """Encodes the rows that SFT could learn, and counts the others, which an evaluation may still answer."""
+
+    def encode(row: Row) -> SFTExample | None:
+        try:
+            return stream.encode(row)
+        except DataError:
+            return None
+
+    try:
+        return encode_all(rows, encode, stream.limit)
+    except DataError:
+        return PromptBatch([], [], dropped=0, skipped=len(rows), left_out=rows)
 
 
 def as_questions(rows: Rows, config: Config, encoder: PromptEncoder) -> Rows:
@@ -256,7 +300,7 @@ def _with_factory_reward(config: Config, environments: EpisodeFactory | None) ->
     return config.model_copy(update={"rewards": (*config.rewards, RewardConfig(name="environment"))})
 
 
-def _training_stream(job: EvaluationJob, rows: Rows) -> PromptStream[Any]:
+def _training_stream(job: EvaluationJob, rows: Rows, model: SavedModel) -> PromptStream[Any]:
     config = job.config
     encoder = job.encoder
     algorithm = job.config.algorithm
@@ -274,6 +318,10 @@ def _training_stream(job: EvaluationJob, rows: Rows) -> PromptStream[Any]:
             options["length_sample"] = _LENGTH_SAMPLE_OF_OPENINGS
         return PromptStream(rows, _prompt_encoding(job, limit), limit, **options)
     limit = _within_context(job, TokenLimit(config.longest_row, "data.max_prompt_tokens plus rollout.max_new_tokens"))
+    if algorithm.learns_pairs:
+        pair_encoder = open_pair_encoder(config, encoder.within(limit.tokens), model)
+        check_pairs(sample, pair_encoder)
+        return PromptStream(rows, _with_row_check(encoder, pair_encoder, config), limit, **options)
     sft_encoder = _sft_encoder(config, encoder.within(limit.tokens))
     for row in sample:
         sft_encoder.reply(row)

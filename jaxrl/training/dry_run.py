@@ -94,7 +94,8 @@ def _workload(config: Config, job: Job | None) -> Workload:
     limit = config.data.max_prompt_tokens
     workload = rollout_workload(config, limit, [range(limit)])
     if config.algorithm.is_supervised:
-        return workload._replace(prompts=config.minibatch_size, group_size=1, is_sampled=False)
+        width = workload.completion_width * (2 if config.algorithm.learns_pairs else 1)
+        return workload._replace(prompts=config.minibatch_size, group_size=1, completion_width=width, is_sampled=False)
     return workload
 
 

@@ -11,7 +11,8 @@ from pathlib import Path
 import jax
 
 from jaxrl.algorithms.algorithm import Algorithm
-from jaxrl.algorithms.sft import with_pretraining
+from jaxrl.algorithms.sft import SFTAlgorithm, with_pretraining
+from jaxrl.algorithms.validation import describe_validation, validate
 from jaxrl.checkpoint.changes import CodeVersions
 from jaxrl.checkpoint.export import serving_advice
 from jaxrl.checkpoint.start import with_fixed_start, with_hub_commits, with_values
@@ -215,7 +216,7 @@ class TrainLoop:
 
     @property
     def has_eval(self) -> bool:
-        return bool(self.job.eval_sets)
+        return bool(self.job.eval_sets or self.job.loss_sets)
 
     @property
     def result(self) -> SplitParams:
@@ -236,9 +237,18 @@ class TrainLoop:
         trainer_state = self.job.trainer_state(read_progress(checkpoint))
         return evaluate_weights(job or self.job, self.models, weights, trainer_state, reserved)
 
+    def validate(self, job: EvaluationJob, weights: SplitParams | None = None) -> Metrics:
+        """Returns a supervised run's own loss on the sets of `job`, if it has any, by default under its `result`."""
+        if not (job.loss_sets and isinstance(self.algorithm, SFTAlgorithm)):
+            return {}
+        return validate(self.algorithm, self.state, weights or self.result, job.loss_sets)
+
     def run_evaluation(self) -> Metrics:
         """Evaluates this step, shows and logs the answers, and returns the metrics."""
-        metrics = self.report(self.evaluate())
+        metrics = self.report(self.evaluate()) if self.job.eval_sets else {}
+        if validation := self.validate(self.job):
+            console.print_message(f"{self._evaluation_title}: {describe_validation(validation)}")
+            metrics = metrics | validation
         keep_best = self.job.config.run.keep_best
         if not keep_best:
             return metrics
@@ -249,20 +259,27 @@ class TrainLoop:
 
     def score_checkpoint(self, step: int) -> Metrics:
         """Returns the metrics by which an earlier step competes for `best`."""
-        return self.evaluate_checkpoint(step).metrics
+        metrics = self.evaluate_checkpoint(step).metrics if self.job.eval_sets else {}
+        if not self.job.loss_sets:
+            return metrics
+        weights = read_result(self.folder.checkpoints.path / str(step), self.result, self.models)
+        return metrics | self.validate(self.job, weights)
 
     def was_evaluated(self, metrics: Metrics) -> bool:
-        return "eval/length" in metrics
+        return "eval/length" in metrics or "eval/loss" in metrics
 
     def report(self, result: EvalResult) -> Metrics:
         """Prints an evaluation, logs its answers, and returns its metrics."""
         step = self.state.step
-        if self.is_finished or not step:
-            result.show("After training" if self.is_finished else "Before training", examples=4)
-        else:
-            result.show(f"Step {step}", examples=0)
+        result.show(self._evaluation_title, examples=4 if self.is_finished or not step else 0)
         self.folder.log("answers", step, list(result.records()))
         return result.metrics
+
+    @property
+    def _evaluation_title(self) -> str:
+        if self.is_finished:
+            return "After training"
+        return f"Step {self.state.step}" if self.state.step else "Before training"
 
     # Logs, checkpoints and exports
 

@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxrl.data.pairs import PairExample
 from jaxrl.data.prompts import PromptBatch
+from jaxrl.data.readers.preferences import SIDES
 from jaxrl.data.rows import sample_evenly
 from jaxrl.data.sft import SFTExample
 from jaxrl.job.job import Job
@@ -25,10 +27,12 @@ _Members = dict[str, list[int]]
 def show_data(job: Job) -> None:
     length_sample = job.stream.length_sample
     total = len(job.stream.rows)
-    sets = {"train": length_sample} | {f"eval {name}": prompts for name, prompts in job.eval_sets.items()}
+    eval_sets = job.eval_sets or job.loss_sets
+    sets = {"train": length_sample} | {f"eval {name}": prompts for name, prompts in eval_sets.items()}
     members = {name: _by_source(prompts) for name, prompts in sets.items()}
     for indices in list(filter(None, members["train"].values()))[:_PROMPTS_SHOWN]:
-        _show_prompt(job, length_sample.rows[indices[0]].place, length_sample.ids[indices[0]])
+        for title, ids in _texts(job, length_sample.rows[indices[0]].place, length_sample.ids[indices[0]]).items():
+            _show_prompt(job, title, ids)
     sample_size = len(length_sample.ids) + length_sample.dropped + length_sample.skipped
     remark = f" The figures for them are from an even sample of {sample_size:,}." if sample_size < total else ""
     console.print_message(f"{total:,} rows to train on.{remark}")
@@ -42,7 +46,8 @@ def show_data(job: Job) -> None:
             console.print_message(f"Skipped as unreadable: {prompts.skipped:,} row(s) of {name}.")
     if job.config.algorithm.is_supervised:  # Only its evaluations are scored.
         del sets["train"]
-    _show_references(job, sets, members)
+    if not job.config.algorithm.learns_pairs:
+        _show_references(job, sets, members)
     console.print_message("")
 
 
@@ -53,8 +58,16 @@ def _by_source(prompts: PromptBatch[Any]) -> _Members:
     return {source: members[source] for source in sorted({*members, *(row.source for row in prompts.too_long)})}
 
 
-def _show_prompt(job: Job, place: str, ids: list[int] | SFTExample) -> None:
-    ids = ids.context + ids.rest if isinstance(ids, SFTExample) else ids
+def _texts(job: Job, place: str, encoded: list[int] | SFTExample) -> dict[str, list[int]]:
+    """Returns the ids of each text that a row gives the model, by a title."""
+    if not isinstance(encoded, PairExample):
+        return {place: encoded.context + encoded.rest if isinstance(encoded, SFTExample) else encoded}
+    # A reward model's last token only marks where the score is read.
+    end = -1 if job.config.algorithm.trains_reward_model else None
+    return {f"{place}, {name}": encoded.context + side[:end] for name, side in zip(SIDES, encoded.sides, strict=True)}
+
+
+def _show_prompt(job: Job, place: str, ids: list[int]) -> None:
     text = job.encoder.decode_raw(ids)
     repeats = {id_ for id_, after in itertools.pairwise(ids) if id_ == after}
     # An image is one placeholder, hundreds of times over.

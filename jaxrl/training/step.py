@@ -6,19 +6,26 @@ import jax
 import numpy as np
 
 from jaxrl.algorithms.algorithm import Algorithm
+from jaxrl.algorithms.preference import PreferenceAlgorithm
 from jaxrl.algorithms.rl import RLAlgorithm
 from jaxrl.algorithms.sft import SFTAlgorithm
 from jaxrl.job.job import Job
 from jaxrl.workers.model_set import ModelSet
 from jaxrl.workers.progress import RngStream
+from jaxrl.workers.reward_models.padding import with_padding
 from jaxrl.workers.state import TrainState, with_synced_reference
 from jaxrl.workers.update import Metrics, TrainBatch, compute_gradient, update_model
 
 
 def make_algorithm(job: Job) -> Algorithm:
     """Returns the algorithm that the job's config names, with its models described but not yet read."""
+    algorithm = job.config.algorithm
     models = ModelSet.open(job.config, job.device)
-    return SFTAlgorithm(job, models) if job.config.algorithm.is_supervised else RLAlgorithm(job, models)
+    if algorithm.trains_reward_model:
+        models = dataclasses.replace(models, saved={"model": with_padding(models.saved["model"], job.encoder)})
+    if algorithm.learns_pairs:
+        return PreferenceAlgorithm(job, models)
+    return SFTAlgorithm(job, models) if algorithm.is_supervised else RLAlgorithm(job, models)
 
 
 def train_step(state: TrainState, batch: TrainBatch, job: Job) -> tuple[TrainState, Metrics]:

@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 
 from jaxrl.config.sections import Config
 from jaxrl.data.vision.config import VisionConfig
-from jaxrl.errors import ConfigError, error_prefix
+from jaxrl.errors import ConfigError, ModelError, error_prefix
 from jaxrl.kernels.attention import Kernel, kernel_for
 from jaxrl.kernels.experts import ExpertKernel
 from jaxrl.kernels.selection import (
@@ -38,12 +38,16 @@ from jaxrl.weights.trainable import choose_tuning, read_tuned, tuning_of
 from jaxrl.weights.writing import describe_trained
 from jaxrl.workers.policy import Critic, Policy
 
+# What transformers calls the head of a sequence classifier.
+SCORE_HEAD = "score"
+
 
 @dataclasses.dataclass(frozen=True)
 class ModelSet:
     """A job's policy, critic and teacher, without their weights.
 
-    The reference needs no entry: it is the policy with other trained weights.
+    The reference needs no entry: it is the policy with other trained weights. A reward model that is being trained
+    takes the policy's place.
     """
 
     policy: Policy
@@ -76,7 +80,10 @@ class ModelSet:
         )
         tuning = tuning_of(adapter, lora) if adapter else choose(saved["model"], lora)
         policy_tuning = dataclasses.replace(tuning, trains_draft=config.draft.loss_coef > 0)
-        model = decoder(saved["model"].spec, tuning=policy_tuning)
+        spec = saved["model"].spec
+        if config.algorithm.trains_reward_model:
+            spec = saved["model"].as_classifier(SCORE_HEAD).spec
+        model = decoder(spec, tuning=policy_tuning)
         sampling = SamplingParams() if config.algorithm.is_supervised else SamplingParams.of(config.rollout)
         balance_coef = config.algorithm.balance_coef
         critic = None
@@ -103,7 +110,13 @@ class ModelSet:
 
     def describe_policy(self, folder: Path, weights: SplitParams) -> None:
         """Writes the files that, beside its `params`, make a checkpoint a model."""
-        describe_trained(folder, self.saved["model"], self.policy.model.tuning)
+        describe_trained(folder, self.result_description, self.policy.model.tuning)
+
+    @property
+    def result_description(self) -> SavedModel:
+        """The description under which the trained model is written."""
+        saved = self.saved["model"]
+        return saved.as_classifier(SCORE_HEAD) if self.policy.model.spec.scalar_head else saved
 
     @functools.cached_property
     def checksums(self) -> dict[str, str]:
@@ -147,7 +160,10 @@ def open_model(config: Config, section: str = "model", *, weights: bool = True) 
     if head_name and (as_path(path) / "critic" / "config.json").exists():
         path = as_path(path) / "critic"
     with error_prefix(f"{section}.path"):
-        model = SavedModel.open(path, weights=weights, head_name=head_name)
+        if section == "model" and config.algorithm.trains_reward_model:
+            model = _open_for_scoring(path, weights=weights)
+        else:
+            model = SavedModel.open(path, weights=weights, head_name=head_name)
     expert_counts = [experts.count for experts in model.spec.mixtures]
     devices = config.mesh.expert
     if devices != 1 and section == "model" and not expert_counts:
@@ -159,6 +175,21 @@ def open_model(config: Config, section: str = "model", *, weights: bool = True) 
             f"mesh.expert gives {devices} devices, which cannot share the {expert_counts[0]} experts of {path} evenly."
         )
     return model
+
+
+def _open_for_scoring(path: str, *, weights: bool) -> SavedModel:
+    """Opens what a reward model starts from: a language model, or a classifier, which keeps its head."""
+    model = SavedModel.open(path, weights=weights, head_name=SCORE_HEAD)
+    if model.family.classifier not in (model.config.get("architectures") or ()):
+        return model
+    check_one_label(model, path)
+    return dataclasses.replace(model, spec=dataclasses.replace(model.spec, scalar_head=True))
+
+
+def check_one_label(classifier: SavedModel, name: str) -> None:
+    labels = len(classifier.config.get("id2label") or [0])
+    if labels != 1:
+        raise ModelError(f"{name} has {labels} labels in its config.json, but a reward_model gives one score.")
 
 
 class Kernels(NamedTuple):

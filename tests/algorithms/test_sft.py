@@ -42,6 +42,7 @@ def test_a_run_evaluates_exports_and_drops_what_is_too_long(job, capsys):
     history, printed = tiny.read_metrics(), capsys.readouterr()
     assert (history[0]["eval/accuracy"], history[-1]["eval/accuracy"]) == (0, 1)
     assert sum(step.get("data/dropped", 0) for step in history) in (2, 3)
+    assert history[-1]["eval/loss"] < history[0]["eval/loss"] / 2
     assert "reward/mean" not in history[-1]
     assert "no use for rollout.group_size, rollout.temperature" in printed.err
 
@@ -52,6 +53,15 @@ def test_evaluation_asks_for_the_turn_that_is_learnt(job, row):
     trainer = tiny.make_trainer("algorithm.name=sft", "data.eval=train.jsonl", "rewards=[exact_match]")
     prompts = trainer.job.eval_sets["train"]
     assert (prompts.ids, prompts.rows[0].columns["answer"]) == ([ONE_TURN[:5]], "b")
+
+
+def test_the_validation_loss_is_a_mean_over_the_targets_of_the_rows_that_have_any(job, tiny_model):
+    rows = [{"prompt": "a", "answer": "b"}] * 4 + [{"prompt": CHAT}, {"prompt": "a"}]
+    tiny.write_rows(job / "eval.jsonl", rows)
+    trainer = tiny.make_trainer("algorithm.name=sft", "data.eval=eval.jsonl")
+    losses = -tiny.next_token_log_probs(tiny_model, TWO_TURNS)[[4, 5] * 5 + [10, 11]]
+    want = {"eval/loss": losses.mean(), "eval/loss_rows": 5, "eval/loss_left_out": 1}
+    assert trainer.validate(trainer.job) == pytest.approx(want, rel=1e-5)
 
 
 def test_a_row_without_a_target_is_named(job, capsys):

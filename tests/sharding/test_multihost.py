@@ -19,6 +19,7 @@ from jaxrl.data.rows import CHECKED_ROWS, sample_evenly
 from jaxrl.memgen.saved import SavedMemory
 from tests import image_data, tiny
 from tests.algorithms.test_carry_over import CARRIED, EPISODES
+from tests.algorithms.test_preference import PAIRS
 from tests.envs.test_training import ECHO
 
 pytestmark = pytest.mark.usefixtures("job")
@@ -160,6 +161,19 @@ def test_two_hosts_carry_over_and_resume_as_one_host_does_without_a_break(job, s
     assert ("Resuming from step 2 of 4" in outputs[0], "sampled anew" in outputs[0]) == (True, False)
     assert tiny.read_metrics()[-1]["rollout/staleness"] > 0
     assert_close_runs("run", "one")
+
+
+@pytest.mark.long
+def test_two_hosts_learn_from_pairs_as_one_device_does(job):
+    tiny.write_rows(job / "train.jsonl", PAIRS)
+    settings = SMOOTH, "rollout.prompts=5", "data.holdout=0.25"
+    names = "dpo", "reward_model"
+    commands = [command(*settings, f"algorithm.name={name}", f"run.dir={name}") for name in names]
+    statuses, outputs = on_two_hosts(*commands)
+    assert statuses == [0, 0], outputs
+    for name, arguments in zip(names, commands, strict=True):
+        assert train.main([*arguments[1:], f"run.dir={name}-alone"]) == 0
+        assert_close_runs(name, f"{name}-alone")
 
 
 @pytest.mark.parametrize(

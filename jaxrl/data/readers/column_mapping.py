@@ -10,6 +10,7 @@ from typing import Any
 from jaxrl.data.config import PLACEHOLDER
 from jaxrl.data.readers.code_prompts import code_prompt, code_spellings
 from jaxrl.data.readers.files import MAX_LINE_LENGTH
+from jaxrl.data.readers.preferences import MARGIN, SIDES, read_margin, read_preference
 from jaxrl.data.rows import Messages, Row, checked_messages, checked_prompt, normalise_name, respell, text_of
 from jaxrl.data.tool_calls import Struct, object_in, tools_in
 from jaxrl.errors import DataError
@@ -36,6 +37,8 @@ class ColumnMapping:
     transform: Callable[[dict[str, Any]], Any] | None
     input_template: str | None
     system_prompt: str | None
+    reads_pairs: bool = False
+    """Whether `chosen` and `rejected` are two completions, which may hold the prompt too."""
 
     def __call__(self, raw: dict[str, Any], place: str) -> Row:
         record = _copied(raw, place)
@@ -44,6 +47,15 @@ class ColumnMapping:
             record |= _copied(_apply_transform(self.transform, record, place), place)
         prompts = _values_at(record, [self.prompt_column])
         answers = _values_at(record, self.answer_origins)
+        is_verbatim = False
+        is_pair = self.reads_pairs and any(side in record for side in SIDES)
+        if is_pair and (prompts or self.prompt_column == "prompt"):
+            preference = read_preference(record, prompts, place)
+            prompts = [preference.prompt]
+            is_verbatim = preference.is_verbatim
+            record |= {"chosen": preference.chosen, "rejected": preference.rejected}
+            if record.get(MARGIN) is not None:
+                record[MARGIN] = read_margin(record[MARGIN], place)
         if not prompts and self.prompt_column == "prompt":
             task = code_prompt(record, place)
             prompts = [task] if task else []
@@ -59,13 +71,23 @@ class ColumnMapping:
         record.pop(self.prompt_column, None)
         prompt = self._build_prompt(prompts[0], f"{place}, column {self.prompt_column!r}")
         bare = prompts[0] if isinstance(prompts[0], str) else ""
-        completion = record.get("completion")
-        if isinstance(completion, str):
-            _refuse_messages_as_text(completion, f"{place}, column 'completion'")
+        for column in SIDES if is_pair else ("completion",):
+            if isinstance(record.get(column), str):
+                _refuse_messages_as_text(
+                    f"{bare if is_verbatim else ''}{record[column]}", f"{place}, column {column!r}"
+                )
         by_name = {normalise_name(name): value for name, value in record.items() if value is not None}
         system = _system_prompt(by_name, place) or self.system_prompt
         variables = _template_kwargs(by_name, place)
-        return Row(prompt, record, place, system_prompt=system, bare_prompt=bare, template_kwargs=variables)
+        return Row(
+            prompt,
+            record,
+            place,
+            system_prompt=system,
+            bare_prompt=bare,
+            template_kwargs=variables,
+            is_verbatim=is_verbatim,
+        )
 
     def columns(self, stored: Sequence[str]) -> list[str]:
         """Returns the columns that rows get from the `stored` ones, leaving aside what `transform` adds."""
@@ -87,9 +109,8 @@ class ColumnMapping:
     @functools.cached_property
     def _spellings(self) -> dict[str, str]:
         """The columns that may be spelt another way. A spelling in the config overrides jaxrl's own."""
-        return {
-            normalise_name(name): name for name in (*_KNOWN_COLUMNS, *reversed(self.answer_origins), self.prompt_column)
-        }
+        known = (*_KNOWN_COLUMNS, *SIDES, MARGIN) if self.reads_pairs else _KNOWN_COLUMNS
+        return {normalise_name(name): name for name in (*known, *reversed(self.answer_origins), self.prompt_column)}
 
     def _build_prompt(self, value: Any, place: str) -> str | Messages:
         prompt = checked_prompt(value, place)

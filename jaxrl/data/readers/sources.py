@@ -38,6 +38,7 @@ def read_rows(
     *,
     split: str = "train",
     modules: dict[str, ModuleType] | None = None,
+    reads_pairs: bool = False,
 ) -> Rows:
     """Opens the source that the config key `key` names, and checks its rows: all, or of a large one a sample.
 
@@ -45,9 +46,11 @@ def read_rows(
         column_key: The key that sets `config.prompt_column`.
         split: The split to take, where the source has splits and names none.
         modules: The user's files that were imported already.
+        reads_pairs: Whether `chosen` and `rejected` are two completions, which may hold the prompt too.
     """
     source = Source(path=source) if isinstance(source, str) else source
     mapping = _column_mapping(source, key, config, column_key, {} if modules is None else modules)
+    mapping = dataclasses.replace(mapping, reads_pairs=reads_pairs)
     if source.options and not source.path.startswith((REASONING_GYM, VERIFIERS)):
         raise ConfigError(f"{key}.options cannot apply: it needs a path such as {REASONING_GYM}chain_sum.")
     is_inline = isinstance(source.path, InlineObject)

@@ -10,6 +10,7 @@ from jax.sharding import Mesh
 from jaxrl.data.batch import RolloutBatch
 from jaxrl.data.encoder import PromptEncoder
 from jaxrl.data.packing import shared_prefix
+from jaxrl.data.pairs import scored_length
 from jaxrl.data.rows import Row
 from jaxrl.data.vision.media import without_media
 from jaxrl.data.vision.media_tokens import MediaItems, MultimodalIds
@@ -79,10 +80,8 @@ class RewardModel(Reward):
         text = self._text(row, reply)
         closing = self._text(row, _MARK).rpartition(_MARK)[2]
         ids, ends = self._encoder.tokenise(text, row.place, templated=self._encoder.is_templated)
-        # As in transformers, which cannot tell a last token from padding if the two have one id.
-        while len(ids) > 1 and ids[-1] == self._padding:
-            ids = ids[:-1]
-            ends = ends[:-1]
+        ids = ids[: scored_length(ids, self._padding)]
+        ends = ends[: len(ids)]
         ids, repeats = self._encoder.expand(ids, media, row.place)
         places = prefix_ends_in(text.removesuffix(closing), episode.text)
         characters = [0, *self._policy_encoder.token_ends(episode.ids)][:-1] if self.config.per_token else [0]

@@ -24,10 +24,9 @@ from jaxrl.sharding.rules import bytes_per_device
 from jaxrl.weights.loader import fingerprint_model, read_model
 from jaxrl.weights.saved_model import SavedModel
 from jaxrl.weights.trainable import read_tuned
-from jaxrl.workers.model_set import choose_kernels
+from jaxrl.workers.model_set import SCORE_HEAD, check_one_label, choose_kernels
 from jaxrl.workers.update_sizes import UpdateSizes, Workload, choose_update_sizes
 
-_HEAD = "score"
 # Room for the end of a turn.
 _CLOSING_TOKENS = 8
 # Lengths under another tokenizer were not measured, so widths are powers of two, from this one up.
@@ -55,21 +54,17 @@ def _with_models(config: Config) -> dict[str, RewardConfig]:
 
 def _open(reward: RewardConfig, key: str, *, weights: bool) -> SavedModel:
     with error_prefix(f"{key}.path"):
-        head = None if reward.name == "judge" else _HEAD
+        head = None if reward.name == "judge" else SCORE_HEAD
         saved = SavedModel.open(str(reward.path), weights=weights, head_name=head)
         if head is None:
             return saved
         architectures = saved.config.get("architectures")
-        labels = len(saved.config.get("id2label") or [0])
         if architectures and saved.family.classifier not in architectures:
             raise ModelError(
                 f"{reward.path} is a {architectures[0]}, but a reward_model is a {saved.family.classifier}. "
                 "To have a language model grade, use the reward judge."
             )
-        if labels != 1:
-            raise ModelError(
-                f"{reward.path} has {labels} labels in its config.json, but a reward_model gives one score."
-            )
+        check_one_label(saved, str(reward.path))
         return dataclasses.replace(saved, spec=dataclasses.replace(saved.spec, scalar_head=True))
 
 
