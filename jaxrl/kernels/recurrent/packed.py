@@ -24,7 +24,7 @@ from jaxrl.kernels.recurrent.delta_rule import (
     advanced,
     decay_between,
 )
-from jaxrl.kernels.recurrent.scan import ScanInputs, scan_chunks
+from jaxrl.kernels.recurrent.scan import ScanInputs, scan_chunks, spread
 from jaxrl.sharding.rules import BATCH, CACHE, HEADS, fit, per_device
 
 ROOTS = 3
@@ -134,10 +134,9 @@ def _over_chunks(layout: PackedRecurrence, inputs: DeltaInputs) -> tuple[Array, 
 
     reading = tree.has_root * jnp.exp(chunks.log_survival)[..., None]
     carry, writing = tree.weights(chunks.log_survival, tree.root_ends)
-    keys = _spread(chunks.key, reading), _spread(chunks.key, writing.mT)
-    roots, corrections = scan_chunks(ScanInputs(*keys, chunks.value, chunks.solver, carry))
+    roots, corrections = scan_chunks(ScanInputs(chunks.key, chunks.value, chunks.solver, reading, writing.mT, carry))
     dtype = corrections.dtype
-    recalled = contract("abtr,abrv->abtv", _spread(chunks.query, reading), roots, dtype)
+    recalled = contract("abtr,abrv->abtv", spread(chunks.query, reading), roots, dtype)
     outputs = recalled + contract("abij,abjv->abiv", chunks.scores, corrections, dtype)
     outputs = outputs.reshape(-1, packs, heads, *outputs.shape[2:]).transpose(1, 0, 3, 2, 4)
     outputs = jax.lax.collapse(outputs, 1, 3)[:, :tokens]
@@ -164,8 +163,3 @@ def _in_chunks(array: Float[Array, "packs tokens ..."], size: int) -> Float[Arra
     packs, tokens, *rest = array.shape
     padded = jnp.pad(array, ((0, 0), (0, -tokens % size), *[(0, 0)] * len(rest)))
     return padded.reshape(packs, -1, size, *rest).swapaxes(0, 1)
-
-
-def _spread(vectors: Float[Array, "a b tokens dim"], weights: Float[Array, "a b tokens roots"]) -> Array:
-    """Returns each vector once for each root, side by side, times its weight for that root."""
-    return jnp.concatenate([(weights[..., root, None] * vectors).astype(vectors.dtype) for root in range(ROOTS)], -1)

@@ -5,7 +5,7 @@ that it does not read or write. The gradient is written out, so that all that ca
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,10 +20,13 @@ PerToken = Float[Array, "*chunks heads tokens value_dim"]
 
 
 class ScanInputs(NamedTuple):
-    reading_key: Float[Array, "*chunks heads tokens rows"]
-    writing_key: Float[Array, "*chunks heads tokens rows"]
+    key: Float[Array, "*chunks heads tokens key_dim"]
     value: PerToken
     solver: Float[Array, "*chunks heads tokens tokens"]
+    reading: Float[Array, "*chunks heads tokens roots"]
+    """The weight of each matrix before a chunk in what a token recalls."""
+    writing: Float[Array, "*chunks heads tokens roots"]
+    """The weight of a token's correction in each matrix after its chunk."""
     carry: Float[Array, "*chunks heads roots roots"]
     """The weight of each matrix before a chunk in each matrix after it."""
 
@@ -34,16 +37,24 @@ def scan_chunks(inputs: ScanInputs) -> tuple[Roots, PerToken]:
     return _forward(inputs)[0]
 
 
+def spread(vectors: Float[Array, "*tokens dim"], weights: Float[Array, "*tokens roots"]) -> Array:
+    """Returns each vector once for each root, side by side, times its weight for that root."""
+    parts = [(weight[..., None] * vectors).astype(vectors.dtype) for weight in jnp.unstack(weights, axis=-1)]
+    return jnp.concatenate(parts, axis=-1)
+
+
 def _forward(inputs: ScanInputs) -> tuple[tuple[Roots, PerToken], tuple]:
     dtype = inputs.value.dtype
 
-    def step(roots: Roots, chunk: ScanInputs) -> tuple[Roots, tuple[Roots, PerToken]]:
+    def step(roots: Roots, chunk: ScanInputs) -> tuple[Roots, Any]:
         rounded = roots.astype(dtype)
-        errors = (chunk.value - contract("htr,hrv->htv", chunk.reading_key, rounded)).astype(dtype)
+        recalled = contract("htr,hrv->htv", spread(chunk.key, chunk.reading), rounded)
+        errors = (chunk.value - recalled).astype(dtype)
         corrections = contract("hij,hjv->hiv", chunk.solver, errors, dtype)
-        return _mixed(chunk.carry, roots) + contract("htr,htv->hrv", chunk.writing_key, corrections), (rounded, errors)
+        written = contract("htr,htv->hrv", spread(chunk.key, chunk.writing), corrections, dtype)
+        return _mixed(chunk.carry, roots) + written, (rounded, errors)
 
-    _, (roots, errors) = jax.lax.scan(step, _zeros(inputs), inputs)
+    _, (roots, errors) = jax.lax.scan(step, _zeros(inputs), inputs, unroll=_unroll())
     roots = checkpoint_name(roots, WORTH_KEEPING)
     errors = checkpoint_name(errors, WORTH_KEEPING)
     corrections = contract("chij,chjv->chiv", inputs.solver, errors, dtype)
@@ -54,22 +65,32 @@ def _backward(saved: tuple, cotangents: tuple[Roots, PerToken]) -> tuple[ScanInp
     inputs, roots, errors, corrections = saved
     dtype = inputs.value.dtype
 
-    def step(d_after: Roots, sliced: tuple) -> tuple[Roots, tuple[Roots, PerToken]]:
+    def step(d_after: Roots, sliced: tuple) -> tuple[Roots, Any]:
         chunk, (d_roots, d_corrections) = sliced
         rounded = d_after.astype(dtype)
-        d_corrections = (d_corrections + contract("htr,hrv->htv", chunk.writing_key, rounded)).astype(dtype)
+        through_roots = contract("htr,hrv->htv", spread(chunk.key, chunk.writing), rounded)
+        d_corrections = (d_corrections + through_roots).astype(dtype)
         d_errors = contract("hij,hiv->hjv", chunk.solver, d_corrections, dtype)
-        d_before = _mixed(chunk.carry.mT, d_after) + d_roots - contract("htr,htv->hrv", chunk.reading_key, d_errors)
-        return d_before, (rounded, d_corrections)
+        through_errors = contract("htr,htv->hrv", spread(chunk.key, chunk.reading), d_errors, dtype)
+        return _mixed(chunk.carry.mT, d_after) + d_roots - through_errors, (rounded, d_corrections)
 
-    _, (d_after, d_corrections) = jax.lax.scan(step, _zeros(inputs), (inputs, cotangents), reverse=True)
+    sliced = inputs, cotangents
+    _, (d_after, d_corrections) = jax.lax.scan(step, _zeros(inputs), sliced, reverse=True, unroll=_unroll())
     d_errors = contract("chij,chiv->chjv", inputs.solver, d_corrections, dtype)
+
+    def through_spread(weights: Array, left: PerToken, right: Roots) -> tuple[Array, Array]:
+        _, backward = jax.vjp(spread, inputs.key, weights)
+        return backward(contract("chtv,chrv->chtr", left, right, dtype))
+
+    d_key_read, d_reading = through_spread(inputs.reading, -d_errors, roots)
+    d_key_written, d_writing = through_spread(inputs.writing, corrections, d_after)
     by_root = (array.reshape(*inputs.carry.shape[:3], -1) for array in (d_after, roots))
     gradients = ScanInputs(
-        reading_key=contract("chtv,chrv->chtr", -d_errors, roots, dtype),
-        writing_key=contract("chtv,chrv->chtr", corrections, d_after, dtype),
+        key=d_key_read + d_key_written,
         value=d_errors,
         solver=contract("chiv,chjv->chij", d_corrections, errors, dtype),
+        reading=d_reading,
+        writing=d_writing,
         carry=contract("chan,chbn->chab", *by_root),
     )
     return (gradients,)
@@ -78,9 +99,14 @@ def _backward(saved: tuple, cotangents: tuple[Roots, PerToken]) -> tuple[ScanInp
 scan_chunks.defvjp(_forward, _backward)
 
 
+def _unroll() -> int:
+    # The matrices cannot be mixed in place. With two steps a turn, they go back and forth instead of being copied.
+    return 1 if jax.default_backend() == "cpu" else 2
+
+
 def _zeros(inputs: ScanInputs) -> Roots:
-    _, heads, _, rows = inputs.reading_key.shape
-    return jnp.zeros((heads, rows, inputs.value.shape[-1]))
+    _, heads, _, key_dim = inputs.key.shape
+    return jnp.zeros((heads, inputs.carry.shape[-1] * key_dim, inputs.value.shape[-1]))
 
 
 def _mixed(weights: Float[Array, "heads roots roots"], roots: Roots) -> Roots:
