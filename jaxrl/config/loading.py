@@ -10,6 +10,7 @@ from typing import Any
 import pydantic
 
 from jaxrl.config import yaml_text
+from jaxrl.config.peer_keys import find_peer_key
 from jaxrl.config.sections import Config
 from jaxrl.config.shipped import shipped_configs, with_shipped_data
 from jaxrl.credentials import as_stored, with_secrets
@@ -38,6 +39,8 @@ def load_config(file: str | os.PathLike[str] | None = None, overrides: Sequence[
             and `algorithm` may be just the model's path, the rows to train on, one reward and the preset's name.
     """
     tree = {} if file is None else _read_config(os.fspath(file))
+    if "rewards" in tree:
+        tree["rewards"] = _as_reward_list(tree["rewards"])
     revisions = [(node, node.get(key), key, node.pop("revision")) for node, key in _with_revisions(tree)]
     for override in overrides:
         _apply_override(tree, override)
@@ -73,7 +76,14 @@ def _apply_override(tree: dict[str, Any], override: str) -> None:
         _spell_out_rewards(tree)
     if typed_key.endswith(" "):
         text = text.strip()
-    _assign(tree, key, yaml_text.parse_override(key, text))
+    value = yaml_text.parse_override(key, text)
+    _assign(tree, key, _as_reward_list(value) if key == "rewards" else value)
+
+
+def _as_reward_list(value: Any) -> Any:
+    """Lets one reward stand for a list of it."""
+    is_one_reward = isinstance(value, str) or callable(value) or (type(value) is dict and "name" in value)
+    return [value] if is_one_reward else value
 
 
 def _spell_out_rewards(tree: dict[str, Any]) -> None:
@@ -113,8 +123,7 @@ def _expand_shorthand(section: str, value: Any) -> Any:
     if value is None or isinstance(value, BaseConfig):
         return value
     if section == "rewards":
-        is_one_reward = isinstance(value, str) or callable(value) or (type(value) is dict and "name" in value)
-        return [value] if is_one_reward else value
+        return _as_reward_list(value)
     if section in _MAIN_KEYS and type(value) is not dict:
         value = {_MAIN_KEYS[section]: value}
     if section == "data":
@@ -196,15 +205,27 @@ def _index(node: Any, part: str, key: str) -> str | int:
 
 def _explain(error: pydantic.ValidationError) -> str:
     # A misspelt key often leaves a required one missing, and the misspelling is what to report.
-    unknown = next((fault["loc"] for fault in error.errors() if fault["type"] == "extra_forbidden"), None)
+    unknown = next((fault for fault in error.errors() if fault["type"] == "extra_forbidden"), None)
     if unknown is None:
         key, problem = first_problem(error)
         message = f"{key} {problem}."
         if (key, problem) == ("model.path", "is missing"):
             message += " Set it to a Hub id or a folder, or give a config, such as quickstart."
         return message
-    parent = "".join(f"{part}." for part in unknown[:-1])
-    name = str(unknown[-1])
+    parent = "".join(f"{part}." for part in unknown["loc"][:-1])
+    name = str(unknown["loc"][-1])
+    return f"{parent}{name} is not a config key. {_peer_hint(parent, name, unknown['input']) or _hint(parent, name)}"
+
+
+def _peer_hint(parent: str, name: str, value: Any) -> str | None:
+    """Names our key for one of TRL's or verl's, also for one of TRL's that was put into the right section."""
+    if whole := find_peer_key(parent + name, value):
+        return whole.hint
+    field = find_peer_key(name)
+    return field.hint if field and any(key.startswith(parent) for key in field.ours) else None
+
+
+def _hint(parent: str, name: str) -> str:
     siblings = [key.removeprefix(parent) for key in _keys(parent) if key.rpartition(".")[0] == parent[:-1]]
     elsewhere = [key for key in _keys(parent) if key.endswith(f".{name}") and f"{name}s" not in siblings]
     if parent == "data." and name in Source.model_fields:
@@ -212,7 +233,7 @@ def _explain(error: pydantic.ValidationError) -> str:
     hint = f"Did you mean {elsewhere[0]}?" if elsewhere else suggest(name, siblings, prefix=parent)
     if "epoch" in name and parent != "algorithm.":
         hint = "For passes over the data, write run.steps: 2 epochs, say."
-    return f"{parent}{name} is not a config key. {hint}"
+    return hint
 
 
 def _keys(parent: str) -> Iterator[str]:

@@ -6,7 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxrl.config.checks import check_for_training
+from jaxrl.config.key_types import types_of
 from jaxrl.config.loading import dump_config, load_config
+from jaxrl.config.peer_keys import peer_keys
 from jaxrl.config.sections import Config
 from jaxrl.errors import ConfigError
 from jaxrl.memgen.stages import stages_of
@@ -38,7 +40,19 @@ def test_overrides_are_yaml_and_reach_into_lists(tmp_path):
     assert (config.run.steps, config.run.save_every, config.run.dir) == (1000, 20, "2024")
 
 
-@pytest.mark.parametrize("rewards", ["", "rewards: [exact_match]"])
+def test_one_reward_needs_no_brackets(tmp_path):
+    listed = load(tmp_path, COMPLETE, "rewards=[math]", "rewards.0.weight=2")
+    assert load(tmp_path, COMPLETE, "rewards=math", "rewards.0.weight=2") == listed
+    assert load(tmp_path, COMPLETE, "rewards={name: math, weight: 2}") == listed
+
+
+def test_every_key_that_is_offered_for_another_librarys_exists():
+    offered = {key.partition(":")[0].replace(".N.", ".0.") for entry in peer_keys().values() for key in entry.ours}
+    assert len(offered) > 90
+    assert [key for key in offered if not types_of(key.split("."))] == []
+
+
+@pytest.mark.parametrize("rewards", ["", "rewards: [exact_match]", "rewards: exact_match"])
 def test_overrides_reach_the_default_reward_and_a_bare_name(tmp_path, rewards):
     (reward,) = load(tmp_path, rewards, "model.path=x", "rewards.0.weight=2").rewards
     assert (reward.name, reward.weight) == ("exact_match", 2)
@@ -65,6 +79,16 @@ def test_a_dumped_config_loads_as_itself(tmp_path_factory, text, number):
             "optimizer.lerning_rate=1",
             "optimizer.lerning_rate is not a config key. Did you mean optimizer.learning_rate?",
         ),
+        ("num_generations=4", "not a config key. TRL has num_generations. Did you mean rollout.group_size?"),
+        ("learning_rate=1", "Did you mean optimizer.learning_rate?"),
+        ("epsilon_high=1", "Did you mean algorithm.clip_high?"),
+        ("algorithm.beta=1", "Did you mean algorithm.kl_coef?"),
+        ("optimizer.epsilon=1", "Did you mean optimizer.eps?"),
+        ("use_vllm=true", "jaxrl has no such setting. There is no separate inference engine."),
+        ("actor_rollout_ref.rollout.n=4", "verl has actor_rollout_ref.rollout.n. Did you mean rollout.group_size?"),
+        ("+actor_rollout_ref.rollout.top_p=1", "Did you mean rollout.top_p?"),
+        ("data.train_files=a.parquet", "Did you mean data.train?"),
+        ("algorithm.filter_groups.enable=true", "Did you mean shaping.dynamic_rounds?"),
         ("optimiser.eps=1", "Did you mean optimizer?"),
         ("run.temperature=1", "Did you mean rollout.temperature?"),
         ("seed=1", "Did you mean run.seed?"),
