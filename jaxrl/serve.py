@@ -1,7 +1,6 @@
 """Serve a model over HTTP, with OpenAI's API."""
 
 import argparse
-import importlib.util
 import os
 import re
 import socket
@@ -11,6 +10,7 @@ from collections.abc import Sequence
 
 from jaxrl import cli
 from jaxrl.errors import ConfigError
+from jaxrl.user_code import require_package
 
 API_KEY_VARIABLE = "JAXRL_API_KEY"
 
@@ -40,8 +40,8 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def _command(arguments: argparse.Namespace) -> None:
-    if not all(map(importlib.util.find_spec, ["starlette", "uvicorn"])):
-        raise ConfigError("jaxrl serve needs the serve extra: run pip install 'jaxrl[serve]'.")
+    for module in ("starlette", "uvicorn"):
+        require_package(module, "serve", "jaxrl serve")
     api_key = os.environ.get(API_KEY_VARIABLE) if arguments.api_key is None else arguments.api_key
     _check_flags(arguments, api_key)
 

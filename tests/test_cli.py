@@ -1,3 +1,4 @@
+import io
 import os
 import pkgutil
 import subprocess
@@ -35,6 +36,7 @@ def test_help_has_an_example_as_it_was_called_and_waits_for_no_slow_import(calle
         ("train --run.steps=3", 2, "A config key takes no dashes"),
         ("train --conf job.yaml", 2, "unrecognized arguments: --conf"),
         ("train", 1, "model.path is missing. Set it to a Hub id"),
+        ("generate model --no-chat-template", 1, "--no-chat-template needs a PROMPT"),
         ("train job.yaml", 1, "Write --config job.yaml."),
         ("train --config quikstart", 1, "Did you mean quickstart?"),
         ("train --config configs/quickstart.yaml", 1, "Did you mean quickstart?"),
@@ -48,6 +50,27 @@ def test_a_slip_on_the_command_line_is_answered_with_the_way_out(tmp_path, monke
     printed = capsys.readouterr()
     assert end.value.code == status
     assert message in (printed.err if status else printed.out)
+
+
+def test_generate_chats_with_the_system_message_and_every_turn_so_far(tmp_path, monkeypatch, capsys):
+    template = tiny.TEMPLATE.replace("('user',", "('system', 'user',")
+    folder = tiny.write_model(tmp_path, template, tie_word_embeddings=False)
+    flags = ["--system", "d e f", "--max-new-tokens", "4"]
+    monkeypatch.setattr("sys.stdin", io.StringIO("q\n\nh\n"))
+    assert main(["generate", str(folder), *flags]) == 0
+    first, second = capsys.readouterr().out.splitlines()
+    assert main(["generate", str(folder), *flags, "q"]) == 0
+    assert capsys.readouterr().out == f"{first}\n"
+
+    model = jaxrl.RolloutModel(folder)
+    model.load_weights()
+    turns = [("system", "d e f"), ("user", "q"), ("assistant", first), ("user", "h")]
+    messages = [{"role": role, "content": content} for role, content in turns]
+    prompts = [messages[:2], messages, messages[1:2], [messages[0], messages[3]]]
+    *whole, no_system, no_history = (it.text for it in model.generate(prompts, max_new_tokens=4, temperature=0))
+    assert [first, second] == whole
+    assert first != no_system
+    assert second != no_history
 
 
 def test_a_reader_that_goes_away_causes_no_traceback(tiny_model):
