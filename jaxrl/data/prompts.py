@@ -15,6 +15,7 @@ import numpy as np
 
 from jaxrl.data.rows import Row, Rows, sample_evenly
 from jaxrl.errors import DataError
+from jaxrl.progress import SlowTask
 from jaxrl.sharding import multihost
 
 # Shapes are chosen from this many rows, so that a large file need not be encoded before the first step.
@@ -67,7 +68,8 @@ def usual_longest(lengths: Sequence[int], count: int) -> int:
 
 
 def encode_all(rows: Sequence[Row], encode: Callable[[Row], Ids | None], limit: TokenLimit) -> PromptBatch[Ids]:
-    encoded = {index: ids for index, ids in enumerate(map(encode, rows)) if ids is not None}
+    with SlowTask("Tokenising", len(rows), "rows") as task:
+        encoded = {index: ids for index, ids in enumerate(map(encode, task.track(rows))) if ids is not None}
     if not encoded:
         raise DataError(f"Every row was skipped as unreadable, from the first on ({rows[0].place}).")
     kept = [index for index, ids in encoded.items() if len(ids) <= limit.tokens]

@@ -23,6 +23,7 @@ from jaxrl.job.job import EvaluationJob, data_sets, open_evaluation
 from jaxrl.job.storage import RunStorage
 from jaxrl.models.decoder import Decoder, Params
 from jaxrl.models.trainable import SplitParams
+from jaxrl.progress import SlowTask
 from jaxrl.reporting import console
 from jaxrl.reporting.estimates import with_failures
 from jaxrl.rewards.reward import TrainerState
@@ -30,6 +31,7 @@ from jaxrl.rewards.scores import with_forfeits
 from jaxrl.rollout.config import RolloutConfig
 from jaxrl.rollout.engine import Engine
 from jaxrl.rollout.inference_model import InferenceModel
+from jaxrl.rollout.requests import Request
 from jaxrl.rollout.sampling import SamplingParams
 from jaxrl.rollout.sizes import bucket_length, choose_sizes
 from jaxrl.rollout.vision_runner import tower_work_bytes
@@ -94,6 +96,17 @@ def _score(job: EvaluationJob, batch: RolloutBatch, trainer_state: TrainerState)
     return Scores.concat(parts)
 
 
+class _CountingEngine(Engine):
+    """An engine that reports each prompt that it has answered."""
+
+    task: SlowTask
+
+    def results(self) -> list[Request]:
+        done = super().results()
+        self.task.advance(len(done))
+        return done
+
+
 def _generate(
     job: EvaluationJob, rows: list[Row], policy: Policy, params: Params, settings: RolloutConfig, reserved: int
 ) -> RolloutBatch:
@@ -112,14 +125,17 @@ def _generate(
         context = config.longest_context(settings)
         tower = tower_work_bytes(policy.model, width, job.mesh, job.device.is_cpu, backward=False)
         sizes = choose_sizes(policy.inference_model, settings, width, job.mesh, job.device, reserved + tower, context)
-        return Engine(step, params, job.mesh, job.stops, sizes, in_lockstep=job.in_lockstep)
+        engine = _CountingEngine(step, params, job.mesh, job.stops, sizes, in_lockstep=job.in_lockstep)
+        engine.task = task
+        return engine
 
     batches = []
-    for start in range(0, len(rows), rows_at_once):
-        part = slice(start, start + rows_at_once)
-        # The same keys at every step, so that two evaluations differ only by their weights.
-        key = jax.random.fold_in(jax.random.key(config.run.seed), start)
-        batches.append(job.generate(make_engine, settings, rows[part], prompt_ids[part], key))
+    with SlowTask("Evaluating", len(rows), "prompts") as task:
+        for start in range(0, len(rows), rows_at_once):
+            part = slice(start, start + rows_at_once)
+            # The same keys at every step, so that two evaluations differ only by their weights.
+            key = jax.random.fold_in(jax.random.key(config.run.seed), start)
+            batches.append(job.generate(make_engine, settings, rows[part], prompt_ids[part], key))
     return RolloutBatch.concat(batches)
 
 

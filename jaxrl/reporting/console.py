@@ -9,13 +9,21 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import rich
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from jaxrl.display import printable
 
 Metrics = Mapping[str, float]
-_OBJECTIVES = {"reward/mean": "reward", "teacher_kl": "KL to teacher", "cross_entropy": "loss"}
+# A step's line has those of these that the run measures.
+_SHOWN = {
+    "reward/mean": "reward {:.3f}",
+    "teacher_kl": "KL to teacher {:.3f}",
+    "cross_entropy": "loss {:.3f}",
+    "completion/length": "length {:,.1f}",
+    "completion/truncated": "cut off {:.0%}",
+    "kl": "KL {:.4f}",
+}
 
 
 def print_message(text: str) -> None:
@@ -49,7 +57,9 @@ def excerpt(text: str, width: int = 60) -> str:
 def progress(done: int, total: int) -> Iterator[Callable[[Sequence[Metrics], int, bool], None]]:
     """Yields a function to call after each step: with the history, the total, and whether a log should get a line."""
     console = rich.get_console()
-    columns = TextColumn("step"), MofNCompleteColumn(), BarColumn(20), TextColumn("{task.description}")
+    # In a narrow terminal the figures wrap, where by default they would be cut short.
+    figures = TextColumn("{task.description}", table_column=Column(no_wrap=False))
+    columns = TextColumn("step"), MofNCompleteColumn(table_column=Column(no_wrap=True)), BarColumn(10), figures
     with Progress(*columns, console=console, disable=not console.is_interactive, refresh_per_second=1) as bar:
         task = bar.add_task("starting", completed=done, total=total)
 
@@ -68,7 +78,6 @@ def _status(recent: Sequence[Metrics], steps_left: int) -> str:
     # The lower median, so that a step spent compiling stops counting at once.
     step_seconds = statistics.median_low(metrics["time/step"] for metrics in recent)
     left = datetime.timedelta(seconds=round(steps_left * step_seconds))
-    objectives = "".join(
-        f"{name} {last[key]:.3f}  " for key, name in _OBJECTIVES.items() if math.isfinite(last.get(key, math.nan))
-    )
-    return f"{objectives}{last['time/step']:.1f} s/step  {last['speed/tokens_per_second']:,.0f} tokens/s  {left} left"
+    figures = [form.format(last[key]) for key, form in _SHOWN.items() if math.isfinite(last.get(key, math.nan))]
+    speed = f"{last['time/step']:.1f} s/step  {last['speed/tokens_per_second']:,.0f} tokens/s"
+    return "  ".join([*figures, speed, f"{left} left"])

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxrl.errors import ConfigError, ModelError
+from jaxrl.progress import BYTES, SlowTask
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w.+/-]+)?")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
@@ -63,9 +64,10 @@ def _snapshot(name: str, files: tuple[str, ...]) -> Path:
 
     repository, revision = split(name)
     try:
-        folder = huggingface_hub.snapshot_download(
-            repository, revision=revision, allow_patterns=list(files), tqdm_class=_delayed_progress_bar()
-        )
+        with SlowTask(f"Downloading {repository}", 0, BYTES) as task:
+            folder = huggingface_hub.snapshot_download(
+                repository, revision=revision, allow_patterns=list(files), tqdm_class=_bar_reporting_to(task)
+            )
     except Exception as error:  # The Hub's client has no common base for refusals, bad ids and network faults.
         raise ModelError(
             f"There is no folder {repository}, and the Hugging Face Hub gave no such model"
@@ -75,17 +77,23 @@ def _snapshot(name: str, files: tuple[str, ...]) -> Path:
     return Path(folder)
 
 
-def _delayed_progress_bar(seconds: float = 2.0) -> Any:
-    """Returns a kind of bar that shows only once a download has lasted a while, so not for a cached model."""
+def _bar_reporting_to(task: SlowTask) -> Any:
+    """Returns a kind of bar for the Hub's client that draws nothing, and passes its bytes on to `task`."""
     from huggingface_hub.utils import tqdm
 
-    class DelayedProgressBar(tqdm):
+    # The client may count the same bytes on two bars: as they arrive, and as they are written.
+    bars: list[Any] = []
+
+    class DownloadBar(tqdm):
         def __init__(self, *args: Any, **options: Any):
-            super().__init__(*args, **options | {"delay": seconds})
+            super().__init__(*args, **options | {"disable": True})
+            if options.get("unit") == "B":
+                bars.append(self)
 
-        def refresh(self, *args: Any, **options: Any) -> None:
-            # The Hub's client redraws its bars itself, which `delay` does not hold back.
-            if self.format_dict["elapsed"] >= seconds:
-                super().refresh(*args, **options)
+        def update(self, n: float | None = 1) -> None:
+            with self.get_lock():
+                self.n += n or 0
+            if bars:
+                task.update(int(max(bar.n for bar in bars)), int(min(bar.total or 0 for bar in bars)))
 
-    return DelayedProgressBar
+    return DownloadBar

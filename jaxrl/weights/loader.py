@@ -17,6 +17,7 @@ from jaxrl.kernels.rounding import round_weights
 from jaxrl.models.decoder import parameter_shapes
 from jaxrl.models.spec import ModelSpec
 from jaxrl.models.trainable import Params, TrainableSpec, by_path, from_paths, held_type, is_draft
+from jaxrl.progress import SlowTask
 from jaxrl.sharding.devices import oom_hint
 from jaxrl.sharding.rules import placed
 from jaxrl.weights import orbax
@@ -62,8 +63,14 @@ def to_devices(
         return jax.make_array_from_callback(wanted.shape, wanted.sharding, leaf.__getitem__)
 
     shapes = by_path(placed(parameter_shapes(spec), mesh, for_sampling=for_sampling))
-    with oom_hint("loading the model", "split it over more devices, or use a smaller one"):
-        return from_paths({path: finish(path, read(leaves[path], wanted)) for path, wanted in shapes.items()})
+    params = {}
+    with (
+        oom_hint("loading the model", "split it over more devices, or use a smaller one"),
+        SlowTask("Loading weights", len(shapes), "tensors") as task,
+    ):
+        for path, wanted in task.track(shapes.items()):
+            params[path] = finish(path, read(leaves[path], wanted))
+    return from_paths(params)
 
 
 def in_type(leaves: Leaves, dtype: Any) -> Leaves:

@@ -48,7 +48,11 @@ def test_a_run_leaves_what_it_promises(job, capsys):
     assert {"reward/mean", "loss", "grad_norm", "entropy", "time/step", "time/rollout", "time/update"} <= set(
         metrics[1]
     )
-    assert re.search(r"Before training.*step 3/3 +reward \d.*tokens/s.*left.*After training", printed, re.S)
+    assert re.search(
+        r"Before training.*step 3/3 +reward \S+  length \S+  cut off \d+%.*tokens/s.*left.*After training",
+        printed,
+        re.S,
+    )
     assert load_config("run/config.yaml").rollout.slots == 16
     assert list(job.glob("run/profile/**/*.xplane.pb"))
     assert {"tokenizer.json", "chat_template.jinja", "generation_config.json"} <= {f.name for f in job.glob("run/hf/*")}
