@@ -51,3 +51,10 @@ def test_the_installed_command_trains_the_quick_start_without_torch(built, tmp_p
     assert (tmp_path / "runs/quickstart/report.html").exists(), "the page's own files are in the wheel"
     used = yaml.safe_load((tmp_path / "runs/quickstart/config.yaml").read_text())["data"]["train"]
     assert used.startswith(str(built / "site"))
+
+
+def test_the_installed_command_names_our_key_for_one_of_trls(built, tmp_path):
+    command = [built / "site/bin/jaxrl", "train", "num_generations=4"]
+    env = os.environ | {"PYTHONPATH": str(built / "site")}
+    result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=env)
+    assert "Did you mean rollout.group_size?" in result.stderr

@@ -36,7 +36,7 @@ def find_peer_key(key: str, value: Any = None) -> PeerKey | None:
 @functools.cache
 def peer_keys() -> dict[str, PeerKey]:
     sections = re.split(r"^## ", (ROOT / _GUIDE).read_text(encoding="utf-8"), flags=re.MULTILINE)
-    keys = {}
+    keys: dict[str, PeerKey] = {}
     for section in sections:
         peer, *lines = section.splitlines()
         for line in lines:
