@@ -105,31 +105,37 @@ def expert_fault(kernel: str, shape: ExpertShape) -> str | None:
     """Returns why a kernel cannot be trusted with experts of this shape, or None."""
     # Expert 2 is idle, and 4 is on another device.
     chosen = jnp.asarray(np.random.default_rng(0).choice([0, 0, 1, 3, 4], size=(150, 2)), jnp.int32)
-    inward = _noisy_projection(shape, shape.hidden_size, shape.width)
-    outward = _noisy_projection(shape, shape.width, shape.hidden_size)
-    experts = ExpertWeights(inward, jax.tree.map(jnp.flip, inward), outward, shape.gating)
-    leaves, structure = jax.tree.flatten(experts)
+    inward = shape.hidden_size, shape.width
+    sizes = inward, inward, inward[::-1]
+    arrays = [_noisy_projection(shape, *size, seed) for seed, size in enumerate(sizes, 1)]
+    leaves, structure = jax.tree.flatten(arrays)
+
+    def experts_of(leaves: Sequence[Any]) -> ExpertWeights:
+        gate, up, down = (
+            ExpertLinear(weight, bias, factors and ExpertAdapter(*factors, scale=jnp.full((4, 1), 0.5)))
+            for weight, bias, factors in jax.tree.unflatten(structure, leaves)
+        )
+        return ExpertWeights(gate, up, down, shape.gating)
 
     def grouped(rows: Any, gates: Any, *leaves: Any) -> Any:
-        size = round_size(chosen.size, 4, 5)
-        return grouped_experts(kernel, rows, gates, chosen, jax.tree.unflatten(structure, leaves), size)
+        return grouped_experts(kernel, rows, gates, chosen, experts_of(leaves), round_size(chosen.size, 4, 5))
 
     def plain(rows: Any, gates: Any, *leaves: Any) -> Any:
-        return plain_experts(rows, gates, chosen, jax.tree.unflatten(structure, leaves))
+        return plain_experts(rows, gates, chosen, experts_of(leaves))
 
     return _compare(grouped, plain, [*_noise((150, shape.hidden_size), chosen.shape), *leaves])
 
 
-def _noisy_projection(shape: ExpertShape, inputs: int, outputs: int) -> ExpertLinear:
-    """Returns a projection of four experts, whose outputs are about as large as its inputs."""
+def _noisy_projection(shape: ExpertShape, inputs: int, outputs: int, seed: int) -> tuple:
+    """Returns four experts' weight, bias and adapter's factors, with which outputs are about as large as inputs."""
     rank = shape.rank
-    weight, bias, a, b = _noise((4, outputs, inputs), (4, outputs), (4, rank, inputs), (4, outputs, rank))
-    adapter = ExpertAdapter(a * inputs**-0.5, b * rank**-0.5, jnp.full((4, 1), 0.5)) if rank else None
-    return ExpertLinear(weight * inputs**-0.5, bias / 2 if shape.has_biases else None, adapter)
+    weight, bias, a, b = _noise((4, outputs, inputs), (4, outputs), (4, rank, inputs), (4, outputs, rank), seed=seed)
+    factors = (a * inputs**-0.5, b * rank**-0.5) if rank else None
+    return weight * inputs**-0.5, bias / 2 if shape.has_biases else None, factors
 
 
-def _noise(*shapes: tuple[int, ...]) -> list[jax.Array]:
-    rng = np.random.default_rng(0)
+def _noise(*shapes: tuple[int, ...], seed: int = 0) -> list[jax.Array]:
+    rng = np.random.default_rng(seed)
     return [jnp.asarray(rng.standard_normal(shape, np.float32), jnp.bfloat16) for shape in shapes]
 
 
