@@ -112,7 +112,7 @@ def expert_fault(kernel: str, shape: ExpertShape) -> str | None:
 
     def experts_of(leaves: Sequence[Any]) -> ExpertWeights:
         gate, up, down = (
-            ExpertLinear(weight, bias, factors and ExpertAdapter(*factors, scale=jnp.full((4, 1), 0.5)))
+            ExpertLinear(weight, bias, factors and ExpertAdapter._make([*factors, jnp.full((4, 1), 0.5)]))
             for weight, bias, factors in jax.tree.unflatten(structure, leaves)
         )
         return ExpertWeights(gate, up, down, shape.gating)
