@@ -1,6 +1,7 @@
 """Turns a scored batch into each token's advantage. The formulas are in `losses/`; this file applies them in order."""
 
 import dataclasses
+from collections.abc import Mapping, Sequence
 
 import jax
 import numpy as np
@@ -21,9 +22,16 @@ _kl_estimate = jax.jit(kl_estimate, static_argnums=3)
 
 
 def estimate_advantages(
-    config: Config, batch: RolloutBatch, progress: Progress, custom_estimator: CustomEstimator | None = None
+    config: Config,
+    batch: RolloutBatch,
+    progress: Progress,
+    custom_estimator: CustomEstimator | None = None,
+    recipes: Sequence[Mapping[str, float]] = ({},),
 ) -> tuple[RolloutBatch, Progress]:
-    """Adds `loss_mask`, `advantages` and `returns`. Also returns the progress with its running statistics updated."""
+    """Adds `loss_mask`, `advantages` and `returns`. Also returns the progress with its running statistics updated.
+
+    `recipes` are the weights that each prompt's recipe gives the rewards, or one for all prompts.
+    """
     algorithm = config.algorithm
     metrics: dict[str, float] = {}
     mask = batch.mask
@@ -35,7 +43,7 @@ def estimate_advantages(
         metrics["teacher_refused"] = float(is_refused.mean())
 
     # A baseline gives each episode one value. Only a custom estimator may give each token its own.
-    baselined = _subtract_baseline(config, batch, mask, custom_estimator)
+    baselined = _subtract_baseline(config, batch, mask, custom_estimator, recipes)
     per_episode = baselined if baselined.ndim == 1 else np.zeros(len(mask))
     per_token = baselined if baselined.ndim == 2 else 0.0
     if baselined.ndim == 2 and (config.shaping.running_norm or config.shaping.reward_clip):
@@ -75,7 +83,11 @@ def estimate_advantages(
 
 
 def _subtract_baseline(
-    config: Config, batch: RolloutBatch, mask: Mask, custom_estimator: CustomEstimator | None
+    config: Config,
+    batch: RolloutBatch,
+    mask: Mask,
+    custom_estimator: CustomEstimator | None,
+    recipes: Sequence[Mapping[str, float]],
 ) -> np.ndarray:
     """Applies the penalties on length, and then the estimator's baseline."""
     algorithm = config.algorithm
@@ -94,6 +106,8 @@ def _subtract_baseline(
         groups = estimators.group_norm(groups, eps=algorithm.group_eps, by_batch=algorithm.scale_rewards == "batch")
     elif algorithm.estimator in ("dr_grpo", "reinforce_baseline"):
         groups = estimators.centred(groups)
+    elif algorithm.estimator == "gdpo":
+        groups = _gdpo(config, batch, recipes)
     elif algorithm.estimator == "rloo":
         groups = estimators.leave_one_out(groups)
     elif algorithm.estimator == "cpgd":
@@ -101,6 +115,19 @@ def _subtract_baseline(
     elif algorithm.estimator == PURE_DISTILLATION:
         groups = np.zeros_like(groups)
     return np.nan_to_num(groups.ravel())
+
+
+def _gdpo(config: Config, batch: RolloutBatch, recipes: Sequence[Mapping[str, float]]) -> np.ndarray:
+    own_weights = {reward.label: reward.weight for reward in config.rewards}
+    labels = list(batch.scores.parts)
+    by_prompt = [[own_weights.get(label, 1.0) * recipe.get(label, 1.0) for recipe in recipes] for label in labels]
+    weights = np.sign(config.scoring.scale) * np.array(by_prompt)[..., None]
+    shape = -1, config.rollout.group_size
+    parts = np.where(np.isnan(batch.rewards), np.nan, list(batch.scores.parts.values())).reshape(len(labels), *shape)
+    # A lost episode has each reward's lowest score, which a negative weight must not turn into the best.
+    signed = np.sign(weights) * parts
+    signed = np.where(are_lost(batch).reshape(shape), np.fmin.reduce(signed, axis=2, keepdims=True), signed)
+    return estimators.gdpo(signed, np.abs(weights), eps=config.algorithm.group_eps)
 
 
 def token_rewards(config: Config, batch: RolloutBatch, per_episode: np.ndarray, mask: Mask, kl_coef: float) -> PerToken:

@@ -63,9 +63,10 @@ class PolicyObjective:
             importance = ImportanceSampling(
                 algorithm.importance_level, algorithm.importance_cap, algorithm.importance_floor, is_masked
             )
+        temperatures = algorithm.sapo_temperature_pos, algorithm.sapo_temperature_neg
         return cls(
             loss=custom_loss or POLICY_LOSSES[str(algorithm.loss)],
-            clips=ClipRange(algorithm.clip_low, algorithm.clip_high, algorithm.dual_clip),
+            clips=ClipRange(algorithm.clip_low, algorithm.clip_high, algorithm.dual_clip, temperatures),
             importance=importance,
             kl_estimator=algorithm.kl_estimator,
             kl_ratio_weighted=algorithm.kl_ratio_weighted,

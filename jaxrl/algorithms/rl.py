@@ -89,7 +89,10 @@ class RLAlgorithm(Algorithm):
     def estimate_advantages(self, state: TrainState, batch: RolloutBatch) -> tuple[RolloutBatch, Progress]:
         """Adds `loss_mask`, `advantages` and `returns`. Also returns the progress with its statistics updated."""
         job = self.job
-        actions, progress = estimate_advantages(job.config, self._actions(batch), state.progress, job.custom_estimator)
+        recipes = list(map(job.reward_manager.recipe, batch.rows))
+        actions, progress = estimate_advantages(
+            job.config, self._actions(batch), state.progress, job.custom_estimator, recipes
+        )
         batch = dataclasses.replace(
             batch,
             loss_mask=actions.loss_mask,

@@ -7,6 +7,7 @@ from typing import Any
 from jaxrl.checkpoint.revisions import with_commits
 from jaxrl.checkpoint.state import read_config
 from jaxrl.config.data_revisions import has_hub_data, with_data_commits
+from jaxrl.config.presets import CHANGED_DEFAULTS
 from jaxrl.config.sections import Config
 from jaxrl.sharding import multihost
 from jaxrl.sharding.devices import is_cpu_only
@@ -28,7 +29,15 @@ def with_fixed_start(config: Config) -> Config:
     # A job that is queued again may get another kind of processor.
     if config.model.dtype == "auto" and is_cpu_only():
         config = with_values(config, "model", dtype=stored.model.dtype)
-    return _with_first_reward(with_split_of(stored, config), stored)
+    return _with_first_reward(with_split_of(stored, with_defaults_of(stored, config)), stored)
+
+
+def with_defaults_of(stored: Config, config: Config) -> Config:
+    """Keeps a run's value for each key that `config` leaves to a default which has changed between releases."""
+    algorithm = config.algorithm
+    keys = CHANGED_DEFAULTS.get(algorithm.name, ()) if algorithm.name == stored.algorithm.name else ()
+    kept = {key: getattr(stored.algorithm, key) for key in keys if key not in algorithm.model_fields_set}
+    return with_values(config, "algorithm", **kept)
 
 
 def with_hub_commits(config: Config) -> Config:

@@ -18,7 +18,7 @@ from jaxrl.settings import BaseConfig, builtin_or_custom
 
 PURE_DISTILLATION = "on_policy_distillation"
 HYBRID_DISTILLATION = "on_policy_distillation_hybrid"
-GROUP_ESTIMATORS = ("group_norm", "dr_grpo", "rloo", "reinforce_baseline", "cpgd", HYBRID_DISTILLATION)
+GROUP_ESTIMATORS = ("group_norm", "dr_grpo", "rloo", "reinforce_baseline", "cpgd", "gdpo", HYBRID_DISTILLATION)
 STEPWISE_ESTIMATORS = ("gae", "reinforce", "reinforce++")
 ESTIMATORS = (*GROUP_ESTIMATORS, *STEPWISE_ESTIMATORS, PURE_DISTILLATION)
 _Share = Annotated[float, pydantic.Field(ge=0, le=1)]
@@ -64,11 +64,17 @@ class AlgorithmConfig(BaseConfig):
     loss: Annotated[str, builtin_or_custom(*POLICY_LOSSES, *PAIR_LOSSES)] = "ppo"
     """The loss of each token: a built-in name, or `file.py:function`. `sigmoid` and `ipo` are for pairs."""
     clip_low: _Share = 0.2
-    """How far below 1 the ratio to the old policy may go."""
+    """How far below 1 the ratio to the old policy may go. In DPPO, the most divergence of a token with a negative
+    advantage: by default 0.15, or 0.05 with `dppo_kl`."""
     clip_high: NonNegativeFloat = 0.2
-    """How far above 1 the ratio to the old policy may go. The default follows `clip_low`."""
+    """How far above 1 the ratio to the old policy may go. In DPPO, the most divergence of a token with a positive
+    advantage. The default follows `clip_low`."""
     dual_clip: Annotated[float, pydantic.Field(gt=1)] | None = None
-    """The cap on the ratio where the advantage is negative, such as 3."""
+    """The cap on the ratio where the advantage is negative, such as 3. In DPPO it caps every ratio."""
+    sapo_temperature_pos: PositiveFloat = 1.0
+    """How fast the `sapo` loss fades out a token with a positive advantage, as its ratio leaves 1."""
+    sapo_temperature_neg: PositiveFloat = 1.05
+    """The same for a negative advantage."""
     aggregation: Aggregation = "token-mean"
     """How per-token losses are reduced to one number. The `gspo` loss always has `seq-mean-token-mean`. See
     docs/algorithms.md#the-objective."""
@@ -124,10 +130,15 @@ class AlgorithmConfig(BaseConfig):
     centering_coef: NonNegativeFloat = 0.0
     """The weight of a loss that keeps the scores of a `reward_model` around 0, such as 0.01."""
 
-    @pydantic.model_validator(mode="before")
+    @pydantic.model_validator(mode="wrap")
     @classmethod
-    def _apply_preset(cls, values: Any) -> Any:
-        return with_algorithm_defaults(values) if isinstance(values, dict) else values
+    def _apply_preset(cls, values: Any, validate: pydantic.ModelWrapValidatorHandler[Self]) -> Self:
+        if not isinstance(values, dict):
+            return validate(values)
+        config = validate(with_algorithm_defaults(values))
+        # What a preset fills in is a default, and no choice of the user's.
+        config.model_fields_set.intersection_update(values)
+        return config
 
     @property
     def is_supervised(self) -> bool:
@@ -150,7 +161,7 @@ class AlgorithmConfig(BaseConfig):
     def divides_by_std(self) -> bool:
         if self.estimator == "cpgd":
             return self.cpgd_weight == "std"
-        return self.estimator in ("group_norm", HYBRID_DISTILLATION)
+        return self.estimator in ("group_norm", "gdpo", HYBRID_DISTILLATION)
 
     @property
     def has_built_in_loss(self) -> bool:

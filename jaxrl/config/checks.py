@@ -20,7 +20,14 @@ _SUPERVISED_KEYS = {
     "dpo": ("loss", "kl_coef", "reference_sync_every", "reference_sync_mix"),
     "reward_model": ("centering_coef",),
 }
-_CLIP_KEYS = ("algorithm.clip_low", "algorithm.clip_high", "algorithm.dual_clip", "critic.value_clip")
+_CLIP_KEYS = (
+    "algorithm.clip_low",
+    "algorithm.clip_high",
+    "algorithm.dual_clip",
+    "algorithm.sapo_temperature_pos",
+    "algorithm.sapo_temperature_neg",
+    "critic.value_clip",
+)
 
 
 def check_for_training(config: Config) -> None:
@@ -106,7 +113,10 @@ def _requirements(config: Config) -> Iterator[tuple[str, Any, str]]:
     yield "algorithm.sequence_advantage", loss == "gspo", "it needs algorithm.loss gspo"
     standardises = algorithm.sequence_advantages and not (algorithm.whiten or algorithm.divides_by_std)
     yield "algorithm.sequence_advantage_norm", standardises, "no means are taken, or they are standardised already"
-    yield "algorithm.dual_clip", loss in ("ppo", "gspo"), "it needs algorithm.loss ppo or gspo"
+    has_dual_clip = loss in ("ppo", "gspo", "dppo_tv", "dppo_kl")
+    yield "algorithm.dual_clip", has_dual_clip, "it needs algorithm.loss ppo, gspo, dppo_tv or dppo_kl"
+    yield "algorithm.sapo_", loss == "sapo", "it needs algorithm.loss sapo"
+    yield "algorithm.clip_", loss != "sapo", "sapo has no clips. Set algorithm.sapo_temperature_pos and _neg"
     yield "algorithm.importance_", algorithm.importance_level, "it needs algorithm.importance_level"
     has_several_updates = algorithm.updates_per_step > 1
     yield (
@@ -225,6 +235,11 @@ def _conflicts(config: Config) -> Iterator[tuple[Any, str]]:
         ("rollout.min_new_tokens", rollout.min_new_tokens),
     ):
         yield tokens > limit, f"{key} is {tokens}, more than rollout.max_new_tokens ({limit}). Lower it."
+    for key in ("overlong_buffer", "zero_truncated"):
+        yield (
+            algorithm.estimator == "gdpo" and getattr(shaping, key),
+            f"shaping.{key} acts on the sum of the rewards, which gdpo does not read. Write it as a reward instead.",
+        )
     for key in ("overlong_buffer", "running_norm"):
         yield (
             shaping.dense_rewards and getattr(shaping, key),

@@ -10,6 +10,9 @@ Preset = Literal[
     "gspo",
     "cispo",
     "cpgd",
+    "dppo",
+    "sapo",
+    "gdpo",
     "rloo",
     "reinforce_pp",
     "ppo",
@@ -23,8 +26,11 @@ PRESETS: dict[str, dict[str, Any]] = {
     "dapo": {"clip_high": 0.28},
     "dr_grpo": {"estimator": "dr_grpo", "aggregation": "seq-mean-token-sum-norm"},
     "gspo": {"loss": "gspo", "clip_low": 3e-4, "clip_high": 4e-4, "aggregation": "seq-mean-token-mean"},
-    "cispo": {"loss": "cispo", "clip_low": 1.0, "clip_high": 0.2},
+    "cispo": {"loss": "cispo", "clip_low": 1.0, "clip_high": 4.0},
     "cpgd": {"estimator": "cpgd", "loss": "cpg"},
+    "dppo": {"loss": "dppo_tv"},
+    "sapo": {"loss": "sapo"},
+    "gdpo": {"estimator": "gdpo", "group_eps": 1e-4},
     "rloo": {"estimator": "rloo", "aggregation": "seq-mean-token-mean", "kl_as": "reward"},
     "reinforce_pp": {"estimator": "reinforce++", "kl_as": "reward"},
     "ppo": {"estimator": "gae", "kl_as": "reward"},
@@ -33,6 +39,10 @@ PRESETS: dict[str, dict[str, Any]] = {
     "dpo": {"loss": "sigmoid", "kl_coef": 0.1},
     "reward_model": {"loss": "sigmoid"},
 }
+# The keys whose default in a preset was another in an earlier release. A resumed run keeps its own value.
+CHANGED_DEFAULTS = {"cispo": ("clip_high",)}
+# DPPO's clips bound a divergence, and no ratio.
+_CLIPS = {"dppo_tv": 0.15, "dppo_kl": 0.05}
 _WHITENED = ("gae", "reinforce", "reinforce++", "reinforce_baseline", "on_policy_distillation_hybrid")
 
 
@@ -41,11 +51,13 @@ def with_algorithm_defaults(settings: dict[str, Any]) -> dict[str, Any]:
     values = PRESETS.get(str(settings.get("name")), {}) | settings
     if values.get("estimator") == "grpo":
         values["estimator"] = "group_norm"
+    clip = _CLIPS.get(str(values.get("loss")), 0.2)
     return {
-        "clip_high": values.get("clip_low", 0.2),
+        "clip_low": clip,
+        "clip_high": values.get("clip_low", clip),
         "kl_estimator": "k1" if values.get("kl_as") == "reward" else "k3",
         "whiten": values.get("estimator") in _WHITENED or values.get("whiten_by_group") is True,
-        "aggregation": "seq-mean-token-mean" if values.get("loss") == "gspo" else "token-mean",
+        "aggregation": "seq-mean-token-mean" if values.get("loss") in ("gspo", "sapo") else "token-mean",
     } | values
 
 

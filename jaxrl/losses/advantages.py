@@ -43,6 +43,19 @@ def group_norm(scores: GroupScores, *, eps: float = 1e-6, by_batch: bool = False
     return centred(scores) / (std + eps)
 
 
+def gdpo(
+    parts: Float[np.ndarray, "rewards prompts group"],
+    weights: Float[np.ndarray, "rewards prompts 1"],
+    *,
+    eps: float = 1e-4,
+) -> GroupScores:
+    """Standardises each reward within its group, and their weighted sum over all completions (arXiv:2601.05242)."""
+    total = np.sum(weights * np.stack([group_norm(part, eps=eps) for part in parts]), 0)
+    total = np.where(np.isnan(parts).all(0), np.nan, total)
+    # Every group's mean is 0 already. To subtract what rounding leaves of it would give tied groups an advantage.
+    return np.nan_to_num(total) / (_group_std(total.reshape(1, -1)) + eps)
+
+
 def leave_one_out(scores: GroupScores) -> GroupScores:
     """Returns each score less the mean of the others in its group (RLOO, arXiv:2402.14740)."""
     count = np.sum(~np.isnan(scores), 1, keepdims=True)

@@ -34,6 +34,8 @@ class ClipRange(NamedTuple):
     low: float = 0.2
     high: float = 0.2
     dual: float | None = None
+    temperatures: tuple[float, float] = (1.0, 1.05)
+    """How sharply SAPO's gate closes, for positive advantages and for the others."""
 
 
 def ppo_loss(tokens: PolicyLossInputs, clips: ClipRange) -> Loss:
@@ -70,7 +72,51 @@ def cpg_loss(tokens: PolicyLossInputs, clips: ClipRange) -> Loss:
     return -tokens.advantages * jnp.where(is_clipped, bounded, tokens.log_probs), {"clip_fraction": is_clipped}
 
 
-POLICY_LOSSES = {"ppo": ppo_loss, "gspo": gspo_loss, "cispo": cispo_loss, "cpg": cpg_loss}
+def dppo_tv_loss(tokens: PolicyLossInputs, clips: ClipRange) -> Loss:
+    """Computes DPPO's loss (arXiv:2602.04879), with the change in a token's probability as the divergence."""
+    return _within_divergence(tokens, jnp.abs(jnp.exp(tokens.log_probs) - jnp.exp(tokens.old_log_probs)), clips)
+
+
+def dppo_kl_loss(tokens: PolicyLossInputs, clips: ClipRange) -> Loss:
+    """Computes DPPO's loss with the KL divergence of two outcomes: this token, or any other."""
+    others = 1 - jnp.exp(tokens.log_probs)
+    old_others = 1 - jnp.exp(tokens.old_log_probs)
+    others_log_ratio = jnp.log(jnp.maximum(others, 1e-8) / jnp.maximum(old_others, 1e-8))
+    divergence = -jnp.exp(tokens.old_log_probs) * tokens.log_ratio - old_others * others_log_ratio
+    return _within_divergence(tokens, divergence, clips)
+
+
+def sapo_loss(tokens: PolicyLossInputs, clips: ClipRange) -> Loss:
+    """Computes SAPO's loss (arXiv:2511.20347), whose gradient fades smoothly as the ratio leaves 1."""
+    temperature = jnp.where(tokens.advantages > 0, *clips.temperatures)
+    gate = 4 / temperature * jax.nn.sigmoid(temperature * (tokens.ratio - 1))
+    return -tokens.advantages * gate, {}
+
+
+POLICY_LOSSES = {
+    "ppo": ppo_loss,
+    "gspo": gspo_loss,
+    "cispo": cispo_loss,
+    "cpg": cpg_loss,
+    "dppo_tv": dppo_tv_loss,
+    "dppo_kl": dppo_kl_loss,
+    "sapo": sapo_loss,
+}
+
+
+def _within_divergence(tokens: PolicyLossInputs, divergence: PerToken, clips: ClipRange) -> Loss:
+    """Weights REINFORCE by the ratio, and drops a token that has moved too far in its advantage's direction.
+
+    `clips` bound the divergence, and `dual` caps the ratio.
+    """
+    has_moved_along = tokens.advantages * tokens.log_ratio > 0
+    is_dropped = has_moved_along & (divergence > jnp.where(tokens.advantages > 0, clips.high, clips.low))
+    weight = jnp.where(is_dropped, 0.0, jax.lax.stop_gradient(tokens.ratio))
+    metrics = {"clip_fraction": is_dropped}
+    if clips.dual is not None:
+        metrics["dual_clip_fraction"] = weight > clips.dual
+        weight = jnp.minimum(weight, clips.dual)
+    return -weight * tokens.advantages * tokens.log_probs, metrics
 
 
 def _clipped_surrogate(ratio: PerToken, advantages: PerToken, clips: ClipRange) -> Loss:

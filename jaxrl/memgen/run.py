@@ -10,9 +10,10 @@ from typing import Any
 
 from jaxrl.algorithms.algorithm import Algorithm
 from jaxrl.checkpoint.changes import CodeVersions
-from jaxrl.checkpoint.start import with_fixed_start, with_hub_commits
-from jaxrl.checkpoint.state import read_progress
+from jaxrl.checkpoint.start import with_defaults_of, with_fixed_start, with_hub_commits
+from jaxrl.checkpoint.state import read_config, read_progress
 from jaxrl.config.memory import STAGES
+from jaxrl.config.presets import CHANGED_DEFAULTS
 from jaxrl.config.sections import Config
 from jaxrl.data.datasets import DataSets
 from jaxrl.data.prompts import PromptBatch, encode_all
@@ -31,7 +32,7 @@ from jaxrl.training.dry_run import dry_run
 from jaxrl.training.loop import TrainLoop
 from jaxrl.training.messages import print_accuracy
 from jaxrl.training.run_folder import RunFolder
-from jaxrl.weights import folders
+from jaxrl.weights import buckets, folders
 from jaxrl.weights.atomic import staged
 from jaxrl.workers.update import Metrics
 
@@ -46,10 +47,18 @@ def run_stages(config: Config, callbacks: Sequence[Callback] = ()) -> Path:
     check_stages(start.applied_to(run_config) if start else run_config, start)
     run_config = with_hub_commits(run_config)
     config = start.applied_to(run_config) if start else run_config
-    stages = stages_of(config, start)
+    stages = list(map(_as_begun, stages_of(config, start)))
     stage_folders = [RunFolder(stage.config, stage.name, whole=run_config) for stage in stages]
     with stage_folders[0].locked():
         return _train(config, start, stages, stage_folders, callbacks)
+
+
+def _as_begun(stage: TrainingStage) -> TrainingStage:
+    """Gives a stage that has a checkpoint the defaults that it began with."""
+    checkpoints = folders.checkpoints_in(buckets.as_path(stage.config.run.dir) / "checkpoints" / stage.name)
+    if not checkpoints or stage.config.algorithm.name not in CHANGED_DEFAULTS:
+        return stage
+    return dataclasses.replace(stage, config=with_defaults_of(read_config(checkpoints[-1]), stage.config))
 
 
 def _train(

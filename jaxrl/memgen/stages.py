@@ -151,6 +151,8 @@ def _check(stage: TrainingStage) -> None:
         raise ConfigError(f"algorithm.name is {algorithm.name}, which is not for this stage.")
     if algorithm.has_critic or algorithm.has_teacher or algorithm.sft_tokens == "all":
         raise ConfigError("a memory is trained without a critic or a teacher, and on replies alone. Change algorithm.")
+    if algorithm.estimator == "gdpo" and stage.trains == "trigger" and config.memory.sparsity:
+        raise ConfigError("memory.sparsity lowers the sum of the rewards, which gdpo does not read. Change algorithm.")
     changed = changed_keys(config)
     for key in changed:
         if key.startswith(_UNSUPPORTED_PREFIXES):

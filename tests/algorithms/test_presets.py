@@ -1,5 +1,7 @@
 """Each preset learns, on a tiny model."""
 
+import zlib
+
 import numpy as np
 import pytest
 
@@ -25,10 +27,25 @@ def start_and_end(history, key):
         "algorithm={name: reinforce_pp, kl_coef: 0.001}",
         "algorithm={name: ppo, kl_coef: 0.001, minibatches: 2}",
         "algorithm.estimator=reinforce_baseline",
+        pytest.param("algorithm={name: dppo, minibatches: 2}", marks=pytest.mark.long),
+        pytest.param("algorithm={name: dppo, loss: dppo_kl, minibatches: 2}", marks=pytest.mark.long),
+        pytest.param("algorithm={name: sapo, minibatches: 2}", marks=pytest.mark.long),
     ],
 )
 def test_reward_rises(settings):
     start, end = start_and_end(tiny.metrics_of(40, settings, "optimizer.learning_rate=0.005"), "reward/mean")
+    assert start < 0.4 < 0.7 < end
+
+
+def large_noise(completion_ids):
+    return [1000 * (zlib.crc32(bytes(ids)) % 2) for ids in completion_ids]
+
+
+@pytest.mark.long
+def test_gdpo_learns_a_reward_that_another_would_drown_in_a_sum():
+    rewards = f"rewards=[tests.tiny:share_of_vowels, {{name: '{__name__}:large_noise', weight: 0.3}}]"
+    history = tiny.metrics_of(40, "algorithm.name=gdpo", rewards, "optimizer.learning_rate=0.005")
+    start, end = start_and_end(history, "reward/share_of_vowels")
     assert start < 0.4 < 0.7 < end
 
 

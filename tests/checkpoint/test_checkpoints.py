@@ -13,6 +13,7 @@ import pytest
 
 import jaxrl
 from jaxrl import convert, train
+from jaxrl.config.presets import PRESETS
 from jaxrl.training.loop import train_model
 from jaxrl.weights import atomic, orbax
 from tests import tiny
@@ -313,6 +314,17 @@ def test_a_run_of_format_1_resumes(job, monkeypatch):
     assert [line["step"] for line in logged] == [0, 1, 2, 3]
     assert {key: logged[3][key] for key in expected["metrics"]} == pytest.approx(expected["metrics"], rel=1e-4)
     assert np.abs(tiny.flat(jaxrl.load("run")[1])).sum() == pytest.approx(expected["weights"], rel=1e-5)
+
+
+def test_a_run_keeps_the_default_that_it_began_with(monkeypatch, capsys):
+    cispo = "algorithm={name: cispo, minibatches: 2}"
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setitem(PRESETS["cispo"], "clip_high", 0.2)
+        assert main(cispo, "run.steps=1") == main(cispo, "run={steps: 2, dir: whole}") == 0
+    assert main(cispo, "run.steps=2", "algorithm.clip_high=4") == 1
+    assert "algorithm.clip_high was 0.2 and is now 4.0" in capsys.readouterr().err
+    assert main(cispo, "run.steps=2") == main(cispo, "run={steps: 2, dir: new}") == 0
+    assert weights("run") == weights("whole") != weights("new")
 
 
 @pytest.mark.parametrize("folder", ["run", "run/checkpoints/2"])

@@ -1,16 +1,26 @@
 """Losses and gradients from other libraries' own functions, against the objectives that training calls."""
 
+import dataclasses
 import json
 
 import jax
 import numpy as np
 import pytest
 
+from jaxrl.algorithms.advantages import estimate_advantages
+from jaxrl.algorithms.minibatches import policy_batches
+from jaxrl.algorithms.objective import PolicyObjective
 from jaxrl.algorithms.preference import PairBatch, PairObjective
 from jaxrl.config.algorithm import AlgorithmConfig
+from jaxrl.config.loading import load_config
+from jaxrl.data.scores import Scores
+from jaxrl.workers.policy import Predictions
+from jaxrl.workers.progress import Progress
 from tests import tiny
+from tests.golden.test_golden import batch_of, loss_and_gradient
 
 TRL = json.loads((tiny.RECORDED / "losses" / "trl.json").read_text())
+VERL = json.loads((tiny.RECORDED / "losses" / "verl.json").read_text())
 
 
 def side_by_side(rows):
@@ -37,3 +47,33 @@ def test_a_loss_on_pairs_matches_trl(case):
     assert (metrics["loss"], metrics["pairs/accuracy"]) == pytest.approx((case["loss"], case["accuracy"]), rel=1e-5)
     gradient = jax.grad(lambda outputs: objective(outputs, batch)["loss"])(outputs)
     np.testing.assert_allclose(gradient, mask * side_by_side(case["gradient"]), rtol=1e-4, atol=1e-7)
+
+
+@pytest.mark.parametrize("case", TRL["policy"] + VERL["policy"], ids=lambda case: str(case["algorithm"]))
+def test_a_policy_loss_matches_its_peer(case):
+    config = load_config(model="x", algorithm=case["algorithm"] | {"update_epochs": 2})
+    mask = np.array(case["mask"]) > 0
+    old = np.array(case["old_log_probs"], np.float32)
+    advantages = mask * np.array(case["advantages"])[:, None]
+    rollout = batch_of(mask, old_logp=old, sampler_log_probs=old, loss_mask=mask, advantages=advantages)
+    ((batch, _),) = policy_batches(config, rollout, 0, [np.arange(len(mask))])
+    objective = PolicyObjective.of(config)
+    found = loss_and_gradient(lambda at: objective(Predictions(at, at * 0), batch), case["log_probs"], "gradient")
+    for name, want in case["metrics"].items():
+        assert found[name.replace("fraction", "frac")] == pytest.approx(want, rel=1e-5, abs=1e-6)
+    np.testing.assert_allclose(found["gradient"], case["gradient"], rtol=1e-4, atol=1e-7)
+
+
+@pytest.mark.parametrize("case", TRL["gdpo"], ids=lambda case: str(case["weights"]))
+@pytest.mark.parametrize("in_recipe", [False, True])
+def test_gdpo_matches_trl(case, in_recipe):
+    weights = dict(zip(("exact_match", "format"), case["weights"], strict=True))
+    rewards = [{"name": name, "weight": 1 if in_recipe else weight} for name, weight in weights.items()]
+    config = load_config(model="x", algorithm="gdpo", rewards=rewards, rollout={"group_size": 4})
+    parts = np.array(case["parts"], float)
+    total = np.where(np.isnan(parts).all(0), np.nan, 0.0)
+    scores = Scores(total, dict(zip(weights, parts, strict=True)))
+    batch = dataclasses.replace(batch_of(np.ones((12, 1), bool)), scores=scores)
+    batch, _ = estimate_advantages(config, batch, Progress.start(config), recipes=[weights if in_recipe else {}] * 3)
+    np.testing.assert_allclose(batch.advantages[:, 0], case["advantages"], atol=1e-5)
+    assert not batch.advantages[8:].any(), "a group that ties"

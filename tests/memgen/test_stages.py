@@ -14,6 +14,7 @@ import yaml
 import jaxrl
 from jaxrl import evaluate, generate, train
 from jaxrl.config.loading import dump_config
+from jaxrl.config.presets import PRESETS
 from jaxrl.data.datasets import DataSets
 from jaxrl.data.sft import SFTExample
 from jaxrl.errors import ConfigError, DataError, FolderError, ModelError, RewardError
@@ -406,3 +407,15 @@ def test_the_triggers_settings_leave_the_weavers_stages_as_they_were_so_that_it_
 def test_a_dry_run_plans_every_stage(task, capsys):
     assert train.main(["--config", str(task / "job.yaml"), "--dry-run"]) == 0
     assert capsys.readouterr().out.count("It fits.") == 3
+
+
+@pytest.mark.long
+def test_a_stage_keeps_the_default_that_it_began_with(job, monkeypatch):
+    settings = ["--config", "job.yaml", "memory.stages={weaver_grpo: {algorithm: {name: cispo}}}"]
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setitem(PRESETS["cispo"], "clip_high", 0.2)
+        assert train.main([*settings, "run.steps=1"]) == 0
+    assert train.main([*settings, "run.steps=2"]) == 0
+    assert (
+        yaml.safe_load(Path("run/checkpoints/weaver_grpo/2/config.yaml").read_text())["algorithm"]["clip_high"] == 0.2
+    )

@@ -13,6 +13,8 @@ PAIRS = [
     {"prompt": "q r", "chosen": "x y", "rejected": "x z z", "margin": 2.0},
     {"prompt": "m n o p", "chosen": "k k k", "rejected": "l", "margin": 0.1},
 ]
+# Two rewards of three groups: with a missing score, a completion without any, and a group that ties.
+PARTS = [[1, 0, 0, 1, 0, None, 1, 1, 1, 1, 1, 1], [40, 10, None, 25, 5, None, 70, 20, 3, 3, 3, 3]]
 TRL_SETTINGS = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": "none"}
 
 
@@ -95,6 +97,52 @@ def record_reward_model(model, margins, centering):
     }
 
 
+def grpo_trainer(model, rewards, **settings):
+    """Returns TRL's trainer, and a scored batch of three groups of four."""
+    import trl
+    from datasets import Dataset
+
+    rows = [{"prompt": row["prompt"]} for row in conversational(PAIRS[:3]) for _ in range(4)]
+    sizes = {"num_generations": 4, "per_device_train_batch_size": 12, "max_completion_length": 12}
+    arguments = trl.GRPOConfig(output_dir=tempfile.mkdtemp(), **sizes, **TRL_SETTINGS, **settings)
+    trainer = trl.GRPOTrainer(str(model), reward_funcs=rewards, args=arguments, train_dataset=Dataset.from_list(rows))
+    trainer.model.train()
+    trainer.current_gradient_accumulation_steps = 1
+    return trainer, trainer._generate_and_score_completions(rows)
+
+
+def giving(scores):
+    return lambda **_: scores
+
+
+def record_policy_loss(model, algorithm, **settings):
+    import torch
+
+    trainer, batch = grpo_trainer(model, giving([0, 1, 3, 0.5] * 3), **settings)
+    log_probs = watched(trainer.model, "log_probs")
+    trainer.compute_loss(trainer.model, batch)
+    width = batch["completion_mask"].shape[1]
+    start = log_probs[0].detach()[:, -width:]
+    batch["old_per_token_logps"] = start + 1.2 * torch.randn(start.shape, generator=torch.Generator().manual_seed(0))
+    value = trainer.compute_loss(trainer.model, batch)
+    value.backward()
+    return {
+        "algorithm": algorithm,
+        "log_probs": start.tolist(),
+        "old_log_probs": batch["old_per_token_logps"].tolist(),
+        "advantages": batch["advantages"].tolist(),
+        "mask": batch["completion_mask"].tolist(),
+        "gradient": log_probs[1].grad[:, -width:].tolist(),
+        "metrics": {"loss": value.item()},
+    }
+
+
+def record_gdpo(model, weights):
+    settings = {"multi_objective_aggregation": "normalize_then_sum", "reward_weights": weights}
+    _, batch = grpo_trainer(model, list(map(giving, PARTS)), **settings)
+    return {"parts": PARTS, "weights": weights, "advantages": batch["advantages"].tolist()}
+
+
 def main():
     import trl
 
@@ -102,7 +150,14 @@ def main():
         model = tiny.write_model(Path(folder))
         pairs = [record_dpo(model, *case) for case in (("sigmoid", 0.1), ("sigmoid", 2.0), ("ipo", 0.3))]
         pairs += [record_reward_model(model, *case) for case in ((False, 0.0), (True, 0.0), (True, 0.05))]
-    FILE.write_text(json.dumps({"version": trl.__version__, "pairs": pairs}) + "\n")
+        temperatures = {"sapo_temperature_pos": 0.7, "sapo_temperature_neg": 2.0}
+        policy = [
+            record_policy_loss(model, {"name": "sapo"}, loss_type="sapo"),
+            record_policy_loss(model, {"name": "sapo", **temperatures}, loss_type="sapo", **temperatures),
+            record_policy_loss(model, {"name": "cispo"}, loss_type="cispo", epsilon_high=5.0),
+        ]
+        gdpo = [record_gdpo(model, weights) for weights in ([1.0, 1.0], [2.0, -0.5])]
+    FILE.write_text(json.dumps({"version": trl.__version__, "pairs": pairs, "policy": policy, "gdpo": gdpo}) + "\n")
 
 
 if __name__ == "__main__":
