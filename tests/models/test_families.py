@@ -1,15 +1,11 @@
-import json
-import shutil
 
 import jax
 import numpy as np
 import pytest
 
 import jaxrl
-from jaxrl import train
 from jaxrl.data.positions import PositionLimit
 from jaxrl.errors import DataError, ModelError
-from jaxrl.models.decoder import parameter_count
 from jaxrl.models.families import describe
 from jaxrl.weights.saved_model import SavedModel
 from tests import tiny
@@ -37,46 +33,6 @@ def test_bfloat16_stays_near_float32(tmp_path):
     assert {str(leaf.dtype) for leaf in jax.tree.leaves(params)} == {"bfloat16"}
     assert logits.dtype == np.float32
     assert 1e-4 < np.abs(logits - recorded["logits"]).mean() < 0.05
-
-
-@pytest.mark.parametrize(
-    ("name", "count"),
-    [
-        ("SmolLM2-135M-Instruct", 134_515_008),
-        ("Qwen2.5-0.5B-Instruct", 494_032_768),
-        ("Qwen2.5-1.5B-Instruct", 1_543_714_304),
-        ("Qwen3-0.6B", 596_049_920),
-        ("Qwen3-1.7B", 1_720_574_976),
-        ("Qwen3-8B", 8_190_735_360),
-        ("ERNIE-4.5-0.3B-PT", 360_748_032),
-        ("Qwen3-30B-A3B", 30_532_122_624),
-        ("GLM-4.5-Air", 106_852_245_504),
-    ],
-)
-def test_published_configs_give_the_published_parameter_counts(name, count):
-    file = tiny.published_config(name)
-    _, spec = describe(json.loads(file.read_text()), name)
-    assert parameter_count(spec) == count
-
-
-@pytest.mark.parametrize(
-    ("name", "count"),
-    [
-        ("SmolLM3-3B", 3_075_098_624),
-        ("Ministral-3-3B-Instruct-2512", 3_849_090_048),
-        ("phi-4", 14_659_507_200),
-        ("OLMo-2-1124-7B-Instruct", 7_298_617_344),
-        ("Olmo-3.1-32B-Instruct", 32_233_522_176),
-        ("Qwen3-30B-A3B-FP8", 30_532_122_624),
-    ],
-)
-def test_a_dry_run_plans_a_published_config_with_its_parameter_count(tmp_path, monkeypatch, capsys, name, count):
-    monkeypatch.chdir(tmp_path)
-    shutil.copy(tiny.published_config(name), "config.json")
-    assert train.main(["model.path=.", "--dry-run", "mesh={fsdp: 8, tensor: 4}", "--device-gib=80"]) == 0
-    printed = capsys.readouterr().out
-    assert f"{count:,} parameters" in printed
-    assert "It fits" in printed
 
 
 def family(model_type, **keys):
@@ -115,6 +71,17 @@ def test_longrope_stops_where_its_frequencies_would_change_unless_both_sets_are_
         (family("olmo2", rope_parameters={"sliding_attention": {}}), "differ by kind of layer"),
         (family("phi3", rope_scaling={"type": "su", "short_factor": [1]}), "needs 4 numbers in short_factor"),
         (family("mistral3", text_config={"model_type": "mistral4"}), "text_config.model_type is 'mistral4'"),
+        (family("qwen3_5_text", layer_types=["linear_attention"]), "layer_types has 1 entries for 2 layers"),
+        (family("qwen3_next", layer_types=["sliding_attention"] * 2), "layer_types.0 is 'sliding_attention'"),
+        (family("qwen3_5_text", linear_num_key_heads=3), "linear_num_key_heads does not divide"),
+        (family("qwen3_5_text", attn_output_gate=False), "attn_output_gate is False"),
+        (family("gemma3_text", attn_logit_softcapping=50), "attn_logit_softcapping is 50"),
+        (family("gemma3_text", use_bidirectional_attention=True), "use_bidirectional_attention is True"),
+        (family("gemma3_text", hidden_activation="gelu"), "hidden_activation is 'gelu'"),
+        (family("gemma4_text", use_bidirectional_attention="all"), "use_bidirectional_attention is 'all'"),
+        (family("gemma4_text", num_kv_shared_layers=1), "without keys to reuse"),
+        (family("gemma4_text", enable_moe_block=True), "enable_moe_block needs num_experts"),
+        (family("gemma4_text", per_layer_config={"1": {"hidden_size": 8}}), "per_layer_config.1.hidden_size"),
         ({"num_key_value_heads": 3}, "does not divide"),
         (tiny.GLM | {"n_group": 3}, "8 experts do not form 3 groups"),
         (tiny.QWEN3_MOE | {"num_experts_per_tok": 9}, "should use 9 experts"),

@@ -28,7 +28,7 @@ from tests.rollout import test_engine, test_multi_turn, test_requests, test_spec
 long = pytest.mark.long
 CPU = Device(GIB, is_cpu=True)
 HYBRID_CASE = "qwen3_5_text"
-OTHERS = [pytest.param(case, marks=long) for case in ("qwen3_next", "gemma3_text", "gemma4_shared_keys")]
+OTHERS = [pytest.param(case, marks=long) for case in ("qwen3_next", "gemma3_text", "gemma4_shared_keys", "gpt_oss")]
 
 
 def recorded(folder, case):

@@ -76,6 +76,30 @@ def test_fused_projections_and_norms_over_all_heads_agree_across_meshes(job, cas
     assert not [gathered for gathered in report["gathered"] if re.fullmatch(r"f32\[\d+,48\]", gathered)]
 
 
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("case", "mesh"),
+    [
+        ("qwen3_5_text", "{fsdp: 2, tensor: 2}"),
+        ("qwen3_next", "{expert: 2, tensor: 2}"),
+        ("gemma3_text", "{fsdp: 2, tensor: 2}"),
+        ("gemma4_shared_keys", "{fsdp: 2, tensor: 2}"),
+        ("gemma4_experts", "{expert: 2, tensor: 2}"),
+        ("gpt_oss", "{expert: 2, tensor: 2}"),
+    ],
+)
+def test_recurrent_states_reused_keys_and_sinks_agree_across_meshes(job, case, mesh):
+    settings = [f"model.path={with_tokenizer(job / 'model', case)}", "algorithm.kl_coef=0.1"]
+    settings += ["optimizer={name: sgd, learning_rate: 0.05}"]
+    result = tiny.python("-m", "tests.sharding.probe", *settings, f"mesh={mesh}", devices=4)
+    assert result.returncode == 0, result.stderr
+    assert "rematerialization" not in result.stderr
+    report = json.loads(result.stdout)
+    for split, one in zip(report["metrics"], tiny.metrics_of(3, *settings, "run.dir=single"), strict=True):
+        assert [split[key] for key in COMPARED] == pytest.approx([one[key] for key in COMPARED], rel=1e-4, abs=1e-6)
+    assert all(share == 1 / 4 for path, share in report["cache"].items() if path.endswith("matrix"))
+
+
 def test_meshes_with_1_2_and_4_along_expert_agree_and_decoding_gathers_no_weights(job):
     model = tiny.write_model(job / "model", **tiny.GLM)
     settings = [

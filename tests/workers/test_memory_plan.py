@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from benchmarks.planned import PlannedJob
-from benchmarks.workloads import GROUP_SIZE, KL_COEF, QWEN3_1_7B, WORKLOADS
+from benchmarks.workloads import GROUP_SIZE, KL_COEF, QWEN3_1_7B, SMALL_QWEN3_5, WORKLOADS
 from jaxrl import train
 from jaxrl.config.loading import load_config
 from jaxrl.errors import ConfigError
@@ -116,8 +116,11 @@ def test_mixtures_lower_for_accelerators_with_speculation_int8_and_replay(monkey
         assert "reduce_scatter" in program.lower(lowering_platforms=(platform,)).as_text()
 
 
-def test_the_updates_memory_grows_linearly_with_the_row_and_as_planned():
-    shape = QWEN3_1_7B | {"num_hidden_layers": 4, "vocab_size": 4096}
+@pytest.mark.parametrize(
+    "family", [QWEN3_1_7B, pytest.param(SMALL_QWEN3_5, marks=pytest.mark.long)], ids=["attention", "hybrid"]
+)
+def test_the_updates_memory_grows_linearly_with_the_row_and_as_planned(family):
+    shape = family | {"num_hidden_layers": 4, "vocab_size": 4096}
     (short, planned_short), (long, planned_long) = (update_memory(shape, tokens, False) for tokens in (4096, 16384))
     assert 2 < long / short <= 4.2
     assert 0.6 < short / planned_short < 1.1

@@ -150,7 +150,6 @@ QWEN3_5_MOE_TEXT = dataclasses.replace(
     model_type="qwen3_5_moe_text",
     architecture="Qwen3_5MoeForCausalLM",
     classifier_stem="Qwen3_5MoeText",
-    stacks_experts=True,
     # No layer has a dense MLP, so the configs give no width for one.
     defaults=_DEFAULTS | _EXPERT_DEFAULTS | {"num_experts": 256, "intermediate_size": 512},
     fixed={"norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": None},
@@ -178,6 +177,7 @@ def _multimodal(text: Family, model_type: str, architecture: str) -> Family:
         classifier_stem="",
         tensor_names=nested_names(_BODY) | _DRAFT | DEEPSTACK_TOWER,
         other_names={},
+        stacks_experts=True,
         defaults={**text.defaults, **_MEDIA_IDS},
         text_keys=vision_config.text_keys,
         with_extras=_with_delta_nets_and_tower,
