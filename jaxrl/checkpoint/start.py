@@ -22,6 +22,7 @@ def with_fixed_start(config: Config) -> Config:
     stored = stored_config(buckets.as_path(config.run.dir))
     for section in _MODELS:
         config = _with_fixed_checkpoint(config, section, stored)
+    config = _with_same_adapters(config, stored)
     date = config.data.date or (stored and stored.data.date) or _today()
     config = with_values(config, "data", date=date)
     if stored is None:
@@ -79,6 +80,17 @@ def _with_first_reward(config: Config, stored: Config) -> Config:
     if config.algorithm.name == "dapo" and stored.shaping.dynamic_reward == first:
         config = with_values(config, "shaping", dynamic_reward=first)
     return config
+
+
+def _with_same_adapters(config: Config, stored: Config | None) -> Config:
+    """Leaves routed experts without adapters if the run that this one resumes, or starts from, had none on them."""
+    lora = config.lora
+    if not lora.rank or lora.adapter or "experts" in lora.model_fields_set:
+        return config
+    if stored is None and config.run.init_from:
+        origin = buckets.as_path(config.run.init_from)
+        stored = read_config(origin) if (origin / "config.yaml").exists() else None
+    return with_values(config, "lora", experts=stored.lora.experts) if stored else config
 
 
 def _with_fixed_checkpoint(config: Config, section: str, stored: Config | None) -> Config:

@@ -113,6 +113,10 @@ def read_config(folder: Path) -> Config:
     # Release 0.1.0 had no such key, and split rows by position.
     if isinstance(tree.get("data"), dict):
         tree["data"].setdefault("holdout_seed", None)
+    # Nor did it put adapters on routed experts.
+    lora = tree.get("lora")
+    if isinstance(lora, dict) and lora.get("rank") and not lora.get("adapter"):
+        lora.setdefault("experts", False)
     return validated(tree)
 
 

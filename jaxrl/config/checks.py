@@ -145,7 +145,7 @@ def _requirements(config: Config) -> Iterator[tuple[str, Any, str]]:
     rate_decays = config.optimizer.schedule != "constant"
     yield "optimizer.final_learning_rate", rate_decays, "the rate is constant. Set optimizer.schedule"
     yield "lora.", config.lora.is_on, "there are no adapters. Raise lora.rank"
-    yield "lora.targets model.freeze", not config.lora.adapter, "lora.adapter decides what is trained"
+    yield "lora.targets lora.experts model.freeze", not config.lora.adapter, "lora.adapter decides what is trained"
     yield "rollout.quantization", not config.lora.four_bit, "with lora.four_bit, the sampler has the four-bit base"
     yield "draft.quantization", config.draft.tokens, "it needs draft.tokens"
     single_turn_keys = (

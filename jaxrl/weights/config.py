@@ -17,7 +17,7 @@ class LoraConfig(BaseConfig):
     """The share of an adapter's inputs that is dropped in the update. Routed experts' adapters drop none."""
     targets: OneOrMany[str] = pydantic.Field(default=("*",), min_length=1)
     """Patterns for the projections that get an adapter, among those of the decoder's layers."""
-    experts: bool = False
+    experts: bool = True
     """Whether `targets` also matches routed experts, each of which then gets adapters of its own."""
     four_bit: bool = False
     """QLoRA: holds the frozen projections as NF4."""

@@ -11,7 +11,6 @@ from typing import Any, Literal, NamedTuple
 from jaxrl.errors import ConfigError
 from jaxrl.models.decoder import parameter_shapes
 from jaxrl.models.families import Family
-from jaxrl.models.families.gpt_oss import interleaves_experts
 from jaxrl.models.spec import LayerSpec, ModelSpec
 from jaxrl.models.trainable import by_path, held_type, is_carried, is_correction, is_draft, is_vision
 from jaxrl.weights.lazy import LazyTensor, joined
@@ -149,7 +148,7 @@ class FastDeployNames:
             name, _paths_in_same_tensor(path, shapes), transposed=is_transposed, as_rows=is_correction(path)
         )
         if "{e}" in training:
-            stored = stored._replace(interleaves=interleaves_experts(self.family))
+            stored = stored._replace(interleaves=self.family.interleaves_experts)
             numbers = expert_numbers(path, shape[0], self.trainer_ranks if has_modalities else 1)
             yield InferenceTensor(stored, [training.format(e=number) for number in numbers])
         else:

@@ -10,7 +10,6 @@ import numpy as np
 from jaxrl.errors import ModelError
 from jaxrl.models.decoder import parameter_shapes
 from jaxrl.models.families import Family
-from jaxrl.models.families.gpt_oss import interleaves_experts
 from jaxrl.models.spec import ModelSpec
 from jaxrl.models.trainable import CARRIED, by_path, is_carried, is_correction, is_draft, is_vision
 from jaxrl.weights.lazy import LazyTensor, are_equal, interleaved, joined, stacked
@@ -215,7 +214,7 @@ def _forms(family: Family, spec: ModelSpec) -> tuple[list[TensorMapping], list[T
                 TensorMapping(name.replace("{e}", str(number)), (path,), expert) for expert, number in numbers
             ]
             stack = entry._replace(name=stack_name(name))
-            if interleaves_experts(family):
+            if family.interleaves_experts:
                 stack = stack._replace(transposed=path.endswith("/weight"), interleaves=True)
                 per_expert = []
             stacks = [stack] if "down_proj" in name else [*_fused_forms(stack)]
@@ -254,7 +253,7 @@ def has_transposed_experts(family: Family, spec: ModelSpec, tensors: Mapping[str
     Qwen3-VL-MoE is published so, under the names that `[out, in]` ones have.
     """
     layer = next((number for number, layer in enumerate(spec.layers) if layer.experts), None)
-    if layer is None or not family.stacks_experts or interleaves_experts(family):
+    if layer is None or not family.stacks_experts or family.interleaves_experts:
         return False
     stem = tensor_name(family, f"layer_{layer}/mlp/experts/down/weight").partition("{e}")[0]
     shapes = [tensors[stem + name].shape[1:] for name in ("gate_up_proj", "down_proj") if stem + name in tensors]

@@ -15,7 +15,6 @@ import pydantic
 from jaxrl.errors import ModelError
 from jaxrl.models.decoder import parameter_shapes
 from jaxrl.models.families import Family
-from jaxrl.models.families.gpt_oss import interleaves_experts
 from jaxrl.models.trainable import Params, TrainableSpec, by_path, can_be_adapted, factor_paths, is_expert, is_vision
 from jaxrl.settings import first_problem
 from jaxrl.weights import buckets, hub
@@ -194,7 +193,7 @@ def _table(family: Family, modules: Collection[str]) -> WeightMap:
                 name += ".base_layer" if f"{experts}/down" in modules else ""
         entries.append(TensorMapping(f"{_PREFIX}{name}.lora_A.weight", (a,)))
         entries.append(
-            TensorMapping(f"{_PREFIX}{name}.lora_B.weight", tuple(b), interleaves=interleaves_experts(family))
+            TensorMapping(f"{_PREFIX}{name}.lora_B.weight", tuple(b), interleaves=family.interleaves_experts)
         )
     return WeightMap(entries)
 

@@ -24,7 +24,8 @@ from jaxrl.kernels.selection import (
     select_kernel,
 )
 from jaxrl.models.decoder import Decoder
-from jaxrl.models.trainable import SplitParams, is_draft
+from jaxrl.models.layers.moe import ExpertGating
+from jaxrl.models.trainable import SplitParams, is_draft, is_expert
 from jaxrl.rollout.inference_model import InferenceModel
 from jaxrl.rollout.sampling import SamplingParams
 from jaxrl.sharding.devices import Device
@@ -93,7 +94,10 @@ class ModelSet:
         inference_model = InferenceModel.of(model, config.rollout, config.draft, may_fuse=may_fuse)
         policy = Policy(inference_model, sampling, kernel, balance_coef, config.draft.loss_coef)
         if "critic" in saved:
-            critic_lora = lora.model_copy(update={"rank": tuning.rank, "alpha": tuning.alpha})
+            adapts_experts = any(map(is_expert, tuning.adapted)) if adapter else lora.experts
+            critic_lora = lora.model_copy(
+                update={"rank": tuning.rank, "alpha": tuning.alpha, "experts": adapts_experts}
+            )
             tuning = choose(saved["critic"], critic_lora)
         if config.algorithm.has_critic:
             spec = dataclasses.replace(saved.get("critic", saved["model"]).spec, scalar_head=True, draft=None)
@@ -213,8 +217,16 @@ def choose_kernels(config: Config, device: Device, *models: SavedModel, checked:
     ]
     heads += [AttentionShape(1, block.hidden_size // block.heads, is_causal=False) for block in blocks]
     tensor = max(config.mesh.tensor, 1)
+    # The kernels pad a rank to whole tiles, so a usual one can stand for that of `lora.adapter`.
+    rank = (config.lora.rank or 16) if config.lora.is_on and config.lora.experts else 0
     experts = [
-        ExpertShape(layer.hidden_size, mixture.width if mixture.width % tensor else mixture.width // tensor)
+        ExpertShape(
+            layer.hidden_size,
+            mixture.width if mixture.width % tensor else mixture.width // tensor,
+            mixture.has_biases,
+            rank,
+            ExpertGating.of(mixture),
+        )
         for layer in layers
         for mixture in (layer.experts, layer.visual_experts)
         if mixture

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors.numpy
+import yaml
 
 import jaxrl
 from jaxrl import train
@@ -159,6 +160,21 @@ def test_experts_are_matched_by_either_name_unless_left_out_and_alone_refuse_dro
     assert adapted(targets="up_proj", experts=False) == {"shared/up"}
     with pytest.raises(jaxrl.JaxrlError, match="dropout cannot apply"):
         adapted(targets="experts", experts=True, dropout=0.1)
+
+
+def test_experts_get_adapters_by_default_but_not_in_a_run_that_was_stored_before_they_could(job, capsys):
+    settings = f"model.path={tiny.write_model(job / 'base', **tiny.QWEN3_MOE)}", LORA, "algorithm.name=sft"
+    assert "layer_0/mlp/experts/up" in choose_tuning(SavedModel.open("base"), LoraConfig(rank=4), ()).adapted
+    assert main(*settings, "lora.experts=false", "run.steps=1") == 0
+    for file in (job / "run").rglob("config.yaml"):
+        stored = yaml.safe_load(file.read_text())
+        del stored["lora"]["experts"]
+        file.write_text(yaml.safe_dump(stored))
+    assert main(*settings, "lora.experts=true", "run.steps=2") == 1
+    assert "lora.experts was False and is now True" in capsys.readouterr().err
+    assert main(*settings, "run={dir: second, init_from: run, steps: 1}") == 0
+    assert main(*settings, "run.steps=2") == 0
+    assert not [name for run in ("run", "second") for name in tiny.read_tensors(f"{run}/adapter") if "experts" in name]
 
 
 def test_a_delta_nets_gates_get_adapters_but_are_never_quantised_and_its_convolution_is_left_alone(job):

@@ -85,6 +85,8 @@ class Family:
     """A pattern for tensors that files may hold, and that are left out."""
     stacks_experts: bool = False
     """Whether files hold a layer's experts together, as transformers does in memory, rather than one by one."""
+    interleaves_experts: bool = False
+    """Whether those stacks are `[experts, in, out]`, with gate and up in even and odd columns, in memory too."""
     correction_is_row: bool = False
     """Whether files hold a router's correction bias as a row of a matrix, rather than as a vector."""
     bare_tower: str = ""

@@ -67,6 +67,7 @@ GPT_OSS = Family(
     tensor_names=TENSOR_NAMES
     | {f"layer_{{n}}/{path}": f"model.layers.{{n}}.{name}" for path, name in _LAYER_NAMES.items()},
     stacks_experts=True,
+    interleaves_experts=True,
     paddle_mlp="up_gate_proj",
     switches={"qkv_bias": "attention_bias", "output_bias": "attention_bias", "has_sinks": True},
     defaults={
@@ -91,8 +92,3 @@ GPT_OSS = Family(
     # `<|end|>` closes only a channel, such as the analysis before the answer.
     turn_ends=("<|call|>", "<|return|>"),
 )
-
-
-def interleaves_experts(family: Family) -> bool:
-    """Whether stacks of experts are `[experts, in, out]`, with gate and up in even and odd columns, in memory too."""
-    return family.model_type == GPT_OSS.model_type
