@@ -20,6 +20,8 @@ _SHOWN = {
     "reward/mean": "reward {:.3f}",
     "teacher_kl": "KL to teacher {:.3f}",
     "cross_entropy": "loss {:.3f}",
+    "pairs/loss": "loss {:.3f}",
+    "pairs/accuracy": "ranked right {:.0%}",
     "completion/length": "length {:,.1f}",
     "completion/truncated": "cut off {:.0%}",
     "kl": "KL {:.4f}",

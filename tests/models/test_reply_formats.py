@@ -4,9 +4,12 @@ import json
 
 import pytest
 
+from jaxrl.data.encoder import PromptEncoder
 from jaxrl.data.rows import Row
 from jaxrl.data.sft import SFTEncoder
 from jaxrl.data.turns import Turn
+from jaxrl.weights.saved_model import SavedModel
+from tests import tiny
 from tests.envs import chat
 from tests.envs.test_tools import repeat
 from tests.rewards.scoring import make_reward_manager, rows_with, scores_of
@@ -54,6 +57,19 @@ THOUGHT = "<|channel>thought\n"
 def encoder_of(family):
     template, tokens = _FAMILIES[family]
     return chat.encoder_of(template, **tokens)
+
+
+@pytest.mark.parametrize(
+    ("family", "recorded", "stops"),
+    [("gpt-oss", "gpt_oss", {"<|call|>", "<|return|>"}), ("gemma", "gemma4_experts", {"<turn|>", "<|tool_response>"})],
+)
+def test_a_reply_stops_after_an_answer_or_a_call_although_the_config_names_neither(family, recorded, stops):
+    template, tokens = _FAMILIES[family]
+    folder = chat.folder_of(template, tokens["special"])
+    config = json.loads((tiny.ROOT / f"tests/recorded/{recorded}.json").read_text())["new"]
+    (folder / "config.json").write_text(json.dumps(config | {"eos_token_id": None}))
+    encoder = PromptEncoder(SavedModel.open(folder, weights=False), None)
+    assert {encoder.decode_raw([id_]) for id_ in encoder.stop_ids} == {chat.END, *stops}
 
 
 def score(encoder, ids, reward="exact_match", **options):
