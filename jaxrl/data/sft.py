@@ -174,7 +174,7 @@ class SFTEncoder:
                 stop = len(ids) - 1
             is_target[start : stop + 1] = [is_learnt] * (stop + 1 - start)
             # A model that learnt this token in place of its stop token would go on after its answer.
-            is_target[stop] &= ids[stop] in stops
+            is_target[stop] &= ids[stop] != earlier_end
         return ids, is_target
 
 
