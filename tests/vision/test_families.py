@@ -1,4 +1,4 @@
-"""The four vision families against what transformers gave, and through every form on disk."""
+"""The vision families against what transformers gave, and through every form on disk."""
 
 import json
 
@@ -18,8 +18,15 @@ from jaxrl.models.families import describe
 from jaxrl.weights.loader import lazy_params
 from jaxrl.weights.saved_model import SavedModel
 from tests import image_data, tiny
+from tests.image_data import each_case
 
-each_case = pytest.mark.parametrize("case", image_data.CASES)
+# Each differs little from another case.
+SIMILAR = "qwen3_5_moe", "gemma4_bidirectional"
+# Exports have the published names, which transformers does not give to a model that it made itself.
+PUBLISHED_NAMES = {
+    "gemma3": "vision_tower.vision_model.post_layernorm.weight",
+    "qwen3_5_moe": "model.language_model.layers.0.mlp.experts.gate_up_proj",
+}
 
 
 def leaves(folder):
@@ -27,24 +34,23 @@ def leaves(folder):
 
 
 def save(folder, tensors):
-    safetensors.numpy.save_file({k: np.ascontiguousarray(v) for k, v in tensors.items()}, folder / "model.safetensors")
+    safetensors.numpy.save_file({k: np.asarray(v, order="C") for k, v in tensors.items()}, folder / "model.safetensors")
 
 
-@each_case
+@each_case()
 def test_logits_match_transformers(tmp_path, case):
     recorded = image_data.write_recorded(tmp_path, case)
-    inputs = (recorded[f"images/{key}"] for key in ("input_ids", "pixel_values", "image_grid_thw"))
-    logits = jaxrl.forward(*jaxrl.load(tmp_path), *inputs)
+    logits = jaxrl.forward(*jaxrl.load(tmp_path), *image_data.image_inputs(recorded).values())
     np.testing.assert_allclose(logits[:, -32:], recorded["images/logits"], atol=1e-4, rtol=0)
 
 
-@each_case
+@each_case()
 def test_both_spellings_of_the_config_describe_one_model(case):
     described = json.loads((image_data.RECORDED / f"{case}.json").read_text())
     assert describe(described["old"], "old") == describe(described["new"], "new")
 
 
-@each_case
+@each_case([case for case in image_data.CASES if case not in image_data.GEMMA_CASES])
 def test_ids_and_pixels_equal_those_of_the_full_processor(tmp_path, case):
     recorded = image_data.write_recorded(tmp_path, case)
     encoder = PromptEncoder(SavedModel.open(tmp_path), None)
@@ -59,9 +65,9 @@ def test_ids_and_pixels_equal_those_of_the_full_processor(tmp_path, case):
     np.testing.assert_allclose(video, recorded["video/pixel_values_videos"], atol=1e-6, rtol=0)
 
 
-@each_case
+@each_case(long=[*SIMILAR, "gemma3"])
 def test_greedy_decoding_of_a_mixed_batch_matches_generate_on_each_row_alone(tmp_path, case):
-    recorded, rows = image_data.write_recorded(tmp_path, case), image_data.conversations()
+    recorded, rows = image_data.write_recorded(tmp_path, case), image_data.conversations(case)
     model = jaxrl.RolloutModel(tmp_path, dtype="float32")
     model.load_weights()
     completions = model.generate(list(rows.values()), temperature=0, max_new_tokens=12, ignore_eos=True)
@@ -70,13 +76,19 @@ def test_greedy_decoding_of_a_mixed_batch_matches_generate_on_each_row_alone(tmp
         np.testing.assert_allclose(completion.log_probs, recorded[f"{name}/log_probs"], atol=1e-4, rtol=0)
 
 
-@each_case
+@each_case([case for case in image_data.CASES if case != "gemma4_per_layer"], long=SIMILAR)
 def test_round_trips_change_no_bit(tmp_path, case):
     image_data.write_recorded(source := tmp_path / "source", case)
     for form in ("orbax", "fastdeploy", "hf"):
-        assert convert.main([str(source), str(source := tmp_path / form), "--to", form]) == 0
-    assert tiny.bits(tiny.read_tensors(source)) == tiny.bits(tiny.read_tensors(tmp_path / "source"))
-    assert json.loads((source / "preprocessor_config.json").read_text()) == image_data.IMAGE_PROCESSOR
+        assert convert.main([str(source), str(tmp_path / form), "--to", form]) == 0
+        source = tmp_path / form
+    assert leaves(source) == leaves(tmp_path / "source")
+    exported = tiny.read_tensors(source)
+    if case in PUBLISHED_NAMES:
+        assert PUBLISHED_NAMES[case] in exported
+    else:
+        assert tiny.bits(exported) == tiny.bits(tiny.read_tensors(tmp_path / "source"))
+    assert json.loads((source / "preprocessor_config.json").read_text()) == image_data.image_processor(case)
 
 
 def test_experts_as_published_for_qwen3_vl_are_read_and_written_back_that_way(tmp_path):
@@ -96,7 +108,10 @@ def test_ernies_tower_may_lie_beside_the_language_model(tmp_path):
     assert leaves(tmp_path) == expected
 
 
-@pytest.mark.parametrize(("case", "degree"), [*((case, 1) for case in image_data.CASES), ("ernie_vl", 2)])
+@pytest.mark.parametrize(
+    ("case", "degree"),
+    [*((it, 1) for it in image_data.CASES if it not in (*SIMILAR, "gemma4_per_layer")), ("ernie_vl", 2)],
+)
 def test_inference_tensors_follow_from_their_training_tensors(tmp_path, case, degree):
     image_data.write_recorded(tmp_path, case)
     model = jaxrl.RolloutModel(tmp_path, dtype="float32")
@@ -192,6 +207,9 @@ def test_published_configs_and_processors_load(tmp_path, name, count):
         ("qwen3_vl", {"vision_config": {"depth": 3}}, "deepstack_visual_indexes"),
         ("qwen3_vl", {"text_config": "big"}, "text_config"),
         ("ernie_vl", {"moe_num_experts": [4, 8]}, "same for text and images"),
+        ("gemma3", {"mm_tokens_per_image": 16}, "mm_tokens_per_image is 16"),
+        ("gemma3", {"vision_config": {"model_type": "clip_vision_model"}}, "vision_config.model_type"),
+        ("gemma4_per_layer", {"vision_config": {"num_key_value_heads": 4}}, "num_key_value_heads"),
     ],
 )
 def test_what_is_not_supported_is_refused_by_name(case, change, named):

@@ -21,7 +21,7 @@ from jaxrl.data.rows import Row
 from jaxrl.data.vision.media_tokens import media_items_of
 from jaxrl.data.vision.processor import ImageProcessor
 from jaxrl.errors import ConfigError, DataError, ModelError
-from jaxrl.models.trainable import SplitParams, by_path, tower_of
+from jaxrl.models.trainable import SplitParams, by_path, from_paths, tower_of
 from jaxrl.rollout.inference_model import InferenceModel
 from jaxrl.rollout.sampling import SamplingParams
 from jaxrl.sharding.mesh import MeshConfig, make_mesh
@@ -57,6 +57,32 @@ def readings(monkeypatch):
     return calls
 
 
+def runner_for(model, shape):
+    sizes = UpdateSizes(shapes=(shape,), shards=1, remat=False, logit_tokens=32, local_axes=(), work_bytes=0)
+    return ModelRunner(Policy(InferenceModel(model), SamplingParams()), sizes, make_mesh(MeshConfig()))
+
+
+@image_data.each_case(long=set(image_data.CASES) - {"qwen3_5", "gemma3"})
+def test_packed_log_probs_and_a_gradient_match_transformers(tmp_path, case):
+    """Both prompts lie in one pack. The recorded completion is the last of the second, and the only one to count."""
+    recorded = image_data.write_recorded(tmp_path, case)
+    (model, params), encoder = jaxrl.load(tmp_path), PromptEncoder(SavedModel.open(tmp_path), None)
+    rows = Row("Look: <image>", {"image": image_data.noise_image(20, 30)}, ""), image_data.conversations()["images"]
+    prompts = [encoder.encode(rows[0]), encoder.encode(Row(rows[1], {}, ""))]
+    tokens = np.random.default_rng(0).integers(8, 112, (4, 10))
+    tokens[3] = image_data.COMPLETION
+    rollout = RolloutBatch(prompts, tokens, np.array([3, 10, 7, 10]))
+    runner = runner_for(model, PackShape(sum(map(len, prompts)) + 40, 1, 4, len(prompts[1]), 10))
+    leaves = by_path(params)
+    weights = SplitParams(*(from_paths({path: leaves[path] for path in by_path(it)}) for it in model.weight_shapes()))
+    np.testing.assert_allclose(runner.compute_outputs(weights, rollout)()[3], recorded["images/scores"], atol=1e-4)
+    ones, counted = np.ones(4, np.float32), rollout.mask * (np.arange(4) == 3)[:, None]
+    term = LossTerm(runner, SFTObjective(""), rollout, SFTBatch(counted, ones, ones), ones > 0)
+    grads, _ = term.add_gradient(weights, runner.zeros(), jax.random.key(0))
+    expected = recorded["images/patch_gradient"]
+    np.testing.assert_allclose(-grads["vision_input"]["kernel"], expected, atol=1e-4 * np.abs(expected).max())
+
+
 @pytest.mark.parametrize("case", ["qwen2_5_vl", "qwen3_vl"])
 def test_a_packed_mixed_batch_has_the_log_probs_and_gradient_of_its_rows_alone(tmp_path, case):
     """The first group is split over two packs, and one completion samples the id of a placeholder."""
@@ -76,12 +102,8 @@ def test_a_packed_mixed_batch_has_the_log_probs_and_gradient_of_its_rows_alone(t
         return -jnp.concatenate(rows).sum(), jnp.concatenate(rows)
 
     expected, log_probs = jax.jit(jax.grad(alone, has_aux=True))(params)
-    shape = PackShape(len(prompts[0]) + 10, 1, 4, len(prompts[0]), 10)
-    sizes = UpdateSizes(shapes=(shape,), shards=1, remat=False, logit_tokens=32, local_axes=(), work_bytes=0)
-    runner, weights = (
-        ModelRunner(Policy(InferenceModel(model), SamplingParams()), sizes, make_mesh(MeshConfig())),
-        SplitParams(params, {}),
-    )
+    runner = runner_for(model, PackShape(len(prompts[0]) + 10, 1, 4, len(prompts[0]), 10))
+    weights = SplitParams(params, {})
     np.testing.assert_allclose(runner.compute_outputs(weights, rollout)(), log_probs, atol=1e-4)
     ones = np.ones(4, np.float32)
     term = LossTerm(runner, SFTObjective(""), rollout, SFTBatch(rollout.mask, ones, ones), ones > 0)
@@ -127,6 +149,8 @@ def test_a_trained_tower_moves_and_its_reference_does_not(job):
     [
         ("ernie_vl", ["rollout.routing_replay=true", "vision.train=true", "algorithm.balance_coef=0.01"]),
         ("qwen3_vl_moe", ["lora.rank=4", "vision.train=true", "shaping.best_of=6", "rollout.slots=5"]),
+        pytest.param("qwen3_5_moe", ["vision.train=true", "rollout.slots=5"], marks=pytest.mark.long),
+        pytest.param("gemma3", ["rollout.slots=5"], marks=pytest.mark.long),
     ],
 )
 def test_sampler_and_trainer_agree_after_an_update_and_a_run_resumes(job, case, settings):
@@ -138,6 +162,35 @@ def test_sampler_and_trainer_agree_after_an_update_and_a_run_resumes(job, case, 
     assert (resumed, resumed["grad_norm"] > 0) == (unbroken, True)
     assert tiny.bits(tiny.read_tensors("run/hf")) == tiny.bits(tiny.read_tensors("unbroken/hf"))
     assert resumed["sampler_gap"] < 1e-4 and not resumed.get("experts/disagreement")
+
+
+class Echo:
+    def reset(self):
+        self.turns = 0
+
+    def step(self, action):
+        self.turns += 1
+        self.action = action
+        return "again", self.turns == 3
+
+    def score(self):
+        return sum(map(ord, self.action)) % 7
+
+
+@image_data.each_case(["qwen3_5", "gemma4_bidirectional"], long=["gemma4_bidirectional"])
+def test_episodes_keep_their_images_from_turn_to_turn(job, case):
+    """A recurrent model leaves a prompt's last tokens out of the prefill. Here some images end among those."""
+    image_data.write_recorded(job / "model", case)
+    template = job / "model/chat_template.jinja"
+    template.write_text(template.read_text().replace("assistant\n", "").replace("{{ m.role }}\n", ""))
+    prompts = ["a<image>", "<image>a longer question", "<image>b<image>", "no image"]
+    rows = [{"prompt": it, "images": ["2-0.png", "2-1.png"][: it.count("<image>")]} for it in prompts]
+    tiny.write_rows(job / "train.jsonl", rows)
+    environment = "environment={name: 'tests.vision.test_training:Echo', max_turns: 3, max_context_tokens: 256}"
+    trainer = tiny.make_trainer(environment, "rewards=[environment]", "rollout={group_size: 2, slots: 3}")
+    metrics = trainer.step().metrics
+    assert (metrics["episode/turns"], metrics["grad_norm"] > 0) == (3, True)
+    assert metrics["sampler_gap"] < 1e-5
 
 
 def test_sft_lowers_its_loss(job):

@@ -23,7 +23,8 @@ from jaxrl.models.vision.spec import MediaTokenIds, VisionBlockSpec, VisionSpec
 
 
 def _text_keys(text: Family, config: Keys) -> Mapping[str, Any]:
-    keys = vision_config.text_keys(config)
+    # Gemma 3's published configs scale RoPE, but leave the length that it scales to the default.
+    keys = {"max_position_embeddings": text.defaults["max_position_embeddings"]} | vision_config.text_keys(config)
     # `text_config` names only the end of a text, and the top level the end of a turn too.
     if config.get("eos_token_id") is not None:
         keys["eos_token_id"] = config["eos_token_id"]
