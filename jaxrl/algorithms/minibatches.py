@@ -1,5 +1,7 @@
 """Splits a batch into minibatches, and gives each the arrays that its objective reads."""
 
+from typing import Any
+
 import numpy as np
 from jaxtyping import Int
 
@@ -42,9 +44,17 @@ def loss_weights(config: Config, mask: Mask, minibatch: EpisodeIndices, shards: 
 
 
 def policy_batches(
-    config: Config, batch: RolloutBatch, kl_coef: float, minibatches: list[EpisodeIndices], shards: int = 1
+    config: Config,
+    batch: RolloutBatch,
+    kl_coef: float,
+    minibatches: list[EpisodeIndices],
+    shards: int = 1,
+    step: int = 0,
 ) -> list[tuple[PolicyBatch, EpisodeMask]]:
-    """Returns, for each minibatch, the policy loss's inputs and the episodes that have to go through the model."""
+    """Returns, for each minibatch, the policy loss's inputs and the episodes that have to go through the model.
+
+    `step` is how many the policy has taken.
+    """
     algorithm = config.algorithm
     mask = batch.loss_mask
     advantages = batch.advantages.astype(np.float32)
@@ -53,6 +63,7 @@ def policy_batches(
         policy_mask = high_entropy_mask(batch.entropy, mask, algorithm.high_entropy_share)
     # An episode with no advantage adds nothing to the policy's term but its part of the denominator.
     needed_tokens = mask if _needs_every_episode(config) else policy_mask & (advantages != 0)
+    extras = None if algorithm.has_built_in_loss else _extras(batch, step)
 
     batches = []
     for minibatch in minibatches:
@@ -69,9 +80,19 @@ def policy_batches(
             kl_weight=weight * np.float32(kl_coef),
             entropy_weight=weight * np.float32(algorithm.entropy_coef) if algorithm.entropy_coef else None,
             metric_weight=episode_weights(np.where(wanted, mask.sum(1), 0)),
+            extras=extras,
         )
         batches.append((loss_inputs, wanted))
     return batches
+
+
+def _extras(batch: RolloutBatch, step: int) -> dict[str, Any]:
+    return {
+        "sampler_log_probs": batch.sampler_log_probs,
+        "ref_log_probs": batch.ref_log_probs,
+        "token_ids": batch.token_ids.astype(np.int32),
+        "staleness": (step - batch.policy_versions).astype(np.int32),
+    }
 
 
 def _needs_every_episode(config: Config) -> bool:

@@ -36,6 +36,8 @@ class PolicyBatch(NamedTuple):
     """Includes the KL coefficient, which may change from step to step."""
     entropy_weight: ArrayLike | None
     metric_weight: ArrayLike
+    extras: dict[str, ArrayLike] | None = None
+    """For a user's own loss, the further fields of `PolicyLossInputs`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,13 +50,17 @@ class PolicyObjective:
     kl_estimator: KLEstimator
     kl_ratio_weighted: bool
     is_on_policy: bool
-    """Whether a rollout gets one update. The ratio is then 1, also where dropout would make it seem otherwise."""
+    """Whether a fresh rollout gets one update. The ratio is then 1, also where dropout would make it seem otherwise."""
     first_token_differs: bool
     """Whether FIRE draws the first token from another distribution. That is on purpose, and no gap to correct."""
 
     @classmethod
     def of(
-        cls, config: Config, custom_loss: Callable[[PolicyLossInputs, ClipRange], Loss] | None = None
+        cls,
+        config: Config,
+        custom_loss: Callable[[PolicyLossInputs, ClipRange], Loss] | None = None,
+        *,
+        is_replay: bool = False,
     ) -> "PolicyObjective":
         algorithm = config.algorithm
         importance = None
@@ -70,7 +76,7 @@ class PolicyObjective:
             importance=importance,
             kl_estimator=algorithm.kl_estimator,
             kl_ratio_weighted=algorithm.kl_ratio_weighted,
-            is_on_policy=algorithm.updates_per_step == 1,
+            is_on_policy=algorithm.updates_per_step == 1 and not is_replay,
             first_token_differs=config.rollout.first_token_temperature is not None,
         )
 
@@ -83,7 +89,8 @@ class PolicyObjective:
             mask, predictions.log_probs, old_log_probs, batch.advantages, batch.sampler_log_probs, predictions.entropy
         )
         ratio_base = jax.lax.stop_gradient(log_probs) if self.is_on_policy else old_log_probs
-        inputs = PolicyLossInputs(log_probs, ratio_base, advantages, mask, entropy)
+        extras = jax.tree.map(lambda array: jnp.where(mask, array, 0), batch.extras or {})
+        inputs = PolicyLossInputs(log_probs, ratio_base, advantages, mask, entropy, **extras)
         sampler_gap = old_log_probs - sampler_log_probs
         if self.first_token_differs:
             sampler_gap = sampler_gap.at[:, 0].set(0)

@@ -109,7 +109,7 @@ class RLAlgorithm(Algorithm):
         policy_minibatches, critic_minibatches = self._minibatches(self._actions(batch), progress)
         kl_coef, kl_metrics = next_kl_coef(config.algorithm, batch, progress.kl_coef)
         metrics = batch.metrics | kl_metrics
-        if config.rollout.max_staleness:
+        if config.rollout.max_staleness or batch.is_replay:
             metrics |= staleness_metrics(batch, progress.step)
         progress = dataclasses.replace(progress.advanced(batch.data_position), kl_coef=kl_coef)
 
@@ -223,8 +223,8 @@ class RLAlgorithm(Algorithm):
         policy_terms = []
         if progress.step >= config.critic.warmup_steps:
             runner = ModelRunner(self.models.policy, plan.update, job.mesh)
-            objective = PolicyObjective.of(config, job.custom_loss)
-            for loss_inputs, wanted in policy_batches(config, batch, progress.kl_coef, splits, shards):
+            objective = PolicyObjective.of(config, job.custom_loss, is_replay=batch.is_replay)
+            for loss_inputs, wanted in policy_batches(config, batch, progress.kl_coef, splits, shards, progress.step):
                 policy_terms.append([LossTerm(runner, objective, batch, loss_inputs, wanted)])
         critic_terms = []
         if batch.values is not None:

@@ -22,6 +22,7 @@ from jaxrl.api.seeds import with_seed
 from jaxrl.api.session import Session
 from jaxrl.config.loading import load_config
 from jaxrl.config.sections import Config
+from jaxrl.data.batch import RolloutBatch
 from jaxrl.display import ReprMixin
 from jaxrl.errors import ConfigError
 from jaxrl.job.custom import with_custom_loss
@@ -57,6 +58,8 @@ class Trainer(ReprMixin):
             raise ConfigError("memory.stages are several runs, and a Trainer is one. Use jaxrl.run_training.")
         self._session = Session(_with_run_dir(config))
         self._token = object()
+        self._sampled_to = 0, 0
+        """The step of the last call of `sample` without a seed, and the position in the data that it read up to."""
 
     @property
     def config(self) -> Config:
@@ -146,6 +149,7 @@ class Trainer(ReprMixin):
         stopwatch = Stopwatch()
         with self._session.active() as loop, stopwatch("time/step"):
             prompt_batch = None if prompts is None else step_prompts(loop.job, prompts)
+            is_preview = seed is not None
             if seed is None:
                 prompt_ids = prompt_batch and tuple(map(tuple, prompt_batch.ids))
                 seed = self._session.seeds.take(loop.state.step, prompt_ids)
@@ -155,6 +159,8 @@ class Trainer(ReprMixin):
                     "prompts and no seed but 0. To look at others, call generate."
                 )
             batch = algorithm.generate(with_seed(loop.state, int(seed)), stopwatch, prompt_batch)
+            if not (is_preview or prompt_batch):
+                self._sampled_to = loop.state.step, batch.data_position
         return Rollout(batch, self.steps_done, stopwatch.seconds, self._token)
 
     def score(self, rollout: Rollout) -> Rollout:
@@ -168,7 +174,7 @@ class Trainer(ReprMixin):
     def advantages(self, rollout: Rollout) -> Float[np.ndarray, "prompts group tokens"]:
         """Returns the advantages that the config gives a scored rollout."""
         with self._session.active() as loop:
-            scored = self._checked_rollout(rollout)._scored
+            scored = self._scored_batch(rollout)
             batch, _ = self._rl_algorithm().estimate_advantages(loop.state, scored)
         return rollout._by_group(batch.advantages).copy()
 
@@ -182,10 +188,12 @@ class Trainer(ReprMixin):
         """Learns from a scored rollout. That ends the step, which is logged, evaluated and saved like any other.
 
         Args:
+            rollout: This step's or, to replay it, an earlier step's. Its old log-probs are then the sampler's.
             advantages: `[prompts, group]` or `[prompts, group, tokens]`. They are used as they are.
             loss: A function in the form of `algorithm.loss`, to take its place.
         """
-        stopwatch = Stopwatch(self._checked_rollout(rollout)._seconds)
+        is_fresh = self._checked_rollout(rollout)._step == self.steps_done
+        stopwatch = Stopwatch(rollout._seconds if is_fresh else {})
         with stopwatch("time/step"):
             train_batch = self._train_batch(rollout, advantages, loss)
         loop = self._session.loop
@@ -201,7 +209,7 @@ class Trainer(ReprMixin):
 
     def _train_batch(self, rollout: Rollout, advantages: ArrayLike, loss: Callable[..., Any] | None) -> TrainBatch:
         with self._session.active() as loop:
-            scored = self._checked_rollout(rollout)._scored
+            scored = self._scored_batch(rollout)
             algorithm = self._rl_algorithm()
             # The mask, the critic's targets and the running statistics are the config's either way.
             batch, progress = algorithm.estimate_advantages(loop.state, scored)
@@ -210,6 +218,11 @@ class Trainer(ReprMixin):
                 raise ConfigError("advantages holds NaN or an infinity. A NaN among the scores means not scored.")
             if loss is not None:
                 config, custom_loss = with_custom_loss(loop.job.config, loss)
+                if custom_loss and custom_loss.reads_reference and scored.ref_log_probs is None:
+                    raise ConfigError(
+                        "loss asks for ref_log_probs, but this trainer has no reference. Build it with that loss "
+                        "as algorithm.loss, or with an algorithm.kl_coef."
+                    )
                 job = dataclasses.replace(loop.job, config=config, custom_loss=custom_loss)
                 algorithm = dataclasses.replace(algorithm, job=job)
             return algorithm.make_train_batch(dataclasses.replace(batch, advantages=per_token), progress)
@@ -219,15 +232,27 @@ class Trainer(ReprMixin):
         self._session.run([lines.append], 1, algorithm)
         return lines[0]
 
+    def _scored_batch(self, rollout: Rollout) -> RolloutBatch:
+        """Returns the rollout as the present step reads it."""
+        batch = self._checked_rollout(rollout)._scored
+        progress = self._session.progress
+        if rollout._step == progress.step:
+            return batch
+        # A loop that fills a buffer has to move on through the data, whichever rollout it learns from.
+        step, position = self._sampled_to
+        return batch.for_replay(position if step == progress.step else progress.data_position)
+
     def _checked_rollout(self, rollout: Rollout) -> Rollout:
-        """Checks that this trainer sampled the rollout, with its present weights."""
+        """Checks that this trainer sampled the rollout and, if that was in an earlier step, can replay it."""
         if not isinstance(rollout, Rollout) or rollout._owner is not self._token:
             raise ConfigError("rollout should be what this trainer's sample or score returned.")
-        if rollout._step != self.steps_done:
-            raise ConfigError(
-                f"This rollout was sampled for step {rollout._step + 1}, and the weights have changed since. Sample "
-                "again. For several updates on one rollout, set algorithm.minibatches or algorithm.update_epochs."
-            )
+        sampled_for = f"This rollout was sampled for step {rollout._step + 1}"
+        if rollout._step > self.steps_done:
+            raise ConfigError(f"{sampled_for}, and the run has gone back since. Sample again.")
+        # Carried completions belong to one step, and the sampler's first log-prob under FIRE is not the policy's.
+        for key in ("max_staleness", "first_token_temperature"):
+            if rollout._step < self.steps_done and getattr(self.config.rollout, key):
+                raise ConfigError(f"{sampled_for}, and with rollout.{key} none can be replayed. Sample again.")
         return rollout
 
     def _facts(self) -> Mapping[str, Any]:

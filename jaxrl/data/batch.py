@@ -61,6 +61,8 @@ class RolloutBatch:
     entropy: PerToken = dataclasses.field(default_factory=_empty)
     policy_versions: Int[np.ndarray, "episodes actions"] = dataclasses.field(default_factory=_empty)
     """For each token, how many steps of training the weights that sampled it had had."""
+    is_replay: bool = False
+    """Whether it is trained on in a later step than the one that it was sampled for."""
     draft_counts: Int[np.ndarray, "episodes 2"] = dataclasses.field(default_factory=_empty)
     """How many tokens speculative decoding drafted, and how many of those it kept."""
     routing: np.ndarray | None = None
@@ -145,6 +147,16 @@ class RolloutBatch:
 
     def with_metrics(self, metrics: dict[str, float]) -> "RolloutBatch":
         return dataclasses.replace(self, metrics=self.metrics | metrics)
+
+    def for_replay(self, data_position: int) -> "RolloutBatch":
+        """Returns the batch for a later step, which ends at `data_position`. Its ratios are to the sampler."""
+        counted_before = dict.fromkeys(self.metrics.keys() & {"data/dropped", "data/skipped"}, 0.0)
+        return dataclasses.replace(
+            self.with_metrics(counted_before),
+            is_replay=True,
+            old_log_probs=self.sampler_log_probs,
+            data_position=data_position,
+        )
 
     def take(self, episodes: Int[np.ndarray, "prompts group"]) -> "RolloutBatch":
         """Returns a batch of these episodes. Each row of `episodes` becomes a group, and has to come from one."""

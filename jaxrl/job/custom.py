@@ -82,6 +82,10 @@ class CustomLoss(_CustomFunction):
     key = "algorithm.loss"
     arguments = (*PolicyLossInputs._fields, "clip_low", "clip_high")
 
+    @property
+    def reads_reference(self) -> bool:
+        return "ref_log_probs" in inspect.signature(self.function).parameters
+
     def _check(self) -> None:
         super()._check()
         jax.eval_shape(lambda tokens: self(tokens, ClipRange()), _dummy_inputs())
@@ -129,7 +133,8 @@ def with_custom_loss(config: Config, function: Any) -> tuple[Config, CustomLoss 
 
 def _dummy_inputs() -> PolicyLossInputs:
     values: Any = np.zeros((2, 3), np.float32)
-    return PolicyLossInputs(values, values, values, values > 0, values)
+    counts = values.astype(np.int32)
+    return PolicyLossInputs(values, values, values, values > 0, values, values, values, counts, counts)
 
 
 def _describe(value: Any) -> str:

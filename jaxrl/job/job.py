@@ -140,6 +140,12 @@ class Job(EvaluationJob):
         """Returns what rewards are told of the run."""
         return TrainerState(progress.step, self.schedule.total_steps(progress), self.schedule.epoch(progress))
 
+    def with_loss_needs(self, models: ModelSet) -> ModelSet:
+        """Returns the models with a reference, if the user's own loss asks for one."""
+        return dataclasses.replace(
+            models, loss_reads_reference=bool(self.custom_loss and self.custom_loss.reads_reference)
+        )
+
     def evaluating(self, sets: Mapping[str, Rows]) -> "Job":
         """Returns the job with these evaluation sets in place of its own."""
         eval_sets = {} if self.config.algorithm.learns_pairs else _question_sets(self, sets)

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 PerToken = Float[Array, "episodes actions"]
 Loss = tuple[PerToken, dict[str, Array]]
@@ -18,6 +18,12 @@ class PolicyLossInputs(NamedTuple):
     advantages: PerToken
     mask: Bool[Array, "episodes actions"]
     entropy: PerToken
+    # No built-in loss reads the rest, so only a user's own is given them.
+    sampler_log_probs: PerToken | None = None
+    ref_log_probs: PerToken | None = None
+    token_ids: Int[Array, "episodes actions"] | None = None
+    staleness: Int[Array, "episodes actions"] | None = None
+    """How many steps of training ago each token was sampled."""
 
     @property
     def log_ratio(self) -> PerToken:

@@ -133,6 +133,5 @@ def make_memory_algorithm(job: Job, models: MemoryModelSet) -> Algorithm:
     """Returns the algorithm of a stage."""
     if job.config.algorithm.is_supervised:
         return WeaverSFTAlgorithm(job, models)
-    if models.model.memory.trains == "trigger":
-        return TriggerAlgorithm(job, models)
-    return RLAlgorithm(job, models)
+    algorithm = TriggerAlgorithm if models.model.memory.trains == "trigger" else RLAlgorithm
+    return algorithm(job, job.with_loss_needs(models))

@@ -44,6 +44,8 @@ def dry_run(
         console.print_message(f"Without both data.train and a tokenizer, prompts are taken to be {limit} tokens long.")
     if open_models and job:
         models = open_models(device, job)
+    if job:
+        models = job.with_loss_needs(models)
     axes = ", ".join(f"{axis} {mesh.shape[axis]}" for axis in AXES)
     kind = "CPU" if device.is_cpu else "accelerator"
     console.print_message(f"The model has {parameter_count(models.policy.model.spec):,} parameters.")
@@ -58,6 +60,7 @@ def dry_run(
             check_settings(changed)
             changed_mesh = make_abstract_mesh(changed.mesh, changes.get(DEVICES, mesh.size))
             changed_models = models if open_models and job else ModelSet.open(changed, device, weights=False)
+            changed_models = job.with_loss_needs(changed_models) if job else changed_models
             changed_plan = plan_memory(changed, changed_models, _workload(changed, job), changed_mesh, device)
             check_plan(changed, changed_plan)
         except ConfigError:

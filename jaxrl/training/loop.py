@@ -58,7 +58,7 @@ def train_model(config: Config, callbacks: Sequence[Callback] = ()) -> Path:
         if not loop.exported:  # A callback ended the run early.
             loop.export()
 
-    if loop.has_eval:
+    if loop.job.eval_sets:
         print_accuracy(history, folder)
     for title, path in loop.exported.items():
         console.print_message(f"The {title} is in {path}")

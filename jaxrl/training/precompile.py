@@ -29,13 +29,13 @@ def compile_ahead(job: Job, models: ModelSet, plan: MemoryPlan) -> None:
     policy = ModelRunner(models.policy, plan.update, mesh)
     critic = ModelRunner(models.critic, plan.critic, mesh) if models.critic and plan.critic else None
     has_old_log_probs = needs_old_log_probs(config, models)
-    if has_old_log_probs or config.algorithm.kl_coef:
+    if has_old_log_probs or models.has_reference(config):
         output_programs(policy)
     if models.teacher and plan.teacher:
         output_programs(ModelRunner(models.teacher, plan.teacher, mesh))
     if critic:
         output_programs(critic)
-    policy_batch, value_batch = blank_batches(config, has_old_log_probs)
+    policy_batch, value_batch = blank_batches(config, has_old_log_probs, models.loss_reads_reference)
     gradient_programs(policy, PolicyObjective.of(config, job.custom_loss), policy_batch)
     zeros_program(policy)
     if critic:
@@ -44,7 +44,9 @@ def compile_ahead(job: Job, models: ModelSet, plan: MemoryPlan) -> None:
 
 
 @functools.lru_cache(maxsize=8)
-def blank_batches(config: Config, has_old_log_probs: bool) -> tuple[PolicyBatch, ValueBatch]:
+def blank_batches(
+    config: Config, has_old_log_probs: bool, loss_reads_reference: bool = False
+) -> tuple[PolicyBatch, ValueBatch]:
     """Returns batches of one episode, with the fields and types of a step's own."""
     shape = 1, config.rollout.max_new_tokens
     zeros = np.zeros(shape, np.float32)
@@ -55,7 +57,8 @@ def blank_batches(config: Config, has_old_log_probs: bool) -> tuple[PolicyBatch,
         sampler_log_probs=zeros,
         entropy=zeros,
         old_log_probs=zeros if has_old_log_probs else None,
-        ref_log_probs=zeros,
+        policy_versions=np.zeros(shape, np.int32),
+        ref_log_probs=zeros if loss_reads_reference or config.algorithm.kl_coef else None,
         values=zeros,
         loss_mask=np.ones(shape, bool),
         advantages=zeros,

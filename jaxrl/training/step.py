@@ -20,7 +20,7 @@ from jaxrl.workers.update import Metrics, TrainBatch, compute_gradient, update_m
 def make_algorithm(job: Job) -> Algorithm:
     """Returns the algorithm that the job's config names, with its models described but not yet read."""
     algorithm = job.config.algorithm
-    models = ModelSet.open(job.config, job.device)
+    models = job.with_loss_needs(ModelSet.open(job.config, job.device))
     if algorithm.trains_reward_model:
         models = dataclasses.replace(models, saved={"model": with_padding(models.saved["model"], job.encoder)})
     if algorithm.learns_pairs:

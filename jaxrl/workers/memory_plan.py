@@ -123,7 +123,7 @@ def plan_memory(config: Config, models: ModelSet, workload: Workload, mesh: AnyM
         updating = dict(collections.Counter(updating) | collections.Counter(critic_updating))
     reward_models = open_reward_models(config, device)
     frozen_models = {
-        "reference": bytes_per_device(trained) if config.algorithm.kl_coef else 0,
+        "reference": bytes_per_device(trained) if models.has_reference(config) else 0,
         "teacher": bytes_per_device(placed_weights(teacher.model, mesh)) if teacher else 0,
         "reward models": sum(spec.weight_bytes(mesh) for spec in reward_models),
     }

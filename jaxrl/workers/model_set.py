@@ -57,6 +57,8 @@ class ModelSet:
     saved: dict[str, SavedModel] = dataclasses.field(default_factory=dict, compare=False)
     """The models' files by config section: `model`, and `critic` and `teacher` if they have a path."""
     adapter: PeftAdapter | None = dataclasses.field(default=None, compare=False)
+    loss_reads_reference: bool = dataclasses.field(default=False, kw_only=True)
+    """Whether a user's own loss needs the reference, even without a KL term."""
 
     @classmethod
     def open(cls, config: Config, device: Device, *, weights: bool = True) -> "ModelSet":
@@ -106,6 +108,9 @@ class ModelSet:
             spec = dataclasses.replace(saved["teacher"].spec, draft=None)
             teacher = Policy(InferenceModel(decoder(spec)), SamplingParams(), kernel)
         return cls(policy, critic, teacher, saved, adapter)
+
+    def has_reference(self, config: Config) -> bool:
+        return self.loss_reads_reference or config.algorithm.kl_coef > 0
 
     def read_policy(self, mesh: Mesh, rng: np.random.Generator) -> SplitParams:
         """Returns the weights that the policy starts from, the trained ones in float32."""

@@ -59,7 +59,7 @@ def initial_state(config: Config, models: ModelSet, mesh: Mesh) -> TrainState:
         with error_prefix("teacher.path"):
             teacher = offload(read_tuned(saved["teacher"], models.teacher.model, mesh, rng, dtype=None))
     weights = models.read_policy(mesh, rng)
-    reference = offload(copy_as(weights.trained, model.dtype)) if config.algorithm.kl_coef else None
+    reference = offload(copy_as(weights.trained, model.dtype)) if models.has_reference(config) else None
     with oom_hint("setting up the optimiser", "raise mesh.fsdp, with more devices, or set lora.rank"):
         if models.critic and "critic" in saved:
             with error_prefix("critic.path"):

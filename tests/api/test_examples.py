@@ -35,4 +35,4 @@ def test_the_samples_of_the_page_run():
     namespace = {"__name__": "__main__"}
     for sample in re.findall(r"```python\n(.*?)```", (tiny.ROOT / "docs/python.md").read_text(), re.S):
         exec(sample, namespace)
-    assert [line["step"] for line in namespace["trainer"].history] == list(range(1, 22))
+    assert [line["step"] for line in namespace["trainer"].history] == list(range(1, 26))

@@ -179,8 +179,51 @@ def test_a_part_out_of_order_or_misshapen_is_refused(make):
         (lambda: trainer.update(rollout, rollout.scores * np.nan), "holds NaN or an infinity"),
         (lambda: trainer.update(rollout, rollout.scores, loss="gspo"), "it should be a function"),
         (lambda: trainer.update(rollout, rollout.scores, loss=lambda log_probs: log_probs.sum()), "each token's loss"),
-        (lambda: [trainer.update(rollout, rollout.scores) for _ in range(2)], "the weights have changed since"),
+        (lambda: trainer.update(rollout, rollout.scores, loss=lambda ref_log_probs: ref_log_probs), "has no reference"),
     ]:
         with pytest.raises(jaxrl.JaxrlError, match=re.escape(message)):
             call()
-    assert trainer.steps_done == 1
+    assert trainer.steps_done == 0
+
+
+def test_a_loss_gets_the_samplers_and_the_references_log_probs_the_ids_and_the_staleness(make, tiny_model):
+    def watching(log_probs, old_log_probs, advantages, sampler_log_probs, ref_log_probs, token_ids, staleness):
+        seen = {"old": old_log_probs, "sampler": sampler_log_probs, "ref": ref_log_probs, "ids": token_ids}
+        return -advantages * log_probs, seen | {"staleness": staleness}
+
+    trainer = make(algorithm={"loss": watching}, rollout={"prompts": 4, "group_size": 4, "max_new_tokens": 8})
+    trainer.step()
+    rollout = trainer.score(trainer.sample())
+    reference = []
+    for prompt, group, masks in zip(rollout.prompts, rollout.token_ids, rollout.mask, strict=True):
+        context = tiny.prompt_ids(prompt)
+        for ids, mask in zip(group, masks, strict=True):
+            reference += tiny.next_token_log_probs(tiny_model, [*context, *ids[mask]])[len(context) - 1 :].tolist()
+    sampler = rollout.log_probs[rollout.mask].mean()
+    assert abs(np.mean(reference) - sampler) > 0.01
+    for age in range(2):
+        metrics = trainer.update(rollout, rollout.scores)
+        found = [metrics[f"loss/{name}"] for name in ("old", "sampler", "ref", "ids", "staleness")]
+        ids = rollout.token_ids[rollout.mask].mean()
+        assert found == pytest.approx([sampler, sampler, np.mean(reference), ids, age], rel=1e-4)
+
+
+def test_a_replayed_rollout_is_clipped_against_the_weights_that_sampled_it(make):
+    """So replaying it once is a second epoch over it."""
+    trainer = make()
+    rollout = trainer.score(trainer.sample())
+    first, replayed = (trainer.update(rollout, trainer.advantages(rollout)) for _ in range(2))
+    both = make(algorithm={"update_epochs": 2}).step()
+    assert (replayed["clip_fraction"] > 0.05, replayed["rollout/staleness"]) == (True, 1)
+    for key in ("loss", "grad_norm", "clip_fraction"):
+        assert (first[key] + replayed[key]) / 2 == pytest.approx(both[key], rel=1e-3)
+
+
+def test_a_replay_moves_past_the_prompts_that_its_step_sampled_and_no_others(make):
+    trainer = make(run={"steps": 4})
+    oldest = trainer.score(trainer.sample())
+    epochs = [trainer.update(oldest, oldest.scores)["data/epoch"]]
+    for seed in (None, 0, None):
+        trainer.sample(seed=seed)
+        epochs.append(trainer.update(oldest, oldest.scores)["data/epoch"])
+    assert np.multiply(epochs, len(tiny.ROWS)) == pytest.approx([4, 8, 8, 12])
