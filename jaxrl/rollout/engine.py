@@ -81,7 +81,7 @@ class Engine:
         )
         self._tracker = self._new_tracker()
         self._state: EngineState | None = None
-        self.ladder = BucketLadder(self.programs, sizes) if sizes.per_request else None
+        self._ladder = BucketLadder(self.programs, sizes) if sizes.per_request else None
 
     @property
     def is_idle(self) -> bool:
@@ -156,8 +156,8 @@ class Engine:
         if not episodes.live.any():
             return state
         needed = bucket_needed(sizes, episodes.live, episodes.kept, episodes.known)
-        if self.ladder:
-            bucket, stop_at_live = self.ladder.choose(needed), 0
+        if self._ladder:
+            bucket, stop_at_live = self._ladder.choose(needed), 0
         else:
             bucket, stop_at_live = choose_bucket(sizes.buckets, needed.slots, needed.pages)
         read_pools = sizes.pools_for_reading(bucket)

@@ -36,11 +36,6 @@ class BucketLadder:
                 self._compiling.start()
         return self._cheapest(needed)
 
-    def wait(self) -> None:
-        """Waits for the bucket that is being compiled."""
-        if self._compiling:
-            self._compiling.join()
-
     def _cheapest(self, needed: DecodeBucket) -> DecodeBucket:
         return min((bucket for bucket in self._ready if self._holds(bucket, needed)), key=self._cost)
 

@@ -1,22 +1,15 @@
 """Chooses the engine's static shapes, from the work and from device memory."""
 
 import bisect
-import collections
 import dataclasses
 import math
-import operator
-from collections.abc import Sequence
-
-import jax.numpy as jnp
 
 from jaxrl.data.packing import PackShape
 from jaxrl.errors import ConfigError
-from jaxrl.kernels.attention import SCORE_BUDGET, attention_type, sparse_block_size
-from jaxrl.kernels.experts import decodes_densely
-from jaxrl.kernels.recurrent.packed import ROOTS, chunk_size
-from jaxrl.models.spec import LayerSpec
+from jaxrl.kernels.attention import SCORE_BUDGET
 from jaxrl.rollout.buckets import STEPS_PER_CALL, DecodeBucket, StepCost, plan_buckets
-from jaxrl.rollout.cache.layout import ByPool, block_bytes, entry_width, pages_per_episode, pool_of, pool_sizes
+from jaxrl.rollout.cache.layout import ByPool, pages_per_episode, pool_sizes
+from jaxrl.rollout.cache.memory import EngineMemory
 from jaxrl.rollout.config import RolloutConfig
 from jaxrl.rollout.inference_model import InferenceModel
 from jaxrl.sharding.devices import Device
@@ -149,102 +142,57 @@ def choose_sizes(
     `reserved` is the memory that stays in use on each device while sampling, the engine's weights included.
     `longest_context` is that of any turn, for episodes that have an environment.
     """
-    model = inference_model.model
     tokens_per_slot = inference_model.tokens_per_slot
     stream = inference_model.stream_width(config, longest_context)
     shards = batch_shards(mesh)
     limit = stream or config.max_new_tokens
     group_size = config.group_size
     prompts = math.ceil(config.prompts * (1 + config.max_staleness) / shards)
-    # Each page has queries and results of its own, which on an accelerator would outweigh a small one's keys.
-    min_page_size = 16 if device.is_cpu else 64
-    page_size = max(1 << (limit // 32).bit_length(), min_page_size)
-    page_size = min(page_size, max_page_size, max(limit - 1, 1))
+    page_size = _page_size(limit, max_page_size, device)
     if stream:
         page_size = max(page_size, tokens_per_slot)
     row_pages = _pages_per_row(limit, page_size)
-    cache_type = attention_type(model.dtype, is_cpu=device.is_cpu)
     read_tokens = min(page_size, _READ_TOKENS)
     layers = inference_model.cached_layers
     episode_pages = pages_per_episode(layers, row_pages, page_size, max(read_tokens, tokens_per_slot))
-    token_bytes = sum(block_bytes(layer, 1, cache_type, mesh) for layer in layers if layer.caches_keys)
-    page_bytes = _page_bytes(layers, episode_pages, page_size, cache_type, mesh)
-    prompt_bytes = sum(
-        block_bytes(layer, entry_width(layer, prompt_width, has_stream=stream > 0), cache_type, mesh)
-        for layer in layers
+    memory = EngineMemory(
+        inference_model=inference_model,
+        mesh=mesh,
+        is_cpu=device.is_cpu,
+        prompt_width=prompt_width,
+        row_tokens=limit,
+        has_stream=stream > 0,
+        page_size=page_size,
+        episode_pages=episode_pages,
     )
-    heads, head_size = max((layer.heads, layer.head_size) for layer in model.spec.layers)
-    heads = math.ceil(heads / mesh.shape["tensor"])
-    layer_page_bytes = max(
-        (block_bytes(layer, page_size, cache_type, mesh) for layer in layers if layer.caches_keys), default=0
-    )
-    layer_state_bytes = max(
-        (block_bytes(layer, 1, cache_type, mesh) for layer in layers if layer.gated_delta), default=0
-    )
-    # Attention holds a score for each cached token and new one, and a partial result for each page. Moving to a pool
-    # of another size holds one more layer of it.
-    page_work = max(8 * tokens_per_slot * heads * (page_size + head_size), layer_page_bytes)
-    logit_copies = 5 * tokens_per_slot if inference_model.draft_tokens else 3
-    logit_bytes = logit_copies * 4 * model.spec.vocab_size // mesh.shape["tensor"]
-    # Prefill holds a second copy of its keys and values, and one layer's MLP activations and attention scores.
-    in_bands = sparse_block_size(prompt_width, is_cpu=device.is_cpu) is None
-    prefill_token_bytes = token_bytes + max(
-        16 * layer.mlp_size
-        + (12 * min(layer.heads * 2 * prompt_width, SCORE_BUDGET // prompt_width) if in_bands else 0)
-        for layer in model.spec.layers
-    )
-    # A recurrent layer holds the matrices of every chunk, and about as much again in their inputs.
-    prefill_token_bytes += 2 * ROOTS * layer_state_bytes // chunk_size(is_cpu=device.is_cpu)
-    if inference_model.fuses:
-        # Each layer's values are a slice of its whole stacked product, which stays until they are stored.
-        stacked = sum(
-            (layer.heads + layer.kv_heads) * layer.head_size for layer in model.spec.layers if layer.caches_keys
-        )
-        prefill_token_bytes += stacked * jnp.dtype(model.dtype).itemsize
-    if mixtures := model.spec.mixtures:
-        # It also holds the tokens of all devices along `expert`, their sums, and a row for each of its own choices.
-        hidden = model.spec.hidden_size
-        experts = mixtures[0]
-        prefill_token_bytes += 10 * hidden * mesh.shape["expert"] + experts.top_k * (6 * hidden + 8 * experts.width)
     budget = 0.9 * (device.memory - reserved)
-    prefill_tokens = min(256 if device.is_cpu else 4096, int(budget / 8 / prefill_token_bytes))
 
-    # Rows seldom all run long, so a slot is worth having if an eighth of a row fits, beside its share of the prompts.
-    usual_pages = max(row_pages / 8, 1)
-    slot_bytes = usual_pages * page_bytes.full + min(usual_pages, episode_pages.window) * page_bytes.window
-    slot_bytes += (2 if stream else 1) * page_bytes.state + 2 * prompt_bytes / group_size + logit_bytes
-    max_slots = max(1, min(128 if device.is_cpu else 512, int(0.75 * budget / slot_bytes)))
+    max_slots = max(1, min(128 if device.is_cpu else 512, int(0.75 * budget / memory.slot(group_size))))
     slots = min(config.slots or _even_share(prompts * group_size, max_slots), prompts * group_size)
     # Prompts beyond those in the slots wait in the cache, so that a slot which comes free is refilled at once.
     pool_prompts = min(prompts, 2 * math.ceil(slots / group_size))
     admitted_at_once = pool_prompts if pool_prompts == prompts else max(1, pool_prompts // 4)
-    widest_prompts = _even_share(admitted_at_once, max(1, prefill_tokens // prompt_width))
+    prefill_room = min(256 if device.is_cpu else 4096, int(budget / 8 / memory.prefill_token))
+    widest_prompts = _even_share(admitted_at_once, max(1, prefill_room // prompt_width))
     # Prompts that are short, or mostly alike, fit a pack in greater numbers.
     prefill_prompts = min(pool_prompts, 8 * widest_prompts)
-    work_bytes = widest_prompts * prompt_width * prefill_token_bytes + max(slots, prefill_prompts) * logit_bytes
-    work_bytes += prefill_prompts * (page_bytes.state + (ROOTS + 1) * layer_state_bytes)
-    record_token_bytes = 12 + 2 * math.prod(inference_model.routing_shape)
-    record_bytes = pool_prompts * group_size * (prompt_width + limit) * record_token_bytes
+    most_readers = (256 if device.is_cpu else 1024) // read_tokens
+    read_slots = max(1, min(slots, most_readers, SCORE_BUDGET // memory.read_scores(read_tokens)))
+    work_bytes = memory.records(pool_prompts * group_size) + max(
+        memory.prefill(widest_prompts * prompt_width, prefill_prompts, slots),
+        memory.reading(read_slots, read_tokens),
+        memory.decoding(slots),
+    )
 
-    read_scores = read_tokens * heads * (prompt_width + limit)
-    read_slots = max(1, min(slots, (256 if device.is_cpu else 1024) // read_tokens, SCORE_BUDGET // read_scores))
-    read_bytes = read_slots * (8 * read_scores + 2 * (prompt_width + limit) * layer_page_bytes // page_size)
-    read_bytes += read_slots * 3 * page_bytes.state
-    moe_bytes = _moe_bytes(inference_model, slots * tokens_per_slot, mesh, device)
-    work_bytes = max(work_bytes, read_bytes, slots * logit_bytes + moe_bytes) + record_bytes
-    holders = pool_prompts * group_size if stream else slots
-    # A step may hold one more layer of states, and so does a move.
-    work_bytes += holders * layer_state_bytes
+    def pools_with(pages: int) -> ByPool:
+        return pool_sizes(episode_pages, pages, pool_prompts * group_size if stream else slots)
 
-    def pool_bytes(pages: int) -> tuple[int, int]:
-        """Returns what the pools take if `full` has so many pages, and what attention works in beside them."""
-        pools = pool_sizes(episode_pages, pages, holders)
-        attended_pages = pools.full if page_bytes.full else pools.window
-        return sum(map(operator.mul, pools, page_bytes)), attended_pages * page_work
+    def bytes_with(pages: int) -> int:
+        return memory.pools(pools_with(pages)) + memory.pool_work(pools_with(pages))
 
+    entry_bytes = pool_prompts * memory.entry
     if config.cache_tokens is None:
-        room = budget - work_bytes - pool_prompts * prompt_bytes
-        affordable = bisect.bisect(range(1, slots * row_pages + 1), room, key=lambda pages: sum(pool_bytes(pages)))
+        affordable = bisect.bisect(range(1, slots * row_pages + 1), budget - work_bytes - entry_bytes, key=bytes_with)
         pages = max(affordable, row_pages)
     elif config.cache_tokens < limit - 1:
         least = f"{limit}, the longest context and its reply" if stream else f"rollout.max_new_tokens ({limit})"
@@ -255,8 +203,7 @@ def choose_sizes(
         pages = math.ceil(config.cache_tokens / page_size)
     full = DecodeBucket(slots, min(pages, slots * row_pages))
     weight_bytes = bytes_per_device(inference_model.shapes(mesh))
-    cost = StepCost.on(device, len(layers), weight_bytes + pool_prompts * prompt_bytes, page_bytes, episode_pages)
-    pages_bytes, attention_bytes = pool_bytes(full.pages)
+    cost = StepCost.on(device, len(layers), weight_bytes + entry_bytes, memory.page, episode_pages)
     rows_end_together = config.ignore_eos and prompts * group_size % slots == 0 and not longest_context
     carried_rows = prompts * group_size if config.max_staleness else 0
     buckets = plan_buckets(full, limit, page_size, cost, rows_end_together=rows_end_together, carried_rows=carried_rows)
@@ -276,9 +223,9 @@ def choose_sizes(
         buckets=buckets,
         step_cost=cost,
         steps_per_check=1 if device.is_cpu else min(4, max(limit - 1, 1)),
-        cache_type=cache_type,
-        cache_bytes=pool_prompts * prompt_bytes + pages_bytes,
-        work_bytes=work_bytes + attention_bytes,
+        cache_type=memory.cache_type,
+        cache_bytes=entry_bytes + memory.pools(pools_with(full.pages)),
+        work_bytes=work_bytes + memory.pool_work(pools_with(full.pages)),
         carries_over=config.max_staleness > 0,
     )
 
@@ -313,23 +260,11 @@ def serving_sizes(
     )
 
 
-def _page_bytes(
-    layers: Sequence[LayerSpec], episode_pages: ByPool, page_size: int, dtype: str, mesh: AnyMesh
-) -> ByPool:
-    """Returns what a page of each pool takes on a device, over all layers."""
-    totals = collections.Counter(full=0)
-    for layer in layers:
-        totals[pool_of(layer, episode_pages)] += block_bytes(layer, page_size, dtype, mesh)
-    return ByPool(**totals)
-
-
-def _moe_bytes(inference_model: InferenceModel, tokens: int, mesh: AnyMesh, device: Device) -> int:
-    """Returns the activations of an MoE layer in a decode step, if it takes every token through every expert."""
-    spec = inference_model.model.spec
-    if not (spec.mixtures and decodes_densely("plain", tokens, is_cpu=device.is_cpu)):
-        return 0
-    experts = spec.mixtures[0]
-    return 6 * tokens * experts.count * (spec.hidden_size + experts.width // mesh.shape["tensor"])
+def _page_size(limit: int, max_page_size: int, device: Device) -> int:
+    # Each page has queries and results of its own, which on an accelerator would outweigh a small one's keys.
+    min_page_size = 16 if device.is_cpu else 64
+    page_size = max(1 << (limit // 32).bit_length(), min_page_size)
+    return min(page_size, max_page_size, max(limit - 1, 1))
 
 
 def _even_share(total: int, most: int) -> int:

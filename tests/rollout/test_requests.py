@@ -17,6 +17,7 @@ from jaxrl.rollout.sizes import serving_sizes
 from jaxrl.rollout.stops import StopCriteria
 from jaxrl.sharding.devices import GIB, Device
 from jaxrl.sharding.mesh import MeshConfig, make_mesh
+from tests import tiny
 
 STOPS, LENGTH = {3, 50}, 320
 
@@ -172,7 +173,7 @@ def test_a_better_bucket_is_compiled_in_the_background_and_then_used(windowed):
     sizes = dataclasses.replace(sizes, buckets=sizes.buckets[:1], step_cost=sizes.step_cost._replace(fixed=0))
     engine = Engine(DecodeStep(InferenceModel(model), SamplingParams()), params, mesh, StopCriteria(), sizes)
     (before,) = answers(engine, [ask(ids(30))])
-    engine.ladder.wait()
+    tiny.finish_compiling()
     (after,) = answers(engine, [ask(ids(30))])
     assert after.ids == before.ids
     assert engine._state.pool_sizes.full < sizes.pages / 8

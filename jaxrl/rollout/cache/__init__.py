@@ -1,1 +1,1 @@
-"""Lays out the engine's cache, and moves its pages between pools of different sizes."""
+"""Lays out the engine's cache, estimates its memory, and moves its pages between pools of different sizes."""
