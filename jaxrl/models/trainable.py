@@ -59,7 +59,8 @@ def is_correction(path: str) -> bool:
 
 def is_buffer(path: str) -> bool:
     """Whether the model computes with this leaf, but never trains it."""
-    return is_correction(path) or path.endswith("/output_scale")
+    is_bound = path.endswith(("input_min", "input_max", "output_min", "output_max"))
+    return is_correction(path) or is_bound or path.endswith(("/output_scale", "/std_bias", "/std_scale"))
 
 
 def _is_delta_gate(path: str) -> bool:

@@ -165,7 +165,7 @@ class RolloutModel(ReprMixin):
     def state_dict(self) -> dict[str, np.ndarray]:
         """Returns a copy of every tensor under its inference name, with the scales of those that are quantised."""
         leaves = {path_name(path): LazyTensor.of(leaf) for path, leaf in jax.tree.leaves_with_path(self._loaded())}
-        return {name: np.ascontiguousarray(tensor[:]) for name, tensor in self._names.export(leaves).items()}
+        return {name: np.asarray(tensor[:], order="C") for name, tensor in self._names.export(leaves).items()}
 
     def get_name_mappings_to_training(self, trainer_degree: int | None = None) -> dict[str, str | list[str]]:
         """Maps each inference name to a training name, or to those that are stacked on a new first axis.

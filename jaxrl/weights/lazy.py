@@ -38,9 +38,10 @@ class LazyTensor:
 
     def __getitem__(self, index: slice | Index) -> np.ndarray:
         leading = index if isinstance(index, tuple) else (index,)
-        slices = leading + (slice(None),) * (len(self.shape) - len(leading))
+        # `[:]` reads a scalar whole too.
+        slices = leading + (slice(None),) * (len(self.shape) - len(leading)) if self.shape else ()
         bounds = tuple(slice(*part.indices(size)[:2]) for part, size in zip(slices, self.shape, strict=True))
-        return self.read(bounds).astype(self.dtype, copy=False)
+        return np.asarray(self.read(bounds)).astype(self.dtype, copy=False)
 
     @property
     def size(self) -> int:
@@ -52,8 +53,9 @@ class LazyTensor:
 
     def pieces(self) -> Iterator[np.ndarray]:
         """Reads the tensor along its first axis, in pieces of about 64 MiB."""
-        rows = max(self.shape[0] * _PIECE_BYTES // max(self.nbytes, 1), 1)
-        return (self[start : start + rows] for start in range(0, self.shape[0], rows))
+        length = self.shape[0] if self.shape else 1
+        rows = max(length * _PIECE_BYTES // max(self.nbytes, 1), 1)
+        return (self[start : start + rows] for start in range(0, length, rows))
 
     def astype(self, dtype: Any) -> "LazyTensor":
         return LazyTensor(self.shape, np.dtype(jnp.dtype(dtype)), self.read)

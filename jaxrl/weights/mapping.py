@@ -89,6 +89,8 @@ class WeightMap(NamedTuple):
         def is_there(path: str, expert: int | None) -> bool:
             if (path, None) in pieces:
                 return True
+            if not shapes[path].shape:
+                return False
             experts = range(shapes[path].shape[0]) if expert is None else [expert]
             return all((path, number) in pieces for number in experts)
 

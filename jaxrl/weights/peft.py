@@ -156,7 +156,8 @@ def _target_modules(base: SavedModel, adapted: Sequence[str]) -> list[str]:
     """Returns short names such as `q_proj` if they are exact, as inference engines expect; else whole names."""
     names = {module: _name_in_memory(base.family, module) for module in _adaptable(base)}
     kinds = {names[module].rpartition(".")[2] for module in adapted}
-    covered = sum(name.rpartition(".")[2] in kinds for name in names.values())
+    # PEFT also matches a module that wraps a projection, as those in Gemma 4's tower do.
+    covered = sum(not kinds.isdisjoint(name.split(".")) for name in names.values())
     # In a mixture such a name would mean the experts too, and in a tower `0` or `proj` a block or the patches.
     # A tower that is only carried along has projections of the same names.
     is_ambiguous = base.spec.mixtures or base.spec.carried or any(map(is_vision, adapted))

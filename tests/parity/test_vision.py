@@ -43,7 +43,7 @@ def their_logits(model, recorded, case):
     return model(**inputs).logits
 
 
-@image_data.each_case([case for case in image_data.CASES if case != "gemma4_per_layer"])
+@image_data.each_case()
 def test_tensors_are_read_as_transformers_holds_them(tmp_path, case):
     image_data.write_recorded(tmp_path, case, "new")
     by_file, by_memory = jaxrl.RolloutModel(tmp_path), jaxrl.RolloutModel(tmp_path)
@@ -52,7 +52,7 @@ def test_tensors_are_read_as_transformers_holds_them(tmp_path, case):
     assert tiny.bits(by_memory.state_dict()) == tiny.bits(by_file.state_dict())
 
 
-@image_data.each_case([*(case for case in image_data.CASES if case not in NEWER)])
+@image_data.each_case([*(case for case in image_data.CASES if case not in NEWER), "gemma4_per_layer"])
 def test_gradients_match(tmp_path, case):
     recorded = image_data.write_recorded(tmp_path, case, "new")
     theirs, (model, params) = load_whole(tmp_path), jaxrl.load(tmp_path)
@@ -94,7 +94,7 @@ def test_peft_loads_our_adapter_with_the_towers_and_transformers_our_merged_mode
         np.testing.assert_allclose(their_logits(model, recorded, case).detach(), ours, atol=1e-4, rtol=0)
 
 
-@image_data.each_case([case for case in NEWER if case != "gemma4_per_layer"])
+@image_data.each_case(NEWER)
 def test_transformers_loads_an_export_whole(tmp_path, case):
     recorded = image_data.write_recorded(source := tmp_path / "source", case, "new")
     assert convert.main([str(source), str(tmp_path / "export"), "--to", "hf"]) == 0

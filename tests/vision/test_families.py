@@ -76,7 +76,7 @@ def test_greedy_decoding_of_a_mixed_batch_matches_generate_on_each_row_alone(tmp
         np.testing.assert_allclose(completion.log_probs, recorded[f"{name}/log_probs"], atol=1e-4, rtol=0)
 
 
-@each_case([case for case in image_data.CASES if case != "gemma4_per_layer"], long=SIMILAR)
+@each_case(long=SIMILAR)
 def test_round_trips_change_no_bit(tmp_path, case):
     image_data.write_recorded(source := tmp_path / "source", case)
     for form in ("orbax", "fastdeploy", "hf"):
@@ -109,8 +109,7 @@ def test_ernies_tower_may_lie_beside_the_language_model(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("case", "degree"),
-    [*((it, 1) for it in image_data.CASES if it not in (*SIMILAR, "gemma4_per_layer")), ("ernie_vl", 2)],
+    ("case", "degree"), [*((it, 1) for it in image_data.CASES if it not in SIMILAR), ("ernie_vl", 2)]
 )
 def test_inference_tensors_follow_from_their_training_tensors(tmp_path, case, degree):
     image_data.write_recorded(tmp_path, case)

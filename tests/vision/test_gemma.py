@@ -2,7 +2,6 @@
 
 import json
 
-import jax
 import numpy as np
 import pytest
 
@@ -12,13 +11,16 @@ from jaxrl.data.rows import Row
 from jaxrl.data.sft import SFTEncoder
 from jaxrl.data.vision.config import VisionConfig
 from jaxrl.errors import ConfigError, DataError, ModelError
-from jaxrl.models.decoder import parameter_shapes
+from jaxrl.models.decoder import parameter_count
 from jaxrl.models.families import describe
+from jaxrl.weights.config import LoraConfig
 from jaxrl.weights.loader import lazy_params
+from jaxrl.weights.peft import _target_modules
 from jaxrl.weights.saved_model import SavedModel
+from jaxrl.weights.trainable import choose_tuning
 from tests import image_data, tiny
 from tests.image_data import GEMMA_CASES, each_case
-from tests.vision.test_families import save
+from tests.vision.test_families import leaves, save
 
 IMAGE = image_data.noise_image(30, 20)
 BOTH = GEMMA_CASES[:2]
@@ -114,15 +116,31 @@ def test_forward_refuses_images_in_another_form(tmp_path, case):
 
 def test_keys_that_a_layer_takes_from_another_may_be_in_the_files(tmp_path):
     image_data.write_recorded(tmp_path, "gemma4_per_layer")
-    expected, tensors = lazy_params(SavedModel.open(tmp_path)).keys(), tiny.read_tensors(tmp_path)
+    expected, tensors = leaves(tmp_path), tiny.read_tensors(tmp_path)
     name = "model.language_model.layers.{}.self_attn.k_proj.weight"
     save(tmp_path, tensors | {name.format(2): tensors[name.format(0)]})
-    assert lazy_params(SavedModel.open(tmp_path)).keys() == expected
+    assert leaves(tmp_path) == expected
 
 
-@pytest.mark.parametrize(("name", "count"), [("gemma-4-E2B-it", 5_104_298_467), ("gemma-4-26B-A4B-it", 25_805_936_206)])
-def test_published_configs_have_as_many_numbers_as_in_transformers(name, count):
+def test_a_missing_bound_is_named(tmp_path):
+    image_data.write_recorded(tmp_path, "gemma4_per_layer")
+    name = "model.vision_tower.encoder.layers.0.mlp.up_proj.input_max"
+    save(tmp_path, {key: tensor for key, tensor in tiny.read_tensors(tmp_path).items() if key != name})
+    with pytest.raises(ModelError, match=f"1 missing, such as {name}"):
+        lazy_params(SavedModel.open(tmp_path))
+
+
+def test_an_adapter_for_the_decoder_does_not_name_the_towers_projections(tmp_path):
+    image_data.write_recorded(tmp_path, "gemma4_bidirectional")
+    saved = SavedModel.open(tmp_path)
+    tuning = choose_tuning(saved, LoraConfig(rank=2, targets=["q_proj"]), ())
+    expected = [f"model.language_model.layers.{index}.self_attn.q_proj" for index in range(2)]
+    assert _target_modules(saved, tuning.adapted) == expected
+
+
+@pytest.mark.parametrize(("name", "count"), [("gemma-4-E2B-it", 5_104_297_504), ("gemma-4-26B-A4B-it", 25_805_933_872)])
+def test_published_configs_have_as_many_parameters_as_in_transformers(name, count):
     config = json.loads(tiny.published_config(name).read_text())
     family, spec = describe(config, name)
-    assert sum(leaf.size for leaf in jax.tree.leaves(parameter_shapes(spec))) == count
+    assert parameter_count(spec) == count
     assert family.text_keys(config)["eos_token_id"] == [1, 106]

@@ -151,6 +151,7 @@ def test_a_trained_tower_moves_and_its_reference_does_not(job):
         ("qwen3_vl_moe", ["lora.rank=4", "vision.train=true", "shaping.best_of=6", "rollout.slots=5"]),
         pytest.param("qwen3_5_moe", ["vision.train=true", "rollout.slots=5"], marks=pytest.mark.long),
         pytest.param("gemma3", ["rollout.slots=5"], marks=pytest.mark.long),
+        pytest.param("gemma4_per_layer", ["lora.rank=4", "vision.train=true"], marks=pytest.mark.long),
     ],
 )
 def test_sampler_and_trainer_agree_after_an_update_and_a_run_resumes(job, case, settings):
