@@ -19,11 +19,11 @@ test: .venv/has-dev
 	JAX_PLATFORMS=cpu JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(BIN)/pytest -n 2 --dist worksteal -m "not parity and not gpu and not long" $(ARGS)
 
 # Twenty kills, 2,000 steps, every mode on two hosts, and the slower runs that have to learn something.
-test-long: .venv/has-dev
+test-long: .venv/has-dev .venv/has-parity
 	JAX_PLATFORMS=cpu JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(BIN)/pytest -n 2 --dist worksteal -rP -m long $(ARGS)
 
 test-parity: .venv/has-dev .venv/has-parity
-	JAX_PLATFORMS=cpu $(BIN)/pytest -n 2 -m parity $(addprefix --ignore=,$(ADAPTER_TESTS)) $(ARGS)
+	JAX_PLATFORMS=cpu $(BIN)/pytest -n 2 -m "parity and not long" $(addprefix --ignore=,$(ADAPTER_TESTS)) $(ARGS)
 
 # OpenEnv needs another mcp than verifiers does, so each of these two targets installs its own. GEM pins an older
 # reasoning-gym, which its games do not use.

@@ -77,6 +77,7 @@ def forward(
     """Returns float32 logits for `[batch, length]` token ids. Pad rows on the right; it can be differentiated.
 
     `pixel_values` and `image_grid_thw` are as transformers' processors give them, for the images of all rows in order.
+    For Gemma 4, pass its `image_position_ids` as `image_grid_thw`.
     """
     ids = _checked_ids(input_ids, model.spec.vocab_size)
     model.spec.rope.check_length(ids.shape[1], "A row of input_ids")

@@ -23,7 +23,8 @@ class PositionLimit(NamedTuple):
         if model.spec.rope.max_length:
             return cls(model.spec.rope.max_length, model.origin, "after which longrope scaling changes its frequencies")
         rope = rope_keys(config)
-        if rope.get("rope_type", rope.get("type")) not in ("linear", "yarn"):
+        is_scaled = rope.get("rope_type", rope.get("type")) in ("linear", "yarn")
+        if not is_scaled or model.family.states_scaled_length or stated == math.inf:
             return cls(stated, model.origin)
         stretched = int(float(rope["factor"]) * (rope.get("original_max_position_embeddings") or stated))
         return cls(max(stated, stretched), model.origin)

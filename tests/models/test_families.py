@@ -1,3 +1,5 @@
+import json
+
 import jax
 import numpy as np
 import pytest
@@ -50,6 +52,18 @@ def test_longrope_stops_where_its_frequencies_would_change_unless_both_sets_are_
     factors = {"short_factor": [2, 4, 8], "long_factor": [2, 4, 8]}
     tiny.edit_json(tmp_path / "config.json", rope_scaling={"type": "longrope", **factors})
     assert PositionLimit.of(SavedModel.open(tmp_path)).tokens == 128
+
+
+@pytest.mark.parametrize(("case", "tokens"), [("llama_linear", 256), ("gemma3_text", 128)])
+def test_linear_scaling_stretches_the_position_limit_unless_the_family_states_it_stretched(tmp_path, case, tokens):
+    tiny.write_recorded(tmp_path, case)
+    assert PositionLimit.of(SavedModel.open(tmp_path)).tokens == tokens
+
+
+def test_a_scaled_model_that_states_no_length_has_no_position_limit(tmp_path):
+    scaling = {"rope_type": "yarn", "factor": 2, "original_max_position_embeddings": 32}
+    (tmp_path / "config.json").write_text(json.dumps(tiny.CONFIG | {"rope_scaling": scaling}))
+    assert PositionLimit.of(SavedModel.open(tmp_path, weights=False)).tokens == np.inf
 
 
 @pytest.mark.parametrize(

@@ -111,6 +111,8 @@ class Family:
     """Whether `layer_types` chooses between attention and recurrent layers, which `with_extras` then reads."""
     partial_rope: bool = False
     adjacent_rope_pairs: bool = False
+    states_scaled_length: bool = False
+    """Whether `max_position_embeddings` already allows for the RoPE scaling."""
     grows_queries: bool = False
     """Whether the family reads `llama_4_scaling_beta`, which scales queries by their position."""
     text_keys: Callable[[Mapping[str, Any]], Mapping[str, Any]] = dict

@@ -81,6 +81,7 @@ GEMMA3_TEXT = Family(
     defaults=_DEFAULTS | {"vocab_size": 262_208, "num_hidden_layers": 26, "sliding_window": 4096},
     fixed=WINDOW_BY_LAYER_TYPE,
     has_windows=True,
+    states_scaled_length=True,
     text_keys=_gemma3_keys,
     with_extras=_with_gemma3_layers,
     turn_ends=("<end_of_turn>",),
