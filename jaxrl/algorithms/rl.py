@@ -199,11 +199,18 @@ class RLAlgorithm(Algorithm):
             pending["teacher_log_probs"] = lambda: _rows_of_all_hosts(wait_for_teacher)
         if needs_old_log_probs(job.config, self.models):
             pending["old_log_probs"] = policy.compute_outputs(state.policy.weights, batch)
-        if state.reference:
-            reference = state.policy.weights._replace(trained=on_device(state.reference))
-            # The reference chooses its own experts.
-            unrouted = batch if batch.routing is None else dataclasses.replace(batch, routing=None)
+        reference = state.policy.weights._replace(trained=on_device(state.reference))
+        # The reference and the teacher choose their own experts.
+        unrouted = batch if batch.routing is None else dataclasses.replace(batch, routing=None)
+        if job.config.algorithm.kl_coef or self.models.loss_reads_reference:
             pending["ref_log_probs"] = policy.compute_outputs(reference, unrouted)
+        if job.config.algorithm.teaches_itself:
+            weights = reference if job.config.teacher.weights == "reference" else state.policy.weights
+            hinted = dataclasses.replace(unrouted, prompt_ids=list(map(job.hinted_ids, batch.rows)))
+            sizes = self._memory_plan(hinted.prompt_ids, hinted).update
+            pending["teacher_log_probs"] = ModelRunner(self.models.policy, sizes, job.mesh).compute_outputs(
+                weights, hinted
+            )
         if self.models.teacher and plan.teacher:
             teacher = ModelRunner(self.models.teacher, plan.teacher, job.mesh)
             pending["teacher_log_probs"] = teacher.compute_outputs(on_device(state.teacher), batch)

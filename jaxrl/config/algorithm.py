@@ -176,6 +176,10 @@ class AlgorithmConfig(BaseConfig):
         return self.estimator in (PURE_DISTILLATION, HYBRID_DISTILLATION)
 
     @property
+    def teaches_itself(self) -> bool:
+        return self.name == "self_distill"
+
+    @property
     def has_kl_loss(self) -> bool:
         return self.kl_coef > 0 and self.kl_as == "loss"
 
@@ -250,10 +254,19 @@ class CriticConfig(BaseConfig):
 
 
 class TeacherConfig(EndpointConfig):
-    """The teacher of `distill`: a `path`, or the `url` of a server's `/generate`. See docs/rewards.md#servers."""
+    """The teacher of `distill`: a `path`, or the `url` of a server's `/generate`. See docs/rewards.md#servers.
+
+    In `self_distill`, it is the policy with a hint. See docs/algorithms.md#self-distillation.
+    """
 
     path: str | None = None
     """The model to distil from, which has to share the policy's vocabulary."""
+    hint_column: str = pydantic.Field(default="privileged_context", min_length=1)
+    """The column that only the teacher of `self_distill` reads, such as a solution."""
+    hint_template: str = "{prompt}\n\n{hint}"
+    """What that teacher reads in place of the user's last text."""
+    weights: Literal["reference", "policy"] = "reference"
+    """Whether that teacher has the weights that the run started from, or the policy's present ones."""
 
     @pydantic.model_validator(mode="before")
     @classmethod
@@ -266,6 +279,8 @@ class TeacherConfig(EndpointConfig):
     @pydantic.model_validator(mode="after")
     def _check(self) -> Self:
         self.check_endpoint("teacher")
+        if "{prompt}" not in self.hint_template or "{hint}" not in self.hint_template:
+            raise ConfigError("teacher.hint_template should have both {prompt} and {hint}.")
         if self.path and self.url:
             raise ConfigError("teacher.path and teacher.url are both set. Choose one.")
         return self

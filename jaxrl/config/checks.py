@@ -107,6 +107,9 @@ def _requirements(config: Config) -> Iterator[tuple[str, Any, str]]:
     critic_keys = "algorithm.gae_lambda algorithm.bootstrap_truncated critic."
     yield critic_keys, algorithm.has_critic, "there is no critic. Set algorithm.name ppo"
     yield "algorithm.distill_coef teacher.", algorithm.has_teacher, "nothing is distilled. Set algorithm.name distill"
+    yield "teacher.hint_ teacher.weights", algorithm.teaches_itself, "it needs algorithm.name self_distill"
+    yield "teacher.path teacher.url", not algorithm.teaches_itself, "self_distill is its own teacher. Use distill"
+    yield "environment.", not algorithm.teaches_itself, "self_distill works on single turns"
     server_keys = "teacher.api_key_env teacher.timeout teacher.attempts teacher.concurrency"
     yield server_keys, config.teacher.url, "it needs teacher.url"
     yield "algorithm.whiten_by_group", algorithm.whiten, "algorithm.whiten is false"
@@ -124,7 +127,8 @@ def _requirements(config: Config) -> Iterator[tuple[str, Any, str]]:
         has_several_updates,
         "with one update a rollout, nothing drifts. Raise algorithm.minibatches",
     )
-    yield "algorithm.kl_ algorithm.reference_", algorithm.kl_coef, "there is no KL term. Raise algorithm.kl_coef"
+    yield "algorithm.kl_", algorithm.kl_coef, "there is no KL term. Raise algorithm.kl_coef"
+    yield "algorithm.reference_", config.has_reference, "there is no reference. Raise algorithm.kl_coef"
     yield "algorithm.kl_ratio_weighted", algorithm.kl_as == "loss", "it needs algorithm.kl_as loss"
     yield "algorithm.kl_target_unit algorithm.kl_horizon", algorithm.kl_target, "it needs algorithm.kl_target"
     yield "algorithm.reference_sync_mix", algorithm.reference_sync_every, "it needs algorithm.reference_sync_every"
@@ -155,7 +159,7 @@ def _requirements(config: Config) -> Iterator[tuple[str, Any, str]]:
     yield "memory.", config.memory.is_on, "no memory is trained. Name memory.stages"
     yield "pretrain.", config.pretrain.data, "it needs pretrain.data"
     has_teacher_or_reward_model = config.teacher.path or any(reward.path for reward in config.rewards)
-    has_frozen = has_teacher_or_reward_model or (algorithm.kl_coef and not config.lora.is_on)
+    has_frozen = has_teacher_or_reward_model or (config.has_reference and not config.lora.is_on)
     yield "update.offload_frozen", has_frozen, "there is no teacher, and no reference with weights of its own"
     yield "monitoring.groups", not algorithm.is_supervised or config.memory.is_on, f"{algorithm.name} samples nothing"
     yield "trajectories.every trajectories.tokens", config.trajectories.save, "it needs trajectories.save"
@@ -196,7 +200,11 @@ def _conflicts(config: Config) -> Iterator[tuple[Any, str]]:
         f"algorithm.minibatches is {algorithm.minibatches}, which does not divide a rollout's {episodes} completions.",
     )
     yield (
-        algorithm.has_teacher and not (config.teacher.path or config.teacher.url),
+        algorithm.teaches_itself and not algorithm.has_teacher,
+        f"algorithm.estimator is {algorithm.estimator}, which reads no teacher. Try {HYBRID_DISTILLATION}.",
+    )
+    yield (
+        algorithm.has_teacher and not (config.teacher.path or config.teacher.url or algorithm.teaches_itself),
         "teacher.path is missing. Distillation needs a model that shares the policy's vocabulary, or a teacher.url.",
     )
     for index, reward in enumerate(config.rewards):
@@ -291,7 +299,7 @@ def _warnings(config: Config, changed: dict[str, Any]) -> Iterator[tuple[Any, st
         "With algorithm.importance_level null, nothing corrects for the older weights behind rollout.max_staleness.",
     )
     yield (
-        algorithm.has_teacher and rollout.temperature != 1,
+        algorithm.has_teacher and not algorithm.teaches_itself and rollout.temperature != 1,
         f"The teacher scores at temperature 1, but rollout.temperature is {rollout.temperature:g}.",
     )
     yield (

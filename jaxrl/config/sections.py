@@ -338,6 +338,11 @@ class Config(BaseConfig):
         return any(correctness_rewards(recipe, self.eval_reward) for recipe in recipes or [list(self.rewards)])
 
     @property
+    def has_reference(self) -> bool:
+        """Whether a KL term or a teacher needs the weights that the run started from."""
+        return self.algorithm.kl_coef > 0 or (self.algorithm.teaches_itself and self.teacher.weights == "reference")
+
+    @property
     def sampled(self) -> RolloutConfig:
         """The `rollout` section with the group size that is sampled: with `shaping.best_of`, more than is kept."""
         return self.rollout.model_copy(update={"group_size": self.shaping.best_of or self.rollout.group_size})

@@ -17,6 +17,7 @@ from jaxrl.data.datasets import DataSets
 from jaxrl.data.encoder import PromptEncoder, TooLongError
 from jaxrl.data.positions import PositionLimit
 from jaxrl.data.prompts import PromptBatch, PromptStream, TokenLimit, encode_all
+from jaxrl.data.readers.hints import with_hint
 from jaxrl.data.readers.problems import PROBLEMS
 from jaxrl.data.readers.sources import read_rows
 from jaxrl.data.rows import Row, Rows, sample_evenly
@@ -108,6 +109,12 @@ class EvaluationJob:
     def _eval_limit(self) -> TokenLimit:
         section = "evaluation" if self.config.evaluation.max_new_tokens else "rollout"
         return _prompt_limit(self, section)
+
+    def hinted_ids(self, row: Row, encoder: PromptEncoder | None = None) -> list[int]:
+        """Encodes a prompt as the teacher of `self_distill` reads it."""
+        hinted = with_hint(row, self.config.teacher.hint_column, self.config.teacher.hint_template)
+        self.encoder.check(hinted)
+        return (encoder or self.encoder).encode(hinted)
 
     def check_rewards_on(self, rows: Any, *, needs_scores: bool = True) -> None:
         """Checks that the rewards can score these rows.
@@ -322,7 +329,8 @@ def _training_stream(job: EvaluationJob, rows: Rows, model: SavedModel) -> Promp
         limit = _prompt_limit(job, "rollout")
         if config.environment.has_instances:
             options["length_sample"] = _LENGTH_SAMPLE_OF_OPENINGS
-        return PromptStream(rows, _prompt_encoding(job, limit), limit, **options)
+        encode = _hinted_encoding(job, limit) if algorithm.teaches_itself else _prompt_encoding(job, limit)
+        return PromptStream(rows, encode, limit, **options)
     limit = _within_context(job, TokenLimit(config.longest_row, "data.max_prompt_tokens plus rollout.max_new_tokens"))
     if algorithm.learns_pairs:
         pair_encoder = open_pair_encoder(config, encoder.within(limit.tokens), model)
@@ -350,6 +358,17 @@ def _within_context(job: EvaluationJob, limit: TokenLimit, new_tokens: int = 0, 
 
 def _prompt_encoding(job: EvaluationJob, limit: TokenLimit) -> Callable[[Row], Any]:
     return _with_row_check(job.encoder, (job.environments or job.encoder.within(limit.tokens)).encode, job.config)
+
+
+def _hinted_encoding(job: EvaluationJob, limit: TokenLimit) -> Callable[[Row], Any]:
+    """Encodes the student's prompts, but has a row dropped if the teacher's is too long."""
+    encoder = job.encoder.within(limit.tokens)
+
+    def encode(row: Row) -> list[int]:
+        hinted = job.hinted_ids(row, encoder)
+        return hinted if len(hinted) > limit.tokens else encoder.encode(row)
+
+    return _with_row_check(job.encoder, encode, job.config)
 
 
 def _with_row_check(encoder: PromptEncoder, encode: Callable[[Row], Any], config: Config) -> Callable[[Row], Any]:

@@ -31,8 +31,11 @@ def show_data(job: Job) -> None:
     sets = {"train": length_sample} | {f"eval {name}": prompts for name, prompts in eval_sets.items()}
     members = {name: _by_source(prompts) for name, prompts in sets.items()}
     for indices in list(filter(None, members["train"].values()))[:_PROMPTS_SHOWN]:
-        for title, ids in _texts(job, length_sample.rows[indices[0]].place, length_sample.ids[indices[0]]).items():
+        first = length_sample.rows[indices[0]]
+        for title, ids in _texts(job, first.place, length_sample.ids[indices[0]]).items():
             _show_prompt(job, title, ids)
+        if job.config.algorithm.teaches_itself:
+            _show_prompt(job, f"{first.place}, with its hint", job.hinted_ids(first))
     sample_size = len(length_sample.ids) + length_sample.dropped + length_sample.skipped
     remark = f" The figures for them are from an even sample of {sample_size:,}." if sample_size < total else ""
     console.print_message(f"{total:,} rows to train on.{remark}")

@@ -110,7 +110,7 @@ class ModelSet:
         return cls(policy, critic, teacher, saved, adapter)
 
     def has_reference(self, config: Config) -> bool:
-        return self.loss_reads_reference or config.algorithm.kl_coef > 0
+        return self.loss_reads_reference or config.has_reference
 
     def read_policy(self, mesh: Mesh, rng: np.random.Generator) -> SplitParams:
         """Returns the weights that the policy starts from, the trained ones in float32."""

@@ -41,10 +41,10 @@ class ColumnMapping:
     """Whether `chosen` and `rejected` are two completions, which may hold the prompt too."""
 
     def __call__(self, raw: dict[str, Any], place: str) -> Row:
-        record = _copied(raw, place)
+        record = copied(raw, place)
         respell(record, self._spellings_among(record).values(), place)
         if self.transform:
-            record |= _copied(_apply_transform(self.transform, record, place), place)
+            record |= copied(_apply_transform(self.transform, record, place), place)
         prompts = _values_at(record, [self.prompt_column])
         answers = _values_at(record, self.answer_origins)
         is_verbatim = False
@@ -116,7 +116,10 @@ class ColumnMapping:
         prompt = checked_prompt(value, place)
         if isinstance(prompt, str):
             _refuse_messages_as_text(prompt, place)
-        return _apply_template(prompt, self.input_template, place) if self.input_template else prompt
+        if not self.input_template:
+            return prompt
+        fill = functools.partial(self.input_template.replace, PLACEHOLDER)
+        return with_last_text(prompt, fill, place, "input_template")
 
 
 def _refuse_messages_as_text(text: str, place: str) -> None:
@@ -145,7 +148,7 @@ def _template_kwargs(record: dict[str, Any], place: str) -> dict[str, Any]:
     return variables | {"tools": tools} if tools else variables
 
 
-def _copied(value: Any, place: str, depth: int = 0) -> Any:
+def copied(value: Any, place: str, depth: int = 0) -> Any:
     """Returns a deep copy, so that what a transform returns is never changed. Holds every format to the same limits."""
     if isinstance(value, str):
         if len(value) > MAX_LINE_LENGTH:
@@ -156,10 +159,10 @@ def _copied(value: Any, place: str, depth: int = 0) -> Any:
     if depth > MAX_DEPTH:
         raise DataError(f"{place} is nested deeper than the limit of {MAX_DEPTH} levels.")
     if isinstance(value, dict):
-        copy = {key if depth else str(key): _copied(item, place, depth + 1) for key, item in value.items()}
+        copy = {key if depth else str(key): copied(item, place, depth + 1) for key, item in value.items()}
         return Struct(copy) if isinstance(value, Struct) else copy
     if isinstance(value, list | tuple):
-        return [_copied(item, place, depth + 1) for item in value]
+        return [copied(item, place, depth + 1) for item in value]
     return value
 
 
@@ -185,17 +188,17 @@ def _values_at(record: dict[str, Any], columns: Iterable[str]) -> list[Any]:
     return values
 
 
-def _apply_template(prompt: str | Messages, template: str, place: str) -> str | Messages:
-    """Puts a prompt into the input template. Of a conversation, that is the user's last text."""
+def with_last_text(prompt: str | Messages, fill: Callable[[str], str], place: str, key: str) -> str | Messages:
+    """Puts a prompt through `fill`, the template of `key`. A conversation has its user's last text changed in place."""
     if isinstance(prompt, str):
-        return template.replace(PLACEHOLDER, prompt)
+        return fill(prompt)
     for message in reversed(prompt):
         if message["role"] != "user":
             continue
         content = message.get("content")
         texts = [part for part in content if part["type"] == "text"] if isinstance(content, list) else []
-        holder, key = (texts[-1], "text") if texts else (message, "content")
-        if isinstance(holder.get(key), str):
-            holder[key] = template.replace(PLACEHOLDER, holder[key])
+        holder, field = (texts[-1], "text") if texts else (message, "content")
+        if isinstance(holder.get(field), str):
+            holder[field] = fill(holder[field])
             return prompt
-    raise DataError(f"{place} has no text from the user to put into the input_template.")
+    raise DataError(f"{place} has no text from the user to put into the {key}.")
