@@ -31,7 +31,6 @@ from jaxrl.rewards.scores import with_forfeits
 from jaxrl.rollout.config import RolloutConfig
 from jaxrl.rollout.engine import Engine
 from jaxrl.rollout.inference_model import InferenceModel
-from jaxrl.rollout.requests import Request
 from jaxrl.rollout.sampling import SamplingParams
 from jaxrl.rollout.sizes import bucket_length, choose_sizes
 from jaxrl.rollout.vision_runner import tower_work_bytes
@@ -96,17 +95,6 @@ def _score(job: EvaluationJob, batch: RolloutBatch, trainer_state: TrainerState)
     return Scores.concat(parts)
 
 
-class _CountingEngine(Engine):
-    """An engine that reports each prompt that it has answered."""
-
-    task: SlowTask
-
-    def results(self) -> list[Request]:
-        done = super().results()
-        self.task.advance(len(done))
-        return done
-
-
 def _generate(
     job: EvaluationJob, rows: list[Row], policy: Policy, params: Params, settings: RolloutConfig, reserved: int
 ) -> RolloutBatch:
@@ -125,9 +113,7 @@ def _generate(
         context = config.longest_context(settings)
         tower = tower_work_bytes(policy.model, width, job.mesh, job.device.is_cpu, backward=False)
         sizes = choose_sizes(policy.inference_model, settings, width, job.mesh, job.device, reserved + tower, context)
-        engine = _CountingEngine(step, params, job.mesh, job.stops, sizes, in_lockstep=job.in_lockstep)
-        engine.task = task
-        return engine
+        return Engine(step, params, job.mesh, job.stops, sizes, in_lockstep=job.in_lockstep, on_done=task.advance)
 
     batches = []
     with SlowTask("Evaluating", len(rows), "prompts") as task:

@@ -53,6 +53,7 @@ class Engine:
         policy_version: Recorded with each token.
         keep_features: Whether the features of images are kept, for the forward passes that follow.
         in_lockstep: Whether to schedule without regard to how long interactions take, so that a run repeats.
+        on_done: Is told, after each step of `run`, how many requests that step has finished.
     """
 
     def __init__(
@@ -66,8 +67,10 @@ class Engine:
         policy_version: int = 0,
         keep_features: bool = False,
         in_lockstep: bool = False,
+        on_done: Callable[[int], None] = lambda count: None,
     ):
         self.sizes = sizes
+        self._on_done = on_done
         model = decode_step.inference_model.model
         is_stop = np.isin(np.arange(model.spec.vocab_size), list(stops.ids))
         self._inputs = DecodeInputs(params, multihost.place(is_stop, jax.NamedSharding(mesh, jax.P())))
@@ -133,7 +136,9 @@ class Engine:
         while awaited:
             SIGNALS.check()
             self.step()
-            awaited.difference_update(self.results())
+            done = self.results()
+            awaited.difference_update(done)
+            self._on_done(len(done))
         self.suspend()
 
     def generate(
