@@ -34,7 +34,10 @@ def make_parser() -> argparse.ArgumentParser:
         help="tokens in a prompt and its reply; default: the model's own, up to 32768",
     )
     parser.add_argument(
-        "--max-num-seqs", type=int, metavar="N", help="completions decoded at once; default: 64 on a CPU, else 256"
+        "--max-num-seqs",
+        type=int,
+        metavar="N",
+        help="completions decoded at once; default: up to 64 on a CPU, else 256",
     )
     return parser
 

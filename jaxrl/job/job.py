@@ -413,7 +413,8 @@ def check_vocabulary(other: SavedModel, encoder: PromptEncoder) -> None:
 
     Models of one family may pad their embedding tables differently, so it is the tokens that are compared.
     """
-    ours = encoder.vocabulary
+    # A tokenizer may have tokens that its model lacks, as that of Gemma 3's text models has for images.
+    ours = {token: id_ for token, id_ in encoder.vocabulary.items() if id_ < encoder.vocab_size}
     theirs = PromptEncoder(other, chat_template=False).vocabulary if other.has_tokenizer else ours
     lacking = [token for token, id_ in ours.items() if theirs.get(token) != id_ or id_ >= other.spec.vocab_size]
     if lacking:

@@ -76,8 +76,14 @@ class PagedAttention(struct.PyTreeNode):
 
     def recurrence(self) -> PagedRecurrence:
         pages = self.pools["state"]
-        fields = self.episode, self.offset, pages.table[..., 0], pages.slot, self.episode_slot, self.prompt_length
-        return PagedRecurrence(*fields)
+        return PagedRecurrence(
+            episode=self.episode,
+            offset=self.offset,
+            page=pages.table[..., 0],
+            page_slot=pages.slot,
+            episode_slot=self.episode_slot,
+            prompt_length=self.prompt_length,
+        )
 
     def _pages_for(self, window: int | None) -> SlotPages:
         return self.pools["window" if window and "window" in self.pools else "full"]

@@ -3,6 +3,8 @@
 Room goes to the oldest live episodes first, and last to those that wait for an environment. An episode that has no room
 is preempted: it loses its pages, keeps its tokens, and recomputes them when its turn comes. Each pool holds at
 least one whole episode, so the oldest always runs.
+
+One past the last index stands for "none": `take` gives its fill value there, and a write there is dropped.
 """
 
 import functools
@@ -31,43 +33,23 @@ def schedule(
 
     Reading takes no room beyond the tokens that are known. No episode may need more than `row_pages`.
     """
-    # One past the last index stands for "none": `take` gives its fill value there, and a write there is dropped.
-    no_episode = len(episodes.live)
-    no_slot = slots
-    episode_pages = sizes.episode_pages.used
-
-    def pages_for(tokens: Array, pool: str) -> Array:
-        # Drafts may run past the limit. What has no page is not written, and is never kept.
-        return jnp.minimum(-(-tokens // sizes.page_size), episode_pages[pool])
-
     cached_after_step = episodes.kept + new_tokens
     if is_reading:
         cached_after_step = jnp.minimum(cached_after_step, episodes.known)
+    # An episode that is read in stages keeps its claim between them.
+    keeps_claim = episodes.has_much_to_read & (episodes.kept > 0) if is_reading and row_pages else False
+    slot_episode, cached = _choose_running(sizes, slots, episodes, tables, wants_slot, keeps_claim, cached_after_step)
+    episodes = episodes.replace(cached=cached)
+    episode_slot = jnp.full(len(cached), slots).at[slot_episode].set(jnp.arange(slots), mode="drop")
 
-    # Choose who runs and who is preempted. The arrays of this part are in the order of the queue.
-    queue = jnp.lexsort((episodes.episode_id, ~episodes.live))
-    is_next = wants_slot[queue] & (jnp.cumsum(wants_slot[queue]) <= slots)
-    kept = episodes.kept[queue]
-    # Recomputing is wasted on an episode that would run out of room on the way, so all its known tokens have to fit.
-    claims_room = is_next
-    if is_reading and row_pages:  # An episode that is read in stages keeps its claim between them.
-        claims_room |= episodes.has_much_to_read[queue] & (kept > 0)
-    tokens_needed = jnp.where(claims_room, jnp.maximum(episodes.known, cached_after_step)[queue], kept)
-    fits = [jnp.cumsum(pages_for(tokens_needed, pool)) <= len(owners.episode) for pool, owners in tables.items()]
-    has_room = functools.reduce(jnp.logical_and, fits)
-    (running,) = jnp.nonzero(is_next & has_room, size=slots, fill_value=no_episode)
-    slot_episode = queue.take(running, fill_value=no_episode)
-    episode_slot = jnp.full(no_episode, no_slot).at[slot_episode].set(jnp.arange(slots), mode="drop")
-    episodes = episodes.replace(cached=episodes.cached.at[queue].set(jnp.where(has_room, kept, 0)))
-
-    offset = episodes.cached.take(slot_episode, fill_value=0)[:, None] + jnp.arange(new_tokens)
-    tokens_held = jnp.where(episode_slot < no_slot, cached_after_step, episodes.cached)
+    offset = cached.take(slot_episode, fill_value=0)[:, None] + jnp.arange(new_tokens)
+    tokens_held = jnp.where(episode_slot < slots, cached_after_step, cached)
     new_tables = {}
     pools = {}
-    for pool, old_owners in tables.items():
-        most = episode_pages[pool]
-        owners, table = _allocate(old_owners, pages_for(tokens_held, pool), most, slot_episode, episode_slot)
-        page_slot = episode_slot.take(owners.episode, fill_value=no_slot)
+    for pool, most in sizes.episode_pages.used.items():
+        page_counts = _pages_for(sizes, pool, tokens_held)
+        owners, table = _allocate(tables[pool], page_counts, most, slot_episode, episode_slot)
+        page_slot = episode_slot.take(owners.episode, fill_value=slots)
         number = owners.index
         ring = most if pool == "window" else None
         if ring:
@@ -85,6 +67,35 @@ def schedule(
         fetches_keys=is_reading,
     )
     return episodes, new_tables, attention
+
+
+def _choose_running(
+    sizes: EngineSizes,
+    slots: int,
+    episodes: Sequences,
+    tables: PageTables,
+    wants_slot: Bool[Array, "episodes"],
+    keeps_claim: Bool[Array, "episodes"] | bool,
+    cached_after_step: Int[Array, "episodes"],
+) -> tuple[Int[Array, "slots"], Int[Array, "episodes"]]:
+    """Returns the episode in each slot, and the tokens that each episode keeps: none if it is preempted."""
+    no_episode = len(episodes.live)
+    # The other arrays here are in the order of the queue.
+    queue = jnp.lexsort((episodes.episode_id, ~episodes.live))
+    is_next = wants_slot[queue] & (jnp.cumsum(wants_slot[queue]) <= slots)
+    kept = episodes.kept[queue]
+    claims_room = is_next | jnp.broadcast_to(keeps_claim, queue.shape)[queue]
+    # Recomputing is wasted on an episode that would run out of room on the way, so all its known tokens have to fit.
+    needed = jnp.where(claims_room, jnp.maximum(episodes.known, cached_after_step)[queue], kept)
+    fits = [jnp.cumsum(_pages_for(sizes, pool, needed)) <= len(owners.episode) for pool, owners in tables.items()]
+    has_room = functools.reduce(jnp.logical_and, fits)
+    (running,) = jnp.nonzero(is_next & has_room, size=slots, fill_value=no_episode)
+    return queue.take(running, fill_value=no_episode), episodes.cached.at[queue].set(jnp.where(has_room, kept, 0))
+
+
+def _pages_for(sizes: EngineSizes, pool: str, tokens: Array) -> Array:
+    # Drafts may run past the limit. What has no page is not written, and is never kept.
+    return jnp.minimum(-(-tokens // sizes.page_size), sizes.episode_pages.used[pool])
 
 
 def _allocate(

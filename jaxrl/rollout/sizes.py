@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import functools
 import math
 
 from jaxrl.data.packing import PackShape
@@ -12,7 +13,7 @@ from jaxrl.rollout.cache.layout import ByPool, pages_per_episode, pool_sizes
 from jaxrl.rollout.cache.memory import EngineMemory
 from jaxrl.rollout.config import RolloutConfig
 from jaxrl.rollout.inference_model import InferenceModel
-from jaxrl.sharding.devices import Device
+from jaxrl.sharding.devices import GIB, Device
 from jaxrl.sharding.mesh import AnyMesh, batch_shards
 from jaxrl.sharding.rules import bytes_per_device
 
@@ -101,10 +102,11 @@ class EngineSizes:
 
         A recurrent state cannot go back, and nor can a ring that has been written over.
         """
-        most = self.episode_pages
+        is_recurrent = self.episode_pages.state > 0
+        ring_tokens = self.episode_pages.window * self.page_size
         last_written = cached + max(self.read_tokens, self.tokens_per_slot)
-        is_forgotten = most.state or 0 < most.window * self.page_size < last_written
-        return 0 if unchanged < cached and is_forgotten else unchanged
+        ring_has_wrapped = ring_tokens > 0 and last_written > ring_tokens
+        return 0 if unchanged < cached and (is_recurrent or ring_has_wrapped) else unchanged
 
     def read_stages(self, bucket: DecodeBucket) -> list[int | None]:
         """Returns the `row_pages` at which tokens are read, in turn. A pass costs by its width; most lie early."""
@@ -233,9 +235,30 @@ def choose_sizes(
 def serving_sizes(
     inference_model: InferenceModel, max_model_len: int, slots: int | None, mesh: AnyMesh, device: Device, reserved: int
 ) -> EngineSizes:
-    """Chooses sizes for requests that come one by one, each of up to `max_model_len` tokens with its completion."""
+    """Chooses sizes for requests that come one by one, each of up to `max_model_len` tokens with its completion.
+
+    Every slot needs room for its own recurrent states and windows, so by default there are only as many as fit.
+    """
+    with_slots = functools.partial(_serving_sizes, inference_model, max_model_len, mesh, device, reserved)
+    if slots:
+        return with_slots(slots)
+    most = 64 if device.is_cpu else 256
+    for halvings in range(most.bit_length()):
+        sizes = with_slots(most >> halvings)
+        needed = reserved + sizes.cache_bytes + sizes.work_bytes
+        if needed <= device.memory:
+            return sizes
+    raise ConfigError(
+        f"The model and one request of {max_model_len:,} tokens need {needed / GIB:.1f} GiB on a device that has "
+        f"{device.memory / GIB:.1f}. Lower --max-model-len, or use more devices."
+    )
+
+
+def _serving_sizes(
+    inference_model: InferenceModel, max_model_len: int, mesh: AnyMesh, device: Device, reserved: int, slots: int
+) -> EngineSizes:
     shards = batch_shards(mesh)
-    slots = math.ceil((slots or (64 if device.is_cpu else 256)) / shards)
+    slots = math.ceil(slots / shards)
     entries = min(_SERVING_ENTRIES, slots)
     # Every step reads all entries, so they are narrow, unless they have to hold images.
     width = (128 if device.is_cpu else 1024) if inference_model.model.spec.vision is None else _MEDIA_TOKENS

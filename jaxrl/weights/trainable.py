@@ -88,7 +88,7 @@ def _matching(names: Mapping[str, list[str]], patterns: Sequence[str], key: str,
 
     A pattern is a glob for any run of whole parts of a pytree path, or of a tensor's name.
     """
-    spellings = {path: [f"/{name.replace('.', '/')}/" for name in (path, *own)] for path, own in names.items()}
+    spellings = {path: [f"/{name.lower().replace('.', '/')}/" for name in (path, *own)] for path, own in names.items()}
     matched = set()
     for pattern in patterns:
         normalised = pattern.strip().lower().replace("all-linear", "*").replace(".", "/").strip("/")

@@ -3,12 +3,16 @@ import json
 import jax
 import numpy as np
 import pytest
+from tokenizers import Tokenizer
 
 import jaxrl
+from jaxrl import train
 from jaxrl.data.positions import PositionLimit
 from jaxrl.errors import DataError, ModelError
 from jaxrl.models.families import describe
+from jaxrl.weights.config import LoraConfig
 from jaxrl.weights.saved_model import SavedModel
+from jaxrl.weights.trainable import choose_tuning
 from tests import tiny
 
 
@@ -52,6 +56,21 @@ def test_longrope_stops_where_its_frequencies_would_change_unless_both_sets_are_
     factors = {"short_factor": [2, 4, 8], "long_factor": [2, 4, 8]}
     tiny.edit_json(tmp_path / "config.json", rope_scaling={"type": "longrope", **factors})
     assert PositionLimit.of(SavedModel.open(tmp_path)).tokens == 128
+
+
+def test_a_model_can_be_its_own_critic_though_its_tokenizer_has_a_token_beyond_its_table(job):
+    model = tiny.write_model(job / "model")
+    tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
+    tokenizer.add_special_tokens(["<image_soft_token>"])
+    tokenizer.save(str(model / "tokenizer.json"))
+    settings = [f"model.path={model}", f"critic.path={model}", "algorithm.name=ppo"]
+    assert train.main(["--config", "job.yaml", *settings, "--dry-run"]) == 0
+
+
+def test_a_tensor_with_capitals_in_its_name_can_be_frozen(tmp_path):
+    tiny.write_recorded(tmp_path, "qwen3_5_text")
+    tuning = choose_tuning(SavedModel.open(tmp_path), LoraConfig(), ["A_log"])
+    assert tuning.frozen == ("layer_0/linear_attention/log_rate", "layer_2/linear_attention/log_rate")
 
 
 @pytest.mark.parametrize(("case", "tokens"), [("llama_linear", 256), ("gemma3_text", 128)])

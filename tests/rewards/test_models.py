@@ -84,6 +84,16 @@ def test_several_models_score_through_their_own_tokenizers(job, classifiers):
     )
 
 
+def test_a_reward_model_sees_that_the_prompt_has_opened_a_thought(job, classifiers):
+    _, own = classifiers
+    policy = tiny.write_model(job / "policy", tiny.TEMPLATE.replace("<assistant>", "<assistant><think>"))
+    reward_manager = loaded_reward_manager(f"model.path={policy}", f"rewards=[{{name: reward_model, path: {own}}}]")
+    opening = ids_of("<bos><user>x y<end><assistant>", PIECES)
+    ids = [*opening, *map(PIECES.index, [*"<think>d", "<end>"])]
+    (score,) = scores_of(reward_manager, [Row("x y", {}, "")], ["d"]).total
+    assert score == pytest.approx(tiny.critic_values(own, ids)[-1], abs=1e-5)
+
+
 def test_a_score_for_each_token_has_seen_no_later_text(job, classifiers):
     own = classifiers[1]
     dense = "algorithm.name=reinforce_pp", "shaping.dense_rewards=true"

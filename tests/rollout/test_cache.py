@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 import jaxrl
+from benchmarks.workloads import QWEN3_5_2B
+from jaxrl.errors import ConfigError
 from jaxrl.models.decoder import Decoder
 from jaxrl.models.families import describe
 from jaxrl.rollout.buckets import DecodeBucket
@@ -111,3 +113,16 @@ def test_only_layers_with_full_attention_grow_with_the_length_and_the_plan_count
     for layer, short, longer in zip(model.cached_layers, *bytes_by_layer, strict=True):
         assert longer == (4 * short if layer.caches_keys and not layer.window else short)
         assert (short == 0) == layer.reuses_keys
+
+
+def test_a_server_has_only_as_many_slots_as_their_states_have_room():
+    model, mesh = InferenceModel(Decoder(describe(QWEN3_5_2B, "")[1], "bfloat16")), make_mesh(MeshConfig())
+
+    def planned(gib):
+        return serving_sizes(model, 32768, None, mesh, Device(int(gib * GIB), is_cpu=False), reserved=4 * GIB)
+
+    roomy, tight = planned(72), planned(8)
+    assert tight.slots < roomy.slots == 256
+    assert tight.cache_bytes + tight.work_bytes <= 4 * GIB
+    with pytest.raises(ConfigError, match="Lower --max-model-len"):
+        planned(4.2)

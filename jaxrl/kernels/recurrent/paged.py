@@ -16,6 +16,9 @@ from jaxrl.kernels.paged_cache import LayerCache
 from jaxrl.kernels.recurrent.delta_rule import Chunks, DeltaInputs, RecurrentState, advanced, decay_between
 from jaxrl.sharding.rules import CACHE, constrain
 
+# With more tokens to a slot, products with the idle pages would cost more than fetching the others.
+_FEW_TOKENS = 8
+
 
 class PendingUpdate(NamedTuple):
     """All that the state after any of a step's tokens follows from."""
@@ -57,7 +60,7 @@ class PagedRecurrence(NamedTuple):
     @property
     def _is_in_place(self) -> bool:
         slots, new = self.offset.shape
-        return new <= 8 and len(self.page_slot) < 2 * slots
+        return new <= _FEW_TOKENS and len(self.page_slot) < 2 * slots
 
     @property
     def _entry(self) -> Int[Array, "slots"]:

@@ -21,8 +21,10 @@ def entry_length(prompt: Sequence[int], sizes: EngineSizes) -> int:
     """
     if not sizes.episode_pages.state:
         return len(prompt)
-    media_end = int(prompt.is_visual.nonzero()[0].max(initial=-1)) + 1 if isinstance(prompt, MultimodalIds) else 0
-    return max(len(prompt) - _UNSETTLED_TOKENS, min(media_end, len(prompt) - 1), 1)
+    if isinstance(prompt, MultimodalIds) and prompt.is_placeholder.any():
+        # Only an entry can hold media, so every context has to be able to read it.
+        return min(int(prompt.is_placeholder.nonzero()[0][-1]) + 1, len(prompt) - 1)
+    return max(len(prompt) - _UNSETTLED_TOKENS, 1)
 
 
 def readable_tokens(entry_tokens: int, in_common: int, sizes: EngineSizes) -> int:

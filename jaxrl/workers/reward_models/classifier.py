@@ -11,6 +11,7 @@ from jaxrl.data.batch import RolloutBatch
 from jaxrl.data.encoder import PromptEncoder
 from jaxrl.data.packing import shared_prefix
 from jaxrl.data.pairs import scored_length
+from jaxrl.data.replies.readers import THINK
 from jaxrl.data.rows import Row
 from jaxrl.data.vision.media import without_media
 from jaxrl.data.vision.media_tokens import MediaItems, MultimodalIds
@@ -76,7 +77,9 @@ class RewardModel(Reward):
         return [self._encode(episode, row, media) for episode in (first, *others)]
 
     def _encode(self, episode: RewardInput, row: Row, media: Sequence[MediaItems]) -> _RewardModelInput:
-        reply = as_plain_text(episode.text, self._special_tokens)
+        # Without the tag that the prompt has opened, a thought that was cut off would pass for an answer.
+        lacks_opening = episode.response.startswith(THINK) and not episode.text.lstrip().startswith(THINK)
+        reply = (THINK if lacks_opening else "") + as_plain_text(episode.text, self._special_tokens)
         text = self._text(row, reply)
         closing = self._text(row, _MARK).rpartition(_MARK)[2]
         ids, ends = self._encoder.tokenise(text, row.place, templated=self._encoder.is_templated)
