@@ -81,6 +81,7 @@ def policy_batches(
             entropy_weight=weight * np.float32(algorithm.entropy_coef) if algorithm.entropy_coef else None,
             metric_weight=episode_weights(np.where(wanted, mask.sum(1), 0)),
             extras=extras,
+            divergence_weight=weight * np.float32(algorithm.distill_coef) if algorithm.distill_top_k else None,
         )
         batches.append((loss_inputs, wanted))
     return batches
@@ -98,7 +99,7 @@ def _extras(batch: RolloutBatch, step: int) -> dict[str, Any]:
 def _needs_every_episode(config: Config) -> bool:
     """Returns whether some term of the loss, or an early stop, reads episodes that have no advantage."""
     algorithm = config.algorithm
-    has_regulariser = algorithm.has_kl_loss or algorithm.entropy_coef
+    has_regulariser = algorithm.has_kl_loss or algorithm.entropy_coef or algorithm.distill_top_k
     has_model_loss = algorithm.balance_coef or config.draft.loss_coef
     may_stop_early = algorithm.early_stop_kl or algorithm.early_stop_ratio
     return bool(has_regulariser or has_model_loss or may_stop_early or not algorithm.has_built_in_loss)

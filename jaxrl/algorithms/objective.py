@@ -38,6 +38,8 @@ class PolicyBatch(NamedTuple):
     metric_weight: ArrayLike
     extras: dict[str, ArrayLike] | None = None
     """For a user's own loss, the further fields of `PolicyLossInputs`."""
+    divergence_weight: ArrayLike | None = None
+    """For top-k distillation. Includes `distill_coef`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,6 +113,9 @@ class PolicyObjective:
                 metrics["kl"] = kl
             penalty = kl * inputs.ratio if self.kl_ratio_weighted else kl
             loss += weighted_sum(penalty, mask, batch.kl_weight)
+        if batch.divergence_weight is not None and predictions.divergence is not None:
+            metrics["teacher_divergence"] = predictions.divergence
+            loss += weighted_sum(predictions.divergence, mask, batch.divergence_weight)
         if batch.entropy_weight is not None:
             loss -= weighted_sum(entropy, mask, batch.entropy_weight)
         return {"loss": loss} | _means(metrics, mask, batch.metric_weight)

@@ -25,6 +25,7 @@ from jaxrl.algorithms.trajectories import trajectory_records
 from jaxrl.config.sections import Config
 from jaxrl.data.batch import RolloutBatch
 from jaxrl.data.prompts import PromptBatch
+from jaxrl.models.trainable import SplitParams
 from jaxrl.reporting.stopwatch import Stopwatch
 from jaxrl.rewards.background import in_background
 from jaxrl.rewards.remote import teacher_log_probs
@@ -208,15 +209,20 @@ class RLAlgorithm(Algorithm):
             weights = reference if job.config.teacher.weights == "reference" else state.policy.weights
             hinted = dataclasses.replace(unrouted, prompt_ids=list(map(job.hinted_ids, batch.rows)))
             sizes = self._memory_plan(hinted.prompt_ids, hinted).update
-            pending["teacher_log_probs"] = ModelRunner(self.models.policy, sizes, job.mesh).compute_outputs(
-                weights, hinted
-            )
+            pending |= self._start_teacher(ModelRunner(self.models.policy, sizes, job.mesh), weights, hinted)
         if self.models.teacher and plan.teacher:
             teacher = ModelRunner(self.models.teacher, plan.teacher, job.mesh)
-            pending["teacher_log_probs"] = teacher.compute_outputs(on_device(state.teacher), batch)
+            pending |= self._start_teacher(teacher, on_device(state.teacher), batch)
         if state.critic:
             pending["values"] = self._critic_runner(plan).compute_outputs(state.critic.weights, self._for_critic(batch))
         return pending
+
+    def _start_teacher(
+        self, teacher: ModelRunner, weights: SplitParams, batch: RolloutBatch
+    ) -> dict[str, Callable[[], np.ndarray]]:
+        if k := self.models.policy.teacher_width:
+            return {"teacher_top": teacher.compute_likeliest(weights, batch, k)}
+        return {"teacher_log_probs": teacher.compute_outputs(weights, batch)}
 
     def _minibatches(self, batch: RolloutBatch, progress: Progress) -> tuple[list[Minibatch], list[Minibatch]]:
         """Returns the policy's minibatches and the critic's, which hold the same episodes."""
@@ -289,7 +295,8 @@ def needs_old_log_probs(config: Config, models: ModelSet) -> bool:
     """Returns whether old log-probs take a forward pass before the update. Otherwise the update's own gives them."""
     algorithm = config.algorithm
     policy_drifts = algorithm.updates_per_step > 1 or models.policy.model.tuning.dropout
-    return bool(policy_drifts or algorithm.has_kl_reward or algorithm.kl_target or algorithm.has_teacher)
+    has_teacher_advantage = algorithm.has_teacher and not algorithm.distill_top_k
+    return bool(policy_drifts or algorithm.has_kl_reward or algorithm.kl_target or has_teacher_advantage)
 
 
 def _rows_of_all_hosts(wait_for_local_rows: Callable[[], Any]) -> np.ndarray:

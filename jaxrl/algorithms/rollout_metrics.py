@@ -21,6 +21,9 @@ def rollout_metrics(batch: RolloutBatch, config: Config) -> dict[str, float]:
     drafted, accepted = batch.draft_counts.sum(0)
     if drafted:
         metrics["draft/acceptance"] = float(accepted / drafted)
+    if batch.support_ids is not None:
+        overflowed = sum((ids[:, 0] < 0).sum() for ids in batch.support_ids)
+        metrics["rollout/mask_overflow"] = float(overflowed / batch.lengths.sum())
     metrics["data/dropped"] = batch.dropped
     metrics["data/tokens"] = int(batch.lengths.sum())
     if config.vision.skip_unreadable:

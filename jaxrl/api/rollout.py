@@ -55,6 +55,7 @@ class Rollout:
 
     @property
     def log_probs(self) -> Float[np.ndarray, "prompts group tokens"]:
+        """The sampler's; with mask replay, over the tokens that its filters left."""
         return self._by_group(self._batch.sampler_log_probs)
 
     @property

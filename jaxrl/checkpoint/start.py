@@ -38,6 +38,8 @@ def with_defaults_of(stored: Config, config: Config) -> Config:
     algorithm = config.algorithm
     keys = CHANGED_DEFAULTS.get(algorithm.name, ()) if algorithm.name == stored.algorithm.name else ()
     kept = {key: getattr(stored.algorithm, key) for key in keys if key not in algorithm.model_fields_set}
+    if not stored.rollout.mask_replay and "mask_replay" not in config.rollout.model_fields_set:
+        config = with_values(config, "rollout", mask_replay=False)
     return with_values(config, "algorithm", **kept)
 
 

@@ -117,6 +117,10 @@ def read_config(folder: Path) -> Config:
     lora = tree.get("lora")
     if isinstance(lora, dict) and lora.get("rank") and not lora.get("adapter"):
         lora.setdefault("experts", False)
+    # Nor did it replay the sampler's filters.
+    rollout = tree.get("rollout")
+    if isinstance(rollout, dict) and (rollout.get("top_k") or rollout.get("min_p") or rollout.get("top_p", 1) != 1):
+        rollout.setdefault("mask_replay", False)
     return validated(tree)
 
 

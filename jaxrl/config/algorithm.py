@@ -9,6 +9,7 @@ from jaxrl.config.presets import Preset, with_algorithm_defaults
 from jaxrl.errors import ConfigError
 from jaxrl.losses.advantages import CPGDWeight
 from jaxrl.losses.aggregation import Aggregation
+from jaxrl.losses.distillation import Divergence
 from jaxrl.losses.kl import KLEstimator
 from jaxrl.losses.policy import POLICY_LOSSES
 from jaxrl.losses.preference import PAIR_LOSSES
@@ -49,7 +50,12 @@ class AlgorithmConfig(BaseConfig):
     bootstrap_truncated: bool = False
     """Whether the return of a truncated completion goes on with the critic's value, rather than with 0."""
     distill_coef: PositiveFloat = 1.0
-    """The weight of the teacher's term in the advantage."""
+    """The weight of the teacher's term in the advantage or, with `distill_top_k`, in the loss."""
+    distill_top_k: NonNegativeInt = 0
+    """Distils by the divergence over so many of the teacher's likeliest tokens; at 0, by the sampled token alone. 32 in
+    `top_k_distill`. See docs/algorithms.md#top-k-distillation."""
+    distill_divergence: Divergence = "forward"
+    """That divergence. `forward` is KL(teacher, student), and `reverse` KL(student, teacher)."""
     whiten: bool = False
     """Standardises advantages over the rollout's tokens. The default follows the estimator."""
     whiten_by_group: bool = False

@@ -85,6 +85,12 @@ def _requirements(config: Config) -> Iterator[tuple[str, Any, str]]:
     rl_keys += " shaping. trajectories. draft.tokens"
     rl_keys += " rollout.first_token_temperature rollout.quantization rollout.routing_replay rollout.max_staleness"
     yield rl_keys, not algorithm.is_supervised, f"algorithm.name is {algorithm.name}, which samples nothing"
+    replays_mask = config.rollout.replays_mask and not algorithm.is_supervised
+    yield (
+        "rollout.mask_replay_width",
+        replays_mask,
+        "it needs rollout.mask_replay, and samples under a filter such as top_p",
+    )
     answering_keys = "environment. evaluation. scoring. draft."
     yield answering_keys, not algorithm.learns_pairs, f"{algorithm.name} only ranks given pairs, in evaluations too"
     yield "pretrain.", not algorithm.trains_reward_model, "a reward model predicts no tokens"
@@ -106,7 +112,13 @@ def _requirements(config: Config) -> Iterator[tuple[str, Any, str]]:
     yield "algorithm.gamma", estimator not in GROUP_ESTIMATORS, "an estimator that compares a group does not discount"
     critic_keys = "algorithm.gae_lambda algorithm.bootstrap_truncated critic."
     yield critic_keys, algorithm.has_critic, "there is no critic. Set algorithm.name ppo"
-    yield "algorithm.distill_coef teacher.", algorithm.has_teacher, "nothing is distilled. Set algorithm.name distill"
+    yield "algorithm.distill_ teacher.", algorithm.has_teacher, "nothing is distilled. Set algorithm.name distill"
+    yield "algorithm.distill_divergence", algorithm.distill_top_k, "it needs algorithm.distill_top_k"
+    yield (
+        "teacher.url",
+        not algorithm.distill_top_k,
+        "algorithm.distill_top_k needs the teacher's own weights. Set teacher.path",
+    )
     yield "teacher.hint_ teacher.weights", algorithm.teaches_itself, "it needs algorithm.name self_distill"
     yield "teacher.path teacher.url", not algorithm.teaches_itself, "self_distill is its own teacher. Use distill"
     yield "environment.", not algorithm.teaches_itself, "self_distill works on single turns"
@@ -200,7 +212,7 @@ def _conflicts(config: Config) -> Iterator[tuple[Any, str]]:
         f"algorithm.minibatches is {algorithm.minibatches}, which does not divide a rollout's {episodes} completions.",
     )
     yield (
-        algorithm.teaches_itself and not algorithm.has_teacher,
+        (algorithm.teaches_itself or algorithm.distill_top_k) and not algorithm.has_teacher,
         f"algorithm.estimator is {algorithm.estimator}, which reads no teacher. Try {HYBRID_DISTILLATION}.",
     )
     yield (

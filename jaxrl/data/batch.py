@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import hashlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -58,6 +59,9 @@ class RolloutBatch:
     """Whether the last turn reached the limit without a stop token."""
     sampler_log_probs: PerToken = dataclasses.field(default_factory=_empty)
     """Each token's log-prob as the engine computed it when sampling."""
+    support_ids: np.ndarray | None = None
+    """With mask replay, for each episode an array `[length, width]` of the tokens that each was drawn from. All
+    log-probs are then normalised over those."""
     entropy: PerToken = dataclasses.field(default_factory=_empty)
     policy_versions: Int[np.ndarray, "episodes actions"] = dataclasses.field(default_factory=_empty)
     """For each token, how many steps of training the weights that sampled it had had."""
@@ -82,6 +86,8 @@ class RolloutBatch:
     """The policy's log-probs before the update; None if the update's own forward pass can give them."""
     ref_log_probs: PerToken | None = None
     teacher_log_probs: PerToken | None = None
+    teacher_top: np.ndarray | None = None
+    """For top-k distillation, each episode's pair of arrays `[length, k]`: the teacher's ids, and their log-probs."""
     values: Float[np.ndarray, "episodes _"] | None = None
     """The critic's value before each token. To bootstrap, one more column holds the value after the last token."""
 
@@ -141,9 +147,16 @@ class RolloutBatch:
     def prompt_groups(self, wanted: Bool[np.ndarray, "episodes"]) -> list[PromptGroup]:
         """Returns each prompt with its `wanted` episodes, ready to be packed."""
         return [
-            PromptGroup(prompt, {episode: self.segments[episode] for episode in group if wanted[episode]})
+            PromptGroup(prompt, {episode: self._to_pack(episode) for episode in group if wanted[episode]})
             for prompt, group in zip(self.prompt_ids, self.episodes_by_group.tolist(), strict=True)
         ]
+
+    def _to_pack(self, episode: int) -> CompletionSegments:
+        if self.support_ids is None:
+            return self.segments[episode]
+        # Other weights may have drawn the same tokens from other sets.
+        variant = hashlib.sha256(self.support_ids[episode].tobytes()).digest()
+        return tuple(segment._replace(variant=variant) for segment in self.segments[episode])
 
     def with_metrics(self, metrics: dict[str, float]) -> "RolloutBatch":
         return dataclasses.replace(self, metrics=self.metrics | metrics)

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from flax import struct
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from jaxrl.data.vision.media_tokens import before_media
 from jaxrl.kernels.attention import Kernel, PackedAttention
@@ -71,6 +71,11 @@ class PackedBatch(struct.PyTreeNode):
     routing: Int[Array, "packs tokens mixtures k"] | None = None
     """The experts to replay; -1 leaves the choice to the router."""
     vision_features: VisionFeatures | None = None
+    support_ids: Int[Array, "packs targets width"] | None = None
+    """The tokens that each target's log-prob is normalised over, padded with -1. All -1 stands for the vocabulary."""
+    teacher_ids: Int[Array, "packs targets k"] | None = None
+    teacher_log_probs: Float[Array, "packs targets k"] | None = None
+    """For top-k distillation, the teacher's likeliest tokens at each target."""
 
     def attention(self, kernel: Kernel) -> PackedAttention:
         layout = self.shared_length, self.segment_start, self.prefix_start, self.prefix_length, self.positions
@@ -89,10 +94,23 @@ def per_pack(array: Array, indices: Array) -> Array:
     return jax.vmap(lambda pack, index: pack.at[index].get(mode="clip"))(array, indices)
 
 
+def by_target(packs: PackedBatch, by_episode: Any, width: int, fill: np.generic) -> np.ndarray:
+    """Lays out each episode's array `[length, width]`, if any, as `[packs, targets, width]`. All else is `fill`."""
+    laid_out = np.full((*packs.target_ids.shape, width), fill)
+    if by_episode is not None:
+        for pack, slot in np.argwhere(packs.length > 0):
+            rows = by_episode[packs.episode[pack, slot]]
+            first = packs.first_target[pack, slot]
+            laid_out[pack, first : first + len(rows)] = rows
+    return laid_out
+
+
 class Segment(NamedTuple):
     inputs: tuple[int, ...]
     targets: tuple[int, ...]
     """What the prompt's last token predicts, and then each input; `NO_TARGET` where the next token is only read."""
+    variant: bytes = b""
+    """Keeps apart equal completions that are scored differently."""
 
 
 CompletionSegments = tuple[Segment, ...]

@@ -40,6 +40,10 @@ class Turn(NamedTuple):
     """How many tokens speculative decoding drafted, and how many of those it kept."""
     routing: Any = None
     """The experts that the context and the ids went through, `[positions, layers, k]`."""
+    support_ids: Any = None
+    """For mask replay, the tokens that each id was drawn from, `[ids, width]`. See `Support`."""
+    support_log_mass: Any = None
+    """What to subtract from `log_probs`, to normalise them over those tokens."""
 
 
 def segments_of(turns: Sequence[Turn], prompt_length: int) -> tuple[Segment, ...]:

@@ -156,3 +156,14 @@ class ImportanceSampling(NamedTuple):
 
 def _bounded_exp(log_ratio: Array) -> Array:
     return jnp.exp(jnp.clip(log_ratio, -20, 20))
+
+
+def within_support(
+    log_probs: Float[Array, "*tokens"],
+    support_log_probs: Float[Array, "*tokens width"],
+    is_in_support: Bool[Array, "*tokens width"],
+) -> Float[Array, "*tokens"]:
+    """Normalises each token's log-prob over the set that it was drawn from. Without a set, it stays as it is."""
+    has_support = is_in_support.any(-1)
+    log_mass = jax.nn.logsumexp(support_log_probs, -1, where=is_in_support | ~has_support[..., None])
+    return log_probs - jnp.where(has_support, log_mass, 0)

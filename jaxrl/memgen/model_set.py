@@ -83,7 +83,9 @@ class MemoryModelSet(ModelSet):
         model = MemoryModel(spec, dtype, tuning, config.vision.replicate, kernels.experts, memory=memory)
         policy_class = TriggerPolicy if trains == "trigger" else WeaverPolicy
         sampling = SamplingParams() if is_supervised else SamplingParams.of(config.rollout)
-        policy = policy_class(MemoryInferenceModel(model), sampling, kernels.attention)
+        # The trigger's tokens are greedy, and no filter acts on its decisions.
+        support_width = config.rollout.support_width(spec.vocab_size) if trains == "weaver" and not is_supervised else 0
+        policy = policy_class(MemoryInferenceModel(model, support_width=support_width), sampling, kernels.attention)
         models = cls(policy, saved=saved, start=start, encoder=encoder)
         if start and weights:
             start.check_models(models.checksums, saved)

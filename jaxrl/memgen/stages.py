@@ -108,7 +108,15 @@ def _stage_config(config: Config, name: StageName, has_trigger: bool) -> Config:
     for section in unused_by_stage.get(name, set()) | replaced:
         sections.pop(section, None)
     if name == "weaver_sft":
-        sampling = ("group_size", "temperature", "top_k", "top_p", "min_p", "first_token_temperature")
+        sampling = (
+            "group_size",
+            "temperature",
+            "top_k",
+            "top_p",
+            "min_p",
+            "mask_replay_width",
+            "first_token_temperature",
+        )
         sections["rollout"] = {key: value for key, value in sections.get("rollout", {}).items() if key not in sampling}
         sections["algorithm"] = {"name": "sft"}
     if "rewards" in overrides:

@@ -7,6 +7,8 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 
 from jaxrl.settings import BaseConfig, OneOrMany
 
+_NUCLEUS_WIDTH = 128
+
 
 class RolloutConfig(BaseConfig):
     """How completions are sampled. The sampling settings in a model's `generation_config.json` are not used.
@@ -30,6 +32,11 @@ class RolloutConfig(BaseConfig):
     """Samples among the fewest likeliest tokens that hold this share of what `top_k` leaves."""
     min_p: float = pydantic.Field(default=0.0, ge=0, lt=1)
     """Samples among tokens that are at least this share as likely as the likeliest."""
+    mask_replay: bool = True
+    """Under `top_k`, `top_p` or `min_p`, normalises log-probs over the tokens that those left to draw from. See
+    docs/algorithms.md#mask-replay."""
+    mask_replay_width: PositiveInt | None = None
+    """The most ids that mask replay records for a token; by default `top_k`, or else 128."""
     repetition_penalty: PositiveFloat = 1.0
     """Divides the positive logits, and multiplies the negative ones, of tokens in the prompt or the completion so
     far."""
@@ -55,6 +62,14 @@ class RolloutConfig(BaseConfig):
     cache_tokens: PositiveInt | None = None
     """Completion tokens that each shard's cache holds; at least one whole completion. By default chosen from device
     memory."""
+
+    @property
+    def replays_mask(self) -> bool:
+        return self.mask_replay and bool(self.top_k or self.top_p < 1 or self.min_p)
+
+    def support_width(self, vocab_size: int) -> int:
+        """Returns how many ids are recorded with each token that is sampled for training."""
+        return min(self.mask_replay_width or self.top_k or _NUCLEUS_WIDTH, vocab_size) if self.replays_mask else 0
 
 
 class DraftConfig(BaseConfig):

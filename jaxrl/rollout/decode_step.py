@@ -147,7 +147,7 @@ class DecodeStep:
             return episodes
         sample_group = jax.vmap(self._sample, (None, None, 0, None))
         sampled = jax.vmap(sample_group, (None, None, 0, 0))(inputs, episodes, rows, logits)
-        return episodes.append(rows.ravel(), jax.tree.map(jnp.ravel, sampled), inputs.is_stop)
+        return episodes.append(rows.ravel(), jax.tree.map(_by_row, sampled), inputs.is_stop)
 
     def _advance(
         self, inputs: DecodeInputs, episodes: Sequences, rows: Int[Array, "slots"], logits: Float[Array, "slots vocab"]
@@ -167,7 +167,8 @@ class DecodeStep:
     ) -> SampledToken:
         context = SamplingContext(episodes.seen_ids(row), episodes.length[row], inputs.is_stop)
         sampling = _own_sampling(episodes, row) if episodes.sampling else self.sampling
-        return sampling.draw(logits, self._key(episodes, row), context)
+        sampled = sampling.draw(logits, self._key(episodes, row), context)
+        return sampling.with_support(sampled, logits, context, self.inference_model.support_width)
 
     def _key(self, episodes: Sequences, row: Array) -> PRNGKeyArray:
         # Keyed by which token is sampled, not by when or where, so that samples do not depend on slots or mesh.
@@ -254,6 +255,11 @@ def ids_to_feed(episodes: Sequences, attention: PagedAttention) -> Int[Array, "s
 def flat(array: Array) -> Array:
     """Reshapes `[shards, slots, new]` to the `[shards, tokens]` that a model takes."""
     return jax.lax.collapse(array, 1, 3)
+
+
+def _by_row(array: Array) -> Array:
+    """Reshapes `[prompts, group]` to `[rows]`."""
+    return jax.lax.collapse(array, 0, 2)
 
 
 def _chosen_experts(output: DecoderOutput) -> Int[Array, "shards tokens mixtures k"]:

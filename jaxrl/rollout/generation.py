@@ -24,7 +24,7 @@ from jaxrl.sharding.devices import Device
 from jaxrl.sharding.rules import bytes_per_device
 from jaxrl.weights.saved_model import SavedModel
 
-_NOT_PER_CALL = {"prompts", "quantization", "routing_replay", "max_staleness"}
+_NOT_PER_CALL = {"prompts", "quantization", "routing_replay", "mask_replay", "mask_replay_width", "max_staleness"}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -32,6 +32,8 @@ class InferenceModel:
     records_routing: bool = False
     fuses: bool = False
     """Whether projections of one input are stacked into one matrix, so that a token takes fewer kernels."""
+    support_width: int = 0
+    """For mask replay, the most ids that are recorded of the set that a token is drawn from."""
 
     @classmethod
     def of(

@@ -105,11 +105,17 @@ def as_batch(requests: Sequence[Request], max_new_tokens: int) -> RolloutBatch:
     has_streams = last_turns[0].fed is not None
     has_routing = last_turns[0].routing is not None
     token_ids, lengths = join_turns("ids", np.int32)
+    log_probs, _ = join_turns("log_probs", np.float32)
+    support_ids = None
+    if last_turns[0].support_ids is not None:
+        log_probs -= join_turns("support_log_mass", np.float32)[0]
+        support_ids = object_array([np.concatenate([turn.support_ids for turn in episode]) for episode in turns])
     return RolloutBatch(
         [_shared_prompt(request) if has_streams else request.prompt_ids for request in requests],
         token_ids,
         lengths,
-        sampler_log_probs=join_turns("log_probs", np.float32)[0],
+        sampler_log_probs=log_probs,
+        support_ids=support_ids,
         entropy=join_turns("entropy", np.float32)[0],
         policy_versions=join_turns("policy_versions", np.int32)[0],
         truncated=np.array([turn.is_cut for turn in last_turns]),

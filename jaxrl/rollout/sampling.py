@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from jaxrl.kernels.top_k import places_of_largest
 from jaxrl.rollout.config import RolloutConfig
 
 Result = TypeVar("Result")
@@ -18,10 +19,17 @@ MAX_TOP_LOG_PROBS = 20
 # A token is drawn in two parts, a block of the vocabulary and then a token within it. That is exact, and needs about
 # a thousand random numbers instead of one for each token.
 _BLOCK = 128
-# The likeliest tokens are sought in the likeliest runs of this many.
-_RUN = 32
 # Tokens tried against the nucleus in one pass over the vocabulary.
 _PROPOSALS = 4
+
+
+class Support(NamedTuple):
+    """The tokens that the filters left to draw from, as mask replay records them."""
+
+    ids: Int[Array, "*tokens width"]
+    """Padded with -1. All are -1 if they were too many to record, and the whole vocabulary then stands for them."""
+    log_mass: Float[Array, "*tokens"]
+    """The logarithm of their probability together, on the terms of `SampledToken.log_prob`."""
 
 
 class SampledToken(NamedTuple):
@@ -29,6 +37,7 @@ class SampledToken(NamedTuple):
     log_prob: Array
     """After the temperature, but before any filter or penalty."""
     entropy: Array
+    support: Support | None = None
 
 
 class SamplingContext(NamedTuple):
@@ -99,11 +108,31 @@ class SamplingParams:
         entropy = jnp.log(total) - (weights * logits).sum() / total
         return SampledToken(token, log_prob, entropy)
 
+    def with_support(
+        self, sampled: SampledToken, logits: Float[Array, "vocab"], context: SamplingContext, width: int
+    ) -> SampledToken:
+        """Adds the set that a token was drawn from, in `width` ids; nothing for 0. The fields have to be numbers."""
+        if not width:
+            return sampled
+        weights = self._weights(self._penalised(logits, context), context)
+        ids = places_of_largest(weights, min(width + 1, len(weights)))
+        likeliest = weights[ids]
+        floor = self._top_k_floor(weights) if self._has_top_k(weights) else jnp.float32(0)
+        if self.top_p < 1 and not self._has_top_k(weights):
+            mass_above = jnp.cumsum(likeliest) - likeliest
+            floor = jnp.min(likeliest, where=mass_above < self.top_p * weights.sum(), initial=1)
+        # The draw sums the nucleus in another order, so at its very edge it may take a token more.
+        is_kept = self._above(jnp.minimum(floor, weights[sampled.token]), likeliest) > 0
+        fits = is_kept.sum() <= width
+        log_mass = jax.nn.logsumexp(self.describe(logits, ids).log_prob, where=is_kept)
+        recorded = jnp.pad(jnp.where(is_kept & fits, ids, -1), (0, width + 1 - len(ids)), constant_values=-1)
+        return sampled._replace(support=Support(recorded[:width], jnp.where(fits, log_mass, 0)))
+
     def likeliest(self, logits: Float[Array, "vocab"], is_wanted: Array) -> tuple[Array, Array]:
         """Returns the `MAX_TOP_LOG_PROBS` likeliest ids in order, and their log-probs as `describe` gives them."""
 
         def find() -> tuple[Array, Array]:
-            ids = _places_of_largest(logits, MAX_TOP_LOG_PROBS)
+            ids = places_of_largest(logits, MAX_TOP_LOG_PROBS)
             return ids, self.describe(logits, ids).log_prob
 
         return _only_if(is_wanted, find, (jnp.zeros(MAX_TOP_LOG_PROBS, jnp.int32), jnp.zeros(MAX_TOP_LOG_PROBS)))
@@ -135,7 +164,7 @@ class SamplingParams:
     def _top_k_floor(self, weights: Float[Array, "vocab"]) -> Float[Array, ""]:
         """Returns the least weight that passes top-k, and then top-p."""
         if isinstance(self.top_k, int):
-            likeliest = weights[_places_of_largest(weights, self.top_k)]
+            likeliest = weights[places_of_largest(weights, self.top_k)]
             mass_above = jnp.cumsum(likeliest) - likeliest
             is_kept = mass_above < self.top_p * likeliest.sum() if self.top_p < 1 else True
             return jnp.min(likeliest, where=jnp.asarray(is_kept), initial=1)
@@ -175,16 +204,6 @@ def _over_rows(rows: int, is_batched: Sequence[bool], conditions: Array) -> tupl
 
 def _negated(condition: Any) -> Any:
     return condition ^ True
-
-
-def _places_of_largest(values: Float[Array, "vocab"], count: int) -> Int[Array, "count"]:
-    """Finds the `count` largest, in order. They lie in the `count` runs with the largest peaks, so few are sorted."""
-    if len(values) <= 2 * count * _RUN:
-        return jax.lax.top_k(values, count)[1]
-    runs = jnp.pad(values, (0, -len(values) % _RUN), constant_values=-jnp.inf).reshape(-1, _RUN)
-    best_runs = _places_of_largest(runs.max(1), count)
-    run, within = jnp.divmod(jax.lax.top_k(runs[best_runs].ravel(), count)[1], _RUN)
-    return best_runs[run] * _RUN + within
 
 
 def _draw_from_nucleus(weights: Float[Array, "vocab"], top_p: float, min_p: float, key: PRNGKeyArray) -> Array:

@@ -4,6 +4,7 @@ The acceptance rule is exact (arXiv:2211.17192), so samples follow the model's o
 """
 
 import dataclasses
+import operator
 from typing import NamedTuple
 
 import jax
@@ -161,10 +162,17 @@ class SpeculativeStep(DecodeStep):
             def probabilities(logits: Array, index: Array) -> Array:
                 return self.sampling.probabilities(logits, self._context(inputs, episodes, row, proposal.tokens, index))
 
+            def with_support(sampled: SampledToken, logits: Array, index: Array) -> SampledToken:
+                context = self._context(inputs, episodes, row, proposal.tokens, index)
+                return self.sampling.with_support(sampled, logits, context, self.inference_model.support_width)
+
             target_probs = jax.vmap(probabilities)(logits, jnp.arange(new))
             key = jax.random.fold_in(self._key(episodes, row), 0)
             kept, tokens = verify(proposal.tokens[1:], proposal.probabilities, target_probs, key)
-            return kept, jax.vmap(self.sampling.describe)(logits, tokens)
+            sampled = jax.vmap(self.sampling.describe)(logits, tokens)
+            if self.inference_model.support_width:
+                sampled = jax.vmap(with_support)(sampled, logits, jnp.arange(new))
+            return kept, sampled
 
         kept, sampled = jax.vmap(check)(rows, proposal, logits)
         behind = episodes.length[rows] - 1 - episodes.cached[rows]
@@ -174,7 +182,7 @@ class SpeculativeStep(DecodeStep):
         for index in range(new):
             is_appended = (index <= kept) & episodes.live[rows]
             appending_rows = jnp.where(is_appended, sampling_rows, no_episode)
-            token = SampledToken(*(field[:, index] for field in sampled))
+            token = jax.tree.map(operator.itemgetter((slice(None), index)), sampled)
             episodes = episodes.append(appending_rows, token, inputs.is_stop)
         return episodes.replace(
             cached=episodes.cached.at[rows].add(fed, mode="drop"),

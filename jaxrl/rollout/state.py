@@ -14,7 +14,7 @@ from jaxrl.kernels.paged_cache import LayerCache
 from jaxrl.models.spec import LayerSpec
 from jaxrl.rollout.cache.layout import ByPool, block_shapes, entry_width, pool_of
 from jaxrl.rollout.inference_model import InferenceModel
-from jaxrl.rollout.sampling import MAX_TOP_LOG_PROBS, SampledToken, SamplingParams
+from jaxrl.rollout.sampling import MAX_TOP_LOG_PROBS, SampledToken, SamplingParams, Support
 from jaxrl.rollout.sizes import EngineSizes
 from jaxrl.sharding.mesh import AnyMesh
 from jaxrl.sharding.rules import BATCH, fit
@@ -58,6 +58,8 @@ class Sequences(struct.PyTreeNode):
     """For a draft head: the model's hidden states that predicted the first token, and the first that is not cached."""
     drafts: Int[Array, "*shards episodes 2"]
     """How many tokens were drafted, and how many of those kept."""
+    support: Any = None
+    """For mask replay, the `Support` of each of `tokens`."""
     latents: Any = None
     """The vectors that a stream's negative ids stand for."""
     choices: Any = None
@@ -115,6 +117,9 @@ class Sequences(struct.PyTreeNode):
             tokens=self.tokens.at[rows, place].set(sampled.token, mode="drop"),
             log_probs=self.log_probs.at[rows, place].set(sampled.log_prob, mode="drop"),
             entropy=self.entropy.at[rows, place].set(sampled.entropy, mode="drop"),
+            support=jax.tree.map(
+                lambda record, new: record.at[rows, place].set(new, mode="drop"), self.support, sampled.support
+            ),
         )
 
 
@@ -192,6 +197,7 @@ def state_shapes(inference_model: InferenceModel, sizes: EngineSizes, mesh: AnyM
     model = inference_model.model
     count = sizes.prompts * sizes.group_size
     actions = sizes.max_new_tokens
+    support = Support(array(count, actions, inference_model.support_width), array(count, actions, dtype=jnp.float32))
     pool_names = tuple(pool_of(layer, sizes.episode_pages) for layer in inference_model.cached_layers)
     return EngineState(
         episodes=Sequences(
@@ -214,6 +220,7 @@ def state_shapes(inference_model: InferenceModel, sizes: EngineSizes, mesh: AnyM
             routing=array(count, sizes.prompt_width + actions, *inference_model.routing_shape, dtype=jnp.int16),
             states=array(count, 2, model.spec.hidden_size if inference_model.draft_tokens else 0, dtype=model.dtype),
             drafts=array(count, 2),
+            support=support if inference_model.support_width else None,
             **inference_model.extra_fields(functools.partial(array, count), actions),
             **(per_request_fields() if sizes.per_request else {}),
         ),

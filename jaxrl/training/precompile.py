@@ -13,7 +13,7 @@ from jaxrl.job.job import Job
 from jaxrl.rollout.programs import engine_programs
 from jaxrl.workers.memory_plan import MemoryPlan
 from jaxrl.workers.model_set import ModelSet
-from jaxrl.workers.runner import ModelRunner, gradient_programs, output_programs, zeros_program
+from jaxrl.workers.runner import ModelRunner, gradient_programs, likeliest_programs, output_programs, zeros_program
 
 
 def compile_ahead(job: Job, models: ModelSet, plan: MemoryPlan) -> None:
@@ -32,7 +32,11 @@ def compile_ahead(job: Job, models: ModelSet, plan: MemoryPlan) -> None:
     if has_old_log_probs or models.has_reference(config):
         output_programs(policy)
     if models.teacher and plan.teacher:
-        output_programs(ModelRunner(models.teacher, plan.teacher, mesh))
+        teacher = ModelRunner(models.teacher, plan.teacher, mesh)
+        if k := models.policy.teacher_width:
+            likeliest_programs(teacher, k)
+        else:
+            output_programs(teacher)
     if critic:
         output_programs(critic)
     policy_batch, value_batch = blank_batches(config, has_old_log_probs, models.loss_reads_reference)

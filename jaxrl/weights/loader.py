@@ -108,7 +108,7 @@ def _folder_leaves(saved: SavedModel) -> Leaves:
     kind = kind_of(saved.folder)
     shapes = by_path(parameter_shapes(saved.spec))
     if kind == "model" and (folder / TUNING_FILE).exists():
-        return _leaves_merged_with_base(folder, shapes)
+        return _leaves_merged_with_base(folder, shapes, is_classifier=saved.spec.scalar_head)
     if kind == "model":
         return _orbax_leaves(folder, shapes)
     tensors = list_tensors(folder)
@@ -158,11 +158,11 @@ def _orbax_leaves(folder: Path, shapes: Mapping[str, Any]) -> Leaves:
     return leaves
 
 
-def _leaves_merged_with_base(folder: Path, shapes: Mapping[str, Any]) -> Leaves:
+def _leaves_merged_with_base(folder: Path, shapes: Mapping[str, Any], *, is_classifier: bool) -> Leaves:
     """Opens a folder that holds only trained weights, and merges them with those of its base model."""
     try:
         base_ref = BaseModelRef.model_validate(read_json(folder / TUNING_FILE))
-        base = SavedModel.open(base_ref.base)
+        base = SavedModel.open_for_scoring(base_ref.base) if is_classifier else SavedModel.open(base_ref.base)
         if base_ref.draft:
             base = base.with_draft_from(base_ref.draft)
         frozen = lazy_params(base)

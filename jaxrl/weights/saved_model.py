@@ -28,6 +28,8 @@ from jaxrl.weights.quantised import dequantised
 from jaxrl.weights.remote_code import code_files, code_patterns
 from jaxrl.weights.tensor_files import WEIGHT_FILES, stored_tensors
 
+# What transformers calls the head of a sequence classifier.
+SCORE_HEAD = "score"
 # The files that are copied along with the weights, where present.
 SIDE_FILES = (
     "generation_config.json",
@@ -128,6 +130,14 @@ class SavedModel:
         origin = _origin(name, folder)
         generation_config = read_json(generation_file) if generation_file.exists() else {}
         return cls(origin, folder, config, family, spec, generation_config, side_files, float32_paths=float32_paths)
+
+    @classmethod
+    def open_for_scoring(cls, name: str | os.PathLike[str], *, weights: bool = True) -> "SavedModel":
+        """Opens what a reward model starts from: a language model, or a classifier, which keeps its head."""
+        model = cls.open(name, weights=weights, head_name=SCORE_HEAD)
+        if model.family.classifier not in (model.config.get("architectures") or ()):
+            return model
+        return dataclasses.replace(model, spec=dataclasses.replace(model.spec, scalar_head=True))
 
     def with_draft_from(self, name: str) -> "SavedModel":
         config = with_draft_layers(self.config, self.family, 1)

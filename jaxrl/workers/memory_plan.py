@@ -140,6 +140,7 @@ def plan_memory(config: Config, models: ModelSet, workload: Workload, mesh: AnyM
         transient = max(sum(updating.values()), sum(frozen_models.values())) + tower_work
         # The balance loss is one over all shards of a micro-batch.
         may_sum_locally = worker is not teacher and not config.algorithm.balance_coef
+        workload = workload._replace(candidates=worker.support_width + models.policy.teacher_width)
         return choose_update_sizes(
             worker.model, worker.kernel, config.update, workload, mesh, device, resident + transient, may_sum_locally
         )

@@ -34,13 +34,10 @@ from jaxrl.weights.buckets import as_path
 from jaxrl.weights.checksums import fingerprint_tensors
 from jaxrl.weights.loader import fingerprint_model, lazy_params
 from jaxrl.weights.peft import PeftAdapter
-from jaxrl.weights.saved_model import SavedModel
+from jaxrl.weights.saved_model import SCORE_HEAD, SavedModel
 from jaxrl.weights.trainable import choose_tuning, read_tuned, tuning_of
 from jaxrl.weights.writing import describe_trained
 from jaxrl.workers.policy import Critic, Policy
-
-# What transformers calls the head of a sequence classifier.
-SCORE_HEAD = "score"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,7 +91,13 @@ class ModelSet:
         # Fused weights would not be split along `tensor` as their parts are.
         may_fuse = not device.is_cpu and config.mesh.tensor == 1
         inference_model = InferenceModel.of(model, config.rollout, config.draft, may_fuse=may_fuse)
-        policy = Policy(inference_model, sampling, kernel, balance_coef, config.draft.loss_coef)
+        support_width = 0 if config.algorithm.is_supervised else config.rollout.support_width(spec.vocab_size)
+        inference_model = dataclasses.replace(inference_model, support_width=support_width)
+        teacher_width = min(config.algorithm.distill_top_k, spec.vocab_size)
+        divergence = config.algorithm.distill_divergence
+        policy = Policy(
+            inference_model, sampling, kernel, balance_coef, config.draft.loss_coef, teacher_width, divergence
+        )
         if "critic" in saved:
             adapts_experts = any(map(is_expert, tuning.adapted)) if adapter else lora.experts
             critic_lora = lora.model_copy(
@@ -106,7 +109,7 @@ class ModelSet:
             critic = Critic(decoder(spec, tuning=tuning), kernel, balance_coef)
         if "teacher" in saved:
             spec = dataclasses.replace(saved["teacher"].spec, draft=None)
-            teacher = Policy(InferenceModel(decoder(spec)), SamplingParams(), kernel)
+            teacher = Policy(InferenceModel(decoder(spec), support_width=support_width), SamplingParams(), kernel)
         return cls(policy, critic, teacher, saved, adapter)
 
     def has_reference(self, config: Config) -> bool:
@@ -187,12 +190,10 @@ def open_model(config: Config, section: str = "model", *, weights: bool = True) 
 
 
 def _open_for_scoring(path: str, *, weights: bool) -> SavedModel:
-    """Opens what a reward model starts from: a language model, or a classifier, which keeps its head."""
-    model = SavedModel.open(path, weights=weights, head_name=SCORE_HEAD)
-    if model.family.classifier not in (model.config.get("architectures") or ()):
-        return model
-    check_one_label(model, path)
-    return dataclasses.replace(model, spec=dataclasses.replace(model.spec, scalar_head=True))
+    model = SavedModel.open_for_scoring(path, weights=weights)
+    if model.spec.scalar_head:
+        check_one_label(model, path)
+    return model
 
 
 def check_one_label(classifier: SavedModel, name: str) -> None:

@@ -12,8 +12,10 @@ from jaxtyping import Array, Float
 
 from jaxrl.data.packing import PackedBatch, per_pack
 from jaxrl.kernels.attention import Kernel
-from jaxrl.kernels.log_probs import token_log_probs
+from jaxrl.kernels.log_probs import token_log_probs, top_log_probs
 from jaxrl.losses.balance import balance_loss
+from jaxrl.losses.distillation import Divergence, top_k_divergence
+from jaxrl.losses.policy import within_support
 from jaxrl.models.decoder import Decoder, DecoderOutput, Params
 from jaxrl.models.trainable import PER_LAYER
 from jaxrl.rollout.decode_step import DecodeStep
@@ -28,6 +30,8 @@ AuxiliaryMetrics = dict[str, Array]
 class Predictions(NamedTuple):
     log_probs: Float[Array, "episodes actions"]
     entropy: Float[Array, "episodes actions"]
+    divergence: Float[Array, "episodes actions"] | None = None
+    """From the teacher, in top-k distillation."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +43,9 @@ class Policy:
     kernel: Kernel = "plain"
     balance_coef: float = 0.0
     draft_coef: float = 0.0
+    teacher_width: int = 0
+    """How many of a teacher's likeliest tokens it is compared on; the width of `packs.teacher_ids`."""
+    divergence: Divergence = "forward"
 
     @property
     def model(self) -> Decoder:
@@ -48,6 +55,11 @@ class Policy:
     def routing_shape(self) -> tuple[int, int] | None:
         """The shape of each token's entry in `packs.routing`, if experts are replayed."""
         return self.inference_model.routing_shape if self.inference_model.records_routing else None
+
+    @property
+    def support_width(self) -> int:
+        """The width of `packs.support_ids`; 0 without mask replay."""
+        return self.inference_model.support_width
 
     @property
     def decode_step(self) -> DecodeStep:
@@ -68,8 +80,18 @@ class Policy:
             auxiliary["loss"] = auxiliary.get("loss", 0) + self.draft_coef * auxiliary["draft/loss"]
         return self._predict(params, output.hidden, packs, piece), auxiliary
 
+    def likeliest(self, params: Params, packs: PackedBatch, k: int, *, piece: int) -> tuple[Array, Array]:
+        """Returns the `k` likeliest ids at each target of each pack, and their log-probs."""
+        output = _run_decoder(self.model, params, packs, self.kernel, remat=False)
+        hidden = per_pack(output.hidden, packs.target_source)
+        temperature = self.sampling.temperature
+        return top_log_probs(
+            hidden, self.model.head(params), k, temperature=temperature, piece=piece, cap=self.model.logit_cap
+        )
+
     def _predict(self, params: Params, hidden: Array, packs: PackedBatch, piece: int) -> Predictions:
-        per_target = token_log_probs(
+        candidates = [ids for ids in (packs.support_ids, packs.teacher_ids) if ids is not None]
+        log_probs, entropy, of_candidates = token_log_probs(
             per_pack(hidden, packs.target_source),
             self.model.head(params),
             packs.target_ids,
@@ -77,8 +99,16 @@ class Policy:
             temperature=self.sampling.temperature,
             piece=piece,
             cap=self.model.logit_cap,
+            candidates=jnp.concatenate(candidates, -1) if candidates else None,
         )
-        return Predictions(*(by_episode(values, packs) for values in per_target))
+        divergence = None
+        if of_candidates is not None:
+            of_support, of_teacher_ids = jnp.split(of_candidates, [self.support_width], -1)
+            if packs.support_ids is not None:
+                log_probs = within_support(log_probs, of_support, packs.support_ids >= 0)
+            if packs.teacher_log_probs is not None:
+                divergence = top_k_divergence(of_teacher_ids, packs.teacher_log_probs, self.divergence)
+        return jax.tree.map(lambda values: by_episode(values, packs), Predictions(log_probs, entropy, divergence))
 
     def _draft_loss(self, params: Params, packs: PackedBatch, output: DecoderOutput, piece: int, remat: bool) -> Array:
         """Returns the draft head's cross-entropy on the same targets. It moves the head alone, never the policy."""
@@ -90,7 +120,8 @@ class Policy:
             params, embeddings, previous, packs.positions, attention, vision_features=features, remat=remat
         )
         mask = jnp.arange(packs.shape.completion_width) < packs.length.reshape(-1, 1)
-        log_probs = self._predict(fixed_params, normed, packs, piece).log_probs
+        targets_only = packs.replace(support_ids=None, teacher_ids=None)
+        log_probs = self._predict(fixed_params, normed, targets_only, piece).log_probs
         return -log_probs.sum(where=mask) / jnp.maximum(mask.sum(), 1)
 
 
@@ -102,6 +133,8 @@ class Critic:
     kernel: Kernel = "plain"
     balance_coef: float = 0.0
     routing_shape: None = None
+    support_width: int = 0
+    teacher_width: int = 0
 
     def __call__(
         self, params: Params, packs: PackedBatch, *, piece: int, remat: bool = False

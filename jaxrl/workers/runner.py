@@ -13,7 +13,8 @@ from jax.stages import Traced
 from jaxtyping import Array, Bool, PRNGKeyArray
 
 from jaxrl.data.batch import RolloutBatch, pad_to_width
-from jaxrl.data.packing import PackedBatch, PackShape, blank_packs, micro_batches
+from jaxrl.data.packing import PackedBatch, PackShape, blank_packs, by_target, micro_batches
+from jaxrl.data.turns import object_array
 from jaxrl.data.vision.media_tokens import MediaLayout, media_items_of
 from jaxrl.losses.aggregation import weighted_sum
 from jaxrl.models.decoder import Params, placed_weights
@@ -47,11 +48,7 @@ class ModelRunner:
 
     def compute_outputs(self, weights: SplitParams, rollout: RolloutBatch) -> Callable[[], np.ndarray]:
         """Starts a forward pass, and returns a function that waits for each token's log-prob or value."""
-        batches = self.batches(weights, rollout, rollout.lengths > 0)
-        calls = ((np.ravel(packs.episode), output_programs(self)[packs.shape](weights, packs)) for packs, _ in batches)
-        # Vision features are too large for all of a rollout's to wait on the devices.
-        has_vision = self.network.model.spec.vision
-        pending = list(map(jax.block_until_ready, pipelined(calls)) if has_vision else calls)
+        pending = self._start(output_programs(self), weights, rollout)
 
         def finish() -> np.ndarray:
             outputs = np.zeros(rollout.token_ids.shape, np.float32)
@@ -63,12 +60,36 @@ class ModelRunner:
 
         return finish
 
+    def compute_likeliest(self, weights: SplitParams, rollout: RolloutBatch, k: int) -> Callable[[], np.ndarray]:
+        """Starts a forward pass, and returns a function that waits for the rollout's `teacher_top`."""
+        pending = self._start(likeliest_programs(self, k), weights, rollout)
+
+        def finish() -> np.ndarray:
+            by_episode: list[Any] = [None] * len(rollout.lengths)
+            for episodes, outputs in pending:
+                first_target, *top = map(fetch, outputs)
+                for (pack, slot), episode in np.ndenumerate(episodes.reshape(first_target.shape)):
+                    if episode >= 0:
+                        targets = first_target[pack, slot] + np.arange(rollout.lengths[episode])
+                        by_episode[episode] = tuple(array[pack, targets] for array in top)
+            return object_array(by_episode)
+
+        return finish
+
+    def _start(self, programs: "ProgramsByShape", weights: SplitParams, rollout: RolloutBatch) -> list[tuple]:
+        """Starts a program on each micro-batch. Returns each one's episodes, with its outputs."""
+        batches = self.batches(weights, rollout, rollout.lengths > 0)
+        calls = ((np.ravel(packs.episode), programs[packs.shape](weights, packs)) for packs, _ in batches)
+        # Vision features are too large for all of a rollout's to wait on the devices.
+        has_vision = self.network.model.spec.vision
+        return list(map(jax.block_until_ready, pipelined(calls)) if has_vision else calls)
+
     def pack(self, rollout: RolloutBatch, wanted: EpisodeMask) -> Iterator[PackedBatch]:
         """Yields the `wanted` episodes as micro-batches, without vision features."""
         # All hosts run the tower together, so each has to know where every image goes.
         packs_to_fill: Any = range if self.network.model.spec.vision else functools.partial(local_packs, mesh=self.mesh)
         for packs in micro_batches(rollout.prompt_groups(wanted), self.sizes.shapes, packs_to_fill):
-            yield self._with_routing(packs, rollout.routing)
+            yield self._with_candidates(self._with_routing(packs, rollout.routing), rollout)
 
     def batches(
         self, weights: SplitParams, rollout: RolloutBatch, wanted: EpisodeMask
@@ -88,7 +109,21 @@ class ModelRunner:
         return VisionRunner(self.network.model, weights, self.mesh, self.network.kernel)
 
     def _blank_packs(self, shape: PackShape) -> PackedBatch:
-        return self._with_routing(blank_packs(shape, self.network.model))
+        return self._with_candidates(self._with_routing(blank_packs(shape, self.network.model)))
+
+    def _with_candidates(self, packs: PackedBatch, rollout: RolloutBatch | None = None) -> PackedBatch:
+        """Adds the further ids whose log-probs the policy reads at each target."""
+        if width := self.network.support_width:
+            support_ids = rollout.support_ids if rollout else None
+            packs = packs.replace(support_ids=by_target(packs, support_ids, width, np.int32(-1)))
+        if width := self.network.teacher_width:
+            top = rollout.teacher_top if rollout else None
+            ids, log_probs = (None, None) if top is None else zip(*top, strict=True)
+            packs = packs.replace(
+                teacher_ids=by_target(packs, ids, width, np.int32(0)),
+                teacher_log_probs=by_target(packs, log_probs, width, np.float32(0)),
+            )
+        return packs
 
     def _with_routing(self, packs: PackedBatch, by_episode: np.ndarray | None = None) -> PackedBatch:
         """Adds the experts that the engine chose for each token, if they are replayed; -1 where there is none."""
@@ -116,9 +151,20 @@ class ModelRunner:
             result = self.network(weights.whole, packs, piece=self.sizes.piece(shape))
             return jax.tree.leaves(result)[0]  # A policy's log-probs, or a critic's values.
 
+        return self._trace_forward(outputs, shape)
+
+    def trace_likeliest(self, k: int, shape: PackShape) -> Traced:
+        def likeliest(weights: SplitParams, packs: PackedBatch) -> tuple[Array, ...]:
+            assert isinstance(self.network, Policy)
+            # A host lays out only its own packs, so it learns from the devices where the others' targets lie.
+            return packs.first_target, *self.network.likeliest(weights.whole, packs, k, piece=self.sizes.piece(shape))
+
+        return self._trace_forward(likeliest, shape)
+
+    def _trace_forward(self, forward: Callable[[SplitParams, PackedBatch], Any], shape: PackShape) -> Traced:
         weights = placed_weights(self.network.model, self.mesh)
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-            return jax.jit(outputs).trace(weights, self._sharded_shapes(self._blank_packs(shape)))
+            return jax.jit(forward).trace(weights, self._sharded_shapes(self._blank_packs(shape)))
 
     def trace_gradient(self, objective: Objective, loss_inputs: Any, shape: PackShape) -> Traced:
         """Traces the program that adds a micro-batch's gradient to a sum.
@@ -277,6 +323,11 @@ class GradientPrograms(NamedTuple):
 @functools.lru_cache(maxsize=32)
 def output_programs(runner: ModelRunner) -> ProgramsByShape:
     return ProgramsByShape("a forward pass", runner.sizes.shapes, runner.trace_outputs)
+
+
+@functools.lru_cache(maxsize=32)
+def likeliest_programs(runner: ModelRunner, k: int) -> ProgramsByShape:
+    return ProgramsByShape("the teacher's pass", runner.sizes.shapes, functools.partial(runner.trace_likeliest, k))
 
 
 def gradient_programs(runner: ModelRunner, objective: Objective, loss_inputs: Any) -> GradientPrograms:

@@ -28,6 +28,7 @@ class UpdateMemory:
     completion_width: int
     logit_tokens: int
     local_axes: tuple[str, ...] = ()
+    candidates: int = 0
 
     def needed(self, tokens: int, remat: bool, packs: int = 1) -> int:
         """Returns the peak for `tokens` on each shard, in so many `packs`. It comes as the backward pass starts."""
@@ -81,7 +82,9 @@ class UpdateMemory:
         """Counts a piece of the logits and its gradient. A CPU also holds the head's gradient from that piece."""
         spec = self.model.spec
         rows = min(self.logit_tokens, tokens) * (4 + self._itemsize) + (8 * spec.hidden_size if self.is_cpu else 0)
-        return rows * spec.vocab_size // self.mesh.shape["tensor"]
+        if self.candidates:  # Their gradient is scattered into a piece of its own.
+            rows += 4 * min(self.logit_tokens, tokens)
+        return rows * spec.vocab_size // self.mesh.shape["tensor"] + 20 * tokens * self.candidates
 
     def _mixing_bytes(self, layer: LayerSpec, tokens: int, packs: int) -> int:
         """Counts the mask, once each way, for a library's kernel, some scores for the plain one, or a scan's chunks."""

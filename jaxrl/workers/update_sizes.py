@@ -30,6 +30,8 @@ class Workload(NamedTuple):
     """Whether all completions have the whole width."""
     segments: int = 1
     """How many times that width the segments of an episode take together."""
+    candidates: int = 0
+    """How many further ids have their log-probs computed at each target."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -86,7 +88,9 @@ def choose_update_sizes(
     if completion_width <= _SHORT_ANSWER_TOKENS:
         logit_tokens //= 4
     room = 0.95 * (device.memory - reserved)
-    memory = UpdateMemory(model, kernel, mesh, device.is_cpu, prompt_width, completion_width, logit_tokens)
+    memory = UpdateMemory(
+        model, kernel, mesh, device.is_cpu, prompt_width, completion_width, logit_tokens, candidates=workload.candidates
+    )
 
     # Recomputing costs a third more arithmetic, so it is only for when packs would be too small to keep a device busy.
     busy_tokens = max(config.pack_tokens or min(256 if device.is_cpu else 2048, shard_tokens), row_tokens)

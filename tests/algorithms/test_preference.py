@@ -109,6 +109,18 @@ def test_a_reward_model_learns_and_gives_the_same_scores_from_its_export_and_as_
         trainer.generate(prompts)
 
 
+@pytest.mark.long
+def test_the_checkpoint_of_adapters_on_a_reward_model_scores_as_their_export_does():
+    assert run("reward_model", "run.dir=first") == 0
+    prompts, texts = [row["prompt"] for row in HELD_OUT], [row["chosen"] for row in HELD_OUT]
+    for name, base in (("on_export", "first/hf"), ("on_checkpoint", "first/checkpoints/3")):
+        assert run("reward_model", ADAPTERS, f"model.path={base}", f"run.dir={name}") == 0
+        want = [tiny.critic_values(f"{name}/hf", ids_of(row, "chosen"))[-1] for row in HELD_OUT]
+        settings = [f"rewards=[{{name: reward_model, path: {name}/checkpoints/3}}]", "run.dir=policy"]
+        scores = jaxrl.Trainer(jaxrl.load_config("job.yaml", settings)).score_texts(prompts, texts)
+        assert [score["reward"] for score in scores] == pytest.approx(want, abs=1e-4)
+
+
 def test_a_reward_model_whose_pad_ends_a_turn_is_trained_on_the_token_before(job):
     model = tiny.write_model(job / "model")
     tiny.edit_json(model / "tokenizer_config.json", pad_token=None, eos_token="<end>")

@@ -178,7 +178,9 @@ def truncated_is(parameters, old_logp, rollout_logp, mask):
 def predictions_of(logits, targets):
     """With the identity as the head, the hidden states are the logits."""
     head, count = jnp.eye(logits.shape[-1]), jnp.array(logits.shape[1])
-    return Predictions(*token_log_probs(jnp.array(logits), head, targets.astype(int), count, temperature=1, piece=2))
+    return Predictions(
+        *token_log_probs(jnp.array(logits), head, targets.astype(int), count, temperature=1, piece=2)[:2]
+    )
 
 
 def ptx_loss(_, logits, tokens, mask):

@@ -14,6 +14,8 @@ from jaxrl.algorithms.preference import PairBatch, PairObjective
 from jaxrl.config.algorithm import AlgorithmConfig
 from jaxrl.config.loading import load_config
 from jaxrl.data.scores import Scores
+from jaxrl.kernels.log_probs import token_log_probs, top_log_probs
+from jaxrl.losses.distillation import top_k_divergence
 from jaxrl.workers.policy import Predictions
 from jaxrl.workers.progress import Progress
 from tests import tiny
@@ -77,3 +79,19 @@ def test_gdpo_matches_trl(case, in_recipe):
     batch, _ = estimate_advantages(config, batch, Progress.start(config), recipes=[weights if in_recipe else {}] * 3)
     np.testing.assert_allclose(batch.advantages[:, 0], case["advantages"], atol=1e-5)
     assert not batch.advantages[8:].any(), "a group that ties"
+
+
+@pytest.mark.parametrize("case", TRL["top_k"], ids=lambda case: case["divergence"])
+def test_top_k_distillation_matches_trl(case):
+    teacher, student = np.float32([[case["teacher"]], [case["student"]]])
+    head = np.eye(12, dtype=np.float32)
+
+    def total(logits):
+        ids, of_teacher = top_log_probs(teacher, head, case["k"], temperature=1, piece=3)
+        *_, of_student = token_log_probs(logits, head, ids[..., 0], 4, temperature=1, piece=3, candidates=ids)
+        losses = top_k_divergence(of_student, of_teacher, case["divergence"])
+        return losses.sum(), losses
+
+    gradient, losses = jax.jit(jax.grad(total, has_aux=True))(student)
+    np.testing.assert_allclose(losses[0], case["losses"], rtol=1e-5)
+    np.testing.assert_allclose(gradient[0], case["gradient"], rtol=1e-4, atol=1e-6)

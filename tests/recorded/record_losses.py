@@ -143,6 +143,44 @@ def record_gdpo(model, weights):
     return {"parts": PARTS, "weights": weights, "advantages": batch["advantages"].tolist()}
 
 
+def record_top_k():
+    """TRL takes the top k of its first argument. Given the teacher there, its forward and reverse change places."""
+    import torch
+    from trl.experimental.sdft.loss_utils import compute_topk_self_distillation_loss
+
+    teacher, student = 2 * torch.randn(2, 4, 12, generator=torch.Generator().manual_seed(0))
+    cases = []
+    for divergence, alpha in (("forward", 1.0), ("reverse", 0.0), ("jensen_shannon", 0.5)):
+        logits = student.clone().requires_grad_()
+        losses = compute_topk_self_distillation_loss(
+            teacher, logits, distillation_topk=4, distillation_alpha=alpha, distillation_add_tail=True
+        )
+        losses.sum().backward()
+        arrays = {"teacher": teacher, "student": student, "losses": losses, "gradient": logits.grad}
+        cases.append({"divergence": divergence, "k": 4} | {name: array.tolist() for name, array in arrays.items()})
+    return cases
+
+
+def record_mask_replay(model, temperature):
+    """Sets of one to six tokens, at the places of a completion of five."""
+    import torch
+
+    trainer, _ = grpo_trainer(model, giving([0, 1] * 6), temperature=temperature)
+    random = torch.Generator().manual_seed(0)
+    ids = torch.randint(len(tiny.WORDS), (3, 9), generator=random)
+    others = torch.rand(3, 5, len(tiny.WORDS) - 1, generator=random).argsort(-1)[..., :5] + 1
+    support = (ids[:, -5:, None] + torch.nn.functional.pad(others, (1, 0))) % len(tiny.WORDS)
+    support[torch.arange(6) > torch.arange(15).reshape(3, 5, 1) % 6] = -1
+    log_probs, entropy, _ = trainer._get_per_token_logps_and_entropies(
+        trainer.model, ids, torch.ones_like(ids), 5, compute_entropy=True, sampling_mask=support
+    )
+    weights = torch.randn(3, 5, generator=random)
+    (weights * log_probs).sum().backward()
+    arrays = {"ids": ids, "support": support, "weights": weights, "log_probs": log_probs, "entropy": entropy}
+    arrays["embedding_gradient"] = trainer.model.get_input_embeddings().weight.grad
+    return {"temperature": temperature} | {name: array.tolist() for name, array in arrays.items()}
+
+
 def main():
     import trl
 
@@ -157,7 +195,9 @@ def main():
             record_policy_loss(model, {"name": "cispo"}, loss_type="cispo", epsilon_high=5.0),
         ]
         gdpo = [record_gdpo(model, weights) for weights in ([1.0, 1.0], [2.0, -0.5])]
-    FILE.write_text(json.dumps({"version": trl.__version__, "pairs": pairs, "policy": policy, "gdpo": gdpo}) + "\n")
+        mask_replay = [record_mask_replay(model, 0.7)]
+    cases = {"pairs": pairs, "policy": policy, "gdpo": gdpo, "mask_replay": mask_replay, "top_k": record_top_k()}
+    FILE.write_text(json.dumps({"version": trl.__version__} | cases) + "\n")
 
 
 if __name__ == "__main__":

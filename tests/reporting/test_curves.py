@@ -28,6 +28,11 @@ def test_each_metric_is_drawn_at_the_steps_that_have_it():
     assert [trace.y for trace in figure.data if trace.fill] == [(0.125, 0.25, 0.75, 0.375)]
 
 
+def test_a_run_on_pairs_shows_its_evaluation_loss_and_how_many_it_ranks_right():
+    history = [{"step": 1, "eval/loss": 0.5, "eval/loss_rows": 9, "pairs/accuracy": 0.75, "pairs/margin": 2}]
+    assert lines(plot_history(history)) == {"eval/loss": [(1, 0.5)], "pairs/accuracy": [(1, 0.75)]}
+
+
 def test_keys_choose_the_charts_and_without_a_main_chart_every_metric_has_one():
     assert lines(plot_history(HISTORY, ["reward/std"])) == {"reward/std": [(1, 9)]}
     assert lines(plot_history([{"step": 1, "mine": 3}, {"step": 2, "mine": 4}])) == {"mine": [(1, 3), (2, 4)]}

@@ -47,6 +47,30 @@ def test_eight_devices_split_the_arrays_and_agree_with_one(job, mesh, prompts, w
 
 
 @pytest.mark.long
+def test_mask_replay_agrees_across_meshes_and_exchanges_no_whole_logits(job):
+    model = tiny.write_model(job / "model", vocab_size=1000, tie_word_embeddings=False)
+    settings = [
+        f"model.path={model}",
+        "rollout.top_k=6",
+        "algorithm.kl_coef=0.1",
+        "rewards=[tests.image_data:share_of_even_ids]",
+    ]
+    settings += ["optimizer={name: sgd, learning_rate: 0.05}"]
+    result = tiny.python("-m", "tests.sharding.probe", *settings, "mesh={fsdp: 2, tensor: 2}", devices=4)
+    assert result.returncode == 0, result.stderr
+    assert "rematerialization" not in result.stderr
+    for split, one in zip(
+        json.loads(result.stdout)["metrics"], tiny.metrics_of(3, *settings, "run.dir=single"), strict=True
+    ):
+        assert one["grad_norm"] > 0
+        assert [split[key] for key in COMPARED] == pytest.approx([one[key] for key in COMPARED], rel=1e-4, abs=1e-6)
+    result = tiny.python("-m", "tests.sharding.exchanges", *settings[:2], "run.dir=other", devices=8)
+    assert result.returncode == 0, result.stderr
+    report = json.loads(result.stdout)["tensor"]
+    assert 0 < report["in_loops"] <= report["piece"] * 32
+
+
+@pytest.mark.long
 def test_qlora_ppo_with_minibatches_agrees_across_meshes_unless_each_shard_aggregates_alone(job):
     settings = ["lora={rank: 4, four_bit: true, dropout: 0.1}", "algorithm={name: ppo, minibatches: 2, kl_coef: 0.1}"]
     settings += ["optimizer.learning_rate=1e-3", "update.offload_optimizer=true", "run.steps=2"]

@@ -259,6 +259,13 @@ MODES = {
     ],
     "lora": lambda _: ["lora.rank=2", "algorithm={name: dapo, minibatches: 2}", "rollout.stop_strings=[e]"],
     "sft": lambda _: ["algorithm.name=sft", "run.export_every=1", "update.offload_optimizer=true"],
+    "mask replay": lambda _: ["rollout={top_p: 0.9, mask_replay_width: 16, max_staleness: 1}"],
+    "mask replay in episodes": lambda _: [*ECHO, "rewards=[tests.tiny:share_of_vowels]", "rollout.top_k=6"],
+    "top-k distillation": lambda job: [
+        "algorithm={name: top_k_distill, distill_top_k: 4}",
+        f"teacher.path={tiny.write_model(job / 'teacher', num_hidden_layers=1)}",
+        "mesh.tensor=2",
+    ],
     "experts": _experts,
     "images": _media_items_of,
     "memory": _memory,

@@ -120,7 +120,9 @@ class EngineMemory:
 
     def records(self, episodes: int) -> int:
         token_bytes = 12 + 2 * math.prod(self.inference_model.routing_shape)
-        return episodes * (self.prompt_width + self.row_tokens) * token_bytes
+        width = self.inference_model.support_width
+        support_bytes = 4 * (width + 1) * self.row_tokens if width else 0
+        return episodes * ((self.prompt_width + self.row_tokens) * token_bytes + support_bytes)
 
     @property
     def _logits(self) -> int:

@@ -2,8 +2,10 @@
 
 import abc
 import collections
+import functools
 from collections.abc import Iterator, Sequence
 
+import jax
 import numpy as np
 
 from jaxrl.data.packing import shared_prefix
@@ -14,6 +16,7 @@ from jaxrl.rollout.state import Sequences
 from jaxrl.rollout.stops import StopCriteria
 from jaxrl.rollout.trackers.prefill import PrefillPacks
 from jaxrl.rollout.trackers.tracker import Location, RequestTracker, RunningTurn, host_copy, written_back
+from jaxrl.sharding.multihost import fetch
 
 
 class GroupTracker(RequestTracker):
@@ -78,6 +81,27 @@ class GroupTracker(RequestTracker):
     def _read_turns(self, episodes: Sequences, wanted: list[Episode]) -> dict[Episode, Turn]:
         """Returns the running turns of these episodes, as far as they have come."""
 
+    def _with_support(self, episodes: Sequences, turns: dict[Episode, Turn]) -> dict[Episode, Turn]:
+        """Adds to running turns what mask replay has recorded of them, if it is on."""
+        if episodes.support is None:
+            return turns
+        group_size = self._sizes.group_size
+
+        @functools.cache
+        def of_entry(entry: int) -> list[np.ndarray]:
+            return [fetch_entry(record, entry, group_size) for record in episodes.support]
+
+        def with_support(running: RunningTurn, turn: Turn) -> Turn:
+            shard, row = running.location
+            entry, member = divmod(row, group_size)
+            ids, log_mass = (np.array(record[shard, member, : len(turn.ids)]) for record in of_entry(entry))
+            if earlier := running.earlier:
+                ids[: len(earlier.ids)] = earlier.support_ids
+                log_mass[: len(earlier.ids)] = earlier.support_log_mass
+            return turn._replace(support_ids=ids, support_log_mass=log_mass)
+
+        return {episode: with_support(self._running[episode], turn) for episode, turn in turns.items()}
+
     def _end_turn(self, episode: Episode, turn: Turn) -> None:
         del self._running[episode]
         episode.add(turn)
@@ -114,3 +138,8 @@ class GroupTracker(RequestTracker):
                 turn.search(host.tokens[turn.location][:length].tolist())
                 host.live[turn.location] &= turn.end is None
         return written_back(episodes, host, ["live"])
+
+
+def fetch_entry(record: jax.Array, entry: int, group_size: int) -> np.ndarray:
+    """Fetches one entry's rows of a record, on every shard. The whole record can run to gigabytes."""
+    return fetch(jax.lax.dynamic_slice_in_dim(record, entry * group_size, group_size, axis=1))

@@ -97,7 +97,7 @@ class MultiTurnTracker(GroupTracker):
             # Latents, which have negative ids, may lie between the turn's tokens.
             last_token_place = np.flatnonzero(after_context >= 0)[len(turn.ids) - 1]
             turns[episode] = turn._replace(fed=after_context[: last_token_place + 1].tolist())
-        return turns
+        return self._with_support(episodes, turns)
 
     def _begin_turn(
         self,

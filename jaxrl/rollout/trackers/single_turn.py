@@ -2,13 +2,12 @@
 
 import functools
 
-import jax
 import numpy as np
 
 from jaxrl.data.turns import Turn
 from jaxrl.rollout.requests import Episode
 from jaxrl.rollout.state import Sequences
-from jaxrl.rollout.trackers.groups import GroupTracker
+from jaxrl.rollout.trackers.groups import GroupTracker, fetch_entry
 from jaxrl.rollout.trackers.tracker import RESUMED_FIELDS, RunningTurn, host_copy, written_back
 from jaxrl.sharding.multihost import fetch
 
@@ -52,8 +51,7 @@ class SingleTurnTracker(GroupTracker):
 
         @functools.cache
         def routing_of(entry: int) -> np.ndarray:
-            # The whole record can run to gigabytes.
-            return fetch(jax.lax.dynamic_slice_in_dim(episodes.routing, entry * group_size, group_size, axis=1))
+            return fetch_entry(episodes.routing, entry, group_size)
 
         turns = {}
         for episode in wanted:
@@ -68,4 +66,4 @@ class SingleTurnTracker(GroupTracker):
                     routing[: len(running.earlier.routing)] = running.earlier.routing
                 turn = turn._replace(routing=routing)
             turns[episode] = turn
-        return turns
+        return self._with_support(episodes, turns)

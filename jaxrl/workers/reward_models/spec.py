@@ -22,9 +22,9 @@ from jaxrl.sharding.devices import Device, on_host
 from jaxrl.sharding.mesh import AnyMesh
 from jaxrl.sharding.rules import bytes_per_device
 from jaxrl.weights.loader import fingerprint_model, read_model
-from jaxrl.weights.saved_model import SavedModel
+from jaxrl.weights.saved_model import SCORE_HEAD, SavedModel
 from jaxrl.weights.trainable import read_tuned
-from jaxrl.workers.model_set import SCORE_HEAD, check_one_label, choose_kernels
+from jaxrl.workers.model_set import check_one_label, choose_kernels
 from jaxrl.workers.update_sizes import UpdateSizes, Workload, choose_update_sizes
 
 # Room for the end of a turn.
