@@ -24,6 +24,7 @@ from tests.manual.pages import PAGES, ROOT, anchors, blocks, commands, prose
 # The notebook API's page has a test of its own.
 FOLLOWED = [page for page in PAGES if page.name != "python.md"]
 QUICK_START = ["jaxrl", "train", "--config", "quickstart"]
+SMALLER_ROLLOUT = "prompts: 32\n  max_new_tokens: 512", "prompts: 2\n  max_new_tokens: 8"
 
 
 def each(pages):
@@ -34,6 +35,17 @@ def enter(folder, monkeypatch):
     monkeypatch.chdir(folder)
     monkeypatch.setattr("jaxrl.config.shipped.ROOT", folder)
     monkeypatch.setattr(sys, "path", sys.path.copy())
+
+
+def write_gsm8k(folder):
+    """Made-up rows, with the columns, subset and splits of the Hub's."""
+    (folder / "main").mkdir(parents=True)
+    files = [{"split": split, "path": f"main/{split}.jsonl"} for split in ("train", "test")]
+    card = yaml.safe_dump({"configs": [{"config_name": "main", "data_files": files}]})
+    (folder / "README.md").write_text(f"---\n{card}---\n")
+    for first, file in enumerate(files):
+        rows = [{"question": f"{first} plus {n}?", "answer": f"Add them.\n#### {first + n}"} for n in range(4)]
+        tiny.write_rows(folder / file["path"], rows)
 
 
 @pytest.fixture(scope="module")
@@ -48,8 +60,9 @@ def checkout(tmp_path_factory):
     test.write_text("".join(test.read_text().splitlines(keepends=True)[:8]))
     template = tiny.TEMPLATE.replace("'user',", "'system', 'user',")
     model = tiny.write_model(folder / "tiny", template, num_hidden_layers=1, vocab_size=4096)
-    for name in ("HuggingFaceTB/SmolLM2-135M-Instruct", "Qwen/Qwen3-8B"):
+    for name in ("HuggingFaceTB/SmolLM2-135M-Instruct", "Qwen/Qwen3-8B", "Qwen/Qwen2.5-0.5B-Instruct"):
         shutil.copytree(model, folder / name)
+    write_gsm8k(folder / "openai/gsm8k")
     with pytest.MonkeyPatch.context() as monkeypatch:
         enter(folder, monkeypatch)
         run_command(QUICK_START)
@@ -103,7 +116,7 @@ def follow(block, namespace):
     if block.language == "json":
         assert [json.loads(line) for line in block.text.splitlines()]
     if block.file:
-        Path(block.file).write_text(block.text)
+        Path(block.file).write_text(block.text.replace(*SMALLER_ROLLOUT))
     elif block.language == "yaml":
         Path("part.yaml").write_text(yaml.safe_dump({"model": {"path": "some"}} | yaml.safe_load(block.text)))
         load_config("part.yaml")
