@@ -13,6 +13,7 @@ from jaxrl.checkpoint.changes import CodeVersions
 from jaxrl.checkpoint.start import with_defaults_of, with_fixed_start, with_hub_commits
 from jaxrl.checkpoint.state import read_config, read_progress
 from jaxrl.config.memory import STAGES
+from jaxrl.config.presets import CHANGED_DEFAULTS
 from jaxrl.config.sections import Config
 from jaxrl.data.datasets import DataSets
 from jaxrl.data.prompts import PromptBatch, encode_all
@@ -55,7 +56,8 @@ def run_stages(config: Config, callbacks: Sequence[Callback] = ()) -> Path:
 def _as_begun(stage: TrainingStage) -> TrainingStage:
     """Gives a stage that has a checkpoint the defaults that it began with."""
     checkpoints = folders.checkpoints_in(buckets.as_path(stage.config.run.dir) / "checkpoints" / stage.name)
-    if not checkpoints:
+    has_new_default = stage.config.algorithm.name in CHANGED_DEFAULTS or stage.config.rollout.replays_mask
+    if not (checkpoints and has_new_default):
         return stage
     return dataclasses.replace(stage, config=with_defaults_of(read_config(checkpoints[-1]), stage.config))
 

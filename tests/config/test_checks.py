@@ -48,7 +48,8 @@ def test_defaults_that_follow_from_other_keys():
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_every_preset_allows_ignore_eos_and_its_resolved_config_runs_again(tmp_path, preset):
-    config = config_with(f"algorithm.name={preset} rollout.ignore_eos=true" + " teacher.path=x" * (preset == "distill"))
+    teacher = " teacher.path=x" * (preset in ("distill", "top_k_distill"))
+    config = config_with(f"algorithm.name={preset} rollout.ignore_eos=true{teacher}")
     (tmp_path / "config.yaml").write_text(dump_config(config))
     again = load_config(tmp_path / "config.yaml")
     check_for_training(again)
