@@ -18,7 +18,7 @@ test-quick: .venv/has-dev
 test: .venv/has-dev
 	JAX_PLATFORMS=cpu JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(BIN)/pytest -n 2 --dist worksteal -m "not parity and not gpu and not long" $(ARGS)
 
-# Twenty kills, 2,000 steps, every mode on two hosts, and the slower runs that have to learn something.
+# Twenty kills, 2,000 steps, every mode on two hosts, every family in a whole run, and the slower runs that have to learn something.
 test-long: .venv/has-dev .venv/has-parity
 	JAX_PLATFORMS=cpu JAX_DISABLE_MOST_OPTIMIZATIONS=1 $(BIN)/pytest -n 2 --dist worksteal -rP -m long $(ARGS)
 

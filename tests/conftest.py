@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -6,6 +7,9 @@ import tempfile
 import hypothesis
 import pytest
 import yaml
+
+# Tracing makes many short-lived objects, and collecting them less often saves a tenth of the time.
+gc.set_threshold(200_000, 50, 100)
 
 # Compiled programs go to a cache of the test run's own, which its subprocesses share.
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:

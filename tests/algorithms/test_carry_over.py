@@ -76,7 +76,9 @@ def log_probs_by_version(model, all_weights, turns):
     ]
 
 
-@pytest.mark.parametrize("settings", [CARRIED, EPISODES], ids=["single turns", "episodes"])
+@pytest.mark.parametrize(
+    "settings", [CARRIED, pytest.param(EPISODES, marks=pytest.mark.long)], ids=["single turns", "episodes"]
+)
 def test_each_token_keeps_the_log_prob_of_the_weights_that_sampled_it(tiny_model, settings):
     batches, all_weights, all_metrics = zip(*steps_of(*settings), strict=True)
     model, _ = jaxrl.load(tiny_model)
@@ -99,7 +101,9 @@ def test_each_token_keeps_the_log_prob_of_the_weights_that_sampled_it(tiny_model
 
 
 @pytest.mark.parametrize(
-    "extra", [(), ("rollout={stop_strings: [a b], cache_tokens: 64}",)], ids=["plain", "stop strings and preemption"]
+    "extra",
+    [pytest.param((), marks=pytest.mark.long), ("rollout={stop_strings: [a b], cache_tokens: 64}",)],
+    ids=["plain", "stop strings and preemption"],
 )
 def test_with_weights_that_stand_still_each_step_trains_on_what_it_would_have_without(extra):
     still = (*extra, "optimizer.learning_rate=1e-30")

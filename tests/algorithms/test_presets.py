@@ -60,6 +60,7 @@ def test_reward_rises_through_adapters(four_bit):
     assert start < 0.4 < 0.7 < end
 
 
+@pytest.mark.long
 def test_ppo_learns_through_adapters_and_its_critic_learns_the_return():
     history = tiny.metrics_of(60, "algorithm.name=ppo", *ADAPTERS, "critic.learning_rate=0.005")
     assert start_and_end(history, "reward/mean")[1] > 0.7
@@ -69,6 +70,7 @@ def test_ppo_learns_through_adapters_and_its_critic_learns_the_return():
     )
 
 
+@pytest.mark.long
 def test_distillation_lowers_the_kl_to_a_teacher_of_another_size_without_any_reward(job):
     teacher = tiny.write_model(job / "teacher", hidden_size=16, tie_word_embeddings=False)
     tiny.write_rows(job / "train.jsonl", [{"prompt": row["prompt"]} for row in tiny.ROWS])

@@ -19,6 +19,7 @@ def _folder(tiny_model, tmp_path, monkeypatch):
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("file", sorted(tiny.ROOT.glob("examples/*.ipynb")), ids=lambda file: file.stem)
 def test_a_notebook_is_stored_bare_and_runs_to_a_shorter_answer(file):
     notebook = nbformat.read(file, as_version=4)

@@ -13,6 +13,7 @@ from tests.sharding.test_multihost import COMMANDS, command
 pytestmark = pytest.mark.usefixtures("job")
 
 
+@pytest.mark.long
 def test_a_run_in_a_bucket_resumes_on_another_machine_past_a_damaged_and_a_half_written_checkpoint(job, monkeypatch):
     def run(*commands):
         shutil.rmtree(job / "cache", ignore_errors=True)

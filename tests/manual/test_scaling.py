@@ -33,6 +33,7 @@ def test_the_sample_output_is_real(plan):
     assert re.search(r"```text\n(Plan for.*?)```", PAGE, re.S)[1] in plan(*ROWS[0][:4])
 
 
+@pytest.mark.long
 def test_the_sample_advice_is_real(plan):
     assert re.search(r"```text\n(error: .*?)```", PAGE, re.S)[1] in plan(
         "Qwen/Qwen3-30B-A3B", "8", "80", "mesh.expert=8"

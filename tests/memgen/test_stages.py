@@ -100,6 +100,7 @@ def test_the_report_has_every_stage_and_the_completions_of_those_that_sample(run
     assert any(it["advantage"] for group in data["groups"] if group["step"] > 14 for it in group["completions"])
 
 
+@pytest.mark.long
 def test_a_trained_trigger_beats_always_and_never(task, run, tmp_path):
     modes = ("always", "never", "learned")
     always, never, learned = (accuracy(task, tmp_path, f"model.path={run}", f"memory.mode={it}") for it in modes)
@@ -124,6 +125,7 @@ def test_one_log_goes_from_the_bare_reasoner_to_the_saved_memory(task, run, tmp_
     }
 
 
+@pytest.mark.long
 def test_a_finished_run_is_scored_on_a_new_set_as_the_command_scores_it(task, run, tmp_path, capsys):
     copy = shutil.copytree(run, tmp_path / "copy", symlinks=True)
     rows = [{"prompt": f"c {word} a", "answer": "?", "wanted": Z if word < "e" else 0} for word in "cdef"]

@@ -286,6 +286,7 @@ def test_a_prompt_that_does_not_name_its_function_is_pointed_out_and_a_transform
     assert "call plus, which its prompt does not name" in caplog.text
 
 
+@pytest.mark.long
 def test_a_tiny_model_learns_mbpp_rows_with_the_shipped_config(job):
     """Each of the model's words is a whole program, and three of them are right."""
     folder = tiny.write_model(job / "coder")

@@ -72,6 +72,7 @@ def head_name(folder):
     return min(tiny.read_tensors(folder), key=lambda name: ("lm_head" not in name, "embed_tokens" not in name))
 
 
+@pytest.mark.long
 def test_a_reward_model_of_another_vision_family_sees_images_and_video(tmp_path):
     recorded = image_data.write_recorded(tmp_path / "rm", "qwen3_vl")
     model = jaxrl.load("rm")
@@ -203,7 +204,9 @@ class Blind:
         return None, True
 
 
-@pytest.mark.parametrize("environment", [{}, {"name": Blind}], ids=["one turn", "episodes"])
+@pytest.mark.parametrize(
+    "environment", [{}, pytest.param({"name": Blind}, marks=pytest.mark.long)], ids=["one turn", "episodes"]
+)
 def test_photos_are_not_kept_for_code_that_takes_every_column_and_reads_none(environment):
     def blind(completions, **_):
         held.append(count_decoded(height=301))
@@ -250,6 +253,7 @@ def width(images, log_metric):
     return [own[0].width for own in images]
 
 
+@pytest.mark.long
 def test_an_evaluation_gives_rewards_the_images_a_few_rows_at_a_time_and_counts_what_it_skips(tmp_path):
     widths = [20, 21, 22, 23, 29]
     for pixels in widths:

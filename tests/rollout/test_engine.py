@@ -80,7 +80,7 @@ def test_any_stop_id_ends_a_completion_and_is_its_last_token(rollout):
 @pytest.mark.parametrize(
     "settings",
     [
-        pytest.param({"slots": 1}, id="one slot"),
+        pytest.param({"slots": 1}, id="one slot", marks=pytest.mark.long),
         pytest.param({"slots": 4}, id="slots refilled"),
         pytest.param({"cache_tokens": 96}, id="cache runs out"),
         pytest.param(
@@ -126,7 +126,9 @@ def test_a_row_that_lost_its_pages_reads_its_tokens_in_one_call_and_goes_on_as_b
     np.testing.assert_allclose(got.log_probs, want.log_probs, atol=1e-4)
 
 
-@pytest.mark.parametrize("cache_tokens", [None, 320], ids=["room for all", "cache runs out"])
+@pytest.mark.parametrize(
+    "cache_tokens", [pytest.param(None, marks=pytest.mark.long), 320], ids=["room for all", "cache runs out"]
+)
 def test_carried_tokens_that_are_read_in_stages_go_on_as_without_a_break(windowed, monkeypatch, cache_tokens):
     (model, params), mesh, key = windowed, make_mesh(MeshConfig()), jax.random.key(0)
     monkeypatch.setattr("jaxrl.rollout.sizes._MIN_READ_STAGE", 32)

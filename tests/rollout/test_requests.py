@@ -148,10 +148,10 @@ def test_a_shared_opening_and_an_earlier_conversation_are_not_computed_again(win
 
 
 def test_nothing_is_shared_between_two_salts(engine):
-    requests = [dataclasses.replace(ask(ids(200), tokens=1), cache_salt=salt) for salt in "abab"]
+    requests = [dataclasses.replace(ask(ids(140), tokens=1), cache_salt=salt) for salt in "abab"]
     for request in requests:
         answers(engine, [request])
-    assert [request.cached_tokens for request in requests] == [0, 0, 199, 199]
+    assert [request.cached_tokens for request in requests] == [0, 0, 139, 139]
 
 
 def test_an_aborted_request_frees_its_row_at_the_next_step(engine):

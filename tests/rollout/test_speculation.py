@@ -78,7 +78,9 @@ def test_the_rule_emits_the_true_distribution_at_each_place():
         )
 
 
-@pytest.mark.parametrize(("kind", "accepted"), [("good", (0.6, 1)), ("useless", (0, 0.3))])
+@pytest.mark.parametrize(
+    ("kind", "accepted"), [("good", (0.6, 1)), pytest.param("useless", (0, 0.3), marks=pytest.mark.long)]
+)
 def test_whole_completions_follow_the_plain_samplers_distribution(heads, kind, accepted):
     settings = {"group_size": 64, "max_new_tokens": 5, "temperature": 0.9, "top_k": 3, "repetition_penalty": 1.2}
     plain, drafted = (run(*heads[kind], drafts, PROMPTS[:1] * 100, seed=drafts, **settings) for drafts in (0, 2))
@@ -90,7 +92,7 @@ def test_whole_completions_follow_the_plain_samplers_distribution(heads, kind, a
     assert scipy.stats.chi2_contingency(np.c_[counts[:, common], counts[:, ~common].sum(1)]).pvalue > 0.001
 
 
-@pytest.mark.parametrize("kind", ["good", "useless"])
+@pytest.mark.parametrize("kind", ["good", pytest.param("useless", marks=pytest.mark.long)])
 def test_greedy_tokens_log_probs_and_routing_are_those_of_plain_decoding(heads, kind):
     settings = {"temperature": 0, "repetition_penalty": 1.5, "min_new_tokens": 4, "records_routing": True}
     plain, drafted = (run(*heads[kind], drafts, **settings) for drafts in (0, 3))
@@ -106,6 +108,7 @@ def test_samples_and_acceptance_do_not_depend_on_slots_or_cache(heads):
     assert set(roomy.truncated) == {True, False}
 
 
+@pytest.mark.long
 def test_drafts_and_routing_go_on_as_before_in_another_engine(heads):
     settings = {"records_routing": True, "slots": 5}
     unbroken, carried = (run(*heads["good"], 2, carries=flag, **settings) for flag in (False, True))

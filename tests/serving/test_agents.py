@@ -122,6 +122,7 @@ def test_training_uses_the_ids_and_log_probs_that_the_client_saw(job, caplog):
     assert caplog.text.count("temperature=0.1, but the run samples with rollout.temperature=1.5") == 1
 
 
+@pytest.mark.long
 def test_an_agents_reward_rises(job):
     history = tiny.metrics_of(20, *ECHO, f"environment.agent={__name__}:vowels", "rollout.max_new_tokens=2")
     rewards = [step["reward/mean"] for step in history]

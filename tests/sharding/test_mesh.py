@@ -22,7 +22,9 @@ def test_the_open_axis_takes_the_remaining_devices():
     ("mesh", "prompts", "weight_share", "batch_share"),
     [
         pytest.param("{data: 2, fsdp: 2, tensor: 2}", 4, 1 / 4, 1 / 4, id="2x2x2"),
-        pytest.param("{tensor: 4}", 3, 1 / 8, 1 / 2, id="tensor above the KV heads, uneven prompts"),
+        pytest.param(
+            "{tensor: 4}", 3, 1 / 8, 1 / 2, id="tensor above the KV heads, uneven prompts", marks=pytest.mark.long
+        ),
     ],
 )
 def test_eight_devices_split_the_arrays_and_agree_with_one(job, mesh, prompts, weight_share, batch_share):
@@ -124,6 +126,7 @@ def test_recurrent_states_reused_keys_and_sinks_agree_across_meshes(job, case, m
     assert all(share == 1 / 4 for path, share in report["cache"].items() if path.endswith("matrix"))
 
 
+@pytest.mark.long
 def test_meshes_with_1_2_and_4_along_expert_agree_and_decoding_gathers_no_weights(job):
     model = tiny.write_model(job / "model", **tiny.GLM)
     settings = [

@@ -111,6 +111,7 @@ def assert_close_runs(run, other):
     np.testing.assert_allclose(*map(tiny.flat, tensors), atol=1e-5)
 
 
+@pytest.mark.long
 def test_each_host_tokenises_its_own_rows_and_both_get_the_prompts_of_one_host():
     statuses, outputs = on_two_hosts(script=TOKENISING)
     assert statuses == [0, 0], outputs
@@ -218,6 +219,7 @@ def test_a_callback_on_one_host_ends_the_run_on_both(job):
     assert (tiny.read_metrics()[-1]["step"], (job / "run/hf/config.json").exists()) == (2, True)
 
 
+@pytest.mark.long
 def test_hosts_that_see_different_folders_are_refused(job):
     other = shutil.copytree(job, job.with_name(f"{job.name}-other"))
     statuses, outputs = on_two_hosts(command("hosts.timeout=10"), folders=(job, other), devices=1)

@@ -20,7 +20,12 @@ PRESETS["carried"] = ["rollout={max_staleness: 2, max_new_tokens: 48, slots: 12}
 
 
 @pytest.mark.parametrize(
-    ("preset", "kills"), [("ppo", 3), ("grpo", 2), *(pytest.param(it, 20, marks=pytest.mark.long) for it in PRESETS)]
+    ("preset", "kills"),
+    [
+        pytest.param("ppo", 3, marks=pytest.mark.long),
+        ("grpo", 2),
+        *(pytest.param(it, 20, marks=pytest.mark.long) for it in PRESETS),
+    ],
 )
 def test_a_run_that_is_killed_at_any_moment_ends_as_an_unbroken_one(job, preset, kills):
     run = f"run={{steps: {STEPS_PER_KILL * kills}, save_every: 2, eval_every: 3, keep_best: eval/accuracy}}"

@@ -114,6 +114,7 @@ def test_the_head_and_the_routers_biases_pass_through_training_and_a_resume_unch
     np.testing.assert_allclose(*(tiny.flat(jaxrl.load(name)[1]) for name in ("run/checkpoints/2", "run/hf")), atol=1e-6)
 
 
+@pytest.mark.long
 def test_the_head_may_have_a_folder_of_its_own_and_without_one_only_speculation_is_refused(job, capsys):
     model = tiny.write_model(job / "model", **tiny.GLM)
     whole = {name: np.array(tensor) for name, tensor in tiny.read_tensors(model).items()}

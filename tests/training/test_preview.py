@@ -50,7 +50,7 @@ def test_a_dry_run_shows_which_sources_references_fail_a_rule(job, capsys):
 @pytest.mark.skipif(not GSM8K.exists(), reason="GSM8K is not part of the repository")
 @pytest.mark.parametrize("file", sorted(tiny.ROOT.glob("configs/gsm8k*.yaml")), ids=lambda file: file.name)
 def test_the_gsm8k_configs_reward_the_answer_that_they_ask_for(tmp_path, file):
-    model = tiny.write_model(tmp_path, template=tiny.TEMPLATE + "{{ '' if enable_thinking }}")
+    model = tiny.write_model(tmp_path, template=tiny.TEMPLATE + "{{ '' if enable_thinking or reasoning_effort }}")
     overrides = [f"model.path={model}", f"data.train={GSM8K}", "data.max_rows=1", "data.eval=null"]
     job = Job.open(load_config(file, overrides))
     (row,) = job.stream.rows

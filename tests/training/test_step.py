@@ -92,6 +92,7 @@ def test_a_gradient_that_is_not_finite_is_not_applied():
     np.testing.assert_array_equal(weights(trainer), start)
 
 
+@pytest.mark.long
 def test_after_the_first_step_fifty_of_varied_lengths_compile_nothing(job):
     tiny.write_rows(job / "train.jsonl", [{"prompt": "a b c " * length} for length in range(1, 15)])
     overrides = "rollout.max_new_tokens=60", "algorithm.kl_coef=0.1", "optimizer.learning_rate=1e-3"

@@ -147,7 +147,11 @@ def test_a_trained_tower_moves_and_its_reference_does_not(job):
 @pytest.mark.parametrize(
     ("case", "settings"),
     [
-        ("ernie_vl", ["rollout.routing_replay=true", "vision.train=true", "algorithm.balance_coef=0.01"]),
+        pytest.param(
+            "ernie_vl",
+            ["rollout.routing_replay=true", "vision.train=true", "algorithm.balance_coef=0.01"],
+            marks=pytest.mark.long,
+        ),
         ("qwen3_vl_moe", ["lora.rank=4", "vision.train=true", "shaping.best_of=6", "rollout.slots=5"]),
         pytest.param("qwen3_5_moe", ["vision.train=true", "rollout.slots=5"], marks=pytest.mark.long),
         pytest.param("gemma3", ["rollout.slots=5"], marks=pytest.mark.long),

@@ -118,6 +118,7 @@ def test_a_revision_that_cannot_apply_is_refused(repository, capsys):
         assert message in capsys.readouterr().err
 
 
+@pytest.mark.long
 def test_a_memory_stays_on_the_commits_of_its_models(repository):
     settings = [f"model.path={repository.name}", f"memory.weaver={repository.name}@dev", "data.train=train.jsonl"]
     settings += ["run.dir=run", "rollout.max_new_tokens=4"]
