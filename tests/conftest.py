@@ -8,9 +8,6 @@ import hypothesis
 import pytest
 import yaml
 
-# Tracing makes many short-lived objects, and collecting them less often saves a tenth of the time.
-gc.set_threshold(200_000, 50, 100)
-
 # Compiled programs go to a cache of the test run's own, which its subprocesses share.
 if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
     _cache = tempfile.TemporaryDirectory()
@@ -26,6 +23,9 @@ if os.environ.get("JAX_DISABLE_MOST_OPTIMIZATIONS") and "XLA_FLAGS" not in os.en
         os.environ.update(_flags)
 
 from tests import tiny
+
+# Tracing makes many short-lived objects, and collecting them less often saves a tenth of the time.
+gc.set_threshold(200_000, 50, 100)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 hypothesis.settings.load_profile("seeded")
