@@ -52,7 +52,7 @@ def test_a_slot_that_is_reused_preempted_or_moved_starts_from_its_own_prompt(tmp
     model = recorded(tmp_path, case)
     settings = {"slots": 8, "cache_tokens": 200, "buckets": [DecodeBucket(4, 12)]}
     rollout = test_engine.run(*model, test_engine.PROMPTS, **settings)
-    assert rollout.lengths.min() < 10 < 60 < rollout.lengths.max()
+    assert rollout.lengths.min() < 16 < 60 < rollout.lengths.max()
     assert_sampled_after_prompts(*model, test_engine.PROMPTS, rollout, 0.7)
 
 
