@@ -8,6 +8,7 @@ from pathlib import Path
 from benchmarks.planned import PlannedJob
 from benchmarks.workloads import WORKLOADS
 from jaxrl.config.loading import load_config
+from jaxrl.sharding.compilation import Program
 from jaxrl.sharding.devices import GIB, Device
 from jaxrl.sharding.mesh import MeshConfig, make_mesh
 
@@ -29,7 +30,7 @@ def main() -> None:
             )
             device = Device(1024 * GIB, is_cpu=True)
             job = PlannedJob.of(config, workload.prompt_tokens, make_mesh(MeshConfig()), device)
-            memory = job.updates[0].lower().compile().memory_analysis()
+            memory = Program("the update", job.updates[0]).compiled().memory_analysis()
             assert memory
             compiled = memory.temp_size_in_bytes / GIB
             print(

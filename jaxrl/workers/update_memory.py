@@ -103,8 +103,7 @@ class UpdateMemory:
         roots = ROOTS * net.key_size * net.value_size // chunk
         kept = itemsize * (roots + chunk + net.value_size)
         work = itemsize * (2 * roots + 6 * ROOTS * net.key_size + 6 * net.value_size) + 4 * 6 * chunk
-        # On a CPU, XLA may hold what every layer recomputes at once.
-        return net.value_heads * (kept + work if self.is_cpu else kept), net.value_heads * work
+        return net.value_heads * kept, net.value_heads * work
 
     def _expert_bytes(self, tokens: int) -> int:
         """Counts one mixture's experts and their gradient, a round of choices, and the pooled tokens' sums."""

@@ -117,13 +117,10 @@ def test_mixtures_lower_for_accelerators_with_speculation_int8_and_replay(monkey
 
 
 @pytest.mark.parametrize(
-    "shape",
-    [
-        pytest.param(QWEN3_1_7B | {"num_hidden_layers": 4, "vocab_size": 4096}, id="attention"),
-        pytest.param(SMALL_QWEN3_5, id="hybrid", marks=pytest.mark.long),
-    ],
+    "family", [QWEN3_1_7B, pytest.param(SMALL_QWEN3_5, marks=pytest.mark.long)], ids=["attention", "hybrid"]
 )
-def test_the_updates_memory_grows_linearly_with_the_row_and_as_planned(shape):
+def test_the_updates_memory_grows_linearly_with_the_row_and_as_planned(family):
+    shape = family | {"num_hidden_layers": 4, "vocab_size": 4096}
     (short, planned_short), (long, planned_long) = (update_memory(shape, tokens, False) for tokens in (4096, 16384))
     assert 2 < long / short <= 4.2
     assert 0.6 < short / planned_short < 1.1
