@@ -22,6 +22,11 @@ TENSOR_NAMES = {
 }
 
 
+def in_layers(names: Mapping[str, str]) -> dict[str, str]:
+    """Returns the full paths and names of what every decoder layer has under these."""
+    return {f"layer_{{n}}/{path}": f"model.layers.{{n}}.{name}" for path, name in names.items()}
+
+
 def nested_names(names: Mapping[str, str]) -> dict[str, str]:
     """Returns the names that a decoder's tensors have inside a multimodal model."""
     return {path: name.replace("model.", "model.language_model.", 1) for path, name in names.items()}

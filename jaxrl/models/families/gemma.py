@@ -8,16 +8,11 @@ import pydantic
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from jaxrl.errors import ModelError
-from jaxrl.models.families.dense import TENSOR_NAMES
+from jaxrl.models.families.dense import TENSOR_NAMES, in_layers
 from jaxrl.models.families.family import ExpertKeys, Family
 from jaxrl.models.families.rope_config import rope_keys, rope_spec
 from jaxrl.models.families.sliding import WINDOW_BY_LAYER_TYPE, with_rope_by_layer_type, with_sliding_layers
 from jaxrl.models.spec import ExpertsSpec, LayerSpec, ModelSpec, PerLayerInputSpec
-
-
-def _in_layers(names: Mapping[str, str]) -> dict[str, str]:
-    return {f"layer_{{n}}/{path}": f"model.layers.{{n}}.{name}" for path, name in names.items()}
-
 
 _FOUR_NORMS = {
     "attention_output_norm": "post_attention_layernorm",
@@ -75,7 +70,7 @@ GEMMA3_TEXT = Family(
     model_type="gemma3_text",
     architecture="Gemma3ForCausalLM",
     classifier_stem="Gemma3Text",
-    tensor_names=TENSOR_NAMES | _in_layers(_FOUR_NORMS),
+    tensor_names=TENSOR_NAMES | in_layers(_FOUR_NORMS),
     activation="tanh_gelu",
     switches=_SWITCHES | {"zero_centred_norms": True},
     defaults=_DEFAULTS | {"vocab_size": 262_208, "num_hidden_layers": 26, "sliding_window": 4096},
@@ -221,7 +216,7 @@ _PER_LAYER_INPUTS = {
 GEMMA4_TEXT = Family(
     model_type="gemma4_text",
     architecture="Gemma4ForCausalLM",
-    tensor_names=TENSOR_NAMES | _in_layers(_GEMMA4_LAYER) | _PER_LAYER_INPUTS,
+    tensor_names=TENSOR_NAMES | in_layers(_GEMMA4_LAYER) | _PER_LAYER_INPUTS,
     stacks_experts=True,
     activation="tanh_gelu",
     switches=_SWITCHES | {"value_norm": True, "has_output_scale": True},

@@ -1,6 +1,6 @@
 """Defines gpt-oss, a mixture of experts with attention sinks and a window in every other layer."""
 
-import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,12 +8,12 @@ import pydantic
 from pydantic import AliasChoices, PositiveFloat, PositiveInt
 
 from jaxrl.errors import ModelError
-from jaxrl.models.families.dense import TENSOR_NAMES
+from jaxrl.models.families.dense import TENSOR_NAMES, in_layers
 from jaxrl.models.families.family import ExpertKeys, Family
 from jaxrl.models.families.rope_config import rope_keys
-from jaxrl.models.families.sliding import WINDOW_BY_LAYER_TYPE
+from jaxrl.models.families.sliding import WINDOW_BY_LAYER_TYPE, with_full_layers
 from jaxrl.models.layers.moe import SIGMOID_GAIN
-from jaxrl.models.spec import ExpertsSpec, ModelSpec
+from jaxrl.models.spec import ExpertsSpec
 
 _DEFAULT_ROPE = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
 _LAYER_NAMES = {
@@ -53,19 +53,10 @@ def _with_default_rope(config: Mapping[str, Any]) -> dict[str, Any]:
     return {**config, "rope_parameters": rope_keys(config) or _DEFAULT_ROPE}
 
 
-def _with_alternating_windows(spec: ModelSpec, keys: Mapping[str, Any]) -> ModelSpec:
-    if keys.get("layer_types") is not None:
-        return spec
-    layers = list(spec.layers)
-    layers[1::2] = [dataclasses.replace(layer, window=None) for layer in layers[1::2]]
-    return dataclasses.replace(spec, layers=tuple(layers))
-
-
 GPT_OSS = Family(
     model_type="gpt_oss",
     architecture="GptOssForCausalLM",
-    tensor_names=TENSOR_NAMES
-    | {f"layer_{{n}}/{path}": f"model.layers.{{n}}.{name}" for path, name in _LAYER_NAMES.items()},
+    tensor_names=TENSOR_NAMES | in_layers(_LAYER_NAMES),
     stacks_experts=True,
     interleaves_experts=True,
     paddle_mlp="up_gate_proj",
@@ -88,7 +79,7 @@ GPT_OSS = Family(
     expert_keys=_GptOssKeys,
     has_windows=True,
     text_keys=_with_default_rope,
-    with_extras=_with_alternating_windows,
+    with_extras=functools.partial(with_full_layers, period=2),
     # `<|end|>` closes only a channel, such as the analysis before the answer.
     turn_ends=("<|call|>", "<|return|>"),
 )

@@ -1,4 +1,4 @@
-"""Reads the configs of families whose sliding layers have a RoPE of their own, and alternate with full ones."""
+"""Reads the configs of families whose sliding layers alternate with full ones, and may have a RoPE of their own."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -28,15 +28,21 @@ def with_rope_by_layer_type(config: Mapping[str, Any], sliding_theta: Any) -> di
     return {**config, "rope_scaling": None, "rope_parameters": full, "sliding_rope": sliding_base | sliding}
 
 
+def with_full_layers(spec: ModelSpec, keys: Mapping[str, Any], period: int) -> ModelSpec:
+    """Takes the window from one layer in `period`, unless `layer_types` says which are full."""
+    if keys.get("layer_types") is not None:
+        return spec
+    layers = list(spec.layers)
+    full = slice(period - 1, None, period)
+    layers[full] = [dataclasses.replace(layer, window=None) for layer in layers[full]]
+    return dataclasses.replace(spec, layers=tuple(layers))
+
+
 def with_sliding_layers(spec: ModelSpec, keys: Mapping[str, Any], period: int) -> ModelSpec:
     """Gives the sliding layers their own RoPE. Unless `layer_types` says otherwise, one layer in `period` is full."""
     layer_types = keys.get("layer_types")
     if keys["sliding_window"] is None and (layer_types is None or "sliding_attention" in layer_types):
         raise ModelError("sliding_window is null, but the model has sliding layers.")
-    layers = list(spec.layers)
-    if layer_types is None:
-        full = slice(period - 1, None, period)
-        layers[full] = [dataclasses.replace(layer, window=None) for layer in layers[full]]
     sliding_keys = {**keys, "rope_scaling": None, "rope_parameters": keys["sliding_rope"]}
-    sliding_rope = rope_spec(sliding_keys, layers[0].head_size, adjacent_pairs=False, partial=False)
-    return dataclasses.replace(spec, layers=tuple(layers), sliding_rope=sliding_rope)
+    sliding_rope = rope_spec(sliding_keys, spec.layers[0].head_size, adjacent_pairs=False, partial=False)
+    return dataclasses.replace(with_full_layers(spec, keys, period), sliding_rope=sliding_rope)

@@ -10,7 +10,7 @@ from jaxtyping import Array, Int
 
 from jaxrl.kernels.attention import Kernel, segment_attention
 from jaxrl.models.layers.linear import Hidden, Linear
-from jaxrl.models.layers.mlp import MLP, gated
+from jaxrl.models.layers.mlp import ACTIVATIONS, MLP, gated
 from jaxrl.models.layers.norm import RMSNorm, rms_normed
 from jaxrl.models.rope import RotaryEmbedding
 from jaxrl.models.vision.spec import VisionBlockSpec
@@ -18,7 +18,7 @@ from jaxrl.sharding.rules import BATCH, COLUMNS, HEADS, constrain
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu": functools.partial(nn.gelu, approximate=False),
-    "tanh_gelu": functools.partial(nn.gelu, approximate=True),
+    "tanh_gelu": ACTIVATIONS["tanh_gelu"],
     "quick_gelu": lambda values: values * nn.sigmoid(1.702 * values),
 }
 
