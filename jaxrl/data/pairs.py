@@ -11,7 +11,7 @@ from jaxrl.data.batch import RolloutBatch
 from jaxrl.data.encoder import PromptEncoder
 from jaxrl.data.readers.preferences import MARGIN, SIDES, as_reply
 from jaxrl.data.rows import Messages, Row
-from jaxrl.data.sft import SFTEncoder, SFTExample, check_written, stack_examples
+from jaxrl.data.sft import SFTEncoder, SFTExample, check_written, has_weight, stack_examples
 from jaxrl.data.vision.media_tokens import MultimodalIds
 from jaxrl.errors import DataError
 
@@ -25,17 +25,24 @@ class PairExample(SFTExample):
     margin: float
 
     @classmethod
-    def join(cls, chosen: SFTExample, rejected: SFTExample, margin: float, place: str) -> "PairExample":
-        """Joins two texts. What their contexts do not share goes with the completions, but is not learnt."""
+    def join(
+        cls, chosen: SFTExample, rejected: SFTExample, margin: float, place: str, *, starts_together: bool
+    ) -> "PairExample":
+        """Joins two texts. What their contexts do not share goes with the completions.
+
+        A prompt's last token may merge with only one side's reply, which is then learnt from that token on. With
+        `starts_together` so is the other, since log-probs can be compared only after the same context.
+        """
         shared = _shared_length(chosen.context, rejected.context)
         if not shared:
             raise DataError(f"{place}: chosen and rejected differ from their first token on. Give the row a prompt.")
+        is_learnt = starts_together and shared == min(len(chosen.context), len(rejected.context))
         rest: list[int] = []
         is_target: list[bool] = []
         for side in (chosen, rejected):
             split = len(rest)
             rest += [*side.context[shared:], *side.rest]
-            is_target += [False] * (len(side.context) - shared) + side.is_target
+            is_target += [is_learnt] * (len(side.context) - shared) + side.is_target
         context = chosen.context
         context = context.opening(shared) if isinstance(context, MultimodalIds) else context[:shared]
         return cls(context, rest, is_target, split, margin)
@@ -61,7 +68,7 @@ def stack_pairs(pairs: Sequence[PairExample], width: int) -> RolloutBatch:
 
 @dataclasses.dataclass(frozen=True)
 class PairEncoder:
-    """Encodes rows for DPO. Each side's targets are the tokens that SFT would learn."""
+    """Encodes rows for DPO. Each side's targets are the tokens that SFT would learn, from the same place on."""
 
     encoder: PromptEncoder
     other_stops: tuple[int, ...] = ()
@@ -69,7 +76,8 @@ class PairEncoder:
     def __call__(self, row: Row) -> PairExample:
         self.check(row)
         chosen, rejected = (self._side(row, row.columns[side]) for side in SIDES)
-        return PairExample.join(chosen, rejected, row.columns.get(MARGIN) or 0.0, row.place)
+        margin = row.columns.get(MARGIN) or 0.0
+        return PairExample.join(chosen, rejected, margin, row.place, starts_together=self._learns_first_replies(row))
 
     def check(self, row: Row) -> None:
         """Refuses a row that is no pair, or has something that would not be read. It tokenises nothing."""
@@ -93,16 +101,20 @@ class PairEncoder:
         if row.columns.get(MARGIN):
             raise DataError(f"{row.place} has a margin, which only reward_model reads. Set it to 0 in data.transform.")
 
+    def _learns_first_replies(self, row: Row) -> bool:
+        return all(has_weight(as_reply(row.columns[side])[0], row.place) for side in SIDES)
+
     def _side(self, row: Row, side: str | Messages) -> SFTExample:
         encoder = self.encoder
-        if isinstance(side, str):  # It gets its stop token below.
-            side = side.removesuffix(encoder.decode_raw(encoder.end_ids))
+        # A text that ends with this already would get a second stop token.
+        end = encoder.decode_raw(encoder.end_ids)
         if not row.is_verbatim:
-            with_side = dataclasses.replace(row, columns=row.own_columns | {"completion": as_reply(side)})
+            reply = as_reply(side.removesuffix(end)) if isinstance(side, str) else side
+            with_side = dataclasses.replace(row, columns=row.own_columns | {"completion": reply})
             return SFTEncoder(encoder, "completion", all_tokens=False, other_stops=self.other_stops)(with_side)
         row, media = encoder.expand_media(row)
         prompt, _ = encoder.tokenise(str(row.prompt), row.place, templated=False)
-        ids = encoder.tokenise(f"{row.prompt}{side}", row.place, templated=False)[0] + encoder.end_ids
+        ids = encoder.tokenise(f"{row.prompt}{side}".removesuffix(end), row.place, templated=False)[0] + encoder.end_ids
         is_target = np.arange(len(ids)) >= _shared_length(prompt, ids)
         ids, repeats = encoder.expand(ids, media, row.place)
         return SFTExample.of(ids, np.repeat(is_target, repeats), row.place)
@@ -116,6 +128,9 @@ class ScoredPairEncoder(PairEncoder):
 
     def _check_margin(self, row: Row) -> None:
         """Takes any."""
+
+    def _learns_first_replies(self, row: Row) -> bool:
+        return False
 
     def _side(self, row: Row, side: str | Messages) -> SFTExample:
         """Returns a text with one target after it, since the head's output for a target is that of the token before."""

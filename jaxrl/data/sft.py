@@ -125,7 +125,7 @@ class SFTEncoder:
         """Returns the ids of a prompt and its reply without a chat template, and which of them are targets."""
         encoder = self.encoder
         text = "".join(map(text_of, reply))
-        if any(calls_in(turn, row.place) or _thoughts(turn) or not _is_learnt(turn, row.place) for turn in reply):
+        if any(calls_in(turn, row.place) or _thoughts(turn) or not has_weight(turn, row.place) for turn in reply):
             raise DataError(
                 f"{row.place} has a reply with a tool call, a thought or a weight, which needs a chat template."
             )
@@ -152,7 +152,7 @@ class SFTEncoder:
         for turn in range(first, len(messages)):
             if messages[turn]["role"] != "assistant":
                 continue
-            is_learnt = _is_learnt(messages[turn], row.place)
+            is_learnt = has_weight(messages[turn], row.place)
             if is_learnt and self.all_tokens:
                 check_written(messages[turn], text, row.place)
             if is_learnt == self.all_tokens:  # Its tokens are marked rightly already.
@@ -187,7 +187,7 @@ def without_reply(row: Row, answer_column: str) -> Row:
     end = len(messages) - 1
     if answer is None:
         replies = [turn for turn, message in enumerate(messages) if turn and message["role"] == "assistant"]
-        learnt = [turn for turn in replies if _is_learnt(messages[turn], row.place)]
+        learnt = [turn for turn in replies if has_weight(messages[turn], row.place)]
         if learnt:
             end = learnt[-1]
             answer = text_of(messages[learnt[-1]])
@@ -200,7 +200,8 @@ def _with_answer(row: Row, column: str, answer: Any) -> Row:
     return dataclasses.replace(row, columns=row.own_columns | {column: answer})
 
 
-def _is_learnt(message: dict[str, Any], place: str) -> bool:
+def has_weight(message: dict[str, Any], place: str) -> bool:
+    """Returns False for a turn that is marked to be read but not learnt."""
     weights = {key: message[key] for key in _WEIGHT_KEYS if key in message}
     for key, weight in weights.items():
         if weight not in (0, 1):

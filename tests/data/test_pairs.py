@@ -59,6 +59,30 @@ def test_plain_texts_end_with_one_eos(job, row, settings):
     assert (pair.context, pair.sides) == ([BOS, A], ([B, EOS], [C, D, EOS]))
 
 
+def test_an_eos_is_not_doubled_where_the_shared_start_ends_inside_it(job):
+    (pair,) = opened(job, [{"chosen": "a <eos>", "rejected": "a <end>"}]).stream.length_sample.ids
+    assert (pair.context, pair.sides) == ([BOS, A], ([EOS], [END, EOS]))
+
+
+@pytest.mark.parametrize("is_templated", [False, True])
+def test_a_token_that_merges_with_the_reply_on_one_side_is_learnt_on_both(job, is_templated):
+    """The prompt ends in the word b, which one side makes into bb. The tokenizer reads that as its pad."""
+    row, settings, end = {"chosen": "a b c", "rejected": "a bb"}, [], EOS
+    if is_templated:
+        model = tiny.write_model(job / "model", tiny.TEMPLATE.replace("<assistant>", "<assistant>b"))
+        row, settings, end = {"prompt": "a", "chosen": " c", "rejected": "b"}, [f"model.path={model}"], END
+        template = model / "chat_template.jinja"
+        template.write_text(template.read_text().replace("role }}>", "role }}>{{ 'b' * (m.role == 'assistant') }}"))
+    (pair,) = opened(job, [row], *settings).stream.length_sample.ids
+    assert (pair.sides, all(pair.is_target)) == (([B, C, end], [tiny.PAD, end]), True)
+
+
+def test_a_first_reply_of_weight_0_is_not_learnt(job):
+    chosen = [assistant("b") | {"weight": 0}, user("c"), assistant("d")]
+    (pair,) = opened(job, [TEXTS | {"chosen": chosen, "rejected": "c"}]).stream.length_sample.ids
+    assert [id_ for id_, is_target in zip(pair.rest, pair.is_target, strict=True) if is_target] == [D, END, C, END]
+
+
 def test_only_the_assistants_turns_after_the_shared_ones_are_learnt(job):
     shared = [user("d"), assistant("d"), user("a")]
     row = {"chosen": [*shared, assistant("b"), user("c"), assistant("d")], "rejected": [*shared, assistant("")]}
