@@ -2,13 +2,12 @@
 
 import datetime
 from pathlib import Path
-from typing import Any
 
+from jaxrl.checkpoint.defaults import CHANGED_DEFAULTS, with_defaults_of
 from jaxrl.checkpoint.revisions import with_commits
 from jaxrl.checkpoint.state import read_config
 from jaxrl.config.data_revisions import has_hub_data, with_data_commits
-from jaxrl.config.presets import CHANGED_DEFAULTS
-from jaxrl.config.sections import Config
+from jaxrl.config.sections import Config, with_values
 from jaxrl.sharding import multihost
 from jaxrl.sharding.devices import is_cpu_only
 from jaxrl.weights import buckets, folders
@@ -22,25 +21,14 @@ def with_fixed_start(config: Config) -> Config:
     stored = stored_config(buckets.as_path(config.run.dir))
     for section in _MODELS:
         config = _with_fixed_checkpoint(config, section, stored)
-    config = _with_same_adapters(config, stored)
     date = config.data.date or (stored and stored.data.date) or _today()
     config = with_values(config, "data", date=date)
     if stored is None:
-        return config
+        return _with_shapes_of_origin(config)
     # A job that is queued again may get another kind of processor.
     if config.model.dtype == "auto" and is_cpu_only():
         config = with_values(config, "model", dtype=stored.model.dtype)
     return _with_first_reward(with_split_of(stored, with_defaults_of(stored, config)), stored)
-
-
-def with_defaults_of(stored: Config, config: Config) -> Config:
-    """Keeps a run's value for each key that `config` leaves to a default which has changed between releases."""
-    algorithm = config.algorithm
-    keys = CHANGED_DEFAULTS.get(algorithm.name, ()) if algorithm.name == stored.algorithm.name else ()
-    kept = {key: getattr(stored.algorithm, key) for key in keys if key not in algorithm.model_fields_set}
-    if not stored.rollout.mask_replay and "mask_replay" not in config.rollout.model_fields_set:
-        config = with_values(config, "rollout", mask_replay=False)
-    return with_values(config, "algorithm", **kept)
 
 
 def with_hub_commits(config: Config) -> Config:
@@ -64,10 +52,6 @@ def with_split_of(stored: Config, config: Config) -> Config:
     return with_values(config, "data", holdout_seed=None) if stored.data.holdout_seed is None else config
 
 
-def with_values(config: Config, section: str, **values: Any) -> Config:
-    return config.model_copy(update={section: getattr(config, section).model_copy(update=values)})
-
-
 def _today() -> datetime.date:
     return datetime.date.fromisoformat(multihost.on_first(lambda: datetime.date.today().isoformat()))
 
@@ -84,15 +68,13 @@ def _with_first_reward(config: Config, stored: Config) -> Config:
     return config
 
 
-def _with_same_adapters(config: Config, stored: Config | None) -> Config:
-    """Leaves routed experts without adapters if the run that this one resumes, or starts from, had none on them."""
-    lora = config.lora
-    if not lora.rank or lora.adapter or "experts" in lora.model_fields_set:
+def _with_shapes_of_origin(config: Config) -> Config:
+    """Keeps those defaults of `run.init_from` without which its weights would not fit."""
+    defaults = [default for default in CHANGED_DEFAULTS if default.shapes_weights and default.applies_to(config)]
+    if not (defaults and config.run.init_from):
         return config
-    if stored is None and config.run.init_from:
-        origin = buckets.as_path(config.run.init_from)
-        stored = read_config(origin) if (origin / "config.yaml").exists() else None
-    return with_values(config, "lora", experts=stored.lora.experts) if stored else config
+    origin = buckets.as_path(config.run.init_from)
+    return with_defaults_of(read_config(origin), config, defaults) if (origin / "config.yaml").exists() else config
 
 
 def _with_fixed_checkpoint(config: Config, section: str, stored: Config | None) -> Config:

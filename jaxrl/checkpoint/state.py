@@ -10,6 +10,7 @@ import jax
 import pydantic
 
 from jaxrl.checkpoint.carried import read_carried, write_carried
+from jaxrl.checkpoint.defaults import with_former_defaults
 from jaxrl.checkpoint.muon_state import former_shapes, regrouped
 from jaxrl.config.loading import read_yaml, validated
 from jaxrl.config.sections import Config
@@ -113,15 +114,7 @@ def read_config(folder: Path) -> Config:
     # Release 0.1.0 had no such key, and split rows by position.
     if isinstance(tree.get("data"), dict):
         tree["data"].setdefault("holdout_seed", None)
-    # Nor did it put adapters on routed experts.
-    lora = tree.get("lora")
-    if isinstance(lora, dict) and lora.get("rank") and not lora.get("adapter"):
-        lora.setdefault("experts", False)
-    # Nor did it replay the sampler's filters.
-    rollout = tree.get("rollout")
-    if isinstance(rollout, dict) and (rollout.get("top_k") or rollout.get("min_p") or rollout.get("top_p", 1) != 1):
-        rollout.setdefault("mask_replay", False)
-    return validated(tree)
+    return with_former_defaults(validated(tree))
 
 
 def read_result(folder: Path, like: SplitParams, models: ModelSet) -> SplitParams:

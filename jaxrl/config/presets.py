@@ -43,8 +43,6 @@ PRESETS: dict[str, dict[str, Any]] = {
     "dpo": {"loss": "sigmoid", "kl_coef": 0.1},
     "reward_model": {"loss": "sigmoid"},
 }
-# The keys whose default in a preset was another in an earlier release. A resumed run keeps its own value.
-CHANGED_DEFAULTS = {"cispo": ("clip_high",)}
 # DPPO's clips bound a divergence, and no ratio.
 _CLIPS = {"dppo_tv": 0.15, "dppo_kl": 0.05}
 _WHITENED = ("gae", "reinforce", "reinforce++", "reinforce_baseline", "on_policy_distillation_hybrid")

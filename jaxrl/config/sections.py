@@ -394,3 +394,7 @@ class Config(BaseConfig):
             for section, values in without_secrets(self.model_dump(mode="json", exclude_defaults=True)).items()
             for key, value in (values.items() if isinstance(values, dict) else enumerate(values))
         }
+
+
+def with_values(config: Config, section: str, **values: Any) -> Config:
+    return config.model_copy(update={section: getattr(config, section).model_copy(update=values)})

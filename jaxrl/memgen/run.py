@@ -10,10 +10,10 @@ from typing import Any
 
 from jaxrl.algorithms.algorithm import Algorithm
 from jaxrl.checkpoint.changes import CodeVersions
-from jaxrl.checkpoint.start import with_defaults_of, with_fixed_start, with_hub_commits
+from jaxrl.checkpoint.defaults import CHANGED_DEFAULTS, with_defaults_of
+from jaxrl.checkpoint.start import with_fixed_start, with_hub_commits
 from jaxrl.checkpoint.state import read_config, read_progress
 from jaxrl.config.memory import STAGES
-from jaxrl.config.presets import CHANGED_DEFAULTS
 from jaxrl.config.sections import Config
 from jaxrl.data.datasets import DataSets
 from jaxrl.data.prompts import PromptBatch, encode_all
@@ -56,8 +56,7 @@ def run_stages(config: Config, callbacks: Sequence[Callback] = ()) -> Path:
 def _as_begun(stage: TrainingStage) -> TrainingStage:
     """Gives a stage that has a checkpoint the defaults that it began with."""
     checkpoints = folders.checkpoints_in(buckets.as_path(stage.config.run.dir) / "checkpoints" / stage.name)
-    has_new_default = stage.config.algorithm.name in CHANGED_DEFAULTS or stage.config.rollout.replays_mask
-    if not (checkpoints and has_new_default):
+    if not (checkpoints and any(default.applies_to(stage.config) for default in CHANGED_DEFAULTS)):
         return stage
     return dataclasses.replace(stage, config=with_defaults_of(read_config(checkpoints[-1]), stage.config))
 

@@ -114,6 +114,7 @@ def _stage_config(config: Config, name: StageName, has_trigger: bool) -> Config:
             "top_k",
             "top_p",
             "min_p",
+            "mask_replay",
             "mask_replay_width",
             "first_token_temperature",
         )

@@ -64,8 +64,12 @@ class RolloutConfig(BaseConfig):
     memory."""
 
     @property
+    def has_filter(self) -> bool:
+        return bool(self.top_k or self.top_p < 1 or self.min_p)
+
+    @property
     def replays_mask(self) -> bool:
-        return self.mask_replay and bool(self.top_k or self.top_p < 1 or self.min_p)
+        return self.mask_replay and self.has_filter
 
     def support_width(self, vocab_size: int) -> int:
         """Returns how many ids are recorded with each token that is sampled for training."""

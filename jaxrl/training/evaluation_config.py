@@ -4,10 +4,10 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from jaxrl.checkpoint.start import stored_config, with_split_of, with_values
+from jaxrl.checkpoint.start import stored_config, with_split_of
 from jaxrl.checkpoint.state import read_config
 from jaxrl.config.loading import load_config
-from jaxrl.config.sections import Config
+from jaxrl.config.sections import Config, with_values
 from jaxrl.config.shipped import shipped_configs
 from jaxrl.errors import ConfigError
 from jaxrl.weights import buckets, folders

@@ -15,10 +15,10 @@ from jaxrl.algorithms.sft import SFTAlgorithm, with_pretraining
 from jaxrl.algorithms.validation import describe_validation, validate
 from jaxrl.checkpoint.changes import CodeVersions
 from jaxrl.checkpoint.export import serving_advice
-from jaxrl.checkpoint.start import with_fixed_start, with_hub_commits, with_values
+from jaxrl.checkpoint.start import with_fixed_start, with_hub_commits
 from jaxrl.checkpoint.state import read_progress, read_result
 from jaxrl.config.checks import check_for_training
-from jaxrl.config.sections import Config
+from jaxrl.config.sections import Config, with_values
 from jaxrl.errors import ConfigError, FolderError, HostError, Stopped, TrainingError, suggest
 from jaxrl.evaluation.evaluator import evaluate_weights, serving_bytes
 from jaxrl.evaluation.results import EvalResult

@@ -1,7 +1,6 @@
 """Fills a config's automatic choices in, for the run's `config.yaml`."""
 
-from jaxrl.checkpoint.start import with_values
-from jaxrl.config.sections import Config
+from jaxrl.config.sections import Config, with_values
 from jaxrl.job.job import Job
 from jaxrl.workers.memory_plan import MemoryPlan
 from jaxrl.workers.model_set import ModelSet

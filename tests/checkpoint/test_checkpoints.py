@@ -13,7 +13,7 @@ import pytest
 
 import jaxrl
 from jaxrl import convert, train
-from jaxrl.config.presets import PRESETS
+from jaxrl.checkpoint.start import with_fixed_start
 from jaxrl.training.loop import train_model
 from jaxrl.weights import atomic, orbax
 from tests import tiny
@@ -316,15 +316,20 @@ def test_a_run_of_format_1_resumes(job, monkeypatch):
     assert np.abs(tiny.flat(jaxrl.load("run")[1])).sum() == pytest.approx(expected["weights"], rel=1e-5)
 
 
-def test_a_run_keeps_the_default_that_it_began_with(monkeypatch, capsys):
-    cispo = "algorithm={name: cispo, minibatches: 2}"
-    with monkeypatch.context() as earlier_release:
-        earlier_release.setitem(PRESETS["cispo"], "clip_high", 0.2)
-        assert main(cispo, "run.steps=1") == main(cispo, "run={steps: 2, dir: whole}") == 0
-    assert main(cispo, "run.steps=2", "algorithm.clip_high=4") == 1
-    assert "algorithm.clip_high was 0.2 and is now 4.0" in capsys.readouterr().err
-    assert main(cispo, "run.steps=2") == main(cispo, "run={steps: 2, dir: new}") == 0
-    assert weights("run") == weights("whole") != weights("new")
+def test_a_run_keeps_the_cap_and_the_lack_of_mask_replay_that_it_began_with(job, monkeypatch, capsys):
+    """`expected.json` has what the jaxrl that wrote this run went on to log."""
+    monkeypatch.chdir(shutil.copytree(STORED.with_name("defaults"), job / "stored"))
+    assert main("run.steps=2", "algorithm.clip_high=4", "rollout.mask_replay=true") == 1
+    message = "rollout.mask_replay was False and is now True; algorithm.clip_high was 0.2 and is now 4.0"
+    assert message in capsys.readouterr().err
+    assert main("run.steps=2") == 0
+    expected, logged = json.loads(Path("expected.json").read_text()), tiny.read_metrics()[-1]
+    assert {key: logged[key] for key in expected} == pytest.approx(expected, rel=1e-4)
+
+    # Now that this release has stored it, and as a new run that only starts from it.
+    for settings, want in (([], (0.2, False)), (["run={dir: new, init_from: run}"], (4, True))):
+        config = with_fixed_start(jaxrl.load_config("job.yaml", settings))
+        assert (config.algorithm.clip_high, config.rollout.mask_replay) == want
 
 
 @pytest.mark.parametrize("folder", ["run", "run/checkpoints/2"])

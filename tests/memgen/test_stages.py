@@ -13,6 +13,7 @@ import yaml
 
 import jaxrl
 from jaxrl import evaluate, generate, train
+from jaxrl.checkpoint.resume import resume_keys
 from jaxrl.config.loading import dump_config
 from jaxrl.config.presets import PRESETS
 from jaxrl.data.datasets import DataSets
@@ -421,3 +422,14 @@ def test_a_stage_keeps_the_default_that_it_began_with(job, monkeypatch):
     assert (
         yaml.safe_load(Path("run/checkpoints/weaver_grpo/2/config.yaml").read_text())["algorithm"]["clip_high"] == 0.2
     )
+
+
+def test_a_job_that_keeps_to_no_mask_replay_leaves_its_sft_stage_as_that_was_stored(job):
+    """That stage has no filters, so its checkpoints are read with today's default."""
+    settings = ["memory.stages=[weaver_sft, weaver_grpo]", "rollout.top_p=0.8"]
+    begun, resumed = (
+        stages_of(jaxrl.load_config("job.yaml", [*settings, *kept]), None)
+        for kept in ([], ["rollout.mask_replay=false"])
+    )
+    assert resume_keys(resumed[0].config) == resume_keys(begun[0].config)
+    assert not resumed[1].config.rollout.replays_mask
