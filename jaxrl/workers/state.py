@@ -99,11 +99,14 @@ def _initial_value_moments(critic: SavedModel, config: Config, progress: Progres
 
 def with_synced_reference(state: TrainState, config: Config) -> TrainState:
     """Moves the reference towards the policy (TR-DPO, arXiv:2404.09656)."""
-    reference = _mixed(state.policy.params, on_device(state.reference), config.algorithm.reference_sync_mix)
+    share = config.algorithm.reference_sync_mix
+    # Under one draw, a weight that was rounded back once would be so every time. A whole copy rounds as the policy.
+    draw = state.step if share < 1 else 0
+    reference = _mixed(state.policy.params, on_device(state.reference), share, draw)
     return state.replace(reference=on_host(reference) if config.update.offload_frozen else reference)
 
 
 @jax.jit
-def _mixed(policy: Params, reference: Params, share: float) -> Params:
+def _mixed(policy: Params, reference: Params, share: float, draw: int) -> Params:
     mixed = optax.incremental_update(policy, optax.tree.cast_like(reference, policy), share)
-    return jax.tree.map(lambda leaf, old: round_weights(leaf, old.dtype), mixed, reference)
+    return jax.tree.map(lambda leaf, old: round_weights(leaf, old.dtype, draw), mixed, reference)

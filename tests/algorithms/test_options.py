@@ -3,11 +3,15 @@
 import itertools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.stats
 
 import jaxrl
+from jaxrl.config.sections import with_values
+from jaxrl.workers.model_state import copy_as
+from jaxrl.workers.state import with_synced_reference
 from tests import tiny
 
 pytestmark = pytest.mark.usefixtures("job")
@@ -276,6 +280,20 @@ def test_the_reference_moves_towards_the_policy_when_it_is_due():
     np.testing.assert_array_equal(tiny.flat(first.trainer.state.reference), first.start)
     total = first.move + first.next().move
     np.testing.assert_allclose(tiny.flat(first.trainer.state.reference), first.start + 0.25 * total, atol=1e-6)
+
+
+def test_in_bfloat16_a_slow_reference_follows_moves_below_its_spacing():
+    trainer = tiny.make_trainer("algorithm={kl_coef: 0.1, reference_sync_every: 1, reference_sync_mix: 0.05}")
+    config = trainer.job.config
+    move = 2**-10  # An eighth of the spacing above 1.
+    policy = trainer.state.policy.replace(params={"weight": jnp.full((200, 200), 1 + move)})
+    state = trainer.state.replace(policy=policy, reference={"weight": jnp.ones((200, 200), "bfloat16")})
+    for _ in range(20):
+        state = with_synced_reference(state.replace(progress=state.progress.advanced(0)), config)
+    moved = np.float64(state.reference["weight"]).mean() - 1
+    assert moved / move == pytest.approx(1 - 0.95**20, abs=0.05)
+    copied = with_synced_reference(state, with_values(config, "algorithm", reference_sync_mix=1.0))
+    assert tiny.bits(copied.reference) == tiny.bits(copy_as(policy.params, "bfloat16"))
 
 
 def test_without_a_kl_term_no_reference_is_held():
