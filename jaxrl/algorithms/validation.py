@@ -8,6 +8,7 @@ from typing import Any
 from jaxrl.algorithms.sft import SFTAlgorithm
 from jaxrl.data.prompts import PromptBatch
 from jaxrl.models.trainable import SplitParams
+from jaxrl.progress import SlowTask
 from jaxrl.workers.state import TrainState
 from jaxrl.workers.update import Metrics
 
@@ -40,14 +41,14 @@ def validate(
     overall = _Totals()
     by_prefix = {"eval/": overall}
     for name, examples in sets.items():
-        own = _Totals()
+        own = _Totals(rows=len(examples.ids), left_out=len(examples.left_out))
         if len(sets) > 1 and examples.ids:
             by_prefix[f"eval/{name}/"] = own
-        for start in range(0, len(examples.ids), size):
-            sums, count = algorithm.totals(state, weights, examples.ids[start : start + size])
-            own.add(sums, count)
-        own.rows = len(examples.ids)
-        own.left_out = len(examples.left_out)
+        with SlowTask("Measuring the loss", own.rows, "rows") as task:
+            for start in range(0, own.rows, size):
+                part = examples.ids[start : start + size]
+                own.add(*algorithm.totals(state, weights, part))
+                task.advance(len(part))
         overall.add(own.sums, own.count)
         overall.rows += own.rows
         overall.left_out += own.left_out

@@ -119,6 +119,13 @@ def _requirements(config: Config) -> Iterator[tuple[str, Any, str]]:
         not algorithm.distill_top_k,
         "algorithm.distill_top_k needs the teacher's own weights. Set teacher.path",
     )
+    has_only_divergence = algorithm.distill_top_k and not (algorithm.uses_scores or algorithm.has_kl_reward)
+    advantage_keys = "loss clip_ dual_clip whiten advantage_clip gamma high_entropy_share"
+    yield (
+        " ".join(f"algorithm.{key}" for key in advantage_keys.split()),
+        not (has_only_divergence and algorithm.has_built_in_loss),
+        f"algorithm.distill_top_k alone gives no advantages. Try algorithm.estimator {HYBRID_DISTILLATION}",
+    )
     yield "teacher.hint_ teacher.weights", algorithm.teaches_itself, "it needs algorithm.name self_distill"
     yield "teacher.path teacher.url", not algorithm.teaches_itself, "self_distill is its own teacher. Use distill"
     yield "environment.", not algorithm.teaches_itself, "self_distill works on single turns"

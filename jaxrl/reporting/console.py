@@ -19,6 +19,7 @@ Metrics = Mapping[str, float]
 _SHOWN = {
     "reward/mean": "reward {:.3f}",
     "teacher_kl": "KL to teacher {:.3f}",
+    "teacher_divergence": "divergence from teacher {:.3f}",
     "cross_entropy": "loss {:.3f}",
     "pairs/loss": "loss {:.3f}",
     "pairs/accuracy": "ranked right {:.0%}",

@@ -75,6 +75,8 @@ def test_every_preset_allows_ignore_eos_and_its_resolved_config_runs_again(tmp_p
         "algorithm.name=self_distill teacher.path=x",
         "algorithm.name=self_distill teacher.weights=policy algorithm.reference_sync_every=1",
         "algorithm.distill_coef=2",
+        "algorithm.name=top_k_distill teacher.path=x algorithm.high_entropy_share=0.2",
+        "algorithm.name=self_distill algorithm.distill_top_k=8 algorithm.advantage_clip=2",
         "algorithm.whiten=false algorithm.whiten_by_group=true",
         "algorithm.sequence_advantage_norm=false",
         "algorithm.name=cispo algorithm.dual_clip=3",

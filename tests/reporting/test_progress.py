@@ -74,6 +74,12 @@ def test_loading_tokenising_and_evaluating_each_say_how_far_they_are(slow, tiny_
     assert re.fullmatch(lines, capsys.readouterr().err)
 
 
+def test_a_validation_loss_says_how_far_it_is(slow, job, capsys):
+    trainer = tiny.make_trainer("algorithm.name=sft", "data.eval=train.jsonl")
+    trainer.validate(trainer.job)
+    assert "Measuring the loss: 4 of 22 rows\n" in capsys.readouterr().err
+
+
 @pytest.mark.parity
 def test_a_download_says_how_far_it_is(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
