@@ -112,8 +112,8 @@ class AlgorithmConfig(BaseConfig):
     """Skips a minibatch whose `importance_ratio` is above this."""
 
     kl_coef: NonNegativeFloat = 0.0
-    """The weight of the KL divergence from the model that the run started from. At 0, no reference is loaded. In
-    `dpo` it is beta, and 0.1 by default."""
+    """The weight of the KL divergence from the model that the run started from. At 0, a reference is loaded only for
+    `self_distill` or your own loss. In `dpo` it is beta, and 0.1 by default."""
     kl_as: Literal["loss", "reward"] = "loss"
     """Whether the KL term is part of the loss or of the reward."""
     kl_estimator: KLEstimator = "k3"

@@ -70,7 +70,8 @@ _SERVED_JUDGE = ("prompt url model", f"pattern max_new_tokens options send_image
 class RewardConfig(EndpointConfig):
     """A list, in which an entry may be just its name. See docs/rewards.md for each kind.
 
-    The default is `exact_match` or, with an environment, `environment`. A key that belongs to another kind is an error.
+    The default is `exact_match` or, with an environment or an agent, `environment`. A key that belongs to another
+    kind is an error.
 
     `timeout` also limits a test of `code` (6 s), a comparison of `math` or a search of `regex` (5 s), and the wait for
     a function of your own (no limit). `concurrency` also limits the processes of `math` and `code` (one for each core,
@@ -95,7 +96,7 @@ class RewardConfig(EndpointConfig):
     pattern: _Text | None = None
     """What `regex` looks for, or what finds the verdict in a judge's reply."""
     allow_execution: bool = False
-    """Where no sandbox works, lets `code` run the model's programs without one. See docs/rewards.md#code."""
+    """Where no sandbox works, lets `code` and `reasoning_gym` run without one. See docs/rewards.md#the-sandbox."""
     memory_mib: int = pydantic.Field(default=1024, gt=0, le=2**24)
     """The address space of such a program."""
 

@@ -19,7 +19,7 @@ class RolloutConfig(BaseConfig):
     """
 
     prompts: PositiveInt = 16
-    """Prompts in one step, over all devices; rows, for `sft`."""
+    """Prompts in one step, over all devices; rows or pairs, for `sft`, `dpo` and `reward_model`."""
     group_size: PositiveInt = 8
     """Completions sampled for each prompt."""
     max_new_tokens: int = pydantic.Field(default=256, ge=1, le=2**20)

@@ -60,7 +60,7 @@ def _spelt(value: Any) -> str:
     if value in (None, (), {}):
         return ""
     text = f"{value:g}".replace("e-0", "e-") if isinstance(value, float) else json.dumps(value)
-    return f"`{value if isinstance(value, str) else text}`"
+    return f"`{value if isinstance(value, str) and value.isprintable() else text}`"
 
 
 def takes(schema: dict[str, Any], shows_null: bool = True) -> str:
