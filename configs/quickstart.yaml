@@ -4,16 +4,19 @@ model:
 data:
   train: data/quickstart/train.jsonl
   eval: data/quickstart/test.jsonl
+  transform: data/quickstart/topics.py:list_topics # GRPO cannot reward an answer that the model never tries
 rewards:
   - name: exact_match
 rollout:
-  prompts: 8
-  group_size: 16 # GRPO cannot reward an answer that it no longer samples; a larger group still samples rare ones
+  prompts: 16
+  group_size: 8
   max_new_tokens: 3
 algorithm:
   name: grpo
+  entropy_coef: 0.04 # keeps the less likely topics in play
 optimizer:
-  learning_rate: 1.0e-5
+  learning_rate: 1.0e-4 # for a tiny model and a short run; long runs of larger models want about 1e-6
+  warmup_ratio: 0.75 # large early updates can wipe out a topic before it has been rewarded
   schedule: linear
 run:
   dir: runs/quickstart
