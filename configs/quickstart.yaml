@@ -8,7 +8,7 @@ data:
 rewards:
   - name: exact_match
 rollout:
-  prompts: 16
+  prompts: 12
   group_size: 8
   max_new_tokens: 3
 algorithm:
