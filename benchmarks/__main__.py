@@ -3,19 +3,17 @@
 import argparse
 import dataclasses
 import itertools
-import multiprocessing
 import os
 import statistics
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 from unittest import mock
 
 from benchmarks.floor import floor_seconds, measure_rates
-from benchmarks.sides import ALLOCATOR_SETTINGS, Timing, run_jaxrl, run_trl
+from benchmarks.processes import ALLOCATOR_SETTINGS, in_own_process
+from benchmarks.sides import Timing, run_jaxrl, run_trl
 from benchmarks.workloads import WORKLOADS, write_inputs
 
 
@@ -70,11 +68,6 @@ def main() -> None:
         f"floor {floor:.2f} s, at {rates.flops / 1e9:,.0f} GFLOP/s and {rates.bytes_per_second / 1e9:,.0f} GB/s; "
         f"jaxrl takes {step / floor:.2f} times that"
     )
-
-
-def in_own_process(function: Callable[..., Any], *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
 
 
 def _median(timings: Sequence[Timing], field: str) -> float:

@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks.__main__ import in_own_process
+from benchmarks.processes import in_own_process
 from benchmarks.sides import Timing, run_jaxrl
 from benchmarks.workloads import WORKLOADS, Workload, write_inputs
 

@@ -7,7 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.__main__ import in_own_process
+from benchmarks.processes import in_own_process
 from benchmarks.workloads import QWEN3_1_7B
 
 

@@ -12,7 +12,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.__main__ import in_own_process
+from benchmarks.processes import in_own_process
 
 FORMATS = ("jsonl", "jsonl.gz", "json", "csv", "parquet")
 WORDS = ["how", "many", "apples", "does", "Janet", "sell", "each", "day", "if", "she", "has", "twice", "16", "$2.50"]

@@ -12,11 +12,6 @@ from typing import Any
 
 from benchmarks.workloads import GROUP_SIZE, KL_COEF, Workload, noise, peak_host_bytes
 
-# What jaxrl sets for its own process on a CPU (jaxrl/sharding/heap.py), in the form that any process takes.
-ALLOCATOR_SETTINGS = {
-    "GLIBC_TUNABLES": f"glibc.malloc.arena_max=1:glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={2**62}"
-}
-
 
 @dataclasses.dataclass(frozen=True)
 class Timing:
