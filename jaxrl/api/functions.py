@@ -26,7 +26,7 @@ from jaxrl.weights.loader import read_model
 from jaxrl.weights.saved_model import SavedModel
 
 
-def run_training(config: Config, *, callbacks: Callback | Sequence[Callback] = ()) -> Path:
+def run_training(config: Config, callbacks: Callback | Sequence[Callback] = ()) -> Path:
     """Trains to `run.steps`, from the last checkpoint if there is one. Returns the folder of the result.
 
     Each callback gets each step's metrics. If one returns True, the run is saved and ends there.
