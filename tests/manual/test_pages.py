@@ -1,6 +1,7 @@
 """Follows each page from top to bottom, in a folder where Hub ids name tiny models and runs last two steps."""
 
 import importlib
+import importlib.util
 import json
 import re
 import runpy
@@ -98,6 +99,8 @@ def check_other_program(words):
         case ["pip", "install", *_, package]:
             extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
             assert package in (".", *(f".[{extra}]" for extra in extras))
+        case ["python", "-m", module]:
+            assert importlib.util.find_spec(f"{module}.__main__")
         case ["python", "-m", "benchmarks", workload]:
             assert workload in importlib.import_module("benchmarks.workloads").WORKLOADS
         case _:
