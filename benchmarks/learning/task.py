@@ -16,7 +16,7 @@ Row = dict[str, Any]
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    """The rate rises over `warmup_steps`, then falls linearly to 0. All else is a default that the two trainers share."""
+    """After the warm-up, the rate falls linearly to 0. All else is a default that the two trainers share."""
 
     algorithm: str
     steps: int
