@@ -22,7 +22,8 @@ function layoutOf(chart) {
     paper_bgcolor: card,
     plot_bgcolor: card,
     xaxis: { ...axis, showgrid: false, linecolor: line, exponentformat: "none", hoverformat: ",d" },
-    yaxis: { ...axis, ...(chart.isLogarithmic && { type: "log", dtick: 1, exponentformat: "none" }) },
+    // A label that moved the top or bottom margin would change the ticks, and Plotly could then redraw without end.
+    yaxis: { ...axis, automargin: "left", ...(chart.isLogarithmic && { type: "log", dtick: 1, exponentformat: "none" }) },
     hovermode: "x unified",
     hoverlabel: { bgcolor: card, bordercolor: line, font: { color: text }, namelength: -1 },
     showlegend: chart.hasLegend,
