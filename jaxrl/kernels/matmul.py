@@ -11,7 +11,6 @@ from jaxtyping import Array, Float
 
 # Up to this many rows, a product on the CPU is bound by reading the weights rather than by arithmetic.
 FEW_ROWS = 128
-_WEIGHTS_FIRST = "oi,ti->ot"
 
 
 def contract(subscripts: str, left: Array, right: Array, dtype: DTypeLike = jnp.float32) -> Array:
@@ -32,7 +31,19 @@ def _bfloat16_on_cpu(subscripts: str, left: Array, right: Array) -> Array:
     XLA uses a processor's bfloat16 instructions only for these types. JAX's own gradient would multiply by a float32
     cotangent, and so would not use them.
     """
-    return jnp.einsum(subscripts, left, right, preferred_element_type=jnp.float32)
+    left_axes, right_axes, result_axes = re.split(",|->", subscripts)
+    # XLA also widens both inputs unless the summed axes of the left one come last in memory.
+    summed_last = "".join(sorted(left_axes, key=lambda axis: axis not in result_axes))
+    if summed_last != left_axes:
+        left = _row_major(jnp.einsum(f"{left_axes}->{summed_last}", left))
+    return jnp.einsum(f"{summed_last},{right_axes}->{result_axes}", left, right, preferred_element_type=jnp.float32)
+
+
+def _row_major(array: Array) -> Array:
+    """Makes XLA store `array` with its axes in order. It may lay out a matrix in either order, but not a vector."""
+    if jax.sharding.get_abstract_mesh().size > 1:  # Devices would have to exchange their parts to flatten it.
+        return jax.lax.optimization_barrier(array)
+    return jax.lax.optimization_barrier(array.ravel()).reshape(array.shape)
 
 
 def _backward(subscripts: str, operands: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
@@ -40,10 +51,6 @@ def _backward(subscripts: str, operands: tuple[Array, Array], cotangent: Array) 
     left, right = operands
     cotangent = cotangent.astype(jnp.bfloat16)
     d_left = contract(f"{result_axes},{right_axes}->{left_axes}", cotangent, right, jnp.bfloat16)
-    if subscripts == _WEIGHTS_FIRST:
-        # XLA has no bfloat16 product over both operands' first axes. It would hold every weight in float32 at once.
-        cotangent = jax.lax.optimization_barrier(cotangent.T)
-        result_axes = result_axes[::-1]
     return d_left, contract(f"{result_axes},{left_axes}->{right_axes}", cotangent, left, jnp.bfloat16)
 
 
@@ -58,7 +65,7 @@ def project(
     rows = jax.lax.collapse(inputs, 0, 2)
     if jax.default_backend() == "cpu" and len(rows) <= FEW_ROWS:
         # XLA repacks a product's right operand at every call, so the weights go on the left.
-        product = jax.lax.optimization_barrier(contract(_WEIGHTS_FIRST, weight, rows, dtype)).T
+        product = jax.lax.optimization_barrier(contract("oi,ti->ot", weight, rows, dtype)).T
     else:
         product = contract("ti,oi->to", rows, weight, dtype)
     return product.reshape(*inputs.shape[:2], -1)

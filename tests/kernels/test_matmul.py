@@ -7,6 +7,7 @@ import pytest
 
 from jaxrl.kernels.matmul import contract, project
 from jaxrl.kernels.quantised import Int8, project_quantised
+from jaxrl.sharding.devices import Device
 
 
 @pytest.mark.parametrize(
@@ -14,6 +15,7 @@ from jaxrl.kernels.quantised import Int8, project_quantised
     [
         ("ti,oi->to", [(5, 16), (7, 16)]),
         ("oi,ti->ot", [(7, 16), (5, 16)]),
+        ("stv,sth->svh", [(2, 5, 9), (2, 5, 8)]),
         ("abqt,abtd->abqd", [(2, 3, 4, 9), (2, 3, 9, 8)]),
     ],
 )
@@ -33,6 +35,18 @@ def test_bfloat16_products_on_a_cpu_take_the_fast_form_both_ways_and_are_right(s
     assert types == [["bf16", "bf16", "f32"]] * 3
     for got, want in zip(narrow(*operands), results(jnp.einsum, *map(jnp.float32, operands)), strict=True):
         assert np.linalg.norm(np.float32(got) - want) < 0.01 * np.linalg.norm(want)
+
+
+@pytest.mark.skipif(not Device.local().has_bfloat16, reason="this processor multiplies only in float32")
+def test_the_compiled_gradient_of_a_bfloat16_weight_does_not_widen_the_inputs():
+    def weight_gradient(inputs, weight, cotangent):
+        _, pull_back = jax.vjp(lambda weight: project(inputs, weight, jnp.bfloat16), weight)
+        return pull_back(cotangent)
+
+    arguments = [jnp.zeros(shape, jnp.bfloat16) for shape in [(1, 256, 320), (384, 320), (1, 256, 384)]]
+    text = jax.jit(weight_gradient).lower(*arguments).compile().as_text()
+    assert "bf16[256,320]" in text
+    assert "f32[256,320]" not in text
 
 
 def test_a_gradient_through_frozen_bfloat16_weights_holds_no_float32_copy_of_them_with_few_rows():
