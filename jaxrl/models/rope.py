@@ -8,6 +8,7 @@ from flax import struct
 from jaxtyping import Array, Float, Int
 
 from jaxrl.errors import DataError
+from jaxrl.kernels.matmul import materialised
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -63,7 +64,9 @@ class RotaryEmbedding(struct.PyTreeNode):
         if spec.query_growth:
             periods = positions[:, :, None, None] // spec.growth_period
             query_scale = 1 + spec.query_growth * jnp.log1p(jnp.maximum(periods, 0))
-        return cls(jnp.cos(angles) * spec.amplitude, jnp.sin(angles) * spec.amplitude, query_scale, spec.adjacent_pairs)
+        cos = materialised(jnp.cos(angles) * spec.amplitude)
+        signed_sin = materialised(jnp.sin(angles) * spec.amplitude)
+        return cls(cos, signed_sin, query_scale, spec.adjacent_pairs)
 
     def queries(self, heads: Float[Array, "packs tokens heads dim"]) -> Float[Array, "packs tokens heads dim"]:
         """Rotates queries, and scales them if the model does so by position."""
