@@ -166,7 +166,7 @@ def micro_batches(
 ) -> Iterator[PackedBatch]:
     """Yields micro-batches, each in the shape with the most packs that holds the longest row still waiting.
 
-    Of shapes with as many packs, the largest is filled, and the smallest that holds the result is used.
+    Of shapes with as many packs, the largest is filled, and `_cheapest_shape` is used for the result.
     `local_packs` tells, from the number of packs, which of them this host needs.
     """
     largest_shapes = {shape.packs: shape for shape in sorted(shapes)}.values()
@@ -181,13 +181,39 @@ def micro_batches(
         urgent_above = max(
             (shape.tokens - len(shared) for shape in largest_shapes if shape < full_shape), default=math.inf
         )
-        contents = []
-        for _ in range(full_shape.packs):
-            content, waiting = _fill(waiting, full_shape.tokens - len(shared), full_shape.episodes, urgent_above)
-            contents.append(content)
+        contents, rest = _fill_packs(waiting, full_shape, len(shared), urgent_above)
         tokens = len(shared) + max(sum(group.tokens for group in content) for content in contents)
-        shape = min(shape for shape in shapes if shape.packs == full_shape.packs and shape.tokens >= tokens)
+        ladder = sorted(shape for shape in shapes if shape.packs == full_shape.packs)
+        shape = _cheapest_shape(ladder, tokens, longest_row)
+        if shape.tokens < tokens:
+            contents, rest = _fill_packs(waiting, shape, len(shared), urgent_above)
+        waiting = rest
         yield lay_out(contents, shape, shared, local_packs(shape.packs))
+
+
+def _cheapest_shape(ladder: Sequence[PackShape], tokens: int, longest_row: int) -> PackShape:
+    """Returns the smallest shape that holds `tokens`, or the one below it if the next two together hold them.
+
+    What is left then goes into another micro-batch, which repeats a row's start. So this is only for short rows.
+    """
+    index = next(index for index, shape in enumerate(ladder) if shape.tokens >= tokens)
+    if index < 2:
+        return ladder[index]
+    first = ladder[index - 1]
+    second = ladder[index - 2]
+    is_cheaper_in_two = tokens <= first.tokens + second.tokens and longest_row <= second.tokens
+    return first if is_cheaper_in_two else ladder[index]
+
+
+def _fill_packs(
+    waiting: list[PromptGroup], shape: PackShape, shared_tokens: int, urgent_above: float
+) -> tuple[list[list[PromptGroup]], list[PromptGroup]]:
+    """Returns the groups of each pack of one micro-batch, and the groups left."""
+    contents = []
+    for _ in range(shape.packs):
+        content, waiting = _fill(waiting, shape.tokens - shared_tokens, shape.episodes, urgent_above)
+        contents.append(content)
+    return contents, waiting
 
 
 def _fill(

@@ -1,5 +1,6 @@
 import jax
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -20,6 +21,7 @@ def test_every_episode_can_be_read_back_once_with_its_own_context(lengths, share
         for pool in [{n: plain_completion([next(ids) for _ in range(n)]) for n in completions}]
     ]
     shapes = [PackShape(tokens, packs, places, 11, 10), PackShape(tokens // 2, more * packs, places, 11, 10)]
+    shapes.append(PackShape(2 * tokens, packs, places, 11, 10))
     found = []
     for batch in micro_batches(groups, shapes):
         for pack, place in np.argwhere(batch.episode >= 0):
@@ -50,6 +52,26 @@ def test_only_the_rows_that_need_a_long_pack_cause_one():
     batches = list(micro_batches(groups, [PackShape(512, 1, 64, 8, 505), PackShape(128, 4, 64, 8, 505)]))
     assert [batch.shape.tokens for batch in batches] == [512] + [128] * (len(batches) - 1)
     assert np.mean([batch.owner >= 0 for batch in batches[1:-1]]) > 0.85
+
+
+@pytest.mark.parametrize(
+    ("lengths", "pack_lengths"),
+    [
+        ([[9]] * 3, [64]),
+        ([[9]] * 5, [128]),
+        ([[9]] * 9, [128, 64]),
+        ([[9]] * 13, [256]),
+        ([[9]] * 25, [256, 128, 64]),
+        ([[65]] * 2, [256]),
+    ],
+    ids=["a quarter", "a half", "just over a half", "over three quarters", "the rest of a longer step", "long rows"],
+)
+def test_two_smaller_packs_take_the_place_of_one_with_much_padding(lengths, pack_lengths):
+    ladder = [PackShape(tokens, 1, 64, 8, 65) for tokens in (256, 128, 64)]
+    batches = list(micro_batches(groups_of(lengths), ladder))
+    assert [batch.shape.tokens for batch in batches] == pack_lengths
+    episodes = np.concatenate([batch.episode[batch.episode >= 0] for batch in batches])
+    assert sorted(episodes) == list(range(len(lengths)))
 
 
 def test_a_host_lays_out_its_own_packs_alone_and_knows_where_every_episode_is():
