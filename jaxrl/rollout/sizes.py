@@ -174,7 +174,7 @@ def choose_sizes(
     # Prompts beyond those in the slots wait in the cache, so that a slot which comes free is refilled at once.
     pool_prompts = min(prompts, 2 * math.ceil(slots / group_size))
     admitted_at_once = pool_prompts if pool_prompts == prompts else max(1, pool_prompts // 4)
-    prefill_room = min(256 if device.is_cpu else 4096, int(budget / 8 / memory.prefill_token))
+    prefill_room = min(384 if device.is_cpu else 4096, int(budget / 8 / memory.prefill_token))
     widest_prompts = _even_share(admitted_at_once, max(1, prefill_room // prompt_width))
     # Prompts that are short, or mostly alike, fit a pack in greater numbers.
     prefill_prompts = min(pool_prompts, 8 * widest_prompts)
