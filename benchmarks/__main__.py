@@ -3,16 +3,14 @@
 import argparse
 import dataclasses
 import itertools
-import os
 import statistics
 import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from unittest import mock
 
 from benchmarks.floor import floor_seconds, measure_rates
-from benchmarks.processes import ALLOCATOR_SETTINGS, in_own_process
+from benchmarks.processes import in_own_process, in_peer_process
 from benchmarks.sides import Timing, run_jaxrl, run_trl
 from benchmarks.workloads import WORKLOADS, write_inputs
 
@@ -46,8 +44,7 @@ def main() -> None:
             ours.append(in_own_process(run_jaxrl, *job, arguments.overrides))
             print(_summary(ours[-1:]), file=sys.stderr)  # In case the peer is cut short.
             for engine, dtype in itertools.product(engines, dtypes):
-                with mock.patch.dict(os.environ, ALLOCATOR_SETTINGS):
-                    timing = in_own_process(run_trl, *job, engine, dtype, arguments.trl_micro_batch)
+                timing = in_peer_process(run_trl, *job, engine, dtype, arguments.trl_micro_batch)
                 peers.setdefault(timing.name, []).append(timing)
     rates = in_own_process(measure_rates, ours[0].dtype)
 

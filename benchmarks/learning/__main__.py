@@ -4,16 +4,14 @@ import argparse
 import dataclasses
 import itertools
 import json
-import os
 import tempfile
 from pathlib import Path
-from unittest import mock
 
 from benchmarks.learning.results import Result, plot, summary
 from benchmarks.learning.scores import TEST_SCORES
 from benchmarks.learning.task import RECIPES
 from benchmarks.learning.trainers import train_jaxrl, train_trl
-from benchmarks.processes import ALLOCATOR_SETTINGS, in_own_process
+from benchmarks.processes import in_own_process, in_peer_process
 
 
 def main() -> None:
@@ -46,8 +44,7 @@ def run(algorithm: str, trainer: str, seed: int, arguments: argparse.Namespace) 
         if trainer == "jaxrl":
             curve = in_own_process(train_jaxrl, *job)
         else:
-            with mock.patch.dict(os.environ, ALLOCATOR_SETTINGS):
-                curve = in_own_process(train_trl, *job, arguments.trl_micro_batch)
+            curve = in_peer_process(train_trl, *job, arguments.trl_micro_batch)
         score = TEST_SCORES[algorithm](Path(scratch) / "hf")
     return Result(algorithm, trainer, seed, score, curve)
 

@@ -38,17 +38,18 @@ def train_jaxrl(recipe: Recipe, seed: int, dtype: str, folder: Path) -> Curve:
 
     rows = folder / "train.jsonl"
     rows.write_text("\n".join(map(json.dumps, read_rows("train", recipe.algorithm))))
-    sampling = [
-        f"rewards={names_the_topic.__module__}:{names_the_topic.__name__}",
-        f"rollout.group_size={recipe.group_size}",
-        f"algorithm.entropy_coef={recipe.entropy_coef}",
-    ]
+    sections: dict[str, Any] = {
+        "rollout": {"prompts": recipe.prompts, "max_new_tokens": MAX_NEW_TOKENS},
+        "algorithm": {"name": recipe.algorithm},
+    }
+    if not is_dpo:
+        sections["rewards"] = f"{names_the_topic.__module__}:{names_the_topic.__name__}"
+        sections["rollout"]["group_size"] = recipe.group_size
+        sections["algorithm"]["entropy_coef"] = recipe.entropy_coef
     config = jaxrl.load_config(
-        overrides=[] if is_dpo else sampling,
+        **sections,
         model={"path": MODEL, "dtype": dtype},
         data={"train": str(rows)},
-        rollout={"prompts": recipe.prompts, "max_new_tokens": MAX_NEW_TOKENS},
-        algorithm={"name": recipe.algorithm},
         optimizer={
             "learning_rate": recipe.learning_rate,
             "schedule": "linear",
@@ -59,7 +60,7 @@ def train_jaxrl(recipe: Recipe, seed: int, dtype: str, folder: Path) -> Curve:
     )
     with contextlib.redirect_stdout(sys.stderr):
         result = jaxrl.run_training(config, callbacks=record)
-    Path(result).rename(folder / "hf")
+    result.rename(folder / "hf")
     curve.seconds = time.perf_counter() - start
     return curve
 
