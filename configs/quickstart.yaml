@@ -8,12 +8,11 @@ data:
 rewards:
   - name: exact_match
 rollout:
-  prompts: 12
+  prompts: 16
   group_size: 8
   max_new_tokens: 3
 algorithm:
   name: grpo
-  entropy_coef: 0.04 # keeps the less likely topics in play
 optimizer:
   learning_rate: 1.0e-4 # for a tiny model and a short run; long runs of larger models want about 1e-6
   warmup_ratio: 0.75 # large early updates can wipe out a topic before it has been rewarded
