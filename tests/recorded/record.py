@@ -127,8 +127,9 @@ HYBRID = {
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],
     "head_dim": 16,
     "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5},
-    # A row's first output can be near 0. With 1e-6, its norm puts PyTorch's gradient 5e-4 from its own in float64.
-    "rms_norm_eps": 1e-3,
+    # A row's first output can be near 0, where its norm magnifies rounding. PyTorch's gradient is 7e-6 from its own in
+    # float64 with this value, and 7e-5 with 1e-3, which is enough to differ from one processor to another.
+    "rms_norm_eps": 1e-2,
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
     "linear_key_head_dim": 8,
