@@ -4,11 +4,12 @@ model:
 data:
   train: data/quickstart/train.jsonl
   eval: data/quickstart/test.jsonl
+  transform: data/quickstart/topics.py:list_topics
 rewards:
   - name: exact_match
 rollout:
-  prompts: 8
-  group_size: 16
+  prompts: 16
+  group_size: 8
   max_new_tokens: 3
 algorithm:
   name: grpo
@@ -16,7 +17,8 @@ lora:
   rank: 16
   alpha: 32
 optimizer:
-  learning_rate: 2.0e-4
+  learning_rate: 1.0e-3
+  warmup_ratio: 0.75
   schedule: linear
 run:
   dir: runs/quickstart-lora
