@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks.learning.results import Result, plot, summary
 from benchmarks.learning.scores import TEST_SCORES
 from benchmarks.learning.task import RECIPES
-from benchmarks.learning.trainers import train_jaxrl, train_trl
+from benchmarks.learning.trainers import native_dtype, train_jaxrl, train_trl
 from benchmarks.processes import in_own_process, in_peer_process
 
 
@@ -18,12 +18,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.learning", description=__doc__)
     parser.add_argument("--algorithms", nargs="+", choices=RECIPES, default=list(RECIPES))
     parser.add_argument("--seeds", type=int, default=3, help="runs of each trainer (default: 3)")
-    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="bfloat16", help="of both's products")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="default: the device's own")
     parser.add_argument("--trl-micro-batch", type=int, default=8, metavar="SEQUENCES", help="default: 8")
     parser.add_argument("--output", type=Path, default=Path("runs/learning"), help="for results.jsonl and plot.png")
     arguments = parser.parse_args()
     if arguments.seeds < 1:
         parser.error("--seeds must be at least 1")
+    arguments.dtype = arguments.dtype or in_own_process(native_dtype)
     arguments.output.mkdir(parents=True, exist_ok=True)
 
     results = []

@@ -25,11 +25,10 @@ class Recipe:
     """The prompts in a step or, in DPO, the pairs."""
     group_size: int = 1
     warmup_steps: int = 0
-    entropy_coef: float = 0.0
 
 
 RECIPES = {
-    "grpo": Recipe("grpo", steps=24, learning_rate=3e-5, prompts=4, group_size=8, warmup_steps=12, entropy_coef=0.04),
+    "grpo": Recipe("grpo", steps=24, learning_rate=3e-5, prompts=8, group_size=4, warmup_steps=12),
     "dpo": Recipe("dpo", steps=16, learning_rate=1e-5, prompts=8),
 }
 

@@ -21,6 +21,13 @@ class Curve:
     seconds: float = 0.0
 
 
+def native_dtype() -> str:
+    """Returns bfloat16 if the device has instructions for it. Emulating it would slow either trainer."""
+    from jaxrl.sharding.devices import Device
+
+    return Device.local().compute_type("auto")
+
+
 def train_jaxrl(recipe: Recipe, seed: int, dtype: str, folder: Path) -> Curve:
     """Leaves the model in `folder/hf`. The compilation cache starts empty, as in a user's first run."""
     start = time.perf_counter()
@@ -45,7 +52,6 @@ def train_jaxrl(recipe: Recipe, seed: int, dtype: str, folder: Path) -> Curve:
     if not is_dpo:
         sections["rewards"] = f"{names_the_topic.__module__}:{names_the_topic.__name__}"
         sections["rollout"]["group_size"] = recipe.group_size
-        sections["algorithm"]["entropy_coef"] = recipe.entropy_coef
     config = jaxrl.load_config(
         **sections,
         model={"path": MODEL, "dtype": dtype},
@@ -112,12 +118,7 @@ def train_trl(recipe: Recipe, seed: int, dtype: str, folder: Path, micro_batch: 
         if is_dpo:
             trainer = trl.DPOTrainer(MODEL, args=trl.DPOConfig(**shared), train_dataset=rows)
         else:
-            config = trl.GRPOConfig(
-                **shared,
-                num_generations=recipe.group_size,
-                max_completion_length=MAX_NEW_TOKENS,
-                entropy_coef=recipe.entropy_coef,
-            )
+            config = trl.GRPOConfig(**shared, num_generations=recipe.group_size, max_completion_length=MAX_NEW_TOKENS)
             trainer = trl.GRPOTrainer(MODEL, reward_funcs=names_the_topic, args=config, train_dataset=rows)
         trainer.add_callback(Recorder())
         trainer.train()
